@@ -1,0 +1,51 @@
+"""The errors that redraft raises at its callers."""
+
+from __future__ import annotations
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
+
+
+class RedraftError(Exception):
+    """Base class of every error that redraft raises on purpose."""
+
+
+class Conflict(RedraftError):
+    """The request does not fit the present state of the session or batch."""
+
+
+class NotFound(RedraftError):
+    """There is no such session, batch or schedule, or it has expired."""
+
+
+class InvalidInput(RedraftError, ValueError):
+    """A value is malformed or over a limit. Nothing was changed."""
+
+
+class Unavailable(RedraftError):
+    """Redis is unreachable or full. Sending the same request again is safe."""
+
+
+def explain(error: ValidationError) -> str:
+    """One line that names each bad field, without repeating its value."""
+    problems = []
+    for problem in error.errors(include_url=False, include_input=False)[:8]:
+        field = ".".join(str(part) for part in problem["loc"])
+        message = problem["msg"].removeprefix("Value error, ")
+        problems.append(f"{field}: {message}" if field else message)
+    return "; ".join(problems)
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise RedraftError(
+            f"This needs the '{extra}' extra ({error.name} is missing). "
+            f"In a checkout of redraft, run: pip install '.[{extra}]'"
+        ) from None

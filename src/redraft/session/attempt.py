@@ -1,0 +1,72 @@
+"""The record of one scored draft, and what it cost."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from typing import Any
+
+from pydantic import Field
+
+from redraft.session.frozen import Frozen
+from redraft.session.score import Assessment, Tier
+
+NANO = 10**9
+"""Redis counts money in whole billionths, so that sums are exact."""
+
+
+class Usage(Frozen):
+    """Model calls, their tokens, and their cost in US dollars (0 for a model with no price)."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost: float = 0
+    calls: int = 0
+
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: Usage) -> Usage:
+        return self._plus(other, 1)
+
+    def __sub__(self, other: Usage) -> Usage:
+        return self._plus(other, -1)
+
+    def _plus(self, other: Usage, sign: int) -> Usage:
+        if not other.calls:
+            return self
+        return Usage(
+            input_tokens=self.input_tokens + sign * other.input_tokens,
+            output_tokens=self.output_tokens + sign * other.output_tokens,
+            cost=round(self.cost + sign * other.cost, 9),
+            calls=self.calls + sign * other.calls,
+        )
+
+
+class Attempt(Frozen):
+    """One draft and its score. `number` counts from 1 through the whole session."""
+
+    number: int
+    score: float
+    threshold: float
+    feedback: str | None = None
+    details: dict[str, Any] = Field(default_factory=dict)
+    scores: dict[str, float] = Field(default_factory=dict)
+    """Each scorer's and each check's own value, by name."""
+    tier: Tier = Tier.SOUND
+    """2 when every gate held, 1 when one failed, 0 when the draft was cut off or malformed."""
+    repeated: bool = False
+    """The draft was the same as an earlier one, whose score it took."""
+    step: int | None = None
+    """The position of its step in the plan, from 0."""
+    model: str | None = None
+    usage: Usage = Field(default_factory=Usage)
+    started_at: datetime
+    finished_at: datetime
+    digest: str = Field(repr=False)
+    draft: Any = None
+    """There while the session is open, and afterwards with `keep_drafts`."""
+
+    @property
+    def assessment(self) -> Assessment:
+        return Assessment(self.tier, self.score, self.feedback, self.details, self.scores)

@@ -1,0 +1,139 @@
+"""A batch's rows, its budget and its status."""
+
+from __future__ import annotations
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Literal
+
+from pydantic import Field, computed_field
+
+from redraft.session.attempt import NANO, Usage
+from redraft.session.frozen import Frozen
+from redraft.session.policy import Money, Tokens
+from redraft.session.record import moment, usage_of
+from redraft.session.status import Reason, Status
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """One input with where it came from. A row with an `error` is recorded as failed."""
+
+    input: Any
+    key: str | None = None
+    origin: str | None = None
+    error: str | None = None
+
+
+class Table(ABC):
+    """Rows that come from a file."""
+
+    name: str
+    """The batch's default name: the file's absolute path, or a hash of what came by a pipe."""
+    path: str | None
+    columns: dict[str, str]
+    """Each field with its header as written. Complete once the rows have been read."""
+
+    @abstractmethod
+    def __iter__(self) -> Iterator[Row]: ...
+
+
+class Submitted(Frozen):
+    """What one submit did with a batch's rows."""
+
+    started: int = 0
+    kept: int = 0
+    """Rows that were there already: finished and still good, or open."""
+    bad: int = 0
+    problems: list[str] = Field(default_factory=list)
+    """What is wrong with the first hundred bad rows."""
+
+
+class Budget(Frozen):
+    """Caps on a batch's spend. None leaves a cap as it is."""
+
+    tokens: Tokens | None = None
+    cost: Money | None = None
+
+
+class BatchStatus(Frozen):
+    """A batch's progress and spend. It is read from counters, in constant time."""
+
+    id: str
+    name: str
+    job: str
+    source: str | None = None
+    """The file that its rows came from."""
+    queue: str
+    state: Literal["loading", "running", "paused", "stopping", "done"]
+    """`loading` until its last row is in, also when the submit was cut off."""
+    reason: Reason | None = None
+    message: str | None = None
+    waiting_for: str | None = None
+    """The latest outage or error, while rows are held up."""
+    rows: int
+    counts: dict[Status, int]
+    passed_first: int
+    """Rows that passed at attempt 1."""
+    active: int
+    """Rows that still need a worker: neither final nor paused."""
+    usage: Usage
+    spent_tokens: int
+    spent_cost: float
+    """What counts against the budget: usage, and in full every call whose reply was lost."""
+    budget: Budget
+    deadline: datetime | None = None
+    created_at: datetime
+    columns: dict[str, str]
+    """Each input field, with the header that it had in the file."""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def finished(self) -> int:
+        return sum(count for status, count in self.counts.items() if status.final)
+
+    @property
+    def settled(self) -> bool:
+        """Nothing more happens until someone acts."""
+        paused = self.state == "paused" and not self.counts[Status.RUNNING]
+        return paused or (self.state in ("running", "done") and not self.active)
+
+
+def batch_status(id: str, fields: Mapping[str, str]) -> BatchStatus:
+    def count(name: str) -> int:
+        return int(fields.get(name, 0))
+
+    counts = {status: count(status) for status in Status}
+    open_rows = sum(rows for status, rows in counts.items() if not status.final)
+    active = open_rows - counts[Status.PAUSED] + count("wrapping")
+    state = fields["state"]
+    if "sealed" not in fields and state == "running":
+        state = "loading"
+    elif not open_rows and not active:
+        state = "done"
+    reason = fields.get("reason")
+    return BatchStatus(
+        id=id,
+        name=fields["name"],
+        job=fields["job"],
+        source=fields.get("source") or None,
+        queue=fields["queue"],
+        state=state,
+        reason=reason,
+        message=fields.get("message") or None,
+        waiting_for=fields.get("holdup") if count("blocked") else None,
+        rows=sum(counts.values()),
+        counts=counts,
+        passed_first=count("first"),
+        active=active,
+        usage=usage_of(fields),
+        spent_tokens=count("spent_tokens"),
+        spent_cost=count("spent_cost") / NANO,
+        budget=Budget(tokens=count("max_tokens") or None, cost=count("max_cost") / NANO or None),
+        deadline=moment(count("deadline") / 1000) if "deadline" in fields else None,
+        created_at=moment(count("created") / 1000),
+        columns=json.loads(fields.get("columns", "{}")),
+    )

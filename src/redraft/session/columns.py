@@ -1,0 +1,9 @@
+"""How the headers of a table become field names."""
+
+import re
+import unicodedata
+
+
+def column_name(header: str) -> str:
+    """The same name however it was typed: 'Max Words ', 'max-words' and 'MAX_WORDS' agree."""
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", header).strip().lower())

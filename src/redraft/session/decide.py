@@ -1,0 +1,80 @@
+"""The one place that decides whether a session passes, retries, pauses or stops."""
+
+from dataclasses import dataclass
+
+from redraft.session.limits import MAX_SESSION_ATTEMPTS
+from redraft.session.policy import Policy, exact
+from redraft.session.progress import Best, Progress
+from redraft.session.score import Assessment, Tier
+from redraft.session.status import Reason, Status
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    status: Status
+    reason: Reason
+    delay: float | None = None
+
+
+def tally(
+    policy: Policy, progress: Progress, assessment: Assessment, **changes: object
+) -> Progress:
+    """The progress after one more scored draft. The first draft of the highest rank is the best."""
+    best = progress.best
+    if best is None or assessment.rank > best.rank:
+        best = Best(number=progress.total + 1, tier=assessment.tier, score=assessment.score)
+    trail: tuple[float, ...] = ()
+    if policy.plateau:
+        # Moving up a tier is always a gain, even if the score is lower.
+        height = float(2 * best.tier + exact(best.score))
+        trail = (*progress.trail, height)[-policy.plateau.patience - 1 :]
+    return progress.but(
+        total=progress.total + 1,
+        attempts=progress.attempts + 1,
+        best=best,
+        trail=trail,
+        feedback=assessment.feedback,
+        errors=0,
+        waits=0,
+        **changes,
+    )
+
+
+def attempts_left(policy: Policy, progress: Progress) -> int:
+    in_round = (progress.allowed or policy.max_attempts) - progress.attempts
+    return max(0, min(in_round, MAX_SESSION_ATTEMPTS - progress.total))
+
+
+def decide(
+    policy: Policy,
+    progress: Progress,
+    *,
+    supplied: bool = False,
+    out_of_budget: bool = False,
+    luck: float = 0.5,
+) -> Decision:
+    """What follows from `progress`. With `supplied`, the drafts come from the caller."""
+    best = progress.best
+    if out_of_budget:
+        return _stop(policy, best, Reason.BUDGET)
+    if best and best.tier is Tier.SOUND and best.score >= policy.bar(progress.attempts):
+        return Decision(Status.PASSED, Reason.THRESHOLD)
+    if not attempts_left(policy, progress):
+        return _stop(policy, best, Reason.MAX_ATTEMPTS)
+    if _on_plateau(policy, progress.trail):
+        return _stop(policy, best, Reason.PLATEAU)
+    if supplied:
+        return Decision(Status.PAUSED, Reason.CALLER)
+    return Decision(Status.WAITING, Reason.BACKOFF, policy.backoff.delay(progress.attempts, luck))
+
+
+def _on_plateau(policy: Policy, trail: tuple[float, ...]) -> bool:
+    if policy.plateau is None or len(trail) <= policy.plateau.patience:
+        return False
+    return exact(trail[-1]) - exact(trail[0]) < exact(policy.plateau.min_gain)
+
+
+def _stop(policy: Policy, best: Best | None, reason: Reason) -> Decision:
+    if best and policy.review_below is not None and best.score < policy.review_below:
+        return Decision(Status.PAUSED, Reason.REVIEW)
+    return Decision(Status.EXHAUSTED, reason)

@@ -1,0 +1,29 @@
+"""A draft as it is checkpointed, between being written and being assessed."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from redraft.session.frozen import Frozen
+from redraft.session.plan import Move
+from redraft.session.score import Assessment
+
+
+class Draft(Frozen):
+    value: Any = None
+    fault: str | None = None
+    """Why it cannot pass, when the reply was cut off or has the wrong type."""
+    model: str | None = None
+    moves: tuple[Move, ...] = ()
+    """Moves that the generator asked for. A replay skips the generator, so they are kept here."""
+
+
+@dataclass(frozen=True, slots=True)
+class Scored:
+    """An assessed draft, ready to be recorded as an attempt."""
+
+    json: str
+    digest: str
+    assessment: Assessment
+    repeated: bool = False
+    model: str | None = None
+    moves: tuple[Move, ...] = ()

@@ -1,0 +1,24 @@
+"""Session ids and fingerprints. Stored data depends on these, so they never change."""
+
+import json
+import os
+from hashlib import blake2b
+
+_CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"))
+
+
+def digest(text: str, size: int = 16) -> str:
+    return blake2b(text.encode(errors="surrogatepass"), digest_size=size).hexdigest()
+
+
+def derived_id(*parts: str) -> str:
+    return digest(_CANONICAL.encode(parts))
+
+
+def random_id(size: int = 16) -> str:
+    return os.urandom(size).hex()
+
+
+def fingerprint(stored: str) -> str:
+    """A hash of stored JSON that ignores the order of an object's keys."""
+    return digest(_CANONICAL.encode(json.loads(stored)) if stored[0] in "[{" else stored, 12)

@@ -1,0 +1,96 @@
+"""Limits on what a session may hold, and the one way that values become stored JSON."""
+
+import json
+import re
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from redraft.errors import InvalidInput
+
+MAX_BYTES = 2 * 1024 * 1024
+MAX_DEPTH = 64
+MAX_KEY_LENGTH = 1024
+MAX_ATTEMPTS = 1000
+MAX_SESSION_ATTEMPTS = 10_000
+MAX_CANDIDATES = 32
+MAX_PLAN_STEPS = 1000
+MAX_CHECKPOINTS = 10_000
+JOURNAL_FACTOR = 16
+"""A journal or a plan may hold this many times the limit for one value."""
+MAX_TEXT = 8000
+"""Feedback and error messages are cut to this many characters."""
+MAX_SECONDS = 10 * 365 * 86400
+
+NAME_PATTERN = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
+_NAME = re.compile(NAME_PATTERN)
+_ENCODER = json.JSONEncoder(
+    ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=to_jsonable_python
+)
+
+
+class TooLarge(InvalidInput):
+    """A value is over one of the limits above."""
+
+
+def check_name(name: str, what: str) -> str:
+    """Names go into Redis keys and Celery messages unescaped, so their alphabet is small."""
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise InvalidInput(
+            f"The {what} {clip(repr(name), 60)} is not valid: "
+            "use 1 to 128 letters, digits, '_', '.' or '-'."
+        )
+    return name
+
+
+def check_key(key: str, what: str = "key") -> str:
+    if not isinstance(key, str) or not 0 < len(key) <= MAX_KEY_LENGTH:
+        raise InvalidInput(f"The {what} must be text of 1 to {MAX_KEY_LENGTH} characters.")
+    encode(key, f"The {what}")
+    return key
+
+
+def check_seconds(seconds: float, what: str) -> float:
+    if not 0 <= seconds <= MAX_SECONDS:
+        raise InvalidInput(f"The {what} must be from 0 seconds to 10 years, not {seconds}.")
+    return seconds
+
+
+def encode(value: Any, what: str, max_bytes: int = MAX_BYTES) -> str:
+    """JSON that is known to load again, or an error that names `what`."""
+    try:
+        text = _ENCODER.encode(value)
+        size = len(text.encode())
+    except RecursionError:
+        raise TooLarge(f"{what} is nested more than {MAX_DEPTH} levels deep.") from None
+    except UnicodeEncodeError:
+        raise InvalidInput(f"{what} holds a lone surrogate, which is not Unicode text.") from None
+    except (TypeError, ValueError) as error:
+        raise InvalidInput(f"{what} cannot be stored as JSON: {error}.") from None
+    if size > max_bytes:
+        raise TooLarge(
+            f"{what} is {size:,} bytes and the limit is {max_bytes:,}. "
+            "Pass a reference to it, or raise REDRAFT_MAX_BYTES."
+        )
+    if text.count("[") + text.count("{") > MAX_DEPTH and _too_deep(json.loads(text)):
+        raise TooLarge(f"{what} is nested more than {MAX_DEPTH} levels deep.")
+    return text
+
+
+def _too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        level = [
+            child
+            for parent in level
+            if isinstance(parent, list | dict)
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+        ]
+    return any(isinstance(item, list | dict) for item in level)
+
+
+def clip(text: str, length: int = MAX_TEXT) -> str:
+    """`text`, shortened to `length` characters and safe to store."""
+    if len(text) > length:
+        text = text[: length - 1] + "…"
+    return text if text.isascii() else text.encode(errors="replace").decode()

@@ -1,0 +1,192 @@
+"""A plan and the moves on it.
+
+A plan is kept as one list of steps with a cursor, and its stack of frames is read off that list.
+Popping a frame therefore destroys nothing, which is what lets `back` and `restart` restore it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, ValidationError
+
+from redraft.errors import Conflict, InvalidInput, explain
+from redraft.session.frozen import Frozen
+from redraft.session.limits import MAX_PLAN_STEPS, TooLarge
+
+StepState = Literal["todo", "passed", "approved", "below_bar", "skipped"]
+
+
+class Workflow(Frozen):
+    """Named steps to run in order, with any JSON `context` that they share."""
+
+    name: Annotated[str, Field(min_length=1)]
+    steps: list[Annotated[str, Field(min_length=1)]]
+    context: Any = None
+
+
+class Frame(Frozen):
+    """A workflow on the stack, and how far it has come."""
+
+    name: str
+    steps: list[str]
+    current_step: int
+    context: Any = None
+
+
+class PlanStep(Frozen):
+    """One step, with its best draft once it has run."""
+
+    text: str
+    path: tuple[int, ...]
+    """Positions in `Plan.workflows` of its workflow and those around it, outermost first."""
+    state: StepState = "todo"
+    output: Any = None
+    score: float | None = None
+    attempt: int | None = None
+    skipped: str | None = None
+    """Why it was skipped."""
+
+    def cleared(self) -> PlanStep:
+        return PlanStep(text=self.text, path=self.path)
+
+
+class Move(Frozen):
+    kind: Literal["advance", "back", "push", "break_out", "restart"]
+    workflow: Workflow | None = None
+
+
+class Plan(Frozen):
+    """Every step of a session, and the position of the current one."""
+
+    workflows: list[Workflow]
+    steps: list[PlanStep]
+    position: int = 0
+    planned: int
+    """The first `planned` workflows are the planner's. The rest were pushed."""
+    stretch: int = 0
+    """Steps run since the last pause for `max_steps`."""
+
+    @classmethod
+    def of(cls, workflows: Sequence[Workflow]) -> Plan:
+        steps = [
+            PlanStep(text=text, path=(index,))
+            for index, workflow in enumerate(workflows)
+            for text in workflow.steps
+        ]
+        return cls(workflows=list(workflows), steps=_bounded(steps), planned=len(workflows))
+
+    @property
+    def finished(self) -> bool:
+        return self.position >= len(self.steps)
+
+    @property
+    def current(self) -> PlanStep:
+        return self.steps[self.position]
+
+    @property
+    def frames(self) -> list[Frame]:
+        """The stack, bottom first: workflows still to come lie under the current one."""
+        open_ = dict.fromkeys(i for step in self.steps[self.position :] for i in step.path[::-1])
+        passed = [step.path[-1] for step in self.steps[: self.position]]
+        return [
+            Frame(**dict(self.workflows[index]), current_step=passed.count(index))
+            for index in reversed(open_)
+        ]
+
+    def but(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+    def recorded(self, state: StepState, **outcome: Any) -> Plan:
+        steps = list(self.steps)
+        steps[self.position] = self.current.model_copy(update={"state": state, **outcome})
+        return self.but(steps=steps)
+
+    def skipping(self, why: Mapping[int, str]) -> Plan:
+        """Skip those of the given positions that have not run."""
+        steps = [
+            step.model_copy(update={"state": "skipped", "skipped": why[position]})
+            if position in why and step.state == "todo"
+            else step
+            for position, step in enumerate(self.steps)
+        ]
+        return self.but(steps=steps)
+
+    def onward(self) -> Plan:
+        """Move to the first step from here on that has not run."""
+        ahead = range(self.position, len(self.steps))
+        todo = (position for position in ahead if self.steps[position].state == "todo")
+        return self.but(position=next(todo, len(self.steps)))
+
+    def moved(self, move: Move) -> Plan:
+        """The plan after `move`. Raises `Conflict` if the move is not possible."""
+        if move.kind == "restart":
+            return Plan.of(self.workflows[: self.planned])
+        if move.kind == "back":
+            return self._back()
+        if self.finished:
+            raise Conflict(f"Cannot {move.kind.replace('_', ' ')}: the plan has no steps left.")
+        if move.kind == "advance":
+            return self.skipping({self.position: "advanced past"}).onward()
+        if move.kind == "break_out":
+            return self._break_out()
+        if move.workflow is None or not move.workflow.steps:
+            raise InvalidInput("A pushed workflow needs a name and at least one step.")
+        return self._push(move.workflow)
+
+    def _back(self) -> Plan:
+        if self.position == 0:
+            raise Conflict("Cannot go back: the plan is at its first step.")
+        target = self.position - 1
+        started = {index for step in self.steps[: target + 1] for index in step.path}
+        # A workflow that was pushed after the target is dropped: running the target again may
+        # push it again.
+        ahead = [
+            step.cleared() if position <= self.position else step
+            for position, step in enumerate(self.steps[target:], target)
+            if step.path[-1] < self.planned or step.path[-1] in started
+        ]
+        return self.but(steps=[*self.steps[:target], *ahead], position=target)
+
+    def _break_out(self) -> Plan:
+        innermost = self.current.path[-1]
+        why = f"broke out of '{self.workflows[innermost].name}'"
+        rest = {i: why for i, step in enumerate(self.steps) if innermost in step.path}
+        return self.skipping(rest).onward()
+
+    def _push(self, workflow: Workflow) -> Plan:
+        """Nested steps run next: after the current step if that is done, else before it."""
+        at = self.position + (self.current.state != "todo")
+        path = (*self.current.path, len(self.workflows))
+        nested = [PlanStep(text=text, path=path) for text in workflow.steps]
+        steps = _bounded([*self.steps[:at], *nested, *self.steps[at:]])
+        return self.but(workflows=[*self.workflows, workflow], steps=steps, position=at)
+
+
+def push(name: str, steps: Iterable[str], context: Any = None) -> Move:
+    return Move(kind="push", workflow=_workflow(name, steps, context))
+
+
+def as_workflows(planned: Any) -> list[Workflow]:
+    """A planner may return step texts, a dict of named lists of them, or `Workflow`s."""
+    if isinstance(planned, Mapping):
+        return [_workflow(name, steps) for name, steps in planned.items()]
+    if isinstance(planned, Workflow):
+        return [planned]
+    if isinstance(planned, list | tuple) and all(isinstance(item, Workflow) for item in planned):
+        return list(planned)
+    return [_workflow("main", planned)]
+
+
+def _workflow(name: str, steps: Any, context: Any = None) -> Workflow:
+    try:
+        return Workflow(name=name, steps=steps, context=context)
+    except ValidationError as error:
+        raise InvalidInput(f"A workflow is a name and a list of texts: {explain(error)}.") from None
+
+
+def _bounded(steps: list[PlanStep]) -> list[PlanStep]:
+    if len(steps) > MAX_PLAN_STEPS:
+        raise TooLarge(f"The plan has {len(steps):,} steps and the limit is {MAX_PLAN_STEPS:,}.")
+    return steps

@@ -1,0 +1,79 @@
+"""The small state that one pass hands to the next. Its size does not grow with the attempts."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from typing import Any, Literal, Self
+
+from pydantic import Field
+
+from redraft.session.attempt import Usage
+from redraft.session.frozen import Frozen
+from redraft.session.score import Tier
+
+
+class Question(Frozen):
+    """What a paused session asks. An answer must fit `json_schema`."""
+
+    id: str
+    text: str
+    json_schema: dict[str, Any]
+    deadline: datetime | None = None
+
+
+class Interaction(Frozen):
+    """One thing that a person did to a session, or a default that stood in for them."""
+
+    kind: Literal["answer", "default", "approve", "edit", "retry", "reject"]
+    question_id: str | None = None
+    question: str | None = None
+    answer: Any = None
+    note: str | None = None
+    by: str | None = None
+    at: datetime
+
+
+class Best(Frozen):
+    number: int
+    tier: Tier
+    score: float
+
+    @property
+    def rank(self) -> tuple[Tier, float]:
+        return self.tier, self.score
+
+
+class Progress(Frozen):
+    """A round is the run of attempts at one plan step, or since the session was (re)opened."""
+
+    total: int = 0
+    attempts: int = 0
+    """Attempts in this round."""
+    allowed: int | None = None
+    """Replaces the policy's `max_attempts` once a reviewer has granted another."""
+    best: Best | None = None
+    trail: tuple[float, ...] = ()
+    """The best rank after each of the last few attempts, for `Plateau`."""
+    feedback: str | None = None
+    repeated: bool = False
+    errors: int = 0
+    waits: int = 0
+    age: float = 0
+    """Seconds that count towards `max_age`."""
+    unknown_since: float | None = None
+    """When a pass first found that no live worker knows the job."""
+    billed: Usage | None = None
+    """The usage that earlier attempts account for."""
+    question: Question | None = None
+    answer_key: str | None = None
+    """The checkpoint that the answer to `question` fills."""
+    interactions: tuple[Interaction, ...] = ()
+    post_tries: dict[str, int] = Field(default_factory=dict)
+    post_errors: dict[str, str] = Field(default_factory=dict)
+
+    def but(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+    def new_round(self, **changes: Any) -> Self:
+        fresh = {"attempts": 0, "allowed": None, "trail": (), "repeated": False, "errors": 0}
+        return self.but(**fresh, waits=0, question=None, answer_key=None, **changes)

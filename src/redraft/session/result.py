@@ -1,0 +1,182 @@
+"""What a caller sees of a session, open or finished."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from typing import Any, Generic, Literal
+
+from pydantic import Field, computed_field
+from typing_extensions import TypeVar
+
+from redraft.errors import RedraftError
+from redraft.session.attempt import Attempt, Usage
+from redraft.session.decide import attempts_left
+from redraft.session.frozen import Frozen
+from redraft.session.plan import Plan
+from redraft.session.progress import Interaction, Question
+from redraft.session.record import FORMAT, Record
+from redraft.session.status import Reason, Status
+
+DraftT = TypeVar("DraftT", default=Any)
+ItemT = TypeVar("ItemT")
+
+
+class Result(Frozen, Generic[DraftT]):
+    """A session's status, its best draft, and how it got there."""
+
+    session_id: str
+    job: str
+    key: str | None = None
+    batch: str | None = None
+    """The id of its batch."""
+    input: Any = None
+    status: Status
+    reason: Reason | None = None
+    output: DraftT | None = None
+    """The best draft. For a plan, a list of each step's best draft."""
+    score: float | None = None
+    """The best draft's score. For a plan, the lowest step's."""
+    best_attempt: int | None = None
+    attempts: list[Attempt] = Field(default_factory=list)
+    attempts_exhausted: bool = False
+    feedback: str | None = None
+    """What the next attempt should change: the last score's feedback, or a reviewer's note."""
+    unscored_draft: Any = None
+    """A draft that was written but not yet scored when the session ended."""
+    usage: Usage = Field(default_factory=Usage)
+    error: str | None = None
+    question: Question | None = None
+    interactions: list[Interaction] = Field(default_factory=list)
+    plan: Plan | None = None
+    post_errors: dict[str, str] = Field(default_factory=dict)
+    """The post steps that gave up, each with its last error."""
+    created_at: datetime | None = None
+    updated_at: datetime | None = None
+    due_at: datetime | None = None
+    """When a waiting session runs next, or a paused one reaches its deadline."""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def passed(self) -> bool:
+        return self.status is Status.PASSED
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def done(self) -> bool:
+        return self.status.final
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def can_retry(self) -> bool:
+        return not self.done and not self.attempts_exhausted
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def is_best_so_far(self) -> bool:
+        return bool(self.attempts) and self.best_attempt == self.attempts[-1].number
+
+
+def draft_under_review(result: Result) -> Any:
+    """The best draft or, on a plan, the current step's."""
+    return (result.output or [None])[-1] if result.plan else result.output
+
+
+class Page(Frozen, Generic[ItemT]):
+    """Part of a listing. Pass `cursor` to get the next part; it is None on the last."""
+
+    items: list[ItemT]
+    cursor: str | None = None
+
+    def __iter__(self) -> Any:
+        return iter(self.items)
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, index: int) -> ItemT:
+        return self.items[index]
+
+
+class Event(Frozen):
+    """One thing that happened in a session. `id` counts from 1."""
+
+    id: int
+    at: datetime
+    type: Literal["step", "text", "score", "decision"]
+    attempt: int | None = None
+    name: str | None = None
+    """The step's name, or who is writing the text."""
+    phase: str | None = None
+    state: Literal["started", "finished", "failed"] | None = None
+    text: str | None = None
+    score: float | None = None
+    status: Status | None = None
+    reason: Reason | None = None
+    delay: float | None = None
+
+
+def result_of(record: Record) -> Result:
+    """A damaged record gives a failed result, so that it never breaks a listing or an export."""
+    fields = record.fields
+    try:
+        return _read(record)
+    except (ValueError, KeyError, TypeError):
+        if record.newer:
+            raise RedraftError(
+                f"Session {record.id} is stored in format {fields['format']}, and this release "
+                f"reads up to format {FORMAT}. Upgrade redraft."
+            ) from None
+    return Result(
+        session_id=record.id,
+        job=fields.get("job", "unknown"),
+        key=fields.get("key"),
+        batch=fields.get("batch"),
+        status=Status.FAILED,
+        reason=Reason.CORRUPT,
+        output=_salvage(record, "best"),
+        input=_salvage(record, "input"),
+        error="The stored session is damaged. Submit it again with rerun=True, or purge it.",
+    )
+
+
+def _read(record: Record) -> Result:
+    fields, progress, status, plan = record.fields, record.progress, record.status, record.plan
+    best = progress.best
+    output, score = record.json("best"), best.score if best else None
+    if plan:
+        ran = [(step.output, step.score) for step in plan.steps if step.score is not None]
+        if "best" in fields and score is not None and plan.current.state == "todo":
+            ran.append((output, score))
+        output, score = [draft for draft, _ in ran], min((each for _, each in ran), default=None)
+    return Result(
+        session_id=record.id,
+        job=record.job,
+        key=fields.get("key"),
+        batch=fields.get("batch"),
+        input=record.json("input"),
+        status=status,
+        reason=record.reason,
+        output=output,
+        score=score,
+        best_attempt=best.number if best else None,
+        attempts=record.attempts(),
+        attempts_exhausted=bool(record.policy and not attempts_left(record.policy, progress)),
+        feedback=progress.feedback,
+        unscored_draft=(record.json("unscored") or {}).get("value"),
+        usage=record.usage,
+        error=fields.get("error"),
+        question=progress.question if status is Status.PAUSED else None,
+        interactions=list(progress.interactions),
+        plan=plan,
+        post_errors=progress.post_errors,
+        created_at=record.time("created"),
+        updated_at=record.time("updated"),
+        due_at=record.time("due"),
+    )
+
+
+def _salvage(record: Record, field: str) -> Any:
+    try:
+        return record.json(field)
+    except ValueError:
+        return None

@@ -1,0 +1,113 @@
+"""The ways in which a pass can end without a scored draft, and what each leads to."""
+
+from __future__ import annotations
+
+from redraft.session.change import Change
+from redraft.session.decide import Decision, decide
+from redraft.session.limits import MAX_SECONDS
+from redraft.session.outcomes import carry_out
+from redraft.session.policy import Backoff, Policy
+from redraft.session.progress import Progress, Question
+from redraft.session.status import Reason, Status
+
+
+class Fail(Exception):
+    """Raise this in a job to fail its session now, with no retry."""
+
+    reason = Reason.JOB_FAILED
+
+
+class RetryLater(Exception):
+    """Raise this in a job to wait and run again, spending no attempt and counting no error.
+
+    Without `after` (seconds), the wait doubles from half a second up to a minute.
+    """
+
+    reason = Reason.RETRY_LATER
+
+    def __init__(self, message: str | float = "", after: float | None = None) -> None:
+        if not isinstance(message, str):  # RetryLater(30) can only mean seconds
+            message, after = "", message
+        if after is not None and not 0 <= after <= MAX_SECONDS:
+            raise ValueError(f"RetryLater needs a number of seconds from 0 up, not {after}.")
+        super().__init__(message)
+        self.after = after
+
+
+class Refused(Fail):
+    """A failure that redraft itself can name."""
+
+    def __init__(self, reason: Reason, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class Outage(RetryLater):
+    """A provider is down or is limiting our rate."""
+
+    reason = Reason.OUTAGE
+
+
+class Suspend(BaseException):
+    """Unwinds a job's code. It is not an `Exception`, so that a broad `except` lets it through."""
+
+
+class Asked(Suspend):
+    def __init__(self, question: Question, key: str) -> None:
+        self.question, self.key = question, key
+
+
+class Held(Suspend):
+    """Go back to the queue, or wait in `line`, at no cost to any counter."""
+
+    def __init__(self, reason: Reason | None = None, line: str | None = None) -> None:
+        self.reason, self.line = reason, line
+
+
+class OverBudget(Suspend):
+    """The session's own budget cannot pay for the next call."""
+
+
+class Fenced(Suspend):
+    """This pass no longer holds the session's lease."""
+
+
+class Expired(Suspend):
+    def __init__(self, reason: Reason) -> None:
+        self.reason = reason
+
+
+def outage_delay(waits: int, luck: float) -> float:
+    # Not the policy's backoff: that may be 0, which would hammer a service that is down.
+    return Backoff(initial=0.5, jitter=0.2).delay(waits, luck)
+
+
+def after_setback(
+    setback: BaseException, text: str, policy: Policy, progress: Progress, now: float, luck: float
+) -> Change:
+    """`text` describes the setback, with secrets removed."""
+    match setback:
+        case Asked(question=question, key=key):
+            delay = max(0, question.deadline.timestamp() - now) if question.deadline else None
+            progress = progress.but(question=question, answer_key=key, errors=0, waits=0)
+            return Change(Status.PAUSED, Reason.QUESTION, progress, delay=delay)
+        case Held(reason=reason, line=line):
+            return Change(Status.WAITING if line else Status.QUEUED, reason, progress, line=line)
+        case OverBudget():
+            return carry_out(decide(policy, progress, out_of_budget=True), policy, progress, text)
+        case Expired(reason=reason):
+            return Change(Status.EXPIRED, reason, progress)
+        case Fail(reason=reason):
+            return Change(Status.FAILED, reason, progress, error=text)
+        case RetryLater(reason=reason, after=after):
+            progress = progress.but(waits=progress.waits + 1)
+            delay = outage_delay(progress.waits, luck)
+            if after is not None:
+                # Sessions that one 429 turned away must not all return in the same instant.
+                delay = max(after * (1 + luck / 10), delay) if reason is Reason.OUTAGE else after
+            return carry_out(Decision(Status.WAITING, reason, delay), policy, progress, text)
+    progress = progress.but(errors=progress.errors + 1)
+    if progress.errors >= policy.max_errors:
+        return Change(Status.FAILED, Reason.MAX_ERRORS, progress, error=text)
+    delay = policy.backoff.delay(progress.errors, luck)
+    return carry_out(Decision(Status.WAITING, Reason.ERROR, delay), policy, progress, text)

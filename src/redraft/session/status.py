@@ -1,0 +1,65 @@
+"""Where a session stands, and why."""
+
+from enum import StrEnum
+
+
+class Status(StrEnum):
+    """A session's status. The last six are final."""
+
+    QUEUED = "queued"
+    RUNNING = "running"
+    WAITING = "waiting"
+    PAUSED = "paused"
+    PASSED = "passed"
+    EXHAUSTED = "exhausted"
+    FAILED = "failed"
+    REJECTED = "rejected"
+    CANCELLED = "cancelled"
+    EXPIRED = "expired"
+
+    @property
+    def final(self) -> bool:
+        return self not in _OPEN
+
+
+_OPEN = frozenset({Status.QUEUED, Status.RUNNING, Status.WAITING, Status.PAUSED})
+
+
+class Reason(StrEnum):
+    """Why a session or batch has its status. docs/reference.md explains each."""
+
+    THRESHOLD = "threshold"
+    APPROVED = "approved"
+    MAX_ATTEMPTS = "max_attempts"
+    PLATEAU = "plateau"
+    BUDGET = "budget"
+    DEADLINE = "deadline"
+    MOVED_ON = "moved_on"
+    BACKOFF = "backoff"
+    ERROR = "error"
+    OUTAGE = "outage"
+    RETRY_LATER = "retry_later"
+    RATE_LIMIT = "rate_limit"
+    CRASH = "crash"
+    UNKNOWN_JOB = "unknown_job"
+    NEWER_FORMAT = "newer_format"
+    REVIEW = "review"
+    QUESTION = "question"
+    CALLER = "caller"
+    MAX_STEPS = "max_steps"
+    INVALID_INPUT = "invalid_input"
+    MAX_ERRORS = "max_errors"
+    MAX_CRASHES = "max_crashes"
+    JOB_FAILED = "job_failed"
+    BAD_KEY = "bad_key"
+    QUOTA = "quota"
+    BAD_MODEL = "bad_model"
+    NO_PRICE = "no_price"
+    BAD_REQUEST = "bad_request"
+    TOO_LARGE = "too_large"
+    CORRUPT = "corrupt"
+    REVOKED = "revoked"
+    STALE = "stale"
+    MAX_AGE = "max_age"
+    UNANSWERED = "unanswered"
+    BREAKER = "breaker"

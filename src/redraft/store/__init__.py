@@ -1,0 +1,1 @@
+"""The only code that knows Redis. Every read and write is one script in lua/."""

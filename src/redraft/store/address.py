@@ -1,0 +1,104 @@
+"""Turns one Redis URL into connections for the store, and a broker URL for Celery."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import parse_qs, quote, unquote, urlsplit
+
+from redis.asyncio import ConnectionPool
+from redis.asyncio.connection import AbstractConnection, parse_url
+from redis.asyncio.sentinel import Sentinel, SentinelConnectionPool
+
+from redraft.errors import InvalidInput
+
+CONNECT_SECONDS = 3.0
+_OPTIONS: dict[str, Any] = {
+    "protocol": 2,
+    "decode_responses": True,
+    "encoding_errors": "replace",
+    "socket_connect_timeout": CONNECT_SECONDS,
+    "socket_timeout": None,  # the link times whole pipelines, which is far cheaper
+    "driver_info": None,
+}
+_FORMS = (
+    "redis://host:6379/0, rediss://..., unix:///path or sentinel://host:26379,host:26379/master"
+)
+
+
+@dataclass(frozen=True)
+class Broker:
+    url: str = field(repr=False)
+    options: dict[str, Any] = field(repr=False)
+    ssl: dict[str, Any] | None = None
+
+
+class Address:
+    """Where Redis is. Its text form never shows the password."""
+
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self._sentinels: list[tuple[str, int]] = []
+        try:
+            self._parts = urlsplit(url)
+            self._options = self._parse_sentinel() if self.sentinel else dict(parse_url(url))
+        except ValueError:
+            raise InvalidInput(f"The Redis URL is not valid. Use {_FORMS}.") from None
+
+    @property
+    def sentinel(self) -> bool:
+        return self._parts.scheme == "sentinel"
+
+    def __str__(self) -> str:
+        return f"{self._parts.scheme}://{self._hosts}{self._parts.path}"
+
+    def connection(self) -> AbstractConnection:
+        """A new connection, not yet open. Through Sentinel it finds the master as it opens."""
+        options = self._options | _OPTIONS
+        if not self.sentinel:
+            return ConnectionPool(**options).make_connection()  # type: ignore[no-any-return,no-untyped-call]
+        asked = {"socket_timeout": 1, "socket_connect_timeout": 1, "retry": None}
+        watchers = Sentinel(self._sentinels, sentinel_kwargs=asked | self._sentinel_login)  # type: ignore[no-untyped-call]
+        pool = SentinelConnectionPool(self._master, watchers, **options)  # type: ignore[no-untyped-call]
+        connection: AbstractConnection = pool.make_connection()  # type: ignore[no-untyped-call]
+        connection.pool = pool  # type: ignore[attr-defined]  # it holds its pool only weakly
+        return connection
+
+    def broker(self, namespace: str) -> Broker:
+        options: dict[str, Any] = {"global_keyprefix": f"{namespace}:celery:"}
+        user, password = (
+            quote(self._options.get(k) or "", safe="") for k in ("username", "password")
+        )
+        login, db = f"{user}:{password}@" if password else "", self._options.get("db", 0)
+        if self.sentinel:
+            options |= {"master_name": self._master, "sentinel_kwargs": self._sentinel_login}
+            urls = (f"sentinel://{login}{host}:{port}/{db}" for host, port in self._sentinels)
+            return Broker(";".join(urls), options)
+        if self._parts.scheme == "unix":
+            return Broker(
+                f"redis+socket://{login}{quote(self._options['path'])}?virtual_host={db}", options
+            )
+        ssl = None
+        if self._parts.scheme == "rediss":
+            given = {k: v for k, v in self._options.items() if k.startswith("ssl_")}
+            ssl = {"ssl_cert_reqs": "required"} | given
+        return Broker(f"{self._parts.scheme}://{login}{self._hosts}/{db}", options, ssl)
+
+    @property
+    def _hosts(self) -> str:
+        return self._parts.netloc.rpartition("@")[2]
+
+    def _parse_sentinel(self) -> dict[str, Any]:
+        for place in self._hosts.split(","):
+            parts = urlsplit(f"//{place}")
+            self._sentinels.append((parts.hostname or "localhost", parts.port or 26379))
+        self._master, _, db = self._parts.path.strip("/").partition("/")
+        if not self._master:
+            raise ValueError("no master name")
+        secret = parse_qs(self._parts.query).get("sentinel_password")
+        self._sentinel_login: dict[str, Any] = {"password": secret[0]} if secret else {}
+        return {
+            "db": int(db or 0),
+            "username": unquote(self._parts.username or "") or None,
+            "password": unquote(self._parts.password or "") or None,
+        }

@@ -1,0 +1,157 @@
+"""Loading and steering batches."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import TYPE_CHECKING, NamedTuple
+
+from redraft.errors import Conflict, NotFound, Unavailable
+from redraft.session.attempt import NANO
+from redraft.session.batch import BatchStatus, Budget, batch_status
+from redraft.session.identity import random_id
+from redraft.session.record import FORMAT
+from redraft.store.scripts import Argument, as_dict, milliseconds
+from redraft.store.sessions import MEMORY_IS_SHORT
+
+if TYPE_CHECKING:
+    from redraft.store.store import Store
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What a batch runs under. `deadline` is a time, or seconds from now."""
+
+    budget: Budget
+    deadline: datetime | float | None = None
+    renew_budget: bool = False
+
+    def arguments(self) -> dict[str, Argument]:
+        at = self.deadline.timestamp() if isinstance(self.deadline, datetime) else None
+        within = None if isinstance(self.deadline, datetime) else self.deadline
+        return {
+            "max_tokens": self.budget.tokens,
+            "max_cost": self.budget.cost and max(1, round(self.budget.cost * NANO)),
+            "deadline_at": milliseconds(at),
+            "deadline_in": milliseconds(within),
+            "renew_budget": self.renew_budget,
+        }
+
+
+@dataclass(frozen=True)
+class Load:
+    """What every row of one submit shares."""
+
+    id: str
+    name: str
+    source: str | None
+    job: str
+    queue: str
+    overrides: str | None
+    stamp: str | None
+    trace: str | None
+
+
+class StoredRow(NamedTuple):
+    id: str
+    key: str
+    input: str
+    fingerprint: str
+    origin: str
+    error: str
+
+
+class Added(NamedTuple):
+    started: int
+    kept: int
+    problems: list[str]
+
+
+class Batches:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._run = store.run
+
+    async def open(self, load: Load, terms: Terms, *, breaker: bool) -> int:
+        """The epoch under which to add the rows."""
+        epoch = await self._run(
+            "open_batch",
+            id=load.id,
+            name=load.name,
+            source=load.source or "",
+            job=load.job,
+            queue=load.queue,
+            request=random_id(8),
+            breaker=breaker,
+            **terms.arguments(),
+        )
+        return int(epoch)
+
+    async def add(self, load: Load, epoch: int, start: int, rows: Sequence[StoredRow]) -> Added:
+        outcome, *counts = await self._run(
+            "add_rows",
+            id=load.id,
+            epoch=epoch,
+            start=start,
+            job=load.job,
+            queue=load.queue,
+            format=FORMAT,
+            overrides=load.overrides,
+            stamp=load.stamp,
+            trace=load.trace,
+            high_water=self._store.settings.memory_high_water,
+            rows=[word for row in rows for word in row],
+        )
+        if outcome == "full":
+            raise Unavailable(f"{MEMORY_IS_SHORT} The first {start:,} rows are in.")
+        _check_current(outcome, load)
+        return Added(*counts)
+
+    async def seal(self, load: Load, epoch: int, columns: Mapping[str, str]) -> None:
+        outcome = "more"
+        while outcome == "more":
+            stored = json.dumps(columns)
+            outcome = await self._run("seal_batch", id=load.id, epoch=epoch, columns=stored)
+            _check_current(outcome, load)
+
+    async def status(self, id: str, name: str | None = None) -> BatchStatus:
+        for _, fields in await self._run("read_batches", id=id):
+            return batch_status(id, as_dict(fields))
+        raise NotFound(f"There is no batch {name or id!r}. `redraft batch ls` lists them.")
+
+    async def recent(self, limit: int) -> list[BatchStatus]:
+        found = await self._run("read_batches", limit=limit)
+        return [batch_status(id, as_dict(fields)) for id, fields in found]
+
+    async def rows(self, id: str, after: str | None, limit: int) -> tuple[list[str], str | None]:
+        flat = await self._run("list_rows", id=id, after=after, limit=limit + 1)
+        return flat[: 2 * limit : 2], flat[2 * limit - 1] if len(flat) > 2 * limit else None
+
+    async def pause(self, id: str) -> None:
+        await self._run("pause_batch", id=id)
+
+    async def resume(self, id: str, terms: Terms) -> None:
+        outcome = await self._run("resume_batch", id=id, request=random_id(8), **terms.arguments())
+        if outcome == "stopping":
+            raise Conflict("The batch is being stopped. Wait for that, then submit it again.")
+
+    async def move(self, id: str, from_queue: str, to_queue: str) -> None:
+        await self._run("move_batch", id=id, to=to_queue, **{"from": from_queue})
+
+    async def cancel(self, id: str) -> None:
+        begin = True
+        while await self._run("cancel_batch", id=id, begin=begin) == "more":
+            begin = False
+
+    async def purge(self, id: str) -> None:
+        while await self._run("purge_batch", id=id) == "more":
+            pass
+
+
+def _check_current(outcome: str, load: Load) -> None:
+    if outcome == "superseded":
+        raise Conflict(
+            f"The batch {load.name!r} was stopped, purged or submitted again while it was loading."
+        )

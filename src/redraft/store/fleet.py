@@ -1,0 +1,89 @@
+"""Workers' heartbeats, and the state of the whole namespace."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from redis.exceptions import ResponseError
+
+from redraft.session.fleet import Overview, QueueInfo, Recipe, WorkerInfo
+from redraft.session.status import Status
+from redraft.store.scripts import as_dict, milliseconds
+
+if TYPE_CHECKING:
+    from redraft.store.store import Store
+
+
+class Fleet:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._run = store.run
+
+    async def announce(
+        self,
+        worker: str,
+        info: WorkerInfo | None,
+        jobs: Mapping[str, tuple[Recipe, bool]] | None = None,
+        *,
+        guest: bool = False,
+    ) -> None:
+        """`jobs` gives each job's recipe, and whether it has post steps. No `info` is a farewell."""
+        await self._run(
+            "announce",
+            worker=worker,
+            info=info and info.model_dump_json(),
+            lease=milliseconds(self._store.settings.lease_seconds),
+            guest=guest,
+            jobs=[
+                word
+                for name, (recipe, posts) in (jobs or {}).items()
+                for word in (name, recipe.model_dump_json(), int(posts))
+            ],
+        )
+
+    async def workers(self) -> list[WorkerInfo]:
+        workers, _ = await self._run("read_fleet")
+        found = (WorkerInfo.model_validate_json(each) for each in workers if each)
+        return sorted(found, key=lambda worker: worker.name)
+
+    async def recipe(self, job: str) -> Recipe | None:
+        _, stored = await self._run("read_fleet", job=job)
+        return Recipe.model_validate_json(stored) if stored else None
+
+    async def overview(self) -> Overview:
+        stats, indexes, lanes, overdue = await self._run("read_overview")
+        workers = await self.workers()
+        counters = {name: float(value) for name, value in as_dict(stats).items()}
+        sessions = {name: int(size) for name, size in as_dict(indexes).items()}
+        for name in ("running", "waiting"):
+            sessions[name] = max(0, int(counters.pop(name, 0)))
+        sessions["queued"] = max(0, sessions["open"] - sessions["running"] - sessions["waiting"])
+        served = {queue for worker in workers for queue in worker.queues}
+        queues = [
+            QueueInfo(
+                name=name,
+                depth=sum(depth for queue, depth, _ in lanes if queue == name),
+                oldest_wait=max((ms / 1000 for queue, _, ms in lanes if queue == name), default=0),
+            )
+            for name in sorted(served | {lane[0] for lane in lanes})
+        ]
+        return Overview(
+            sessions={status.value: sessions[status] for status in Status},
+            wrapping=max(0, int(counters.pop("wrapping", 0))),
+            queues=queues,
+            workers=workers,
+            stalled=overdue + sum(queue.depth for queue in queues if queue.name not in served),
+            counters=counters,
+        )
+
+    async def server(self) -> dict[str, str]:
+        """Redis's INFO and the settings that matter, as far as the server will tell."""
+        facts = {}
+        try:
+            info = await self._store.link.send(["INFO"])
+            facts |= dict(line.split(":", 1) for line in info.splitlines() if ":" in line)
+            facts |= as_dict(await self._store.link.send(["CONFIG", "GET", "appendfsync"]))
+        except ResponseError:
+            pass  # hosted services turn CONFIG off, and fakeredis has no INFO
+        return facts

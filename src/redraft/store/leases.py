@@ -1,0 +1,150 @@
+"""What a worker does to the sessions that it runs. Each write needs the lease's token."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from redraft.session.change import Change
+from redraft.session.record import FORMAT, Record
+from redraft.store.changes import arguments_of
+from redraft.store.scripts import Argument, as_dict, milliseconds
+from redraft.store.sessions import record_of
+
+if TYPE_CHECKING:
+    from redraft.store.store import Store
+
+RECENT_DRAFTS = 5
+"""A pass loads only this many earlier drafts, so that it costs the same at any attempt."""
+
+
+class Lease(NamedTuple):
+    id: str
+    token: str
+    """The worker's id, a colon, and a number that the worker uses once."""
+
+
+class Claim(NamedTuple):
+    record: Record
+    journal: dict[str, str]
+
+
+class Pumped(NamedTuple):
+    next_due: float | None
+    fenced: list[str]
+    schedules: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Reservation:
+    """A call that asks to be admitted. Money is in billionths, paces in milliseconds."""
+
+    hold: str
+    model: str
+    input: int
+    output: int
+    least_output: int
+    fixed_cost: int
+    output_price: float
+    priced: bool
+    max_tokens: int | None
+    max_cost: int | None
+    request_pace: float | None
+    token_pace: float | None
+    in_flight: int | None
+    force: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Bill:
+    """What settles a hold. With `unknown`, the whole hold counts as spent."""
+
+    hold: str
+    model: str
+    calls: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost: int = 0
+    unknown: bool = False
+    token_pace: float | None = None
+    cool_for: int | None = None
+
+
+def _fields(value: Reservation | Bill) -> dict[str, Argument]:
+    return {name: getattr(value, name) for name in value.__slots__}
+
+
+class Leases:
+    def __init__(self, store: Store) -> None:
+        self._run = store.run
+        self._span = milliseconds(store.settings.lease_seconds)
+        self._requests = itertools.count(1)
+
+    async def claim(self, lease: Lease, seq: int) -> Claim | str:
+        """The session and its journal, or one word on why there is nothing to run."""
+        reply = await self._run(
+            "claim",
+            id=lease.id,
+            seq=seq,
+            token=lease.token,
+            lease=self._span,
+            format=FORMAT,
+            drafts=RECENT_DRAFTS,
+        )
+        if isinstance(reply, str):
+            return reply
+        return Claim(record_of(lease.id, reply[0]), as_dict(reply[1]))
+
+    async def renew(self, leases: Sequence[Lease]) -> list[str]:
+        """The tokens that hold no lease."""
+        parts = [
+            self._run("renew", lease=self._span, leases=[*itertools.chain(*leases[i : i + 1000])])
+            for i in range(0, len(leases), 1000)
+        ]
+        return [token for lost in await asyncio.gather(*parts) for token in lost]
+
+    def checkpoint(
+        self,
+        lease: Lease,
+        journal: Mapping[str, str] | None = None,
+        *,
+        events: Sequence[str] = (),
+        fields: Mapping[str, str] | None = None,
+        bill: Bill | None = None,
+    ) -> asyncio.Future[Any]:
+        """Resolves to "ok" or "fenced"."""
+        return self._run(
+            "checkpoint",
+            id=lease.id,
+            token=lease.token,
+            request=next(self._requests) if events else None,
+            journal=journal,
+            events=events,
+            fields=fields,
+            **(_fields(bill) if bill else {}),
+        )
+
+    async def reserve(self, lease: Lease, reservation: Reservation) -> list[Any]:
+        reply = self._run("reserve", id=lease.id, token=lease.token, **_fields(reservation))
+        return list(await reply)
+
+    async def commit(
+        self, lease: Lease, change: Change, *, posts: bool | None = None, unfinished: bool = False
+    ) -> bool:
+        """False if the lease was lost. An `unfinished` pass keeps its place and its crash count."""
+        reply = await self._run(
+            "commit",
+            id=lease.id,
+            token=lease.token,
+            posts=None if posts is None else int(posts),
+            unfinished=unfinished,
+            **arguments_of(change),
+        )
+        return bool(reply == "ok")
+
+    async def pump(self, worker: str) -> Pumped:
+        reply = await self._run("pump", worker=worker, lease=self._span, format=FORMAT)
+        return Pumped(reply[0] / 1000 if reply[0] >= 0 else None, reply[1], reply[2])

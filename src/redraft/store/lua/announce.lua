@@ -1,0 +1,21 @@
+-- A worker's heartbeat. Without `info`, its farewell.
+-- Arguments: worker, info, lease, #jobs (name, recipe, has post steps, ...), guest
+-- A guest serves one `redraft run`, so it does not replace the fleet's recipes.
+
+for _, gone in ipairs(call('ZRANGEBYSCORE', key.alive, '-inf', NOW)) do
+  call('ZREM', key.alive, gone)
+  call('HDEL', key.workers, gone)
+end
+if args.info then
+  call('HSET', key.workers, args.worker, args.info)
+  call('ZADD', key.alive, NOW + args.lease, args.worker)
+else
+  call('HDEL', key.workers, args.worker)
+  call('ZREM', key.alive, args.worker)
+  call('DEL', key.fenced .. args.worker)
+end
+local write = args.guest and 'HSETNX' or 'HSET'
+for i = 1, #(args.jobs or {}), 3 do
+  call(write, key.recipes, args.jobs[i], args.jobs[i + 1])
+  call(write, key.posts, args.jobs[i], args.jobs[i + 2])
+end

@@ -1,0 +1,50 @@
+-- Takes the lease on a session for one pass.
+-- Arguments: id, seq, token, lease, format, drafts
+-- Replies: { record, journal }, or why there is nothing to run: stale, held, closed, newer, corrupt
+--#include batch
+--#include reply
+
+local NEWER_FORMAT_RETRY = 500
+
+local function refuse(s, why)
+  save(s)
+  return why
+end
+
+local s = load(args.id)
+if not holds_lease(s) then -- else this is a replay after a lost reply
+  if not s then return 'stale' end
+  if number(s.format) > tonumber(args.format) then
+    if s.place ~= 'queue' then return 'stale' end
+    sleep(s, NEWER_FORMAT_RETRY, 'newer_format')
+    return refuse(s, 'newer')
+  end
+  if s.damaged and not FINAL[s.status] then
+    fail_as_corrupt(s)
+    return refuse(s, 'corrupt')
+  end
+  if s.place ~= 'queue' or tonumber(s.seq) ~= tonumber(args.seq) then return 'stale' end
+  if s.batch and not s.wrapping then
+    local b = call('HMGET', key.batch .. s.batch, 'state', 'reason', 'deadline')
+    if b[1] == 'stopping' or past_deadline({ deadline = b[3] }) then
+      close_row(s, b[1] == 'stopping' and b[2] or 'deadline')
+      return refuse(s, 'closed')
+    elseif b[1] == 'paused' then
+      ready(s)
+      return refuse(s, 'held')
+    end
+  end
+  leave(s)
+  set(s, 'place', 'lease')
+  set(s, 'token', args.token)
+  show(s, 'running', false)
+  save(s)
+end
+call('ZADD', key.due, NOW + args.lease, s.id)
+
+local journal = redis.pcall('HGETALL', key.journal .. s.id)
+if journal.err then
+  fail_as_corrupt(s)
+  return refuse(s, 'corrupt')
+end
+return { record_of(s.id, tonumber(args.drafts)), journal }

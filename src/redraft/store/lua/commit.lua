@@ -1,0 +1,22 @@
+-- Ends a pass: records what it did, gives up the lease, and schedules whatever comes next.
+-- Arguments: id, token, unfinished (the pass gave way, so it clears no suspicion), and a Change
+-- Replies: ok, fenced
+--#include apply
+
+local s = load(args.id)
+if s and s.version == args.token then return 'ok' end -- a replay after a lost reply
+if not holds_lease(s) then return 'fenced' end
+
+local was_alone = s.alone
+if not args.unfinished then clear_suspicion(s) end
+if s.batch and number(s.tries) == 0 and (args.attempt or args.status == 'paused') then
+  call('HINCRBY', key.batch .. s.batch, 'good', 1)
+end
+if args.reason == 'corrupt' and not s.wrapping then fail_as_corrupt(s) else apply(s) end
+if s.batch and s.status == 'waiting' and BLOCKING[s.reason] then
+  call('HSET', key.batch .. s.batch, 'holdup', s.error or s.reason)
+end
+set(s, 'version', args.token)
+save(s)
+if was_alone then wake('suspects', 1) end
+return 'ok'

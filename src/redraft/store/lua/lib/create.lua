@@ -1,0 +1,43 @@
+--#include finish
+-- Starts a session, or a new generation of one.
+
+local function remove(s)
+  leave(s)
+  s.status = false
+  update_counters(s)
+  call('DEL', key.session .. s.id, key.attempts .. s.id, key.drafts .. s.id,
+    key.journal .. s.id, key.holds .. s.id, key.events .. s.id)
+  call('ZREM', key.expiry, s.id)
+end
+
+local function create(id, old)
+  if old then remove(old) end
+  -- The previous result under this id may have expired before the pump unlisted it.
+  if not old and call('ZREM', key.expiry, id) == 1 then
+    for status in pairs(FINAL) do call('ZREM', key.index .. status, id) end
+  end
+  local s = { id = id }
+  for _, field in ipairs(CONTROL) do s[field] = false end
+  remember(s)
+  set(s, 'format', args.format)
+  set(s, 'job', args.job)
+  set(s, 'queue', args.queue)
+  set(s, 'created', NOW)
+  set(s, 'order', call('HINCRBY', key.stats, 'submitted', 1))
+  set(s, 'version', s.order)
+  -- Starting from the clock, no message for an earlier life of this id can match.
+  set(s, 'seq', math.max(NOW, old and old.seq + 1 or 0))
+  set(s, 'events', old and old.events)
+  set(s, 'status', 'queued')
+  set(s, 'overrides', args.overrides)
+  set(s, 'trace', args.trace)
+  return s
+end
+
+-- Refusing new work early leaves room for accepted work to finish.
+local function memory_is_short()
+  local info = redis.pcall('INFO', 'memory')
+  if type(info) ~= 'string' then return false end
+  local limit = number(string.match(info, '\nmaxmemory:(%d+)'))
+  return limit > 0 and number(string.match(info, '\nused_memory:(%d+)')) > limit * args.high_water
+end

@@ -1,0 +1,89 @@
+--#include places
+-- The verdict, and the wipe that follows it.
+
+local EVENT_LOG_TTL = 3600000
+local UNRUNNABLE = { unknown_job = true, corrupt = true }
+-- These fail every row alike, so one is enough to pause a batch.
+local FATAL = { bad_key = true, quota = true, bad_model = true, no_price = true }
+local BREAKER_FAILURES, BREAKER_ROWS = 20, 500
+
+local function announce(s, delay)
+  emit(s, '{"type":"decision","status":"' .. s.status .. '"'
+    .. (s.reason and ',"reason":"' .. s.reason .. '"' or '')
+    .. (delay and ',"delay":' .. delay / 1000 or '') .. '}')
+end
+
+-- `crashes` counts leases lost in a row. `guilty` says how isolated it was (graph/quarantine.py).
+local function clear_suspicion(s)
+  set(s, 'crashes', false)
+  set(s, 'guilty', false)
+end
+
+local function pause_batch(batch, reason, why)
+  if call('HGET', key.batch .. batch, 'state') ~= 'running' then return end
+  call('HSET', key.batch .. batch, 'state', 'paused', 'reason', reason, 'message', why or '')
+end
+
+local function trip_breaker(s)
+  local batch = key.batch .. s.batch
+  if FATAL[s.reason] then return pause_batch(s.batch, s.reason, s.error) end
+  if s.reason == 'invalid_input' or call('HEXISTS', batch, 'breaker') == 0 then return end
+  local bad, good = call('HINCRBY', batch, 'bad', 1), number(call('HGET', batch, 'good'))
+  if bad >= BREAKER_FAILURES and bad > good and bad + good <= BREAKER_ROWS then
+    pause_batch(s.batch, 'breaker',
+      bad .. ' of the first ' .. (bad + good) .. ' rows failed. The last: ' .. (s.error or s.reason))
+  end
+end
+
+local function wipe(s)
+  leave(s)
+  local session = key.session .. s.id
+  local unscored = redis.pcall('HGET', key.journal .. s.id, 'a/0/@draft')
+  if type(unscored) == 'string' then set(s, 'unscored', unscored) end
+  call('DEL', key.journal .. s.id)
+  if call('HEXISTS', session, 'keep_drafts') == 0 then call('DEL', key.drafts .. s.id) end
+  call('PEXPIRE', key.events .. s.id, EVENT_LOG_TTL)
+  if not s.batch and RESULT_TTL > 0 then
+    for _, prefix in ipairs({ key.session, key.attempts, key.drafts }) do
+      call('PEXPIRE', prefix .. s.id, RESULT_TTL)
+    end
+    if RESULT_TTL < EVENT_LOG_TTL then call('PEXPIRE', key.events .. s.id, RESULT_TTL) end
+    call('ZADD', key.expiry, NOW + RESULT_TTL, s.id)
+  end
+  set(s, 'wrapping', false)
+  clear_suspicion(s)
+  s.news = 'settled'
+end
+
+-- `posts` says whether the job has post steps, if the caller knows.
+local function finish(s, status, reason, posts)
+  leave(s)
+  set(s, 'status', status)
+  set(s, 'reason', reason)
+  set(s, 'version', status .. NOW)
+  clear_suspicion(s)
+  count('finished:' .. s.job .. ':' .. status)
+  if s.batch and status == 'failed' then trip_breaker(s) end
+  announce(s)
+  posts = UNRUNNABLE[reason] and '0' or posts or call('HGET', key.posts, s.job)
+  if posts == '1' then
+    set(s, 'wrapping', 'yes')
+    enqueue(s, true)
+  else
+    wipe(s)
+    -- No worker has described this job yet. Nobody waits for it, but the first worker may find
+    -- post steps to run.
+    if not posts and not s.batch then
+      set(s, 'wrapping', 'maybe')
+      enqueue(s)
+    end
+  end
+end
+
+local function fail_as_corrupt(s)
+  for _, prefix in ipairs({ key.attempts, key.events }) do
+    if type(redis.pcall('LLEN', prefix .. s.id)) == 'table' then call('DEL', prefix .. s.id) end
+  end
+  set(s, 'error', 'The stored session is damaged. Submit it again with rerun=True, or purge it.')
+  finish(s, 'failed', 'corrupt')
+end

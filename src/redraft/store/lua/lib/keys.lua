@@ -1,0 +1,46 @@
+-- Every key. Those that end in ':' take an id or a name.
+local key = {
+  session = NS .. ':session:',    -- hash: the record; after the wipe, the result
+  attempts = NS .. ':attempts:',  -- list: one JSON record for each attempt
+  drafts = NS .. ':drafts:',      -- list: the latest attempts' drafts
+  journal = NS .. ':journal:',    -- hash: checkpoints
+  holds = NS .. ':holds:',        -- hash: budget reserved for calls in flight
+  events = NS .. ':events:',      -- list: the capped event log
+  channel = NS .. ':changed:',    -- pub/sub: wakes a session's readers
+  due = NS .. ':due',             -- zset: everything that must happen at a time
+  index = NS .. ':index:',        -- zset for 'open', 'paused' and each final status, by order
+  expiry = NS .. ':expiry',       -- zset: when each result leaves its index
+  inbox = NS .. ':inbox',         -- zsets: sessions that wait for a person, worst score first
+  broker = NS .. ':celery:',      -- list: Celery's messages for one lane of a queue
+  lanes = NS .. ':lanes',         -- hash: how many messages each lane has been given
+  tickets = NS .. ':tickets:',    -- zset: each queued session's position in its lane
+  line = NS .. ':line:',          -- zset: sessions that wait for one shared resource
+  pace = NS .. ':pace',           -- hash: the time between two wake-ups of each line
+  rate = NS .. ':rate:',          -- hash: one model's rate-limit clocks
+  in_flight = NS .. ':in-flight', -- hash: calls in flight by model
+  batch = NS .. ':batch:',        -- hash: settings and counters
+  rows = NS .. ':rows:',          -- zset: a batch's sessions in input order
+  retired = NS .. ':retired:',    -- set: rows that are no longer in the batch's input
+  repeats = NS .. ':repeats:',    -- hash: how often each key has recurred, while rows load
+  backlog = NS .. ':backlog:',    -- zset: rows that are ready to run, first attempts first
+  batches = NS .. ':batches',     -- zset: every batch, by creation time
+  schedules = NS .. ':schedules', -- hash: definitions
+  ticks = NS .. ':ticks',         -- hash: each schedule's next and last tick
+  recipes = NS .. ':recipes',     -- hash: each job's version, policy and models
+  posts = NS .. ':posts',         -- hash: whether each job has post steps
+  workers = NS .. ':workers',     -- hash: what each worker says of itself
+  alive = NS .. ':alive',         -- zset: when each worker's word runs out
+  fenced = NS .. ':fenced:',      -- list: leases that were taken from one worker
+  stats = NS .. ':stats',         -- hash: running totals
+}
+
+local FINAL = {
+  passed = true, exhausted = true, failed = true, rejected = true, cancelled = true, expired = true,
+}
+-- kombu's suffix for its lowest priority. Batch rows use it, so single sessions overtake them.
+local BULK = '\006\0229'
+-- Two numbers share one score as `high * WORD + low`.
+local WORD = 4294967296
+
+-- A due entry is a session's id, or 'b:', 'l:' or 't:' and a batch, a line or a schedule.
+local function due_by(entry, time) call('ZADD', key.due, 'LT', time, entry) end

@@ -1,0 +1,106 @@
+--#include holds
+-- Moves a session from one place to another. An open session is always in exactly one.
+
+local OF_THE_PLACE = {
+  'place', 'token', 'lane', 'due', 'expires', 'line', 'woken', 'inbox', 'alone', 'logged',
+}
+
+local function inboxes(s)
+  return { key.inbox, key.inbox .. ':job:' .. s.job, s.batch and key.inbox .. ':batch:' .. s.batch or nil }
+end
+
+local function leave(s)
+  if s.place == 'queue' and s.lane then
+    call('ZREM', key.tickets .. s.lane, s.id)
+  elseif s.place == 'backlog' and s.batch then
+    call('ZREM', key.backlog .. s.batch, s.id)
+  elseif s.place == 'lease' then
+    forfeit_holds(s)
+    if s.token and s.token ~= args.token then
+      -- Someone else ended the lease. Its worker hears within one tick and stops the pass.
+      local notices = key.fenced .. string.match(s.token, '^[^:]*')
+      call('RPUSH', notices, s.token)
+      call('PEXPIRE', notices, 10000)
+    end
+  end
+  if s.place and s.place ~= 'backlog' then call('ZREM', key.due, s.id) end
+  if s.line then call('ZREM', key.line .. s.line, s.id) end
+  if s.inbox then
+    for _, inbox in ipairs(inboxes(s)) do call('ZREM', inbox, s.inbox) end
+  end
+  for _, field in ipairs(OF_THE_PLACE) do
+    if s[field] then set(s, field, false) end
+  end
+end
+
+-- A finished session still moves while its post steps run, but its verdict stays.
+local function show(s, status, reason)
+  if FINAL[s.status] then return end
+  set(s, 'status', status)
+  set(s, 'reason', reason)
+end
+
+-- Celery's message protocol 2 in kombu's envelope. Names need no escaping: see check_name.
+local function message(s, queue)
+  local task_id = s.id .. '-' .. s.seq
+  return '{"body":"[[\\"' .. s.job .. '\\",\\"' .. s.id .. '\\",' .. s.seq .. '],{},null]",'
+    .. '"content-type":"application/json","content-encoding":"utf-8",'
+    .. '"headers":{"task":"redraft.pass","id":"' .. task_id .. '","shadow":"' .. s.job
+    .. '","argsrepr":"' .. s.id .. '"},"properties":{"delivery_tag":"' .. task_id
+    .. '","delivery_info":{"exchange":"","routing_key":"' .. queue .. '"}}}'
+end
+
+-- Sends a message and notes its position in the lane. The pump compares positions with the
+-- lane's length to tell which messages are gone, so one that is merely queued is never repeated.
+local function enqueue(s, first)
+  leave(s)
+  local queue = s.batch and call('HGET', key.batch .. s.batch, 'queue') or s.queue
+  local lane = s.batch and queue .. BULK or queue
+  set(s, 'seq', s.seq + 1)
+  local ticket
+  if first then
+    local length = call('RPUSH', key.broker .. lane, message(s, queue))
+    ticket = call('HINCRBY', key.lanes, lane, 0) - length + 1
+  else
+    call('LPUSH', key.broker .. lane, message(s, queue))
+    ticket = call('HINCRBY', key.lanes, lane, 1)
+  end
+  call('ZADD', key.tickets .. lane, ticket, s.id)
+  set(s, 'place', 'queue')
+  set(s, 'lane', lane)
+  show(s, 'queued', false)
+end
+
+local function ready(s)
+  if not s.batch or FINAL[s.status] then return enqueue(s) end
+  leave(s)
+  call('ZADD', key.backlog .. s.batch, number(s.tries) * WORD + number(s.row), s.id)
+  due_by('b:' .. s.batch, NOW)
+  set(s, 'place', 'backlog')
+  show(s, 'queued', false)
+end
+
+local function set_timer(s, delay, expires)
+  set(s, 'due', NOW + delay)
+  set(s, 'expires', expires)
+  call('ZADD', key.due, s.due, s.id)
+end
+
+local function sleep(s, delay, reason, expires)
+  leave(s)
+  set(s, 'place', 'timer')
+  set_timer(s, delay, expires)
+  show(s, 'waiting', reason)
+end
+
+local function park(s, reason, score)
+  leave(s)
+  set(s, 'place', 'parked')
+  show(s, 'paused', reason)
+  s.news = 'settled'
+  if reason == 'review' or reason == 'question' then
+    -- Members sort as text: by score, then oldest first.
+    set(s, 'inbox', string.format('%.6f:%015.0f:%s', number(score), number(s.order), s.id))
+    for _, inbox in ipairs(inboxes(s)) do call('ZADD', inbox, 0, s.inbox) end
+  end
+end

@@ -1,0 +1,10 @@
+-- A session as Python's Record wants it: the time, the fields, the attempts and the last drafts.
+local function record_of(id, drafts)
+  local fields = redis.pcall('HGETALL', key.session .. id)
+  if fields.err then return { NOW, { 'status', 'damaged' }, {}, {} } end
+  if #fields == 0 then return false end
+  local attempts = redis.pcall('LRANGE', key.attempts .. id, 0, -1)
+  if attempts.err then return { NOW, fields, { 'damaged' }, {} } end
+  local kept = #attempts > 0 and drafts > 0 and redis.pcall('LRANGE', key.drafts .. id, -drafts, -1)
+  return { NOW, fields, attempts, kept and not kept.err and kept or {} }
+end

@@ -1,0 +1,128 @@
+-- Loads a session's control fields, and saves them. Saving keeps every counter and index in step
+-- with the record, so no transition has to remember to.
+--
+-- `status` is what a caller sees. `place` is what will move the session next:
+--   queue    a Celery message, watched by a ticket      lease   a worker, until the lease runs out
+--   backlog  its batch's feeder                         timer   the due index
+--   line     its turn at a shared resource              parked  a person, a caller or a deadline
+
+local CONTROL = {
+  'format', 'job', 'queue', 'order', 'status', 'reason', 'place', 'seq', 'token', 'version',
+  'request', 'lane', 'due', 'expires', 'line', 'woken', 'holds', 'crashes', 'alone', 'wrapping',
+  'inbox', 'events', 'attempts', 'tries', 'batch', 'row', 'retired', 'fingerprint', 'logged', 'guilty',
+}
+local NUMERIC = { 'format', 'order', 'seq' }
+local BLOCKING = { error = true, outage = true, rate_limit = true, budget = true, unknown_job = true }
+local EVENT_LOG_LENGTH = 1000
+
+local function index_of(status)
+  return key.index .. ((FINAL[status] or status == 'paused') and status or 'open')
+end
+
+-- The batch counters that include this session.
+local function batch_counters(s)
+  if not s.batch or s.retired or not s.status then return {} end
+  local counters = { [s.status] = true }
+  if s.wrapping then counters.wrapping = true end
+  if s.place == 'queue' then counters.sent = true end
+  if s.status == 'passed' and s.reason == 'threshold' and number(s.attempts) == 1 then
+    counters.first = true
+  end
+  if s.status == 'waiting' and BLOCKING[s.reason] then counters.blocked = true end
+  local idle = FINAL[s.status] or s.status == 'paused' or s.reason == 'retry_later'
+  if not idle and number(s.tries) == 0 then counters.fresh = true end
+  return counters
+end
+
+local function remember(s)
+  s.changed, s.saved_status, s.saved_wrapping = {}, s.status, s.wrapping == 'yes'
+  s.saved_counters = s.batch and batch_counters(s)
+end
+
+local function set(s, field, value)
+  value = value or false
+  if s[field] ~= value then s[field], s.changed[field] = value, true end
+end
+
+local function is_name(text) return text and string.find(text, '^[%w_.-]+$') end
+
+-- Gives nil if there is no such session. A damaged one is patched just enough to be failed.
+local function load(id)
+  local values = redis.pcall('HMGET', key.session .. id, unpack(CONTROL))
+  local s = { id = id }
+  if values.err then
+    call('DEL', key.session .. id)
+  else
+    for i = 1, #CONTROL do s[CONTROL[i]] = values[i] end
+    if not s.status and call('EXISTS', key.session .. id) == 0 then return nil end
+  end
+  remember(s)
+  for _, field in ipairs(NUMERIC) do
+    if not tonumber(s[field] or '') then s.damaged = true; set(s, field, 1) end
+  end
+  if not is_name(s.job) then s.damaged = true; set(s, 'job', 'unknown') end
+  if not is_name(s.queue) then s.damaged = true; set(s, 'queue', 'default') end
+  if not s.status then s.damaged = true; set(s, 'status', 'queued') end
+  return s
+end
+
+local function holds_lease(s) return s and s.place == 'lease' and s.token == args.token end
+
+local function count(name, amount) call('HINCRBY', key.stats, name, amount or 1) end
+
+local function emit(s, event)
+  local log = key.events .. s.id
+  if call('RPUSH', log, NOW .. ' ' .. event) > EVENT_LOG_LENGTH then call('LPOP', log) end
+  set(s, 'events', number(s.events) + 1)
+  s.news = s.news or 'event'
+end
+
+local function update_counters(s)
+  local was, status = s.saved_status, s.status
+  if was ~= status then
+    if was == 'running' or was == 'waiting' then count(was, -1) end
+    if status == 'running' or status == 'waiting' then count(status) end
+    local from, to = was and index_of(was), status and index_of(status)
+    if from ~= to then
+      if from then call('ZREM', from, s.id) end
+      if to then call('ZADD', to, s.order, s.id) end
+    end
+  end
+  local wrapping = status and s.wrapping == 'yes'
+  if wrapping ~= s.saved_wrapping then count('wrapping', wrapping and 1 or -1) end
+  if not s.batch then return end
+  local before, after = s.saved_counters or {}, batch_counters(s)
+  for name in pairs(before) do
+    if not after[name] then call('HINCRBY', key.batch .. s.batch, name, -1) end
+  end
+  for name in pairs(after) do
+    if not before[name] then call('HINCRBY', key.batch .. s.batch, name, 1) end
+  end
+end
+
+local function save(s)
+  local written, dropped = { 'updated', NOW }, {}
+  for field in pairs(s.changed) do
+    if s[field] then
+      written[#written + 1] = field
+      written[#written + 1] = s[field]
+    else
+      dropped[#dropped + 1] = field
+    end
+  end
+  call('HSET', key.session .. s.id, unpack(written))
+  if #dropped > 0 then call('HDEL', key.session .. s.id, unpack(dropped)) end
+  update_counters(s)
+  if s.news then call('PUBLISH', key.channel .. s.id, s.news) end
+  s.news = nil
+  remember(s)
+end
+
+-- Sets fields from a flat list of names and values. An empty value deletes the field.
+local function set_all(s, flat)
+  for i = 1, #(flat or {}), 2 do set(s, flat[i], flat[i + 1] ~= '' and flat[i + 1]) end
+end
+
+local function write_journal(s, flat)
+  for i = 1, #(flat or {}), 2 do call('HSET', key.journal .. s.id, flat[i], flat[i + 1]) end
+end

@@ -1,0 +1,95 @@
+-- Does what has come due. Every worker calls it a few times a second; there is no leader.
+-- Arguments: worker, lease, format
+-- Replies: { time until the next due entry, tokens taken from this worker, due schedules }
+--#include lines
+--#include batch
+
+local MOST_ENTRIES, SILENCE, RENEWAL_GRACE, SCHEDULE_RETRY = 500, 2000, 1500, 5000
+local schedules = {}
+
+-- A message that has left its lane must be claimed soon, or it was lost on the way.
+local function watch_lanes()
+  for lane, given in pairs(read_hash(key.lanes)) do
+    local tickets, length = key.tickets .. lane, call('LLEN', key.broker .. lane)
+    local gone = call('ZRANGEBYSCORE', tickets, '-inf', given - length, 'LIMIT', 0, 4 * MOST_ENTRIES)
+    for _, id in ipairs(gone) do
+      call('ZREM', tickets, id)
+      call('ZADD', key.due, NOW + math.floor(args.lease / 2), id)
+    end
+    if length == 0 and call('EXISTS', tickets) == 0 then call('HDEL', key.lanes, lane) end
+  end
+end
+
+-- If nobody has pumped for a while, Redis was down and no worker could renew. Give them a moment.
+local function leases_count_from()
+  local v = call('HMGET', key.stats, 'pumped_at', 'leases_from')
+  local silence = NOW - number(v[1])
+  if silence > 500 then call('HSET', key.stats, 'pumped_at', NOW) end
+  if silence <= math.min(SILENCE, 600 + args.lease / 3) then return number(v[2]) end
+  call('HSET', key.stats, 'leases_from', NOW + RENEWAL_GRACE)
+  return NOW + RENEWAL_GRACE
+end
+
+local function tend_session(id, leases_from)
+  local s = load(id)
+  if not s then return end
+  if s.damaged and not FINAL[s.status] and number(s.format) <= tonumber(args.format) then
+    fail_as_corrupt(s)
+  elseif s.place == 'lease' then
+    if NOW < leases_from then return due_by(id, leases_from) end
+    count('recovered_leases')
+    set(s, 'crashes', number(s.crashes) + 1)
+    if s.alone then set(s, 'guilty', s.alone) end
+    set(s, 'token', false)
+    enqueue(s, true)
+  elseif s.place == 'queue' then
+    count('recovered_messages')
+    enqueue(s, true)
+  elseif s.expires and not FINAL[s.status] then
+    finish(s, 'expired', s.expires)
+  elseif s.place then
+    -- Waking closes a question, so an answer that was checked before now must be checked again.
+    if s.place == 'parked' then set(s, 'version', 'woke' .. NOW) end
+    ready(s)
+  end
+  save(s)
+end
+
+local function unlist_expired_results()
+  for _, id in ipairs(call('ZRANGEBYSCORE', key.expiry, '-inf', NOW, 'LIMIT', 0, MOST_ENTRIES)) do
+    call('ZREM', key.expiry, id)
+    for status in pairs(FINAL) do call('ZREM', key.index .. status, id) end
+  end
+end
+
+watch_lanes()
+local leases_from = leases_count_from()
+for _, entry in ipairs(call('ZRANGEBYSCORE', key.due, '-inf', NOW, 'LIMIT', 0, MOST_ENTRIES)) do
+  call('ZREM', key.due, entry)
+  local kind, name = string.match(entry, '^(%a):(.*)$')
+  local worked = pcall(function()
+    if kind == 'b' then
+      tend_batch(name)
+    elseif kind == 'l' then
+      tend_line(name)
+    elseif kind == 't' then
+      -- The worker moves the entry on once the tick is submitted. If it dies first, another tries.
+      schedules[#schedules + 1] = name
+      due_by(entry, NOW + SCHEDULE_RETRY)
+    else
+      tend_session(entry, leases_from)
+    end
+  end)
+  -- One damaged entry must neither hold up the others nor drop out of the index.
+  if not worked then
+    count('pump_errors')
+    due_by(entry, NOW + SCHEDULE_RETRY)
+  end
+end
+unlist_expired_results()
+
+local notices = key.fenced .. args.worker
+local fenced = call('LRANGE', notices, 0, -1)
+if #fenced > 0 then call('DEL', notices) end
+local soonest = call('ZRANGE', key.due, 0, 0, 'WITHSCORES')
+return { soonest[2] and math.max(0, soonest[2] - NOW) or -1, fenced, schedules }

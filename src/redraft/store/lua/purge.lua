@@ -1,0 +1,15 @@
+-- Deletes a session and everything of it.
+-- Arguments: id, force (even if it is still open)
+-- Replies: ok, missing, open
+--#include create
+
+local s = load(args.id)
+if not s then return 'missing' end
+if not args.force and not s.damaged and (not FINAL[s.status] or s.wrapping == 'yes') then return 'open' end
+remove(s)
+if s.batch then
+  call('ZREM', key.rows .. s.batch, s.id)
+  call('SREM', key.retired .. s.batch, s.id)
+end
+call('PUBLISH', key.channel .. s.id, 'settled')
+return 'ok'

@@ -1,0 +1,23 @@
+-- Deletes a batch and its rows, a few hundred at a call.
+-- Arguments: id
+-- Replies: done, more
+--#include create
+
+local batch, rows, retired = key.batch .. args.id, key.rows .. args.id, key.retired .. args.id
+if call('EXISTS', batch) == 1 then
+  pause_batch(args.id, 'caller')
+  call('HINCRBY', batch, 'epoch', 1)
+end
+local ids = call('ZRANGE', rows, 0, 499)
+if #ids == 0 then ids = call('SRANDMEMBER', retired, 500) end
+for _, id in ipairs(ids) do
+  local s = load(id)
+  if s then remove(s) end
+  call('ZREM', rows, id)
+  call('SREM', retired, id)
+end
+if #ids > 0 then return 'more' end
+call('DEL', batch, key.backlog .. args.id, key.repeats .. args.id)
+call('ZREM', key.batches, args.id)
+call('ZREM', key.due, 'b:' .. args.id)
+return 'done'

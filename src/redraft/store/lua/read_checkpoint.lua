@@ -1,0 +1,3 @@
+-- Reads one journal entry.
+-- Arguments: id, name
+return call('HGET', key.journal .. args.id, args.name)

@@ -1,0 +1,23 @@
+-- Reads the counts behind the console and the metrics.
+-- Replies: { totals, sessions by index, queues (name, depth, oldest wait, ...), overdue entries }
+
+local OVERDUE, MOST_BATCHES = 60000, 1000
+
+local sessions = { 'open', call('ZCARD', key.index .. 'open'), 'paused', call('ZCARD', key.index .. 'paused') }
+for status in pairs(FINAL) do
+  sessions[#sessions + 1] = status
+  sessions[#sessions + 1] = call('ZCARD', key.index .. status)
+end
+
+local queues = {}
+for lane in pairs(read_hash(key.lanes)) do
+  local oldest = call('ZRANGE', key.tickets .. lane, 0, 0)[1]
+  local since = oldest and redis.pcall('HGET', key.session .. oldest, 'updated')
+  since = type(since) == 'string' and tonumber(since) or NOW
+  queues[#queues + 1] = { string.match(lane, '^[%w_.-]+'), call('ZCARD', key.tickets .. lane), NOW - since }
+end
+for _, id in ipairs(call('ZREVRANGE', key.batches, 0, MOST_BATCHES - 1)) do
+  local b, waiting = call('HMGET', key.batch .. id, 'state', 'queue'), call('ZCARD', key.backlog .. id)
+  if b[1] == 'running' and waiting > 0 then queues[#queues + 1] = { b[2], waiting, 0 } end
+end
+return { call('HGETALL', key.stats), sessions, queues, call('ZCOUNT', key.due, '-inf', NOW - OVERDUE) }

@@ -1,0 +1,13 @@
+-- Lets a batch run again.
+-- Arguments: id, request, and those of start_batch
+-- Replies: ok, missing, stopping
+--#include batch
+
+local batch = key.batch .. args.id
+local v = call('HMGET', batch, 'state', 'request')
+if not v[1] then return 'missing' end
+if v[2] == args.request then return 'ok' end -- a replay must not renew the budget twice
+if v[1] == 'stopping' then return 'stopping' end
+call('HSET', batch, 'request', args.request)
+start_batch(args.id)
+return 'ok'

@@ -1,0 +1,25 @@
+-- Ends the loading of a batch. Rows that the new input no longer has are retired: they leave the
+-- counts and the export, but keep their results in case they come back.
+-- Arguments: id, epoch, columns
+-- Replies: sealed, more (call again), superseded
+--#include batch
+
+local batch, rows = key.batch .. args.id, key.rows .. args.id
+if call('HGET', batch, 'epoch') ~= args.epoch then return 'superseded' end
+
+local absent = call('ZRANGEBYSCORE', rows, '-inf', args.epoch * WORD - 1, 'LIMIT', 0, SWEEP_ROWS)
+for _, id in ipairs(absent) do
+  call('ZREM', rows, id)
+  local s = load(id)
+  if s then
+    close_row(s, 'caller')
+    set(s, 'retired', 1)
+    save(s)
+    call('SADD', key.retired .. args.id, id)
+  end
+end
+if #absent > 0 then return 'more' end
+call('HSET', batch, 'sealed', 1, 'columns', args.columns)
+call('DEL', key.repeats .. args.id)
+tend_batch(args.id)
+return 'sealed'

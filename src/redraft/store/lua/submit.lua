@@ -1,0 +1,42 @@
+-- Creates a session, unless the same one exists.
+-- Arguments: id, job, queue, format, request, input, fingerprint, key, overrides, trace, delay,
+--   restart, rerun, high_water, #fields, #journal
+-- Replies: created, existing, other_input, other_job, wrapping, full
+--#include create
+
+local old = load(args.id)
+if old then
+  if old.request == args.request then return 'created' end
+  local same = old.fingerprint == args.fingerprint and old.job == args.job
+  local over = FINAL[old.status] and (args.rerun or old.reason == 'stale')
+  if old.batch then return same and not over and 'existing' or 'other_job' end
+  if not over and not (old.damaged and args.rerun) then
+    if same then
+      if old.status == 'paused' and old.reason == 'max_steps' then ready(old); save(old) end
+      return 'existing'
+    end
+    if not args.restart then return old.job == args.job and 'other_input' or 'other_job' end
+  end
+  if old.wrapping == 'yes' then return 'wrapping' end
+end
+if memory_is_short() then return 'full' end
+
+local s = create(args.id, old)
+for _, field in ipairs({ 'request', 'input', 'fingerprint', 'key' }) do set(s, field, args[field]) end
+set_all(s, args.fields)
+write_journal(s, args.journal)
+if args.delay then
+  sleep(s, tonumber(args.delay), 'caller')
+else
+  enqueue(s)
+end
+if call('HEXISTS', key.posts, s.job) == 0 then
+  local known = call('HKEYS', key.posts)
+  if #known > 0 then
+    table.sort(known)
+    show(s, 'waiting', 'unknown_job')
+    set(s, 'error', "No worker knows the job '" .. s.job .. "'. Workers know: " .. table.concat(known, ', ') .. '.')
+  end
+end
+save(s)
+return 'created'

@@ -1,0 +1,137 @@
+"""What producers and people do to sessions."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from redraft.errors import Conflict, NotFound, Unavailable
+from redraft.session.change import Change, Submission
+from redraft.session.identity import random_id
+from redraft.session.limits import MAX_SESSION_ATTEMPTS
+from redraft.session.record import FORMAT, Record, moment
+from redraft.session.result import Event
+from redraft.session.status import Reason, Status
+from redraft.store.changes import arguments_of
+from redraft.store.scripts import as_dict, milliseconds
+
+if TYPE_CHECKING:
+    from redraft.store.store import Store
+
+MEMORY_IS_SHORT = (
+    "Redis is near its memory limit, so new work is refused while accepted work finishes. "
+    "Purge old results or raise maxmemory, then submit again."
+)
+_CONFLICTS = {
+    "other_input": 'has another input. Use another key, or on_change="restart" to start afresh.',
+    "other_job": "belongs to another job or to a batch. Use another id.",
+    "wrapping": "is still running its post steps. Wait for it, then submit again.",
+}
+
+
+def record_of(id: str, reply: Sequence[Any]) -> Record:
+    now, fields, attempts, drafts = reply
+    return Record(id, now / 1000, as_dict(fields), attempts, drafts)
+
+
+def not_found(id: str) -> NotFound:
+    return NotFound(f"There is no session {id}. It may have expired or been purged.")
+
+
+class Sessions:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    async def submit(self, new: Submission, trace: str | None = None) -> bool:
+        """Whether a session was started, rather than found."""
+        reply = await self._store.run(
+            "submit",
+            id=new.id,
+            job=new.job,
+            queue=new.queue,
+            format=FORMAT,
+            request=random_id(8),
+            input=new.input,
+            fingerprint=new.fingerprint,
+            key=new.key,
+            overrides=new.overrides,
+            trace=trace,
+            delay=milliseconds(new.delay) or None,
+            restart=new.restart,
+            rerun=new.rerun,
+            high_water=self._store.settings.memory_high_water,
+            fields=new.fields,
+            journal=new.journal,
+        )
+        if reply == "full":
+            raise Unavailable(MEMORY_IS_SHORT)
+        if reply in _CONFLICTS:
+            named = f"The session with key {new.key!r}" if new.key else f"Session {new.id}"
+            raise Conflict(f"{named} {_CONFLICTS[reply]}")
+        return bool(reply == "created")
+
+    async def read(self, id: str, *, drafts: bool = False) -> Record:
+        records = await self.read_many([id], drafts=drafts)
+        if not records:
+            raise not_found(id)
+        return records[0]
+
+    async def read_many(self, ids: Sequence[str], *, drafts: bool = False) -> list[Record]:
+        """Those that exist, in the order given."""
+        if not ids:
+            return []
+        replies = await self._store.run("read", ids=ids, drafts=MAX_SESSION_ATTEMPTS * drafts)
+        return [record_of(id, reply) for id, reply in zip(ids, replies, strict=True) if reply]
+
+    async def amend(self, record: Record, change: Change) -> bool:
+        """False if the session has changed since `record` was read."""
+        reply = await self._store.run(
+            "amend",
+            id=record.id,
+            version=record.fields.get("version"),
+            request=random_id(8),
+            **arguments_of(change),
+        )
+        return bool(reply == "ok")
+
+    async def cancel(self, id: str, reason: Reason = Reason.CALLER, seq: int | None = None) -> None:
+        await self._store.run("cancel", id=id, reason=reason.value, seq=seq)
+
+    async def purge(self, id: str, *, force: bool = False) -> bool:
+        reply = await self._store.run("purge", id=id, force=force)
+        if reply == "open":
+            raise Conflict(f"Session {id} is still open. Cancel it first, or force the purge.")
+        return bool(reply == "ok")
+
+    async def ids(
+        self, status: Status | None, job: str | None, before: int | None, limit: int
+    ) -> tuple[list[str], int | None]:
+        ids, *onward = await self._store.run(
+            "list", status=status and status.value, job=job, before=before, limit=limit
+        )
+        return ids, onward[0] if onward else None
+
+    async def inbox(
+        self, job: str | None, batch: str | None, after: str | None, limit: int
+    ) -> tuple[list[str], str | None]:
+        members = await self._store.run(
+            "list_inbox", job=job, batch=batch, after=after, limit=limit + 1
+        )
+        ids = [member.split(":", 2)[2] for member in members[:limit]]
+        return ids, members[limit - 1] if len(members) > limit else None
+
+    async def events(self, id: str, after: int) -> tuple[list[Event], Record]:
+        """The events that follow `after`, and the status as of the last."""
+        reply = await self._store.run("read_events", id=id, after=after)
+        if not reply:
+            raise not_found(id)
+        first, lines, status, wrapping = reply
+        events = []
+        for number, line in enumerate(lines, first):
+            at, _, body = line.partition(" ")
+            events.append(Event(id=number, at=moment(int(at) / 1000), **json.loads(body)))
+        return events, Record(id, 0, {"status": status, "wrapping": wrapping})
+
+    async def checkpoint(self, id: str, name: str) -> Any:
+        return json.loads(await self._store.run("read_checkpoint", id=id, name=name) or "null")
