@@ -1,0 +1,146 @@
+"""Calls a user's function, async or plain, and converts values by its annotations."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import functools
+import inspect
+import threading
+import typing
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from redraft.errors import InvalidInput
+
+event_loop: contextvars.ContextVar[asyncio.AbstractEventLoop] = contextvars.ContextVar("event_loop")
+"""Set in the thread of a plain function: the loop that its pass runs on."""
+
+
+class _Threads:
+    """Runs plain functions, and remembers those that were given up on but still run."""
+
+    def __init__(self) -> None:
+        # A worker's concurrency bounds the threads, so no call ever queues here.
+        self._pool = ThreadPoolExecutor(100_000, thread_name_prefix="redraft-job")
+        self.abandoned: set[object] = set()
+
+    async def run(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        context = contextvars.copy_context()
+        context.run(event_loop.set, asyncio.get_running_loop())
+        call = self._pool.submit(context.run, _in_thread, fn, args, kwargs)
+        try:
+            return await asyncio.wrap_future(call)
+        finally:
+            if not call.done():
+                self.abandoned.add(call)
+                call.add_done_callback(self.abandoned.discard)
+
+
+def _in_thread(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    try:
+        return fn(*args, **kwargs)
+    except StopIteration as error:  # a future cannot carry this one, and would never resolve
+        raise RuntimeError("The function raised StopIteration.") from error
+
+
+threads = _Threads()
+
+
+async def call(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Whatever `fn` raises comes out as an error of its session, never as a signal to the worker."""
+    try:
+        if inspect.iscoroutinefunction(fn):
+            return await fn(*args, **kwargs)
+        value = await threads.run(fn, *args, **kwargs)
+        return await value if inspect.isawaitable(value) else value
+    except (SystemExit, KeyboardInterrupt, asyncio.CancelledError) as error:
+        task = asyncio.current_task()
+        if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+            raise
+        raise RuntimeError(f"The function raised {type(error).__name__}.") from error
+
+
+class Callee:
+    """A function that redraft calls with `names` as arguments. It may leave off the last ones."""
+
+    def __init__(self, fn: Callable[..., Any], role: str, names: tuple[str, ...]) -> None:
+        self.fn = fn
+        self.name: str = getattr(fn, "__name__", type(fn).__name__)
+        signature = inspect.signature(fn)
+        counts = range(len(names), -1, -1)
+        arity = next((n for n in counts if _accepts(signature, n)), None)
+        if arity is None:
+            raise InvalidInput(f"The {role} '{self.name}' must take ({', '.join(names)}).")
+        self._arity = arity
+        self._first = next(iter(signature.parameters), "")
+
+    async def __call__(self, *args: Any) -> Any:
+        return await call(self.fn, *args[: self._arity])
+
+    @functools.cached_property
+    def input_type(self) -> Any:
+        return hint(self.fn, self._first)
+
+    @functools.cached_property
+    def returns(self) -> TypeAdapter[Any]:
+        return return_adapter(self.fn)
+
+
+def _accepts(signature: inspect.Signature, count: int) -> bool:
+    try:
+        signature.bind(*range(count))
+    except TypeError:
+        return False
+    return True
+
+
+def hint(fn: Callable[..., Any], name: str) -> Any:
+    """One annotation. The others are not resolved, so `ctx` may name a type-checking import."""
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    fn = inspect.unwrap(fn)
+    annotation = getattr(fn, "__annotations__", {}).get(name, Any)
+    if inspect.isclass(fn) or annotation is Any:
+        return Any
+
+    def only() -> None: ...
+
+    only.__annotations__ = {name: annotation}
+    try:
+        return typing.get_type_hints(only, getattr(fn, "__globals__", {}), include_extras=True)[
+            name
+        ]
+    except NameError as error:
+        raise InvalidInput(
+            f"Cannot resolve the annotations of '{fn.__name__}': {error}. "
+            "Define the type at the top level of the module."
+        ) from None
+
+
+def return_adapter(fn: Callable[..., Any]) -> TypeAdapter[Any]:
+    return adapter(hint(fn, "return"))
+
+
+_adapters: dict[Any, TypeAdapter[Any]] = {}
+_adapters_lock = threading.Lock()
+
+
+def adapter(annotation: Any) -> TypeAdapter[Any]:
+    """Building an adapter takes milliseconds, so the most recent ones are kept."""
+    # Unions and literals compare equal in any order, but their order changes the schema.
+    key = (annotation, repr(annotation))
+    try:
+        return _adapters[key]
+    except TypeError:
+        return TypeAdapter(annotation)
+    except KeyError:
+        built: TypeAdapter[Any] = TypeAdapter(annotation)
+    with _adapters_lock:
+        if len(_adapters) >= 1024:
+            del _adapters[next(iter(_adapters))]
+        _adapters[key] = built
+    return built

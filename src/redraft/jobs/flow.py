@@ -1,0 +1,103 @@
+"""A job's steps, their phases, and who waits for whom."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Literal, get_args
+
+from redraft.errors import InvalidInput
+from redraft.jobs.callee import Callee
+from redraft.jobs.models.request import Role
+from redraft.session.record import ATTEMPT_SCOPE, SESSION_SCOPE
+
+Phase = Literal["pre", "init", "in", "observe", "post"]
+
+_ORDER: dict[Phase, int] = {"pre": 0, "init": 1, "in": 2, "observe": 2, "post": 3}
+_ROLES: dict[Phase, tuple[Role, ...]] = {
+    "init": ("user", "system"),
+    "observe": ("system", "user"),
+}
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    phase: Phase
+    after: tuple[str, ...]
+    callee: Callee
+    once: bool
+    optional: bool
+    role: Role
+    tries: int | None
+    sees: frozenset[str] = frozenset()
+    """Every step that has finished before this one starts."""
+
+    @property
+    def key(self) -> str:
+        return f"{SESSION_SCOPE if self.once else ATTEMPT_SCOPE}@step/{self.name}"
+
+
+class Flow:
+    def __init__(self) -> None:
+        self.steps: dict[str, Step] = {}
+        """By phase, then in the order declared. Each comes after all that it waits for."""
+
+    def __bool__(self) -> bool:
+        return bool(self.steps)
+
+    def phase(self, *phases: Phase) -> list[Step]:
+        return [step for step in self.steps.values() if step.phase in phases]
+
+    def add(
+        self,
+        name: str,
+        callee: Callee,
+        phase: Phase,
+        after: Iterable[str],
+        *,
+        once: bool,
+        optional: bool,
+        role: Role | None,
+        tries: int | None,
+    ) -> None:
+        if phase not in _ORDER:
+            raise InvalidInput(
+                f"Step '{name}': the phase must be one of {', '.join(get_args(Phase))}."
+            )
+        if name in self.steps:
+            raise InvalidInput(f"There are two steps named '{name}'.")
+        roles = _ROLES.get(phase, ("assistant",))
+        if role not in (None, *roles):
+            raise InvalidInput(
+                f"Step '{name}': a step in phase '{phase}' cannot take the {role} role."
+            )
+        if (once or optional) and phase != "observe":
+            raise InvalidInput(f"Step '{name}': only an observation can be `once` or `optional`.")
+        if tries is not None and (phase != "post" or tries < 1):
+            raise InvalidInput(f"Step '{name}': `tries` is for post steps, and at least 1.")
+        once = once or phase in ("pre", "init", "post")
+        step = Step(name, phase, tuple(after), callee, once, optional, role or roles[0], tries)
+        self._check_waits(step)
+        ordered = sorted([*self.steps.values(), step], key=lambda each: _ORDER[each.phase])
+        self.steps = {}
+        for each in ordered:
+            earlier = {s.name for s in self.steps.values() if _ORDER[s.phase] < _ORDER[each.phase]}
+            waited = {seen for other in each.after for seen in (other, *self.steps[other].sees)}
+            self.steps[each.name] = replace(each, sees=frozenset(earlier | waited))
+
+    def _check_waits(self, step: Step) -> None:
+        for other in step.after:
+            if other == step.name:
+                raise InvalidInput(f"Step '{step.name}' waits for itself, which is a cycle.")
+            if other not in self.steps:
+                raise InvalidInput(
+                    f"Step '{step.name}' waits for '{other}', which is unknown. Define each step "
+                    f"below those that it waits for; that also rules out a cycle. "
+                    f"Steps so far: {', '.join(self.steps) or 'none'}."
+                )
+            if _ORDER[self.steps[other].phase] > _ORDER[step.phase]:
+                raise InvalidInput(
+                    f"Step '{step.name}' ({step.phase}) cannot wait for '{other}', "
+                    f"which runs in a later phase ({self.steps[other].phase})."
+                )

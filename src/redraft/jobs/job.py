@@ -1,0 +1,209 @@
+"""`Job`: a named recipe of a generator, scorers and a policy."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
+
+from pydantic import TypeAdapter, ValidationError
+
+from redraft.errors import InvalidInput, explain
+from redraft.jobs.callee import Callee, adapter
+from redraft.jobs.cells import fit
+from redraft.jobs.flow import Flow, Phase
+from redraft.jobs.models.request import Role
+from redraft.jobs.scorer import Scorer
+from redraft.jobs.values import plain, typed
+from redraft.session.fleet import DEFAULT_QUEUE, Recipe
+from redraft.session.limits import check_name
+from redraft.session.policy import Policy
+from redraft.session.result import Result
+
+if TYPE_CHECKING:
+    from redraft.jobs.checks import Checks
+    from redraft.settings import Settings
+
+InputT = TypeVar("InputT")
+DraftT = TypeVar("DraftT")
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Job(Generic[InputT, DraftT]):
+    """Made by `@app.job`. Its decorators add scorers, checks, steps and a planner."""
+
+    def __init__(
+        self,
+        generator: Callable[..., Any],
+        *,
+        name: str | None = None,
+        policy: Policy | None = None,
+        version: str | int = 1,
+        queue: str = DEFAULT_QUEUE,
+    ) -> None:
+        self.generator = Callee(generator, "job", ("input", "ctx"))
+        self.name = check_name(name or self.generator.name, "job name")
+        self.policy = Policy.model_validate(policy or {})
+        self.version = str(version)
+        self.queue = check_name(queue, "queue name")
+        self.flow = Flow()
+        self.planning: dict[str, Callee] = {}
+        self._scorers: list[Scorer | Callable[[Any], Checks]] = []
+        self.__doc__ = generator.__doc__
+
+    def __repr__(self) -> str:
+        return f"<Job {self.name}>"
+
+    @overload
+    def scorer(
+        self, fn: Function, /, *, name: str | None = None, weight: float = 1, gate: bool = False
+    ) -> Function: ...
+    @overload
+    def scorer(
+        self, *, name: str | None = None, weight: float = 1, gate: bool = False
+    ) -> Callable[[Function], Function]: ...
+    def scorer(
+        self, fn: Any = None, /, *, name: str | None = None, weight: float = 1, gate: bool = False
+    ) -> Any:
+        """Add a function of `(input, draft, ctx)` that gives a `Score`, a float or a bool.
+
+        A `gate` must give 1 or True. Gates run first, and one that fails skips the other scorers.
+        """
+        if not 0 < weight < math.inf:
+            raise InvalidInput(f"A scorer's weight must be above 0, not {weight}.")
+
+        def add(fn: Function) -> Function:
+            callee = Callee(fn, "scorer", ("input", "draft", "ctx"))
+            self._scorers.append(Scorer(name or callee.name, callee, weight, gate))
+            return fn
+
+        return add if fn is None else add(fn)
+
+    def check(self, checks: Checks | Callable[[InputT], Checks], /) -> None:
+        """Add ready-made checks: fixed ones, or a function that makes them from the input."""
+        self._scorers += [checks] if callable(checks) else checks.scorers()
+
+    @overload
+    def step(self, fn: Function, /, **options: Any) -> Function: ...
+    @overload
+    def step(
+        self,
+        *,
+        phase: Phase = "in",
+        after: Iterable[str] = (),
+        name: str | None = None,
+        once: bool = False,
+        optional: bool = False,
+        role: Role | None = None,
+        tries: int | None = None,
+    ) -> Callable[[Function], Function]: ...
+    def step(  # type: ignore[misc]
+        self,
+        fn: Any = None,
+        /,
+        *,
+        phase: Phase = "in",
+        after: Iterable[str] = (),
+        name: str | None = None,
+        once: bool = False,
+        optional: bool = False,
+        role: Role | None = None,
+        tries: int | None = None,
+    ) -> Any:
+        """Add a checkpointed function of `(input, ctx)` to a phase, `after` the named steps.
+
+        An observation can run only `once`, be `optional`, or take the "user" `role`. An init step
+        can take the "system" role. A post step gives up after `tries` (default: `max_errors`).
+        """
+
+        def add(fn: Function) -> Function:
+            callee = Callee(fn, "step", ("input", "ctx"))
+            waits = [after] if isinstance(after, str) else after
+            named = check_name(name or callee.name, "step name")
+            self.flow.add(
+                named, callee, phase, waits, once=once, optional=optional, role=role, tries=tries
+            )
+            return fn
+
+        return add if fn is None else add(fn)
+
+    def planner(self, fn: Function, /) -> Function:
+        """Set a function of `(input, ctx)` that gives step texts, or named workflows of them."""
+        return self._plans_with("planner", fn, ("input", "ctx"))
+
+    def inspector(self, fn: Function, /) -> Function:
+        """Set a function of `(input, ctx)` that runs before the planner and fills `ctx.findings`."""
+        return self._plans_with("inspector", fn, ("input", "ctx"))
+
+    def progress(self, fn: Function, /) -> Function:
+        """Set a function of `(input, steps, ctx)` that says which steps are already done.
+
+        It gives their texts or positions, or a dict from those to the reason.
+        """
+        return self._plans_with("progress", fn, ("input", "steps", "ctx"))
+
+    def _plans_with(self, role: str, fn: Function, names: tuple[str, ...]) -> Function:
+        if role in self.planning:
+            raise InvalidInput(f"The job '{self.name}' already has a {role} function.")
+        self.planning[role] = Callee(fn, role, names)
+        return fn
+
+    # The rest is for the pass and the client.
+
+    @cached_property
+    def input_type(self) -> TypeAdapter[InputT]:
+        return adapter(self.generator.input_type)
+
+    @property
+    def has_post_steps(self) -> bool:
+        return bool(self.flow and self.flow.phase("post"))
+
+    def recipe(self, settings: Settings) -> Recipe:
+        return Recipe(
+            version=self.version,
+            policy=self.policy,
+            model=settings.model,
+            judge_model=settings.judge_model,
+        )
+
+    def scorers_for(self, input: InputT) -> list[Scorer]:
+        """Checkpoints and scores go by a scorer's name, so repeated names are numbered."""
+        named: dict[str, Scorer] = {}
+        for entry in self._scorers:
+            for scorer in [entry] if isinstance(entry, Scorer) else entry(input).scorers():
+                if scorer.name in named:
+                    scorer = replace(scorer, name=f"{scorer.name}#{len(named) + 1}")
+                named[scorer.name] = scorer
+        return list(named.values())
+
+    def plain_input(self, input: InputT) -> Any:
+        try:
+            return plain(self.input_type, input)
+        except ValidationError as error:
+            raise self._misfit(error) from None
+
+    def typed_input(self, stored: Any, *, row: bool) -> InputT:
+        try:
+            value: InputT = typed(self.input_type, fit(stored, self.input_type) if row else stored)
+        except ValidationError as error:
+            raise self._misfit(error) from None
+        return value
+
+    def typed_draft(self, stored: Any) -> Any:
+        """A draft that was stored before its type changed is given as it is."""
+        try:
+            return None if stored is None else typed(self.generator.returns, stored)
+        except ValidationError:
+            return stored
+
+    def typed_result(self, result: Result) -> Result[DraftT]:
+        if result.plan:
+            return result.model_copy(
+                update={"output": [*map(self.typed_draft, result.output or ())]}
+            )
+        return result.model_copy(update={"output": self.typed_draft(result.output)})
+
+    def _misfit(self, error: ValidationError) -> InvalidInput:
+        return InvalidInput(f"The input does not fit the job '{self.name}': {explain(error)}.")

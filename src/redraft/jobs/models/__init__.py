@@ -1,0 +1,1 @@
+"""Model providers, their prices and their faults. Only providers.py imports pydantic-ai."""

@@ -1,0 +1,71 @@
+"""Typed values to stored JSON and back."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from redraft.errors import explain
+
+_FENCE = re.compile(r"```[\w-]*[ \t]*\n(.*?)```", re.DOTALL)
+
+
+class Misfit(ValueError):
+    """A reply or a draft was cut off, or does not fit its type. `text` is what there was."""
+
+    def __init__(self, fault: str, text: str | None = None) -> None:
+        super().__init__(fault)
+        self.text = text
+
+
+def plain(adapter: TypeAdapter[Any], value: Any) -> Any:
+    """`value` as JSON types. Raises `ValidationError` if it does not fit."""
+    return adapter.dump_python(
+        adapter.validate_python(value), mode="json", by_alias=True, round_trip=True
+    )
+
+
+def typed(adapter: TypeAdapter[Any], value: Any) -> Any:
+    """The reverse of `plain`. It goes through JSON so that strict types accept their own dumps."""
+    if isinstance(value, str) and adapter.core_schema["type"] in ("str", "any"):
+        return adapter.validate_python(value)
+    return adapter.validate_json(json.dumps(value), by_alias=True, by_name=True)
+
+
+def json_in(text: str) -> Any:
+    """The JSON that a model wrote, with or without a code fence. Raises `ValueError`."""
+    try:
+        return json.loads(text, parse_constant=_not_json)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    except ValueError:
+        if fenced := _FENCE.search(text):
+            return json_in(fenced[1])
+        raise
+
+
+def _not_json(constant: str) -> None:
+    raise ValueError(f"{constant} is not a JSON value")
+
+
+def parse_reply(adapter: TypeAdapter[Any], text: str) -> Any:
+    """A typed value from a model's text. One that is not an object may come as {"value": ...}."""
+    try:
+        value = json_in(text)
+    except ValueError as error:
+        value, fault = text.strip(), f"The reply is not valid JSON: {error}."
+    else:
+        fault = ""
+    try:
+        return typed(adapter, value)
+    except ValidationError as error:
+        problem = error
+    if isinstance(value, dict) and value.keys() == {"value"}:
+        try:
+            return typed(adapter, value["value"])
+        except ValidationError as error:
+            problem = error
+    raise Misfit(fault or f"The reply does not fit the required type: {explain(problem)}.", text)

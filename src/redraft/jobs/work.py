@@ -1,0 +1,60 @@
+"""What all of a job's functions share during one pass."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from redraft.jobs.meter import Meter
+from redraft.session.attempt import Usage
+
+if TYPE_CHECKING:
+    from redraft.jobs.conversation import StepOutput
+    from redraft.jobs.job import Job
+    from redraft.jobs.journal import Journal
+    from redraft.jobs.models.prices import Prices
+    from redraft.jobs.models.request import Message, Models
+    from redraft.session.plan import Plan
+    from redraft.session.policy import Policy
+    from redraft.session.progress import Progress
+    from redraft.session.record import Record
+    from redraft.settings import Settings
+    from redraft.store.leases import Lease, Leases
+
+
+@dataclass
+class Work:
+    job: Job[Any, Any]
+    record: Record
+    policy: Policy
+    progress: Progress
+    plan: Plan | None
+    journal: Journal
+    settings: Settings
+    models: Models
+    prices: Prices
+    leases: Leases
+    lease: Lease
+    input: Any = None
+    findings: Any = None
+    steps: dict[str, StepOutput] = field(default_factory=dict)
+    messages: list[Message] = field(default_factory=list)
+    """The generator's conversation, kept for the console."""
+
+    @cached_property
+    def meter(self) -> Meter:
+        return Meter(self.leases, self.lease, self.policy, self.settings, self.prices)
+
+    @property
+    def metered(self) -> bool:
+        return "meter" in self.__dict__
+
+    @property
+    def usage(self) -> Usage:
+        """The whole session's, up to now."""
+        return self.record.usage + self.meter.used if self.metered else self.record.usage
+
+    def event(self, type: str, name: str, **more: Any) -> dict[str, Any]:
+        number = None if self.record.status.final else self.progress.total + 1
+        return {"type": type, "name": name, "attempt": number, **more}
