@@ -1,0 +1,1 @@
+"""Reading files into rows, schedules, and reports."""

@@ -1,0 +1,125 @@
+"""Reads CSV, TSV and xlsx as a grid of text cells."""
+
+from __future__ import annotations
+
+import csv
+import datetime
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+from redraft.errors import InvalidInput, import_extra
+from redraft.session.columns import column_name
+
+_DELIMITERS = ",;\t|"
+_SAMPLE_LINES = 200
+_FIELD_LIMIT = 1 << 26
+
+
+class Line(NamedTuple):
+    origin: str
+    cells: list[str]
+    error: str | None = None
+
+
+def csv_lines(file: TextIO, name: str, delimiter: str | None, wanted: set[str]) -> Iterator[Line]:
+    csv.field_size_limit(max(csv.field_size_limit(), _FIELD_LIMIT))
+    sample = list(itertools.islice(file, _SAMPLE_LINES))
+    skipped = 0
+    if sample:
+        sample[0] = sample[0].lstrip("\ufeff")
+    if sample and (hint := re.fullmatch(r'"?sep=(.)"?\s*', sample[0], re.IGNORECASE)):
+        delimiter, skipped = delimiter or hint[1], 1
+    delimiter = delimiter or _delimiter(sample[skipped:], name, wanted)
+    text = itertools.chain(sample[skipped:], file)
+    reader = csv.reader(
+        text, delimiter=delimiter, strict=True, skipinitialspace=_padded(sample, delimiter)
+    )
+    while True:
+        first = reader.line_num + skipped + 1
+        try:
+            yield Line(f"line {first}", next(reader))
+        except StopIteration:
+            return
+        except csv.Error as error:
+            if reader.line_num + skipped > first or "end of data" in str(error):
+                # Which lines are rows can no longer be told.
+                raise InvalidInput(
+                    f"{name}, line {first}: a quote opens here and is not closed."
+                ) from None
+            yield Line(f"line {first}", [], 'a quote inside a quoted cell must be doubled ("").')
+
+
+def _padded(sample: list[str], delimiter: str) -> bool:
+    """Whether a space follows every delimiter of the first lines, as in `a, b, c`."""
+    lines = [line for line in sample[:5] if delimiter in line][:2]
+    return bool(lines) and all(
+        line.count(delimiter) == line.count(f"{delimiter} ") or f'{delimiter} "' in line
+        for line in lines
+    )
+
+
+def _delimiter(sample: list[str], name: str, wanted: set[str]) -> str:
+    """The one that brings out the columns that are asked for, else the most regular table."""
+    fits = {}
+    for delimiter in _DELIMITERS:
+        rows = [
+            row
+            for row in csv.reader(sample, delimiter=delimiter, skipinitialspace=True)
+            if any(row)
+        ]
+        if not rows:
+            continue
+        named = max((len(wanted & {*map(column_name, row)}), len(row) > 1) for row in rows[:20])
+        width, regular = max(Counter(map(len, rows)).items(), key=lambda each: (each[1], each[0]))
+        if named[0] and not named[1]:  # one column, so its cells may hold any delimiter
+            fits[delimiter] = (named[0], False, 1.0, delimiter == ",")
+        elif width > 1 or named[0]:
+            fits[delimiter] = (named[0], True, round(regular / len(rows), 1), width)
+    if not fits:
+        return ","
+    best = [delimiter for delimiter, fit in fits.items() if fit == max(fits.values())]
+    if len(best) > 1:
+        choices = " or ".join(map(repr, best))
+        raise InvalidInput(f"{name} could be separated by {choices}. Say which with --delimiter.")
+    return best[0]
+
+
+def sheet_lines(path: Path, name: str, sheet: str | None) -> Iterator[Line]:
+    calamine = import_extra("python_calamine", "xlsx")
+    try:
+        with path.open("rb") as file:
+            book = calamine.CalamineWorkbook.from_filelike(file)
+        visible = [
+            each.name
+            for each in book.sheets_metadata
+            if each.visible == calamine.SheetVisibleEnum.Visible
+        ]
+        if sheet is not None and sheet not in book.sheet_names:
+            raise InvalidInput(
+                f"{name} has no sheet {sheet!r}. It has: {', '.join(book.sheet_names)}."
+            )
+        sheets = [book.get_sheet_by_name(each) for each in ([sheet] if sheet else visible)]
+    except calamine.CalamineError as error:
+        raise InvalidInput(f"{name} is not a workbook that can be read: {error}.") from None
+    filled = [each for each in sheets if each.height]
+    if len(filled) > 1:
+        names = ", ".join(each.name for each in filled)
+        raise InvalidInput(f"{name} has several sheets with data ({names}). Pick one with --sheet.")
+    for each in filled:
+        for number, row in enumerate(each.iter_rows(), 1):
+            yield Line(f"row {number}", [*map(_as_shown, row)])
+
+
+def _as_shown(cell: Any) -> str:
+    """As a CSV file of the same sheet would have it."""
+    if isinstance(cell, bool):
+        return str(cell).upper()
+    if isinstance(cell, float):
+        return str(int(cell)) if cell.is_integer() and abs(cell) < 1e21 else f"{cell:.15g}"
+    if isinstance(cell, datetime.datetime) and cell.time() == datetime.time():
+        return cell.date().isoformat()
+    return str(cell)

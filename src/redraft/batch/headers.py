@@ -1,0 +1,69 @@
+"""Finds a grid's header under any title rows, and turns the lines below it into rows."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from redraft.batch.grids import Line
+from redraft.errors import InvalidInput
+from redraft.session.batch import Row
+from redraft.session.columns import column_name
+
+_REACH = 50
+
+
+def table_rows(
+    lines: Iterable[Line], name: str, wanted: set[str], columns: dict[str, str]
+) -> Iterator[Row]:
+    """Fills `columns` with each field's header before it gives the first row."""
+    filled = (
+        line
+        for line in lines
+        if line.error or any(cell.strip(" \t\xa0\x1a") for cell in line.cells)
+    )
+    top = list(itertools.islice(filled, _REACH))
+    if not top:
+        return
+    at = _header_position(top, wanted)
+    header = top[at]
+    fields = [column_name(cell) for cell in header.cells]
+    for field, count in Counter(filter(None, fields)).items():
+        if count > 1:
+            raise InvalidInput(
+                f"{name}, {header.origin}: {count} columns are named '{field}'. Rename one."
+            )
+    columns |= {
+        field: cell.strip() for field, cell in zip(fields, header.cells, strict=True) if field
+    }
+    for line in itertools.chain(top[at + 1 :], filled):
+        if line.cells != header.cells:  # joined files repeat their header
+            yield _row(line, fields, columns)
+
+
+def _header_position(top: list[Line], wanted: set[str]) -> int:
+    """The first line that names the most wanted columns, else the first that is not a title."""
+    named = [len(wanted & {*map(column_name, line.cells)}) for line in top]
+    widths = [sum(bool(cell.strip()) for cell in line.cells) for line in top]
+    usual = max(Counter(widths).items(), key=lambda each: (each[1], each[0]))[0]
+    by_width = next(position for position, width in enumerate(widths) if width >= usual)
+    if not max(named) or named[by_width] == max(named):
+        return min(by_width, named.index(max(named))) if usual == 1 else by_width
+    return named.index(max(named))
+
+
+def _row(line: Line, fields: list[str], columns: dict[str, str]) -> Row:
+    cells = [cell.replace("\r\n", "\n").replace("\r", "\n") for cell in line.cells]
+    values = {field: cells[i] if i < len(cells) else "" for i, field in enumerate(fields) if field}
+    error = line.error
+    if any(cell.strip() for cell in cells[len(fields) :]):
+        error = (
+            f"it has {len(cells)} cells and the header has {len(fields)}. "
+            "Put quotes around a cell that holds the separator."
+        )
+    for position, (field, cell) in enumerate(zip(fields, cells, strict=False), 1):
+        if not field and cell.strip():  # such as the index column that pandas writes
+            values[f"column_{position}"] = cell
+            columns.setdefault(f"column_{position}", f"column {position}")
+    return Row(values, origin=line.origin, error=error)

@@ -1,0 +1,142 @@
+"""What a batch achieved and cost, and what another policy would have made of the same scores."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from redraft.client.batches import AsyncBatch
+from redraft.errors import Conflict, InvalidInput
+from redraft.session.attempt import Attempt, Usage
+from redraft.session.batch import BatchStatus
+from redraft.session.decide import decide, tally
+from redraft.session.policy import check_overrides
+from redraft.session.progress import Progress
+from redraft.session.record import Record
+from redraft.session.score import Tier
+from redraft.session.status import Reason, Status
+
+_REPLAYABLE = ("threshold", "max_attempts", "plateau", "relax")
+_MOST_CHECKS = 10
+
+
+class AttemptRow(BaseModel):
+    """One attempt number, over all rows."""
+
+    number: int
+    reached: int = 0
+    passed: int = 0
+    pass_rate: float = 0
+    """The share of all rows that had passed by this attempt."""
+    usage: Usage = Field(default_factory=Usage)
+
+
+class WhatIf(BaseModel):
+    """`unknown` rows would need an attempt that was never made, or ran on a plan or in rounds."""
+
+    policy: dict[str, Any]
+    passed: int = 0
+    not_passed: int = 0
+    unknown: int = 0
+    attempts: int = 0
+    usage: Usage = Field(default_factory=Usage)
+
+
+class Report(BaseModel):
+    batch: BatchStatus
+    by_attempt: list[AttemptRow] = Field(default_factory=list)
+    scores: list[int] = Field(default_factory=lambda: [0] * 10)
+    """How many rows' best scores fall in each tenth of the range. 1 counts to the last."""
+    failed_checks: list[tuple[str, int]] = Field(default_factory=list)
+    cost_per_passed: float | None = None
+    tokens_per_passed: float | None = None
+    what_if: list[WhatIf] = Field(default_factory=list)
+
+
+def parse_what_if(text: str) -> dict[str, Any]:
+    """From "threshold=0.7,max_attempts=2", "plateau.patience=1" or JSON."""
+    overrides: dict[str, Any] = {}
+    try:
+        if text.lstrip().startswith("{"):
+            overrides = json.loads(text)
+        else:
+            for part in text.replace(",", " ").split():
+                name, value = part.split("=")
+                outer, _, inner = name.replace("-", "_").partition(".")
+                nested = {**(overrides.get(outer) or {}), inner: value} if inner else value
+                overrides[outer] = None if value in ("off", "none") else nested
+    except (ValueError, TypeError):
+        overrides = {}
+    if not overrides or overrides.keys() - _REPLAYABLE:
+        raise InvalidInput(
+            f"A what-if can change {', '.join(_REPLAYABLE)}, as in threshold=0.7,max_attempts=2 "
+            "or plateau.min_gain=0.05."
+        )
+    return check_overrides(overrides)
+
+
+async def build_report(batch: AsyncBatch, what_if: Sequence[Mapping[str, Any]] = ()) -> Report:
+    """Reads every row once, and calls no model."""
+    report = Report(batch=await batch.status(), what_if=[WhatIf(policy=dict(p)) for p in what_if])
+    failed: Counter[str] = Counter()
+    async for records in batch._all_records():
+        for record in records:
+            try:
+                attempts = record.readable().attempts()
+            except (Conflict, ValueError):
+                continue
+            _count(report, record, attempts)
+            failed.update(name for attempt in attempts for name in _failed_checks(attempt))
+            for scenario in report.what_if:
+                _replay(scenario, record, attempts)
+    passed = 0
+    for row in report.by_attempt:
+        passed += row.passed
+        row.pass_rate = passed / max(1, report.batch.rows)
+    report.failed_checks = failed.most_common(_MOST_CHECKS)
+    if passed := report.batch.counts[Status.PASSED]:
+        report.cost_per_passed = report.batch.usage.cost / passed
+        report.tokens_per_passed = report.batch.usage.tokens / passed
+    return report
+
+
+def _count(report: Report, record: Record, attempts: Sequence[Attempt]) -> None:
+    for attempt in attempts:
+        if attempt.number > len(report.by_attempt):
+            report.by_attempt.append(AttemptRow(number=attempt.number))
+        row = report.by_attempt[attempt.number - 1]
+        row.reached += 1
+        row.usage += attempt.usage
+        row.passed += attempt is attempts[-1] and record.reason is Reason.THRESHOLD
+    steps = (
+        [step.score for step in record.plan.steps if step.score is not None] if record.plan else []
+    )
+    best = record.progress.best
+    if (score := min(steps, default=best and best.score)) is not None:
+        report.scores[min(9, int(round(score * 10, 9)))] += 1
+
+
+def _failed_checks(attempt: Attempt) -> list[str]:
+    bar = attempt.threshold if attempt.tier is Tier.SOUND else 1
+    return [name for name, score in attempt.scores.items() if score < bar]
+
+
+def _replay(scenario: WhatIf, record: Record, attempts: Sequence[Attempt]) -> None:
+    if record.policy is None or record.plan or record.progress.attempts != len(attempts):
+        scenario.unknown += record.reason is not Reason.INVALID_INPUT
+        return
+    policy, progress = record.policy.merged(scenario.policy), Progress()
+    for attempt in attempts:
+        scenario.attempts += 1
+        scenario.usage += attempt.usage
+        progress = tally(policy, progress, attempt.assessment)
+        status = decide(policy, progress).status
+        if status is not Status.WAITING:
+            scenario.passed += status is Status.PASSED
+            scenario.not_passed += status is not Status.PASSED
+            return
+    scenario.unknown += record.reason is not Reason.INVALID_INPUT

@@ -1,0 +1,38 @@
+"""Numbers as the terminal, the report and the console all write them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def money(dollars: float | None) -> str:
+    if dollars is None:
+        return "–"
+    return (
+        f"${dollars:,.2f}"
+        if dollars >= 1 or not dollars
+        else f"${dollars:.{4 if dollars >= 0.01 else 6}f}"
+    )
+
+
+def share(part: float, whole: float = 1) -> str:
+    """Never rounds up to 100%, or down to 0%."""
+    if not whole:
+        return "–"
+    percent = 100 * part / whole
+    return f"{min(max(percent, 1), 99) if 0 < percent < 100 else percent:.0f}%"
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.0f} s" if seconds >= 10 else f"{round(seconds, 1):g} s"
+
+
+def options(policy: Mapping[str, Any], prefix: str = "") -> str:
+    return ", ".join(
+        options(value, f"{name}.")
+        if isinstance(value, Mapping) and value
+        else f"{prefix}{name}={value}"
+        for name, value in policy.items()
+    )

@@ -1,0 +1,80 @@
+"""From a command's flags to the rows of a file, checked before anything is spent."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from redraft.cli import options
+from redraft.cli.terminal import say
+from redraft.errors import InvalidInput, explain
+
+if TYPE_CHECKING:
+    from redraft.client.synchronous import Batch
+    from redraft.jobs.job import Job
+    from redraft.session.batch import Table
+    from redraft.settings import Settings
+
+_SHOWN_PROBLEMS = 10
+
+
+def checks() -> dict[str, Any]:
+    from pydantic import ValidationError
+
+    from redraft.jobs.cells import as_list
+    from redraft.jobs.checks import Checks
+
+    given = dict(options.collected("checks"))
+    for name in given.keys() & {"contains", "excludes"}:
+        given[name] = [term for terms in given[name] for term in as_list(terms)]
+    try:
+        return Checks(**given).model_dump(exclude_unset=True)
+    except ValidationError as error:
+        raise InvalidInput(f"A check is not valid: {explain(error)}.") from None
+
+
+def reading() -> dict[str, Any]:
+    flags = dict(options.collected("file"))
+    if "prompt" in flags:
+        flags["prompt"] = options.text_or_file(flags["prompt"])
+    return flags
+
+
+def rows_of(file: str, job: Job[Any, Any] | None, key: str | None) -> Table:
+    from redraft.batch.files import read_rows
+    from redraft.jobs.cells import required_fields
+
+    how, defaults = reading(), checks()
+    needed = required_fields(job.input_type) if job else set()
+    needed -= {*defaults, *how.keys() & {"prompt"}}
+    return read_rows(file, defaults=defaults, require=needed | ({key} if key else set()), **how)
+
+
+def check_prices(settings: Settings, overrides: dict[str, Any]) -> None:
+    """A budget in money cannot hold on a model with no price."""
+    import asyncio
+
+    from redraft.jobs.meter import no_price
+    from redraft.jobs.models.prices import Prices
+
+    if "budget_cost" in options.collected("terms") or overrides.get("max_cost"):
+        for model in filter(
+            None, [*(overrides.get("models") or [settings.model]), settings.judge_model]
+        ):
+            if asyncio.run(Prices(settings).bound(model, 1)) is None:
+                raise InvalidInput(no_price(model))
+
+
+def say_submitted(batch: Batch) -> None:
+    done = batch.submitted
+    for problem in done.problems[:_SHOWN_PROBLEMS]:
+        say(f"bad row: {problem}", err=True)
+    if done.bad > _SHOWN_PROBLEMS:
+        say(
+            f"...and {done.bad - _SHOWN_PROBLEMS:,} more bad rows. The export lists them all.",
+            err=True,
+        )
+    rows = done.started + done.kept + done.bad
+    say(
+        f"{rows:,} rows: {done.started:,} to run, {done.kept:,} kept from before, {done.bad:,} bad.",
+        err=True,
+    )

@@ -1,0 +1,60 @@
+"""The `redraft` command."""
+
+from __future__ import annotations
+
+import logging
+import os
+import signal
+import sys
+
+import click
+
+from redraft.cli import batch, doctor, graph, people, run, schedule, services, sessions
+from redraft.errors import Conflict, NotFound, RedraftError
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="redraft")
+def cli() -> None:
+    """Generate, score and retry until a draft meets your quality bar.
+
+    Settings come from flags, then REDRAFT_* variables, then .env. Without REDRAFT_REDIS_URL,
+    commands share an embedded Redis whose data is in .redraft/.
+    """
+
+
+for _group in (run, services, sessions, people, batch, schedule, graph, doctor):
+    for _command in _group.COMMANDS:
+        cli.add_command(_command)
+
+
+def main() -> None:
+    logging.basicConfig(format="%(levelname)s: %(message)s")
+    # A polite kill takes the same way out as Ctrl-C, so that no process is left behind.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
+            signal.signal(number, signal.default_int_handler)
+    try:
+        code = cli.main(prog_name="redraft", standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        code = 2
+    except click.ClickException as error:
+        code = _complain(error.format_message(), 2)
+    except (RedraftError, TimeoutError) as error:
+        code = _complain(
+            str(error), 1 if isinstance(error, Conflict | NotFound | TimeoutError) else 2
+        )
+    except (click.Abort, KeyboardInterrupt):
+        code = 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        code = 0
+    sys.exit(code)
+
+
+def _complain(message: str, code: int) -> int:
+    from redraft.cli.terminal import say
+
+    say(f"error: {message}", err=True)
+    return code

@@ -1,0 +1,241 @@
+"""Flags that several commands share, and what they turn into."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+import re
+import sys
+import traceback
+from collections.abc import Callable
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from redraft.errors import InvalidInput, RedraftError
+
+if TYPE_CHECKING:
+    from redraft.app import App
+    from redraft.client.synchronous import Client
+    from redraft.jobs.job import Job
+    from redraft.settings import Settings
+
+F = TypeVar("F", bound=Callable[..., Any])
+Decorator = Callable[[F], F]
+INHERITED_FLAGS = "_REDRAFT_FLAGS"
+
+
+def together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    def apply(command: F) -> F:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+def collected(group: str) -> dict[str, Any]:
+    """The flags of one group that were given."""
+    flags: dict[str, Any] = click.get_current_context().meta.setdefault(group, {})
+    return flags
+
+
+def flag(group: str, *names: str, **options: Any) -> Callable[[F], F]:
+    """An option that goes into `collected(group)`, not into the command's arguments."""
+
+    def collect(ctx: click.Context, parameter: click.Parameter, value: Any) -> None:
+        if value is not None and value is not False and value != ():
+            ctx.meta.setdefault(group, {})[parameter.name] = value
+
+    return click.option(*names, expose_value=False, callback=collect, **options)
+
+
+class Json(click.ParamType):
+    name = "json"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return json.loads(text_or_file(value))
+        except (ValueError, RecursionError) as error:
+            self.fail(f"not valid JSON ({error}). Give JSON, or @FILE.", param, ctx)
+
+
+class Duration(click.ParamType):
+    name = "duration"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if found := re.fullmatch(r"(\d+(?:\.\d+)?)\s*([smhd]?)", str(value)):
+            return float(found[1]) * {"m": 60, "h": 3600, "d": 86400}.get(found[2], 1)
+        self.fail(f"{value!r} is not a duration, such as 90, 30m or 6h.", param, ctx)
+
+
+class Deadline(Duration):
+    name = "when"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if "-" not in value[1:]:
+            return super().convert(value, param, ctx)
+        try:
+            return datetime.fromisoformat(value)
+        except ValueError:
+            self.fail(f"{value!r} is not a time, such as 2030-01-31T06:00.", param, ctx)
+
+
+def text_or_file(value: str) -> str:
+    """ "-" is standard input and "@name" is a file."""
+    try:
+        if value == "-":
+            return sys.stdin.buffer.read().decode("utf-8-sig")
+        return Path(value[1:]).read_text("utf-8-sig") if value.startswith("@") else value
+    except (OSError, UnicodeError) as error:
+        raise click.UsageError(f"Cannot read {value[1:] or 'standard input'}: {error}.") from None
+
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+redis = together(
+    flag("settings", "--redis-url", metavar="URL", help="Default: REDRAFT_REDIS_URL, or embedded."),
+    flag("settings", "--namespace", metavar="NAME", help="Keeps deployments apart in one Redis."),
+)
+app = flag("settings", "--app", metavar="MODULE:ATTR", help="Your App. Default: REDRAFT_APP.")
+models = together(
+    flag("settings", "--model", metavar="NAME", help="Such as openai:gpt-4o-mini or local:FOLDER."),
+    flag("settings", "--judge-model", metavar="NAME", help="The scorers' model. Default: --model."),
+    flag("settings", "--base-url", metavar="URL", help="An OpenAI-compatible server."),
+)
+policy = together(
+    flag("policy", "--threshold", type=float, help="The score that passes."),
+    flag("policy", "--max-attempts", type=int, help="Drafts to try."),
+    flag(
+        "policy",
+        "--backoff",
+        type=Duration(),
+        metavar="SECONDS",
+        help="The first wait between attempts.",
+    ),
+    flag(
+        "policy",
+        "--feedback",
+        type=click.Choice(["hint", "chat", "none"]),
+        help="How feedback is sent.",
+    ),
+    flag(
+        "policy", "--review-below", type=float, help="Pause for review if the best ends under this."
+    ),
+    flag("policy", "--keep-drafts", is_flag=True, help="Keep every draft, not only the best."),
+    flag("policy", "--policy", type=Json(), help="Any other fields of the policy."),
+)
+fleet_model = flag(
+    "policy", "--model", "models", multiple=True, metavar="NAME", help="Repeat it for a ladder."
+)
+terms = together(
+    flag("terms", "--budget-tokens", type=int, help="A hard cap on the batch's tokens."),
+    flag("terms", "--budget-cost", type=float, help="A hard cap in US dollars."),
+    flag("terms", "--deadline", type=Deadline(), help="Such as 6h or 2030-01-31T06:00."),
+)
+renew = flag("terms", "--renew-budget", is_flag=True, help="Count the budget from zero again.")
+rows = together(
+    click.option(
+        "--job", default="generate", show_default=True, help="The job to run on each row."
+    ),
+    click.option(
+        "--key", metavar="COLUMN", help="The column that identifies a row.  [default: id]"
+    ),
+    flag("file", "--prompt", metavar="TEMPLATE", help="Such as 'Describe {name}', or @FILE."),
+    flag(
+        "checks",
+        "--contains",
+        multiple=True,
+        metavar="TERMS",
+        help="Comma-separated; may use {column}.",
+    ),
+    flag(
+        "checks",
+        "--excludes",
+        multiple=True,
+        metavar="TERMS",
+        help="Comma-separated; may use {column}.",
+    ),
+    flag("checks", "--min-words", type=int, help="For rows that set none."),
+    flag("checks", "--max-words", type=int, help="For rows that set none."),
+    flag("checks", "--regex", help="A pattern that must match."),
+    flag(
+        "checks", "--json-schema", type=Json(), help="A schema that the draft must fit, or @FILE."
+    ),
+    flag("checks", "--rubric", help="What a judge model should look for."),
+    flag("checks", "--requirements", help="What a judge model should hold the draft to."),
+    flag("file", "--sheet", help="The sheet of an .xlsx file."),
+    flag("file", "--delimiter", help="Of a CSV file, if it cannot be told."),
+    flag("file", "--encoding", help="Of a text file, if it cannot be told."),
+)
+
+
+def settings_flags() -> dict[str, Any]:
+    inherited: dict[str, Any] = json.loads(os.environ.get(INHERITED_FLAGS, "{}"))
+    return inherited | collected("settings")
+
+
+def load_settings() -> Settings:
+    from redraft.settings import Settings
+
+    return (
+        load_app().settings if "app" in collected("settings") else Settings.load(**settings_flags())
+    )
+
+
+def connect() -> Client:
+    from redraft.client.synchronous import Client
+
+    return click.get_current_context().with_resource(Client(settings=load_settings()))
+
+
+def load_app() -> App:
+    """The user's App, or one with only the built-in jobs. Flags win over its own settings."""
+    from redraft.app import App
+    from redraft.settings import Settings
+
+    name = Settings.load(**settings_flags()).app
+    found = _import(name) if name else App()
+    if not isinstance(found, App):
+        raise InvalidInput(f"{name} is a {type(found).__name__}, not a redraft App.")
+    found._given |= settings_flags()
+    found.__dict__.pop("settings", None)
+    return found
+
+
+def _import(name: str) -> Any:
+    module, _, attribute = name.partition(":")
+    if module.endswith(".py"):
+        sys.path.insert(0, str(Path(module).resolve().parent))
+        module = Path(module).stem
+    sys.path.insert(0, os.getcwd())
+    try:
+        return getattr(importlib.import_module(module), attribute or "app")
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [f for f in frames if f.name == "<module>" and not f.filename.startswith("<")]
+        where = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+        raise RedraftError(
+            f"Cannot load the app {name}: {type(error).__name__}: {error}{where}"
+        ) from None
+
+
+def job_named(app: App, name: str) -> Job[Any, Any]:
+    if name not in app.jobs:
+        known = ", ".join(sorted(each for each in app.jobs if not each.startswith("redraft.")))
+        raise InvalidInput(
+            f"There is no job '{name}'. The jobs are: {known}. Name your app with --app."
+        )
+    return app.jobs[name]
+
+
+def policy_overrides() -> dict[str, Any]:
+    from redraft.session.policy import check_overrides
+
+    flags = dict(collected("policy"))
+    others = check_overrides(flags.pop("policy", None))
+    if "backoff" in flags:
+        flags["backoff"] = others.get("backoff", {}) | {"initial": flags["backoff"]}
+    return check_overrides(others | flags)

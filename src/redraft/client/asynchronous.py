@@ -1,0 +1,337 @@
+"""`AsyncClient`, and its handle on one session."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import AsyncIterable, AsyncIterator, Iterable
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, Generic, Self, Unpack, overload
+
+from redraft.client import loading, reviewing
+from redraft.client.batches import AsyncBatch, batch_id
+from redraft.client.connection import Connection
+from redraft.client.requests import (
+    AnyJob,
+    DraftT,
+    InputT,
+    KnownJob,
+    OnChange,
+    SubmitOptions,
+    check_cursor,
+    check_limit,
+    check_status,
+    name_of,
+    submission,
+)
+from redraft.errors import InvalidInput
+from redraft.session import amendments, plan
+from redraft.session.batch import BatchStatus
+from redraft.session.fleet import Overview
+from redraft.session.limits import MAX_TEXT, check_key, check_name, encode
+from redraft.session.policy import Overrides
+from redraft.session.record import Record
+from redraft.session.result import Event, Page, Result, result_of
+from redraft.session.status import Status
+from redraft.session.trace import submit_span
+
+if TYPE_CHECKING:
+    from redraft.settings import Settings
+
+
+class AsyncSession(Generic[DraftT]):
+    """A handle on one session. `created` is False if the submit found it already there."""
+
+    def __init__(
+        self, connection: Connection, id: str, job: AnyJob = "", created: bool = False
+    ) -> None:
+        self.id = check_name(id, "session id")
+        self.created = created
+        self._connection, self._job = connection, job
+
+    def __repr__(self) -> str:
+        return f"<AsyncSession {self.id}>"
+
+    async def get(self) -> Result[DraftT]:
+        """The session as it is now."""
+        return self._typed(await self._connection.store.sessions.read(self.id, drafts=True))
+
+    async def wait(self, timeout: float | None = None) -> Result[DraftT]:
+        """Returns when the session is final or paused. Raises `TimeoutError` after `timeout`."""
+        return self._typed(await self._connection.settled(self.id, timeout))
+
+    async def cancel(self) -> Result[DraftT]:
+        """Stop the session, keeping its best draft. A final one stays as it is."""
+        await self._connection.store.sessions.cancel(self.id)
+        return await self.get()
+
+    def events(self, after: int = 0, *, through_pauses: bool = False) -> AsyncIterator[Event]:
+        """Each event after the one numbered `after`, until the session is final or paused."""
+        return self._connection.events(self.id, after, through_pauses=through_pauses)
+
+    def _typed(self, record: Record) -> Result[DraftT]:
+        result = result_of(record)
+        return result if isinstance(self._job, str) else self._job.typed_result(result)
+
+
+class AsyncClient:
+    """Submits sessions, reads them, and acts for the people in their loop. It needs no job code.
+
+    Without `url` it uses `REDRAFT_REDIS_URL`, and without that the embedded Redis.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        namespace: str | None = None,
+        settings: Settings | None = None,
+    ) -> None:
+        from redraft.settings import Settings
+
+        given = dict(settings or {}) | ({"redis_url": url} if url else {})
+        given |= {"namespace": namespace} if namespace else {}
+        own = settings if settings and not (url or namespace) else Settings.load(**given)
+        self._connection = Connection(own)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Close the connections. A later call opens them again."""
+        await self._connection.close()
+
+    @overload
+    async def submit(
+        self, job: KnownJob[InputT, DraftT], input: InputT, **options: Unpack[SubmitOptions]
+    ) -> AsyncSession[DraftT]: ...
+    @overload
+    async def submit(
+        self, job: str, input: Any, **options: Unpack[SubmitOptions]
+    ) -> AsyncSession[Any]: ...
+    async def submit(  # type: ignore[misc]
+        self,
+        job: AnyJob,
+        input: Any,
+        *,
+        key: str | None = None,
+        policy: Overrides | None = None,
+        delay: float = 0,
+        queue: str | None = None,
+        session_id: str | None = None,
+        on_change: OnChange = "conflict",
+        rerun: bool = False,
+    ) -> AsyncSession[Any]:
+        """Start a session, or find the one with the same job, `key` and input.
+
+        Another input under that key raises `Conflict`, unless `on_change="restart"`. `rerun`
+        starts a finished session afresh. `policy` is laid over the job's own.
+        """
+        options = SubmitOptions(
+            key=key,
+            policy=policy,
+            delay=delay,
+            queue=queue,
+            session_id=session_id,
+            on_change=on_change,
+            rerun=rerun,
+        )
+        new = submission(self._connection.settings, job, input, options)
+        with submit_span(new.job) as trace:
+            created = await self._connection.store.sessions.submit(new, trace)
+        return AsyncSession(self._connection, new.id, job, created)
+
+    def session(self, id: str) -> AsyncSession[Any]:
+        """A handle on a session that was submitted earlier."""
+        return AsyncSession(self._connection, id)
+
+    async def get(self, id: str) -> Result:
+        """The session as it is now. Raises `NotFound`."""
+        return await self.session(id).get()
+
+    async def wait(self, id: str, timeout: float | None = None) -> Result:
+        """Returns when the session is final or paused. Raises `TimeoutError` after `timeout`."""
+        return await self.session(id).wait(timeout)
+
+    async def cancel(self, id: str) -> Result:
+        """Stop a session, keeping its best draft. A final one stays as it is."""
+        return await self.session(id).cancel()
+
+    async def purge(self, id: str, *, force: bool = False) -> bool:
+        """Delete a finished session, or with `force` an open one. False if there was none."""
+        return await self._connection.store.sessions.purge(
+            check_name(id, "session id"), force=force
+        )
+
+    async def list(
+        self,
+        *,
+        status: Status | str | None = None,
+        job: AnyJob | None = None,
+        limit: int = 50,
+        cursor: str | None = None,
+    ) -> Page[Result]:
+        """A page of sessions, newest first."""
+        sessions, found = self._connection.store.sessions, builtins.list[Record]()
+        wanted, name = status and check_status(status), name_of(job) if job else None
+        before = int(cursor) if check_cursor(cursor) and cursor else None
+        while len(found) < check_limit(limit):
+            ids, before = await sessions.ids(wanted or None, name, before, limit - len(found))
+            found += await sessions.read_many(ids)
+            if before is None:
+                break
+        return Page(items=[*map(result_of, found)], cursor=None if before is None else str(before))
+
+    async def overview(self) -> Overview:
+        """Counts of sessions, the queues, the live workers and the running totals."""
+        return await self._connection.store.fleet.overview()
+
+    async def review(
+        self,
+        job: AnyJob,
+        draft: Any,
+        *,
+        key: str,
+        input: Any = None,
+        policy: Overrides | None = None,
+        queue: str | None = None,
+        on_change: OnChange = "conflict",
+        rerun: bool = False,
+        timeout: float | None = None,
+    ) -> Result:
+        """Score your own `draft` with a job's scorers, as the next attempt under `key`.
+
+        `input` is needed on the first call only. Sending the latest draft again spends nothing.
+        """
+        options = SubmitOptions(
+            key=key, policy=policy, queue=queue, on_change=on_change, rerun=rerun
+        )
+        record = await reviewing.review(self._connection, job, draft, input, options, timeout)
+        return AsyncSession[Any](self._connection, record.id, job)._typed(record)
+
+    async def inbox(
+        self,
+        *,
+        job: AnyJob | None = None,
+        batch: str | None = None,
+        limit: int = 50,
+        cursor: str | None = None,
+    ) -> Page[Result]:
+        """A page of the sessions that wait for a review or an answer, worst score first."""
+        connection, name = self._connection, name_of(job) if job else None
+        within = batch and batch_id(connection.settings, batch)
+        after = cursor and check_key(cursor, "cursor")
+        ids, onward = await connection.store.sessions.inbox(name, within, after, check_limit(limit))
+        results = map(result_of, await connection.store.sessions.read_many(ids))
+        return Page(items=[each for each in results if name in (None, each.job)], cursor=onward)
+
+    async def answer(
+        self, id: str, question_id: str, value: Any, *, by: str | None = None
+    ) -> Result:
+        """Answer a session's question and wake it. The same answer twice is harmless."""
+        stored = encode(value, "The answer", self._connection.settings.max_bytes)
+        return await self._amend(id, amendments.answer, question_id, stored, _text(by))
+
+    async def approve(
+        self, id: str, *, edit: Any = None, note: str | None = None, by: str | None = None
+    ) -> Result:
+        """Pass a session that waits for review, with its best draft or with `edit` instead."""
+        most = self._connection.settings.max_bytes
+        draft = None if edit is None else encode(edit, "The edit", most)
+        return await self._amend(id, amendments.approve, draft, _text(note), _text(by))
+
+    async def retry(self, id: str, *, note: str | None = None, by: str | None = None) -> Result:
+        """Grant one more attempt to a session that waits for review. `note` is its feedback."""
+        return await self._amend(id, amendments.retry, _text(note), _text(by))
+
+    async def reject(self, id: str, *, note: str | None = None, by: str | None = None) -> Result:
+        """End a session that waits for review as `rejected`."""
+        return await self._amend(id, amendments.reject, _text(note), _text(by))
+
+    async def advance(self, id: str) -> Result:
+        """Move a plan to its next step."""
+        return await self._amend(id, amendments.move, plan.Move(kind="advance"))
+
+    async def back(self, id: str) -> Result:
+        """Move a plan to its previous step, which runs again."""
+        return await self._amend(id, amendments.move, plan.Move(kind="back"))
+
+    async def push(self, id: str, name: str, steps: Iterable[str], context: Any = None) -> Result:
+        """Run a nested workflow next."""
+        move = plan.push(name, steps, context)
+        encode(move, "The workflow", self._connection.settings.max_bytes)
+        return await self._amend(id, amendments.move, move)
+
+    async def break_out(self, id: str) -> Result:
+        """Skip the rest of a plan's current workflow."""
+        return await self._amend(id, amendments.move, plan.Move(kind="break_out"))
+
+    async def restart(self, id: str) -> Result:
+        """Run a plan again from its first step."""
+        return await self._amend(id, amendments.move, plan.Move(kind="restart"))
+
+    async def submit_batch(
+        self,
+        job: AnyJob,
+        rows: Iterable[Any] | AsyncIterable[Any],
+        *,
+        name: str | None = None,
+        key: str | None = "id",
+        policy: Overrides | None = None,
+        queue: str | None = None,
+        budget_tokens: int | None = None,
+        budget_cost: float | None = None,
+        renew_budget: bool = False,
+        deadline: datetime | float | None = None,
+        breaker: bool = True,
+    ) -> AsyncBatch:
+        """Submit inputs as one batch. Under the same `name` again, only changed rows run.
+
+        `key` is the field that identifies a row; a row without it goes by its content. A budget
+        covers the batch's whole life, unless `renew_budget` starts its count again. `deadline` is
+        a time, or seconds from now.
+        """
+        loader = loading.Loader(
+            self._connection,
+            job,
+            rows,
+            name=name,
+            key=key,
+            policy=policy,
+            queue=queue,
+            budget_tokens=budget_tokens,
+            budget_cost=budget_cost,
+            renew_budget=renew_budget,
+            deadline=deadline,
+            breaker=breaker,
+        )
+        if isinstance(rows, AsyncIterable):
+            async for row in rows:
+                if loader.take(row):
+                    await loader.send()
+        else:
+            for row in rows:
+                if loader.take(row):
+                    await loader.send()
+        return await loader.finish()
+
+    def batch(self, name: str) -> AsyncBatch:
+        """A handle on a batch, by its name or its id."""
+        return AsyncBatch(self._connection, name)
+
+    async def batches(self, *, limit: int = 50) -> builtins.list[BatchStatus]:
+        """The most recently submitted batches."""
+        return await self._connection.store.batches.recent(check_limit(limit))
+
+    async def _amend(self, id: str, rule: Any, *arguments: Any) -> Result:
+        check_name(id, "session id")
+        return result_of(await self._connection.amend(id, lambda record: rule(record, *arguments)))
+
+
+def _text(text: str | None) -> str | None:
+    if text is not None and (not isinstance(text, str) or len(text) > MAX_TEXT):
+        raise InvalidInput(f"A note or a name must be text of at most {MAX_TEXT:,} characters.")
+    encode(text, "The note or name")
+    return text or None

@@ -1,0 +1,73 @@
+"""Runs the async client's coroutines for plain code, on one background event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import os
+import threading
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+
+P = ParamSpec("P")
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+_END: Any = object()
+
+
+class _Background:
+    """A forked child has none of its parent's threads, so it starts its own."""
+
+    def __init__(self) -> None:
+        self.reset()
+        os.register_at_fork(after_in_child=self.reset)
+
+    def reset(self) -> None:
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._lock = threading.Lock()
+
+    def loop(self) -> asyncio.AbstractEventLoop:
+        with self._lock:
+            if self._loop is None:
+                self._loop = asyncio.new_event_loop()
+                threading.Thread(
+                    target=self._loop.run_forever, name="redraft-client", daemon=True
+                ).start()
+            return self._loop
+
+
+_background = _Background()
+
+
+def wait_for(coroutine: Coroutine[Any, Any, T]) -> T:
+    future = asyncio.run_coroutine_threadsafe(coroutine, _background.loop())
+    try:
+        return future.result()
+    except BaseException:  # Ctrl-C must not leave the call running
+        future.cancel()
+        raise
+
+
+def blocking(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Any, P], T]:
+    """The same method, for a class that keeps the async object as `_async`."""
+
+    @functools.wraps(method)
+    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return wait_for(method(self._async, *args, **kwargs))
+
+    return call
+
+
+def documented_as(method: Callable[..., Any]) -> Callable[[F], F]:
+    """`help` shows the async method's arguments and docstring."""
+    return cast(Callable[[F], F], functools.wraps(method, assigned=["__doc__"]))
+
+
+def iterate(items: AsyncIterator[T]) -> Iterator[T]:
+    async def step() -> T:
+        return await anext(items, _END)
+
+    while (item := wait_for(step())) is not _END:
+        yield item

@@ -1,0 +1,109 @@
+"""A client's settings, and its store for whichever event loop is running."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import threading
+import time
+import weakref
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future
+from typing import TYPE_CHECKING
+
+from redraft.errors import Unavailable
+from redraft.session.change import Change
+from redraft.session.record import Record
+from redraft.session.result import Event
+from redraft.store.address import Address
+from redraft.store.store import Clock, Store, locate
+
+if TYPE_CHECKING:
+    from redraft.settings import Settings
+
+
+def _close_all(stores: dict[asyncio.AbstractEventLoop, Store], owner: int) -> None:
+    """For a client that was dropped without being closed."""
+    for loop, store in stores.items():
+        if os.getpid() == owner and loop.is_running():
+            _closing.add(closing := asyncio.run_coroutine_threadsafe(store.close(), loop))
+            closing.add_done_callback(_closing.discard)
+
+
+_closing: set[Future[None]] = set()
+
+
+class Connection:
+    def __init__(
+        self, settings: Settings, address: Address | None = None, clock: Clock | None = None
+    ) -> None:
+        self.settings = settings
+        self._address = address or (Address(settings.redis_url) if settings.redis_url else None)
+        self._clock = clock
+        self._stores: dict[asyncio.AbstractEventLoop, Store] = {}
+        self._lock = threading.Lock()
+        weakref.finalize(self, _close_all, self._stores, os.getpid())
+
+    @property
+    def store(self) -> Store:
+        """Sockets belong to one loop, so a client that outlives its loop opens new ones."""
+        loop = asyncio.get_running_loop()
+        if (store := self._stores.get(loop)) is None:
+            with self._lock:
+                self._address = self._address or locate(self.settings)
+                store = Store(self._address, self.settings, clock=self._clock)
+                for closed in [each for each in self._stores if each.is_closed()]:
+                    del self._stores[closed]
+                self._stores[loop] = store
+        return store
+
+    async def close(self) -> None:
+        if store := self._stores.pop(asyncio.get_running_loop(), None):
+            await store.close()
+
+    async def settled(self, id: str, timeout: float | None) -> Record:
+        """Waits until the session is final or paused, through any outage of Redis."""
+        store, deadline = self.store, None if timeout is None else time.monotonic() + timeout
+        with store.watcher.watch(id) as watch:
+            while True:
+                await watch.wait(60 if deadline is None else deadline - time.monotonic())
+                standing = "Redis is unavailable"
+                # The last look may run a little over, so that a timeout of 0 still looks once.
+                left = None if deadline is None else max(deadline - time.monotonic(), 1)
+                try:
+                    async with asyncio.timeout(left):
+                        record = await store.sessions.read(id, drafts=True)
+                except (Unavailable, TimeoutError):
+                    pass
+                else:
+                    if record.settled:
+                        return record
+                    standing = f"it is {record.standing}"
+                if deadline is not None and time.monotonic() >= deadline:
+                    raise TimeoutError(f"Session {id} did not settle in {timeout:g} s: {standing}.")
+
+    async def events(self, id: str, after: int, *, through_pauses: bool) -> AsyncIterator[Event]:
+        store = self.store
+        with store.watcher.watch(id, every_event=True) as watch:
+            while True:
+                await watch.wait(60)
+                try:
+                    events, record = await store.sessions.events(id, after)
+                except Unavailable:
+                    continue
+                for event in events:
+                    after = event.id
+                    yield event
+                if record.settled and (record.status.final or not through_pauses):
+                    return
+
+    async def amend(self, id: str, rule: Callable[[Record], Change | None]) -> Record:
+        """Applies `rule` to the session as it is, again if someone else got there first."""
+        sessions = self.store.sessions
+        while True:
+            record = await sessions.read(id, drafts=True)
+            change = rule(record.readable())
+            if change is None:
+                return record
+            if await sessions.amend(record, change):
+                return await sessions.read(id, drafts=True)

@@ -1,0 +1,160 @@
+"""Sends a batch's rows to Redis a chunk at a time, so that memory stays flat."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, TypedDict
+
+from redraft.client.batches import AsyncBatch, batch_id, terms
+from redraft.client.connection import Connection
+from redraft.client.requests import AnyJob, name_of, queue_of, stored_overrides
+from redraft.errors import InvalidInput
+from redraft.session.batch import Row, Submitted, Table
+from redraft.session.columns import column_name
+from redraft.session.fleet import PRIVATE_QUEUE
+from redraft.session.identity import digest, fingerprint, random_id
+from redraft.session.limits import check_key, clip, encode
+from redraft.session.policy import Overrides
+from redraft.session.trace import submit_span
+from redraft.store.batches import Load, StoredRow
+
+_CHUNK_ROWS, _CHUNK_BYTES = 500, 2 * 1024 * 1024
+_MOST_COLUMNS, _MOST_PROBLEMS = 1000, 100
+
+
+class BatchOptions(TypedDict, total=False):
+    name: str | None
+    key: str | None
+    policy: Overrides | None
+    queue: str | None
+    budget_tokens: int | None
+    budget_cost: float | None
+    renew_budget: bool
+    deadline: datetime | float | None
+    breaker: bool
+
+
+class Loader:
+    """Nothing is written until the first chunk is full, so a file that cannot be read does no harm."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        job: AnyJob,
+        rows: Any,
+        *,
+        name: str | None = None,
+        key: str | None = "id",
+        policy: Overrides | None = None,
+        queue: str | None = None,
+        budget_tokens: int | None = None,
+        budget_cost: float | None = None,
+        renew_budget: bool = False,
+        deadline: datetime | float | None = None,
+        breaker: bool = True,
+    ) -> None:
+        if isinstance(rows, str | bytes | Mapping):
+            raise InvalidInput(
+                "rows must be an iterable of inputs. For a file, use read_rows(path)."
+            )
+        self._connection, self._job, self._source = connection, job, rows
+        self._path = rows.path if isinstance(rows, Table) else None
+        name = name or (rows.name if isinstance(rows, Table) else None)
+        self._name = check_key(name or f"batch-{random_id(4)}", "batch name")
+        self._id = batch_id(connection.settings, self._name)
+        self._key = key and column_name(key)
+        self._job_name, self._queue = name_of(job), queue_of(job, queue)
+        self._overrides, self._breaker = stored_overrides(policy), breaker
+        self._terms = terms(budget_tokens, budget_cost, deadline, renew_budget)
+        self._opened: tuple[Load, int] | None = None
+        self._chunk: list[StoredRow] = []
+        self._size = self._sent = 0
+        self._columns: dict[str, bool] = {}
+        self._started = self._kept = self._bad = 0
+        self._problems: list[str] = []
+
+    def take(self, item: Any) -> bool:
+        """Whether the chunk is now full, and should be sent."""
+        row = item if isinstance(item, Row) else Row(item)
+        stored = self._stored(row, row.origin or f"row {self._sent + len(self._chunk) + 1}")
+        self._chunk.append(stored)
+        self._size += len(stored.input)
+        return len(self._chunk) >= _CHUNK_ROWS or self._size >= _CHUNK_BYTES
+
+    async def send(self) -> tuple[Load, int]:
+        self._opened = load, epoch = self._opened or await self._open()
+        if self._chunk:
+            added = await self._connection.store.batches.add(load, epoch, self._sent, self._chunk)
+            self._sent += len(self._chunk)
+            self._started += added.started
+            self._kept += added.kept
+            self._bad += len(added.problems)
+            self._problems += added.problems[: _MOST_PROBLEMS - len(self._problems)]
+            self._chunk, self._size = [], 0
+        return load, epoch
+
+    async def finish(self) -> AsyncBatch:
+        load, epoch = await self.send()
+        headers = self._source.columns if isinstance(self._source, Table) else None
+        columns = headers or {column: column for column in self._columns}
+        await self._connection.store.batches.seal(load, epoch, columns)
+        submitted = Submitted(
+            started=self._started, kept=self._kept, bad=self._bad, problems=self._problems
+        )
+        return AsyncBatch(self._connection, self._name, submitted)
+
+    async def _open(self) -> tuple[Load, int]:
+        store, job = self._connection.store, self._job
+        # The fleet knows best which model it runs. A job at hand speaks only for a queue of its own.
+        own = None if isinstance(job, str) else job.recipe(self._connection.settings)
+        served_here = own is not None and self._queue.startswith(PRIVATE_QUEUE)
+        recipe = own if served_here else await store.fleet.recipe(self._job_name)
+        stamp = recipe and recipe.stamp(json.loads(self._overrides or "{}"))
+        with submit_span(self._job_name) as trace:
+            load = Load(
+                self._id,
+                self._name,
+                self._path,
+                self._job_name,
+                self._queue,
+                self._overrides,
+                stamp,
+                trace,
+            )
+        return load, await store.batches.open(load, self._terms, breaker=self._breaker)
+
+    def _stored(self, row: Row, origin: str) -> StoredRow:
+        input, key, error = "null", None, row.error
+        try:
+            input = encode(row.input, "The row", self._connection.settings.max_bytes)
+            key = row.key or self._key_of(
+                row.input if isinstance(row.input, dict) else json.loads(input)
+            )
+            key = key and check_key(key)
+        except InvalidInput as problem:
+            key, error = None, error or str(problem)
+        content = fingerprint(input)
+        id = digest(
+            f"{self._id}/{self._job_name}/" + (f"key/{key}" if key else f"content/{content}")
+        )
+        return StoredRow(
+            id, key or "", input, content, origin, clip(f"{origin}: {error}") if error else ""
+        )
+
+    def _key_of(self, fields: Any) -> str | None:
+        if not isinstance(fields, dict):
+            return None
+        key = None
+        for column, value in fields.items():
+            is_key = self._columns.get(column)
+            if is_key is None:
+                is_key = column_name(str(column)) == self._key
+                if len(self._columns) < _MOST_COLUMNS:
+                    self._columns[column] = is_key
+            if is_key and value is not None:
+                if isinstance(value, dict | list):
+                    raise InvalidInput(f"{column}: a key must be text or a number.")
+                key = str(value).strip()
+        return key or None

@@ -1,0 +1,117 @@
+"""Validates what a caller asks for, before anything reaches Redis."""
+
+from __future__ import annotations
+
+import json
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypedDict, TypeVar
+
+from pydantic import TypeAdapter
+
+from redraft.errors import InvalidInput
+from redraft.session.change import Submission
+from redraft.session.fleet import DEFAULT_QUEUE, Recipe
+from redraft.session.identity import derived_id, fingerprint, random_id
+from redraft.session.limits import check_key, check_name, check_seconds, encode
+from redraft.session.policy import Overrides, check_overrides
+from redraft.session.result import Result
+from redraft.session.status import Status
+
+if TYPE_CHECKING:
+    from redraft.settings import Settings
+
+InputT = TypeVar("InputT")
+DraftT = TypeVar("DraftT")
+OnChange = Literal["conflict", "restart"]
+MAX_PAGE = 1000
+
+
+class KnownJob(Protocol[InputT, DraftT]):
+    """What a client uses of a `Job`. With one at hand, inputs and results are typed."""
+
+    name: str
+    queue: str
+
+    @property
+    def input_type(self) -> TypeAdapter[InputT]: ...
+    def plain_input(self, input: InputT) -> Any: ...
+    def typed_result(self, result: Result) -> Result[DraftT]: ...
+    def recipe(self, settings: Settings) -> Recipe: ...
+
+
+AnyJob = str | KnownJob[Any, Any]
+
+
+class SubmitOptions(TypedDict, total=False):
+    key: str | None
+    policy: Overrides | None
+    delay: float
+    queue: str | None
+    session_id: str | None
+    on_change: OnChange
+    rerun: bool
+
+
+def name_of(job: AnyJob) -> str:
+    return check_name(getattr(job, "name", job), "job name")  # type: ignore[arg-type]
+
+
+def queue_of(job: AnyJob, queue: str | None) -> str:
+    return check_name(queue or getattr(job, "queue", DEFAULT_QUEUE), "queue name")
+
+
+def id_of(settings: Settings, job: AnyJob, key: str | None, session_id: str | None) -> str:
+    if key is not None:
+        check_key(key)
+    if session_id is not None:
+        return check_name(session_id, "session id")
+    return random_id() if key is None else derived_id(settings.namespace, name_of(job), key)
+
+
+def stored_overrides(policy: Overrides | None) -> str | None:
+    overrides = check_overrides(policy)
+    return json.dumps(overrides) if overrides else None
+
+
+def submission(settings: Settings, job: AnyJob, input: Any, options: SubmitOptions) -> Submission:
+    on_change = options.get("on_change", "conflict")
+    if on_change not in ("conflict", "restart"):
+        raise InvalidInput(f"on_change must be 'conflict' or 'restart', not {on_change!r}.")
+    name = name_of(job)
+    if not isinstance(job, str):
+        checked = job.plain_input(input)
+        # JSON is stored as it was given, so that a submit by name has the same fingerprint.
+        input = input if isinstance(input, dict) else checked
+    stored = encode(input, "The input", settings.max_bytes)
+    return Submission(
+        id=id_of(settings, job, options.get("key"), options.get("session_id")),
+        job=name,
+        input=stored,
+        fingerprint=fingerprint(stored),
+        queue=queue_of(job, options.get("queue")),
+        key=options.get("key"),
+        overrides=stored_overrides(options.get("policy")),
+        delay=check_seconds(options.get("delay", 0), "delay"),
+        restart=on_change == "restart",
+        rerun=options.get("rerun", False),
+    )
+
+
+def check_limit(limit: int) -> int:
+    if not 1 <= limit <= MAX_PAGE:
+        raise InvalidInput(f"The limit must be from 1 to {MAX_PAGE}, not {limit}.")
+    return limit
+
+
+def check_cursor(cursor: str | None) -> str | None:
+    if cursor is not None and not (cursor.isascii() and cursor.isdigit() and len(cursor) < 16):
+        raise InvalidInput("The cursor is not one that an earlier page gave.")
+    return cursor
+
+
+def check_status(status: Status | str) -> Status:
+    try:
+        return Status(status)
+    except ValueError:
+        raise InvalidInput(
+            f"The status must be one of {', '.join(Status)}, not {status!r}."
+        ) from None

@@ -1,0 +1,55 @@
+"""Sessions whose drafts come from the caller, one pass for each call."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from redraft.client.connection import Connection
+from redraft.client.requests import AnyJob, SubmitOptions, id_of, submission
+from redraft.errors import Conflict, InvalidInput, NotFound
+from redraft.session import amendments
+from redraft.session.change import Change
+from redraft.session.identity import fingerprint
+from redraft.session.limits import encode
+from redraft.session.record import Record
+from redraft.session.status import Reason
+from redraft.session.trace import submit_span
+
+
+async def review(
+    connection: Connection,
+    job: AnyJob,
+    draft: Any,
+    input: Any,
+    options: SubmitOptions,
+    timeout: float | None,
+) -> Record:
+    settings, sessions = connection.settings, connection.store.sessions
+    stored = encode(draft, "The draft", settings.max_bytes)
+    id, earlier = id_of(settings, job, options["key"], None), None
+    with suppress(NotFound):
+        earlier = await sessions.read(id)
+    if input is None:
+        if earlier is None:
+            raise InvalidInput(f"The first review under the key {options['key']!r} needs an input.")
+        input = earlier.json("input")
+    if earlier and earlier.overdue:  # no worker has noticed yet
+        await sessions.amend(earlier, Change(*earlier.overdue))
+    new = replace(submission(settings, job, input, options), **amendments.supplied_draft(stored))
+    with submit_span(new.job) as trace:
+        created = await sessions.submit(new, trace)
+    while not created:
+        record = (await connection.settled(id, timeout)).readable()
+        if not record.supplied:
+            raise Conflict(
+                f"The session with key {new.key!r} writes its own drafts. Use another key."
+            )
+        if record.fields["supplied"] == fingerprint(stored):
+            return record
+        if record.reason is Reason.STALE:
+            created = await sessions.submit(new, trace)
+        else:
+            created = await sessions.amend(record, amendments.supply(record, stored))
+    return await connection.settled(id, timeout)

@@ -1,0 +1,146 @@
+"""`Client`, `Session` and `Batch`: the async classes' methods, without `await`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, Generic, Self, Unpack, overload
+
+from redraft.client.asynchronous import AsyncClient, AsyncSession
+from redraft.client.batches import AsyncBatch
+from redraft.client.blocking import blocking, documented_as, iterate, wait_for
+from redraft.client.loading import BatchOptions, Loader
+from redraft.client.requests import AnyJob, DraftT, InputT, KnownJob, SubmitOptions
+from redraft.session.result import Event, Result
+
+if TYPE_CHECKING:
+    from redraft.settings import Settings
+
+
+class Session(Generic[DraftT]):
+    """A handle on one session. `created` is False if the submit found it already there."""
+
+    def __init__(self, session: AsyncSession[DraftT]) -> None:
+        self._async = session
+        self.id, self.created = session.id, session.created
+
+    def __repr__(self) -> str:
+        return f"<Session {self.id}>"
+
+    def get(self) -> Result[DraftT]:
+        """The session as it is now."""
+        return wait_for(self._async.get())
+
+    def wait(self, timeout: float | None = None) -> Result[DraftT]:
+        """Returns when the session is final or paused. Raises `TimeoutError` after `timeout`."""
+        return wait_for(self._async.wait(timeout))
+
+    def cancel(self) -> Result[DraftT]:
+        """Stop the session, keeping its best draft. A final one stays as it is."""
+        return wait_for(self._async.cancel())
+
+    def events(self, after: int = 0, *, through_pauses: bool = False) -> Iterator[Event]:
+        """Each event after the one numbered `after`, until the session is final or paused."""
+        return iterate(self._async.events(after, through_pauses=through_pauses))
+
+
+class Batch:
+    """A handle on one batch. `submitted` says what the submit that made the handle did."""
+
+    def __init__(self, batch: AsyncBatch) -> None:
+        self._async = batch
+        self.id, self.name, self.submitted = batch.id, batch.name, batch.submitted
+
+    def __repr__(self) -> str:
+        return f"<Batch {self.name}>"
+
+    status = blocking(AsyncBatch.status)
+    wait = blocking(AsyncBatch.wait)
+    pause = blocking(AsyncBatch.pause)
+    resume = blocking(AsyncBatch.resume)
+    cancel = blocking(AsyncBatch.cancel)
+    reprocess = blocking(AsyncBatch.reprocess)
+    page = blocking(AsyncBatch.page)
+    export = blocking(AsyncBatch.export)
+    purge = blocking(AsyncBatch.purge)
+    _hand_over = blocking(AsyncBatch._hand_over)
+
+    def results(self) -> Iterator[Result]:
+        """Every row's result, in input order."""
+        self.status()
+        page = self.page(limit=200)
+        yield from page
+        while page.cursor:
+            page = self.page(limit=200, cursor=page.cursor)
+            yield from page
+
+
+class Client:
+    """Submits sessions, reads them, and acts for the people in their loop. It needs no job code.
+
+    Without `url` it uses `REDRAFT_REDIS_URL`, and without that the embedded Redis. One client can
+    serve many threads, and survives a fork.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        namespace: str | None = None,
+        settings: Settings | None = None,
+    ) -> None:
+        self._async = AsyncClient(url, namespace=namespace, settings=settings)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @overload
+    def submit(
+        self, job: KnownJob[InputT, DraftT], input: InputT, **options: Unpack[SubmitOptions]
+    ) -> Session[DraftT]: ...
+    @overload
+    def submit(self, job: str, input: Any, **options: Unpack[SubmitOptions]) -> Session[Any]: ...
+    @documented_as(AsyncClient.submit)
+    def submit(self, job: Any, input: Any, **options: Unpack[SubmitOptions]) -> Session[Any]:
+        return Session(wait_for(self._async.submit(job, input, **options)))
+
+    @documented_as(AsyncClient.submit_batch)
+    def submit_batch(
+        self, job: AnyJob, rows: Iterable[Any], **options: Unpack[BatchOptions]
+    ) -> Batch:
+        # The rows are read in the caller's thread: a database cursor may work in no other.
+        loader = Loader(self._async._connection, job, rows, **options)
+        for row in rows:
+            if loader.take(row):
+                wait_for(loader.send())
+        return Batch(wait_for(loader.finish()))
+
+    def session(self, id: str) -> Session[Any]:
+        """A handle on a session that was submitted earlier."""
+        return Session(self._async.session(id))
+
+    def batch(self, name: str) -> Batch:
+        """A handle on a batch, by its name or its id."""
+        return Batch(self._async.batch(name))
+
+    close = blocking(AsyncClient.close)
+    get = blocking(AsyncClient.get)
+    wait = blocking(AsyncClient.wait)
+    cancel = blocking(AsyncClient.cancel)
+    purge = blocking(AsyncClient.purge)
+    list = blocking(AsyncClient.list)
+    overview = blocking(AsyncClient.overview)
+    review = blocking(AsyncClient.review)
+    inbox = blocking(AsyncClient.inbox)
+    answer = blocking(AsyncClient.answer)
+    approve = blocking(AsyncClient.approve)
+    retry = blocking(AsyncClient.retry)
+    reject = blocking(AsyncClient.reject)
+    advance = blocking(AsyncClient.advance)
+    back = blocking(AsyncClient.back)
+    push = blocking(AsyncClient.push)
+    break_out = blocking(AsyncClient.break_out)
+    restart = blocking(AsyncClient.restart)
+    batches = blocking(AsyncClient.batches)

@@ -1,0 +1,82 @@
+"""Every use of a private part of Celery or kombu. tests/unit/test_celery_internals.py pins them.
+
+Celery's own consumer takes one message for each round trip, in another thread than the passes.
+So the pool takes messages itself, many at a time, and gives each to Celery's handler for its
+task. From there on it is an ordinary task: events, `inspect` and revoking all work.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+from typing import Any
+
+from kombu.message import Message
+
+log = logging.getLogger("redraft.worker")
+
+PASS_TASK = "redraft.pass"
+_EVENT_BUFFER = 500
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    """Stands for an acknowledgement: a popped message is gone, and the due index watches it."""
+
+
+class ConsumerLink:
+    """A Celery worker's consumer, as the pool drives it from the event loop's thread."""
+
+    def __init__(self, consumer: Any) -> None:
+        self._consumer = consumer
+
+    def take_over(self) -> None:
+        """Call each time that the consumer has (re)connected, before it starts to consume."""
+        consumer = self._consumer
+        consumer.task_consumer.channel.qos.can_consume = lambda: False
+        if dispatcher := consumer.event_dispatcher:
+            # Its default wakes the main thread and publishes for every single event.
+            dispatcher.on_send_buffered = None
+            dispatcher.buffer_limit = _EVENT_BUFFER
+
+    def queues(self) -> list[str] | None:
+        """Those that it should consume, which Flower can change. None while it reconnects."""
+        tasks = self._consumer.task_consumer
+        return sorted(queue.name for queue in tasks.queues) if tasks else None
+
+    def deliver(self, raw: str) -> None:
+        try:
+            envelope = json.loads(raw)
+            if envelope["headers"]["task"] != PASS_TASK:
+                self._consumer.call_soon(self._deliver_stock, envelope)
+                return
+            properties = envelope["properties"]
+            message = Message(
+                envelope["body"],
+                delivery_tag=properties["delivery_tag"],
+                content_type="application/json",
+                content_encoding="utf-8",
+                delivery_info=properties["delivery_info"],
+                properties=properties,
+                headers=envelope["headers"],
+            )
+            message._decoded_cache = json.loads(envelope["body"])
+            self._consumer.strategies[PASS_TASK](message, None, _nothing, _nothing, ())
+        except Exception as error:
+            log.warning("Dropped a message that is not valid (%s).", type(error).__name__)
+
+    def flush_events(self) -> None:
+        """Publishing blocks, so the main thread does it."""
+        self._consumer.call_soon(self.flush_events_now)
+
+    def flush_events_now(self) -> None:
+        if dispatcher := self._consumer.event_dispatcher:
+            with dispatcher.mutex:
+                # Celery keeps all that it could not publish, without limit. Events may be lost.
+                while len(dispatcher._outbound_buffer) > 20:
+                    dispatcher._outbound_buffer.popleft()
+            dispatcher.flush()
+
+    def _deliver_stock(self, envelope: dict[str, Any]) -> None:
+        """A task that the user added to the Celery app takes the usual way."""
+        queue = envelope["properties"]["delivery_info"]["routing_key"]
+        self._consumer.task_consumer.channel.connection._deliver(envelope, queue)

@@ -1,0 +1,109 @@
+"""The two event loops of a worker process: one runs the passes, the other keeps their leases."""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+import logging
+import threading
+import time
+from collections.abc import Callable, Coroutine, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from redraft.batch import ticks
+from redraft.graph.state import Worker
+from redraft.jobs.job import Job
+from redraft.jobs.models.gateway import Gateway
+from redraft.jobs.models.prices import Prices
+from redraft.runtime.keeper import Keeper
+from redraft.runtime.passes import Passes, log_error
+from redraft.session.fleet import PRIVATE_QUEUE, WorkerInfo
+from redraft.store.address import Address
+from redraft.store.store import Store
+
+if TYPE_CHECKING:
+    from redraft.settings import Settings
+
+log = logging.getLogger("redraft.worker")
+T = TypeVar("T")
+_HAND_BACK_SECONDS = 3
+
+
+class LoopThread:
+    def __init__(self, name: str) -> None:
+        self.loop = asyncio.new_event_loop()
+        threading.Thread(target=self._run, name=name, daemon=True).start()
+
+    def wait_for(self, coroutine: Coroutine[Any, Any, T], timeout: float | None = None) -> T:
+        return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result(timeout)
+
+    def _run(self) -> None:
+        asyncio.set_event_loop(self.loop)
+        while True:
+            # asyncio lets these out of the loop when a task that a job started raises them.
+            with suppress(SystemExit, KeyboardInterrupt):
+                self.loop.run_forever()
+
+
+class Engine:
+    def __init__(
+        self,
+        jobs: Mapping[str, Job[Any, Any]],
+        settings: Settings,
+        address: Address,
+        *,
+        name: str,
+        concurrency: int,
+        queues: Callable[[], list[str]],
+    ) -> None:
+        self.settings, self.concurrency, self.queues = settings, concurrency, queues
+        self.stopping = False
+        self._name = name
+        self.main, self._beside = LoopThread("redraft-passes"), LoopThread("redraft-keeper")
+
+        async def open_store() -> Store:
+            return Store(address, settings, patient=True)
+
+        self.store = self.main.wait_for(open_store())
+        worker = Worker(jobs, settings, self.store, Gateway(settings), Prices(settings), log_error)
+        self.passes = Passes(worker)
+        self._guest = all(queue.startswith(PRIVATE_QUEUE) for queue in queues())
+        self._keeper_store = self._beside.wait_for(open_store())
+        self._keeper = Keeper(
+            self._keeper_store, self.passes, self.main.loop, self._info, guest=self._guest
+        )
+        self.kept = asyncio.run_coroutine_threadsafe(self._keep(), self._beside.loop)
+        """Done once the fleet has been told of this worker's jobs."""
+        # What is loaded by now lives for good, and every full collection would walk it again.
+        gc.freeze()
+        gc.set_threshold(20_000)
+
+    def drain(self, grace: float, busy: Callable[[], bool]) -> None:
+        """Let passes finish for `grace` seconds, then hand the rest back."""
+        self.stopping = True
+        deadline = time.monotonic() + grace
+        while busy() and time.monotonic() < deadline:
+            time.sleep(0.02)
+        try:
+            self.main.wait_for(self.passes.hand_back(), _HAND_BACK_SECONDS)
+            deadline = time.monotonic() + _HAND_BACK_SECONDS
+            while busy() and time.monotonic() < deadline:
+                time.sleep(0.02)
+            self._beside.wait_for(self._keeper.stop(), 1)
+        except TimeoutError:
+            log.warning("Could not hand everything back. The rest resumes when its leases run out.")
+
+    async def _keep(self) -> None:
+        await self._keeper.start()
+        if not self._guest:
+            await ticks.load_configured(self._keeper_store)
+
+    def _info(self) -> WorkerInfo:
+        return WorkerInfo(
+            name=self._name,
+            jobs=sorted(self.passes.worker.jobs),
+            queues=self.queues(),
+            concurrency=self.concurrency,
+            active=len(self.passes.running),
+        )

@@ -1,0 +1,116 @@
+"""A worker's background duties. They have a thread of their own, so no job can hold them up."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import signal
+import time
+from collections.abc import Awaitable, Callable
+
+from redraft.batch import ticks
+from redraft.errors import Unavailable
+from redraft.jobs.callee import threads
+from redraft.runtime.passes import Passes
+from redraft.session.fleet import WorkerInfo
+from redraft.store.store import Store
+
+log = logging.getLogger("redraft.worker")
+
+PUMP_SECONDS = 0.2
+STUCK_EXIT_CODE = 75
+_DESCRIBE_EVERY = 10
+
+
+class Keeper:
+    def __init__(
+        self,
+        store: Store,
+        passes: Passes,
+        pass_loop: asyncio.AbstractEventLoop,
+        describe: Callable[[], WorkerInfo],
+        *,
+        guest: bool,
+    ) -> None:
+        self._store, self._passes, self._pass_loop = store, passes, pass_loop
+        self._describe, self._guest = describe, guest
+        self._settings = store.settings
+        self._beats = 0
+        self._abandoned_at: dict[object, float] = {}
+        self._recycling = False
+        self._duties: list[asyncio.Task[None]] = []
+
+    async def start(self) -> None:
+        await self._heartbeat()
+        duties = (self._pump, self._renew, self._heartbeat, self._watch_for_stuck_code)
+        self._duties = [asyncio.create_task(_repeat(duty)) for duty in duties]
+
+    async def stop(self) -> None:
+        for duty in self._duties:
+            duty.cancel()
+        await self._store.fleet.announce(self._passes.id, None)
+        await self._store.close()
+
+    async def _pump(self) -> float:
+        pumped = await self._store.leases.pump(self._passes.id)
+        self._fence(pumped.fenced)
+        for name in pumped.schedules:
+            try:
+                await ticks.fire(self._store, name)
+            except (Unavailable, ValueError) as error:
+                log.error("Schedule %s cannot start, and will be tried again: %s", name, error)
+        return (
+            PUMP_SECONDS if pumped.next_due is None else min(PUMP_SECONDS, pumped.next_due + 0.002)
+        )
+
+    async def _renew(self) -> float:
+        running = list(self._passes.running.values())
+        claimed = {run.lease.token for run in running if run.claimed}
+        lost = await self._store.leases.renew([run.lease for run in running])
+        self._fence(list(claimed.intersection(lost)))
+        return self._settings.lease_seconds / 4
+
+    async def _heartbeat(self) -> float:
+        jobs = None
+        if self._beats % _DESCRIBE_EVERY == 0:  # again now and then, in case Redis lost them
+            jobs = {
+                name: (job.recipe(self._settings), job.has_post_steps)
+                for name, job in self._passes.worker.jobs.items()
+            }
+        self._beats += 1
+        await self._store.fleet.announce(self._passes.id, self._describe(), jobs, guest=self._guest)
+        return self._settings.lease_seconds / 4
+
+    async def _watch_for_stuck_code(self) -> float:
+        """Python cannot stop a thread or a blocked loop, so the whole process has to go."""
+        now, patience = time.monotonic(), self._settings.stuck_seconds
+        for run in list(self._passes.running.values()):
+            if (deadline := run.deadline) and now > deadline + patience:
+                log.critical(
+                    "Session %s ignores its timeout. Exiting, to be restarted.", run.lease.id
+                )
+                os._exit(STUCK_EXIT_CODE)
+        self._abandoned_at = {
+            call: self._abandoned_at.get(call, now) for call in threads.abandoned.copy()
+        }
+        if not self._recycling and now > min(self._abandoned_at.values(), default=now) + patience:
+            log.error("A plain function is stuck past its timeout. Draining, to be restarted.")
+            self._recycling = True
+            os.kill(os.getpid(), signal.SIGTERM)
+        return 1
+
+    def _fence(self, tokens: list[str]) -> None:
+        if tokens:
+            self._pass_loop.call_soon_threadsafe(self._passes.fence, tokens)
+
+
+async def _repeat(duty: Callable[[], Awaitable[float]]) -> None:
+    """A duty says how long to rest after each round. One that fails is tried again."""
+    while True:
+        try:
+            rest = await duty()
+        except Exception:
+            log.exception("A background duty failed.")
+            rest = 1
+        await asyncio.sleep(rest)

@@ -1,0 +1,62 @@
+"""The passes that one process is running, and the leases that they hold."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Iterable
+
+from redraft.graph.run import run_pass
+from redraft.graph.state import Outcome, Pass, Worker
+from redraft.runtime.logs import current_pass
+from redraft.session.identity import random_id
+from redraft.session.setbacks import Fenced, Held
+from redraft.store.leases import Lease
+
+log = logging.getLogger("redraft.pass")
+
+
+def log_error(run: Pass, error: BaseException) -> None:
+    log.warning("The job raised %s.", type(error).__name__, exc_info=error)
+
+
+class Passes:
+    def __init__(self, worker: Worker) -> None:
+        self.worker = worker
+        self.id = random_id(6)
+        self.running: dict[str, Pass] = {}
+        """By token. The keeper's thread reads it too."""
+        self._numbers = itertools.count(1)
+        self._handing_back = False
+
+    async def run(self, job: str, session_id: str, seq: int) -> Outcome:
+        # Listed before the claim is sent, so the lease is renewed even if a job blocks the loop
+        # before the reply is read.
+        run = Pass(job, Lease(session_id, f"{self.id}:{next(self._numbers)}"), seq)
+        self.running[run.lease.token] = run
+        current_pass.set(run)
+        if self._handing_back:
+            run.interrupt(Held())
+        try:
+            outcome = await run_pass(run, self.worker)
+        except Exception as error:
+            log.exception("The pass broke down. Its lease will run out, and it will run again.")
+            outcome = Outcome(f"internal error: {type(error).__name__}", raised=True)
+        finally:
+            del self.running[run.lease.token]
+        log.info("%s", outcome.summary)
+        return outcome
+
+    def fence(self, tokens: Iterable[str]) -> None:
+        for token in tokens:
+            if run := self.running.get(token):
+                run.interrupt(Fenced())
+
+    async def hand_back(self) -> None:
+        """Every pass gives its session back to the queue, with no crash or error counted."""
+        self._handing_back = True
+        for run in self.running.values():
+            run.interrupt(Held())
+        while self.running:
+            await asyncio.sleep(0.01)

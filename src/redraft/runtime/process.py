@@ -1,0 +1,42 @@
+"""One worker process under `redraft worker`: a stock Celery worker with quiet defaults."""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from celery import Celery, signals
+from celery.exceptions import SecurityWarning
+
+from redraft.runtime import logs, tracing
+from redraft.runtime.supervisor import stop_with_parent
+
+if TYPE_CHECKING:
+    from redraft.settings import Settings
+
+
+def work(celery: Celery, settings: Settings, queues: Sequence[str], log_level: str) -> None:
+    def set_up_logging(**details: Any) -> None:
+        logs.configure(settings, log_level)
+
+    stop_with_parent()
+    tracing.configure()  # a missing extra should stop the start, not crash it over and over
+    signals.setup_logging.connect(set_up_logging, weak=False)
+    warnings.simplefilter("ignore", SecurityWarning)  # about running as root, as containers do
+    # Celery writes its shutdown notices here. Jobs still print through sys.stdout.
+    sys.__stdout__ = open(os.devnull, "w")  # type: ignore[misc]  # noqa: SIM115
+    celery.set_current()
+    worker = celery.Worker(
+        hostname=f"redraft-{os.getpid()}@{socket.gethostname()}",
+        queues=list(queues) or None,
+        quiet=True,
+        redirect_stdouts=False,
+        without_mingle=True,
+        without_gossip=True,
+    )
+    worker.start()
+    sys.exit(worker.exitcode)

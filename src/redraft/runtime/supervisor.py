@@ -1,0 +1,98 @@
+"""Keeps worker processes running, and stops them together."""
+
+from __future__ import annotations
+
+import logging
+import os
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from redraft.errors import RedraftError
+
+log = logging.getLogger("redraft.worker")
+
+CANNOT_START = 2
+_HEALTHY_AFTER = 5.0
+_MOST_REST = 2.0
+
+
+@dataclass
+class _Child:
+    process: subprocess.Popen[bytes] | None = None
+    started: float = 0
+    rest: float = 0
+
+
+class Supervisor:
+    """Call `tend` a few times a second while it is open."""
+
+    def __init__(
+        self, command: Sequence[str], env: Mapping[str, str], count: int, drain: float
+    ) -> None:
+        self._command, self._env, self._drain = command, env, drain
+        self._children = [_Child() for _ in range(count)]
+
+    def tend(self) -> None:
+        now = time.monotonic()
+        for child in self._children:
+            if child.process and (code := child.process.poll()) is not None:
+                if code == CANNOT_START:
+                    raise RedraftError("A worker process could not start. Its message is above.")
+                log.warning(
+                    "Worker process %d ended with code %d. Restarting it.", child.process.pid, code
+                )
+                _close(child.process)
+                healthy = now - child.started > _HEALTHY_AFTER
+                child.rest = 0 if healthy else min(_MOST_REST, 2 * child.rest or 0.1)
+                child.process, child.started = None, now
+            if child.process is None and now >= child.started + child.rest:
+                # Its own process group, so that Ctrl-C reaches it once, through us. It stops by
+                # itself when its standard input closes, which is how it notices that we were killed.
+                child.process = subprocess.Popen(
+                    self._command, env=self._env, stdin=subprocess.PIPE, process_group=0
+                )
+                child.started = now
+
+    def stop(self) -> None:
+        """Drain. A second Ctrl-C hands the running passes back at once."""
+        processes = [child.process for child in self._children if child.process]
+        for process in processes:
+            process.send_signal(signal.SIGTERM)
+        try:
+            _wait(processes, self._drain + 10)
+        except KeyboardInterrupt:
+            for process in processes:
+                process.send_signal(signal.SIGQUIT)
+            _wait(processes, 8)
+        finally:
+            for process in processes:
+                process.kill()
+                process.wait()
+                _close(process)
+
+
+def stop_with_parent() -> None:
+    """In a child: drain and exit when the supervisor is gone."""
+    pipe = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+    def watch() -> None:
+        os.read(pipe, 1)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=watch, name="redraft-parent", daemon=True).start()
+
+
+def _wait(processes: Sequence[subprocess.Popen[bytes]], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while any(process.poll() is None for process in processes) and time.monotonic() < deadline:
+        time.sleep(0.02)
+
+
+def _close(process: subprocess.Popen[bytes]) -> None:
+    if process.stdin:
+        process.stdin.close()

@@ -1,0 +1,227 @@
+"""Test your jobs with no server and no model: the real graph and the real Lua, on fakeredis."""
+
+from __future__ import annotations
+
+import json
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any, Self, Unpack, overload
+
+from pydantic_core import to_json
+
+from redraft.app import App
+from redraft.client.blocking import wait_for
+from redraft.client.connection import Connection
+from redraft.client.requests import DraftT, InputT, KnownJob, SubmitOptions
+from redraft.client.synchronous import Client
+from redraft.errors import RedraftError
+from redraft.graph.parallel import in_parallel
+from redraft.graph.run import run_pass
+from redraft.graph.state import Pass, Worker
+from redraft.jobs.job import Job
+from redraft.jobs.models.prices import Prices
+from redraft.jobs.models.request import Reply, Request
+from redraft.session.identity import random_id
+from redraft.session.result import Result
+from redraft.session.setbacks import Fail
+from redraft.session.status import Reason
+from redraft.settings import Settings
+from redraft.store.address import Address
+from redraft.store.leases import Lease
+from redraft.store.memory import MemoryAddress
+from redraft.store.store import Clock
+
+__all__ = ["Harness", "ScriptedModel"]
+
+_MOST_SKIPS = 5000
+
+
+class ScriptedModel:
+    """Gives `replies` in order. `requests` has what it was asked.
+
+    A reply is text, a value to send as JSON, an exception to raise, or a function of the request
+    that gives one of those. `default` answers once the replies have run out.
+    """
+
+    def __init__(self) -> None:
+        self.replies: deque[Any] = deque()
+        self.default: Any = None
+        self.requests: list[Request] = []
+
+    async def complete(self, request: Request) -> Reply:
+        self.requests.append(request)
+        if not self.replies and self.default is None:
+            raise AssertionError(
+                f"The scripted model has no reply for call {len(self.requests)}: "
+                f"{request.messages[-1].content[:200]!r}"
+            )
+        reply = self.replies.popleft() if self.replies else self.default
+        reply = reply(request) if callable(reply) else reply
+        if isinstance(reply, BaseException):
+            raise reply
+        if isinstance(reply, Reply):
+            return reply
+        text = reply if isinstance(reply, str) else to_json(reply).decode()
+        if request.on_text:
+            request.on_text(text)
+        asked = sum(len(message.content.split()) for message in request.messages)
+        return Reply(text, input_tokens=asked, output_tokens=len(text.split()))
+
+
+class Harness:
+    """One worker and one client in this process, with a clock that skips every wait.
+
+    An exception in a job is raised to the test, unless `raise_errors` is False. `Fail` and
+    `RetryLater` are not: they are the job's own decisions. Other arguments are settings; the
+    `REDRAFT_*` variables and `.env` are ignored.
+    """
+
+    def __init__(
+        self, app: App | None = None, *, raise_errors: bool = True, **settings: Any
+    ) -> None:
+        defaults = {
+            name: f.get_default(call_default_factory=True)
+            for name, f in Settings.model_fields.items()
+        }
+        self.settings = Settings(_env_file=None, **defaults | {"model": "scripted"} | settings)
+        self.raise_errors = raise_errors
+        self.model = ScriptedModel()
+        self.client = Client(settings=self.settings)
+        """Acts on the same sessions. Nothing runs until `drain`, so call that and not `wait`."""
+        self._jobs = dict((app or App()).jobs)
+        self._clock = Clock()
+        self._errors: list[BaseException] = []
+        url = self.settings.redis_url
+        self._connection = Connection(
+            self.settings, Address(url) if url else MemoryAddress(), self._clock
+        )
+        self.client._async._connection = self._connection
+        self._worker: Worker | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.client.close()
+
+    @overload
+    def run(
+        self,
+        job: KnownJob[InputT, DraftT],
+        input: InputT,
+        *,
+        replies: Iterable[Any] = (),
+        answers: Iterable[Any] = (),
+        **options: Unpack[SubmitOptions],
+    ) -> Result[DraftT]: ...
+    @overload
+    def run(
+        self,
+        job: str,
+        input: Any,
+        *,
+        replies: Iterable[Any] = (),
+        answers: Iterable[Any] = (),
+        **options: Unpack[SubmitOptions],
+    ) -> Result: ...
+    def run(
+        self,
+        job: Any,
+        input: Any,
+        *,
+        replies: Iterable[Any] = (),
+        answers: Iterable[Any] = (),
+        **options: Unpack[SubmitOptions],
+    ) -> Result:
+        """Submit, and run until the session is final or paused.
+
+        `replies` are the model's and `answers` are a person's, each in order.
+        """
+        self._learn(job)
+        self.model.replies.extend(replies)
+        session = self.client.submit(job, input, **options)
+        self.drain()
+        for answer in answers:
+            result = session.get()
+            if result.reason is not Reason.QUESTION or result.question is None:
+                raise AssertionError(
+                    f"The session is {result.status}, and never asked for {answer!r}."
+                )
+            self.client.answer(session.id, result.question.id, answer)
+            self.drain()
+        return session.get()
+
+    def review(
+        self, job: Any, draft: Any, *, replies: Iterable[Any] = (), **options: Any
+    ) -> Result:
+        """`Client.review`, with the pass run here."""
+        self._learn(job)
+        self.model.replies.extend(replies)
+        while True:
+            try:
+                return self.client.review(job, draft, **options | {"timeout": 0})
+            except TimeoutError:
+                options["rerun"] = False
+                self.drain()
+
+    def drain(self) -> None:
+        """Run everything that can run, skipping backoffs, until all is final or paused."""
+        wait_for(self._drain(skip_waits=True))
+
+    def advance(self, seconds: float) -> None:
+        """Move the clock on, and run what has come due: a question's deadline, say."""
+        self._clock.offset += seconds
+        wait_for(self._drain(skip_waits=False))
+
+    def _learn(self, job: Any) -> None:
+        if isinstance(job, Job):
+            self._jobs[job.name] = job
+        elif job not in self._jobs:
+            raise RedraftError(f"The harness has no job '{job}'. Pass the job itself, or its App.")
+
+    async def _drain(self, *, skip_waits: bool) -> None:
+        store, skips = self._connection.store, 0
+        prices = self._worker.prices if self._worker else Prices(self.settings)
+        worker = self._worker = Worker(
+            self._jobs, self.settings, store, self.model, prices, self._note
+        )
+        jobs = {
+            name: (job.recipe(self.settings), job.has_post_steps)
+            for name, job in self._jobs.items()
+        }
+        await store.fleet.announce("harness", None, jobs)
+        while skips < _MOST_SKIPS:
+            pumped = await store.leases.pump("harness")
+            if messages := await store.intake.take((), 50):
+                await self._run(worker, messages)
+            elif pumped.next_due == 0:
+                continue
+            elif skip_waits and pumped.next_due is not None and await self._has_work():
+                self._clock.offset += pumped.next_due + 0.001
+                skips += 1
+            else:
+                return
+        raise AssertionError(f"Sessions are still waiting after {_MOST_SKIPS} skips of the clock.")
+
+    async def _run(self, worker: Worker, messages: list[str]) -> None:
+        def pass_for(message: str) -> Callable[[], Any]:
+            job, session_id, seq = json.loads(json.loads(message)["body"])[0]
+            return lambda: run_pass(
+                Pass(job, Lease(session_id, f"harness:{random_id(6)}"), seq), worker
+            )
+
+        outcomes = await in_parallel([*map(pass_for, messages)])
+        errors, self._errors = self._errors, []
+        for error in [*(each for each in outcomes if isinstance(each, BaseException)), *errors]:
+            raise error
+
+    async def _has_work(self) -> bool:
+        """Whether anything waits for a timer. A pause's deadline or a schedule does not count."""
+        store = self._connection.store
+        overview = await store.fleet.overview()
+        batches = [batch for batch in await store.batches.recent(1000) if not batch.settled]
+        return bool(overview.sessions["waiting"] or overview.wrapping or batches)
+
+    def _note(self, run: Pass, error: BaseException) -> None:
+        if self.raise_errors and not isinstance(error, Fail):
+            self._errors.append(error)
