@@ -41,7 +41,7 @@ class App:
 
     def __init__(self, redis_url: str | None = None, **settings: Any) -> None:
         self._given = {"redis_url": redis_url, **settings}
-        self._builtin = [*builtin_jobs(), tick_job()]
+        self._builtin: list[Job[Any, Any]] = [*builtin_jobs(), tick_job()]
         self.jobs: dict[str, Job[Any, Any]] = {job.name: job for job in self._builtin}
 
     @cached_property
@@ -66,6 +66,7 @@ class App:
     @overload
     def job(
         self,
+        /,
         *,
         name: str | None = None,
         policy: Policy | None = None,

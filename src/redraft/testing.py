@@ -83,7 +83,8 @@ class Harness:
             name: f.get_default(call_default_factory=True)
             for name, f in Settings.model_fields.items()
         }
-        self.settings = Settings(_env_file=None, **defaults | {"model": "scripted"} | settings)
+        given: dict[str, Any] = defaults | {"model": "scripted", "_env_file": None} | settings
+        self.settings = Settings(**given)
         self.raise_errors = raise_errors
         self.model = ScriptedModel()
         self.client = Client(settings=self.settings)
@@ -159,7 +160,7 @@ class Harness:
         self.model.replies.extend(replies)
         while True:
             try:
-                return self.client.review(job, draft, **options | {"timeout": 0})
+                return self.client.review(job, draft, timeout=0, **options)
             except TimeoutError:
                 options["rerun"] = False
                 self.drain()

@@ -64,7 +64,7 @@ def _padded(sample: list[str], delimiter: str) -> bool:
 
 def _delimiter(sample: list[str], name: str, wanted: set[str]) -> str:
     """The one that brings out the columns that are asked for, else the most regular table."""
-    fits = {}
+    fits: dict[str, tuple[int, bool, float, int]] = {}
     for delimiter in _DELIMITERS:
         rows = [
             row

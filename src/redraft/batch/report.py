@@ -116,7 +116,7 @@ def _count(report: Report, record: Record, attempts: Sequence[Attempt]) -> None:
         [step.score for step in record.plan.steps if step.score is not None] if record.plan else []
     )
     best = record.progress.best
-    if (score := min(steps, default=best and best.score)) is not None:
+    if (score := min(steps, default=best.score if best else None)) is not None:
         report.scores[min(9, int(round(score * 10, 9)))] += 1
 
 

@@ -56,10 +56,9 @@ def submit(
     """Hand FILE to the workers, and return. Submitted again, only changed rows run."""
     from redraft.jobs.builtin import builtin_jobs
 
+    known = {each.name: each for each in builtin_jobs()}.get(job)
     if "app" in options.collected("settings"):
         known = options.job_named(options.load_app(), job)
-    else:
-        known = next((each for each in builtin_jobs() if each.name == job), None)  # type: ignore[assignment]
     rows, overrides = files.rows_of(file, known, key), options.policy_overrides()
     files.check_prices(options.load_settings(), overrides)
     if next(iter(rows), None) is None:

@@ -53,7 +53,7 @@ def flag(group: str, *names: str, **options: Any) -> Callable[[F], F]:
     return click.option(*names, expose_value=False, callback=collect, **options)
 
 
-class Json(click.ParamType):
+class Json(click.ParamType[Any]):
     name = "json"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
@@ -63,13 +63,13 @@ class Json(click.ParamType):
             self.fail(f"not valid JSON ({error}). Give JSON, or @FILE.", param, ctx)
 
 
-class Duration(click.ParamType):
+class Duration(click.ParamType[Any]):
     name = "duration"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        if found := re.fullmatch(r"(\d+(?:\.\d+)?)\s*([smhd]?)", str(value)):
-            return float(found[1]) * {"m": 60, "h": 3600, "d": 86400}.get(found[2], 1)
-        self.fail(f"{value!r} is not a duration, such as 90, 30m or 6h.", param, ctx)
+        if not (found := re.fullmatch(r"(\d*\.?\d+)\s*([smhd]?)", str(value))):
+            self.fail(f"{value!r} is not a duration, such as 90, 30m or 6h.", param, ctx)
+        return float(found[1]) * {"m": 60, "h": 3600, "d": 86400}.get(found[2], 1)
 
 
 class Deadline(Duration):

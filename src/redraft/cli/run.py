@@ -33,7 +33,7 @@ _SHOWN_FAILURES = 10
 @click.option("--name", help="The batch's name.  [default: the file's path]")
 @click.option("--no-resume", is_flag=True, help="Delete earlier results of this batch first.")
 @click.option(
-    "--concurrency", type=click.IntRange(1), default=32, show_default=True, help="Rows at once."
+    "--concurrency", type=click.IntRange(1), default=16, show_default=True, help="Rows at once."
 )
 @options.models
 @options.policy

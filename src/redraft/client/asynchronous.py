@@ -111,7 +111,7 @@ class AsyncClient:
     async def submit(
         self, job: str, input: Any, **options: Unpack[SubmitOptions]
     ) -> AsyncSession[Any]: ...
-    async def submit(  # type: ignore[misc]
+    async def submit(
         self,
         job: AnyJob,
         input: Any,

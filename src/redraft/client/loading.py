@@ -111,7 +111,7 @@ class Loader:
         own = None if isinstance(job, str) else job.recipe(self._connection.settings)
         served_here = own is not None and self._queue.startswith(PRIVATE_QUEUE)
         recipe = own if served_here else await store.fleet.recipe(self._job_name)
-        stamp = recipe and recipe.stamp(json.loads(self._overrides or "{}"))
+        stamp = recipe.stamp(json.loads(self._overrides or "{}")) if recipe else None
         with submit_span(self._job_name) as trace:
             load = Load(
                 self._id,

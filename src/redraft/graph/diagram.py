@@ -25,7 +25,9 @@ def flow_diagram(job: Job[Any, Any]) -> str:
     """An arrow is drawn only where no longer path already implies it."""
     flow = job.flow
     waits = {step.name: set(step.sees) for step in flow.steps.values()}
-    labels = {step.name: (step.phase, step.name) for step in flow.steps.values()}
+    labels: dict[str, tuple[str, str]] = {
+        step.name: (step.phase, step.name) for step in flow.steps.values()
+    }
     opening = {step.name for step in flow.phase("pre", "init")}
     if "planner" in job.planning:
         waits["@plan"], labels["@plan"] = opening, ("job", "plan")

@@ -67,7 +67,7 @@ async def _write(work: Work, candidate: int) -> tuple[int, Draft]:
 
 
 def _checked(work: Work, value: Any, ctx: Context | None = None) -> Draft:
-    adapter, model = work.job.generator.returns, ctx and ctx._model
+    adapter, model = work.job.generator.returns, ctx._model if ctx else None
     try:
         try:
             value = plain(adapter, value)

@@ -70,6 +70,7 @@ def _work(job: Job[Any, Any], run: Pass, worker: Worker, claim: Claim) -> Work:
         settings=worker.settings,
         models=worker.models,
         prices=worker.prices,
+        congestion=worker.congestion,
         leases=leases,
         lease=run.lease,
     )

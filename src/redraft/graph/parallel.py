@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import cache
 from typing import Any, TypeVar
 
-from pydantic_graph import Graph, GraphBuilder, StepContext, reduce_dict_update
+from pydantic_graph import GraphBuilder, reduce_dict_update
 
 from redraft.jobs.models.faults import fault_of
 from redraft.session.setbacks import Asked, Fail, Fenced, RetryLater, Suspend
@@ -56,16 +56,16 @@ async def _settled(branch: Branch[T]) -> T | BaseException:
 
 
 @cache
-def _fork_and_join() -> Graph[None, None, list[Any], dict[int, Any]]:
-    builder: GraphBuilder[None, None, list[Any], dict[int, Any]] = GraphBuilder(
+def _fork_and_join() -> Any:  # mypy cannot follow the builder's generics
+    builder: Any = GraphBuilder(
         name="parallel", input_type=list[Any], output_type=dict[int, Any], auto_instrument=False
     )
 
-    @builder.step
-    async def branch(ctx: StepContext[None, None, tuple[int, Branch[Any]]]) -> dict[int, Any]:
+    async def run_branch(ctx: Any) -> dict[int, Any]:
         position, run = ctx.inputs
         return {position: await _settled(run)}
 
+    branch = builder.step(run_branch)
     join = builder.join(reduce_dict_update, initial_factory=dict[int, Any])
     builder.add(
         builder.edge_from(builder.start_node).map().to(branch),

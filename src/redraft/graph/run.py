@@ -27,7 +27,7 @@ NODES: tuple[type[nodes.Node], ...] = (
 
 
 @cache
-def pass_graph() -> Graph[Pass, Worker, nodes.LoadSession, Outcome]:
+def pass_graph() -> Graph:
     builder = GraphBuilder(
         name="pass",
         state_type=Pass,
@@ -53,7 +53,9 @@ async def run_pass(run: Pass, worker: Worker) -> Outcome:
 
 
 async def through_runner(run: Pass, worker: Worker) -> Outcome:
-    return await pass_graph().run(state=run, deps=worker, inputs=nodes.LoadSession())
+    graph: Any = pass_graph()  # mypy cannot follow the builder's generics
+    outcome: Outcome = await graph.run(state=run, deps=worker, inputs=nodes.LoadSession())
+    return outcome
 
 
 async def step_by_step(run: Pass, worker: Worker) -> Outcome:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from redraft.graph.parallel import as_setback
 from redraft.graph.quarantine import Quarantine
+from redraft.jobs.models.congestion import Congestion
 from redraft.session.setbacks import Expired, Outage, Suspend
 from redraft.session.status import Reason
 from redraft.session.trace import within
@@ -37,6 +38,7 @@ class Worker:
     prices: Prices
     on_error: Callable[[Pass, BaseException], None]
     """Told of each exception that a job raises."""
+    congestion: Congestion = field(default_factory=Congestion)
     quarantine: Quarantine = field(default_factory=Quarantine)
 
 

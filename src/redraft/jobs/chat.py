@@ -85,7 +85,10 @@ async def _call(work: Work, request: Request, hold: Hold, stream_as: str | None)
     stream = _TextStream(work, stream_as) if stream_as else None
     work.meter.calling += 1
     try:
-        reply = await work.models.complete(replace(request, on_text=stream and stream.add))
+        with work.congestion.calling(request.model, request.timeout):
+            reply = await work.models.complete(
+                replace(request, on_text=stream.add if stream else None)
+            )
     except Exception as error:
         work.meter.calling -= 1
         fault = fault_of(error)

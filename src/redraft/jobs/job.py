@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar, Unpack, overload
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -29,6 +29,16 @@ if TYPE_CHECKING:
 InputT = TypeVar("InputT")
 DraftT = TypeVar("DraftT")
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class StepOptions(TypedDict, total=False):
+    phase: Phase
+    after: Iterable[str]
+    name: str | None
+    once: bool
+    optional: bool
+    role: Role | None
+    tries: int | None
 
 
 class Job(Generic[InputT, DraftT]):
@@ -62,7 +72,7 @@ class Job(Generic[InputT, DraftT]):
     ) -> Function: ...
     @overload
     def scorer(
-        self, *, name: str | None = None, weight: float = 1, gate: bool = False
+        self, /, *, name: str | None = None, weight: float = 1, gate: bool = False
     ) -> Callable[[Function], Function]: ...
     def scorer(
         self, fn: Any = None, /, *, name: str | None = None, weight: float = 1, gate: bool = False
@@ -86,20 +96,10 @@ class Job(Generic[InputT, DraftT]):
         self._scorers += [checks] if callable(checks) else checks.scorers()
 
     @overload
-    def step(self, fn: Function, /, **options: Any) -> Function: ...
+    def step(self, fn: Function, /, **options: Unpack[StepOptions]) -> Function: ...
     @overload
+    def step(self, /, **options: Unpack[StepOptions]) -> Callable[[Function], Function]: ...
     def step(
-        self,
-        *,
-        phase: Phase = "in",
-        after: Iterable[str] = (),
-        name: str | None = None,
-        once: bool = False,
-        optional: bool = False,
-        role: Role | None = None,
-        tries: int | None = None,
-    ) -> Callable[[Function], Function]: ...
-    def step(  # type: ignore[misc]
         self,
         fn: Any = None,
         /,

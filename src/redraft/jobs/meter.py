@@ -11,12 +11,10 @@ from redraft.session.attempt import NANO, Usage
 from redraft.session.fleet import RateLimit
 from redraft.session.setbacks import Fenced, Held, Outage, OverBudget, Refused
 from redraft.session.status import Reason
-from redraft.store.leases import Bill, Lease, Leases, Reservation
+from redraft.store.leases import Bill, Reservation
 
 if TYPE_CHECKING:
-    from redraft.jobs.models.prices import Prices
-    from redraft.session.policy import Policy
-    from redraft.settings import Settings
+    from redraft.jobs.work import Work
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,20 +26,13 @@ class Hold:
 
 
 class Meter:
-    def __init__(
-        self,
-        leases: Leases,
-        lease: Lease,
-        policy: Policy,
-        settings: Settings,
-        prices: Prices,
-    ) -> None:
+    def __init__(self, work: Work) -> None:
         self.used = Usage()
         """By this pass."""
         self.calling = 0
         """Model calls in flight."""
-        self._leases, self._lease = leases, lease
-        self._policy, self._settings, self._prices = policy, settings, prices
+        self._leases, self._lease, self._congestion = work.leases, work.lease, work.congestion
+        self._policy, self._settings, self._prices = work.policy, work.settings, work.prices
         self._numbers = itertools.count(1)
 
     async def reserve(
@@ -59,6 +50,7 @@ class Meter:
         fixed_cost, output_price = rates or (0.0, 0.0)
         limits = self._settings.rate_limits
         limit = limits.get(model) or limits.get("*") or RateLimit()
+        widths = (limit.in_flight, self._congestion.limits.get(model))
         request = Reservation(
             hold=str(next(self._numbers)),
             model=model,
@@ -72,7 +64,7 @@ class Meter:
             max_cost=self._policy.max_cost and round(self._policy.max_cost * NANO),  # type: ignore[arg-type]
             request_pace=_pace(limit.requests_per_minute),
             token_pace=_pace(limit.tokens_per_minute),
-            in_flight=limit.in_flight,
+            in_flight=min(filter(None, widths), default=None),
             force=force,
         )
         match await self._leases.reserve(self._lease, request):

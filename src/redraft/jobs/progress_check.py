@@ -67,7 +67,7 @@ def skips(done: Collection[int | str] | None, steps: Sequence[str]) -> dict[int,
     """Positions with reasons, from positions or step texts, alone or mapped to reasons."""
     if isinstance(done, str):
         done = [done]
-    why = {}
+    why: dict[int, str] = {}
     for item in done or ():
         matches = [i for i, text in enumerate(steps) if item in (i, text)]
         if not matches or isinstance(item, bool):

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from redraft.jobs.conversation import StepOutput
     from redraft.jobs.job import Job
     from redraft.jobs.journal import Journal
+    from redraft.jobs.models.congestion import Congestion
     from redraft.jobs.models.prices import Prices
     from redraft.jobs.models.request import Message, Models
     from redraft.session.plan import Plan
@@ -34,6 +35,7 @@ class Work:
     settings: Settings
     models: Models
     prices: Prices
+    congestion: Congestion
     leases: Leases
     lease: Lease
     input: Any = None
@@ -44,7 +46,7 @@ class Work:
 
     @cached_property
     def meter(self) -> Meter:
-        return Meter(self.leases, self.lease, self.policy, self.settings, self.prices)
+        return Meter(self)
 
     @property
     def metered(self) -> bool:

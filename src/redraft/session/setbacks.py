@@ -27,7 +27,8 @@ class RetryLater(Exception):
 
     def __init__(self, message: str | float = "", after: float | None = None) -> None:
         if not isinstance(message, str):  # RetryLater(30) can only mean seconds
-            message, after = "", message
+            after = message
+            message = ""
         if after is not None and not 0 <= after <= MAX_SECONDS:
             raise ValueError(f"RetryLater needs a number of seconds from 0 up, not {after}.")
         super().__init__(message)

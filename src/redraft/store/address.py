@@ -41,7 +41,9 @@ class Address:
         self._sentinels: list[tuple[str, int]] = []
         try:
             self._parts = urlsplit(url)
-            self._options = self._parse_sentinel() if self.sentinel else dict(parse_url(url))
+            self._options: dict[str, Any] = (
+                self._parse_sentinel() if self.sentinel else dict(parse_url(url))
+            )
         except ValueError:
             raise InvalidInput(f"The Redis URL is not valid. Use {_FORMS}.") from None
 
@@ -58,7 +60,7 @@ class Address:
         if not self.sentinel:
             return ConnectionPool(**options).make_connection()  # type: ignore[no-any-return,no-untyped-call]
         asked = {"socket_timeout": 1, "socket_connect_timeout": 1, "retry": None}
-        watchers = Sentinel(self._sentinels, sentinel_kwargs=asked | self._sentinel_login)  # type: ignore[no-untyped-call]
+        watchers = Sentinel(self._sentinels, sentinel_kwargs=asked | self._sentinel_login)
         pool = SentinelConnectionPool(self._master, watchers, **options)  # type: ignore[no-untyped-call]
         connection: AbstractConnection = pool.make_connection()  # type: ignore[no-untyped-call]
         connection.pool = pool  # type: ignore[attr-defined]  # it holds its pool only weakly

@@ -32,7 +32,7 @@ class Fleet:
         await self._run(
             "announce",
             worker=worker,
-            info=info and info.model_dump_json(),
+            info=info.model_dump_json() if info else None,
             lease=milliseconds(self._store.settings.lease_seconds),
             guest=guest,
             jobs=[
@@ -79,7 +79,7 @@ class Fleet:
 
     async def server(self) -> dict[str, str]:
         """Redis's INFO and the settings that matter, as far as the server will tell."""
-        facts = {}
+        facts: dict[str, str] = {}
         try:
             info = await self._store.link.send(["INFO"])
             facts |= dict(line.split(":", 1) for line in info.splitlines() if ":" in line)

@@ -10,12 +10,12 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from hiredis import pack_command
+import hiredis
 from redis import exceptions
 from redis.asyncio.connection import AbstractConnection
 
@@ -31,6 +31,7 @@ PATIENCE_SECONDS = 5.0
 _MOST_CALLS, _MOST_BYTES = 500, 4 * 1024 * 1024
 _FULL = "OOM command not allowed", "when used memory > 'maxmemory'"
 _PASSING = (*_FULL, "BUSY ", "MISCONF", "READONLY", "read only replica", "MASTERDOWN", "NOREPLICAS")
+pack: Callable[[Any], bytes] = hiredis.pack_command
 BROKEN = (exceptions.RedisError, OSError, TimeoutError)
 
 
@@ -58,7 +59,7 @@ class Link:
     def send(self, command: Sequence[Scalar], source: str | None = None) -> asyncio.Future[Any]:
         """`source` is the script to load if Redis has lost it. Calls run in the order sent."""
         reply = self._loop.create_future()
-        self._calls.append(_Call(pack_command(tuple(command)), source, reply, time.monotonic()))
+        self._calls.append(_Call(pack(tuple(command)), source, reply, time.monotonic()))
         if self._sender is None:
             self._sender = self._loop.create_task(self._drain())
         return reply

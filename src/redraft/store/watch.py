@@ -6,11 +6,10 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from hiredis import pack_command
 from redis.asyncio.connection import AbstractConnection
 
 from redraft.store.address import Address
-from redraft.store.link import BROKEN
+from redraft.store.link import BROKEN, pack
 
 RECHECK_SECONDS = 5.0
 """A connection can die without a sign, so readers also look again this often."""
@@ -45,7 +44,7 @@ class Watcher:
     def watch(self, session_id: str, *, every_event: bool = False) -> Iterator[Watch]:
         channel, watch = self._prefix + session_id, Watch(every_event=every_event)
         self._watches.setdefault(channel, set()).add(watch)
-        self._commands.put_nowait(pack_command(("SUBSCRIBE", channel)))
+        self._commands.put_nowait(pack(("SUBSCRIBE", channel)))
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._listen())
         try:
@@ -54,7 +53,7 @@ class Watcher:
             self._watches[channel].discard(watch)
             if not self._watches[channel]:
                 del self._watches[channel]
-                self._commands.put_nowait(pack_command(("UNSUBSCRIBE", channel)))
+                self._commands.put_nowait(pack(("UNSUBSCRIBE", channel)))
 
     async def close(self) -> None:
         if self._task:
@@ -68,7 +67,7 @@ class Watcher:
                 await connection.connect()  # type: ignore[no-untyped-call]
                 self._commands = asyncio.Queue()
                 for channel in self._watches:
-                    self._commands.put_nowait(pack_command(("SUBSCRIBE", channel)))
+                    self._commands.put_nowait(pack(("SUBSCRIBE", channel)))
                 async with asyncio.TaskGroup() as both:
                     both.create_task(self._write(connection))
                     both.create_task(self._read(connection))

@@ -86,7 +86,7 @@ class Providers:
         # Some servers silently ignore `max_completion_tokens`, which would void the budget.
         profile = OpenAIModelProfile(openai_chat_supports_max_completion_tokens=new_limit_field)
         provider = OpenAICompatibleProvider(
-            "compatible", base_url=self._settings.base_url, api_key=self._key, profile=profile
+            "compatible", base_url=str(self._settings.base_url), api_key=self._key, profile=profile
         )
         return OpenAIChatModel(name, provider=provider)
 

@@ -1,0 +1,107 @@
+"""What the API's requests carry. The names are those of the client's arguments."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from fastapi import Depends, Path, Query, Request
+from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field
+
+from redraft.client.asynchronous import AsyncClient
+from redraft.client.requests import MAX_PAGE
+from redraft.session.limits import MAX_KEY_LENGTH, MAX_TEXT, NAME_PATTERN
+from redraft.session.policy import Money, Policy, Seconds, Share, Tokens
+from redraft.session.status import Status
+
+
+async def _client(request: Request) -> AsyncClient:
+    client: AsyncClient = request.app.state.client
+    return client
+
+
+def _not_reserved(job: str) -> str:
+    """A schedule's run reads and writes the worker's files, which is the operator's right alone."""
+    if job.startswith("redraft."):
+        raise ValueError("jobs whose names start with 'redraft.' cannot be submitted over HTTP")
+    return job
+
+
+Api = Annotated[AsyncClient, Depends(_client)]
+Id = Annotated[str, Path(pattern=f"^{NAME_PATTERN}$")]
+Limit = Annotated[int, Query(ge=1, le=MAX_PAGE)]
+Timeout = Annotated[float, Query(ge=0, le=300, description="Seconds to wait before a 202.")]
+Name = Annotated[str, Field(pattern=f"^{NAME_PATTERN}$")]
+JobName = Annotated[Name, AfterValidator(_not_reserved)]
+Key = Annotated[str, Field(min_length=1, max_length=MAX_KEY_LENGTH)]
+Text = Annotated[str, Field(max_length=MAX_TEXT)]
+
+
+class _Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class _Start(_Body):
+    job: JobName
+    policy: Policy | None = None
+    queue: Name | None = None
+
+
+class Submit(_Start):
+    input: Any
+    key: Key | None = None
+    delay: Seconds = 0
+    session_id: Name | None = None
+    on_change: Literal["conflict", "restart"] = "conflict"
+    rerun: bool = False
+
+
+class Review(_Start):
+    draft: Any
+    key: Key
+    input: Any = None
+    on_change: Literal["conflict", "restart"] = "conflict"
+    rerun: bool = False
+
+
+class Answer(_Body):
+    question_id: Key
+    value: Any
+    by: Text | None = None
+
+
+class Decision(_Body):
+    note: Text | None = None
+    by: Text | None = None
+
+
+class Approval(Decision):
+    edit: Any = None
+
+
+class Push(_Body):
+    name: Key
+    steps: Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1)]
+    context: Any = None
+
+
+class Terms(_Body):
+    budget_tokens: Tokens | None = None
+    budget_cost: Money | None = None
+    renew_budget: bool = False
+    deadline: Seconds | AwareDatetime | None = Field(
+        None, description="A time, or seconds from now."
+    )
+
+
+class SubmitBatch(_Start, Terms):
+    rows: list[Any]
+    name: Key | None = None
+    key: Key | None = "id"
+    breaker: bool = True
+
+
+class Reprocess(Terms):
+    status: list[Status] | None = None
+    below: Share | None = None
+    policy: Policy | None = None
+    model: Key | None = None

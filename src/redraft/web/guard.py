@@ -1,0 +1,136 @@
+"""Decides who may use the server, before any route sees the request."""
+
+from __future__ import annotations
+
+import hmac
+import ipaddress
+import time
+from typing import TYPE_CHECKING
+from urllib.parse import quote, urlsplit
+
+from starlette.datastructures import MutableHeaders
+from starlette.requests import Request
+from starlette.responses import RedirectResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from redraft.web.problems import problem
+
+if TYPE_CHECKING:
+    from redraft.settings import Settings
+
+COOKIE = "redraft_console"
+SIGN_IN_SECONDS = 12 * 3600
+_BODY_FACTOR = 4
+_OPEN_PATHS = ("/health", "/sign-in", "/static/console.css")
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; style-src 'self'; script-src 'self'; "
+    "connect-src 'self'; img-src data:; form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def same(given: str, secret: str) -> bool:
+    return hmac.compare_digest(given.encode(errors="replace"), secret.encode())
+
+
+def sign_in_cookie(token: str, name: str, until: int | None = None) -> str:
+    """It proves knowledge of the token without holding it, and ends when the token changes."""
+    signed = f"{until or int(time.time()) + SIGN_IN_SECONDS}.{name.encode().hex()}"
+    return f"{signed}.{hmac.new(token.encode(), signed.encode(), 'sha256').hexdigest()}"
+
+
+def signed_in_as(request: Request, token: str) -> str | None:
+    cookie = request.cookies.get(COOKIE, "")
+    try:
+        until, name, _ = cookie.split(".")
+        name = bytes.fromhex(name).decode()
+        valid = int(until) > time.time() and same(cookie, sign_in_cookie(token, name, int(until)))
+    except ValueError:
+        return None
+    return name if valid else None
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self._app = app
+        self._token = settings.api_token.get_secret_value() if settings.api_token else None
+        self._most_bytes = _BODY_FACTOR * settings.max_bytes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(_HEADERS)
+            await send(message)
+
+        request = Request(scope, receive)
+        outcome = self._refusal(request) or await self._body(request)
+        if isinstance(outcome, Response):
+            return await outcome(scope, receive, send_with_headers)
+        unread: list[Message] = [{"type": "http.request", "body": outcome}]
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await receive()
+
+        return await self._app(scope, replay, send_with_headers)
+
+    def _refusal(self, request: Request) -> Response | None:
+        headers, path = request.headers, request.scope["path"]
+        host = headers.get("host", "")
+        # A page elsewhere can point its own name at 127.0.0.1, and then counts as this site.
+        if not self._token and not is_loopback(_part(f"//{host}", "hostname")):
+            return problem(403, "Without REDRAFT_API_TOKEN, this server answers only to localhost.")
+        if request.method not in ("GET", "HEAD"):
+            site, origin = headers.get("sec-fetch-site"), headers.get("origin")
+            foreign = (
+                site not in ("same-origin", "none")
+                if site
+                else origin and _part(origin, "netloc") != host
+            )
+            if foreign:
+                return problem(403, "Another web site may not send requests here.")
+        if not self._token or path in _OPEN_PATHS:
+            return None
+        scheme, _, credentials = headers.get("authorization", "").partition(" ")
+        if scheme.lower() == "bearer" and same(credentials, self._token):
+            return None
+        if signed_in_as(request, self._token):
+            return None
+        if "text/html" in headers.get("accept", "") and not path.startswith("/v1/"):
+            return RedirectResponse(
+                f"/sign-in?next={quote(path if request.method == 'GET' else '/')}", 303
+            )
+        return problem(
+            401, "Send 'Authorization: Bearer' with the API token.", {"WWW-Authenticate": "Bearer"}
+        )
+
+    async def _body(self, request: Request) -> bytes | Response:
+        body, announced = bytearray(), request.headers.get("content-length", "0")
+        if announced.isdigit() and int(announced) <= self._most_bytes:
+            while len(body) <= self._most_bytes:
+                message = await request.receive()
+                body += message.get("body", b"")
+                if message["type"] == "http.disconnect":
+                    return problem(400, "The request was cut off.")
+                if not message.get("more_body") and len(body) <= self._most_bytes:
+                    return bytes(body)
+        return problem(413, f"A request may have at most {self._most_bytes:,} bytes.")
+
+
+def _part(url: str, name: str) -> str:
+    try:
+        return getattr(urlsplit(url), name) or ""
+    except ValueError:
+        return ""

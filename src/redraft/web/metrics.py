@@ -1,0 +1,86 @@
+"""Prometheus metrics. The counts live in Redis, so one scrape covers the whole fleet."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from fastapi import APIRouter, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+
+from redraft.session.attempt import NANO
+from redraft.session.fleet import Overview
+from redraft.web.bodies import Api
+
+router = APIRouter()
+
+
+@router.get("/metrics", include_in_schema=False)
+async def metrics(client: Api) -> Response:
+    return Response(
+        generate_latest(_Snapshot(await client.overview())), media_type=CONTENT_TYPE_LATEST
+    )
+
+
+class _Snapshot:
+    def __init__(self, overview: Overview) -> None:
+        self._overview = overview
+
+    def collect(self) -> Iterator[Metric]:
+        overview = self._overview
+        depths = {queue.name: queue.depth for queue in overview.queues}
+        waits = {queue.name: queue.oldest_wait for queue in overview.queues}
+        for name, meaning, label, values in (
+            ("sessions", "Stored sessions.", "status", overview.sessions),
+            ("queue_depth", "Sessions that are ready to run.", "queue", depths),
+            ("queue_oldest_wait_seconds", "The wait of the oldest message.", "queue", waits),
+        ):
+            gauge = GaugeMetricFamily(f"redraft_{name}", meaning, labels=[label])
+            for key, value in values.items():
+                gauge.add_metric([key], value)
+            yield gauge
+        yield GaugeMetricFamily("redraft_workers", "Live worker processes.", len(overview.workers))
+        yield GaugeMetricFamily(
+            "redraft_stalled_sessions", "Overdue, or queued with no worker.", overview.stalled
+        )
+        for name, meaning in (
+            ("submitted", "Sessions started."),
+            ("recovered_leases", "Passes whose worker died or froze."),
+            ("recovered_messages", "Lost messages that were sent again."),
+        ):
+            yield CounterMetricFamily(f"redraft_{name}", meaning, overview.total(name))
+        yield self._counter("outcomes", "Finished sessions.", "finished", ["job", "status"])
+        yield self._counter("calls", "Model calls.", "calls", ["job"])
+        yield self._counter("input_tokens", "Tokens sent.", "input_tokens", ["job"])
+        yield self._counter("output_tokens", "Tokens received.", "output_tokens", ["job"])
+        yield self._counter("cost_dollars", "The price of the calls.", "cost", ["job"], 1 / NANO)
+        yield from self._attempts()
+
+    def _counter(
+        self, name: str, meaning: str, what: str, labels: list[str], unit: float = 1
+    ) -> Metric:
+        counter = CounterMetricFamily(f"redraft_{name}", meaning, labels=labels)
+        for key, value in sorted(self._overview.counters.items()):
+            if key.startswith(f"{what}:"):
+                counter.add_metric(key.split(":")[1:], value * unit)
+        return counter
+
+    def _attempts(self) -> Iterator[Metric]:
+        counters = self._overview.counters
+        attempts = CounterMetricFamily("redraft_attempts", "Scored drafts.", labels=["job"])
+        scores = HistogramMetricFamily("redraft_score", "The scores of attempts.", labels=["job"])
+        for job in sorted({key.split(":")[1] for key in counters if key.startswith("attempts:")}):
+            buckets, total = [], 0.0
+            for tenth in range(11):
+                total += counters.get(f"attempts:{job}:{tenth}", 0)
+                buckets.append((f"{tenth / 10}", total))
+            attempts.add_metric([job], total)
+            scores.add_metric(
+                [job], [*buckets, ("+Inf", total)], counters[f"score_millionths:{job}"] / 1e6
+            )
+        yield from (attempts, scores)

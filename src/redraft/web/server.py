@@ -1,0 +1,67 @@
+"""Puts the API, the console and the metrics on one FastAPI app."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING
+
+from fastapi import FastAPI, Request, Response, Security
+from fastapi.security import HTTPBearer
+
+from redraft.client.asynchronous import AsyncClient
+from redraft.errors import Unavailable
+from redraft.web import batches, console, forms, metrics, problems, sessions
+from redraft.web.bodies import Api
+from redraft.web.guard import Guard
+from redraft.web.rendering import page
+
+if TYPE_CHECKING:
+    from redraft.settings import Settings
+
+_NOT_PAGES = ("/v1/", "/health", "/metrics", "/openapi.json")
+
+
+def create_server(settings: Settings) -> FastAPI:
+    client = AsyncClient(settings=settings)
+
+    @asynccontextmanager
+    async def lifespan(server: FastAPI) -> AsyncIterator[None]:
+        async with client:
+            yield
+
+    # FastAPI's documentation pages load scripts from other hosts, so only the schema is served.
+    server = FastAPI(title="redraft", version="1", docs_url=None, redoc_url=None, lifespan=lifespan)
+    server.state.client, server.state.settings = client, settings
+    bearer = (
+        [Security(HTTPBearer(auto_error=False))] if settings.api_token else []
+    )  # Guard checks it
+    for api in (sessions, batches):
+        server.include_router(
+            api.router, prefix="/v1", responses=problems.DOCUMENTED, dependencies=bearer
+        )
+    for other in (metrics, console, forms):
+        server.include_router(other.router, include_in_schema=False)
+    server.add_api_route("/health", health, responses=problems.DOCUMENTED)
+    for kind in problems.HANDLED:
+        server.add_exception_handler(kind, _explain)
+    server.add_middleware(Guard, settings=settings)
+    return server
+
+
+async def health(client: Api) -> dict[str, str]:
+    """200 while Redis answers. It needs no token."""
+    try:
+        await client._connection.store.fleet.workers()
+    except Unavailable:
+        raise Unavailable("Redis is unavailable.") from None  # its address is not for strangers
+    return {"status": "ok"}
+
+
+async def _explain(request: Request, error: Exception) -> Response:
+    status, message, headers = problems.explained(error)
+    if request.url.path.startswith(_NOT_PAGES) or "text/html" not in request.headers.get(
+        "accept", ""
+    ):
+        return problems.problem(status, message, headers)
+    return page(request, "problem.html", status, message=message)
