@@ -18,7 +18,7 @@ from redraft.errors import RedraftError
 from redraft.graph.parallel import in_parallel
 from redraft.graph.run import run_pass
 from redraft.graph.state import Pass, Worker
-from redraft.jobs.job import Job
+from redraft.jobs.job import Job, described
 from redraft.jobs.models.prices import Prices
 from redraft.jobs.models.request import Reply, Request
 from redraft.session.identity import random_id
@@ -138,8 +138,7 @@ class Harness:
 
         `replies` are the model's and `answers` are a person's, each in order.
         """
-        self._learn(job)
-        self.model.replies.extend(replies)
+        self._prepare(job, replies)
         session = self.client.submit(job, input, **options)
         self.drain()
         for answer in answers:
@@ -156,14 +155,18 @@ class Harness:
         self, job: Any, draft: Any, *, replies: Iterable[Any] = (), **options: Any
     ) -> Result:
         """`Client.review`, with the pass run here."""
-        self._learn(job)
-        self.model.replies.extend(replies)
+        self._prepare(job, replies)
         while True:
             try:
                 return self.client.review(job, draft, timeout=0, **options)
             except TimeoutError:
                 options["rerun"] = False
                 self.drain()
+
+    def include(self, *jobs: Job[Any, Any]) -> None:
+        """Let the worker run these jobs. `run` and `review` do this for the job that they get."""
+        self._jobs |= {job.name: job for job in jobs}
+        wait_for(self._announce())
 
     def drain(self) -> None:
         """Run everything that can run, skipping backoffs, until all is final or paused."""
@@ -174,23 +177,22 @@ class Harness:
         self._clock.offset += seconds
         wait_for(self._drain(skip_waits=False))
 
-    def _learn(self, job: Any) -> None:
+    def _prepare(self, job: Any, replies: Iterable[Any] = ()) -> None:
+        for reply in replies:
+            self.model.replies.append(reply)
         if isinstance(job, Job):
-            self._jobs[job.name] = job
+            self.include(job)
         elif job not in self._jobs:
             raise RedraftError(f"The harness has no job '{job}'. Pass the job itself, or its App.")
 
     async def _drain(self, *, skip_waits: bool) -> None:
         store, skips = self._connection.store, 0
-        prices = self._worker.prices if self._worker else Prices(self.settings)
-        worker = self._worker = Worker(
-            self._jobs, self.settings, store, self.model, prices, self._note
+        self._worker = self._worker or Worker(
+            self._jobs, self.settings, store, self.model, Prices(self.settings), self._note
         )
-        jobs = {
-            name: (job.recipe(self.settings), job.has_post_steps)
-            for name, job in self._jobs.items()
-        }
-        await store.fleet.announce("harness", None, jobs)
+        worker = self._worker
+        worker.store, worker.models = store, self.model
+        await self._announce()
         while skips < _MOST_SKIPS:
             pumped = await store.leases.pump("harness")
             if messages := await store.intake.take((), 50):
@@ -203,6 +205,11 @@ class Harness:
             else:
                 return
         raise AssertionError(f"Sessions are still waiting after {_MOST_SKIPS} skips of the clock.")
+
+    async def _announce(self) -> None:
+        await self._connection.store.fleet.announce(
+            "harness", None, described(self._jobs, self.settings)
+        )
 
     async def _run(self, worker: Worker, messages: list[str]) -> None:
         def pass_for(message: str) -> Callable[[], Any]:

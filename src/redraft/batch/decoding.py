@@ -16,7 +16,7 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-_BLOCK = 1 << 20
+_BLOCK = 1 << 17
 
 
 def open_text(path: Path, encoding: str | None, name: str) -> io.TextIOWrapper:
@@ -43,14 +43,15 @@ def _detect(path: Path, name: str) -> str:
         # One odd byte can come at the very end, so the whole file decides.
         file.seek(0)
         valid, invalid, sample = 0, 0, b""
-        while lines := file.readlines(_BLOCK):
-            for line in (line for line in lines if not line.isascii()):
-                try:
-                    line.decode()
-                    valid += 1
-                except UnicodeDecodeError:
-                    invalid += 1
-                    sample += line[: 65536 - len(sample)]
+        decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
+        while block := file.read(_BLOCK):
+            text = decoder.decode(block)
+            bad = len(text) - len(text.encode(errors="ignore").decode())
+            valid += len(text) - len(text.encode("ascii", errors="ignore")) - bad
+            invalid += bad
+            sample += block[: _BLOCK - len(sample)] if bad else b""
+        invalid += len(decoder.decode(b"", final=True))
+        sample = sample or head
     return "utf-8" if valid >= invalid else _legacy(sample, name)
 
 

@@ -15,6 +15,7 @@ from redraft.errors import InvalidInput, import_extra
 from redraft.session.columns import column_name
 
 _DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"
 _SAMPLE_LINES = 200
 _FIELD_LIMIT = 1 << 26
 
@@ -76,11 +77,11 @@ def _delimiter(sample: list[str], name: str, wanted: set[str]) -> str:
         named = max((len(wanted & {*map(column_name, row)}), len(row) > 1) for row in rows[:20])
         width, regular = max(Counter(map(len, rows)).items(), key=lambda each: (each[1], each[0]))
         if named[0] and not named[1]:  # one column, so its cells may hold any delimiter
-            fits[delimiter] = (named[0], False, 1.0, delimiter == ",")
+            fits[_NO_DELIMITER] = (named[0], False, 1.0, 1)
         elif width > 1 or named[0]:
             fits[delimiter] = (named[0], True, round(regular / len(rows), 1), width)
     if not fits:
-        return ","
+        return _NO_DELIMITER
     best = [delimiter for delimiter, fit in fits.items() if fit == max(fits.values())]
     if len(best) > 1:
         choices = " or ".join(map(repr, best))

@@ -34,7 +34,7 @@ _LENIENT = json.JSONDecoder()
 
 def _row(text: str, line: int) -> Row:
     try:
-        return Row(_STRICT.decode(text), origin=f"line {line}")
+        return Row(_STRICT.decode(text.rstrip()), origin=f"line {line}")
     except json.JSONDecodeError as error:
         problem = f"not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}."
     except RecursionError:

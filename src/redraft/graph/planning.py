@@ -29,15 +29,16 @@ async def make_plan(work: Work) -> Plan:
         done = await _once(work, "progress", lambda done: list(skips(done, texts).items()), texts)
         plan = plan.skipping(dict(done))
     work.plan = plan.onward()
-    await work.journal.save(fields={"plan": stored_plan(work, work.plan)})
+    await work.journal.save(
+        fields={"plan": stored_plan(work, work.plan), **work.first_pass_fields()}
+    )
     return work.plan
 
 
 def stored_plan(work: Work, plan: Plan) -> str:
     fields = plan.model_dump(mode="json", exclude_defaults=True)
-    return encode(
-        fields, "The plan, with its steps' drafts,", JOURNAL_FACTOR * work.journal.max_bytes
-    )
+    most = JOURNAL_FACTOR * work.journal.max_bytes
+    return encode(fields, "The plan, with its steps' drafts,", most, wrapped=True)
 
 
 async def _once(work: Work, role: str, convert: Callable[[Any], Any], *arguments: Any) -> Any:

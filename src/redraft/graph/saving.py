@@ -30,12 +30,7 @@ async def save(run: Pass, worker: Worker, change: Change, *, unfinished: bool = 
 
 
 def _complete(work: Work, change: Change) -> None:
-    record = work.record
-    if record.policy is None:
-        change.policy = work.policy
-        if "batch" in record.fields:
-            stamp = work.job.recipe(work.settings).stamp(record.json("overrides") or {})
-            change.fields = {**change.fields, "stamp": stamp}
+    change.fields = {**change.fields, **work.first_pass_fields()}
     if change.plan:
         try:
             stored_plan(work, change.plan)

@@ -113,5 +113,7 @@ class Pass:
         if self._outlives_max_age:
             return Expired(Reason.MAX_AGE)
         if self.work.metered and self.work.meter.calling:
-            return Outage(f"The model did not answer within {limit}.")
+            return Outage(
+                f"The model did not answer within {limit}. If it is only slow, raise that."
+            )
         return TimeoutError(f"The pass ran past {limit}.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar, Unpack, overload
@@ -207,3 +207,10 @@ class Job(Generic[InputT, DraftT]):
 
     def _misfit(self, error: ValidationError) -> InvalidInput:
         return InvalidInput(f"The input does not fit the job '{self.name}': {explain(error)}.")
+
+
+def described(
+    jobs: Mapping[str, Job[Any, Any]], settings: Settings
+) -> dict[str, tuple[Recipe, bool]]:
+    """What a worker tells the fleet of each job: its recipe, and whether it has post steps."""
+    return {name: (job.recipe(settings), job.has_post_steps) for name, job in jobs.items()}

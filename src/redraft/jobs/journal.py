@@ -44,7 +44,7 @@ class Journal:
     ) -> None:
         """Store `value`, which errors call `what`. A `bill` is settled even if it is refused."""
         try:
-            stored = encode(value, what, self.max_bytes + 1024)  # room for its wrapping
+            stored = encode(value, what, self.max_bytes, wrapped=True)
             self._make_room(stored)
         except ValueError:
             await self.save(bill=bill)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from redraft.jobs.meter import Meter
 from redraft.session.attempt import Usage
+from redraft.session.record import policy_fields
 
 if TYPE_CHECKING:
     from redraft.jobs.conversation import StepOutput
@@ -56,6 +57,17 @@ class Work:
     def usage(self) -> Usage:
         """The whole session's, up to now."""
         return self.record.usage + self.meter.used if self.metered else self.record.usage
+
+    def first_pass_fields(self) -> dict[str, str]:
+        """What a session's first pass fixes for good: its policy and, for a row, its recipe."""
+        if self.record.policy:
+            return {}
+        fields = policy_fields(self.policy)
+        if "batch" in self.record.fields:
+            fields["stamp"] = self.job.recipe(self.settings).stamp(
+                self.record.json("overrides") or {}
+            )
+        return fields
 
     def event(self, type: str, name: str, **more: Any) -> dict[str, Any]:
         number = None if self.record.status.final else self.progress.total + 1

@@ -21,6 +21,8 @@ def run_flower(
         arguments.append(f"--conf={settings}")
     # Flower reads these first, so the settings file and the flags both win over them.
     os.environ.setdefault("FLOWER_TASKS_COLUMNS", _COLUMNS)
+    if host in ("127.0.0.1", "localhost", "::1"):  # without its API, Flower cannot revoke
+        os.environ.setdefault("FLOWER_UNAUTHENTICATED_API", "true")
     celery.set_current()
     context = CLIContext(app=celery, no_color=True, workdir=None, quiet=False)
     flower.main([*arguments, *more], "redraft flower", standalone_mode=False, obj=context)

@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable
 from redraft.batch import ticks
 from redraft.errors import Unavailable
 from redraft.jobs.callee import threads
+from redraft.jobs.job import described
 from redraft.runtime.passes import Passes
 from redraft.session.fleet import WorkerInfo
 from redraft.store.store import Store
@@ -74,10 +75,7 @@ class Keeper:
     async def _heartbeat(self) -> float:
         jobs = None
         if self._beats % _DESCRIBE_EVERY == 0:  # again now and then, in case Redis lost them
-            jobs = {
-                name: (job.recipe(self._settings), job.has_post_steps)
-                for name, job in self._passes.worker.jobs.items()
-            }
+            jobs = described(self._passes.worker.jobs, self._settings)
         self._beats += 1
         await self._store.fleet.announce(self._passes.id, self._describe(), jobs, guest=self._guest)
         return self._settings.lease_seconds / 4

@@ -17,7 +17,7 @@ from redraft.session.outcomes import after_step, carry_out, close_step, go_on, m
 from redraft.session.plan import Move
 from redraft.session.policy import Policy
 from redraft.session.progress import Interaction, Progress
-from redraft.session.record import Record, draft_key, moment
+from redraft.session.record import Record, draft_key, moment, policy_fields
 from redraft.session.schemas import check_answer
 from redraft.session.status import Reason, Status
 
@@ -119,7 +119,7 @@ def reopen(record: Record, overrides: dict[str, Any]) -> Change | None:
     progress = record.progress.new_round(age=0, post_tries={}, post_errors={})
     change = Change(Status.QUEUED, progress=progress, fields={"tries": "0"})
     if record.policy:
-        change.policy = record.policy.merged(overrides)
+        change.fields = {**change.fields, **policy_fields(record.policy.merged(overrides))}
     elif overrides:
         merged = (record.json("overrides") or {}) | overrides
         change.fields = {**change.fields, "overrides": json.dumps(merged)}

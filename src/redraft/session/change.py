@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from redraft.session.attempt import Attempt
 from redraft.session.plan import Plan
-from redraft.session.policy import Policy
 from redraft.session.progress import Progress
 from redraft.session.status import Reason, Status
 
@@ -28,7 +27,6 @@ class Change:
     best: str | None = None
     """The new best draft as JSON, or "" to drop the present one."""
     plan: Plan | None = None
-    policy: Policy | None = None
     journal: Mapping[str, str] = field(default_factory=dict)
     forget: Sequence[str] = ()
     ends_attempt: bool = False

@@ -23,6 +23,7 @@ MAX_TEXT = 8000
 MAX_SECONDS = 10 * 365 * 86400
 
 NAME_PATTERN = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
+_WRAPPING_BYTES, _WRAPPING_DEPTH = 1024, 4
 _NAME = re.compile(NAME_PATTERN)
 _ENCODER = json.JSONEncoder(
     ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=to_jsonable_python
@@ -56,8 +57,11 @@ def check_seconds(seconds: float, what: str) -> float:
     return seconds
 
 
-def encode(value: Any, what: str, max_bytes: int = MAX_BYTES) -> str:
-    """JSON that is known to load again, or an error that names `what`."""
+def encode(value: Any, what: str, max_bytes: int = MAX_BYTES, *, wrapped: bool = False) -> str:
+    """JSON that is known to load again, or an error that names `what`.
+
+    A value that is `wrapped` in a record of ours gets a little room for the wrapping.
+    """
     try:
         text = _ENCODER.encode(value)
         size = len(text.encode())
@@ -67,19 +71,21 @@ def encode(value: Any, what: str, max_bytes: int = MAX_BYTES) -> str:
         raise InvalidInput(f"{what} holds a lone surrogate, which is not Unicode text.") from None
     except (TypeError, ValueError) as error:
         raise InvalidInput(f"{what} cannot be stored as JSON: {error}.") from None
-    if size > max_bytes:
+    if size > max_bytes + _WRAPPING_BYTES * wrapped:
         raise TooLarge(
             f"{what} is {size:,} bytes and the limit is {max_bytes:,}. "
             "Pass a reference to it, or raise REDRAFT_MAX_BYTES."
         )
-    if text.count("[") + text.count("{") > MAX_DEPTH and _too_deep(json.loads(text)):
+    if text.count("[") + text.count("{") > MAX_DEPTH and _too_deep(
+        json.loads(text), MAX_DEPTH + _WRAPPING_DEPTH * wrapped
+    ):
         raise TooLarge(f"{what} is nested more than {MAX_DEPTH} levels deep.")
     return text
 
 
-def _too_deep(value: Any) -> bool:
+def _too_deep(value: Any, depth: int) -> bool:
     level = [value]
-    for _ in range(MAX_DEPTH):
+    for _ in range(depth):
         level = [
             child
             for parent in level

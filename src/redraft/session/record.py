@@ -31,6 +31,11 @@ def moment(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, UTC)
 
 
+def policy_fields(policy: Policy) -> dict[str, str]:
+    """The wipe runs in Lua, and needs `keep_drafts` without parsing the policy."""
+    return {"policy": policy.model_dump_json(), "keep_drafts": "1" if policy.keep_drafts else ""}
+
+
 def usage_of(fields: Mapping[str, str]) -> Usage:
     """Sessions and batches count their usage in fields of the same names."""
     if "calls" not in fields:

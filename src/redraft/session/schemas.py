@@ -17,14 +17,22 @@ _YES_NO = {"yes": "true", "true": "true", "no": "false", "false": "false"}
 def check_schema(schema: dict[str, Any]) -> dict[str, Any]:
     """Raises `ValueError` unless `schema` is valid and refers only to itself."""
     from jsonschema import SchemaError
+    from referencing import Registry
+    from referencing.exceptions import Unresolvable
+    from referencing.jsonschema import DRAFT202012
 
     try:
         _validator(schema).check_schema(schema)
     except SchemaError as error:
         raise ValueError(f"not a valid JSON Schema: {clip(error.message, 200)}") from None
+    resolver = Registry().resolver_with_root(DRAFT202012.create_resource(schema))
     for reference in _references(schema):
         if not reference.startswith("#"):
             raise ValueError(f"the remote reference {clip(reference, 80)!r} is not allowed")
+        try:
+            resolver.lookup(reference)
+        except Unresolvable:
+            raise ValueError(f"the reference {clip(reference, 80)!r} points at nothing") from None
     return schema
 
 

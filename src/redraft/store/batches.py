@@ -12,7 +12,6 @@ from redraft.errors import Conflict, NotFound, Unavailable
 from redraft.session.attempt import NANO
 from redraft.session.batch import BatchStatus, Budget, batch_status
 from redraft.session.identity import random_id
-from redraft.session.record import FORMAT
 from redraft.store.scripts import Argument, as_dict, milliseconds
 from redraft.store.sessions import MEMORY_IS_SHORT
 
@@ -97,7 +96,6 @@ class Batches:
             start=start,
             job=load.job,
             queue=load.queue,
-            format=FORMAT,
             overrides=load.overrides,
             stamp=load.stamp,
             trace=load.trace,

@@ -12,9 +12,6 @@ def arguments_of(change: Change) -> dict[str, Argument]:
     progress, attempt = change.progress, change.attempt
     if progress:
         fields["progress"] = progress.model_dump_json(exclude_defaults=True)
-    if change.policy:
-        fields["policy"] = change.policy.model_dump_json()
-        fields["keep_drafts"] = "1" if change.policy.keep_drafts else ""
     if change.plan:
         fields["plan"] = change.plan.model_dump_json(exclude_defaults=True)
     if change.best is not None:

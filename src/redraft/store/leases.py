@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from redraft.session.change import Change
-from redraft.session.record import FORMAT, Record
+from redraft.session.record import Record
 from redraft.store.changes import arguments_of
 from redraft.store.scripts import Argument, as_dict, milliseconds
 from redraft.store.sessions import record_of
@@ -91,7 +91,6 @@ class Leases:
             seq=seq,
             token=lease.token,
             lease=self._span,
-            format=FORMAT,
             drafts=RECENT_DRAFTS,
         )
         if isinstance(reply, str):
@@ -146,5 +145,5 @@ class Leases:
         return bool(reply == "ok")
 
     async def pump(self, worker: str) -> Pumped:
-        reply = await self._run("pump", worker=worker, lease=self._span, format=FORMAT)
+        reply = await self._run("pump", worker=worker, lease=self._span)
         return Pumped(reply[0] / 1000 if reply[0] >= 0 else None, reply[1], reply[2])

@@ -10,7 +10,7 @@ from redraft.errors import Conflict, NotFound, Unavailable
 from redraft.session.change import Change, Submission
 from redraft.session.identity import random_id
 from redraft.session.limits import MAX_SESSION_ATTEMPTS
-from redraft.session.record import FORMAT, Record, moment
+from redraft.session.record import Record, moment
 from redraft.session.result import Event
 from redraft.session.status import Reason, Status
 from redraft.store.changes import arguments_of
@@ -50,7 +50,6 @@ class Sessions:
             id=new.id,
             job=new.job,
             queue=new.queue,
-            format=FORMAT,
             request=random_id(8),
             input=new.input,
             fingerprint=new.fingerprint,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from typing import TYPE_CHECKING, Any
 
+from redraft.session.record import FORMAT
 from redraft.store.address import Address
 from redraft.store.batches import Batches
 from redraft.store.fleet import Fleet
@@ -59,7 +60,7 @@ class Store:
     def run(self, name: str, /, **arguments: Argument) -> asyncio.Future[Any]:
         """Send one script. It is on its way whether or not the caller waits for the reply."""
         source, sha = script(name)
-        common = (self.settings.namespace, int(self._clock.offset * 1000), self._ttl)
+        common = (self.settings.namespace, int(self._clock.offset * 1000), self._ttl, FORMAT)
         return self.link.send(("EVALSHA", sha, 0, *common, *spell(arguments)), source)
 
     async def close(self) -> None:

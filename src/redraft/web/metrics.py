@@ -54,11 +54,13 @@ class _Snapshot:
             ("recovered_messages", "Lost messages that were sent again."),
         ):
             yield CounterMetricFamily(f"redraft_{name}", meaning, overview.total(name))
-        yield self._counter("outcomes", "Finished sessions.", "finished", ["job", "status"])
-        yield self._counter("calls", "Model calls.", "calls", ["job"])
-        yield self._counter("input_tokens", "Tokens sent.", "input_tokens", ["job"])
-        yield self._counter("output_tokens", "Tokens received.", "output_tokens", ["job"])
-        yield self._counter("cost_dollars", "The price of the calls.", "cost", ["job"], 1 / NANO)
+        yield self._counter("outcomes", "Finished sessions.", "finished", ["job_name", "status"])
+        yield self._counter("calls", "Model calls.", "calls", ["job_name"])
+        yield self._counter("input_tokens", "Tokens sent.", "input_tokens", ["job_name"])
+        yield self._counter("output_tokens", "Tokens received.", "output_tokens", ["job_name"])
+        yield self._counter(
+            "cost_dollars", "The price of the calls.", "cost", ["job_name"], 1 / NANO
+        )
         yield from self._attempts()
 
     def _counter(
@@ -72,8 +74,10 @@ class _Snapshot:
 
     def _attempts(self) -> Iterator[Metric]:
         counters = self._overview.counters
-        attempts = CounterMetricFamily("redraft_attempts", "Scored drafts.", labels=["job"])
-        scores = HistogramMetricFamily("redraft_score", "The scores of attempts.", labels=["job"])
+        attempts = CounterMetricFamily("redraft_attempts", "Scored drafts.", labels=["job_name"])
+        scores = HistogramMetricFamily(
+            "redraft_score", "The scores of attempts.", labels=["job_name"]
+        )
         for job in sorted({key.split(":")[1] for key in counters if key.startswith("attempts:")}):
             buckets, total = [], 0.0
             for tenth in range(11):

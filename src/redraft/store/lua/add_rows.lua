@@ -1,5 +1,5 @@
 -- Adds rows to a batch. A row that is there already is kept, unless it has to run again.
--- Arguments: id, epoch, start (the first row's position), job, queue, format, overrides, stamp,
+-- Arguments: id, epoch, start (the first row's position), job, queue, overrides, stamp,
 --   trace, high_water, #rows (id, key, input, fingerprint, origin, error, ...)
 -- Replies: { ok, rows started, rows kept, problems }, { superseded }, { full }
 --#include create

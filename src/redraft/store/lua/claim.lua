@@ -1,5 +1,5 @@
 -- Takes the lease on a session for one pass.
--- Arguments: id, seq, token, lease, format, drafts
+-- Arguments: id, seq, token, lease, drafts
 -- Replies: { record, journal }, or why there is nothing to run: stale, held, closed, newer, corrupt
 --#include batch
 --#include reply
@@ -14,7 +14,7 @@ end
 local s = load(args.id)
 if not holds_lease(s) then -- else this is a replay after a lost reply
   if not s then return 'stale' end
-  if number(s.format) > tonumber(args.format) then
+  if number(s.format) > FORMAT then
     if s.place ~= 'queue' then return 'stale' end
     sleep(s, NEWER_FORMAT_RETRY, 'newer_format')
     return refuse(s, 'newer')
@@ -42,9 +42,10 @@ if not holds_lease(s) then -- else this is a replay after a lost reply
 end
 call('ZADD', key.due, NOW + args.lease, s.id)
 
-local journal = redis.pcall('HGETALL', key.journal .. s.id)
-if journal.err then
+local record, journal = record_of(s.id, tonumber(args.drafts)), redis.pcall('HGETALL', key.journal .. s.id)
+local log = redis.pcall('LLEN', key.events .. s.id)
+if journal.err or record.damaged or type(log) == 'table' then
   fail_as_corrupt(s)
   return refuse(s, 'corrupt')
 end
-return { record_of(s.id, tonumber(args.drafts)), journal }
+return { record, journal }

@@ -13,8 +13,8 @@ if s.batch and number(s.tries) == 0 and (args.attempt or args.status == 'paused'
   call('HINCRBY', key.batch .. s.batch, 'good', 1)
 end
 if args.reason == 'corrupt' and not s.wrapping then fail_as_corrupt(s) else apply(s) end
-if s.batch and s.status == 'waiting' and BLOCKING[s.reason] then
-  call('HSET', key.batch .. s.batch, 'holdup', s.error or s.reason)
+if s.batch and s.status == 'waiting' and BLOCKING[s.reason] and s.error then
+  call('HSET', key.batch .. s.batch, 'holdup', s.error)
 end
 set(s, 'version', args.token)
 save(s)

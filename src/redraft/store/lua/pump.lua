@@ -1,5 +1,5 @@
 -- Does what has come due. Every worker calls it a few times a second; there is no leader.
--- Arguments: worker, lease, format
+-- Arguments: worker, lease
 -- Replies: { time until the next due entry, tokens taken from this worker, due schedules }
 --#include lines
 --#include batch
@@ -33,7 +33,7 @@ end
 local function tend_session(id, leases_from)
   local s = load(id)
   if not s then return end
-  if s.damaged and not FINAL[s.status] and number(s.format) <= tonumber(args.format) then
+  if s.damaged and not FINAL[s.status] then
     fail_as_corrupt(s)
   elseif s.place == 'lease' then
     if NOW < leases_from then return due_by(id, leases_from) end

@@ -1,5 +1,5 @@
 -- Creates a session, unless the same one exists.
--- Arguments: id, job, queue, format, request, input, fingerprint, key, overrides, trace, delay,
+-- Arguments: id, job, queue, request, input, fingerprint, key, overrides, trace, delay,
 --   restart, rerun, high_water, #fields, #journal
 -- Replies: created, existing, other_input, other_job, wrapping, full
 --#include create
@@ -31,7 +31,10 @@ else
   enqueue(s)
 end
 if call('HEXISTS', key.posts, s.job) == 0 then
-  local known = call('HKEYS', key.posts)
+  local known = {}
+  for _, job in ipairs(call('HKEYS', key.posts)) do
+    if string.sub(job, 1, 8) ~= 'redraft.' then known[#known + 1] = job end
+  end
   if #known > 0 then
     table.sort(known)
     show(s, 'waiting', 'unknown_job')

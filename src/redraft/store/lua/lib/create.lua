@@ -19,7 +19,7 @@ local function create(id, old)
   local s = { id = id }
   for _, field in ipairs(CONTROL) do s[field] = false end
   remember(s)
-  set(s, 'format', args.format)
+  set(s, 'format', FORMAT)
   set(s, 'job', args.job)
   set(s, 'queue', args.queue)
   set(s, 'created', NOW)

@@ -81,7 +81,7 @@ local function finish(s, status, reason, posts)
 end
 
 local function fail_as_corrupt(s)
-  for _, prefix in ipairs({ key.attempts, key.events }) do
+  for _, prefix in ipairs({ key.attempts, key.drafts, key.events }) do
     if type(redis.pcall('LLEN', prefix .. s.id)) == 'table' then call('DEL', prefix .. s.id) end
   end
   set(s, 'error', 'The stored session is damaged. Submit it again with rerun=True, or purge it.')

@@ -1,14 +1,15 @@
 -- Opens every script: the namespace, Redis's clock, and the named arguments.
--- ARGV is: namespace, clock offset (tests skip ahead with it), result TTL, then name/value pairs.
+-- ARGV is: namespace, clock offset (tests skip ahead with it), result TTL, the caller's
+-- format version, then name/value pairs.
 -- A name that starts with '#' is followed by a count and that many values. Times are milliseconds.
 local call = redis.call
-local NS, RESULT_TTL = ARGV[1], tonumber(ARGV[3])
+local NS, RESULT_TTL, FORMAT = ARGV[1], tonumber(ARGV[3]), tonumber(ARGV[4])
 local clock = call('TIME')
 local NOW = clock[1] * 1000 + math.floor(clock[2] / 1000) + ARGV[2]
 
 local args = {}
 do
-  local i = 4
+  local i = 5
   while i <= #ARGV do
     local name = ARGV[i]
     if string.byte(name) == 35 then

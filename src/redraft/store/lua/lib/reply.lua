@@ -4,7 +4,8 @@ local function record_of(id, drafts)
   if fields.err then return { NOW, { 'status', 'damaged' }, {}, {} } end
   if #fields == 0 then return false end
   local attempts = redis.pcall('LRANGE', key.attempts .. id, 0, -1)
-  if attempts.err then return { NOW, fields, { 'damaged' }, {} } end
+  if attempts.err then return { NOW, fields, { 'damaged' }, {}, damaged = true } end
   local kept = #attempts > 0 and drafts > 0 and redis.pcall('LRANGE', key.drafts .. id, -drafts, -1)
-  return { NOW, fields, attempts, kept and not kept.err and kept or {} }
+  if kept and kept.err then return { NOW, fields, attempts, {}, damaged = true } end
+  return { NOW, fields, attempts, kept or {} }
 end

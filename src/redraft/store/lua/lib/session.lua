@@ -13,6 +13,7 @@ local CONTROL = {
 }
 local NUMERIC = { 'format', 'order', 'seq' }
 local BLOCKING = { error = true, outage = true, rate_limit = true, budget = true, unknown_job = true }
+local OPEN = { queued = true, running = true, waiting = true, paused = true }
 local EVENT_LOG_LENGTH = 1000
 
 local function index_of(status)
@@ -57,12 +58,16 @@ local function load(id)
     if not s.status and call('EXISTS', key.session .. id) == 0 then return nil end
   end
   remember(s)
+  if number(s.format) > FORMAT and s.status then return s end -- not ours to judge
   for _, field in ipairs(NUMERIC) do
     if not tonumber(s[field] or '') then s.damaged = true; set(s, field, 1) end
   end
   if not is_name(s.job) then s.damaged = true; set(s, 'job', 'unknown') end
   if not is_name(s.queue) then s.damaged = true; set(s, 'queue', 'default') end
-  if not s.status then s.damaged = true; set(s, 'status', 'queued') end
+  if not (OPEN[s.status] or FINAL[s.status]) or (OPEN[s.status] and not s.place) then
+    s.damaged = true
+    set(s, 'status', 'queued')
+  end
   return s
 end
 

@@ -1,0 +1,47 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install -q -c constraints.txt -e
+
+# The model from the environment or .env, else a small one that runs on this machine.
+MODEL := $(or $(REDRAFT_MODEL),$(shell sed -n 's/^REDRAFT_MODEL=//p' .env 2>/dev/null | tr -d "\"'"))
+RUN_MODEL := $(or $(MODEL),local:HuggingFaceTB/SmolLM2-360M-Instruct)
+
+.PHONY: run test lint chaos bench up
+
+run: $(VENV)/.base $(if $(filter local:%,$(RUN_MODEL)),$(VENV)/.local)
+	$(if $(MODEL),,REDRAFT_MAX_OUTPUT_TOKENS=80) $(BIN)/redraft run producers/samples/prompts.jsonl --model '$(RUN_MODEL)' --out out/results.csv
+
+test: lint
+	$(BIN)/pytest -q -n 2 --dist worksteal
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+chaos: $(VENV)/.dev
+	$(BIN)/pytest -q -s -m long
+
+bench: $(VENV)/.dev $(VENV)/.peers
+	$(BIN)/python -m benchmarks.speed --peers $(VENV)-peers/bin/python $(ARGS)
+
+up: $(VENV)/.dev
+	$(BIN)/python scripts/up.py
+
+$(VENV)/.base: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "redraft needs Python 3.11 or later. Try: make PYTHON=python3.13")'
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) '.[web,xlsx]'
+	sh scripts/get-redis.sh $(VENV)
+	touch $@
+
+$(VENV)/.dev $(VENV)/.local: $(VENV)/.%: $(VENV)/.base
+	$(INSTALL) '.[$*]'
+	touch $@
+
+$(VENV)/.peers: $(VENV)/.base benchmarks/peers/requirements.txt
+	$(PYTHON) -m venv $(VENV)-peers
+	$(VENV)-peers/bin/python -m pip install -q -r benchmarks/peers/requirements.txt
+	touch $@

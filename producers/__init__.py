@@ -1,0 +1,1 @@
+"""What feeds the fleet. None of it imports job code."""

@@ -1,0 +1,114 @@
+import os
+
+import pytest
+
+from redraft import App
+from redraft.jobs.models.gateway import Gateway
+from redraft.session.identity import random_id
+from redraft.testing import Harness
+from tests.support.deployment import Deployment
+from tests.support.model_server import ModelServer
+from tests.support.redis_server import RedisServer, leaks
+
+for _name in [name for name in os.environ if name.startswith(("REDRAFT_", "OTEL_"))]:
+    del os.environ[_name]
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    """So that no test reads the developer's .env or writes into the checkout."""
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def shared_redis(tmp_path_factory):
+    server = RedisServer(tmp_path_factory.mktemp("redis"))
+    yield server
+    server.kill()
+
+
+@pytest.fixture
+def new_redis(tmp_path):
+    """Makes Redis servers that a test may kill."""
+    servers = []
+
+    def start(*flags, **options):
+        servers.append(RedisServer(tmp_path / f"redis-{len(servers)}", *flags, **options))
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.kill()
+
+
+@pytest.fixture
+def app():
+    return App()
+
+
+@pytest.fixture
+def new_harness(shared_redis):
+    """In-process passes on the real Redis. Once all is final, nothing but results may be left."""
+    made = []
+
+    def make(**settings):
+        made.append(
+            Harness(**{"redis_url": shared_redis.url, "namespace": f"t{random_id(4)}"} | settings)
+        )
+        made[-1].db, made[-1].prefix = shared_redis.db, f"{made[-1].settings.namespace}:"
+        if "base_url" in settings:
+            made[-1].model = Gateway(made[-1].settings)
+        return made[-1]
+
+    yield make
+    for harness in made:
+        with harness:
+            overview = harness.client.overview()
+            if not overview.wrapping and not any(
+                overview.sessions[s] for s in ("queued", "running", "waiting", "paused")
+            ):
+                assert leaks(shared_redis.db, harness.settings.namespace) == []
+
+
+@pytest.fixture
+def harness(new_harness):
+    return new_harness()
+
+
+@pytest.fixture
+def forgiving(new_harness):
+    """A job's exception is counted as in production, not raised to the test."""
+    return new_harness(raise_errors=False)
+
+
+@pytest.fixture
+def model():
+    with ModelServer() as server:
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def new_deployment(tmp_path):
+    made = []
+
+    def make(url):
+        (folder := tmp_path / f"deployment-{len(made)}").mkdir()
+        made.append(Deployment(folder, url))
+        return made[-1]
+
+    yield make
+    for each in made:
+        each.close()
+        print(each.logs()[-6000:])
+
+
+@pytest.fixture
+def fleet(new_deployment, shared_redis):
+    return new_deployment(shared_redis.url)
+
+
+@pytest.fixture
+def fleet_with_model(fleet, model):
+    fleet.set(model="stand-in", base_url=model.url)
+    return fleet

@@ -1,0 +1,171 @@
+import asyncio
+import itertools
+
+import pytest
+
+from redraft import Job
+from tests.support.model_server import DROP, Failure, last_prompt
+from tests.support.scripted import state
+
+PRICES = {"m": {"input": 1000, "output": 2000}}
+
+
+@pytest.fixture
+def served(new_harness, model):
+    numbers = itertools.count()
+    model.reply = lambda body: (
+        f"dog {next(numbers)} " + "x " * 47 + ("cat" if "feedback" in last_prompt(body) else "eel")
+    )
+    return new_harness(
+        model="m", base_url=model.url, max_output_tokens=100, prices=PRICES, raise_errors=False
+    )
+
+
+def rows(count):
+    return [{"id": n, "prompt": f"row {n}", "contains": "cat"} for n in range(count)]
+
+
+def test_a_batch_pauses_at_its_cap_and_goes_on_when_it_is_raised(served, model):
+    batch = served.client.submit_batch("generate", rows(30), budget_tokens=2200)
+    served.drain()
+    status = batch.wait(0)
+    assert (status.state, status.reason) == ("paused", "budget")
+    assert 2200 - 250 < model.tokens == status.spent_tokens == status.usage.tokens <= 2200
+    assert all(result.output for result in batch.results()), (
+        "every row gets its first attempt before any retry"
+    )
+    batch.resume()
+    served.drain()
+    assert (batch.status().state, model.tokens) == ("paused", status.spent_tokens)
+    batch.resume(budget_tokens=10_000)
+    served.drain()
+    assert (batch.status().counts["passed"], len(model.requests)) == (30, 60)
+
+
+def test_calls_that_only_wait_for_others_to_settle_do_not_pause_the_batch(served, model):
+    model.script("cat")
+    batch = served.client.submit_batch("generate", rows(40), budget_tokens=500)  # two holds at most
+    served.drain()
+    assert (batch.status().state, batch.status().counts["passed"]) == ("done", 40)
+    assert model.most_in_flight <= 2
+
+
+def test_a_budget_in_money_holds_and_judges_count(served, model):
+    model.reply = lambda body: (
+        {"issues": [], "score": 1} if "response_format" in body else "a " * 20
+    )
+    batch = served.client.submit_batch(
+        "generate", [row | {"contains": "a", "rubric": "r"} for row in rows(50)], budget_cost=3
+    )
+    served.drain()
+    status = batch.status()
+    assert (status.reason, status.usage.tokens) == ("budget", model.tokens)
+    assert status.counts["passed"] > 0
+    assert (
+        1
+        < status.spent_cost
+        == pytest.approx((status.usage.input_tokens + 2 * status.usage.output_tokens) / 1000)
+    )
+    assert status.spent_cost <= 3
+
+
+def test_a_money_budget_on_a_model_with_no_price_is_refused(served, model):
+    result = served.run(
+        "generate", {"prompt": "p"}, policy={"max_cost": 1, "models": ["unheard-of"]}
+    )
+    assert state(result) == ("failed", "no_price")
+    assert "REDRAFT_PRICES" in result.error
+    batch = served.client.submit_batch(
+        "generate", rows(200), policy={"models": ["unheard-of"]}, budget_cost=1
+    )
+    served.drain()
+    assert (batch.status().reason, model.requests) == ("no_price", [])
+
+
+def test_a_sessions_own_budget_ends_it_with_its_best_draft(served, model):
+    result = served.run(
+        "generate",
+        {"prompt": "p", "contains": "owl"},
+        policy={"max_tokens": 300, "max_attempts": 9},
+    )
+    assert (*state(result), result.output[:5]) == ("exhausted", "budget", "dog 0")
+    assert model.tokens == result.usage.tokens <= 300
+
+
+def test_a_reply_that_the_budget_cut_short_is_no_attempt(served, model):
+    model.script("word " * 90)
+    result = served.run("generate", {"prompt": "p"}, policy={"max_tokens": 150})
+    assert (*state(result), result.attempts, len(model.requests)) == ("exhausted", "budget", [], 1)
+    assert model.tokens <= 150
+
+
+@pytest.mark.parametrize(
+    ("fault", "lost"),
+    [(DROP, True), (Failure(504), True), (Failure(503), False), (Failure(429), False)],
+)
+def test_a_call_whose_reply_was_lost_counts_in_full_and_a_refused_one_not_at_all(
+    served, model, fault, lost
+):
+    model.script(fault, "cat")
+    batch = served.client.submit_batch("generate", rows(1))
+    served.drain()
+    assert batch.status().spent_tokens - batch.status().usage.tokens == lost * (
+        64 + 8 + len("row 0") + 100
+    )
+
+
+def test_a_bad_key_pauses_the_batch_and_resume_runs_the_failed_rows_again(served, model):
+    model.script(Failure(401))
+    batch = served.client.submit_batch("generate", rows(300))
+    served.drain()
+    assert (batch.status().state, batch.status().reason) == ("paused", "bad_key")
+    assert len(model.requests) <= 50
+    model.script("cat")
+    batch.resume()
+    served.drain()
+    assert batch.status().counts["passed"] == 300
+
+
+def test_an_outage_does_not_touch_every_row(served, model):
+    model.script(Failure(503))
+    batch = served.client.submit_batch("generate", rows(1000))
+    for _ in range(3):
+        served.advance(0.1)
+    assert batch.status().counts["waiting"] <= 50
+    assert "unavailable" in batch.status().waiting_for
+
+
+def test_a_job_with_its_own_sdk_is_held_to_the_budget(harness):
+    spent = []
+
+    async def own(input, ctx):
+        await ctx.reserve(input_tokens=10, output_tokens=90)
+        await asyncio.sleep(0.001)
+        spent.append(40)
+        if input % 5:  # every fifth forgets to settle, and its whole hold counts
+            await ctx.charge(input_tokens=10, output_tokens=30)
+
+    harness.include(Job(own))
+    batch = harness.client.submit_batch("own", range(100), budget_tokens=1000)
+    harness.drain()
+    status = batch.status()
+    assert status.reason == "budget"
+    assert sum(spent) < status.spent_tokens and 900 < status.spent_tokens <= 1000
+
+
+@pytest.mark.parametrize(
+    ("limit", "seconds"), [({"requests_per_minute": 6}, 190), ({"tokens_per_minute": 600}, 38)]
+)
+def test_rate_limits_pace_model_calls_and_cost_no_attempt(new_harness, limit, seconds):
+    harness, times = new_harness(rate_limits={"scripted": limit}), []
+    harness.model.default = lambda request: times.append(harness._clock.offset) or "word " * 19
+
+    async def twice(input, ctx):
+        return [await ctx.chat("Go.", history=False) for _ in range(2)]
+
+    harness.include(Job(twice))
+    sessions = [harness.client.submit("twice", n, policy={"max_errors": 1}) for n in range(10)]
+    harness.drain()
+    assert all(session.get().passed for session in sessions)
+    assert len(times) == 20
+    assert seconds - 15 < times[-1] < seconds * 1.5

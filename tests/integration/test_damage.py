@@ -1,0 +1,131 @@
+"""Crashes between nodes, and stored data that is damaged, newer or older."""
+
+import json
+from collections import Counter
+
+import pytest
+
+from redraft import Conflict, Job, Policy
+from redraft.graph.run import NODES
+from tests.support import format_1
+from tests.support.basics import ROOT
+from tests.support.scripted import failing, scoring, state
+
+
+class Crash(Exception):
+    pass
+
+
+def eventful(calls):
+    def counted(name, value=None):
+        async def function(input, *rest):
+            calls[name] += 1
+            return value
+
+        return function
+
+    async def write(input, ctx):
+        await ctx.step("look", counted("step"), input)
+        return await ctx.chat(await ctx.ask("Topic?", once=True))
+
+    job = Job(write, policy=Policy(max_crashes=9))
+    job.step(counted("pre"), name="pre", phase="pre")
+    job.step(counted("post"), name="post", phase="post")
+    job.scorer(counted("gate", True), name="gate", gate=True)
+
+    @job.scorer
+    async def judge(input, draft, ctx):
+        return await ctx.chat("Score it.", output=float)
+
+    return job
+
+
+@pytest.mark.parametrize("node", NODES, ids=lambda node: node.__name__)
+@pytest.mark.parametrize("visit", [1, 2])
+def test_a_crash_at_any_boundary_between_nodes_repeats_no_call(harness, monkeypatch, node, visit):
+    calls, visits, original = Counter(), Counter(), node.run
+    only_once = node.__name__ in ("CheckSetback", "RunPostSteps")
+
+    async def crashing(self, ctx):
+        if (visits.update([node]) or visits[node]) != (1 if only_once else visit):
+            return await original(self, ctx)
+        if only_once and visit == 2:
+            await original(self, ctx)  # these two are visited once, so crash on the way out too
+        raise Crash
+
+    monkeypatch.setattr(node, "run", crashing)
+    harness.include(eventful(calls))
+    harness.model.replies.extend(["first", 0.1, "second", 0.9])
+    session, crashes = harness.client.submit("write", None), 0
+    for _ in range(12):
+        try:
+            harness.advance(8)
+            harness.advance(1.6)
+        except Crash:
+            crashes += 1
+        if question := session.get().question:
+            harness.client.answer(session.id, question.id, "tea")
+    result = session.wait(0)
+    assert (crashes, result.status, result.output) == (1, "passed", "second")
+    assert [attempt.number for attempt in result.attempts] == [1, 2]
+    assert (len(harness.model.requests), result.usage.calls, len(result.interactions)) == (4, 4, 1)
+    assert calls == {"pre": 1, "step": 2, "gate": 2, "post": 1}
+
+
+DAMAGE = {
+    "progress": lambda db, key: db.hset(key("session"), "progress", "{not json"),
+    "policy": lambda db, key: db.hset(key("session"), "policy", '{"threshold": "high"}'),
+    "input": lambda db, key: db.hset(key("session"), "input", b"\xff\xfe"),
+    "no input": lambda db, key: db.hdel(key("session"), "input"),
+    "seq": lambda db, key: db.hset(key("session"), "seq", "x"),
+    "no job": lambda db, key: db.hdel(key("session"), "job"),
+    "status": lambda db, key: db.hset(key("session"), "status", "sideways"),
+    "place": lambda db, key: db.hdel(key("session"), "place"),
+    "lost attempts": lambda db, key: db.delete(key("attempts")),
+    "session type": lambda db, key: db.set(key("session"), "junk"),
+    "attempts type": lambda db, key: db.set(key("attempts"), "junk"),
+    "journal type": lambda db, key: db.set(key("journal"), "junk"),
+    "events type": lambda db, key: db.set(key("events"), "junk"),
+    "drafts type": lambda db, key: db.set(key("drafts"), "junk"),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_corrupt_session_fails_alone_and_visibly(harness, damage):
+    harness.include(job := scoring(0.5, 1, backoff={"initial": 60}))
+    victim, neighbour = (harness.client.submit(job, n, key=str(n)) for n in range(2))
+    harness.advance(0)
+    DAMAGE[damage](harness.db, lambda kind: f"{harness.prefix}{kind}:{victim.id}")
+    harness.advance(70)
+    assert state(victim.wait(0)) == ("failed", "corrupt")
+    assert neighbour.get().passed
+    assert [result.session_id for result in harness.client.list(status="failed")] == [victim.id]
+    assert harness.run(job, 0, key="0", rerun=True).passed
+    harness.db.hdel(
+        f"{harness.prefix}stats", "waiting"
+    )  # a count cannot follow what was overwritten
+
+
+def test_a_session_in_a_newer_format_waits_for_a_worker_that_can_run_it(harness, monkeypatch):
+    harness.include(job := Job(generate := failing(0), name="job"))
+    monkeypatch.setattr("redraft.store.store.FORMAT", 2)
+    session = harness.client.submit(job, None)
+    monkeypatch.setattr("redraft.store.store.FORMAT", 1)
+    for _ in range(3):
+        harness.advance(10**5)
+    assert (*state(session.get()), generate.calls) == ("waiting", "newer_format", 0)
+    with pytest.raises(Conflict, match="newer format"):
+        harness.client.approve(session.id)
+    monkeypatch.setattr("redraft.store.store.FORMAT", 2)
+    harness.drain()
+    assert session.get().passed
+
+
+def test_data_stored_in_format_1_opens_whole_and_its_open_sessions_finish(new_harness):
+    fixture = json.loads((ROOT / "tests/fixtures/format-1.json").read_text())
+    harness = new_harness(namespace=format_1.NAMESPACE)
+    format_1.restore(harness.db, fixture["keys"])
+    for id, expected in fixture["results"].items():
+        result = harness.client.get(id).model_dump(mode="json")
+        assert {name: result[name] for name in expected} == expected
+    format_1.finish(harness, fixture["now"])

@@ -1,0 +1,194 @@
+import pytest
+
+from redraft import Conflict, Job, Policy, Score, Workflow, guess_progress
+from tests.support.scripted import failing, state
+
+
+def planned(plan, scores=None, moves=None, **policy):
+    """`scores` gives a step's scores in turn. `moves` gives what it does to the plan, once."""
+    moves = dict(moves or {})
+
+    async def write(input, ctx):
+        text = ctx.plan.current_step_text
+        job.ran.append(text)
+        moves.pop(text, lambda plan: None)(ctx.plan)
+        return f"{text}{ctx.attempt}"
+
+    job = Job(write, policy=Policy(**policy))
+    job.ran, job.made = [], job.planner(failing(0, then=plan))
+    job.scorer(
+        lambda input, draft, ctx: Score(
+            (scores or {}).get(draft[:-1], [1] * 9)[ctx.attempt - 1], draft
+        )
+    )
+    return job
+
+
+def test_each_step_has_its_own_attempts_feedback_and_best_draft(harness):
+    job, seen = planned({"one": ["a", "b"], "two": ["c"]}, {"a": [0, 0, 0.9], "b": [0, 0.85]}), []
+    job.step(
+        lambda input, ctx: seen.append(
+            (ctx.feedback, ctx.plan.outputs, [(f.name, f.current_step) for f in ctx.plan.frames])
+        ),
+        name="look",
+    )
+    result = harness.run(job, None)
+    assert (result.status, result.output, result.score, job.made.calls) == (
+        "passed",
+        ["a3", "b2", "c1"],
+        0.85,
+        1,
+    )
+    assert [attempt.step for attempt in result.attempts] == [0, 0, 0, 1, 1, 2]
+    assert seen[3:] == [
+        (None, ["a3"], [("two", 0), ("one", 1)]),
+        ("b1", ["a3"], [("two", 0), ("one", 1)]),
+        (None, ["a3", "b2"], [("two", 0)]),
+    ]
+
+
+def test_a_step_that_runs_out_of_attempts_ends_the_plan_with_what_there_is(harness):
+    result = harness.run(planned(["a", "b", "c"], {"b": [0.1, 0.4, 0.2]}), None)
+    assert (*state(result), result.output, result.score) == (
+        "exhausted",
+        "max_attempts",
+        ["a1", "b2"],
+        0.4,
+    )
+
+
+def test_a_reviewer_can_pass_one_step_and_the_plan_goes_on(harness):
+    id = harness.run(
+        planned(["a", "b"], {"a": [0.1]}, max_attempts=1, review_below=0.5), None
+    ).session_id
+    harness.client.approve(id, edit="mine")
+    harness.drain()
+    assert (*state(harness.client.get(id)), harness.client.get(id).output) == (
+        "passed",
+        "approved",
+        ["mine", "b1"],
+    )
+
+
+@pytest.mark.parametrize(
+    ("scores", "move", "ran", "status"),
+    [
+        ({"b": [0]}, lambda plan: plan.advance(), "abcd", "exhausted"),
+        ({}, lambda plan: plan.back(), "ababcd", "passed"),
+        ({}, lambda plan: plan.push("extra", ["x", "y"]), "abxycd", "passed"),
+        ({}, lambda plan: plan.break_out(), "abd", "passed"),
+        ({}, lambda plan: plan.restart(), "ababcd", "passed"),
+    ],
+)
+def test_a_job_moves_its_own_plan(harness, scores, move, ran, status):
+    job = planned({"one": ["a", "b", "c"], "two": ["d"]}, scores, {"b": move})
+    assert (harness.run(job, None).status, "".join(job.ran)) == (status, ran)
+
+
+def test_a_move_survives_a_replay_that_skips_the_generator(forgiving):
+    job = planned(["a", "b"], moves={"a": lambda plan: plan.push("extra", ["x"], {"why": 1})})
+    job.scorer(failing(1, then=1), name="flaky")
+    job.scorer(
+        lambda input, draft, ctx: ctx.plan.context == ({"why": 1} if draft == "x1" else None)
+    )
+    assert forgiving.run(job, None).output == ["a1", "x1", "b1"]
+
+
+def test_a_move_that_is_not_possible_says_so(harness):
+    with pytest.raises(Conflict, match="at its first step"):
+        harness.run(planned(["a"], moves={"a": lambda plan: plan.back()}), None)
+    paused = harness.run(planned(["a", "b"], auto_advance=False), None).session_id
+    with pytest.raises(Conflict, match="at its first step"):
+        harness.client.back(paused)
+    with pytest.raises(Conflict, match="has no plan"):
+        harness.client.advance(harness.client.submit("generate", {}, delay=9).id)
+    harness.client.cancel(paused)
+    with pytest.raises(Conflict, match="is cancelled"):
+        harness.client.restart(paused)
+
+
+def test_a_caller_drives_a_plan_and_restart_restores_popped_frames(harness):
+    job = planned(
+        [Workflow(name="one", steps=["a"]), Workflow(name="two", steps=["b", "c", "d"])],
+        auto_advance=False,
+    )
+    result = harness.run(job, None)
+    assert (*state(result), result.output) == ("paused", "caller", ["a1"])
+    for move, *arguments in [
+        ("advance",),
+        ("push", "extra", ["x", "y"]),
+        ("break_out",),
+        ("restart",),
+        ("advance",),
+        ("back",),
+    ]:
+        getattr(harness.client, move)(result.session_id, *arguments)
+        harness.drain()
+    result = harness.client.get(result.session_id)
+    assert ("".join(job.ran), job.made.calls) == ("abxcaba", 1)
+    assert [frame.name for frame in result.plan.frames] == ["two", "one"]
+    assert harness.client.break_out(result.session_id).plan.current.text == "b"
+    assert harness.client.break_out(result.session_id).passed
+
+
+def test_a_move_by_the_client_fences_the_pass_that_is_running(harness):
+    job = planned(["a", "b"])
+    job.scorer(
+        lambda input, draft, ctx: bool(draft != "a1" or harness.client.advance(ctx.session_id))
+    )
+    result = harness.run(job, None)
+    assert (result.output, result.plan.steps[0].skipped, len(result.attempts)) == (
+        ["b1"],
+        "advanced past",
+        1,
+    )
+
+
+def test_max_steps_pauses_and_the_same_input_goes_on(harness):
+    job = planned(list("abcde"), max_steps=2)
+    for ran, status in (("ab", "paused"), ("abcd", "paused"), ("abcde", "passed")):
+        assert (harness.run(job, None, key="k").status, "".join(job.ran)) == (status, ran)
+        harness.advance(10**6)
+
+
+def test_only_what_is_done_is_skipped_and_a_rerun_looks_again(harness):
+    job, world = planned(list("abcd")), {"a", "c"}
+    job.inspector(lambda: sorted(world))
+    job.progress(lambda input, steps, ctx: {step: f"{step} exists" for step in ctx.findings})
+    result = harness.run(job, None, key="k")
+    assert (job.ran, [step.skipped for step in result.plan.steps]) == (
+        ["b", "d"],
+        ["a exists", None, "c exists", None],
+    )
+    world |= {"b", "d"}
+    assert (*state(harness.run(job, None, key="k", rerun=True)), len(job.ran)) == (
+        "passed",
+        "threshold",
+        2,
+    )
+
+
+@pytest.mark.parametrize(
+    ("reply", "skipped"),
+    [
+        ([2, 9], [1, 8]),
+        ([5, 1, 2, 3, 4], [0, 1, 2]),
+        ([1, 11], []),
+        ("Probably the first few.", []),
+    ],
+)
+def test_a_models_guess_is_capped_and_an_unclear_one_skips_nothing(harness, reply, skipped):
+    job = planned(list("abcdefghij"))
+    job.inspector(lambda: "some files")
+    job.progress(guess_progress())
+    reply = (
+        reply
+        if isinstance(reply, str)
+        else {"done": [{"number": n, "evidence": "seen"} for n in reply]}
+    )
+    steps = harness.run(job, None, replies=[reply]).plan.steps
+    assert [position for position, step in enumerate(steps) if step.skipped] == skipped
+
+
+def test_a_planner_that_returns_nonsense_is_an_error_that_says_what_it_should_return(forgiving):
+    assert "a list of texts" in forgiving.run(planned("just text"), None).error

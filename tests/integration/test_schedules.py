@@ -1,0 +1,149 @@
+import asyncio
+import json
+import time
+from datetime import datetime
+from zoneinfo import ZoneInfo
+
+import pytest
+
+from redraft import InvalidInput
+from redraft.batch import ticks
+from redraft.batch.schedules import parse_schedule, read_schedules
+from redraft.client.blocking import wait_for
+from tests.support.basics import ROOT
+
+HOURLY = {"name": "hourly", "cron": "0 * * * *", "file": "in.jsonl"}
+
+
+def on_store(harness, action):
+    async def act():
+        return await action(harness._connection.store)
+
+    return wait_for(act())
+
+
+def fire(harness, hours=0, workers=1):
+    harness._clock.offset += hours * 3600
+
+    async def all_at_once(store):
+        await asyncio.gather(*(ticks.fire(store, "hourly") for _ in range(workers)))
+
+    on_store(harness, all_at_once)
+    return len(harness.client.list(job=ticks.TICK_JOB))
+
+
+def add(harness, **fields):
+    harness._clock.offset += 3600 - time.time() % 3600 + 1800  # half past the hour
+    on_store(harness, lambda store: ticks.put(store, parse_schedule(HOURLY | fields)))
+
+
+@pytest.mark.parametrize(
+    ("cron", "start", "expected"),
+    [
+        ("30 2 * * *", "2030-03-30T12:00", ["03-31 03:00 CEST", "04-01 02:30 CEST"]),
+        ("30 2 * * *", "2030-10-26T12:00", ["10-27 02:30 CEST", "10-28 02:30 CET"]),
+        (
+            "0 * * * *",
+            "2030-10-27T01:30",
+            ["10-27 02:00 CEST", "10-27 02:00 CET", "10-27 03:00 CET"],
+        ),
+    ],
+)
+def test_a_tick_fires_once_through_daylight_saving_changes(cron, start, expected):
+    zone, schedule = (
+        ZoneInfo("Europe/Paris"),
+        parse_schedule(HOURLY | {"cron": cron, "timezone": "Europe/Paris"}),
+    )
+    moment = datetime.fromisoformat(start).replace(tzinfo=zone).timestamp()
+    for each in expected:
+        moment = schedule.tick_after(moment)
+        assert f"{datetime.fromtimestamp(moment, zone):%m-%d %H:%M %Z}" == each
+
+
+def test_a_worker_that_starts_inside_the_repeated_hour_does_not_tick_again():
+    zone, schedule = (
+        ZoneInfo("Europe/Paris"),
+        parse_schedule(HOURLY | {"cron": "30 2 * * *", "timezone": "Europe/Paris"}),
+    )
+    second_passing = datetime(2030, 10, 27, 2, 10, tzinfo=zone, fold=1).timestamp()
+    assert datetime.fromtimestamp(schedule.tick_after(second_passing), zone).day == 28
+
+
+def test_a_tick_starts_once_however_many_workers_see_it(harness):
+    add(harness)
+    assert fire(harness) == 0
+    assert fire(harness, hours=0.5, workers=5) == 1
+
+
+@pytest.mark.parametrize(("missed", "runs"), [("once", 1), ("skip", 0)])
+def test_missed_ticks_run_once_or_not_at_all(harness, missed, runs):
+    add(harness, missed=missed)
+    assert fire(harness, hours=10) == fire(harness) == runs
+
+
+def test_a_tick_is_skipped_while_the_last_run_is_going(harness):
+    add(harness)
+    assert [fire(harness, hours=1), fire(harness, hours=1)] == [1, 1]
+    harness.drain()
+    assert "Cannot read in.jsonl" in harness.client.list()[0].error
+    assert fire(harness, hours=1) == 2
+
+
+def test_each_tick_runs_what_changed_under_a_fresh_budget_and_exports(harness, tmp_path):
+    harness.model.default = "word " * 100
+    add(harness, budget_tokens=400, out="out/{time}.jsonl")
+    for night in (1, 2, 3):
+        (tmp_path / "in.jsonl").write_text(
+            "".join(json.dumps({"id": n, "prompt": "p"}) + "\n" for n in range(2 * night))
+        )
+        fire(harness, hours=1)
+        harness.drain()
+        result = harness.client.list(job=ticks.TICK_JOB)[0]
+        assert (result.status, result.output["rows"]) == ("passed", {"passed": 2 * night})
+        assert (
+            len((tmp_path / result.output["out"]).read_text().splitlines())
+            == len(harness.model.requests)
+            == 2 * night
+        )
+
+
+def test_loading_the_file_again_keeps_a_due_tick_and_drops_what_was_removed(harness, tmp_path):
+    file = tmp_path / "schedules.toml"
+    add(harness, name="by-command")
+    file.write_text(
+        '[hourly]\ncron = "0 * * * *"\nreprocess = "b"\n[old]\ncron = "0 0 * * *"\nfile = "f"\n'
+    )
+    on_store(harness, lambda store: ticks.load(store, file))
+    harness._clock.offset += 3600
+    file.write_text('[hourly]\ncron = "0 * * * *"\nreprocess = "b"\n')
+    on_store(harness, lambda store: ticks.load(store, file))
+    assert list(on_store(harness, lambda store: store.schedules.read())[1]) == [
+        "by-command",
+        "hourly",
+    ]
+    assert fire(harness) == 1
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"cron": "nightly"}, "not a cron expression"),
+        ({"cron": "0 0 30 2 *"}, "not a cron expression"),
+        ({"timezone": "Mars/Olympus"}, "not a time zone"),
+        ({"reprocess": "b"}, "either a file"),
+        ({"policy": {"treshold": 1}}, "treshold"),
+        ({"budget": 1}, "budget"),
+    ],
+)
+def test_a_bad_schedule_names_the_cause(fields, cause):
+    with pytest.raises(InvalidInput, match=cause):
+        parse_schedule(HOURLY | fields)
+
+
+def test_the_shipped_examples_are_valid_once_switched_on(tmp_path):
+    examples = (ROOT / "config/schedules.toml").read_text().partition("\n\n")[2]
+    (tmp_path / "on.toml").write_text(examples.replace("# ", ""))
+    assert [schedule.name for schedule in read_schedules(tmp_path / "on.toml")] == [
+        "nightly",
+        "sunday-second-round",
+    ]

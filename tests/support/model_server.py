@@ -1,0 +1,117 @@
+import json
+import threading
+from contextlib import suppress
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from time import monotonic
+
+
+@dataclass
+class Failure:
+    status: int
+    code: str = "error"
+    message: str = "It went wrong."
+    headers: dict = field(default_factory=dict)
+
+
+DROP = object()
+
+
+class ModelServer(ThreadingHTTPServer):
+    """An OpenAI-compatible server that keeps its own count. A token is a word.
+
+    `reply` takes the request's body and gives text, a Failure, or DROP to cut the connection.
+    """
+
+    daemon_threads = True
+    request_queue_size = 1024
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}/v1"
+        self.reply = lambda body: "OK"
+        self.requests, self.tokens, self.in_flight, self.most_in_flight = [], 0, 0, 0
+        self.lock = threading.Lock()
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def script(self, *replies):
+        """The last reply repeats."""
+        left = list(replies)
+        self.reply = lambda body: left.pop(0) if len(left) > 1 else left[0]
+
+    def handle_error(self, request, client_address):
+        """A worker that is killed resets its connections."""
+
+
+def last_prompt(body):
+    return body["messages"][-1]["content"]
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_POST(self):
+        server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        with server.lock:
+            server.requests.append(body | {"at": monotonic(), "key": self.headers["Authorization"]})
+            server.in_flight += 1
+            server.most_in_flight = max(server.most_in_flight, server.in_flight)
+        reply = server.reply(body)
+        with server.lock:
+            server.in_flight -= 1
+        if reply is DROP:
+            self.close_connection = True
+        elif isinstance(reply, Failure):
+            error = {"error": {"message": reply.message, "type": reply.code, "code": reply.code}}
+            self._send(reply.status, json.dumps(error), "application/json", reply.headers)
+        else:
+            self._complete(body, reply if isinstance(reply, str) else json.dumps(reply))
+
+    def _complete(self, body, text):
+        words, limit = (
+            text.split(" "),
+            body.get("max_tokens") or body.get("max_completion_tokens") or 10**9,
+        )
+        finish, words = "length" if len(words) > limit else "stop", words[:limit]
+        asked = sum(len(message["content"].split()) for message in body["messages"])
+        usage = {
+            "prompt_tokens": asked,
+            "completion_tokens": len(words),
+            "total_tokens": asked + len(words),
+        }
+        with self.server.lock:
+            self.server.tokens += usage["total_tokens"]
+        common = {"id": "1", "created": 1, "model": body["model"], "object": "chat.completion"}
+        if not body.get("stream"):
+            message = {"role": "assistant", "content": " ".join(words)}
+            choice = {"index": 0, "message": message, "finish_reason": finish}
+            return self._send(
+                200, json.dumps(common | {"choices": [choice], "usage": usage}), "application/json"
+            )
+        deltas = [{"delta": {"content": " " * bool(i) + word}} for i, word in enumerate(words)]
+        chunks = [
+            {"choices": [{"index": 0, **each}]}
+            for each in [*deltas, {"delta": {}, "finish_reason": finish}]
+        ]
+        chunks = [
+            common | {"object": "chat.completion.chunk"} | c
+            for c in [*chunks, {"choices": [], "usage": usage}]
+        ]
+        events = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks) + "data: [DONE]\n\n"
+        return self._send(200, events, "text/event-stream")
+
+    def _send(self, status, text, kind, headers=None):
+        with suppress(OSError):
+            self.send_response(status)
+            for name, value in {
+                "Content-Type": kind,
+                "Content-Length": len(text.encode()),
+                **(headers or {}),
+            }.items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(text.encode())
+
+    def log_message(self, *args):
+        pass

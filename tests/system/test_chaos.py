@@ -1,0 +1,80 @@
+"""Seeded rounds of faults. CHAOS_SEED picks another series; `make chaos` runs the long ones."""
+
+import os
+import random
+import time
+
+import pytest
+
+from tests.support.basics import until
+from tests.support.chaos import Chaos
+from tests.support.deployment import kill
+
+SEED = int(os.environ.get("CHAOS_SEED", 1))
+
+
+@pytest.fixture
+def chaos(new_redis, new_deployment):
+    server = new_redis("--appendonly", "yes", "--appendfsync", "always")
+    return lambda **env: Chaos(new_deployment(server.url), server, SEED, env)
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    ("sessions", "faults"), [(240, 8), pytest.param(2000, 32, marks=pytest.mark.long)]
+)
+def test_the_promises_hold_through_every_kind_of_fault(chaos, sessions, faults):
+    verdict = chaos().run(sessions, faults)
+    print(verdict)
+    assert (verdict.problems, verdict.sessions) == ({}, sessions)
+    assert verdict.in_flight_at_faults > 0
+
+
+def test_the_suite_fails_without_fencing(chaos):
+    problems = chaos(SABOTAGE="fencing").run(80, 2, kinds=["freeze"], patience=15).problems
+    assert problems["gaps or repeats"] + problems["finished twice"] + problems["wrong verdict"] > 0
+
+
+def test_the_suite_fails_without_the_due_index(chaos):
+    assert chaos(SABOTAGE="due index").run(80, 2, kinds=["kill"], patience=6).problems["lost"] > 0
+
+
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(1, 21))]
+)
+def test_killed_workers_never_take_a_batch_past_its_budget(fleet_with_model, model, seed):
+    fleet, luck = fleet_with_model, random.Random(seed)
+    cap = luck.randrange(15_000, 25_000)
+    fleet.set(lease_seconds=1.5, concurrency=8, max_output_tokens=300)
+    # Replies use nearly all that was reserved, so an uncounted call would show.
+    model.reply = lambda body: time.sleep(random.uniform(0.02, 0.2)) or "word " * 298
+    workers = fleet.workers(2)
+    rows = ({"id": n, "prompt": "p"} for n in range(300))
+    batch = fleet.client.submit_batch(
+        "generate", rows, budget_tokens=cap, policy={"max_crashes": 9}
+    )
+    for worker, share in zip(workers, sorted(luck.uniform(0.1, 0.5) for _ in workers), strict=True):
+        until(lambda share=share: model.tokens > share * cap)
+        kill(worker)
+    fleet.worker()
+    status = batch.wait(120)
+    until(lambda: not model.in_flight)
+    print(f"seed {seed}: cap {cap}, server {model.tokens}, counted {status.spent_tokens}")
+    assert status.reason == "budget"
+    assert status.usage.tokens < model.tokens <= status.spent_tokens <= cap
+
+
+@pytest.mark.long
+@pytest.mark.timeout(900)
+def test_a_workers_memory_stays_flat_over_100_000_sessions(fleet):
+    fleet.env["LEDGER"] = os.devnull
+    worker, sizes = fleet.worker(), []
+    for _ in range(10):
+        batch = fleet.client.submit_batch(
+            "work", ({"id": n, "raises": "no" if n % 500 == 0 else None} for n in range(10_000))
+        )
+        assert batch.wait(300).counts["passed"] == 9980
+        batch.purge()
+        sizes.append(worker.memory_info().rss / 2**20)
+    print("MB after each 10,000:", [round(size) for size in sizes])
+    assert sizes[-1] - sizes[2] < 10

@@ -1,0 +1,279 @@
+import json
+import os
+import pty
+import signal
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.basics import until
+from tests.support.model_server import Failure, last_prompt
+
+ROWS = "".join(
+    json.dumps({"id": n, "prompt": f"row {n}", "contains": ["cat"]}) + "\n" for n in range(6)
+)
+
+
+@pytest.fixture
+def alone(new_deployment, model):
+    """No Redis is configured and no worker runs: what a new user has."""
+    here = new_deployment(None)
+    here.set(model="stand-in", base_url=model.url, app="")
+    (here.folder / "in.jsonl").write_text(ROWS)
+    model.reply = lambda body: (
+        "cat" if "feedback" in last_prompt(body) or last_prompt(body) < "row 4" else "dog"
+    )
+    yield here
+    assert left_behind(here) == []
+
+
+def left_behind(here):
+    def found():
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if Path(process.cwd()).is_relative_to(here.folder) and process.status() != "zombie":
+                    yield process.cmdline()
+
+    with suppress(AssertionError):
+        until(lambda: not list(found()), 15)
+    return list(found())
+
+
+def results(here, name="results.jsonl"):
+    return [json.loads(line) for line in (here.folder / name).read_text().splitlines()]
+
+
+def test_run_finishes_a_file_and_a_second_run_makes_no_call(alone, model):
+    summary = alone.cli("run", "in.jsonl", "--backoff", "0").stdout
+    assert (
+        "passed at attempt 1  4 (67%)\npassed in the end    6 (100%)\ncalls                8\n"
+        in summary
+    )
+    first = results(alone)
+    assert [(result["key"], result["output"]) for result in first] == [
+        (str(n), "cat") for n in range(6)
+    ]
+    assert "0 in this run" in alone.cli("run", "in.jsonl").stdout
+    assert ([result["attempts"] for result in results(alone)], len(model.requests)) == (
+        [r["attempts"] for r in first],
+        8,
+    )
+    alone.cli("run", "in.jsonl", "--backoff", "0", "--no-resume")
+    assert len(model.requests) == 16
+
+
+def test_run_takes_a_template_and_checks_from_standard_input_and_reports_bad_rows(alone, model):
+    model.reply = lambda body: last_prompt(body)
+    done = alone.cli(
+        "run",
+        "-",
+        "--prompt",
+        "Describe {name}",
+        "--contains",
+        "{name}",
+        "--max-words",
+        "5",
+        "--out",
+        "out.jsonl",
+        stdin="Name;Max Words\nmug;\njug;many\npan;1;2\n",
+        code=1,
+    )
+    assert [(r["status"], r["output"]) for r in results(alone, "out.jsonl")] == [
+        ("passed", "Describe mug"),
+        ("failed", None),
+        ("failed", None),
+    ]
+    assert "line 3: The input does not fit the job 'generate': max_words:" in done.stderr
+    assert "line 4: it has 3 cells" in done.stderr
+
+
+def test_run_writes_what_it_has_at_the_cap_and_goes_on_when_it_is_raised(alone, model):
+    alone.set(max_output_tokens=10)
+    done = alone.cli("run", "in.jsonl", "--budget-tokens", "95", "--backoff", "0", code=1)
+    assert "Raise --budget-tokens" in done.stderr
+    assert 0 < sum(result["passed"] for result in results(alone)) < 6
+    alone.cli("run", "in.jsonl", "--budget-tokens", "5000", "--backoff", "0")
+    assert len(model.requests) == 8
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_a_run_that_is_stopped_leaves_no_process_and_resumes(alone, model, stop):
+    release = threading.Event()
+    model.reply = lambda body: (
+        (last_prompt(body) == "row 5" and release.wait(60) and False) or "cat"
+    )
+    alone.set(lease_seconds=2)
+    run = alone.start("redraft", "run", "in.jsonl", process_group=0)
+    until(lambda: "5 passed" in alone.logs() or "5/6" in alone.logs())
+    os.killpg(run.pid, stop)
+    run.wait(60)
+    assert left_behind(alone) == []
+    if stop == signal.SIGINT:
+        assert [result["passed"] for result in results(alone)] == [True] * 5 + [False]
+        assert "Traceback" not in alone.logs()
+    release.set()
+    alone.cli("run", "in.jsonl")
+    assert len(model.requests) == 7
+
+
+def test_a_terminal_gets_a_live_bar(alone):
+    main, terminal = pty.openpty()
+    run = alone.start(
+        "redraft",
+        "run",
+        "in.jsonl",
+        "--backoff",
+        "0",
+        stderr=terminal,
+        env={"TERM": "xterm", "LANG": "C.UTF-8"},
+    )
+    os.close(terminal)
+    shown = b""
+    with suppress(OSError):
+        while chunk := os.read(main, 4096):
+            shown += chunk
+    assert run.wait() == 0
+    assert "━".encode() in shown and b"6/6" in shown
+
+
+def test_without_a_redis_server_run_warns_and_uses_the_stand_in(alone, tmp_path):
+    hide = "import shutil; shutil.which = lambda *a, **k: None; from redraft.cli.main import main; main()"
+    done = alone.run(sys.executable, "-c", hide, "run", "in.jsonl", "--backoff", "0")
+    assert "nothing survives" in done.stderr
+    assert all(result["passed"] for result in results(alone))
+
+
+def test_a_bad_key_stops_the_run_and_names_the_cause(alone, model):
+    model.script(Failure(401))
+    assert "refused the API key" in alone.cli("run", "in.jsonl", code=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "env", "cause"),
+    [
+        ("run missing.jsonl", {}, "Cannot read missing.jsonl: No such file"),
+        ("run in.jsonl", {"REDRAFT_MODEL": ""}, "No model is set. Use --model"),
+        ("run in.jsonl --threshold 80", {}, "threshold"),
+        ("run in.jsonl --job nope", {}, "The jobs are: generate, review"),
+        ("run in.jsonl --app nowhere:app", {}, "No module named 'nowhere'"),
+        ("run in.jsonl --out in.jsonl", {}, "the batch's input"),
+        ("run in.jsonl --budget-cost 1", {}, "REDRAFT_PRICES"),
+        ("run in.jsonl --regex (", {}, "not a valid regular expression"),
+        ("submit generate {", {}, "not valid JSON"),
+        ("ls --redis-url localhost", {}, "Redis URL is not valid"),
+        ("ls", {"REDRAFT_LEASE_SECONDS": "soon"}, "REDRAFT_LEASE_SECONDS"),
+        ("serve --host 0.0.0.0", {}, "set REDRAFT_API_TOKEN"),
+    ],
+)
+def test_a_mistake_gets_one_clear_line(alone, arguments, env, cause):
+    (line,) = alone.cli(*arguments.split(), env=env, code=2).stderr.splitlines()
+    assert line.startswith("error: ") and cause in line
+
+
+def test_the_commands_for_sessions_and_people(fleet):
+    def data(*arguments):
+        return json.loads(fleet.cli(*arguments, "--json").stdout)
+
+    fleet.worker()
+    weak = data(
+        "submit",
+        "work",
+        '{"scores": [0.1, 0.2], "text": "\\u001b[2J"}',
+        "--max-attempts",
+        "1",
+        "--review-below",
+        "0.5",
+    )["session_id"]
+    asking = fleet.cli("submit", "asks", '"How many?"').stdout.strip()
+    question = fleet.client.wait(asking, 30).question.id
+    assert f"redraft answer {asking} {question} VALUE" in fleet.cli("show", asking).stdout
+    assert [item["session_id"] for item in data("inbox")["items"]] == [asking, weak]
+    assert "\x1b" not in fleet.cli("show", weak).stdout + fleet.cli("inbox").stdout
+    fleet.cli("answer", asking, question, "4")
+    fleet.cli("retry", weak, "--note", "Again.")
+    assert (fleet.client.wait(asking, 30).output, len(fleet.client.wait(weak, 30).attempts)) == (
+        "4 it is",
+        2,
+    )
+    assert data("approve", weak, "--edit", "Mine.", "--by", "ana")["output"] == "Mine."
+    assert "edit by ana" in fleet.cli("reject", weak, code=1).stderr
+
+    plan = fleet.client.submit("outline", ["a", "b"], policy={"auto_advance": False})
+    plan.wait(30)
+    fleet.cli("plan", "push", plan.id, "extra", "x")
+    assert plan.wait(30).output == ["A", "X"]
+    assert data("cancel", plan.id)["status"] == "cancelled"
+    assert data("purge", "--status", "passed") == {"purged": 2}
+    assert plan.id in fleet.cli("ls").stdout
+    assert "[OBSERVE] weather" in fleet.cli("graph", "flowing").stdout
+
+
+def test_the_commands_for_batches_and_schedules(fleet):
+    (fleet.folder / "in.csv").write_text('id,scores\n1,1\n2,"0.7, 0.6"\n')
+    fleet.cli(
+        "batch", "submit", "in.csv", "--job", "work", "--max-attempts", "1", "--budget-tokens", "9"
+    )
+    assert "paused (caller)" in fleet.cli("batch", "pause", "in.csv").stdout
+    fleet.cli("batch", "resume", "./in.csv", "--budget-tokens", "99")
+    fleet.worker()
+    assert "0 of 99" in fleet.cli("batch", "wait", "in.csv").stdout
+    report = fleet.cli(
+        "batch", "report", "in.csv", "--what-if", "threshold=0.7", "--html", "report.html"
+    ).stdout
+    assert report.splitlines()[-1].split()[:4] == ["threshold=0.7", "2", "0", "0"]
+    assert "<svg" in (fleet.folder / "report.html").read_text()
+    assert (
+        "1 rows will run again"
+        in fleet.cli("batch", "reprocess", "in.csv", "--threshold", "0.7").stdout
+    )
+    fleet.cli(
+        "schedule",
+        "add",
+        "nightly",
+        "--cron",
+        "0 2 * * *",
+        "--timezone",
+        "Asia/Tokyo",
+        "--reprocess",
+        "in.csv",
+        "--out",
+        "out.csv",
+    )
+    assert fleet.client.wait(fleet.cli("schedule", "run", "nightly").stdout.strip(), 60).output[
+        "rows"
+    ] == {"passed": 2}
+    assert "02:00:00 JST" in fleet.cli("schedule", "ls").stdout
+    assert (fleet.folder / "out.csv").read_text().count('"passed"') == 2
+    fleet.cli("batch", "purge", "in.csv")
+    assert "no batch" in fleet.cli("batch", "status", "in.csv", code=1).stderr
+
+
+def test_doctor_says_what_to_change(new_redis, new_deployment, model):
+    server = new_redis("--maxmemory-policy", "allkeys-lru")
+    fleet = new_deployment(server.url)
+    fleet.set(model="stand-in", base_url=model.url)
+    model.script(Failure(401), "OK")
+    advice = fleet.cli("doctor", code=1).stdout
+    assert all(
+        each in advice
+        for each in (
+            "appendonly yes",
+            "maxmemory-policy noeviction",
+            "redraft worker",
+            "refused the API key",
+        )
+    )
+    for name, value in {
+        "appendonly": "yes",
+        "maxmemory-policy": "noeviction",
+        "maxmemory": "1gb",
+    }.items():
+        server.db.config_set(name, value)
+    fleet.worker()
+    assert {finding["level"] for finding in json.loads(fleet.cli("doctor", "--json").stdout)} == {
+        "ok"
+    }

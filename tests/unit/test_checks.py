@@ -1,0 +1,117 @@
+import asyncio
+
+import pytest
+from pydantic import BaseModel, ValidationError
+
+from redraft import Checks
+from redraft.jobs.terms import count_words
+
+
+def feedback(draft, **checks):
+    scores = [asyncio.run(scorer.score(None, draft, None)) for scorer in Checks(**checks).scorers()]
+    assert all((score.value == 1) == (score.feedback is None) for score in scores)
+    return " ".join(score.feedback for score in scores if score.feedback)
+
+
+@pytest.mark.parametrize(
+    ("term", "text", "starts_a_word", "is_a_word"),
+    [
+        ("throw", "He throws it.", True, False),
+        ("throw", "They overthrow it.", False, False),
+        ("cat", "_CAT_, he said", True, True),
+        ("café", "CAFE\u0301!", True, True),
+        ("cafe", "café", False, False),
+        ("straße", "STRASSE", True, True),
+        ("ice cream", "Ice\ncream", True, True),
+        ("don't", "Don’t", True, True),
+        (",", "a,b", True, True),
+        ("c++", "in C++17", True, True),
+        ("a.b", "axb", False, False),
+        ("猫", "我的猫很好", True, True),
+        ("python", "我用Python写", True, True),
+        ("แมว", "ฉันรักแมวมาก", True, True),
+        ("कम", "कमी", True, False),
+    ],
+)
+def test_terms_ignore_case_and_form_and_respect_word_starts(term, text, starts_a_word, is_a_word):
+    assert feedback(text, contains=[term]) == ("" if starts_a_word else f'Use the word "{term}".')
+    assert feedback(text, excludes=[term]) == (f'Do not use "{term}".' if is_a_word else "")
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("", 0),
+        ("It's a well-known fact - really.", 5),
+        ("one—two", 2),
+        ("我爱 you", 3),
+        ("# 3.5 *", 1),
+    ],
+)
+def test_words_are_counted_as_a_reader_would(text, words):
+    assert count_words(text) == words
+
+
+def test_word_limits_are_inclusive_and_say_the_count():
+    assert feedback("a b c", min_words=3, max_words=3) == ""
+    assert feedback("a b c", max_words=2) == "Write at most 2 words; that was 3."
+    assert feedback("a b c", min_words=4) == "Write at least 4 words; that was 3."
+
+
+@pytest.mark.parametrize(
+    ("cell", "terms"), [("a, b", ["a", "b"]), ('["a, b", 7]', ["a, b", "7"]), ("", []), (None, [])]
+)
+def test_a_list_in_a_cell_is_comma_separated_or_json(cell, terms):
+    assert Checks(contains=cell).contains == terms
+
+
+def test_a_pattern_matches_anywhere_and_in_bounded_time():
+    assert feedback("code 42", regex=r"\d+") == ""
+    assert "must match" in feedback("none", regex=r"\d+")
+    assert "took too long" in feedback("a" * 60 + "!", regex=r"^(a|a)+\1$")
+    assert "took too long" in feedback(f'"{"a" * 60}!"', json_schema={"pattern": r"^(a|a)+\1$"})
+
+
+def test_json_must_fit_its_schema_and_the_feedback_says_where():
+    schema = {
+        "properties": {"n": {"$ref": "#/$defs/n"}},
+        "required": ["n"],
+        "$defs": {"n": {"type": "integer"}},
+    }
+    assert feedback('```json\n{"n": 1}\n```', json_schema=schema) == ""
+    assert "$.n: 'x' is not of type 'integer'" in feedback('{"n": "x"}', json_schema=schema)
+    assert "not valid JSON" in feedback('{"n": NaN}', json_schema=schema)
+    assert "not valid JSON" in feedback("anything", json_schema={})
+
+
+def test_checks_on_a_typed_draft_read_its_text_and_not_its_field_names():
+    class Post(BaseModel):
+        title: str
+
+    assert (
+        feedback(
+            Post(title="a cat"),
+            contains=["cat"],
+            excludes=["title"],
+            max_words=2,
+            json_schema={"required": ["title"]},
+        )
+        == ""
+    )
+
+
+@pytest.mark.parametrize(
+    ("checks", "cause"),
+    [
+        ({"regex": "("}, "regular expression"),
+        ({"json_schema": {"type": "text"}}, "not a valid JSON Schema"),
+        ({"json_schema": {"items": {"$ref": "other.json"}}}, "remote reference"),
+        ({"json_schema": {"$ref": "#/$defs/missing"}}, "points at nothing"),
+        ({"min_words": 5, "max_words": 4}, "no draft can pass"),
+        ({"contains": [" "]}, "contains"),
+        ({"contain": ["a"]}, "contain"),
+    ],
+)
+def test_checks_that_cannot_work_are_refused(checks, cause):
+    with pytest.raises(ValidationError, match=cause):
+        Checks(**checks)

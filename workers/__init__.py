@@ -1,0 +1,1 @@
+"""What the fleet runs: `redraft worker --app workers.app:app`."""
