@@ -26,7 +26,6 @@ class Row(BaseModel):
     contains: list[str]
     first: str | None
     """None if the first reply was cut off."""
-    never_stop: bool = False
 
 
 @app.job
@@ -35,11 +34,6 @@ async def continued(row: Row, ctx: Context) -> str:
 
 
 continued.check(lambda row: Checks(contains=row.contains))
-
-
-@continued.scorer
-async def stop_early(row: Row) -> float:
-    return 0.5 if row.never_stop else 1
 
 
 def run(name, rows, *flags):
@@ -87,7 +81,6 @@ def main():
     arms = {"One attempt": first}
     for style in ("hint", "none", "chat"):
         arms[f"Up to three, feedback `{style}`"] = run(style, rows, *job, style)
-    arms["Always three"] = run("three", [row | {"never_stop": True} for row in rows], *job, "none")
 
     hint = [*map(covered, arms["Up to three, feedback `hint`"])]
     print(
@@ -107,6 +100,12 @@ def main():
             f"| {name} | {sum(passes)} of {len(rows)} | {low:.0%}–{high:.0%} | {calls} "
             f"| {calls / sum(passes):.2f} | {repeats} | {p:.3f} |"
         )
+    # Attempts after a pass cannot change whether a row passed, so they are counted and not made.
+    blind = sum(map(covered, arms["Up to three, feedback `none`"]))
+    low, high = wilson(blind, len(rows))
+    print(
+        f"| Always three | {blind} of {len(rows)} | {low:.0%}–{high:.0%} | {3 * len(rows)} | {3 * len(rows) / blind:.2f} | | |"
+    )
 
 
 if __name__ == "__main__":

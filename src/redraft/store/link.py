@@ -102,6 +102,7 @@ class Link:
         async with asyncio.timeout(REPLY_SECONDS):
             if self._connection is None:
                 self._connection = self.address.connection()
+                await self._connection.connect()  # type: ignore[no-untyped-call]
             connection = self._connection
             await connection.send_packed_command(b"".join([c.packed for c in pipeline]), False)
             unloaded: list[_Call] = []

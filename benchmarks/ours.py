@@ -1,0 +1,27 @@
+"""redraft, with its default settings."""
+
+import asyncio
+
+from benchmarks import workload
+from redraft import App, Backoff, Context, Policy
+
+app = App()
+POLICY = Policy(backoff=Backoff(initial=0), max_attempts=30)
+
+
+@app.job(policy=POLICY)
+async def bench(orders: dict[str, float], ctx: Context) -> str:
+    if orders["sleep"]:
+        await asyncio.sleep(orders["sleep"])
+    return workload.draft(ctx.attempt)
+
+
+@app.job(policy=POLICY)
+async def bench_chat(orders: dict[str, float], ctx: Context) -> str:
+    return await ctx.chat(f"Write draft {ctx.attempt}")
+
+
+@bench.scorer
+@bench_chat.scorer
+async def grade(orders: dict[str, float], draft: str, ctx: Context) -> float:
+    return workload.score(ctx.attempt, orders["attempts"])

@@ -1,0 +1,64 @@
+"""Submits the workload to redraft."""
+
+import asyncio
+
+from benchmarks import workload
+from redraft import AsyncClient, Client
+from redraft.client.blocking import wait_for
+
+client, concurrent = Client(), AsyncClient()
+
+
+def passed():
+    return client.overview().total("finished", "passed")
+
+
+def fill(sessions, sleep=0, attempts=workload.ATTEMPTS, job="bench"):
+    async def all_of_them():
+        ids = []
+        for start in range(0, sessions, 100):
+            some = (
+                concurrent.submit(job, {"sleep": sleep, "attempts": attempts})
+                for _ in range(min(100, sessions - start))
+            )
+            ids += [session.id for session in await asyncio.gather(*some)]
+        return ids
+
+    return wait_for(all_of_them())
+
+
+def submit(sessions, sleep, attempts=workload.ATTEMPTS, job="bench"):
+    goal = passed() + sessions
+    ids = fill(sessions, sleep, attempts, job)
+    workload.poll(lambda: passed() == goal)
+
+    async def check():
+        results = await asyncio.gather(*map(concurrent.get, ids))
+        return all(
+            (len(each.attempts), each.output) == (attempts, workload.draft(attempts))
+            for each in results
+        )
+
+    return lambda: wait_for(check())
+
+
+def round_trip(count):
+    return workload.round_trips(
+        count, lambda: client.submit("bench", {"sleep": 0, "attempts": 1}).wait()
+    )
+
+
+def only_fill(*arguments):
+    fill(*arguments)
+    return lambda: True
+
+
+def only_fill_batch(rows):
+    batch = client.submit_batch(
+        "bench", ({"id": n, "sleep": 0, "attempts": 3} for n in range(rows)), breaker=False
+    )
+    return lambda: batch.status().rows == rows
+
+
+if __name__ == "__main__":
+    workload.serve(submit=submit, round_trip=round_trip, fill=only_fill, fill_batch=only_fill_batch)

@@ -1,0 +1,305 @@
+"""redraft beside its peers: `make bench`. Prints Markdown tables of medians and ranges.
+
+Each contender keeps its processes, warmed up, for the whole comparison, and they take turns.
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from contextlib import ExitStack
+
+from benchmarks.rig import Rig, cpu_seconds
+from benchmarks.workload import ATTEMPTS
+
+SESSIONS = 1000
+
+
+def spread(values, unit="", digits=2):
+    return f"{statistics.median(values):.{digits}f}{unit} ({min(values):.{digits}f}–{max(values):.{digits}f})"
+
+
+def ratio(ours, theirs):
+    return f"{statistics.median(ours) / statistics.median(theirs):.2f}×"
+
+
+def row(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def ours(*flags, chat=False, worker=True):
+    rig = Rig()
+    rig.redis()
+    if chat:
+        rig.stand_in_model()
+    if worker:
+        rig.redraft_worker(*flags)
+    rig.submitter(sys.executable, "benchmarks.producer")
+    return rig
+
+
+def celery(python, threads):
+    rig, module = Rig(), "benchmarks.peers.plain_celery"
+    rig.redis()
+    quiet = ["--without-mingle", "--without-gossip", "--loglevel", "error"]
+    rig.start(
+        python,
+        "-m",
+        "celery",
+        "-A",
+        module,
+        "worker",
+        "-P",
+        "threads",
+        "-c",
+        threads,
+        *quiet,
+        stderr=subprocess.DEVNULL,
+    )
+    rig.submitter(python, module)
+    return rig
+
+
+def on_postgres(python, module):
+    rig = Rig()
+    rig.postgres()
+    rig.submitter(python, f"benchmarks.peers.{module}")
+    return rig
+
+
+def peers(options):
+    cpu, makespan, trip = defaultdict(list), defaultdict(list), defaultdict(list)
+    with ExitStack() as stack:
+        rigs = {
+            "redraft": stack.enter_context(ours()),
+            "Plain Celery": stack.enter_context(celery(options.peers, 16)),
+            "DBOS": stack.enter_context(on_postgres(options.peers, "with_dbos")),
+            "LangGraph": stack.enter_context(on_postgres(options.peers, "with_langgraph")),
+        }
+        # Celery gets few threads for instant attempts, and one for each session when they wait.
+        waiting = rigs | {"Plain Celery": stack.enter_context(celery(options.peers, SESSIONS))}
+        for rig in {*rigs.values(), *waiting.values()}:
+            rig.order("submit", 30, 0)
+        for _ in range(options.runs):
+            for name, rig in rigs.items():
+                cpu[name].append(
+                    1000
+                    * rig.order("submit", options.instant, 0).cpu
+                    / (options.instant * ATTEMPTS)
+                )
+            for name, rig in waiting.items():
+                makespan[name].append(rig.order("submit", SESSIONS, 1).seconds)
+            for name in ("redraft", "Plain Celery"):
+                trip[name].append(1000 * rigs[name].order("round_trip", 50).answer)
+            print(dict(cpu), dict(makespan), dict(trip), file=sys.stderr, flush=True)
+    row(
+        "",
+        "CPU per attempt",
+        "redraft's share",
+        "Makespan",
+        "redraft's share",
+        "Round trip",
+        "redraft's share",
+    )
+    row(*["---"] * 7)
+    for name in rigs:
+        cells = [name]
+        for figures, unit in ((cpu, " ms"), (makespan, " s"), (trip, " ms")):
+            cells += (
+                [spread(figures[name], unit), ratio(figures["redraft"], figures[name])]
+                if name in figures
+                else ["", ""]
+            )
+        row(*cells)
+
+
+def per_attempt(rig, sessions, attempts=ATTEMPTS, job="bench"):
+    run = rig.order("submit", sessions, 0, attempts, job)
+    return 1000 * run.cpu / (sessions * attempts), 1000 * run.database_cpu / (sessions * attempts)
+
+
+def long_sessions(options):
+    """The difference between sessions of 30 and of 20 attempts is the cost of attempts 21 to 30."""
+    with ours() as rig:
+        per_attempt(rig, 100)
+        runs = [
+            (per_attempt(rig, 500), per_attempt(rig, 100, 20)[0], per_attempt(rig, 100, 30)[0])
+            for _ in range(options.runs)
+        ]
+    small, in_redis = [run[0][0] for run in runs], [run[0][1] for run in runs]
+    late = [3 * thirty - 2 * twenty for _, twenty, thirty in runs]
+    row(
+        "CPU per attempt at attempts 21 to 30",
+        spread(late, " ms"),
+        ratio(late, small),
+        spread(small, " ms"),
+    )
+    row(
+        "Redis CPU per attempt",
+        spread(in_redis, " ms"),
+        f"{1000 / statistics.median(in_redis):,.0f} attempts/s for one Redis",
+    )
+
+
+def long_queue(options):
+    """The worker's and Redis's CPU for the same sessions, with and without a million behind them."""
+    with ours() as small, ours(worker=False) as large:
+        for rows in (options.queued // 100, options.queued // 10, options.queued):
+            large.db.flushall()
+            run = large.order("fill_batch", rows)
+            row(
+                f"Submitting {rows:,} rows",
+                f"{run.seconds:.1f} s",
+                f"{large.producer.memory_info().rss / 2**20:.0f} MB in the producer",
+            )
+        large.db.config_set(
+            "auto-aof-rewrite-percentage", 0
+        )  # a rewrite is the submit's cost, not an attempt's
+        while large.db.info("persistence")["aof_rewrite_in_progress"]:
+            time.sleep(0.5)
+        large.redraft_worker()
+        small.order("fill_batch", 30_000)
+        figures = {small: [], large: []}
+        for _ in range(options.runs + 1):
+            for rig, other in ((small, large), (large, small)):
+                _pause(other, True)
+                _pause(rig, False)
+                while not _attempts(rig):
+                    time.sleep(0.1)
+                before = rig.cpu()[0], _attempts(rig)
+                time.sleep(2)
+                figures[rig].append(
+                    1000 * (rig.cpu()[0] - before[0]) / (_attempts(rig) - before[1])
+                )
+    few, many = (each[1:] for each in figures.values())
+    row(
+        f"CPU per attempt with {options.queued:,} queued",
+        spread(many, " ms"),
+        ratio(many, few),
+        spread(few, " ms"),
+    )
+
+
+def _attempts(rig):
+    return sum(
+        int(n)
+        for name, n in rig.db.hgetall("redraft:stats").items()
+        if name.startswith(b"attempts:")
+    )
+
+
+def _pause(rig, paused):
+    for process in rig.worker.children():
+        process.suspend() if paused else process.resume()
+
+
+def crowd(options):
+    with ours("--concurrency", 10_000) as rig:
+        rig.order("submit", 1, 0)
+        rig.order("fill", 10_000, 40, 1)
+        (process,) = rig.worker.children()
+        sizes, most = [], 0
+        while rig.db.zcard("redraft:index:open"):
+            sizes.append(process.memory_info().rss)
+            most = max(most, int(rig.db.hget("redraft:stats", "running")))
+            time.sleep(0.5)
+        lost = int(rig.db.hget("redraft:stats", "recovered_leases") or 0)
+    row(
+        f"{most:,} attempts awaiting in one process",
+        f"{max(sizes) / 2**20:.0f} MB",
+        f"{lost} leases lost",
+    )
+
+
+def idle(options):
+    with ours() as rig:
+        rig.order("submit", 10, 0)
+        time.sleep(1)
+        before = cpu_seconds(rig.worker)
+        time.sleep(20)
+        row(
+            "Idle worker with its supervisor",
+            f"{(cpu_seconds(rig.worker) - before) / 20:.2%} of a core",
+        )
+
+
+def start_up(options):
+    commands = {
+        "import pydantic, redis": ["-c", "import pydantic, redis"],
+        "redraft --help": ["-m", "redraft", "--help"],
+        "from redraft import Client": ["-c", "from redraft import Client"],
+    }
+    times = defaultdict(list)
+    for _ in range(3 * options.runs + 1):
+        for name, command in commands.items():
+            began = time.perf_counter()
+            subprocess.run(
+                [sys.executable, *command], env={}, stdout=subprocess.DEVNULL, check=True
+            )
+            times[name].append(time.perf_counter() - began)
+    for name, each in times.items():
+        row(
+            f"`{name}`",
+            spread(each[1:], " s"),
+            ratio(each[1:], times["import pydantic, redis"][1:]),
+        )
+
+
+def chat(options):
+    with ours(chat=True) as rig:
+        per_attempt(rig, 20, job="bench_chat")
+        row(
+            "CPU per attempt through `ctx.chat`",
+            spread(
+                [per_attempt(rig, 150, job="bench_chat")[0] for _ in range(options.runs)], " ms"
+            ),
+        )
+
+
+def memory(options):
+    with ours(worker=False) as rig:
+
+        def used():
+            return rig.db.info("memory")["used_memory_dataset"]
+
+        rig.order("fill", 1)
+        empty = used()
+        rig.order("fill", 2000)
+        row("Redis bytes for a queued session", f"{(used() - empty) / 2000:,.0f}")
+        rig.redraft_worker()
+        while rig.db.zcard("redraft:index:open"):
+            time.sleep(0.2)
+        with_log = used()
+        rig.db.delete(*rig.db.keys("redraft:events:*"))
+        row(
+            "Redis bytes for a result",
+            f"{(used() - empty) / 2000:,.0f}",
+            f"and {(with_log - used()) / 2000:,.0f} for its events",
+        )
+
+
+MEASURES = {
+    each.__name__: each
+    for each in (peers, long_sessions, long_queue, crowd, idle, start_up, chat, memory)
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measures", nargs="*", help=f"any of {', '.join(MEASURES)}; by default all")
+    parser.add_argument("--peers", type=os.path.abspath, help="the Python of the peers' own venv")
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument(
+        "--instant", type=int, default=500, help="sessions in a run of instant attempts"
+    )
+    parser.add_argument("--queued", type=int, default=1_000_000)
+    options = parser.parse_args()
+    for name in options.measures or MEASURES:
+        MEASURES[name](options)
+
+
+if __name__ == "__main__":
+    main()
