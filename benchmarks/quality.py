@@ -103,9 +103,9 @@ def main():
     # Attempts after a pass cannot change whether a row passed, so they are counted and not made.
     blind = sum(map(covered, arms["Up to three, feedback `none`"]))
     low, high = wilson(blind, len(rows))
-    print(
-        f"| Always three | {blind} of {len(rows)} | {low:.0%}–{high:.0%} | {3 * len(rows)} | {3 * len(rows) / blind:.2f} | | |"
-    )
+    calls = 3 * len(rows)
+    rate = f"{blind} of {len(rows)} | {low:.0%}–{high:.0%}"
+    print(f"| Always three | {rate} | {calls} | {calls / blind:.2f} | | |")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 import os
 import random
+import re
 import shutil
 import socket
 import time
@@ -62,3 +63,7 @@ class Ledger:
         text = self.path.read_text() if self.path.exists() else ""
         lines = [line.split() for line in text.split("\n")[:-1]]
         return [line[len(prefix) :] for line in lines if line[: len(prefix)] == [*map(str, prefix)]]
+
+
+def python_examples(page):
+    return re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text())

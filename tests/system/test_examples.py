@@ -7,7 +7,7 @@ import httpx2
 import pytest
 from python_calamine import CalamineWorkbook
 
-from tests.support.basics import ROOT, free_port, listening, until
+from tests.support.basics import ROOT, free_port, listening, python_examples, until
 from tests.support.deployment import kill
 from tests.support.model_server import last_prompt
 
@@ -163,3 +163,18 @@ def test_the_flows_and_the_handbook(shop, model):
         json.loads((folder / "outline.json").read_text()) == ["Start", "Use", "Care"]
         and len(list(folder.glob("*.md"))) == 3
     )
+
+
+def test_the_readmes_job_and_producer_work_with_no_redis_set_up(new_deployment, model):
+    here, (job, program) = new_deployment(None), python_examples(ROOT / "README.md")
+    (here.folder / "shop.py").write_text(job)
+    here.set(model="stand-in", base_url=model.url, app="")
+    model.reply = last_prompt
+    worker = here.start("redraft", "worker", "--app", "shop:app")
+    try:
+        assert here.run(sys.executable, "-c", program).stdout.startswith(
+            "passed 1.0 Describe this kettle"
+        )
+    finally:
+        worker.terminate()
+    assert worker.wait(60) == 0

@@ -24,7 +24,9 @@ def test_the_wheel_holds_only_redraft_and_runs_beside_a_projects_own_config(new_
     here.env["PYTHONPATH"] = str(here.folder / "site")
     here.set(model="stand-in", base_url=model.url, app="")
     here.run(sys.executable, "-m", "redraft", "run", "-", stdin='{"prompt": "Hi"}')
-    code = "import config, workers, redraft; print(config.MINE, redraft.Client().list()[0].output, redraft.__file__)"
+    code = "import config, workers, redraft; " + (
+        "print(config.MINE, redraft.Client().list()[0].output, redraft.__file__)"
+    )
     assert here.run(sys.executable, "-c", code).stdout.startswith(f"True OK {here.folder / 'site'}")
 
 

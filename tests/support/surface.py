@@ -1,0 +1,121 @@
+"""Lists the public surface: `python -m tests.support.surface`."""
+
+import dataclasses
+import enum
+import inspect
+
+import click
+from pydantic import BaseModel
+
+import redraft
+import redraft.testing
+from redraft.cli.main import cli
+from redraft.jobs.plan_view import PlanView
+from redraft.session.batch import Budget, Submitted
+from redraft.session.fleet import Overview
+from redraft.session.plan import Frame, Plan, PlanStep
+from redraft.session.progress import Interaction, Question
+from redraft.web.server import create_server
+
+# Not exported, but reached through what is.
+_RETURNED = (Budget, Frame, Interaction, Overview, Plan, PlanStep, PlanView, Question, Submitted)
+_FOR_THE_PASS = {
+    "Job": {
+        "has_post_steps",
+        "input_type",
+        "plain_input",
+        "recipe",
+        "scorers_for",
+        "typed_draft",
+        "typed_input",
+        "typed_result",
+    },
+    "Plan": {"but", "moved", "of", "onward", "planned", "recorded", "skipping", "stretch"},
+    "PlanStep": {"cleared"},
+    "Attempt": {"assessment"},
+    "Checks": {"scorers"},
+    "Policy": {"bar", "merged", "model"},
+    "Settings": {"redact"},
+}
+_BUILT_BY_USERS = {
+    "App",
+    "AsyncClient",
+    "Client",
+    "Harness",
+    "Job",
+    "Message",
+    "RetryLater",
+    "Score",
+}
+
+
+def _arguments(name, function):
+    yield name
+    for position, each in enumerate(
+        p for p in inspect.signature(function).parameters.values() if p.name != "self"
+    ):
+        place = (
+            f"{position}:"
+            if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
+            else ""
+        )
+        yield f"{name}({place}{each.name})"
+
+
+def _members(kind):
+    name = kind.__name__
+    yield from _arguments(name, kind) if name in _BUILT_BY_USERS else [name]
+    if issubclass(kind, enum.Enum):
+        members = dict.fromkeys(member.value for member in kind)
+    else:
+        fields = kind.model_fields if issubclass(kind, BaseModel) else ()
+        fields = (
+            [field.name for field in dataclasses.fields(kind)]
+            if dataclasses.is_dataclass(kind)
+            else fields
+        )
+        members = dict.fromkeys(fields) | dict(vars(kind))
+    for member, value in members.items():
+        if not member.startswith(("_", "model_config")) and member not in _FOR_THE_PASS.get(
+            name, ()
+        ):
+            yield from (
+                _arguments(f"{name}.{member}", value)
+                if inspect.isfunction(value)
+                else [f"{name}.{member}"]
+            )
+
+
+def _commands(command, path):
+    yield path
+    yield from (f"{path} {flag}" for each in command.params for flag in each.opts)
+    for name, child in command.commands.items() if isinstance(command, click.Group) else ():
+        if not child.hidden:
+            yield from _commands(child, f"{path} {name}")
+
+
+def _routes():
+    schema = create_server(redraft.Settings(redis_url="redis://unused")).openapi()
+    for path, methods in schema["paths"].items():
+        for method, operation in methods.items():
+            yield (route := f"{method.upper()} {path}")
+            yield from (
+                f"{route} {each['in']}:{each['name']}" for each in operation.get("parameters", ())
+            )
+            for name, body in schema["components"]["schemas"].items():
+                if f"/{name}'" in str(operation.get("requestBody")):
+                    yield from (f"{route} body:{field}" for field in body["properties"])
+
+
+def surface():
+    exported = [
+        getattr(module, name) for module in (redraft, redraft.testing) for name in module.__all__
+    ]
+    lines = {*_commands(cli, "redraft"), *_routes()}
+    for each in [*exported, *_RETURNED]:
+        lines.update(_members(each) if inspect.isclass(each) else _arguments(each.__name__, each))
+    return sorted(lines)
+
+
+if __name__ == "__main__":
+    print("\n".join(surface()))

@@ -1,0 +1,72 @@
+"""The manual's examples run, and it agrees with the code."""
+
+import ast
+import inspect
+import re
+import sys
+import types
+
+import pytest
+
+import redraft
+from redraft import Policy, Reason, Settings
+from redraft.cli.main import cli
+from redraft.testing import Harness
+from tests.support.basics import ROOT, python_examples
+from tests.support.surface import surface
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES[2:] if python_examples(page)], ids=lambda page: page.name
+)
+def test_a_pages_examples_run(page, monkeypatch):
+    monkeypatch.setitem(sys.modules, "example", module := types.ModuleType("example"))
+    exec(compile("\n".join(python_examples(page)), page, "exec"), vars(module))
+    tests = [value for name, value in vars(module).items() if name.startswith("test_")]
+    assert tests
+    for test in tests:
+        with Harness() as harness:
+            test(harness)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_flags_exist(page):
+    text = page.read_text()
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
+        linked = page.parent / target if target else page
+        assert linked.exists()
+        assert not anchor or re.search(f"(?im)^#+ {anchor.replace('-', '.')}$", linked.read_text())
+    flags = {line.rpartition(" ")[2] for line in surface()} | {"--help", "--scale", "--rows"}
+    assert set(re.findall(r"(?<![\w-])--[a-z][\w-]+", text)) <= flags
+
+
+def test_the_reference_names_every_reason_setting_command_and_policy_field():
+    reference = (ROOT / "docs/reference.md").read_text() + (ROOT / "docs/policies.md").read_text()
+    commands = [name for name, command in cli.commands.items() if not command.hidden]
+    for name in [*Reason, *map(str.upper, Settings.model_fields), *commands, *Policy.model_fields]:
+        assert f"`{name}`" in reference
+
+
+def test_nothing_public_has_disappeared_and_nothing_new_is_unlisted():
+    listed, found = (
+        set((ROOT / "tests/fixtures/public-surface.txt").read_text().splitlines()),
+        set(surface()),
+    )
+    assert listed - found == set(), "Programs written against a release rely on these."
+    assert found - listed == set(), (
+        "Add these to the list, if they are meant to be public for good."
+    )
+
+
+def test_type_checkers_see_the_same_exports_as_programs():
+    imports = [
+        node
+        for node in ast.walk(ast.parse(inspect.getsource(redraft)))
+        if isinstance(node, ast.ImportFrom)
+    ]
+    assert (
+        sorted(alias.asname for node in imports for alias in node.names if alias.asname)
+        == redraft.__all__
+    )
