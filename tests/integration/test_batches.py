@@ -113,6 +113,29 @@ def test_rows_that_leave_the_input_leave_the_export_but_are_not_paid_for_again(h
     assert (counts(run(harness, job, rows)), len(job.calls)) == ({"passed": 3}, 3)
 
 
+def test_an_empty_column_a_typo_or_a_trimmed_file_costs_no_finished_work(harness, tmp_path):
+    job = by_script(max_attempts=1, review_below=0.5)
+    for text in (
+        "id,text\n1,a\n",
+        "id,text,notes\n1,a,\n",
+        "id,text\n1,a,stray\n",
+        "id,text\n1,a\n",
+    ):
+        (tmp_path / "in.csv").write_text(text)
+        batch = run(harness, job, read_rows("in.csv"))
+    assert (counts(batch), len(job.calls)) == ({"passed": 1}, 1)
+    for rows in ([{"id": 2, "scores": [0]}], [], [{"id": 2, "scores": [0]}]):
+        batch = run(harness, job, rows)
+    assert (counts(batch), len(job.calls)) == ({"paused": 1}, 2)
+
+
+def test_a_file_that_breaks_halfway_leaves_its_batch_paused_and_says_so(harness, tmp_path):
+    (tmp_path / "in.csv").write_text("text\n" + "a\n" * 600 + '"never closed\nb\n')
+    with pytest.raises(InvalidInput, match=r"line 602.*The first 500 rows are in, and paused"):
+        run(harness, by_script(), read_rows("in.csv"))
+    assert harness.client.batch("b").wait(0).columns == {"text": "text"}
+
+
 def test_a_submit_that_was_cut_off_can_be_run_again(harness):
     def rows(cut_at=None):
         for n in range(700):

@@ -1,5 +1,6 @@
 import asyncio
 import itertools
+import time
 
 import pytest
 
@@ -169,3 +170,36 @@ def test_rate_limits_pace_model_calls_and_cost_no_attempt(new_harness, limit, se
     assert all(session.get().passed for session in sessions)
     assert len(times) == 20
     assert seconds - 15 < times[-1] < seconds * 1.5
+
+
+def test_an_error_beside_a_rate_limited_candidate_does_not_pay_in_a_loop(new_harness):
+    harness = new_harness(rate_limits={"*": {"requests_per_minute": 1}}, raise_errors=False)
+    harness.model.default = "not a number"
+
+    async def parse(input, ctx):
+        return int(await ctx.chat("Go."))
+
+    result = harness.run(Job(parse), None, policy={"candidates": 2, "max_errors": 2})
+    assert (*state(result), len(harness.model.requests)) == ("failed", "max_errors", 4)
+
+
+def test_a_second_reserve_in_one_function_waits_its_turn_and_repeats_no_call(new_harness):
+    calls = []
+
+    async def twice(input, ctx):
+        for _ in range(2):
+            await ctx.reserve(1, 1)
+            calls.append(1)
+            await ctx.charge(input_tokens=1)
+
+    assert new_harness(rate_limits={"*": {"requests_per_minute": 100}}).run(Job(twice), None).passed
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize("fault", ["rejected", "hung"])
+def test_a_candidate_whose_call_is_rejected_or_hangs_does_not_lose_the_others(served, model, fault):
+    async def pair(input, ctx):
+        return await ctx.chat("Go.") if ctx.candidate == 0 else "the other"
+
+    model.reply = lambda body: Failure(400) if fault == "rejected" else time.sleep(3) or "late"
+    assert served.run(Job(pair), None, policy={"candidates": 2, "timeout": 1}).output == "the other"

@@ -129,6 +129,43 @@ def test_a_broad_except_does_not_swallow_the_pause(harness, app, caught):
     assert harness.run(careless, None, answers=["heard"]).output == "heard"
 
 
+def test_once_keeps_each_callers_questions_and_replies_apart(harness, app):
+    @app.job
+    async def both(input, ctx):
+        return [await ctx.chat("Outline.", once=True), await ctx.ask("Name?", once=True)]
+
+    @both.scorer
+    async def editor(input, draft, ctx):
+        return [await ctx.chat("Rubric.", once=True), await ctx.ask("Publish?", once=True)] == [
+            "rubric",
+            "yes",
+        ]
+
+    assert harness.run(both, None, replies=["outline", "rubric"], answers=["Bob", "yes"]).passed
+
+
+def test_an_error_never_replaces_the_question_that_a_person_answered(forgiving, app):
+    flaky = failing(1)
+
+    @app.job
+    async def careful(input, ctx):
+        answer = await ctx.ask(question := await ctx.chat("What to delete?"))
+        await flaky()
+        return f"{question} {answer}"
+
+    assert forgiving.run(careful, None, replies=["A?", "B?"], answers=["yes"]).output == "A? yes"
+
+
+def test_a_deadline_counts_from_the_question_and_not_from_the_start_of_the_pass(harness, app):
+    @app.job
+    async def slow(input, ctx):
+        await asyncio.sleep(0.3)
+        return await ctx.ask("Well?", timeout=60)
+
+    result = harness.run(slow, None)
+    assert (result.question.deadline - result.created_at).total_seconds() >= 60.29
+
+
 def test_a_call_in_flight_beside_a_question_is_kept(harness, app):
     calls = []
 

@@ -85,6 +85,31 @@ def test_a_job_moves_its_own_plan(harness, scores, move, ran, status):
     assert (harness.run(job, None).status, "".join(job.ran)) == (status, ran)
 
 
+def test_a_step_that_keeps_pushing_keeps_its_best_draft_and_its_count_of_attempts(harness):
+    job = planned(["a", "b"], {"a": [0.4]}, max_attempts=2)
+    job.scorer(
+        lambda input, draft, ctx: draft.startswith("fix") or ctx.plan.push("help", ["fix"]) or True,
+        gate=True,
+    )
+    result = harness.run(job, None)
+    assert (job.ran, result.status, result.output, result.best_attempt) == (
+        ["a", "fix", "a"],
+        "exhausted",
+        ["fix1", "a1"],
+        1,
+    )
+
+
+def test_a_reprocess_does_not_run_a_recorded_step_again(harness):
+    harness.include(job := planned(["a", "b"], auto_advance=False))
+    batch = harness.client.submit_batch(job, [1])
+    harness.drain()
+    harness.advance(4000)
+    assert batch.reprocess() == 1
+    harness.drain()
+    assert (job.ran, batch.page()[0].output) == (["a", "b"], ["a1", "b1"])
+
+
 def test_a_move_survives_a_replay_that_skips_the_generator(forgiving):
     job = planned(["a", "b"], moves={"a": lambda plan: plan.push("extra", ["x"], {"why": 1})})
     job.scorer(failing(1, then=1), name="flaky")

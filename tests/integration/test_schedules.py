@@ -133,6 +133,7 @@ def test_loading_the_file_again_keeps_a_due_tick_and_drops_what_was_removed(harn
         ({"reprocess": "b"}, "either a file"),
         ({"policy": {"treshold": 1}}, "treshold"),
         ({"budget": 1}, "budget"),
+        ({"checks": {"max_word": 2}}, "max_word"),
     ],
 )
 def test_a_bad_schedule_names_the_cause(fields, cause):

@@ -1,11 +1,14 @@
+import io
 import os
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import chdir, redirect_stderr, redirect_stdout, suppress
+from unittest import mock
 
 import psutil
 
 from redraft import Client, Settings
+from redraft.cli.main import execute
 from redraft.session.identity import random_id
 from tests.support.basics import ROOT, Ledger, free_port, listening, until
 
@@ -90,6 +93,19 @@ class Deployment:
 
     def cli(self, *arguments, **options):
         return self.run("redraft", *arguments, **options)
+
+    def command(self, *arguments, code=0, env=None):
+        """Like `cli`, but in this process, which saves a second each time."""
+        out, err = io.StringIO(), io.StringIO()
+        variables = self.env | {"REDRAFT_APP": ""} | (env or {})
+        with (
+            chdir(self.folder),
+            mock.patch.dict(os.environ, variables),
+            redirect_stdout(out),
+            redirect_stderr(err),
+        ):
+            assert execute([*arguments]) == code, out.getvalue() + err.getvalue()
+        return subprocess.CompletedProcess(arguments, code, out.getvalue(), err.getvalue())
 
     def logs(self):
         return "".join(process.log.read_text() for process in self.processes)

@@ -31,7 +31,7 @@ _FOR_THE_PASS = {
         "typed_result",
     },
     "Plan": {"but", "moved", "of", "onward", "planned", "recorded", "skipping", "stretch"},
-    "PlanStep": {"cleared"},
+    "PlanStep": {"cleared", "set_aside", "used"},
     "Attempt": {"assessment"},
     "Checks": {"scorers"},
     "Policy": {"bar", "merged", "model"},

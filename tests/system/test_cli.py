@@ -163,6 +163,11 @@ def test_a_bad_key_stops_the_run_and_names_the_cause(alone, model):
         ("run in.jsonl --out in.jsonl", {}, "the batch's input"),
         ("run in.jsonl --budget-cost 1", {}, "REDRAFT_PRICES"),
         ("run in.jsonl --regex (", {}, "not a valid regular expression"),
+        (
+            "run in.jsonl --app workers.app:app --job describe --contains x",
+            {},
+            "no field for --contains",
+        ),
         ("submit generate {", {}, "not valid JSON"),
         ("ls --redis-url localhost", {}, "Redis URL is not valid"),
         ("ls", {"REDRAFT_LEASE_SECONDS": "soon"}, "REDRAFT_LEASE_SECONDS"),
@@ -170,13 +175,13 @@ def test_a_bad_key_stops_the_run_and_names_the_cause(alone, model):
     ],
 )
 def test_a_mistake_gets_one_clear_line(alone, arguments, env, cause):
-    (line,) = alone.cli(*arguments.split(), env=env, code=2).stderr.splitlines()
+    (line,) = alone.command(*arguments.split(), env=env, code=2).stderr.splitlines()
     assert line.startswith("error: ") and cause in line
 
 
 def test_the_commands_for_sessions_and_people(fleet):
     def data(*arguments):
-        return json.loads(fleet.cli(*arguments, "--json").stdout)
+        return json.loads(fleet.command(*arguments, "--json").stdout)
 
     fleet.worker()
     weak = data(
@@ -188,49 +193,52 @@ def test_the_commands_for_sessions_and_people(fleet):
         "--review-below",
         "0.5",
     )["session_id"]
-    asking = fleet.cli("submit", "asks", '"How many?"').stdout.strip()
+    asking = fleet.command("submit", "asks", '"How many?"').stdout.strip()
     question = fleet.client.wait(asking, 30).question.id
-    assert f"redraft answer {asking} {question} VALUE" in fleet.cli("show", asking).stdout
+    assert f"redraft answer {asking} {question} VALUE" in fleet.command("show", asking).stdout
     assert [item["session_id"] for item in data("inbox")["items"]] == [asking, weak]
-    assert "\x1b" not in fleet.cli("show", weak).stdout + fleet.cli("inbox").stdout
-    fleet.cli("answer", asking, question, "4")
-    fleet.cli("retry", weak, "--note", "Again.")
+    assert "\x1b" not in fleet.command("show", weak).stdout + fleet.command("inbox").stdout
+    fleet.command("answer", asking, question, "4")
+    fleet.command("retry", weak, "--note", "Again.")
     assert (fleet.client.wait(asking, 30).output, len(fleet.client.wait(weak, 30).attempts)) == (
         "4 it is",
         2,
     )
     assert data("approve", weak, "--edit", "Mine.", "--by", "ana")["output"] == "Mine."
-    assert "edit by ana" in fleet.cli("reject", weak, code=1).stderr
+    assert "edit by ana" in fleet.command("reject", weak, code=1).stderr
 
     plan = fleet.client.submit("outline", ["a", "b"], policy={"auto_advance": False})
     plan.wait(30)
-    fleet.cli("plan", "push", plan.id, "extra", "x")
+    fleet.command("plan", "push", plan.id, "extra", "x")
     assert plan.wait(30).output == ["A", "X"]
     assert data("cancel", plan.id)["status"] == "cancelled"
     assert data("purge", "--status", "passed") == {"purged": 2}
-    assert plan.id in fleet.cli("ls").stdout
-    assert "[OBSERVE] weather" in fleet.cli("graph", "flowing").stdout
+    assert plan.id in fleet.command("ls").stdout
+    assert (
+        "[OBSERVE] weather"
+        in fleet.command("graph", "flowing", "--app", "tests.support.jobs:app").stdout
+    )
 
 
 def test_the_commands_for_batches_and_schedules(fleet):
     (fleet.folder / "in.csv").write_text('id,scores\n1,1\n2,"0.7, 0.6"\n')
-    fleet.cli(
+    fleet.command(
         "batch", "submit", "in.csv", "--job", "work", "--max-attempts", "1", "--budget-tokens", "9"
     )
-    assert "paused (caller)" in fleet.cli("batch", "pause", "in.csv").stdout
-    fleet.cli("batch", "resume", "./in.csv", "--budget-tokens", "99")
+    assert "paused (caller)" in fleet.command("batch", "pause", "in.csv").stdout
+    fleet.command("batch", "resume", "./in.csv", "--budget-tokens", "99")
     fleet.worker()
-    assert "0 of 99" in fleet.cli("batch", "wait", "in.csv").stdout
-    report = fleet.cli(
+    assert "0 of 99" in fleet.command("batch", "wait", "in.csv").stdout
+    report = fleet.command(
         "batch", "report", "in.csv", "--what-if", "threshold=0.7", "--html", "report.html"
     ).stdout
     assert report.splitlines()[-1].split()[:4] == ["threshold=0.7", "2", "0", "0"]
     assert "<svg" in (fleet.folder / "report.html").read_text()
     assert (
         "1 rows will run again"
-        in fleet.cli("batch", "reprocess", "in.csv", "--threshold", "0.7").stdout
+        in fleet.command("batch", "reprocess", "in.csv", "--threshold", "0.7").stdout
     )
-    fleet.cli(
+    fleet.command(
         "schedule",
         "add",
         "nightly",
@@ -243,13 +251,13 @@ def test_the_commands_for_batches_and_schedules(fleet):
         "--out",
         "out.csv",
     )
-    assert fleet.client.wait(fleet.cli("schedule", "run", "nightly").stdout.strip(), 60).output[
+    assert fleet.client.wait(fleet.command("schedule", "run", "nightly").stdout.strip(), 60).output[
         "rows"
     ] == {"passed": 2}
-    assert "02:00:00 JST" in fleet.cli("schedule", "ls").stdout
+    assert "02:00:00 JST" in fleet.command("schedule", "ls").stdout
     assert (fleet.folder / "out.csv").read_text().count('"passed"') == 2
-    fleet.cli("batch", "purge", "in.csv")
-    assert "no batch" in fleet.cli("batch", "status", "in.csv", code=1).stderr
+    fleet.command("batch", "purge", "in.csv")
+    assert "no batch" in fleet.command("batch", "status", "in.csv", code=1).stderr
 
 
 def test_doctor_says_what_to_change(new_redis, new_deployment, model):
@@ -257,7 +265,7 @@ def test_doctor_says_what_to_change(new_redis, new_deployment, model):
     fleet = new_deployment(server.url)
     fleet.set(model="stand-in", base_url=model.url)
     model.script(Failure(401), "OK")
-    advice = fleet.cli("doctor", code=1).stdout
+    advice = fleet.command("doctor", code=1).stdout
     assert all(
         each in advice
         for each in (
@@ -274,6 +282,6 @@ def test_doctor_says_what_to_change(new_redis, new_deployment, model):
     }.items():
         server.db.config_set(name, value)
     fleet.worker()
-    assert {finding["level"] for finding in json.loads(fleet.cli("doctor", "--json").stdout)} == {
-        "ok"
-    }
+    assert {
+        finding["level"] for finding in json.loads(fleet.command("doctor", "--json").stdout)
+    } == {"ok"}

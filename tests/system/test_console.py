@@ -106,7 +106,7 @@ def test_an_operator_reads_sessions_and_steers_a_batch(fleet_with_model, page):
     page.goto(
         f"{url}/sessions/{fleet.client.submit('outline', ['first', 'second']).wait(30).session_id}"
     )
-    expect(page.locator("section", has_text="Plan")).to_contain_text("SECOND")
+    expect(page.locator("section", has_text="Workflow")).to_contain_text("SECOND")
 
     batch = fleet.client.submit_batch(
         "generate", [{"id": n, "prompt": "p"} for n in range(20)], name=MARKUP, budget_tokens=100

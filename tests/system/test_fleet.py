@@ -97,7 +97,7 @@ def test_redraft_runs_beside_another_celery_app_on_the_same_redis(new_redis, new
         "from tests.support.jobs import ledger\n"
         f"app = Celery(broker={server.url!r})\n"
         "app.conf.task_default_queue = 'default'\n"
-        "app.task(name='theirs')(lambda: ledger.write('theirs'))\n"
+        "@app.task(name='theirs')\ndef theirs(): ledger.write('theirs')\n"
     )
     fleet.start("celery", "-A", "theirs:app", "worker", "--pool", "solo", "--without-mingle")
     fleet.worker()

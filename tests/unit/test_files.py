@@ -37,6 +37,7 @@ def read(content, name="in.csv", **options):
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         CLEAN.rstrip(),
+        f"```csv\n{CLEAN}```\n",
         SEMICOLONS,
         "sep=;\n" + SEMICOLONS,
         SEMICOLONS.replace(";", "\t").replace("lines\t", "lines;"),
@@ -124,6 +125,7 @@ def test_a_bad_row_is_reported_with_its_line_and_the_others_are_read():
     ("content", "name", "cause"),
     [
         ("a,b;c\n1,2;3\n", "in.csv", "--delimiter"),
+        ("a,b\n", "in.csv", "has no rows"),
         ("Name,name \n1,2\n", "in.csv", "2 columns are named 'name'"),
         ('a,b\n1,"never closed\n2,3\n', "in.csv", "line 2: a quote opens here"),
         ("a,b\nПривет мир,Добрый день\n".encode("cp1251"), "in.csv", "--encoding"),
@@ -153,6 +155,39 @@ def test_a_template_fills_from_columns_and_evaluates_nothing():
     assert read('{"a": 1}\n', "in.jsonl", prompt="{b}") == [
         "line 1: b: the template needs this field."
     ]
+
+
+def test_a_row_with_nothing_for_the_template_is_not_paid_for():
+    assert read("name,price\n,12\n", prompt="Describe {name}") == [
+        "line 2: name: empty, so there is nothing to ask about."
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "first"),
+    [
+        (
+            ",name,kind\n0,kettle,steel\n1,mug,clay\n",
+            {"column_1": "0", "name": "kettle", "kind": "steel"},
+        ),
+        (
+            "Products,2024\nname,kind,note\nkettle,steel,\nmug,clay,\n",
+            {"name": "kettle", "kind": "steel", "note": ""},
+        ),
+        (
+            "Products,2024,\nname,kind,note\nkettle,steel,\nmug,clay,\n",
+            {"name": "kettle", "kind": "steel", "note": ""},
+        ),
+        ("name,tags\n" + "kettle,a|b|c\n" * 30, {"name": "kettle", "tags": "a|b|c"}),
+    ],
+)
+def test_the_header_and_delimiter_are_found_with_no_known_column_to_go_by(content, first):
+    assert read(content)[0] == first
+
+
+def test_a_default_yields_to_a_rows_own_value_and_a_cell_of_terms_is_a_list():
+    (row,) = read('MaxWords,tags\n5,"a, b"\n', defaults={"max_words": 60, "contains": "{tags}, c"})
+    assert row == {"maxwords": "5", "tags": "a, b", "contains": ["a", "b", "c"]}
 
 
 class Typed(BaseModel):

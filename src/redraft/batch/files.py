@@ -13,14 +13,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from redraft.batch.decoding import open_text
 from redraft.batch.grids import csv_lines, sheet_lines
 from redraft.batch.headers import table_rows
 from redraft.batch.json_rows import json_rows
 from redraft.batch.template import Template
-from redraft.errors import InvalidInput
+from redraft.errors import InvalidInput, explain
+from redraft.jobs.cells import as_list
+from redraft.jobs.checks import Checks
 from redraft.session.batch import Row, Table
-from redraft.session.columns import column_name
+from redraft.session.columns import column_name, loose_name
 
 _WORKBOOK = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _USUAL_COLUMNS = {"id", "prompt", "contains"}
@@ -40,7 +44,7 @@ def read_rows(
     """Stream a JSON Lines, JSON, CSV, TSV or xlsx file ("-" is standard input) to `submit_batch`.
 
     `prompt` is a template such as "Describe {name}". `defaults` are fields for every row that
-    leaves them empty, and may be templates too. A table must have the columns in `require`.
+    leaves them empty; their terms can be templates too. A table must have the columns in `require`.
     """
     if delimiter is not None and len(delimiter := delimiter.replace("\\t", "\t")) != 1:
         raise InvalidInput(f"The delimiter must be one character, not {delimiter!r}.")
@@ -75,8 +79,11 @@ class _File(Table):
     def __iter__(self) -> Iterator[Row]:
         try:
             with ExitStack() as files:
+                row = None
                 for row in self._rows(files):
                     yield row if row.error else self._completed(row)
+            if row is None:  # a failed export must not empty the batch that it was meant for
+                raise InvalidInput(f"{self._name} has no rows.")
         except OSError as error:
             raise InvalidInput(f"Cannot read {self._name}: {error.strerror}.") from None
         except UnicodeError as error:
@@ -130,10 +137,8 @@ class _File(Table):
             yield row
 
     def _check_columns(self) -> None:
-        loose = {column.replace("_", "") for column in self.columns}
-        missing = sorted(
-            column for column in self._required if column.replace("_", "") not in loose
-        )
+        present = {*map(loose_name, self.columns)}
+        missing = sorted(column for column in self._required if loose_name(column) not in present)
         if missing and self.columns:
             hint = " Or build the prompt from columns: --prompt 'Describe {name}'." * (
                 "prompt" in missing
@@ -150,26 +155,35 @@ class _File(Table):
             return replace(row, error="a template or a default needs the row to be an object.")
         fields = dict(row.input)
         try:
+            own = {loose_name(field) for field, cell in fields.items() if cell not in (None, "")}
             for field, value in self._defaults.items():
-                if fields.get(field) in (None, ""):
+                if loose_name(field) not in own:
                     fields[field] = _filled(value, row.input)
             if self._prompt:
                 fields["prompt"] = self._prompt.fill(row.input)
+                if self._prompt.is_blank(row.input):  # a row of totals or of units, most likely
+                    names = ", ".join(sorted(self._prompt.columns))
+                    return replace(row, error=f"{names}: empty, so there is nothing to ask about.")
         except KeyError as error:
             return replace(row, error=f"{error.args[0]}: the template needs this field.")
         return replace(row, input=fields)
 
 
+def checked(checks: Mapping[str, Any]) -> dict[str, Any]:
+    """Checks that are given once for all rows, validated before any row is paid for."""
+    try:
+        return Checks(**checks).model_dump(exclude_unset=True)
+    except ValidationError as error:
+        raise InvalidInput(f"A check is not valid: {explain(error)}.") from None
+
+
 def _templates(field: str, value: Any) -> Any:
     """Terms can name columns, as in --contains '{name}'. In a regex, braces mean something else."""
-    return (
-        [*map(Template, value)]
-        if field in _LIST_CHECKS and isinstance(value, list | tuple)
-        else value
-    )
+    return [*map(Template, as_list(value))] if field in _LIST_CHECKS and value else value
 
 
 def _filled(value: Any, row: Mapping[str, Any]) -> Any:
     if isinstance(value, list) and all(isinstance(item, Template) for item in value):
-        return [term for template in value if (term := template.fill(row).strip())]
+        filled = ((template.fill(row).strip(), template.columns) for template in value)
+        return [term for text, named in filled for term in (as_list(text) if named else [text])]
     return value

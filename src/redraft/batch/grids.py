@@ -7,7 +7,7 @@ import datetime
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -65,7 +65,7 @@ def _padded(sample: list[str], delimiter: str) -> bool:
 
 def _delimiter(sample: list[str], name: str, wanted: set[str]) -> str:
     """The one that brings out the columns that are asked for, else the most regular table."""
-    fits: dict[str, tuple[int, bool, float, int]] = {}
+    fits: dict[str, tuple[int, bool, bool, float, int]] = {}
     for delimiter in _DELIMITERS:
         rows = [
             row
@@ -75,11 +75,12 @@ def _delimiter(sample: list[str], name: str, wanted: set[str]) -> str:
         if not rows:
             continue
         named = max((len(wanted & {*map(column_name, row)}), len(row) > 1) for row in rows[:20])
-        width, regular = max(Counter(map(len, rows)).items(), key=lambda each: (each[1], each[0]))
+        width = commonest(map(len, rows))
+        regular = sum(len(row) == width for row in rows) / len(rows)
         if named[0] and not named[1]:  # one column, so its cells may hold any delimiter
-            fits[_NO_DELIMITER] = (named[0], False, 1.0, 1)
+            fits[_NO_DELIMITER] = (named[0], False, True, 1.0, 1)
         elif width > 1 or named[0]:
-            fits[delimiter] = (named[0], True, round(regular / len(rows), 1), width)
+            fits[delimiter] = (named[0], True, len(rows[0]) == width, round(regular, 1), width)
     if not fits:
         return _NO_DELIMITER
     best = [delimiter for delimiter, fit in fits.items() if fit == max(fits.values())]
@@ -87,6 +88,11 @@ def _delimiter(sample: list[str], name: str, wanted: set[str]) -> str:
         choices = " or ".join(map(repr, best))
         raise InvalidInput(f"{name} could be separated by {choices}. Say which with --delimiter.")
     return best[0]
+
+
+def commonest(widths: Iterable[int]) -> int:
+    """Of two that are equally common, the greater."""
+    return max(Counter(widths).items(), key=lambda each: each[::-1])[0]
 
 
 def sheet_lines(path: Path, name: str, sheet: str | None) -> Iterator[Line]:

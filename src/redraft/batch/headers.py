@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from redraft.batch.grids import Line
+from redraft.batch.grids import Line, commonest
 from redraft.errors import InvalidInput
 from redraft.session.batch import Row
 from redraft.session.columns import column_name
@@ -18,11 +19,7 @@ def table_rows(
     lines: Iterable[Line], name: str, wanted: set[str], columns: dict[str, str]
 ) -> Iterator[Row]:
     """Fills `columns` with each field's header before it gives the first row."""
-    filled = (
-        line
-        for line in lines
-        if line.error or any(cell.strip(" \t\xa0\x1a") for cell in line.cells)
-    )
+    filled = filter(_is_filled, lines)
     top = list(itertools.islice(filled, _REACH))
     if not top:
         return
@@ -42,15 +39,36 @@ def table_rows(
             yield _row(line, fields, columns)
 
 
+def _is_filled(line: Line) -> bool:
+    """A code fence counts as empty: it comes along when a table is copied from a chat."""
+    text = "".join(line.cells).strip(" \t\r\n\xa0\x1a")
+    return bool(line.error or (text and not re.fullmatch(r"```\w*", text)))
+
+
 def _header_position(top: list[Line], wanted: set[str]) -> int:
     """The first line that names the most wanted columns, else the first that is not a title."""
     named = [len(wanted & {*map(column_name, line.cells)}) for line in top]
-    widths = [sum(bool(cell.strip()) for cell in line.cells) for line in top]
-    usual = max(Counter(widths).items(), key=lambda each: (each[1], each[0]))[0]
-    by_width = next(position for position, width in enumerate(widths) if width >= usual)
+    by_width = _first_full_line(top)
     if not max(named) or named[by_width] == max(named):
-        return min(by_width, named.index(max(named))) if usual == 1 else by_width
+        return by_width
     return named.index(max(named))
+
+
+def _first_full_line(top: list[Line]) -> int:
+    """A title is shorter than the table. A header is not, even if its first cell is empty."""
+    filled = [[at for at, cell in enumerate(line.cells, 1) if cell.strip()] for line in top]
+    reaches = [max(cells, default=0) for cells in filled]
+    usual_reach, usual_cells = commonest(reaches), commonest(len(line.cells) for line in top)
+    for position, line in enumerate(top):
+        reach, below = reaches[position], max(reaches[position + 1 : position + 2], default=0)
+        full = reach >= usual_reach and 2 * len(filled[position]) >= reach
+        if (
+            full
+            and len(line.cells) >= min(usual_cells, below)
+            and not reach < below <= len(line.cells)
+        ):
+            return position
+    return 0
 
 
 def _row(line: Line, fields: list[str], columns: dict[str, str]) -> Row:

@@ -11,6 +11,7 @@ from zoneinfo import ZoneInfo
 from cronsim import CronSim, CronSimError
 from pydantic import ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from redraft.batch.files import checked
 from redraft.errors import InvalidInput, explain
 from redraft.session.frozen import Frozen
 from redraft.session.limits import NAME_PATTERN
@@ -30,7 +31,8 @@ class Schedule(Frozen):
     file: str | None = None
     job: str = Field("generate", pattern=f"^{NAME_PATTERN}$")
     batch: str | None = None
-    key: str = "id"
+    key: str | None = None
+    breaker: bool = True
     prompt: str | None = None
     checks: dict[str, Any] = Field(default_factory=dict)
     sheet: str | None = None
@@ -51,6 +53,11 @@ class Schedule(Frozen):
     @classmethod
     def _valid_policy(cls, policy: dict[str, Any]) -> dict[str, Any]:
         return check_overrides(policy)
+
+    @field_validator("checks")
+    @classmethod
+    def _valid_checks(cls, checks: dict[str, Any]) -> dict[str, Any]:
+        return checked(checks)
 
     @model_validator(mode="after")
     def _complete(self) -> Self:

@@ -19,6 +19,13 @@ class Template:
         self.columns = {column_name(part[1]) for part in _PART.finditer(text) if part[1]}
         self._escapes = "{{" in text
 
+    def is_blank(self, row: Mapping[str, Any]) -> bool:
+        """Whether every column that it names is empty in this row."""
+        values = (value for column, value in row.items() if column_name(column) in self.columns)
+        return bool(self.columns) and all(
+            value is None or not str(value).strip() for value in values
+        )
+
     def fill(self, row: Mapping[str, Any]) -> str:
         """Raises `KeyError` with the name of a column that the row does not have."""
         values = {column_name(column): value for column, value in row.items()}

@@ -14,6 +14,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from redraft.batch.files import read_rows
 from redraft.batch.schedules import LATE, Schedule, read_schedules
 from redraft.client.requests import submission
 from redraft.client.synchronous import Client
@@ -151,8 +152,6 @@ def _renew_budget(client: Client, schedule: Schedule) -> None:
 
 
 def _start(client: Client, schedule: Schedule) -> str:
-    from redraft.batch.files import read_rows
-
     terms: dict[str, Any] = {
         "policy": schedule.policy,
         "budget_tokens": schedule.budget_tokens,
@@ -168,10 +167,17 @@ def _start(client: Client, schedule: Schedule) -> str:
         schedule.file,
         prompt=schedule.prompt,
         defaults=schedule.checks,
+        require=[schedule.key] if schedule.key else [],
         sheet=schedule.sheet,
         delimiter=schedule.delimiter,
         encoding=schedule.encoding,
     )
     return client.submit_batch(
-        schedule.job, rows, name=schedule.batch, key=schedule.key, queue=schedule.queue, **terms
+        schedule.job,
+        rows,
+        name=schedule.batch,
+        key=schedule.key or "id",
+        queue=schedule.queue,
+        breaker=schedule.breaker,
+        **terms,
     ).name

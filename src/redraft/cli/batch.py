@@ -11,7 +11,6 @@ import click
 
 from redraft.cli import files, options
 from redraft.cli.terminal import one_line, say, say_json, table
-from redraft.errors import InvalidInput
 from redraft.session.status import Status
 
 if TYPE_CHECKING:
@@ -36,7 +35,6 @@ def batch() -> None:
 @options.rows
 @click.option("--name", help="The batch's name.  [default: the file's path]")
 @click.option("--queue", help="[default: the job's with --app, else default]")
-@click.option("--no-breaker", is_flag=True, help="Go on even if the early rows mostly fail.")
 @options.fleet_model
 @options.policy
 @options.terms
@@ -50,19 +48,16 @@ def submit(
     key: str | None,
     name: str | None,
     queue: str | None,
-    no_breaker: bool,
     as_json: bool,
 ) -> None:
     """Hand FILE to the workers, and return. Submitted again, only changed rows run."""
     from redraft.jobs.builtin import builtin_jobs
 
     known = {each.name: each for each in builtin_jobs()}.get(job)
-    if "app" in options.collected("settings"):
-        known = options.job_named(options.load_app(), job)
+    if app := options.app_at_hand():
+        known = app.jobs.get(job)
     rows, overrides = files.rows_of(file, known, key), options.policy_overrides()
     files.check_prices(options.load_settings(), overrides)
-    if next(iter(rows), None) is None:
-        raise InvalidInput(f"{file} has no rows.")
     client, terms = options.connect(), options.collected("terms")
     made = client.submit_batch(
         known or job,
@@ -71,7 +66,6 @@ def submit(
         key=key or "id",
         policy=overrides,
         queue=queue,
-        breaker=not no_breaker,
         **terms,
     )
     files.say_submitted(made)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from redraft.cli import options
 from redraft.cli.terminal import say
-from redraft.errors import InvalidInput, explain
+from redraft.errors import InvalidInput
 
 if TYPE_CHECKING:
     from redraft.client.synchronous import Batch
@@ -18,18 +18,13 @@ _SHOWN_PROBLEMS = 10
 
 
 def checks() -> dict[str, Any]:
-    from pydantic import ValidationError
-
+    from redraft.batch.files import checked
     from redraft.jobs.cells import as_list
-    from redraft.jobs.checks import Checks
 
     given = dict(options.collected("checks"))
     for name in given.keys() & {"contains", "excludes"}:
         given[name] = [term for terms in given[name] for term in as_list(terms)]
-    try:
-        return Checks(**given).model_dump(exclude_unset=True)
-    except ValidationError as error:
-        raise InvalidInput(f"A check is not valid: {explain(error)}.") from None
+    return checked(given)
 
 
 def reading() -> dict[str, Any]:
@@ -41,11 +36,18 @@ def reading() -> dict[str, Any]:
 
 def rows_of(file: str, job: Job[Any, Any] | None, key: str | None) -> Table:
     from redraft.batch.files import read_rows
-    from redraft.jobs.cells import required_fields
+    from redraft.jobs.cells import ignored_fields, required_fields
 
     how, defaults = reading(), checks()
+    given = [*defaults, *how.keys() & {"prompt"}]
+    if job and (ignored := ignored_fields(job.input_type, given)):
+        flags = ", ".join(f"--{name.replace('_', '-')}" for name in ignored)
+        raise InvalidInput(
+            f"The input of the job '{job.name}' has no field for {flags}. "
+            "A job of your own sets its prompt and its checks in its code."
+        )
     needed = required_fields(job.input_type) if job else set()
-    needed -= {*defaults, *how.keys() & {"prompt"}}
+    needed -= {*given}
     return read_rows(file, defaults=defaults, require=needed | ({key} if key else set()), **how)
 
 
@@ -78,3 +80,8 @@ def say_submitted(batch: Batch) -> None:
         f"{rows:,} rows: {done.started:,} to run, {done.kept:,} kept from before, {done.bad:,} bad.",
         err=True,
     )
+    if done.changed:
+        say(
+            f"{done.changed:,} run again because their input, job version, model or policy changed.",
+            err=True,
+        )

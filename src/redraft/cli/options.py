@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from redraft.settings import Settings
 
 F = TypeVar("F", bound=Callable[..., Any])
-Decorator = Callable[[F], F]
+LEVELS = click.Choice(["debug", "info", "warning", "error"])
 INHERITED_FLAGS = "_REDRAFT_FLAGS"
 
 
@@ -47,7 +47,7 @@ def flag(group: str, *names: str, **options: Any) -> Callable[[F], F]:
     """An option that goes into `collected(group)`, not into the command's arguments."""
 
     def collect(ctx: click.Context, parameter: click.Parameter, value: Any) -> None:
-        if value is not None and value is not False and value != ():
+        if value is not None and value != ():
             ctx.meta.setdefault(group, {})[parameter.name] = value
 
     return click.option(*names, expose_value=False, callback=collect, **options)
@@ -124,7 +124,13 @@ policy = together(
     flag(
         "policy", "--review-below", type=float, help="Pause for review if the best ends under this."
     ),
-    flag("policy", "--keep-drafts", is_flag=True, help="Keep every draft, not only the best."),
+    flag(
+        "policy",
+        "--keep-drafts",
+        flag_value=True,
+        default=None,
+        help="Keep every draft, not only the best.",
+    ),
     flag("policy", "--policy", type=Json(), help="Any other fields of the policy."),
 )
 fleet_model = flag(
@@ -135,7 +141,13 @@ terms = together(
     flag("terms", "--budget-cost", type=float, help="A hard cap in US dollars."),
     flag("terms", "--deadline", type=Deadline(), help="Such as 6h or 2030-01-31T06:00."),
 )
-renew = flag("terms", "--renew-budget", is_flag=True, help="Count the budget from zero again.")
+renew = flag(
+    "terms",
+    "--renew-budget",
+    flag_value=True,
+    default=None,
+    help="Count the budget from zero again.",
+)
 rows = together(
     click.option(
         "--job", default="generate", show_default=True, help="The job to run on each row."
@@ -166,6 +178,14 @@ rows = together(
     ),
     flag("checks", "--rubric", help="What a judge model should look for."),
     flag("checks", "--requirements", help="What a judge model should hold the draft to."),
+    flag(
+        "terms",
+        "--no-breaker",
+        "breaker",
+        flag_value=False,
+        default=None,
+        help="Go on even if the early rows mostly fail.",
+    ),
     flag("file", "--sheet", help="The sheet of an .xlsx file."),
     flag("file", "--delimiter", help="Of a CSV file, if it cannot be told."),
     flag("file", "--encoding", help="Of a text file, if it cannot be told."),
@@ -180,9 +200,24 @@ def settings_flags() -> dict[str, Any]:
 def load_settings() -> Settings:
     from redraft.settings import Settings
 
-    return (
-        load_app().settings if "app" in collected("settings") else Settings.load(**settings_flags())
-    )
+    app = app_at_hand()
+    return app.settings if app else Settings.load(**settings_flags())
+
+
+def app_at_hand() -> App | None:
+    """The App may name its own Redis or namespace. A producer's machine need not have its code."""
+    from redraft.settings import Settings
+
+    try:
+        return load_app() if Settings.load(**settings_flags()).app else None
+    except _CannotLoad:
+        if "app" in collected("settings"):
+            raise
+    return None
+
+
+class _CannotLoad(RedraftError):
+    pass
 
 
 def connect() -> Client:
@@ -217,7 +252,7 @@ def _import(name: str) -> Any:
         frames = traceback.extract_tb(error.__traceback__)
         own = [f for f in frames if f.name == "<module>" and not f.filename.startswith("<")]
         where = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
-        raise RedraftError(
+        raise _CannotLoad(
             f"Cannot load the app {name}: {type(error).__name__}: {error}{where}"
         ) from None
 

@@ -56,6 +56,8 @@ def _holdup(client: Client, status: BatchStatus) -> str:
     """Rows wait out an outage or a missing worker in silence, which would look like a hang."""
     if status.waiting_for:
         return f"waiting: {status.waiting_for}"
+    if status.state == "loading" and not status.active:
+        return "waiting: the batch is still loading. If its submit was cut off, submit it again."
     served = any(status.queue in worker.queues for worker in client.overview().workers)
     if served or status.queue.startswith(PRIVATE_QUEUE):
         return ""

@@ -35,6 +35,13 @@ _SHOWN_FAILURES = 10
 @click.option(
     "--concurrency", type=click.IntRange(1), default=16, show_default=True, help="Rows at once."
 )
+@click.option(
+    "--log-level",
+    type=options.LEVELS,
+    default="error",
+    show_default=True,
+    help="At warning, the job's tracebacks.",
+)
 @options.models
 @options.policy
 @options.terms
@@ -49,6 +56,7 @@ def run(
     name: str | None,
     no_resume: bool,
     concurrency: int,
+    log_level: str,
 ) -> int:
     """Run every row of FILE here, and write the results.
 
@@ -71,8 +79,7 @@ def run(
     ):
         raise InvalidInput(NO_MODEL)
     files.check_prices(settings, overrides)
-    if next(iter(rows), None) is None:
-        raise InvalidInput(f"{file} has no rows.")
+    next(iter(rows))  # a file that cannot be read must stop us before --no-resume deletes anything
 
     client = click.get_current_context().with_resource(Client(settings=settings))
     batch, before = client.batch(name or rows.name), None
@@ -83,7 +90,7 @@ def run(
     # A queue of its own: a fleet on the same Redis may run other code, or another model.
     queue, interrupted = PRIVATE_QUEUE + batch.id, False
     options.collected("settings").update(concurrency=concurrency, drain_seconds=_DRAIN_SECONDS)
-    worker = supervisor(1, [queue], "warning", _DRAIN_SECONDS)
+    worker = supervisor(1, [queue], log_level, _DRAIN_SECONDS)
     try:
         terms = options.collected("terms")
         batch = client.submit_batch(

@@ -19,7 +19,6 @@ from redraft.errors import InvalidInput, RedraftError, import_extra
 if TYPE_CHECKING:
     from redraft.runtime.supervisor import Supervisor
 
-_LEVELS = click.Choice(["debug", "info", "warning", "error"])
 _FLOWER_SETTINGS = Path("config/flower.py")
 
 
@@ -51,7 +50,7 @@ def supervisor(processes: int, queues: Sequence[str], log_level: str, drain: flo
 )
 @click.option(
     "--log-level",
-    type=_LEVELS,
+    type=options.LEVELS,
     default="warning",
     show_default=True,
     help="At info, a line for each pass.",

@@ -307,14 +307,12 @@ class AsyncClient:
             deadline=deadline,
             breaker=breaker,
         )
-        if isinstance(rows, AsyncIterable):
-            async for row in rows:
+        try:
+            async for row in rows if isinstance(rows, AsyncIterable) else loading.in_turn(rows):
                 if loader.take(row):
                     await loader.send()
-        else:
-            for row in rows:
-                if loader.take(row):
-                    await loader.send()
+        except InvalidInput as error:
+            raise await loader.broken_off(error) from None
         return await loader.finish()
 
     def batch(self, name: str) -> AsyncBatch:

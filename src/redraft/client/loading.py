@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from datetime import datetime
 from typing import Any, TypedDict
 
@@ -72,7 +72,7 @@ class Loader:
         self._chunk: list[StoredRow] = []
         self._size = self._sent = 0
         self._columns: dict[str, bool] = {}
-        self._started = self._kept = self._bad = 0
+        self._started = self._kept = self._changed = self._bad = 0
         self._problems: list[str] = []
 
     def take(self, item: Any) -> bool:
@@ -90,6 +90,7 @@ class Loader:
             self._sent += len(self._chunk)
             self._started += added.started
             self._kept += added.kept
+            self._changed += added.changed
             self._bad += len(added.problems)
             self._problems += added.problems[: _MOST_PROBLEMS - len(self._problems)]
             self._chunk, self._size = [], 0
@@ -97,13 +98,28 @@ class Loader:
 
     async def finish(self) -> AsyncBatch:
         load, epoch = await self.send()
-        headers = self._source.columns if isinstance(self._source, Table) else None
-        columns = headers or {column: column for column in self._columns}
-        await self._connection.store.batches.seal(load, epoch, columns)
+        await self._connection.store.batches.seal(load, epoch, self._headers())
         submitted = Submitted(
-            started=self._started, kept=self._kept, bad=self._bad, problems=self._problems
+            started=self._started,
+            kept=self._kept,
+            changed=self._changed,
+            bad=self._bad,
+            problems=self._problems,
         )
         return AsyncBatch(self._connection, self._name, submitted)
+
+    async def broken_off(self, error: InvalidInput) -> InvalidInput:
+        """The rows could not be read to their end. Those that are in must not run unnoticed."""
+        if self._opened is None:
+            return error
+        await self._connection.store.batches.pause(self._id)
+        return InvalidInput(
+            f"{error} The first {self._sent:,} rows are in, and paused. Mend this, and submit again."
+        )
+
+    def _headers(self) -> dict[str, str]:
+        headers = self._source.columns if isinstance(self._source, Table) else None
+        return headers or {column: column for column in self._columns}
 
     async def _open(self) -> tuple[Load, int]:
         store, job = self._connection.store, self._job
@@ -123,7 +139,9 @@ class Loader:
                 stamp,
                 trace,
             )
-        return load, await store.batches.open(load, self._terms, breaker=self._breaker)
+        return load, await store.batches.open(
+            load, self._terms, self._headers(), breaker=self._breaker
+        )
 
     def _stored(self, row: Row, origin: str) -> StoredRow:
         input, key, error = "null", None, row.error
@@ -135,10 +153,14 @@ class Loader:
             key = key and check_key(key)
         except InvalidInput as problem:
             key, error = None, error or str(problem)
-        content = fingerprint(input)
-        id = digest(
-            f"{self._id}/{self._job_name}/" + (f"key/{key}" if key else f"content/{content}")
+        # Empty cells do not count, so that a new, empty column runs nothing again.
+        gaps = not error and isinstance(row.input, dict) and "" in row.input.values()
+        content = fingerprint(
+            encode(_without_gaps(row.input), "The row", len(input) * 4) if gaps else input
         )
+        # A bad row has an id of its own, so that it does not take the place of a good result.
+        named = f"bad/{content}" if error else f"key/{key}" if key else f"content/{content}"
+        id = digest(f"{self._id}/{self._job_name}/{named}")
         return StoredRow(
             id, key or "", input, content, origin, clip(f"{origin}: {error}") if error else ""
         )
@@ -158,3 +180,12 @@ class Loader:
                     raise InvalidInput(f"{column}: a key must be text or a number.")
                 key = str(value).strip()
         return key or None
+
+
+async def in_turn(rows: Iterable[Any]) -> AsyncIterator[Any]:
+    for row in rows:
+        yield row
+
+
+def _without_gaps(row: dict[str, Any]) -> dict[str, Any]:
+    return {column: cell for column, cell in row.items() if cell != ""}

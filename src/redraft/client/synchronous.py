@@ -10,6 +10,7 @@ from redraft.client.batches import AsyncBatch
 from redraft.client.blocking import blocking, documented_as, iterate, wait_for
 from redraft.client.loading import BatchOptions, Loader
 from redraft.client.requests import AnyJob, DraftT, InputT, KnownJob, SubmitOptions
+from redraft.errors import InvalidInput
 from redraft.session.result import Event, Result
 
 if TYPE_CHECKING:
@@ -112,9 +113,12 @@ class Client:
     ) -> Batch:
         # The rows are read in the caller's thread: a database cursor may work in no other.
         loader = Loader(self._async._connection, job, rows, **options)
-        for row in rows:
-            if loader.take(row):
-                wait_for(loader.send())
+        try:
+            for row in rows:
+                if loader.take(row):
+                    wait_for(loader.send())
+        except InvalidInput as error:
+            raise wait_for(loader.broken_off(error)) from None
         return Batch(wait_for(loader.finish()))
 
     def session(self, id: str) -> Session[Any]:

@@ -18,6 +18,7 @@ from redraft.session.draft import Draft
 from redraft.session.limits import clip
 from redraft.session.record import draft_key
 from redraft.session.setbacks import Fail, OverBudget, RetryLater
+from redraft.session.status import Reason
 
 T = TypeVar("T")
 
@@ -26,7 +27,7 @@ async def write_drafts(work: Work) -> dict[int, Draft]:
     """The drafts by candidate. One that the caller supplied is already in the journal."""
     candidates: Sequence[int] = range(1 if work.record.supplied else work.policy.candidates)
     written = [candidate for candidate in candidates if draft_key(candidate) in work.journal]
-    if written and work.progress.errors:
+    if written and (work.progress.errors or work.progress.timed_out):
         candidates = written  # the others hung or failed once already
     outcomes = await in_parallel([partial(_write, work, candidate) for candidate in candidates])
     return dict(survivors(outcomes))
@@ -40,7 +41,11 @@ def survivors(outcomes: Sequence[T | BaseException]) -> list[T]:
 
 def _is_loss(outcome: object) -> bool:
     error = isinstance(outcome, Exception) and not isinstance(outcome, Fail | RetryLater)
-    return error or isinstance(outcome, OverBudget)
+    rejected = isinstance(outcome, Fail) and outcome.reason in (
+        Reason.BAD_REQUEST,
+        Reason.TOO_LARGE,
+    )
+    return error or rejected or isinstance(outcome, OverBudget)
 
 
 async def _write(work: Work, candidate: int) -> tuple[int, Draft]:

@@ -59,12 +59,12 @@ async def load(run: Pass, worker: Worker, claim: Claim) -> Change | None:
 
 
 def _work(job: Job[Any, Any], run: Pass, worker: Worker, claim: Claim) -> Work:
-    record, leases = claim.record, worker.store.leases
+    record, progress, leases = claim.record, claim.record.progress, worker.store.leases
     return Work(
         job=job,
         record=record,
         policy=record.policy or job.policy.merged(record.json("overrides") or {}),
-        progress=record.progress,
+        progress=progress.but(unknown_since=None) if progress.unknown_since else progress,
         plan=record.plan,
         journal=Journal(leases, run.lease, claim.journal, worker.settings.max_bytes),
         settings=worker.settings,

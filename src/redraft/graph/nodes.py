@@ -156,12 +156,10 @@ class CheckSetback(Node):
         raised = not isinstance(setback, Suspend | RetryLater)
         if raised:
             ctx.deps.on_error(run, self.setback)
-        progress = work.progress.but(age=work.progress.age + run.elapsed)
+        progress = work.progress.but(age=work.progress.age + run.elapsed, timed_out=run.timed_out)
         text = describe(setback, work.settings)
-        change = after_setback(
-            setback, text, work.policy, progress, work.record.now, random.random()
-        )
-        if not isinstance(setback, RetryLater):  # a provider's outage is no fault of any reply
+        change = after_setback(setback, text, work.policy, progress, work.now, random.random())
+        if not isinstance(setback, RetryLater | Held):  # only a counted error may cost a reply
             change.forget = work.journal.doomed
         raised_as = type(setback).__name__ if raised else None
         return _commit(change, raised=raised_as, unfinished=isinstance(setback, Held))

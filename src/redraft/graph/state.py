@@ -61,6 +61,7 @@ class Pass:
         self.started = time.monotonic()
         self.deadline: float | None = None
         """When the job's code must have given way, on the monotonic clock."""
+        self.timed_out = False
         self.span: Any = None
         self._interruption: Suspend | None = None
         self._timeout: asyncio.Timeout | None = None
@@ -109,6 +110,7 @@ class Pass:
             self._timeout = None
 
     def _timed_out(self) -> BaseException:
+        self.timed_out = True
         limit = f"the timeout of {self.work.policy.timeout:g} s"
         if self._outlives_max_age:
             return Expired(Reason.MAX_AGE)

@@ -53,5 +53,5 @@ def after_post_steps(work: Work, setbacks: Mapping[str, tuple[BaseException, str
     work.progress = work.progress.but(post_tries=tries, post_errors=errors)
     if not pending_post_steps(work):
         return Change(work.record.status, progress=work.progress)
-    line = None if delay else line
-    return Change(Status.WAITING, None, work.progress, delay, line=line, forget=work.journal.doomed)
+    line, forget = (None, work.journal.doomed) if delay else (line, [])
+    return Change(Status.WAITING, None, work.progress, delay, line=line, forget=forget)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
 from pydantic import TypeAdapter
 
-from redraft.session.columns import column_name
+from redraft.session.columns import loose_name
 
 
 def as_list(cell: Any) -> Any:
@@ -37,7 +38,7 @@ def fit(row: Any, adapter: TypeAdapter[Any]) -> Any:
         return row
     fitted = {}
     for column, cell in row.items():
-        name, kinds, required = fields.get(_loose(column), (column, {"string"}, True))
+        name, kinds, required = fields.get(loose_name(column), (column, {"string"}, True))
         if name != column and name in row:
             fitted[column] = cell
         elif cell == "" and not required:
@@ -51,10 +52,6 @@ def fit(row: Any, adapter: TypeAdapter[Any]) -> Any:
         else:
             fitted[name] = as_object(cell) if "object" in kinds else cell
     return fitted
-
-
-def _loose(name: str) -> str:
-    return column_name(name).replace("_", "")
 
 
 @cache
@@ -73,10 +70,16 @@ def _fields(adapter: TypeAdapter[Any]) -> dict[str, tuple[str, set[str], bool]]:
         }
 
     return {
-        _loose(name): (name, kinds(node), name in schema.get("required", ()))
+        loose_name(name): (name, kinds(node), name in schema.get("required", ()))
         for name, node in schema.get("properties", {}).items()
     }
 
 
 def required_fields(adapter: TypeAdapter[Any]) -> set[str]:
     return {name for name, _, required in _fields(adapter).values() if required}
+
+
+def ignored_fields(adapter: TypeAdapter[Any], names: Iterable[str]) -> list[str]:
+    """Those of `names` that the input's type has no place for."""
+    fields = _fields(adapter)
+    return [name for name in names if fields and loose_name(name) not in fields]

@@ -16,7 +16,7 @@ from redraft.jobs.plan_view import PlanView
 from redraft.jobs.scope import Scope
 from redraft.jobs.values import plain, typed
 from redraft.session.attempt import Attempt, Usage
-from redraft.session.record import ATTEMPT_SCOPE
+from redraft.session.identity import digest
 from redraft.session.result import Result, result_of
 from redraft.session.setbacks import Refused, Suspend
 from redraft.session.status import Reason
@@ -69,7 +69,7 @@ class Context:
         self.candidate = candidate
         """Which of the policy's `candidates` this is, from 0."""
         self._work, self._name, self._caller, self._sees = work, name, caller, sees
-        self._scope = Scope(f"{ATTEMPT_SCOPE}{candidate}/{caller}:{name}/")
+        self._scope = Scope(f"{caller}:{name}", candidate)
         self._loop = asyncio.get_running_loop()
         self._moves: list[Move] = []
         self._holds: list[tuple[object, Hold]] = []
@@ -163,10 +163,10 @@ class Context:
         A replay of this attempt gets the stored value. With `once`, so does every later attempt.
         """
         work, scope, returns = self._work, self._scope.innermost(), return_adapter(fn)
-        key = scope.key(f"step:{name}", (args, kwargs), once=once)
+        key = scope.key(f"step:{name}", (args, kwargs), once=once, shared=True)
         async with work.journal.lock(key):
             if key not in work.journal:
-                inner = Scope(f"{ATTEMPT_SCOPE}{key}/", scope)
+                inner = Scope(key, self.candidate, scope)
                 try:
                     with work.journal.working():
                         with inner.running(work.journal, work.progress.errors):
@@ -257,10 +257,14 @@ class Context:
         """
         if self._work.record.status.final:
             raise Conflict("A post step cannot ask a question: the session has finished.")
-        key = self._scope.innermost().key("ask", question, once=once)
-        return await questions.answer_to(
+        scope = self._scope.innermost()
+        # By its text, so that a later attempt on another branch does not take this answer.
+        key = scope.key(f"ask~{digest(question, 8)}" if once else "ask", question, once=once)
+        value = await questions.answer_to(
             self._work, key, question, adapter(answer), timeout, default
         )
+        scope.answered()
+        return value
 
     @_also_from_threads
     async def reserve(
@@ -276,12 +280,16 @@ class Context:
         If it does not fit, the session waits or stops here. Follow the call with `charge`: a hold
         that is never charged counts as fully spent.
         """
+        scope = self._scope.innermost()
         hold = await self._work.meter.reserve(
             model or self.model or "",
             _count(input_tokens, "input_tokens"),
             _count(output_tokens, "output_tokens"),
             cost=_money(cost),
+            # Giving way now would replay the function, and pay for its earlier call again.
+            stay=scope.has_reserved and not self._holds,
         )
+        scope.has_reserved = True
         self._holds.append((asyncio.current_task(), hold))
 
     @_also_from_threads

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import itertools
 import math
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from redraft.store.leases import Bill, Reservation
 
 if TYPE_CHECKING:
     from redraft.jobs.work import Work
+
+_RETRY_SECONDS = 0.2
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,8 +47,12 @@ class Meter:
         least_output: int | None = None,
         cost: float | None = None,
         force: bool = False,
+        stay: bool = False,
     ) -> Hold:
-        """Near a cap, the hold may allow as few as `least_output` tokens. `force` checks nothing."""
+        """Near a cap, the hold may allow as few as `least_output` tokens.
+
+        `force` checks nothing. With `stay`, a wait for its turn happens here, within the pass.
+        """
         rates = (cost, 0.0) if cost is not None else await self._prices.bound(model, input_tokens)
         fixed_cost, output_price = rates or (0.0, 0.0)
         limits = self._settings.rate_limits
@@ -67,7 +74,9 @@ class Meter:
             in_flight=min(filter(None, widths), default=None),
             force=force,
         )
-        match await self._leases.reserve(self._lease, request):
+        while (reply := await self._leases.reserve(self._lease, request))[0] == "wait" and stay:
+            await asyncio.sleep(_RETRY_SECONDS)
+        match reply:
             case ["ok", granted]:
                 return Hold(request.hold, model, granted, request.token_pace)
             case ["wait", line]:

@@ -28,7 +28,7 @@ async def answer_to(
     if default is not NO_DEFAULT:
         default = plain(adapter, default)
     encode(text, "The question", work.journal.max_bytes)
-    progress, now = work.progress, work.record.now
+    progress, now = work.progress, work.now
     if key not in work.journal and progress.question and progress.answer_key == key:
         question = progress.question
         if question.deadline is None or now < question.deadline.timestamp():
@@ -57,7 +57,7 @@ async def _take_default(work: Work, key: str, question: Question, default: Any) 
         question_id=question.id,
         question=question.text,
         answer=default,
-        at=moment(work.record.now),
+        at=moment(work.now),
     )
     interactions = (*work.progress.interactions, taken)
     work.progress = work.progress.but(question=None, answer_key=None, interactions=interactions)

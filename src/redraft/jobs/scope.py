@@ -14,7 +14,7 @@ from pydantic_core import to_jsonable_python
 
 from redraft.jobs.journal import Journal
 from redraft.session.identity import digest
-from redraft.session.record import SESSION_SCOPE
+from redraft.session.record import ATTEMPT_SCOPE, SESSION_SCOPE
 from redraft.session.setbacks import Fail, RetryLater
 
 _DATA_ERRORS = (ValueError, LookupError, TypeError)
@@ -24,8 +24,9 @@ _current: ContextVar[Scope | None] = ContextVar("scope", default=None)
 class Scope:
     """The checkpoints of one call of a user's function: a generator, a scorer or a step."""
 
-    def __init__(self, path: str, parent: Scope | None = None) -> None:
-        self.path = path
+    def __init__(self, name: str, candidate: int, parent: Scope | None = None) -> None:
+        self.name, self.candidate = name, candidate
+        self.has_reserved = False
         self.root: Scope = parent.root if parent else self
         self.owner = asyncio.current_task()
         self._seen: Counter[str] = Counter()
@@ -37,20 +38,27 @@ class Scope:
         current = _current.get()
         return current if current and current.root is self else self
 
-    def key(self, name: str, arguments: Any, *, once: bool) -> str:
+    def key(self, name: str, arguments: Any, *, once: bool, shared: bool = False) -> str:
         """Calls in sequence are told apart by their order.
 
         Calls from parallel tasks can come in another order on a replay, so theirs is the order
-        among calls with the same arguments.
+        among calls with the same arguments. A `once` checkpoint belongs to its caller, unless it
+        is `shared` because the user has named it.
         """
         if asyncio.current_task() is not self.owner:
             name = f"{name}~{digest(json.dumps(_comparable(arguments)), 8)}"
-        key = f"{SESSION_SCOPE if once else self.path}{name}"
+        home = SESSION_SCOPE if once else f"{ATTEMPT_SCOPE}{self.candidate}/"
+        key = f"{home}{name}" if once and shared else f"{home}{self.name}/{name}"
         self._seen[key] += 1
         return f"{key}#{self._seen[key]}"
 
     def passed(self, key: str, *, reply: bool) -> None:
         self._trail.append((key, reply))
+
+    def answered(self) -> None:
+        """A person has acted on what came before, so none of it may be dropped and made anew."""
+        self._trail.clear()
+        self.root._trail.clear()
 
     def step_failed(self, error: BaseException) -> None:
         self._step_error = error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -44,6 +45,13 @@ class Work:
     steps: dict[str, StepOutput] = field(default_factory=dict)
     messages: list[Message] = field(default_factory=list)
     """The generator's conversation, kept for the console."""
+
+    loaded: float = field(default_factory=time.monotonic)
+
+    @property
+    def now(self) -> float:
+        """Redis's clock, carried forward from the claim."""
+        return self.record.now + time.monotonic() - self.loaded
 
     @cached_property
     def meter(self) -> Meter:

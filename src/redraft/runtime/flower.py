@@ -6,8 +6,10 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+import click
 from celery import Celery
 from celery.bin.base import CLIContext
+from celery.bin.celery import celery as celery_command
 from flower.command import flower
 
 _COLUMNS = "name,args,state,result,received,runtime,worker,uuid"
@@ -25,4 +27,5 @@ def run_flower(
         os.environ.setdefault("FLOWER_UNAUTHENTICATED_API", "true")
     celery.set_current()
     context = CLIContext(app=celery, no_color=True, workdir=None, quiet=False)
-    flower.main([*arguments, *more], "redraft flower", standalone_mode=False, obj=context)
+    parent = click.Context(celery_command, obj=context)
+    flower.main([*arguments, *more], "redraft flower", standalone_mode=False, parent=parent)

@@ -11,14 +11,16 @@ from redraft.graph.run import run_pass
 from redraft.graph.state import Outcome, Pass, Worker
 from redraft.runtime.logs import current_pass
 from redraft.session.identity import random_id
-from redraft.session.setbacks import Fenced, Held
+from redraft.session.setbacks import Fail, Fenced, Held
 from redraft.store.leases import Lease
 
 log = logging.getLogger("redraft.pass")
 
 
 def log_error(run: Pass, error: BaseException) -> None:
-    log.warning("The job raised %s.", type(error).__name__, exc_info=error)
+    if isinstance(error, Fail):  # on purpose, so a traceback would say nothing
+        return log.warning("The session fails: %s", error)
+    return log.warning("The job raised %s.", type(error).__name__, exc_info=error)
 
 
 class Passes:

@@ -114,10 +114,13 @@ def reopen(record: Record, overrides: dict[str, Any]) -> Change | None:
     unfit = record.reason in (Reason.APPROVED, Reason.INVALID_INPUT, Reason.CORRUPT)
     if not (record.status.final and record.settled) or unfit:
         return None
-    if record.plan and record.plan.finished:
+    plan = record.plan and record.plan.onward()
+    if plan and plan.finished:
         return None
     progress = record.progress.new_round(age=0, post_tries={}, post_errors={})
     change = Change(Status.QUEUED, progress=progress, fields={"tries": "0"})
+    if plan and plan != record.plan:  # it ended between two steps, and the recorded one stands
+        change.plan, change.best, change.progress = plan, "", progress.but(best=None, feedback=None)
     if record.policy:
         change.fields = {**change.fields, **policy_fields(record.policy.merged(overrides))}
     elif overrides:

@@ -45,6 +45,8 @@ class Submitted(Frozen):
     """What one submit did with a batch's rows."""
 
     started: int = 0
+    changed: int = 0
+    """Those of them that had run before, on another input or under another recipe."""
     kept: int = 0
     """Rows that were there already: finished and still good, or open."""
     bad: int = 0

@@ -7,3 +7,8 @@ import unicodedata
 def column_name(header: str) -> str:
     """The same name however it was typed: 'Max Words ', 'max-words' and 'MAX_WORDS' agree."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", header).strip().lower())
+
+
+def loose_name(header: str) -> str:
+    """For matching a column to a field, where 'maxWords' agrees with those too."""
+    return column_name(header).replace("_", "")

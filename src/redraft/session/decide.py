@@ -36,6 +36,7 @@ def tally(
         feedback=assessment.feedback,
         errors=0,
         waits=0,
+        timed_out=False,
         **changes,
     )
 

@@ -42,7 +42,8 @@ def after_step_attempt(
     """A move that the job asked for takes the place of the decision's retry or advance."""
     if decision.status is Status.PASSED:
         plan = close_step(plan, "passed", progress, best)
-    elif not moves:
+    elif not moves or (moves[0].kind == "push" and decision.status is not Status.WAITING):
+        # A step with no attempt left cannot come back after a nested workflow.
         return carry_out(decision, policy, progress)
     if not moves:
         return after_step(policy, progress, plan)
@@ -62,9 +63,14 @@ def close_step(plan: Plan, state: StepState, progress: Progress, draft: str) -> 
 
 def make_move(plan: Plan, move: Move, progress: Progress, best: str | None) -> Plan:
     """Moving past a step that has not passed keeps its best draft, marked as below the bar."""
-    leaving = move.kind in ("advance", "break_out") and not plan.finished
-    if leaving and best and progress.best and plan.current.state == "todo":
-        plan = close_step(plan, "below_bar", progress, best)
+    if best and progress.best and not plan.finished and plan.current.state == "todo":
+        if move.kind in ("advance", "break_out"):
+            plan = close_step(plan, "below_bar", progress, best)
+        elif move.kind == "push":
+            used = plan.current.used + progress.attempts
+            plan = close_step(plan, "todo", progress, best).recorded(
+                "todo", set_aside=progress.best, used=used
+            )
     return plan.moved(move)
 
 
@@ -86,6 +92,13 @@ def go_on(policy: Policy, progress: Progress, plan: Plan) -> Change:
         return Change(status, reason, progress, plan=plan, best="", ends_attempt=True)
     progress = progress.new_round(best=None, feedback=None)
     change = Change(Status.QUEUED, None, progress, plan=plan, best="", ends_attempt=True)
+    if (step := plan.current).set_aside:
+        allowed = max(1, policy.max_attempts - step.used)
+        change.progress = progress.but(best=step.set_aside, allowed=allowed)
+        change.best = json.dumps(step.output)
+        change.plan = plan = plan.recorded(
+            "todo", set_aside=None, output=None, score=None, attempt=None
+        )
     if progress.total >= MAX_SESSION_ATTEMPTS:
         change.status, change.reason = Status.EXHAUSTED, Reason.MAX_ATTEMPTS
     elif policy.max_steps and plan.stretch >= policy.max_steps:

@@ -14,6 +14,7 @@ from pydantic import Field, ValidationError
 from redraft.errors import Conflict, InvalidInput, explain
 from redraft.session.frozen import Frozen
 from redraft.session.limits import MAX_PLAN_STEPS, TooLarge
+from redraft.session.progress import Best
 
 StepState = Literal["todo", "passed", "approved", "below_bar", "skipped"]
 
@@ -47,6 +48,9 @@ class PlanStep(Frozen):
     attempt: int | None = None
     skipped: str | None = None
     """Why it was skipped."""
+    set_aside: Best | None = Field(None, repr=False)
+    used: int = Field(0, repr=False)
+    """Its best attempt and the attempts that it had used, when a nested workflow went ahead."""
 
     def cleared(self) -> PlanStep:
         return PlanStep(text=self.text, path=self.path)

@@ -56,6 +56,8 @@ class Progress(Frozen):
     """The best rank after each of the last few attempts, for `Plateau`."""
     feedback: str | None = None
     repeated: bool = False
+    timed_out: bool = False
+    """The last pass ran out of time."""
     errors: int = 0
     waits: int = 0
     age: float = 0
@@ -75,5 +77,12 @@ class Progress(Frozen):
         return self.model_copy(update=changes)
 
     def new_round(self, **changes: Any) -> Self:
-        fresh = {"attempts": 0, "allowed": None, "trail": (), "repeated": False, "errors": 0}
-        return self.but(**fresh, waits=0, question=None, answer_key=None, **changes)
+        fresh: dict[str, Any] = {
+            "attempts": 0,
+            "allowed": None,
+            "trail": (),
+            "repeated": False,
+            "errors": 0,
+        }
+        fresh |= {"waits": 0, "timed_out": False, "unknown_since": None}
+        return self.but(**fresh | changes, question=None, answer_key=None)

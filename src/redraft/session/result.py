@@ -78,7 +78,10 @@ class Result(Frozen, Generic[DraftT]):
 
 def draft_under_review(result: Result) -> Any:
     """The best draft or, on a plan, the current step's."""
-    return (result.output or [None])[-1] if result.plan else result.output
+    if result.plan is None:
+        return result.output
+    earlier = sum(step.score is not None for step in result.plan.steps[: result.plan.position])
+    return [*(result.output or ()), None][earlier]
 
 
 class Page(Frozen, Generic[ItemT]):
@@ -146,7 +149,9 @@ def _read(record: Record) -> Result:
     if plan:
         ran = [(step.output, step.score) for step in plan.steps if step.score is not None]
         if "best" in fields and score is not None and plan.current.state == "todo":
-            ran.append((output, score))
+            ran.insert(
+                sum(s.score is not None for s in plan.steps[: plan.position]), (output, score)
+            )
         output, score = [draft for draft, _ in ran], min((each for _, each in ran), default=None)
     return Result(
         session_id=record.id,

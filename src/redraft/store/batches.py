@@ -65,6 +65,7 @@ class StoredRow(NamedTuple):
 class Added(NamedTuple):
     started: int
     kept: int
+    changed: int
     problems: list[str]
 
 
@@ -73,7 +74,9 @@ class Batches:
         self._store = store
         self._run = store.run
 
-    async def open(self, load: Load, terms: Terms, *, breaker: bool) -> int:
+    async def open(
+        self, load: Load, terms: Terms, columns: Mapping[str, str], *, breaker: bool
+    ) -> int:
         """The epoch under which to add the rows."""
         epoch = await self._run(
             "open_batch",
@@ -84,6 +87,7 @@ class Batches:
             queue=load.queue,
             request=random_id(8),
             breaker=breaker,
+            columns=json.dumps(columns),
             **terms.arguments(),
         )
         return int(epoch)

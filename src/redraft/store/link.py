@@ -78,7 +78,7 @@ class Link:
                 try:
                     await self._exchange(pipeline)
                 except BROKEN as error:
-                    self._calls.extendleft(reversed([c for c in pipeline if not c.reply.done()]))
+                    self._calls.extendleft(reversed([c for c in pipeline if self._is_owed(c)]))
                     await self._recover(error)
         except BaseException:
             # Replies may still be on their way, and must not reach the next pipeline.
@@ -89,6 +89,10 @@ class Link:
             raise
         finally:
             self._sender = None
+
+    def _is_owed(self, call: _Call) -> bool:
+        """A worker's write stands even if its pass has timed out: it may hold a paid reply."""
+        return not call.reply.done() or (self._patient and call.reply.cancelled())
 
     def _take(self) -> list[_Call]:
         pipeline: list[_Call] = []

@@ -1,22 +1,21 @@
 -- Adds rows to a batch. A row that is there already is kept, unless it has to run again.
 -- Arguments: id, epoch, start (the first row's position), job, queue, overrides, stamp,
 --   trace, high_water, #rows (id, key, input, fingerprint, origin, error, ...)
--- Replies: { ok, rows started, rows kept, problems }, { superseded }, { full }
+-- Replies: { ok, rows started, rows kept, rows changed, problems }, { superseded }, { full }
 --#include create
 --#include batch
 
 local batch, rows = key.batch .. args.id, key.rows .. args.id
 local state = call('HMGET', batch, 'epoch', 'loaded')
 if state[1] ~= args.epoch then return { 'superseded' } end
-if number(state[2]) > tonumber(args.start) then return { 'ok', 0, 0, {} } end -- a replay
+if number(state[2]) > tonumber(args.start) then return { 'ok', 0, 0, 0, {} } end -- a replay
 if memory_is_short() then return { 'full' } end
 
 local RUN_AGAIN = { failed = true, cancelled = true, expired = true }
 local base = args.epoch * WORD
-local started, kept, problems = 0, 0, {}
+local started, kept, changed, problems = 0, 0, 0, {}
 
 local function still_good(s, fingerprint)
-  if s.wrapping then return true end
   if s.damaged or s.fingerprint ~= fingerprint or RUN_AGAIN[s.status] then return false end
   if s.reason == 'approved' or s.status == 'rejected' then return true end -- a person decided
   local stamp = call('HGET', key.session .. s.id, 'stamp')
@@ -49,6 +48,7 @@ for i = 1, #args.rows, 6 do
   if s and problem == '' and still_good(s, fingerprint) then
     keep(s, position, origin)
   else
+    if s and problem == '' and not RUN_AGAIN[s.status] then changed = changed + 1 end
     s = create(id, s)
     set_all(s, { 'batch', args.id, 'row', position, 'key', row_key, 'input', input,
       'fingerprint', fingerprint, 'origin', origin, 'error', problem })
@@ -64,4 +64,4 @@ for i = 1, #args.rows, 6 do
   call('ZADD', rows, base + position, id)
 end
 call('HSET', batch, 'loaded', args.start + #args.rows / 6)
-return { 'ok', started, kept, problems }
+return { 'ok', started, kept, changed, problems }

@@ -1,6 +1,6 @@
 -- A worker's heartbeat. Without `info`, its farewell.
 -- Arguments: worker, info, lease, #jobs (name, recipe, has post steps, ...), guest
--- A guest serves one `redraft run`, so it does not replace the fleet's recipes.
+-- A guest serves one `redraft run`, so its recipes say nothing about the fleet's.
 
 for _, gone in ipairs(call('ZRANGEBYSCORE', key.alive, '-inf', NOW)) do
   call('ZREM', key.alive, gone)
@@ -14,8 +14,7 @@ else
   call('ZREM', key.alive, args.worker)
   call('DEL', key.fenced .. args.worker)
 end
-local write = args.guest and 'HSETNX' or 'HSET'
 for i = 1, #(args.jobs or {}), 3 do
-  call(write, key.recipes, args.jobs[i], args.jobs[i + 1])
-  call(write, key.posts, args.jobs[i], args.jobs[i + 2])
+  if not args.guest then call('HSET', key.recipes, args.jobs[i], args.jobs[i + 1]) end
+  call(args.guest and 'HSETNX' or 'HSET', key.posts, args.jobs[i], args.jobs[i + 2])
 end

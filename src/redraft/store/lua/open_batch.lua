@@ -1,5 +1,5 @@
 -- Starts loading a batch's rows, for the first time or again.
--- Arguments: id, name, source, job, queue, request, breaker, and those of start_batch
+-- Arguments: id, name, source, job, queue, request, columns, breaker, and those of start_batch
 -- Replies: the epoch under which to add the rows
 --#include batch
 
@@ -8,7 +8,7 @@ local v = call('HMGET', batch, 'request', 'epoch')
 if v[1] == args.request then return tonumber(v[2]) end -- a replay after a lost reply
 
 call('HSET', batch, 'name', args.name, 'source', args.source, 'job', args.job)
-call('HSET', batch, 'request', args.request, 'loaded', 0)
+call('HSET', batch, 'request', args.request, 'loaded', 0, 'columns', args.columns)
 call('HSETNX', batch, 'created', NOW)
 call('HDEL', batch, 'sealed', 'deadline', 'breaker')
 if args.breaker then call('HSET', batch, 'breaker', 1) end

@@ -12,7 +12,7 @@ for _, id in ipairs(absent) do
   call('ZREM', rows, id)
   local s = load(id)
   if s then
-    close_row(s, 'caller')
+    if s.reason ~= 'review' then close_row(s, 'caller') end
     set(s, 'retired', 1)
     save(s)
     call('SADD', key.retired .. args.id, id)

@@ -38,8 +38,12 @@ end
 local function wipe(s)
   leave(s)
   local session = key.session .. s.id
-  local unscored = redis.pcall('HGET', key.journal .. s.id, 'a/0/@draft')
-  if type(unscored) == 'string' then set(s, 'unscored', unscored) end
+  for _, name in ipairs(redis.pcall('HKEYS', key.journal .. s.id)) do
+    if string.find(name, '^a/%d+/@draft$') then
+      set(s, 'unscored', call('HGET', key.journal .. s.id, name))
+      break
+    end
+  end
   call('DEL', key.journal .. s.id)
   if call('HEXISTS', session, 'keep_drafts') == 0 then call('DEL', key.drafts .. s.id) end
   call('PEXPIRE', key.events .. s.id, EVENT_LOG_TTL)
