@@ -51,7 +51,7 @@ def main() -> int:
     subprocess.run(
         [sys.executable, "-m", "redraft", *report, "--what-if", "threshold=0.6"], check=True
     )
-    return 0 if status.state == "done" else 1
+    return int(status.state == "paused")
 
 
 if __name__ == "__main__":

@@ -127,3 +127,9 @@ def test_each_compose_service_runs_and_turns_healthy_as_a_local_process(new_depl
     up.send_signal(signal.SIGINT)
     assert up.wait(60) == 0
     assert not any(child.is_running() for child in children)
+
+
+def test_importing_an_app_starts_nothing(new_deployment):
+    here = new_deployment(None)
+    here.run(sys.executable, "-c", "import workers.app")
+    assert not (here.folder / ".redraft").exists()

@@ -1,5 +1,6 @@
 """Numbers as the terminal, the report and the console all write them."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,11 +8,8 @@ from typing import Any
 def money(dollars: float | None) -> str:
     if dollars is None:
         return "–"
-    return (
-        f"${dollars:,.2f}"
-        if dollars >= 1 or not dollars
-        else f"${dollars:.{4 if dollars >= 0.01 else 6}f}"
-    )
+    two_digits = 1 - math.floor(math.log10(dollars)) if dollars > 0 else 2
+    return f"${dollars:,.{max(2, two_digits)}f}"
 
 
 def share(part: float, whole: float = 1) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import json
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -27,16 +26,16 @@ class Scope:
     def __init__(self, name: str, candidate: int, parent: Scope | None = None) -> None:
         self.name, self.candidate = name, candidate
         self.has_reserved = False
-        self.root: Scope = parent.root if parent else self
+        self._root: Scope | None = parent and (parent._root or parent)
         self.owner = asyncio.current_task()
-        self._seen: Counter[str] = Counter()
+        self._seen: dict[str, int] = {}
         self._trail: list[tuple[str, bool]] = []
         self._step_error: BaseException | None = None
 
     def innermost(self) -> Scope:
         """The scope of the step that is being run inside this one, if there is any."""
         current = _current.get()
-        return current if current and current.root is self else self
+        return current if current and current._root is self else self
 
     def key(self, name: str, arguments: Any, *, once: bool, shared: bool = False) -> str:
         """Calls in sequence are told apart by their order.
@@ -49,7 +48,7 @@ class Scope:
             name = f"{name}~{digest(json.dumps(_comparable(arguments)), 8)}"
         home = SESSION_SCOPE if once else f"{ATTEMPT_SCOPE}{self.candidate}/"
         key = f"{home}{name}" if once and shared else f"{home}{self.name}/{name}"
-        self._seen[key] += 1
+        self._seen[key] = self._seen.get(key, 0) + 1
         return f"{key}#{self._seen[key]}"
 
     def passed(self, key: str, *, reply: bool) -> None:
@@ -57,8 +56,8 @@ class Scope:
 
     def answered(self) -> None:
         """A person has acted on what came before, so none of it may be dropped and made anew."""
-        self._trail.clear()
-        self.root._trail.clear()
+        for scope in (self, self._root or self):
+            scope._trail.clear()
 
     def step_failed(self, error: BaseException) -> None:
         self._step_error = error

@@ -44,7 +44,7 @@ class Host:
         celery.add_defaults(self._configuration)  # read when first needed, not at import
         host = self
 
-        @celery.task(name=PASS_TASK, shared=False, lazy=False, throws=(PassFailed,))  # type: ignore[untyped-decorator]
+        @celery.task(name=PASS_TASK, shared=False, throws=(PassFailed,))  # type: ignore[untyped-decorator]
         def run_pass(job: str, session_id: str, seq: int) -> str:
             outcome = wait_in_task(self.engine, self.engine.passes.run(job, session_id, seq))
             if outcome.raised:

@@ -70,8 +70,11 @@ class BatchStatus(Frozen):
     source: str | None = None
     """The file that its rows came from."""
     queue: str
-    state: Literal["loading", "running", "paused", "stopping", "done"]
-    """`loading` until its last row is in, also when the submit was cut off."""
+    state: Literal["loading", "running", "waiting", "paused", "stopping", "done"]
+    """`loading` until its last row is in, also when the submit was cut off.
+
+    `waiting` when every open row waits for a person or a caller.
+    """
     reason: Reason | None = None
     message: str | None = None
     waiting_for: str | None = None
@@ -101,7 +104,7 @@ class BatchStatus(Frozen):
     def settled(self) -> bool:
         """Nothing more happens until someone acts."""
         paused = self.state == "paused" and not self.counts[Status.RUNNING]
-        return paused or (self.state in ("running", "done") and not self.active)
+        return paused or self.state in ("waiting", "done")
 
 
 def batch_status(id: str, fields: Mapping[str, str]) -> BatchStatus:
@@ -116,6 +119,8 @@ def batch_status(id: str, fields: Mapping[str, str]) -> BatchStatus:
         state = "loading"
     elif not open_rows and not active:
         state = "done"
+    elif state == "running" and not active:
+        state = "waiting"
     reason = fields.get("reason")
     return BatchStatus(
         id=id,

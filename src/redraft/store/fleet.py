@@ -14,6 +14,8 @@ from redraft.store.scripts import as_dict, milliseconds
 if TYPE_CHECKING:
     from redraft.store.store import Store
 
+_CLOCKS = ("pumped_at", "leases_from", "roomy_until")
+
 
 class Fleet:
     def __init__(self, store: Store) -> None:
@@ -54,7 +56,7 @@ class Fleet:
     async def overview(self) -> Overview:
         stats, indexes, lanes, overdue = await self._run("read_overview")
         workers = await self.workers()
-        counters = {name: float(value) for name, value in as_dict(stats).items()}
+        counters = {name: float(value) for name, value in as_dict(stats).items() if name not in _CLOCKS}
         sessions = {name: int(size) for name, size in as_dict(indexes).items()}
         for name in ("running", "waiting"):
             sessions[name] = max(0, int(counters.pop(name, 0)))

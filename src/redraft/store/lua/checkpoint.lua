@@ -3,6 +3,13 @@
 -- Arguments: id, token, request, #journal, #events, #fields; to settle a hold: hold, model,
 --   calls, input_tokens, output_tokens, cost, unknown (keep the whole hold), cool_for
 -- Replies: ok, fenced
+
+-- Most checkpoints are one journal entry, which needs none of the rest.
+if args.journal and #args.journal == 2 and not (args.fields or args.events or args.hold) then
+  if redis.pcall('HGET', key.session .. args.id, 'token') ~= args.token then return 'fenced' end
+  call('HSET', key.journal .. args.id, args.journal[1], args.journal[2])
+  return 'ok'
+end
 --#include lines
 
 local function cool_down(model, span)

@@ -19,7 +19,7 @@ if old then
   end
   if old.wrapping == 'yes' then return 'wrapping' end
 end
-if memory_is_short() then return 'full' end
+if memory_is_short(#args.input < 4096 and not args.journal) then return 'full' end
 
 local s = create(args.id, old)
 for _, field in ipairs({ 'request', 'input', 'fingerprint', 'key' }) do set(s, field, args[field]) end

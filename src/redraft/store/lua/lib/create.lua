@@ -34,10 +34,13 @@ local function create(id, old)
   return s
 end
 
--- Refusing new work early leaves room for accepted work to finish.
-local function memory_is_short()
+-- Refusing new work early leaves room for accepted work to finish. Asking is costly, so a recent
+-- answer serves for a small input.
+local function memory_is_short(small)
+  if small and NOW < number(call('HGET', key.stats, 'roomy_until')) then return false end
   local info = redis.pcall('INFO', 'memory')
-  if type(info) ~= 'string' then return false end
-  local limit = number(string.match(info, '\nmaxmemory:(%d+)'))
-  return limit > 0 and number(string.match(info, '\nused_memory:(%d+)')) > limit * args.high_water
+  local limit = type(info) == 'string' and number(string.match(info, '\nmaxmemory:(%d+)')) or 0
+  local short = limit > 0 and number(string.match(info, '\nused_memory:(%d+)')) > limit * args.high_water
+  call('HSET', key.stats, 'roomy_until', short and 0 or NOW + 20)
+  return short
 end
