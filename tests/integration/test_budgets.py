@@ -15,7 +15,9 @@ PRICES = {"m": {"input": 1000, "output": 2000}}
 def served(new_harness, model):
     numbers = itertools.count()
     model.reply = lambda body: (
-        f"dog {next(numbers)} " + "x " * 47 + ("cat" if "feedback" in last_prompt(body) else "eel")
+        f"dog {next(numbers)} "
+        + "x " * 47
+        + ("cat" if "Use the word" in last_prompt(body) else "eel")
     )
     return new_harness(
         model="m", base_url=model.url, max_output_tokens=100, prices=PRICES, raise_errors=False

@@ -60,9 +60,9 @@ def test_a_model_that_does_not_answer_in_time_is_an_outage_and_narrows_the_calls
     served.run(
         "generate", PROMPT
     )  # so that the short timeout below does not cover the SDK's import
-    model.reply = lambda body: time.sleep(3) or "late"
+    model.reply = lambda body: time.sleep(6) or "late"
     sessions = [
-        served.client.submit("generate", PROMPT, policy={"timeout": 1, "max_errors": 1})
+        served.client.submit("generate", PROMPT, policy={"timeout": 3, "max_errors": 1})
         for _ in range(8)
     ]
     served.advance(0)

@@ -114,7 +114,7 @@ def test_time_in_the_queue_or_with_a_person_does_not_age_a_session(harness, app)
 def test_time_in_a_paused_batch_or_behind_the_rate_limit_does_not_age_a_session(new_harness):
     harness = new_harness(rate_limits={"*": {"requests_per_minute": 0.5}})
     harness.model.default = lambda request: (
-        f"{'cat' * ('feedback' in request.messages[0].content)}!"
+        f"{'cat' * ('Use the word' in request.messages[0].content)}!"
     )
     rows = [{"id": n, "prompt": "p", "contains": "cat"} for n in range(3)]
     batch = harness.client.submit_batch("generate", rows, policy={"max_age": 30})

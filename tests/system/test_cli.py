@@ -25,7 +25,7 @@ def alone(new_deployment, model):
     here.set(model="stand-in", base_url=model.url, app="")
     (here.folder / "in.jsonl").write_text(ROWS)
     model.reply = lambda body: (
-        "cat" if "feedback" in last_prompt(body) or last_prompt(body) < "row 4" else "dog"
+        "cat" if "Use the word" in last_prompt(body) or last_prompt(body) < "row 4" else "dog"
     )
     yield here
     assert left_behind(here) == []

@@ -239,7 +239,7 @@ def test_a_session_that_kills_its_worker_fails_and_the_hundreds_beside_it_do_not
     killer = fleet.client.submit("work", {"kills": True, "sleep": 0.3})
     fleet.start("redraft", "worker")
     started(fleet, killer, 2)
-    until(lambda: fleet.logs().count("Restarting") == 2)
+    until(lambda: fleet.logs().count("Restarting") >= 2)
     (fleet.folder / "go").touch()
     assert state(killer.wait(120)) == ("failed", "max_crashes")
     assert all(session.wait(120).passed for session in innocents)

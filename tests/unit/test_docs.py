@@ -38,7 +38,12 @@ def test_links_and_flags_exist(page):
         linked = page.parent / target if target else page
         assert linked.exists()
         assert not anchor or re.search(f"(?im)^#+ {anchor.replace('-', '.')}$", linked.read_text())
-    flags = {line.rpartition(" ")[2] for line in surface()} | {"--help", "--scale", "--rows", "--strict"}
+    flags = {line.rpartition(" ")[2] for line in surface()} | {
+        "--help",
+        "--scale",
+        "--rows",
+        "--strict",
+    }
     assert set(re.findall(r"(?<![\w-])--[a-z][\w-]+", text)) <= flags
 
 

@@ -183,13 +183,7 @@ def reprocess(name: str, as_json: bool, **which: Any) -> None:
 
 @batch.command()
 @_named
-@click.option(
-    "--out",
-    type=click.Path(path_type=Path),
-    default="results.jsonl",
-    show_default=True,
-    help="A .jsonl, .csv, .tsv or .xlsx file.",
-)
+@options.out
 def export(name: str, out: Path) -> None:
     """Write every row, in input order, with its best draft so far."""
     say(f"Wrote {options.connect().batch(name).export(out):,} rows to {out}.")

@@ -95,6 +95,13 @@ def text_or_file(value: str) -> str:
 
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+out = click.option(
+    "--out",
+    type=click.Path(path_type=Path),
+    default="results.jsonl",
+    show_default=True,
+    help="A .jsonl, .csv, .tsv or .xlsx file.",
+)
 redis = together(
     flag("settings", "--redis-url", metavar="URL", help="Default: REDRAFT_REDIS_URL, or embedded."),
     flag("settings", "--namespace", metavar="NAME", help="Keeps deployments apart in one Redis."),

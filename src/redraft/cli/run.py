@@ -23,13 +23,7 @@ _SHOWN_FAILURES = 10
 @click.command()
 @click.argument("file")
 @options.rows
-@click.option(
-    "--out",
-    type=click.Path(path_type=Path),
-    default="results.jsonl",
-    show_default=True,
-    help="A .jsonl, .csv, .tsv or .xlsx file.",
-)
+@options.out
 @click.option("--name", help="The batch's name.  [default: the file's path]")
 @click.option("--no-resume", is_flag=True, help="Delete earlier results of this batch first.")
 @click.option(

@@ -6,6 +6,7 @@ import asyncio
 import contextvars
 import functools
 import inspect
+import sys
 import threading
 import typing
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from pydantic import TypeAdapter
+from typing_extensions import Format, get_annotations
 
 from redraft.errors import InvalidInput
 
@@ -70,7 +72,8 @@ class Callee:
     def __init__(self, fn: Callable[..., Any], role: str, names: tuple[str, ...]) -> None:
         self.fn = fn
         self.name: str = getattr(fn, "__name__", type(fn).__name__)
-        signature = inspect.signature(fn)
+        lazily: dict[str, Any] = {"annotation_format": Format.FORWARDREF}
+        signature = inspect.signature(fn, **lazily if sys.version_info >= (3, 14) else {})
         counts = range(len(names), -1, -1)
         arity = next((n for n in counts if _accepts(signature, n)), None)
         if arity is None:
@@ -103,8 +106,10 @@ def hint(fn: Callable[..., Any], name: str) -> Any:
     while isinstance(fn, functools.partial):
         fn = fn.func
     fn = inspect.unwrap(fn)
-    annotation = getattr(fn, "__annotations__", {}).get(name, Any)
-    if inspect.isclass(fn) or annotation is Any:
+    # From Python 3.14, reading annotations evaluates them all unless it is told otherwise.
+    annotations = get_annotations(fn, format=Format.FORWARDREF) if inspect.isroutine(fn) else {}
+    annotation = annotations.get(name, Any)
+    if annotation is Any:
         return Any
 
     def only() -> None: ...

@@ -12,17 +12,17 @@ from redraft.jobs import chat, questions
 from redraft.jobs.callee import adapter, call, event_loop, return_adapter
 from redraft.jobs.feedback import with_feedback
 from redraft.jobs.models.request import NO_MODEL, Message, Request
+from redraft.jobs.own_calls import OwnCalls, check_tokens, usage_from
 from redraft.jobs.plan_view import PlanView
 from redraft.jobs.scope import Scope
 from redraft.jobs.values import plain, typed
-from redraft.session.attempt import Attempt, Usage
+from redraft.session.attempt import Attempt
 from redraft.session.identity import digest
 from redraft.session.result import Result, result_of
 from redraft.session.setbacks import Refused, Suspend
 from redraft.session.status import Reason
 
 if TYPE_CHECKING:
-    from redraft.jobs.meter import Hold
     from redraft.jobs.work import Work
     from redraft.session.plan import Move
 
@@ -72,7 +72,7 @@ class Context:
         self._scope = Scope(f"{caller}:{name}", candidate)
         self._loop = asyncio.get_running_loop()
         self._moves: list[Move] = []
-        self._holds: list[tuple[object, Hold]] = []
+        self._own_calls = OwnCalls(work)
         self._suspension: Suspend | None = None
         self._advised = False
         self._model: str | None = None
@@ -224,7 +224,7 @@ class Context:
         request = Request(
             self._chosen(model),
             [*opening, *sent],
-            _count(max_tokens or work.settings.max_output_tokens, "max_tokens"),
+            check_tokens(max_tokens or work.settings.max_output_tokens, "max_tokens"),
             work.policy.timeout,
             schema,
             self._sampling(settings, temperature),
@@ -280,17 +280,8 @@ class Context:
         If it does not fit, the session waits or stops here. Follow the call with `charge`: a hold
         that is never charged counts as fully spent.
         """
-        scope = self._scope.innermost()
-        hold = await self._work.meter.reserve(
-            model or self.model or "",
-            _count(input_tokens, "input_tokens"),
-            _count(output_tokens, "output_tokens"),
-            cost=_money(cost),
-            # Giving way now would replay the function, and pay for its earlier call again.
-            stay=scope.has_reserved and not self._holds,
-        )
-        scope.has_reserved = True
-        self._holds.append((asyncio.current_task(), hold))
+        scope, chosen = self._scope.innermost(), model or self.model or ""
+        await self._own_calls.reserve(scope, chosen, input_tokens, output_tokens, cost)
 
     @_also_from_threads
     async def charge(
@@ -307,25 +298,8 @@ class Context:
         `usage` is a usage object of pydantic-ai or of the OpenAI or Anthropic SDK. Without `cost`,
         the model's price decides.
         """
-        work, task = self._work, asyncio.current_task()
-        input_tokens = _count(
-            _first(usage, "input_tokens", "prompt_tokens") or input_tokens, "input_tokens"
-        )
-        output_tokens = _count(
-            _first(usage, "output_tokens", "completion_tokens") or output_tokens, "output_tokens"
-        )
-        if mine := [entry for entry in self._holds if entry[0] is task] or self._holds:
-            self._holds.remove(mine[-1])
-            hold = mine[-1][1]
-        else:
-            hold = await work.meter.reserve(model or self.model or "", 0, 0, cost=0, force=True)
-        if _money(cost) is None:
-            cost = await work.prices.cost(model or hold.model, input_tokens, output_tokens)
-        calls = _first(usage, "requests") or int(bool(input_tokens or output_tokens or cost))
-        used = Usage(
-            input_tokens=input_tokens, output_tokens=output_tokens, cost=cost or 0, calls=calls
-        )
-        await work.journal.save(bill=work.meter.bill(hold, used))
+        used = usage_from(usage, input_tokens, output_tokens, cost)
+        await self._own_calls.charge(used, model, self.model or "", priced=cost is not None)
 
     async def _run(self, function: Callable[[], Awaitable[T]]) -> T:
         """Run the user's function that this context belongs to."""
@@ -370,20 +344,3 @@ class Context:
 
     def _with_draft(self, attempt: Attempt, draft: Any) -> Attempt:
         return attempt.model_copy(update={"draft": self._work.job.typed_draft(draft)})
-
-
-def _first(usage: Any, *names: str) -> Any:
-    found = usage if isinstance(usage, Mapping) else {n: getattr(usage, n, None) for n in names}
-    return next((found[name] for name in names if found.get(name)), None)
-
-
-def _count(tokens: Any, name: str) -> int:
-    if not isinstance(tokens, int) or not 0 <= tokens <= 10**12:
-        raise InvalidInput(f"{name} must be a whole number from 0 up, not {tokens!r}.")
-    return tokens
-
-
-def _money(cost: float | None) -> float | None:
-    if cost is not None and not 0 <= cost <= 10**6:
-        raise InvalidInput(f"cost must be a number of dollars from 0 up, not {cost!r}.")
-    return cost

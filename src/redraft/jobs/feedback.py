@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from redraft.jobs.work import Work
 
 _CHAT_DRAFTS = 3
-_NOT_GOOD_ENOUGH = "That is not good enough yet."
+# Told that an earlier answer fell short, a small model discusses that instead of answering.
+_ANSWER_ONLY = "Give only the answer."
+_NOT_GOOD_ENOUGH = "Write a better version."
 
 
 def with_feedback(work: Work, prompt: str | None) -> list[Message]:
@@ -27,9 +29,9 @@ def with_feedback(work: Work, prompt: str | None) -> list[Message]:
         for attempt in recent:
             advice = progress.feedback if attempt is recent[-1] else attempt.feedback
             asked.append(Message("assistant", clip(as_text(attempt.draft) or "(nothing usable)")))
-            asked.append(Message("user", f"{advice or _NOT_GOOD_ENOUGH}\nWrite a better version."))
+            asked.append(Message("user", f"{advice or _NOT_GOOD_ENOUGH}\n{_ANSWER_ONLY}"))
         return asked
     if not progress.feedback:
         return asked
-    hint = f"An earlier answer fell short. Follow this feedback:\n{progress.feedback}"
+    hint = f"{progress.feedback}\n{_ANSWER_ONLY}"
     return [Message("user", hint if prompt is None else f"{prompt}\n\n{hint}")]

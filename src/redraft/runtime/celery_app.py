@@ -94,6 +94,7 @@ class Host:
             "task_ignore_result": True,
             "worker_pool": "redraft.runtime.pool:AsyncioPool",
             "worker_concurrency": settings.concurrency,
+            "worker_cancel_long_running_tasks_on_connection_loss": True,  # no task here acks late
             "worker_disable_prefetch": True,
             "worker_send_task_events": True,
             "worker_enable_prefetch_count_reduction": False,

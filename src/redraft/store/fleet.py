@@ -56,7 +56,9 @@ class Fleet:
     async def overview(self) -> Overview:
         stats, indexes, lanes, overdue = await self._run("read_overview")
         workers = await self.workers()
-        counters = {name: float(value) for name, value in as_dict(stats).items() if name not in _CLOCKS}
+        counters = {
+            name: float(value) for name, value in as_dict(stats).items() if name not in _CLOCKS
+        }
         sessions = {name: int(size) for name, size in as_dict(indexes).items()}
         for name in ("running", "waiting"):
             sessions[name] = max(0, int(counters.pop(name, 0)))

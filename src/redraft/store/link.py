@@ -12,6 +12,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from contextvars import Context
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,7 +62,9 @@ class Link:
         reply = self._loop.create_future()
         self._calls.append(_Call(pack(tuple(command)), source, reply, time.monotonic()))
         if self._sender is None:
-            self._sender = self._loop.create_task(self._drain())
+            self._sender = self._loop.create_task(
+                self._drain(), context=Context()
+            )  # no one session's
         return reply
 
     async def close(self) -> None:

@@ -4,7 +4,8 @@
 --#include lines
 --#include batch
 
-local MOST_ENTRIES, SILENCE, RENEWAL_GRACE, SCHEDULE_RETRY = 500, 2000, 1500, 5000
+local MOST_ENTRIES, SCHEDULE_RETRY = 500, 5000
+local SHORTEST_SILENCE, SILENCE, RENEWAL_GRACE = 700, 2000, 1500
 local schedules = {}
 
 -- A message that has left its lane must be claimed soon, or it was lost on the way.
@@ -24,8 +25,9 @@ end
 local function leases_count_from()
   local v = call('HMGET', key.stats, 'pumped_at', 'leases_from')
   local silence = NOW - number(v[1])
-  if silence > 500 then call('HSET', key.stats, 'pumped_at', NOW) end
-  if silence <= math.min(SILENCE, 600 + args.lease / 3) then return number(v[2]) end
+  local too_long = math.min(SILENCE, math.max(SHORTEST_SILENCE, args.lease / 3))
+  if silence > too_long / 4 then call('HSET', key.stats, 'pumped_at', NOW) end
+  if silence <= too_long then return number(v[2]) end
   call('HSET', key.stats, 'leases_from', NOW + RENEWAL_GRACE)
   return NOW + RENEWAL_GRACE
 end
