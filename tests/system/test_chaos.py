@@ -61,6 +61,7 @@ def test_killed_workers_never_take_a_batch_past_its_budget(fleet_with_model, mod
     until(lambda: not model.in_flight)
     print(f"seed {seed}: cap {cap}, server {model.tokens}, counted {status.spent_tokens}")
     assert status.reason == "budget"
+    assert "lost replies" in fleet.command("batch", "status", batch.id).stdout
     assert status.usage.tokens < model.tokens <= status.spent_tokens <= cap
 
 

@@ -111,7 +111,8 @@ def test_an_operator_reads_sessions_and_steers_a_batch(fleet_with_model, page):
     batch = fleet.client.submit_batch(
         "generate", [{"id": n, "prompt": "p"} for n in range(20)], name=MARKUP, budget_tokens=100
     )
-    page.goto(f"{url}/batches/{batch.id}")
+    page.goto(f"{url}/find?q=19")
+    page.click("text=its batch")
     expect(main).to_contain_text("cannot pay for another call")
     page.fill("[name=budget_tokens]", "5000")
     page.click("text=Resume")

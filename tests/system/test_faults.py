@@ -359,3 +359,10 @@ def test_no_user_content_reaches_celery_and_no_key_reaches_a_log(
     assert {json.loads(line)["session_id"] for line in fleet.logs().splitlines()} == {
         s.id for s in sessions[1:]
     }
+
+
+def test_a_worker_that_cannot_start_is_not_restarted_for_ever(fleet):
+    (fleet.folder / "broken.py").write_text(
+        "import sys, redraft\napp = redraft.App()\nsys.modules['kombu.transport.redis'] = None\n"
+    )
+    assert "could not start" in fleet.cli("worker", "--app", "broken:app", code=2).stderr

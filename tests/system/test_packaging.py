@@ -3,31 +3,53 @@ import re
 import signal
 import subprocess
 import sys
+import venv
 import zipfile
+from importlib.metadata import Distribution, distribution
 
 import httpx2
+from packaging.requirements import Requirement
 
 from redraft import Client, Settings
 from tests.support.basics import ROOT, free_port, program, until
 
 
-def test_the_wheel_holds_only_redraft_and_runs_beside_a_projects_own_config(new_deployment, model):
+def link_dependencies(requirements, site, linked, extras=("",)):
+    """Puts what the requirements declare into `site`, and nothing that only the dev tools bring."""
+    for each in map(Requirement, requirements or ()):
+        wanted = not each.marker or any(each.marker.evaluate({"extra": extra}) for extra in extras)
+        if wanted and (key := (each.name, *sorted(each.extras))) not in linked:
+            linked.add(key)
+            found = distribution(each.name)
+            for top in {file.parts[0] for file in found.files} - {"..", "__pycache__"}:
+                if not (site / top).exists():
+                    (site / top).symlink_to(found.locate_file(top))
+            link_dependencies(found.requires, site, linked, ("", *each.extras))
+
+
+def test_the_wheel_runs_on_its_declared_dependencies_beside_a_projects_own_config(
+    new_deployment, model
+):
     here = new_deployment(None)
     here.run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", "dist", ROOT)
     with zipfile.ZipFile(next(here.folder.glob("dist/*.whl"))) as wheel:
         assert {name.split("/")[0].split("-")[0] for name in wheel.namelist()} == {"redraft"}
         assert "redraft/py.typed" in wheel.namelist()
-        wheel.extractall(here.folder / "site")
+        venv.create(here.folder / "venv", symlinks=True)
+        (site,) = here.folder.glob("venv/lib/python3.*/site-packages")
+        wheel.extractall(site)
+    link_dependencies(Distribution.at(next(site.glob("*.dist-info"))).requires, site, set())
+    python = here.folder / "venv/bin/python"
     for package in ("config", "workers"):
         (here.folder / package).mkdir()
         (here.folder / package / "__init__.py").write_text("MINE = True\n")
-    here.env["PYTHONPATH"] = str(here.folder / "site")
+    del here.env["PYTHONPATH"]
     here.set(model="stand-in", base_url=model.url, app="")
-    here.run(sys.executable, "-m", "redraft", "run", "-", stdin='{"prompt": "Hi"}')
+    here.run(python, "-m", "redraft", "run", "-", stdin='{"prompt": "Hi"}')
     code = "import config, workers, redraft; " + (
         "print(config.MINE, redraft.Client().list()[0].output, redraft.__file__)"
     )
-    assert here.run(sys.executable, "-c", code).stdout.startswith(f"True OK {here.folder / 'site'}")
+    assert here.run(python, "-c", code).stdout.startswith(f"True OK {site}")
 
 
 def test_a_producer_and_the_help_load_no_more_than_they_need():

@@ -122,7 +122,9 @@ def _count(report: Report, record: Record, attempts: Sequence[Attempt]) -> None:
 
 def _failed_checks(attempt: Attempt) -> list[str]:
     bar = attempt.threshold if attempt.tier is Tier.SOUND else 1
-    return [name for name, score in attempt.scores.items() if score < bar]
+    failed = [name for name, score in attempt.scores.items() if score < bar]
+    # Terms often differ from row to row, so each kind of term is counted as a whole too.
+    return [*{f"{name.partition(':')[0]} (any term)" for name in failed if ":" in name}, *failed]
 
 
 def _replay(scenario: WhatIf, record: Record, attempts: Sequence[Attempt]) -> None:

@@ -216,6 +216,7 @@ def report(name: str, html: Path | None, what_if: tuple[str, ...], as_json: bool
         check_not_input(html, made.batch.source)
         with replacing(html) as temporary:
             temporary.write_text(report_page(made), "utf-8")
+        say(f"Wrote {html}.", err=True)
     say_json(made) if as_json else say_report(made)
 
 

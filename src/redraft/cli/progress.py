@@ -103,6 +103,8 @@ def say_summary(status: BatchStatus, before: Usage | None = None) -> None:
     others = ", ".join(
         f"{n:,} {name}" for name, n in status.counts.items() if n and name is not Status.PASSED
     )
+    lost = status.spent_tokens - usage.tokens
+    since = " since it was renewed" if lost < 0 else ""
     lines = {
         "rows": f"{status.rows:,}",
         "passed at attempt 1": f"{status.passed_first:,} ({share(status.passed_first, status.rows)})",
@@ -113,10 +115,12 @@ def say_summary(status: BatchStatus, before: Usage | None = None) -> None:
         else f"{usage.calls:,}",
         "tokens": f"{usage.tokens:,} ({usage.input_tokens:,} in, {usage.output_tokens:,} out)",
         "cost": money(usage.cost),
+        "lost replies": lost > 0
+        and f"up to {lost:,} more tokens, {money(max(0, status.spent_cost - usage.cost))}",
         "token budget": status.budget.tokens
-        and f"{status.spent_tokens:,} of {status.budget.tokens:,}",
+        and f"{status.spent_tokens:,} of {status.budget.tokens:,}{since}",
         "money budget": status.budget.cost
-        and f"{money(status.spent_cost)} of {money(status.budget.cost)}",
+        and f"{money(status.spent_cost)} of {money(status.budget.cost)}{since}",
     }
     for label, value in lines.items():
         if value:

@@ -143,7 +143,8 @@ def run(name: str) -> None:
     """Start one run now, and print its session's id."""
     from redraft.batch import ticks
 
-    say(_with_store(lambda store: ticks.fire_now(store, name)))
+    say(id := _with_store(lambda store: ticks.fire_now(store, name)))
+    say(f"It is queued for the workers. Follow it: redraft show --follow {id}", err=True)
 
 
 @schedule.command()

@@ -14,7 +14,7 @@ from redraft.errors import InvalidInput
 from redraft.session.batch import Row, Submitted, Table
 from redraft.session.columns import column_name
 from redraft.session.fleet import PRIVATE_QUEUE
-from redraft.session.identity import digest, fingerprint, random_id
+from redraft.session.identity import fingerprint, random_id, row_id
 from redraft.session.limits import check_key, clip, encode
 from redraft.session.policy import Overrides
 from redraft.session.trace import submit_span
@@ -159,8 +159,8 @@ class Loader:
             encode(_without_gaps(row.input), "The row", len(input) * 4) if gaps else input
         )
         # A bad row has an id of its own, so that it does not take the place of a good result.
-        named = f"bad/{content}" if error else f"key/{key}" if key else f"content/{content}"
-        id = digest(f"{self._id}/{self._job_name}/{named}")
+        kind, name = ("bad", content) if error else ("key", key) if key else ("content", content)
+        id = row_id(self._id, self._job_name, kind, name)
         return StoredRow(
             id, key or "", input, content, origin, clip(f"{origin}: {error}") if error else ""
         )

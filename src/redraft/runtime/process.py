@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import socket
 import sys
+import threading
 import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 from celery import Celery, signals
 from celery.exceptions import SecurityWarning
 
+from redraft.errors import RedraftError
 from redraft.runtime import logs, tracing
-from redraft.runtime.supervisor import stop_with_parent
+from redraft.runtime.supervisor import CANNOT_START, stop_with_parent
 
 if TYPE_CHECKING:
     from redraft.settings import Settings
@@ -30,6 +32,17 @@ def work(celery: Celery, settings: Settings, queues: Sequence[str], log_level: s
     # Celery writes its shutdown notices here. Jobs still print through sys.stdout.
     sys.__stdout__ = open(os.devnull, "w")  # type: ignore[misc]  # noqa: SIM115
     celery.set_current()
+    ready = threading.Event()
+    signals.worker_ready.connect(lambda **details: ready.set(), weak=False)
+    try:
+        code = _run(celery, queues)
+    except Exception as error:
+        raise RedraftError(f"The worker cannot start: {type(error).__name__}: {error}") from None
+    # Starting it again would fail again, so the supervisor must not.
+    sys.exit(CANNOT_START if code and not ready.is_set() else code)
+
+
+def _run(celery: Celery, queues: Sequence[str]) -> Any:
     worker = celery.Worker(
         hostname=f"redraft-{os.getpid()}@{socket.gethostname()}",
         queues=list(queues) or None,
@@ -39,4 +52,4 @@ def work(celery: Celery, settings: Settings, queues: Sequence[str], log_level: s
         without_gossip=True,
     )
     worker.start()
-    sys.exit(worker.exitcode)
+    return worker.exitcode

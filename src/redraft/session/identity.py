@@ -15,6 +15,11 @@ def derived_id(*parts: str) -> str:
     return digest(_CANONICAL.encode(parts))
 
 
+def row_id(batch: str, job: str, kind: str, name: str) -> str:
+    """`kind` says what `name` is: the row's "key", its "content", or a "bad" row's content."""
+    return digest(f"{batch}/{job}/{kind}/{name}")
+
+
 def random_id(size: int = 16) -> str:
     return os.urandom(size).hex()
 

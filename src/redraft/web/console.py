@@ -14,6 +14,7 @@ from redraft.batch.pages import TEMPLATES
 from redraft.batch.report import build_report, parse_what_if
 from redraft.client.requests import id_of
 from redraft.errors import InvalidInput, NotFound
+from redraft.session.identity import row_id
 from redraft.session.record import MESSAGES_KEY
 from redraft.session.result import Event
 from redraft.session.status import Status
@@ -53,16 +54,12 @@ async def find(client: Api, q: str) -> Response:
     """Takes a session's id, the id of one of its tasks in Flower, or its key."""
     q, connection = q.strip(), client._connection
     jobs = {job for worker in await connection.store.fleet.workers() for job in worker.jobs}
-    for id in (
-        q,
-        q.rpartition("-")[0],
-        *(id_of(connection.settings, job, q, None) for job in sorted(jobs)),
-    ):
+    singles = [id_of(connection.settings, job, q, None) for job in sorted(jobs)]
+    rows = [row_id(batch.id, batch.job, "key", q) for batch in await client.batches()]
+    for id in (q, q.rpartition("-")[0], *singles, *rows):
         with suppress(InvalidInput, NotFound):
             return RedirectResponse(f"/sessions/{(await client.get(id)).session_id}", 303)
-    raise NotFound(
-        f"No session has the id or key {q!r}. A batch's rows are listed on its own page."
-    )
+    raise NotFound(f"No session has the id or key {q!r}.")
 
 
 @router.get("/sessions/{id}")
