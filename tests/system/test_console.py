@@ -108,7 +108,7 @@ def test_an_operator_reads_sessions_and_steers_a_batch(fleet_with_model, page):
     )
     expect(page.locator("section", has_text="Workflow")).to_contain_text("SECOND")
 
-    batch = fleet.client.submit_batch(
+    fleet.client.submit_batch(
         "generate", [{"id": n, "prompt": "p"} for n in range(20)], name=MARKUP, budget_tokens=100
     )
     page.goto(f"{url}/find?q=19")
