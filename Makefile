@@ -10,7 +10,7 @@ RUN_MODEL := $(or $(MODEL),local:HuggingFaceTB/SmolLM2-360M-Instruct)
 .PHONY: run test lint chaos bench up
 
 run: $(VENV)/.base $(if $(filter local:%,$(RUN_MODEL)),$(VENV)/.local)
-	$(if $(MODEL),,REDRAFT_MAX_OUTPUT_TOKENS=80) $(BIN)/redraft run producers/samples/prompts.jsonl --model '$(RUN_MODEL)' --out out/results.csv
+	$(if $(MODEL),,REDRAFT_MAX_OUTPUT_TOKENS=80) $(BIN)/redraft run producers/samples/prompts.jsonl --model '$(RUN_MODEL)' --policy '{"timeout": 900}' --out out/results.csv
 
 test: lint
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 2 --dist worksteal
