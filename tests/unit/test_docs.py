@@ -43,6 +43,7 @@ def test_links_and_flags_exist(page):
         "--scale",
         "--rows",
         "--strict",
+        "--instant",
     }
     assert set(re.findall(r"(?<![\w-])--[a-z][\w-]+", text)) <= flags
 
