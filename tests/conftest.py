@@ -3,7 +3,7 @@ import os
 import pytest
 
 from redraft import App
-from redraft.jobs.models.gateway import Gateway
+from redraft.llm.gateway import Gateway
 from redraft.session.identity import random_id
 from redraft.testing import Harness
 from tests.support.deployment import Deployment

@@ -8,26 +8,25 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from redraft.app import App as App
-    from redraft.batch.files import read_rows as read_rows
+    from redraft.builtin.checks import Checks as Checks
+    from redraft.builtin.judge import judge as judge
+    from redraft.builtin.progress_check import guess_progress as guess_progress
+    from redraft.builtin.webhook import verify_webhook as verify_webhook
+    from redraft.builtin.webhook import webhook as webhook
     from redraft.client.asynchronous import AsyncClient as AsyncClient
     from redraft.client.asynchronous import AsyncSession as AsyncSession
     from redraft.client.batches import AsyncBatch as AsyncBatch
     from redraft.client.synchronous import Batch as Batch
     from redraft.client.synchronous import Client as Client
     from redraft.client.synchronous import Session as Session
+    from redraft.context.context import Context as Context
     from redraft.errors import Conflict as Conflict
     from redraft.errors import InvalidInput as InvalidInput
     from redraft.errors import NotFound as NotFound
     from redraft.errors import RedraftError as RedraftError
     from redraft.errors import Unavailable as Unavailable
-    from redraft.jobs.checks import Checks as Checks
-    from redraft.jobs.context import Context as Context
     from redraft.jobs.job import Job as Job
-    from redraft.jobs.judge import judge as judge
-    from redraft.jobs.models.request import Message as Message
-    from redraft.jobs.progress_check import guess_progress as guess_progress
-    from redraft.jobs.webhook import verify_webhook as verify_webhook
-    from redraft.jobs.webhook import webhook as webhook
+    from redraft.llm.request import Message as Message
     from redraft.session.attempt import Attempt as Attempt
     from redraft.session.attempt import Usage as Usage
     from redraft.session.batch import BatchStatus as BatchStatus
@@ -45,21 +44,22 @@ if TYPE_CHECKING:
     from redraft.session.status import Reason as Reason
     from redraft.session.status import Status as Status
     from redraft.settings import Settings as Settings
+    from redraft.tables.files import read_rows as read_rows
 
 _EXPORTS = {
     "app": ["App"],
-    "batch.files": ["read_rows"],
+    "tables.files": ["read_rows"],
     "client.asynchronous": ["AsyncClient", "AsyncSession"],
     "client.batches": ["AsyncBatch"],
     "client.synchronous": ["Batch", "Client", "Session"],
     "errors": ["Conflict", "InvalidInput", "NotFound", "RedraftError", "Unavailable"],
-    "jobs.checks": ["Checks"],
-    "jobs.context": ["Context"],
+    "builtin.checks": ["Checks"],
+    "context.context": ["Context"],
     "jobs.job": ["Job"],
-    "jobs.judge": ["judge"],
-    "jobs.models.request": ["Message"],
-    "jobs.progress_check": ["guess_progress"],
-    "jobs.webhook": ["verify_webhook", "webhook"],
+    "builtin.judge": ["judge"],
+    "llm.request": ["Message"],
+    "builtin.progress_check": ["guess_progress"],
+    "builtin.webhook": ["verify_webhook", "webhook"],
     "session.attempt": ["Attempt", "Usage"],
     "session.batch": ["BatchStatus"],
     "session.plan": ["Workflow"],

@@ -6,11 +6,11 @@ from collections.abc import Callable, Coroutine
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload
 
-from redraft.batch.ticks import tick_job
+from redraft.builtin.jobs import builtin_jobs
+from redraft.context.context import Context
 from redraft.errors import InvalidInput
-from redraft.jobs.builtin import builtin_jobs
-from redraft.jobs.context import Context
 from redraft.jobs.job import Job
+from redraft.schedules.ticks import tick_job
 from redraft.session.fleet import DEFAULT_QUEUE
 from redraft.session.policy import Policy
 from redraft.settings import Settings

@@ -19,16 +19,16 @@ from redraft.graph.parallel import in_parallel
 from redraft.graph.run import run_pass
 from redraft.graph.state import Pass, Worker
 from redraft.jobs.job import Job, described
-from redraft.jobs.models.prices import Prices
-from redraft.jobs.models.request import Reply, Request
+from redraft.llm.prices import Prices
+from redraft.llm.request import Reply, Request
 from redraft.session.identity import random_id
 from redraft.session.result import Result
 from redraft.session.setbacks import Fail
 from redraft.session.status import Reason
 from redraft.settings import Settings
-from redraft.store.address import Address
+from redraft.store.connection.address import Address
+from redraft.store.connection.memory import MemoryAddress
 from redraft.store.leases import Lease
-from redraft.store.memory import MemoryAddress
 from redraft.store.store import Clock
 
 __all__ = ["Harness", "ScriptedModel"]

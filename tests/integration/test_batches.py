@@ -7,9 +7,9 @@ import pytest
 from python_calamine import CalamineWorkbook
 
 from redraft import Conflict, Fail, InvalidInput, Job, NotFound, Policy, Unavailable, read_rows
-from redraft.batch.pages import report_page
-from redraft.batch.report import build_report, parse_what_if
 from redraft.client.blocking import wait_for
+from redraft.report.page import report_page
+from redraft.session.report import build_report, parse_what_if
 from tests.support.scripted import state
 
 

@@ -4,7 +4,7 @@ import pytest
 from pydantic import BaseModel
 
 from redraft import Checks, judge
-from redraft.jobs.models.request import Reply
+from redraft.llm.request import Reply
 from tests.support.scripted import turns
 
 

@@ -11,7 +11,7 @@ from pydantic_ai.providers.openai_compatible import OpenAICompatibleProvider
 from pydantic_graph import GraphBuilder
 
 from redraft import Job
-from redraft.jobs.models.gateway import Gateway
+from redraft.llm.gateway import Gateway
 from tests.support.model_server import DROP, Failure, last_prompt
 from tests.support.scripted import state
 

@@ -294,8 +294,12 @@ def test_the_librarys_runner_takes_the_same_path_as_stepping(new_harness, monkey
         assert new_harness(raise_errors=False).run(job, None).passed
         return [visited.pop(0) for _ in range(len(visited))]
 
+    async def through_runner(run, services):
+        first = running.NODES[0]()
+        return await running.pass_graph().run(state=run, deps=services, inputs=first)
+
     stepped = path()
-    monkeypatch.setattr(running, "step_by_step", running.through_runner)
+    monkeypatch.setattr(running, "step_by_step", through_runner)
     assert path() == stepped
     assert set(stepped) == {node.__name__ for node in running.NODES}
     assert stepped[-12:-4] == [

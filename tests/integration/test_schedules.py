@@ -7,9 +7,9 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from redraft import InvalidInput
-from redraft.batch import ticks
-from redraft.batch.schedules import parse_schedule, read_schedules
 from redraft.client.blocking import wait_for
+from redraft.schedules import ticks
+from redraft.session.schedule import parse_schedule, read_schedules
 from tests.support.basics import ROOT
 
 HOURLY = {"name": "hourly", "cron": "0 * * * *", "file": "in.jsonl"}

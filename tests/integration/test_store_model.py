@@ -18,9 +18,9 @@ from redraft import Conflict, Settings, Status
 from redraft.session.change import Change, Submission
 from redraft.session.identity import random_id
 from redraft.session.status import Reason
-from redraft.store.address import Address
+from redraft.store.connection.address import Address
+from redraft.store.connection.memory import MemoryAddress
 from redraft.store.leases import Lease
-from redraft.store.memory import MemoryAddress
 from redraft.store.store import Clock, Store
 from tests.support.redis_server import leaks
 

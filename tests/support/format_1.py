@@ -10,9 +10,9 @@ import time
 import redis
 
 from redraft import Job, Policy
-from redraft.batch import ticks
-from redraft.batch.schedules import parse_schedule
 from redraft.client.blocking import wait_for
+from redraft.schedules import ticks
+from redraft.session.schedule import parse_schedule
 from redraft.testing import Harness
 
 NAMESPACE = "format-1"

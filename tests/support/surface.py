@@ -10,7 +10,7 @@ from pydantic import BaseModel
 import redraft
 import redraft.testing
 from redraft.cli.main import cli
-from redraft.jobs.plan_view import PlanView
+from redraft.context.plan_view import PlanView
 from redraft.session.batch import Budget, Submitted
 from redraft.session.fleet import Overview
 from redraft.session.plan import Frame, Plan, PlanStep

@@ -4,7 +4,7 @@ import pytest
 from pydantic import BaseModel, ValidationError
 
 from redraft import Checks
-from redraft.jobs.terms import count_words
+from redraft.builtin.terms import count_words
 
 
 def feedback(draft, **checks):

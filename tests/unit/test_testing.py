@@ -5,7 +5,7 @@ import time
 import pytest
 
 from redraft import Context, Job, RedraftError, RetryLater, Score, verify_webhook
-from redraft.jobs.webhook import _sign
+from redraft.builtin.webhook import _sign
 from tests.support.scripted import failing, scoring
 
 

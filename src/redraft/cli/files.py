@@ -5,21 +5,21 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from redraft.cli import options
-from redraft.cli.terminal import say
+from redraft.cli.output.terminal import say
 from redraft.errors import InvalidInput
 
 if TYPE_CHECKING:
     from redraft.client.synchronous import Batch
     from redraft.jobs.job import Job
-    from redraft.session.batch import Table
     from redraft.settings import Settings
+    from redraft.tables.rows import Table
 
 _SHOWN_PROBLEMS = 10
 
 
 def checks() -> dict[str, Any]:
-    from redraft.batch.files import checked
-    from redraft.jobs.cells import as_list
+    from redraft.tables.cells import as_list
+    from redraft.tables.files import checked
 
     given = dict(options.collected("checks"))
     for name in given.keys() & {"contains", "excludes"}:
@@ -35,8 +35,8 @@ def reading() -> dict[str, Any]:
 
 
 def rows_of(file: str, job: Job[Any, Any] | None, key: str | None) -> Table:
-    from redraft.batch.files import read_rows
-    from redraft.jobs.cells import ignored_fields, required_fields
+    from redraft.tables.cells import ignored_fields, required_fields
+    from redraft.tables.files import read_rows
 
     how, defaults = reading(), checks()
     given = [*defaults, *how.keys() & {"prompt"}]
@@ -55,8 +55,8 @@ def check_prices(settings: Settings, overrides: dict[str, Any]) -> None:
     """A budget in money cannot hold on a model with no price."""
     import asyncio
 
-    from redraft.jobs.meter import no_price
-    from redraft.jobs.models.prices import Prices
+    from redraft.context.meter import no_price
+    from redraft.llm.prices import Prices
 
     if "budget_cost" in options.collected("terms") or overrides.get("max_cost"):
         for model in filter(

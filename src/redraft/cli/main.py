@@ -9,7 +9,7 @@ import sys
 
 import click
 
-from redraft.cli import batch, doctor, graph, people, run, schedule, services, sessions
+from redraft.cli.commands import batch, doctor, graph, people, run, schedule, services, sessions
 from redraft.errors import Conflict, NotFound, RedraftError
 
 
@@ -59,7 +59,7 @@ def execute(arguments: list[str]) -> int:
 
 
 def _complain(message: str, code: int) -> int:
-    from redraft.cli.terminal import say
+    from redraft.cli.output.terminal import say
 
     say(f"error: {message}", err=True)
     return code

@@ -32,7 +32,7 @@ from redraft.session.policy import Overrides
 from redraft.session.record import Record
 from redraft.session.result import Event, Page, Result, result_of
 from redraft.session.status import Status
-from redraft.session.trace import submit_span
+from redraft.telemetry import submit_span
 
 if TYPE_CHECKING:
     from redraft.settings import Settings

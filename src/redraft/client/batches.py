@@ -158,7 +158,7 @@ class AsyncBatch:
 
     async def export(self, path: str | os.PathLike[str]) -> int:
         """Write every row to a .jsonl, .csv, .tsv or .xlsx file, atomically. Gives the row count."""
-        from redraft.client.export import export
+        from redraft.tables.export import export
 
         status, loop, pages = await self.status(), asyncio.get_running_loop(), self._all_records()
 

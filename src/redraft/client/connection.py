@@ -15,7 +15,7 @@ from redraft.errors import Unavailable
 from redraft.session.change import Change
 from redraft.session.record import Record
 from redraft.session.result import Event
-from redraft.store.address import Address
+from redraft.store.connection.address import Address
 from redraft.store.store import Clock, Store, locate
 
 if TYPE_CHECKING:

@@ -11,14 +11,15 @@ from redraft.client.batches import AsyncBatch, batch_id, terms
 from redraft.client.connection import Connection
 from redraft.client.requests import AnyJob, name_of, queue_of, stored_overrides
 from redraft.errors import InvalidInput
-from redraft.session.batch import Row, Submitted, Table
-from redraft.session.columns import column_name
+from redraft.session.batch import Submitted
 from redraft.session.fleet import PRIVATE_QUEUE
 from redraft.session.identity import fingerprint, random_id, row_id
 from redraft.session.limits import check_key, clip, encode
 from redraft.session.policy import Overrides
-from redraft.session.trace import submit_span
 from redraft.store.batches import Load, StoredRow
+from redraft.tables.columns import column_name
+from redraft.tables.rows import Row, Table
+from redraft.telemetry import submit_span
 
 _CHUNK_ROWS, _CHUNK_BYTES = 500, 2 * 1024 * 1024
 _MOST_COLUMNS, _MOST_PROBLEMS = 1000, 100

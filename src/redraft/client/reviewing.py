@@ -15,7 +15,7 @@ from redraft.session.identity import fingerprint
 from redraft.session.limits import encode
 from redraft.session.record import Record
 from redraft.session.status import Reason
-from redraft.session.trace import submit_span
+from redraft.telemetry import submit_span
 
 
 async def review(

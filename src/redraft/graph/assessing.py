@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from redraft.context.context import Context
+from redraft.context.work import Work
 from redraft.graph.drafting import survivors
 from redraft.graph.parallel import in_parallel, values_of
-from redraft.jobs.context import Context
 from redraft.jobs.scorer import Scorer
 from redraft.jobs.values import typed
-from redraft.jobs.work import Work
 from redraft.session.draft import Draft, Scored
 from redraft.session.identity import fingerprint
 from redraft.session.limits import encode

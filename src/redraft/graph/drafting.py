@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from redraft.context.context import Context
+from redraft.context.conversation import conversation
+from redraft.context.work import Work
 from redraft.errors import explain
 from redraft.graph.parallel import in_parallel, values_of
-from redraft.jobs.context import Context
-from redraft.jobs.conversation import conversation
 from redraft.jobs.values import Misfit, parse_reply, plain
-from redraft.jobs.work import Work
 from redraft.session.draft import Draft
 from redraft.session.limits import clip
 from redraft.session.record import draft_key

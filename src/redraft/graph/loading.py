@@ -5,12 +5,13 @@ from __future__ import annotations
 import random
 from typing import Any
 
+from redraft import telemetry
+from redraft.context.journal import Journal
+from redraft.context.work import Work
 from redraft.errors import InvalidInput
-from redraft.graph import quarantine, tracing
+from redraft.graph import quarantine
 from redraft.graph.state import Pass, Worker
 from redraft.jobs.job import Job
-from redraft.jobs.journal import Journal
-from redraft.jobs.work import Work
 from redraft.session.change import Change
 from redraft.session.record import Record
 from redraft.session.setbacks import Fenced
@@ -53,7 +54,12 @@ async def load(run: Pass, worker: Worker, claim: Claim) -> Change | None:
             await work.journal.save(fields={"alone": isolation})
         except Fenced as fenced:
             run.interrupt(fenced)
-    tracing.begin(run)
+    attributes = {
+        "redraft.job": run.job,
+        "redraft.session_id": record.id,
+        "redraft.attempt": work.progress.total + 1,
+    }
+    run.span = telemetry.start_pass_span(run.job, record.fields.get("trace"), attributes)
     run.start_clock()
     return None
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from pydantic_graph import BaseNode, End, GraphRunContext
 
-from redraft.graph import wrapping
+from redraft.graph import post_steps
 from redraft.graph.assessing import best_of
 from redraft.graph.drafting import write_drafts
 from redraft.graph.loading import load
@@ -169,14 +169,14 @@ class CheckSetback(Node):
 class RunPostSteps(Node):
     async def run(self, ctx: Run) -> SaveAndSchedule | FinishAndWipe:
         run, work = ctx.state, ctx.state.work
-        setbacks = await run.attempt(wrapping.run_post_steps(work))
+        setbacks = await run.attempt(post_steps.run_post_steps(work))
         if isinstance(setbacks, BaseException):
-            setbacks = dict.fromkeys(wrapping.running_post_steps(work), setbacks)
+            setbacks = dict.fromkeys(post_steps.running_post_steps(work), setbacks)
         errors = [each for each in setbacks.values() if not isinstance(each, Suspend | RetryLater)]
         for error in errors:
             ctx.deps.on_error(run, error)
         described = {name: (each, describe(each, work.settings)) for name, each in setbacks.items()}
-        change = wrapping.after_post_steps(work, described)
+        change = post_steps.after_post_steps(work, described)
         return _commit(change, raised=type(errors[0]).__name__ if errors else None)
 
 

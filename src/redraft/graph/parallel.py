@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from pydantic_graph import GraphBuilder, reduce_dict_update
 
-from redraft.jobs.models.faults import fault_of
+from redraft.llm.errors import fault_of
 from redraft.session.setbacks import Asked, Fail, Fenced, RetryLater, Suspend
 
 T = TypeVar("T")

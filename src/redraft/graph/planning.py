@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from redraft.jobs.context import Context
-from redraft.jobs.conversation import conversation
-from redraft.jobs.progress_check import skips
+from redraft.builtin.progress_check import skips
+from redraft.context.context import Context
+from redraft.context.conversation import conversation
+from redraft.context.work import Work
 from redraft.jobs.values import plain, typed
-from redraft.jobs.work import Work
 from redraft.session.limits import JOURNAL_FACTOR, encode
 from redraft.session.plan import Plan, Workflow, as_workflows
 from redraft.session.record import ATTEMPT_SCOPE

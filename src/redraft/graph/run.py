@@ -7,9 +7,9 @@ from typing import Any
 
 from pydantic_graph import End, Graph, GraphBuilder, GraphRunContext
 
-from redraft.graph import nodes, tracing
+from redraft import telemetry
+from redraft.graph import nodes
 from redraft.graph.state import Outcome, Pass, Worker
-from redraft.session.trace import tracer
 
 NODES: tuple[type[nodes.Node], ...] = (
     nodes.LoadSession,
@@ -42,23 +42,19 @@ def pass_graph() -> Graph:
 
 
 async def run_pass(run: Pass, worker: Worker) -> Outcome:
-    """The library's runner costs more than all the rest of a pass, so it runs only under tracing."""
+    """Run one pass from its claim to its commit."""
     outcome = None
     try:
-        outcome = await (through_runner if tracer() else step_by_step)(run, worker)
+        outcome = await step_by_step(run, worker)
         return outcome
     finally:
         worker.quarantine.release(run)
-        tracing.end(run, outcome)
-
-
-async def through_runner(run: Pass, worker: Worker) -> Outcome:
-    graph: Any = pass_graph()  # mypy cannot follow the builder's generics
-    outcome: Outcome = await graph.run(state=run, deps=worker, inputs=nodes.LoadSession())
-    return outcome
+        failed = outcome is None or outcome.raised
+        telemetry.end_pass_span(run.span, outcome.summary if outcome else None, failed=failed)
 
 
 async def step_by_step(run: Pass, worker: Worker) -> Outcome:
+    """Step through the nodes directly. The library's runner costs more than the rest of a pass."""
     ctx = GraphRunContext(state=run, deps=worker)
     node: Any = nodes.LoadSession()
     while not isinstance(node, End):

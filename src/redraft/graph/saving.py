@@ -13,7 +13,7 @@ from redraft.session.setbacks import Fail, Refused, RetryLater, Suspend
 from redraft.session.status import Reason, Status
 
 if TYPE_CHECKING:
-    from redraft.jobs.work import Work
+    from redraft.context.work import Work
     from redraft.settings import Settings
 
 _SHOWN_MESSAGES = 50

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from redraft.graph.parallel import as_setback
 from redraft.graph.quarantine import Quarantine
-from redraft.jobs.models.congestion import Congestion
+from redraft.llm.congestion import Congestion
 from redraft.session.setbacks import Expired, Outage, Suspend
 from redraft.session.status import Reason
-from redraft.session.trace import within
+from redraft.telemetry import within
 
 if TYPE_CHECKING:
+    from redraft.context.work import Work
     from redraft.jobs.job import Job
-    from redraft.jobs.models.prices import Prices
-    from redraft.jobs.models.request import Models
-    from redraft.jobs.work import Work
+    from redraft.llm.prices import Prices
+    from redraft.llm.request import Models
     from redraft.settings import Settings
     from redraft.store.leases import Lease
     from redraft.store.store import Store

@@ -6,14 +6,14 @@ import asyncio
 from collections.abc import Sequence
 from functools import partial
 
+from redraft.context.context import Context
+from redraft.context.conversation import StepOutput, conversation
+from redraft.context.work import Work
 from redraft.graph.parallel import in_parallel, values_of
-from redraft.jobs.callee import adapter
-from redraft.jobs.context import Context
-from redraft.jobs.conversation import StepOutput, conversation
 from redraft.jobs.flow import Phase, Step
-from redraft.jobs.models.request import Message
+from redraft.jobs.functions import adapter
 from redraft.jobs.values import plain
-from redraft.jobs.work import Work
+from redraft.llm.request import Message
 from redraft.session.record import ATTEMPT_SCOPE
 from redraft.session.setbacks import Fail
 

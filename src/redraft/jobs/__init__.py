@@ -1,1 +1,1 @@
-"""What a job's author touches: Job, Context, checks, the judge, model calls, built-in jobs."""
+"""Defining a job: `Job`, its flow, its scorers, and how the user's functions are called."""

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 from redraft.errors import InvalidInput
-from redraft.jobs.callee import Callee
-from redraft.jobs.models.request import Role
+from redraft.jobs.functions import Callee
+from redraft.llm.request import Role
 from redraft.session.record import ATTEMPT_SCOPE, SESSION_SCOPE
 
 Phase = Literal["pre", "init", "in", "observe", "post"]

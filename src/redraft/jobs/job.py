@@ -11,19 +11,19 @@ from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar, Unpack, over
 from pydantic import TypeAdapter, ValidationError
 
 from redraft.errors import InvalidInput, explain
-from redraft.jobs.callee import Callee, adapter
-from redraft.jobs.cells import fit
 from redraft.jobs.flow import Flow, Phase
-from redraft.jobs.models.request import Role
+from redraft.jobs.functions import Callee, adapter
 from redraft.jobs.scorer import Scorer
 from redraft.jobs.values import plain, typed
+from redraft.llm.request import Role
 from redraft.session.fleet import DEFAULT_QUEUE, Recipe
 from redraft.session.limits import check_name
 from redraft.session.policy import Policy
 from redraft.session.result import Result
+from redraft.tables.cells import fit
 
 if TYPE_CHECKING:
-    from redraft.jobs.checks import Checks
+    from redraft.builtin.checks import Checks
     from redraft.settings import Settings
 
 InputT = TypeVar("InputT")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from redraft.session.score import Score
 
 if TYPE_CHECKING:
-    from redraft.jobs.context import Context
+    from redraft.context.context import Context
 
 
 @dataclass(frozen=True, slots=True)

@@ -101,14 +101,15 @@ class Host:
         }
 
     def _start(self, worker: Any) -> None:
-        from redraft.runtime import logs, tracing
+        from redraft import telemetry
+        from redraft.runtime import logs
         from redraft.runtime.engine import Engine
 
         if type(worker.pool).__module__.rpartition(".")[2] in ("prefork", "gevent", "eventlet"):
             raise RedraftError("redraft brings its own pool. Start the worker without --pool.")
         settings = self._settings()
         logs.hide_secrets(settings)
-        tracing.configure()
+        telemetry.configure()
         self._queues = sorted(worker.app.amqp.queues.consume_from)
         self.engine = Engine(
             self._jobs,
@@ -143,14 +144,14 @@ class Host:
         self.engine.stopping = True
 
     def _stop(self, worker: Any, grace: float) -> None:
-        from redraft.jobs.callee import threads
-        from redraft.runtime import tracing
+        from redraft import telemetry
+        from redraft.jobs.functions import threads
 
         pool, running = worker.pool, self.engine.passes.running
         self.engine.drain(grace, lambda: bool(running) or getattr(pool, "busy", False))
         if self._link:
             self._link.flush_events_now()
-        tracing.flush()
+        telemetry.flush()
         if threads.abandoned:  # Python would wait for them for ever
             sys.stdout.flush()
             os._exit(0)

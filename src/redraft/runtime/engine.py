@@ -11,15 +11,15 @@ from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from redraft.batch import ticks
 from redraft.graph.state import Worker
 from redraft.jobs.job import Job
-from redraft.jobs.models.gateway import Gateway
-from redraft.jobs.models.prices import Prices
+from redraft.llm.gateway import Gateway
+from redraft.llm.prices import Prices
 from redraft.runtime.keeper import Keeper
 from redraft.runtime.passes import Passes, log_error
+from redraft.schedules import ticks
 from redraft.session.fleet import PRIVATE_QUEUE, WorkerInfo
-from redraft.store.address import Address
+from redraft.store.connection.address import Address
 from redraft.store.store import Store
 
 if TYPE_CHECKING:

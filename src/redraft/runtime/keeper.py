@@ -9,11 +9,11 @@ import signal
 import time
 from collections.abc import Awaitable, Callable
 
-from redraft.batch import ticks
 from redraft.errors import Unavailable
-from redraft.jobs.callee import threads
+from redraft.jobs.functions import threads
 from redraft.jobs.job import described
 from redraft.runtime.passes import Passes
+from redraft.schedules import ticks
 from redraft.session.fleet import WorkerInfo
 from redraft.store.store import Store
 

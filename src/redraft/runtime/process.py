@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 from celery import Celery, signals
 from celery.exceptions import SecurityWarning
 
+from redraft import telemetry
 from redraft.errors import RedraftError
-from redraft.runtime import logs, tracing
+from redraft.runtime import logs
 from redraft.runtime.supervisor import CANNOT_START, stop_with_parent
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ def work(celery: Celery, settings: Settings, queues: Sequence[str], log_level: s
         logs.configure(settings, log_level)
 
     stop_with_parent()
-    tracing.configure()  # a missing extra should stop the start, not crash it over and over
+    telemetry.configure()  # a missing extra should stop the start, not crash it over and over
     signals.setup_logging.connect(set_up_logging, weak=False)
     warnings.simplefilter("ignore", SecurityWarning)  # about running as root, as containers do
     # Celery writes its shutdown notices here. Jobs still print through sys.stdout.

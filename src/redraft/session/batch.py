@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import json
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from datetime import datetime
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field, computed_field
 
@@ -16,29 +14,6 @@ from redraft.session.frozen import Frozen
 from redraft.session.policy import Money, Tokens
 from redraft.session.record import moment, usage_of
 from redraft.session.status import Reason, Status
-
-
-@dataclass(frozen=True, slots=True)
-class Row:
-    """One input with where it came from. A row with an `error` is recorded as failed."""
-
-    input: Any
-    key: str | None = None
-    origin: str | None = None
-    error: str | None = None
-
-
-class Table(ABC):
-    """Rows that come from a file."""
-
-    name: str
-    """The batch's default name: the file's absolute path, or a hash of what came by a pipe."""
-    path: str | None
-    columns: dict[str, str]
-    """Each field with its header as written. Complete once the rows have been read."""
-
-    @abstractmethod
-    def __iter__(self) -> Iterator[Row]: ...
 
 
 class Submitted(Frozen):

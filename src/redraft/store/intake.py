@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from redraft.store.link import Link
+from redraft.store.connection.link import Link
 
 if TYPE_CHECKING:
     from redraft.store.store import Store

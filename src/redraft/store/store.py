@@ -6,16 +6,16 @@ import asyncio
 from typing import TYPE_CHECKING, Any
 
 from redraft.session.record import FORMAT
-from redraft.store.address import Address
 from redraft.store.batches import Batches
+from redraft.store.connection.address import Address
+from redraft.store.connection.link import Link
+from redraft.store.connection.watch import Watcher
 from redraft.store.fleet import Fleet
 from redraft.store.intake import Intake
 from redraft.store.leases import Leases
-from redraft.store.link import Link
 from redraft.store.schedules import Schedules
 from redraft.store.scripts import Argument, milliseconds, script, spell
 from redraft.store.sessions import Sessions
-from redraft.store.watch import Watcher
 
 if TYPE_CHECKING:
     from redraft.settings import Settings
@@ -25,7 +25,7 @@ def locate(settings: Settings) -> Address:
     """The configured Redis or, without one, this folder's embedded Redis, started if need be."""
     if settings.redis_url:
         return Address(settings.redis_url)
-    from redraft.store import embedded
+    from redraft.store.connection import embedded
 
     return Address(embedded.join(settings.data_dir))
 

@@ -15,7 +15,7 @@ from prometheus_client.core import (
 
 from redraft.session.attempt import NANO
 from redraft.session.fleet import Overview
-from redraft.web.bodies import Api
+from redraft.web.api.bodies import Api
 
 router = APIRouter()
 

@@ -11,10 +11,12 @@ from fastapi.security import HTTPBearer
 
 from redraft.client.asynchronous import AsyncClient
 from redraft.errors import Unavailable
-from redraft.web import batches, console, forms, metrics, problems, sessions
-from redraft.web.bodies import Api
+from redraft.web import metrics, problems
+from redraft.web.api import batches, sessions
+from redraft.web.api.bodies import Api
+from redraft.web.console import forms, pages
+from redraft.web.console.rendering import page
 from redraft.web.guard import Guard
-from redraft.web.rendering import page
 
 if TYPE_CHECKING:
     from redraft.settings import Settings
@@ -40,7 +42,7 @@ def create_server(settings: Settings) -> FastAPI:
         server.include_router(
             api.router, prefix="/v1", responses=problems.DOCUMENTED, dependencies=bearer
         )
-    for other in (metrics, console, forms):
+    for other in (metrics, pages, forms):
         server.include_router(other.router, include_in_schema=False)
     server.add_api_route("/health", health, responses=problems.DOCUMENTED)
     for kind in problems.HANDLED:

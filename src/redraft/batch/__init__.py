@@ -1,1 +1,0 @@
-"""Reading files into rows, schedules, and reports."""

@@ -1,0 +1,54 @@
+"""A ready-made post step that tells another service of each result."""
+
+from __future__ import annotations
+
+import hmac
+import time
+from typing import TYPE_CHECKING, Any
+
+from redraft.session.setbacks import Fail
+
+if TYPE_CHECKING:
+    from redraft.context.context import Context
+
+SIGNATURE_HEADER = "Redraft-Signature"
+_SECONDS = 10
+
+
+async def webhook(input: Any, ctx: Context) -> None:
+    """POST the signed `Result` to `REDRAFT_WEBHOOK_URL`: `job.step(webhook, phase="post")`.
+
+    It does nothing while that setting is empty. A result may arrive more than once.
+    """
+    import httpx2
+
+    settings = ctx._work.settings
+    if not settings.webhook_url:
+        return
+    if not settings.webhook_secret:
+        raise Fail("REDRAFT_WEBHOOK_URL is set, so REDRAFT_WEBHOOK_SECRET must be too.")
+    body, now = ctx.result.model_dump_json().encode(), int(time.time())
+    signature = _sign(body, now, settings.webhook_secret.get_secret_value())
+    headers = {"Content-Type": "application/json", SIGNATURE_HEADER: f"t={now},v1={signature}"}
+    # Redirects are not followed, so a result goes nowhere but to the operator's URL.
+    async with httpx2.AsyncClient(timeout=_SECONDS, follow_redirects=False) as http:
+        response = await http.post(settings.webhook_url, content=body, headers=headers)
+    if not response.is_success:
+        raise ConnectionError(f"The webhook answered {response.status_code}.")
+
+
+def verify_webhook(
+    body: bytes, signature: str | None, secret: str, *, max_age: float = 300
+) -> bool:
+    """Whether `signature`, the `Redraft-Signature` header, is recent and is that of `body`."""
+    parts = dict(part.partition("=")[::2] for part in (signature or "").split(","))
+    sent = parts.get("t", "")
+    if not (sent.isascii() and sent.isdigit() and len(sent) < 16):
+        return False
+    expected = _sign(body, int(sent), secret).encode()
+    genuine = hmac.compare_digest(expected, parts.get("v1", "").encode(errors="replace"))
+    return genuine and abs(time.time() - int(sent)) <= max_age
+
+
+def _sign(body: bytes, sent: int, secret: str) -> str:
+    return hmac.new(secret.encode(), b"%d.%b" % (sent, body), "sha256").hexdigest()

@@ -1,0 +1,245 @@
+"""`redraft batch ...`: hand a file to the fleet, and steer it."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from redraft.cli import files, options
+from redraft.cli.output.terminal import one_line, say, say_json, table
+from redraft.session.status import Status
+
+if TYPE_CHECKING:
+    from redraft.session.batch import BatchStatus
+
+
+def batch_name(ctx: click.Context, parameter: click.Parameter, name: str | None) -> str | None:
+    """A file's batch goes by its absolute path, and any path to the file will do."""
+    return os.path.realpath(name) if name and os.path.isfile(name) and Path(name).suffix else name
+
+
+_named = options.together(click.argument("name", callback=batch_name), options.redis)
+
+
+@click.group()
+def batch() -> None:
+    """Run files on the fleet. NAME is a batch's name, its id or its file."""
+
+
+@batch.command()
+@click.argument("file")
+@options.rows
+@click.option("--name", help="The batch's name.  [default: the file's path]")
+@click.option("--queue", help="[default: the job's with --app, else default]")
+@options.fleet_model
+@options.policy
+@options.terms
+@options.renew
+@options.as_json
+@options.app
+@options.redis
+def submit(
+    file: str,
+    job: str,
+    key: str | None,
+    name: str | None,
+    queue: str | None,
+    as_json: bool,
+) -> None:
+    """Hand FILE to the workers, and return. Submitted again, only changed rows run."""
+    from redraft.builtin.jobs import builtin_jobs
+
+    known = {each.name: each for each in builtin_jobs()}.get(job)
+    if app := options.app_at_hand():
+        known = app.jobs.get(job)
+    rows, overrides = files.rows_of(file, known, key), options.policy_overrides()
+    files.check_prices(options.load_settings(), overrides)
+    client, terms = options.connect(), options.collected("terms")
+    made = client.submit_batch(
+        known or job,
+        rows,
+        name=name,
+        key=key or "id",
+        policy=overrides,
+        queue=queue,
+        **terms,
+    )
+    files.say_submitted(made)
+    if not any(job in worker.jobs for worker in client.overview().workers):
+        say(
+            f"warning: no running worker knows the job '{job}'. Start one: redraft worker", err=True
+        )
+    say_json(made.status()) if as_json else say(made.name)
+
+
+@batch.command()
+@options.as_json
+@options.redis
+def ls(as_json: bool) -> None:
+    """List the most recent batches."""
+    from redraft.report.formatting import money
+
+    found = options.connect().batches()
+    if as_json:
+        return say_json(found)
+    rows = [
+        [
+            b.id,
+            b.name,
+            b.job,
+            b.state,
+            f"{b.finished:,}/{b.rows:,}",
+            f"{b.counts[Status.PASSED]:,}",
+            money(b.usage.cost),
+        ]
+        for b in found
+    ]
+    return (
+        table(["ID", "NAME", "JOB", "STATE", "DONE", "PASSED", "COST"], rows)
+        if rows
+        else say("No batches.")
+    )
+
+
+@batch.command()
+@_named
+@options.as_json
+def status(name: str, as_json: bool) -> None:
+    """Show a batch's progress and spend."""
+    _say_status(options.connect().batch(name).status(), as_json)
+
+
+@batch.command()
+@_named
+@click.option("--timeout", type=options.Duration(), help="Give up after this long.")
+@options.as_json
+def wait(name: str, timeout: float | None, as_json: bool) -> int:
+    """Wait until a batch ends or pauses. Exits 0 if every row ended passed or exhausted."""
+    from redraft.cli.output import progress
+
+    client = options.connect()
+    _say_status(ended := progress.follow(client, client.batch(name), timeout=timeout), as_json)
+    return progress.exit_code(ended)
+
+
+@batch.command()
+@_named
+@options.as_json
+def pause(name: str, as_json: bool) -> None:
+    """Start no more model calls."""
+    _say_status(options.connect().batch(name).pause(), as_json)
+
+
+@batch.command()
+@_named
+@options.terms
+@options.renew
+@options.as_json
+def resume(name: str, as_json: bool) -> None:
+    """Go on with a paused batch, under new caps if given."""
+    _say_status(options.connect().batch(name).resume(**options.collected("terms")), as_json)
+
+
+@batch.command()
+@_named
+@options.as_json
+def cancel(name: str, as_json: bool) -> None:
+    """Cancel every open row. Each keeps its best draft."""
+    _say_status(options.connect().batch(name).cancel(), as_json)
+
+
+picking = options.together(
+    click.option(
+        "--status",
+        multiple=True,
+        metavar="STATUSES",
+        help="[default: exhausted,failed,expired]",
+        callback=lambda ctx, param, given: [s.strip() for each in given for s in each.split(",")],
+    ),
+    click.option("--below", type=float, help="Only rows whose best score is under this."),
+)
+
+
+@batch.command()
+@_named
+@picking
+@options.fleet_model
+@options.policy
+@options.terms
+@options.renew
+@options.as_json
+def reprocess(name: str, as_json: bool, **which: Any) -> None:
+    """Give finished rows another round. An earlier, better draft stays the best."""
+    overrides, terms = options.policy_overrides(), options.collected("terms")
+    rows = options.connect().batch(name).reprocess(policy=overrides, **which, **terms)
+    say_json({"reopened": rows}) if as_json else say(
+        f"{rows:,} rows will run again on the workers."
+    )
+
+
+@batch.command()
+@_named
+@options.out
+def export(name: str, out: Path) -> None:
+    """Write every row, in input order, with its best draft so far."""
+    say(f"Wrote {options.connect().batch(name).export(out):,} rows to {out}.")
+
+
+@batch.command()
+@_named
+@click.option(
+    "--html", type=click.Path(path_type=Path), help="Also write it as one page with plots."
+)
+@click.option(
+    "--what-if",
+    multiple=True,
+    metavar="POLICY",
+    help="Such as threshold=0.7,max_attempts=2. Repeatable.",
+)
+@options.as_json
+def report(name: str, html: Path | None, what_if: tuple[str, ...], as_json: bool) -> None:
+    """Show what passed, what it cost, and what to change. Calls no model."""
+    from redraft.cli.output.report import say_report
+    from redraft.client.blocking import wait_for
+    from redraft.report.page import report_page
+    from redraft.session.report import build_report, parse_what_if
+    from redraft.tables.export import check_not_input, replacing
+
+    made = wait_for(
+        build_report(options.connect().batch(name)._async, [*map(parse_what_if, what_if)])
+    )
+    if html:
+        check_not_input(html, made.batch.source)
+        with replacing(html) as temporary:
+            temporary.write_text(report_page(made), "utf-8")
+        say(f"Wrote {html}.", err=True)
+    say_json(made) if as_json else say_report(made)
+
+
+@batch.command()
+@_named
+@click.option("--force", is_flag=True, help="Even if it has open rows.")
+def purge(name: str, force: bool) -> None:
+    """Delete a batch and its results."""
+    options.connect().batch(name).purge(force=force)
+    say(f"Purged {one_line(name, 200)}.")
+
+
+def _say_status(status: BatchStatus, as_json: bool) -> None:
+    from redraft.cli.output import progress
+
+    if as_json:
+        return say_json(status)
+    say(f"{'batch':<21}{status.name}")
+    say(f"{'state':<21}{status.state}" + (f" ({status.reason})" if status.reason else ""))
+    if status.waiting_for:
+        say(f"{'waiting for':<21}{status.waiting_for}")
+    progress.say_summary(status)
+    return progress.say_why_paused(status, f"run: redraft batch resume {shlex.quote(status.name)}")
+
+
+COMMANDS = [batch]

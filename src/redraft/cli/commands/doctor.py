@@ -1,0 +1,169 @@
+"""`redraft doctor`: checks Redis, the workers and the model, and says what to change."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+import click
+
+from redraft.cli import options
+from redraft.cli.output.terminal import say, say_json
+from redraft.errors import RedraftError
+
+if TYPE_CHECKING:
+    from redraft.session.fleet import Overview
+    from redraft.settings import Settings
+
+_OLDEST_REDIS = (6, 2)
+_MODEL_SECONDS = 30
+
+
+class Finding(NamedTuple):
+    level: Literal["ok", "warn", "fail"]
+    topic: str
+    message: str
+
+
+@click.command()
+@click.option("--no-call", is_flag=True, help="Do not send the model a one-word test prompt.")
+@options.as_json
+@options.models
+@options.app
+@options.redis
+def doctor(no_call: bool, as_json: bool) -> int:
+    """Check Redis, the workers and the model. Exits 1 if something must change."""
+    import asyncio
+
+    findings = asyncio.run(_examine(options.load_settings(), call=not no_call))
+    if as_json:
+        say_json([finding._asdict() for finding in findings])
+    for level, topic, message in () if as_json else findings:
+        say(f"{level:<5}{topic:<13}{message}")
+    return int(any(finding.level == "fail" for finding in findings))
+
+
+async def _examine(settings: Settings, *, call: bool) -> list[Finding]:
+    from redraft.store.store import Store, locate
+
+    store = Store(locate(settings), settings)
+    try:
+        findings = [
+            *_redis(await store.fleet.server(), settings),
+            *_fleet(await store.fleet.overview()),
+        ]
+    except RedraftError as error:
+        findings = [Finding("fail", "redis", f"{error} Check REDRAFT_REDIS_URL.")]
+    finally:
+        await store.close()
+    for name in dict.fromkeys([settings.model, settings.judge_model or settings.model]):
+        findings.append(await _model(settings, name, call=call))
+    return [finding._replace(message=settings.redact(finding.message)) for finding in findings]
+
+
+def _redis(facts: Mapping[str, str], settings: Settings) -> Iterator[Finding]:
+    if "redis_version" not in facts:
+        yield Finding(
+            "warn",
+            "redis",
+            "It does not answer INFO. If it is the in-memory stand-in, install redis-server.",
+        )
+        return
+    version = facts["redis_version"]
+    if tuple(map(int, version.split(".")[:2])) < _OLDEST_REDIS:
+        yield Finding("fail", "redis", f"Version {version} is too old. Upgrade to 6.2 or later.")
+    elif facts.get("cluster_enabled") == "1":
+        yield Finding(
+            "fail", "redis", "Celery does not support Redis Cluster. Use one server, or Sentinel."
+        )
+    else:
+        yield Finding(
+            "ok", "redis", f"Version {version}" + ("." if settings.redis_url else ", embedded.")
+        )
+    if facts.get("aof_enabled") != "1":
+        yield Finding("fail", "persistence", "A restart loses sessions. Set: appendonly yes")
+    elif facts.get("appendfsync") == "no":
+        yield Finding("warn", "persistence", "A power cut can lose 30 s. Set: appendfsync everysec")
+    else:
+        yield Finding(
+            "ok",
+            "persistence",
+            f"Append-only file on, appendfsync {facts.get('appendfsync', 'unknown')}.",
+        )
+    if (policy := facts.get("maxmemory_policy")) != "noeviction":
+        yield Finding(
+            "fail",
+            "eviction",
+            f"{policy} deletes sessions or results. Set: maxmemory-policy noeviction",
+        )
+    else:
+        yield Finding("ok", "eviction", "noeviction.")
+    used, limit = int(facts["used_memory"]), int(facts.get("maxmemory", 0))
+    if not limit and settings.redis_url:
+        yield Finding(
+            "warn",
+            "memory",
+            "With no limit, submits cannot be refused before memory runs out. Set maxmemory.",
+        )
+    elif limit and used > limit * settings.memory_high_water:
+        yield Finding(
+            "fail",
+            "memory",
+            f"{used / limit:.0%} used: submits are refused. Purge results or raise maxmemory.",
+        )
+    else:
+        yield Finding("ok", "memory", f"{used / 2**20:,.0f} MB used.")
+
+
+def _fleet(overview: Overview) -> Iterator[Finding]:
+    if overview.workers:
+        jobs = sorted(
+            {
+                job
+                for each in overview.workers
+                for job in each.jobs
+                if not job.startswith("redraft.")
+            }
+        )
+        yield Finding("ok", "workers", f"{len(overview.workers)} alive, for: {', '.join(jobs)}.")
+    else:
+        yield Finding("warn", "workers", "None is alive. Start one: redraft worker")
+    served = {queue for worker in overview.workers for queue in worker.queues}
+    for queue in overview.queues:
+        if queue.depth and queue.name not in served:
+            advice = f"redraft worker --queues {queue.name}"
+            yield Finding(
+                "fail",
+                "queues",
+                f"{queue.depth:,} wait in '{queue.name}' with no worker. Start: {advice}",
+            )
+
+
+async def _model(settings: Settings, name: str | None, *, call: bool) -> Finding:
+    from redraft.llm.request import LOCAL, NO_MODEL, Message, Request
+
+    if name is None:
+        return Finding("warn", "model", NO_MODEL)
+    from redraft.graph.parallel import as_setback
+    from redraft.llm.prices import Prices
+    from redraft.llm.providers import Providers
+
+    providers, call = Providers(settings), call and not name.startswith(LOCAL)
+    try:
+        providers.check(name)
+        if call:
+            await providers.complete(
+                Request(name, [Message("user", "Say OK.")], 16, _MODEL_SECONDS)
+            )
+    except Exception as error:
+        return Finding(
+            "fail",
+            "model",
+            f"{as_setback(error)} Check REDRAFT_MODEL, REDRAFT_BASE_URL and the key.",
+        )
+    priced = await Prices(settings).bound(name, 1) is not None
+    note = "" if priced else " It has no price, so costs show as 0: set REDRAFT_PRICES."
+    return Finding("ok", "model", f"{name} {'answers' if call else 'is set up'}.{note}")
+
+
+COMMANDS = [doctor]

@@ -1,0 +1,21 @@
+"""`redraft graph`: Mermaid diagrams."""
+
+from __future__ import annotations
+
+import click
+
+from redraft.cli import options
+from redraft.cli.output.terminal import say
+
+
+@click.command()
+@click.argument("job", required=False)
+@options.app
+def graph(job: str | None) -> None:
+    """Print Mermaid of the pass, or of JOB's flow."""
+    from redraft.graph.diagram import flow_diagram, pass_diagram
+
+    say(flow_diagram(options.job_named(options.load_app(), job)) if job else pass_diagram())
+
+
+COMMANDS = [graph]

@@ -1,0 +1,133 @@
+"""`redraft run`: a file, a worker of its own, and an export."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from redraft.cli import files, options
+from redraft.cli.output.terminal import say
+from redraft.errors import InvalidInput, NotFound
+from redraft.session.status import Status
+
+if TYPE_CHECKING:
+    from redraft.client.synchronous import Batch
+
+_DRAIN_SECONDS = 5
+_SHOWN_FAILURES = 10
+
+
+@click.command()
+@click.argument("file")
+@options.rows
+@options.out
+@click.option("--name", help="The batch's name.  [default: the file's path]")
+@click.option("--no-resume", is_flag=True, help="Delete earlier results of this batch first.")
+@click.option(
+    "--concurrency", type=click.IntRange(1), default=16, show_default=True, help="Rows at once."
+)
+@click.option(
+    "--log-level",
+    type=options.LEVELS,
+    default="error",
+    show_default=True,
+    help="At warning, the job's tracebacks.",
+)
+@options.models
+@options.policy
+@options.terms
+@options.renew
+@options.app
+@options.redis
+def run(
+    file: str,
+    job: str,
+    key: str | None,
+    out: Path,
+    name: str | None,
+    no_resume: bool,
+    concurrency: int,
+    log_level: str,
+) -> int:
+    """Run every row of FILE here, and write the results.
+
+    FILE is JSON Lines, JSON, CSV, TSV or xlsx, or - for standard input. Run it again to resume.
+    Exits 0 if every row ended passed or exhausted, 1 if any did not, 2 if it could not start.
+    """
+    from redraft.cli.commands.services import supervisor
+    from redraft.cli.output import progress
+    from redraft.client.synchronous import Client
+    from redraft.llm.request import NO_MODEL
+    from redraft.session.fleet import PRIVATE_QUEUE
+    from redraft.tables.export import check_target
+
+    app, overrides = options.load_app(), options.policy_overrides()
+    recipe, settings = options.job_named(app, job), app.settings
+    rows = files.rows_of(file, recipe, key)
+    check_target(out, rows.path)
+    if job == "generate" and not (
+        settings.model or overrides.get("models") or recipe.policy.models
+    ):
+        raise InvalidInput(NO_MODEL)
+    files.check_prices(settings, overrides)
+    next(iter(rows))  # a file that cannot be read must stop us before --no-resume deletes anything
+
+    client = click.get_current_context().with_resource(Client(settings=settings))
+    batch, before = client.batch(name or rows.name), None
+    with suppress(NotFound):
+        if no_resume:
+            batch.purge(force=True)
+        before = batch.status().usage
+    # A queue of its own: a fleet on the same Redis may run other code, or another model.
+    queue, interrupted = PRIVATE_QUEUE + batch.id, False
+    options.collected("settings").update(concurrency=concurrency, drain_seconds=_DRAIN_SECONDS)
+    worker = supervisor(1, [queue], log_level, _DRAIN_SECONDS)
+    try:
+        terms = options.collected("terms")
+        batch = client.submit_batch(
+            recipe, rows, name=batch.name, key=key or "id", policy=overrides, queue=queue, **terms
+        )
+        files.say_submitted(batch)
+        progress.follow(client, batch, worker.tend)
+    except KeyboardInterrupt:
+        interrupted = True
+        say("Stopping. Calls in flight get a few seconds to finish.", err=True)
+    finally:
+        with suppress(NotFound):
+            if not batch.status().settled:
+                batch.pause()
+        worker.stop()
+        batch._hand_over(queue, recipe.queue)
+
+    batch.export(out)
+    status = batch.status()
+    _say_failures(batch)
+    progress.say_summary(status, before)
+    say(f"{'results':<21}{out}")
+    progress.say_why_paused(status, "run the same command again.")
+    if status.reason in ("bad_model", "no_price") and not status.usage.calls:
+        return 2
+    return 130 if interrupted else progress.exit_code(status)
+
+
+def _say_failures(batch: Batch) -> None:
+    """Those that the submit or a pause does not already explain."""
+    status, errors = batch.status(), dict[str, str]()
+    if status.counts[Status.FAILED] > batch.submitted.bad and status.state != "paused":
+        for result in batch.results():
+            if (
+                result.status == "failed"
+                and result.error
+                and result.error not in batch.submitted.problems
+            ):
+                errors.setdefault(result.error, result.key or result.session_id)
+            if len(errors) == _SHOWN_FAILURES:
+                break
+    for error, row in errors.items():
+        say(f"failed: {row}: {error}", err=True)
+
+
+COMMANDS = [run]

@@ -1,0 +1,164 @@
+"""The commands that keep running: `worker`, `flower` and `serve`."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from redraft.cli import options
+from redraft.cli.output.terminal import say
+from redraft.errors import InvalidInput, RedraftError, import_extra
+
+if TYPE_CHECKING:
+    from redraft.runtime.supervisor import Supervisor
+
+_FLOWER_SETTINGS = Path("config/flower.py")
+
+
+def supervisor(processes: int, queues: Sequence[str], log_level: str, drain: float) -> Supervisor:
+    from redraft.runtime.supervisor import Supervisor
+
+    # -P: the folder joins the import path only when the app is loaded, and cannot hide a library.
+    command = [sys.executable, "-P", "-m", "redraft", "worker-process", log_level, *queues]
+    flags = {options.INHERITED_FLAGS: json.dumps(options.settings_flags())}
+    return Supervisor(command, os.environ | flags, processes, drain)
+
+
+@click.command()
+@options.app
+@options.flag(
+    "settings",
+    "--concurrency",
+    type=click.IntRange(1),
+    help="Passes at once in each process.  [default: 1000]",
+)
+@click.option(
+    "--processes", type=click.IntRange(1), default=1, show_default=True, help="Worker processes."
+)
+@click.option(
+    "--queues",
+    multiple=True,
+    metavar="NAMES",
+    help="Comma-separated.  [default: those of the app's jobs]",
+)
+@click.option(
+    "--log-level",
+    type=options.LEVELS,
+    default="warning",
+    show_default=True,
+    help="At info, a line for each pass.",
+)
+@options.models
+@options.redis
+def worker(processes: int, queues: tuple[str, ...], log_level: str) -> None:
+    """Run workers, and restart any that dies. SIGTERM or Ctrl-C drains them."""
+    from redraft.runtime import logs
+    from redraft.session.limits import check_name
+    from redraft.session.schedule import read_schedules
+    from redraft.store.store import locate
+
+    app = options.load_app()
+    names = [
+        check_name(name.strip(), "queue name") for given in queues for name in given.split(",")
+    ]
+    if app.settings.schedules.is_file():
+        read_schedules(app.settings.schedules)
+    address = locate(app.settings)
+    jobs = ", ".join(sorted(name for name in app.jobs if not name.startswith("redraft.")))
+    logs.configure(app.settings, log_level)
+    logs.announce(
+        f"Starting {processes} worker process{'es' * (processes > 1)} on {address} for: {jobs}."
+    )
+    workers = supervisor(processes, names, log_level, app.settings.drain_seconds)
+    try:
+        while True:
+            workers.tend()
+            time.sleep(0.2)
+    except KeyboardInterrupt:
+        logs.announce("Draining. Press Ctrl-C again to hand the running passes back at once.")
+    finally:
+        workers.stop()
+
+
+@click.command("worker-process", hidden=True)
+@click.argument("log_level")
+@click.argument("queues", nargs=-1)
+def worker_process(log_level: str, queues: tuple[str, ...]) -> None:
+    from redraft.runtime.process import work
+
+    app = options.load_app()
+    work(app.celery, app.settings, queues, log_level)
+
+
+@click.command(context_settings={"ignore_unknown_options": True})
+@click.option("--port", type=click.IntRange(1, 65535), help="[default: 5555]")
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.argument("flower_options", nargs=-1, type=click.UNPROCESSED)
+@options.app
+@options.redis
+def flower(port: int | None, host: str, flower_options: tuple[str, ...]) -> None:
+    """Start Flower, with the settings in config/flower.py. Other options go to Flower itself."""
+    from redraft.app import App
+    from redraft.runtime.flower import run_flower
+
+    celery = App(**dict(options.load_settings())).celery
+    try:
+        run_flower(celery, host, port, _FLOWER_SETTINGS, flower_options)
+    except OSError as error:
+        raise RedraftError(
+            f"Flower cannot listen on {host}: {error.strerror}. Try another --port."
+        ) from None
+
+
+@click.command()
+@click.option("--port", type=click.IntRange(1, 65535), default=8000, show_default=True)
+@click.option(
+    "--host",
+    default="127.0.0.1",
+    show_default=True,
+    help="Any but loopback needs REDRAFT_API_TOKEN.",
+)
+@options.app
+@options.redis
+def serve(port: int, host: str) -> None:
+    """Serve the HTTP API, the console and /metrics."""
+    import socket
+
+    uvicorn, *_ = (
+        import_extra(name, "web") for name in ("uvicorn", "fastapi", "prometheus_client")
+    )
+    from redraft import telemetry
+    from redraft.runtime import logs
+    from redraft.store.store import locate
+    from redraft.web.guard import is_loopback
+    from redraft.web.server import create_server
+
+    settings = options.load_settings()
+    if not is_loopback(host) and not settings.api_token:
+        raise InvalidInput(f"Other machines could reach {host}, so set REDRAFT_API_TOKEN first.")
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family)
+    except OSError as error:
+        raise RedraftError(
+            f"Cannot listen on {host}:{port}: {error.strerror}. Try another --port."
+        ) from None
+    locate(settings)
+    logs.configure(settings, "warning")
+    telemetry.configure()
+    say(
+        f"The console is at http://{f'[{host}]' if ':' in host else host}:{port}/ and the API under /v1.",
+        err=True,
+    )
+    config = uvicorn.Config(create_server(settings), log_config=None, timeout_graceful_shutdown=2)
+    uvicorn.Server(config).run([listener])
+
+
+COMMANDS = [worker, worker_process, flower, serve]

@@ -1,0 +1,166 @@
+"""Commands on single sessions: submit, show, ls, cancel, purge, and the moves on a plan."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from redraft.cli import options
+from redraft.cli.output.session import say_result, standing
+from redraft.cli.output.terminal import one_line, say, say_json, score, table
+from redraft.errors import NotFound
+from redraft.session.status import Status
+
+_STATUSES = click.Choice([status.value for status in Status])
+
+
+@click.command()
+@click.argument("job")
+@click.argument("input", type=options.Json())
+@click.option("--key", help="The same key and input give the same session.")
+@click.option("--queue", help="[default: default]")
+@click.option("--delay", type=options.Duration(), default=0, help="Start no sooner than this.")
+@click.option(
+    "--on-change",
+    type=click.Choice(["conflict", "restart"]),
+    default="conflict",
+    help="What another input under the same key does.",
+)
+@click.option("--rerun", is_flag=True, help="Start a finished session afresh.")
+@click.option("--wait", is_flag=True, help="Wait, and show the result.")
+@click.option("--timeout", type=options.Duration(), help="For --wait.")
+@options.policy
+@options.fleet_model
+@options.as_json
+@options.redis
+def submit(
+    job: str, input: Any, wait: bool, timeout: float | None, as_json: bool, **how: Any
+) -> int:
+    """Submit INPUT (JSON, @FILE or -) to JOB, and print the session's id."""
+    client = options.connect()
+    session = client.submit(job, input, policy=options.policy_overrides(), **how)
+    result = session.get()
+    if result.reason == "unknown_job":
+        say(f"warning: {result.error}", err=True)
+    elif not result.done and not client.overview().workers:
+        say("warning: no worker is running. Start one: redraft worker", err=True)
+    if wait:
+        say_result(result := session.wait(timeout), as_json)
+        return int(result.status not in (Status.PASSED, Status.EXHAUSTED))
+    say_json(result) if as_json else say(session.id)
+    return 0
+
+
+@click.command()
+@click.argument("id")
+@click.option("--follow", is_flag=True, help="First print its events until it is final or paused.")
+@options.as_json
+@options.redis
+def show(id: str, follow: bool, as_json: bool) -> None:
+    """Show where a session stands, and its best draft."""
+    session = options.connect().session(id)
+    for event in session.events() if follow else ():
+        facts = event.model_dump(mode="json", exclude={"id", "at", "type"}, exclude_none=True)
+        details = " ".join(f"{name}={one_line(value)}" for name, value in facts.items())
+        say_json(event) if as_json else say(
+            f"{event.at.astimezone():%H:%M:%S} {event.type} {details}"
+        )
+    say_result(session.get(), as_json)
+
+
+@click.command()
+@click.option("--status", type=_STATUSES, metavar="STATUS", help="Only those with this status.")
+@click.option("--job", help="Only those of this job.")
+@click.option("--limit", type=int, default=50, show_default=True)
+@click.option("--cursor", help="Go on from an earlier page.")
+@options.as_json
+@options.redis
+def ls(as_json: bool, **which: Any) -> None:
+    """List sessions, newest first."""
+    page = options.connect().list(**which)
+    if as_json:
+        return say_json(page)
+    rows = [
+        [r.session_id, r.job, one_line(r.key, 30), standing(r), len(r.attempts), score(r.score)]
+        for r in page.items
+    ]
+    table(["SESSION", "JOB", "KEY", "STATUS", "ATTEMPTS", "SCORE"], rows) if rows else say(
+        "No sessions."
+    )
+    return say(f"There are more: --cursor {page.cursor}", err=True) if page.cursor else None
+
+
+@click.command()
+@click.argument("id")
+@options.as_json
+@options.redis
+def cancel(id: str, as_json: bool) -> None:
+    """Stop a session. It keeps its best draft."""
+    result = options.connect().cancel(id)
+    say_json(result) if as_json else say(f"{id}: {standing(result)}")
+
+
+@click.command()
+@click.argument("ids", nargs=-1)
+@click.option(
+    "--status", type=_STATUSES, metavar="STATUS", help="All with this status, except batch rows."
+)
+@click.option("--job", help="With --status: only those of this job.")
+@click.option("--force", is_flag=True, help="Open sessions too.")
+@options.as_json
+@options.redis
+def purge(
+    ids: tuple[str, ...], status: str | None, job: str | None, force: bool, as_json: bool
+) -> None:
+    """Delete finished sessions, by id or by status."""
+    if bool(ids) == bool(status):
+        raise click.UsageError("Give either session ids or --status.")
+    client, cursor = options.connect(), None
+    missing = [id for id in ids if not client.purge(id, force=force)]
+    purged = len(ids) - len(missing)
+    while status:
+        page = client.list(status=status, job=job, limit=200, cursor=cursor)
+        purged += sum(client.purge(r.session_id, force=force) for r in page.items if not r.batch)
+        if not (cursor := page.cursor):
+            break
+    say_json({"purged": purged}) if as_json else say(
+        f"Purged {purged:,} session{'s' * (purged != 1)}."
+    )
+    if missing:
+        raise NotFound(f"There is no session {', '.join(missing)}.")
+
+
+@click.group()
+def plan() -> None:
+    """Move a session's plan."""
+
+
+def _move(name: str, help: str) -> None:
+    @plan.command(name, help=help)
+    @click.argument("id")
+    @options.as_json
+    @options.redis
+    def move(id: str, as_json: bool) -> None:
+        say_result(getattr(options.connect(), name.replace("-", "_"))(id), as_json)
+
+
+_move("advance", "Go to the next step.")
+_move("back", "Run the previous step again.")
+_move("break-out", "Skip the rest of the current workflow.")
+_move("restart", "Run the plan again from its first step.")
+
+
+@plan.command()
+@click.argument("id")
+@click.argument("name")
+@click.argument("steps", nargs=-1, required=True)
+@click.option("--context", type=options.Json(), help="What the steps share.")
+@options.as_json
+@options.redis
+def push(id: str, name: str, steps: tuple[str, ...], context: Any, as_json: bool) -> None:
+    """Run a nested workflow of STEPS next."""
+    say_result(options.connect().push(id, name, steps, context), as_json)
+
+
+COMMANDS = [submit, show, ls, cancel, purge, plan]

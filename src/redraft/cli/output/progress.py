@@ -1,0 +1,144 @@
+"""Shows a batch as it runs, and sums it up."""
+
+from __future__ import annotations
+
+import shlex
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING
+
+from redraft.cli.output.terminal import say
+from redraft.errors import Unavailable
+from redraft.report.formatting import money, share
+from redraft.session.fleet import PRIVATE_QUEUE
+from redraft.session.status import Status
+
+if TYPE_CHECKING:
+    from redraft.client.synchronous import Batch, Client
+    from redraft.session.attempt import Usage
+    from redraft.session.batch import BatchStatus
+
+_PLAIN_SECONDS = 5
+_WHY_SECONDS = 3
+_MOST_REASONS = 5
+
+
+def follow(
+    client: Client,
+    batch: Batch,
+    tend: Callable[[], None] = lambda: None,
+    timeout: float | None = None,
+) -> BatchStatus:
+    """Until the batch settles: a live bar on a terminal, else a plain line now and then."""
+    started = asked = time.monotonic()
+    told: set[str] = set()
+    with ExitStack() as display:
+        show = _bar(display) if sys.stderr.isatty() else _plain_lines()
+        while True:
+            with suppress(Unavailable):
+                show(status := batch.status())
+                if status.settled:
+                    return status
+                if time.monotonic() - asked > _WHY_SECONDS:
+                    asked, why = time.monotonic(), _holdup(client, status)
+                    if why and why not in told and len(told) < _MOST_REASONS:
+                        told.add(why)
+                        say(why, err=True)
+            if timeout is not None and time.monotonic() - started > timeout:
+                raise TimeoutError(f"The batch did not settle in {timeout:g} s.")
+            tend()
+            time.sleep(0.1)
+
+
+def _holdup(client: Client, status: BatchStatus) -> str:
+    """Rows wait out an outage or a missing worker in silence, which would look like a hang."""
+    if status.waiting_for:
+        return f"waiting: {status.waiting_for}"
+    if status.state == "loading" and not status.active:
+        return "waiting: the batch is still loading. If its submit was cut off, submit it again."
+    served = any(status.queue in worker.queues for worker in client.overview().workers)
+    if served or status.queue.startswith(PRIVATE_QUEUE):
+        return ""
+    return f"waiting: no worker serves the queue '{status.queue}'. Start one: redraft worker"
+
+
+def _counts(status: BatchStatus) -> str:
+    counts = ", ".join(
+        f"{rows:,} {name}" for name, rows in status.counts.items() if rows and name != "queued"
+    )
+    return f"{counts or 'starting'}; {status.usage.calls:,} calls"
+
+
+def _bar(display: ExitStack) -> Callable[[BatchStatus], None]:
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+    columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}")
+    bar = display.enter_context(Progress(*columns, console=Console(stderr=True), transient=True))
+    task = bar.add_task("")
+    return lambda s: bar.update(
+        task, total=s.rows, completed=s.rows - s.active, description=_counts(s)
+    )
+
+
+def _plain_lines() -> Callable[[BatchStatus], None]:
+    last, next_time = "", time.monotonic() + 1
+
+    def show(status: BatchStatus) -> None:
+        nonlocal last, next_time
+        line = f"{status.rows - status.active:,}/{status.rows:,}: {_counts(status)}"
+        if line != last and (status.settled or time.monotonic() > next_time):
+            last, next_time = line, time.monotonic() + _PLAIN_SECONDS
+            say(line, err=True)
+
+    return show
+
+
+def say_summary(status: BatchStatus, before: Usage | None = None) -> None:
+    """`before` is the usage before this run, if it went on from an earlier one."""
+    passed, usage = status.counts[Status.PASSED], status.usage
+    now = usage - before if before and before.calls else None
+    others = ", ".join(
+        f"{n:,} {name}" for name, n in status.counts.items() if n and name is not Status.PASSED
+    )
+    lost = status.spent_tokens - usage.tokens
+    since = " since it was renewed" if lost < 0 else ""
+    lines = {
+        "rows": f"{status.rows:,}",
+        "passed at attempt 1": f"{status.passed_first:,} ({share(status.passed_first, status.rows)})",
+        "passed in the end": f"{passed:,} ({share(passed, status.rows)})",
+        "others": others,
+        "calls": f"{now.calls:,} in this run, {usage.calls:,} in all"
+        if now
+        else f"{usage.calls:,}",
+        "tokens": f"{usage.tokens:,} ({usage.input_tokens:,} in, {usage.output_tokens:,} out)",
+        "cost": money(usage.cost),
+        "lost replies": lost > 0
+        and f"up to {lost:,} more tokens, {money(max(0, status.spent_cost - usage.cost))}",
+        "token budget": status.budget.tokens
+        and f"{status.spent_tokens:,} of {status.budget.tokens:,}{since}",
+        "money budget": status.budget.cost
+        and f"{money(status.spent_cost)} of {money(status.budget.cost)}{since}",
+    }
+    for label, value in lines.items():
+        if value:
+            say(f"{label:<21}{value}")
+    if status.counts[Status.PAUSED]:
+        say(f"To see what waits for a person: redraft inbox --batch {shlex.quote(status.name)}")
+
+
+def say_why_paused(status: BatchStatus, how_to_go_on: str) -> None:
+    if status.state == "paused":
+        advice = (
+            "Raise --budget-tokens or --budget-cost and "
+            if status.reason == "budget"
+            else "To go on, "
+        )
+        say(f"Paused ({status.reason}). {status.message or ''}".rstrip(), err=True)
+        say(f"{advice}{how_to_go_on}", err=True)
+
+
+def exit_code(status: BatchStatus) -> int:
+    return int(status.counts[Status.PASSED] + status.counts[Status.EXHAUSTED] < status.rows)

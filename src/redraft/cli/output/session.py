@@ -1,0 +1,108 @@
+"""A session in words: where it stands, and what it waits for."""
+
+from __future__ import annotations
+
+import json
+import textwrap
+from typing import TYPE_CHECKING, Any
+
+from redraft.cli.output.terminal import one_line, say, say_json, score, table
+from redraft.report.formatting import money
+
+if TYPE_CHECKING:
+    from redraft.session.result import Result
+
+_WAITS_FOR = {
+    "review": "a reviewer: redraft approve | retry | reject {id}",
+    "max_steps": "the same input to be submitted again, or: redraft plan advance {id}",
+    "backoff": "its next attempt",
+    "error": "another try after an error",
+    "outage": "the model's provider",
+    "retry_later": "the time that the job asked for",
+    "rate_limit": "its turn under the fleet's rate limit",
+    "budget": "calls in flight to settle, so that the budget has room",
+    "crash": "a worker that can run it apart from other crash suspects",
+    "unknown_job": "a worker that knows its job",
+    "newer_format": "a worker of a newer release",
+}
+
+
+def standing(result: Result) -> str:
+    return f"{result.status} ({result.reason})" if result.reason else result.status
+
+
+def say_result(result: Result, as_json: bool) -> None:
+    if as_json:
+        return say_json(result)
+    usage, plan = result.usage, result.plan
+    facts = {
+        "session": result.session_id,
+        "job": result.job,
+        "key": result.key,
+        "status": standing(result),
+        "waits for": _waits_for(result),
+        "due": result.due_at and f"{result.due_at.astimezone():%Y-%m-%d %H:%M:%S %Z}",
+        "step": plan
+        and not plan.finished
+        and f"{plan.position + 1} of {len(plan.steps)}: {plan.current.text}",
+        "question": result.question and result.question.text,
+        "answer type": result.question and json.dumps(result.question.json_schema),
+        "error": result.error,
+        "input": one_line(result.input, 300),
+        "usage": usage.calls
+        and f"{usage.calls} calls, {usage.tokens:,} tokens, {money(usage.cost)}",
+    }
+    for label, value in facts.items():
+        if value:
+            say(f"{label:<12}{value}")
+    for step, error in result.post_errors.items():
+        say(f"{'post step':<12}{step} gave up: {error}")
+    for each in result.interactions:
+        said = (
+            f"{one_line(each.question)} → {one_line(each.answer)}"
+            if each.question
+            else each.note or ""
+        )
+        say(
+            f"{each.kind:<12}{said} ({each.by or 'nobody named'}, {each.at.astimezone():%Y-%m-%d %H:%M})"
+        )
+    if plan:
+        say()
+        steps = (
+            [i, s.state, score(s.score), one_line(s.text), s.skipped or ""]
+            for i, s in enumerate(plan.steps, 1)
+        )
+        table(["STEP", "STATE", "SCORE", "TEXT", "SKIPPED"], steps)
+    if result.attempts:
+        say()
+        rows = (
+            [a.number, score(a.score), score(a.threshold), one_line(a.feedback, 100)]
+            for a in result.attempts
+        )
+        table(["ATTEMPT", "SCORE", "BAR", "FEEDBACK"], rows)
+    _say_draft(f"Best draft (score {score(result.score)})", result.output)
+    _say_draft("Draft that was not scored", result.unscored_draft)
+    return None
+
+
+def _say_draft(title: str, draft: Any) -> None:
+    if draft is not None:
+        text = draft if isinstance(draft, str) else json.dumps(draft, ensure_ascii=False, indent=2)
+        say(f"\n{title}:\n{textwrap.indent(text, '  ')}")
+
+
+def _waits_for(result: Result) -> str | None:
+    id = result.session_id
+    if result.done:
+        return None
+    if result.question:
+        return f"an answer: redraft answer {id} {result.question.id} VALUE"
+    if result.reason == "caller" and result.status == "paused":
+        return (
+            f"the caller: redraft plan advance {id}" if result.plan else "the caller's next draft"
+        )
+    if result.reason == "caller":
+        return "the delay that it was submitted with"
+    if result.status == "queued":
+        return "its batch's turn, and a worker" if result.batch else "a worker"
+    return _WAITS_FOR.get(result.reason or "", "").format(id=id)

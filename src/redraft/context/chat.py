@@ -1,0 +1,131 @@
+"""One metered, checkpointed model call."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from pydantic import TypeAdapter
+
+from redraft.jobs.values import Misfit, parse_reply
+from redraft.llm.errors import fault_of
+from redraft.llm.request import Message, Reply, Request
+from redraft.session.attempt import Usage
+from redraft.session.limits import clip
+from redraft.session.setbacks import Outage, Refused
+
+if TYPE_CHECKING:
+    from redraft.context.meter import Hold
+    from redraft.context.work import Work
+
+_LEAST_OUTPUT = 64
+_TEMPLATE_TOKENS, _TURN_TOKENS = 64, 8
+_COOL_SECONDS = 1.0
+_FLUSH_SECONDS = 0.05
+
+
+async def reply_to(work: Work, key: str, request: Request, stream_as: str | None) -> dict[str, Any]:
+    """The stored reply: its `text`, and `cut` if it was cut off."""
+    least = min(request.max_tokens, _LEAST_OUTPUT)
+    while key not in work.journal:
+        with work.journal.working():
+            hold = await work.meter.reserve(
+                request.model, most_input_tokens(request), request.max_tokens, least_output=least
+            )
+            reply = await _call(
+                work, replace(request, max_tokens=hold.output_tokens), hold, stream_as
+            )
+            counts = reply.input_tokens, reply.output_tokens
+            cost = await work.prices.cost(request.model, *counts, reply.cached_tokens)
+            usage = Usage(input_tokens=counts[0], output_tokens=counts[1], cost=cost or 0, calls=1)
+            bill = work.meter.bill(hold, usage, unknown=not usage.tokens)
+            if reply.truncated and hold.output_tokens < request.max_tokens:
+                # The budget cut this reply short, not the model. Asking for more stops at the cap.
+                await work.journal.save(bill=bill)
+                least = request.max_tokens
+                continue
+            stored = {"text": clip(reply.text, len(reply.text)), "cut": reply.truncated}
+            await work.journal.put(key, stored, "The model's reply", bill=bill)
+    found: dict[str, Any] = work.journal[key]
+    return found
+
+
+def value_of(reply: dict[str, Any], adapter: TypeAdapter[Any] | None, max_tokens: int) -> Any:
+    if reply["cut"]:
+        fault = f"The reply was cut off at its limit of {max_tokens} tokens. Write a shorter one."
+        raise Misfit(fault, reply["text"])
+    return reply["text"] if adapter is None else parse_reply(adapter, reply["text"])
+
+
+def reply_schema(adapter: TypeAdapter[Any]) -> dict[str, Any]:
+    """Providers want an object at the top, so any other type is wrapped in one."""
+    schema = adapter.json_schema()
+    if schema.get("type") == "object":
+        return schema
+    shared = {"$defs": schema.pop("$defs")} if "$defs" in schema else {}
+    return {"type": "object", "properties": {"value": schema}, "required": ["value"], **shared}
+
+
+def schema_message(schema: dict[str, Any]) -> Message:
+    # Also said in words: not every server enforces a schema, or shows it to the model.
+    return Message(
+        "system", f"Reply with JSON only, fitting this JSON Schema: {json.dumps(schema)}"
+    )
+
+
+def most_input_tokens(request: Request) -> int:
+    """A token is at least one byte. Chat templates add a few for each turn."""
+    text = sum(len(m.content.encode(errors="replace")) + _TURN_TOKENS for m in request.messages)
+    return _TEMPLATE_TOKENS + text + (len(json.dumps(request.schema)) if request.schema else 0)
+
+
+async def _call(work: Work, request: Request, hold: Hold, stream_as: str | None) -> Reply:
+    stream = _TextStream(work, stream_as) if stream_as else None
+    work.meter.calling += 1
+    try:
+        with work.congestion.calling(request.model, request.timeout):
+            reply = await work.models.complete(
+                replace(request, on_text=stream.add if stream else None)
+            )
+    except Exception as error:
+        work.meter.calling -= 1
+        fault = fault_of(error)
+        billed = fault.maybe_billed if fault else not isinstance(error, Refused | Outage)
+        bill = work.meter.bill(hold, Usage(), unknown=billed)
+        if fault and fault.rate_limited and isinstance(fault.setback, Outage):
+            bill = replace(bill, cool_for=round(1000 * (fault.setback.after or _COOL_SECONDS)))
+        await work.journal.save(bill=bill)
+        if fault:
+            raise fault.setback from error
+        raise
+    finally:
+        if stream:
+            stream.flush()
+    # A cancelled call stays counted: that is how the pass knows what its timeout cut short.
+    work.meter.calling -= 1
+    return reply
+
+
+class _TextStream:
+    """Logs a model's text as it arrives, a few tokens to an event."""
+
+    def __init__(self, work: Work, name: str) -> None:
+        self._work, self._name = work, name
+        self._parts: list[str] = []
+        self._state: str | None = "started"
+
+    def add(self, text: str) -> None:
+        if not self._parts:
+            asyncio.get_running_loop().call_later(_FLUSH_SECONDS, self.flush)
+        self._parts.append(text)
+
+    def flush(self) -> None:
+        text, self._parts = "".join(self._parts), []
+        if text:
+            event = self._work.event(
+                "text", self._name, state=self._state, text=clip(text, len(text))
+            )
+            self._work.journal.log(**event)
+            self._state = None

@@ -1,0 +1,65 @@
+"""`ctx.ask`: the answer is a checkpoint that a person fills."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from redraft.errors import explain
+from redraft.jobs.values import plain, typed
+from redraft.session.identity import digest
+from redraft.session.limits import check_seconds, clip, encode
+from redraft.session.progress import Interaction, Question
+from redraft.session.record import moment
+from redraft.session.setbacks import Asked, Expired
+from redraft.session.status import Reason
+
+if TYPE_CHECKING:
+    from redraft.context.work import Work
+
+NO_DEFAULT: Any = object()
+
+
+async def answer_to(
+    work: Work, key: str, text: str, adapter: TypeAdapter[Any], timeout: float | None, default: Any
+) -> Any:
+    """The stored answer. Without one, this raises `Asked`, which parks the session."""
+    if default is not NO_DEFAULT:
+        default = plain(adapter, default)
+    encode(text, "The question", work.journal.max_bytes)
+    progress, now = work.progress, work.now
+    if key not in work.journal and progress.question and progress.answer_key == key:
+        question = progress.question
+        if question.deadline is None or now < question.deadline.timestamp():
+            raise Asked(question, key)
+        if default is NO_DEFAULT:
+            raise Expired(Reason.UNANSWERED)
+        await _take_default(work, key, question, default)
+    if key in work.journal:
+        try:
+            return typed(adapter, work.journal[key])
+        except ValidationError as error:
+            # A validator of the type's own can be stricter than its JSON Schema.
+            text = f"{text}\n(The last answer did not fit: {clip(explain(error), 500)}.)"
+            work.journal.doomed.append(key)
+    deadline = None if timeout is None else moment(now + check_seconds(timeout, "timeout"))
+    # The id differs in each generation, so that an old answer cannot land in a new one.
+    id = f"q{len(progress.interactions) + 1}-{digest(work.record.fields['order'] + key, 3)}"
+    raise Asked(
+        Question(id=id, text=text, json_schema=adapter.json_schema(), deadline=deadline), key
+    )
+
+
+async def _take_default(work: Work, key: str, question: Question, default: Any) -> None:
+    taken = Interaction(
+        kind="default",
+        question_id=question.id,
+        question=question.text,
+        answer=default,
+        at=moment(work.now),
+    )
+    interactions = (*work.progress.interactions, taken)
+    work.progress = work.progress.but(question=None, answer_key=None, interactions=interactions)
+    fields = {"progress": work.progress.model_dump_json(exclude_defaults=True)}
+    await work.journal.put(key, default, "The default answer", fields=fields)

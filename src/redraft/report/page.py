@@ -1,0 +1,36 @@
+"""Renders a report as one HTML page that needs nothing else. The console shares its templates."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from redraft.report import formatting
+from redraft.session.report import Report
+
+TEMPLATES = Path(__file__).parent / "templates"
+
+
+def environment(*more_templates: Path) -> Environment:
+    loader = FileSystemLoader([*more_templates, TEMPLATES])
+    pages = Environment(
+        loader=loader,
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    pages.filters |= {
+        "money": formatting.money,
+        "share": formatting.share,
+        "duration": formatting.duration,
+        "options": formatting.options,
+        "number": "{:,.0f}".format,
+        "score": lambda score: "–" if score is None else f"{score:.2f}",
+    }
+    return pages
+
+
+def report_page(report: Report) -> str:
+    return environment().get_template("report_page.html").render(report=report)

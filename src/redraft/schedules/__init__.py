@@ -1,0 +1,1 @@
+"""What workers do for schedules: start each tick that comes due, and carry it out."""

@@ -1,0 +1,1 @@
+"""Reaching Redis: its address, the shared connections, and the embedded server."""

@@ -1,0 +1,165 @@
+"""One connection that all the calls of an event loop share.
+
+Calls made while a pipeline is in flight leave together in the next. A pipeline that gets no reply
+is sent again on a new connection, which is safe because every script can be replayed.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from contextvars import Context
+from dataclasses import dataclass
+from typing import Any
+
+import hiredis
+from redis import exceptions
+from redis.asyncio.connection import AbstractConnection
+
+from redraft.errors import Unavailable
+from redraft.store.connection.address import Address
+from redraft.store.scripts import Scalar
+
+log = logging.getLogger("redraft.store")
+
+REPLY_SECONDS = 4.0
+PATIENCE_SECONDS = 5.0
+"""A producer gives up at the first failure after this long, so always within ten seconds."""
+_MOST_CALLS, _MOST_BYTES = 500, 4 * 1024 * 1024
+_FULL = "OOM command not allowed", "when used memory > 'maxmemory'"
+_PASSING = (*_FULL, "BUSY ", "MISCONF", "READONLY", "read only replica", "MASTERDOWN", "NOREPLICAS")
+pack: Callable[[Any], bytes] = hiredis.pack_command
+BROKEN = (exceptions.RedisError, OSError, TimeoutError)
+
+
+@dataclass(slots=True)
+class _Call:
+    packed: bytes
+    source: str | None
+    reply: asyncio.Future[Any]
+    since: float
+
+
+class Link:
+    """A `patient` link, a worker's, waits out any outage. Otherwise calls raise `Unavailable`."""
+
+    def __init__(self, address: Address, *, patient: bool, quiet: bool = False) -> None:
+        self.address = address
+        self._patient = patient
+        self._level = logging.WARNING if patient and not quiet else logging.DEBUG
+        self._loop = asyncio.get_running_loop()
+        self._connection: AbstractConnection | None = None
+        self._calls: deque[_Call] = deque()
+        self._sender: asyncio.Task[None] | None = None
+        self._failures = 0
+
+    def send(self, command: Sequence[Scalar], source: str | None = None) -> asyncio.Future[Any]:
+        """`source` is the script to load if Redis has lost it. Calls run in the order sent."""
+        reply = self._loop.create_future()
+        self._calls.append(_Call(pack(tuple(command)), source, reply, time.monotonic()))
+        if self._sender is None:
+            self._sender = self._loop.create_task(
+                self._drain(), context=Context()
+            )  # no one session's
+        return reply
+
+    async def close(self) -> None:
+        if self._sender:
+            self._sender.cancel()
+            await asyncio.wait([self._sender])
+        await self._drop()
+
+    async def _drain(self) -> None:
+        pipeline: list[_Call] = []
+        try:
+            while self._calls:
+                pipeline = self._take()
+                try:
+                    await self._exchange(pipeline)
+                except BROKEN as error:
+                    self._calls.extendleft(reversed([c for c in pipeline if self._is_owed(c)]))
+                    await self._recover(error)
+        except BaseException:
+            # Replies may still be on their way, and must not reach the next pipeline.
+            await self._drop()
+            for call in (*pipeline, *self._calls):
+                call.reply.cancel()
+            self._calls.clear()
+            raise
+        finally:
+            self._sender = None
+
+    def _is_owed(self, call: _Call) -> bool:
+        """A worker's write stands even if its pass has timed out: it may hold a paid reply."""
+        return not call.reply.done() or (self._patient and call.reply.cancelled())
+
+    def _take(self) -> list[_Call]:
+        pipeline: list[_Call] = []
+        size = 0
+        while self._calls and len(pipeline) < _MOST_CALLS and size < _MOST_BYTES:
+            pipeline.append(self._calls.popleft())
+            size += len(pipeline[-1].packed)
+        return pipeline
+
+    async def _exchange(self, pipeline: list[_Call]) -> None:
+        async with asyncio.timeout(REPLY_SECONDS):
+            if self._connection is None:
+                self._connection = self.address.connection()
+                await self._connection.connect()  # type: ignore[no-untyped-call]
+            connection = self._connection
+            await connection.send_packed_command(b"".join([c.packed for c in pipeline]), False)
+            unloaded: list[_Call] = []
+            trouble = None
+            for call in pipeline:
+                try:
+                    reply = await connection.read_response()
+                except exceptions.NoScriptError:
+                    unloaded.append(call)
+                except exceptions.ResponseError as error:
+                    if any(sign in str(error) for sign in _PASSING):
+                        trouble = error
+                    elif not call.reply.done():
+                        call.reply.set_exception(error)
+                else:
+                    if not call.reply.done():
+                        call.reply.set_result(reply)
+            for source in {call.source for call in unloaded}:
+                await connection.send_command("SCRIPT", "LOAD", source, check_health=False)
+                await connection.read_response()
+        if trouble:
+            raise trouble
+        self._calls.extendleft(reversed(unloaded))
+        if self._failures:
+            log.log(self._level, "Redis is back.")
+            self._failures = 0
+
+    async def _recover(self, error: BaseException) -> None:
+        await self._drop()
+        cause = str(error) or f"no reply in {REPLY_SECONDS:g} s"
+        if not self._failures:
+            log.log(self._level, "Redis at %s is unavailable (%s). Retrying.", self.address, cause)
+        if not self._patient:
+            full = any(sign in cause for sign in _FULL)
+            hopeless = full or isinstance(error, exceptions.AuthenticationError)
+            self._give_up("it is out of memory" if full else cause, at_once=hopeless)
+        self._failures += 1
+        if self._failures > 1 and self._calls:
+            await asyncio.sleep(min(0.02 * self._failures, 0.25))
+
+    def _give_up(self, cause: str, *, at_once: bool) -> None:
+        cutoff = time.monotonic() - (0 if at_once else PATIENCE_SECONDS)
+        for call in self._calls:
+            if call.since <= cutoff and not call.reply.done():
+                message = f"Redis at {self.address} is unavailable: {cause.rstrip('.')}."
+                call.reply.set_exception(Unavailable(message))
+        self._calls = deque(call for call in self._calls if not call.reply.done())
+
+    async def _drop(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            with suppress(*BROKEN):
+                await connection.disconnect(nowait=True)

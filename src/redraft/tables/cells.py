@@ -1,0 +1,85 @@
+"""Fits a spreadsheet row, which is all text, to a job's typed input."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from redraft.tables.columns import loose_name
+
+
+def as_list(cell: Any) -> Any:
+    """A list in a cell is JSON, or comma-separated."""
+    if not isinstance(cell, str):
+        return cell
+    if cell.lstrip().startswith("["):
+        try:
+            return json.loads(cell)
+        except ValueError:
+            pass
+    return [item.strip() for item in cell.split(",") if item.strip()]
+
+
+def as_object(cell: Any) -> Any:
+    try:
+        return json.loads(cell) if isinstance(cell, str) else cell
+    except ValueError:
+        return cell
+
+
+def fit(row: Any, adapter: TypeAdapter[Any]) -> Any:
+    """Match columns to fields loosely, parse list and object cells, and drop empty cells."""
+    fields = _fields(adapter)
+    if not isinstance(row, dict) or not fields:
+        return row
+    fitted = {}
+    for column, cell in row.items():
+        name, kinds, required = fields.get(loose_name(column), (column, {"string"}, True))
+        if name != column and name in row:
+            fitted[column] = cell
+        elif cell == "" and not required:
+            continue
+        elif not isinstance(cell, str) or "string" in kinds:
+            fitted[name] = cell
+        elif cell == "" and "null" in kinds:
+            fitted[name] = None
+        elif "array" in kinds:
+            fitted[name] = as_list(cell)
+        else:
+            fitted[name] = as_object(cell) if "object" in kinds else cell
+    return fitted
+
+
+@cache
+def _fields(adapter: TypeAdapter[Any]) -> dict[str, tuple[str, set[str], bool]]:
+    try:
+        schema = adapter.json_schema()
+    except Exception:  # a type with no JSON Schema gets its rows as they are
+        return {}
+
+    def kinds(node: dict[str, Any]) -> set[str]:
+        if "$ref" in node:
+            node = schema["$defs"][node["$ref"].rpartition("/")[2]]
+        options = node.get("anyOf", ())
+        return {kind for option in options for kind in kinds(option)} or {
+            node.get("type", "string")
+        }
+
+    return {
+        loose_name(name): (name, kinds(node), name in schema.get("required", ()))
+        for name, node in schema.get("properties", {}).items()
+    }
+
+
+def required_fields(adapter: TypeAdapter[Any]) -> set[str]:
+    return {name for name, _, required in _fields(adapter).values() if required}
+
+
+def ignored_fields(adapter: TypeAdapter[Any], names: Iterable[str]) -> list[str]:
+    """Those of `names` that the input's type has no place for."""
+    fields = _fields(adapter)
+    return [name for name in names if fields and loose_name(name) not in fields]

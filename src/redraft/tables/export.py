@@ -1,0 +1,149 @@
+"""Writes a batch's results to a file. Cells stay text, and the file is whole or untouched."""
+
+from __future__ import annotations
+
+import csv
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from redraft.errors import InvalidInput, import_extra
+from redraft.session.batch import BatchStatus
+from redraft.session.identity import random_id
+from redraft.session.result import Result
+from redraft.tables.columns import column_name
+
+FORMATS = (".jsonl", ".ndjson", ".csv", ".tsv", ".xlsx")
+_OWN_COLUMNS = ("output", "status", "reason", "score", "attempts", "cost", "error", "session_id")
+_NUMBER = re.compile(r"[+-]?\d+([.,]\d+)*")
+_XLSX_ROWS, _XLSX_CELL = 1_048_576, 32_767
+
+
+def check_not_input(path: Path, source: str | None) -> None:
+    if source and os.path.exists(source) and os.path.exists(path) and path.samefile(source):
+        raise InvalidInput(f"Cannot write {path}: it is the batch's input. Choose another name.")
+
+
+def check_target(path: Path, source: str | None) -> None:
+    """Raises now whatever would stop the export later."""
+    if path.suffix.lower() not in FORMATS:
+        raise InvalidInput(f"Cannot write {path}: its name must end in {', '.join(FORMATS)}.")
+    if path.suffix.lower() == ".xlsx":
+        import_extra("xlsxwriter", "xlsx")
+    check_not_input(path, source)
+    folder = next(parent for parent in path.resolve().parents if parent.exists())
+    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise InvalidInput(f"Cannot write {path}: it is a folder, or its folder is not writable.")
+
+
+def export(results: Iterable[Result], path: Path, batch: BatchStatus) -> int:
+    check_target(path, batch.source)
+    kind = path.suffix.lower()
+    with replacing(path) as temporary:
+        if kind == ".xlsx":
+            return _write_xlsx(_table(results, batch), temporary)
+        if kind in (".csv", ".tsv"):
+            return _write_csv(_table(results, batch), temporary, "," if kind == ".csv" else "\t")
+        with temporary.open("w", encoding="utf-8") as file:
+            return sum(bool(file.write(result.model_dump_json() + "\n")) for result in results)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A temporary file that takes the place of `path` once it is complete and on disk."""
+    path = path.resolve()
+    temporary = path.with_name(f".{path.name[:100]}.{random_id(4)}.part")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield temporary
+        with temporary.open("rb") as file:
+            os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, temporary)
+        temporary.replace(path)
+    except OSError as error:
+        raise InvalidInput(f"Cannot write {path}: {error.strerror}.") from None
+    finally:
+        with suppress(OSError):
+            temporary.unlink()
+
+
+def _table(results: Iterable[Result], batch: BatchStatus) -> Iterator[list[Any]]:
+    columns = batch.columns or {"": "input"}
+    taken = {column_name(header) for header in columns.values()}
+    own = []
+    for name in _OWN_COLUMNS:
+        while name in taken:
+            name = f"redraft_{name}"
+        own.append(name)
+    yield [*columns.values(), *own]
+    for result in results:
+        fields = (
+            result.input if batch.columns and isinstance(result.input, dict) else {"": result.input}
+        )
+        cells = [fields.get(column) for column in columns]
+        cells += [
+            result.output,
+            result.status.value,
+            result.reason and result.reason.value,
+            result.score,
+        ]
+        cells += [len(result.attempts), result.usage.cost, result.error, result.session_id]
+        yield [
+            json.dumps(c, ensure_ascii=False) if isinstance(c, dict | list | bool) else c
+            for c in cells
+        ]
+
+
+def _write_csv(table: Iterable[list[Any]], path: Path, delimiter: str) -> int:
+    rows = -1
+    # The byte-order mark tells Excel that this is UTF-8.
+    with path.open("w", encoding="utf-8-sig", newline="") as file:
+        writer = csv.writer(file, delimiter=delimiter, quoting=csv.QUOTE_NONNUMERIC)
+        for row in table:
+            writer.writerow([_inert(cell) if isinstance(cell, str) else cell for cell in row])
+            rows += 1
+    return rows
+
+
+def _inert(text: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula. An apostrophe makes it text."""
+    risky = text.lstrip()[:1] in tuple("=+-@＝＋－＠") or text[:1] in ("\t", "\r")
+    return f"'{text}" if risky and not _NUMBER.fullmatch(text) else text
+
+
+def _write_xlsx(table: Iterable[list[Any]], path: Path) -> int:
+    options = {"constant_memory": True, "use_zip64": True}
+    with import_extra("xlsxwriter", "xlsx").Workbook(str(path), options) as book:
+        sheet, bold = book.add_worksheet("results"), book.add_format({"bold": True})
+        sheet.freeze_panes(1, 0)
+        number = 0
+        for number, row in enumerate(table):
+            if number >= _XLSX_ROWS:
+                raise InvalidInput(f"A sheet holds {_XLSX_ROWS:,} rows. Export to .csv or .jsonl.")
+            if number == 0:
+                sheet.set_column(len(row) - len(_OWN_COLUMNS), len(row) - len(_OWN_COLUMNS), 60)
+            for column, cell in enumerate(row):
+                if isinstance(cell, float) or (isinstance(cell, int) and abs(cell) < 10**15):
+                    sheet.write_number(number, column, cell)
+                elif cell not in (None, ""):
+                    _write_text(sheet, number, column, str(cell), None if number else bold)
+    return number
+
+
+def _write_text(sheet: Any, row: int, column: int, text: str, style: Any) -> None:
+    if len(text) > _XLSX_CELL:
+        raise InvalidInput(
+            f"Row {row} has a text of {len(text):,} characters, and a cell of a sheet holds "
+            f"{_XLSX_CELL:,}. Export to .csv or .jsonl."
+        )
+    if text.startswith("<r>") and text.endswith("</r>"):
+        # XlsxWriter would take this for its own markup, and write it into the sheet unescaped.
+        sheet.write_rich_string(row, column, text[:1], text[1:2], text[2:])
+    else:
+        sheet.write_string(row, column, text, style)

@@ -1,0 +1,140 @@
+"""The API's routes for batches. `{id}` is a batch's id, or its name if that is a plain word."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Header, Query, Response
+from fastapi.responses import StreamingResponse
+from pydantic import BaseModel
+
+from redraft.session.batch import BatchStatus, Submitted
+from redraft.session.report import Report, build_report, parse_what_if
+from redraft.session.result import Page, Result
+from redraft.web.api import bodies
+from redraft.web.api.bodies import Api, Id, Limit, Timeout
+from redraft.web.api.sessions import key_of
+
+router = APIRouter(prefix="/batches", tags=["batches"])
+
+_MEDIA_TYPES = {
+    "jsonl": "application/x-ndjson",
+    "csv": "text/csv",
+    "tsv": "text/tab-separated-values",
+    "xlsx": "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet",
+}
+
+
+class Accepted(BaseModel):
+    batch: BatchStatus
+    submitted: Submitted
+
+
+class Reopened(BaseModel):
+    reopened: int
+
+
+@router.post("", status_code=201)
+async def submit_batch(
+    body: bodies.SubmitBatch,
+    client: Api,
+    response: Response,
+    idempotency_key: Annotated[str | None, Header()] = None,
+) -> Accepted:
+    """Submit rows as one batch. Under the same name (or Idempotency-Key), only changed rows run."""
+    body.name = key_of(idempotency_key, body.name)
+    batch = await client.submit_batch(**dict(body))
+    response.headers["Location"] = f"/v1/batches/{batch.id}"
+    return Accepted(batch=await batch.status(), submitted=batch.submitted)
+
+
+@router.get("")
+async def list_batches(client: Api, limit: Limit = 50) -> list[BatchStatus]:
+    return await client.batches(limit=limit)
+
+
+@router.get("/{id}")
+async def batch_status(id: Id, client: Api) -> BatchStatus:
+    return await client.batch(id).status()
+
+
+@router.delete("/{id}", status_code=204)
+async def purge_batch(id: Id, client: Api, force: bool = False) -> None:
+    await client.batch(id).purge(force=force)
+
+
+@router.get(
+    "/{id}/wait", responses={202: {"model": BatchStatus, "description": "Not settled yet."}}
+)
+async def wait_for_batch(
+    id: Id, client: Api, response: Response, timeout: Timeout = 30
+) -> BatchStatus:
+    try:
+        return await client.batch(id).wait(timeout)
+    except TimeoutError:
+        response.status_code = 202
+        return await client.batch(id).status()
+
+
+@router.post("/{id}/pause")
+async def pause_batch(id: Id, client: Api) -> BatchStatus:
+    return await client.batch(id).pause()
+
+
+@router.post("/{id}/resume")
+async def resume_batch(id: Id, client: Api, body: bodies.Terms | None = None) -> BatchStatus:
+    return await client.batch(id).resume(**dict(body or {}))
+
+
+@router.post("/{id}/cancel")
+async def cancel_batch(id: Id, client: Api) -> BatchStatus:
+    return await client.batch(id).cancel()
+
+
+@router.post("/{id}/reprocess")
+async def reprocess_batch(id: Id, client: Api, body: bodies.Reprocess | None = None) -> Reopened:
+    return Reopened(reopened=await client.batch(id).reprocess(**dict(body or {})))
+
+
+@router.get("/{id}/results")
+async def batch_results(
+    id: Id, client: Api, limit: Limit = 50, cursor: str | None = None
+) -> Page[Result]:
+    """A page of the rows' results, in input order."""
+    await client.batch(id).status()
+    return await client.batch(id).page(limit=limit, cursor=cursor)
+
+
+@router.get("/{id}/report")
+async def batch_report(
+    id: Id, client: Api, what_if: Annotated[list[str] | None, Query(max_length=10)] = None
+) -> Report:
+    """Each `what_if` is a policy to replay, such as `threshold=0.7,max_attempts=2`."""
+    return await build_report(client.batch(id), [*map(parse_what_if, what_if or ())])
+
+
+@router.get(
+    "/{id}/export",
+    response_class=StreamingResponse,
+    responses={200: {"content": {kind: {} for kind in _MEDIA_TYPES.values()}}},
+)
+async def export_batch(
+    id: Id, client: Api, format: Literal["jsonl", "csv", "tsv", "xlsx"] = "jsonl"
+) -> Response:
+    with tempfile.TemporaryDirectory() as folder:
+        await client.batch(id).export(path := Path(folder) / f"export.{format}")
+        file = path.open("rb")  # it outlives its name, so a dropped download leaves nothing behind
+
+    def blocks() -> Iterator[bytes]:
+        with file:
+            yield from iter(lambda: file.read(1 << 16), b"")
+
+    headers = {
+        "Content-Disposition": f'attachment; filename="{id}.{format}"',
+        "Content-Length": str(os.fstat(file.fileno()).st_size),
+    }
+    return StreamingResponse(blocks(), media_type=_MEDIA_TYPES[format], headers=headers)

@@ -1,0 +1,207 @@
+"""The API's routes for sessions and for the people in their loop."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Header, Query, Response
+from fastapi.responses import StreamingResponse
+
+from redraft.client.requests import id_of
+from redraft.errors import InvalidInput, NotFound
+from redraft.session.fleet import Overview
+from redraft.session.result import Event, Page, Result
+from redraft.session.status import Status
+from redraft.store.sessions import not_found
+from redraft.web.api import bodies
+from redraft.web.api.bodies import Api, Id, Limit, Timeout
+
+router = APIRouter(tags=["sessions"])
+
+_KEEP_ALIVE_SECONDS = 15
+_STILL_OPEN: dict[int | str, dict[str, Any]] = {
+    202: {"model": Result, "description": "Not settled yet."}
+}
+
+
+def key_of(header: str | None, body: str | None) -> str | None:
+    if header and body and header != body:
+        raise InvalidInput("The Idempotency-Key header and the body name different keys.")
+    return header or body
+
+
+@router.post(
+    "/sessions",
+    status_code=201,
+    responses={200: {"model": Result, "description": "It was there already."}},
+)
+async def submit(
+    body: bodies.Submit,
+    client: Api,
+    response: Response,
+    idempotency_key: Annotated[str | None, Header()] = None,
+) -> Result:
+    """Start a session. The same job, key and input give the same session."""
+    body.key = key_of(idempotency_key, body.key)
+    session = await client.submit(**dict(body))
+    response.status_code = 201 if session.created else 200
+    response.headers["Location"] = f"/v1/sessions/{session.id}"
+    result: Result = await session.get()
+    return result
+
+
+@router.get("/sessions")
+async def list_sessions(
+    client: Api,
+    status: Status | None = None,
+    job: str | None = None,
+    limit: Limit = 50,
+    cursor: str | None = None,
+) -> Page[Result]:
+    """A page of sessions, newest first."""
+    return await client.list(status=status, job=job, limit=limit, cursor=cursor)
+
+
+@router.get("/sessions/{id}")
+async def get(id: Id, client: Api) -> Result:
+    return await client.get(id)
+
+
+@router.delete("/sessions/{id}", status_code=204)
+async def purge(id: Id, client: Api, force: bool = False) -> None:
+    """Delete a finished session, or with `force` an open one."""
+    if not await client.purge(id, force=force):
+        raise not_found(id)
+
+
+@router.get("/sessions/{id}/wait", responses=_STILL_OPEN)
+async def wait(id: Id, client: Api, response: Response, timeout: Timeout = 30) -> Result:
+    """Returns when the session is final or paused."""
+    try:
+        return await client.wait(id, timeout)
+    except TimeoutError:
+        response.status_code = 202
+        return await client.get(id)
+
+
+@router.get(
+    "/sessions/{id}/events",
+    response_class=StreamingResponse,
+    responses={
+        200: {"content": {"text/event-stream": {}}, "description": "Each event's data is JSON."},
+        204: {"description": "There is nothing more to read."},
+    },
+)
+async def events(
+    id: Id,
+    client: Api,
+    after: Annotated[int, Query(ge=0, le=2**40)] = 0,
+    through_pauses: bool = False,
+    last_event_id: Annotated[int | None, Header(ge=0, le=2**40)] = None,
+) -> Response:
+    """Server-sent events, from after the given one until the session is final or paused."""
+    after = after if last_event_id is None else last_event_id
+    unread, record = await client._connection.store.sessions.events(id, after)
+    if not unread and record.settled and (record.status.final or not through_pauses):
+        return Response(status_code=204)  # this tells an EventSource to stop reconnecting
+    stream = _server_sent(client.session(id).events(after, through_pauses=through_pauses))
+    return StreamingResponse(
+        stream, media_type="text/event-stream", headers={"X-Accel-Buffering": "no"}
+    )
+
+
+async def _server_sent(source: AsyncIterator[Event]) -> AsyncIterator[str]:
+    with suppress(NotFound):  # it was purged meanwhile
+        while True:
+            coming = asyncio.ensure_future(anext(source, None))
+            try:
+                while not (await asyncio.wait([coming], timeout=_KEEP_ALIVE_SECONDS))[0]:
+                    yield ": still here\n\n"
+            finally:
+                coming.cancel()
+            if (event := coming.result()) is None:
+                return
+            yield f"id: {event.id}\nevent: {event.type}\ndata: {event.model_dump_json(exclude_none=True)}\n\n"
+
+
+@router.post("/sessions/{id}/cancel")
+async def cancel(id: Id, client: Api) -> Result:
+    """Stop a session, keeping its best draft. A final one stays as it is."""
+    return await client.cancel(id)
+
+
+@router.post("/review", responses=_STILL_OPEN)
+async def review(
+    body: bodies.Review, client: Api, response: Response, timeout: Timeout = 120
+) -> Result:
+    """Score your own draft, as the next attempt under its key. After a 202, send it again."""
+    try:
+        return await client.review(**dict(body), timeout=timeout)
+    except TimeoutError:
+        response.status_code = 202
+        return await client.get(id_of(client._connection.settings, body.job, body.key, None))
+
+
+@router.get("/inbox")
+async def inbox(
+    client: Api,
+    job: str | None = None,
+    batch: str | None = None,
+    limit: Limit = 50,
+    cursor: str | None = None,
+) -> Page[Result]:
+    """What waits for a review or an answer, worst score first."""
+    return await client.inbox(job=job, batch=batch, limit=limit, cursor=cursor)
+
+
+@router.post("/sessions/{id}/answer")
+async def answer(id: Id, body: bodies.Answer, client: Api) -> Result:
+    return await client.answer(id, **dict(body))
+
+
+@router.post("/sessions/{id}/approve")
+async def approve(id: Id, client: Api, body: bodies.Approval | None = None) -> Result:
+    return await client.approve(id, **dict(body or {}))
+
+
+@router.post("/sessions/{id}/retry")
+async def retry(id: Id, client: Api, body: bodies.Decision | None = None) -> Result:
+    return await client.retry(id, **dict(body or {}))
+
+
+@router.post("/sessions/{id}/reject")
+async def reject(id: Id, client: Api, body: bodies.Decision | None = None) -> Result:
+    return await client.reject(id, **dict(body or {}))
+
+
+@router.post("/sessions/{id}/advance")
+async def advance(id: Id, client: Api) -> Result:
+    return await client.advance(id)
+
+
+@router.post("/sessions/{id}/back")
+async def back(id: Id, client: Api) -> Result:
+    return await client.back(id)
+
+
+@router.post("/sessions/{id}/push")
+async def push(id: Id, body: bodies.Push, client: Api) -> Result:
+    return await client.push(id, **dict(body))
+
+
+@router.post("/sessions/{id}/break-out")
+async def break_out(id: Id, client: Api) -> Result:
+    return await client.break_out(id)
+
+
+@router.post("/sessions/{id}/restart")
+async def restart(id: Id, client: Api) -> Result:
+    return await client.restart(id)
+
+
+@router.get("/overview")
+async def overview(client: Api) -> Overview:
+    return await client.overview()

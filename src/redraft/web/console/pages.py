@@ -1,0 +1,140 @@
+"""The console's pages."""
+
+from __future__ import annotations
+
+import asyncio
+from contextlib import suppress
+from typing import Any
+from urllib.parse import urlencode
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import RedirectResponse
+
+from redraft.client.requests import id_of
+from redraft.errors import InvalidInput, NotFound
+from redraft.report.page import TEMPLATES
+from redraft.session.identity import row_id
+from redraft.session.record import MESSAGES_KEY
+from redraft.session.report import build_report, parse_what_if
+from redraft.session.result import Event
+from redraft.session.status import Status
+from redraft.web.api.bodies import Api, Id
+from redraft.web.console.rendering import HERE, page
+
+router = APIRouter()
+
+
+@router.get("/")
+async def overview(request: Request, client: Api) -> Response:
+    fleet, recent, batches = await asyncio.gather(
+        client.overview(), client.list(limit=8), client.batches(limit=5)
+    )
+    return page(request, "overview.html", fleet=fleet, recent=recent.items, batches=batches)
+
+
+@router.get("/sessions")
+async def sessions(
+    request: Request, client: Api, status: str = "", job: str = "", cursor: str = ""
+) -> Response:
+    found = await client.list(status=status or None, job=job or None, cursor=cursor or None)
+    more = found.cursor and "?" + urlencode({"status": status, "job": job, "cursor": found.cursor})
+    return page(
+        request,
+        "sessions.html",
+        results=found.items,
+        more=more,
+        wanted=status,
+        job=job,
+        statuses=list(Status),
+    )
+
+
+@router.get("/find")
+async def find(client: Api, q: str) -> Response:
+    """Takes a session's id, the id of one of its tasks in Flower, or its key."""
+    q, connection = q.strip(), client._connection
+    jobs = {job for worker in await connection.store.fleet.workers() for job in worker.jobs}
+    singles = [id_of(connection.settings, job, q, None) for job in sorted(jobs)]
+    rows = [row_id(batch.id, batch.job, "key", q) for batch in await client.batches()]
+    for id in (q, q.rpartition("-")[0], *singles, *rows):
+        with suppress(InvalidInput, NotFound):
+            return RedirectResponse(f"/sessions/{(await client.get(id)).session_id}", 303)
+    raise NotFound(f"No session has the id or key {q!r}.")
+
+
+@router.get("/sessions/{id}")
+async def session(request: Request, id: Id, client: Api) -> Response:
+    stored, result = client._connection.store.sessions, await client.get(id)
+    (events, _), messages = await asyncio.gather(
+        stored.events(id, 0), stored.checkpoint(id, MESSAGES_KEY)
+    )
+    return page(
+        request, "session.html", result=result, steps=_steps(events), messages=messages or []
+    )
+
+
+def _steps(events: list[Event]) -> list[dict[str, Any]]:
+    steps: dict[tuple[Any, ...], dict[str, Any]] = {}
+    for event in (event for event in events if event.type == "step"):
+        step = steps.setdefault((event.attempt, event.phase, event.name), {"began": event.at})
+        step |= {"event": event, "seconds": (event.at - step["began"]).total_seconds()}
+    return list(steps.values())
+
+
+@router.get("/inbox")
+async def inbox(
+    request: Request, client: Api, job: str = "", batch: str = "", cursor: str = "", at: int = 0
+) -> Response:
+    found = await client.inbox(
+        job=job or None, batch=batch or None, cursor=cursor or None, limit=25
+    )
+    here = {
+        name: value for name, value in (("job", job), ("batch", batch), ("cursor", cursor)) if value
+    }
+    at = max(0, min(at, len(found) - 1))
+    return page(
+        request,
+        "inbox.html",
+        results=found.items,
+        at=at,
+        filtered=bool(here),
+        link=lambda position: "/inbox?" + urlencode(here | {"at": position}),
+        more=found.cursor and "/inbox?" + urlencode(here | {"cursor": found.cursor}),
+    )
+
+
+@router.get("/batches")
+async def batches(request: Request, client: Api) -> Response:
+    return page(request, "batches.html", batches=await client.batches(limit=200))
+
+
+@router.get("/batches/{id}")
+async def batch(request: Request, id: Id, client: Api, cursor: str = "") -> Response:
+    handle = client.batch(id)
+    status, rows = await asyncio.gather(
+        handle.status(), handle.page(limit=25, cursor=cursor or None)
+    )
+    return page(request, "batch.html", batch=status, rows=rows)
+
+
+@router.get("/batches/{id}/report")
+async def report(request: Request, id: Id, client: Api, what_if: str = "") -> Response:
+    """A page of its own: it reads every row, which the live page must not do every two seconds."""
+    cases = [parse_what_if(case) for case in what_if.split(";")[:10] if case.strip()]
+    return page(
+        request,
+        "batch_report.html",
+        report=await build_report(client.batch(id), cases),
+        what_if=what_if,
+    )
+
+
+@router.get("/static/console.css")
+async def styles() -> Response:
+    sheets = (TEMPLATES / "style.css", HERE / "static" / "console.css")
+    return Response("".join(sheet.read_text("utf-8") for sheet in sheets), media_type="text/css")
+
+
+@router.get("/static/console.js")
+async def script() -> Response:
+    return Response((HERE / "static" / "console.js").read_bytes(), media_type="text/javascript")
