@@ -10,7 +10,7 @@ from redraft.builtin.jobs import builtin_jobs
 from redraft.context.context import Context
 from redraft.errors import InvalidInput
 from redraft.jobs.job import Job
-from redraft.schedules.ticks import tick_job
+from redraft.schedules.job import tick_job
 from redraft.session.fleet import DEFAULT_QUEUE
 from redraft.session.policy import Policy
 from redraft.settings import Settings
@@ -44,8 +44,14 @@ class App:
         self._builtin: list[Job[Any, Any]] = [*builtin_jobs(), tick_job()]
         self.jobs: dict[str, Job[Any, Any]] = {job.name: job for job in self._builtin}
 
+    def configure(self, **settings: Any) -> None:
+        """Lay settings over those that the app was made with, as a command's flags do."""
+        self._given |= settings
+        self.__dict__.pop("settings", None)
+
     @cached_property
     def settings(self) -> Settings:
+        """The app's settings, read when they are first needed."""
         return Settings.load(**self._given)
 
     @cached_property

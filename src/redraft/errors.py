@@ -30,6 +30,11 @@ class Unavailable(RedraftError):
     """Redis is unreachable or full. Sending the same request again is safe."""
 
 
+def no_session(id: str) -> NotFound:
+    """The error for an id that names no session."""
+    return NotFound(f"There is no session {id}. It may have expired or been purged.")
+
+
 def explain(error: ValidationError) -> str:
     """One line that names each bad field, without repeating its value."""
     problems = []

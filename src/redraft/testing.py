@@ -29,7 +29,7 @@ from redraft.settings import Settings
 from redraft.store.connection.address import Address
 from redraft.store.connection.memory import MemoryAddress
 from redraft.store.leases import Lease
-from redraft.store.store import Clock
+from redraft.store.runner import Clock
 
 __all__ = ["Harness", "ScriptedModel"]
 
@@ -68,6 +68,11 @@ class ScriptedModel:
         return Reply(text, input_tokens=asked, output_tokens=len(text.split()))
 
 
+class _HarnessClient(Client):
+    def __init__(self, connection: Connection) -> None:
+        self._use(connection)
+
+
 class Harness:
     """One worker and one client in this process, with a clock that skips every wait.
 
@@ -87,8 +92,6 @@ class Harness:
         self.settings = Settings(**given)
         self.raise_errors = raise_errors
         self.model = ScriptedModel()
-        self.client = Client(settings=self.settings)
-        """Acts on the same sessions. Nothing runs until `drain`, so call that and not `wait`."""
         self._jobs = dict((app or App()).jobs)
         self._clock = Clock()
         self._errors: list[BaseException] = []
@@ -96,7 +99,8 @@ class Harness:
         self._connection = Connection(
             self.settings, Address(url) if url else MemoryAddress(), self._clock
         )
-        self.client._async._connection = self._connection
+        self.client: Client = _HarnessClient(self._connection)
+        """Acts on the same sessions. Nothing runs until `drain`, so call that and not `wait`."""
         self._worker: Worker | None = None
 
     def __enter__(self) -> Self:

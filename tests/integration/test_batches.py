@@ -7,9 +7,8 @@ import pytest
 from python_calamine import CalamineWorkbook
 
 from redraft import Conflict, Fail, InvalidInput, Job, NotFound, Policy, Unavailable, read_rows
-from redraft.client.blocking import wait_for
 from redraft.report.page import report_page
-from redraft.session.report import build_report, parse_what_if
+from redraft.session.report import parse_what_if
 from tests.support.scripted import state
 
 
@@ -261,7 +260,7 @@ def test_the_report_adds_up_and_a_what_if_says_where_it_cannot_tell(harness):
         "max_attempts=4",
         "plateau.patience=1",
     ]
-    report = wait_for(build_report(batch._async, [*map(parse_what_if, cases)]))
+    report = batch.report(what_if=cases)
     assert [(r.reached, r.passed, r.pass_rate) for r in report.by_attempt] == [
         (4, 1, 0.2),
         (3, 1, 0.4),

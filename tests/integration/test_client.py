@@ -8,9 +8,20 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from redraft import AsyncClient, Client, Conflict, InvalidInput, Job, NotFound, Policy, Score
+from redraft import (
+    AsyncClient,
+    AsyncSession,
+    Client,
+    Conflict,
+    InvalidInput,
+    Job,
+    NotFound,
+    Policy,
+    Score,
+)
 from redraft.client.batches import AsyncBatch
-from redraft.client.synchronous import Batch
+from redraft.client.schedules import AsyncSchedules
+from redraft.client.synchronous import Batch, Schedules, Session
 from tests.support.scripted import failing, scoring, state
 
 
@@ -234,10 +245,19 @@ def test_a_client_survives_a_fork(harness):
     assert client.get("from-the-child").status == "queued"
 
 
-@pytest.mark.parametrize(("plain", "awaited"), [(Client, AsyncClient), (Batch, AsyncBatch)])
+@pytest.mark.parametrize(
+    ("plain", "awaited"),
+    [
+        (Client, AsyncClient),
+        (Batch, AsyncBatch),
+        (Session, AsyncSession),
+        (Schedules, AsyncSchedules),
+    ],
+)
 def test_the_sync_and_async_classes_have_the_same_methods(plain, awaited):
     def methods(kind):
         public = {name: member for name, member in vars(kind).items() if not name.startswith("_")}
-        return {name: list(inspect.signature(member).parameters) for name, member in public.items()}
+        functions = {name: getattr(member, "fget", member) for name, member in public.items()}
+        return {name: list(inspect.signature(each).parameters) for name, each in functions.items()}
 
     assert methods(plain) == methods(awaited)

@@ -108,15 +108,15 @@ def test_a_corrupt_session_fails_alone_and_visibly(harness, damage):
 
 def test_a_session_in_a_newer_format_waits_for_a_worker_that_can_run_it(harness, monkeypatch):
     harness.include(job := Job(generate := failing(0), name="job"))
-    monkeypatch.setattr("redraft.store.store.FORMAT", 2)
+    monkeypatch.setattr("redraft.store.runner.FORMAT", 2)
     session = harness.client.submit(job, None)
-    monkeypatch.setattr("redraft.store.store.FORMAT", 1)
+    monkeypatch.setattr("redraft.store.runner.FORMAT", 1)
     for _ in range(3):
         harness.advance(10**5)
     assert (*state(session.get()), generate.calls) == ("waiting", "newer_format", 0)
     with pytest.raises(Conflict, match="newer format"):
         harness.client.approve(session.id)
-    monkeypatch.setattr("redraft.store.store.FORMAT", 2)
+    monkeypatch.setattr("redraft.store.runner.FORMAT", 2)
     harness.drain()
     assert session.get().passed
 

@@ -9,7 +9,8 @@ import pytest
 from redraft import InvalidInput
 from redraft.client.blocking import wait_for
 from redraft.schedules import ticks
-from redraft.session.schedule import parse_schedule, read_schedules
+from redraft.session.schedule import TICK_JOB, parse_schedule
+from redraft.tables.schedule_file import read_schedules
 from tests.support.basics import ROOT
 
 HOURLY = {"name": "hourly", "cron": "0 * * * *", "file": "in.jsonl"}
@@ -29,12 +30,12 @@ def fire(harness, hours=0, workers=1):
         await asyncio.gather(*(ticks.fire(store, "hourly") for _ in range(workers)))
 
     on_store(harness, all_at_once)
-    return len(harness.client.list(job=ticks.TICK_JOB))
+    return len(harness.client.list(job=TICK_JOB))
 
 
 def add(harness, **fields):
     harness._clock.offset += 3600 - time.time() % 3600 + 1800  # half past the hour
-    on_store(harness, lambda store: ticks.put(store, parse_schedule(HOURLY | fields)))
+    harness.client.schedules.add(**HOURLY | fields)
 
 
 @pytest.mark.parametrize(
@@ -98,7 +99,7 @@ def test_each_tick_runs_what_changed_under_a_fresh_budget_and_exports(harness, t
         )
         fire(harness, hours=1)
         harness.drain()
-        result = harness.client.list(job=ticks.TICK_JOB)[0]
+        result = harness.client.list(job=TICK_JOB)[0]
         assert (result.status, result.output["rows"]) == ("passed", {"passed": 2 * night})
         assert (
             len((tmp_path / result.output["out"]).read_text().splitlines())
@@ -113,11 +114,11 @@ def test_loading_the_file_again_keeps_a_due_tick_and_drops_what_was_removed(harn
     file.write_text(
         '[hourly]\ncron = "0 * * * *"\nreprocess = "b"\n[old]\ncron = "0 0 * * *"\nfile = "f"\n'
     )
-    on_store(harness, lambda store: ticks.load(store, file))
+    harness.client.schedules.load(file)
     harness._clock.offset += 3600
     file.write_text('[hourly]\ncron = "0 * * * *"\nreprocess = "b"\n')
-    on_store(harness, lambda store: ticks.load(store, file))
-    assert list(on_store(harness, lambda store: store.schedules.read())[1]) == [
+    harness.client.schedules.load(file)
+    assert [each.name for each in harness.client.schedules.list()] == [
         "by-command",
         "hourly",
     ]

@@ -21,7 +21,8 @@ from redraft.session.status import Reason
 from redraft.store.connection.address import Address
 from redraft.store.connection.memory import MemoryAddress
 from redraft.store.leases import Lease
-from redraft.store.store import Clock, Store
+from redraft.store.runner import Clock
+from redraft.store.store import Store
 from tests.support.redis_server import leaks
 
 LEASE = 1000
@@ -49,7 +50,7 @@ class Machine(RuleBasedStateMachine):
                 Settings(namespace=self.namespace, lease_seconds=LEASE, result_ttl=0),
                 clock=self.clock,
             )
-            await store.run("announce", worker="w", jobs=["job", "{}", 0])
+            await store.scripts.run("announce", worker="w", jobs=["job", "{}", 0])
             send = store.link.send
 
             def send_twice(command, source=None):

@@ -10,9 +10,6 @@ import time
 import redis
 
 from redraft import Job, Policy
-from redraft.client.blocking import wait_for
-from redraft.schedules import ticks
-from redraft.session.schedule import parse_schedule
 from redraft.testing import Harness
 
 NAMESPACE = "format-1"
@@ -44,8 +41,7 @@ def fill(harness):
     harness.advance(0)
     batch.pause()
     harness.client.submit("generate", cat, key="queued")
-    schedule = parse_schedule({"name": "yearly", "cron": "0 0 1 1 *", "reprocess": "rows"})
-    wait_for(_with_store(harness, lambda store: ticks.put(store, schedule)))
+    harness.client.schedules.add("yearly", "0 0 1 1 *", reprocess="rows")
 
 
 def finish(harness, now):
@@ -74,12 +70,7 @@ def finish(harness, now):
     }
     assert results["question"].output == ["Green.", "Lemon."]
     assert len(harness.model.requests) == 4, "only review, backoff, queued and row b need a call"
-    _, schedules = wait_for(_with_store(harness, lambda store: store.schedules.read()))
-    assert parse_schedule(json.loads(schedules["yearly"].definition)).reprocess == "rows"
-
-
-async def _with_store(harness, action):
-    return await action(harness._connection.store)
+    assert [(each.name, each.reprocess) for each in client.schedules.list()] == [("yearly", "rows")]
 
 
 def dump(db):

@@ -12,7 +12,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from redraft import App, Backoff, Context, Policy, Score
-from redraft.store import store
+from redraft.store import runner
 from redraft.store.scripts import Script
 from tests.support.basics import Ledger
 
@@ -151,8 +151,8 @@ if sabotage := os.environ.get("SABOTAGE"):  # to show that the chaos suite can f
     }[sabotage]
 
     @cache
-    def sabotaged(name, whole=store.script):
+    def sabotaged(name, whole=runner.script):
         source = whole(name).source.replace(old, new)
         return Script(source, hashlib.sha1(source.encode()).hexdigest())
 
-    store.script = sabotaged
+    runner.script = sabotaged

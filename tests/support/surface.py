@@ -10,32 +10,65 @@ from pydantic import BaseModel
 import redraft
 import redraft.testing
 from redraft.cli.main import cli
+from redraft.client.schedules import AsyncSchedules
+from redraft.client.synchronous import Schedules
 from redraft.context.plan_view import PlanView
 from redraft.session.batch import Budget, Submitted
 from redraft.session.fleet import Overview
 from redraft.session.plan import Frame, Plan, PlanStep
 from redraft.session.progress import Interaction, Question
+from redraft.session.report import AttemptRow, Report, WhatIf
+from redraft.session.result import EventLog
+from redraft.session.schedule import Schedule, ScheduleStatus
 from redraft.web.server import create_server
 
 # Not exported, but reached through what is.
-_RETURNED = (Budget, Frame, Interaction, Overview, Plan, PlanStep, PlanView, Question, Submitted)
+_RETURNED = (
+    AsyncSchedules,
+    Schedules,
+    ScheduleStatus,
+    Schedule,
+    EventLog,
+    Report,
+    AttemptRow,
+    WhatIf,
+    Budget,
+    Frame,
+    Interaction,
+    Overview,
+    Plan,
+    PlanStep,
+    PlanView,
+    Question,
+    Submitted,
+)
 _FOR_THE_PASS = {
     "Job": {
         "has_post_steps",
         "input_type",
         "plain_input",
         "recipe",
-        "scorers_for",
+        "scoring_for",
         "typed_draft",
         "typed_input",
         "typed_result",
     },
-    "Plan": {"but", "moved", "of", "onward", "planned", "recorded", "skipping", "stretch"},
+    "Plan": {
+        "but",
+        "moved",
+        "of",
+        "onward",
+        "planned",
+        "recorded",
+        "scored",
+        "skipping",
+        "stretch",
+    },
     "PlanStep": {"cleared", "set_aside", "used"},
     "Attempt": {"assessment"},
-    "Checks": {"scorers"},
     "Policy": {"bar", "merged", "model"},
     "Settings": {"redact"},
+    "Schedule": {"batch_options", "out_at", "tick_after"},
 }
 _BUILT_BY_USERS = {
     "App",

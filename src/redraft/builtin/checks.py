@@ -4,81 +4,53 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
-from typing import Annotated, Any, Self
+from dataclasses import replace
+from typing import Any
 
 import regex as regex_module
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    StringConstraints,
-    model_validator,
-)
 from pydantic_core import to_jsonable_python
 
 from redraft.builtin.judge import judge
 from redraft.builtin.terms import count_words, occurs
-from redraft.context.conversation import as_text
+from redraft.jobs.job import Job
 from redraft.jobs.scorer import Scorer
 from redraft.jobs.values import json_in
-from redraft.session.frozen import Frozen
-from redraft.session.schemas import PATTERN_SECONDS, check_schema, misfits
+from redraft.session.checks import Checks
+from redraft.session.schemas import PATTERN_SECONDS, misfits
 from redraft.session.score import Score
-from redraft.tables.cells import as_list, as_object
+from redraft.session.text import as_text
 
 
-def _compiles(pattern: str) -> str:
-    try:
-        regex_module.compile(pattern)
-    except (regex_module.error, RecursionError) as error:
-        raise ValueError(f"not a valid regular expression: {error}") from None
-    return pattern
+def scorers_of(job: Job[Any, Any], input: Any) -> list[Scorer]:
+    """All of a job's scorers for this input, with its checks turned into gates.
+
+    Checkpoints and scores go by a scorer's name, so repeated names are numbered.
+    """
+    named: dict[str, Scorer] = {}
+    for entry in job.scoring_for(input):
+        for scorer in [entry] if isinstance(entry, Scorer) else check_scorers(entry):
+            if scorer.name in named:
+                scorer = replace(scorer, name=f"{scorer.name}#{len(named) + 1}")
+            named[scorer.name] = scorer
+    return list(named.values())
 
 
-Term = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=1000)]
-Terms = Annotated[
-    list[Term], BeforeValidator(lambda cell: as_list(cell or [])), Field(max_length=1000)
-]
-
-
-class Checks(Frozen):
-    """What a draft must satisfy. `rubric` and `requirements` add a model judge."""
-
-    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
-
-    contains: Terms = Field(default_factory=list)
-    excludes: Terms = Field(default_factory=list)
-    min_words: Annotated[int, Field(ge=0)] | None = None
-    max_words: Annotated[int, Field(ge=0)] | None = None
-    regex: Annotated[str, AfterValidator(_compiles)] | None = None
-    json_schema: (
-        Annotated[dict[str, Any], BeforeValidator(as_object), AfterValidator(check_schema)] | None
-    ) = None
-    rubric: str | None = None
-    requirements: str | list[str] | None = None
-
-    @model_validator(mode="after")
-    def _can_be_met(self) -> Self:
-        if self.max_words is not None and (self.min_words or 0) > self.max_words:
-            raise ValueError("min_words is above max_words, so no draft can pass")
-        return self
-
-    def scorers(self) -> list[Scorer]:
-        gates = {f"contains:{term}": _contains(term) for term in self.contains}
-        gates |= {f"excludes:{term}": _excludes(term) for term in self.excludes}
-        if self.min_words is not None:
-            gates["min_words"] = _at_least(self.min_words)
-        if self.max_words is not None:
-            gates["max_words"] = _at_most(self.max_words)
-        scorers = [_gate(name, check) for name, check in gates.items()]
-        if self.regex is not None:
-            scorers.append(_gate("regex", _matches(self.regex), slow=True))
-        if self.json_schema is not None:
-            scorers.append(_gate("json_schema", _fits(self.json_schema), slow=True))
-        if self.rubric or self.requirements:
-            scorers.append(Scorer("judge", judge(self.rubric, self.requirements)))
-        return scorers
+def check_scorers(checks: Checks) -> list[Scorer]:
+    """A gate for each check that is set, and the judge if there is a rubric or a requirement."""
+    gates = {f"contains:{term}": _contains(term) for term in checks.contains}
+    gates |= {f"excludes:{term}": _excludes(term) for term in checks.excludes}
+    if checks.min_words is not None:
+        gates["min_words"] = _at_least(checks.min_words)
+    if checks.max_words is not None:
+        gates["max_words"] = _at_most(checks.max_words)
+    scorers = [_gate(name, check) for name, check in gates.items()]
+    if checks.regex is not None:
+        scorers.append(_gate("regex", _matches(checks.regex), slow=True))
+    if checks.json_schema is not None:
+        scorers.append(_gate("json_schema", _fits(checks.json_schema), slow=True))
+    if checks.rubric or checks.requirements:
+        scorers.append(Scorer("judge", judge(checks.rubric, checks.requirements)))
+    return scorers
 
 
 Check = Callable[[str], str | None]

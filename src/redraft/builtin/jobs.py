@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 from pydantic import ConfigDict, StringConstraints
 
-from redraft.builtin.checks import Checks
 from redraft.context.context import Context
 from redraft.jobs.job import Job
+from redraft.session.checks import Checks
 from redraft.session.setbacks import Fail
 
 

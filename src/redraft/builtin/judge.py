@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BaseModel, Field
 from pydantic_core import to_jsonable_python
 
+from redraft.errors import Conflict
 from redraft.session.score import Score
 
 if TYPE_CHECKING:
@@ -41,7 +43,7 @@ def judge(
     async def judge(input: Any, draft: Any, ctx: Context) -> Score:
         task = getattr(input, "prompt", input)
         brief = {"task": task, "rubric": rubric, "requirements": requirements}
-        if ctx._work.plan:
+        with suppress(Conflict):  # the job has no plan
             brief["step_of_the_task"] = ctx.plan.current_step_text
         brief = {name: part for name, part in brief.items() if part} | {"draft": draft}
         verdict = await ctx.chat(

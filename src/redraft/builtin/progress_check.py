@@ -1,10 +1,10 @@
-"""Finds out which steps of a plan are already done in the world outside."""
+"""A ready-made progress check, in which a model guesses which steps of a plan are already done."""
 
 from __future__ import annotations
 
 import json
 import math
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, StrictInt
@@ -12,7 +12,6 @@ from pydantic_core import to_jsonable_python
 
 from redraft.errors import InvalidInput
 from redraft.jobs.values import Misfit
-from redraft.session.limits import clip
 
 if TYPE_CHECKING:
     from redraft.context.context import Context
@@ -61,19 +60,3 @@ def guess_progress(
         return dict(sorted(done.items())[:most])
 
     return guess
-
-
-def skips(done: Collection[int | str] | None, steps: Sequence[str]) -> dict[int, str]:
-    """Positions with reasons, from positions or step texts, alone or mapped to reasons."""
-    if isinstance(done, str):
-        done = [done]
-    why: dict[int, str] = {}
-    for item in done or ():
-        matches = [i for i, text in enumerate(steps) if item in (i, text)]
-        if not matches or isinstance(item, bool):
-            raise ValueError(
-                f"The progress check gave {item!r}, which is no step's text or position."
-            )
-        reason = done[item] if isinstance(done, Mapping) else "already done"
-        why |= dict.fromkeys(matches, clip(str(reason), 500))
-    return why

@@ -22,7 +22,7 @@ async def webhook(input: Any, ctx: Context) -> None:
     """
     import httpx2
 
-    settings = ctx._work.settings
+    settings = ctx.settings
     if not settings.webhook_url:
         return
     if not settings.webhook_secret:

@@ -18,13 +18,13 @@ _SHOWN_PROBLEMS = 10
 
 
 def checks() -> dict[str, Any]:
-    from redraft.tables.cells import as_list
-    from redraft.tables.files import checked
+    from redraft.session.checks import valid_checks
+    from redraft.session.text import as_list
 
     given = dict(options.collected("checks"))
     for name in given.keys() & {"contains", "excludes"}:
         given[name] = [term for terms in given[name] for term in as_list(terms)]
-    return checked(given)
+    return valid_checks(given)
 
 
 def reading() -> dict[str, Any]:

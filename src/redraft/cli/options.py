@@ -242,8 +242,7 @@ def load_app() -> App:
     found = _import(name) if name else App()
     if not isinstance(found, App):
         raise InvalidInput(f"{name} is a {type(found).__name__}, not a redraft App.")
-    found._given |= settings_flags()
-    found.__dict__.pop("settings", None)
+    found.configure(**settings_flags())
     return found
 
 
@@ -266,7 +265,9 @@ def _import(name: str) -> Any:
 
 def job_named(app: App, name: str) -> Job[Any, Any]:
     if name not in app.jobs:
-        known = ", ".join(sorted(each for each in app.jobs if not each.startswith("redraft.")))
+        from redraft.session.fleet import job_names
+
+        known = job_names(app.jobs)
         raise InvalidInput(
             f"There is no job '{name}'. The jobs are: {known}. Name your app with --app."
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import AsyncIterable, AsyncIterator, Iterable
+from contextlib import suppress
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Generic, Self, Unpack, overload
 
@@ -20,17 +21,21 @@ from redraft.client.requests import (
     check_cursor,
     check_limit,
     check_status,
+    id_of,
     name_of,
     submission,
 )
-from redraft.errors import InvalidInput
+from redraft.client.schedules import AsyncSchedules
+from redraft.errors import InvalidInput, NotFound
+from redraft.llm.request import Message
 from redraft.session import amendments, plan
-from redraft.session.batch import BatchStatus
+from redraft.session.batch import BatchOptions, BatchStatus
 from redraft.session.fleet import Overview
+from redraft.session.identity import row_id
 from redraft.session.limits import MAX_TEXT, check_key, check_name, encode
 from redraft.session.policy import Overrides
-from redraft.session.record import Record
-from redraft.session.result import Event, Page, Result, result_of
+from redraft.session.record import MESSAGES_KEY, Record
+from redraft.session.result import Event, EventLog, Page, Result, result_of
 from redraft.session.status import Status
 from redraft.telemetry import submit_span
 
@@ -53,11 +58,13 @@ class AsyncSession(Generic[DraftT]):
 
     async def get(self) -> Result[DraftT]:
         """The session as it is now."""
-        return self._typed(await self._connection.store.sessions.read(self.id, drafts=True))
+        return _typed_result(
+            self._job, await self._connection.store.sessions.read(self.id, drafts=True)
+        )
 
     async def wait(self, timeout: float | None = None) -> Result[DraftT]:
         """Returns when the session is final or paused. Raises `TimeoutError` after `timeout`."""
-        return self._typed(await self._connection.settled(self.id, timeout))
+        return _typed_result(self._job, await self._connection.settled(self.id, timeout))
 
     async def cancel(self) -> Result[DraftT]:
         """Stop the session, keeping its best draft. A final one stays as it is."""
@@ -68,9 +75,19 @@ class AsyncSession(Generic[DraftT]):
         """Each event after the one numbered `after`, until the session is final or paused."""
         return self._connection.events(self.id, after, through_pauses=through_pauses)
 
-    def _typed(self, record: Record) -> Result[DraftT]:
-        result = result_of(record)
-        return result if isinstance(self._job, str) else self._job.typed_result(result)
+    async def log(self, after: int = 0) -> EventLog:
+        """The events after the one numbered `after` that are there now. It does not wait."""
+        return await self._connection.store.sessions.events(self.id, after)
+
+    async def messages(self) -> builtins.list[Message]:
+        """The generator's conversation in the latest pass. It is wiped when the session ends."""
+        turns = await self._connection.store.sessions.checkpoint(self.id, MESSAGES_KEY)
+        return [Message(turn["role"], turn["content"]) for turn in turns or ()]
+
+
+def _typed_result(job: AnyJob, record: Record) -> Result:
+    result = result_of(record)
+    return result if isinstance(job, str) else job.typed_result(result)
 
 
 class AsyncClient:
@@ -86,12 +103,17 @@ class AsyncClient:
         namespace: str | None = None,
         settings: Settings | None = None,
     ) -> None:
-        from redraft.settings import Settings
+        self._connection = Connection.of(url, namespace, settings)
 
-        given = dict(settings or {}) | ({"redis_url": url} if url else {})
-        given |= {"namespace": namespace} if namespace else {}
-        own = settings if settings and not (url or namespace) else Settings.load(**given)
-        self._connection = Connection(own)
+    @property
+    def address(self) -> str:
+        """Where Redis is, with no password. Asking starts the embedded Redis, if that is used."""
+        return str(self._connection.address)
+
+    @property
+    def schedules(self) -> AsyncSchedules:
+        """The schedules: `add`, `load`, `list`, `run` and `remove`."""
+        return AsyncSchedules(self._connection)
 
     async def __aenter__(self) -> Self:
         return self
@@ -147,6 +169,25 @@ class AsyncClient:
         """A handle on a session that was submitted earlier."""
         return AsyncSession(self._connection, id)
 
+    def session_for(self, job: AnyJob, key: str) -> AsyncSession[Any]:
+        """A handle on the session that was submitted to `job` under `key`."""
+        return AsyncSession(self._connection, id_of(self._connection.settings, job, key, None), job)
+
+    async def find(self, text: str) -> builtins.list[Result]:
+        """The sessions that `text` names: by id, by the id of a task in Flower, or by key.
+
+        A key is looked for under the jobs of the live workers, and in the 50 latest batches.
+        """
+        settings, store = self._connection.settings, self._connection.store
+        jobs = sorted({job for worker in await store.fleet.workers() for job in worker.jobs})
+        ids = [text, text.rpartition("-")[0], *(id_of(settings, job, text, None) for job in jobs)]
+        ids += [row_id(batch.id, batch.job, "key", text) for batch in await self.batches()]
+        found = []
+        for id in ids:
+            with suppress(InvalidInput, NotFound):
+                found.append(await self.get(id))
+        return found
+
     async def get(self, id: str) -> Result:
         """The session as it is now. Raises `NotFound`."""
         return await self.session(id).get()
@@ -188,6 +229,14 @@ class AsyncClient:
         """Counts of sessions, the queues, the live workers and the running totals."""
         return await self._connection.store.fleet.overview()
 
+    async def ping(self) -> None:
+        """Raises `Unavailable` unless Redis answers and runs redraft's scripts."""
+        await self._connection.store.fleet.workers()
+
+    async def server_info(self) -> dict[str, str]:
+        """Redis's `INFO` and its `appendfsync` setting, as far as the server will tell."""
+        return await self._connection.store.fleet.server()
+
     async def review(
         self,
         job: AnyJob,
@@ -209,7 +258,7 @@ class AsyncClient:
             key=key, policy=policy, queue=queue, on_change=on_change, rerun=rerun
         )
         record = await reviewing.review(self._connection, job, draft, input, options, timeout)
-        return AsyncSession[Any](self._connection, record.id, job)._typed(record)
+        return _typed_result(job, record)
 
     async def inbox(
         self,
@@ -293,10 +342,7 @@ class AsyncClient:
         covers the batch's whole life, unless `renew_budget` starts its count again. `deadline` is
         a time, or seconds from now.
         """
-        loader = loading.Loader(
-            self._connection,
-            job,
-            rows,
+        options = BatchOptions.of(
             name=name,
             key=key,
             policy=policy,
@@ -307,6 +353,7 @@ class AsyncClient:
             deadline=deadline,
             breaker=breaker,
         )
+        loader = loading.Loader(self._connection, job, rows, options)
         try:
             async for row in rows if isinstance(rows, AsyncIterable) else loading.in_turn(rows):
                 if loader.take(row):

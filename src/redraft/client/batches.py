@@ -6,27 +6,25 @@ import asyncio
 import os
 import re
 import time
-from collections.abc import AsyncIterator, Callable, Collection, Iterator
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pydantic import ValidationError
-
 from redraft.client.connection import Connection
 from redraft.client.requests import check_cursor, check_limit, check_status
-from redraft.errors import Conflict, InvalidInput, Unavailable, explain
+from redraft.errors import Conflict, InvalidInput, Unavailable
 from redraft.session import amendments
-from redraft.session.batch import BatchStatus, Budget, Submitted
+from redraft.session.batch import BatchStatus, Submitted, Terms
 from redraft.session.identity import derived_id
-from redraft.session.limits import check_key, check_seconds
+from redraft.session.limits import check_key, check_name
 from redraft.session.policy import Overrides, check_overrides
 from redraft.session.record import Record
 from redraft.session.result import Page, Result, result_of
 from redraft.session.status import Reason, Status
-from redraft.store.batches import Terms
 
 if TYPE_CHECKING:
+    from redraft.session.report import Report
     from redraft.settings import Settings
 
 _ID = re.compile(r"b-[0-9a-f]{16}")
@@ -38,17 +36,6 @@ _TRIPPED = (Reason.BAD_KEY, Reason.QUOTA, Reason.BAD_MODEL, Reason.NO_PRICE, Rea
 def batch_id(settings: Settings, name: str) -> str:
     check_key(name, "batch name")
     return name if _ID.fullmatch(name) else f"b-{derived_id(settings.namespace, name)[:16]}"
-
-
-def terms(
-    tokens: int | None, cost: float | None, deadline: datetime | float | None, renew: bool
-) -> Terms:
-    if deadline is not None and not isinstance(deadline, datetime):
-        check_seconds(deadline, "deadline")
-    try:
-        return Terms(Budget(tokens=tokens, cost=cost), deadline, renew)
-    except ValidationError as error:
-        raise InvalidInput(f"The budget is not valid: {explain(error)}.") from None
 
 
 class AsyncBatch:
@@ -96,7 +83,12 @@ class AsyncBatch:
         deadline: datetime | float | None = None,
     ) -> BatchStatus:
         """Go on, under new caps if given. After the breaker, the failed rows run again."""
-        new_terms = terms(budget_tokens, budget_cost, deadline, renew_budget)
+        new_terms = Terms.of(
+            budget_tokens=budget_tokens,
+            budget_cost=budget_cost,
+            deadline=deadline,
+            renew_budget=renew_budget,
+        )
         if (await self.status()).reason in _TRIPPED:
             await self._reopen(lambda record: record.status is Status.FAILED, {})
         await self._connection.store.batches.resume(self.id, new_terms)
@@ -134,7 +126,12 @@ class AsyncBatch:
         overrides = check_overrides(policy) | (
             check_overrides({"models": [model]}) if model else {}
         )
-        new_terms = terms(budget_tokens, budget_cost, deadline, renew_budget)
+        new_terms = Terms.of(
+            budget_tokens=budget_tokens,
+            budget_cost=budget_cost,
+            deadline=deadline,
+            renew_budget=renew_budget,
+        )
 
         def chosen(record: Record) -> bool:
             best = record.progress.best
@@ -173,6 +170,27 @@ class AsyncBatch:
 
         return await asyncio.to_thread(export, results(), Path(path), status)
 
+    async def report(self, *, what_if: Sequence[str | Overrides] = ()) -> Report:
+        """What passed, at which attempt, and what it cost. It reads every row, and calls no model.
+
+        Each `what_if` is a policy to replay on the recorded scores, such as `{"threshold": 0.7}`
+        or "threshold=0.7,max_attempts=2".
+        """
+        from redraft.session.report import ReportBuilder
+
+        builder = ReportBuilder(
+            await self.status(), [what_if] if isinstance(what_if, str) else what_if
+        )
+        async for records in self._all_records():
+            for record in records:
+                builder.add(record)
+        return builder.finish()
+
+    async def move(self, from_queue: str, to_queue: str) -> None:
+        """Hand the batch from a queue that served only it to another. Else this does nothing."""
+        queues = (check_name(queue, "queue name") for queue in (from_queue, to_queue))
+        await self._connection.store.batches.move(self.id, *queues)
+
     async def purge(self, *, force: bool = False) -> None:
         """Delete the batch and its results. One with open rows needs `force`."""
         status = await self.status()
@@ -181,9 +199,6 @@ class AsyncBatch:
                 f"The batch {self.name!r} has open rows. Cancel it first, or force the purge."
             )
         await self._connection.store.batches.purge(self.id)
-
-    async def _hand_over(self, from_queue: str, to_queue: str) -> None:
-        await self._connection.store.batches.move(self.id, from_queue, to_queue)
 
     async def _records(self, after: str | None, limit: int) -> tuple[list[Record], str | None]:
         store = self._connection.store

@@ -65,6 +65,13 @@ def documented_as(method: Callable[..., Any]) -> Callable[[F], F]:
     return cast(Callable[[F], F], functools.wraps(method, assigned=["__doc__"]))
 
 
+def takes_arguments_of(
+    method: Callable[Concatenate[Any, P], Any],
+) -> Callable[[Callable[..., T]], Callable[Concatenate[Any, P], T]]:
+    """Like `documented_as`, and type checkers also see the async method's arguments."""
+    return documented_as(method)
+
+
 def iterate(items: AsyncIterator[T]) -> Iterator[T]:
     async def step() -> T:
         return await anext(items, _END)

@@ -16,7 +16,8 @@ from redraft.session.change import Change
 from redraft.session.record import Record
 from redraft.session.result import Event
 from redraft.store.connection.address import Address
-from redraft.store.store import Clock, Store, locate
+from redraft.store.runner import Clock
+from redraft.store.store import Store, locate
 
 if TYPE_CHECKING:
     from redraft.settings import Settings
@@ -34,6 +35,8 @@ _closing: set[Future[None]] = set()
 
 
 class Connection:
+    """What a client and its handles share: the settings, and a store for each event loop."""
+
     def __init__(
         self, settings: Settings, address: Address | None = None, clock: Clock | None = None
     ) -> None:
@@ -44,14 +47,29 @@ class Connection:
         self._lock = threading.Lock()
         weakref.finalize(self, _close_all, self._stores, os.getpid())
 
+    @classmethod
+    def of(cls, url: str | None, namespace: str | None, settings: Settings | None) -> Connection:
+        """From a client's arguments. `url` and `namespace` win over `settings`."""
+        from redraft.settings import Settings
+
+        given = dict(settings or {}) | ({"redis_url": url} if url else {})
+        given |= {"namespace": namespace} if namespace else {}
+        return cls(settings if settings and not (url or namespace) else Settings.load(**given))
+
+    @property
+    def address(self) -> Address:
+        """Where Redis is. Asking starts the embedded one, if that is what the client uses."""
+        with self._lock:
+            self._address = self._address or locate(self.settings)
+        return self._address
+
     @property
     def store(self) -> Store:
-        """Sockets belong to one loop, so a client that outlives its loop opens new ones."""
+        """The running loop's store. Sockets belong to one loop, so each loop gets its own."""
         loop = asyncio.get_running_loop()
         if (store := self._stores.get(loop)) is None:
+            store = Store(self.address, self.settings, clock=self._clock)
             with self._lock:
-                self._address = self._address or locate(self.settings)
-                store = Store(self._address, self.settings, clock=self._clock)
                 for closed in [each for each in self._stores if each.is_closed()]:
                     del self._stores[closed]
                 self._stores[loop] = store
@@ -88,13 +106,13 @@ class Connection:
             while True:
                 await watch.wait(60)
                 try:
-                    events, record = await store.sessions.events(id, after)
+                    log = await store.sessions.events(id, after)
                 except Unavailable:
                     continue
-                for event in events:
+                for event in log.events:
                     after = event.id
                     yield event
-                if record.settled and (record.status.final or not through_pauses):
+                if log.ended(through_pauses=through_pauses):
                     return
 
     async def amend(self, id: str, rule: Callable[[Record], Change | None]) -> Record:

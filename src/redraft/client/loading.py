@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import json
 from collections.abc import AsyncIterator, Iterable, Mapping
-from datetime import datetime
-from typing import Any, TypedDict
+from typing import Any
 
-from redraft.client.batches import AsyncBatch, batch_id, terms
+from redraft.client.batches import AsyncBatch, batch_id
 from redraft.client.connection import Connection
 from redraft.client.requests import AnyJob, name_of, queue_of, stored_overrides
 from redraft.errors import InvalidInput
-from redraft.session.batch import Submitted
+from redraft.session.batch import BatchOptions, Submitted
 from redraft.session.fleet import PRIVATE_QUEUE
 from redraft.session.identity import fingerprint, random_id, row_id
 from redraft.session.limits import check_key, clip, encode
-from redraft.session.policy import Overrides
 from redraft.store.batches import Load, StoredRow
 from redraft.tables.columns import column_name
 from redraft.tables.rows import Row, Table
@@ -25,36 +23,14 @@ _CHUNK_ROWS, _CHUNK_BYTES = 500, 2 * 1024 * 1024
 _MOST_COLUMNS, _MOST_PROBLEMS = 1000, 100
 
 
-class BatchOptions(TypedDict, total=False):
-    name: str | None
-    key: str | None
-    policy: Overrides | None
-    queue: str | None
-    budget_tokens: int | None
-    budget_cost: float | None
-    renew_budget: bool
-    deadline: datetime | float | None
-    breaker: bool
-
-
 class Loader:
-    """Nothing is written until the first chunk is full, so a file that cannot be read does no harm."""
+    """Takes one submit's rows, gives each its id, and sends them in chunks.
+
+    Nothing is written until the first chunk is full, so a file that cannot be read does no harm.
+    """
 
     def __init__(
-        self,
-        connection: Connection,
-        job: AnyJob,
-        rows: Any,
-        *,
-        name: str | None = None,
-        key: str | None = "id",
-        policy: Overrides | None = None,
-        queue: str | None = None,
-        budget_tokens: int | None = None,
-        budget_cost: float | None = None,
-        renew_budget: bool = False,
-        deadline: datetime | float | None = None,
-        breaker: bool = True,
+        self, connection: Connection, job: AnyJob, rows: Any, options: BatchOptions
     ) -> None:
         if isinstance(rows, str | bytes | Mapping):
             raise InvalidInput(
@@ -62,13 +38,12 @@ class Loader:
             )
         self._connection, self._job, self._source = connection, job, rows
         self._path = rows.path if isinstance(rows, Table) else None
-        name = name or (rows.name if isinstance(rows, Table) else None)
+        name = options.name or (rows.name if isinstance(rows, Table) else None)
         self._name = check_key(name or f"batch-{random_id(4)}", "batch name")
         self._id = batch_id(connection.settings, self._name)
-        self._key = key and column_name(key)
-        self._job_name, self._queue = name_of(job), queue_of(job, queue)
-        self._overrides, self._breaker = stored_overrides(policy), breaker
-        self._terms = terms(budget_tokens, budget_cost, deadline, renew_budget)
+        self._key = options.key and column_name(options.key)
+        self._job_name, self._queue = name_of(job), queue_of(job, options.queue)
+        self._options, self._overrides = options, stored_overrides(options.policy)
         self._opened: tuple[Load, int] | None = None
         self._chunk: list[StoredRow] = []
         self._size = self._sent = 0
@@ -77,7 +52,7 @@ class Loader:
         self._problems: list[str] = []
 
     def take(self, item: Any) -> bool:
-        """Whether the chunk is now full, and should be sent."""
+        """Add a row to the chunk. Says whether the chunk is now full, and should be sent."""
         row = item if isinstance(item, Row) else Row(item)
         stored = self._stored(row, row.origin or f"row {self._sent + len(self._chunk) + 1}")
         self._chunk.append(stored)
@@ -140,9 +115,7 @@ class Loader:
                 stamp,
                 trace,
             )
-        return load, await store.batches.open(
-            load, self._terms, self._headers(), breaker=self._breaker
-        )
+        return load, await store.batches.open(load, self._options, self._headers())
 
     def _stored(self, row: Row, origin: str) -> StoredRow:
         input, key, error = "null", None, row.error

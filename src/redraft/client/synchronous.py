@@ -7,10 +7,13 @@ from typing import TYPE_CHECKING, Any, Generic, Self, Unpack, overload
 
 from redraft.client.asynchronous import AsyncClient, AsyncSession
 from redraft.client.batches import AsyncBatch
-from redraft.client.blocking import blocking, documented_as, iterate, wait_for
-from redraft.client.loading import BatchOptions, Loader
+from redraft.client.blocking import blocking, documented_as, iterate, takes_arguments_of, wait_for
+from redraft.client.connection import Connection
+from redraft.client.loading import Loader
 from redraft.client.requests import AnyJob, DraftT, InputT, KnownJob, SubmitOptions
+from redraft.client.schedules import AsyncSchedules
 from redraft.errors import InvalidInput
+from redraft.session.batch import BatchOptions
 from redraft.session.result import Event, Result
 
 if TYPE_CHECKING:
@@ -43,6 +46,9 @@ class Session(Generic[DraftT]):
         """Each event after the one numbered `after`, until the session is final or paused."""
         return iterate(self._async.events(after, through_pauses=through_pauses))
 
+    log = blocking(AsyncSession.log)
+    messages = blocking(AsyncSession.messages)
+
 
 class Batch:
     """A handle on one batch. `submitted` says what the submit that made the handle did."""
@@ -63,7 +69,8 @@ class Batch:
     page = blocking(AsyncBatch.page)
     export = blocking(AsyncBatch.export)
     purge = blocking(AsyncBatch.purge)
-    _hand_over = blocking(AsyncBatch._hand_over)
+    report = blocking(AsyncBatch.report)
+    move = blocking(AsyncBatch.move)
 
     def results(self) -> Iterator[Result]:
         """Every row's result, in input order."""
@@ -73,6 +80,26 @@ class Batch:
         while page.cursor:
             page = self.page(limit=200, cursor=page.cursor)
             yield from page
+
+
+class Schedules:
+    """A namespace's schedules, as `client.schedules`. The workers keep their time."""
+
+    def __init__(self, schedules: AsyncSchedules) -> None:
+        self._async = schedules
+
+    add = blocking(AsyncSchedules.add)
+    load = blocking(AsyncSchedules.load)
+    list = blocking(AsyncSchedules.list)
+    run = blocking(AsyncSchedules.run)
+    remove = blocking(AsyncSchedules.remove)
+
+
+class _SharingClient(AsyncClient):
+    """The async client behind a `Client`, on that client's connection."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
 
 
 class Client:
@@ -89,7 +116,20 @@ class Client:
         namespace: str | None = None,
         settings: Settings | None = None,
     ) -> None:
-        self._async = AsyncClient(url, namespace=namespace, settings=settings)
+        self._use(Connection.of(url, namespace, settings))
+
+    def _use(self, connection: Connection) -> None:
+        self._connection, self._async = connection, _SharingClient(connection)
+
+    @property
+    def address(self) -> str:
+        """Where Redis is, with no password. Asking starts the embedded Redis, if that is used."""
+        return self._async.address
+
+    @property
+    def schedules(self) -> Schedules:
+        """The schedules: `add`, `load`, `list`, `run` and `remove`."""
+        return Schedules(self._async.schedules)
 
     def __enter__(self) -> Self:
         return self
@@ -107,12 +147,10 @@ class Client:
     def submit(self, job: Any, input: Any, **options: Unpack[SubmitOptions]) -> Session[Any]:
         return Session(wait_for(self._async.submit(job, input, **options)))
 
-    @documented_as(AsyncClient.submit_batch)
-    def submit_batch(
-        self, job: AnyJob, rows: Iterable[Any], **options: Unpack[BatchOptions]
-    ) -> Batch:
+    @takes_arguments_of(AsyncClient.submit_batch)
+    def submit_batch(self, job: AnyJob, rows: Iterable[Any], **options: Any) -> Batch:
         # The rows are read in the caller's thread: a database cursor may work in no other.
-        loader = Loader(self._async._connection, job, rows, **options)
+        loader = Loader(self._connection, job, rows, BatchOptions.of(**options))
         try:
             for row in rows:
                 if loader.take(row):
@@ -125,6 +163,10 @@ class Client:
         """A handle on a session that was submitted earlier."""
         return Session(self._async.session(id))
 
+    def session_for(self, job: AnyJob, key: str) -> Session[Any]:
+        """A handle on the session that was submitted to `job` under `key`."""
+        return Session(self._async.session_for(job, key))
+
     def batch(self, name: str) -> Batch:
         """A handle on a batch, by its name or its id."""
         return Batch(self._async.batch(name))
@@ -135,6 +177,9 @@ class Client:
     cancel = blocking(AsyncClient.cancel)
     purge = blocking(AsyncClient.purge)
     list = blocking(AsyncClient.list)
+    find = blocking(AsyncClient.find)
+    ping = blocking(AsyncClient.ping)
+    server_info = blocking(AsyncClient.server_info)
     overview = blocking(AsyncClient.overview)
     review = blocking(AsyncClient.review)
     inbox = blocking(AsyncClient.inbox)

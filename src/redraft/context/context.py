@@ -25,6 +25,7 @@ from redraft.session.status import Reason
 if TYPE_CHECKING:
     from redraft.context.work import Work
     from redraft.session.plan import Move
+    from redraft.settings import Settings
 
 T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., Coroutine[Any, Any, Any]])
@@ -80,6 +81,11 @@ class Context:
     @property
     def session_id(self) -> str:
         return self._work.record.id
+
+    @property
+    def settings(self) -> Settings:
+        """The settings of the worker that runs this pass."""
+        return self._work.settings
 
     @property
     def attempt(self) -> int:

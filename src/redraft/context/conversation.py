@@ -6,12 +6,12 @@ declared, so it does not depend on which finished first.
 
 from __future__ import annotations
 
-import json
 from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from redraft.llm.request import Message
 from redraft.session.frozen import Frozen
+from redraft.session.text import as_text
 
 if TYPE_CHECKING:
     from redraft.jobs.flow import Step
@@ -24,12 +24,6 @@ class StepOutput(Frozen):
     added: tuple[Message, ...] = ()
     replaced: bool = False
     """`added` takes the place of all the messages that the step was given."""
-
-
-def as_text(value: Any) -> str:
-    if value is None or isinstance(value, str):
-        return value or ""
-    return json.dumps(value, ensure_ascii=False)
 
 
 def conversation(

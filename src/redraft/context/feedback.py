@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from redraft.context.conversation import as_text
 from redraft.llm.request import Message
 from redraft.session.limits import clip
+from redraft.session.text import as_text
 
 if TYPE_CHECKING:
     from redraft.context.work import Work

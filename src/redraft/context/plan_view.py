@@ -45,8 +45,7 @@ class PlanView:
     @property
     def outputs(self) -> list[Any]:
         """The best draft of each earlier step that ran, as JSON values."""
-        earlier = self._plan.steps[: self._plan.position]
-        return [step.output for step in earlier if step.score is not None]
+        return [step.output for step in self._plan.scored(stop=self._plan.position)]
 
     def advance(self) -> None:
         """Go to the next step, whatever this draft scores."""

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from redraft.builtin.checks import scorers_of
 from redraft.context.context import Context
 from redraft.context.work import Work
 from redraft.graph.drafting import survivors
@@ -46,7 +47,7 @@ class _Assessor:
         twin = work.record.twin(self.digest)
         if twin and twin.tier is not Tier.FAULTY:
             return scored(twin.assessment, repeated=True, moves=draft.moves)
-        scorers = work.job.scorers_for(work.input)
+        scorers = scorers_of(work.job, work.input)
         gates = [scorer for scorer in scorers if scorer.gate]
         others = [scorer for scorer in scorers if not scorer.gate]
         value = typed(work.job.generator.returns, draft.value)

@@ -13,6 +13,7 @@ from redraft.graph import quarantine
 from redraft.graph.state import Pass, Worker
 from redraft.jobs.job import Job
 from redraft.session.change import Change
+from redraft.session.fleet import job_names
 from redraft.session.record import Record
 from redraft.session.setbacks import Fenced
 from redraft.session.status import Reason, Status
@@ -101,8 +102,7 @@ async def _unknown_job(worker: Worker, record: Record) -> Change:
     }
     if record.job in known:
         return Change(Status.WAITING, Reason.UNKNOWN_JOB, delay=random.uniform(0.1, 0.5))
-    names = ", ".join(sorted(name for name in known if not name.startswith("redraft.")))
-    error = f"No worker knows the job '{record.job}'. Workers know: {names}."
+    error = f"No worker knows the job '{record.job}'. Workers know: {job_names(known)}."
     progress = record.progress
     since, grace = progress.unknown_since or record.now, worker.settings.unknown_job_seconds
     if record.now - since >= grace:

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from redraft.builtin.progress_check import skips
 from redraft.context.context import Context
 from redraft.context.conversation import conversation
 from redraft.context.work import Work
 from redraft.jobs.values import plain, typed
 from redraft.session.limits import JOURNAL_FACTOR, encode
-from redraft.session.plan import Plan, Workflow, as_workflows
+from redraft.session.plan import Plan, Workflow, as_workflows, skip_reasons
 from redraft.session.record import ATTEMPT_SCOPE
 
 
@@ -26,7 +25,9 @@ async def make_plan(work: Work) -> Plan:
     plan = Plan.of([Workflow(**workflow) for workflow in workflows])
     if "progress" in planning and plan.steps:
         texts = [step.text for step in plan.steps]
-        done = await _once(work, "progress", lambda done: list(skips(done, texts).items()), texts)
+        done = await _once(
+            work, "progress", lambda done: list(skip_reasons(done, texts).items()), texts
+        )
         plan = plan.skipping(dict(done))
     work.plan = plan.onward()
     await work.journal.save(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar, Unpack, overload
 
@@ -23,7 +22,7 @@ from redraft.session.result import Result
 from redraft.tables.cells import fit
 
 if TYPE_CHECKING:
-    from redraft.builtin.checks import Checks
+    from redraft.session.checks import Checks
     from redraft.settings import Settings
 
 InputT = TypeVar("InputT")
@@ -60,7 +59,7 @@ class Job(Generic[InputT, DraftT]):
         self.queue = check_name(queue, "queue name")
         self.flow = Flow()
         self.planning: dict[str, Callee] = {}
-        self._scorers: list[Scorer | Callable[[Any], Checks]] = []
+        self._scorers: list[Scorer | Checks | Callable[[Any], Checks]] = []
         self.__doc__ = generator.__doc__
 
     def __repr__(self) -> str:
@@ -93,7 +92,7 @@ class Job(Generic[InputT, DraftT]):
 
     def check(self, checks: Checks | Callable[[InputT], Checks], /) -> None:
         """Add ready-made checks: fixed ones, or a function that makes them from the input."""
-        self._scorers += [checks] if callable(checks) else checks.scorers()
+        self._scorers.append(checks)
 
     @overload
     def step(self, fn: Function, /, **options: Unpack[StepOptions]) -> Function: ...
@@ -168,15 +167,9 @@ class Job(Generic[InputT, DraftT]):
             judge_model=settings.judge_model,
         )
 
-    def scorers_for(self, input: InputT) -> list[Scorer]:
-        """Checkpoints and scores go by a scorer's name, so repeated names are numbered."""
-        named: dict[str, Scorer] = {}
-        for entry in self._scorers:
-            for scorer in [entry] if isinstance(entry, Scorer) else entry(input).scorers():
-                if scorer.name in named:
-                    scorer = replace(scorer, name=f"{scorer.name}#{len(named) + 1}")
-                named[scorer.name] = scorer
-        return list(named.values())
+    def scoring_for(self, input: InputT) -> list[Scorer | Checks]:
+        """The job's scorers and checks for this input, in the order in which they were added."""
+        return [entry(input) if callable(entry) else entry for entry in self._scorers]
 
     def plain_input(self, input: InputT) -> Any:
         try:

@@ -4,24 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from redraft.session.score import Score
-
-if TYPE_CHECKING:
-    from redraft.context.context import Context
 
 
 @dataclass(frozen=True, slots=True)
 class Scorer:
     name: str
-    function: Callable[[Any, Any, Context], Awaitable[Any]]
+    function: Callable[[Any, Any, Any], Awaitable[Any]]
     weight: float = 1
     gate: bool = False
     free: bool = False
     """It costs nothing to run again, so it is not checkpointed."""
 
-    async def score(self, input: Any, draft: Any, ctx: Context) -> Score:
+    async def score(self, input: Any, draft: Any, ctx: Any) -> Score:
         value = await self.function(input, draft, ctx)
         try:
             return value if isinstance(value, Score) else Score(value)

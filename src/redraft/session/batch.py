@@ -5,13 +5,15 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field, computed_field
+from pydantic import ConfigDict, Field, ValidationError, computed_field, field_validator
 
+from redraft.errors import InvalidInput, explain
 from redraft.session.attempt import NANO, Usage
 from redraft.session.frozen import Frozen
-from redraft.session.policy import Money, Tokens
+from redraft.session.limits import Key, Name, check_seconds
+from redraft.session.policy import Money, Policy, Seconds, Tokens
 from redraft.session.record import moment, usage_of
 from redraft.session.status import Reason, Status
 
@@ -34,6 +36,49 @@ class Budget(Frozen):
 
     tokens: Tokens | None = None
     cost: Money | None = None
+
+
+class Terms(Frozen):
+    """The budget and the deadline that a batch runs under. None leaves one as it is."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    budget_tokens: Tokens | None = None
+    budget_cost: Money | None = None
+    renew_budget: bool = False
+    """Count the budget from zero again."""
+    deadline: Seconds | datetime | None = Field(None, union_mode="left_to_right")
+    """Seconds from now, or a time."""
+
+    @field_validator("deadline", mode="before")
+    @classmethod
+    def _not_a_timestamp(cls, deadline: Any) -> Any:
+        """Seconds that are out of range must not be read as a time instead."""
+        if isinstance(deadline, int | float):
+            check_seconds(deadline, "deadline")
+        return deadline
+
+    @classmethod
+    def of(cls, **given: Any) -> Self:
+        """From a caller's arguments. A bad value raises `InvalidInput`."""
+        if unknown := given.keys() - cls.model_fields.keys():
+            raise TypeError(f"Unexpected keyword argument {min(unknown)!r}.")
+        try:
+            return cls(**{name: None if value == "" else value for name, value in given.items()})
+        except ValidationError as error:
+            raise InvalidInput(f"An option of the batch is not valid: {explain(error)}.") from None
+
+
+class BatchOptions(Terms):
+    """Everything that a submit says of a batch, besides its job and its rows."""
+
+    name: Key | None = None
+    key: Key | None = "id"
+    """The field that identifies a row."""
+    policy: Policy | None = None
+    """Only the fields that were set count. They are laid over the job's own policy."""
+    queue: Name | None = None
+    breaker: bool = True
 
 
 class BatchStatus(Frozen):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field
@@ -14,6 +14,8 @@ from redraft.session.policy import Policy
 DEFAULT_QUEUE = "default"
 PRIVATE_QUEUE = "redraft-run-"
 """Starts the name of a queue that one `redraft run` serves with its own worker."""
+INTERNAL_JOB = "redraft."
+"""Starts the names of the jobs that redraft runs for itself, such as a schedule's tick."""
 
 # These shape the drafts or the verdict. The other fields only shape the timing. Stored rows
 # carry a hash of them, so a field that is added here must leave that hash alone at its default.
@@ -28,6 +30,11 @@ _SHAPES_THE_RESULT = {
     "max_tokens",
     "max_cost",
 }
+
+
+def job_names(names: Iterable[str]) -> str:
+    """The jobs as a message lists them: sorted, and without the internal ones."""
+    return ", ".join(sorted({name for name in names if not name.startswith(INTERNAL_JOB)}))
 
 
 class Recipe(Frozen):

@@ -2,8 +2,9 @@
 
 import json
 import re
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import Field
 from pydantic_core import to_jsonable_python
 
 from redraft.errors import InvalidInput
@@ -23,7 +24,9 @@ MAX_TEXT = 8000
 MAX_SECONDS = 10 * 365 * 86400
 
 NAME_PATTERN = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
-_WRAPPING_BYTES, _WRAPPING_DEPTH = 1024, 4
+Name = Annotated[str, Field(pattern=f"^{NAME_PATTERN}$")]
+Key = Annotated[str, Field(min_length=1, max_length=MAX_KEY_LENGTH)]
+_ENVELOPE_BYTES, _ENVELOPE_DEPTH = 1024, 4
 _NAME = re.compile(NAME_PATTERN)
 _ENCODER = json.JSONEncoder(
     ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=to_jsonable_python
@@ -60,7 +63,7 @@ def check_seconds(seconds: float, what: str) -> float:
 def encode(value: Any, what: str, max_bytes: int = MAX_BYTES, *, wrapped: bool = False) -> str:
     """JSON that is known to load again, or an error that names `what`.
 
-    A value that is `wrapped` in a record of ours gets a little room for the wrapping.
+    A value that is `wrapped` in a record of ours gets a little room for that record.
     """
     try:
         text = _ENCODER.encode(value)
@@ -71,13 +74,13 @@ def encode(value: Any, what: str, max_bytes: int = MAX_BYTES, *, wrapped: bool =
         raise InvalidInput(f"{what} holds a lone surrogate, which is not Unicode text.") from None
     except (TypeError, ValueError) as error:
         raise InvalidInput(f"{what} cannot be stored as JSON: {error}.") from None
-    if size > max_bytes + _WRAPPING_BYTES * wrapped:
+    if size > max_bytes + _ENVELOPE_BYTES * wrapped:
         raise TooLarge(
             f"{what} is {size:,} bytes and the limit is {max_bytes:,}. "
             "Pass a reference to it, or raise REDRAFT_MAX_BYTES."
         )
     if text.count("[") + text.count("{") > MAX_DEPTH and _too_deep(
-        json.loads(text), MAX_DEPTH + _WRAPPING_DEPTH * wrapped
+        json.loads(text), MAX_DEPTH + _ENVELOPE_DEPTH * wrapped
     ):
         raise TooLarge(f"{what} is nested more than {MAX_DEPTH} levels deep.")
     return text

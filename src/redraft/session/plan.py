@@ -6,14 +6,14 @@ Popping a frame therefore destroys nothing, which is what lets `back` and `resta
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationError
 
 from redraft.errors import Conflict, InvalidInput, explain
 from redraft.session.frozen import Frozen
-from redraft.session.limits import MAX_PLAN_STEPS, TooLarge
+from redraft.session.limits import MAX_PLAN_STEPS, TooLarge, clip
 from redraft.session.progress import Best
 
 StepState = Literal["todo", "passed", "approved", "below_bar", "skipped"]
@@ -98,6 +98,10 @@ class Plan(Frozen):
             Frame(**dict(self.workflows[index]), current_step=passed.count(index))
             for index in reversed(open_)
         ]
+
+    def scored(self, start: int = 0, stop: int | None = None) -> list[PlanStep]:
+        """The steps between two positions that have run, and so have a draft and a score."""
+        return [step for step in self.steps[start:stop] if step.score is not None]
 
     def but(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
@@ -194,3 +198,19 @@ def _bounded(steps: list[PlanStep]) -> list[PlanStep]:
     if len(steps) > MAX_PLAN_STEPS:
         raise TooLarge(f"The plan has {len(steps):,} steps and the limit is {MAX_PLAN_STEPS:,}.")
     return steps
+
+
+def skip_reasons(done: Collection[int | str] | None, steps: Sequence[str]) -> dict[int, str]:
+    """Why each done step is skipped, by position, from what a job's progress check gave."""
+    if isinstance(done, str):
+        done = [done]
+    why: dict[int, str] = {}
+    for item in done or ():
+        matches = [i for i, text in enumerate(steps) if item in (i, text)]
+        if not matches or isinstance(item, bool):
+            raise ValueError(
+                f"The progress check gave {item!r}, which is no step's text or position."
+            )
+        reason = done[item] if isinstance(done, Mapping) else "already done"
+        why |= dict.fromkeys(matches, clip(str(reason), 500))
+    return why

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from pydantic import BaseModel, Field
 
-from redraft.client.batches import AsyncBatch
 from redraft.errors import Conflict, InvalidInput
 from redraft.session.attempt import Attempt, Usage
 from redraft.session.batch import BatchStatus
 from redraft.session.decide import decide, tally
-from redraft.session.policy import check_overrides
+from redraft.session.policy import Overrides, Policy, check_overrides
 from redraft.session.progress import Progress
 from redraft.session.record import Record
+from redraft.session.result import output_and_score
 from redraft.session.score import Tier
 from redraft.session.status import Reason, Status
 
@@ -57,14 +57,16 @@ class Report(BaseModel):
     what_if: list[WhatIf] = Field(default_factory=list)
 
 
-def parse_what_if(text: str) -> dict[str, Any]:
-    """From "threshold=0.7,max_attempts=2", "plateau.patience=1" or JSON."""
+def parse_what_if(case: str | Overrides) -> dict[str, Any]:
+    """The policy fields to replay, from a policy, JSON, or text such as "plateau.patience=1"."""
     overrides: dict[str, Any] = {}
     try:
-        if text.lstrip().startswith("{"):
-            overrides = json.loads(text)
+        if not isinstance(case, str):
+            overrides = check_overrides(case) if isinstance(case, Policy) else dict(case)
+        elif case.lstrip().startswith("{"):
+            overrides = json.loads(case)
         else:
-            for part in text.replace(",", " ").split():
+            for part in case.replace(",", " ").split():
                 name, value = part.split("=")
                 outer, _, inner = name.replace("-", "_").partition(".")
                 nested = {**(overrides.get(outer) or {}), inner: value} if inner else value
@@ -79,29 +81,37 @@ def parse_what_if(text: str) -> dict[str, Any]:
     return check_overrides(overrides)
 
 
-async def build_report(batch: AsyncBatch, what_if: Sequence[Mapping[str, Any]] = ()) -> Report:
-    """Reads every row once, and calls no model."""
-    report = Report(batch=await batch.status(), what_if=[WhatIf(policy=dict(p)) for p in what_if])
-    failed: Counter[str] = Counter()
-    async for records in batch._all_records():
-        for record in records:
-            try:
-                attempts = record.readable().attempts()
-            except (Conflict, ValueError):
-                continue
-            _count(report, record, attempts)
-            failed.update(name for attempt in attempts for name in _failed_checks(attempt))
-            for scenario in report.what_if:
-                _replay(scenario, record, attempts)
-    passed = 0
-    for row in report.by_attempt:
-        passed += row.passed
-        row.pass_rate = passed / max(1, report.batch.rows)
-    report.failed_checks = failed.most_common(_MOST_CHECKS)
-    if passed := report.batch.counts[Status.PASSED]:
-        report.cost_per_passed = report.batch.usage.cost / passed
-        report.tokens_per_passed = report.batch.usage.tokens / passed
-    return report
+class ReportBuilder:
+    """Adds up a batch's rows, one at a time, into its `Report`."""
+
+    def __init__(self, batch: BatchStatus, what_if: Sequence[str | Overrides] = ()) -> None:
+        self._report = Report(
+            batch=batch, what_if=[WhatIf(policy=parse_what_if(p)) for p in what_if]
+        )
+        self._failed: Counter[str] = Counter()
+
+    def add(self, record: Record) -> None:
+        """Count one row. One that is damaged, or in a newer format, is left out."""
+        try:
+            attempts = record.readable().attempts()
+        except (Conflict, ValueError):
+            return
+        _count(self._report, record, attempts)
+        self._failed.update(name for attempt in attempts for name in _failed_checks(attempt))
+        for scenario in self._report.what_if:
+            _replay(scenario, record, attempts)
+
+    def finish(self) -> Report:
+        """The report on the rows that were added."""
+        report, passed = self._report, 0
+        for row in report.by_attempt:
+            passed += row.passed
+            row.pass_rate = passed / max(1, report.batch.rows)
+        report.failed_checks = self._failed.most_common(_MOST_CHECKS)
+        if passed := report.batch.counts[Status.PASSED]:
+            report.cost_per_passed = report.batch.usage.cost / passed
+            report.tokens_per_passed = report.batch.usage.tokens / passed
+        return report
 
 
 def _count(report: Report, record: Record, attempts: Sequence[Attempt]) -> None:
@@ -112,11 +122,7 @@ def _count(report: Report, record: Record, attempts: Sequence[Attempt]) -> None:
         row.reached += 1
         row.usage += attempt.usage
         row.passed += attempt is attempts[-1] and record.reason is Reason.THRESHOLD
-    steps = (
-        [step.score for step in record.plan.steps if step.score is not None] if record.plan else []
-    )
-    best = record.progress.best
-    if (score := min(steps, default=best.score if best else None)) is not None:
+    if (score := output_and_score(record)[1]) is not None:
         report.scores[min(9, int(round(score * 10, 9)))] += 1
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import json
 from datetime import datetime
 from typing import Any, Generic, Literal
 
 from pydantic import Field, computed_field
 from typing_extensions import TypeVar
 
-from redraft.errors import RedraftError
+from redraft.errors import InvalidInput, RedraftError
 from redraft.session.attempt import Attempt, Usage
 from redraft.session.decide import attempts_left
 from redraft.session.frozen import Frozen
@@ -80,8 +81,18 @@ def draft_under_review(result: Result) -> Any:
     """The best draft or, on a plan, the current step's."""
     if result.plan is None:
         return result.output
-    earlier = sum(step.score is not None for step in result.plan.steps[: result.plan.position])
+    earlier = len(result.plan.scored(stop=result.plan.position))
     return [*(result.output or ()), None][earlier]
+
+
+def parse_edit(result: Result, text: str) -> Any:
+    """The draft that a reviewer means by typing `text`: that text, or JSON for a typed draft."""
+    try:
+        return text if isinstance(draft_under_review(result), str) else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput(
+            f"This job's drafts are not text, so the edit must be JSON: {error}."
+        ) from None
 
 
 class Page(Frozen, Generic[ItemT]):
@@ -118,6 +129,19 @@ class Event(Frozen):
     delay: float | None = None
 
 
+class EventLog(Frozen):
+    """The events that a session's log holds at one moment, and whether more are to come."""
+
+    events: list[Event]
+    settled: bool
+    """The session is paused, or final with its post steps done."""
+    final: bool
+
+    def ended(self, *, through_pauses: bool = False) -> bool:
+        """Whether a reader that follows the session has reached its end."""
+        return self.settled and (self.final or not through_pauses)
+
+
 def result_of(record: Record) -> Result:
     """A damaged record gives a failed result, so that it never breaks a listing or an export."""
     fields = record.fields
@@ -142,17 +166,23 @@ def result_of(record: Record) -> Result:
     )
 
 
+def output_and_score(record: Record) -> tuple[Any, float | None]:
+    """A session's best draft and its score. For a plan, each step's best and the lowest score."""
+    best, plan = record.progress.best, record.plan
+    output, score = record.json("best"), best.score if best else None
+    if plan is None:
+        return output, score
+    ran = [(step.output, step.score) for step in plan.scored()]
+    if "best" in record.fields and score is not None and plan.current.state == "todo":
+        ran.insert(len(plan.scored(stop=plan.position)), (output, score))
+    scores = [each for _, each in ran if each is not None]
+    return [draft for draft, _ in ran], min(scores, default=None)
+
+
 def _read(record: Record) -> Result:
     fields, progress, status, plan = record.fields, record.progress, record.status, record.plan
     best = progress.best
-    output, score = record.json("best"), best.score if best else None
-    if plan:
-        ran = [(step.output, step.score) for step in plan.steps if step.score is not None]
-        if "best" in fields and score is not None and plan.current.state == "todo":
-            ran.insert(
-                sum(s.score is not None for s in plan.steps[: plan.position]), (output, score)
-            )
-        output, score = [draft for draft, _ in ran], min((each for _, each in ran), default=None)
+    output, score = output_and_score(record)
     return Result(
         session_id=record.id,
         job=record.job,

@@ -1,10 +1,8 @@
-"""What a schedule is, when it ticks, and how a file of them is read."""
+"""What a schedule is, and when it ticks."""
 
 from __future__ import annotations
 
-import tomllib
-from datetime import datetime, timedelta
-from pathlib import Path
+from datetime import datetime
 from typing import Any, Literal, Self
 from zoneinfo import ZoneInfo
 
@@ -12,11 +10,16 @@ from cronsim import CronSim, CronSimError
 from pydantic import ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from redraft.errors import InvalidInput, explain
+from redraft.session.batch import BatchOptions
+from redraft.session.checks import valid_checks
+from redraft.session.fleet import INTERNAL_JOB
 from redraft.session.frozen import Frozen
-from redraft.session.limits import NAME_PATTERN
+from redraft.session.limits import Name
 from redraft.session.policy import Money, Share, Span, Tokens, check_overrides
 from redraft.session.status import Status
-from redraft.tables.files import checked
+
+TICK_JOB = f"{INTERNAL_JOB}schedule"
+"""The job that carries out one tick of a schedule."""
 
 
 class Schedule(Frozen):
@@ -24,12 +27,12 @@ class Schedule(Frozen):
 
     model_config = ConfigDict(extra="forbid")
 
-    name: str = Field(pattern=f"^{NAME_PATTERN}$")
+    name: Name
     cron: str
     timezone: str = "UTC"
     missed: Literal["once", "skip"] = "once"
     file: str | None = None
-    job: str = Field("generate", pattern=f"^{NAME_PATTERN}$")
+    job: Name = "generate"
     batch: str | None = None
     key: str | None = None
     breaker: bool = True
@@ -45,7 +48,7 @@ class Schedule(Frozen):
     budget_tokens: Tokens | None = None
     budget_cost: Money | None = None
     deadline: Span | None = None
-    queue: str | None = Field(None, pattern=f"^{NAME_PATTERN}$")
+    queue: Name | None = None
     out: str | None = None
     from_file: bool = False
 
@@ -57,7 +60,7 @@ class Schedule(Frozen):
     @field_validator("checks")
     @classmethod
     def _valid_checks(cls, checks: dict[str, Any]) -> dict[str, Any]:
-        return checked(checks)
+        return valid_checks(checks)
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -78,43 +81,46 @@ class Schedule(Frozen):
         return self
 
     def tick_after(self, moment: float) -> float:
-        """As in Debian's cron, a fixed time that the clocks skip or repeat still ticks once."""
+        """The time of the first tick after `moment`.
+
+        As in Debian's cron, a fixed time that the clocks skip or repeat still ticks once.
+        """
         start = datetime.fromtimestamp(moment, ZoneInfo(self.timezone))
         # From inside a repeated hour, cronsim can offer that hour's first passing again.
         return next(t for tick in CronSim(self.cron, start) if (t := tick.timestamp()) > moment)
 
+    def batch_options(self) -> BatchOptions:
+        """What each tick submits its file with."""
+        shared = (self.model_fields_set & BatchOptions.model_fields.keys()) - {"name", "key"}
+        given = {name: getattr(self, name) for name in shared}
+        return BatchOptions.of(name=self.batch, key=self.key or "id", **given)
+
     def out_at(self, moment: float) -> str | None:
+        """The path that the tick at `moment` exports to."""
         local = datetime.fromtimestamp(moment, ZoneInfo(self.timezone))
         return self.out and self.out.replace("{date}", f"{local:%Y-%m-%d}").replace(
             "{time}", f"{local:%H%M%S}"
         )
 
 
-LATE = timedelta(minutes=1)
-"""A tick that no worker took up within this time counts as missed."""
+class ScheduleStatus(Schedule):
+    """A stored schedule, with its next tick and its last run."""
+
+    next_tick: datetime
+    last_session: str | None = None
+    last_status: Status | None = None
+
+
+class Tick(Frozen):
+    """The input of the session that carries out a schedule once."""
+
+    schedule: Schedule
+    time: float
 
 
 def parse_schedule(fields: dict[str, Any], where: str = "The schedule") -> Schedule:
+    """A schedule from a user's fields. A bad one raises `InvalidInput`, which names `where`."""
     try:
         return Schedule.model_validate(fields)
     except ValidationError as error:
         raise InvalidInput(f"{where} is not valid: {explain(error)}.") from None
-
-
-def read_schedules(path: Path) -> list[Schedule]:
-    """Each table of the TOML file is a schedule, named by its heading."""
-    try:
-        tables = tomllib.loads(path.read_text("utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise InvalidInput(
-            f"Cannot read {path}: {getattr(error, 'strerror', None) or error}."
-        ) from None
-    for name, fields in tables.items():
-        if not isinstance(fields, dict):
-            raise InvalidInput(f"{path}: '{name}' must be under a heading, such as [nightly].")
-    return [
-        parse_schedule(
-            fields | {"name": name, "from_file": True}, f"The schedule [{name}] in {path}"
-        )
-        for name, fields in tables.items()
-    ]

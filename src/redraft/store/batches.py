@@ -6,37 +6,27 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from redraft.errors import Conflict, NotFound, Unavailable
 from redraft.session.attempt import NANO
-from redraft.session.batch import BatchStatus, Budget, batch_status
+from redraft.session.batch import BatchOptions, BatchStatus, Terms, batch_status
 from redraft.session.identity import random_id
+from redraft.store.runner import ScriptRunner
 from redraft.store.scripts import Argument, as_dict, milliseconds
 from redraft.store.sessions import MEMORY_IS_SHORT
 
-if TYPE_CHECKING:
-    from redraft.store.store import Store
 
-
-@dataclass(frozen=True)
-class Terms:
-    """What a batch runs under. `deadline` is a time, or seconds from now."""
-
-    budget: Budget
-    deadline: datetime | float | None = None
-    renew_budget: bool = False
-
-    def arguments(self) -> dict[str, Argument]:
-        at = self.deadline.timestamp() if isinstance(self.deadline, datetime) else None
-        within = None if isinstance(self.deadline, datetime) else self.deadline
-        return {
-            "max_tokens": self.budget.tokens,
-            "max_cost": self.budget.cost and max(1, round(self.budget.cost * NANO)),
-            "deadline_at": milliseconds(at),
-            "deadline_in": milliseconds(within),
-            "renew_budget": self.renew_budget,
-        }
+def _terms_arguments(terms: Terms) -> dict[str, Argument]:
+    at = terms.deadline.timestamp() if isinstance(terms.deadline, datetime) else None
+    within = None if isinstance(terms.deadline, datetime) else terms.deadline
+    return {
+        "max_tokens": terms.budget_tokens,
+        "max_cost": terms.budget_cost and max(1, round(terms.budget_cost * NANO)),
+        "deadline_at": milliseconds(at),
+        "deadline_in": milliseconds(within),
+        "renew_budget": terms.renew_budget,
+    }
 
 
 @dataclass(frozen=True)
@@ -70,13 +60,11 @@ class Added(NamedTuple):
 
 
 class Batches:
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._run = store.run
+    def __init__(self, scripts: ScriptRunner) -> None:
+        self._scripts = scripts
+        self._run = scripts.run
 
-    async def open(
-        self, load: Load, terms: Terms, columns: Mapping[str, str], *, breaker: bool
-    ) -> int:
+    async def open(self, load: Load, options: BatchOptions, columns: Mapping[str, str]) -> int:
         """The epoch under which to add the rows."""
         epoch = await self._run(
             "open_batch",
@@ -86,9 +74,9 @@ class Batches:
             job=load.job,
             queue=load.queue,
             request=random_id(8),
-            breaker=breaker,
+            breaker=options.breaker,
             columns=json.dumps(columns),
-            **terms.arguments(),
+            **_terms_arguments(options),
         )
         return int(epoch)
 
@@ -103,7 +91,7 @@ class Batches:
             overrides=load.overrides,
             stamp=load.stamp,
             trace=load.trace,
-            high_water=self._store.settings.memory_high_water,
+            high_water=self._scripts.settings.memory_high_water,
             rows=[word for row in rows for word in row],
         )
         if outcome == "full":
@@ -135,7 +123,9 @@ class Batches:
         await self._run("pause_batch", id=id)
 
     async def resume(self, id: str, terms: Terms) -> None:
-        outcome = await self._run("resume_batch", id=id, request=random_id(8), **terms.arguments())
+        outcome = await self._run(
+            "resume_batch", id=id, request=random_id(8), **_terms_arguments(terms)
+        )
         if outcome == "stopping":
             raise Conflict("The batch is being stopped. Wait for that, then submit it again.")
 

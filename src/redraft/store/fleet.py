@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from redis.exceptions import ResponseError
 
 from redraft.session.fleet import Overview, QueueInfo, Recipe, WorkerInfo
 from redraft.session.status import Status
+from redraft.store.runner import ScriptRunner
 from redraft.store.scripts import as_dict, milliseconds
-
-if TYPE_CHECKING:
-    from redraft.store.store import Store
 
 _CLOCKS = ("pumped_at", "leases_from", "roomy_until")
 
 
 class Fleet:
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._run = store.run
+    def __init__(self, scripts: ScriptRunner) -> None:
+        self._scripts = scripts
+        self._run = scripts.run
 
     async def announce(
         self,
@@ -35,7 +32,7 @@ class Fleet:
             "announce",
             worker=worker,
             info=info.model_dump_json() if info else None,
-            lease=milliseconds(self._store.settings.lease_seconds),
+            lease=milliseconds(self._scripts.settings.lease_seconds),
             guest=guest,
             jobs=[
                 word
@@ -85,9 +82,9 @@ class Fleet:
         """Redis's INFO and the settings that matter, as far as the server will tell."""
         facts: dict[str, str] = {}
         try:
-            info = await self._store.link.send(["INFO"])
+            info = await self._scripts.link.send(["INFO"])
             facts |= dict(line.split(":", 1) for line in info.splitlines() if ":" in line)
-            facts |= as_dict(await self._store.link.send(["CONFIG", "GET", "appendfsync"]))
+            facts |= as_dict(await self._scripts.link.send(["CONFIG", "GET", "appendfsync"]))
         except ResponseError:
             pass  # hosted services turn CONFIG off, and fakeredis has no INFO
         return facts

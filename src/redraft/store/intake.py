@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from redraft.store.connection.link import Link
-
-if TYPE_CHECKING:
-    from redraft.store.store import Store
+from redraft.store.runner import ScriptRunner
 
 _BULK = "\x06\x169"  # as in lua/lib/keys.lua
 _BLOCK_SECONDS = 1
@@ -17,18 +14,20 @@ _BLOCK_SECONDS = 1
 class Intake:
     """A message that is lost after it was taken is sent again by the pump."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._prefix = f"{store.settings.namespace}:celery:"
+    def __init__(self, scripts: ScriptRunner) -> None:
+        self._scripts = scripts
+        self._prefix = f"{scripts.settings.namespace}:celery:"
         self._blocking: Link | None = None
 
     async def take(self, queues: Sequence[str], limit: int) -> list[str]:
         """What is there now, single sessions before batch rows. No `queues` means all."""
-        return list(await self._store.run("pop", queues=queues, limit=limit))
+        return list(await self._scripts.run("pop", queues=queues, limit=limit))
 
     async def wait(self, queues: Sequence[str]) -> list[str]:
         """The next message, if one comes within a second."""
-        self._blocking = self._blocking or Link(self._store.link.address, patient=True, quiet=True)
+        self._blocking = self._blocking or Link(
+            self._scripts.link.address, patient=True, quiet=True
+        )
         lanes = [f"{self._prefix}{queue}{lane}" for lane in ("", _BULK) for queue in queues]
         popped = await self._blocking.send(("BRPOP", *lanes, _BLOCK_SECONDS))
         return [popped[1]] if popped else []

@@ -6,16 +6,14 @@ import asyncio
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from redraft.session.change import Change
 from redraft.session.record import Record
 from redraft.store.changes import arguments_of
+from redraft.store.runner import ScriptRunner
 from redraft.store.scripts import Argument, as_dict, milliseconds
 from redraft.store.sessions import record_of
-
-if TYPE_CHECKING:
-    from redraft.store.store import Store
 
 RECENT_DRAFTS = 5
 """A pass loads only this many earlier drafts, so that it costs the same at any attempt."""
@@ -78,9 +76,9 @@ def _fields(value: Reservation | Bill) -> dict[str, Argument]:
 
 
 class Leases:
-    def __init__(self, store: Store) -> None:
-        self._run = store.run
-        self._span = milliseconds(store.settings.lease_seconds)
+    def __init__(self, scripts: ScriptRunner) -> None:
+        self._run = scripts.run
+        self._span = milliseconds(scripts.settings.lease_seconds)
         self._requests = itertools.count(1)
 
     async def claim(self, lease: Lease, seq: int) -> Claim | str:

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from redraft.session.schedule import Schedule
+from redraft.store.runner import ScriptRunner
 from redraft.store.scripts import as_dict, milliseconds
-
-if TYPE_CHECKING:
-    from redraft.store.store import Store
 
 
 class StoredSchedule(NamedTuple):
+    """A schedule as Redis holds it: its definition as JSON, its next tick and its last run."""
+
     definition: str
     next_tick: float
     last_session: str | None
 
+    @property
+    def schedule(self) -> Schedule:
+        """The definition, parsed."""
+        return Schedule.model_validate_json(self.definition)
+
 
 class Schedules:
-    def __init__(self, store: Store) -> None:
-        self._run = store.run
+    def __init__(self, scripts: ScriptRunner) -> None:
+        self._run = scripts.run
 
     async def read(self) -> tuple[float, dict[str, StoredSchedule]]:
         """Redis's clock, and every schedule by name."""
@@ -29,9 +35,13 @@ class Schedules:
             found[name] = StoredSchedule(definition, int(next_tick) / 1000, last or None)
         return now / 1000, found
 
-    async def put(self, name: str, definition: str, first_tick: float) -> None:
-        first = milliseconds(first_tick)
-        await self._run("put_schedule", name=name, definition=definition, next=first)
+    async def put(self, schedule: Schedule, first_tick: float) -> None:
+        """Store a schedule. Storing the same one again leaves its next tick alone."""
+        definition, first = (
+            schedule.model_dump_json(exclude_defaults=True),
+            milliseconds(first_tick),
+        )
+        await self._run("put_schedule", name=schedule.name, definition=definition, next=first)
 
     async def remove(self, name: str) -> bool:
         return bool(await self._run("put_schedule", name=name))

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from redraft.errors import Conflict, NotFound, Unavailable
+from redraft.errors import Conflict, Unavailable, no_session
 from redraft.session.change import Change, Submission
+from redraft.session.fleet import INTERNAL_JOB
 from redraft.session.identity import random_id
 from redraft.session.limits import MAX_SESSION_ATTEMPTS
 from redraft.session.record import Record, moment
-from redraft.session.result import Event
+from redraft.session.result import Event, EventLog
 from redraft.session.status import Reason, Status
 from redraft.store.changes import arguments_of
+from redraft.store.runner import ScriptRunner
 from redraft.store.scripts import as_dict, milliseconds
-
-if TYPE_CHECKING:
-    from redraft.store.store import Store
 
 MEMORY_IS_SHORT = (
     "Redis is near its memory limit, so new work is refused while accepted work finishes. "
@@ -35,17 +34,13 @@ def record_of(id: str, reply: Sequence[Any]) -> Record:
     return Record(id, now / 1000, as_dict(fields), attempts, drafts)
 
 
-def not_found(id: str) -> NotFound:
-    return NotFound(f"There is no session {id}. It may have expired or been purged.")
-
-
 class Sessions:
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, scripts: ScriptRunner) -> None:
+        self._scripts = scripts
 
     async def submit(self, new: Submission, trace: str | None = None) -> bool:
         """Whether a session was started, rather than found."""
-        reply = await self._store.run(
+        reply = await self._scripts.run(
             "submit",
             id=new.id,
             job=new.job,
@@ -59,7 +54,8 @@ class Sessions:
             delay=milliseconds(new.delay) or None,
             restart=new.restart,
             rerun=new.rerun,
-            high_water=self._store.settings.memory_high_water,
+            high_water=self._scripts.settings.memory_high_water,
+            internal=INTERNAL_JOB,
             fields=new.fields,
             journal=new.journal,
         )
@@ -73,19 +69,19 @@ class Sessions:
     async def read(self, id: str, *, drafts: bool = False) -> Record:
         records = await self.read_many([id], drafts=drafts)
         if not records:
-            raise not_found(id)
+            raise no_session(id)
         return records[0]
 
     async def read_many(self, ids: Sequence[str], *, drafts: bool = False) -> list[Record]:
         """Those that exist, in the order given."""
         if not ids:
             return []
-        replies = await self._store.run("read", ids=ids, drafts=MAX_SESSION_ATTEMPTS * drafts)
+        replies = await self._scripts.run("read", ids=ids, drafts=MAX_SESSION_ATTEMPTS * drafts)
         return [record_of(id, reply) for id, reply in zip(ids, replies, strict=True) if reply]
 
     async def amend(self, record: Record, change: Change) -> bool:
         """False if the session has changed since `record` was read."""
-        reply = await self._store.run(
+        reply = await self._scripts.run(
             "amend",
             id=record.id,
             version=record.fields.get("version"),
@@ -95,10 +91,10 @@ class Sessions:
         return bool(reply == "ok")
 
     async def cancel(self, id: str, reason: Reason = Reason.CALLER, seq: int | None = None) -> None:
-        await self._store.run("cancel", id=id, reason=reason.value, seq=seq)
+        await self._scripts.run("cancel", id=id, reason=reason.value, seq=seq)
 
     async def purge(self, id: str, *, force: bool = False) -> bool:
-        reply = await self._store.run("purge", id=id, force=force)
+        reply = await self._scripts.run("purge", id=id, force=force)
         if reply == "open":
             raise Conflict(f"Session {id} is still open. Cancel it first, or force the purge.")
         return bool(reply == "ok")
@@ -106,7 +102,7 @@ class Sessions:
     async def ids(
         self, status: Status | None, job: str | None, before: int | None, limit: int
     ) -> tuple[list[str], int | None]:
-        ids, *onward = await self._store.run(
+        ids, *onward = await self._scripts.run(
             "list", status=status and status.value, job=job, before=before, limit=limit
         )
         return ids, onward[0] if onward else None
@@ -114,23 +110,24 @@ class Sessions:
     async def inbox(
         self, job: str | None, batch: str | None, after: str | None, limit: int
     ) -> tuple[list[str], str | None]:
-        members = await self._store.run(
+        members = await self._scripts.run(
             "list_inbox", job=job, batch=batch, after=after, limit=limit + 1
         )
         ids = [member.split(":", 2)[2] for member in members[:limit]]
         return ids, members[limit - 1] if len(members) > limit else None
 
-    async def events(self, id: str, after: int) -> tuple[list[Event], Record]:
+    async def events(self, id: str, after: int) -> EventLog:
         """The events that follow `after`, and the status as of the last."""
-        reply = await self._store.run("read_events", id=id, after=after)
+        reply = await self._scripts.run("read_events", id=id, after=after)
         if not reply:
-            raise not_found(id)
+            raise no_session(id)
         first, lines, status, wrapping = reply
         events = []
         for number, line in enumerate(lines, first):
             at, _, body = line.partition(" ")
             events.append(Event(id=number, at=moment(int(at) / 1000), **json.loads(body)))
-        return events, Record(id, 0, {"status": status, "wrapping": wrapping})
+        record = Record(id, 0, {"status": status, "wrapping": wrapping})
+        return EventLog(events=events, settled=record.settled, final=record.status.final)
 
     async def checkpoint(self, id: str, name: str) -> Any:
-        return json.loads(await self._store.run("read_checkpoint", id=id, name=name) or "null")
+        return json.loads(await self._scripts.run("read_checkpoint", id=id, name=name) or "null")

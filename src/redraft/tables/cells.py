@@ -2,33 +2,14 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
 from pydantic import TypeAdapter
 
+from redraft.session.text import as_list, as_object
 from redraft.tables.columns import loose_name
-
-
-def as_list(cell: Any) -> Any:
-    """A list in a cell is JSON, or comma-separated."""
-    if not isinstance(cell, str):
-        return cell
-    if cell.lstrip().startswith("["):
-        try:
-            return json.loads(cell)
-        except ValueError:
-            pass
-    return [item.strip() for item in cell.split(",") if item.strip()]
-
-
-def as_object(cell: Any) -> Any:
-    try:
-        return json.loads(cell) if isinstance(cell, str) else cell
-    except ValueError:
-        return cell
 
 
 def fit(row: Any, adapter: TypeAdapter[Any]) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import csv
-import json
 import os
 import re
 import shutil
@@ -16,6 +15,7 @@ from redraft.errors import InvalidInput, import_extra
 from redraft.session.batch import BatchStatus
 from redraft.session.identity import random_id
 from redraft.session.result import Result
+from redraft.session.text import as_text
 from redraft.tables.columns import column_name
 
 FORMATS = (".jsonl", ".ndjson", ".csv", ".tsv", ".xlsx")
@@ -94,10 +94,7 @@ def _table(results: Iterable[Result], batch: BatchStatus) -> Iterator[list[Any]]
             result.score,
         ]
         cells += [len(result.attempts), result.usage.cost, result.error, result.session_id]
-        yield [
-            json.dumps(c, ensure_ascii=False) if isinstance(c, dict | list | bool) else c
-            for c in cells
-        ]
+        yield [as_text(c) if isinstance(c, dict | list | bool) else c for c in cells]
 
 
 def _write_csv(table: Iterable[list[Any]], path: Path, delimiter: str) -> int:

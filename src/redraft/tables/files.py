@@ -13,11 +13,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
-from redraft.builtin.checks import Checks
-from redraft.errors import InvalidInput, explain
-from redraft.tables.cells import as_list
+from redraft.errors import InvalidInput
+from redraft.session.text import as_list
 from redraft.tables.columns import column_name, loose_name
 from redraft.tables.decoding import open_text
 from redraft.tables.delimited import delimited_grid
@@ -168,14 +165,6 @@ class _File(Table):
         except KeyError as error:
             return replace(row, error=f"{error.args[0]}: the template needs this field.")
         return replace(row, input=fields)
-
-
-def checked(checks: Mapping[str, Any]) -> dict[str, Any]:
-    """Checks that are given once for all rows, validated before any row is paid for."""
-    try:
-        return Checks(**checks).model_dump(exclude_unset=True)
-    except ValidationError as error:
-        raise InvalidInput(f"A check is not valid: {explain(error)}.") from None
 
 
 def _templates(field: str, value: Any) -> Any:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
+from redraft.session.text import as_text
 from redraft.tables.columns import column_name
 
 # Braces around anything but a plain name are left alone, so a JSON example needs no escaping.
@@ -36,12 +36,6 @@ class Template:
             value = values[column_name(match[1])]
             if isinstance(value, list) and all(isinstance(item, str) for item in value):
                 return ", ".join(value)
-            return (
-                value
-                if isinstance(value, str)
-                else ""
-                if value is None
-                else json.dumps(value, ensure_ascii=False)
-            )
+            return as_text(value)
 
         return _PART.sub(part, self._text)

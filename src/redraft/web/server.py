@@ -54,7 +54,7 @@ def create_server(settings: Settings) -> FastAPI:
 async def health(client: Api) -> dict[str, str]:
     """200 while Redis answers. It needs no token."""
     try:
-        await client._connection.store.fleet.workers()
+        await client.ping()
     except Unavailable:
         raise Unavailable("Redis is unavailable.") from None  # its address is not for strangers
     return {"status": "ok"}

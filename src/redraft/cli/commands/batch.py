@@ -204,14 +204,10 @@ def export(name: str, out: Path) -> None:
 def report(name: str, html: Path | None, what_if: tuple[str, ...], as_json: bool) -> None:
     """Show what passed, what it cost, and what to change. Calls no model."""
     from redraft.cli.output.report import say_report
-    from redraft.client.blocking import wait_for
     from redraft.report.page import report_page
-    from redraft.session.report import build_report, parse_what_if
     from redraft.tables.export import check_not_input, replacing
 
-    made = wait_for(
-        build_report(options.connect().batch(name)._async, [*map(parse_what_if, what_if)])
-    )
+    made = options.connect().batch(name).report(what_if=what_if)
     if html:
         check_not_input(html, made.batch.source)
         with replacing(html) as temporary:

@@ -44,18 +44,18 @@ def doctor(no_call: bool, as_json: bool) -> int:
 
 
 async def _examine(settings: Settings, *, call: bool) -> list[Finding]:
-    from redraft.store.store import Store, locate
+    from redraft.client.asynchronous import AsyncClient
 
-    store = Store(locate(settings), settings)
+    client = AsyncClient(settings=settings)
     try:
         findings = [
-            *_redis(await store.fleet.server(), settings),
-            *_fleet(await store.fleet.overview()),
+            *_redis(await client.server_info(), settings),
+            *_fleet(await client.overview()),
         ]
     except RedraftError as error:
         findings = [Finding("fail", "redis", f"{error} Check REDRAFT_REDIS_URL.")]
     finally:
-        await store.close()
+        await client.close()
     for name in dict.fromkeys([settings.model, settings.judge_model or settings.model]):
         findings.append(await _model(settings, name, call=call))
     return [finding._replace(message=settings.redact(finding.message)) for finding in findings]
@@ -116,16 +116,11 @@ def _redis(facts: Mapping[str, str], settings: Settings) -> Iterator[Finding]:
 
 
 def _fleet(overview: Overview) -> Iterator[Finding]:
+    from redraft.session.fleet import job_names
+
     if overview.workers:
-        jobs = sorted(
-            {
-                job
-                for each in overview.workers
-                for job in each.jobs
-                if not job.startswith("redraft.")
-            }
-        )
-        yield Finding("ok", "workers", f"{len(overview.workers)} alive, for: {', '.join(jobs)}.")
+        jobs = job_names(job for each in overview.workers for job in each.jobs)
+        yield Finding("ok", "workers", f"{len(overview.workers)} alive, for: {jobs}.")
     else:
         yield Finding("warn", "workers", "None is alive. Start one: redraft worker")
     served = {queue for worker in overview.workers for queue in worker.queues}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import getpass
-import json
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +12,6 @@ from redraft.cli import options
 from redraft.cli.commands.batch import batch_name
 from redraft.cli.output.session import standing
 from redraft.cli.output.terminal import one_line, say, say_json, score, table
-from redraft.errors import InvalidInput
 
 if TYPE_CHECKING:
     from redraft.session.result import Result
@@ -88,16 +86,10 @@ def answer(id: str, question_id: str, value: str, by: str | None, as_json: bool)
 @_deciding
 def approve(id: str, edit: str | None, note: str | None, by: str | None, as_json: bool) -> None:
     """Pass a session that waits for review."""
-    from redraft.session.result import draft_under_review
+    from redraft.session.result import parse_edit
 
     client, draft = options.connect(), edit and options.text_or_file(edit)
-    if draft and not isinstance(draft_under_review(client.get(id)), str):
-        try:
-            draft = json.loads(draft)
-        except ValueError as error:
-            raise InvalidInput(
-                f"This job's drafts are not text, so the edit must be JSON: {error}."
-            ) from None
+    draft = draft and parse_edit(client.get(id), draft)
     _say(client.approve(id, edit=draft, note=note, by=by), as_json)
 
 

@@ -100,7 +100,7 @@ def run(
             if not batch.status().settled:
                 batch.pause()
         worker.stop()
-        batch._hand_over(queue, recipe.queue)
+        batch.move(queue, recipe.queue)
 
     batch.export(out)
     status = batch.status()

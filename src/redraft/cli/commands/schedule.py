@@ -3,34 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Coroutine
-from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
-from zoneinfo import ZoneInfo
+from typing import Any
 
 import click
 
 from redraft.cli import files, options
 from redraft.cli.commands.batch import batch_name, picking
 from redraft.cli.output.terminal import say, say_json, table
-from redraft.errors import NotFound
-
-if TYPE_CHECKING:
-    from redraft.store.store import Store
-
-T = TypeVar("T")
-
-
-def _with_store(action: Callable[[Store], Coroutine[Any, Any, T]]) -> T:
-    from redraft.client.blocking import wait_for
-
-    connection = options.connect()._async._connection
-
-    async def act() -> T:
-        return await action(connection.store)
-
-    return wait_for(act())
 
 
 def _absolute(ctx: click.Context, parameter: click.Parameter, path: str | None) -> str | None:
@@ -68,7 +48,6 @@ def schedule() -> None:
 @options.redis
 def add(**given: Any) -> None:
     """Add a schedule, or replace the one called NAME. Each tick has the whole budget."""
-    from redraft.schedules import ticks
     from redraft.session.schedule import parse_schedule
     from redraft.tables.export import check_target
 
@@ -79,7 +58,7 @@ def add(**given: Any) -> None:
         say(f"warning: {made.file} is not there yet.", err=True)
     if made.out:
         check_target(Path(made.out), made.file)
-    _with_store(lambda store: ticks.put(store, made))
+    options.connect().schedules.add(**dict(made))
     click.get_current_context().invoke(ls, as_json=False)
 
 
@@ -88,9 +67,8 @@ def add(**given: Any) -> None:
 @options.redis
 def load(file: Path | None) -> None:
     """Load config/schedules.toml, or FILE. A worker does this as it starts."""
-    from redraft.schedules import ticks
 
-    _with_store(lambda store: ticks.load(store, file or store.settings.schedules))
+    options.connect().schedules.load(file)
     click.get_current_context().invoke(ls, as_json=False)
 
 
@@ -99,16 +77,16 @@ def load(file: Path | None) -> None:
 @options.redis
 def ls(as_json: bool) -> None:
     """List the schedules, with each one's next tick and last run."""
-    found = _with_store(_listing)
+    found = options.connect().schedules.list()
     if as_json:
         return say_json(found)
     rows = [
         [
-            s["name"],
-            s["cron"],
-            f"{s['next_tick']:%Y-%m-%d %H:%M:%S %Z}",
-            s["file"] or f"reprocess {s['reprocess']}",
-            f"{s['last_status']} {s['last_session']}" if s["last_status"] else "-",
+            s.name,
+            s.cron,
+            f"{s.next_tick:%Y-%m-%d %H:%M:%S %Z}",
+            s.file or f"reprocess {s.reprocess}",
+            f"{s.last_status} {s.last_session}" if s.last_status else "-",
         ]
         for s in found
     ]
@@ -117,33 +95,13 @@ def ls(as_json: bool) -> None:
     )
 
 
-async def _listing(store: Store) -> list[dict[str, Any]]:
-    from redraft.session.schedule import Schedule
-
-    _, stored = await store.schedules.read()
-    runs = await store.sessions.read_many(
-        [s.last_session for s in stored.values() if s.last_session]
-    )
-    statuses = {run.id: run.fields.get("status") for run in runs}
-    listing = []
-    for definition, next_tick, last in stored.values():
-        each = Schedule.model_validate_json(definition)
-        when = datetime.fromtimestamp(next_tick, ZoneInfo(each.timezone))
-        listing.append(
-            dict(each)
-            | {"next_tick": when, "last_session": last, "last_status": statuses.get(last or "")}
-        )
-    return listing
-
-
 @schedule.command()
 @click.argument("name")
 @options.redis
 def run(name: str) -> None:
     """Start one run now, and print its session's id."""
-    from redraft.schedules import ticks
 
-    say(id := _with_store(lambda store: ticks.fire_now(store, name)))
+    say(id := options.connect().schedules.run(name))
     say(f"It is queued for the workers. Follow it: redraft show --follow {id}", err=True)
 
 
@@ -152,8 +110,7 @@ def run(name: str) -> None:
 @options.redis
 def remove(name: str) -> None:
     """Remove a schedule. One from the file comes back when a worker starts, so edit that too."""
-    if not _with_store(lambda store: store.schedules.remove(name)):
-        raise NotFound(f"There is no schedule {name!r}.")
+    options.connect().schedules.remove(name)
     say(f"Removed {name}.")
 
 

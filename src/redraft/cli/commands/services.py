@@ -59,10 +59,11 @@ def supervisor(processes: int, queues: Sequence[str], log_level: str, drain: flo
 @options.redis
 def worker(processes: int, queues: tuple[str, ...], log_level: str) -> None:
     """Run workers, and restart any that dies. SIGTERM or Ctrl-C drains them."""
+    from redraft.client.synchronous import Client
     from redraft.runtime import logs
+    from redraft.session.fleet import job_names
     from redraft.session.limits import check_name
-    from redraft.session.schedule import read_schedules
-    from redraft.store.store import locate
+    from redraft.tables.schedule_file import read_schedules
 
     app = options.load_app()
     names = [
@@ -70,8 +71,8 @@ def worker(processes: int, queues: tuple[str, ...], log_level: str) -> None:
     ]
     if app.settings.schedules.is_file():
         read_schedules(app.settings.schedules)
-    address = locate(app.settings)
-    jobs = ", ".join(sorted(name for name in app.jobs if not name.startswith("redraft.")))
+    address = Client(settings=app.settings).address
+    jobs = job_names(app.jobs)
     logs.configure(app.settings, log_level)
     logs.announce(
         f"Starting {processes} worker process{'es' * (processes > 1)} on {address} for: {jobs}."
@@ -135,8 +136,8 @@ def serve(port: int, host: str) -> None:
         import_extra(name, "web") for name in ("uvicorn", "fastapi", "prometheus_client")
     )
     from redraft import telemetry
+    from redraft.client.synchronous import Client
     from redraft.runtime import logs
-    from redraft.store.store import locate
     from redraft.web.guard import is_loopback
     from redraft.web.server import create_server
 
@@ -150,7 +151,7 @@ def serve(port: int, host: str) -> None:
         raise RedraftError(
             f"Cannot listen on {host}:{port}: {error.strerror}. Try another --port."
         ) from None
-    locate(settings)
+    _ = Client(settings=settings).address  # an embedded Redis starts now, not at the first request
     logs.configure(settings, "warning")
     telemetry.configure()
     say(

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from redraft.cli.output.terminal import one_line, say, say_json, score, table
 from redraft.report.formatting import money
+from redraft.session.text import as_text
 
 if TYPE_CHECKING:
     from redraft.session.result import Result
@@ -87,7 +88,7 @@ def say_result(result: Result, as_json: bool) -> None:
 
 def _say_draft(title: str, draft: Any) -> None:
     if draft is not None:
-        text = draft if isinstance(draft, str) else json.dumps(draft, ensure_ascii=False, indent=2)
+        text = as_text(draft, indent=2)
         say(f"\n{title}:\n{textwrap.indent(text, '  ')}")
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import click
+
+from redraft.session.text import as_text
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -23,14 +24,8 @@ def say_json(value: Any) -> None:
 
 
 def one_line(value: Any, width: int = 60) -> str:
-    text = (
-        value
-        if isinstance(value, str)
-        else ""
-        if value is None
-        else json.dumps(value, ensure_ascii=False)
-    )
-    text = " ".join(text.split())
+    """A value as one line of at most `width` characters."""
+    text = " ".join(as_text(value).split())
     return text if len(text) <= width else text[: width - 1] + "…"
 
 

@@ -22,7 +22,6 @@ from redis.asyncio.connection import AbstractConnection
 
 from redraft.errors import Unavailable
 from redraft.store.connection.address import Address
-from redraft.store.scripts import Scalar
 
 log = logging.getLogger("redraft.store")
 
@@ -57,7 +56,9 @@ class Link:
         self._sender: asyncio.Task[None] | None = None
         self._failures = 0
 
-    def send(self, command: Sequence[Scalar], source: str | None = None) -> asyncio.Future[Any]:
+    def send(
+        self, command: Sequence[str | int | float], source: str | None = None
+    ) -> asyncio.Future[Any]:
         """`source` is the script to load if Redis has lost it. Calls run in the order sent."""
         reply = self._loop.create_future()
         self._calls.append(_Call(pack(tuple(command)), source, reply, time.monotonic()))

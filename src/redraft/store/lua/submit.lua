@@ -1,6 +1,7 @@
 -- Creates a session, unless the same one exists.
 -- Arguments: id, job, queue, request, input, fingerprint, key, overrides, trace, delay,
---   restart, rerun, high_water, #fields, #journal
+--   restart, rerun, high_water, internal (what starts the names of jobs that no message lists),
+--   #fields, #journal
 -- Replies: created, existing, other_input, other_job, wrapping, full
 --#include create
 
@@ -33,7 +34,7 @@ end
 if call('HEXISTS', key.posts, s.job) == 0 then
   local known = {}
   for _, job in ipairs(call('HKEYS', key.posts)) do
-    if string.sub(job, 1, 8) ~= 'redraft.' then known[#known + 1] = job end
+    if string.sub(job, 1, #args.internal) ~= args.internal then known[#known + 1] = job end
   end
   if #known > 0 then
     table.sort(known)

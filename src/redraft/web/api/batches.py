@@ -6,14 +6,14 @@ import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Header, Query, Response
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
 from redraft.session.batch import BatchStatus, Submitted
-from redraft.session.report import Report, build_report, parse_what_if
+from redraft.session.report import Report
 from redraft.session.result import Page, Result
 from redraft.web.api import bodies
 from redraft.web.api.bodies import Api, Id, Limit, Timeout
@@ -46,8 +46,8 @@ async def submit_batch(
     idempotency_key: Annotated[str | None, Header()] = None,
 ) -> Accepted:
     """Submit rows as one batch. Under the same name (or Idempotency-Key), only changed rows run."""
-    body.name = key_of(idempotency_key, body.name)
-    batch = await client.submit_batch(**dict(body))
+    given: dict[str, Any] = dict(body) | {"name": key_of(idempotency_key, body.name)}
+    batch = await client.submit_batch(**given)
     response.headers["Location"] = f"/v1/batches/{batch.id}"
     return Accepted(batch=await batch.status(), submitted=batch.submitted)
 
@@ -114,7 +114,7 @@ async def batch_report(
     id: Id, client: Api, what_if: Annotated[list[str] | None, Query(max_length=10)] = None
 ) -> Report:
     """Each `what_if` is a policy to replay, such as `threshold=0.7,max_attempts=2`."""
-    return await build_report(client.batch(id), [*map(parse_what_if, what_if or ())])
+    return await client.batch(id).report(what_if=what_if or ())
 
 
 @router.get(

@@ -9,8 +9,10 @@ from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field
 
 from redraft.client.asynchronous import AsyncClient
 from redraft.client.requests import MAX_PAGE
-from redraft.session.limits import MAX_KEY_LENGTH, MAX_TEXT, NAME_PATTERN
-from redraft.session.policy import Money, Policy, Seconds, Share, Tokens
+from redraft.session import batch
+from redraft.session.fleet import INTERNAL_JOB
+from redraft.session.limits import MAX_TEXT, NAME_PATTERN, Key, Name
+from redraft.session.policy import Policy, Seconds, Share
 from redraft.session.status import Status
 
 
@@ -21,8 +23,10 @@ async def _client(request: Request) -> AsyncClient:
 
 def _not_reserved(job: str) -> str:
     """A schedule's run reads and writes the worker's files, which is the operator's right alone."""
-    if job.startswith("redraft."):
-        raise ValueError("jobs whose names start with 'redraft.' cannot be submitted over HTTP")
+    if job.startswith(INTERNAL_JOB):
+        raise ValueError(
+            f"jobs whose names start with '{INTERNAL_JOB}' cannot be submitted over HTTP"
+        )
     return job
 
 
@@ -30,9 +34,7 @@ Api = Annotated[AsyncClient, Depends(_client)]
 Id = Annotated[str, Path(pattern=f"^{NAME_PATTERN}$")]
 Limit = Annotated[int, Query(ge=1, le=MAX_PAGE)]
 Timeout = Annotated[float, Query(ge=0, le=300, description="Seconds to wait before a 202.")]
-Name = Annotated[str, Field(pattern=f"^{NAME_PATTERN}$")]
 JobName = Annotated[Name, AfterValidator(_not_reserved)]
-Key = Annotated[str, Field(min_length=1, max_length=MAX_KEY_LENGTH)]
 Text = Annotated[str, Field(max_length=MAX_TEXT)]
 
 
@@ -84,20 +86,23 @@ class Push(_Body):
     context: Any = None
 
 
-class Terms(_Body):
-    budget_tokens: Tokens | None = None
-    budget_cost: Money | None = None
-    renew_budget: bool = False
+class Terms(batch.Terms):
+    """A batch's budget and deadline. Over HTTP, a time must name its zone."""
+
+    model_config = ConfigDict(defer_build=False)
+
     deadline: Seconds | AwareDatetime | None = Field(
         None, description="A time, or seconds from now."
     )
 
 
-class SubmitBatch(_Start, Terms):
+class SubmitBatch(Terms, batch.BatchOptions):
+    """A batch's job, its rows and its options."""
+
+    model_config = ConfigDict(defer_build=False)
+
+    job: JobName
     rows: list[Any]
-    name: Key | None = None
-    key: Key | None = "id"
-    breaker: bool = True
 
 
 class Reprocess(Terms):

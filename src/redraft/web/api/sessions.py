@@ -10,12 +10,10 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Header, Query, Response
 from fastapi.responses import StreamingResponse
 
-from redraft.client.requests import id_of
-from redraft.errors import InvalidInput, NotFound
+from redraft.errors import InvalidInput, NotFound, no_session
 from redraft.session.fleet import Overview
 from redraft.session.result import Event, Page, Result
 from redraft.session.status import Status
-from redraft.store.sessions import not_found
 from redraft.web.api import bodies
 from redraft.web.api.bodies import Api, Id, Limit, Timeout
 
@@ -74,7 +72,7 @@ async def get(id: Id, client: Api) -> Result:
 async def purge(id: Id, client: Api, force: bool = False) -> None:
     """Delete a finished session, or with `force` an open one."""
     if not await client.purge(id, force=force):
-        raise not_found(id)
+        raise no_session(id)
 
 
 @router.get("/sessions/{id}/wait", responses=_STILL_OPEN)
@@ -104,8 +102,8 @@ async def events(
 ) -> Response:
     """Server-sent events, from after the given one until the session is final or paused."""
     after = after if last_event_id is None else last_event_id
-    unread, record = await client._connection.store.sessions.events(id, after)
-    if not unread and record.settled and (record.status.final or not through_pauses):
+    log = await client.session(id).log(after)
+    if not log.events and log.ended(through_pauses=through_pauses):
         return Response(status_code=204)  # this tells an EventSource to stop reconnecting
     stream = _server_sent(client.session(id).events(after, through_pauses=through_pauses))
     return StreamingResponse(
@@ -142,7 +140,7 @@ async def review(
         return await client.review(**dict(body), timeout=timeout)
     except TimeoutError:
         response.status_code = 202
-        return await client.get(id_of(client._connection.settings, body.job, body.key, None))
+        return await client.session_for(body.job, body.key).get()
 
 
 @router.get("/inbox")

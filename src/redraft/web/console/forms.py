@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import json
 import re
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Form, Request, Response
 from fastapi.responses import RedirectResponse
 
-from redraft.errors import Conflict, InvalidInput
-from redraft.session.result import Result, draft_under_review
+from redraft.errors import Conflict
+from redraft.session.result import Result, draft_under_review, parse_edit
 from redraft.session.schemas import typed_in
 from redraft.web.api.bodies import Api, Id
-from redraft.web.console.rendering import as_text, page
+from redraft.web.console.rendering import page, shown
 from redraft.web.guard import COOKIE, SIGN_IN_SECONDS, same, sign_in_cookie, signed_in_as
 
 router = APIRouter()
@@ -105,14 +104,9 @@ async def decide(
 def _edit(result: Result, text: str) -> object:
     """None if the reviewer changed nothing."""
     draft = draft_under_review(result)
-    if text == _unix_lines(as_text(draft)).replace("\0", "\ufffd"):  # as a browser sends it back
+    if text == _unix_lines(shown(draft)).replace("\0", "\ufffd"):  # as a browser sends it back
         return None
-    try:
-        return text if isinstance(draft, str) else json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InvalidInput(
-            f"This job's drafts are not text, so the edit must be JSON: {error}."
-        ) from None
+    return parse_edit(result, text)
 
 
 def _unix_lines(text: str) -> str:

@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-from contextlib import suppress
 from typing import Any
 from urllib.parse import urlencode
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 
-from redraft.client.requests import id_of
-from redraft.errors import InvalidInput, NotFound
+from redraft.errors import NotFound
 from redraft.report.page import TEMPLATES
-from redraft.session.identity import row_id
-from redraft.session.record import MESSAGES_KEY
-from redraft.session.report import build_report, parse_what_if
 from redraft.session.result import Event
 from redraft.session.status import Status
 from redraft.web.api.bodies import Api, Id
@@ -52,25 +47,17 @@ async def sessions(
 @router.get("/find")
 async def find(client: Api, q: str) -> Response:
     """Takes a session's id, the id of one of its tasks in Flower, or its key."""
-    q, connection = q.strip(), client._connection
-    jobs = {job for worker in await connection.store.fleet.workers() for job in worker.jobs}
-    singles = [id_of(connection.settings, job, q, None) for job in sorted(jobs)]
-    rows = [row_id(batch.id, batch.job, "key", q) for batch in await client.batches()]
-    for id in (q, q.rpartition("-")[0], *singles, *rows):
-        with suppress(InvalidInput, NotFound):
-            return RedirectResponse(f"/sessions/{(await client.get(id)).session_id}", 303)
+    for result in await client.find(q := q.strip()):
+        return RedirectResponse(f"/sessions/{result.session_id}", 303)
     raise NotFound(f"No session has the id or key {q!r}.")
 
 
 @router.get("/sessions/{id}")
 async def session(request: Request, id: Id, client: Api) -> Response:
-    stored, result = client._connection.store.sessions, await client.get(id)
-    (events, _), messages = await asyncio.gather(
-        stored.events(id, 0), stored.checkpoint(id, MESSAGES_KEY)
-    )
-    return page(
-        request, "session.html", result=result, steps=_steps(events), messages=messages or []
-    )
+    handle = client.session(id)
+    result = await handle.get()
+    log, messages = await asyncio.gather(handle.log(), handle.messages())
+    return page(request, "session.html", result=result, steps=_steps(log.events), messages=messages)
 
 
 def _steps(events: list[Event]) -> list[dict[str, Any]]:
@@ -120,11 +107,11 @@ async def batch(request: Request, id: Id, client: Api, cursor: str = "") -> Resp
 @router.get("/batches/{id}/report")
 async def report(request: Request, id: Id, client: Api, what_if: str = "") -> Response:
     """A page of its own: it reads every row, which the live page must not do every two seconds."""
-    cases = [parse_what_if(case) for case in what_if.split(";")[:10] if case.strip()]
+    cases = [case for case in what_if.split(";")[:10] if case.strip()]
     return page(
         request,
         "batch_report.html",
-        report=await build_report(client.batch(id), cases),
+        report=await client.batch(id).report(what_if=cases),
         what_if=what_if,
     )
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import json
 import re
 from pathlib import Path
 from typing import Any
@@ -14,20 +13,22 @@ from fastapi.responses import HTMLResponse
 from redraft.report.page import environment
 from redraft.session.limits import clip
 from redraft.session.result import draft_under_review
+from redraft.session.text import as_text
 
 HERE = Path(__file__).parent
 _MOST_DIFF_WORDS = 4000
 
 
-def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, indent=2)
+def shown(value: Any) -> str:
+    """A value as the pages show it."""
+    return as_text(value, indent=2, none="null")
 
 
 def diff(old: Any, new: Any) -> list[tuple[str, str]]:
     """Runs of words, each "same", "del" or "ins"."""
-    before, after = (re.findall(r"\s+|\S+", as_text(draft)) for draft in (old, new))
+    before, after = (re.findall(r"\s+|\S+", shown(draft)) for draft in (old, new))
     if max(len(before), len(after)) > _MOST_DIFF_WORDS:  # comparing takes quadratic time
-        return [("same", as_text(new))]
+        return [("same", shown(new))]
     runs = []
     for kind, a, b, c, d in difflib.SequenceMatcher(str.isspace, before, after).get_opcodes():
         if kind == "equal":
@@ -38,7 +39,7 @@ def diff(old: Any, new: Any) -> list[tuple[str, str]]:
 
 
 _pages = environment(HERE / "templates")
-_pages.filters |= {"text": as_text, "clip": clip, "under_review": draft_under_review}
+_pages.filters |= {"text": shown, "clip": clip, "under_review": draft_under_review}
 _pages.globals["diff"] = diff
 
 

@@ -1,0 +1,113 @@
+"""`AsyncSchedules`: adding, listing, starting and removing schedules."""
+
+from __future__ import annotations
+
+import builtins
+import os
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from redraft.client.connection import Connection
+from redraft.client.requests import submission
+from redraft.errors import Conflict, NotFound
+from redraft.session.record import moment
+from redraft.session.result import result_of
+from redraft.session.schedule import TICK_JOB, Schedule, ScheduleStatus, Tick, parse_schedule
+from redraft.store.store import Store
+from redraft.tables.schedule_file import read_schedules
+
+
+class AsyncSchedules:
+    """A namespace's schedules, as `client.schedules`. The workers keep their time."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    async def add(self, /, name: str, cron: str, **fields: Any) -> None:
+        """Add a schedule, or replace the one called `name`.
+
+        `fields` are the keys of a table in a schedules file, such as `file`, `out` and `policy`.
+        """
+        await _put(self._connection.store, parse_schedule({"name": name, "cron": cron, **fields}))
+
+    async def load(self, path: str | os.PathLike[str] | None = None) -> None:
+        """Make the schedules agree with a TOML file. Those that were added by `add` stay."""
+        await load_file(self._connection.store, Path(path or self._connection.settings.schedules))
+
+    async def list(self) -> builtins.list[ScheduleStatus]:
+        """Every schedule by name, with its next tick and its last run."""
+        store = self._connection.store
+        _, stored = await store.schedules.read()
+        ids = [each.last_session for each in stored.values() if each.last_session]
+        statuses = {run.id: result_of(run).status for run in await store.sessions.read_many(ids)}
+        return [
+            ScheduleStatus.model_construct(
+                **dict(each.schedule),
+                next_tick=datetime.fromtimestamp(each.next_tick, ZoneInfo(each.schedule.timezone)),
+                last_session=each.last_session,
+                last_status=statuses.get(each.last_session or ""),
+            )
+            for each in stored.values()
+        ]
+
+    async def run(self, name: str) -> str:
+        """Start one run now, and give its session's id."""
+        store = self._connection.store
+        now, stored = await store.schedules.read()
+        if (found := stored.get(name)) is None:
+            raise _not_found(name)
+        if await still_going(store, found.last_session):
+            raise Conflict(
+                f"The last run of {name!r} is still going: session {found.last_session}."
+            )
+        session_id = await submit_tick(store, found.schedule, now)
+        await store.schedules.advance(name, found.next_tick, found.next_tick, session_id)
+        return session_id
+
+    async def remove(self, name: str) -> None:
+        """Remove a schedule. One from the schedules file comes back when a worker starts."""
+        if not await self._connection.store.schedules.remove(name):
+            raise _not_found(name)
+
+
+async def load_file(store: Store, path: Path) -> None:
+    """Store a file's schedules, and remove those that an earlier version of the file had."""
+    schedules = read_schedules(path)
+    for schedule in schedules:
+        await _put(store, schedule)
+    _, stored = await store.schedules.read()
+    for name in stored.keys() - {schedule.name for schedule in schedules}:
+        if stored[name].schedule.from_file:
+            await store.schedules.remove(name)
+
+
+async def still_going(store: Store, session_id: str | None) -> bool:
+    """Whether the session of a schedule's last run has yet to settle."""
+    runs = await store.sessions.read_many([session_id] if session_id else [])
+    return any(not run.settled for run in runs)
+
+
+async def submit_tick(store: Store, schedule: Schedule, time: float) -> str:
+    """Submit the session for one tick, and give its id.
+
+    The id comes from the schedule's name and the tick's time, so the tick starts once however
+    many workers see it come due.
+    """
+    tick = Tick(schedule=schedule, time=time).model_dump(mode="json", exclude_defaults=True)
+    key = f"{schedule.name}@{moment(time):%Y-%m-%dT%H:%M:%SZ}"
+    new = submission(store.settings, TICK_JOB, tick, {"key": key, "queue": schedule.queue})
+    with suppress(Conflict):  # this tick has run, under an earlier definition of the schedule
+        await store.sessions.submit(new)
+    return new.id
+
+
+async def _put(store: Store, schedule: Schedule) -> None:
+    now, _ = await store.schedules.read()
+    await store.schedules.put(schedule, schedule.tick_after(now))
+
+
+def _not_found(name: str) -> NotFound:
+    return NotFound(f"There is no schedule {name!r}.")

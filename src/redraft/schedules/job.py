@@ -1,0 +1,92 @@
+"""The job that carries out one tick: submit or reprocess, wait for the batch, then export.
+
+A tick is a session like any other, so it survives crashes and waits without holding a slot.
+"""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from typing import Any
+
+from redraft.client.synchronous import Client
+from redraft.context.context import Context
+from redraft.errors import InvalidInput, NotFound, Unavailable
+from redraft.jobs.job import Job
+from redraft.session.limits import MAX_SECONDS
+from redraft.session.policy import Policy
+from redraft.session.schedule import TICK_JOB, Schedule, Tick
+from redraft.session.setbacks import Fail, RetryLater
+from redraft.tables.files import read_rows
+
+
+def tick_job() -> Job[Tick, dict[str, Any]]:
+    """The internal job that every `App` has for its schedules."""
+    policy = Policy(max_attempts=1, timeout=6 * 3600, max_age=MAX_SECONDS)
+    return Job(_run_tick, name=TICK_JOB, policy=policy)
+
+
+def _run_tick(tick: Tick, ctx: Context) -> dict[str, Any]:
+    schedule = tick.schedule
+    try:
+        with Client(settings=ctx.settings) as client:
+            # A step of its own: a crash in the middle of the submit must not renew it again.
+            _: Any = ctx.step("renew", _renew_budget, client, schedule, once=True)
+            name: Any = ctx.step("start", _start, client, schedule, once=True)
+            batch = client.batch(name)
+            if not (status := batch.status()).settled:
+                raise RetryLater(
+                    f"The batch has {status.active:,} rows to go.", min(10, 1 + status.active / 100)
+                )
+            if out := schedule.out_at(tick.time):
+                batch.export(out)
+    except Unavailable as error:
+        raise RetryLater(str(error)) from None
+    except (InvalidInput, NotFound) as error:
+        raise Fail(str(error)) from None
+    if status.state == "paused":
+        raise Fail(
+            f"The batch paused ({status.reason}) with {status.active:,} rows to go. {status.message or ''}"
+        )
+    return {
+        "batch": name,
+        "out": out,
+        "rows": {key: rows for key, rows in status.counts.items() if rows},
+    }
+
+
+def _renew_budget(client: Client, schedule: Schedule) -> None:
+    batch = client.batch(
+        schedule.reprocess or schedule.batch or os.path.realpath(schedule.file or "")
+    )
+    with suppress(NotFound):
+        batch.resume(
+            budget_tokens=schedule.budget_tokens,
+            budget_cost=schedule.budget_cost,
+            renew_budget=True,
+        )
+
+
+def _start(client: Client, schedule: Schedule) -> str:
+    if schedule.reprocess:
+        batch = client.batch(schedule.reprocess)
+        batch.reprocess(
+            status=schedule.status,
+            below=schedule.below,
+            policy=schedule.policy,
+            budget_tokens=schedule.budget_tokens,
+            budget_cost=schedule.budget_cost,
+            deadline=schedule.deadline,
+        )
+        return batch.name
+    assert schedule.file is not None
+    rows = read_rows(
+        schedule.file,
+        prompt=schedule.prompt,
+        defaults=schedule.checks,
+        require=[schedule.key] if schedule.key else [],
+        sheet=schedule.sheet,
+        delimiter=schedule.delimiter,
+        encoding=schedule.encoding,
+    )
+    return client.submit_batch(schedule.job, rows, **dict(schedule.batch_options())).name

@@ -1,0 +1,31 @@
+"""A JSON value as text, and the list or object that someone typed as text."""
+
+import json
+from typing import Any
+
+
+def as_text(value: Any, *, indent: int | None = None, none: str = "") -> str:
+    """Text as it is, and any other value as JSON. None becomes `none`."""
+    if isinstance(value, str):
+        return value
+    return none if value is None else json.dumps(value, ensure_ascii=False, indent=indent)
+
+
+def as_list(cell: Any) -> Any:
+    """The list in a cell, which is JSON or comma-separated. Anything but text is left as it is."""
+    if not isinstance(cell, str):
+        return cell
+    if cell.lstrip().startswith("["):
+        try:
+            return json.loads(cell)
+        except ValueError:
+            pass
+    return [item.strip() for item in cell.split(",") if item.strip()]
+
+
+def as_object(cell: Any) -> Any:
+    """The JSON value in a cell, or the cell itself if it holds none."""
+    try:
+        return json.loads(cell) if isinstance(cell, str) else cell
+    except ValueError:
+        return cell
