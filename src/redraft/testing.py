@@ -17,8 +17,9 @@ from redraft.client.synchronous import Client
 from redraft.errors import RedraftError
 from redraft.graph.parallel import in_parallel
 from redraft.graph.run import run_pass
-from redraft.graph.state import Pass, Worker
+from redraft.graph.state import Pass, WorkerServices
 from redraft.jobs.job import Job, described
+from redraft.llm.congestion import Congestion
 from redraft.llm.prices import Prices
 from redraft.llm.request import Reply, Request
 from redraft.session.identity import random_id
@@ -101,7 +102,7 @@ class Harness:
         )
         self.client: Client = _HarnessClient(self._connection)
         """Acts on the same sessions. Nothing runs until `drain`, so call that and not `wait`."""
-        self._worker: Worker | None = None
+        self._prices, self._congestion = Prices(self.settings), Congestion()
 
     def __enter__(self) -> Self:
         return self
@@ -191,16 +192,20 @@ class Harness:
 
     async def _drain(self, *, skip_waits: bool) -> None:
         store, skips = self._connection.store, 0
-        self._worker = self._worker or Worker(
-            self._jobs, self.settings, store, self.model, Prices(self.settings), self._note
+        services = WorkerServices(
+            jobs=self._jobs,
+            settings=self.settings,
+            store=store,
+            models=self.model,
+            prices=self._prices,
+            congestion=self._congestion,
+            on_error=self._note,
         )
-        worker = self._worker
-        worker.store, worker.models = store, self.model
         await self._announce()
         while skips < _MOST_SKIPS:
             pumped = await store.leases.pump("harness")
             if messages := await store.intake.take((), 50):
-                await self._run(worker, messages)
+                await self._run(services, messages)
             elif pumped.next_due == 0:
                 continue
             elif skip_waits and pumped.next_due is not None and await self._has_work():
@@ -215,11 +220,11 @@ class Harness:
             "harness", None, described(self._jobs, self.settings)
         )
 
-    async def _run(self, worker: Worker, messages: list[str]) -> None:
+    async def _run(self, services: WorkerServices, messages: list[str]) -> None:
         def pass_for(message: str) -> Callable[[], Any]:
             job, session_id, seq = json.loads(json.loads(message)["body"])[0]
             return lambda: run_pass(
-                Pass(job, Lease(session_id, f"harness:{random_id(6)}"), seq), worker
+                Pass(job, Lease(session_id, f"harness:{random_id(6)}"), seq), services
             )
 
         outcomes = await in_parallel([*map(pass_for, messages)])
@@ -234,6 +239,6 @@ class Harness:
         batches = [batch for batch in await store.batches.recent(1000) if not batch.settled]
         return bool(overview.sessions["waiting"] or overview.wrapping or batches)
 
-    def _note(self, run: Pass, error: BaseException) -> None:
+    def _note(self, error: BaseException) -> None:
         if self.raise_errors and not isinstance(error, Fail):
             self._errors.append(error)

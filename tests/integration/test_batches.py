@@ -23,7 +23,7 @@ def by_script(version=1, **policy):
 
     async def grade(row, draft, ctx):
         return row.get("scores", [1])[
-            min(len(ctx._work.record.stored_attempts), len(row.get("scores", [1])) - 1)
+            min(len(ctx.result.attempts), len(row.get("scores", [1])) - 1)
         ]
 
     job = Job(write, name="scripted", version=version, policy=Policy(**policy))

@@ -67,7 +67,7 @@ def test_a_model_that_does_not_answer_in_time_is_an_outage_and_narrows_the_calls
     ]
     served.advance(0)
     assert {state(session.get()) for session in sessions} == {("waiting", "outage")}
-    assert served._worker.congestion.limits["gpt-4o-mini"] <= 4
+    assert served._congestion.limits["gpt-4o-mini"] <= 4
     model.script("fine")
     served.drain()
     assert all(session.get().passed for session in sessions)

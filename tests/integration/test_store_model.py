@@ -15,7 +15,7 @@ from hypothesis.stateful import (
 )
 
 from redraft import Conflict, Settings, Status
-from redraft.session.change import Change, Submission
+from redraft.session.change import Change, Finish, Pause, Queue, Submission, Timer, Update, Wait
 from redraft.session.identity import random_id
 from redraft.session.status import Reason
 from redraft.store.connection.address import Address
@@ -117,7 +117,7 @@ class Machine(RuleBasedStateMachine):
         lease = self.leases[-1 - pick % len(self.leases)]
 
         async def write():
-            return await self.store.leases.checkpoint(lease, {name: lease.token})
+            return await self.store.leases.checkpoint(lease, Update(journal={name: lease.token}))
 
         assert (self.do(write()) == "ok") == self.owns(lease)
         if self.owns(lease):
@@ -126,17 +126,23 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: self.leases)
     @rule(
         pick=PICK,
-        status=st.sampled_from([Status.QUEUED, Status.WAITING, Status.PAUSED, Status.PASSED]),
+        to=st.sampled_from(
+            [
+                Queue(),
+                Wait(Reason.BACKOFF, Timer(LEASE)),
+                Pause(Reason.REVIEW),
+                Finish(Status.PASSED, Reason.THRESHOLD),
+            ]
+        ),
     )
-    def commit(self, pick, status):
+    def commit(self, pick, to):
         lease = self.leases[-1 - pick % len(self.leases)]
-        delay = LEASE if status is Status.WAITING else None
-        change = Change(status, Reason.REVIEW, delay=delay, best=lease.token, ends_attempt=True)
+        change = Change(to, best=lease.token, ends_attempt=True)
         saved = self.do(self.store.leases.commit(lease, change))
         if self.owns(lease):
             kept = {k: v for k, v in self.model[lease.id]["journal"].items() if k.startswith("s/")}
             self.model[lease.id] |= {
-                "status": status,
+                "status": to.status,
                 "token": None,
                 "best": lease.token,
                 "journal": kept,
@@ -153,9 +159,10 @@ class Machine(RuleBasedStateMachine):
     def wake(self, id):
         if self.model.get(id, {}).get("status") is Status.PAUSED:
             record = self.do(self.store.sessions.read(id))
-            assert [
-                self.do(self.store.sessions.amend(record, Change(Status.QUEUED))) for _ in "12"
-            ] == [True, False]
+            assert [self.do(self.store.sessions.amend(record, Change(Queue()))) for _ in "12"] == [
+                True,
+                False,
+            ]
             self.model[id]["status"] = Status.QUEUED
 
     @rule(id=IDS)
@@ -175,7 +182,7 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def the_store_agrees_with_the_model(self):
         records = self.do(self.store.sessions.read_many(["a", "b"]))
-        stored = {r.id: (r.status, r.fields["input"], r.fields.get("best")) for r in records}
+        stored = {r.id: (r.status, str(r.input), r.best_json) for r in records}
         assert stored == {id: (s["status"], s["input"], s["best"]) for id, s in self.model.items()}
         counted = self.do(self.store.fleet.overview()).sessions
         assert counted == {

@@ -54,7 +54,7 @@ _FOR_THE_PASS = {
         "typed_result",
     },
     "Plan": {
-        "but",
+        "replace",
         "moved",
         "of",
         "onward",

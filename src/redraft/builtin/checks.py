@@ -16,7 +16,7 @@ from redraft.jobs.job import Job
 from redraft.jobs.scorer import Scorer
 from redraft.jobs.values import json_in
 from redraft.session.checks import Checks
-from redraft.session.schemas import PATTERN_SECONDS, misfits
+from redraft.session.schemas import PATTERN_SECONDS, schema_problems
 from redraft.session.score import Score
 from redraft.session.text import as_text
 
@@ -113,7 +113,7 @@ def _matches(pattern: str) -> Check:
 def _fits(schema: dict[str, Any]) -> Check:
     def check(text: str) -> str | None:
         try:
-            problems = misfits(json_in(text), schema)
+            problems = schema_problems(json_in(text), schema)
         except ValueError as error:
             return f"Reply with JSON only. That was not valid JSON: {error}."
         return (

@@ -11,7 +11,7 @@ from pydantic import BaseModel, StrictInt
 from pydantic_core import to_jsonable_python
 
 from redraft.errors import InvalidInput
-from redraft.jobs.values import Misfit
+from redraft.jobs.values import UnusableReply
 
 if TYPE_CHECKING:
     from redraft.context.context import Context
@@ -52,7 +52,7 @@ def guess_progress(
             reply = await ctx.chat(
                 prompt, system=_INSTRUCTIONS, output=_Guess, model=model, history=False
             )
-        except Misfit:
+        except UnusableReply:
             return {}
         done = {item.number - 1: f"a model's guess: {item.evidence}" for item in reply.done}
         if not all(0 <= position < len(steps) for position in done):

@@ -55,8 +55,7 @@ def check_prices(settings: Settings, overrides: dict[str, Any]) -> None:
     """A budget in money cannot hold on a model with no price."""
     import asyncio
 
-    from redraft.context.meter import no_price
-    from redraft.llm.prices import Prices
+    from redraft.llm.prices import Prices, no_price
 
     if "budget_cost" in options.collected("terms") or overrides.get("max_cost"):
         for model in filter(

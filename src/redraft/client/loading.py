@@ -8,12 +8,13 @@ from typing import Any
 
 from redraft.client.batches import AsyncBatch, batch_id
 from redraft.client.connection import Connection
-from redraft.client.requests import AnyJob, name_of, queue_of, stored_overrides
+from redraft.client.requests import AnyJob, name_of, queue_of
 from redraft.errors import InvalidInput
 from redraft.session.batch import BatchOptions, Submitted
 from redraft.session.fleet import PRIVATE_QUEUE
 from redraft.session.identity import fingerprint, random_id, row_id
 from redraft.session.limits import check_key, clip, encode
+from redraft.session.policy import check_overrides
 from redraft.store.batches import Load, StoredRow
 from redraft.tables.columns import column_name
 from redraft.tables.rows import Row, Table
@@ -43,7 +44,7 @@ class Loader:
         self._id = batch_id(connection.settings, self._name)
         self._key = options.key and column_name(options.key)
         self._job_name, self._queue = name_of(job), queue_of(job, options.queue)
-        self._options, self._overrides = options, stored_overrides(options.policy)
+        self._options, self._overrides = options, check_overrides(options.policy)
         self._opened: tuple[Load, int] | None = None
         self._chunk: list[StoredRow] = []
         self._size = self._sent = 0
@@ -103,7 +104,7 @@ class Loader:
         own = None if isinstance(job, str) else job.recipe(self._connection.settings)
         served_here = own is not None and self._queue.startswith(PRIVATE_QUEUE)
         recipe = own if served_here else await store.fleet.recipe(self._job_name)
-        stamp = recipe.stamp(json.loads(self._overrides or "{}")) if recipe else None
+        stamp = recipe.stamp(self._overrides) if recipe else None
         with submit_span(self._job_name) as trace:
             load = Load(
                 self._id,

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import json
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypedDict, TypeVar
 
 from pydantic import TypeAdapter
 
 from redraft.errors import InvalidInput
-from redraft.session.change import Submission
+from redraft.session.change import Submission, Update
 from redraft.session.fleet import DEFAULT_QUEUE, Recipe
 from redraft.session.identity import derived_id, fingerprint, random_id
 from redraft.session.limits import check_key, check_name, check_seconds, encode
@@ -67,11 +66,6 @@ def id_of(settings: Settings, job: AnyJob, key: str | None, session_id: str | No
     return random_id() if key is None else derived_id(settings.namespace, name_of(job), key)
 
 
-def stored_overrides(policy: Overrides | None) -> str | None:
-    overrides = check_overrides(policy)
-    return json.dumps(overrides) if overrides else None
-
-
 def submission(settings: Settings, job: AnyJob, input: Any, options: SubmitOptions) -> Submission:
     on_change = options.get("on_change", "conflict")
     if on_change not in ("conflict", "restart"):
@@ -89,7 +83,7 @@ def submission(settings: Settings, job: AnyJob, input: Any, options: SubmitOptio
         fingerprint=fingerprint(stored),
         queue=queue_of(job, options.get("queue")),
         key=options.get("key"),
-        overrides=stored_overrides(options.get("policy")),
+        start=Update(overrides=check_overrides(options.get("policy"))),
         delay=check_seconds(options.get("delay", 0), "delay"),
         restart=on_change == "restart",
         rerun=options.get("rerun", False),

@@ -10,7 +10,7 @@ from redraft.client.connection import Connection
 from redraft.client.requests import AnyJob, SubmitOptions, id_of, submission
 from redraft.errors import Conflict, InvalidInput, NotFound
 from redraft.session import amendments
-from redraft.session.change import Change
+from redraft.session.change import Change, Finish
 from redraft.session.identity import fingerprint
 from redraft.session.limits import encode
 from redraft.session.record import Record
@@ -26,6 +26,7 @@ async def review(
     options: SubmitOptions,
     timeout: float | None,
 ) -> Record:
+    """Hand in a draft, starting the session if need be, and wait until it has been scored."""
     settings, sessions = connection.settings, connection.store.sessions
     stored = encode(draft, "The draft", settings.max_bytes)
     id, earlier = id_of(settings, job, options["key"], None), None
@@ -34,10 +35,11 @@ async def review(
     if input is None:
         if earlier is None:
             raise InvalidInput(f"The first review under the key {options['key']!r} needs an input.")
-        input = earlier.json("input")
+        input = earlier.input
     if earlier and earlier.overdue:  # no worker has noticed yet
-        await sessions.amend(earlier, Change(*earlier.overdue))
-    new = replace(submission(settings, job, input, options), **amendments.supplied_draft(stored))
+        await sessions.amend(earlier, Change(Finish(*earlier.overdue)))
+    new = submission(settings, job, input, options)
+    new = replace(new, start=replace(new.start, supplied=stored))
     with submit_span(new.job) as trace:
         created = await sessions.submit(new, trace)
     while not created:
@@ -46,7 +48,7 @@ async def review(
             raise Conflict(
                 f"The session with key {new.key!r} writes its own drafts. Use another key."
             )
-        if record.fields["supplied"] == fingerprint(stored):
+        if record.supplied == fingerprint(stored):
             return record
         if record.reason is Reason.STALE:
             created = await sessions.submit(new, trace)

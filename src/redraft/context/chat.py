@@ -5,20 +5,20 @@ from __future__ import annotations
 import asyncio
 import json
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import TypeAdapter
 
-from redraft.jobs.values import Misfit, parse_reply
-from redraft.llm.errors import fault_of
+from redraft.context.invocation import Invocation
+from redraft.context.journal import Checkpoint
+from redraft.context.meter import Hold
+from redraft.context.state import SessionState
+from redraft.jobs.values import UnusableReply, parse_reply
+from redraft.llm.errors import classify_error
 from redraft.llm.request import Message, Reply, Request
 from redraft.session.attempt import Usage
 from redraft.session.limits import clip
-from redraft.session.setbacks import Outage, Refused
-
-if TYPE_CHECKING:
-    from redraft.context.meter import Hold
-    from redraft.context.work import Work
+from redraft.session.setbacks import NamedFailure, Outage
 
 _LEAST_OUTPUT = 64
 _TEMPLATE_TOKENS, _TURN_TOKENS = 64, 8
@@ -26,36 +26,40 @@ _COOL_SECONDS = 1.0
 _FLUSH_SECONDS = 0.05
 
 
-async def reply_to(work: Work, key: str, request: Request, stream_as: str | None) -> dict[str, Any]:
-    """The stored reply: its `text`, and `cut` if it was cut off."""
-    least = min(request.max_tokens, _LEAST_OUTPUT)
-    while key not in work.journal:
-        with work.journal.working():
-            hold = await work.meter.reserve(
+async def reply_to(
+    invocation: Invocation, key: str, request: Request, *, stream: bool
+) -> dict[str, Any]:
+    """The reply that is checkpointed under `key`: its `text`, and `cut` if it was cut off."""
+    session, prices = invocation.session, invocation.services.prices
+
+    async def call() -> Checkpoint:
+        least = min(request.max_tokens, _LEAST_OUTPUT)
+        while True:
+            hold = await session.meter.reserve(
                 request.model, most_input_tokens(request), request.max_tokens, least_output=least
             )
             reply = await _call(
-                work, replace(request, max_tokens=hold.output_tokens), hold, stream_as
+                invocation, replace(request, max_tokens=hold.output_tokens), hold, stream
             )
             counts = reply.input_tokens, reply.output_tokens
-            cost = await work.prices.cost(request.model, *counts, reply.cached_tokens)
+            cost = await prices.cost(request.model, *counts, reply.cached_tokens)
             usage = Usage(input_tokens=counts[0], output_tokens=counts[1], cost=cost or 0, calls=1)
-            bill = work.meter.bill(hold, usage, unknown=not usage.tokens)
-            if reply.truncated and hold.output_tokens < request.max_tokens:
-                # The budget cut this reply short, not the model. Asking for more stops at the cap.
-                await work.journal.save(bill=bill)
-                least = request.max_tokens
-                continue
-            stored = {"text": clip(reply.text, len(reply.text)), "cut": reply.truncated}
-            await work.journal.put(key, stored, "The model's reply", bill=bill)
-    found: dict[str, Any] = work.journal[key]
+            bill = session.meter.bill(hold, usage, unknown=not usage.tokens)
+            if not (reply.truncated and hold.output_tokens < request.max_tokens):
+                stored = {"text": clip(reply.text, len(reply.text)), "cut": reply.truncated}
+                return Checkpoint(stored, bill=bill)
+            # The budget cut this reply short, not the model. Asking for more stops at the cap.
+            await session.journal.save(bill=bill)
+            least = request.max_tokens
+
+    found: dict[str, Any] = await session.journal.once(key, "The model's reply", call)
     return found
 
 
 def value_of(reply: dict[str, Any], adapter: TypeAdapter[Any] | None, max_tokens: int) -> Any:
     if reply["cut"]:
         fault = f"The reply was cut off at its limit of {max_tokens} tokens. Write a shorter one."
-        raise Misfit(fault, reply["text"])
+        raise UnusableReply(fault, reply["text"])
     return reply["text"] if adapter is None else parse_reply(adapter, reply["text"])
 
 
@@ -81,38 +85,39 @@ def most_input_tokens(request: Request) -> int:
     return _TEMPLATE_TOKENS + text + (len(json.dumps(request.schema)) if request.schema else 0)
 
 
-async def _call(work: Work, request: Request, hold: Hold, stream_as: str | None) -> Reply:
-    stream = _TextStream(work, stream_as) if stream_as else None
-    work.meter.calling += 1
+async def _call(invocation: Invocation, request: Request, hold: Hold, streamed: bool) -> Reply:
+    session, services = invocation.session, invocation.services
+    stream = _TextStream(session, invocation.name) if streamed else None
+    session.meter.calling += 1
     try:
-        with work.congestion.calling(request.model, request.timeout):
-            reply = await work.models.complete(
+        with services.congestion.calling(request.model, request.timeout):
+            reply = await services.models.complete(
                 replace(request, on_text=stream.add if stream else None)
             )
     except Exception as error:
-        work.meter.calling -= 1
-        fault = fault_of(error)
-        billed = fault.maybe_billed if fault else not isinstance(error, Refused | Outage)
-        bill = work.meter.bill(hold, Usage(), unknown=billed)
-        if fault and fault.rate_limited and isinstance(fault.setback, Outage):
-            bill = replace(bill, cool_for=round(1000 * (fault.setback.after or _COOL_SECONDS)))
-        await work.journal.save(bill=bill)
-        if fault:
-            raise fault.setback from error
+        session.meter.calling -= 1
+        known = classify_error(error)
+        billed = known.maybe_billed if known else not isinstance(error, NamedFailure | Outage)
+        bill = session.meter.bill(hold, Usage(), unknown=billed)
+        if known and known.rate_limited and isinstance(known.setback, Outage):
+            bill = replace(bill, cool_for=round(1000 * (known.setback.after or _COOL_SECONDS)))
+        await session.journal.save(bill=bill)
+        if known:
+            raise known.setback from error
         raise
     finally:
         if stream:
             stream.flush()
     # A cancelled call stays counted: that is how the pass knows what its timeout cut short.
-    work.meter.calling -= 1
+    session.meter.calling -= 1
     return reply
 
 
 class _TextStream:
     """Logs a model's text as it arrives, a few tokens to an event."""
 
-    def __init__(self, work: Work, name: str) -> None:
-        self._work, self._name = work, name
+    def __init__(self, session: SessionState, name: str) -> None:
+        self._session, self._name = session, name
         self._parts: list[str] = []
         self._state: str | None = "started"
 
@@ -124,8 +129,8 @@ class _TextStream:
     def flush(self) -> None:
         text, self._parts = "".join(self._parts), []
         if text:
-            event = self._work.event(
+            event = self._session.event(
                 "text", self._name, state=self._state, text=clip(text, len(text))
             )
-            self._work.journal.log(**event)
+            self._session.journal.log(**event)
             self._state = None

@@ -2,34 +2,32 @@
 
 from __future__ import annotations
 
-import asyncio
 import functools
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
 from redraft.context import chat, questions
 from redraft.context.feedback import with_feedback
-from redraft.context.own_calls import OwnCalls, check_tokens, usage_from
+from redraft.context.invocation import Invocation
+from redraft.context.journal import Checkpoint
+from redraft.context.own_calls import check_tokens, usage_from
 from redraft.context.plan_view import PlanView
 from redraft.context.scope import Scope
 from redraft.errors import Conflict, InvalidInput
-from redraft.jobs.functions import adapter, call, event_loop, return_adapter
+from redraft.jobs.functions import adapter, call, return_adapter
 from redraft.jobs.values import plain, typed
 from redraft.llm.request import NO_MODEL, Message, Request
 from redraft.session.attempt import Attempt
 from redraft.session.identity import digest
 from redraft.session.result import Result, result_of
-from redraft.session.setbacks import Refused, Suspend
+from redraft.session.setbacks import NamedFailure
 from redraft.session.status import Reason
 
 if TYPE_CHECKING:
-    from redraft.context.work import Work
-    from redraft.session.plan import Move
     from redraft.settings import Settings
 
 T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., Coroutine[Any, Any, Any]])
-Caller = Literal["generator", "scorer", "step"]
 
 
 def _also_from_threads(method: Method) -> Method:
@@ -37,13 +35,7 @@ def _also_from_threads(method: Method) -> Method:
 
     @functools.wraps(method)
     def either(self: Context, *args: Any, **kwargs: Any) -> Any:
-        call = self._noting_suspension(method(self, *args, **kwargs))
-        running = asyncio._get_running_loop()
-        if running is self._loop:
-            return call
-        in_sequence = running is None and event_loop.get(None) is self._loop
-        future = asyncio.run_coroutine_threadsafe(self._for_thread(call, in_sequence), self._loop)
-        return asyncio.wrap_future(future) if running else future.result()
+        return self._invocation.on_loop(method(self, *args, **kwargs))
 
     return cast(Method, either)
 
@@ -55,96 +47,87 @@ class Context:
     directly in a plain `def`.
     """
 
-    def __init__(
-        self,
-        work: Work,
-        name: str,
-        caller: Caller,
-        *,
-        candidate: int = 0,
-        messages: list[Message] | None = None,
-        sees: frozenset[str] | None = None,
-    ) -> None:
+    def __init__(self, invocation: Invocation, messages: list[Message] | None = None) -> None:
         self.messages: list[Message] = [] if messages is None else messages
         """This attempt's conversation so far. `chat` sends it."""
-        self.candidate = candidate
+        self.candidate = invocation.scope.candidate
         """Which of the policy's `candidates` this is, from 0."""
-        self._work, self._name, self._caller, self._sees = work, name, caller, sees
-        self._scope = Scope(f"{caller}:{name}", candidate)
-        self._loop = asyncio.get_running_loop()
-        self._moves: list[Move] = []
-        self._own_calls = OwnCalls(work)
-        self._suspension: Suspend | None = None
-        self._advised = False
-        self._model: str | None = None
+        self._invocation, self._session = invocation, invocation.session
 
     @property
     def session_id(self) -> str:
-        return self._work.record.id
+        return self._session.record.id
 
     @property
     def settings(self) -> Settings:
         """The settings of the worker that runs this pass."""
-        return self._work.settings
+        return self._invocation.services.settings
 
     @property
     def attempt(self) -> int:
         """Counts from 1, and from 1 again at each step of a plan."""
-        return self._work.progress.attempts + 1
+        return self._session.progress.attempts + 1
 
     @property
     def feedback(self) -> str | None:
         """The last score's feedback, or a reviewer's note."""
-        return self._work.progress.feedback
+        return self._session.progress.feedback
 
     @property
     def history(self) -> list[Attempt]:
         """The earlier attempts (at this step of a plan). The last five carry their `draft`."""
-        earlier = self._work.record.attempts(self._work.progress.attempts)
+        earlier = self._session.record.attempts(self._session.progress.attempts)
         return [self._with_draft(attempt, attempt.draft) for attempt in earlier]
 
     @property
     def best(self) -> Attempt | None:
         """The best attempt so far, with its `draft`."""
-        progress, record = self._work.progress, self._work.record
+        progress, record = self._session.progress, self._session.record
         if progress.best is None:
             return None
         attempt = record.attempts(progress.total - progress.best.number + 1)[0]
-        return self._with_draft(attempt, record.json("best"))
+        return self._with_draft(attempt, record.best_draft)
 
     @property
     def model(self) -> str | None:
         """The model that `chat` calls by default: the ladder's rung, the judge's, or the setting."""
-        settings, policy = self._work.settings, self._work.policy
-        if self._caller == "scorer":  # one judge for all attempts, or scores would not compare
+        settings, policy = self.settings, self._session.policy
+        if (
+            self._invocation.caller == "scorer"
+        ):  # one judge for all attempts, or scores would not compare
             return settings.judge_model or settings.model or policy.model(1)
         return policy.model(self.attempt) or settings.model
 
     @property
     def outputs(self) -> dict[str, Any]:
         """What the flow's steps returned, by name. A step sees those that it waits for."""
-        steps = self._work.job.flow.steps
+        steps = self._session.job.flow.steps
         return {
-            name: None if output.value is None else typed(steps[name].callee.returns, output.value)
-            for name, output in self._work.steps.items()
-            if self._sees is None or name in self._sees
+            name: None
+            if output.value is None
+            else typed(steps[name].function.returns, output.value)
+            for name, output in self._session.steps.items()
+            if self._invocation.sees is None or name in self._invocation.sees
         }
 
     @functools.cached_property
     def plan(self) -> PlanView:
-        if self._work.plan is None:
-            raise Conflict(f"The job '{self._work.job.name}' has no plan at this point.")
-        return PlanView(self._work.plan, None if self._caller == "step" else self._moves)
+        if self._session.plan is None:
+            raise Conflict(f"The job '{self._session.job.name}' has no plan at this point.")
+        return PlanView(
+            self._session.plan,
+            None if self._invocation.caller == "step" else self._invocation.moves,
+        )
 
     @property
     def findings(self) -> Any:
         """What the job's inspector returned, for the planner and the progress check."""
-        return self._work.findings
+        return self._session.findings
 
     @property
     def result(self) -> Result:
         """The session as a caller sees it. In a post step, this has the verdict."""
-        return self._work.job.typed_result(result_of(self._work.record))
+        return self._session.job.typed_result(result_of(self._session.record))
 
     @overload
     async def step(
@@ -168,24 +151,27 @@ class Context:
 
         A replay of this attempt gets the stored value. With `once`, so does every later attempt.
         """
-        work, scope, returns = self._work, self._scope.innermost(), return_adapter(fn)
+        session, scope, returns = (
+            self._session,
+            self._invocation.scope.innermost(),
+            return_adapter(fn),
+        )
         key = scope.key(f"step:{name}", (args, kwargs), once=once, shared=True)
-        async with work.journal.lock(key):
-            if key not in work.journal:
-                inner = Scope(key, self.candidate, scope)
-                try:
-                    with work.journal.working():
-                        with inner.running(work.journal, work.progress.errors):
-                            value = plain(returns, await call(fn, *args, **kwargs))
-                        event = work.event("step", name, state="finished")
-                        await work.journal.put(
-                            key, value, f"The output of step '{name}'", event=event
-                        )
-                except Exception as error:
-                    scope.step_failed(error)
-                    raise
+
+        async def run() -> Checkpoint:
+            with Scope(key, self.candidate, scope).running(
+                session.journal, session.progress.errors
+            ):
+                value = plain(returns, await call(fn, *args, **kwargs))
+            return Checkpoint(value, event=session.event("step", name, state="finished"))
+
+        try:
+            stored = await session.journal.once(key, f"The output of step '{name}'", run)
+        except Exception as error:
+            scope.step_failed(error)
+            raise
         scope.passed(key, reply=False)
-        return typed(returns, work.journal[key])
+        return typed(returns, stored)
 
     @overload
     async def chat(self, prompt: str | None = None, *, output: type[T], **options: Any) -> T: ...
@@ -212,12 +198,12 @@ class Context:
         and joins `messages`; `history=False` makes it a call apart, with neither. `stream` logs
         the text as events. `settings` are more of pydantic-ai's model settings.
         """
-        work, scope = self._work, self._scope.innermost()
+        session, scope = self._session, self._invocation.scope.innermost()
         key = scope.key("chat", (prompt, system, model), once=once)
-        converses = history and self._caller == "generator"
+        converses = history and self._invocation.caller == "generator"
         turns = [] if prompt is None else [Message("user", prompt)]
-        if converses and not self._advised:
-            turns = with_feedback(work, prompt)
+        if converses and self._invocation.model_used is None:
+            turns = with_feedback(session, prompt)
         shape = None if output is str else adapter(output)
         schema = shape and chat.reply_schema(shape)
         opening = [Message("system", system)] if system else []
@@ -230,17 +216,16 @@ class Context:
         request = Request(
             self._chosen(model),
             [*opening, *sent],
-            check_tokens(max_tokens or work.settings.max_output_tokens, "max_tokens"),
-            work.policy.timeout,
+            check_tokens(max_tokens or self.settings.max_output_tokens, "max_tokens"),
+            session.policy.timeout,
             schema,
             self._sampling(settings, temperature),
         )
-        async with work.journal.lock(key):
-            reply = await chat.reply_to(work, key, request, self._name if stream else None)
+        reply = await chat.reply_to(self._invocation, key, request, stream=stream)
         scope.passed(key, reply=True)
-        if converses and scope is self._scope:
+        if converses and scope is self._invocation.scope:
             self.messages += [*turns, Message("assistant", reply["text"])]
-            self._advised, self._model = True, request.model
+            self._invocation.model_used = request.model
         return chat.value_of(reply, shape, request.max_tokens)
 
     @overload
@@ -261,13 +246,13 @@ class Context:
 
         After `timeout` seconds the `default` stands in; without one the session expires.
         """
-        if self._work.record.status.final:
+        if self._session.record.status.final:
             raise Conflict("A post step cannot ask a question: the session has finished.")
-        scope = self._scope.innermost()
+        scope = self._invocation.scope.innermost()
         # By its text, so that a later attempt on another branch does not take this answer.
         key = scope.key(f"ask~{digest(question, 8)}" if once else "ask", question, once=once)
         value = await questions.answer_to(
-            self._work, key, question, adapter(answer), timeout, default
+            self._session, key, question, adapter(answer), timeout, default
         )
         scope.answered()
         return value
@@ -286,8 +271,8 @@ class Context:
         If it does not fit, the session waits or stops here. Follow the call with `charge`: a hold
         that is never charged counts as fully spent.
         """
-        scope, chosen = self._scope.innermost(), model or self.model or ""
-        await self._own_calls.reserve(scope, chosen, input_tokens, output_tokens, cost)
+        scope, chosen = self._invocation.scope.innermost(), model or self.model or ""
+        await self._invocation.own_calls.reserve(scope, chosen, input_tokens, output_tokens, cost)
 
     @_also_from_threads
     async def charge(
@@ -305,37 +290,14 @@ class Context:
         the model's price decides.
         """
         used = usage_from(usage, input_tokens, output_tokens, cost)
-        await self._own_calls.charge(used, model, self.model or "", priced=cost is not None)
-
-    async def _run(self, function: Callable[[], Awaitable[T]]) -> T:
-        """Run the user's function that this context belongs to."""
-        self._scope.owner = asyncio.current_task()
-        try:
-            with self._scope.running(self._work.journal, self._work.progress.errors):
-                value = await function()
-        except (Exception, BaseExceptionGroup):
-            if self._suspension is None:
-                raise
-        if self._suspension:  # even `except BaseException` in the job cannot swallow a pause
-            raise self._suspension
-        return value
-
-    async def _noting_suspension(self, call: Awaitable[T]) -> T:
-        try:
-            return await call
-        except Suspend as suspension:
-            self._suspension = self._suspension or suspension
-            raise
-
-    async def _for_thread(self, call: Awaitable[T], in_sequence: bool) -> T:
-        if in_sequence:
-            self._scope.innermost().owner = asyncio.current_task()
-        return await call
+        await self._invocation.own_calls.charge(
+            used, model, self.model or "", priced=cost is not None
+        )
 
     def _chosen(self, model: str | None) -> str:
         if chosen := model or self.model:
             return chosen
-        raise Refused(Reason.BAD_MODEL, NO_MODEL)
+        raise NamedFailure(Reason.BAD_MODEL, NO_MODEL)
 
     def _sampling(
         self, settings: Mapping[str, Any] | None, temperature: float | None
@@ -343,10 +305,10 @@ class Context:
         sampling = dict(settings or {}) | (
             {} if temperature is None else {"temperature": temperature}
         )
-        if self._caller == "generator" and self._work.progress.repeated:
+        if self._invocation.caller == "generator" and self._session.progress.repeated:
             sampling.pop("seed", None)
             sampling["temperature"] = max(1.0, sampling.get("temperature", 0))
         return sampling
 
     def _with_draft(self, attempt: Attempt, draft: Any) -> Attempt:
-        return attempt.model_copy(update={"draft": self._work.job.typed_draft(draft)})
+        return attempt.model_copy(update={"draft": self._session.job.typed_draft(draft)})

@@ -9,7 +9,7 @@ from redraft.session.limits import clip
 from redraft.session.text import as_text
 
 if TYPE_CHECKING:
-    from redraft.context.work import Work
+    from redraft.context.state import SessionState
 
 _CHAT_DRAFTS = 3
 # Told that an earlier answer fell short, a small model discusses that instead of answering.
@@ -17,15 +17,15 @@ _ANSWER_ONLY = "Give only the answer."
 _NOT_GOOD_ENOUGH = "Write a better version."
 
 
-def with_feedback(work: Work, prompt: str | None) -> list[Message]:
+def with_feedback(session: SessionState, prompt: str | None) -> list[Message]:
     """The turns that stand for `prompt` in a generator's first call."""
-    progress, style = work.progress, work.policy.feedback
+    progress, style = session.progress, session.policy.feedback
     asked = [] if prompt is None else [Message("user", prompt)]
     if style == "none":
         return asked
     # A model that repeats itself is not shown its draft again.
     if style == "chat" and progress.attempts and not progress.repeated:
-        recent = work.record.attempts(min(progress.attempts, _CHAT_DRAFTS))
+        recent = session.record.attempts(min(progress.attempts, _CHAT_DRAFTS))
         for attempt in recent:
             advice = progress.feedback if attempt is recent[-1] else attempt.feedback
             asked.append(Message("assistant", clip(as_text(attempt.draft) or "(nothing usable)")))

@@ -6,16 +6,15 @@ import asyncio
 import itertools
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from redraft.session.attempt import NANO, Usage
+from redraft.context.services import Services
+from redraft.llm.prices import no_price
+from redraft.session.attempt import NANO, Usage, no_usage
 from redraft.session.fleet import RateLimit
-from redraft.session.setbacks import Fenced, Held, Outage, OverBudget, Refused
+from redraft.session.policy import Policy
+from redraft.session.setbacks import Fenced, GiveWay, NamedFailure, Outage, OverBudget
 from redraft.session.status import Reason
-from redraft.store.leases import Bill, Reservation
-
-if TYPE_CHECKING:
-    from redraft.context.work import Work
+from redraft.store.leases import Bill, Lease, Reservation
 
 _RETRY_SECONDS = 0.2
 
@@ -29,13 +28,19 @@ class Hold:
 
 
 class Meter:
-    def __init__(self, work: Work) -> None:
-        self.used = Usage()
+    """Counts the model calls of one pass against the budgets and the rate limits."""
+
+    def __init__(self, services: Services, lease: Lease, policy: Policy) -> None:
+        self.used = no_usage()
         """By this pass."""
         self.calling = 0
         """Model calls in flight."""
-        self._leases, self._lease, self._congestion = work.leases, work.lease, work.congestion
-        self._policy, self._settings, self._prices = work.policy, work.settings, work.prices
+        self._leases, self._lease, self._congestion = (
+            services.store.leases,
+            lease,
+            services.congestion,
+        )
+        self._policy, self._settings, self._prices = policy, services.settings, services.prices
         self._numbers = itertools.count(1)
 
     async def reserve(
@@ -49,7 +54,7 @@ class Meter:
         force: bool = False,
         stay: bool = False,
     ) -> Hold:
-        """Near a cap, the hold may allow as few as `least_output` tokens.
+        """Take a hold for one call. Near a cap, it may allow as few as `least_output` tokens.
 
         `force` checks nothing. With `stay`, a wait for its turn happens here, within the pass.
         """
@@ -80,18 +85,20 @@ class Meter:
             case ["ok", granted]:
                 return Hold(request.hold, model, granted, request.token_pace)
             case ["wait", line]:
-                raise Held(Reason.BUDGET if line.startswith("budget:") else Reason.RATE_LIMIT, line)
+                raise GiveWay(
+                    Reason.BUDGET if line.startswith("budget:") else Reason.RATE_LIMIT, line
+                )
             case ["cooling", time_left]:
                 raise Outage(f"The model '{model}' is rate-limiting us.", time_left / 1000)
             case ["paused"]:
-                raise Held
+                raise GiveWay
             case ["over"]:
                 raise OverBudget(
                     f"What is left of the budget cannot pay for a call of up to "
                     f"{input_tokens + request.least_output:,} tokens."
                 )
             case ["unpriced"]:
-                raise Refused(Reason.NO_PRICE, no_price(model))
+                raise NamedFailure(Reason.NO_PRICE, no_price(model))
         raise Fenced
 
     def bill(self, hold: Hold, usage: Usage, *, unknown: bool = False) -> Bill:
@@ -106,13 +113,6 @@ class Meter:
             unknown=unknown,
             token_pace=hold.token_pace,
         )
-
-
-def no_price(model: str) -> str:
-    return (
-        f"A budget in money needs a price, and the model '{model}' has none. Give it in dollars "
-        f"""per million tokens: REDRAFT_PRICES='{{"{model}": {{"input": 0.15, "output": 0.6}}}}'"""
-    )
 
 
 def _pace(per_minute: float | None) -> float | None:

@@ -12,20 +12,21 @@ from redraft.session.attempt import Usage
 if TYPE_CHECKING:
     from redraft.context.meter import Hold
     from redraft.context.scope import Scope
-    from redraft.context.work import Work
+    from redraft.context.state import SessionState
+    from redraft.llm.prices import Prices
 
 
 class OwnCalls:
     """One caller's open holds. A charge settles the latest one of its own task."""
 
-    def __init__(self, work: Work) -> None:
-        self._work = work
+    def __init__(self, session: SessionState, prices: Prices) -> None:
+        self._session, self._prices = session, prices
         self._holds: list[tuple[object, Hold]] = []
 
     async def reserve(
         self, scope: Scope, model: str, input_tokens: int, output_tokens: int, cost: float | None
     ) -> None:
-        hold = await self._work.meter.reserve(
+        hold = await self._session.meter.reserve(
             model,
             check_tokens(input_tokens, "input_tokens"),
             check_tokens(output_tokens, "output_tokens"),
@@ -39,18 +40,18 @@ class OwnCalls:
     async def charge(
         self, used: Usage, model: str | None, usual_model: str, *, priced: bool
     ) -> None:
-        work, task = self._work, asyncio.current_task()
+        session, task = self._session, asyncio.current_task()
         if mine := [entry for entry in self._holds if entry[0] is task] or self._holds:
             self._holds.remove(mine[-1])
             hold = mine[-1][1]
         else:
-            hold = await work.meter.reserve(model or usual_model, 0, 0, cost=0, force=True)
+            hold = await session.meter.reserve(model or usual_model, 0, 0, cost=0, force=True)
         if not priced:
-            cost = await work.prices.cost(
+            cost = await self._prices.cost(
                 model or hold.model, used.input_tokens, used.output_tokens
             )
             used = used.model_copy(update={"cost": cost or 0})
-        await work.journal.save(bill=work.meter.bill(hold, used))
+        await session.journal.save(bill=session.meter.bill(hold, used))
 
 
 def usage_from(reported: Any, input_tokens: int, output_tokens: int, cost: float | None) -> Usage:

@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from redraft.context.journal import Checkpoint
 from redraft.errors import explain
 from redraft.jobs.values import plain, typed
+from redraft.session.change import Update
 from redraft.session.identity import digest
 from redraft.session.limits import check_seconds, clip, encode
 from redraft.session.progress import Interaction, Question
@@ -16,50 +18,57 @@ from redraft.session.setbacks import Asked, Expired
 from redraft.session.status import Reason
 
 if TYPE_CHECKING:
-    from redraft.context.work import Work
+    from redraft.context.state import SessionState
 
 NO_DEFAULT: Any = object()
 
 
 async def answer_to(
-    work: Work, key: str, text: str, adapter: TypeAdapter[Any], timeout: float | None, default: Any
+    session: SessionState,
+    key: str,
+    text: str,
+    adapter: TypeAdapter[Any],
+    timeout: float | None,
+    default: Any,
 ) -> Any:
     """The stored answer. Without one, this raises `Asked`, which parks the session."""
     if default is not NO_DEFAULT:
         default = plain(adapter, default)
-    encode(text, "The question", work.journal.max_bytes)
-    progress, now = work.progress, work.now
-    if key not in work.journal and progress.question and progress.answer_key == key:
+    encode(text, "The question", session.journal.max_bytes)
+    progress, now = session.progress, session.now
+    if key not in session.journal and progress.question and progress.answer_key == key:
         question = progress.question
         if question.deadline is None or now < question.deadline.timestamp():
             raise Asked(question, key)
         if default is NO_DEFAULT:
             raise Expired(Reason.UNANSWERED)
-        await _take_default(work, key, question, default)
-    if key in work.journal:
+        await _take_default(session, key, question, default)
+    if key in session.journal:
         try:
-            return typed(adapter, work.journal[key])
+            return typed(adapter, session.journal[key])
         except ValidationError as error:
             # A validator of the type's own can be stricter than its JSON Schema.
             text = f"{text}\n(The last answer did not fit: {clip(explain(error), 500)}.)"
-            work.journal.doomed.append(key)
+            session.journal.blamed.append(key)
     deadline = None if timeout is None else moment(now + check_seconds(timeout, "timeout"))
     # The id differs in each generation, so that an old answer cannot land in a new one.
-    id = f"q{len(progress.interactions) + 1}-{digest(work.record.fields['order'] + key, 3)}"
+    id = f"q{len(progress.interactions) + 1}-{digest(session.record.order + key, 3)}"
     raise Asked(
         Question(id=id, text=text, json_schema=adapter.json_schema(), deadline=deadline), key
     )
 
 
-async def _take_default(work: Work, key: str, question: Question, default: Any) -> None:
+async def _take_default(session: SessionState, key: str, question: Question, default: Any) -> None:
     taken = Interaction(
         kind="default",
         question_id=question.id,
         question=question.text,
         answer=default,
-        at=moment(work.now),
+        at=moment(session.now),
     )
-    interactions = (*work.progress.interactions, taken)
-    work.progress = work.progress.but(question=None, answer_key=None, interactions=interactions)
-    fields = {"progress": work.progress.model_dump_json(exclude_defaults=True)}
-    await work.journal.put(key, default, "The default answer", fields=fields)
+
+    async def take() -> Checkpoint:
+        session.note_default(taken)
+        return Checkpoint(default, update=Update(progress=session.progress))
+
+    await session.journal.once(key, "The default answer", take)

@@ -78,7 +78,7 @@ class Scope:
             if error is not self._step_error or isinstance(error, _DATA_ERRORS):
                 recent = self._trail[-errors - 1 :]
                 first = next((i for i, (_, reply) in enumerate(recent) if reply), len(recent))
-                journal.doomed += [key for key, _ in recent[first:]]
+                journal.blamed += [key for key, _ in recent[first:]]
             raise
         finally:
             _current.reset(token)

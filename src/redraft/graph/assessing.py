@@ -9,7 +9,10 @@ from typing import Any
 
 from redraft.builtin.checks import scorers_of
 from redraft.context.context import Context
-from redraft.context.work import Work
+from redraft.context.invocation import Invocation
+from redraft.context.journal import Checkpoint
+from redraft.context.services import Services
+from redraft.context.state import SessionState
 from redraft.graph.drafting import survivors
 from redraft.graph.parallel import in_parallel, values_of
 from redraft.jobs.scorer import Scorer
@@ -19,40 +22,51 @@ from redraft.session.identity import fingerprint
 from redraft.session.limits import encode
 from redraft.session.plan import Move
 from redraft.session.record import ATTEMPT_SCOPE
-from redraft.session.score import Mark, Score, Tier, combine, faulty, holds
+from redraft.session.score import Mark, Score, Tier, combine, faulty, passes
 
 
-async def best_of(work: Work, drafts: Mapping[int, Draft]) -> Scored:
+async def best_of(services: Services, session: SessionState, drafts: Mapping[int, Draft]) -> Scored:
     """The first candidate of the highest rank. Drafts that are alike are judged once."""
     distinct: dict[tuple[str, bool], _Assessor] = {}
     for candidate, draft in drafts.items():
-        assessor = _Assessor(work, candidate, draft, alone=len(drafts) == 1)
+        assessor = _Assessor(services, session, candidate, draft, alone=len(drafts) == 1)
         distinct.setdefault((assessor.digest, not draft.fault), assessor)
     scored = survivors(await in_parallel([assessor.assess for assessor in distinct.values()]))
     return max(scored, key=lambda each: each.assessment.rank)
 
 
 class _Assessor:
-    def __init__(self, work: Work, candidate: int, draft: Draft, *, alone: bool) -> None:
-        self._work, self._candidate, self._draft, self._alone = work, candidate, draft, alone
-        self._json = encode(draft.value, "The draft", work.journal.max_bytes)
+    """Scores one candidate's draft."""
+
+    def __init__(
+        self,
+        services: Services,
+        session: SessionState,
+        candidate: int,
+        draft: Draft,
+        *,
+        alone: bool,
+    ) -> None:
+        self._services = services
+        self._session, self._candidate, self._draft, self._alone = session, candidate, draft, alone
+        self._json = encode(draft.value, "The draft", session.journal.max_bytes)
         self.digest = fingerprint(self._json)
         self._moves: dict[str, list[Move]] = {}
 
     async def assess(self) -> Scored:
-        work, draft = self._work, self._draft
+        session, draft = self._session, self._draft
         scored = partial(Scored, self._json, self.digest, model=draft.model)
         if draft.fault:
             return scored(faulty(draft.fault))
-        twin = work.record.twin(self.digest)
-        if twin and twin.tier is not Tier.FAULTY:
-            return scored(twin.assessment, repeated=True, moves=draft.moves)
-        scorers = scorers_of(work.job, work.input)
+        earlier = session.record.attempt_with_draft(self.digest)
+        if earlier and earlier.tier is not Tier.FAULTY:
+            return scored(earlier.assessment, repeated=True, moves=draft.moves)
+        scorers = scorers_of(session.job, session.input)
         gates = [scorer for scorer in scorers if scorer.gate]
         others = [scorer for scorer in scorers if not scorer.gate]
-        value = typed(work.job.generator.returns, draft.value)
+        value = typed(session.job.generator.returns, draft.value)
         gate_marks = await self._marks(gates, value, last=not others)
-        marks = await self._marks(others, value, last=True) if all(map(holds, gate_marks)) else []
+        marks = await self._marks(others, value, last=True) if all(map(passes, gate_marks)) else []
         moves = [move for scorer in scorers for move in self._moves.get(scorer.name, ())]
         assessment = combine(gate_marks, marks, has_others=bool(others))
         return scored(assessment, moves=(*draft.moves, *moves))
@@ -69,26 +83,25 @@ class _Assessor:
         return [marks[scorer.name] for scorer in scorers]
 
     async def _mark(self, scorer: Scorer, value: Any, *, keep: bool) -> Mark:
-        work, journal = self._work, self._work.journal
-        key, what = (
-            f"{ATTEMPT_SCOPE}{self._candidate}/@score/{scorer.name}",
-            f"The score of '{scorer.name}'",
+        session, journal = self._session, self._session.journal
+        key = f"{ATTEMPT_SCOPE}{self._candidate}/@score/{scorer.name}"
+        what = f"The score of '{scorer.name}'"
+        invocation = Invocation(
+            self._services, session, "scorer", scorer.name, candidate=self._candidate
         )
-        if key in journal:
-            *parts, moves = journal[key]
-            self._moves[scorer.name] = [Move.model_validate(move) for move in moves]
-            return Mark(scorer.name, Score(*parts), scorer.weight)
-        ctx = Context(work, scorer.name, "scorer", candidate=self._candidate)
 
-        async def call() -> Score:
-            score = await scorer.score(work.input, value, ctx)
-            if not score.details:
-                return score
-            details = json.loads(encode(dict(score.details), what, journal.max_bytes // 16))
-            return Score(score.value, score.feedback, details)
+        async def call() -> Checkpoint:
+            score = await scorer.score(session.input, value, Context(invocation))
+            details = (
+                json.loads(encode(dict(score.details), what, journal.max_bytes // 16))
+                if score.details
+                else None
+            )
+            return Checkpoint([score.value, score.feedback, details, invocation.moves])
 
-        score = await ctx._run(call)
-        self._moves[scorer.name] = ctx._moves
-        if keep:
-            await journal.put(key, [score.value, score.feedback, score.details, ctx._moves], what)
-        return Mark(scorer.name, score, scorer.weight)
+        run = partial(invocation.run, call)
+        *parts, moves = (
+            await journal.once(key, what, run) if keep or key in journal else (await run()).value
+        )
+        self._moves[scorer.name] = [Move.model_validate(move) for move in moves]
+        return Mark(scorer.name, Score(*parts), scorer.weight)

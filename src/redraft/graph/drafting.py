@@ -9,13 +9,16 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from redraft.context.context import Context
-from redraft.context.conversation import conversation
-from redraft.context.work import Work
+from redraft.context.invocation import Invocation
+from redraft.context.journal import Checkpoint
+from redraft.context.services import Services
+from redraft.context.state import SessionState
 from redraft.errors import explain
 from redraft.graph.parallel import in_parallel, values_of
-from redraft.jobs.values import Misfit, parse_reply, plain
+from redraft.jobs.values import UnusableReply, parse_reply, plain
 from redraft.session.draft import Draft
 from redraft.session.limits import clip
+from redraft.session.plan import Move
 from redraft.session.record import draft_key
 from redraft.session.setbacks import Fail, OverBudget, RetryLater
 from redraft.session.status import Reason
@@ -23,18 +26,20 @@ from redraft.session.status import Reason
 T = TypeVar("T")
 
 
-async def write_drafts(work: Work) -> dict[int, Draft]:
+async def write_drafts(services: Services, session: SessionState) -> dict[int, Draft]:
     """The drafts by candidate. One that the caller supplied is already in the journal."""
-    candidates: Sequence[int] = range(1 if work.record.supplied else work.policy.candidates)
-    written = [candidate for candidate in candidates if draft_key(candidate) in work.journal]
-    if written and (work.progress.errors or work.progress.timed_out):
+    candidates: Sequence[int] = range(1 if session.record.supplied else session.policy.candidates)
+    written = [candidate for candidate in candidates if draft_key(candidate) in session.journal]
+    if written and (session.progress.errors or session.progress.timed_out):
         candidates = written  # the others hung or failed once already
-    outcomes = await in_parallel([partial(_write, work, candidate) for candidate in candidates])
+    outcomes = await in_parallel(
+        [partial(_write, services, session, candidate) for candidate in candidates]
+    )
     return dict(survivors(outcomes))
 
 
 def survivors(outcomes: Sequence[T | BaseException]) -> list[T]:
-    """Candidates that failed are left out, as long as one is left. Waits still hold up all."""
+    """The candidates' values. Those that failed are left out if one is left; a wait stops all."""
     kept = [outcome for outcome in outcomes if not _is_loss(outcome)]
     return values_of(kept or outcomes)
 
@@ -48,47 +53,52 @@ def _is_loss(outcome: object) -> bool:
     return error or rejected or isinstance(outcome, OverBudget)
 
 
-async def _write(work: Work, candidate: int) -> tuple[int, Draft]:
-    key = draft_key(candidate)
-    if key in work.journal:
-        draft = Draft.model_validate_json(work.journal.entries[key])
-        return candidate, _checked(work, draft.value) if work.record.supplied else draft
-    flow = work.job.flow
-    messages = conversation(flow.steps.values(), work.steps, flow.steps) if flow else []
-    ctx = Context(work, work.job.name, "generator", candidate=candidate, messages=messages)
+async def _write(services: Services, session: SessionState, candidate: int) -> tuple[int, Draft]:
+    async def generate() -> Checkpoint:
+        invocation = Invocation(
+            services, session, "generator", session.job.name, candidate=candidate
+        )
+        ctx = Context(invocation, session.opening_messages())
 
-    async def call() -> Draft:
+        async def call() -> Draft:
+            try:
+                value = await session.job.generator(session.input, ctx)
+            except UnusableReply as unusable:
+                return _faulty(session, str(unusable), unusable.text, invocation.model_used)
+            return _checked(session, value, invocation.model_used, invocation.moves)
+
         try:
-            return _checked(work, await work.job.generator(work.input, ctx), ctx)
-        except Misfit as misfit:
-            return _faulty(work, str(misfit), misfit.text, ctx._model)
+            return Checkpoint(await invocation.run(call))
+        finally:
+            session.note_messages(ctx.messages)
 
-    try:
-        draft = await ctx._run(call)
-    finally:
-        work.messages = work.messages or ctx.messages
-    await work.journal.put(key, draft.model_dump(mode="json", exclude_defaults=True), "The draft")
-    return candidate, draft
+    key = draft_key(candidate)
+    from_caller = session.record.supplied and key in session.journal
+    draft = Draft.model_validate(await session.journal.once(key, "The draft", generate))
+    return candidate, _checked(session, draft.value) if from_caller else draft
 
 
-def _checked(work: Work, value: Any, ctx: Context | None = None) -> Draft:
-    adapter, model = work.job.generator.returns, ctx._model if ctx else None
+def _checked(
+    session: SessionState, value: Any, model: str | None = None, moves: Sequence[Move] = ()
+) -> Draft:
+    """The value as a draft of the job's type, or a faulty draft that says why it is not one."""
+    adapter = session.job.generator.returns
     try:
         try:
             value = plain(adapter, value)
         except ValidationError as error:
             if not isinstance(value, str) or adapter.core_schema["type"] == "str":
-                raise Misfit(f"The draft does not fit its type: {explain(error)}.") from None
+                raise UnusableReply(f"The draft does not fit its type: {explain(error)}.") from None
             value = plain(adapter, parse_reply(adapter, value))
-    except Misfit as misfit:
-        return _faulty(work, str(misfit), None, model)
-    return Draft(value=value, model=model, moves=tuple(ctx._moves) if ctx else ())
+    except UnusableReply as unusable:
+        return _faulty(session, str(unusable), None, model)
+    return Draft(value=value, model=model, moves=tuple(moves))
 
 
-def _faulty(work: Work, fault: str, text: str | None, model: str | None) -> Draft:
+def _faulty(session: SessionState, fault: str, text: str | None, model: str | None) -> Draft:
     """Text that was cut off is kept if it is of the draft's type, so that something comes back."""
     try:
-        value = plain(work.job.generator.returns, text)
+        value = plain(session.job.generator.returns, text)
     except ValidationError:
         value = None
     return Draft(value=value, fault=clip(fault), model=model)

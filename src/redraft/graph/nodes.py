@@ -13,22 +13,24 @@ from redraft.graph.drafting import write_drafts
 from redraft.graph.loading import load
 from redraft.graph.planning import make_plan
 from redraft.graph.saving import describe, named, save, summary
-from redraft.graph.state import Outcome, Pass, Worker
+from redraft.graph.state import Outcome, Pass, WorkerServices
 from redraft.graph.steps import run_phase
 from redraft.session.attempt import Attempt
-from redraft.session.change import Change
+from redraft.session.change import Change, NewAttempt
 from redraft.session.decide import decide, tally
 from redraft.session.draft import Draft, Scored
-from redraft.session.outcomes import after_step_attempt, carry_out, go_on
+from redraft.session.outcomes import after_attempt, go_on, storable
+from redraft.session.plan import Move
+from redraft.session.progress import Progress
 from redraft.session.record import moment
-from redraft.session.setbacks import Held, RetryLater, Suspend, after_setback
+from redraft.session.setbacks import GiveWay, RetryLater, Suspend, after_setback
 
-Node = BaseNode[Pass, Worker, Outcome]
-Run = GraphRunContext[Pass, Worker]
+Node = BaseNode[Pass, WorkerServices, Outcome]
+Run = GraphRunContext[Pass, WorkerServices]
 
 _NOTHING_TO_RUN = {
     "stale": "skipped: the session has moved on",
-    "held": "skipped: its batch is paused",
+    "batch_paused": "skipped: its batch is paused",
     "closed": "skipped: its batch has stopped",
     "newer": "left for a newer worker",
     "corrupt": "failed (corrupt)",
@@ -37,6 +39,8 @@ _NOTHING_TO_RUN = {
 
 @dataclass
 class LoadSession(Node):
+    """Takes the lease, and finds out what is left to do."""
+
     async def run(
         self, ctx: Run
     ) -> Prepare | Generate | RunPostSteps | SaveAndSchedule | FinishAndWipe | End[Outcome]:
@@ -49,134 +53,157 @@ class LoadSession(Node):
             return _commit(change, unfinished=True)
         if claim.record.status.final:
             return RunPostSteps()
-        return Prepare() if run.work.job.flow or run.work.job.planning else Generate()
+        return Prepare() if run.session.job.flow or run.session.job.planning else Generate()
 
 
 @dataclass
 class Prepare(Node):
-    """The flow's steps, and the plan. A job with neither never comes here."""
+    """Runs the flow's steps, and makes the plan. A job with neither never comes here."""
 
     async def run(self, ctx: Run) -> Generate | CheckSetback | SaveAndSchedule | FinishAndWipe:
-        work = ctx.state.work
+        session = ctx.state.session
 
         async def prepare() -> None:
-            await run_phase(work, "pre")
-            await run_phase(work, "init")
-            if "planner" in work.job.planning and work.plan is None:
-                await make_plan(work)
-            if not (work.plan and work.plan.finished):
-                await run_phase(work, "in", "observe")
+            await run_phase(ctx.deps, session, "pre")
+            await run_phase(ctx.deps, session, "init")
+            if "planner" in session.job.planning and session.plan is None:
+                await make_plan(ctx.deps, session)
+            if not (session.plan and session.plan.finished):
+                await run_phase(ctx.deps, session, "in", "observe")
 
-        if setback := await ctx.state.attempt(prepare()):
+        if setback := await ctx.state.run_job_code(prepare()):
             return CheckSetback(setback)
-        if work.plan and work.plan.finished:
-            return _commit(go_on(work.policy, work.progress, work.plan))
+        if session.plan and session.plan.finished:
+            return _commit(go_on(session.policy, session.progress, session.plan))
         return Generate()
 
 
 @dataclass
 class Generate(Node):
+    """Writes the attempt's drafts, one for each candidate."""
+
     async def run(self, ctx: Run) -> Assess | CheckSetback:
-        drafts = await ctx.state.attempt(write_drafts(ctx.state.work))
+        drafts = await ctx.state.run_job_code(write_drafts(ctx.deps, ctx.state.session))
         return CheckSetback(drafts) if isinstance(drafts, BaseException) else Assess(drafts)
 
 
 @dataclass
 class Assess(Node):
+    """Scores the drafts, and picks the best of them."""
+
     drafts: dict[int, Draft]
 
     async def run(self, ctx: Run) -> RecordAttempt | CheckSetback:
-        scored = await ctx.state.attempt(best_of(ctx.state.work, self.drafts))
+        scored = await ctx.state.run_job_code(best_of(ctx.deps, ctx.state.session, self.drafts))
         return CheckSetback(scored) if isinstance(scored, BaseException) else RecordAttempt(scored)
 
 
 @dataclass
 class RecordAttempt(Node):
+    """Makes the attempt's record, and counts it in the progress."""
+
     scored: Scored
 
     async def run(self, ctx: Run) -> CheckCompletion:
-        work, scored, elapsed = ctx.state.work, self.scored, ctx.state.elapsed
-        before, assessment, usage = work.progress, scored.assessment, work.usage
+        session, scored, elapsed = ctx.state.session, self.scored, ctx.state.elapsed
+        before, assessment, usage = session.progress, scored.assessment, session.usage
         attempt = Attempt(
             number=before.total + 1,
             score=assessment.score,
-            threshold=work.policy.bar(before.attempts + 1),
+            threshold=session.policy.bar(before.attempts + 1),
             feedback=assessment.feedback,
             details=assessment.details,
             scores=assessment.scores,
             tier=assessment.tier,
             repeated=scored.repeated,
-            step=work.plan and work.plan.position,
+            step=session.plan and session.plan.position,
             model=scored.model,
             usage=usage - before.billed if before.billed else usage,
-            started_at=moment(work.record.now),
-            finished_at=moment(work.record.now + elapsed),
+            started_at=moment(session.record.now),
+            finished_at=moment(session.record.now + elapsed),
             digest=scored.digest,
         )
-        work.progress = tally(
-            work.policy,
+        progress = tally(
+            session.policy,
             before,
             assessment,
             repeated=scored.repeated,
             billed=usage if usage.calls else None,
             age=before.age + elapsed,
         )
-        return CheckCompletion(scored, attempt)
+        return CheckCompletion(NewAttempt(attempt, scored.json), progress, scored.moves)
 
 
 @dataclass
 class CheckCompletion(Node):
-    scored: Scored
-    attempt: Attempt
+    """Decides whether the session passes, retries, pauses or stops."""
+
+    attempt: NewAttempt
+    progress: Progress
+    moves: tuple[Move, ...]
 
     async def run(self, ctx: Run) -> SaveAndSchedule | FinishAndWipe:
-        work, scored = ctx.state.work, self.scored
-        policy, progress = work.policy, work.progress
-        decision = decide(policy, progress, supplied=work.record.supplied, luck=random.random())
-        is_best = progress.best is not None and progress.best.number == progress.total
-        if work.plan:
-            best = scored.json if is_best else work.record.fields["best"]
-            change = after_step_attempt(decision, policy, progress, work.plan, best, scored.moves)
-        else:
-            change = carry_out(decision, policy, progress)
-        change.attempt, change.draft, change.ends_attempt = self.attempt, scored.json, True
-        if is_best and change.best is None:
-            change.best = scored.json
-        return _commit(change)
+        session, progress = ctx.state.session, self.progress
+        policy, record = session.policy, session.record
+        decision = decide(
+            policy, progress, supplied=bool(record.supplied), random_share=random.random()
+        )
+        change = after_attempt(
+            decision,
+            policy,
+            progress,
+            self.attempt,
+            plan=session.plan,
+            earlier_best=record.best_json,
+            moves=self.moves,
+        )
+        return _commit(storable(change, ctx.deps.settings.max_bytes))
 
 
 @dataclass
 class CheckSetback(Node):
-    """The pass ended without a scored draft: an error, an outage, a question or a limit."""
+    """Handles a pass that ended without a scored draft: an error, an outage, a question or a limit."""
 
     setback: BaseException
 
     async def run(self, ctx: Run) -> SaveAndSchedule | FinishAndWipe:
-        run, work, setback = ctx.state, ctx.state.work, named(self.setback)
+        run, session, setback = ctx.state, ctx.state.session, named(self.setback)
         raised = not isinstance(setback, Suspend | RetryLater)
         if raised:
-            ctx.deps.on_error(run, self.setback)
-        progress = work.progress.but(age=work.progress.age + run.elapsed, timed_out=run.timed_out)
-        text = describe(setback, work.settings)
-        change = after_setback(setback, text, work.policy, progress, work.now, random.random())
-        if not isinstance(setback, RetryLater | Held):  # only a counted error may cost a reply
-            change.forget = work.journal.doomed
+            ctx.deps.on_error(self.setback)
+        progress = session.progress.replace(
+            age=session.progress.age + run.elapsed, timed_out=run.timed_out
+        )
+        text = describe(setback, ctx.deps.settings)
+        change = after_setback(
+            setback,
+            text,
+            session.policy,
+            progress,
+            now=session.now,
+            random_share=random.random(),
+            blamed=session.journal.blamed,
+        )
         raised_as = type(setback).__name__ if raised else None
-        return _commit(change, raised=raised_as, unfinished=isinstance(setback, Held))
+        return _commit(change, raised=raised_as, unfinished=isinstance(setback, GiveWay))
 
 
 @dataclass
 class RunPostSteps(Node):
+    """Runs the post steps of a session that has its verdict."""
+
     async def run(self, ctx: Run) -> SaveAndSchedule | FinishAndWipe:
-        run, work = ctx.state, ctx.state.work
-        setbacks = await run.attempt(post_steps.run_post_steps(work))
+        run, session = ctx.state, ctx.state.session
+        setbacks = await run.run_job_code(post_steps.run_post_steps(ctx.deps, session))
         if isinstance(setbacks, BaseException):
-            setbacks = dict.fromkeys(post_steps.running_post_steps(work), setbacks)
+            setbacks = dict.fromkeys(post_steps.running_post_steps(session), setbacks)
         errors = [each for each in setbacks.values() if not isinstance(each, Suspend | RetryLater)]
         for error in errors:
-            ctx.deps.on_error(run, error)
-        described = {name: (each, describe(each, work.settings)) for name, each in setbacks.items()}
-        change = post_steps.after_post_steps(work, described)
+            ctx.deps.on_error(error)
+        described = {
+            name: (each, describe(each, ctx.deps.settings)) for name, each in setbacks.items()
+        }
+        change = post_steps.after_post_steps(session, described)
         return _commit(change, raised=type(errors[0]).__name__ if errors else None)
 
 
@@ -206,6 +233,8 @@ class FinishAndWipe(_Commit):
 
 @dataclass
 class BuildResult(Node):
+    """Puts the end of the pass into the line that the log and Flower show."""
+
     change: Change
     raised: str | None
     saved: bool
@@ -219,4 +248,6 @@ class BuildResult(Node):
 def _commit(
     change: Change, *, raised: str | None = None, unfinished: bool = False
 ) -> SaveAndSchedule | FinishAndWipe:
-    return (FinishAndWipe if change.status.final else SaveAndSchedule)(change, raised, unfinished)
+    return (FinishAndWipe if change.to.status.final else SaveAndSchedule)(
+        change, raised, unfinished
+    )

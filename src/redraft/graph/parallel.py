@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from pydantic_graph import GraphBuilder, reduce_dict_update
 
-from redraft.llm.errors import fault_of
+from redraft.llm.errors import classify_error
 from redraft.session.setbacks import Asked, Fail, Fenced, RetryLater, Suspend
 
 T = TypeVar("T")
@@ -39,7 +39,7 @@ def as_setback(error: BaseException) -> BaseException:
     """A provider's error from the job's own SDK means the same as one from `ctx.chat`."""
     while isinstance(error, BaseExceptionGroup):  # from a task group: the first says what happened
         error = error.exceptions[0]
-    fault = fault_of(error)
+    fault = classify_error(error)
     return fault.setback if fault else error
 
 

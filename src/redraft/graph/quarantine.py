@@ -7,25 +7,22 @@ from other suspects, and is failed only after a crash in which nothing else was 
 from __future__ import annotations
 
 import asyncio
-from typing import TYPE_CHECKING, Literal
 
-if TYPE_CHECKING:
-    from redraft.session.record import Record
+from redraft.session.change import Isolation
+from redraft.session.record import Record
 
-Isolation = Literal["shared", "solo"]
 LINE = "suspects"
-
-
-def crashes(record: Record) -> int:
-    return int(record.fields.get("crashes", 0))
+"""The line in which a suspect waits for a process that has no other suspect."""
 
 
 def convicted(record: Record, max_crashes: int) -> bool:
-    return record.fields.get("guilty") == "solo" and crashes(record) >= max_crashes
+    """Whether it has used up its crashes, the last of them with the process to itself."""
+    return record.crashed_in == "solo" and record.crashes >= max_crashes
 
 
 def suspected(record: Record, max_crashes: int) -> bool:
-    return crashes(record) >= max(1, max_crashes - 1)
+    """Whether it is on its last chance, and so must run apart from other suspects."""
+    return record.crashes >= max(1, max_crashes - 1)
 
 
 class Quarantine:
@@ -49,9 +46,12 @@ class Quarantine:
         self._running.add(run)
 
     async def isolate(self, run: object, record: Record) -> Isolation:
-        """Draining a busy process is costly, so that waits until a suspect has crashed it once."""
+        """Admit a suspect, and say whether it shares the process or has it alone.
+
+        Draining a busy process is costly, so that waits until the suspect has crashed it once.
+        """
         self._suspect = run
-        if self._running and "guilty" not in record.fields:
+        if self._running and record.crashed_in is None:
             self._running.add(run)
             return "shared"
         self.open.clear()

@@ -9,7 +9,7 @@ from pydantic_graph import End, Graph, GraphBuilder, GraphRunContext
 
 from redraft import telemetry
 from redraft.graph import nodes
-from redraft.graph.state import Outcome, Pass, Worker
+from redraft.graph.state import Outcome, Pass, WorkerServices
 
 NODES: tuple[type[nodes.Node], ...] = (
     nodes.LoadSession,
@@ -31,7 +31,7 @@ def pass_graph() -> Graph:
     builder = GraphBuilder(
         name="pass",
         state_type=Pass,
-        deps_type=Worker,
+        deps_type=WorkerServices,
         input_type=nodes.LoadSession,
         output_type=Outcome,
         auto_instrument=False,
@@ -41,21 +41,21 @@ def pass_graph() -> Graph:
     return builder.build()
 
 
-async def run_pass(run: Pass, worker: Worker) -> Outcome:
+async def run_pass(run: Pass, services: WorkerServices) -> Outcome:
     """Run one pass from its claim to its commit."""
     outcome = None
     try:
-        outcome = await step_by_step(run, worker)
+        outcome = await step_by_step(run, services)
         return outcome
     finally:
-        worker.quarantine.release(run)
+        services.quarantine.release(run)
         failed = outcome is None or outcome.raised
         telemetry.end_pass_span(run.span, outcome.summary if outcome else None, failed=failed)
 
 
-async def step_by_step(run: Pass, worker: Worker) -> Outcome:
+async def step_by_step(run: Pass, services: WorkerServices) -> Outcome:
     """Step through the nodes directly. The library's runner costs more than the rest of a pass."""
-    ctx = GraphRunContext(state=run, deps=worker)
+    ctx = GraphRunContext(state=run, deps=services)
     node: Any = nodes.LoadSession()
     while not isinstance(node, End):
         node = await node.run(ctx)

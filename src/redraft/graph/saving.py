@@ -4,48 +4,39 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from redraft.graph.planning import stored_plan
-from redraft.graph.state import Pass, Worker
-from redraft.session.change import Change
+from redraft.graph.state import Pass, WorkerServices
+from redraft.session.change import Change, Queue, Update, Wait
 from redraft.session.limits import TooLarge, clip, encode
 from redraft.session.record import MESSAGES_KEY
-from redraft.session.setbacks import Fail, Refused, RetryLater, Suspend
-from redraft.session.status import Reason, Status
+from redraft.session.setbacks import Fail, NamedFailure, RetryLater, Suspend
+from redraft.session.status import Reason
 
 if TYPE_CHECKING:
-    from redraft.context.work import Work
+    from redraft.context.state import SessionState
     from redraft.settings import Settings
 
 _SHOWN_MESSAGES = 50
 
 
-async def save(run: Pass, worker: Worker, change: Change, *, unfinished: bool = False) -> bool:
-    """False if the lease was lost, in which case nothing was written."""
-    run.deadline, posts = None, None
-    worker.quarantine.release(run)
-    if work := getattr(run, "work", None):
-        posts = work.job.has_post_steps
-        _complete(work, change)
-    return await worker.store.leases.commit(run.lease, change, posts=posts, unfinished=unfinished)
+async def save(
+    run: Pass, services: WorkerServices, change: Change, *, unfinished: bool = False
+) -> bool:
+    """Commit the pass. False if the lease was lost, in which case nothing was written."""
+    run.deadline, posts, updates = None, None, []
+    services.quarantine.release(run)
+    if run.loaded:
+        posts, updates = run.session.job.has_post_steps, [run.session.first_pass_update()]
+        if run.session.messages and not change.to.status.final:
+            updates.append(Update(journal={MESSAGES_KEY: _shown(run.session)}))
+    leases = services.store.leases
+    return await leases.commit(run.lease, change, *updates, posts=posts, unfinished=unfinished)
 
 
-def _complete(work: Work, change: Change) -> None:
-    change.fields = {**change.fields, **work.first_pass_fields()}
-    if change.plan:
-        try:
-            stored_plan(work, change.plan)
-        except ValueError as error:
-            change.status, change.reason, change.error = Status.FAILED, Reason.TOO_LARGE, str(error)
-            change.plan = change.best = None
-    if work.messages and not change.status.final:
-        change.journal = {**change.journal, MESSAGES_KEY: _shown(work)}
-
-
-def _shown(work: Work) -> str:
+def _shown(session: SessionState) -> str:
     """The latest conversation, for the console. Jobs may have put anything in it."""
     turns = [
         turn if isinstance(turn, dict) else {"role": turn.role, "content": turn.content}
-        for turn in work.messages[-_SHOWN_MESSAGES:]
+        for turn in session.messages[-_SHOWN_MESSAGES:]
         if isinstance(turn, dict) or hasattr(turn, "role")
     ]
     shown = [{name: clip(str(turn.get(name))) for name in ("role", "content")} for turn in turns]
@@ -53,11 +44,14 @@ def _shown(work: Work) -> str:
 
 
 def named(setback: BaseException) -> BaseException:
-    """A value over a limit will be over it again, so it fails the session at once."""
-    return Refused(Reason.TOO_LARGE, str(setback)) if isinstance(setback, TooLarge) else setback
+    """The setback as the rules take it. A value over a limit will be over it again, so it fails."""
+    return (
+        NamedFailure(Reason.TOO_LARGE, str(setback)) if isinstance(setback, TooLarge) else setback
+    )
 
 
 def describe(setback: BaseException, settings: Settings) -> str:
+    """A setback in words that are safe to store: of bounded length, and with no secret."""
     try:
         text = str(setback)
     except Exception:
@@ -68,18 +62,20 @@ def describe(setback: BaseException, settings: Settings) -> str:
 
 
 def summary(run: Pass, change: Change, raised: str | None) -> str:
-    """For example "attempt 2: score 0.40, retry in 4 s"."""
-    work = getattr(run, "work", None)
-    if work and work.record.status.final:
+    """A pass's end in one line, such as "attempt 2: score 0.40, retry in 4 s"."""
+    to, attempt = change.to, change.attempt.attempt if change.attempt else None
+    if not run.loaded:
+        subject = ""
+    elif run.session.record.status.final:
         subject = "post steps: "
     else:
-        number = change.attempt.number if change.attempt else work and work.progress.total + 1
-        subject = f"attempt {number}: " if number else ""
-    parts = [f"score {change.attempt.score:.2f}"] if change.attempt else []
+        subject = f"attempt {run.session.progress.total + 1}: "
+    parts = [f"score {attempt.score:.2f}"] if attempt else []
     parts += [raised] if raised else []
-    why = change.reason not in (None, Reason.THRESHOLD, Reason.BACKOFF, Reason.ERROR)
-    if change.status is Status.WAITING and not change.line:
-        next_step = f"retry in {round(change.delay, 1):g} s" if change.delay else "retry now"
+    if isinstance(to, Wait):
+        seconds = to.timer.seconds if to.timer else 0
+        next_step = f"retry in {round(seconds, 1):g} s" if seconds else "retry now"
     else:
-        next_step = "next step" if change.plan and change.status is Status.QUEUED else change.status
-    return subject + ", ".join([*parts, f"{next_step} ({change.reason})" if why else next_step])
+        next_step = "next step" if change.plan and isinstance(to, Queue) else to.status
+    why = to.reason not in (None, Reason.THRESHOLD, Reason.BACKOFF, Reason.ERROR)
+    return subject + ", ".join([*parts, f"{next_step} ({to.reason})" if why else next_step])

@@ -8,37 +8,28 @@ from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from redraft.context.services import Services
 from redraft.graph.parallel import as_setback
 from redraft.graph.quarantine import Quarantine
-from redraft.llm.congestion import Congestion
 from redraft.session.setbacks import Expired, Outage, Suspend
 from redraft.session.status import Reason
 from redraft.telemetry import within
 
 if TYPE_CHECKING:
-    from redraft.context.work import Work
+    from redraft.context.state import SessionState
     from redraft.jobs.job import Job
-    from redraft.llm.prices import Prices
-    from redraft.llm.request import Models
-    from redraft.settings import Settings
     from redraft.store.leases import Lease
-    from redraft.store.store import Store
 
 T = TypeVar("T")
 
 
-@dataclass
-class Worker:
-    """The graph's dependencies. They last as long as the process."""
+@dataclass(frozen=True, kw_only=True)
+class WorkerServices(Services):
+    """The graph's dependencies: the services that a job uses, and those that only a pass needs."""
 
     jobs: Mapping[str, Job[Any, Any]]
-    settings: Settings
-    store: Store
-    models: Models
-    prices: Prices
-    on_error: Callable[[Pass, BaseException], None]
+    on_error: Callable[[BaseException], None]
     """Told of each exception that a job raises."""
-    congestion: Congestion = field(default_factory=Congestion)
     quarantine: Quarantine = field(default_factory=Quarantine)
 
 
@@ -51,9 +42,10 @@ class Outcome:
 
 
 class Pass:
-    """The graph's state. It is never stored."""
+    """One run of the graph on one session, under one lease. It is the graph's state, never stored."""
 
-    work: Work
+    session: SessionState
+    """There once the session has been claimed and loaded."""
 
     def __init__(self, job: str, lease: Lease, seq: int) -> None:
         self.job, self.lease, self.seq = job, lease, seq
@@ -71,12 +63,18 @@ class Pass:
     def elapsed(self) -> float:
         return time.monotonic() - self.started
 
+    @property
+    def loaded(self) -> bool:
+        """Whether `session` is there."""
+        return hasattr(self, "session")
+
     def start_clock(self) -> None:
-        work = self.work
-        left = work.policy.max_age - work.progress.age
-        self._outlives_max_age = left < work.policy.timeout and not work.record.status.final
+        """Start the policy's timeout, which ends sooner if the session reaches `max_age` first."""
+        session = self.session
+        left = session.policy.max_age - session.progress.age
+        self._outlives_max_age = left < session.policy.timeout and not session.record.status.final
         self.started = time.monotonic()
-        self.deadline = self.started + (left if self._outlives_max_age else work.policy.timeout)
+        self.deadline = self.started + (left if self._outlives_max_age else session.policy.timeout)
 
     def interrupt(self, why: Suspend) -> None:
         """Stop the job's code, now or when it next starts. Writes to Redis are never cut short."""
@@ -84,7 +82,7 @@ class Pass:
         if self._timeout and not self._timeout.expired():
             self._timeout.reschedule(-1)
 
-    async def attempt(self, code: Coroutine[Any, Any, T]) -> T | BaseException:
+    async def run_job_code(self, code: Coroutine[Any, Any, T]) -> T | BaseException:
         """Run a job's code within the pass's time. Gives its value, or the setback that ended it."""
         if self._interruption:
             code.close()
@@ -102,7 +100,7 @@ class Pass:
                     if timeout.expired():
                         raise TimeoutError from None
                 # Parallel calls that are still in flight have been paid for. Let them land.
-                await self.work.journal.idle()
+                await self.session.journal.idle()
                 return setback
         except TimeoutError:
             return self._interruption or self._timed_out()
@@ -111,10 +109,10 @@ class Pass:
 
     def _timed_out(self) -> BaseException:
         self.timed_out = True
-        limit = f"the timeout of {self.work.policy.timeout:g} s"
+        limit = f"the timeout of {self.session.policy.timeout:g} s"
         if self._outlives_max_age:
             return Expired(Reason.MAX_AGE)
-        if self.work.metered and self.work.meter.calling:
+        if self.session.meter.calling:
             return Outage(
                 f"The model did not answer within {limit}. If it is only slow, raise that."
             )

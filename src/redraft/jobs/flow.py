@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 from redraft.errors import InvalidInput
-from redraft.jobs.functions import Callee
+from redraft.jobs.functions import UserFunction
 from redraft.llm.request import Role
 from redraft.session.record import ATTEMPT_SCOPE, SESSION_SCOPE
 
@@ -25,7 +25,7 @@ class Step:
     name: str
     phase: Phase
     after: tuple[str, ...]
-    callee: Callee
+    function: UserFunction
     once: bool
     optional: bool
     role: Role
@@ -52,7 +52,7 @@ class Flow:
     def add(
         self,
         name: str,
-        callee: Callee,
+        function: UserFunction,
         phase: Phase,
         after: Iterable[str],
         *,
@@ -77,7 +77,7 @@ class Flow:
         if tries is not None and (phase != "post" or tries < 1):
             raise InvalidInput(f"Step '{name}': `tries` is for post steps, and at least 1.")
         once = once or phase in ("pre", "init", "post")
-        step = Step(name, phase, tuple(after), callee, once, optional, role or roles[0], tries)
+        step = Step(name, phase, tuple(after), function, once, optional, role or roles[0], tries)
         self._check_waits(step)
         ordered = sorted([*self.steps.values(), step], key=lambda each: _ORDER[each.phase])
         self.steps = {}

@@ -66,7 +66,7 @@ async def call(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         raise RuntimeError(f"The function raised {type(error).__name__}.") from error
 
 
-class Callee:
+class UserFunction:
     """A function that redraft calls with `names` as arguments. It may leave off the last ones."""
 
     def __init__(self, fn: Callable[..., Any], role: str, names: tuple[str, ...]) -> None:

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from redraft.errors import InvalidInput, explain
 from redraft.jobs.flow import Flow, Phase
-from redraft.jobs.functions import Callee, adapter
+from redraft.jobs.functions import UserFunction, adapter
 from redraft.jobs.scorer import Scorer
 from redraft.jobs.values import plain, typed
 from redraft.llm.request import Role
@@ -52,13 +52,13 @@ class Job(Generic[InputT, DraftT]):
         version: str | int = 1,
         queue: str = DEFAULT_QUEUE,
     ) -> None:
-        self.generator = Callee(generator, "job", ("input", "ctx"))
+        self.generator = UserFunction(generator, "job", ("input", "ctx"))
         self.name = check_name(name or self.generator.name, "job name")
         self.policy = Policy.model_validate(policy or {})
         self.version = str(version)
         self.queue = check_name(queue, "queue name")
         self.flow = Flow()
-        self.planning: dict[str, Callee] = {}
+        self.planning: dict[str, UserFunction] = {}
         self._scorers: list[Scorer | Checks | Callable[[Any], Checks]] = []
         self.__doc__ = generator.__doc__
 
@@ -84,8 +84,8 @@ class Job(Generic[InputT, DraftT]):
             raise InvalidInput(f"A scorer's weight must be above 0, not {weight}.")
 
         def add(fn: Function) -> Function:
-            callee = Callee(fn, "scorer", ("input", "draft", "ctx"))
-            self._scorers.append(Scorer(name or callee.name, callee, weight, gate))
+            function = UserFunction(fn, "scorer", ("input", "draft", "ctx"))
+            self._scorers.append(Scorer(name or function.name, function, weight, gate))
             return fn
 
         return add if fn is None else add(fn)
@@ -118,11 +118,11 @@ class Job(Generic[InputT, DraftT]):
         """
 
         def add(fn: Function) -> Function:
-            callee = Callee(fn, "step", ("input", "ctx"))
+            function = UserFunction(fn, "step", ("input", "ctx"))
             waits = [after] if isinstance(after, str) else after
-            named = check_name(name or callee.name, "step name")
+            named = check_name(name or function.name, "step name")
             self.flow.add(
-                named, callee, phase, waits, once=once, optional=optional, role=role, tries=tries
+                named, function, phase, waits, once=once, optional=optional, role=role, tries=tries
             )
             return fn
 
@@ -146,7 +146,7 @@ class Job(Generic[InputT, DraftT]):
     def _plans_with(self, role: str, fn: Function, names: tuple[str, ...]) -> Function:
         if role in self.planning:
             raise InvalidInput(f"The job '{self.name}' already has a {role} function.")
-        self.planning[role] = Callee(fn, role, names)
+        self.planning[role] = UserFunction(fn, role, names)
         return fn
 
     # The rest is for the pass and the client.
@@ -175,13 +175,13 @@ class Job(Generic[InputT, DraftT]):
         try:
             return plain(self.input_type, input)
         except ValidationError as error:
-            raise self._misfit(error) from None
+            raise self._invalid_input(error) from None
 
     def typed_input(self, stored: Any, *, row: bool) -> InputT:
         try:
             value: InputT = typed(self.input_type, fit(stored, self.input_type) if row else stored)
         except ValidationError as error:
-            raise self._misfit(error) from None
+            raise self._invalid_input(error) from None
         return value
 
     def typed_draft(self, stored: Any) -> Any:
@@ -198,7 +198,7 @@ class Job(Generic[InputT, DraftT]):
             )
         return result.model_copy(update={"output": self.typed_draft(result.output)})
 
-    def _misfit(self, error: ValidationError) -> InvalidInput:
+    def _invalid_input(self, error: ValidationError) -> InvalidInput:
         return InvalidInput(f"The input does not fit the job '{self.name}': {explain(error)}.")
 
 

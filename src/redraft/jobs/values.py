@@ -13,7 +13,7 @@ from redraft.errors import explain
 _FENCE = re.compile(r"```[\w-]*[ \t]*\n(.*?)```", re.DOTALL)
 
 
-class Misfit(ValueError):
+class UnusableReply(ValueError):
     """A reply or a draft was cut off, or does not fit its type. `text` is what there was."""
 
     def __init__(self, fault: str, text: str | None = None) -> None:
@@ -68,4 +68,6 @@ def parse_reply(adapter: TypeAdapter[Any], text: str) -> Any:
             return typed(adapter, value["value"])
         except ValidationError as error:
             problem = error
-    raise Misfit(fault or f"The reply does not fit the required type: {explain(problem)}.", text)
+    raise UnusableReply(
+        fault or f"The reply does not fit the required type: {explain(problem)}.", text
+    )

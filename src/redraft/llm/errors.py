@@ -13,7 +13,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from redraft.session.limits import MAX_SECONDS, clip
-from redraft.session.setbacks import Outage, Refused
+from redraft.session.setbacks import NamedFailure, Outage
 from redraft.session.status import Reason
 
 _LIBRARIES = ("pydantic_ai", "openai", "anthropic")
@@ -37,14 +37,16 @@ _REFUSALS = {
 
 
 @dataclass(frozen=True)
-class Fault:
-    setback: Outage | Refused
+class ProviderError:
+    """What a provider's error means for the session, and for the bill."""
+
+    setback: Outage | NamedFailure
     maybe_billed: bool
     rate_limited: bool = False
 
 
-def fault_of(error: BaseException) -> Fault | None:
-    """None if this is not a provider's error."""
+def classify_error(error: BaseException) -> ProviderError | None:
+    """What an exception means, or None if it is not a provider's error."""
     ancestry = [kind for kind in type(error).__mro__ if kind.__module__.startswith(_LIBRARIES)]
     kinds = {kind.__name__ for kind in ancestry}
     detail = clip(str(error), 500)
@@ -55,17 +57,19 @@ def fault_of(error: BaseException) -> Fault | None:
     midway = bool(getattr(error, "in_stream", False))
     if kinds & _NO_REPLY:
         unsent = getattr(error, "phase", None) in ("pool", "connect")
-        return Fault(Outage(f"The provider did not answer: {detail}"), maybe_billed=not unsent)
+        return ProviderError(
+            Outage(f"The provider did not answer: {detail}"), maybe_billed=not unsent
+        )
     if status in (408, 409, 425, 429) or (status and status >= 500):
         outage = Outage(f"The provider is unavailable: {detail}", _retry_after(error))
         # A gateway's timeout says nothing about what the model behind it did.
         billed = midway or getattr(error, "status_code", None) in (408, 504, 524)
-        return Fault(outage, maybe_billed=billed, rate_limited=status == 429)
+        return ProviderError(outage, maybe_billed=billed, rate_limited=status == 429)
     if status and status >= 400 and not kinds & _GARBLED:
         reason, cause = _REFUSALS.get(
             status, (Reason.BAD_REQUEST, "The provider rejected the request")
         )
-        return Fault(Refused(reason, f"{cause}: {detail}"), maybe_billed=midway)
+        return ProviderError(NamedFailure(reason, f"{cause}: {detail}"), maybe_billed=midway)
     return None
 
 

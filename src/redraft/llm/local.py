@@ -10,7 +10,7 @@ from typing import Any
 
 from redraft.errors import import_extra
 from redraft.llm.request import Reply, Request
-from redraft.session.setbacks import Refused
+from redraft.session.setbacks import NamedFailure
 from redraft.session.status import Reason
 
 _BATCH_SIZE = 8
@@ -76,7 +76,7 @@ class LocalModel:
             )
         except (OSError, ValueError) as error:
             cause = str(error).splitlines()[0]
-            raise Refused(
+            raise NamedFailure(
                 Reason.BAD_MODEL, f"Cannot load the model '{self._name}': {cause}"
             ) from None
         self._tokenizer.pad_token = self._tokenizer.pad_token or self._tokenizer.eos_token
@@ -92,7 +92,9 @@ class LocalModel:
         replies = (
             self._sample([batch[i] for i in fit], [prompts[i] for i in fit], window) if fit else []
         )
-        too_long = Refused(Reason.BAD_REQUEST, f"The prompt is over the model's {window} tokens.")
+        too_long = NamedFailure(
+            Reason.BAD_REQUEST, f"The prompt is over the model's {window} tokens."
+        )
         by_position = dict(zip(fit, replies, strict=True))
         return [by_position.get(i, too_long) for i in range(len(batch))]
 

@@ -65,3 +65,11 @@ class Prices:
                 continue
             return lookup
         return None
+
+
+def no_price(model: str) -> str:
+    """The message for a budget in money on a model that has no price."""
+    return (
+        f"A budget in money needs a price, and the model '{model}' has none. Give it in dollars "
+        f"""per million tokens: REDRAFT_PRICES='{{"{model}": {{"input": 0.15, "output": 0.6}}}}'"""
+    )

@@ -18,7 +18,7 @@ from pydantic_ai.settings import ModelSettings
 
 from redraft.errors import RedraftError
 from redraft.llm.request import LOCAL, Reply, Request
-from redraft.session.setbacks import Refused
+from redraft.session.setbacks import NamedFailure
 from redraft.session.status import Reason
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class Providers:
         self._local: dict[str, LocalModel] = {}
 
     def check(self, name: str) -> None:
-        """Raises `Refused` if this model cannot be called, as far as that shows without a call."""
+        """Raises `NamedFailure` if this model cannot be called, as far as that shows without a call."""
         if name.startswith(LOCAL):
             self._local_model(name)
         else:
@@ -77,7 +77,7 @@ class Providers:
                 model = self._compatible(name) if self._settings.base_url else self._named(name)
             except (exceptions.UserError, ImportError, ValueError) as error:
                 message = f"The model '{name}' cannot be used: {str(error).splitlines()[0]}"
-                raise Refused(Reason.BAD_MODEL, message) from None
+                raise NamedFailure(Reason.BAD_MODEL, message) from None
             takes_schema = bool(model.profile.get("supports_json_schema_output"))
             self._endpoints[name] = _Endpoint(model, takes_schema)
         return self._endpoints[name]
@@ -106,7 +106,7 @@ class Providers:
             try:
                 self._local[name] = LocalModel(name.removeprefix(LOCAL))
             except RedraftError as error:
-                raise Refused(Reason.BAD_MODEL, str(error)) from None
+                raise NamedFailure(Reason.BAD_MODEL, str(error)) from None
         return self._local[name]
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from redraft.graph.state import Worker
+from redraft.graph.state import WorkerServices
 from redraft.jobs.job import Job
 from redraft.llm.gateway import Gateway
 from redraft.llm.prices import Prices
@@ -66,8 +66,15 @@ class Engine:
             return Store(address, settings, patient=True)
 
         self.store = self.main.wait_for(open_store())
-        worker = Worker(jobs, settings, self.store, Gateway(settings), Prices(settings), log_error)
-        self.passes = Passes(worker)
+        services = WorkerServices(
+            jobs=jobs,
+            settings=settings,
+            store=self.store,
+            models=Gateway(settings),
+            prices=Prices(settings),
+            on_error=log_error,
+        )
+        self.passes = Passes(services)
         self._guest = all(queue.startswith(PRIVATE_QUEUE) for queue in queues())
         self._keeper_store = self._beside.wait_for(open_store())
         self._keeper = Keeper(
@@ -102,7 +109,7 @@ class Engine:
     def _info(self) -> WorkerInfo:
         return WorkerInfo(
             name=self._name,
-            jobs=sorted(self.passes.worker.jobs),
+            jobs=sorted(self.passes.services.jobs),
             queues=self.queues(),
             concurrency=self.concurrency,
             active=len(self.passes.running),

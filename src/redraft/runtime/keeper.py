@@ -75,7 +75,7 @@ class Keeper:
     async def _heartbeat(self) -> float:
         jobs = None
         if self._beats % _DESCRIBE_EVERY == 0:  # again now and then, in case Redis lost them
-            jobs = described(self._passes.worker.jobs, self._settings)
+            jobs = described(self._passes.services.jobs, self._settings)
         self._beats += 1
         await self._store.fleet.announce(self._passes.id, self._describe(), jobs, guest=self._guest)
         return self._settings.lease_seconds / 4

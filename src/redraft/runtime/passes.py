@@ -8,24 +8,25 @@ import logging
 from collections.abc import Iterable
 
 from redraft.graph.run import run_pass
-from redraft.graph.state import Outcome, Pass, Worker
+from redraft.graph.state import Outcome, Pass, WorkerServices
 from redraft.runtime.logs import current_pass
 from redraft.session.identity import random_id
-from redraft.session.setbacks import Fail, Fenced, Held
+from redraft.session.setbacks import Fail, Fenced, GiveWay
 from redraft.store.leases import Lease
 
 log = logging.getLogger("redraft.pass")
 
 
-def log_error(run: Pass, error: BaseException) -> None:
+def log_error(error: BaseException) -> None:
+    """Log an exception that a job raised."""
     if isinstance(error, Fail):  # on purpose, so a traceback would say nothing
         return log.warning("The session fails: %s", error)
     return log.warning("The job raised %s.", type(error).__name__, exc_info=error)
 
 
 class Passes:
-    def __init__(self, worker: Worker) -> None:
-        self.worker = worker
+    def __init__(self, services: WorkerServices) -> None:
+        self.services = services
         self.id = random_id(6)
         self.running: dict[str, Pass] = {}
         """By token. The keeper's thread reads it too."""
@@ -39,9 +40,9 @@ class Passes:
         self.running[run.lease.token] = run
         current_pass.set(run)
         if self._handing_back:
-            run.interrupt(Held())
+            run.interrupt(GiveWay())
         try:
-            outcome = await run_pass(run, self.worker)
+            outcome = await run_pass(run, self.services)
         except Exception as error:
             log.exception("The pass broke down. Its lease will run out, and it will run again.")
             outcome = Outcome(f"internal error: {type(error).__name__}", raised=True)
@@ -59,6 +60,6 @@ class Passes:
         """Every pass gives its session back to the queue, with no crash or error counted."""
         self._handing_back = True
         for run in self.running.values():
-            run.interrupt(Held())
+            run.interrupt(GiveWay())
         while self.running:
             await asyncio.sleep(0.01)

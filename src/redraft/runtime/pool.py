@@ -106,7 +106,7 @@ class AsyncioPool(BasePool):  # type: ignore[misc]
         await asyncio.wait([asyncio.wrap_future(engine.kept)], timeout=5)
         while not engine.stopping:
             room, queues = min(self.limit - len(self._tasks), _MOST_PER_POP), engine.queues()
-            if room <= 0 or not queues or not engine.passes.worker.quarantine.open.is_set():
+            if room <= 0 or not queues or not engine.passes.services.quarantine.open.is_set():
                 await self._a_change()
                 continue
             try:

@@ -10,19 +10,19 @@ import json
 from typing import Any
 
 from redraft.errors import Conflict
-from redraft.session.change import Change
+from redraft.session.change import NO_DRAFT, Change, Finish, Queue
 from redraft.session.decide import Decision
-from redraft.session.identity import fingerprint
 from redraft.session.outcomes import after_step, carry_out, close_step, go_on, make_move
 from redraft.session.plan import Move
 from redraft.session.policy import Policy
 from redraft.session.progress import Interaction, Progress
-from redraft.session.record import Record, draft_key, moment, policy_fields
+from redraft.session.record import Record, draft_key, moment
 from redraft.session.schemas import check_answer
 from redraft.session.status import Reason, Status
 
 
 def answer(record: Record, question_id: str, value: str, by: str | None) -> Change | None:
+    """Fill the open question's checkpoint with `value`, which is JSON, and wake the session."""
     progress, parsed = record.progress, json.loads(value)
     for earlier in progress.interactions:
         if earlier.question_id != question_id:
@@ -48,53 +48,53 @@ def answer(record: Record, question_id: str, value: str, by: str | None) -> Chan
         record, kind="answer", question_id=question_id, question=question.text, answer=parsed, by=by
     )
     return Change(
-        Status.QUEUED,
-        progress=noted.but(question=None, answer_key=None),
+        Queue(),
+        progress=noted.replace(question=None, answer_key=None),
         journal={progress.answer_key: value},
     )
 
 
 def approve(record: Record, edit: str | None, note: str | None, by: str | None) -> Change:
+    """Pass the best draft or, in its place, `edit`, which is JSON. On a plan, only this step."""
     policy = _under_review(record)
     progress = _noted(record, kind="approve" if edit is None else "edit", note=note, by=by)
     if record.plan is None:
-        return Change(Status.PASSED, Reason.APPROVED, progress, best=edit)
-    plan = close_step(record.plan, "approved", progress, edit or record.fields["best"])
+        return Change(Finish(Status.PASSED, Reason.APPROVED), progress=progress, best=edit)
+    draft = edit or record.best_json
+    assert draft is not None  # only a session with a draft pauses for review
+    plan = close_step(record.plan, "approved", progress, draft)
     return after_step(policy, progress, plan)
 
 
 def reject(record: Record, note: str | None, by: str | None) -> Change:
+    """End the session as rejected."""
     _under_review(record)
-    return Change(Status.REJECTED, Reason.REVIEW, _noted(record, kind="reject", note=note, by=by))
+    progress = _noted(record, kind="reject", note=note, by=by)
+    return Change(Finish(Status.REJECTED, Reason.REVIEW), progress=progress)
 
 
 def retry(record: Record, note: str | None, by: str | None) -> Change:
+    """Grant one more attempt, with `note` as its feedback."""
     policy = _under_review(record)
     progress = _noted(record, kind="retry", note=note, by=by)
-    progress = progress.but(
+    progress = progress.replace(
         allowed=progress.attempts + 1, feedback=note or progress.feedback, trail=()
     )
     if record.supplied:
         return carry_out(Decision(Status.PAUSED, Reason.CALLER), policy, progress)
-    return Change(Status.QUEUED, progress=progress)
+    return Change(Queue(), progress=progress)
 
 
 def supply(record: Record, draft: str) -> Change:
-    """The caller's next draft takes the place of the generator's checkpoint."""
+    """Take the caller's next draft, to be scored in place of a generated one."""
     if record.status is not Status.PAUSED or record.reason is not Reason.CALLER:
         hint = " Pass rerun=True to start afresh." if record.status.final else ""
         raise Conflict(f"Session {record.id} takes no new draft: it is {record.standing}.{hint}")
-    return Change(Status.QUEUED, progress=_aged(record), **supplied_draft(draft))
-
-
-def supplied_draft(draft: str) -> dict[str, Any]:
-    return {
-        "journal": {draft_key(): f'{{"value":{draft}}}'},
-        "fields": {"supplied": fingerprint(draft)},
-    }
+    return Change(Queue(), progress=_aged(record), supplied=draft)
 
 
 def move(record: Record, move: Move) -> Change:
+    """Make a caller's move on the session's plan."""
     plan, policy = record.plan, record.policy
     if record.status.final:
         raise Conflict(
@@ -103,14 +103,14 @@ def move(record: Record, move: Move) -> Change:
     if plan is None or policy is None:
         raise Conflict(f"Session {record.id} has no plan, or has not made it yet.")
     if move.kind == "advance" and record.reason is Reason.MAX_STEPS:
-        return Change(Status.QUEUED)  # it already stands at the next step
+        return Change(Queue())  # it already stands at the next step
     progress = _aged(record)
-    plan = make_move(plan, move, progress, record.fields.get("best"))
-    return go_on(policy, progress, plan.but(stretch=0))
+    plan = make_move(plan, move, progress, record.best_json)
+    return go_on(policy, progress, plan.replace(stretch=0))
 
 
 def reopen(record: Record, overrides: dict[str, Any]) -> Change | None:
-    """Another round for a finished session. Its best draft stays until a better one comes."""
+    """Give a finished session another round. Its best draft stays until a better one comes."""
     unfit = record.reason in (Reason.APPROVED, Reason.INVALID_INPUT, Reason.CORRUPT)
     if not (record.status.final and record.settled) or unfit:
         return None
@@ -118,17 +118,17 @@ def reopen(record: Record, overrides: dict[str, Any]) -> Change | None:
     if plan and plan.finished:
         return None
     progress = record.progress.new_round(age=0, post_tries={}, post_errors={})
-    change = Change(Status.QUEUED, progress=progress, fields={"tries": "0"})
-    if plan and plan != record.plan:  # it ended between two steps, and the recorded one stands
-        change.plan, change.best, change.progress = plan, "", progress.but(best=None, feedback=None)
-    if record.policy:
-        change.fields = {**change.fields, **policy_fields(record.policy.merged(overrides))}
-    elif overrides:
-        merged = (record.json("overrides") or {}) | overrides
-        change.fields = {**change.fields, "overrides": json.dumps(merged)}
-    if "unscored" in record.fields:
-        change.journal = {draft_key(): record.fields["unscored"]}
-    return change
+    between_steps = plan != record.plan  # the step that it had recorded last then stands
+    return Change(
+        Queue(),
+        reopens=True,
+        progress=progress.replace(best=None, feedback=None) if between_steps else progress,
+        plan=plan if between_steps else None,
+        best=NO_DRAFT if between_steps else None,
+        policy=record.policy and record.policy.merged(overrides),
+        overrides=None if record.policy or not overrides else {**record.overrides, **overrides},
+        journal={draft_key(): record.unscored_json} if record.unscored_json else {},
+    )
 
 
 def _under_review(record: Record) -> Policy:
@@ -147,12 +147,13 @@ def _aged(record: Record) -> Progress:
     progress = record.progress
     if record.reason is not Reason.CALLER:
         return progress
-    return progress.but(age=progress.age + record.now - (record.seconds("updated") or record.now))
+    since = record.updated_at.timestamp() if record.updated_at else record.now
+    return progress.replace(age=progress.age + record.now - since)
 
 
 def _noted(record: Record, **what: Any) -> Progress:
     interaction = Interaction(at=moment(record.now), **what)
-    return record.progress.but(interactions=(*record.progress.interactions, interaction))
+    return record.progress.replace(interactions=(*record.progress.interactions, interaction))
 
 
 def _same(value: Any, stored: str) -> bool:

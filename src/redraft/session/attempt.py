@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from datetime import datetime
+from functools import cache
 from typing import Any
 
 from pydantic import Field
@@ -41,6 +42,12 @@ class Usage(Frozen):
             cost=round(self.cost + sign * other.cost, 9),
             calls=self.calls + sign * other.calls,
         )
+
+
+@cache
+def no_usage() -> Usage:
+    """The usage of no calls. It is shared, because most passes would build it several times."""
+    return Usage()
 
 
 class Attempt(Frozen):

@@ -1,41 +1,134 @@
 """What a rule asks the store to do to a session, all of it in one step."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, ClassVar, Literal
 
 from redraft.session.attempt import Attempt
 from redraft.session.plan import Plan
+from redraft.session.policy import Policy
 from redraft.session.progress import Progress
 from redraft.session.status import Reason, Status
 
+Isolation = Literal["shared", "solo"]
+"""How a crash suspect ran: beside sessions that are no suspects, or with nothing else at all."""
 
-@dataclass(slots=True)
-class Change:
-    status: Status
-    reason: Reason | None = None
-    progress: Progress | None = None
-    delay: float | None = None
-    """Seconds until a waiting or paused session wakes."""
+NO_DRAFT = ""
+"""As a change's `best`, this drops the present best draft."""
+
+
+@dataclass(frozen=True, slots=True)
+class Timer:
+    """A time from now. When it is over the session wakes or, with `expires`, ends for that reason."""
+
+    seconds: float
     expires: Reason | None = None
-    """When the delay is over, expire the session for this reason instead of waking it."""
-    line: str | None = None
-    """Wait in this line for a shared resource, not for a time."""
-    error: str | None = None
-    attempt: Attempt | None = None
-    draft: str | None = None
-    """The attempt's draft, as JSON."""
-    best: str | None = None
-    """The new best draft as JSON, or "" to drop the present one."""
+
+
+@dataclass(frozen=True, slots=True)
+class Queue:
+    """Run again as soon as a worker is free."""
+
+    status: ClassVar[Status] = Status.QUEUED
+    reason: ClassVar[None] = None
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """Run again when the timer is over, or at once if there is none."""
+
+    status: ClassVar[Status] = Status.WAITING
+    reason: Reason | None
+    timer: Timer | None
+
+
+@dataclass(frozen=True, slots=True)
+class WaitInLine:
+    """Run again when it is this session's turn at a shared resource, such as a budget."""
+
+    status: ClassVar[Status] = Status.WAITING
+    reason: Reason | None
+    line: str
+
+
+@dataclass(frozen=True, slots=True)
+class Pause:
+    """Stay put until a person or a caller acts, or until the timer is over."""
+
+    status: ClassVar[Status] = Status.PAUSED
+    reason: Reason
+    timer: Timer | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Finish:
+    """End with a verdict. The job's post steps follow, and then the wipe."""
+
+    status: Status
+    reason: Reason
+
+    def __post_init__(self) -> None:
+        _check_final(self.status)
+
+
+@dataclass(frozen=True, slots=True)
+class Wipe:
+    """Delete the working state of a session that has its verdict and is done with its post steps."""
+
+    status: Status
+    reason: ClassVar[None] = None
+
+    def __post_init__(self) -> None:
+        _check_final(self.status)
+
+
+Destination = Queue | Wait | WaitInLine | Pause | Finish | Wipe
+"""Where a change sends a session. Each kind has only the details that make sense for it."""
+
+
+@dataclass(frozen=True, slots=True)
+class NewAttempt:
+    """An attempt to record, with its draft as JSON."""
+
+    attempt: Attempt
+    draft: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Update:
+    """Parts of a session to write without moving it. None leaves a part as it is."""
+
+    progress: Progress | None = None
     plan: Plan | None = None
+    policy: Policy | None = None
+    overrides: Mapping[str, Any] | None = None
+    stamp: str | None = None
+    isolation: Isolation | None = None
+    supplied: str | None = None
+    """A draft from the caller, as JSON. It takes the place of the generator's checkpoint."""
     journal: Mapping[str, str] = field(default_factory=dict)
+    """Checkpoints to write, as JSON by key."""
+
+
+@dataclass(frozen=True, slots=True)
+class Change(Update):
+    """An update that also moves the session: a pass's commit, or a person's amendment."""
+
+    to: Destination
+    _: KW_ONLY
+    error: str | None = None
+    attempt: NewAttempt | None = None
+    best: str | None = None
+    """The new best draft as JSON, or `NO_DRAFT`."""
     forget: Sequence[str] = ()
+    """Checkpoints to drop, by key."""
     ends_attempt: bool = False
-    """Drop the checkpoints that belong to the present attempt."""
-    fields: Mapping[str, str] = field(default_factory=dict)
-    """Other fields of the record to set."""
+    """Drop the present attempt's checkpoints. Recording an attempt does so too."""
+    reopens: bool = False
+    """A finished row starts a new round, and so takes its turn with the first attempts."""
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Submission:
     """A new session, validated and encoded."""
 
@@ -45,9 +138,13 @@ class Submission:
     fingerprint: str
     queue: str
     key: str | None = None
-    overrides: str | None = None
     delay: float = 0
     restart: bool = False
     rerun: bool = False
-    journal: Mapping[str, str] = field(default_factory=dict)
-    fields: Mapping[str, str] = field(default_factory=dict)
+    start: Update = field(default_factory=Update)
+    """What it starts with: the caller's overrides, and perhaps a draft."""
+
+
+def _check_final(status: Status) -> None:
+    if not status.final:
+        raise ValueError(f"'{status}' is not a final status.")

@@ -28,7 +28,7 @@ def tally(
         # Moving up a tier is always a gain, even if the score is lower.
         height = float(2 * best.tier + exact(best.score))
         trail = (*progress.trail, height)[-policy.plateau.patience - 1 :]
-    return progress.but(
+    return progress.replace(
         total=progress.total + 1,
         attempts=progress.attempts + 1,
         best=best,
@@ -52,7 +52,7 @@ def decide(
     *,
     supplied: bool = False,
     out_of_budget: bool = False,
-    luck: float = 0.5,
+    random_share: float = 0.5,
 ) -> Decision:
     """What follows from `progress`. With `supplied`, the drafts come from the caller."""
     best = progress.best
@@ -66,7 +66,9 @@ def decide(
         return _stop(policy, best, Reason.PLATEAU)
     if supplied:
         return Decision(Status.PAUSED, Reason.CALLER)
-    return Decision(Status.WAITING, Reason.BACKOFF, policy.backoff.delay(progress.attempts, luck))
+    return Decision(
+        Status.WAITING, Reason.BACKOFF, policy.backoff.delay(progress.attempts, random_share)
+    )
 
 
 def _on_plateau(policy: Policy, trail: tuple[float, ...]) -> bool:

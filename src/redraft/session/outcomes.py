@@ -4,11 +4,22 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 
 from redraft.errors import Conflict, InvalidInput
-from redraft.session.change import Change
+from redraft.session.change import (
+    NO_DRAFT,
+    Change,
+    Destination,
+    Finish,
+    NewAttempt,
+    Pause,
+    Queue,
+    Timer,
+    Wait,
+)
 from redraft.session.decide import Decision
-from redraft.session.limits import MAX_SESSION_ATTEMPTS
+from redraft.session.limits import JOURNAL_FACTOR, MAX_SESSION_ATTEMPTS, encode
 from redraft.session.plan import Move, Plan, StepState
 from redraft.session.policy import Policy
 from redraft.session.progress import Progress
@@ -18,20 +29,53 @@ from redraft.session.status import Reason, Status
 def carry_out(
     decision: Decision, policy: Policy, progress: Progress, error: str | None = None
 ) -> Change:
-    """Waits count towards `max_age` as they are scheduled, so time in the queue never does."""
-    left = max(0.0, policy.max_age - progress.age)
-    change = Change(decision.status, decision.reason, progress, error=error)
-    if decision.reason is Reason.CALLER:
-        change.delay = min(policy.stale_after, left)
-        change.expires = Reason.STALE if policy.stale_after <= left else Reason.MAX_AGE
-    elif decision.status is Status.WAITING and decision.delay:
-        change.delay = min(decision.delay, left)
-        change.expires = Reason.MAX_AGE if decision.delay >= left else None
-        change.progress = progress.but(age=progress.age + change.delay)
-    return change
+    """The change that a decision calls for.
+
+    Waits count towards `max_age` as they are scheduled, so time in the queue never does.
+    """
+    left, reason = max(0.0, policy.max_age - progress.age), decision.reason
+    to: Destination
+    if decision.status.final:
+        to = Finish(decision.status, reason)
+    elif reason is Reason.CALLER:
+        expires = Reason.STALE if policy.stale_after <= left else Reason.MAX_AGE
+        to = Pause(reason, Timer(min(policy.stale_after, left), expires))
+    elif decision.status is Status.PAUSED:
+        to = Pause(reason)
+    elif decision.delay:
+        timer = Timer(min(decision.delay, left), Reason.MAX_AGE if decision.delay >= left else None)
+        to, progress = Wait(reason, timer), progress.replace(age=progress.age + timer.seconds)
+    else:
+        to = Wait(reason, None)
+    return Change(to, progress=progress, error=error)
 
 
-def after_step_attempt(
+def after_attempt(
+    decision: Decision,
+    policy: Policy,
+    progress: Progress,
+    new: NewAttempt,
+    *,
+    plan: Plan | None,
+    earlier_best: str | None,
+    moves: Sequence[Move],
+) -> Change:
+    """The change that records an attempt and carries out the decision on it.
+
+    `progress` already counts the attempt, and `earlier_best` is the best draft before it.
+    """
+    is_best = progress.best is not None and progress.best.number == progress.total
+    if plan:
+        best = new.draft if is_best else earlier_best
+        assert best is not None
+        change = _after_step_attempt(decision, policy, progress, plan, best, moves)
+    else:
+        change = carry_out(decision, policy, progress)
+    best = new.draft if is_best and change.best is None else change.best
+    return replace(change, attempt=new, best=best)
+
+
+def _after_step_attempt(
     decision: Decision,
     policy: Policy,
     progress: Progress,
@@ -51,18 +95,36 @@ def after_step_attempt(
         for index, move in enumerate(moves):
             plan = make_move(plan, move, progress, best if index == 0 else None)
     except (Conflict, InvalidInput) as error:
-        return Change(Status.FAILED, Reason.JOB_FAILED, progress, error=str(error))
-    return go_on(policy, progress, plan.but(stretch=plan.stretch + 1))
+        return Change(Finish(Status.FAILED, Reason.JOB_FAILED), progress=progress, error=str(error))
+    return go_on(policy, progress, plan.replace(stretch=plan.stretch + 1))
+
+
+def check_plan_size(plan: Plan, max_bytes: int) -> None:
+    """Raises `InvalidInput` if the plan cannot be stored. `max_bytes` is the limit for one value."""
+    fields = plan.model_dump(mode="json", exclude_defaults=True)
+    encode(fields, "The plan, with its steps' drafts,", JOURNAL_FACTOR * max_bytes, wrapped=True)
+
+
+def storable(change: Change, max_bytes: int) -> Change:
+    """The change itself or, if its plan has grown too large, one that fails the session."""
+    try:
+        if change.plan:
+            check_plan_size(change.plan, max_bytes)
+    except ValueError as error:
+        failed = Finish(Status.FAILED, Reason.TOO_LARGE)
+        return replace(change, to=failed, error=str(error), plan=None, best=None)
+    return change
 
 
 def close_step(plan: Plan, state: StepState, progress: Progress, draft: str) -> Plan:
+    """The plan with its current step in `state`, and `draft` as that step's output."""
     assert progress.best is not None
     score, number = progress.best.score, progress.best.number
     return plan.recorded(state, output=json.loads(draft), score=score, attempt=number)
 
 
 def make_move(plan: Plan, move: Move, progress: Progress, best: str | None) -> Plan:
-    """Moving past a step that has not passed keeps its best draft, marked as below the bar."""
+    """The plan after a move. A step that it leaves unpassed keeps its best draft, below the bar."""
     if best and progress.best and not plan.finished and plan.current.state == "todo":
         if move.kind in ("advance", "break_out"):
             plan = close_step(plan, "below_bar", progress, best)
@@ -75,40 +137,38 @@ def make_move(plan: Plan, move: Move, progress: Progress, best: str | None) -> P
 
 
 def after_step(policy: Policy, progress: Progress, plan: Plan) -> Change:
-    """The current step has just passed or been approved."""
+    """The change that follows when the current step has passed or been approved."""
     onward = plan.onward()
     if policy.auto_advance or onward.finished:
-        return go_on(policy, progress, onward.but(stretch=plan.stretch + 1))
-    change = carry_out(Decision(Status.PAUSED, Reason.CALLER), policy, progress)
-    change.plan, change.ends_attempt = plan, True
-    return change
+        return go_on(policy, progress, onward.replace(stretch=plan.stretch + 1))
+    paused = carry_out(Decision(Status.PAUSED, Reason.CALLER), policy, progress)
+    return replace(paused, plan=plan, ends_attempt=True)
 
 
 def go_on(policy: Policy, progress: Progress, plan: Plan) -> Change:
-    """Start the plan's current step afresh, or finish if there is none."""
+    """The change that starts the plan's current step afresh, or finishes if there is none."""
+    best = NO_DRAFT
     if plan.finished:
-        status, reason = _verdict(plan)
-        progress = progress.but(question=None, answer_key=None)
-        return Change(status, reason, progress, plan=plan, best="", ends_attempt=True)
+        progress = progress.replace(question=None, answer_key=None)
+        return Change(_verdict(plan), progress=progress, plan=plan, best=best, ends_attempt=True)
     progress = progress.new_round(best=None, feedback=None)
-    change = Change(Status.QUEUED, None, progress, plan=plan, best="", ends_attempt=True)
     if (step := plan.current).set_aside:
         allowed = max(1, policy.max_attempts - step.used)
-        change.progress = progress.but(best=step.set_aside, allowed=allowed)
-        change.best = json.dumps(step.output)
-        change.plan = plan = plan.recorded(
-            "todo", set_aside=None, output=None, score=None, attempt=None
+        progress, best = (
+            progress.replace(best=step.set_aside, allowed=allowed),
+            json.dumps(step.output),
         )
+        plan = plan.recorded("todo", set_aside=None, output=None, score=None, attempt=None)
+    to: Destination = Queue()
     if progress.total >= MAX_SESSION_ATTEMPTS:
-        change.status, change.reason = Status.EXHAUSTED, Reason.MAX_ATTEMPTS
+        to = Finish(Status.EXHAUSTED, Reason.MAX_ATTEMPTS)
     elif policy.max_steps and plan.stretch >= policy.max_steps:
-        change.status, change.reason = Status.PAUSED, Reason.MAX_STEPS
-        change.plan = plan.but(stretch=0)
-    return change
+        to, plan = Pause(Reason.MAX_STEPS), plan.replace(stretch=0)
+    return Change(to, progress=progress, plan=plan, best=best, ends_attempt=True)
 
 
-def _verdict(plan: Plan) -> tuple[Status, Reason]:
+def _verdict(plan: Plan) -> Finish:
     states = {step.state for step in plan.steps}
     if "below_bar" in states:
-        return Status.EXHAUSTED, Reason.MOVED_ON
-    return Status.PASSED, Reason.APPROVED if "approved" in states else Reason.THRESHOLD
+        return Finish(Status.EXHAUSTED, Reason.MOVED_ON)
+    return Finish(Status.PASSED, Reason.APPROVED if "approved" in states else Reason.THRESHOLD)

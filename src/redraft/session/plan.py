@@ -103,13 +103,13 @@ class Plan(Frozen):
         """The steps between two positions that have run, and so have a draft and a score."""
         return [step for step in self.steps[start:stop] if step.score is not None]
 
-    def but(self, **changes: Any) -> Self:
+    def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
 
     def recorded(self, state: StepState, **outcome: Any) -> Plan:
         steps = list(self.steps)
         steps[self.position] = self.current.model_copy(update={"state": state, **outcome})
-        return self.but(steps=steps)
+        return self.replace(steps=steps)
 
     def skipping(self, why: Mapping[int, str]) -> Plan:
         """Skip those of the given positions that have not run."""
@@ -119,13 +119,13 @@ class Plan(Frozen):
             else step
             for position, step in enumerate(self.steps)
         ]
-        return self.but(steps=steps)
+        return self.replace(steps=steps)
 
     def onward(self) -> Plan:
         """Move to the first step from here on that has not run."""
         ahead = range(self.position, len(self.steps))
         todo = (position for position in ahead if self.steps[position].state == "todo")
-        return self.but(position=next(todo, len(self.steps)))
+        return self.replace(position=next(todo, len(self.steps)))
 
     def moved(self, move: Move) -> Plan:
         """The plan after `move`. Raises `Conflict` if the move is not possible."""
@@ -155,7 +155,7 @@ class Plan(Frozen):
             for position, step in enumerate(self.steps[target:], target)
             if step.path[-1] < self.planned or step.path[-1] in started
         ]
-        return self.but(steps=[*self.steps[:target], *ahead], position=target)
+        return self.replace(steps=[*self.steps[:target], *ahead], position=target)
 
     def _break_out(self) -> Plan:
         innermost = self.current.path[-1]
@@ -169,7 +169,7 @@ class Plan(Frozen):
         path = (*self.current.path, len(self.workflows))
         nested = [PlanStep(text=text, path=path) for text in workflow.steps]
         steps = _bounded([*self.steps[:at], *nested, *self.steps[at:]])
-        return self.but(workflows=[*self.workflows, workflow], steps=steps, position=at)
+        return self.replace(workflows=[*self.workflows, workflow], steps=steps, position=at)
 
 
 def push(name: str, steps: Iterable[str], context: Any = None) -> Move:

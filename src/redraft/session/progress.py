@@ -73,7 +73,7 @@ class Progress(Frozen):
     post_tries: dict[str, int] = Field(default_factory=dict)
     post_errors: dict[str, str] = Field(default_factory=dict)
 
-    def but(self, **changes: Any) -> Self:
+    def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
 
     def new_round(self, **changes: Any) -> Self:
@@ -85,4 +85,4 @@ class Progress(Frozen):
             "errors": 0,
         }
         fresh |= {"waits": 0, "timed_out": False, "unknown_since": None}
-        return self.but(**fresh | changes, question=None, answer_key=None)
+        return self.replace(**fresh | changes, question=None, answer_key=None)

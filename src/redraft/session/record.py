@@ -6,10 +6,11 @@ import json
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, cast
 
 from redraft.errors import Conflict
-from redraft.session.attempt import NANO, Attempt, Usage
+from redraft.session.attempt import NANO, Attempt, Usage, no_usage
+from redraft.session.change import Isolation
 from redraft.session.plan import Plan
 from redraft.session.policy import Policy
 from redraft.session.progress import Progress
@@ -19,27 +20,26 @@ FORMAT = 1
 """The version of stored data that this release writes, and the newest that it reads."""
 
 ATTEMPT_SCOPE = "a/"
+"""Starts the key of a checkpoint that is dropped when its attempt ends."""
 SESSION_SCOPE = "s/"
+"""Starts the key of a checkpoint that lasts until the wipe."""
 MESSAGES_KEY = f"{SESSION_SCOPE}@messages"
 
 
 def draft_key(candidate: int = 0) -> str:
+    """The key of the checkpoint that holds a candidate's draft."""
     return f"{ATTEMPT_SCOPE}{candidate}/@draft"
 
 
 def moment(seconds: float) -> datetime:
+    """A time on Redis's clock, in UTC."""
     return datetime.fromtimestamp(seconds, UTC)
 
 
-def policy_fields(policy: Policy) -> dict[str, str]:
-    """The wipe runs in Lua, and needs `keep_drafts` without parsing the policy."""
-    return {"policy": policy.model_dump_json(), "keep_drafts": "1" if policy.keep_drafts else ""}
-
-
 def usage_of(fields: Mapping[str, str]) -> Usage:
-    """Sessions and batches count their usage in fields of the same names."""
+    """The usage of a session or a batch, which count it in fields of the same names."""
     if "calls" not in fields:
-        return _no_usage()
+        return no_usage()
     return Usage(
         input_tokens=int(fields.get("input_tokens", 0)),
         output_tokens=int(fields.get("output_tokens", 0)),
@@ -48,18 +48,16 @@ def usage_of(fields: Mapping[str, str]) -> Usage:
     )
 
 
-@lru_cache(1)
-def _no_usage() -> Usage:
-    return Usage()
-
-
 @lru_cache(256)
 def _policy(stored: str) -> Policy:
     return Policy.model_validate_json(stored)
 
 
 class Record:
-    """A damaged field raises `ValueError` or `KeyError` when it is read."""
+    """A stored session, read through typed properties. docs/storage.md explains its fields.
+
+    A damaged field raises `ValueError` or `KeyError` when it is read.
+    """
 
     def __init__(
         self,
@@ -72,111 +70,206 @@ class Record:
         self.id = id
         self.now = now
         """Redis's clock at the time of reading. No rule reads any other clock."""
-        self.fields = fields
-        self.stored_attempts = attempts
-        self._drafts = drafts
+        self._fields, self._attempts, self._drafts = fields, attempts, drafts
+
+    # What was submitted
 
     @property
     def job(self) -> str:
-        return self.fields["job"]
+        """The job's name, which is "unknown" if a damaged record has lost it."""
+        return self._fields.get("job", "unknown")
+
+    @property
+    def key(self) -> str | None:
+        """The caller's key, or the row's."""
+        return self._fields.get("key")
+
+    @property
+    def batch(self) -> str | None:
+        """The id of its batch, if it is a row."""
+        return self._fields.get("batch")
+
+    @property
+    def origin(self) -> str | None:
+        """Where the row stands in its file, such as "line 7"."""
+        return self._fields.get("origin")
+
+    @property
+    def input(self) -> Any:
+        """The input, as a JSON value."""
+        return json.loads(self._fields["input"])
+
+    @property
+    def overrides(self) -> Mapping[str, Any]:
+        """The fields of the policy that the caller set."""
+        return json.loads(self._fields.get("overrides", "{}"))  # type: ignore[no-any-return]
+
+    @property
+    def supplied(self) -> str | None:
+        """The fingerprint of the caller's latest draft, or None if the job writes its own."""
+        return self._fields.get("supplied")
+
+    @property
+    def traceparent(self) -> str | None:
+        """The OpenTelemetry trace of its submit."""
+        return self._fields.get("trace")
+
+    @property
+    def order(self) -> str:
+        """Its number among all submits. A session that starts afresh gets a new one."""
+        return self._fields["order"]
+
+    # Where it stands
 
     @property
     def status(self) -> Status:
-        return Status(self.fields["status"])
+        """What a caller sees."""
+        return Status(self._fields["status"])
 
     @property
     def reason(self) -> Reason | None:
-        return Reason(self.fields["reason"]) if "reason" in self.fields else None
+        """Why it has that status."""
+        return Reason(self._fields["reason"]) if "reason" in self._fields else None
+
+    @property
+    def error(self) -> str | None:
+        """What went wrong last, with secrets removed."""
+        return self._fields.get("error")
+
+    @property
+    def standing(self) -> str:
+        """The status and the reason, for a message."""
+        status, reason = self._fields.get("status"), self._fields.get("reason")
+        return f"{status} ({reason})" if reason else str(status)
 
     @property
     def settled(self) -> bool:
         """There is nothing more to wait for: it is paused, or final with its post steps done."""
-        busy = self.fields.get("status") in ("queued", "running", "waiting")
-        return not busy and self.fields.get("wrapping") != "yes"
+        busy = self._fields.get("status") in ("queued", "running", "waiting")
+        return not busy and self._fields.get("wrapping") != "yes"
 
     @property
-    def standing(self) -> str:
-        status, reason = self.fields.get("status"), self.fields.get("reason")
-        return f"{status} ({reason})" if reason else str(status)
+    def post_steps_unknown(self) -> bool:
+        """It finished before any worker had said whether its job has post steps."""
+        return self._fields.get("wrapping") == "maybe"
 
     @property
     def overdue(self) -> tuple[Status, Reason] | None:
         """What a paused session has become by now, if its time to expire has passed."""
-        due = self.seconds("due")
-        if self.status is Status.PAUSED and due and self.now >= due and "expires" in self.fields:
-            return Status.EXPIRED, Reason(self.fields["expires"])
+        due, expires = self.due_at, self._fields.get("expires")
+        if self.status is Status.PAUSED and due and self.now >= due.timestamp() and expires:
+            return Status.EXPIRED, Reason(expires)
         return None
 
     @property
-    def newer(self) -> bool:
-        version = self.fields.get("format", "")
-        return version.isdecimal() and int(version) > FORMAT
-
-    def readable(self) -> Record:
-        """Itself, if this release may change it. Otherwise raises `Conflict`."""
-        if self.newer:
-            raise Conflict(f"Session {self.id} is stored in a newer format. Upgrade redraft.")
-        try:
-            _ = (
-                self.status,
-                self.reason,
-                self.policy,
-                self.progress,
-                self.plan,
-                self.fields["version"],
-            )
-        except (ValueError, KeyError):
-            raise Conflict(f"Session {self.id} is damaged. Rerun it or purge it.") from None
-        return self
+    def version(self) -> str:
+        """A mark that changes with each commit or amendment, so that two cannot cross."""
+        return self._fields["version"]
 
     @property
-    def supplied(self) -> bool:
-        """Its drafts come from the caller."""
-        return "supplied" in self.fields
+    def crashes(self) -> int:
+        """How many times in a row its worker has died under it."""
+        return int(self._fields.get("crashes", 0))
 
     @property
-    def usage(self) -> Usage:
-        return usage_of(self.fields)
+    def crashed_in(self) -> Isolation | None:
+        """How isolated it was when its worker last died, if it was already a suspect then."""
+        return cast(Isolation | None, self._fields.get("guilty"))
+
+    @property
+    def created_at(self) -> datetime | None:
+        """When it was submitted."""
+        return self._time("created")
+
+    @property
+    def updated_at(self) -> datetime | None:
+        """When it was last written."""
+        return self._time("updated")
+
+    @property
+    def due_at(self) -> datetime | None:
+        """When its timer is over."""
+        return self._time("due")
+
+    # What it has done
 
     @cached_property
     def policy(self) -> Policy | None:
-        """None until the first pass has fixed it."""
-        return _policy(self.fields["policy"]) if "policy" in self.fields else None
+        """The policy that it runs under. None until the first pass has fixed it."""
+        return _policy(self._fields["policy"]) if "policy" in self._fields else None
 
     @cached_property
     def progress(self) -> Progress:
-        return Progress.model_validate_json(self.fields.get("progress", "{}"))
+        """What one pass hands to the next."""
+        return Progress.model_validate_json(self._fields.get("progress", "{}"))
 
     @cached_property
     def plan(self) -> Plan | None:
-        return Plan.model_validate_json(self.fields["plan"]) if "plan" in self.fields else None
+        """Its plan, once it has one."""
+        return Plan.model_validate_json(self._fields["plan"]) if "plan" in self._fields else None
 
-    def json(self, field: str) -> Any:
-        return json.loads(self.fields.get(field, "null"))
+    @property
+    def usage(self) -> Usage:
+        """What its model calls have used."""
+        return usage_of(self._fields)
 
-    def seconds(self, field: str) -> float | None:
-        return int(self.fields[field]) / 1000 if field in self.fields else None
+    @property
+    def best_json(self) -> str | None:
+        """The best draft as it is stored. On a plan, the current step's."""
+        return self._fields.get("best")
 
-    def time(self, field: str) -> datetime | None:
-        seconds = self.seconds(field)
-        return None if seconds is None else moment(seconds)
+    @property
+    def best_draft(self) -> Any:
+        """The best draft, as a JSON value."""
+        return json.loads(self.best_json or "null")
+
+    @property
+    def unscored_json(self) -> str | None:
+        """The checkpoint of a draft that was written but not scored when the session ended."""
+        return self._fields.get("unscored")
+
+    @property
+    def attempt_count(self) -> int:
+        """How many attempts are stored."""
+        return len(self._attempts)
 
     def attempts(self, last: int | None = None) -> list[Attempt]:
         """Every attempt, or the `last` few. Those whose drafts were loaded carry them."""
-        first_draft = len(self.stored_attempts) - len(self._drafts)
-        start = 0 if last is None else len(self.stored_attempts) - last
+        first_draft = len(self._attempts) - len(self._drafts)
+        start = 0 if last is None else len(self._attempts) - last
         attempts = []
-        for index in range(max(start, 0), len(self.stored_attempts)):
-            attempt = Attempt.model_validate_json(self.stored_attempts[index])
+        for index in range(max(start, 0), len(self._attempts)):
+            attempt = Attempt.model_validate_json(self._attempts[index])
             if index >= first_draft:
                 draft = json.loads(self._drafts[index - first_draft])
                 attempt = attempt.model_copy(update={"draft": draft})
             attempts.append(attempt)
         return attempts
 
-    def twin(self, digest: str) -> Attempt | None:
-        """The attempt of this round that had the same draft, found without parsing the others."""
-        for stored in self.stored_attempts[len(self.stored_attempts) - self.progress.attempts :]:
-            if digest in stored and (twin := Attempt.model_validate_json(stored)).digest == digest:
-                return twin
+    def attempt_with_draft(self, digest: str) -> Attempt | None:
+        """The attempt of this round whose draft has this digest. The others are not parsed."""
+        for stored in self._attempts[len(self._attempts) - self.progress.attempts :]:
+            if digest in stored and (same := Attempt.model_validate_json(stored)).digest == digest:
+                return same
         return None
+
+    # Whether this release can use it
+
+    @property
+    def format(self) -> int:
+        """The format that it is stored in."""
+        stored = self._fields.get("format", "")
+        return int(stored) if stored.isdecimal() else 1
+
+    def readable(self) -> Record:
+        """Itself, if this release may change it. Otherwise raises `Conflict`."""
+        if self.format > FORMAT:
+            raise Conflict(f"Session {self.id} is stored in a newer format. Upgrade redraft.")
+        try:
+            _ = self.status, self.reason, self.policy, self.progress, self.plan, self.version
+        except (ValueError, KeyError):
+            raise Conflict(f"Session {self.id} is damaged. Rerun it or purge it.") from None
+        return self
+
+    def _time(self, field: str) -> datetime | None:
+        return moment(int(self._fields[field]) / 1000) if field in self._fields else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from datetime import datetime
 from typing import Any, Generic, Literal
 
@@ -143,25 +144,24 @@ class EventLog(Frozen):
 
 
 def result_of(record: Record) -> Result:
-    """A damaged record gives a failed result, so that it never breaks a listing or an export."""
-    fields = record.fields
+    """A record as a caller sees it. A damaged one gives a failed result, and breaks no listing."""
     try:
         return _read(record)
     except (ValueError, KeyError, TypeError):
-        if record.newer:
+        if record.format > FORMAT:
             raise RedraftError(
-                f"Session {record.id} is stored in format {fields['format']}, and this release "
+                f"Session {record.id} is stored in format {record.format}, and this release "
                 f"reads up to format {FORMAT}. Upgrade redraft."
             ) from None
     return Result(
         session_id=record.id,
-        job=fields.get("job", "unknown"),
-        key=fields.get("key"),
-        batch=fields.get("batch"),
+        job=record.job,
+        key=record.key,
+        batch=record.batch,
         status=Status.FAILED,
         reason=Reason.CORRUPT,
-        output=_salvage(record, "best"),
-        input=_salvage(record, "input"),
+        output=_salvage(lambda: record.best_draft),
+        input=_salvage(lambda: record.input),
         error="The stored session is damaged. Submit it again with rerun=True, or purge it.",
     )
 
@@ -169,26 +169,26 @@ def result_of(record: Record) -> Result:
 def output_and_score(record: Record) -> tuple[Any, float | None]:
     """A session's best draft and its score. For a plan, each step's best and the lowest score."""
     best, plan = record.progress.best, record.plan
-    output, score = record.json("best"), best.score if best else None
+    output, score = record.best_draft, best.score if best else None
     if plan is None:
         return output, score
     ran = [(step.output, step.score) for step in plan.scored()]
-    if "best" in record.fields and score is not None and plan.current.state == "todo":
+    if record.best_json and score is not None and plan.current.state == "todo":
         ran.insert(len(plan.scored(stop=plan.position)), (output, score))
     scores = [each for _, each in ran if each is not None]
     return [draft for draft, _ in ran], min(scores, default=None)
 
 
 def _read(record: Record) -> Result:
-    fields, progress, status, plan = record.fields, record.progress, record.status, record.plan
+    progress, status, plan = record.progress, record.status, record.plan
     best = progress.best
     output, score = output_and_score(record)
     return Result(
         session_id=record.id,
         job=record.job,
-        key=fields.get("key"),
-        batch=fields.get("batch"),
-        input=record.json("input"),
+        key=record.key,
+        batch=record.batch,
+        input=record.input,
         status=status,
         reason=record.reason,
         output=output,
@@ -197,21 +197,21 @@ def _read(record: Record) -> Result:
         attempts=record.attempts(),
         attempts_exhausted=bool(record.policy and not attempts_left(record.policy, progress)),
         feedback=progress.feedback,
-        unscored_draft=(record.json("unscored") or {}).get("value"),
+        unscored_draft=json.loads(record.unscored_json or "{}").get("value"),
         usage=record.usage,
-        error=fields.get("error"),
+        error=record.error,
         question=progress.question if status is Status.PAUSED else None,
         interactions=list(progress.interactions),
         plan=plan,
         post_errors=progress.post_errors,
-        created_at=record.time("created"),
-        updated_at=record.time("updated"),
-        due_at=record.time("due"),
+        created_at=record.created_at,
+        updated_at=record.updated_at,
+        due_at=record.due_at,
     )
 
 
-def _salvage(record: Record, field: str) -> Any:
+def _salvage(read: Callable[[], Any]) -> Any:
     try:
-        return record.json(field)
-    except ValueError:
+        return read()
+    except (ValueError, KeyError):
         return None

@@ -36,7 +36,7 @@ def check_schema(schema: dict[str, Any]) -> dict[str, Any]:
     return schema
 
 
-def misfits(value: Any, schema: dict[str, Any]) -> list[str]:
+def schema_problems(value: Any, schema: dict[str, Any]) -> list[str]:
     """What is wrong with `value`, one line for each place."""
     from jsonschema import FormatChecker
     from referencing import Registry
@@ -49,13 +49,13 @@ def misfits(value: Any, schema: dict[str, Any]) -> list[str]:
 
 
 def check_answer(value: Any, schema: dict[str, Any]) -> None:
-    if problems := misfits(value, schema):
+    if problems := schema_problems(value, schema):
         raise InvalidInput(f"The answer does not fit the question: {'; '.join(problems[:5])}.")
 
 
 def typed_in(text: str, schema: dict[str, Any]) -> Any:
     """What a person means by typing `text`: the text itself if that fits, else its JSON value."""
-    if not misfits(text, schema):
+    if not schema_problems(text, schema):
         return text
     try:
         return json.loads(_YES_NO.get(text.strip().lower(), text))

@@ -65,13 +65,14 @@ def faulty(fault: str) -> Assessment:
     return Assessment(Tier.FAULTY, 0.0, clip(fault), scores={"format": 0.0})
 
 
-def holds(gate: Mark) -> bool:
+def passes(gate: Mark) -> bool:
+    """Whether a gate lets the draft through."""
     return gate.score.value == 1
 
 
 def combine(gates: Sequence[Mark], others: Sequence[Mark], *, has_others: bool) -> Assessment:
     """`others` is empty when a gate failed, so `has_others` says whether the job has any."""
-    failed = [gate for gate in gates if not holds(gate)]
+    failed = [gate for gate in gates if not passes(gate)]
     if failed:
         tier, score = Tier.GATE_FAILED, 0.0 if has_others else 1 - len(failed) / len(gates)
         advice = [gate.score.feedback or f"The check '{gate.name}' failed." for gate in failed]

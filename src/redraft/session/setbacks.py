@@ -1,8 +1,11 @@
-"""The ways in which a pass can end without a scored draft, and what each leads to."""
+"""Setbacks: the ways in which a pass can end without a scored draft, and what each leads to."""
 
 from __future__ import annotations
 
-from redraft.session.change import Change
+from collections.abc import Sequence
+from dataclasses import replace
+
+from redraft.session.change import Change, Finish, Pause, Queue, Timer, WaitInLine
 from redraft.session.decide import Decision, decide
 from redraft.session.limits import MAX_SECONDS
 from redraft.session.outcomes import carry_out
@@ -35,8 +38,8 @@ class RetryLater(Exception):
         self.after = after
 
 
-class Refused(Fail):
-    """A failure that redraft itself can name."""
+class NamedFailure(Fail):
+    """A failure that redraft has a `Reason` for, such as a bad key. It is not retried."""
 
     def __init__(self, reason: Reason, message: str) -> None:
         super().__init__(message)
@@ -54,11 +57,13 @@ class Suspend(BaseException):
 
 
 class Asked(Suspend):
+    """The job needs a person's answer, which will fill the checkpoint `key`."""
+
     def __init__(self, question: Question, key: str) -> None:
         self.question, self.key = question, key
 
 
-class Held(Suspend):
+class GiveWay(Suspend):
     """Go back to the queue, or wait in `line`, at no cost to any counter."""
 
     def __init__(self, reason: Reason | None = None, line: str | None = None) -> None:
@@ -74,41 +79,71 @@ class Fenced(Suspend):
 
 
 class Expired(Suspend):
+    """The session has run out of time for good."""
+
     def __init__(self, reason: Reason) -> None:
         self.reason = reason
 
 
-def outage_delay(waits: int, luck: float) -> float:
-    # Not the policy's backoff: that may be 0, which would hammer a service that is down.
-    return Backoff(initial=0.5, jitter=0.2).delay(waits, luck)
+def outage_delay(waits: int, random_share: float) -> float:
+    """Seconds to wait after this many waits in a row.
+
+    It is not the policy's backoff: that may be 0, which would hammer a service that is down.
+    """
+    return Backoff(initial=0.5, jitter=0.2).delay(waits, random_share)
 
 
 def after_setback(
-    setback: BaseException, text: str, policy: Policy, progress: Progress, now: float, luck: float
+    setback: BaseException,
+    text: str,
+    policy: Policy,
+    progress: Progress,
+    *,
+    now: float,
+    random_share: float,
+    blamed: Sequence[str] = (),
 ) -> Change:
-    """`text` describes the setback, with secrets removed."""
+    """The change that follows a setback, which `text` describes with secrets removed.
+
+    `blamed` are the checkpoints that may have caused it. A mere wait keeps them.
+    """
+    change = _consequence(setback, text, policy, progress, now, random_share)
+    return change if isinstance(setback, RetryLater | GiveWay) else replace(change, forget=blamed)
+
+
+def _consequence(
+    setback: BaseException,
+    text: str,
+    policy: Policy,
+    progress: Progress,
+    now: float,
+    random_share: float,
+) -> Change:
     match setback:
         case Asked(question=question, key=key):
-            delay = max(0, question.deadline.timestamp() - now) if question.deadline else None
-            progress = progress.but(question=question, answer_key=key, errors=0, waits=0)
-            return Change(Status.PAUSED, Reason.QUESTION, progress, delay=delay)
-        case Held(reason=reason, line=line):
-            return Change(Status.WAITING if line else Status.QUEUED, reason, progress, line=line)
+            timer = (
+                Timer(max(0, question.deadline.timestamp() - now)) if question.deadline else None
+            )
+            progress = progress.replace(question=question, answer_key=key, errors=0, waits=0)
+            return Change(Pause(Reason.QUESTION, timer), progress=progress)
+        case GiveWay(reason=reason, line=line):
+            return Change(WaitInLine(reason, line) if line else Queue(), progress=progress)
         case OverBudget():
             return carry_out(decide(policy, progress, out_of_budget=True), policy, progress, text)
         case Expired(reason=reason):
-            return Change(Status.EXPIRED, reason, progress)
+            return Change(Finish(Status.EXPIRED, reason), progress=progress)
         case Fail(reason=reason):
-            return Change(Status.FAILED, reason, progress, error=text)
+            return Change(Finish(Status.FAILED, reason), progress=progress, error=text)
         case RetryLater(reason=reason, after=after):
-            progress = progress.but(waits=progress.waits + 1)
-            delay = outage_delay(progress.waits, luck)
+            progress = progress.replace(waits=progress.waits + 1)
+            delay = outage_delay(progress.waits, random_share)
             if after is not None:
                 # Sessions that one 429 turned away must not all return in the same instant.
-                delay = max(after * (1 + luck / 10), delay) if reason is Reason.OUTAGE else after
+                spread = after * (1 + random_share / 10)
+                delay = max(spread, delay) if reason is Reason.OUTAGE else after
             return carry_out(Decision(Status.WAITING, reason, delay), policy, progress, text)
-    progress = progress.but(errors=progress.errors + 1)
+    progress = progress.replace(errors=progress.errors + 1)
     if progress.errors >= policy.max_errors:
-        return Change(Status.FAILED, Reason.MAX_ERRORS, progress, error=text)
-    delay = policy.backoff.delay(progress.errors, luck)
+        return Change(Finish(Status.FAILED, Reason.MAX_ERRORS), progress=progress, error=text)
+    delay = policy.backoff.delay(progress.errors, random_share)
     return carry_out(Decision(Status.WAITING, Reason.ERROR, delay), policy, progress, text)

@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from redraft.errors import Conflict, NotFound, Unavailable
 from redraft.session.attempt import NANO
@@ -38,7 +38,7 @@ class Load:
     source: str | None
     job: str
     queue: str
-    overrides: str | None
+    overrides: Mapping[str, Any]
     stamp: str | None
     trace: str | None
 
@@ -88,7 +88,7 @@ class Batches:
             start=start,
             job=load.job,
             queue=load.queue,
-            overrides=load.overrides,
+            overrides=json.dumps(load.overrides) if load.overrides else None,
             stamp=load.stamp,
             trace=load.trace,
             high_water=self._scripts.settings.memory_high_water,

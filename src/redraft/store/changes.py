@@ -1,39 +1,76 @@
-"""Spells a `Change` as the arguments of lua/lib/apply.lua."""
+"""Spells an `Update` or a `Change` as the arguments of lua/lib/changes.lua."""
 
+import json
 import math
 
-from redraft.session.change import Change
+from redraft.session.change import Change, Pause, Update, Wait, WaitInLine
+from redraft.session.identity import fingerprint
 from redraft.session.limits import clip
+from redraft.session.record import draft_key
 from redraft.store.scripts import Argument, milliseconds
 
 
-def arguments_of(change: Change) -> dict[str, Argument]:
-    fields = {"error": clip(change.error or ""), **change.fields}
-    progress, attempt = change.progress, change.attempt
-    if progress:
-        fields["progress"] = progress.model_dump_json(exclude_defaults=True)
-    if change.plan:
-        fields["plan"] = change.plan.model_dump_json(exclude_defaults=True)
+def update_arguments(*updates: Update) -> dict[str, Argument]:
+    """The `fields` and the `journal` that the updates write. A later one wins."""
+    fields, journal = _written(*updates)
+    return {"fields": fields, "journal": journal}
+
+
+def change_arguments(change: Change, *updates: Update) -> dict[str, Argument]:
+    """Everything that the change does, with any more updates to write in the same step."""
+    fields, journal = _written(change, *updates)
+    fields["error"] = clip(change.error or "")
     if change.best is not None:
         fields["best"] = change.best
+    if change.reopens:
+        fields["tries"] = "0"
+    to, progress = change.to, change.progress
+    timer = to.timer if isinstance(to, Wait | Pause) else None
     arguments: dict[str, Argument] = {
-        "status": change.status.value,
-        "reason": change.reason and change.reason.value,
-        "delay": milliseconds(change.delay),
-        "expires": change.expires and change.expires.value,
-        "line": change.line,
+        "status": to.status.value,
+        "reason": to.reason and to.reason.value,
+        "delay": milliseconds(timer.seconds) if timer else None,
+        "expires": timer.expires.value if timer and timer.expires else None,
+        "line": to.line if isinstance(to, WaitInLine) else None,
         "score": progress.best.score if progress and progress.best else None,
-        "ends_attempt": change.ends_attempt,
+        "ends_attempt": change.ends_attempt or change.attempt is not None,
         "fields": fields,
-        "journal": change.journal,
+        "journal": journal,
         "forget": change.forget,
     }
-    if attempt:
+    if change.attempt:
+        attempt = change.attempt.attempt
         arguments |= {
             "attempt": attempt.model_dump_json(exclude_defaults=True),
-            "draft": change.draft,
+            "draft": change.attempt.draft,
             "event": f'{{"type":"score","attempt":{attempt.number},"score":{attempt.score}}}',
             "bucket": math.ceil(round(attempt.score * 10, 9)),
             "millionths": round(attempt.score * 1e6),
         }
     return arguments
+
+
+def _written(*updates: Update) -> tuple[dict[str, str], dict[str, str]]:
+    """The record's fields and the checkpoints, by name. An empty value deletes a field."""
+    fields: dict[str, str] = {}
+    journal: dict[str, str] = {}
+    for update in updates:
+        journal |= update.journal
+        if update.progress:
+            fields["progress"] = update.progress.model_dump_json(exclude_defaults=True)
+        if update.plan:
+            fields["plan"] = update.plan.model_dump_json(exclude_defaults=True)
+        if update.policy:
+            fields["policy"] = update.policy.model_dump_json()
+            # The wipe runs in Lua, and needs this without parsing the policy.
+            fields["keep_drafts"] = "1" if update.policy.keep_drafts else ""
+        if update.overrides:
+            fields["overrides"] = json.dumps(update.overrides)
+        if update.stamp:
+            fields["stamp"] = update.stamp
+        if update.isolation:
+            fields["alone"] = update.isolation
+        if update.supplied is not None:
+            fields["supplied"] = fingerprint(update.supplied)
+            journal[draft_key()] = f'{{"value":{update.supplied}}}'
+    return fields, journal

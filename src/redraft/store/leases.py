@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from redraft.session.change import Change
+from redraft.session.change import Change, Update
 from redraft.session.record import Record
-from redraft.store.changes import arguments_of
+from redraft.store.changes import change_arguments, update_arguments
 from redraft.store.runner import ScriptRunner
 from redraft.store.scripts import Argument, as_dict, milliseconds
 from redraft.store.sessions import record_of
@@ -106,21 +106,18 @@ class Leases:
     def checkpoint(
         self,
         lease: Lease,
-        journal: Mapping[str, str] | None = None,
-        *,
+        *updates: Update,
         events: Sequence[str] = (),
-        fields: Mapping[str, str] | None = None,
         bill: Bill | None = None,
     ) -> asyncio.Future[Any]:
-        """Resolves to "ok" or "fenced"."""
+        """Save work in the middle of a pass. The future resolves to "ok" or "fenced"."""
         return self._run(
             "checkpoint",
             id=lease.id,
             token=lease.token,
             request=next(self._requests) if events else None,
-            journal=journal,
             events=events,
-            fields=fields,
+            **update_arguments(*updates),
             **(_fields(bill) if bill else {}),
         )
 
@@ -129,16 +126,25 @@ class Leases:
         return list(await reply)
 
     async def commit(
-        self, lease: Lease, change: Change, *, posts: bool | None = None, unfinished: bool = False
+        self,
+        lease: Lease,
+        change: Change,
+        *updates: Update,
+        posts: bool | None = None,
+        unfinished: bool = False,
     ) -> bool:
-        """False if the lease was lost. An `unfinished` pass keeps its place and its crash count."""
+        """End a pass with its change, and any more updates. False if the lease was lost.
+
+        `posts` says whether the job has post steps. An `unfinished` pass keeps its place in the
+        queue and its count of crashes.
+        """
         reply = await self._run(
             "commit",
             id=lease.id,
             token=lease.token,
             posts=None if posts is None else int(posts),
             unfinished=unfinished,
-            **arguments_of(change),
+            **change_arguments(change, *updates),
         )
         return bool(reply == "ok")
 

@@ -14,7 +14,7 @@ from redraft.session.limits import MAX_SESSION_ATTEMPTS
 from redraft.session.record import Record, moment
 from redraft.session.result import Event, EventLog
 from redraft.session.status import Reason, Status
-from redraft.store.changes import arguments_of
+from redraft.store.changes import change_arguments, update_arguments
 from redraft.store.runner import ScriptRunner
 from redraft.store.scripts import as_dict, milliseconds
 
@@ -49,15 +49,13 @@ class Sessions:
             input=new.input,
             fingerprint=new.fingerprint,
             key=new.key,
-            overrides=new.overrides,
             trace=trace,
             delay=milliseconds(new.delay) or None,
             restart=new.restart,
             rerun=new.rerun,
             high_water=self._scripts.settings.memory_high_water,
             internal=INTERNAL_JOB,
-            fields=new.fields,
-            journal=new.journal,
+            **update_arguments(new.start),
         )
         if reply == "full":
             raise Unavailable(MEMORY_IS_SHORT)
@@ -84,9 +82,9 @@ class Sessions:
         reply = await self._scripts.run(
             "amend",
             id=record.id,
-            version=record.fields.get("version"),
+            version=record.version,
             request=random_id(8),
-            **arguments_of(change),
+            **change_arguments(change),
         )
         return bool(reply == "ok")
 

@@ -52,6 +52,7 @@ for i = 1, #args.rows, 6 do
     s = create(id, s)
     set_all(s, { 'batch', args.id, 'row', position, 'key', row_key, 'input', input,
       'fingerprint', fingerprint, 'origin', origin, 'error', problem })
+    set(s, 'overrides', args.overrides)
     if problem == '' then
       ready(s)
       started = started + 1

@@ -1,6 +1,6 @@
 -- Takes the lease on a session for one pass.
 -- Arguments: id, seq, token, lease, drafts
--- Replies: { record, journal }, or why there is nothing to run: stale, held, closed, newer, corrupt
+-- Replies: { record, journal }, or why there is nothing to run: stale, batch_paused, closed, newer, corrupt
 --#include batch
 --#include reply
 
@@ -31,7 +31,7 @@ if not holds_lease(s) then -- else this is a replay after a lost reply
       return refuse(s, 'closed')
     elseif b[1] == 'paused' then
       ready(s)
-      return refuse(s, 'held')
+      return refuse(s, 'batch_paused')
     end
   end
   leave(s)

@@ -1,5 +1,5 @@
 -- Creates a session, unless the same one exists.
--- Arguments: id, job, queue, request, input, fingerprint, key, overrides, trace, delay,
+-- Arguments: id, job, queue, request, input, fingerprint, key, trace, delay,
 --   restart, rerun, high_water, internal (what starts the names of jobs that no message lists),
 --   #fields, #journal
 -- Replies: created, existing, other_input, other_job, wrapping, full

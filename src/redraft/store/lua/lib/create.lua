@@ -29,7 +29,6 @@ local function create(id, old)
   set(s, 'seq', math.max(NOW, old and old.seq + 1 or 0))
   set(s, 'events', old and old.events)
   set(s, 'status', 'queued')
-  set(s, 'overrides', args.overrides)
   set(s, 'trace', args.trace)
   return s
 end

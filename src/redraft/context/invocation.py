@@ -1,0 +1,81 @@
+"""`Invocation`: one call of one of a job's functions, as the pass sees it."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, Literal, TypeVar
+
+from redraft.context.own_calls import OwnCalls
+from redraft.context.scope import Scope
+from redraft.context.services import Services
+from redraft.context.state import SessionState
+from redraft.jobs.functions import event_loop
+from redraft.session.plan import Move
+from redraft.session.setbacks import Suspend
+
+T = TypeVar("T")
+Caller = Literal["generator", "scorer", "step"]
+
+
+class Invocation:
+    """The state behind one `Context`. The job sees the `Context`, and the pass sees this."""
+
+    def __init__(
+        self,
+        services: Services,
+        session: SessionState,
+        caller: Caller,
+        name: str,
+        *,
+        candidate: int = 0,
+        sees: frozenset[str] | None = None,
+    ) -> None:
+        self.services, self.session, self.caller, self.name = services, session, caller, name
+        self.sees = sees
+        """The flow's steps whose outputs it may read. None means all of them."""
+        self.scope = Scope(f"{caller}:{name}", candidate)
+        self.own_calls = OwnCalls(session, services.prices)
+        self.moves: list[Move] = []
+        """The moves on the plan that the function has asked for."""
+        self.model_used: str | None = None
+        """The model that last answered in a generator's own conversation."""
+        self._loop = asyncio.get_running_loop()
+        self._suspension: Suspend | None = None
+
+    async def run(self, function: Callable[[], Awaitable[T]]) -> T:
+        """Run the user's function, so that no `except` in it can swallow a pause."""
+        self.scope.owner = asyncio.current_task()
+        try:
+            with self.scope.running(self.session.journal, self.session.progress.errors):
+                value = await function()
+        except (Exception, BaseExceptionGroup):
+            if self._suspension is None:
+                raise
+        if self._suspension:
+            raise self._suspension
+        return value
+
+    def on_loop(self, work: Coroutine[Any, Any, Any]) -> Any:
+        """Run a method of `Context` on the pass's loop, from wherever the job called it.
+
+        Async code gets something to await. A plain `def`, in its thread, blocks and gets the value.
+        """
+        call, running = self._noting_suspension(work), asyncio._get_running_loop()
+        if running is self._loop:
+            return call
+        in_sequence = running is None and event_loop.get(None) is self._loop
+        future = asyncio.run_coroutine_threadsafe(self._for_thread(call, in_sequence), self._loop)
+        return asyncio.wrap_future(future) if running else future.result()
+
+    async def _noting_suspension(self, call: Awaitable[T]) -> T:
+        try:
+            return await call
+        except Suspend as suspension:
+            self._suspension = self._suspension or suspension
+            raise
+
+    async def _for_thread(self, call: Awaitable[T], in_sequence: bool) -> T:
+        if in_sequence:
+            self.scope.innermost().owner = asyncio.current_task()
+        return await call
