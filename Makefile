@@ -20,6 +20,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	@if command -v luacheck >/dev/null || [ -n "$$CI" ]; then luacheck -q src; else echo "luacheck is not installed, so the Lua is not linted."; fi
 
 chaos: $(VENV)/.dev
 	$(BIN)/pytest -q -s -m long

@@ -67,7 +67,7 @@ class Batches:
     async def open(self, load: Load, options: BatchOptions, columns: Mapping[str, str]) -> int:
         """The epoch under which to add the rows."""
         epoch = await self._run(
-            "open_batch",
+            "batch/open",
             id=load.id,
             name=load.name,
             source=load.source or "",
@@ -82,7 +82,7 @@ class Batches:
 
     async def add(self, load: Load, epoch: int, start: int, rows: Sequence[StoredRow]) -> Added:
         outcome, *counts = await self._run(
-            "add_rows",
+            "batch/add_rows",
             id=load.id,
             epoch=epoch,
             start=start,
@@ -103,42 +103,42 @@ class Batches:
         outcome = "more"
         while outcome == "more":
             stored = json.dumps(columns)
-            outcome = await self._run("seal_batch", id=load.id, epoch=epoch, columns=stored)
+            outcome = await self._run("batch/seal", id=load.id, epoch=epoch, columns=stored)
             _check_current(outcome, load)
 
     async def status(self, id: str, name: str | None = None) -> BatchStatus:
-        for _, fields in await self._run("read_batches", id=id):
+        for _, fields in await self._run("batch/read", id=id):
             return batch_status(id, as_dict(fields))
         raise NotFound(f"There is no batch {name or id!r}. `redraft batch ls` lists them.")
 
     async def recent(self, limit: int) -> list[BatchStatus]:
-        found = await self._run("read_batches", limit=limit)
+        found = await self._run("batch/read", limit=limit)
         return [batch_status(id, as_dict(fields)) for id, fields in found]
 
     async def rows(self, id: str, after: str | None, limit: int) -> tuple[list[str], str | None]:
-        flat = await self._run("list_rows", id=id, after=after, limit=limit + 1)
+        flat = await self._run("batch/list_rows", id=id, after=after, limit=limit + 1)
         return flat[: 2 * limit : 2], flat[2 * limit - 1] if len(flat) > 2 * limit else None
 
     async def pause(self, id: str) -> None:
-        await self._run("pause_batch", id=id)
+        await self._run("batch/pause", id=id)
 
     async def resume(self, id: str, terms: Terms) -> None:
         outcome = await self._run(
-            "resume_batch", id=id, request=random_id(8), **_terms_arguments(terms)
+            "batch/resume", id=id, request=random_id(8), **_terms_arguments(terms)
         )
         if outcome == "stopping":
             raise Conflict("The batch is being stopped. Wait for that, then submit it again.")
 
     async def move(self, id: str, from_queue: str, to_queue: str) -> None:
-        await self._run("move_batch", id=id, to=to_queue, **{"from": from_queue})
+        await self._run("batch/move", id=id, to=to_queue, **{"from": from_queue})
 
     async def cancel(self, id: str) -> None:
         begin = True
-        while await self._run("cancel_batch", id=id, begin=begin) == "more":
+        while await self._run("batch/cancel", id=id, begin=begin) == "more":
             begin = False
 
     async def purge(self, id: str) -> None:
-        while await self._run("purge_batch", id=id) == "more":
+        while await self._run("batch/purge", id=id) == "more":
             pass
 
 

@@ -29,7 +29,7 @@ class Fleet:
     ) -> None:
         """`jobs` gives each job's recipe, and whether it has post steps. No `info` is a farewell."""
         await self._run(
-            "announce",
+            "fleet/announce",
             worker=worker,
             info=info.model_dump_json() if info else None,
             lease=milliseconds(self._scripts.settings.lease_seconds),
@@ -42,16 +42,16 @@ class Fleet:
         )
 
     async def workers(self) -> list[WorkerInfo]:
-        workers, _ = await self._run("read_fleet")
+        workers, _ = await self._run("fleet/read")
         found = (WorkerInfo.model_validate_json(each) for each in workers if each)
         return sorted(found, key=lambda worker: worker.name)
 
     async def recipe(self, job: str) -> Recipe | None:
-        _, stored = await self._run("read_fleet", job=job)
+        _, stored = await self._run("fleet/read", job=job)
         return Recipe.model_validate_json(stored) if stored else None
 
     async def overview(self) -> Overview:
-        stats, indexes, lanes, overdue = await self._run("read_overview")
+        stats, indexes, lanes, overdue = await self._run("fleet/read_overview")
         workers = await self.workers()
         counters = {
             name: float(value) for name, value in as_dict(stats).items() if name not in _CLOCKS

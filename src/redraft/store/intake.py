@@ -21,7 +21,7 @@ class Intake:
 
     async def take(self, queues: Sequence[str], limit: int) -> list[str]:
         """What is there now, single sessions before batch rows. No `queues` means all."""
-        return list(await self._scripts.run("pop", queues=queues, limit=limit))
+        return list(await self._scripts.run("fleet/pop", queues=queues, limit=limit))
 
     async def wait(self, queues: Sequence[str]) -> list[str]:
         """The next message, if one comes within a second."""

@@ -84,7 +84,7 @@ class Leases:
     async def claim(self, lease: Lease, seq: int) -> Claim | str:
         """The session and its journal, or one word on why there is nothing to run."""
         reply = await self._run(
-            "claim",
+            "session/claim",
             id=lease.id,
             seq=seq,
             token=lease.token,
@@ -98,7 +98,9 @@ class Leases:
     async def renew(self, leases: Sequence[Lease]) -> list[str]:
         """The tokens that hold no lease."""
         parts = [
-            self._run("renew", lease=self._span, leases=[*itertools.chain(*leases[i : i + 1000])])
+            self._run(
+                "fleet/renew", lease=self._span, leases=[*itertools.chain(*leases[i : i + 1000])]
+            )
             for i in range(0, len(leases), 1000)
         ]
         return [token for lost in await asyncio.gather(*parts) for token in lost]
@@ -112,7 +114,7 @@ class Leases:
     ) -> asyncio.Future[Any]:
         """Save work in the middle of a pass. The future resolves to "ok" or "fenced"."""
         return self._run(
-            "checkpoint",
+            "session/checkpoint",
             id=lease.id,
             token=lease.token,
             request=next(self._requests) if events else None,
@@ -122,7 +124,7 @@ class Leases:
         )
 
     async def reserve(self, lease: Lease, reservation: Reservation) -> list[Any]:
-        reply = self._run("reserve", id=lease.id, token=lease.token, **_fields(reservation))
+        reply = self._run("session/reserve", id=lease.id, token=lease.token, **_fields(reservation))
         return list(await reply)
 
     async def commit(
@@ -139,7 +141,7 @@ class Leases:
         queue and its count of crashes.
         """
         reply = await self._run(
-            "commit",
+            "session/commit",
             id=lease.id,
             token=lease.token,
             posts=None if posts is None else int(posts),
@@ -149,5 +151,5 @@ class Leases:
         return bool(reply == "ok")
 
     async def pump(self, worker: str) -> Pumped:
-        reply = await self._run("pump", worker=worker, lease=self._span)
+        reply = await self._run("fleet/pump", worker=worker, lease=self._span)
         return Pumped(reply[0] / 1000 if reply[0] >= 0 else None, reply[1], reply[2])

@@ -28,7 +28,7 @@ class Schedules:
 
     async def read(self) -> tuple[float, dict[str, StoredSchedule]]:
         """Redis's clock, and every schedule by name."""
-        now, definitions, ticks = await self._run("read_schedules")
+        now, definitions, ticks = await self._run("schedule/read")
         found, ticks = {}, as_dict(ticks)
         for name, definition in sorted(as_dict(definitions).items()):
             next_tick, _, last = ticks[name].partition(" ")
@@ -41,11 +41,11 @@ class Schedules:
             schedule.model_dump_json(exclude_defaults=True),
             milliseconds(first_tick),
         )
-        await self._run("put_schedule", name=schedule.name, definition=definition, next=first)
+        await self._run("schedule/put", name=schedule.name, definition=definition, next=first)
 
     async def remove(self, name: str) -> bool:
-        return bool(await self._run("put_schedule", name=name))
+        return bool(await self._run("schedule/put", name=name))
 
     async def advance(self, name: str, tick: float, next_tick: float, session: str | None) -> None:
         times = {"from": milliseconds(tick), "next": milliseconds(next_tick)}
-        await self._run("advance_schedule", name=name, session=session, **times)
+        await self._run("schedule/advance", name=name, session=session, **times)

@@ -10,30 +10,42 @@ from pathlib import Path
 from typing import NamedTuple
 
 LUA = Path(__file__).parent / "lua"
-_INCLUDE = re.compile(r"^--#include (\w+)$", re.MULTILINE)
+_REQUIRE = re.compile(r"^local (\w+) = require 'lib/\1'$", re.MULTILINE)
 
 Scalar = str | int | float
 Argument = Scalar | Sequence[Scalar] | Mapping[str, str] | None
 
 
 class Script(NamedTuple):
+    """A script with all that it requires, and the hash by which Redis knows it."""
+
     source: str
     sha: str
 
 
 @cache
 def script(name: str) -> Script:
-    included: set[str] = set()
+    """The script in lua/`name`.lua, after the prelude and the keys.
 
-    def include(line: re.Match[str]) -> str:
-        if line[1] in included:
+    Redis has no `require`, so each module is written out once, where it is first required. It
+    stays a function of its own, and shares only what it returns.
+    """
+    written: set[str] = set()
+
+    def write_out(line: re.Match[str]) -> str:
+        if (module := line[1]) in written:
             return ""
-        included.add(line[1])
-        return _INCLUDE.sub(include, (LUA / "lib" / f"{line[1]}.lua").read_text("utf-8"))
+        written.add(module)
+        body = _read(f"lib/{module}")
+        required = "".join(map(write_out, _REQUIRE.finditer(body)))
+        return f"{required}local {module} = (function()\n{_REQUIRE.sub('', body)}end)()\n"
 
-    body = (LUA / f"{name}.lua").read_text("utf-8")
-    source = _INCLUDE.sub(include, f"--#include prelude\n--#include keys\n{body}")
+    source = _read("lib/prelude") + _read("lib/keys") + _REQUIRE.sub(write_out, _read(name))
     return Script(source, sha1(source.encode(), usedforsecurity=False).hexdigest())
+
+
+def _read(name: str) -> str:
+    return (LUA / f"{name}.lua").read_text("utf-8")
 
 
 def spell(arguments: Mapping[str, Argument]) -> list[Scalar]:

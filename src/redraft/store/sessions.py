@@ -41,7 +41,7 @@ class Sessions:
     async def submit(self, new: Submission, trace: str | None = None) -> bool:
         """Whether a session was started, rather than found."""
         reply = await self._scripts.run(
-            "submit",
+            "session/submit",
             id=new.id,
             job=new.job,
             queue=new.queue,
@@ -74,13 +74,15 @@ class Sessions:
         """Those that exist, in the order given."""
         if not ids:
             return []
-        replies = await self._scripts.run("read", ids=ids, drafts=MAX_SESSION_ATTEMPTS * drafts)
+        replies = await self._scripts.run(
+            "session/read", ids=ids, drafts=MAX_SESSION_ATTEMPTS * drafts
+        )
         return [record_of(id, reply) for id, reply in zip(ids, replies, strict=True) if reply]
 
     async def amend(self, record: Record, change: Change) -> bool:
         """False if the session has changed since `record` was read."""
         reply = await self._scripts.run(
-            "amend",
+            "session/amend",
             id=record.id,
             version=record.version,
             request=random_id(8),
@@ -89,10 +91,10 @@ class Sessions:
         return bool(reply == "ok")
 
     async def cancel(self, id: str, reason: Reason = Reason.CALLER, seq: int | None = None) -> None:
-        await self._scripts.run("cancel", id=id, reason=reason.value, seq=seq)
+        await self._scripts.run("session/cancel", id=id, reason=reason.value, seq=seq)
 
     async def purge(self, id: str, *, force: bool = False) -> bool:
-        reply = await self._scripts.run("purge", id=id, force=force)
+        reply = await self._scripts.run("session/purge", id=id, force=force)
         if reply == "open":
             raise Conflict(f"Session {id} is still open. Cancel it first, or force the purge.")
         return bool(reply == "ok")
@@ -101,7 +103,7 @@ class Sessions:
         self, status: Status | None, job: str | None, before: int | None, limit: int
     ) -> tuple[list[str], int | None]:
         ids, *onward = await self._scripts.run(
-            "list", status=status and status.value, job=job, before=before, limit=limit
+            "session/list", status=status and status.value, job=job, before=before, limit=limit
         )
         return ids, onward[0] if onward else None
 
@@ -109,14 +111,14 @@ class Sessions:
         self, job: str | None, batch: str | None, after: str | None, limit: int
     ) -> tuple[list[str], str | None]:
         members = await self._scripts.run(
-            "list_inbox", job=job, batch=batch, after=after, limit=limit + 1
+            "session/list_inbox", job=job, batch=batch, after=after, limit=limit + 1
         )
         ids = [member.split(":", 2)[2] for member in members[:limit]]
         return ids, members[limit - 1] if len(members) > limit else None
 
     async def events(self, id: str, after: int) -> EventLog:
         """The events that follow `after`, and the status as of the last."""
-        reply = await self._scripts.run("read_events", id=id, after=after)
+        reply = await self._scripts.run("session/read_events", id=id, after=after)
         if not reply:
             raise no_session(id)
         first, lines, status, wrapping = reply
@@ -128,4 +130,6 @@ class Sessions:
         return EventLog(events=events, settled=record.settled, final=record.status.final)
 
     async def checkpoint(self, id: str, name: str) -> Any:
-        return json.loads(await self._scripts.run("read_checkpoint", id=id, name=name) or "null")
+        return json.loads(
+            await self._scripts.run("session/read_checkpoint", id=id, name=name) or "null"
+        )

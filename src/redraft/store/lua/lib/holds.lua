@@ -1,6 +1,6 @@
---#include session
 -- A hold is the most that one model call can cost. It is stored as "tokens cost slot", where
 -- `slot` names the model if the call counts against that model's limit on calls in flight.
+local sessions = require 'lib/sessions'
 
 local function accounts(s)
   return { key.session .. s.id, s.batch and key.batch .. s.batch or nil }
@@ -41,5 +41,7 @@ local function forfeit_holds(s)
       if call('EXISTS', key.line .. line) == 1 then due_by('l:' .. line, NOW) end
     end
   end
-  set(s, 'holds', false)
+  sessions.set(s, 'holds', false)
 end
+
+return { accounts = accounts, add_to = add_to, release = release, forfeit_holds = forfeit_holds }

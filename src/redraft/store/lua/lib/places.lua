@@ -1,5 +1,6 @@
---#include holds
 -- Moves a session from one place to another. An open session is always in exactly one.
+local holds = require 'lib/holds'
+local sessions = require 'lib/sessions'
 
 local OF_THE_PLACE = {
   'place', 'token', 'lane', 'due', 'expires', 'line', 'woken', 'inbox', 'alone', 'logged',
@@ -15,7 +16,7 @@ local function leave(s)
   elseif s.place == 'backlog' and s.batch then
     call('ZREM', key.backlog .. s.batch, s.id)
   elseif s.place == 'lease' then
-    forfeit_holds(s)
+    holds.forfeit_holds(s)
     if s.token and s.token ~= args.token then
       -- Someone else ended the lease. Its worker hears within one tick and stops the pass.
       local notices = key.fenced .. string.match(s.token, '^[^:]*')
@@ -29,15 +30,15 @@ local function leave(s)
     for _, inbox in ipairs(inboxes(s)) do call('ZREM', inbox, s.inbox) end
   end
   for _, field in ipairs(OF_THE_PLACE) do
-    if s[field] then set(s, field, false) end
+    if s[field] then sessions.set(s, field, false) end
   end
 end
 
 -- A finished session still moves while its post steps run, but its verdict stays.
-local function show(s, status, reason)
+local function set_status(s, status, reason)
   if FINAL[s.status] then return end
-  set(s, 'status', status)
-  set(s, 'reason', reason)
+  sessions.set(s, 'status', status)
+  sessions.set(s, 'reason', reason)
 end
 
 -- Celery's message protocol 2 in kombu's envelope. Names need no escaping: see check_name.
@@ -56,7 +57,7 @@ local function enqueue(s, first)
   leave(s)
   local queue = s.batch and call('HGET', key.batch .. s.batch, 'queue') or s.queue
   local lane = s.batch and queue .. BULK or queue
-  set(s, 'seq', s.seq + 1)
+  sessions.set(s, 'seq', s.seq + 1)
   local ticket
   if first then
     local length = call('RPUSH', key.broker .. lane, message(s, queue))
@@ -66,41 +67,51 @@ local function enqueue(s, first)
     ticket = call('HINCRBY', key.lanes, lane, 1)
   end
   call('ZADD', key.tickets .. lane, ticket, s.id)
-  set(s, 'place', 'queue')
-  set(s, 'lane', lane)
-  show(s, 'queued', false)
+  sessions.set(s, 'place', 'queue')
+  sessions.set(s, 'lane', lane)
+  set_status(s, 'queued', false)
 end
 
-local function ready(s)
+local function make_ready(s)
   if not s.batch or FINAL[s.status] then return enqueue(s) end
   leave(s)
   call('ZADD', key.backlog .. s.batch, number(s.tries) * WORD + number(s.row), s.id)
   due_by('b:' .. s.batch, NOW)
-  set(s, 'place', 'backlog')
-  show(s, 'queued', false)
+  sessions.set(s, 'place', 'backlog')
+  set_status(s, 'queued', false)
 end
 
 local function set_timer(s, delay, expires)
-  set(s, 'due', NOW + delay)
-  set(s, 'expires', expires)
+  sessions.set(s, 'due', NOW + delay)
+  sessions.set(s, 'expires', expires)
   call('ZADD', key.due, s.due, s.id)
 end
 
 local function sleep(s, delay, reason, expires)
   leave(s)
-  set(s, 'place', 'timer')
+  sessions.set(s, 'place', 'timer')
   set_timer(s, delay, expires)
-  show(s, 'waiting', reason)
+  set_status(s, 'waiting', reason)
 end
 
 local function park(s, reason, score)
   leave(s)
-  set(s, 'place', 'parked')
-  show(s, 'paused', reason)
+  sessions.set(s, 'place', 'parked')
+  set_status(s, 'paused', reason)
   s.news = 'settled'
   if reason == 'review' or reason == 'question' then
     -- Members sort as text: by score, then oldest first.
-    set(s, 'inbox', string.format('%.6f:%015.0f:%s', number(score), number(s.order), s.id))
+    sessions.set(s, 'inbox', string.format('%.6f:%015.0f:%s', number(score), number(s.order), s.id))
     for _, inbox in ipairs(inboxes(s)) do call('ZADD', inbox, 0, s.inbox) end
   end
 end
+
+return {
+  leave = leave,
+  set_status = set_status,
+  enqueue = enqueue,
+  make_ready = make_ready,
+  set_timer = set_timer,
+  sleep = sleep,
+  park = park,
+}

@@ -1,12 +1,13 @@
 -- Deletes a session and everything of it.
 -- Arguments: id, force (even if it is still open)
 -- Replies: ok, missing, open
---#include create
+local lifecycle = require 'lib/lifecycle'
+local sessions = require 'lib/sessions'
 
-local s = load(args.id)
+local s = sessions.load(args.id)
 if not s then return 'missing' end
 if not args.force and not s.damaged and (not FINAL[s.status] or s.wrapping == 'yes') then return 'open' end
-remove(s)
+lifecycle.remove(s)
 if s.batch then
   call('ZREM', key.rows .. s.batch, s.id)
   call('SREM', key.retired .. s.batch, s.id)

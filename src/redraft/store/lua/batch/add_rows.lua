@@ -2,14 +2,16 @@
 -- Arguments: id, epoch, start (the first row's position), job, queue, overrides, stamp,
 --   trace, high_water, #rows (id, key, input, fingerprint, origin, error, ...)
 -- Replies: { ok, rows started, rows kept, rows changed, problems }, { superseded }, { full }
---#include create
---#include batch
+local lifecycle = require 'lib/lifecycle'
+local places = require 'lib/places'
+local sessions = require 'lib/sessions'
+local verdicts = require 'lib/verdicts'
 
 local batch, rows = key.batch .. args.id, key.rows .. args.id
 local state = call('HMGET', batch, 'epoch', 'loaded')
 if state[1] ~= args.epoch then return { 'superseded' } end
 if number(state[2]) > tonumber(args.start) then return { 'ok', 0, 0, 0, {} } end -- a replay
-if memory_is_short() then return { 'full' } end
+if lifecycle.memory_is_short() then return { 'full' } end
 
 local RUN_AGAIN = { failed = true, cancelled = true, expired = true }
 local base = args.epoch * WORD
@@ -23,13 +25,13 @@ local function still_good(s, fingerprint)
 end
 
 local function keep(s, position, origin)
-  set(s, 'retired', false)
-  set(s, 'origin', origin)
-  set(s, 'overrides', args.overrides)
+  sessions.set(s, 'retired', false)
+  sessions.set(s, 'origin', origin)
+  sessions.set(s, 'overrides', args.overrides)
   local moved = number(s.row) ~= position
-  set(s, 'row', position)
+  sessions.set(s, 'row', position)
   local stranded = s.place == 'queue' and s.lane ~= args.queue .. BULK
-  if stranded or (moved and s.place == 'backlog') or s.reason == 'max_steps' then ready(s) end
+  if stranded or (moved and s.place == 'backlog') or s.reason == 'max_steps' then places.make_ready(s) end
   kept = kept + 1
 end
 
@@ -43,25 +45,25 @@ for i = 1, #args.rows, 6 do
     end
     id = id .. '-' .. (call('HINCRBY', key.repeats .. args.id, id, 1) + 1)
   end
-  local s = load(id)
+  local s = sessions.load(id)
   if s and s.retired then call('SREM', key.retired .. args.id, id) end
   if s and problem == '' and still_good(s, fingerprint) then
     keep(s, position, origin)
   else
     if s and problem == '' and not RUN_AGAIN[s.status] then changed = changed + 1 end
-    s = create(id, s)
-    set_all(s, { 'batch', args.id, 'row', position, 'key', row_key, 'input', input,
+    s = lifecycle.create(id, s)
+    sessions.set_all(s, { 'batch', args.id, 'row', position, 'key', row_key, 'input', input,
       'fingerprint', fingerprint, 'origin', origin, 'error', problem })
-    set(s, 'overrides', args.overrides)
+    sessions.set(s, 'overrides', args.overrides)
     if problem == '' then
-      ready(s)
+      places.make_ready(s)
       started = started + 1
     else
-      finish(s, 'failed', 'invalid_input', '0')
+      verdicts.finish(s, 'failed', 'invalid_input', '0')
       problems[#problems + 1] = problem
     end
   end
-  save(s)
+  sessions.save(s)
   call('ZADD', rows, base + position, id)
 end
 call('HSET', batch, 'loaded', args.start + #args.rows / 6)

@@ -1,14 +1,14 @@
 -- Lists sessions, newest first. It looks at a bounded number, so a page may come back short.
 -- Arguments: status, job, before (an order number), limit
 -- Replies: { ids, the order number to go on from or nil }
---#include session
+local sessions = require 'lib/sessions'
 
-local filtered = args.job or (args.status and index_of(args.status) == index_of('queued'))
+local filtered = args.job or (args.status and sessions.index_of(args.status) == sessions.index_of('queued'))
 local reach = filtered and 1000 or tonumber(args.limit)
-local indexes = { index_of(args.status) }
+local indexes = { sessions.index_of(args.status) }
 if not args.status then
-  indexes[2] = index_of('paused')
-  for status in pairs(FINAL) do indexes[#indexes + 1] = index_of(status) end
+  indexes[2] = sessions.index_of('paused')
+  for status in pairs(FINAL) do indexes[#indexes + 1] = sessions.index_of(status) end
 end
 
 local found = {}

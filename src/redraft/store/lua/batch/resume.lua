@@ -1,7 +1,7 @@
 -- Lets a batch run again.
 -- Arguments: id, request, and those of start_batch
 -- Replies: ok, missing, stopping
---#include batch
+local batches = require 'lib/batches'
 
 local batch = key.batch .. args.id
 local v = call('HMGET', batch, 'state', 'request')
@@ -9,5 +9,5 @@ if not v[1] then return 'missing' end
 if v[2] == args.request then return 'ok' end -- a replay must not renew the budget twice
 if v[1] == 'stopping' then return 'stopping' end
 call('HSET', batch, 'request', args.request)
-start_batch(args.id)
+batches.start(args.id)
 return 'ok'

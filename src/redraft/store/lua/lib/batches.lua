@@ -1,6 +1,8 @@
---#include finish
 -- A batch's rows wait in its backlog, and the feeder lets a few at a time into the queue. That is
 -- what makes pausing instant, puts first attempts first, and keeps an outage from touching all rows.
+local places = require 'lib/places'
+local sessions = require 'lib/sessions'
+local verdicts = require 'lib/verdicts'
 
 local MOST_SENT, MOST_BLOCKED, FIRST_WAVE, FEED_PACE, SWEEP_ROWS = 500, 200, 50, 50, 500
 
@@ -10,9 +12,9 @@ local function past_deadline(b) return b.deadline and NOW >= tonumber(b.deadline
 local function close_row(s, reason)
   if FINAL[s.status] then return end
   if reason ~= 'deadline' then
-    finish(s, 'cancelled', 'caller')
+    verdicts.finish(s, 'cancelled', 'caller')
   elseif s.reason ~= 'review' then
-    finish(s, number(s.attempts) > 0 and 'exhausted' or 'expired', 'deadline')
+    verdicts.finish(s, number(s.attempts) > 0 and 'exhausted' or 'expired', 'deadline')
   end
 end
 
@@ -27,10 +29,10 @@ end
 local function sweep(id, b)
   local rows = call('ZRANGEBYSCORE', key.rows .. id, '(' .. b.swept, '+inf', 'WITHSCORES', 'LIMIT', 0, SWEEP_ROWS)
   for i = 1, #rows, 2 do
-    local s = load(rows[i])
+    local s = sessions.load(rows[i])
     if s and not FINAL[s.status] then
       close_row(s, b.reason)
-      save(s)
+      sessions.save(s)
     end
   end
   if #rows == 0 then return call('HSET', key.batch .. id, 'state', 'running') end
@@ -49,8 +51,8 @@ local function feed(id, b)
   local highest = first_attempts_only and WORD - 1 or '+inf'
   if room > 0 then
     for _, row in ipairs(call('ZRANGEBYSCORE', key.backlog .. id, '-inf', highest, 'LIMIT', 0, room)) do
-      local s = load(row)
-      if s then enqueue(s); save(s) end
+      local s = sessions.load(row)
+      if s then places.enqueue(s); sessions.save(s) end
       call('ZREM', key.backlog .. id, row)
     end
   end
@@ -61,7 +63,7 @@ local function open_rows(b)
   return number(b.queued) + number(b.running) + number(b.waiting) + number(b.paused)
 end
 
-local function tend_batch(id)
+local function tend(id)
   local b = read_hash(key.batch .. id)
   if b.state == 'stopping' then return sweep(id, b) end
   if past_deadline(b) then
@@ -73,7 +75,7 @@ local function tend_batch(id)
 end
 
 -- Lets the batch run, with any new caps, deadline or queue among the arguments.
-local function start_batch(id)
+local function start(id)
   local batch = key.batch .. id
   for _, field in ipairs({ 'max_tokens', 'max_cost', 'queue' }) do
     if args[field] then call('HSET', batch, field, args[field]) end
@@ -86,3 +88,13 @@ local function start_batch(id)
   call('HDEL', batch, 'reason', 'message', 'good', 'bad')
   due_by('b:' .. id, NOW)
 end
+
+return {
+  past_deadline = past_deadline,
+  close_row = close_row,
+  begin_stop = begin_stop,
+  open_rows = open_rows,
+  tend = tend,
+  start = start,
+  SWEEP_ROWS = SWEEP_ROWS,
+}

@@ -1,18 +1,20 @@
 -- Deletes a batch and its rows, a few hundred at a call.
 -- Arguments: id
 -- Replies: done, more
---#include create
+local lifecycle = require 'lib/lifecycle'
+local sessions = require 'lib/sessions'
+local verdicts = require 'lib/verdicts'
 
 local batch, rows, retired = key.batch .. args.id, key.rows .. args.id, key.retired .. args.id
 if call('EXISTS', batch) == 1 then
-  pause_batch(args.id, 'caller')
+  verdicts.pause_batch(args.id, 'caller')
   call('HINCRBY', batch, 'epoch', 1)
 end
 local ids = call('ZRANGE', rows, 0, 499)
 if #ids == 0 then ids = call('SRANDMEMBER', retired, 500) end
 for _, id in ipairs(ids) do
-  local s = load(id)
-  if s then remove(s) end
+  local s = sessions.load(id)
+  if s then lifecycle.remove(s) end
   call('ZREM', rows, id)
   call('SREM', retired, id)
 end

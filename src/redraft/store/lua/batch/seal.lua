@@ -2,24 +2,25 @@
 -- counts and the export, but keep their results in case they come back.
 -- Arguments: id, epoch, columns
 -- Replies: sealed, more (call again), superseded
---#include batch
+local batches = require 'lib/batches'
+local sessions = require 'lib/sessions'
 
 local batch, rows = key.batch .. args.id, key.rows .. args.id
 if call('HGET', batch, 'epoch') ~= args.epoch then return 'superseded' end
 
-local absent = call('ZRANGEBYSCORE', rows, '-inf', args.epoch * WORD - 1, 'LIMIT', 0, SWEEP_ROWS)
+local absent = call('ZRANGEBYSCORE', rows, '-inf', args.epoch * WORD - 1, 'LIMIT', 0, batches.SWEEP_ROWS)
 for _, id in ipairs(absent) do
   call('ZREM', rows, id)
-  local s = load(id)
+  local s = sessions.load(id)
   if s then
-    if s.reason ~= 'review' then close_row(s, 'caller') end
-    set(s, 'retired', 1)
-    save(s)
+    if s.reason ~= 'review' then batches.close_row(s, 'caller') end
+    sessions.set(s, 'retired', 1)
+    sessions.save(s)
     call('SADD', key.retired .. args.id, id)
   end
 end
 if #absent > 0 then return 'more' end
 call('HSET', batch, 'sealed', 1, 'columns', args.columns)
 call('DEL', key.repeats .. args.id)
-tend_batch(args.id)
+batches.tend(args.id)
 return 'sealed'

@@ -3,9 +3,11 @@
 --   restart, rerun, high_water, internal (what starts the names of jobs that no message lists),
 --   #fields, #journal
 -- Replies: created, existing, other_input, other_job, wrapping, full
---#include create
+local lifecycle = require 'lib/lifecycle'
+local places = require 'lib/places'
+local sessions = require 'lib/sessions'
 
-local old = load(args.id)
+local old = sessions.load(args.id)
 if old then
   if old.request == args.request then return 'created' end
   local same = old.fingerprint == args.fingerprint and old.job == args.job
@@ -13,23 +15,23 @@ if old then
   if old.batch then return same and not over and 'existing' or 'other_job' end
   if not over and not (old.damaged and args.rerun) then
     if same then
-      if old.status == 'paused' and old.reason == 'max_steps' then ready(old); save(old) end
+      if old.status == 'paused' and old.reason == 'max_steps' then places.make_ready(old); sessions.save(old) end
       return 'existing'
     end
     if not args.restart then return old.job == args.job and 'other_input' or 'other_job' end
   end
   if old.wrapping == 'yes' then return 'wrapping' end
 end
-if memory_is_short(#args.input < 4096 and not args.journal) then return 'full' end
+if lifecycle.memory_is_short(#args.input < 4096 and not args.journal) then return 'full' end
 
-local s = create(args.id, old)
-for _, field in ipairs({ 'request', 'input', 'fingerprint', 'key' }) do set(s, field, args[field]) end
-set_all(s, args.fields)
-write_journal(s, args.journal)
+local s = lifecycle.create(args.id, old)
+for _, field in ipairs({ 'request', 'input', 'fingerprint', 'key' }) do sessions.set(s, field, args[field]) end
+sessions.set_all(s, args.fields)
+sessions.write_journal(s, args.journal)
 if args.delay then
-  sleep(s, tonumber(args.delay), 'caller')
+  places.sleep(s, tonumber(args.delay), 'caller')
 else
-  enqueue(s)
+  places.enqueue(s)
 end
 if call('HEXISTS', key.posts, s.job) == 0 then
   local known = {}
@@ -38,9 +40,10 @@ if call('HEXISTS', key.posts, s.job) == 0 then
   end
   if #known > 0 then
     table.sort(known)
-    show(s, 'waiting', 'unknown_job')
-    set(s, 'error', "No worker knows the job '" .. s.job .. "'. Workers know: " .. table.concat(known, ', ') .. '.')
+    places.set_status(s, 'waiting', 'unknown_job')
+    sessions.set(s, 'error',
+      "No worker knows the job '" .. s.job .. "'. Workers know: " .. table.concat(known, ', ') .. '.')
   end
 end
-save(s)
+sessions.save(s)
 return 'created'

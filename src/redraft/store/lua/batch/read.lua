@@ -2,9 +2,9 @@
 -- Arguments: id, or limit
 -- Replies: { id, fields } for each
 
-local batches = {}
+local found = {}
 for _, id in ipairs(args.id and { args.id } or call('ZREVRANGE', key.batches, 0, args.limit - 1)) do
   local fields = call('HGETALL', key.batch .. id)
-  if #fields > 0 then batches[#batches + 1] = { id, fields } end
+  if #fields > 0 then found[#found + 1] = { id, fields } end
 end
-return batches
+return found

@@ -1,7 +1,7 @@
 -- Starts loading a batch's rows, for the first time or again.
 -- Arguments: id, name, source, job, queue, request, columns, breaker, and those of start_batch
 -- Replies: the epoch under which to add the rows
---#include batch
+local batches = require 'lib/batches'
 
 local batch = key.batch .. args.id
 local v = call('HMGET', batch, 'request', 'epoch')
@@ -14,5 +14,5 @@ call('HDEL', batch, 'sealed', 'deadline', 'breaker')
 if args.breaker then call('HSET', batch, 'breaker', 1) end
 call('DEL', key.repeats .. args.id)
 call('ZADD', key.batches, NOW, args.id)
-start_batch(args.id)
+batches.start(args.id)
 return call('HINCRBY', batch, 'epoch', 1)

@@ -1,5 +1,6 @@
---#include places
 -- The verdict, and the wipe that follows it.
+local places = require 'lib/places'
+local sessions = require 'lib/sessions'
 
 local EVENT_LOG_TTL = 3600000
 local UNRUNNABLE = { unknown_job = true, corrupt = true }
@@ -7,16 +8,16 @@ local UNRUNNABLE = { unknown_job = true, corrupt = true }
 local FATAL = { bad_key = true, quota = true, bad_model = true, no_price = true }
 local BREAKER_FAILURES, BREAKER_ROWS = 20, 500
 
-local function announce(s, delay)
-  emit(s, '{"type":"decision","status":"' .. s.status .. '"'
+local function log_decision(s, delay)
+  sessions.emit(s, '{"type":"decision","status":"' .. s.status .. '"'
     .. (s.reason and ',"reason":"' .. s.reason .. '"' or '')
     .. (delay and ',"delay":' .. delay / 1000 or '') .. '}')
 end
 
 -- `crashes` counts leases lost in a row. `guilty` says how isolated it was (graph/quarantine.py).
 local function clear_suspicion(s)
-  set(s, 'crashes', false)
-  set(s, 'guilty', false)
+  sessions.set(s, 'crashes', false)
+  sessions.set(s, 'guilty', false)
 end
 
 local function pause_batch(batch, reason, why)
@@ -36,11 +37,11 @@ local function trip_breaker(s)
 end
 
 local function wipe(s)
-  leave(s)
+  places.leave(s)
   local session = key.session .. s.id
   for _, name in ipairs(redis.pcall('HKEYS', key.journal .. s.id)) do
     if string.find(name, '^a/%d+/@draft$') then
-      set(s, 'unscored', call('HGET', key.journal .. s.id, name))
+      sessions.set(s, 'unscored', call('HGET', key.journal .. s.id, name))
       break
     end
   end
@@ -54,32 +55,32 @@ local function wipe(s)
     if RESULT_TTL < EVENT_LOG_TTL then call('PEXPIRE', key.events .. s.id, RESULT_TTL) end
     call('ZADD', key.expiry, NOW + RESULT_TTL, s.id)
   end
-  set(s, 'wrapping', false)
+  sessions.set(s, 'wrapping', false)
   clear_suspicion(s)
   s.news = 'settled'
 end
 
 -- `posts` says whether the job has post steps, if the caller knows.
 local function finish(s, status, reason, posts)
-  leave(s)
-  set(s, 'status', status)
-  set(s, 'reason', reason)
-  set(s, 'version', status .. NOW)
+  places.leave(s)
+  sessions.set(s, 'status', status)
+  sessions.set(s, 'reason', reason)
+  sessions.set(s, 'version', status .. NOW)
   clear_suspicion(s)
-  count('finished:' .. s.job .. ':' .. status)
+  sessions.count('finished:' .. s.job .. ':' .. status)
   if s.batch and status == 'failed' then trip_breaker(s) end
-  announce(s)
+  log_decision(s)
   posts = UNRUNNABLE[reason] and '0' or posts or call('HGET', key.posts, s.job)
   if posts == '1' then
-    set(s, 'wrapping', 'yes')
-    enqueue(s, true)
+    sessions.set(s, 'wrapping', 'yes')
+    places.enqueue(s, true)
   else
     wipe(s)
     -- No worker has described this job yet. Nobody waits for it, but the first worker may find
     -- post steps to run.
     if not posts and not s.batch then
-      set(s, 'wrapping', 'maybe')
-      enqueue(s)
+      sessions.set(s, 'wrapping', 'maybe')
+      places.enqueue(s)
     end
   end
 end
@@ -88,6 +89,15 @@ local function fail_as_corrupt(s)
   for _, prefix in ipairs({ key.attempts, key.drafts, key.events }) do
     if type(redis.pcall('LLEN', prefix .. s.id)) == 'table' then call('DEL', prefix .. s.id) end
   end
-  set(s, 'error', 'The stored session is damaged. Submit it again with rerun=True, or purge it.')
+  sessions.set(s, 'error', 'The stored session is damaged. Submit it again with rerun=True, or purge it.')
   finish(s, 'failed', 'corrupt')
 end
+
+return {
+  log_decision = log_decision,
+  clear_suspicion = clear_suspicion,
+  pause_batch = pause_batch,
+  wipe = wipe,
+  finish = finish,
+  fail_as_corrupt = fail_as_corrupt,
+}

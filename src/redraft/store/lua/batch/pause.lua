@@ -1,5 +1,5 @@
 -- Pauses a batch. Calls in flight finish, and no other starts.
 -- Arguments: id
---#include finish
+local verdicts = require 'lib/verdicts'
 
-pause_batch(args.id, 'caller')
+verdicts.pause_batch(args.id, 'caller')

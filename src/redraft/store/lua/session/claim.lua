@@ -1,51 +1,54 @@
 -- Takes the lease on a session for one pass.
 -- Arguments: id, seq, token, lease, drafts
 -- Replies: { record, journal }, or why there is nothing to run: stale, batch_paused, closed, newer, corrupt
---#include batch
---#include reply
+local batches = require 'lib/batches'
+local places = require 'lib/places'
+local records = require 'lib/records'
+local sessions = require 'lib/sessions'
+local verdicts = require 'lib/verdicts'
 
 local NEWER_FORMAT_RETRY = 500
 
 local function refuse(s, why)
-  save(s)
+  sessions.save(s)
   return why
 end
 
-local s = load(args.id)
-if not holds_lease(s) then -- else this is a replay after a lost reply
+local s = sessions.load(args.id)
+if not sessions.owns_lease(s) then -- else this is a replay after a lost reply
   if not s then return 'stale' end
   if number(s.format) > FORMAT then
     if s.place ~= 'queue' then return 'stale' end
-    sleep(s, NEWER_FORMAT_RETRY, 'newer_format')
+    places.sleep(s, NEWER_FORMAT_RETRY, 'newer_format')
     return refuse(s, 'newer')
   end
   if s.damaged and not FINAL[s.status] then
-    fail_as_corrupt(s)
+    verdicts.fail_as_corrupt(s)
     return refuse(s, 'corrupt')
   end
   if s.place ~= 'queue' or tonumber(s.seq) ~= tonumber(args.seq) then return 'stale' end
   if s.batch and not s.wrapping then
     local b = call('HMGET', key.batch .. s.batch, 'state', 'reason', 'deadline')
-    if b[1] == 'stopping' or past_deadline({ deadline = b[3] }) then
-      close_row(s, b[1] == 'stopping' and b[2] or 'deadline')
+    if b[1] == 'stopping' or batches.past_deadline({ deadline = b[3] }) then
+      batches.close_row(s, b[1] == 'stopping' and b[2] or 'deadline')
       return refuse(s, 'closed')
     elseif b[1] == 'paused' then
-      ready(s)
+      places.make_ready(s)
       return refuse(s, 'batch_paused')
     end
   end
-  leave(s)
-  set(s, 'place', 'lease')
-  set(s, 'token', args.token)
-  show(s, 'running', false)
-  save(s)
+  places.leave(s)
+  sessions.set(s, 'place', 'lease')
+  sessions.set(s, 'token', args.token)
+  places.set_status(s, 'running', false)
+  sessions.save(s)
 end
 call('ZADD', key.due, NOW + args.lease, s.id)
 
-local record, journal = record_of(s.id, tonumber(args.drafts)), redis.pcall('HGETALL', key.journal .. s.id)
+local record, journal = records.read(s.id, tonumber(args.drafts)), redis.pcall('HGETALL', key.journal .. s.id)
 local log = redis.pcall('LLEN', key.events .. s.id)
 if journal.err or record.damaged or type(log) == 'table' then
-  fail_as_corrupt(s)
+  verdicts.fail_as_corrupt(s)
   return refuse(s, 'corrupt')
 end
 return { record, journal }

@@ -3,16 +3,17 @@
 -- A pass that is running loses its lease.
 -- Arguments: id, version, request, and a Change
 -- Replies: ok, changed
---#include apply
+local changes = require 'lib/changes'
+local sessions = require 'lib/sessions'
 
-local s = load(args.id)
+local s = sessions.load(args.id)
 if s and s.request == args.request then return 'ok' end -- a replay after a lost reply
 if not s or s.version ~= args.version then return 'changed' end
 
 if FINAL[s.status] then
-  set(s, 'status', 'queued')
-  set(s, 'unscored', false)
-  set(s, 'wrapping', false)
+  sessions.set(s, 'status', 'queued')
+  sessions.set(s, 'unscored', false)
+  sessions.set(s, 'wrapping', false)
   for _, prefix in ipairs({ key.session, key.attempts, key.drafts, key.events }) do
     call('PERSIST', prefix .. s.id)
   end
@@ -20,8 +21,8 @@ if FINAL[s.status] then
   -- Each round has the whole of the session's own budget.
   call('HDEL', key.session .. s.id, 'spent_tokens', 'spent_cost')
 end
-apply(s)
-set(s, 'version', args.request)
-set(s, 'request', args.request)
-save(s)
+changes.apply(s)
+sessions.set(s, 'version', args.request)
+sessions.set(s, 'request', args.request)
+sessions.save(s)
 return 'ok'

@@ -1,10 +1,11 @@
---#include finish
 -- Starts a session, or a new generation of one.
+local places = require 'lib/places'
+local sessions = require 'lib/sessions'
 
 local function remove(s)
-  leave(s)
+  places.leave(s)
   s.status = false
-  update_counters(s)
+  sessions.update_counters(s)
   call('DEL', key.session .. s.id, key.attempts .. s.id, key.drafts .. s.id,
     key.journal .. s.id, key.holds .. s.id, key.events .. s.id)
   call('ZREM', key.expiry, s.id)
@@ -17,19 +18,19 @@ local function create(id, old)
     for status in pairs(FINAL) do call('ZREM', key.index .. status, id) end
   end
   local s = { id = id }
-  for _, field in ipairs(CONTROL) do s[field] = false end
-  remember(s)
-  set(s, 'format', FORMAT)
-  set(s, 'job', args.job)
-  set(s, 'queue', args.queue)
-  set(s, 'created', NOW)
-  set(s, 'order', call('HINCRBY', key.stats, 'submitted', 1))
-  set(s, 'version', s.order)
+  for _, field in ipairs(sessions.CONTROL) do s[field] = false end
+  sessions.mark_saved(s)
+  sessions.set(s, 'format', FORMAT)
+  sessions.set(s, 'job', args.job)
+  sessions.set(s, 'queue', args.queue)
+  sessions.set(s, 'created', NOW)
+  sessions.set(s, 'order', call('HINCRBY', key.stats, 'submitted', 1))
+  sessions.set(s, 'version', s.order)
   -- Starting from the clock, no message for an earlier life of this id can match.
-  set(s, 'seq', math.max(NOW, old and old.seq + 1 or 0))
-  set(s, 'events', old and old.events)
-  set(s, 'status', 'queued')
-  set(s, 'trace', args.trace)
+  sessions.set(s, 'seq', math.max(NOW, old and old.seq + 1 or 0))
+  sessions.set(s, 'events', old and old.events)
+  sessions.set(s, 'status', 'queued')
+  sessions.set(s, 'trace', args.trace)
   return s
 end
 
@@ -43,3 +44,5 @@ local function memory_is_short(small)
   call('HSET', key.stats, 'roomy_until', short and 0 or NOW + 20)
   return short
 end
+
+return { remove = remove, create = create, memory_is_short = memory_is_short }

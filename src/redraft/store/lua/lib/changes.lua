@@ -1,17 +1,19 @@
---#include lines
---#include finish
 -- Carries out a Change (session/change.py), for a pass or for a person.
 -- Arguments: status, reason, delay, expires, line, score, posts, attempt, draft, event,
 -- ends_attempt, #fields, #journal, #forget
+local places = require 'lib/places'
+local sessions = require 'lib/sessions'
+local verdicts = require 'lib/verdicts'
+local waiting_lines = require 'lib/waiting_lines'
 
 local function record_attempt(s)
   call('RPUSH', key.attempts .. s.id, args.attempt)
   call('RPUSH', key.drafts .. s.id, args.draft)
-  set(s, 'attempts', number(s.attempts) + 1)
-  set(s, 'tries', number(s.tries) + 1)
-  count('attempts:' .. s.job .. ':' .. args.bucket)
-  count('score_millionths:' .. s.job, args.millionths)
-  emit(s, args.event)
+  sessions.set(s, 'attempts', number(s.attempts) + 1)
+  sessions.set(s, 'tries', number(s.tries) + 1)
+  sessions.count('attempts:' .. s.job .. ':' .. args.bucket)
+  sessions.count('score_millionths:' .. s.job, args.millionths)
+  sessions.emit(s, args.event)
 end
 
 local function update_journal(s)
@@ -22,31 +24,33 @@ local function update_journal(s)
     end
   end
   for _, name in ipairs(args.forget or {}) do call('HDEL', journal, name) end
-  write_journal(s, args.journal)
+  sessions.write_journal(s, args.journal)
 end
 
 local function apply(s)
   local status, delay = args.status, tonumber(args.delay or '')
   local verdict_error = s.wrapping and call('HGET', key.session .. s.id, 'error')
-  set_all(s, args.fields)
-  if s.wrapping then set(s, 'error', verdict_error) end
+  sessions.set_all(s, args.fields)
+  if s.wrapping then sessions.set(s, 'error', verdict_error) end
   if args.attempt then record_attempt(s) end
   update_journal(s)
   if FINAL[status] then
-    if s.wrapping then return wipe(s) end
-    return finish(s, status, args.reason, args.posts)
+    if s.wrapping then return verdicts.wipe(s) end
+    return verdicts.finish(s, status, args.reason, args.posts)
   end
   if status == 'paused' then
-    park(s, args.reason, args.score)
-    if delay then set_timer(s, delay, args.expires) end
+    places.park(s, args.reason, args.score)
+    if delay then places.set_timer(s, delay, args.expires) end
   elseif args.line then
-    return wait_in_line(s, args.line, args.reason)
+    return waiting_lines.wait_in_line(s, args.line, args.reason)
   elseif delay and (delay > 0 or args.expires) then
-    sleep(s, delay, args.reason, args.expires)
+    places.sleep(s, delay, args.reason, args.expires)
   elseif args.unfinished then
-    enqueue(s, true)
+    places.enqueue(s, true)
   else
-    ready(s)
+    places.make_ready(s)
   end
-  if not s.wrapping then announce(s, delay) end
+  if not s.wrapping then verdicts.log_decision(s, delay) end
 end
+
+return { apply = apply }

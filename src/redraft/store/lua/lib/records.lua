@@ -1,5 +1,5 @@
 -- A session as Python's Record wants it: the time, the fields, the attempts and the last drafts.
-local function record_of(id, drafts)
+local function read(id, drafts)
   local fields = redis.pcall('HGETALL', key.session .. id)
   if fields.err then return { NOW, { 'status', 'damaged' }, {}, {} } end
   if #fields == 0 then return false end
@@ -9,3 +9,5 @@ local function record_of(id, drafts)
   if kept and kept.err then return { NOW, fields, attempts, {}, damaged = true } end
   return { NOW, fields, attempts, kept or {} }
 end
+
+return { read = read }

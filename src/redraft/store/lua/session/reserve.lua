@@ -3,19 +3,22 @@
 --   output_price, priced, max_tokens, max_cost, request_pace, token_pace, in_flight, force
 -- Replies: { ok, output tokens granted }, { wait, line }, { cooling, time left }, { over },
 --   { paused }, { unpriced }, { fenced }
---#include lines
---#include finish
+local holds = require 'lib/holds'
+local sessions = require 'lib/sessions'
+local verdicts = require 'lib/verdicts'
+local waiting_lines = require 'lib/waiting_lines'
 
 local BURST = 250
 local input, fixed_cost, price = tonumber(args.input), tonumber(args.fixed_cost), tonumber(args.output_price)
 
-local s = load(args.id)
-if not holds_lease(s) then return { 'fenced' } end
+local s = sessions.load(args.id)
+if not sessions.owns_lease(s) then return { 'fenced' } end
 local earlier = call('HGET', key.holds .. s.id, args.hold)
 if earlier then return { 'ok', string.match(earlier, '^%d+') - input } end
 
 local function account(name, id, max_tokens, max_cost)
-  local v = call('HMGET', name, 'spent_tokens', 'spent_cost', 'held_tokens', 'held_cost', 'max_tokens', 'max_cost', 'state')
+  local v = call('HMGET', name,
+    'spent_tokens', 'spent_cost', 'held_tokens', 'held_cost', 'max_tokens', 'max_cost', 'state')
   return {
     id = id, tokens = number(v[1]), cost = number(v[2]), held_tokens = number(v[3]), held_cost = number(v[4]),
     max_tokens = tonumber(max_tokens or v[5] or ''), max_cost = tonumber(max_cost or v[6] or ''), state = v[7],
@@ -32,8 +35,8 @@ local function affordable(a, tokens, cost)
 end
 
 local function wait(line, time)
-  join(s, line, time)
-  save(s)
+  waiting_lines.join(s, line, time)
+  sessions.save(s)
   return { 'wait', line }
 end
 
@@ -46,7 +49,7 @@ local function check_budgets(output)
     output = math.min(output, affordable(a, a.tokens, a.cost))
     if output < tonumber(args.least_output) then
       if a == own or s.wrapping then return { 'over' } end
-      pause_batch(s.batch, 'budget', 'What is left of the budget cannot pay for another call.')
+      verdicts.pause_batch(s.batch, 'budget', 'What is left of the budget cannot pay for another call.')
       return { 'paused' }
     end
   end
@@ -89,9 +92,9 @@ end
 local tokens, cost = input + output, fixed_cost + math.ceil(output * price)
 local slot = args.in_flight and not args.force and args.model or ''
 call('HSET', key.holds .. s.id, args.hold, string.format('%.0f %.0f %s', tokens, cost, slot))
-for _, name in ipairs(accounts(s)) do
-  add_to(name, 'held_tokens', tokens)
-  add_to(name, 'held_cost', cost)
+for _, name in ipairs(holds.accounts(s)) do
+  holds.add_to(name, 'held_tokens', tokens)
+  holds.add_to(name, 'held_cost', cost)
 end
 if slot ~= '' then call('HINCRBY', key.in_flight, slot, 1) end
 call('HSET', key.session .. s.id, 'holds', 1)

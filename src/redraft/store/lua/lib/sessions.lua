@@ -35,7 +35,7 @@ local function batch_counters(s)
   return counters
 end
 
-local function remember(s)
+local function mark_saved(s)
   s.changed, s.saved_status, s.saved_wrapping = {}, s.status, s.wrapping == 'yes'
   s.saved_counters = s.batch and batch_counters(s)
 end
@@ -57,7 +57,7 @@ local function load(id)
     for i = 1, #CONTROL do s[CONTROL[i]] = values[i] end
     if not s.status and call('EXISTS', key.session .. id) == 0 then return nil end
   end
-  remember(s)
+  mark_saved(s)
   if number(s.format) > FORMAT and s.status then return s end -- not ours to judge
   for _, field in ipairs(NUMERIC) do
     if not tonumber(s[field] or '') then s.damaged = true; set(s, field, 1) end
@@ -71,7 +71,7 @@ local function load(id)
   return s
 end
 
-local function holds_lease(s) return s and s.place == 'lease' and s.token == args.token end
+local function owns_lease(s) return s and s.place == 'lease' and s.token == args.token end
 
 local function count(name, amount) call('HINCRBY', key.stats, name, amount or 1) end
 
@@ -120,7 +120,7 @@ local function save(s)
   update_counters(s)
   if s.news then call('PUBLISH', key.channel .. s.id, s.news) end
   s.news = nil
-  remember(s)
+  mark_saved(s)
 end
 
 -- Sets fields from a flat list of names and values. An empty value deletes the field.
@@ -131,3 +131,19 @@ end
 local function write_journal(s, flat)
   for i = 1, #(flat or {}), 2 do call('HSET', key.journal .. s.id, flat[i], flat[i + 1]) end
 end
+
+return {
+  index_of = index_of,
+  mark_saved = mark_saved,
+  set = set,
+  load = load,
+  owns_lease = owns_lease,
+  count = count,
+  emit = emit,
+  update_counters = update_counters,
+  save = save,
+  set_all = set_all,
+  write_journal = write_journal,
+  CONTROL = CONTROL,
+  BLOCKING = BLOCKING,
+}

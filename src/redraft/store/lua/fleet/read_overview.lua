@@ -3,10 +3,10 @@
 
 local OVERDUE, MOST_BATCHES = 60000, 1000
 
-local sessions = { 'open', call('ZCARD', key.index .. 'open'), 'paused', call('ZCARD', key.index .. 'paused') }
+local counts = { 'open', call('ZCARD', key.index .. 'open'), 'paused', call('ZCARD', key.index .. 'paused') }
 for status in pairs(FINAL) do
-  sessions[#sessions + 1] = status
-  sessions[#sessions + 1] = call('ZCARD', key.index .. status)
+  counts[#counts + 1] = status
+  counts[#counts + 1] = call('ZCARD', key.index .. status)
 end
 
 local queues = {}
@@ -20,4 +20,4 @@ for _, id in ipairs(call('ZREVRANGE', key.batches, 0, MOST_BATCHES - 1)) do
   local b, waiting = call('HMGET', key.batch .. id, 'state', 'queue'), call('ZCARD', key.backlog .. id)
   if b[1] == 'running' and waiting > 0 then queues[#queues + 1] = { b[2], waiting, 0 } end
 end
-return { call('HGETALL', key.stats), sessions, queues, call('ZCOUNT', key.due, '-inf', NOW - OVERDUE) }
+return { call('HGETALL', key.stats), counts, queues, call('ZCOUNT', key.due, '-inf', NOW - OVERDUE) }

@@ -1,8 +1,11 @@
 -- Does what has come due. Every worker calls it a few times a second; there is no leader.
 -- Arguments: worker, lease
 -- Replies: { time until the next due entry, tokens taken from this worker, due schedules }
---#include lines
---#include batch
+local batches = require 'lib/batches'
+local places = require 'lib/places'
+local sessions = require 'lib/sessions'
+local verdicts = require 'lib/verdicts'
+local waiting_lines = require 'lib/waiting_lines'
 
 local MOST_ENTRIES, SCHEDULE_RETRY = 500, 5000
 local SHORTEST_SILENCE, SILENCE, RENEWAL_GRACE = 700, 2000, 1500
@@ -33,28 +36,28 @@ local function leases_count_from()
 end
 
 local function tend_session(id, leases_from)
-  local s = load(id)
+  local s = sessions.load(id)
   if not s then return end
   if s.damaged and not FINAL[s.status] then
-    fail_as_corrupt(s)
+    verdicts.fail_as_corrupt(s)
   elseif s.place == 'lease' then
     if NOW < leases_from then return due_by(id, leases_from) end
-    count('recovered_leases')
-    set(s, 'crashes', number(s.crashes) + 1)
-    if s.alone then set(s, 'guilty', s.alone) end
-    set(s, 'token', false)
-    enqueue(s, true)
+    sessions.count('recovered_leases')
+    sessions.set(s, 'crashes', number(s.crashes) + 1)
+    if s.alone then sessions.set(s, 'guilty', s.alone) end
+    sessions.set(s, 'token', false)
+    places.enqueue(s, true)
   elseif s.place == 'queue' then
-    count('recovered_messages')
-    enqueue(s, true)
+    sessions.count('recovered_messages')
+    places.enqueue(s, true)
   elseif s.expires and not FINAL[s.status] then
-    finish(s, 'expired', s.expires)
+    verdicts.finish(s, 'expired', s.expires)
   elseif s.place then
     -- Waking closes a question, so an answer that was checked before now must be checked again.
-    if s.place == 'parked' then set(s, 'version', 'woke' .. NOW) end
-    ready(s)
+    if s.place == 'parked' then sessions.set(s, 'version', 'woke' .. NOW) end
+    places.make_ready(s)
   end
-  save(s)
+  sessions.save(s)
 end
 
 local function unlist_expired_results()
@@ -71,9 +74,9 @@ for _, entry in ipairs(call('ZRANGEBYSCORE', key.due, '-inf', NOW, 'LIMIT', 0, M
   local kind, name = string.match(entry, '^(%a):(.*)$')
   local worked = pcall(function()
     if kind == 'b' then
-      tend_batch(name)
+      batches.tend(name)
     elseif kind == 'l' then
-      tend_line(name)
+      waiting_lines.tend_line(name)
     elseif kind == 't' then
       -- The worker moves the entry on once the tick is submitted. If it dies first, another tries.
       schedules[#schedules + 1] = name
@@ -84,7 +87,7 @@ for _, entry in ipairs(call('ZRANGEBYSCORE', key.due, '-inf', NOW, 'LIMIT', 0, M
   end)
   -- One damaged entry must neither hold up the others nor drop out of the index.
   if not worked then
-    count('pump_errors')
+    sessions.count('pump_errors')
     due_by(entry, NOW + SCHEDULE_RETRY)
   end
 end

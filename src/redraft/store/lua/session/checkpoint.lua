@@ -10,7 +10,9 @@ if args.journal and #args.journal == 2 and not (args.fields or args.events or ar
   call('HSET', key.journal .. args.id, args.journal[1], args.journal[2])
   return 'ok'
 end
---#include lines
+local holds = require 'lib/holds'
+local sessions = require 'lib/sessions'
+local waiting_lines = require 'lib/waiting_lines'
 
 local function cool_down(model, span)
   local rate = key.rate .. model
@@ -23,12 +25,12 @@ end
 local function settle(s)
   local tokens = args.input_tokens + args.output_tokens
   local known = not args.unknown
-  local lines, spare = release(s, args.hold, known and tokens or nil, known and tonumber(args.cost) or nil)
+  local lines, spare = holds.release(s, args.hold, known and tokens or nil, known and tonumber(args.cost) or nil)
   if not lines then return {} end
   for _, field in ipairs({ 'calls', 'input_tokens', 'output_tokens', 'cost' }) do
     local amount = tonumber(args[field])
-    for _, account in ipairs(accounts(s)) do add_to(account, field, amount) end
-    add_to(key.stats, field .. ':' .. s.job, amount)
+    for _, account in ipairs(holds.accounts(s)) do holds.add_to(account, field, amount) end
+    holds.add_to(key.stats, field .. ':' .. s.job, amount)
   end
   local rate = key.rate .. args.model
   if args.token_pace and call('HEXISTS', rate, 'tokens_at') == 1 then
@@ -39,19 +41,19 @@ local function settle(s)
 end
 
 if args.cool_for then cool_down(args.model, tonumber(args.cool_for)) end
-local s = load(args.id)
-if not holds_lease(s) then return 'fenced' end
-write_journal(s, args.journal)
-set_all(s, args.fields)
+local s = sessions.load(args.id)
+if not sessions.owns_lease(s) then return 'fenced' end
+sessions.write_journal(s, args.journal)
+sessions.set_all(s, args.fields)
 -- Requests are numbered within a pass, so a replay does not log its events again.
 if args.events and number(s.logged) < tonumber(args.request) then
-  for _, event in ipairs(args.events) do emit(s, event) end
-  set(s, 'logged', args.request)
+  for _, event in ipairs(args.events) do sessions.emit(s, event) end
+  sessions.set(s, 'logged', args.request)
 end
 local lines = args.hold and settle(s) or {}
-if next(s.changed) then save(s) end
+if next(s.changed) then sessions.save(s) end
 for _, line in ipairs(lines) do
   -- A call mostly costs far less than its hold, so it makes room for more than one other.
-  wake(line, string.sub(line, 1, 5) == 'slot:' and 1 or 2)
+  waiting_lines.wake(line, string.sub(line, 1, 5) == 'slot:' and 1 or 2)
 end
 return 'ok'

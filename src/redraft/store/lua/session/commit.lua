@@ -1,0 +1,25 @@
+-- Ends a pass: records what it did, gives up the lease, and schedules whatever comes next.
+-- Arguments: id, token, unfinished (the pass gave way, so it clears no suspicion), and a Change
+-- Replies: ok, fenced
+local changes = require 'lib/changes'
+local sessions = require 'lib/sessions'
+local verdicts = require 'lib/verdicts'
+local waiting_lines = require 'lib/waiting_lines'
+
+local s = sessions.load(args.id)
+if s and s.version == args.token then return 'ok' end -- a replay after a lost reply
+if not sessions.owns_lease(s) then return 'fenced' end
+
+local was_alone = s.alone
+if not args.unfinished then verdicts.clear_suspicion(s) end
+if s.batch and number(s.tries) == 0 and (args.attempt or args.status == 'paused') then
+  call('HINCRBY', key.batch .. s.batch, 'good', 1)
+end
+if args.reason == 'corrupt' and not s.wrapping then verdicts.fail_as_corrupt(s) else changes.apply(s) end
+if s.batch and s.status == 'waiting' and sessions.BLOCKING[s.reason] and s.error then
+  call('HSET', key.batch .. s.batch, 'holdup', s.error)
+end
+sessions.set(s, 'version', args.token)
+sessions.save(s)
+if was_alone then waiting_lines.wake('suspects', 1) end
+return 'ok'
