@@ -21,6 +21,9 @@ groups:
       - alert: RedraftWorkersCrash
         expr: increase(redraft_recovered_leases_total[15m]) > 0
         annotations: {summary: "A worker died or froze with sessions in hand."}
+      - alert: RedraftPumpFails
+        expr: increase(redraft_pump_errors_total[5m]) > 0
+        annotations: {summary: "A session or a batch cannot move on. `redraft doctor` names it."}
       - alert: RedraftManyFailures
         expr: sum(rate(redraft_outcomes_total{status="failed"}[15m])) / sum(rate(redraft_outcomes_total[15m])) > 0.05
         for: 15m

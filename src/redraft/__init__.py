@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from redraft.app import App as App
+    from redraft.builtin.checks import Checks as Checks
     from redraft.builtin.judge import judge as judge
     from redraft.builtin.progress_check import guess_progress as guess_progress
     from redraft.builtin.webhook import verify_webhook as verify_webhook
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
     from redraft.session.attempt import Attempt as Attempt
     from redraft.session.attempt import Usage as Usage
     from redraft.session.batch import BatchStatus as BatchStatus
-    from redraft.session.checks import Checks as Checks
     from redraft.session.plan import Workflow as Workflow
     from redraft.session.policy import Backoff as Backoff
     from redraft.session.policy import Plateau as Plateau
@@ -53,7 +53,7 @@ _EXPORTS = {
     "client.batches": ["AsyncBatch"],
     "client.synchronous": ["Batch", "Client", "Session"],
     "errors": ["Conflict", "InvalidInput", "NotFound", "RedraftError", "Unavailable"],
-    "session.checks": ["Checks"],
+    "builtin.checks": ["Checks"],
     "context.context": ["Context"],
     "jobs.job": ["Job"],
     "builtin.judge": ["judge"],

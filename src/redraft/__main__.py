@@ -1,3 +1,5 @@
+"""`python -m redraft`."""
+
 from redraft.cli.main import main
 
 main()

@@ -24,6 +24,8 @@ Async = Coroutine[Any, Any, DraftT]
 
 
 class JobDecorator(Protocol):
+    """What `app.job(...)` gives: a decorator that keeps the function's input and draft types."""
+
     @overload
     def __call__(
         self, fn: Callable[[InputT, Context], Async[DraftT]], /

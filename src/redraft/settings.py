@@ -72,7 +72,7 @@ class Settings(BaseSettings):
 
     @classmethod
     def load(cls, **given: Any) -> Settings:
-        """Arguments that are None are not set. A bad value raises `InvalidInput`."""
+        """The settings, with `given` over the variables unless None. Raises `InvalidInput`."""
         if unknown := given.keys() - cls.model_fields.keys():
             raise InvalidInput(f"There is no setting named {', '.join(sorted(unknown))}.")
         try:
@@ -107,4 +107,5 @@ class Settings(BaseSettings):
 
 
 def hide_password(text: str) -> str:
+    """`text` with the password of each URL in it hidden."""
     return _URL_PASSWORD.sub(lambda m: f"{m[1]}***@" if m[1] else f"{m[3]}***", text)

@@ -50,6 +50,7 @@ class ScriptedModel:
         self.requests: list[Request] = []
 
     async def complete(self, request: Request) -> Reply:
+        """Answer one call with the next reply."""
         self.requests.append(request)
         if not self.replies and self.default is None:
             raise AssertionError(

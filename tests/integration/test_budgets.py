@@ -1,6 +1,5 @@
 import asyncio
 import itertools
-import time
 
 import pytest
 
@@ -203,5 +202,5 @@ def test_a_candidate_whose_call_is_rejected_or_hangs_does_not_lose_the_others(se
     async def pair(input, ctx):
         return await ctx.chat("Go.") if ctx.candidate == 0 else "the other"
 
-    model.reply = lambda body: Failure(400) if fault == "rejected" else time.sleep(3) or "late"
+    model.reply = lambda body: Failure(400) if fault == "rejected" else model.hang(body)
     assert served.run(Job(pair), None, policy={"candidates": 2, "timeout": 1}).output == "the other"

@@ -1,15 +1,12 @@
-"""Crashes between nodes, and stored data that is damaged, newer or older."""
+"""Crashes between nodes, and stored data that is damaged."""
 
-import json
 from collections import Counter
 
 import pytest
 
-from redraft import Conflict, Job, Policy
+from redraft import Job, Policy
 from redraft.graph.run import NODES
-from tests.support import format_1
-from tests.support.basics import ROOT
-from tests.support.scripted import failing, scoring, state
+from tests.support.scripted import scoring, state
 
 
 class Crash(Exception):
@@ -104,28 +101,3 @@ def test_a_corrupt_session_fails_alone_and_visibly(harness, damage):
     harness.db.hdel(
         f"{harness.prefix}stats", "waiting"
     )  # a count cannot follow what was overwritten
-
-
-def test_a_session_in_a_newer_format_waits_for_a_worker_that_can_run_it(harness, monkeypatch):
-    harness.include(job := Job(generate := failing(0), name="job"))
-    monkeypatch.setattr("redraft.store.runner.FORMAT", 2)
-    session = harness.client.submit(job, None)
-    monkeypatch.setattr("redraft.store.runner.FORMAT", 1)
-    for _ in range(3):
-        harness.advance(10**5)
-    assert (*state(session.get()), generate.calls) == ("waiting", "newer_format", 0)
-    with pytest.raises(Conflict, match="newer format"):
-        harness.client.approve(session.id)
-    monkeypatch.setattr("redraft.store.runner.FORMAT", 2)
-    harness.drain()
-    assert session.get().passed
-
-
-def test_data_stored_in_format_1_opens_whole_and_its_open_sessions_finish(new_harness):
-    fixture = json.loads((ROOT / "tests/fixtures/format-1.json").read_text())
-    harness = new_harness(namespace=format_1.NAMESPACE)
-    format_1.restore(harness.db, fixture["keys"])
-    for id, expected in fixture["results"].items():
-        result = harness.client.get(id).model_dump(mode="json")
-        assert {name: result[name] for name in expected} == expected
-    format_1.finish(harness, fixture["now"])

@@ -1,7 +1,5 @@
 """Model calls over real HTTP, through pydantic-ai."""
 
-import time
-
 import pytest
 from openai import AsyncOpenAI
 from pydantic import BaseModel
@@ -60,7 +58,7 @@ def test_a_model_that_does_not_answer_in_time_is_an_outage_and_narrows_the_calls
     served.run(
         "generate", PROMPT
     )  # so that the short timeout below does not cover the SDK's import
-    model.reply = lambda body: time.sleep(6) or "late"
+    model.reply = model.hang
     sessions = [
         served.client.submit("generate", PROMPT, policy={"timeout": 3, "max_errors": 1})
         for _ in range(8)

@@ -31,13 +31,22 @@ class ModelServer(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.reply = lambda body: "OK"
         self.requests, self.tokens, self.in_flight, self.most_in_flight = [], 0, 0, 0
-        self.lock = threading.Lock()
+        self.lock, self.closing = threading.Lock(), threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def script(self, *replies):
         """The last reply repeats."""
         left = list(replies)
         self.reply = lambda body: left.pop(0) if len(left) > 1 else left[0]
+
+    def hang(self, body):
+        """A reply that comes only once the test is over."""
+        self.closing.wait()
+        return DROP
+
+    def shutdown(self):
+        self.closing.set()
+        super().shutdown()
 
     def handle_error(self, request, client_address):
         """A worker that is killed resets its connections."""

@@ -62,7 +62,7 @@ _OF_THE_FLEET = {
     "ticks",
     "pace",
 }
-_EXPIRING = {"fenced", "rate"}
+_EXPIRING = {"fenced", "rate", "failing"}
 
 
 def leaks(db, namespace):

@@ -48,7 +48,7 @@ _FOR_THE_PASS = {
         "input_type",
         "plain_input",
         "recipe",
-        "scoring_for",
+        "scorers_for",
         "typed_draft",
         "typed_input",
         "typed_result",
@@ -67,8 +67,9 @@ _FOR_THE_PASS = {
     "PlanStep": {"cleared", "set_aside", "used"},
     "Attempt": {"assessment"},
     "Policy": {"bar", "merged", "model"},
+    "Checks": {"scorers"},
     "Settings": {"redact"},
-    "Schedule": {"batch_options", "out_at", "tick_after"},
+    "Schedule": {"batch_options", "needed_format", "out_at", "stored", "tick_after"},
 }
 _BUILT_BY_USERS = {
     "App",

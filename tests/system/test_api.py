@@ -9,6 +9,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.basics import ROOT, until
+from tests.support.deployment import Deployment
 
 TOKEN = {"Authorization": "Bearer open-sesame"}
 
@@ -26,9 +27,27 @@ def is_problem(response, status, text=""):
     return text in response.json()["detail"]
 
 
-def test_a_backend_can_do_over_http_what_the_client_does(fleet):
-    api = serve(fleet)
-    body, key = {"job": "work", "input": {"scores": [0, 1]}}, {"Idempotency-Key": "order-1"}
+@pytest.fixture(scope="module")
+def api(shared_redis, tmp_path_factory):
+    """One server and one worker, for tests that only add sessions of their own."""
+    fleet = Deployment(tmp_path_factory.mktemp("served"), shared_redis.url)
+    try:
+        fleet.worker(wait=False)
+        yield serve(fleet)
+    finally:
+        fleet.close()
+
+
+def settled(api, job, input, **policy):
+    created = api.post("/v1/sessions", json={"job": job, "input": input, "policy": policy})
+    return (url := created.headers["location"]), api.get(f"{url}/wait").json()
+
+
+def test_a_submit_with_the_same_key_finds_the_same_session(api):
+    body, key = (
+        {"job": "work", "input": {"scores": [0, 1]}, "queue": "idle"},
+        {"Idempotency-Key": "order-1"},
+    )
     created, again = (api.post("/v1/sessions", json=body, headers=key) for _ in range(2))
     url = created.headers["location"]
     assert (created.status_code, again.status_code, again.headers["location"]) == (201, 200, url)
@@ -36,7 +55,12 @@ def test_a_backend_can_do_over_http_what_the_client_does(fleet):
         api.post("/v1/sessions", json=body | {"input": {}}, headers=key), 409, "another input"
     )
     assert api.get(f"{url}/wait?timeout=0").status_code == 202
-    fleet.worker()
+
+
+def test_events_stream_and_resume_from_the_last_one_seen(api):
+    url = api.post("/v1/sessions", json={"job": "work", "input": {"scores": [0, 1]}}).headers[
+        "location"
+    ]
     stream = api.get(f"{url}/events").text
     assert [
         json.loads(line[6:])["type"] for line in stream.splitlines() if line.startswith("data: ")
@@ -47,41 +71,50 @@ def test_a_backend_can_do_over_http_what_the_client_does(fleet):
     assert api.get(f"{url}/events?after=4").status_code == 204
     assert api.get(f"{url}/wait").json()["output"] == "draft 2"
 
-    def settled(job, input, **policy):
-        url = api.post("/v1/sessions", json={"job": job, "input": input, "policy": policy}).headers[
-            "location"
-        ]
-        return url, api.get(f"{url}/wait").json()
 
-    asking, result = settled("asks", "How many?")
+def test_an_answer_must_fit_its_question(api):
+    asking, result = settled(api, "asks", "How many?")
     answer = {"question_id": result["question"]["id"], "value": "four"}
     assert is_problem(api.post(f"{asking}/answer", json=answer), 422, "integer")
     assert (
         api.post(f"{asking}/answer", json=answer | {"value": 4}).json()["interactions"][0]["answer"]
         == 4
     )
-    weak, _ = settled("work", {"scores": [0]}, max_attempts=1, review_below=0.5)
+
+
+def test_a_review_is_listed_in_the_inbox_and_decided_once(api):
+    weak, _ = settled(api, "work", {"scores": [0]}, max_attempts=1, review_below=0.5)
     assert [item["session_id"] for item in api.get("/v1/inbox").json()["items"]] == [
         weak.rpartition("/")[2]
     ]
     assert api.post(f"{weak}/approve", json={"edit": "Mine."}).json()["reason"] == "approved"
     assert is_problem(api.post(f"{weak}/reject"), 409, "not waiting for review")
-    plan, _ = settled("outline", ["a", "b"], auto_advance=False)
+
+
+def test_a_caller_moves_a_plan_and_has_its_own_draft_scored(api):
+    plan, _ = settled(api, "outline", ["a", "b"], auto_advance=False)
     assert api.post(f"{plan}/break-out").json()["output"] == ["A"]
     review = {"job": "review", "key": "k", "draft": "a dog", "input": {"contains": ["cat"]}}
     assert api.post("/v1/review", json=review).json()["feedback"] == 'Use the word "cat".'
 
-    first = api.get("/v1/sessions?limit=3").json()
+
+def test_sessions_are_listed_in_pages_and_can_be_purged(api):
+    (url, _), *_ = [settled(api, "plain", 0) for _ in range(5)]
+    first = api.get("/v1/sessions?limit=3&job=plain").json()
     assert (
         len(
             first["items"]
-            + api.get("/v1/sessions", params={"cursor": first["cursor"]}).json()["items"]
+            + api.get("/v1/sessions", params={"cursor": first["cursor"], "job": "plain"}).json()[
+                "items"
+            ]
         )
         == 5
     )
     assert api.delete(url).status_code == 204
     assert is_problem(api.get(url), 404, "no session")
 
+
+def test_a_batch_is_submitted_reported_and_exported(api):
     accepted = api.post(
         "/v1/batches", json={"job": "work", "rows": [{"id": 1}, {"id": 1}], "name": "a/b"}
     )

@@ -99,7 +99,8 @@ def test_workers_and_waiting_clients_outlive_a_restart_of_redis_and_repeat_nothi
     def restart(let_calls_return):
         server.kill()
         let_calls_return()
-        time.sleep(6.5)  # longer than a lease, and than a producer's patience
+        with pytest.raises(Unavailable):  # which takes longer than a lease lasts
+            fleet.client.ping()
         server.start()
 
     assert keeps_going_through(fleet, restart) == 40 * 3 + 1

@@ -1,9 +1,11 @@
 """Real worker processes at ordinary work."""
 
 import asyncio
+import re
 import signal
 import time
 
+import httpx2
 import pytest
 
 from redraft import AsyncClient
@@ -156,3 +158,21 @@ def test_a_schedule_ticks_once_on_two_workers_and_through_a_restart(fleet):
     )
     assert "tea 1" in (fleet.folder / "out.csv").read_text()
     assert len(fleet.ledger.lines("start")) == 1
+
+
+def test_the_pump_reports_what_it_cannot_move_and_goes_on_once_that_is_mended(fleet, shared_redis):
+    batch = fleet.client.submit_batch("work", [{}])
+    backlog, db = f"{fleet.namespace}:backlog:{batch.id}", shared_redis.db
+    db.set(backlog, "overwritten by something else")
+    db.zadd(f"{fleet.namespace}:due", {f"b:{batch.id}": 0})
+    worker = fleet.worker()
+    until(lambda: f"The batch {batch.id} is due but cannot move on" in worker.log.read_text())
+    assert fleet.client.submit("work", {}).wait(60).passed
+    findings = fleet.command("doctor", "--no-call", code=1).stdout
+    assert re.search(f"fail pump +The batch {batch.id} .*(WRONGTYPE|Wrong)", findings)
+    metrics = httpx2.get(f"{fleet.server('redraft', 'serve')}/metrics", trust_env=False).text
+    assert re.search(r"(?m)^redraft_pump_errors_total [1-9]", metrics)
+    db.delete(backlog)
+    until(lambda: not fleet.client.overview().pump_errors)
+    assert batch.wait(60).counts["passed"] == 1
+    assert worker.log.read_text().count("cannot move on") == 1

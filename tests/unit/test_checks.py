@@ -4,14 +4,11 @@ import pytest
 from pydantic import BaseModel, ValidationError
 
 from redraft import Checks
-from redraft.builtin.checks import check_scorers
 from redraft.builtin.terms import count_words
 
 
 def feedback(draft, **checks):
-    scores = [
-        asyncio.run(scorer.score(None, draft, None)) for scorer in check_scorers(Checks(**checks))
-    ]
+    scores = [asyncio.run(scorer.score(None, draft, None)) for scorer in Checks(**checks).scorers()]
     assert all((score.value == 1) == (score.feedback is None) for score in scores)
     return " ".join(score.feedback for score in scores if score.feedback)
 

@@ -1,9 +1,12 @@
+from dataclasses import FrozenInstanceError
 from fractions import Fraction
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from redraft import Backoff, Plateau, Policy, Relax, Score
+from redraft import Backoff, Plateau, Policy, Reason, Relax, Score, Status
+from redraft.session.change import Change, Finish, NewAttempt, Queue, Timer, WaitInLine, Wipe
 from redraft.session.decide import decide, tally
 from redraft.session.progress import Progress
 from redraft.session.score import Assessment, Mark, Tier, combine
@@ -61,14 +64,22 @@ def test_a_session_passes_exactly_when_a_sound_draft_meets_the_current_bar(polic
         )
 
 
-@given(policies, drafts)
-def test_a_session_that_does_not_pass_pauses_exactly_when_its_best_is_under_review_below(
-    policy, assessments
+@pytest.mark.parametrize(
+    ("scores", "review_below", "status"),
+    [
+        ([0.2, 0.4], None, "exhausted"),
+        ([0.2, 0.4], 0.5, "paused"),
+        ([0.5, 0.1], 0.5, "exhausted"),  # the best counts, not the last, and 0.5 is not below
+        ([0.0, 0.0], 0.0, "exhausted"),
+        ([0.2, 0.8], 0.9, "passed"),  # what passes is never reviewed
+    ],
+)
+def test_a_session_that_does_not_pass_pauses_when_its_best_is_under_review_below(
+    scores, review_below, status
 ):
-    *_, (_, progress, decision) = play(policy, assessments)
-    if decision.status != "passed":
-        under = policy.review_below is not None and progress.best.score < policy.review_below
-        assert decision.status == ("paused" if under else "exhausted")
+    policy = Policy(threshold=0.8, max_attempts=2, review_below=review_below)
+    *_, (_, _, decision) = play(policy, [Assessment(Tier.SOUND, score) for score in scores])
+    assert decision.status == status
 
 
 @given(
@@ -103,3 +114,19 @@ def test_a_failed_gate_scores_the_share_that_held_or_zero_beside_other_scorers()
     assert combine(gates, [], has_others=False).rank == (Tier.GATE_FAILED, 0.5)
     assert combine(gates, [], has_others=True).rank == (Tier.GATE_FAILED, 0)
     assert combine(gates[:1], [], has_others=False).rank == (Tier.SOUND, 1)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda: Finish(Status.PAUSED, Reason.REVIEW),
+        lambda: Wipe(Status.QUEUED),
+        lambda: Queue(Timer(1)),
+        lambda: WaitInLine(Reason.BUDGET, "budget:b", timer=Timer(1)),
+        lambda: Change(Queue(), attempt=NewAttempt(draft='"a draft with no attempt"')),
+        lambda: setattr(Change(Queue()), "best", '"patched"'),
+    ],
+)
+def test_a_change_cannot_be_patched_or_mix_what_does_not_go_together(write):
+    with pytest.raises((TypeError, ValueError, FrozenInstanceError)):
+        write()

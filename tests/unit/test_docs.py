@@ -11,6 +11,7 @@ import pytest
 import redraft
 from redraft import Policy, Reason, Settings
 from redraft.cli.main import cli
+from redraft.store.scripts import LUA
 from redraft.testing import Harness
 from tests.support.basics import ROOT, python_examples
 from tests.support.surface import surface
@@ -53,6 +54,23 @@ def test_the_reference_names_every_reason_setting_command_and_policy_field():
     commands = [name for name, command in cli.commands.items() if not command.hidden]
     for name in [*Reason, *map(str.upper, Settings.model_fields), *commands, *Policy.model_fields]:
         assert f"`{name}`" in reference
+
+
+def test_the_files_that_the_architecture_names_exist():
+    named = re.findall(r"`([\w/]+(?:\.py|\.lua|/))`", (ROOT / "docs/architecture.md").read_text())
+    files = [
+        f"{path}/" if path.is_dir() else str(path)
+        for top in ("src", "tests")
+        for path in (ROOT / top).rglob("*")
+    ]
+    assert len(named) > 50
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
+
+
+def test_every_control_field_is_explained():
+    control = re.search(r"(?s)local CONTROL = {(.*?)}", (LUA / "lib/sessions.lua").read_text())
+    page = (ROOT / "docs/storage.md").read_text()
+    assert [name for name in re.findall(r"'(\w+)'", control[1]) if f"`{name}`" not in page] == []
 
 
 def test_nothing_public_has_disappeared_and_nothing_new_is_unlisted():

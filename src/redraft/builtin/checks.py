@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import regex as regex_module
@@ -12,45 +11,33 @@ from pydantic_core import to_jsonable_python
 
 from redraft.builtin.judge import judge
 from redraft.builtin.terms import count_words, occurs
-from redraft.jobs.job import Job
 from redraft.jobs.scorer import Scorer
 from redraft.jobs.values import json_in
-from redraft.session.checks import Checks
+from redraft.session.checks import CheckSpec
 from redraft.session.schemas import PATTERN_SECONDS, schema_problems
 from redraft.session.score import Score
 from redraft.session.text import as_text
 
 
-def scorers_of(job: Job[Any, Any], input: Any) -> list[Scorer]:
-    """All of a job's scorers for this input, with its checks turned into gates.
+class Checks(CheckSpec):
+    """What a draft must satisfy. `rubric` and `requirements` add a model judge."""
 
-    Checkpoints and scores go by a scorer's name, so repeated names are numbered.
-    """
-    named: dict[str, Scorer] = {}
-    for entry in job.scoring_for(input):
-        for scorer in [entry] if isinstance(entry, Scorer) else check_scorers(entry):
-            if scorer.name in named:
-                scorer = replace(scorer, name=f"{scorer.name}#{len(named) + 1}")
-            named[scorer.name] = scorer
-    return list(named.values())
-
-
-def check_scorers(checks: Checks) -> list[Scorer]:
-    """A gate for each check that is set, and the judge if there is a rubric or a requirement."""
-    gates = {f"contains:{term}": _contains(term) for term in checks.contains}
-    gates |= {f"excludes:{term}": _excludes(term) for term in checks.excludes}
-    if checks.min_words is not None:
-        gates["min_words"] = _at_least(checks.min_words)
-    if checks.max_words is not None:
-        gates["max_words"] = _at_most(checks.max_words)
-    scorers = [_gate(name, check) for name, check in gates.items()]
-    if checks.regex is not None:
-        scorers.append(_gate("regex", _matches(checks.regex), slow=True))
-    if checks.json_schema is not None:
-        scorers.append(_gate("json_schema", _fits(checks.json_schema), slow=True))
-    if checks.rubric or checks.requirements:
-        scorers.append(Scorer("judge", judge(checks.rubric, checks.requirements)))
-    return scorers
+    def scorers(self) -> list[Scorer]:
+        """A gate for each check that is set, and the judge if there is a rubric or a requirement."""
+        gates = {f"contains:{term}": _contains(term) for term in self.contains}
+        gates |= {f"excludes:{term}": _excludes(term) for term in self.excludes}
+        if self.min_words is not None:
+            gates["min_words"] = _at_least(self.min_words)
+        if self.max_words is not None:
+            gates["max_words"] = _at_most(self.max_words)
+        scorers = [_gate(name, check) for name, check in gates.items()]
+        if self.regex is not None:
+            scorers.append(_gate("regex", _matches(self.regex), slow=True))
+        if self.json_schema is not None:
+            scorers.append(_gate("json_schema", _fits(self.json_schema), slow=True))
+        if self.rubric or self.requirements:
+            scorers.append(Scorer("judge", judge(self.rubric, self.requirements)))
+        return scorers
 
 
 Check = Callable[[str], str | None]

@@ -7,13 +7,15 @@ from typing import Annotated, Any
 
 from pydantic import ConfigDict, StringConstraints
 
+from redraft.builtin.checks import Checks
 from redraft.context.context import Context
 from redraft.jobs.job import Job
-from redraft.session.checks import Checks
 from redraft.session.setbacks import Fail
 
 
 class GenerateInput(Checks):
+    """The input of `generate`: a prompt, and the checks that its answer must pass."""
+
     model_config = ConfigDict(extra="ignore")
 
     prompt: Annotated[str, StringConstraints(pattern=r"\S")]
@@ -21,6 +23,8 @@ class GenerateInput(Checks):
 
 
 class ReviewInput(Checks):
+    """The input of `review`: the checks, and a draft if it comes as a row of a file."""
+
     model_config = ConfigDict(extra="ignore")
 
     prompt: str | None = None
@@ -45,6 +49,7 @@ async def review(input: ReviewInput) -> str:
 
 
 def builtin_jobs() -> list[Job[Any, str]]:
+    """New `generate` and `review` jobs, each checked by its own input."""
     jobs: list[Job[Any, str]] = [Job(generate), Job(review)]
     for job in jobs:
         job.check(lambda input: input)

@@ -25,6 +25,8 @@ _INSTRUCTIONS = (
 
 
 class Verdict(BaseModel):
+    """What the judge's model replies."""
+
     issues: list[str]
     score: Annotated[float, Field(ge=0, le=1, allow_inf_nan=False)]
 

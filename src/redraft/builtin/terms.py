@@ -28,10 +28,13 @@ def _pattern(term: str, whole: bool) -> regex.Pattern[str]:
 
 
 def occurs(term: str, text: str, *, whole: bool) -> bool:
-    """From the start of a word or, with `whole`, as a whole word."""
+    """Whether `term` is in `text`, from the start of a word or, with `whole`, as a whole word."""
     return _pattern(term, whole).search(_folded(text)) is not None
 
 
 def count_words(text: str) -> int:
-    """In a script written without spaces, each character counts as a word."""
+    """The number of words in `text`.
+
+    In a script written without spaces, each character counts as a word.
+    """
     return len(_WORD.findall(text))

@@ -18,6 +18,7 @@ _SHOWN_PROBLEMS = 10
 
 
 def checks() -> dict[str, Any]:
+    """The checks that the flags give for every row."""
     from redraft.session.checks import valid_checks
     from redraft.session.text import as_list
 
@@ -28,6 +29,7 @@ def checks() -> dict[str, Any]:
 
 
 def reading() -> dict[str, Any]:
+    """The flags that say how to read the file, as arguments of `read_rows`."""
     flags = dict(options.collected("file"))
     if "prompt" in flags:
         flags["prompt"] = options.text_or_file(flags["prompt"])
@@ -35,6 +37,7 @@ def reading() -> dict[str, Any]:
 
 
 def rows_of(file: str, job: Job[Any, Any] | None, key: str | None) -> Table:
+    """The file's rows, with the flags' prompt and checks. Flags that the job ignores are refused."""
     from redraft.tables.cells import ignored_fields, required_fields
     from redraft.tables.files import read_rows
 
@@ -52,7 +55,7 @@ def rows_of(file: str, job: Job[Any, Any] | None, key: str | None) -> Table:
 
 
 def check_prices(settings: Settings, overrides: dict[str, Any]) -> None:
-    """A budget in money cannot hold on a model with no price."""
+    """Refuse a budget in money on a model with no price, where it could not be kept."""
     import asyncio
 
     from redraft.llm.prices import Prices, no_price
@@ -66,6 +69,7 @@ def check_prices(settings: Settings, overrides: dict[str, Any]) -> None:
 
 
 def say_submitted(batch: Batch) -> None:
+    """Print what a submit did with the rows, and what is wrong with the bad ones."""
     done = batch.submitted
     for problem in done.problems[:_SHOWN_PROBLEMS]:
         say(f"bad row: {problem}", err=True)

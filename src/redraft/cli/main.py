@@ -29,6 +29,7 @@ for _group in (run, services, sessions, people, batch, schedule, graph, doctor):
 
 
 def main() -> None:
+    """The program's entry point."""
     logging.basicConfig(format="%(levelname)s: %(message)s")
     # A polite kill takes the same way out as Ctrl-C, so that no process is left behind.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):

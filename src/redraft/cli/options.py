@@ -29,6 +29,8 @@ INHERITED_FLAGS = "_REDRAFT_FLAGS"
 
 
 def together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    """Several decorators as one."""
+
     def apply(command: F) -> F:
         for decorator in reversed(decorators):
             command = decorator(command)
@@ -54,9 +56,12 @@ def flag(group: str, *names: str, **options: Any) -> Callable[[F], F]:
 
 
 class Json(click.ParamType[Any]):
+    """A flag's value as JSON, given in place, as @FILE or on standard input."""
+
     name = "json"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        """The value that the flag's text stands for."""
         try:
             return json.loads(text_or_file(value))
         except (ValueError, RecursionError) as error:
@@ -64,18 +69,24 @@ class Json(click.ParamType[Any]):
 
 
 class Duration(click.ParamType[Any]):
+    """A flag's value as seconds, from a number with an optional unit."""
+
     name = "duration"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        """The value that the flag's text stands for."""
         if not (found := re.fullmatch(r"(\d*\.?\d+)\s*([smhd]?)", str(value))):
             self.fail(f"{value!r} is not a duration, such as 90, 30m or 6h.", param, ctx)
         return float(found[1]) * {"m": 60, "h": 3600, "d": 86400}.get(found[2], 1)
 
 
 class Deadline(Duration):
+    """A flag's value as a duration or a time."""
+
     name = "when"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        """The value that the flag's text stands for."""
         if "-" not in value[1:]:
             return super().convert(value, param, ctx)
         try:
@@ -85,7 +96,7 @@ class Deadline(Duration):
 
 
 def text_or_file(value: str) -> str:
-    """ "-" is standard input and "@name" is a file."""
+    """The text itself, or what "@name" (a file) or "-" (standard input) holds."""
     try:
         if value == "-":
             return sys.stdin.buffer.read().decode("utf-8-sig")
@@ -200,11 +211,13 @@ rows = together(
 
 
 def settings_flags() -> dict[str, Any]:
+    """The settings that flags give, those of a supervising command included."""
     inherited: dict[str, Any] = json.loads(os.environ.get(INHERITED_FLAGS, "{}"))
     return inherited | collected("settings")
 
 
 def load_settings() -> Settings:
+    """The command's settings: the app's if there is one, with the flags over them."""
     from redraft.settings import Settings
 
     app = app_at_hand()
@@ -212,7 +225,10 @@ def load_settings() -> Settings:
 
 
 def app_at_hand() -> App | None:
-    """The App may name its own Redis or namespace. A producer's machine need not have its code."""
+    """The user's App, or None if none is named or it is not installed here.
+
+    The App may name its own Redis or namespace. A producer's machine need not have its code.
+    """
     from redraft.settings import Settings
 
     try:
@@ -228,6 +244,7 @@ class _CannotLoad(RedraftError):
 
 
 def connect() -> Client:
+    """A client that is closed when the command ends."""
     from redraft.client.synchronous import Client
 
     return click.get_current_context().with_resource(Client(settings=load_settings()))
@@ -264,6 +281,7 @@ def _import(name: str) -> Any:
 
 
 def job_named(app: App, name: str) -> Job[Any, Any]:
+    """One of the app's jobs, or an error that lists them."""
     if name not in app.jobs:
         from redraft.session.fleet import job_names
 
@@ -275,6 +293,7 @@ def job_named(app: App, name: str) -> Job[Any, Any]:
 
 
 def policy_overrides() -> dict[str, Any]:
+    """The fields of the policy that the flags set."""
     from redraft.session.policy import check_overrides
 
     flags = dict(collected("policy"))

@@ -34,6 +34,7 @@ _TRIPPED = (Reason.BAD_KEY, Reason.QUOTA, Reason.BAD_MODEL, Reason.NO_PRICE, Rea
 
 
 def batch_id(settings: Settings, name: str) -> str:
+    """The id of the batch with this name. An id stands for itself."""
     check_key(name, "batch name")
     return name if _ID.fullmatch(name) else f"b-{derived_id(settings.namespace, name)[:16]}"
 

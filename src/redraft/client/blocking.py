@@ -40,6 +40,7 @@ _background = _Background()
 
 
 def wait_for(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine on the background loop, and give its value."""
     future = asyncio.run_coroutine_threadsafe(coroutine, _background.loop())
     try:
         return future.result()
@@ -61,7 +62,7 @@ def blocking(
 
 
 def documented_as(method: Callable[..., Any]) -> Callable[[F], F]:
-    """`help` shows the async method's arguments and docstring."""
+    """A decorator with which `help` shows the async method's arguments and docstring."""
     return cast(Callable[[F], F], functools.wraps(method, assigned=["__doc__"]))
 
 
@@ -73,6 +74,8 @@ def takes_arguments_of(
 
 
 def iterate(items: AsyncIterator[T]) -> Iterator[T]:
+    """An async iterator's items, for plain code."""
+
     async def step() -> T:
         return await anext(items, _END)
 

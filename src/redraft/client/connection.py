@@ -76,6 +76,7 @@ class Connection:
         return store
 
     async def close(self) -> None:
+        """Close the running loop's store."""
         if store := self._stores.pop(asyncio.get_running_loop(), None):
             await store.close()
 
@@ -101,6 +102,7 @@ class Connection:
                     raise TimeoutError(f"Session {id} did not settle in {timeout:g} s: {standing}.")
 
     async def events(self, id: str, after: int, *, through_pauses: bool) -> AsyncIterator[Event]:
+        """Each of a session's events after the one numbered `after`, as it happens."""
         store = self.store
         with store.watcher.watch(id, every_event=True) as watch:
             while True:

@@ -12,9 +12,10 @@ from redraft.client.requests import AnyJob, name_of, queue_of
 from redraft.errors import InvalidInput
 from redraft.session.batch import BatchOptions, Submitted
 from redraft.session.fleet import PRIVATE_QUEUE
+from redraft.session.formats import format_of
 from redraft.session.identity import fingerprint, random_id, row_id
 from redraft.session.limits import check_key, clip, encode
-from redraft.session.policy import check_overrides
+from redraft.session.policy import check_overrides, overrides_format
 from redraft.store.batches import Load, StoredRow
 from redraft.tables.columns import column_name
 from redraft.tables.rows import Row, Table
@@ -61,6 +62,7 @@ class Loader:
         return len(self._chunk) >= _CHUNK_ROWS or self._size >= _CHUNK_BYTES
 
     async def send(self) -> tuple[Load, int]:
+        """Send the rows taken so far, opening the batch first if need be."""
         self._opened = load, epoch = self._opened or await self._open()
         if self._chunk:
             added = await self._connection.store.batches.add(load, epoch, self._sent, self._chunk)
@@ -74,6 +76,7 @@ class Loader:
         return load, epoch
 
     async def finish(self) -> AsyncBatch:
+        """Send the last rows, seal the batch, and give a handle on it."""
         load, epoch = await self.send()
         await self._connection.store.batches.seal(load, epoch, self._headers())
         submitted = Submitted(
@@ -86,7 +89,7 @@ class Loader:
         return AsyncBatch(self._connection, self._name, submitted)
 
     async def broken_off(self, error: InvalidInput) -> InvalidInput:
-        """The rows could not be read to their end. Those that are in must not run unnoticed."""
+        """Pause a batch whose rows could not be read to their end, and give the error to raise."""
         if self._opened is None:
             return error
         await self._connection.store.batches.pause(self._id)
@@ -115,6 +118,7 @@ class Loader:
                 self._overrides,
                 stamp,
                 trace,
+                max(overrides_format(self._overrides), format_of(self._options)),
             )
         return load, await store.batches.open(load, self._options, self._headers())
 
@@ -158,6 +162,7 @@ class Loader:
 
 
 async def in_turn(rows: Iterable[Any]) -> AsyncIterator[Any]:
+    """Plain rows, for an `async for`."""
     for row in rows:
         yield row
 

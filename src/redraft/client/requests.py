@@ -31,16 +31,25 @@ class KnownJob(Protocol[InputT, DraftT]):
     queue: str
 
     @property
-    def input_type(self) -> TypeAdapter[InputT]: ...
-    def plain_input(self, input: InputT) -> Any: ...
-    def typed_result(self, result: Result) -> Result[DraftT]: ...
-    def recipe(self, settings: Settings) -> Recipe: ...
+    def input_type(self) -> TypeAdapter[InputT]:
+        """The type of the job's input."""
+
+    def plain_input(self, input: InputT) -> Any:
+        """The input, validated, as JSON values."""
+
+    def typed_result(self, result: Result) -> Result[DraftT]:
+        """The result with its output in the job's own type."""
+
+    def recipe(self, settings: Settings) -> Recipe:
+        """What, besides its input, decides a session's result."""
 
 
 AnyJob = str | KnownJob[Any, Any]
 
 
 class SubmitOptions(TypedDict, total=False):
+    """The keyword arguments of `submit`."""
+
     key: str | None
     policy: Overrides | None
     delay: float
@@ -51,14 +60,17 @@ class SubmitOptions(TypedDict, total=False):
 
 
 def name_of(job: AnyJob) -> str:
+    """The name of a job that is given by name or as an object."""
     return check_name(getattr(job, "name", job), "job name")  # type: ignore[arg-type]
 
 
 def queue_of(job: AnyJob, queue: str | None) -> str:
+    """The queue that was asked for, else the job's own, else the default."""
     return check_name(queue or getattr(job, "queue", DEFAULT_QUEUE), "queue name")
 
 
 def id_of(settings: Settings, job: AnyJob, key: str | None, session_id: str | None) -> str:
+    """A session's id: the caller's own, one derived from the job and the key, or a random one."""
     if key is not None:
         check_key(key)
     if session_id is not None:
@@ -67,6 +79,7 @@ def id_of(settings: Settings, job: AnyJob, key: str | None, session_id: str | No
 
 
 def submission(settings: Settings, job: AnyJob, input: Any, options: SubmitOptions) -> Submission:
+    """A submit's arguments, validated and encoded."""
     on_change = options.get("on_change", "conflict")
     if on_change not in ("conflict", "restart"):
         raise InvalidInput(f"on_change must be 'conflict' or 'restart', not {on_change!r}.")
@@ -91,18 +104,21 @@ def submission(settings: Settings, job: AnyJob, input: Any, options: SubmitOptio
 
 
 def check_limit(limit: int) -> int:
+    """The size of a page, if it is within bounds."""
     if not 1 <= limit <= MAX_PAGE:
         raise InvalidInput(f"The limit must be from 1 to {MAX_PAGE}, not {limit}.")
     return limit
 
 
 def check_cursor(cursor: str | None) -> str | None:
+    """The cursor, if it looks like one that a page gave."""
     if cursor is not None and not (cursor.isascii() and cursor.isdigit() and len(cursor) < 16):
         raise InvalidInput("The cursor is not one that an earlier page gave.")
     return cursor
 
 
 def check_status(status: Status | str) -> Status:
+    """The status with this name, or an error that lists them."""
     try:
         return Status(status)
     except ValueError:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import os
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from zoneinfo import ZoneInfo
 from redraft.client.connection import Connection
 from redraft.client.requests import submission
 from redraft.errors import Conflict, NotFound
+from redraft.session.change import Update
+from redraft.session.formats import FORMAT
 from redraft.session.record import moment
 from redraft.session.result import result_of
 from redraft.session.schedule import TICK_JOB, Schedule, ScheduleStatus, Tick, parse_schedule
@@ -59,6 +62,8 @@ class AsyncSchedules:
         now, stored = await store.schedules.read()
         if (found := stored.get(name)) is None:
             raise _not_found(name)
+        if found.format > FORMAT:
+            raise Conflict(f"The schedule {name!r} is stored in a newer format. Upgrade redraft.")
         if await still_going(store, found.last_session):
             raise Conflict(
                 f"The last run of {name!r} is still going: session {found.last_session}."
@@ -99,6 +104,7 @@ async def submit_tick(store: Store, schedule: Schedule, time: float) -> str:
     tick = Tick(schedule=schedule, time=time).model_dump(mode="json", exclude_defaults=True)
     key = f"{schedule.name}@{moment(time):%Y-%m-%dT%H:%M:%SZ}"
     new = submission(store.settings, TICK_JOB, tick, {"key": key, "queue": schedule.queue})
+    new = replace(new, start=Update(least_format=schedule.needed_format()))
     with suppress(Conflict):  # this tick has run, under an earlier definition of the schedule
         await store.sessions.submit(new)
     return new.id

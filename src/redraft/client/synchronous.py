@@ -145,10 +145,12 @@ class Client:
     def submit(self, job: str, input: Any, **options: Unpack[SubmitOptions]) -> Session[Any]: ...
     @documented_as(AsyncClient.submit)
     def submit(self, job: Any, input: Any, **options: Unpack[SubmitOptions]) -> Session[Any]:
+        """Start a session, or find the one with the same job, key and input."""
         return Session(wait_for(self._async.submit(job, input, **options)))
 
     @takes_arguments_of(AsyncClient.submit_batch)
     def submit_batch(self, job: AnyJob, rows: Iterable[Any], **options: Any) -> Batch:
+        """Submit inputs as one batch."""
         # The rows are read in the caller's thread: a database cursor may work in no other.
         loader = Loader(self._connection, job, rows, BatchOptions.of(**options))
         try:

@@ -57,6 +57,7 @@ async def reply_to(
 
 
 def value_of(reply: dict[str, Any], adapter: TypeAdapter[Any] | None, max_tokens: int) -> Any:
+    """A stored reply as text, or as the type asked for. Raises `UnusableReply` if it is neither."""
     if reply["cut"]:
         fault = f"The reply was cut off at its limit of {max_tokens} tokens. Write a shorter one."
         raise UnusableReply(fault, reply["text"])
@@ -64,7 +65,10 @@ def value_of(reply: dict[str, Any], adapter: TypeAdapter[Any] | None, max_tokens
 
 
 def reply_schema(adapter: TypeAdapter[Any]) -> dict[str, Any]:
-    """Providers want an object at the top, so any other type is wrapped in one."""
+    """The JSON Schema to ask a model for.
+
+    Providers want an object at the top, so any other type is wrapped in one.
+    """
     schema = adapter.json_schema()
     if schema.get("type") == "object":
         return schema
@@ -73,6 +77,7 @@ def reply_schema(adapter: TypeAdapter[Any]) -> dict[str, Any]:
 
 
 def schema_message(schema: dict[str, Any]) -> Message:
+    """The message that asks for JSON of a schema."""
     # Also said in words: not every server enforces a schema, or shows it to the model.
     return Message(
         "system", f"Reply with JSON only, fitting this JSON Schema: {json.dumps(schema)}"
@@ -80,7 +85,10 @@ def schema_message(schema: dict[str, Any]) -> Message:
 
 
 def most_input_tokens(request: Request) -> int:
-    """A token is at least one byte. Chat templates add a few for each turn."""
+    """An upper bound on a request's input tokens.
+
+    A token is at least one byte. Chat templates add a few for each turn.
+    """
     text = sum(len(m.content.encode(errors="replace")) + _TURN_TOKENS for m in request.messages)
     return _TEMPLATE_TOKENS + text + (len(json.dumps(request.schema)) if request.schema else 0)
 

@@ -56,6 +56,7 @@ class Context:
 
     @property
     def session_id(self) -> str:
+        """The id of the session that this pass runs."""
         return self._session.record.id
 
     @property
@@ -112,6 +113,7 @@ class Context:
 
     @functools.cached_property
     def plan(self) -> PlanView:
+        """Where the session stands in its plan. Raises `Conflict` if it has none."""
         if self._session.plan is None:
             raise Conflict(f"The job '{self._session.job.name}' has no plan at this point.")
         return PlanView(

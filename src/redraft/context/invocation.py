@@ -10,7 +10,7 @@ from redraft.context.own_calls import OwnCalls
 from redraft.context.scope import Scope
 from redraft.context.services import Services
 from redraft.context.state import SessionState
-from redraft.jobs.functions import event_loop
+from redraft.jobs.functions import event_loop, running_loop
 from redraft.session.plan import Move
 from redraft.session.setbacks import Suspend
 
@@ -61,7 +61,7 @@ class Invocation:
 
         Async code gets something to await. A plain `def`, in its thread, blocks and gets the value.
         """
-        call, running = self._noting_suspension(work), asyncio._get_running_loop()
+        call, running = self._noting_suspension(work), running_loop()
         if running is self._loop:
             return call
         in_sequence = running is None and event_loop.get(None) is self._loop

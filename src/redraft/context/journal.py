@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from redraft.session.change import Update
+from redraft.session.formats import format_of
 from redraft.session.frozen import Frozen
 from redraft.session.limits import JOURNAL_FACTOR, MAX_CHECKPOINTS, TooLarge, encode
 from redraft.session.setbacks import Fenced
@@ -87,7 +88,9 @@ class Journal:
         except ValueError:
             await self.save(bill=made.bill)  # the call was paid for, though its value is refused
             raise
-        updates = filter(None, (Update(journal={key: stored}), made.update))
+        updates = filter(
+            None, (Update(journal={key: stored}, least_format=format_of(made.value)), made.update)
+        )
         await self.save(*updates, bill=made.bill, event=made.event)
         self._entries[key] = stored
 

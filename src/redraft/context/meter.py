@@ -21,6 +21,8 @@ _RETRY_SECONDS = 0.2
 
 @dataclass(frozen=True, slots=True)
 class Hold:
+    """What the budgets have set aside for one call, until its bill settles it."""
+
     id: str
     model: str
     output_tokens: int
@@ -102,6 +104,7 @@ class Meter:
         raise Fenced
 
     def bill(self, hold: Hold, usage: Usage, *, unknown: bool = False) -> Bill:
+        """The bill that settles a hold. With `unknown`, the whole hold counts as spent."""
         self.used += usage
         return Bill(
             hold.id,

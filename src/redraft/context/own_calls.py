@@ -26,6 +26,7 @@ class OwnCalls:
     async def reserve(
         self, scope: Scope, model: str, input_tokens: int, output_tokens: int, cost: float | None
     ) -> None:
+        """Take a hold for a call that the job is about to make."""
         hold = await self._session.meter.reserve(
             model,
             check_tokens(input_tokens, "input_tokens"),
@@ -40,6 +41,7 @@ class OwnCalls:
     async def charge(
         self, used: Usage, model: str | None, usual_model: str, *, priced: bool
     ) -> None:
+        """Settle a hold with what the call used. Unless it is `priced`, the model's price decides."""
         session, task = self._session, asyncio.current_task()
         if mine := [entry for entry in self._holds if entry[0] is task] or self._holds:
             self._holds.remove(mine[-1])
@@ -55,7 +57,7 @@ class OwnCalls:
 
 
 def usage_from(reported: Any, input_tokens: int, output_tokens: int, cost: float | None) -> Usage:
-    """`reported` is an SDK's usage object or dict. The numbers stand in for what it lacks."""
+    """The usage in an SDK's usage object or dict. The numbers stand in for what it lacks."""
 
     def first(*names: str) -> Any:
         is_dict = isinstance(reported, Mapping)
@@ -73,6 +75,7 @@ def usage_from(reported: Any, input_tokens: int, output_tokens: int, cost: float
 
 
 def check_tokens(tokens: Any, name: str) -> int:
+    """The count, if it is a whole number of tokens."""
     if not isinstance(tokens, int) or not 0 <= tokens <= 10**12:
         raise InvalidInput(f"{name} must be a whole number from 0 up, not {tokens!r}.")
     return tokens

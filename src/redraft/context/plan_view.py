@@ -10,7 +10,9 @@ from redraft.session.plan import Frame, Move, Plan, PlanStep, push
 
 
 class PlanView:
-    """A move takes effect when this attempt is committed, in place of the retry or the advance.
+    """`ctx.plan`: the session's plan, and the moves that a job can make on it.
+
+    A move takes effect when this attempt is committed, in place of the retry or the advance.
 
     One that is not possible raises `Conflict` at once.
     """
@@ -21,6 +23,7 @@ class PlanView:
 
     @property
     def current_step_text(self) -> str:
+        """The text of the step that this attempt is for."""
         return self._plan.current.text
 
     @property
@@ -30,6 +33,7 @@ class PlanView:
 
     @property
     def steps(self) -> list[PlanStep]:
+        """Every step of the plan, in order."""
         return list(self._plan.steps)
 
     @property

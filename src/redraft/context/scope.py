@@ -26,19 +26,23 @@ class Scope:
     def __init__(self, name: str, candidate: int, parent: Scope | None = None) -> None:
         self.name, self.candidate = name, candidate
         self.has_reserved = False
-        self._root: Scope | None = parent and (parent._root or parent)
+        self.root: Scope | None = parent and (parent.root or parent)
+        """The scope of the job's own function, if this one is a step inside it."""
         self.owner = asyncio.current_task()
         self._seen: dict[str, int] = {}
-        self._trail: list[tuple[str, bool]] = []
+        self.trail: list[tuple[str, bool]] = []
+        """The checkpoints so far, each with whether it is a model's reply."""
         self._step_error: BaseException | None = None
 
     def innermost(self) -> Scope:
         """The scope of the step that is being run inside this one, if there is any."""
         current = _current.get()
-        return current if current and current._root is self else self
+        return current if current and current.root is self else self
 
     def key(self, name: str, arguments: Any, *, once: bool, shared: bool = False) -> str:
-        """Calls in sequence are told apart by their order.
+        """The key of the next checkpoint with this name.
+
+        Calls in sequence are told apart by their order.
 
         Calls from parallel tasks can come in another order on a replay, so theirs is the order
         among calls with the same arguments. A `once` checkpoint belongs to its caller, unless it
@@ -52,14 +56,16 @@ class Scope:
         return f"{key}#{self._seen[key]}"
 
     def passed(self, key: str, *, reply: bool) -> None:
-        self._trail.append((key, reply))
+        """Note that the function has got a checkpoint's value, which may be a model's `reply`."""
+        self.trail.append((key, reply))
 
     def answered(self) -> None:
-        """A person has acted on what came before, so none of it may be dropped and made anew."""
-        for scope in (self, self._root or self):
-            scope._trail.clear()
+        """Note that a person has acted on what came before, so that none of it is made anew."""
+        for scope in (self, self.root or self):
+            scope.trail.clear()
 
     def step_failed(self, error: BaseException) -> None:
+        """Note that an error came out of `ctx.step`, and not from the function's own code."""
         self._step_error = error
 
     @contextmanager
@@ -76,7 +82,7 @@ class Scope:
             raise
         except Exception as error:
             if error is not self._step_error or isinstance(error, _DATA_ERRORS):
-                recent = self._trail[-errors - 1 :]
+                recent = self.trail[-errors - 1 :]
                 first = next((i for i, (_, reply) in enumerate(recent) if reply), len(recent))
                 journal.blamed += [key for key, _ in recent[first:]]
             raise

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from redraft.builtin.checks import scorers_of
 from redraft.context.context import Context
 from redraft.context.invocation import Invocation
 from redraft.context.journal import Checkpoint
@@ -61,7 +60,7 @@ class _Assessor:
         earlier = session.record.attempt_with_draft(self.digest)
         if earlier and earlier.tier is not Tier.FAULTY:
             return scored(earlier.assessment, repeated=True, moves=draft.moves)
-        scorers = scorers_of(session.job, session.input)
+        scorers = session.job.scorers_for(session.input)
         gates = [scorer for scorer in scorers if scorer.gate]
         others = [scorer for scorer in scorers if not scorer.gate]
         value = typed(session.job.generator.returns, draft.value)

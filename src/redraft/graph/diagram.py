@@ -18,11 +18,15 @@ _COLOURS = {
 
 
 def pass_diagram() -> str:
+    """The graph of a pass."""
     return pass_graph().render(direction="TB")
 
 
 def flow_diagram(job: Job[Any, Any]) -> str:
-    """An arrow is drawn only where no longer path already implies it."""
+    """A job's steps, and which waits for which.
+
+    An arrow is drawn only where no longer path already implies it.
+    """
     flow = job.flow
     waits = {step.name: set(step.sees) for step in flow.steps.values()}
     labels: dict[str, tuple[str, str]] = {

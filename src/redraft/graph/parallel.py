@@ -28,7 +28,7 @@ async def in_parallel(branches: Sequence[Branch[T]]) -> list[T | BaseException]:
 
 
 def values_of(outcomes: Sequence[T | BaseException]) -> list[T]:
-    """Raises the setback that matters most, if there is any."""
+    """The branches' values. Raises the setback that matters most, if there is any."""
     setbacks = [outcome for outcome in outcomes if isinstance(outcome, BaseException)]
     if setbacks:
         raise min(setbacks, key=_precedence)
@@ -36,7 +36,10 @@ def values_of(outcomes: Sequence[T | BaseException]) -> list[T]:
 
 
 def as_setback(error: BaseException) -> BaseException:
-    """A provider's error from the job's own SDK means the same as one from `ctx.chat`."""
+    """What an exception from a job means for its session.
+
+    A provider's error from the job's own SDK means the same as one from `ctx.chat`.
+    """
     while isinstance(error, BaseExceptionGroup):  # from a task group: the first says what happened
         error = error.exceptions[0]
     fault = classify_error(error)

@@ -38,9 +38,11 @@ class Quarantine:
 
     @property
     def occupied(self) -> bool:
+        """Whether a suspect is running here."""
         return self._suspect is not None
 
     async def admit(self, run: object) -> None:
+        """Wait until a pass that is no suspect may run."""
         while not self.open.is_set():
             await self.open.wait()
         self._running.add(run)
@@ -61,6 +63,7 @@ class Quarantine:
         return "solo"
 
     def release(self, run: object) -> None:
+        """Note that a pass runs no more job code."""
         self._running.discard(run)
         if not self._running:
             self._empty.set()

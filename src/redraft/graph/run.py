@@ -28,6 +28,7 @@ NODES: tuple[type[nodes.Node], ...] = (
 
 @cache
 def pass_graph() -> Graph:
+    """The nodes as a pydantic-graph `Graph`, which checks their edges and draws them."""
     builder = GraphBuilder(
         name="pass",
         state_type=Pass,

@@ -61,6 +61,7 @@ class Pass:
 
     @property
     def elapsed(self) -> float:
+        """Seconds since the pass's clock started."""
         return time.monotonic() - self.started
 
     @property

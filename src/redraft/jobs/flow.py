@@ -22,6 +22,8 @@ _ROLES: dict[Phase, tuple[Role, ...]] = {
 
 @dataclass(frozen=True)
 class Step:
+    """One function of a flow, with when it runs and how its output joins the conversation."""
+
     name: str
     phase: Phase
     after: tuple[str, ...]
@@ -35,10 +37,13 @@ class Step:
 
     @property
     def key(self) -> str:
+        """The key of its checkpoint."""
         return f"{SESSION_SCOPE if self.once else ATTEMPT_SCOPE}@step/{self.name}"
 
 
 class Flow:
+    """A job's steps, in the order in which they can run."""
+
     def __init__(self) -> None:
         self.steps: dict[str, Step] = {}
         """By phase, then in the order declared. Each comes after all that it waits for."""
@@ -47,6 +52,7 @@ class Flow:
         return bool(self.steps)
 
     def phase(self, *phases: Phase) -> list[Step]:
+        """The steps of these phases."""
         return [step for step in self.steps.values() if step.phase in phases]
 
     def add(
@@ -61,6 +67,7 @@ class Flow:
         role: Role | None,
         tries: int | None,
     ) -> None:
+        """Add a step, or raise `InvalidInput` if it cannot stand there."""
         if phase not in _ORDER:
             raise InvalidInput(
                 f"Step '{name}': the phase must be one of {', '.join(get_args(Phase))}."

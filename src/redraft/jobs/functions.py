@@ -22,6 +22,14 @@ event_loop: contextvars.ContextVar[asyncio.AbstractEventLoop] = contextvars.Cont
 """Set in the thread of a plain function: the loop that its pass runs on."""
 
 
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    """This thread's event loop, or None if it runs none."""
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
 class _Threads:
     """Runs plain functions, and remembers those that were given up on but still run."""
 
@@ -53,7 +61,10 @@ threads = _Threads()
 
 
 async def call(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Whatever `fn` raises comes out as an error of its session, never as a signal to the worker."""
+    """Call a user's function: here if it is async, else in a thread.
+
+    Whatever `fn` raises comes out as an error of its session, never as a signal to the worker.
+    """
     try:
         if inspect.iscoroutinefunction(fn):
             return await fn(*args, **kwargs)
@@ -82,14 +93,17 @@ class UserFunction:
         self._first = next(iter(signature.parameters), "")
 
     async def __call__(self, *args: Any) -> Any:
+        """Call it with as many of the arguments as it takes."""
         return await call(self.fn, *args[: self._arity])
 
     @functools.cached_property
     def input_type(self) -> Any:
+        """The annotation of its first parameter."""
         return hint(self.fn, self._first)
 
     @functools.cached_property
     def returns(self) -> TypeAdapter[Any]:
+        """The type that it is annotated to return."""
         return return_adapter(self.fn)
 
 
@@ -127,6 +141,7 @@ def hint(fn: Callable[..., Any], name: str) -> Any:
 
 
 def return_adapter(fn: Callable[..., Any]) -> TypeAdapter[Any]:
+    """The type that a function is annotated to return."""
     return adapter(hint(fn, "return"))
 
 
@@ -135,7 +150,7 @@ _adapters_lock = threading.Lock()
 
 
 def adapter(annotation: Any) -> TypeAdapter[Any]:
-    """Building an adapter takes milliseconds, so the most recent ones are kept."""
+    """A type's adapter. Building one takes milliseconds, so the most recent are kept."""
     # Unions and literals compare equal in any order, but their order changes the schema.
     key = (annotation, repr(annotation))
     try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar, Unpack, overload
 
@@ -12,7 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from redraft.errors import InvalidInput, explain
 from redraft.jobs.flow import Flow, Phase
 from redraft.jobs.functions import UserFunction, adapter
-from redraft.jobs.scorer import Scorer
+from redraft.jobs.scorer import ReadyMade, Scorer
 from redraft.jobs.values import plain, typed
 from redraft.llm.request import Role
 from redraft.session.fleet import DEFAULT_QUEUE, Recipe
@@ -22,7 +23,6 @@ from redraft.session.result import Result
 from redraft.tables.cells import fit
 
 if TYPE_CHECKING:
-    from redraft.session.checks import Checks
     from redraft.settings import Settings
 
 InputT = TypeVar("InputT")
@@ -31,6 +31,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class StepOptions(TypedDict, total=False):
+    """The keyword arguments of `Job.step`."""
+
     phase: Phase
     after: Iterable[str]
     name: str | None
@@ -41,7 +43,7 @@ class StepOptions(TypedDict, total=False):
 
 
 class Job(Generic[InputT, DraftT]):
-    """Made by `@app.job`. Its decorators add scorers, checks, steps and a planner."""
+    """A generator with its scorers, checks, steps and policy. `@app.job` makes one."""
 
     def __init__(
         self,
@@ -59,7 +61,7 @@ class Job(Generic[InputT, DraftT]):
         self.queue = check_name(queue, "queue name")
         self.flow = Flow()
         self.planning: dict[str, UserFunction] = {}
-        self._scorers: list[Scorer | Checks | Callable[[Any], Checks]] = []
+        self._scorers: list[Scorer | Callable[[Any], ReadyMade]] = []
         self.__doc__ = generator.__doc__
 
     def __repr__(self) -> str:
@@ -90,9 +92,9 @@ class Job(Generic[InputT, DraftT]):
 
         return add if fn is None else add(fn)
 
-    def check(self, checks: Checks | Callable[[InputT], Checks], /) -> None:
-        """Add ready-made checks: fixed ones, or a function that makes them from the input."""
-        self._scorers.append(checks)
+    def check(self, checks: ReadyMade | Callable[[InputT], ReadyMade], /) -> None:
+        """Add `Checks`: fixed ones, or a function that makes them from the input."""
+        self._scorers += [checks] if callable(checks) else checks.scorers()
 
     @overload
     def step(self, fn: Function, /, **options: Unpack[StepOptions]) -> Function: ...
@@ -153,13 +155,16 @@ class Job(Generic[InputT, DraftT]):
 
     @cached_property
     def input_type(self) -> TypeAdapter[InputT]:
+        """The type of the job's input."""
         return adapter(self.generator.input_type)
 
     @property
     def has_post_steps(self) -> bool:
+        """Whether anything runs after the verdict."""
         return bool(self.flow and self.flow.phase("post"))
 
     def recipe(self, settings: Settings) -> Recipe:
+        """What, besides its input, decides a session's result under these settings."""
         return Recipe(
             version=self.version,
             policy=self.policy,
@@ -167,17 +172,28 @@ class Job(Generic[InputT, DraftT]):
             judge_model=settings.judge_model,
         )
 
-    def scoring_for(self, input: InputT) -> list[Scorer | Checks]:
-        """The job's scorers and checks for this input, in the order in which they were added."""
-        return [entry(input) if callable(entry) else entry for entry in self._scorers]
+    def scorers_for(self, input: InputT) -> list[Scorer]:
+        """All of the job's scorers for this input, with its checks turned into gates.
+
+        Checkpoints and scores go by a scorer's name, so repeated names are numbered.
+        """
+        named: dict[str, Scorer] = {}
+        for entry in self._scorers:
+            for scorer in [entry] if isinstance(entry, Scorer) else entry(input).scorers():
+                if scorer.name in named:
+                    scorer = replace(scorer, name=f"{scorer.name}#{len(named) + 1}")
+                named[scorer.name] = scorer
+        return list(named.values())
 
     def plain_input(self, input: InputT) -> Any:
+        """The input, validated, as JSON values. Raises `InvalidInput`."""
         try:
             return plain(self.input_type, input)
         except ValidationError as error:
             raise self._invalid_input(error) from None
 
     def typed_input(self, stored: Any, *, row: bool) -> InputT:
+        """A stored input in the job's own type. A `row`'s cells are fitted to the fields first."""
         try:
             value: InputT = typed(self.input_type, fit(stored, self.input_type) if row else stored)
         except ValidationError as error:
@@ -185,13 +201,14 @@ class Job(Generic[InputT, DraftT]):
         return value
 
     def typed_draft(self, stored: Any) -> Any:
-        """A draft that was stored before its type changed is given as it is."""
+        """A stored draft in the job's own type. One from before the type changed stays as it is."""
         try:
             return None if stored is None else typed(self.generator.returns, stored)
         except ValidationError:
             return stored
 
     def typed_result(self, result: Result) -> Result[DraftT]:
+        """The result with its output in the job's own type."""
         if result.plan:
             return result.model_copy(
                 update={"output": [*map(self.typed_draft, result.output or ())]}

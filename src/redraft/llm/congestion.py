@@ -24,6 +24,7 @@ class Congestion:
 
     @contextmanager
     def calling(self, model: str, timeout: float) -> Iterator[None]:
+        """Time one call, and adjust the model's limit by how it went."""
         self._calls[model] += 1
         began, crowd = monotonic(), self._calls[model]
         try:

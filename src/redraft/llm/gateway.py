@@ -13,11 +13,14 @@ if TYPE_CHECKING:
 
 
 class Gateway:
+    """Stands in for `Providers`, and loads them at the first call."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._loading: asyncio.Future[Models] | None = None
 
     async def complete(self, request: Request) -> Reply:
+        """Make one call."""
         if self._loading is None:
             self._loading = asyncio.ensure_future(asyncio.to_thread(self._load))
         providers = await asyncio.shield(self._loading)

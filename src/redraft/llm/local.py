@@ -19,6 +19,8 @@ _TEMPERATURE = 0.7
 
 
 class LocalModel:
+    """A transformers model, with the thread that it runs in."""
+
     def __init__(self, name: str) -> None:
         for module in ("torch", "transformers"):
             if importlib.util.find_spec(module) is None:
@@ -31,6 +33,7 @@ class LocalModel:
         self._tokenizer: Any = None
 
     async def complete(self, request: Request) -> Reply:
+        """Make one call, in a batch with others that are waiting."""
         future: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
         self._waiting.append((request, future))
         if self._runner is None or self._runner.done():

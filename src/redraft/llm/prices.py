@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 
 class Prices:
+    """The prices of models, each looked up once."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._library: Any = None

@@ -34,6 +34,8 @@ class _Endpoint:
 
 
 class Providers:
+    """Every model that this process has called, by name."""
+
     def __init__(self, settings: Settings) -> None:
         load_dotenv(".env")  # providers read their own keys, such as OPENAI_API_KEY
         warnings.filterwarnings("ignore", ".*max_retries", exceptions.UnsupportedSettingWarning)
@@ -50,6 +52,7 @@ class Providers:
             self._endpoint(name)
 
     async def complete(self, request: Request) -> Reply:
+        """Make one call. A provider's error is raised as it comes."""
         if request.model.startswith(LOCAL):
             return await self._local_model(request.model).complete(request)
         while True:

@@ -38,6 +38,8 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Reply:
+    """What a model answered, and the tokens that it counted."""
+
     text: str
     input_tokens: int = 0
     output_tokens: int = 0
@@ -46,4 +48,7 @@ class Reply:
 
 
 class Models(Protocol):
-    async def complete(self, request: Request) -> Reply: ...
+    """Whatever can answer a request: the real providers, or a test's script."""
+
+    async def complete(self, request: Request) -> Reply:
+        """Make one call."""

@@ -6,6 +6,7 @@ from typing import Any
 
 
 def money(dollars: float | None) -> str:
+    """Dollars, with two decimals or two significant digits, whichever shows more."""
     if dollars is None:
         return "–"
     two_digits = 1 - math.floor(math.log10(dollars)) if dollars > 0 else 2
@@ -13,7 +14,7 @@ def money(dollars: float | None) -> str:
 
 
 def share(part: float, whole: float = 1) -> str:
-    """Never rounds up to 100%, or down to 0%."""
+    """A percentage that never rounds up to 100%, or down to 0%."""
     if not whole:
         return "–"
     percent = 100 * part / whole
@@ -21,6 +22,7 @@ def share(part: float, whole: float = 1) -> str:
 
 
 def duration(seconds: float) -> str:
+    """Seconds in the largest unit that reads well."""
     for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * size:
             return f"{seconds / size:.0f} {unit}"
@@ -28,6 +30,7 @@ def duration(seconds: float) -> str:
 
 
 def options(policy: Mapping[str, Any], prefix: str = "") -> str:
+    """A policy's fields as `name=value`, with dots for nested ones."""
     return ", ".join(
         options(value, f"{name}.")
         if isinstance(value, Mapping) and value

@@ -13,6 +13,7 @@ TEMPLATES = Path(__file__).parent / "templates"
 
 
 def environment(*more_templates: Path) -> Environment:
+    """A Jinja environment that escapes every value, with the report's templates and filters."""
     loader = FileSystemLoader([*more_templates, TEMPLATES])
     pages = Environment(
         loader=loader,
@@ -33,4 +34,5 @@ def environment(*more_templates: Path) -> Environment:
 
 
 def report_page(report: Report) -> str:
+    """The report as HTML."""
     return environment().get_template("report_page.html").render(report=report)

@@ -39,6 +39,7 @@ class Host:
 
     @cached_property
     def celery(self) -> Celery:
+        """The Celery app, built when it is first needed."""
         # Not the current app: the user's own Celery app may live in the same process.
         celery = Celery("redraft", set_as_current=False, fixups=[])
         celery.add_defaults(self._configuration)  # read when first needed, not at import

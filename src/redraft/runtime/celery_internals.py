@@ -30,7 +30,7 @@ class ConsumerLink:
         self._consumer = consumer
 
     def take_over(self) -> None:
-        """Call each time that the consumer has (re)connected, before it starts to consume."""
+        """Stop Celery's own consuming. Call it each time that the consumer has (re)connected."""
         consumer = self._consumer
         consumer.task_consumer.channel.qos.can_consume = lambda: False
         if dispatcher := consumer.event_dispatcher:
@@ -39,11 +39,12 @@ class ConsumerLink:
             dispatcher.buffer_limit = _EVENT_BUFFER
 
     def queues(self) -> list[str] | None:
-        """Those that it should consume, which Flower can change. None while it reconnects."""
+        """The queues to consume, which Flower can change. None while the consumer reconnects."""
         tasks = self._consumer.task_consumer
         return sorted(queue.name for queue in tasks.queues) if tasks else None
 
     def deliver(self, raw: str) -> None:
+        """Give a popped message to Celery's handler for its task."""
         try:
             envelope = json.loads(raw)
             if envelope["headers"]["task"] != PASS_TASK:
@@ -65,10 +66,11 @@ class ConsumerLink:
             log.warning("Dropped a message that is not valid (%s).", type(error).__name__)
 
     def flush_events(self) -> None:
-        """Publishing blocks, so the main thread does it."""
+        """Have the main thread publish the buffered events, because publishing blocks."""
         self._consumer.call_soon(self.flush_events_now)
 
     def flush_events_now(self) -> None:
+        """Publish the buffered events from this thread."""
         if dispatcher := self._consumer.event_dispatcher:
             with dispatcher.mutex:
                 # Celery keeps all that it could not publish, without limit. Events may be lost.

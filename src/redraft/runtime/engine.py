@@ -31,11 +31,14 @@ _HAND_BACK_SECONDS = 3
 
 
 class LoopThread:
+    """An event loop that runs for good in a thread of its own."""
+
     def __init__(self, name: str) -> None:
         self.loop = asyncio.new_event_loop()
         threading.Thread(target=self._run, name=name, daemon=True).start()
 
     def wait_for(self, coroutine: Coroutine[Any, Any, T], timeout: float | None = None) -> T:
+        """Run a coroutine on the loop from another thread, and give its value."""
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result(timeout)
 
     def _run(self) -> None:
@@ -47,6 +50,8 @@ class LoopThread:
 
 
 class Engine:
+    """A worker process's passes and its keeper, from its start to its drain."""
+
     def __init__(
         self,
         jobs: Mapping[str, Job[Any, Any]],

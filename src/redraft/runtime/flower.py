@@ -18,6 +18,7 @@ _COLUMNS = "name,args,state,result,received,runtime,worker,uuid"
 def run_flower(
     celery: Celery, host: str, port: int | None, settings: Path, more: Sequence[str]
 ) -> None:
+    """Run Flower until it is stopped. `more` are its own flags."""
     arguments = [f"--address={host}", *([f"--port={port}"] if port else [])]
     if settings.is_file():
         arguments.append(f"--conf={settings}")

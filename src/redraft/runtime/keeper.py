@@ -25,6 +25,8 @@ _DESCRIBE_EVERY = 10
 
 
 class Keeper:
+    """Pumps the due index, renews leases, sends the heartbeat and watches for stuck code."""
+
     def __init__(
         self,
         store: Store,
@@ -43,11 +45,13 @@ class Keeper:
         self._duties: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
+        """Announce the worker, and start every duty."""
         await self._heartbeat()
         duties = (self._pump, self._renew, self._heartbeat, self._watch_for_stuck_code)
         self._duties = [asyncio.create_task(_repeat(duty)) for duty in duties]
 
     async def stop(self) -> None:
+        """End the duties, and tell the fleet that this worker has gone."""
         for duty in self._duties:
             duty.cancel()
         await self._store.fleet.announce(self._passes.id, None)
@@ -56,6 +60,10 @@ class Keeper:
     async def _pump(self) -> float:
         pumped = await self._store.leases.pump(self._passes.id)
         self._fence(pumped.fenced)
+        for subject, problem in pumped.errors.items():
+            log.error(
+                "The %s is due but cannot move on, and will be tried again: %s", subject, problem
+            )
         for name in pumped.schedules:
             try:
                 await ticks.fire(self._store, name)

@@ -42,7 +42,7 @@ class _Formatter(logging.Formatter):
 
 
 def configure(settings: Settings, level: str) -> None:
-    """For `redraft worker`. At "info" each pass gets a line."""
+    """Set up logging for `redraft worker`. At "info" each pass gets a line."""
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(settings))
     logging.basicConfig(level=level.upper(), handlers=[handler], force=True)
@@ -54,7 +54,7 @@ def configure(settings: Settings, level: str) -> None:
 
 
 def announce(message: str) -> None:
-    """A line about the process itself, which is shown at any level."""
+    """Log a line about the process itself, which is shown at any level."""
     logger = logging.getLogger("redraft.process")
     logger.setLevel(logging.INFO)
     logger.info("%s", message)

@@ -25,6 +25,8 @@ def log_error(error: BaseException) -> None:
 
 
 class Passes:
+    """Starts each pass of this process, and can stop any of them."""
+
     def __init__(self, services: WorkerServices) -> None:
         self.services = services
         self.id = random_id(6)
@@ -34,6 +36,7 @@ class Passes:
         self._handing_back = False
 
     async def run(self, job: str, session_id: str, seq: int) -> Outcome:
+        """Run the pass that a message asks for."""
         # Listed before the claim is sent, so the lease is renewed even if a job blocks the loop
         # before the reply is read.
         run = Pass(job, Lease(session_id, f"{self.id}:{next(self._numbers)}"), seq)
@@ -52,6 +55,7 @@ class Passes:
         return outcome
 
     def fence(self, tokens: Iterable[str]) -> None:
+        """Stop the passes whose leases have been taken away."""
         for token in tokens:
             if run := self.running.get(token):
                 run.interrupt(Fenced())

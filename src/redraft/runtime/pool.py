@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from celery.concurrency.base import BasePool
 from greenlet import getcurrent, greenlet
 
+from redraft.jobs.functions import running_loop
 from redraft.runtime.celery_internals import PASS_TASK, ConsumerLink
 
 if TYPE_CHECKING:
@@ -40,10 +41,13 @@ def wait_in_task(engine: Engine, coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 class AsyncioPool(BasePool):  # type: ignore[misc]
+    """The pool. It also takes the messages from Redis, as many as it has free slots."""
+
     signal_safe = False
     engine: Engine
 
     def on_start(self) -> None:
+        """Called by Celery as the pool starts."""
         self._tasks: set[asyncio.Task[None]] = set()
         self._slot_freed = asyncio.Event()
         self._link: ConsumerLink | None = None
@@ -52,9 +56,12 @@ class AsyncioPool(BasePool):  # type: ignore[misc]
 
     @property
     def busy(self) -> bool:
+        """Whether a task is running, or messages are still being taken."""
         return bool(self._tasks) or bool(self._intake and not self._intake.done())
 
     def consume(self, engine: Engine, link: ConsumerLink) -> None:
+        """Start taking messages, unless that has begun."""
+
         def begin() -> None:
             self._intake = engine.main.loop.create_task(self._take_messages(link))
 
@@ -71,19 +78,20 @@ class AsyncioPool(BasePool):  # type: ignore[misc]
         accept_callback: Callable[..., None],
         **options: Any,
     ) -> None:
+        """Called by Celery to run a task."""
         accept_callback(os.getpid(), time.monotonic())
 
         def traced() -> None:
             callback(target(*args, **kwargs))
 
-        if args[0] == PASS_TASK and asyncio._get_running_loop():
+        if args[0] == PASS_TASK and running_loop():
             self._start(self._trace_pass(traced))
         else:  # a task of the user's own, which may block
             work = self._trace_pass(traced) if args[0] == PASS_TASK else asyncio.to_thread(traced)
             self.engine.main.loop.call_soon_threadsafe(self._start, work)
 
     def terminate_job(self, pid: int, signal: int | None = None) -> None:
-        """A revoke cancels the session, and that stops its pass."""
+        """Does nothing: a revoke cancels the session, and that stops its pass."""
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
         task = self.engine.main.loop.create_task(work)

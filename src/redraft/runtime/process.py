@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 
 def work(celery: Celery, settings: Settings, queues: Sequence[str], log_level: str) -> None:
+    """Run a worker until it is stopped, and exit with a code that its supervisor understands."""
+
     def set_up_logging(**details: Any) -> None:
         logs.configure(settings, log_level)
 

@@ -28,7 +28,7 @@ class _Child:
 
 
 class Supervisor:
-    """Call `tend` a few times a second while it is open."""
+    """Starts worker processes, and starts again any that dies."""
 
     def __init__(
         self, command: Sequence[str], env: Mapping[str, str], count: int, drain: float
@@ -37,6 +37,7 @@ class Supervisor:
         self._children = [_Child() for _ in range(count)]
 
     def tend(self) -> None:
+        """Start whatever is not running. Call it a few times a second."""
         now = time.monotonic()
         for child in self._children:
             if child.process and (code := child.process.poll()) is not None:

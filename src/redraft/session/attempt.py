@@ -25,6 +25,7 @@ class Usage(Frozen):
 
     @property
     def tokens(self) -> int:
+        """Input and output tokens together."""
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: Usage) -> Usage:
@@ -76,4 +77,5 @@ class Attempt(Frozen):
 
     @property
     def assessment(self) -> Assessment:
+        """The scores, in the form that the rules take."""
         return Assessment(self.tier, self.score, self.feedback, self.details, self.scores)

@@ -15,7 +15,7 @@ from redraft.session.frozen import Frozen
 from redraft.session.limits import Key, Name, check_seconds
 from redraft.session.policy import Money, Policy, Seconds, Tokens
 from redraft.session.record import moment, usage_of
-from redraft.session.status import Reason, Status
+from redraft.session.status import Reason, Status, read_reason
 
 
 class Submitted(Frozen):
@@ -118,6 +118,7 @@ class BatchStatus(Frozen):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def finished(self) -> int:
+        """The number of rows with a final status."""
         return sum(count for status, count in self.counts.items() if status.final)
 
     @property
@@ -128,6 +129,8 @@ class BatchStatus(Frozen):
 
 
 def batch_status(id: str, fields: Mapping[str, str]) -> BatchStatus:
+    """A batch's status, from its stored fields."""
+
     def count(name: str) -> int:
         return int(fields.get(name, 0))
 
@@ -149,7 +152,7 @@ def batch_status(id: str, fields: Mapping[str, str]) -> BatchStatus:
         source=fields.get("source") or None,
         queue=fields["queue"],
         state=state,
-        reason=reason,
+        reason=reason and read_reason(reason),
         message=fields.get("message") or None,
         waiting_for=fields.get("holdup") if count("blocked") else None,
         rows=sum(counts.values()),

@@ -5,10 +5,11 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar, Literal
 
 from redraft.session.attempt import Attempt
+from redraft.session.formats import format_of
 from redraft.session.plan import Plan
-from redraft.session.policy import Policy
+from redraft.session.policy import Policy, overrides_format
 from redraft.session.progress import Progress
-from redraft.session.status import Reason, Status
+from redraft.session.status import REASON_FORMATS, Reason, Status
 
 Isolation = Literal["shared", "solo"]
 """How a crash suspect ran: beside sessions that are no suspects, or with nothing else at all."""
@@ -108,9 +109,17 @@ class Update:
     """A draft from the caller, as JSON. It takes the place of the generator's checkpoint."""
     journal: Mapping[str, str] = field(default_factory=dict)
     """Checkpoints to write, as JSON by key."""
+    least_format: int = 1
+    """The format that is needed for what comes as JSON: the checkpoints, or the session's input."""
+
+    @property
+    def format(self) -> int:
+        """The oldest format that can express all that this writes."""
+        models = (self.progress, self.plan, self.policy)
+        return max(self.least_format, format_of(models), overrides_format(self.overrides))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Change(Update):
     """An update that also moves the session: a pass's commit, or a person's amendment."""
 
@@ -126,6 +135,17 @@ class Change(Update):
     """Drop the present attempt's checkpoints. Recording an attempt does so too."""
     reopens: bool = False
     """A finished row starts a new round, and so takes its turn with the first attempts."""
+
+    @property
+    def format(self) -> int:
+        """The oldest format that can express all that this writes, its reasons included."""
+        timer = self.to.timer if isinstance(self.to, Wait | Pause) else None
+        reasons = (self.to.reason, timer.expires if timer else None)
+        return max(
+            super().format,
+            format_of(self.attempt and self.attempt.attempt),
+            *(REASON_FORMATS.get(reason, 1) for reason in reasons if reason),
+        )
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""`Checks`: what a draft must satisfy. builtin/checks.py turns them into scorers."""
+"""What a draft must satisfy, as data. builtin/checks.py turns it into scorers."""
 
 from __future__ import annotations
 
@@ -37,8 +37,8 @@ Terms = Annotated[
 ]
 
 
-class Checks(Frozen):
-    """What a draft must satisfy. `rubric` and `requirements` add a model judge."""
+class CheckSpec(Frozen):
+    """The fields of `Checks`, which a producer can validate without loading any job code."""
 
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
@@ -63,6 +63,6 @@ class Checks(Frozen):
 def valid_checks(checks: Mapping[str, Any]) -> dict[str, Any]:
     """Checks that are given once for all rows, validated before any row is paid for."""
     try:
-        return Checks(**checks).model_dump(exclude_unset=True)
+        return CheckSpec(**checks).model_dump(exclude_unset=True)
     except ValidationError as error:
         raise InvalidInput(f"A check is not valid: {explain(error)}.") from None

@@ -11,6 +11,8 @@ from redraft.session.status import Reason, Status
 
 @dataclass(frozen=True, slots=True)
 class Decision:
+    """The status that a session takes next, and why. A retry has a `delay` in seconds."""
+
     status: Status
     reason: Reason
     delay: float | None = None
@@ -42,6 +44,7 @@ def tally(
 
 
 def attempts_left(policy: Policy, progress: Progress) -> int:
+    """How many more attempts this round may have."""
     in_round = (progress.allowed or policy.max_attempts) - progress.attempts
     return max(0, min(in_round, MAX_SESSION_ATTEMPTS - progress.total))
 

@@ -9,6 +9,8 @@ from redraft.session.score import Assessment
 
 
 class Draft(Frozen):
+    """What a generator wrote, as JSON values."""
+
     value: Any = None
     fault: str | None = None
     """Why it cannot pass, when the reply was cut off or has the wrong type."""

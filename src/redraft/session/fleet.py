@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Annotated, Any
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, ValidationError
+from pydantic_core import to_json
 
+from redraft.session.formats import field_format, stored_fields
 from redraft.session.frozen import Frozen
 from redraft.session.identity import digest
 from redraft.session.policy import Policy
@@ -17,18 +21,18 @@ PRIVATE_QUEUE = "redraft-run-"
 INTERNAL_JOB = "redraft."
 """Starts the names of the jobs that redraft runs for itself, such as a schedule's tick."""
 
-# These shape the drafts or the verdict. The other fields only shape the timing. Stored rows
-# carry a hash of them, so a field that is added here must leave that hash alone at its default.
-_SHAPES_THE_RESULT = {
-    "threshold",
-    "max_attempts",
-    "feedback",
-    "relax",
-    "plateau",
-    "review_below",
-    "candidates",
-    "max_tokens",
-    "max_cost",
+# Every stored row carries a hash of these fields, which shape its drafts or its verdict. A change
+# to this table, or to its order, would make an upgrade pay for every finished row again.
+_STAMPED: dict[str, tuple[str, ...]] = {
+    "threshold": (),
+    "max_attempts": (),
+    "feedback": (),
+    "relax": ("step", "floor"),
+    "plateau": ("min_gain", "patience"),
+    "review_below": (),
+    "candidates": (),
+    "max_tokens": (),
+    "max_cost": (),
 }
 
 
@@ -46,12 +50,42 @@ class Recipe(Frozen):
     judge_model: str | None = None
 
     def stamp(self, overrides: Mapping[str, Any]) -> str:
+        """The hash by which a rerun tells whether a finished row was made by this recipe."""
         policy = self.policy.merged(overrides)
-        # Through JSON and back, so that the default 1 and a given 1.0 are written alike.
-        policy = Policy.model_validate_json(policy.model_dump_json())
-        shaping = policy.model_dump_json(include=_SHAPES_THE_RESULT)
+        # Validated again, so that the default 1 and a given 1.0 are written alike.
+        fields = Policy.model_validate(policy.model_dump()).model_dump(mode="json")
+        stamped = {
+            name: {part: fields[name][part] for part in parts}
+            if parts and fields[name]
+            else fields[name]
+            for name, parts in _STAMPED.items()
+        }
         models = policy.models or (self.model,)
-        return digest(f"{self.version}|{models}|{self.judge_model}|{shaping}", 8)
+        return digest(f"{self.version}|{models}|{self.judge_model}|{to_json(stamped).decode()}", 8)
+
+    def stored(self) -> str:
+        """The recipe as JSON that producers of every release can read.
+
+        Format 1 refuses a policy with anything that it does not know, so that stands beside it.
+        """
+        policy = stored_fields(self.policy)
+        later = {
+            name: policy.pop(name) for name in list(policy) if field_format(self.policy, name) > 1
+        }
+        fields = (
+            stored_fields(self) | {"policy": policy} | ({"later_policy": later} if later else {})
+        )
+        return to_json(fields).decode()
+
+    @classmethod
+    def read(cls, stored: str) -> Recipe:
+        """The reverse of `stored`, without whatever only a newer release knows."""
+        fields = json.loads(stored)
+        for name, value in fields.pop("later_policy", {}).items():
+            with suppress(ValidationError):
+                Policy.model_validate({name: value}, extra="ignore")
+                fields["policy"][name] = value
+        return cls.model_validate(fields, extra="ignore")
 
 
 class WorkerInfo(Frozen):
@@ -65,6 +99,8 @@ class WorkerInfo(Frozen):
 
 
 class QueueInfo(Frozen):
+    """One queue: how many sessions are ready in it, and the seconds that the oldest has waited."""
+
     name: str
     depth: int
     oldest_wait: float
@@ -83,8 +119,11 @@ class Overview(Frozen):
     """Sessions that are a minute overdue, or queued where no live worker listens."""
     counters: dict[str, float]
     """Running totals, named `what` or `what:job` or `what:job:label`."""
+    pump_errors: dict[str, str] = Field(default_factory=dict)
+    """What has come due but cannot be carried out, such as "batch b-12", with Redis's error."""
 
     def total(self, what: str, label: str | None = None) -> float:
+        """The sum of a counter over all jobs, for one label or for all."""
         return sum(
             value
             for name, value in self.counters.items()

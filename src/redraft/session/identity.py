@@ -8,19 +8,25 @@ _CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"))
 
 
 def digest(text: str, size: int = 16) -> str:
+    """A hash of `size` bytes, in hex."""
     return blake2b(text.encode(errors="surrogatepass"), digest_size=size).hexdigest()
 
 
 def derived_id(*parts: str) -> str:
+    """An id that is always the same for the same parts."""
     return digest(_CANONICAL.encode(parts))
 
 
 def row_id(batch: str, job: str, kind: str, name: str) -> str:
-    """`kind` says what `name` is: the row's "key", its "content", or a "bad" row's content."""
+    """The session id of a batch's row.
+
+    `kind` says what `name` is: the row's "key", its "content", or a "bad" row's content.
+    """
     return digest(f"{batch}/{job}/{kind}/{name}")
 
 
 def random_id(size: int = 16) -> str:
+    """A new id of `size` bytes, in hex."""
     return os.urandom(size).hex()
 
 

@@ -38,7 +38,10 @@ class TooLarge(InvalidInput):
 
 
 def check_name(name: str, what: str) -> str:
-    """Names go into Redis keys and Celery messages unescaped, so their alphabet is small."""
+    """The name, if it is valid.
+
+    Names go into Redis keys and Celery messages unescaped, so their alphabet is small.
+    """
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise InvalidInput(
             f"The {what} {clip(repr(name), 60)} is not valid: "
@@ -48,6 +51,7 @@ def check_name(name: str, what: str) -> str:
 
 
 def check_key(key: str, what: str = "key") -> str:
+    """The key, if it is text of an allowed length."""
     if not isinstance(key, str) or not 0 < len(key) <= MAX_KEY_LENGTH:
         raise InvalidInput(f"The {what} must be text of 1 to {MAX_KEY_LENGTH} characters.")
     encode(key, f"The {what}")
@@ -55,6 +59,7 @@ def check_key(key: str, what: str = "key") -> str:
 
 
 def check_seconds(seconds: float, what: str) -> float:
+    """The duration, if it is within bounds."""
     if not 0 <= seconds <= MAX_SECONDS:
         raise InvalidInput(f"The {what} must be from 0 seconds to 10 years, not {seconds}.")
     return seconds

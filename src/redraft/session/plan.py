@@ -53,10 +53,13 @@ class PlanStep(Frozen):
     """Its best attempt and the attempts that it had used, when a nested workflow went ahead."""
 
     def cleared(self) -> PlanStep:
+        """The step as it was before it ran."""
         return PlanStep(text=self.text, path=self.path)
 
 
 class Move(Frozen):
+    """A request to change a plan's position. `push` carries the workflow to insert."""
+
     kind: Literal["advance", "back", "push", "break_out", "restart"]
     workflow: Workflow | None = None
 
@@ -74,6 +77,7 @@ class Plan(Frozen):
 
     @classmethod
     def of(cls, workflows: Sequence[Workflow]) -> Plan:
+        """A new plan, at the first step of the first workflow."""
         steps = [
             PlanStep(text=text, path=(index,))
             for index, workflow in enumerate(workflows)
@@ -83,10 +87,12 @@ class Plan(Frozen):
 
     @property
     def finished(self) -> bool:
+        """Whether no step is left."""
         return self.position >= len(self.steps)
 
     @property
     def current(self) -> PlanStep:
+        """The step at the present position."""
         return self.steps[self.position]
 
     @property
@@ -104,9 +110,11 @@ class Plan(Frozen):
         return [step for step in self.steps[start:stop] if step.score is not None]
 
     def replace(self, **changes: Any) -> Self:
+        """A copy with these fields changed."""
         return self.model_copy(update=changes)
 
     def recorded(self, state: StepState, **outcome: Any) -> Plan:
+        """The plan with a state and an outcome on its current step."""
         steps = list(self.steps)
         steps[self.position] = self.current.model_copy(update={"state": state, **outcome})
         return self.replace(steps=steps)
@@ -173,11 +181,12 @@ class Plan(Frozen):
 
 
 def push(name: str, steps: Iterable[str], context: Any = None) -> Move:
+    """The move that runs a nested workflow next."""
     return Move(kind="push", workflow=_workflow(name, steps, context))
 
 
 def as_workflows(planned: Any) -> list[Workflow]:
-    """A planner may return step texts, a dict of named lists of them, or `Workflow`s."""
+    """What a planner returned, as workflows. It may be step texts, or named lists of them."""
     if isinstance(planned, Mapping):
         return [_workflow(name, steps) for name, steps in planned.items()]
     if isinstance(planned, Workflow):

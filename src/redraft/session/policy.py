@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field, ValidationError
 
 from redraft.errors import InvalidInput, explain
+from redraft.session.formats import format_of
 from redraft.session.frozen import Frozen
 from redraft.session.limits import MAX_ATTEMPTS, MAX_CANDIDATES, MAX_SECONDS
 
@@ -121,6 +122,11 @@ def check_overrides(overrides: Overrides | None) -> dict[str, Any]:
         return Policy.model_validate(overrides).model_dump(mode="json", exclude_unset=True)
     except ValidationError as error:
         raise InvalidInput(f"The policy is not valid: {explain(error)}.") from None
+
+
+def overrides_format(overrides: Mapping[str, Any] | None) -> int:
+    """The oldest format whose workers understand these overrides."""
+    return format_of(Policy.model_validate(overrides), as_given=True) if overrides else 1
 
 
 def exact(number: float) -> Decimal:

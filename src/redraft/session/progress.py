@@ -34,17 +34,23 @@ class Interaction(Frozen):
 
 
 class Best(Frozen):
+    """Which attempt is the best so far, and how good it is."""
+
     number: int
     tier: Tier
     score: float
 
     @property
     def rank(self) -> tuple[Tier, float]:
+        """What drafts are compared by."""
         return self.tier, self.score
 
 
 class Progress(Frozen):
-    """A round is the run of attempts at one plan step, or since the session was (re)opened."""
+    """Counters and notes that decide a session's next pass.
+
+    A round is the run of attempts at one plan step, or since the session was (re)opened.
+    """
 
     total: int = 0
     attempts: int = 0
@@ -74,9 +80,11 @@ class Progress(Frozen):
     post_errors: dict[str, str] = Field(default_factory=dict)
 
     def replace(self, **changes: Any) -> Self:
+        """A copy with these fields changed."""
         return self.model_copy(update=changes)
 
     def new_round(self, **changes: Any) -> Self:
+        """A copy with the round's counters at zero, no open question, and these changes."""
         fresh: dict[str, Any] = {
             "attempts": 0,
             "allowed": None,

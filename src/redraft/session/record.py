@@ -11,13 +11,11 @@ from typing import Any, cast
 from redraft.errors import Conflict
 from redraft.session.attempt import NANO, Attempt, Usage, no_usage
 from redraft.session.change import Isolation
+from redraft.session.formats import FORMAT
 from redraft.session.plan import Plan
-from redraft.session.policy import Policy
+from redraft.session.policy import Policy, check_overrides
 from redraft.session.progress import Progress
-from redraft.session.status import Reason, Status
-
-FORMAT = 1
-"""The version of stored data that this release writes, and the newest that it reads."""
+from redraft.session.status import Reason, Status, read_reason
 
 ATTEMPT_SCOPE = "a/"
 """Starts the key of a checkpoint that is dropped when its attempt ends."""
@@ -50,7 +48,7 @@ def usage_of(fields: Mapping[str, str]) -> Usage:
 
 @lru_cache(256)
 def _policy(stored: str) -> Policy:
-    return Policy.model_validate_json(stored)
+    return Policy.model_validate_json(stored, extra="ignore")
 
 
 class Record:
@@ -102,7 +100,8 @@ class Record:
     @property
     def overrides(self) -> Mapping[str, Any]:
         """The fields of the policy that the caller set."""
-        return json.loads(self._fields.get("overrides", "{}"))  # type: ignore[no-any-return]
+        stored = self._fields.get("overrides")
+        return check_overrides(_policy(stored)) if stored else {}
 
     @property
     def supplied(self) -> str | None:
@@ -129,7 +128,7 @@ class Record:
     @property
     def reason(self) -> Reason | None:
         """Why it has that status."""
-        return Reason(self._fields["reason"]) if "reason" in self._fields else None
+        return read_reason(self._fields["reason"]) if "reason" in self._fields else None
 
     @property
     def error(self) -> str | None:
@@ -158,7 +157,7 @@ class Record:
         """What a paused session has become by now, if its time to expire has passed."""
         due, expires = self.due_at, self._fields.get("expires")
         if self.status is Status.PAUSED and due and self.now >= due.timestamp() and expires:
-            return Status.EXPIRED, Reason(expires)
+            return Status.EXPIRED, read_reason(expires)
         return None
 
     @property

@@ -36,7 +36,10 @@ class AttemptRow(BaseModel):
 
 
 class WhatIf(BaseModel):
-    """`unknown` rows would need an attempt that was never made, or ran on a plan or in rounds."""
+    """What another policy would have made of a batch's recorded scores.
+
+    `unknown` rows would need an attempt that was never made, or ran on a plan or in rounds.
+    """
 
     policy: dict[str, Any]
     passed: int = 0
@@ -47,6 +50,8 @@ class WhatIf(BaseModel):
 
 
 class Report(BaseModel):
+    """What a batch achieved and cost, attempt by attempt."""
+
     batch: BatchStatus
     by_attempt: list[AttemptRow] = Field(default_factory=list)
     scores: list[int] = Field(default_factory=lambda: [0] * 10)

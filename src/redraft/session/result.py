@@ -7,17 +7,18 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import Any, Generic, Literal
 
-from pydantic import Field, computed_field
+from pydantic import Field, ValidationError, computed_field
 from typing_extensions import TypeVar
 
 from redraft.errors import InvalidInput, RedraftError
 from redraft.session.attempt import Attempt, Usage
 from redraft.session.decide import attempts_left
+from redraft.session.formats import FORMAT
 from redraft.session.frozen import Frozen
 from redraft.session.plan import Plan
 from redraft.session.progress import Interaction, Question
-from redraft.session.record import FORMAT, Record
-from redraft.session.status import Reason, Status
+from redraft.session.record import Record
+from redraft.session.status import Reason, Status, read_reason
 
 DraftT = TypeVar("DraftT", default=Any)
 ItemT = TypeVar("ItemT")
@@ -60,21 +61,25 @@ class Result(Frozen, Generic[DraftT]):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def passed(self) -> bool:
+        """Whether the status is `passed`."""
         return self.status is Status.PASSED
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def done(self) -> bool:
+        """Whether the status is final."""
         return self.status.final
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def can_retry(self) -> bool:
+        """Whether it is open and has attempts left."""
         return not self.done and not self.attempts_exhausted
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def is_best_so_far(self) -> bool:
+        """Whether the latest attempt is the best."""
         return bool(self.attempts) and self.best_attempt == self.attempts[-1].number
 
 
@@ -128,6 +133,17 @@ class Event(Frozen):
     status: Status | None = None
     reason: Reason | None = None
     delay: float | None = None
+
+
+def read_event(number: int, at: datetime, stored: str) -> Event | None:
+    """An entry of the event log, or None if it is of a kind that only a newer release knows."""
+    fields = json.loads(stored) | {"id": number, "at": at}
+    if fields.get("reason"):
+        fields["reason"] = read_reason(fields["reason"])
+    try:
+        return Event.model_validate(fields)
+    except ValidationError:
+        return None
 
 
 class EventLog(Frozen):

@@ -2,20 +2,31 @@
 
 from __future__ import annotations
 
+import json
 from datetime import datetime
 from typing import Any, Literal, Self
 from zoneinfo import ZoneInfo
 
 from cronsim import CronSim, CronSimError
 from pydantic import ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic_core import to_json
 
 from redraft.errors import InvalidInput, explain
 from redraft.session.batch import BatchOptions
-from redraft.session.checks import valid_checks
+from redraft.session.checks import CheckSpec, valid_checks
 from redraft.session.fleet import INTERNAL_JOB
+from redraft.session.formats import FORMAT, format_of
 from redraft.session.frozen import Frozen
 from redraft.session.limits import Name
-from redraft.session.policy import Money, Share, Span, Tokens, check_overrides
+from redraft.session.policy import (
+    Money,
+    Policy,
+    Share,
+    Span,
+    Tokens,
+    check_overrides,
+    overrides_format,
+)
 from redraft.session.status import Status
 
 TICK_JOB = f"{INTERNAL_JOB}schedule"
@@ -80,6 +91,20 @@ class Schedule(Frozen):
             ) from None
         return self
 
+    def stored(self) -> str:
+        """The definition as JSON, with its format if that is not the first."""
+        fields = self.model_dump(mode="json", exclude_defaults=True)
+        needed = self.needed_format()
+        return to_json(fields | ({"format": needed} if needed > 1 else {})).decode()
+
+    def needed_format(self) -> int:
+        """The oldest format whose workers can carry it out."""
+        return max(
+            format_of(self),
+            overrides_format(self.policy),
+            format_of(CheckSpec(**self.checks), as_given=True),
+        )
+
     def tick_after(self, moment: float) -> float:
         """The time of the first tick after `moment`.
 
@@ -116,6 +141,25 @@ class Tick(Frozen):
 
     schedule: Schedule
     time: float
+
+    @field_validator("schedule", mode="before")
+    @classmethod
+    def _as_stored(cls, schedule: Any) -> Any:
+        return read_schedule(json.dumps(schedule))[0] if isinstance(schedule, dict) else schedule
+
+
+def read_schedule(stored: str) -> tuple[Schedule, int]:
+    """A stored definition and its format, without whatever only a newer release knows."""
+    fields = json.loads(stored)
+    for name, kind in (("policy", Policy), ("checks", CheckSpec)):
+        try:
+            known = kind.model_validate(fields.get(name, {}), extra="ignore")
+        except ValidationError:
+            if fields.get("format", 1) <= FORMAT:
+                raise
+            known = kind()  # it is only listed, never run
+        fields[name] = known.model_dump(mode="json", exclude_unset=True)
+    return Schedule.model_validate(fields, extra="ignore"), fields.get("format", 1)
 
 
 def parse_schedule(fields: dict[str, Any], where: str = "The schedule") -> Schedule:

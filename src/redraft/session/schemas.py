@@ -49,6 +49,7 @@ def schema_problems(value: Any, schema: dict[str, Any]) -> list[str]:
 
 
 def check_answer(value: Any, schema: dict[str, Any]) -> None:
+    """Raises `InvalidInput` unless the answer fits its question's schema."""
     if problems := schema_problems(value, schema):
         raise InvalidInput(f"The answer does not fit the question: {'; '.join(problems[:5])}.")
 

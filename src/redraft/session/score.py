@@ -32,7 +32,10 @@ class Score:
 
 
 class Tier(IntEnum):
-    """Drafts rank by tier first, then by score. Only a `SOUND` draft can pass."""
+    """How sound a draft is.
+
+    Drafts rank by tier first, then by score. Only a `SOUND` draft can pass.
+    """
 
     FAULTY = 0
     GATE_FAILED = 1
@@ -49,6 +52,8 @@ class Mark(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Assessment:
+    """All of a draft's scores as one: its tier, its score and the feedback for the next attempt."""
+
     tier: Tier
     score: float
     feedback: str | None = None
@@ -57,6 +62,7 @@ class Assessment:
 
     @property
     def rank(self) -> tuple[Tier, float]:
+        """What drafts are compared by."""
         return self.tier, self.score
 
 
@@ -71,7 +77,10 @@ def passes(gate: Mark) -> bool:
 
 
 def combine(gates: Sequence[Mark], others: Sequence[Mark], *, has_others: bool) -> Assessment:
-    """`others` is empty when a gate failed, so `has_others` says whether the job has any."""
+    """One assessment from the gates' marks and the other scorers'.
+
+    `others` is empty when a gate failed, so `has_others` says whether the job has any.
+    """
     failed = [gate for gate in gates if not passes(gate)]
     if failed:
         tier, score = Tier.GATE_FAILED, 0.0 if has_others else 1 - len(failed) / len(gates)

@@ -19,6 +19,7 @@ class Status(StrEnum):
 
     @property
     def final(self) -> bool:
+        """Whether a session with this status has ended."""
         return self not in _OPEN
 
 
@@ -63,3 +64,17 @@ class Reason(StrEnum):
     MAX_AGE = "max_age"
     UNANSWERED = "unanswered"
     BREAKER = "breaker"
+
+
+REASON_FORMATS: dict[Reason, int] = {}
+"""The reasons that format 1 does not have, each with the format that added it."""
+
+
+def read_reason(stored: str) -> Reason:
+    """A stored reason. One that only a newer release knows keeps its word, and equals no member."""
+    try:
+        return Reason(stored)
+    except ValueError:
+        unknown = str.__new__(Reason, stored)
+        unknown._name_, unknown._value_ = stored.upper(), stored
+        return unknown

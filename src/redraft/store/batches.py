@@ -41,9 +41,13 @@ class Load:
     overrides: Mapping[str, Any]
     stamp: str | None
     trace: str | None
+    format: int
+    """The oldest format that can express its overrides and its options."""
 
 
 class StoredRow(NamedTuple):
+    """One row, in the order of the words that lua/batch/add_rows.lua reads."""
+
     id: str
     key: str
     input: str
@@ -53,6 +57,8 @@ class StoredRow(NamedTuple):
 
 
 class Added(NamedTuple):
+    """What one chunk of rows came to."""
+
     started: int
     kept: int
     changed: int
@@ -60,12 +66,14 @@ class Added(NamedTuple):
 
 
 class Batches:
+    """The scripts in lua/batch/."""
+
     def __init__(self, scripts: ScriptRunner) -> None:
         self._scripts = scripts
         self._run = scripts.run
 
     async def open(self, load: Load, options: BatchOptions, columns: Mapping[str, str]) -> int:
-        """The epoch under which to add the rows."""
+        """Start loading a batch, and give the epoch under which to add its rows."""
         epoch = await self._run(
             "batch/open",
             id=load.id,
@@ -78,9 +86,11 @@ class Batches:
             columns=json.dumps(columns),
             **_terms_arguments(options),
         )
+        _check_format(epoch)
         return int(epoch)
 
     async def add(self, load: Load, epoch: int, start: int, rows: Sequence[StoredRow]) -> Added:
+        """Add a chunk of rows. `start` is the first one's position."""
         outcome, *counts = await self._run(
             "batch/add_rows",
             id=load.id,
@@ -89,6 +99,7 @@ class Batches:
             job=load.job,
             queue=load.queue,
             overrides=json.dumps(load.overrides) if load.overrides else None,
+            format=load.format,
             stamp=load.stamp,
             trace=load.trace,
             high_water=self._scripts.settings.memory_high_water,
@@ -100,6 +111,7 @@ class Batches:
         return Added(*counts)
 
     async def seal(self, load: Load, epoch: int, columns: Mapping[str, str]) -> None:
+        """End the loading, and retire the rows that the input no longer has."""
         outcome = "more"
         while outcome == "more":
             stored = json.dumps(columns)
@@ -107,39 +119,53 @@ class Batches:
             _check_current(outcome, load)
 
     async def status(self, id: str, name: str | None = None) -> BatchStatus:
+        """One batch's status. Raises `NotFound`, which calls it `name`."""
         for _, fields in await self._run("batch/read", id=id):
             return batch_status(id, as_dict(fields))
         raise NotFound(f"There is no batch {name or id!r}. `redraft batch ls` lists them.")
 
     async def recent(self, limit: int) -> list[BatchStatus]:
+        """The most recently submitted batches."""
         found = await self._run("batch/read", limit=limit)
         return [batch_status(id, as_dict(fields)) for id, fields in found]
 
     async def rows(self, id: str, after: str | None, limit: int) -> tuple[list[str], str | None]:
+        """A page of row ids in input order, and the cursor for the next."""
         flat = await self._run("batch/list_rows", id=id, after=after, limit=limit + 1)
         return flat[: 2 * limit : 2], flat[2 * limit - 1] if len(flat) > 2 * limit else None
 
     async def pause(self, id: str) -> None:
+        """Let no more model calls start."""
         await self._run("batch/pause", id=id)
 
     async def resume(self, id: str, terms: Terms) -> None:
+        """Let the batch run again, under these terms."""
         outcome = await self._run(
             "batch/resume", id=id, request=random_id(8), **_terms_arguments(terms)
         )
+        _check_format(outcome)
         if outcome == "stopping":
             raise Conflict("The batch is being stopped. Wait for that, then submit it again.")
 
     async def move(self, id: str, from_queue: str, to_queue: str) -> None:
+        """Hand the batch to another queue, if it is still in `from_queue`."""
         await self._run("batch/move", id=id, to=to_queue, **{"from": from_queue})
 
     async def cancel(self, id: str) -> None:
+        """Cancel every open row."""
         begin = True
         while await self._run("batch/cancel", id=id, begin=begin) == "more":
             begin = False
 
     async def purge(self, id: str) -> None:
+        """Delete the batch and its rows."""
         while await self._run("batch/purge", id=id) == "more":
             pass
+
+
+def _check_format(outcome: str | int) -> None:
+    if outcome == "newer":
+        raise Conflict("The batch is stored in a newer format. Upgrade redraft to run it again.")
 
 
 def _check_current(outcome: str, load: Load) -> None:

@@ -2,18 +2,23 @@
 
 import json
 import math
+from functools import lru_cache
+
+from pydantic_core import to_json
 
 from redraft.session.change import Change, Pause, Update, Wait, WaitInLine
+from redraft.session.formats import stored_fields
 from redraft.session.identity import fingerprint
 from redraft.session.limits import clip
+from redraft.session.policy import Policy
 from redraft.session.record import draft_key
 from redraft.store.scripts import Argument, milliseconds
 
 
 def update_arguments(*updates: Update) -> dict[str, Argument]:
-    """The `fields` and the `journal` that the updates write. A later one wins."""
+    """The `fields` and the `journal` that the updates write, and their `format`. A later one wins."""
     fields, journal = _written(*updates)
-    return {"fields": fields, "journal": journal}
+    return {"fields": fields, "journal": journal, "format": _format(*updates)}
 
 
 def change_arguments(change: Change, *updates: Update) -> dict[str, Argument]:
@@ -37,6 +42,7 @@ def change_arguments(change: Change, *updates: Update) -> dict[str, Argument]:
         "fields": fields,
         "journal": journal,
         "forget": change.forget,
+        "format": _format(change, *updates),
     }
     if change.attempt:
         attempt = change.attempt.attempt
@@ -50,6 +56,16 @@ def change_arguments(change: Change, *updates: Update) -> dict[str, Argument]:
     return arguments
 
 
+def _format(*updates: Update) -> int | None:
+    needed = max((update.format for update in updates), default=1)
+    return needed if needed > 1 else None
+
+
+@lru_cache(256)
+def _stored_policy(policy: Policy) -> str:
+    return to_json(stored_fields(policy)).decode()
+
+
 def _written(*updates: Update) -> tuple[dict[str, str], dict[str, str]]:
     """The record's fields and the checkpoints, by name. An empty value deletes a field."""
     fields: dict[str, str] = {}
@@ -61,7 +77,7 @@ def _written(*updates: Update) -> tuple[dict[str, str], dict[str, str]]:
         if update.plan:
             fields["plan"] = update.plan.model_dump_json(exclude_defaults=True)
         if update.policy:
-            fields["policy"] = update.policy.model_dump_json()
+            fields["policy"] = _stored_policy(update.policy)
             # The wipe runs in Lua, and needs this without parsing the policy.
             fields["keep_drafts"] = "1" if update.policy.keep_drafts else ""
         if update.overrides:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from redis.exceptions import ResponseError
 
@@ -12,9 +12,23 @@ from redraft.store.runner import ScriptRunner
 from redraft.store.scripts import as_dict, milliseconds
 
 _CLOCKS = ("pumped_at", "leases_from", "roomy_until")
+_DUE_KINDS = {"b": "batch", "l": "line", "t": "schedule"}
+
+
+def pump_errors(flat: Sequence[str]) -> dict[str, str]:
+    """The pump's errors, each by what its due entry stands for, such as "batch b-12"."""
+    errors = {}
+    for entry, message in as_dict(flat).items():
+        kind, _, name = entry.partition(":")
+        errors[
+            f"{_DUE_KINDS[kind]} {name}" if kind in _DUE_KINDS and name else f"session {entry}"
+        ] = message
+    return errors
 
 
 class Fleet:
+    """What workers announce, and the counts of the whole namespace."""
+
     def __init__(self, scripts: ScriptRunner) -> None:
         self._scripts = scripts
         self._run = scripts.run
@@ -27,7 +41,10 @@ class Fleet:
         *,
         guest: bool = False,
     ) -> None:
-        """`jobs` gives each job's recipe, and whether it has post steps. No `info` is a farewell."""
+        """Send a worker's heartbeat.
+
+        `jobs` gives each job's recipe, and whether it has post steps. No `info` is a farewell.
+        """
         await self._run(
             "fleet/announce",
             worker=worker,
@@ -37,21 +54,24 @@ class Fleet:
             jobs=[
                 word
                 for name, (recipe, posts) in (jobs or {}).items()
-                for word in (name, recipe.model_dump_json(), int(posts))
+                for word in (name, recipe.stored(), int(posts))
             ],
         )
 
     async def workers(self) -> list[WorkerInfo]:
+        """The live workers, by name."""
         workers, _ = await self._run("fleet/read")
         found = (WorkerInfo.model_validate_json(each) for each in workers if each)
         return sorted(found, key=lambda worker: worker.name)
 
     async def recipe(self, job: str) -> Recipe | None:
+        """A job's recipe, as the last worker to describe it gave it."""
         _, stored = await self._run("fleet/read", job=job)
-        return Recipe.model_validate_json(stored) if stored else None
+        return Recipe.read(stored) if stored else None
 
     async def overview(self) -> Overview:
-        stats, indexes, lanes, overdue = await self._run("fleet/read_overview")
+        """The namespace at a glance."""
+        stats, indexes, lanes, overdue, failing = await self._run("fleet/read_overview")
         workers = await self.workers()
         counters = {
             name: float(value) for name, value in as_dict(stats).items() if name not in _CLOCKS
@@ -76,6 +96,7 @@ class Fleet:
             workers=workers,
             stalled=overdue + sum(queue.depth for queue in queues if queue.name not in served),
             counters=counters,
+            pump_errors=pump_errors(failing),
         )
 
     async def server(self) -> dict[str, str]:

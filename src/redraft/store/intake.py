@@ -12,7 +12,10 @@ _BLOCK_SECONDS = 1
 
 
 class Intake:
-    """A message that is lost after it was taken is sent again by the pump."""
+    """Takes Celery's messages from Redis.
+
+    A message that is lost after it was taken is sent again by the pump.
+    """
 
     def __init__(self, scripts: ScriptRunner) -> None:
         self._scripts = scripts
@@ -33,5 +36,6 @@ class Intake:
         return [popped[1]] if popped else []
 
     async def close(self) -> None:
+        """Close the connection that blocking pops use."""
         if self._blocking:
             await self._blocking.close()

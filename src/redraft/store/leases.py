@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from redraft.session.change import Change, Update
 from redraft.session.record import Record
 from redraft.store.changes import change_arguments, update_arguments
+from redraft.store.fleet import pump_errors
 from redraft.store.runner import ScriptRunner
 from redraft.store.scripts import Argument, as_dict, milliseconds
 from redraft.store.sessions import record_of
@@ -20,20 +21,28 @@ RECENT_DRAFTS = 5
 
 
 class Lease(NamedTuple):
+    """One pass's right to write to one session."""
+
     id: str
     token: str
     """The worker's id, a colon, and a number that the worker uses once."""
 
 
 class Claim(NamedTuple):
+    """What a pass starts from: the session and its checkpoints."""
+
     record: Record
     journal: dict[str, str]
 
 
 class Pumped(NamedTuple):
+    """What one round of the pump found: seconds to the next entry, lost leases and due schedules."""
+
     next_due: float | None
     fenced: list[str]
     schedules: list[str]
+    errors: dict[str, str]
+    """What newly failed in this round, with Redis's error."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,13 +85,15 @@ def _fields(value: Reservation | Bill) -> dict[str, Argument]:
 
 
 class Leases:
+    """The scripts that a worker runs."""
+
     def __init__(self, scripts: ScriptRunner) -> None:
         self._run = scripts.run
         self._span = milliseconds(scripts.settings.lease_seconds)
         self._requests = itertools.count(1)
 
     async def claim(self, lease: Lease, seq: int) -> Claim | str:
-        """The session and its journal, or one word on why there is nothing to run."""
+        """Take the lease. Gives the session, or one word on why there is nothing to run."""
         reply = await self._run(
             "session/claim",
             id=lease.id,
@@ -96,7 +107,7 @@ class Leases:
         return Claim(record_of(lease.id, reply[0]), as_dict(reply[1]))
 
     async def renew(self, leases: Sequence[Lease]) -> list[str]:
-        """The tokens that hold no lease."""
+        """Extend leases, and give the tokens of those that were lost."""
         parts = [
             self._run(
                 "fleet/renew", lease=self._span, leases=[*itertools.chain(*leases[i : i + 1000])]
@@ -124,6 +135,7 @@ class Leases:
         )
 
     async def reserve(self, lease: Lease, reservation: Reservation) -> list[Any]:
+        """Ask for a hold. lua/session/reserve.lua lists the replies."""
         reply = self._run("session/reserve", id=lease.id, token=lease.token, **_fields(reservation))
         return list(await reply)
 
@@ -151,5 +163,8 @@ class Leases:
         return bool(reply == "ok")
 
     async def pump(self, worker: str) -> Pumped:
+        """Do whatever has come due."""
         reply = await self._run("fleet/pump", worker=worker, lease=self._span)
-        return Pumped(reply[0] / 1000 if reply[0] >= 0 else None, reply[1], reply[2])
+        return Pumped(
+            reply[0] / 1000 if reply[0] >= 0 else None, reply[1], reply[2], pump_errors(reply[3])
+        )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from typing import TYPE_CHECKING, Any
 
-from redraft.session.record import FORMAT
+from redraft.session.formats import FORMAT
 from redraft.store.connection.link import Link
 from redraft.store.scripts import Argument, milliseconds, script, spell
 

@@ -4,25 +4,23 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from redraft.session.schedule import Schedule
+from redraft.session.schedule import Schedule, read_schedule
 from redraft.store.runner import ScriptRunner
 from redraft.store.scripts import as_dict, milliseconds
 
 
 class StoredSchedule(NamedTuple):
-    """A schedule as Redis holds it: its definition as JSON, its next tick and its last run."""
+    """A schedule as Redis holds it, with its next tick and its last run."""
 
-    definition: str
+    schedule: Schedule
+    format: int
     next_tick: float
     last_session: str | None
 
-    @property
-    def schedule(self) -> Schedule:
-        """The definition, parsed."""
-        return Schedule.model_validate_json(self.definition)
-
 
 class Schedules:
+    """The scripts in lua/schedule/."""
+
     def __init__(self, scripts: ScriptRunner) -> None:
         self._run = scripts.run
 
@@ -32,20 +30,24 @@ class Schedules:
         found, ticks = {}, as_dict(ticks)
         for name, definition in sorted(as_dict(definitions).items()):
             next_tick, _, last = ticks[name].partition(" ")
-            found[name] = StoredSchedule(definition, int(next_tick) / 1000, last or None)
+            found[name] = StoredSchedule(
+                *read_schedule(definition), int(next_tick) / 1000, last or None
+            )
         return now / 1000, found
 
     async def put(self, schedule: Schedule, first_tick: float) -> None:
         """Store a schedule. Storing the same one again leaves its next tick alone."""
         definition, first = (
-            schedule.model_dump_json(exclude_defaults=True),
+            schedule.stored(),
             milliseconds(first_tick),
         )
         await self._run("schedule/put", name=schedule.name, definition=definition, next=first)
 
     async def remove(self, name: str) -> bool:
+        """Remove a schedule. False if there was none."""
         return bool(await self._run("schedule/put", name=name))
 
     async def advance(self, name: str, tick: float, next_tick: float, session: str | None) -> None:
+        """Move a schedule on from `tick`, unless another worker has."""
         times = {"from": milliseconds(tick), "next": milliseconds(next_tick)}
         await self._run("schedule/advance", name=name, session=session, **times)

@@ -67,9 +67,11 @@ def spell(arguments: Mapping[str, Argument]) -> list[Scalar]:
 
 
 def milliseconds(seconds: float | None) -> int | None:
+    """Seconds in the unit that the scripts use."""
     return None if seconds is None else round(seconds * 1000)
 
 
 def as_dict(flat: Sequence[str]) -> dict[str, str]:
+    """A flat list of names and values, as Redis gives a hash."""
     words = iter(flat)
     return dict(zip(words, words, strict=True))

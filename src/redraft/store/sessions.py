@@ -12,7 +12,7 @@ from redraft.session.fleet import INTERNAL_JOB
 from redraft.session.identity import random_id
 from redraft.session.limits import MAX_SESSION_ATTEMPTS
 from redraft.session.record import Record, moment
-from redraft.session.result import Event, EventLog
+from redraft.session.result import EventLog, read_event
 from redraft.session.status import Reason, Status
 from redraft.store.changes import change_arguments, update_arguments
 from redraft.store.runner import ScriptRunner
@@ -30,16 +30,19 @@ _CONFLICTS = {
 
 
 def record_of(id: str, reply: Sequence[Any]) -> Record:
+    """A record from what lua/lib/records.lua gives."""
     now, fields, attempts, drafts = reply
     return Record(id, now / 1000, as_dict(fields), attempts, drafts)
 
 
 class Sessions:
+    """The scripts that producers and people run."""
+
     def __init__(self, scripts: ScriptRunner) -> None:
         self._scripts = scripts
 
     async def submit(self, new: Submission, trace: str | None = None) -> bool:
-        """Whether a session was started, rather than found."""
+        """Store a new session. Says whether it was started, rather than found."""
         reply = await self._scripts.run(
             "session/submit",
             id=new.id,
@@ -65,13 +68,14 @@ class Sessions:
         return bool(reply == "created")
 
     async def read(self, id: str, *, drafts: bool = False) -> Record:
+        """One session. Raises `NotFound`."""
         records = await self.read_many([id], drafts=drafts)
         if not records:
             raise no_session(id)
         return records[0]
 
     async def read_many(self, ids: Sequence[str], *, drafts: bool = False) -> list[Record]:
-        """Those that exist, in the order given."""
+        """The sessions that exist, in the order given."""
         if not ids:
             return []
         replies = await self._scripts.run(
@@ -80,7 +84,7 @@ class Sessions:
         return [record_of(id, reply) for id, reply in zip(ids, replies, strict=True) if reply]
 
     async def amend(self, record: Record, change: Change) -> bool:
-        """False if the session has changed since `record` was read."""
+        """Apply a change. False if the session has changed since `record` was read."""
         reply = await self._scripts.run(
             "session/amend",
             id=record.id,
@@ -91,9 +95,11 @@ class Sessions:
         return bool(reply == "ok")
 
     async def cancel(self, id: str, reason: Reason = Reason.CALLER, seq: int | None = None) -> None:
+        """End an open session. With `seq`, only if that is still its current message."""
         await self._scripts.run("session/cancel", id=id, reason=reason.value, seq=seq)
 
     async def purge(self, id: str, *, force: bool = False) -> bool:
+        """Delete a session. False if there was none."""
         reply = await self._scripts.run("session/purge", id=id, force=force)
         if reply == "open":
             raise Conflict(f"Session {id} is still open. Cancel it first, or force the purge.")
@@ -102,6 +108,7 @@ class Sessions:
     async def ids(
         self, status: Status | None, job: str | None, before: int | None, limit: int
     ) -> tuple[list[str], int | None]:
+        """A page of session ids, newest first, and the order number to go on from."""
         ids, *onward = await self._scripts.run(
             "session/list", status=status and status.value, job=job, before=before, limit=limit
         )
@@ -110,6 +117,7 @@ class Sessions:
     async def inbox(
         self, job: str | None, batch: str | None, after: str | None, limit: int
     ) -> tuple[list[str], str | None]:
+        """A page of the ids that wait for a person, and the cursor for the next."""
         members = await self._scripts.run(
             "session/list_inbox", job=job, batch=batch, after=after, limit=limit + 1
         )
@@ -125,11 +133,13 @@ class Sessions:
         events = []
         for number, line in enumerate(lines, first):
             at, _, body = line.partition(" ")
-            events.append(Event(id=number, at=moment(int(at) / 1000), **json.loads(body)))
+            if event := read_event(number, moment(int(at) / 1000), body):
+                events.append(event)
         record = Record(id, 0, {"status": status, "wrapping": wrapping})
         return EventLog(events=events, settled=record.settled, final=record.status.final)
 
     async def checkpoint(self, id: str, name: str) -> Any:
+        """One checkpoint's value, or None."""
         return json.loads(
             await self._scripts.run("session/read_checkpoint", id=id, name=name) or "null"
         )

@@ -29,6 +29,8 @@ def locate(settings: Settings) -> Address:
 
 
 class Store:
+    """The connections of one event loop, and the scripts by subject."""
+
     def __init__(
         self,
         address: Address,
@@ -49,6 +51,7 @@ class Store:
         self.intake = Intake(scripts)
 
     async def close(self) -> None:
+        """Close every connection."""
         await self.watcher.close()
         await self.intake.close()
         await self.link.close()

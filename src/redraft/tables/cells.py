@@ -57,6 +57,7 @@ def _fields(adapter: TypeAdapter[Any]) -> dict[str, tuple[str, set[str], bool]]:
 
 
 def required_fields(adapter: TypeAdapter[Any]) -> set[str]:
+    """The fields that the input's type cannot do without."""
     return {name for name, _, required in _fields(adapter).values() if required}
 
 

@@ -20,7 +20,10 @@ _BLOCK = 1 << 17
 
 
 def open_text(path: Path, encoding: str | None, name: str) -> io.TextIOWrapper:
-    """Bytes that do not decode come through as lone surrogates, and fail only their own row."""
+    """Open a file as text.
+
+    Bytes that do not decode come through as lone surrogates, and fail only their own row.
+    """
     try:
         return path.open(
             encoding=encoding or _detect(path, name), errors="surrogateescape", newline=""

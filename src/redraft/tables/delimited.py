@@ -21,6 +21,7 @@ _FIELD_LIMIT = 1 << 26
 def delimited_grid(
     file: TextIO, name: str, delimiter: str | None, wanted: set[str]
 ) -> Iterator[GridRow]:
+    """A text file's rows of cells. The `wanted` columns help to tell its delimiter."""
     csv.field_size_limit(max(csv.field_size_limit(), _FIELD_LIMIT))
     sample = list(itertools.islice(file, _SAMPLE_LINES))
     skipped = 0

@@ -25,6 +25,7 @@ _XLSX_ROWS, _XLSX_CELL = 1_048_576, 32_767
 
 
 def check_not_input(path: Path, source: str | None) -> None:
+    """Refuse to write over the file that the batch came from."""
     if source and os.path.exists(source) and os.path.exists(path) and path.samefile(source):
         raise InvalidInput(f"Cannot write {path}: it is the batch's input. Choose another name.")
 
@@ -42,6 +43,7 @@ def check_target(path: Path, source: str | None) -> None:
 
 
 def export(results: Iterable[Result], path: Path, batch: BatchStatus) -> int:
+    """Write the results in the format that the path's suffix names, and give the row count."""
     check_target(path, batch.source)
     kind = path.suffix.lower()
     with replacing(path) as temporary:

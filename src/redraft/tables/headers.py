@@ -18,7 +18,10 @@ _REACH = 50
 def table_rows(
     grid: Iterable[GridRow], name: str, wanted: set[str], columns: dict[str, str]
 ) -> Iterator[Row]:
-    """Fills `columns` with each field's header before it gives the first row."""
+    """The rows below a grid's header.
+
+    Fills `columns` with each field's header before it gives the first row.
+    """
     filled = filter(_is_filled, grid)
     top = list(itertools.islice(filled, _REACH))
     if not top:

@@ -49,7 +49,10 @@ def _row(text: str, line: int) -> Row:
 
 
 def json_rows(file: TextIO, name: str, *, lines: bool) -> Iterator[Row]:
-    """A name says little: arrays are saved as .jsonl and lines as .json, so the content decides."""
+    """The rows of a JSON array, or of JSON Lines.
+
+    A name says little: arrays are saved as .jsonl and lines as .json, so the content decides.
+    """
     head = file.read(_BLOCK).lstrip("\ufeff \t\r\n")
     file.seek(0)
     first, *rest = re.split(r"[\r\n]+", head.strip(), maxsplit=1)

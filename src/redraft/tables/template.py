@@ -14,6 +14,8 @@ _PART = re.compile(r"""\{\{|\}\}|\{([^{}"':\n]*\w[^{}"':\n]*)\}""")
 
 
 class Template:
+    """Text with placeholders. `columns` are those that it names."""
+
     def __init__(self, text: str) -> None:
         self._text = text
         self.columns = {column_name(part[1]) for part in _PART.finditer(text) if part[1]}
@@ -27,7 +29,7 @@ class Template:
         )
 
     def fill(self, row: Mapping[str, Any]) -> str:
-        """Raises `KeyError` with the name of a column that the row does not have."""
+        """The text for one row. Raises `KeyError` with the name of a column that the row lacks."""
         values = {column_name(column): value for column, value in row.items()}
 
         def part(match: re.Match[str]) -> str:

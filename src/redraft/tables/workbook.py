@@ -12,6 +12,7 @@ from redraft.tables.grid import GridRow
 
 
 def sheet_grid(path: Path, name: str, sheet: str | None) -> Iterator[GridRow]:
+    """The rows of the named sheet, or of the only visible one with data."""
     calamine = import_extra("python_calamine", "xlsx")
     try:
         with path.open("rb") as file:

@@ -33,6 +33,7 @@ _HEADERS = {
 
 
 def is_loopback(host: str) -> bool:
+    """Whether only this machine can reach the host."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -40,16 +41,21 @@ def is_loopback(host: str) -> bool:
 
 
 def same(given: str, secret: str) -> bool:
+    """Whether a secret matches, compared in constant time."""
     return hmac.compare_digest(given.encode(errors="replace"), secret.encode())
 
 
 def sign_in_cookie(token: str, name: str, until: int | None = None) -> str:
-    """It proves knowledge of the token without holding it, and ends when the token changes."""
+    """The cookie of someone who has signed in.
+
+    It proves knowledge of the token without holding it, and ends when the token changes.
+    """
     signed = f"{until or int(time.time()) + SIGN_IN_SECONDS}.{name.encode().hex()}"
     return f"{signed}.{hmac.new(token.encode(), signed.encode(), 'sha256').hexdigest()}"
 
 
 def signed_in_as(request: Request, token: str) -> str | None:
+    """The name in a valid sign-in cookie, or None."""
     cookie = request.cookies.get(COOKIE, "")
     try:
         until, name, _ = cookie.split(".")
@@ -61,12 +67,15 @@ def signed_in_as(request: Request, token: str) -> str | None:
 
 
 class Guard:
+    """Middleware that checks the host, the origin, the token and the body's size."""
+
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app = app
         self._token = settings.api_token.get_secret_value() if settings.api_token else None
         self._most_bytes = _BODY_FACTOR * settings.max_bytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Refuse the request, or pass it on with its body read."""
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
 

@@ -22,6 +22,7 @@ router = APIRouter()
 
 @router.get("/metrics", include_in_schema=False)
 async def metrics(client: Api) -> Response:
+    """The fleet's counts in Prometheus's text format."""
     return Response(
         generate_latest(_Snapshot(await client.overview())), media_type=CONTENT_TYPE_LATEST
     )
@@ -52,6 +53,7 @@ class _Snapshot:
             ("submitted", "Sessions started."),
             ("recovered_leases", "Passes whose worker died or froze."),
             ("recovered_messages", "Lost messages that were sent again."),
+            ("pump_errors", "Times that something due could not be carried out."),
         ):
             yield CounterMetricFamily(f"redraft_{name}", meaning, overview.total(name))
         yield self._counter("outcomes", "Finished sessions.", "finished", ["job_name", "status"])

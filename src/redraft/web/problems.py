@@ -26,6 +26,8 @@ _CODES = (
 
 
 class Problem(BaseModel):
+    """The body of an error response."""
+
     type: str = "about:blank"
     title: str
     status: int
@@ -42,6 +44,7 @@ DOCUMENTED: dict[int | str, dict[str, Any]] = {
 
 
 def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) -> Response:
+    """An error response."""
     body = Problem(title=HTTPStatus(status).phrase, status=status, detail=clip(detail))
     return Response(body.model_dump_json(), status, headers, MEDIA_TYPE)
 

@@ -25,6 +25,7 @@ _NOT_PAGES = ("/v1/", "/health", "/metrics", "/openapi.json")
 
 
 def create_server(settings: Settings) -> FastAPI:
+    """The whole web app, with a client of its own."""
     client = AsyncClient(settings=settings)
 
     @asynccontextmanager

@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 
 
 def batch_name(ctx: click.Context, parameter: click.Parameter, name: str | None) -> str | None:
-    """A file's batch goes by its absolute path, and any path to the file will do."""
+    """The batch that a command's argument means.
+
+    A file's batch goes by its absolute path, and any path to the file will do.
+    """
     return os.path.realpath(name) if name and os.path.isfile(name) and Path(name).suffix else name
 
 

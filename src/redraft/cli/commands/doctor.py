@@ -17,9 +17,12 @@ if TYPE_CHECKING:
 
 _OLDEST_REDIS = (6, 2)
 _MODEL_SECONDS = 30
+_SHOWN_ERRORS = 10
 
 
 class Finding(NamedTuple):
+    """One line of the doctor's answer."""
+
     level: Literal["ok", "warn", "fail"]
     topic: str
     message: str
@@ -123,6 +126,13 @@ def _fleet(overview: Overview) -> Iterator[Finding]:
         yield Finding("ok", "workers", f"{len(overview.workers)} alive, for: {jobs}.")
     else:
         yield Finding("warn", "workers", "None is alive. Start one: redraft worker")
+    for subject, problem in list(overview.pump_errors.items())[:_SHOWN_ERRORS]:
+        yield Finding(
+            "fail",
+            "pump",
+            f"The {subject} is due but cannot move on: {problem}. "
+            "Workers try again every 5 s. Look for a key that something else has overwritten.",
+        )
     served = {queue for worker in overview.workers for queue in worker.queues}
     for queue in overview.queues:
         if queue.depth and queue.name not in served:

@@ -23,6 +23,7 @@ _FLOWER_SETTINGS = Path("config/flower.py")
 
 
 def supervisor(processes: int, queues: Sequence[str], log_level: str, drain: float) -> Supervisor:
+    """A supervisor of worker processes that have this command's settings."""
     from redraft.runtime.supervisor import Supervisor
 
     # -P: the folder joins the import path only when the app is loaded, and cannot hide a library.
@@ -92,6 +93,7 @@ def worker(processes: int, queues: tuple[str, ...], log_level: str) -> None:
 @click.argument("log_level")
 @click.argument("queues", nargs=-1)
 def worker_process(log_level: str, queues: tuple[str, ...]) -> None:
+    """Run one worker process. Its supervisor starts it with this command."""
     from redraft.runtime.process import work
 
     app = options.load_app()

@@ -31,7 +31,7 @@ def follow(
     tend: Callable[[], None] = lambda: None,
     timeout: float | None = None,
 ) -> BatchStatus:
-    """Until the batch settles: a live bar on a terminal, else a plain line now and then."""
+    """Show a batch until it settles: a live bar on a terminal, else a plain line now and then."""
     started = asked = time.monotonic()
     told: set[str] = set()
     with ExitStack() as display:
@@ -97,7 +97,10 @@ def _plain_lines() -> Callable[[BatchStatus], None]:
 
 
 def say_summary(status: BatchStatus, before: Usage | None = None) -> None:
-    """`before` is the usage before this run, if it went on from an earlier one."""
+    """Print a batch's counts and spend.
+
+    `before` is the usage before this run, if it went on from an earlier one.
+    """
     passed, usage = status.counts[Status.PASSED], status.usage
     now = usage - before if before and before.calls else None
     others = ", ".join(
@@ -130,6 +133,7 @@ def say_summary(status: BatchStatus, before: Usage | None = None) -> None:
 
 
 def say_why_paused(status: BatchStatus, how_to_go_on: str) -> None:
+    """Print why a batch is paused and what to do, if it is."""
     if status.state == "paused":
         advice = (
             "Raise --budget-tokens or --budget-cost and "
@@ -141,4 +145,5 @@ def say_why_paused(status: BatchStatus, how_to_go_on: str) -> None:
 
 
 def exit_code(status: BatchStatus) -> int:
+    """0 if every row ended passed or exhausted, else 1."""
     return int(status.counts[Status.PASSED] + status.counts[Status.EXHAUSTED] < status.rows)

@@ -11,6 +11,7 @@ _BAR = 30
 
 
 def say_report(report: Report) -> None:
+    """Print a batch's report as tables."""
     say_summary(report.batch)
     if report.tokens_per_passed is not None:
         say(

@@ -29,10 +29,12 @@ _WAITS_FOR = {
 
 
 def standing(result: Result) -> str:
+    """A session's status, with its reason."""
     return f"{result.status} ({result.reason})" if result.reason else result.status
 
 
 def say_result(result: Result, as_json: bool) -> None:
+    """Print all that a result holds."""
     if as_json:
         return say_json(result)
     usage, plan = result.usage, result.plan

@@ -14,10 +14,12 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud
 
 
 def say(text: str = "", *, err: bool = False) -> None:
+    """Print a line, with any control characters spelt out."""
     click.echo(_CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text), err=err)
 
 
 def say_json(value: Any) -> None:
+    """Print a value as one line of JSON."""
     from pydantic_core import to_json
 
     say(to_json(value).decode())
@@ -30,6 +32,7 @@ def one_line(value: Any, width: int = 60) -> str:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Print rows in aligned columns."""
     cells = [list(header), *([str(cell) for cell in row] for row in rows)]
     widths = [max(len(row[column]) for row in cells) for column in range(len(header))]
     for row in cells:
@@ -37,4 +40,5 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
 
 
 def score(value: float | None) -> str:
+    """A score with two decimals, or a dash."""
     return "-" if value is None else f"{value:.2f}"

@@ -28,6 +28,8 @@ _FORMS = (
 
 @dataclass(frozen=True)
 class Broker:
+    """What Celery needs to reach the same Redis."""
+
     url: str = field(repr=False)
     options: dict[str, Any] = field(repr=False)
     ssl: dict[str, Any] | None = None
@@ -49,6 +51,7 @@ class Address:
 
     @property
     def sentinel(self) -> bool:
+        """Whether the master is found through Sentinel."""
         return self._parts.scheme == "sentinel"
 
     def __str__(self) -> str:
@@ -67,6 +70,7 @@ class Address:
         return connection
 
     def broker(self, namespace: str) -> Broker:
+        """Celery's settings for this address, with its keys inside the namespace."""
         options: dict[str, Any] = {"global_keyprefix": f"{namespace}:celery:"}
         user, password = (
             quote(self._options.get(k) or "", safe="") for k in ("username", "password")

@@ -44,7 +44,10 @@ class _Call:
 
 
 class Link:
-    """A `patient` link, a worker's, waits out any outage. Otherwise calls raise `Unavailable`."""
+    """A pipelined connection to Redis that reconnects by itself.
+
+    A `patient` link, a worker's, waits out any outage. Otherwise calls raise `Unavailable`.
+    """
 
     def __init__(self, address: Address, *, patient: bool, quiet: bool = False) -> None:
         self.address = address
@@ -59,7 +62,10 @@ class Link:
     def send(
         self, command: Sequence[str | int | float], source: str | None = None
     ) -> asyncio.Future[Any]:
-        """`source` is the script to load if Redis has lost it. Calls run in the order sent."""
+        """Queue a command, and give the future of its reply.
+
+        `source` is the script to load if Redis has lost it. Calls run in the order sent.
+        """
         reply = self._loop.create_future()
         self._calls.append(_Call(pack(tuple(command)), source, reply, time.monotonic()))
         if self._sender is None:
@@ -69,6 +75,7 @@ class Link:
         return reply
 
     async def close(self) -> None:
+        """Drop the connection, and cancel the calls that are waiting."""
         if self._sender:
             self._sender.cancel()
             await asyncio.wait([self._sender])

@@ -9,11 +9,14 @@ from redraft.store.connection.address import Address
 
 
 class MemoryAddress(Address):
+    """The address of a new, empty fakeredis."""
+
     def __init__(self) -> None:
         super().__init__("redis://memory")
         self._server = FakeServer()
 
     def connection(self) -> AbstractConnection:
+        """A new connection to it."""
         client = FakeAsyncRedis(
             server=self._server, protocol=2, decode_responses=True, socket_timeout=None
         )

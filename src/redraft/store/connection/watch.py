@@ -16,12 +16,17 @@ RECHECK_SECONDS = 5.0
 
 
 class Watch:
+    """One reader's interest in one session."""
+
     def __init__(self, *, every_event: bool) -> None:
         self.every_event = every_event
         self.changed = asyncio.Event()
 
     async def wait(self, seconds: float) -> None:
-        """Returns first when the subscription holds, so a read that follows can miss nothing."""
+        """Wait for a change, or for at most `seconds`.
+
+        Returns first when the subscription holds, so a read that follows can miss nothing.
+        """
         timer = asyncio.get_running_loop().call_later(
             min(seconds, RECHECK_SECONDS), self.changed.set
         )
@@ -33,6 +38,8 @@ class Watch:
 
 
 class Watcher:
+    """The subscriptions of one event loop."""
+
     def __init__(self, address: Address, namespace: str) -> None:
         self._address = address
         self._prefix = f"{namespace}:changed:"
@@ -42,6 +49,7 @@ class Watcher:
 
     @contextmanager
     def watch(self, session_id: str, *, every_event: bool = False) -> Iterator[Watch]:
+        """Watch a session for settling or, with `every_event`, for any event."""
         channel, watch = self._prefix + session_id, Watch(every_event=every_event)
         self._watches.setdefault(channel, set()).add(watch)
         self._commands.put_nowait(pack(("SUBSCRIBE", channel)))
@@ -56,6 +64,7 @@ class Watcher:
                 self._commands.put_nowait(pack(("UNSUBSCRIBE", channel)))
 
     async def close(self) -> None:
+        """End the subscriptions."""
         if self._task:
             self._task.cancel()
             await asyncio.wait([self._task])

@@ -30,11 +30,15 @@ _MEDIA_TYPES = {
 
 
 class Accepted(BaseModel):
+    """A batch after a submit, and what the submit did with its rows."""
+
     batch: BatchStatus
     submitted: Submitted
 
 
 class Reopened(BaseModel):
+    """How many rows will run again."""
+
     reopened: int
 
 
@@ -54,16 +58,19 @@ async def submit_batch(
 
 @router.get("")
 async def list_batches(client: Api, limit: Limit = 50) -> list[BatchStatus]:
+    """The most recently submitted batches."""
     return await client.batches(limit=limit)
 
 
 @router.get("/{id}")
 async def batch_status(id: Id, client: Api) -> BatchStatus:
+    """A batch's progress and spend."""
     return await client.batch(id).status()
 
 
 @router.delete("/{id}", status_code=204)
 async def purge_batch(id: Id, client: Api, force: bool = False) -> None:
+    """Delete a batch and its results. One with open rows needs `force`."""
     await client.batch(id).purge(force=force)
 
 
@@ -73,6 +80,7 @@ async def purge_batch(id: Id, client: Api, force: bool = False) -> None:
 async def wait_for_batch(
     id: Id, client: Api, response: Response, timeout: Timeout = 30
 ) -> BatchStatus:
+    """Returns when no row needs a worker, or the batch is paused."""
     try:
         return await client.batch(id).wait(timeout)
     except TimeoutError:
@@ -82,21 +90,25 @@ async def wait_for_batch(
 
 @router.post("/{id}/pause")
 async def pause_batch(id: Id, client: Api) -> BatchStatus:
+    """Start no more model calls."""
     return await client.batch(id).pause()
 
 
 @router.post("/{id}/resume")
 async def resume_batch(id: Id, client: Api, body: bodies.Terms | None = None) -> BatchStatus:
+    """Go on, under new caps if given."""
     return await client.batch(id).resume(**dict(body or {}))
 
 
 @router.post("/{id}/cancel")
 async def cancel_batch(id: Id, client: Api) -> BatchStatus:
+    """Cancel every open row. Each keeps its best draft."""
     return await client.batch(id).cancel()
 
 
 @router.post("/{id}/reprocess")
 async def reprocess_batch(id: Id, client: Api, body: bodies.Reprocess | None = None) -> Reopened:
+    """Give finished rows another round."""
     return Reopened(reopened=await client.batch(id).reprocess(**dict(body or {})))
 
 
@@ -113,7 +125,10 @@ async def batch_results(
 async def batch_report(
     id: Id, client: Api, what_if: Annotated[list[str] | None, Query(max_length=10)] = None
 ) -> Report:
-    """Each `what_if` is a policy to replay, such as `threshold=0.7,max_attempts=2`."""
+    """What passed and what it cost.
+
+    Each `what_if` is a policy to replay, such as `threshold=0.7,max_attempts=2`.
+    """
     return await client.batch(id).report(what_if=what_if or ())
 
 
@@ -125,6 +140,7 @@ async def batch_report(
 async def export_batch(
     id: Id, client: Api, format: Literal["jsonl", "csv", "tsv", "xlsx"] = "jsonl"
 ) -> Response:
+    """Every row as a file."""
     with tempfile.TemporaryDirectory() as folder:
         await client.batch(id).export(path := Path(folder) / f"export.{format}")
         file = path.open("rb")  # it outlives its name, so a dropped download leaves nothing behind

@@ -49,6 +49,8 @@ class _Start(_Body):
 
 
 class Submit(_Start):
+    """A new session."""
+
     input: Any
     key: Key | None = None
     delay: Seconds = 0
@@ -58,6 +60,8 @@ class Submit(_Start):
 
 
 class Review(_Start):
+    """A draft of the caller's own, to be scored."""
+
     draft: Any
     key: Key
     input: Any = None
@@ -66,21 +70,29 @@ class Review(_Start):
 
 
 class Answer(_Body):
+    """A person's answer to a question."""
+
     question_id: Key
     value: Any
     by: Text | None = None
 
 
 class Decision(_Body):
+    """A reviewer's note and name."""
+
     note: Text | None = None
     by: Text | None = None
 
 
 class Approval(Decision):
+    """An approval, perhaps of an edited draft."""
+
     edit: Any = None
 
 
 class Push(_Body):
+    """A nested workflow for a plan."""
+
     name: Key
     steps: Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1)]
     context: Any = None
@@ -106,6 +118,8 @@ class SubmitBatch(Terms, batch.BatchOptions):
 
 
 class Reprocess(Terms):
+    """Which rows get another round, and under what policy."""
+
     status: list[Status] | None = None
     below: Share | None = None
     policy: Policy | None = None

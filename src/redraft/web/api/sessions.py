@@ -26,6 +26,7 @@ _STILL_OPEN: dict[int | str, dict[str, Any]] = {
 
 
 def key_of(header: str | None, body: str | None) -> str | None:
+    """The key from the Idempotency-Key header or the body, which must not disagree."""
     if header and body and header != body:
         raise InvalidInput("The Idempotency-Key header and the body name different keys.")
     return header or body
@@ -65,6 +66,7 @@ async def list_sessions(
 
 @router.get("/sessions/{id}")
 async def get(id: Id, client: Api) -> Result:
+    """The session as it is now."""
     return await client.get(id)
 
 
@@ -157,49 +159,59 @@ async def inbox(
 
 @router.post("/sessions/{id}/answer")
 async def answer(id: Id, body: bodies.Answer, client: Api) -> Result:
+    """Answer a session's question and wake it."""
     return await client.answer(id, **dict(body))
 
 
 @router.post("/sessions/{id}/approve")
 async def approve(id: Id, client: Api, body: bodies.Approval | None = None) -> Result:
+    """Pass a session that waits for review."""
     return await client.approve(id, **dict(body or {}))
 
 
 @router.post("/sessions/{id}/retry")
 async def retry(id: Id, client: Api, body: bodies.Decision | None = None) -> Result:
+    """Grant one more attempt to a session that waits for review."""
     return await client.retry(id, **dict(body or {}))
 
 
 @router.post("/sessions/{id}/reject")
 async def reject(id: Id, client: Api, body: bodies.Decision | None = None) -> Result:
+    """End a session that waits for review as rejected."""
     return await client.reject(id, **dict(body or {}))
 
 
 @router.post("/sessions/{id}/advance")
 async def advance(id: Id, client: Api) -> Result:
+    """Move a plan to its next step."""
     return await client.advance(id)
 
 
 @router.post("/sessions/{id}/back")
 async def back(id: Id, client: Api) -> Result:
+    """Move a plan to its previous step, which runs again."""
     return await client.back(id)
 
 
 @router.post("/sessions/{id}/push")
 async def push(id: Id, body: bodies.Push, client: Api) -> Result:
+    """Run a nested workflow next."""
     return await client.push(id, **dict(body))
 
 
 @router.post("/sessions/{id}/break-out")
 async def break_out(id: Id, client: Api) -> Result:
+    """Skip the rest of a plan's current workflow."""
     return await client.break_out(id)
 
 
 @router.post("/sessions/{id}/restart")
 async def restart(id: Id, client: Api) -> Result:
+    """Run a plan again from its first step."""
     return await client.restart(id)
 
 
 @router.get("/overview")
 async def overview(client: Api) -> Overview:
+    """Counts of sessions, the queues, the live workers and the running totals."""
     return await client.overview()

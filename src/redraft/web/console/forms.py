@@ -32,6 +32,7 @@ def _person(request: Request) -> str:
 
 @router.get("/sign-in")
 async def sign_in_page(request: Request, next: str = "/") -> Response:
+    """The form that asks for the API token."""
     if not request.app.state.settings.api_token:
         return _back_to(next)
     return page(request, "sign_in.html", next=next, wrong=False)
@@ -41,6 +42,7 @@ async def sign_in_page(request: Request, next: str = "/") -> Response:
 async def sign_in(
     request: Request, token: Field = "", name: Field = "", next: Field = "/"
 ) -> Response:
+    """Trade the API token for a cookie."""
     secret = request.app.state.settings.api_token
     if not secret or not same(token, secret.get_secret_value()):
         return page(request, "sign_in.html", 401, next=next, wrong=True)
@@ -54,6 +56,7 @@ async def sign_in(
 
 @router.post("/sign-out")
 async def sign_out() -> Response:
+    """Drop the cookie."""
     response = _back_to("/sign-in")
     response.delete_cookie(COOKIE)
     return response
@@ -61,6 +64,7 @@ async def sign_out() -> Response:
 
 @router.post("/sessions/{id}/cancel")
 async def cancel(id: Id, client: Api) -> Response:
+    """Cancel a session."""
     await client.cancel(id)
     return _back_to(f"/sessions/{id}")
 
@@ -74,6 +78,7 @@ async def answer(
     value: Field = "",
     back: Field = "/inbox",
 ) -> Response:
+    """Answer a question with what was typed."""
     question = (await client.get(id)).question
     typed = typed_in(_unix_lines(value), question.json_schema if question else {})
     await client.answer(id, question_id, typed, by=_person(request))
@@ -91,6 +96,7 @@ async def decide(
     note: Field = "",
     back: Field = "/inbox",
 ) -> Response:
+    """Approve, retry or reject a session that waits for review."""
     result, by = await client.get(id), _person(request)
     if len(result.attempts) != seen:
         raise Conflict("This session has had another attempt since you opened it. Read it again.")
@@ -121,6 +127,7 @@ async def steer(
     budget_tokens: Annotated[int | None, Form()] = None,
     budget_cost: Annotated[float | None, Form()] = None,
 ) -> Response:
+    """Pause, resume or cancel a batch."""
     batch = client.batch(id)
     if action == "resume":
         await batch.resume(budget_tokens=budget_tokens, budget_cost=budget_cost)

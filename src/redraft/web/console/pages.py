@@ -21,6 +21,7 @@ router = APIRouter()
 
 @router.get("/")
 async def overview(request: Request, client: Api) -> Response:
+    """The fleet at a glance."""
     fleet, recent, batches = await asyncio.gather(
         client.overview(), client.list(limit=8), client.batches(limit=5)
     )
@@ -31,6 +32,7 @@ async def overview(request: Request, client: Api) -> Response:
 async def sessions(
     request: Request, client: Api, status: str = "", job: str = "", cursor: str = ""
 ) -> Response:
+    """A page of sessions, newest first."""
     found = await client.list(status=status or None, job=job or None, cursor=cursor or None)
     more = found.cursor and "?" + urlencode({"status": status, "job": job, "cursor": found.cursor})
     return page(
@@ -46,7 +48,7 @@ async def sessions(
 
 @router.get("/find")
 async def find(client: Api, q: str) -> Response:
-    """Takes a session's id, the id of one of its tasks in Flower, or its key."""
+    """Go to the session with this id, this key, or this task id in Flower."""
     for result in await client.find(q := q.strip()):
         return RedirectResponse(f"/sessions/{result.session_id}", 303)
     raise NotFound(f"No session has the id or key {q!r}.")
@@ -54,6 +56,7 @@ async def find(client: Api, q: str) -> Response:
 
 @router.get("/sessions/{id}")
 async def session(request: Request, id: Id, client: Api) -> Response:
+    """One session, attempt by attempt."""
     handle = client.session(id)
     result = await handle.get()
     log, messages = await asyncio.gather(handle.log(), handle.messages())
@@ -72,6 +75,7 @@ def _steps(events: list[Event]) -> list[dict[str, Any]]:
 async def inbox(
     request: Request, client: Api, job: str = "", batch: str = "", cursor: str = "", at: int = 0
 ) -> Response:
+    """What waits for a person, with one of them open."""
     found = await client.inbox(
         job=job or None, batch=batch or None, cursor=cursor or None, limit=25
     )
@@ -92,11 +96,13 @@ async def inbox(
 
 @router.get("/batches")
 async def batches(request: Request, client: Api) -> Response:
+    """The most recent batches."""
     return page(request, "batches.html", batches=await client.batches(limit=200))
 
 
 @router.get("/batches/{id}")
 async def batch(request: Request, id: Id, client: Api, cursor: str = "") -> Response:
+    """One batch, with a page of its rows."""
     handle = client.batch(id)
     status, rows = await asyncio.gather(
         handle.status(), handle.page(limit=25, cursor=cursor or None)
@@ -106,7 +112,7 @@ async def batch(request: Request, id: Id, client: Api, cursor: str = "") -> Resp
 
 @router.get("/batches/{id}/report")
 async def report(request: Request, id: Id, client: Api, what_if: str = "") -> Response:
-    """A page of its own: it reads every row, which the live page must not do every two seconds."""
+    """A batch's report. It reads every row, which the live page must not do every two seconds."""
     cases = [case for case in what_if.split(";")[:10] if case.strip()]
     return page(
         request,
@@ -118,10 +124,12 @@ async def report(request: Request, id: Id, client: Api, what_if: str = "") -> Re
 
 @router.get("/static/console.css")
 async def styles() -> Response:
+    """The report's styles and the console's, as one sheet."""
     sheets = (TEMPLATES / "style.css", HERE / "static" / "console.css")
     return Response("".join(sheet.read_text("utf-8") for sheet in sheets), media_type="text/css")
 
 
 @router.get("/static/console.js")
 async def script() -> Response:
+    """The console's script."""
     return Response((HERE / "static" / "console.js").read_bytes(), media_type="text/javascript")

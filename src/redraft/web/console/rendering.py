@@ -44,6 +44,7 @@ _pages.globals["diff"] = diff
 
 
 def page(request: Request, template: str, status: int = 200, **values: Any) -> HTMLResponse:
+    """A template as a response."""
     settings = request.app.state.settings
     html = _pages.get_template(template).render(settings=settings, path=request.url.path, **values)
     return HTMLResponse(clip(html, len(html)), status)

@@ -1,5 +1,5 @@
 -- Adds rows to a batch. A row that is there already is kept, unless it has to run again.
--- Arguments: id, epoch, start (the first row's position), job, queue, overrides, stamp,
+-- Arguments: id, epoch, start (the first row's position), job, queue, overrides, format, stamp,
 --   trace, high_water, #rows (id, key, input, fingerprint, origin, error, ...)
 -- Replies: { ok, rows started, rows kept, rows changed, problems }, { superseded }, { full }
 local lifecycle = require 'lib/lifecycle'
@@ -63,6 +63,7 @@ for i = 1, #args.rows, 6 do
       problems[#problems + 1] = problem
     end
   end
+  sessions.raise_format(s, args.format)
   sessions.save(s)
   call('ZADD', rows, base + position, id)
 end

@@ -1,11 +1,12 @@
 -- Starts loading a batch's rows, for the first time or again.
--- Arguments: id, name, source, job, queue, request, columns, breaker, and those of start_batch
--- Replies: the epoch under which to add the rows
+-- Arguments: id, name, source, job, queue, request, columns, breaker, and those of batches.start
+-- Replies: the epoch under which to add the rows, or newer
 local batches = require 'lib/batches'
 
 local batch = key.batch .. args.id
-local v = call('HMGET', batch, 'request', 'epoch')
+local v = call('HMGET', batch, 'request', 'epoch', 'format')
 if v[1] == args.request then return tonumber(v[2]) end -- a replay after a lost reply
+if number(v[3]) > FORMAT then return 'newer' end
 
 call('HSET', batch, 'name', args.name, 'source', args.source, 'job', args.job)
 call('HSET', batch, 'request', args.request, 'loaded', 0, 'columns', args.columns)

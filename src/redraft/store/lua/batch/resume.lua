@@ -1,12 +1,13 @@
 -- Lets a batch run again.
--- Arguments: id, request, and those of start_batch
--- Replies: ok, missing, stopping
+-- Arguments: id, request, and those of batches.start
+-- Replies: ok, missing, newer, stopping
 local batches = require 'lib/batches'
 
 local batch = key.batch .. args.id
-local v = call('HMGET', batch, 'state', 'request')
+local v = call('HMGET', batch, 'state', 'request', 'format')
 if not v[1] then return 'missing' end
 if v[2] == args.request then return 'ok' end -- a replay must not renew the budget twice
+if number(v[3]) > FORMAT then return 'newer' end
 if v[1] == 'stopping' then return 'stopping' end
 call('HSET', batch, 'request', args.request)
 batches.start(args.id)

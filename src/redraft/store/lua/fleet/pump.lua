@@ -1,15 +1,17 @@
 -- Does what has come due. Every worker calls it a few times a second; there is no leader.
 -- Arguments: worker, lease
--- Replies: { time until the next due entry, tokens taken from this worker, due schedules }
+-- Replies: { time until the next due entry, tokens taken from this worker, due schedules,
+--   errors (entry, message, entry, message, ...) }
 local batches = require 'lib/batches'
 local places = require 'lib/places'
 local sessions = require 'lib/sessions'
 local verdicts = require 'lib/verdicts'
 local waiting_lines = require 'lib/waiting_lines'
 
-local MOST_ENTRIES, SCHEDULE_RETRY = 500, 5000
+local MOST_ENTRIES, RETRY = 500, 5000
 local SHORTEST_SILENCE, SILENCE, RENEWAL_GRACE = 700, 2000, 1500
-local schedules = {}
+local ERROR_MEMORY = 60000
+local schedules, errors = {}, {}
 
 -- A message that has left its lane must be claimed soon, or it was lost on the way.
 local function watch_lanes()
@@ -67,12 +69,26 @@ local function unlist_expired_results()
   end
 end
 
+-- One damaged entry must neither hold up the others nor drop out of the index, nor go unnoticed.
+local function note_error(entry, problem)
+  local message = type(problem) == 'table' and problem.err or tostring(problem)
+  due_by(entry, NOW + RETRY)
+  sessions.count('pump_errors')
+  -- An entry that keeps failing in the same way is logged once.
+  if call('HGET', key.failing, entry) ~= message then
+    errors[#errors + 1] = entry
+    errors[#errors + 1] = message
+    call('HSET', key.failing, entry, message)
+  end
+  call('PEXPIRE', key.failing, ERROR_MEMORY)
+end
+
 watch_lanes()
-local leases_from = leases_count_from()
+local leases_from, some_failed = leases_count_from(), call('EXISTS', key.failing) == 1
 for _, entry in ipairs(call('ZRANGEBYSCORE', key.due, '-inf', NOW, 'LIMIT', 0, MOST_ENTRIES)) do
   call('ZREM', key.due, entry)
   local kind, name = string.match(entry, '^(%a):(.*)$')
-  local worked = pcall(function()
+  local worked, problem = pcall(function()
     if kind == 'b' then
       batches.tend(name)
     elseif kind == 'l' then
@@ -80,15 +96,15 @@ for _, entry in ipairs(call('ZRANGEBYSCORE', key.due, '-inf', NOW, 'LIMIT', 0, M
     elseif kind == 't' then
       -- The worker moves the entry on once the tick is submitted. If it dies first, another tries.
       schedules[#schedules + 1] = name
-      due_by(entry, NOW + SCHEDULE_RETRY)
+      due_by(entry, NOW + RETRY)
     else
       tend_session(entry, leases_from)
     end
   end)
-  -- One damaged entry must neither hold up the others nor drop out of the index.
   if not worked then
-    sessions.count('pump_errors')
-    due_by(entry, NOW + SCHEDULE_RETRY)
+    note_error(entry, problem)
+  elseif some_failed then
+    call('HDEL', key.failing, entry)
   end
 end
 unlist_expired_results()
@@ -97,4 +113,4 @@ local notices = key.fenced .. args.worker
 local fenced = call('LRANGE', notices, 0, -1)
 if #fenced > 0 then call('DEL', notices) end
 local soonest = call('ZRANGE', key.due, 0, 0, 'WITHSCORES')
-return { soonest[2] and math.max(0, soonest[2] - NOW) or -1, fenced, schedules }
+return { soonest[2] and math.max(0, soonest[2] - NOW) or -1, fenced, schedules, errors }

@@ -1,5 +1,6 @@
 -- Reads the counts behind the console and the metrics.
--- Replies: { totals, sessions by index, queues (name, depth, oldest wait, ...), overdue entries }
+-- Replies: { totals, sessions by index, queues (name, depth, oldest wait, ...), overdue entries,
+--   some of the entries that the pump fails on, with their errors }
 
 local OVERDUE, MOST_BATCHES = 60000, 1000
 
@@ -17,7 +18,9 @@ for lane in pairs(read_hash(key.lanes)) do
   queues[#queues + 1] = { string.match(lane, '^[%w_.-]+'), call('ZCARD', key.tickets .. lane), NOW - since }
 end
 for _, id in ipairs(call('ZREVRANGE', key.batches, 0, MOST_BATCHES - 1)) do
-  local b, waiting = call('HMGET', key.batch .. id, 'state', 'queue'), call('ZCARD', key.backlog .. id)
-  if b[1] == 'running' and waiting > 0 then queues[#queues + 1] = { b[2], waiting, 0 } end
+  -- A batch with a damaged key is left out. The pump reports it, and this is how `doctor` hears.
+  local b, waiting = redis.pcall('HMGET', key.batch .. id, 'state', 'queue'), redis.pcall('ZCARD', key.backlog .. id)
+  if b[1] == 'running' and type(waiting) == 'number' and waiting > 0 then queues[#queues + 1] = { b[2], waiting, 0 } end
 end
-return { call('HGETALL', key.stats), counts, queues, call('ZCOUNT', key.due, '-inf', NOW - OVERDUE) }
+local overdue = call('ZCOUNT', key.due, '-inf', NOW - OVERDUE)
+return { call('HGETALL', key.stats), counts, queues, overdue, call('HSCAN', key.failing, 0, 'COUNT', 20)[2] }

@@ -1,6 +1,6 @@
 -- Carries out a Change (session/change.py), for a pass or for a person.
 -- Arguments: status, reason, delay, expires, line, score, posts, attempt, draft, event,
--- ends_attempt, #fields, #journal, #forget
+-- ends_attempt, #forget, and an Update
 local places = require 'lib/places'
 local sessions = require 'lib/sessions'
 local verdicts = require 'lib/verdicts'
@@ -16,7 +16,7 @@ local function record_attempt(s)
   sessions.emit(s, args.event)
 end
 
-local function update_journal(s)
+local function drop_checkpoints(s)
   local journal = key.journal .. s.id
   if args.ends_attempt then
     for _, name in ipairs(call('HKEYS', journal)) do
@@ -24,16 +24,15 @@ local function update_journal(s)
     end
   end
   for _, name in ipairs(args.forget or {}) do call('HDEL', journal, name) end
-  sessions.write_journal(s, args.journal)
 end
 
 local function apply(s)
   local status, delay = args.status, tonumber(args.delay or '')
   local verdict_error = s.wrapping and call('HGET', key.session .. s.id, 'error')
-  sessions.set_all(s, args.fields)
+  drop_checkpoints(s)
+  sessions.update(s)
   if s.wrapping then sessions.set(s, 'error', verdict_error) end
   if args.attempt then record_attempt(s) end
-  update_journal(s)
   if FINAL[status] then
     if s.wrapping then return verdicts.wipe(s) end
     return verdicts.finish(s, status, args.reason, args.posts)

@@ -8,6 +8,7 @@ local key = {
   events = NS .. ':events:',      -- list: the capped event log
   channel = NS .. ':changed:',    -- pub/sub: wakes a session's readers
   due = NS .. ':due',             -- zset: everything that must happen at a time
+  failing = NS .. ':failing',     -- hash: the due entries that the pump cannot carry out, and why
   index = NS .. ':index:',        -- zset for 'open', 'paused' and each final status, by order
   expiry = NS .. ':expiry',       -- zset: when each result leaves its index
   inbox = NS .. ':inbox',         -- zsets: sessions that wait for a person, worst score first

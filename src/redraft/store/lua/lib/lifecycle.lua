@@ -20,7 +20,7 @@ local function create(id, old)
   local s = { id = id }
   for _, field in ipairs(sessions.CONTROL) do s[field] = false end
   sessions.mark_saved(s)
-  sessions.set(s, 'format', FORMAT)
+  sessions.set(s, 'format', 1)
   sessions.set(s, 'job', args.job)
   sessions.set(s, 'queue', args.queue)
   sessions.set(s, 'created', NOW)

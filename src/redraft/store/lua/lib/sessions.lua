@@ -1,7 +1,8 @@
 -- Loads a session's control fields, and saves them. Saving keeps every counter and index in step
 -- with the record, so no transition has to remember to.
 --
--- `status` is what a caller sees. `place` is what will move the session next:
+-- docs/storage.md explains each field. `status` is what a caller sees.
+-- `place` is what will move the session next:
 --   queue    a Celery message, watched by a ticket      lease   a worker, until the lease runs out
 --   backlog  its batch's feeder                         timer   the due index
 --   line     its turn at a shared resource              parked  a person, a caller or a deadline
@@ -128,8 +129,20 @@ local function set_all(s, flat)
   for i = 1, #(flat or {}), 2 do set(s, flat[i], flat[i + 1] ~= '' and flat[i + 1]) end
 end
 
-local function write_journal(s, flat)
-  for i = 1, #(flat or {}), 2 do call('HSET', key.journal .. s.id, flat[i], flat[i + 1]) end
+-- A format never falls. A batch has the highest of its rows', so an older client can leave it alone.
+local function raise_format(s, needed)
+  if not needed or tonumber(needed) <= number(s.format) then return end
+  set(s, 'format', needed)
+  if s.batch and tonumber(needed) > number(call('HGET', key.batch .. s.batch, 'format')) then
+    call('HSET', key.batch .. s.batch, 'format', needed)
+  end
+end
+
+-- Writes an Update (session/change.py). Arguments: #fields, #journal, format
+local function update(s)
+  set_all(s, args.fields)
+  for i = 1, #(args.journal or {}), 2 do call('HSET', key.journal .. s.id, args.journal[i], args.journal[i + 1]) end
+  raise_format(s, args.format)
 end
 
 return {
@@ -143,7 +156,8 @@ return {
   update_counters = update_counters,
   save = save,
   set_all = set_all,
-  write_journal = write_journal,
+  raise_format = raise_format,
+  update = update,
   CONTROL = CONTROL,
   BLOCKING = BLOCKING,
 }

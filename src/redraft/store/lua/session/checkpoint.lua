@@ -1,11 +1,11 @@
 -- Saves work in the middle of a pass: journal entries, events, and the bill for a model call.
 -- A reply and its bill are saved together, so neither can exist without the other.
--- Arguments: id, token, request, #journal, #events, #fields; to settle a hold: hold, model,
+-- Arguments: id, token, request, #events, an Update; to settle a hold: hold, model,
 --   calls, input_tokens, output_tokens, cost, unknown (keep the whole hold), cool_for
 -- Replies: ok, fenced
 
 -- Most checkpoints are one journal entry, which needs none of the rest.
-if args.journal and #args.journal == 2 and not (args.fields or args.events or args.hold) then
+if args.journal and #args.journal == 2 and not (args.fields or args.events or args.hold or args.format) then
   if redis.pcall('HGET', key.session .. args.id, 'token') ~= args.token then return 'fenced' end
   call('HSET', key.journal .. args.id, args.journal[1], args.journal[2])
   return 'ok'
@@ -43,8 +43,7 @@ end
 if args.cool_for then cool_down(args.model, tonumber(args.cool_for)) end
 local s = sessions.load(args.id)
 if not sessions.owns_lease(s) then return 'fenced' end
-sessions.write_journal(s, args.journal)
-sessions.set_all(s, args.fields)
+sessions.update(s)
 -- Requests are numbered within a pass, so a replay does not log its events again.
 if args.events and number(s.logged) < tonumber(args.request) then
   for _, event in ipairs(args.events) do sessions.emit(s, event) end

@@ -1,7 +1,7 @@
 -- Creates a session, unless the same one exists.
 -- Arguments: id, job, queue, request, input, fingerprint, key, trace, delay,
 --   restart, rerun, high_water, internal (what starts the names of jobs that no message lists),
---   #fields, #journal
+--   and an Update
 -- Replies: created, existing, other_input, other_job, wrapping, full
 local lifecycle = require 'lib/lifecycle'
 local places = require 'lib/places'
@@ -26,8 +26,7 @@ if lifecycle.memory_is_short(#args.input < 4096 and not args.journal) then retur
 
 local s = lifecycle.create(args.id, old)
 for _, field in ipairs({ 'request', 'input', 'fingerprint', 'key' }) do sessions.set(s, field, args[field]) end
-sessions.set_all(s, args.fields)
-sessions.write_journal(s, args.journal)
+sessions.update(s)
 if args.delay then
   places.sleep(s, tonumber(args.delay), 'caller')
 else

@@ -1,0 +1,91 @@
+"""Stored formats: how stored data can grow while workers of several releases share one Redis.
+
+Each session carries the number of the oldest format that can express it, and a worker leaves alone
+any session whose number is above its own `FORMAT`. Whatever is added to a stored model is marked
+with `Since`, and that number follows from the marks. docs/storage.md has the rules.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+from pydantic import BaseModel
+
+FORMAT = 1
+"""The newest format that this release can run."""
+
+
+class Since:
+    """Marks a field, or some `values` of it, as needing a format: `Annotated[bool, Since(2)]`.
+
+    A marked field is stored only when it is not at its default. `Since(1)` is for a field that
+    older releases may ignore and drop.
+    """
+
+    def __init__(self, format: int, *values: Any) -> None:
+        self.format, self.values = format, values
+
+
+def format_of(value: Any, *, as_given: bool = False) -> int:
+    """The oldest format that can express a model and the models within it.
+
+    With `as_given`, a field that was set counts even at its default, as a caller's override does.
+    """
+    needed = 1
+    for model in _models(value):
+        for name in _fields(type(model)):
+            needed = max(needed, field_format(model, name, as_given=as_given))
+    return needed
+
+
+def field_format(model: BaseModel, name: str, *, as_given: bool = False) -> int:
+    """The oldest format that can express one field of a model."""
+    value = getattr(model, name)
+    needed = format_of(value, as_given=as_given)
+    for since in _fields(type(model)).get(name, ()):
+        given = as_given and name in model.model_fields_set
+        if value in since.values if since.values else given or not _at_default(model, name):
+            needed = max(needed, since.format)
+    return needed
+
+
+def stored_fields(model: BaseModel) -> dict[str, Any]:
+    """A model as JSON values: every field of format 1, and later ones unless at their default."""
+    fields = model.model_dump(mode="json")
+    for name, marks in _fields(type(model)).items():
+        if any(not since.values for since in marks) and _at_default(model, name):
+            del fields[name]
+        elif isinstance(nested := getattr(model, name), BaseModel):
+            fields[name] = stored_fields(nested)
+    return fields
+
+
+def _at_default(model: BaseModel, name: str) -> bool:
+    default = type(model).model_fields[name].get_default(call_default_factory=True)
+    return bool(getattr(model, name) == default)
+
+
+def _models(value: Any) -> Iterator[BaseModel]:
+    if isinstance(value, BaseModel):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        items = value.values() if isinstance(value, dict) else value
+        yield from (item for item in items if isinstance(item, BaseModel))
+
+
+@cache
+def _fields(kind: type[BaseModel]) -> dict[str, list[Since]]:
+    """The fields that are marked, or hold models, with their marks. The rest need no look."""
+    return {
+        name: marks
+        for name, field in kind.model_fields.items()
+        if (marks := [each for each in field.metadata if isinstance(each, Since)])
+        or _holds_models(field.annotation)
+    }
+
+
+def _holds_models(annotation: Any) -> bool:
+    is_model = isinstance(annotation, type) and issubclass(annotation, BaseModel)
+    return is_model or any(map(_holds_models, getattr(annotation, "__args__", ())))

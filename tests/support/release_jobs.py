@@ -1,0 +1,48 @@
+"""Jobs that every release can run, because they use only the first release's public names."""
+
+import os
+
+import redraft
+from redraft import App, Backoff, Policy, Reason, RetryLater
+from tests.support.basics import Ledger
+
+app = App()
+ledger = Ledger(os.environ.get("LEDGER", os.devnull))
+RELEASE = os.environ.get("RELEASE")
+assert redraft.__file__.startswith(os.environ["RELEASE_PATH"]), redraft.__file__
+
+
+@app.job(policy=Policy(backoff=Backoff(initial=0)))
+async def twice(row, ctx):
+    """Passes at its second attempt."""
+    reply = await ctx.chat(f"{row['id']} attempt {ctx.attempt}", history=False)
+    ledger.write("ran", RELEASE, row["id"], ctx.attempt)
+    return reply
+
+
+twice.scorer(lambda row, draft: draft.endswith("2"), name="second")
+
+
+@app.job
+async def interview(topic, ctx):
+    opening = await ctx.chat(f"{topic} opening")
+    first, second = await ctx.ask("First?"), await ctx.ask("Second?")
+    return await ctx.chat(f"{opening}, {first}, {second}", history=False)
+
+
+@app.job(policy=Policy(**({"novel": True} if RELEASE == "next" else {})))
+async def upgraded(input, ctx):
+    """In the next release, its own policy uses the new field."""
+    answer = await ctx.ask("Go on?")
+    return f"{RELEASE}: {answer}"
+
+
+@app.job
+async def stalls(input, ctx):
+    """In the next release, it waits for a reason that is new."""
+    if RELEASE == "next" and not ledger.lines("stalled"):
+        ledger.write("stalled")
+        wait = RetryLater(0.1)
+        wait.reason = Reason.NOVEL
+        raise wait
+    return RELEASE

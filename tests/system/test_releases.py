@@ -1,0 +1,228 @@
+"""Real processes of several releases on one Redis: the first, this one, and a made-up next one."""
+
+import json
+import sys
+from collections import Counter
+
+import pytest
+
+from redraft import Checks, Policy, Reason
+from redraft.session import attempt, draft, fleet, plan, policy, progress, schedule
+from redraft.session.fleet import Recipe
+from redraft.session.formats import FORMAT, Since
+from redraft.session.status import REASON_FORMATS
+from tests.support import releases
+from tests.support.basics import ROOT, until
+from tests.support.deployment import kill
+from tests.support.model_server import last_prompt
+
+
+@pytest.fixture(scope="session")
+def paths(tmp_path_factory):
+    return {
+        "first": releases.install(releases.FORMAT_1, tmp_path_factory.mktemp("first")),
+        "this": ROOT / "src",
+        "next": releases.make_next(tmp_path_factory.mktemp("next")),
+    }
+
+
+class Mixed:
+    """A deployment in which each process names its release."""
+
+    def __init__(self, deployment, paths, db):
+        self.deployment, self.client, self._paths, self._db = (
+            deployment,
+            deployment.client,
+            paths,
+            db,
+        )
+        deployment.set(app="tests.support.release_jobs:app")
+
+    def env(self, release):
+        path = self._paths[release]
+        return {"PYTHONPATH": f"{path}:{ROOT}", "RELEASE": release, "RELEASE_PATH": str(path)}
+
+    def worker(self, release):
+        return self.deployment.worker(env=self.env(release) | {"REDRAFT_CONCURRENCY": "4"})
+
+    def cli(self, release, *arguments):
+        command = (sys.executable, "-m", "redraft", *arguments)
+        return self.deployment.run(*command, env=self.env(release))
+
+    def python(self, release, code):
+        return json.loads(
+            self.deployment.run(sys.executable, "-c", code, env=self.env(release)).stdout
+        )
+
+    def format(self, kind, id):
+        return int(self._db.hget(f"{self.deployment.namespace}:{kind}:{id}", "format") or 1)
+
+    def answer(self, session, value):
+        self.client.answer(session.id, session.wait(60).question.id, value)
+
+    def write_rows(self, rows):
+        (self.deployment.folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+
+@pytest.fixture
+def mixed(fleet_with_model, model, paths, shared_redis):
+    model.reply = last_prompt
+    return Mixed(fleet_with_model, paths, shared_redis.db)
+
+
+def test_a_mixed_fleet_finishes_a_batch_and_a_paused_session_and_repeats_nothing(mixed, model):
+    old = mixed.worker("first")
+    session = mixed.client.submit("interview", "tea")
+    assert session.wait(60).question.text == "First?"
+    new = mixed.worker("this")
+
+    def once_both_releases_call(body):
+        """More calls at once than one worker has slots, so neither can do it all."""
+        until(lambda: model.most_in_flight > 4)
+        return last_prompt(body)
+
+    model.reply = once_both_releases_call
+    mixed.write_rows(rows := [{"id": f"r{n}"} for n in range(60)])
+    mixed.cli("first", "batch", "submit", "rows.jsonl", "--job", "twice", "--name", "rows")
+    batch = mixed.client.batch("rows")
+    assert batch.wait(120).counts["passed"] == 60
+    results = list(batch.results())
+    assert [result.output for result in results] == [f"{row['id']} attempt 2" for row in rows]
+    assert {line[0] for line in mixed.deployment.ledger.lines("ran")} == {"first", "this"}
+    assert {mixed.format("session", result.session_id) for result in results} == {1}
+    assert mixed.client.submit_batch("twice", rows, name="rows").submitted.kept == 60
+
+    kill(old)
+    mixed.answer(session, "green")
+    assert session.wait(60).question.text == "Second?"
+    kill(new)
+    mixed.worker("first")
+    mixed.answer(session, "lemon")
+    assert session.wait(60).output == "tea opening, green, lemon"
+    assert Counter(Counter(map(last_prompt, model.requests)).values()) == {1: 122}
+
+
+def test_after_an_upgrade_a_rerun_of_a_file_makes_no_call(mixed, model):
+    model.reply = lambda body: "A steel kettle."
+    (mixed.deployment.folder / "rows.csv").write_text(
+        "id,name,max words\n1,kettle,\n2,teapot,\n3,kettle,2\n,Kettle,9\n"
+    )
+    policy = '{"relax": {"step": 0.1}, "plateau": {}, "max_cost": 1, "backoff": {"initial": 0}}'
+    command = ["run", "rows.csv", "--prompt", "Describe a {name}.", "--contains", "{name}"]
+    command += ["--excludes", "best, cheap", "--policy", policy]
+    mixed.deployment.set(prices='{"stand-in": {"input": 1, "output": 1}}')
+
+    def run(release):
+        mixed.cli(release, *command, "--out", f"{release}.jsonl")
+        lines = (mixed.deployment.folder / f"{release}.jsonl").read_text().splitlines()
+        return [json.loads(line) for line in lines], len(model.requests)
+
+    (before, calls), (after, calls_after) = run("first"), run("this")
+    assert [row["status"] for row in before] == ["passed", "exhausted", "exhausted", "passed"]
+    assert calls_after == calls == 6
+    kept = ("session_id", "input", "status", "output", "score", "usage", "created_at")
+    assert [[row[name] for name in kept] for row in after] == [
+        [row[name] for name in kept] for row in before
+    ]
+
+
+def test_older_workers_leave_whatever_a_newer_release_wrote_and_run_the_rest(mixed):
+    client, newest = mixed.client, mixed.worker("next")
+    by_policy, by_reason = client.submit("upgraded", None), client.submit("stalls", None)
+    plain = client.submit("interview", "tea")
+    assert (by_policy.wait(60).status, by_reason.wait(60).output) == ("paused", "next")
+    assert plain.wait(60).status == "paused"
+    kill(newest)
+    assert [mixed.format("session", s.id) for s in (by_policy, by_reason, plain)] == [
+        FORMAT + 1,
+        FORMAT + 1,
+        1,
+    ]
+    # The first release can still read the recipe that the next one announced.
+    submit = "import redraft; print(redraft.Client().submit_batch('upgraded', []).submitted.bad)"
+    assert mixed.python("first", submit) == 0
+
+    by_override = mixed.python(
+        "next",
+        f"""import json, redraft
+client = redraft.Client()
+client.answer({by_policy.id!r}, client.get({by_policy.id!r}).question.id, "yes")
+batch = client.submit_batch("twice", [{{"id": "a"}}], name="rows", policy={{"novel": True}})
+single = client.submit("twice", {{"id": "b"}}, policy={{"novel": True}})
+print(json.dumps([batch.page()[0].session_id, single.id]))""",
+    )
+    assert mixed.format("batch", client.batch("rows").id) == FORMAT + 1
+    for release, answer in (("first", "green"), ("this", "lemon")):
+        worker, waiting = mixed.worker(release), [by_policy.id, *by_override]
+        mixed.answer(plain, answer)
+        plain.wait(60)
+        for id in waiting:
+            seen = client.get(id).due_at
+            until(lambda id=id, seen=seen: client.get(id).due_at not in (None, seen))
+            until(lambda id=id: client.get(id).reason == "newer_format")
+        kill(worker)
+    assert plain.get().passed
+    assert mixed.deployment.ledger.lines("ran") == []
+    mixed.worker("next")
+    assert by_policy.wait(60).output == "next: yes"
+    assert [client.wait(id, 60).output for id in by_override] == ["a attempt 2", "b attempt 2"]
+
+
+# A policy, checks and a schedule are instructions, so no older release may ignore a part of them.
+INSTRUCTIONS = {
+    "session.policy": [policy.Policy, policy.Backoff, policy.Relax, policy.Plateau],
+    "jobs.checks": [Checks],
+    "batch.schedules": [schedule.Schedule],
+}
+RECORDS = {
+    "session.attempt": [attempt.Attempt, attempt.Usage],
+    "session.draft": [draft.Draft],
+    "session.fleet": [fleet.Recipe, fleet.WorkerInfo],
+    "session.plan": [plan.Plan, plan.PlanStep, plan.Workflow, plan.Move],
+    "session.progress": [progress.Progress, progress.Best, progress.Question, progress.Interaction],
+}
+DESCRIBE = """
+import importlib, json, redraft
+def schema(module, name):
+    found = getattr(importlib.import_module("redraft." + module), name).model_json_schema()
+    return {{field: each.get("enum", []) for field, each in found["properties"].items()}}
+print(json.dumps([list(redraft.Reason), {{name: schema(module, name) for module, name in {models}}}]))
+"""
+
+
+def test_whatever_the_first_release_does_not_know_is_marked_with_its_format(mixed):
+    models = {kind: module for module, kinds in (INSTRUCTIONS | RECORDS).items() for kind in kinds}
+    names = [(module, kind.__name__) for kind, module in models.items()]
+    reasons, known = mixed.python("first", DESCRIBE.format(models=names))
+    assert set(Reason) - set(reasons) == REASON_FORMATS.keys()
+    for kind, module in models.items():
+        old, least = known[kind.__name__], 2 if module in INSTRUCTIONS else 1
+        assert old.keys() <= kind.model_fields.keys()
+        for name, field in kind.model_fields.items():
+            marks = [each for each in field.metadata if isinstance(each, Since)]
+            assert all(least <= since.format <= FORMAT for since in marks), (kind, name)
+            assert (name not in old) == any(not since.values for since in marks), (kind, name)
+            if old.get(name):
+                marked = {value for since in marks for value in since.values}
+                assert set(field.annotation.__args__) - set(old[name]) == marked, (kind, name)
+
+
+POLICIES = [
+    {},
+    {"threshold": 1, "review_below": 0, "max_cost": 2, "max_tokens": 10**15},
+    {"relax": {}, "plateau": {"min_gain": 1e-7}, "max_cost": 1e-6, "candidates": 3},
+    {"models": ["a", "ü"], "feedback": "chat", "timeout": 5, "relax": {"floor": 0}},
+]
+
+
+@pytest.mark.parametrize("release", ["first", "next"])
+def test_every_release_stamps_a_row_alike(mixed, release):
+    code = f"""import json
+from redraft import Checks, Policy
+from redraft.session.fleet import Recipe
+recipe = Recipe(version="1", policy=Policy(), model="m")
+print(json.dumps([recipe.stamp(overrides) for overrides in {POLICIES}]))"""
+    recipe = Recipe(version="1", policy=Policy(), model="m")
+    stamps = [recipe.stamp(overrides) for overrides in POLICIES]
+    assert mixed.python(release, code) == stamps
+    assert len(set(stamps)) == len(POLICIES)
