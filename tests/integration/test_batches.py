@@ -346,3 +346,12 @@ def test_an_export_never_replaces_the_input_and_is_whole_or_nothing(
         exported.export("out.csv")
     assert (tmp_path / "out.csv").read_text() == "yesterday's"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in.csv", "link.csv", "out.csv"]
+
+
+@pytest.mark.parametrize(
+    "options", [{"budget_cost": ""}, {"budget_tokens": 0}, {"deadline": -5}, {"queue": "a b"}]
+)
+def test_a_bad_option_is_refused_before_any_row_is_stored(harness, options):
+    with pytest.raises(InvalidInput, match=next(iter(options))):
+        harness.client.submit_batch("generate", [{"prompt": "p"}], **options)
+    assert harness.client.batches() == []

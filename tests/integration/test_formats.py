@@ -1,11 +1,12 @@
 """Stored data that is older or newer than this release. tests/system/test_releases.py has the real ones."""
 
 import json
+import pickle
 from typing import Annotated, Literal
 
 import pytest
 
-from redraft import Conflict, Job, Policy, Reason
+from redraft import Conflict, Job, Policy, Reason, Result
 from redraft.session.fleet import Recipe
 from redraft.session.formats import FORMAT, Since, format_of, stored_fields
 from redraft.session.frozen import Frozen
@@ -76,6 +77,11 @@ def test_a_reason_or_an_event_that_this_release_does_not_know_breaks_no_reader(h
     assert (result.passed, result.reason, result.output) == (True, "novel", "draft 1")
     assert isinstance(result.reason, Reason) and result.reason not in list(Reason)
     assert json.loads(result.model_dump_json())["reason"] == batch.status().reason == "novel"
+    assert (
+        pickle.loads(pickle.dumps(result))
+        == Result.model_validate_json(result.model_dump_json())
+        == result
+    )
     events = harness.client.session(row.session_id).events()
     assert [event.reason for event in events] == [None, "threshold", "novel"]
     assert batch.report().by_attempt[0].reached == batch.export(tmp_path / "out.csv") == 1
@@ -98,20 +104,30 @@ def test_a_schedule_in_a_newer_format_is_listed_but_not_run(harness):
     schedules.add("nightly", "0 2 * * *", reprocess="rows")
     add_to_json(harness.db, key, "nightly", novel=1, policy={"novel": 1, "threshold": 0.5})
     assert schedules.list()[0].policy == {"threshold": 0.5}
-    add_to_json(harness.db, key, "nightly", format=FORMAT + 1, policy={"feedback": "novel"})
+    add_to_json(
+        harness.db, key, "nightly", format=FORMAT + 1, missed="novel", policy={"feedback": "novel"}
+    )
     assert schedules.list()[0].cron == "0 2 * * *"
     with pytest.raises(Conflict, match="newer format"):
         schedules.run("nightly")
 
 
+def test_a_schedule_that_cannot_be_read_stops_no_other(harness):
+    for name in ("good", "bad"):
+        harness.client.schedules.add(name, "0 2 * * *", reprocess="rows")
+    add_to_json(harness.db, f"{harness.prefix}schedules", "bad", timezone="Nowhere/Else")
+    assert harness.client.get(harness.client.schedules.run("good")).status == "queued"
+
+
 class Inner(Frozen):
     old: int = 0
-    new: Annotated[int, Since(3)] = 0
+    new: Annotated[int, Since(3)] | None = 0
 
 
 class Outer(Frozen):
     style: Annotated[Literal["old", "new"], Since(2, "new")] = "old"
     note: Annotated[str | None, Since(1)] = None
+    styles: tuple[Annotated[str, Since(2, "new")], ...] = ()
     inner: Inner = Inner()
     many: tuple[Inner, ...] = ()
 
@@ -122,6 +138,7 @@ class Outer(Frozen):
         ({}, 1),
         ({"note": "older releases may ignore this"}, 1),
         ({"style": "new"}, 2),
+        ({"styles": ["old", "new"]}, 2),
         ({"inner": {"old": 1, "new": 0}}, 1),
         ({"inner": {"new": 1}}, 3),
         ({"many": [{}, {"new": 1}]}, 3),
@@ -132,7 +149,7 @@ def test_a_model_needs_the_format_of_the_newest_thing_that_it_uses(fields, neede
 
 
 def test_a_later_field_is_stored_only_when_it_is_not_at_its_default():
-    assert stored_fields(Outer()) == {"style": "old", "inner": {"old": 0}, "many": []}
+    assert stored_fields(Outer()) == {"style": "old", "inner": {"old": 0}, "many": [], "styles": []}
     assert stored_fields(Outer(inner={"new": 1}))["inner"] == {"old": 0, "new": 1}
     assert format_of(Inner(new=0), as_given=True) == 3
 

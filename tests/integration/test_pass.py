@@ -312,3 +312,13 @@ def test_the_librarys_runner_takes_the_same_path_as_stepping(new_harness, monkey
         "FinishAndWipe",
         "BuildResult",
     ]
+
+
+def test_a_draft_that_json_cannot_hold_is_an_error_and_is_not_stored_as_null(forgiving, app):
+    @app.job
+    async def priced(input) -> dict[str, float | None]:
+        return {"price": float("nan")}
+
+    result = forgiving.run(priced, None)
+    assert (result.status, result.output) == ("failed", None)
+    assert "cannot be stored as JSON" in result.error

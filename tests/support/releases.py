@@ -33,7 +33,7 @@ def install(commit, folder):
 
 
 def make_next(folder):
-    """This release with a new policy field and a new reason, added as docs/storage.md says."""
+    """This release with a new policy field, check and reason, added as docs/storage.md says."""
     package = shutil.copytree(ROOT / "src/redraft", folder / "redraft")
     new = FORMAT + 1
     for file, pattern, replacement in [
@@ -43,6 +43,12 @@ def make_next(folder):
             "policy",
             r"(?m)^(?=    threshold:)",
             f"    novel: Annotated[bool, Since({new})] = False\n",
+        ),
+        ("checks", r"import marks_of", "import Since, marks_of"),
+        (
+            "checks",
+            r"(?m)^(?=    contains:)",
+            f"    novel: Annotated[int, Since({new})] | None = None\n",
         ),
         ("status", r"(?m)^(?=    THRESHOLD =)", '    NOVEL = "novel"\n'),
         ("status", r"\Z", f"REASON_FORMATS[Reason.NOVEL] = {new}\n"),

@@ -9,7 +9,7 @@ import pytest
 from redraft import Checks, Policy, Reason
 from redraft.session import attempt, draft, fleet, plan, policy, progress, schedule
 from redraft.session.fleet import Recipe
-from redraft.session.formats import FORMAT, Since
+from redraft.session.formats import FORMAT, marks_of
 from redraft.session.status import REASON_FORMATS
 from tests.support import releases
 from tests.support.basics import ROOT, until
@@ -149,9 +149,12 @@ client = redraft.Client()
 client.answer({by_policy.id!r}, client.get({by_policy.id!r}).question.id, "yes")
 batch = client.submit_batch("twice", [{{"id": "a"}}], name="rows", policy={{"novel": True}})
 single = client.submit("twice", {{"id": "b"}}, policy={{"novel": True}})
+checked = client.submit_batch("review", [{{"novel": 1}}, {{}}], name="checked")
 print(json.dumps([batch.page()[0].session_id, single.id]))""",
     )
     assert mixed.format("batch", client.batch("rows").id) == FORMAT + 1
+    checked = client.batch("checked").page()
+    assert [mixed.format("session", row.session_id) for row in checked] == [FORMAT + 1, 1]
     for release, answer in (("first", "green"), ("this", "lemon")):
         worker, waiting = mixed.worker(release), [by_policy.id, *by_override]
         mixed.answer(plain, answer)
@@ -199,7 +202,7 @@ def test_whatever_the_first_release_does_not_know_is_marked_with_its_format(mixe
         old, least = known[kind.__name__], 2 if module in INSTRUCTIONS else 1
         assert old.keys() <= kind.model_fields.keys()
         for name, field in kind.model_fields.items():
-            marks = [each for each in field.metadata if isinstance(each, Since)]
+            marks = marks_of(field)
             assert all(least <= since.format <= FORMAT for since in marks), (kind, name)
             assert (name not in old) == any(not since.values for since in marks), (kind, name)
             if old.get(name):

@@ -11,6 +11,7 @@ from redraft.client.connection import Connection
 from redraft.client.requests import AnyJob, name_of, queue_of
 from redraft.errors import InvalidInput
 from redraft.session.batch import BatchOptions, Submitted
+from redraft.session.checks import input_format
 from redraft.session.fleet import PRIVATE_QUEUE
 from redraft.session.formats import format_of
 from redraft.session.identity import fingerprint, random_id, row_id
@@ -46,6 +47,7 @@ class Loader:
         self._key = options.key and column_name(options.key)
         self._job_name, self._queue = name_of(job), queue_of(job, options.queue)
         self._options, self._overrides = options, check_overrides(options.policy)
+        self._format = max(overrides_format(self._overrides), format_of(options))
         self._opened: tuple[Load, int] | None = None
         self._chunk: list[StoredRow] = []
         self._size = self._sent = 0
@@ -118,7 +120,6 @@ class Loader:
                 self._overrides,
                 stamp,
                 trace,
-                max(overrides_format(self._overrides), format_of(self._options)),
             )
         return load, await store.batches.open(load, self._options, self._headers())
 
@@ -140,9 +141,9 @@ class Loader:
         # A bad row has an id of its own, so that it does not take the place of a good result.
         kind, name = ("bad", content) if error else ("key", key) if key else ("content", content)
         id = row_id(self._id, self._job_name, kind, name)
-        return StoredRow(
-            id, key or "", input, content, origin, clip(f"{origin}: {error}") if error else ""
-        )
+        fault = clip(f"{origin}: {error}") if error else ""
+        needed = max(self._format, input_format(self._job_name, row.input))
+        return StoredRow(id, key or "", input, content, origin, fault, needed)
 
     def _key_of(self, fields: Any) -> str | None:
         if not isinstance(fields, dict):

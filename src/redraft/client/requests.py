@@ -8,6 +8,7 @@ from pydantic import TypeAdapter
 
 from redraft.errors import InvalidInput
 from redraft.session.change import Submission, Update
+from redraft.session.checks import input_format
 from redraft.session.fleet import DEFAULT_QUEUE, Recipe
 from redraft.session.identity import derived_id, fingerprint, random_id
 from redraft.session.limits import check_key, check_name, check_seconds, encode
@@ -96,7 +97,9 @@ def submission(settings: Settings, job: AnyJob, input: Any, options: SubmitOptio
         fingerprint=fingerprint(stored),
         queue=queue_of(job, options.get("queue")),
         key=options.get("key"),
-        start=Update(overrides=check_overrides(options.get("policy"))),
+        start=Update(
+            overrides=check_overrides(options.get("policy")), least_format=input_format(name, input)
+        ),
         delay=check_seconds(options.get("delay", 0), "delay"),
         restart=on_change == "restart",
         rerun=options.get("rerun", False),

@@ -15,7 +15,6 @@ from redraft.client.connection import Connection
 from redraft.client.requests import submission
 from redraft.errors import Conflict, NotFound
 from redraft.session.change import Update
-from redraft.session.formats import FORMAT
 from redraft.session.record import moment
 from redraft.session.result import result_of
 from redraft.session.schedule import TICK_JOB, Schedule, ScheduleStatus, Tick, parse_schedule
@@ -62,7 +61,7 @@ class AsyncSchedules:
         now, stored = await store.schedules.read()
         if (found := stored.get(name)) is None:
             raise _not_found(name)
-        if found.format > FORMAT:
+        if found.newer:
             raise Conflict(f"The schedule {name!r} is stored in a newer format. Upgrade redraft.")
         if await still_going(store, found.last_session):
             raise Conflict(
@@ -85,7 +84,7 @@ async def load_file(store: Store, path: Path) -> None:
         await _put(store, schedule)
     _, stored = await store.schedules.read()
     for name in stored.keys() - {schedule.name for schedule in schedules}:
-        if stored[name].schedule.from_file:
+        if not stored[name].newer and stored[name].schedule.from_file:
             await store.schedules.remove(name)
 
 

@@ -16,7 +16,9 @@ from redraft.graph.drafting import survivors
 from redraft.graph.parallel import in_parallel, values_of
 from redraft.jobs.scorer import Scorer
 from redraft.jobs.values import typed
+from redraft.session.change import Update
 from redraft.session.draft import Draft, Scored
+from redraft.session.formats import format_of
 from redraft.session.identity import fingerprint
 from redraft.session.limits import encode
 from redraft.session.plan import Move
@@ -96,7 +98,8 @@ class _Assessor:
                 if score.details
                 else None
             )
-            return Checkpoint([score.value, score.feedback, details, invocation.moves])
+            stored = [score.value, score.feedback, details, invocation.moves]
+            return Checkpoint(stored, update=Update(least_format=format_of(invocation.moves)))
 
         run = partial(invocation.run, call)
         *parts, moves = (

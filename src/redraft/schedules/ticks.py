@@ -6,7 +6,6 @@ import logging
 
 from redraft.client.schedules import load_file, still_going, submit_tick
 from redraft.errors import InvalidInput
-from redraft.session.formats import FORMAT
 from redraft.store.store import Store
 
 log = logging.getLogger("redraft.schedules")
@@ -29,9 +28,9 @@ async def fire(store: Store, name: str) -> None:
     now, stored = await store.schedules.read()
     if name not in stored or stored[name].next_tick > now:
         return
-    schedule, format, time, last = stored[name]
-    if format > FORMAT:
+    if stored[name].newer:
         return  # its entry comes due again, for a worker that can run it
+    schedule, (_, time, last) = stored[name].schedule, stored[name]
     if await still_going(store, last):
         log.warning("Schedule %s skips a tick: its last run is still going.", name)
     elif schedule.missed == "skip" and now - time > LATE_SECONDS:

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from typing import Any, Literal, Self
 
-from pydantic import ConfigDict, Field, ValidationError, computed_field, field_validator
+from pydantic import ConfigDict, Field, ValidationError, computed_field
 
 from redraft.errors import InvalidInput, explain
 from redraft.session.attempt import NANO, Usage
-from redraft.session.frozen import Frozen
-from redraft.session.limits import Key, Name, check_seconds
-from redraft.session.policy import Money, Policy, Seconds, Tokens
+from redraft.session.frozen import AnyReason, Frozen
+from redraft.session.limits import Key, Name, check_key, check_name, check_seconds
+from redraft.session.policy import Money, Policy, Seconds, Tokens, check_overrides
 from redraft.session.record import moment, usage_of
-from redraft.session.status import Reason, Status, read_reason
+from redraft.session.status import Status
 
 
 class Submitted(Frozen):
@@ -38,6 +38,24 @@ class Budget(Frozen):
     cost: Money | None = None
 
 
+def _deadline(given: Any) -> Any:
+    """Seconds that are out of range must not be read as a time instead."""
+    return (
+        given if given is None or isinstance(given, datetime) else check_seconds(given, "deadline")
+    )
+
+
+_ARGUMENT_CHECKS: dict[str, Callable[[Any], Any]] = {
+    "deadline": _deadline,
+    "renew_budget": bool,
+    "breaker": bool,
+    "name": lambda name: check_key(name, "batch name") if name else None,
+    "key": lambda key: key or None,
+    "queue": lambda queue: check_name(queue, "queue name") if queue else None,
+    "policy": check_overrides,
+}
+
+
 class Terms(Frozen):
     """The budget and the deadline that a batch runs under. None leaves one as it is."""
 
@@ -50,21 +68,16 @@ class Terms(Frozen):
     deadline: Seconds | datetime | None = Field(None, union_mode="left_to_right")
     """Seconds from now, or a time."""
 
-    @field_validator("deadline", mode="before")
-    @classmethod
-    def _not_a_timestamp(cls, deadline: Any) -> Any:
-        """Seconds that are out of range must not be read as a time instead."""
-        if isinstance(deadline, int | float):
-            check_seconds(deadline, "deadline")
-        return deadline
-
     @classmethod
     def of(cls, **given: Any) -> Self:
         """From a caller's arguments. A bad value raises `InvalidInput`."""
         if unknown := given.keys() - cls.model_fields.keys():
             raise TypeError(f"Unexpected keyword argument {min(unknown)!r}.")
+        for name, check in _ARGUMENT_CHECKS.items():
+            if name in given:
+                given[name] = check(given[name])
         try:
-            return cls(**{name: None if value == "" else value for name, value in given.items()})
+            return cls(**given)
         except ValidationError as error:
             raise InvalidInput(f"An option of the batch is not valid: {explain(error)}.") from None
 
@@ -95,7 +108,7 @@ class BatchStatus(Frozen):
 
     `waiting` when every open row waits for a person or a caller.
     """
-    reason: Reason | None = None
+    reason: AnyReason | None = None
     message: str | None = None
     waiting_for: str | None = None
     """The latest outage or error, while rows are held up."""
@@ -152,7 +165,7 @@ def batch_status(id: str, fields: Mapping[str, str]) -> BatchStatus:
         source=fields.get("source") or None,
         queue=fields["queue"],
         state=state,
-        reason=reason and read_reason(reason),
+        reason=reason,
         message=fields.get("message") or None,
         waiting_for=fields.get("holdup") if count("blocked") else None,
         rows=sum(counts.values()),

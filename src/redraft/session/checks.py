@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -16,6 +17,7 @@ from pydantic import (
 )
 
 from redraft.errors import InvalidInput, explain
+from redraft.session.formats import marks_of
 from redraft.session.frozen import Frozen
 from redraft.session.schemas import check_schema
 from redraft.session.text import as_list, as_object
@@ -66,3 +68,19 @@ def valid_checks(checks: Mapping[str, Any]) -> dict[str, Any]:
         return CheckSpec(**checks).model_dump(exclude_unset=True)
     except ValidationError as error:
         raise InvalidInput(f"A check is not valid: {explain(error)}.") from None
+
+
+def input_format(job: str, input: Any) -> int:
+    """The oldest format whose workers know every check in the input of a built-in job.
+
+    An older one would ignore the check, and pass a draft that breaks it.
+    """
+    if job not in ("generate", "review") or not isinstance(input, dict):
+        return 1
+    return max((needed for name, needed in _later_checks().items() if name in input), default=1)
+
+
+@cache
+def _later_checks() -> dict[str, int]:
+    fields = CheckSpec.model_fields.items()
+    return {name: since.format for name, field in fields for since in marks_of(field)}

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic import ConfigDict
+
 from redraft.session.frozen import Frozen
 from redraft.session.plan import Move
 from redraft.session.score import Assessment
@@ -10,6 +12,9 @@ from redraft.session.score import Assessment
 
 class Draft(Frozen):
     """What a generator wrote, as JSON values."""
+
+    # NaN must reach the journal, which refuses it, and not turn into null on the way.
+    model_config = ConfigDict(ser_json_inf_nan="constants")
 
     value: Any = None
     fault: str | None = None

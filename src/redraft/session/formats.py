@@ -9,9 +9,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cache
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import BaseModel
+from pydantic.fields import FieldInfo
 
 FORMAT = 1
 """The newest format that this release can run."""
@@ -45,9 +46,14 @@ def field_format(model: BaseModel, name: str, *, as_given: bool = False) -> int:
     value = getattr(model, name)
     needed = format_of(value, as_given=as_given)
     for since in _fields(type(model)).get(name, ()):
-        given = as_given and name in model.model_fields_set
-        if value in since.values if since.values else given or not _at_default(model, name):
-            needed = max(needed, since.format)
+        if since.values:
+            used = any(
+                each in since.values
+                for each in (value if isinstance(value, list | tuple) else [value])
+            )
+        else:
+            used = (as_given and name in model.model_fields_set) or not _at_default(model, name)
+        needed = max(needed, since.format if used else 1)
     return needed
 
 
@@ -60,6 +66,13 @@ def stored_fields(model: BaseModel) -> dict[str, Any]:
         elif isinstance(nested := getattr(model, name), BaseModel):
             fields[name] = stored_fields(nested)
     return fields
+
+
+def marks_of(field: FieldInfo) -> list[Since]:
+    """A field's marks, wherever they stand in its annotation."""
+    return [
+        part for part in (*field.metadata, *_parts(field.annotation)) if isinstance(part, Since)
+    ]
 
 
 def _at_default(model: BaseModel, name: str) -> bool:
@@ -79,13 +92,17 @@ def _models(value: Any) -> Iterator[BaseModel]:
 def _fields(kind: type[BaseModel]) -> dict[str, list[Since]]:
     """The fields that are marked, or hold models, with their marks. The rest need no look."""
     return {
-        name: marks
+        name: marks_of(field)
         for name, field in kind.model_fields.items()
-        if (marks := [each for each in field.metadata if isinstance(each, Since)])
-        or _holds_models(field.annotation)
+        if marks_of(field)
+        or any(
+            isinstance(part, type) and issubclass(part, BaseModel)
+            for part in _parts(field.annotation)
+        )
     }
 
 
-def _holds_models(annotation: Any) -> bool:
-    is_model = isinstance(annotation, type) and issubclass(annotation, BaseModel)
-    return is_model or any(map(_holds_models, getattr(annotation, "__args__", ())))
+def _parts(annotation: Any) -> Iterator[Any]:
+    yield annotation
+    for argument in get_args(annotation):
+        yield from _parts(argument)

@@ -1,6 +1,10 @@
 """The base of every stored or public model."""
 
-from pydantic import BaseModel, ConfigDict
+from typing import Annotated
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict
+
+from redraft.session.status import Reason, read_reason
 
 
 class Frozen(BaseModel):
@@ -8,3 +12,9 @@ class Frozen(BaseModel):
 
     # Building validators on first use keeps `from redraft import Client` quick.
     model_config = ConfigDict(frozen=True, defer_build=True, allow_inf_nan=False)
+
+
+AnyReason = Annotated[
+    Reason, BeforeValidator(lambda word: read_reason(word) if isinstance(word, str) else word)
+]
+"""A reason in a model that callers read, where it may be one that only a newer release knows."""

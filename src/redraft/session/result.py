@@ -14,11 +14,11 @@ from redraft.errors import InvalidInput, RedraftError
 from redraft.session.attempt import Attempt, Usage
 from redraft.session.decide import attempts_left
 from redraft.session.formats import FORMAT
-from redraft.session.frozen import Frozen
+from redraft.session.frozen import AnyReason, Frozen
 from redraft.session.plan import Plan
 from redraft.session.progress import Interaction, Question
 from redraft.session.record import Record
-from redraft.session.status import Reason, Status, read_reason
+from redraft.session.status import Reason, Status
 
 DraftT = TypeVar("DraftT", default=Any)
 ItemT = TypeVar("ItemT")
@@ -34,7 +34,7 @@ class Result(Frozen, Generic[DraftT]):
     """The id of its batch."""
     input: Any = None
     status: Status
-    reason: Reason | None = None
+    reason: AnyReason | None = None
     output: DraftT | None = None
     """The best draft. For a plan, a list of each step's best draft."""
     score: float | None = None
@@ -131,17 +131,14 @@ class Event(Frozen):
     text: str | None = None
     score: float | None = None
     status: Status | None = None
-    reason: Reason | None = None
+    reason: AnyReason | None = None
     delay: float | None = None
 
 
 def read_event(number: int, at: datetime, stored: str) -> Event | None:
     """An entry of the event log, or None if it is of a kind that only a newer release knows."""
-    fields = json.loads(stored) | {"id": number, "at": at}
-    if fields.get("reason"):
-        fields["reason"] = read_reason(fields["reason"])
     try:
-        return Event.model_validate(fields)
+        return Event.model_validate(json.loads(stored) | {"id": number, "at": at})
     except ValidationError:
         return None
 

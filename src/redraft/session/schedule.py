@@ -31,6 +31,7 @@ from redraft.session.status import Status
 
 TICK_JOB = f"{INTERNAL_JOB}schedule"
 """The job that carries out one tick of a schedule."""
+_LISTED = ("name", "cron", "timezone", "file", "reprocess", "from_file")
 
 
 class Schedule(Frozen):
@@ -145,21 +146,18 @@ class Tick(Frozen):
     @field_validator("schedule", mode="before")
     @classmethod
     def _as_stored(cls, schedule: Any) -> Any:
-        return read_schedule(json.dumps(schedule))[0] if isinstance(schedule, dict) else schedule
+        return read_schedule(json.dumps(schedule)) if isinstance(schedule, dict) else schedule
 
 
-def read_schedule(stored: str) -> tuple[Schedule, int]:
-    """A stored definition and its format, without whatever only a newer release knows."""
+def read_schedule(stored: str) -> Schedule:
+    """A stored definition, without whatever only a newer release knows."""
     fields = json.loads(stored)
+    if fields.get("format", 1) > FORMAT:  # it is only listed, never run
+        fields = {name: value for name, value in fields.items() if name in _LISTED}
     for name, kind in (("policy", Policy), ("checks", CheckSpec)):
-        try:
-            known = kind.model_validate(fields.get(name, {}), extra="ignore")
-        except ValidationError:
-            if fields.get("format", 1) <= FORMAT:
-                raise
-            known = kind()  # it is only listed, never run
+        known = kind.model_validate(fields.get(name, {}), extra="ignore")
         fields[name] = known.model_dump(mode="json", exclude_unset=True)
-    return Schedule.model_validate(fields, extra="ignore"), fields.get("format", 1)
+    return Schedule.model_validate(fields, extra="ignore")
 
 
 def parse_schedule(fields: dict[str, Any], where: str = "The schedule") -> Schedule:

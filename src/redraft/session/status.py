@@ -1,6 +1,7 @@
 """Where a session stands, and why."""
 
 from enum import StrEnum
+from typing import Any
 
 
 class Status(StrEnum):
@@ -64,6 +65,9 @@ class Reason(StrEnum):
     MAX_AGE = "max_age"
     UNANSWERED = "unanswered"
     BREAKER = "breaker"
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return read_reason, (self.value,)
 
 
 REASON_FORMATS: dict[Reason, int] = {}

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from redraft.errors import Conflict, NotFound, Unavailable
 from redraft.session.attempt import NANO
 from redraft.session.batch import BatchOptions, BatchStatus, Terms, batch_status
+from redraft.session.formats import format_of
 from redraft.session.identity import random_id
 from redraft.store.runner import ScriptRunner
 from redraft.store.scripts import Argument, as_dict, milliseconds
@@ -26,6 +27,7 @@ def _terms_arguments(terms: Terms) -> dict[str, Argument]:
         "deadline_at": milliseconds(at),
         "deadline_in": milliseconds(within),
         "renew_budget": terms.renew_budget,
+        "format": format_of(terms),
     }
 
 
@@ -41,8 +43,6 @@ class Load:
     overrides: Mapping[str, Any]
     stamp: str | None
     trace: str | None
-    format: int
-    """The oldest format that can express its overrides and its options."""
 
 
 class StoredRow(NamedTuple):
@@ -54,6 +54,7 @@ class StoredRow(NamedTuple):
     fingerprint: str
     origin: str
     error: str
+    format: int
 
 
 class Added(NamedTuple):
@@ -99,7 +100,6 @@ class Batches:
             job=load.job,
             queue=load.queue,
             overrides=json.dumps(load.overrides) if load.overrides else None,
-            format=load.format,
             stamp=load.stamp,
             trace=load.trace,
             high_water=self._scripts.settings.memory_high_water,

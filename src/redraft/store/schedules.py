@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 from typing import NamedTuple
 
+from redraft.session.formats import FORMAT
 from redraft.session.schedule import Schedule, read_schedule
 from redraft.store.runner import ScriptRunner
 from redraft.store.scripts import as_dict, milliseconds
@@ -12,10 +14,19 @@ from redraft.store.scripts import as_dict, milliseconds
 class StoredSchedule(NamedTuple):
     """A schedule as Redis holds it, with its next tick and its last run."""
 
-    schedule: Schedule
-    format: int
+    definition: str
     next_tick: float
     last_session: str | None
+
+    @property
+    def schedule(self) -> Schedule:
+        """The definition. It is parsed only now, so that a damaged one troubles no other."""
+        return read_schedule(self.definition)
+
+    @property
+    def newer(self) -> bool:
+        """Whether only a newer release can carry it out."""
+        return bool(json.loads(self.definition).get("format", 1) > FORMAT)
 
 
 class Schedules:
@@ -30,9 +41,7 @@ class Schedules:
         found, ticks = {}, as_dict(ticks)
         for name, definition in sorted(as_dict(definitions).items()):
             next_tick, _, last = ticks[name].partition(" ")
-            found[name] = StoredSchedule(
-                *read_schedule(definition), int(next_tick) / 1000, last or None
-            )
+            found[name] = StoredSchedule(definition, int(next_tick) / 1000, last or None)
         return now / 1000, found
 
     async def put(self, schedule: Schedule, first_tick: float) -> None:

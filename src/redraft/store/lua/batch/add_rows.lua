@@ -1,6 +1,6 @@
 -- Adds rows to a batch. A row that is there already is kept, unless it has to run again.
--- Arguments: id, epoch, start (the first row's position), job, queue, overrides, format, stamp,
---   trace, high_water, #rows (id, key, input, fingerprint, origin, error, ...)
+-- Arguments: id, epoch, start (the first row's position), job, queue, overrides, stamp,
+--   trace, high_water, #rows (id, key, input, fingerprint, origin, error, format, ...)
 -- Replies: { ok, rows started, rows kept, rows changed, problems }, { superseded }, { full }
 local lifecycle = require 'lib/lifecycle'
 local places = require 'lib/places'
@@ -13,6 +13,7 @@ if state[1] ~= args.epoch then return { 'superseded' } end
 if number(state[2]) > tonumber(args.start) then return { 'ok', 0, 0, 0, {} } end -- a replay
 if lifecycle.memory_is_short() then return { 'full' } end
 
+local WORDS = 7
 local RUN_AGAIN = { failed = true, cancelled = true, expired = true }
 local base = args.epoch * WORD
 local started, kept, changed, problems = 0, 0, 0, {}
@@ -35,9 +36,9 @@ local function keep(s, position, origin)
   kept = kept + 1
 end
 
-for i = 1, #args.rows, 6 do
-  local id, row_key, input, fingerprint, origin, problem = unpack(args.rows, i, i + 5)
-  local position = args.start + (i - 1) / 6
+for i = 1, #args.rows, WORDS do
+  local id, row_key, input, fingerprint, origin, problem, format = unpack(args.rows, i, i + WORDS - 1)
+  local position = args.start + (i - 1) / WORDS
   if number(call('ZSCORE', rows, id)) >= base then
     if row_key ~= '' and problem == '' then
       problem = origin .. ": the key '" .. row_key .. "' was already used at "
@@ -63,9 +64,9 @@ for i = 1, #args.rows, 6 do
       problems[#problems + 1] = problem
     end
   end
-  sessions.raise_format(s, args.format)
+  sessions.raise_format(s, format)
   sessions.save(s)
   call('ZADD', rows, base + position, id)
 end
-call('HSET', batch, 'loaded', args.start + #args.rows / 6)
+call('HSET', batch, 'loaded', args.start + #args.rows / WORDS)
 return { 'ok', started, kept, changed, problems }

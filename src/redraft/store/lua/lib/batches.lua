@@ -83,6 +83,7 @@ local function start(id)
   if args.deadline_at or args.deadline_in then
     call('HSET', batch, 'deadline', args.deadline_at or NOW + args.deadline_in)
   end
+  sessions.raise_batch_format(id, args.format)
   if args.renew_budget then call('HDEL', batch, 'spent_tokens', 'spent_cost') end
   call('HSET', batch, 'state', 'running')
   call('HDEL', batch, 'reason', 'message', 'good', 'bad')

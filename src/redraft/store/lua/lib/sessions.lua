@@ -130,12 +130,16 @@ local function set_all(s, flat)
 end
 
 -- A format never falls. A batch has the highest of its rows', so an older client can leave it alone.
+local function raise_batch_format(id, needed)
+  if number(needed) > math.max(1, number(call('HGET', key.batch .. id, 'format'))) then
+    call('HSET', key.batch .. id, 'format', needed)
+  end
+end
+
 local function raise_format(s, needed)
   if not needed or tonumber(needed) <= number(s.format) then return end
   set(s, 'format', needed)
-  if s.batch and tonumber(needed) > number(call('HGET', key.batch .. s.batch, 'format')) then
-    call('HSET', key.batch .. s.batch, 'format', needed)
-  end
+  if s.batch then raise_batch_format(s.batch, needed) end
 end
 
 -- Writes an Update (session/change.py). Arguments: #fields, #journal, format
@@ -156,6 +160,7 @@ return {
   update_counters = update_counters,
   save = save,
   set_all = set_all,
+  raise_batch_format = raise_batch_format,
   raise_format = raise_format,
   update = update,
   CONTROL = CONTROL,
