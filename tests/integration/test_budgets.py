@@ -16,7 +16,7 @@ def served(new_harness, model):
     model.reply = lambda body: (
         f"dog {next(numbers)} "
         + "x " * 47
-        + ("cat" if "Use the word" in last_prompt(body) else "eel")
+        + ("cat" if "Give only the answer" in last_prompt(body) else "eel")
     )
     return new_harness(
         model="m", base_url=model.url, max_output_tokens=100, prices=PRICES, raise_errors=False
@@ -112,7 +112,7 @@ def test_a_call_whose_reply_was_lost_counts_in_full_and_a_refused_one_not_at_all
     batch = served.client.submit_batch("generate", rows(1))
     served.drain()
     assert batch.status().spent_tokens - batch.status().usage.tokens == lost * (
-        64 + 8 + len("row 0") + 100
+        64 + 8 + len('row 0\n\nUse the word "cat".') + 100
     )
 
 

@@ -41,7 +41,7 @@ def test_feedback_reaches_the_next_attempt_in_the_chosen_style(harness, style, s
         "generate",
         {"prompt": "Write.", "contains": "cat"},
         replies=["dog", "cat"],
-        policy={"feedback": style},
+        policy={"feedback": style, "tell_checks": False},
     )
     assert turns(harness.model.requests[1]) == second_call
 

@@ -110,7 +110,9 @@ def test_what_can_never_work_fails_at_once_and_names_the_cause(served, model, fa
 def test_a_judge_outage_does_not_regenerate_the_draft(served, model):
     model.script("the draft", Failure(503), DROP, {"issues": [], "score": 1})
     assert served.run("generate", PROMPT | {"rubric": "Good."}).passed
-    assert [last_prompt(body) for body in model.requests].count(PROMPT["prompt"]) == 1
+    assert [last_prompt(body) for body in model.requests].count(
+        f"{PROMPT['prompt']}\n\nIt will be judged by this: Good."
+    ) == 1
 
 
 def test_a_reply_cut_off_by_the_server_does_not_pass(new_harness, model):

@@ -10,7 +10,7 @@ from redraft import InvalidInput
 from redraft.client.blocking import wait_for
 from redraft.schedules import ticks
 from redraft.session.schedule import TICK_JOB, parse_schedule
-from redraft.tables.schedule_file import read_schedules
+from redraft.tables.toml_files import read_schedules
 from tests.support.basics import ROOT
 
 HOURLY = {"name": "hourly", "cron": "0 * * * *", "file": "in.jsonl"}

@@ -14,13 +14,22 @@ class Failure:
     headers: dict = field(default_factory=dict)
 
 
+@dataclass
+class Message:
+    """A reply with a finish reason, or message fields, of its own. With None it has no reason."""
+
+    content: str = ""
+    finish_reason: str | None = "stop"
+    more: dict = field(default_factory=dict)
+
+
 DROP = object()
 
 
 class ModelServer(ThreadingHTTPServer):
     """An OpenAI-compatible server that keeps its own count. A token is a word.
 
-    `reply` takes the request's body and gives text, a Failure, or DROP to cut the connection.
+    `reply` takes the request's body and gives text, a Message, a Failure, or DROP to cut the connection.
     """
 
     daemon_threads = True
@@ -74,15 +83,17 @@ class _Handler(BaseHTTPRequestHandler):
         elif isinstance(reply, Failure):
             error = {"error": {"message": reply.message, "type": reply.code, "code": reply.code}}
             self._send(reply.status, json.dumps(error), "application/json", reply.headers)
+        elif isinstance(reply, Message):
+            self._complete(body, reply.content, reply.finish_reason, reply.more)
         else:
-            self._complete(body, reply if isinstance(reply, str) else json.dumps(reply))
+            self._complete(body, reply if isinstance(reply, str) else json.dumps(reply), "stop", {})
 
-    def _complete(self, body, text):
+    def _complete(self, body, text, ending, more):
         words, limit = (
             text.split(" "),
             body.get("max_tokens") or body.get("max_completion_tokens") or 10**9,
         )
-        finish, words = "length" if len(words) > limit else "stop", words[:limit]
+        finish, words = "length" if len(words) > limit else ending, words[:limit]
         asked = sum(len(message["content"].split()) for message in body["messages"])
         usage = {
             "prompt_tokens": asked,
@@ -93,7 +104,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.tokens += usage["total_tokens"]
         common = {"id": "1", "created": 1, "model": body["model"], "object": "chat.completion"}
         if not body.get("stream"):
-            message = {"role": "assistant", "content": " ".join(words)}
+            message = {"role": "assistant", "content": " ".join(words)} | more
             choice = {"index": 0, "message": message, "finish_reason": finish}
             return self._send(
                 200, json.dumps(common | {"choices": [choice], "usage": usage}), "application/json"
@@ -101,7 +112,7 @@ class _Handler(BaseHTTPRequestHandler):
         deltas = [{"delta": {"content": " " * bool(i) + word}} for i, word in enumerate(words)]
         chunks = [
             {"choices": [{"index": 0, **each}]}
-            for each in [*deltas, {"delta": {}, "finish_reason": finish}]
+            for each in [*deltas, {"delta": more, "finish_reason": finish}]
         ]
         chunks = [
             common | {"object": "chat.completion.chunk"} | c

@@ -38,13 +38,11 @@ def make_next(folder):
     new = FORMAT + 1
     for file, pattern, replacement in [
         ("formats", r"(?m)^FORMAT = \d+", f"FORMAT = {new}"),
-        ("policy", r"import format_of", "import Since, format_of"),
         (
             "policy",
             r"(?m)^(?=    threshold:)",
             f"    novel: Annotated[bool, Since({new})] = False\n",
         ),
-        ("checks", r"import marks_of", "import Since, marks_of"),
         (
             "checks",
             r"(?m)^(?=    contains:)",

@@ -49,6 +49,8 @@ _FOR_THE_PASS = {
         "plain_input",
         "recipe",
         "scorers_for",
+        "scoring_for",
+        "text_as_draft",
         "typed_draft",
         "typed_input",
         "typed_result",
@@ -67,7 +69,7 @@ _FOR_THE_PASS = {
     "PlanStep": {"cleared", "set_aside", "used"},
     "Attempt": {"assessment"},
     "Policy": {"bar", "merged", "model"},
-    "Checks": {"scorers"},
+    "Checks": {"rules", "scorers", "tidy"},
     "Settings": {"redact"},
     "Schedule": {"batch_options", "needed_format", "out_at", "stored", "tick_after"},
 }
@@ -122,7 +124,9 @@ def _members(kind):
 
 def _commands(command, path):
     yield path
-    yield from (f"{path} {flag}" for each in command.params for flag in each.opts)
+    yield from (
+        f"{path} {flag}" for each in command.params for flag in [*each.opts, *each.secondary_opts]
+    )
     for name, child in command.commands.items() if isinstance(command, click.Group) else ():
         if not child.hidden:
             yield from _commands(child, f"{path} {name}")

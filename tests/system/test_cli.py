@@ -1,6 +1,8 @@
+import csv
 import json
 import os
 import pty
+import re
 import signal
 import sys
 import threading
@@ -10,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.basics import until
+from tests.support.basics import ROOT, until
 from tests.support.model_server import Failure, last_prompt
 
 ROWS = "".join(
@@ -285,3 +287,41 @@ def test_doctor_says_what_to_change(new_redis, new_deployment, model):
     assert {
         finding["level"] for finding in json.loads(fleet.command("doctor", "--json").stdout)
     } == {"ok"}
+
+
+def test_a_job_file_runs_here_and_on_the_fleet_and_a_rerun_makes_no_call(fleet_with_model, model):
+    fleet, rows, job = (
+        fleet_with_model,
+        ROOT / "producers/samples/listings.csv",
+        ROOT / "workers/listing.toml",
+    )
+
+    def untidy(body):
+        asked = body["messages"][-1]["content"]
+        brand, retried = re.search(r"for the (\w+)", asked)[1], "Leave out 99" in asked
+        listing = {
+            "title": f"{brand}™ find",
+            "bullets": [*"abc"],
+            "description": "Fine." if retried else "Lasts 99 years.",
+        }
+        return f"<think>Hm.</think>Sure! Here it is:\n```json\n{json.dumps(listing)[:-1]},}}\n```"
+
+    model.reply = untidy
+    command = ["--job", str(job), "--backoff", "0"]
+    fleet.cli("run", rows, *command, "--out", "out.csv")
+    with (fleet.folder / "out.csv").open(encoding="utf-8-sig", newline="") as file:
+        first, *others = csv.DictReader(file)
+    assert [first[name] for name in ("ID", "title", "bullets", "description")] == [
+        "0041",
+        "Norvik™ find",
+        "a\nb\nc",
+        "Fine.",
+    ]
+    assert ({row["status"] for row in others}, len(model.requests)) == ({"passed"}, 12)
+    fleet.worker()
+    assert "6 kept" in fleet.command("batch", "submit", str(rows), *command).stderr
+    fleet.command(
+        "schedule", "add", "nightly", "--cron", "0 2 * * *", "--file", str(rows), *command
+    )
+    tick = fleet.client.wait(fleet.client.schedules.run("nightly"), 60)
+    assert (tick.output["rows"], len(model.requests)) == ({"passed": 6}, 12)

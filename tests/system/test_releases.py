@@ -105,7 +105,7 @@ def test_a_mixed_fleet_finishes_a_batch_and_a_paused_session_and_repeats_nothing
 def test_after_an_upgrade_a_rerun_of_a_file_makes_no_call(mixed, model):
     model.reply = lambda body: "A steel kettle."
     (mixed.deployment.folder / "rows.csv").write_text(
-        "id,name,max words\n1,kettle,\n2,teapot,\n3,kettle,2\n,Kettle,9\n"
+        'id,name,max words,items\n1,kettle,,3\n2,teapot,,pens\n3,kettle,2,\n,"Kettle, steel",9,\n'
     )
     policy = '{"relax": {"step": 0.1}, "plateau": {}, "max_cost": 1, "backoff": {"initial": 0}}'
     command = ["run", "rows.csv", "--prompt", "Describe a {name}.", "--contains", "{name}"]

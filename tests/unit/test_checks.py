@@ -31,6 +31,29 @@ def feedback(draft, **checks):
         ("python", "我用Python写", True, True),
         ("แมว", "ฉันรักแมวมาก", True, True),
         ("कम", "कमी", True, False),
+        ("best-in-class", "A best‑in‑class kettle.", True, True),
+        ("eco-friendly", "Eco friendly", True, True),
+        ("eco-friendly", "ecofriendly", True, True),
+        ("eco friendly", "eco-friendly", True, True),
+        ("risk free", "A **risk** free kettle.", True, True),
+        ("risk free", "_risk_ `free`", True, True),
+        ("risk free", "no risk\n- free returns", False, False),
+        ("unbeatable", "un\u00adbeat**able**", True, True),
+        ("Brewo", "Any Brewo™ kettle.", True, True),
+        ("Brewo®", "Any Brewo kettle.", False, False),
+        ("™", "Brewo™", True, True),
+        ("**", "plain", False, False),
+        ("indirim", "İndirim bugün başladı.", True, True),
+        ("ılık", "ILIK su", True, True),
+        ("sık", "sik", False, False),
+        ("In", "it is in", True, True),
+        ("50", "It holds 500 ml.", False, False),
+        ("50", "50.5 or 1,50", False, False),
+        ("50", "It costs 50.00.", True, True),
+        ("299", "1,299", False, False),
+        ("350 ml", "350ml", True, True),
+        ("350ml", "350 ml", True, True),
+        ("1-2", "12 or 1 2", False, False),
     ],
 )
 def test_terms_ignore_case_and_form_and_respect_word_starts(term, text, starts_a_word, is_a_word):
@@ -115,3 +138,47 @@ def test_checks_on_a_typed_draft_read_its_text_and_not_its_field_names():
 def test_checks_that_cannot_work_are_refused(checks, cause):
     with pytest.raises(ValidationError, match=cause):
         Checks(**checks)
+
+
+@pytest.mark.parametrize(
+    ("format", "right", "wrong"),
+    [
+        ("date-time", "2030-01-31T06:00:00Z", "next week"),
+        ("date", "2030-01-31", "soon"),
+        ("uri", "https://example.com/a", "our shop"),
+        ("iri", "https://example.com/é", "our shop"),
+        ("duration", "P3D", "three days"),
+        ("hostname", "example.com", "no host"),
+    ],
+)
+def test_a_schemas_formats_are_checked(format, right, wrong):
+    schema = {"properties": {"at": {"type": "string", "format": format}}}
+    assert feedback(f'{{"at": "{right}"}}', json_schema=schema) == ""
+    assert f"is not a '{format}'" in feedback(f'{{"at": "{wrong}"}}', json_schema=schema)
+
+
+def test_with_a_schema_terms_read_the_decoded_values():
+    draft = '{"title": "Kettle.\\nCheap caf\\u00e9"}'
+    checks = {"contains": "café", "excludes": "cheap, title", "json_schema": {}}
+    assert feedback(draft, **checks) == 'Do not use "cheap".'
+
+
+@pytest.mark.parametrize(
+    ("draft", "invented"),
+    [
+        ("1,200 W, 1.7 l and 40 cm²", ""),
+        ("1200W and 1,7 l", ""),
+        ("1. Strong\n2. Big", ""),
+        ("120 W for 2 years", "120, 2"),
+        ("7 l", "7"),
+    ],
+)
+def test_each_number_must_come_from_the_source(draft, invented):
+    said = feedback(draft, numbers_from="1,200 W; 1.70 litres; 40cm")
+    assert said.partition(". Use")[0].removeprefix("Leave out ") == invented
+
+
+def test_characters_and_items_are_counted_as_a_reader_would():
+    assert feedback("cafe\u0301", min_chars=4, max_chars=4) == ""
+    assert feedback("Three things:\n- a\n- b\n\n- c", items=3) == ""
+    assert feedback("a\nb", items=3) == "Give a list of exactly 3 items; that was 2."

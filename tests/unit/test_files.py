@@ -185,9 +185,9 @@ def test_the_header_and_delimiter_are_found_with_no_known_column_to_go_by(conten
     assert read(content)[0] == first
 
 
-def test_a_default_yields_to_a_rows_own_value_and_a_cell_of_terms_is_a_list():
+def test_a_default_yields_to_a_rows_own_value_and_a_cell_in_a_term_is_one_term():
     (row,) = read('MaxWords,tags\n5,"a, b"\n', defaults={"max_words": 60, "contains": "{tags}, c"})
-    assert row == {"maxwords": "5", "tags": "a, b", "contains": ["a", "b", "c"]}
+    assert row == {"maxwords": "5", "tags": "a, b", "contains": ["a, b", "c"]}
 
 
 class Typed(BaseModel):
@@ -223,3 +223,43 @@ def test_reading_streams(name):
     tracemalloc.stop()
     assert rows == 5_000
     assert peak < 2_000_000 < Path(name).stat().st_size / 2
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        "Describe {{name}} for a shop.",
+        "Describe {{ Name }} at {price}.",
+        "{name} at {price:.2f}",
+        "Describe {row['name']}.",
+        "Describe %(name)s.",
+        "Describe {name at a price.",
+        "Describe [name].",
+        "Describe $name.",
+    ],
+)
+def test_a_placeholder_that_would_not_be_filled_stops_the_run(prompt):
+    with pytest.raises(InvalidInput, match="looks like a column but would not be filled"):
+        read("name,price\nKettle,9\n", prompt=prompt)
+
+
+def test_braces_that_are_no_placeholder_are_left_alone():
+    prompt = 'Put {name} as {"name": "x"} or {name: text}, <name>, {{other}}.'
+    (row,) = read("name\nKettle\n", prompt=prompt, defaults={"rubric": "Has {name}, not {x}."})
+    assert row["prompt"] == 'Put Kettle as {"name": "x"} or {name: text}, <name>, {other}.'
+    assert row["rubric"] == "Has Kettle, not {x}."
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("in.jsonl", '{"spec": {"Colour": "red", "tags": ["a", "b"]}}'),
+        ("in.csv", 'spec\n"{""colour"": ""red"", ""tags"": [""a"", ""b""]}"\n'),
+        ("in.csv", 'spec.colour,spec.tags,spec.tags[1]\nred,"[""a"", ""b""]",b\n'),
+    ],
+)
+def test_a_template_reaches_into_nested_fields(name, text):
+    (row,) = read(
+        text, name=name, prompt="{spec.colour} {spec.tags[1]}", defaults={"contains": "{spec.tags}"}
+    )
+    assert (row["prompt"], row["contains"]) == ("red b", ["a", "b"])

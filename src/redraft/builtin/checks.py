@@ -1,110 +1,210 @@
-"""Ready-made checks on a draft. Each is a gate with feedback that names what is wrong."""
+"""`Checks`: ready-made scorers for a draft and for its fields, with feedback that names the fault."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
-from typing import Any
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any, Self
 
-import regex as regex_module
+import regex
+from pydantic import model_validator
 from pydantic_core import to_jsonable_python
 
-from redraft.builtin.judge import judge
-from redraft.builtin.terms import count_words, occurs
+from redraft.builtin import guards
+from redraft.builtin.gates import Gate, gates_of
+from redraft.builtin.judge import judge, requirements_of
 from redraft.jobs.scorer import Scorer
-from redraft.jobs.values import json_in
+from redraft.llm.json_text import json_in
+from redraft.llm.replies import UnusableReply
+from redraft.llm.request import Message
 from redraft.session.checks import CheckSpec
-from redraft.session.schemas import PATTERN_SECONDS, schema_problems
-from redraft.session.score import Score
-from redraft.session.text import as_text
+from redraft.session.schemas import problems_by_field
+from redraft.session.score import FieldsScore, Score
+from redraft.tables.columns import loose_name
+
+_NOT_JSON = "Reply with JSON only. That was not valid JSON: {}."
+Path = tuple[str, ...]
+"""The names that lead to a field. The draft itself has none."""
+Faults = list[tuple[str | None, str]]
+"""Lines of feedback, each with the top-level field that is to blame, if one is."""
 
 
 class Checks(CheckSpec):
-    """What a draft must satisfy. `rubric` and `requirements` add a model judge."""
+    """What a draft must satisfy. `rubric` and `requirements` add a model judge.
+
+    `fields` gives each field of a typed draft checks of its own. `guards` turns away a refusal or a
+    recital of the prompt, and removes chatter such as "Sure! Here is...".
+    """
+
+    @model_validator(mode="after")
+    def _is_filled_in(self) -> Self:
+        for _, checks in _each(self):
+            if regex.fullmatch(r"\{[\w .]+\}", checks.numbers_from or ""):
+                raise ValueError(
+                    "numbers_from takes the text itself, not a placeholder. In Python, write "
+                    "job.check(lambda input: Checks(numbers_from=input.specs))"
+                )
+        return self
 
     def scorers(self) -> list[Scorer]:
-        """A gate for each check that is set, and the judge if there is a rubric or a requirement."""
-        gates = {f"contains:{term}": _contains(term) for term in self.contains}
-        gates |= {f"excludes:{term}": _excludes(term) for term in self.excludes}
-        if self.min_words is not None:
-            gates["min_words"] = _at_least(self.min_words)
-        if self.max_words is not None:
-            gates["max_words"] = _at_most(self.max_words)
-        scorers = [_gate(name, check) for name, check in gates.items()]
-        if self.regex is not None:
-            scorers.append(_gate("regex", _matches(self.regex), slow=True))
-        if self.json_schema is not None:
-            scorers.append(_gate("json_schema", _fits(self.json_schema), slow=True))
-        if self.rubric or self.requirements:
-            scorers.append(Scorer("judge", judge(self.rubric, self.requirements)))
+        """A gate for each check that is set, and a judge for each rubric or list of requirements."""
+        scorers = []
+        for path, checks in _each(self):
+            prefix = "".join(f"{name}." for name in path)
+            for gate in gates_of(checks):
+                scorers.append(
+                    self._gate(prefix + gate.name, self._tester(gate, path), slow=gate.slow)
+                )
+            if checks.json_schema is not None:
+                fits = self._schema_tester(checks.json_schema, path)
+                scorers.append(self._gate(f"{prefix}json_schema", fits, slow=True))
+            if checks.rubric or checks.requirements:
+                scorers.append(Scorer(f"{prefix}judge", self._judge(checks, path)))
         return scorers
 
+    def rules(self) -> list[str]:
+        """What the checks ask of a draft, in sentences for a prompt."""
+        rules = []
+        for path, checks in _each(self):
+            for gate in gates_of(checks):
+                each = gate.reads == "length" and path and checks.items is not None
+                rules.append(_about(path, gate.rule, " (each item)" if each else ""))
+            if checks.json_schema is not None:
+                rules.append(_about(path, schema_rule(checks.json_schema)))
+            rules += [_about(path, each) for each in requirements_of(checks.requirements)]
+            if checks.rubric:
+                rules.append(_about(path, f"It will be judged by this: {checks.rubric}"))
+        return rules
 
-Check = Callable[[str], str | None]
-"""Gives the feedback, or None if the text is fine."""
+    def tidy(self, draft: Any, asked: Sequence[Message]) -> Any:
+        """The draft as it should be checked and published. Raises `UnusableReply` if it is none."""
+        value, not_json = draft, None
+        if isinstance(draft, str) and self._expects_json:
+            try:
+                value = json_in(draft)
+                draft = draft if _parses_to(draft, value) else json.dumps(value, ensure_ascii=False)
+            except ValueError as error:
+                not_json = _NOT_JSON.format(error)
+        if self.guards and isinstance(draft, str) and (not_json or not self._expects_json):
+            draft = guards.answer_in(draft, self, self.rules(), asked)
+        elif self.guards:
+            guards.check_values(value, self.rules(), asked)
+        if not_json and self.fields:  # it has no fields to keep or to fault
+            raise UnusableReply("malformed", not_json, draft)
+        return draft
+
+    @property
+    def _expects_json(self) -> bool:
+        return self.json_schema is not None or bool(self.fields)
+
+    def _value(self, draft: Any) -> Any:
+        """The draft as JSON values. Text that should hold JSON is decoded, if it can be."""
+        if isinstance(draft, str) and self._expects_json:
+            with suppress(ValueError):
+                return json_in(draft)
+        return to_jsonable_python(draft)
+
+    def _gate(self, name: str, tester: Callable[[Any], Faults], *, slow: bool) -> Scorer:
+        async def gate(input: Any, draft: Any, ctx: Any) -> Score:
+            faults = await asyncio.to_thread(tester, draft) if slow else tester(draft)
+            blamed = [field for field, _ in faults if field]
+            feedback = "\n".join(dict.fromkeys(line for _, line in faults)) or None
+            known = self.fields and len(blamed) == len(faults)
+            return FieldsScore(not faults, feedback, fields=tuple(blamed) if known else ())
+
+        return Scorer(name, gate, gate=True, free=True)
+
+    def _tester(self, gate: Gate, path: Path) -> Callable[[Any], Faults]:
+        def test(draft: Any) -> Faults:
+            as_written = gate.name == "regex" and not path and isinstance(draft, str)
+            value = draft if as_written else self._value(draft)
+            if not path and self.fields and gate.reads == "anywhere" and isinstance(value, dict):
+                found = ((name, gate.test(each)) for name, each in value.items())
+                return [(name, _about((name,), fault)) for name, fault in found if fault]
+            field, parts = _at(value, path)
+            if parts is None:
+                return [(field, _about(path, "This field is missing."))]
+            faults: Faults = []
+            for part in parts:
+                each = bool(path) and gate.reads == "length" and isinstance(part, list)
+                for fault in filter(None, map(gate.test, part if each else [part])):
+                    faults.append((field, _about(path, fault, " (each item)" if each else "")))
+            return faults[:1]
+
+        return test
+
+    def _schema_tester(self, schema: dict[str, Any], path: Path) -> Callable[[Any], Faults]:
+        def test(draft: Any) -> Faults:
+            try:
+                value = json_in(draft) if isinstance(draft, str) else to_jsonable_python(draft)
+            except ValueError as error:
+                return [(None, _NOT_JSON.format(error))]
+            field, parts = _at(value, path)
+            problems = [
+                each for part in parts or [None] for each in problems_by_field(part, schema)
+            ]
+            listed = "; ".join(problem for _, problem in problems[:10])
+            line = _about(path, f"The JSON does not fit its schema: {listed}.")
+            return [(field or inner, line) for inner, _ in problems]
+
+        return test
+
+    def _judge(self, checks: CheckSpec, path: Path) -> Callable[..., Any]:
+        whole = judge(checks.rubric, checks.requirements)
+
+        async def of_field(input: Any, draft: Any, ctx: Any) -> Score:
+            _, parts = _at(self._value(draft), path)
+            score = await whole(
+                input, {".".join(path): parts[0] if parts and len(parts) == 1 else parts}, ctx
+            )
+            feedback = "\n".join(_about(path, line) for line in (score.feedback or "").splitlines())
+            return Score(score.value, feedback or None, {".".join(path): score.details})
+
+        return of_field if path else whole
 
 
-def _gate(name: str, check: Check, *, slow: bool = False) -> Scorer:
-    async def gate(input: Any, draft: Any, ctx: Any) -> Score:
-        text = as_text(to_jsonable_python(draft))
-        if name != "json_schema" and not isinstance(draft, str):
-            text = _prose(to_jsonable_python(draft))
-        problem = await asyncio.to_thread(check, text) if slow else check(text)
-        return Score(problem is None, problem)
-
-    return Scorer(name, gate, gate=True, free=True)
+def schema_rule(schema: dict[str, Any]) -> str:
+    """The sentence that asks for JSON of a schema."""
+    return f"Reply with JSON only, fitting this JSON Schema: {json.dumps(schema)}"
 
 
-def _prose(value: Any) -> str:
-    """The text in a structured draft, without its field names."""
-    if isinstance(value, dict | list):
-        return "\n".join(map(_prose, value.values() if isinstance(value, dict) else value))
-    return as_text(value)
+def _each(checks: CheckSpec, path: Path = ()) -> Iterator[tuple[Path, CheckSpec]]:
+    yield path, checks
+    for name, inner in checks.fields.items():
+        yield from _each(inner, (*path, name))
 
 
-def _contains(term: str) -> Check:
-    return lambda text: None if occurs(term, text, whole=False) else f'Use the word "{term}".'
+def _at(value: Any, path: Path) -> tuple[str | None, list[Any] | None]:
+    """The top-level field that a path starts with, and the values that it leads to, if any.
+
+    A path through a list of objects leads to one value for each.
+    """
+    field, values = path[0] if path else None, [value]
+    for depth, name in enumerate(path):
+        holders = [each for part in values for each in (part if isinstance(part, list) else [part])]
+        values = []
+        for holder in holders:
+            names = holder if isinstance(holder, dict) else ()
+            key = (
+                name
+                if name in names
+                else next((k for k in names if loose_name(k) == loose_name(name)), None)
+            )
+            if key is None:
+                return field, None
+            field = field if depth else key
+            values.append(holder[key])
+    return field, values
 
 
-def _excludes(term: str) -> Check:
-    return lambda text: f'Do not use "{term}".' if occurs(term, text, whole=True) else None
+def _about(path: Path, line: str, note: str = "") -> str:
+    return f"{'.'.join(path)}{note}: {line}" if path else line
 
 
-def _at_least(least: int) -> Check:
-    def check(text: str) -> str | None:
-        words = count_words(text)
-        return f"Write at least {least} words; that was {words}." if words < least else None
-
-    return check
-
-
-def _at_most(most: int) -> Check:
-    def check(text: str) -> str | None:
-        words = count_words(text)
-        return f"Write at most {most} words; that was {words}." if words > most else None
-
-    return check
-
-
-def _matches(pattern: str) -> Check:
-    def check(text: str) -> str | None:
-        try:
-            found = regex_module.search(pattern, text, timeout=PATTERN_SECONDS, concurrent=True)
-        except TimeoutError:
-            return f"Matching the regular expression {pattern} took too long on this text."
-        return None if found else f"The text must match the regular expression {pattern}"
-
-    return check
-
-
-def _fits(schema: dict[str, Any]) -> Check:
-    def check(text: str) -> str | None:
-        try:
-            problems = schema_problems(json_in(text), schema)
-        except ValueError as error:
-            return f"Reply with JSON only. That was not valid JSON: {error}."
-        return (
-            f"The JSON does not fit its schema: {'; '.join(problems[:10])}." if problems else None
-        )
-
-    return check
+def _parses_to(text: str, value: Any) -> bool:
+    try:
+        return bool(json.loads(text) == value)
+    except ValueError:
+        return False

@@ -3,42 +3,62 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Collection
 from typing import Annotated, Any
 
-from pydantic import ConfigDict, StringConstraints
+from pydantic import ConfigDict, StringConstraints, model_validator
 
-from redraft.builtin.checks import Checks
+from redraft.builtin.checks import Checks, schema_rule
 from redraft.context.context import Context
 from redraft.jobs.job import Job
+from redraft.llm.json_text import json_in
+from redraft.session.checks import LATER_CHECKS, CheckSpec, later_checks_in
 from redraft.session.setbacks import Fail
+from redraft.tables.columns import loose_name
 
 
-class GenerateInput(Checks):
-    """The input of `generate`: a prompt, and the checks that its answer must pass."""
-
+class _Input(Checks):
     model_config = ConfigDict(extra="ignore")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tell_checks_from_data(cls, input: Any) -> Any:
+        if not isinstance(input, dict):
+            return input
+        later = later_checks_in(input)
+        if unknown := later.keys() - CheckSpec.model_fields.keys():
+            raise ValueError(f"there is no check named '{min(unknown)}'")
+        return {name: value for name, value in input.items() if name not in LATER_CHECKS} | later
+
+
+class GenerateInput(_Input):
+    """The input of `generate`: a prompt, and the checks that its answer must pass."""
 
     prompt: Annotated[str, StringConstraints(pattern=r"\S")]
     system: str | None = None
+    guards: bool = True
 
 
-class ReviewInput(Checks):
+class ReviewInput(_Input):
     """The input of `review`: the checks, and a draft if it comes as a row of a file."""
-
-    model_config = ConfigDict(extra="ignore")
 
     prompt: str | None = None
     draft: str | None = None
 
 
-async def generate(input: GenerateInput, ctx: Context) -> str:
-    """Answers `prompt` until the answer passes the input's checks."""
-    prompt = input.prompt
-    if input.json_schema:
-        prompt += (
-            f"\n\nReply with JSON only, fitting this JSON Schema: {json.dumps(input.json_schema)}"
-        )
-    return await ctx.chat(prompt, system=input.system)
+async def generate(input: GenerateInput, ctx: Context) -> str | dict[str, Any]:
+    """Answers `prompt` until the answer passes the input's checks. With `fields`, as an object."""
+    schema = input.json_schema
+    if schema is None and input.fields:
+        schema = _schema_of(input, leave_out=ctx.kept_fields)
+    said = _checks(input).json_schema
+    rules = ctx.rules.replace(schema_rule(said), "") if said is not None else ctx.rules
+    lines = [line for line in rules.splitlines() if line]
+    if schema is not None:  # the shape is no secret, so it is stated even without `tell_checks`
+        lines.append(schema_rule(schema))
+    prompt = "\n\n".join(filter(None, [input.prompt, "\n".join(lines)]))
+    reply = await ctx.chat(prompt, system=input.system, json_schema=schema)
+    return _as_fields(reply, input) if input.fields else reply
 
 
 async def review(input: ReviewInput) -> str:
@@ -48,9 +68,64 @@ async def review(input: ReviewInput) -> str:
     return input.draft
 
 
-def builtin_jobs() -> list[Job[Any, str]]:
+def builtin_jobs() -> list[Job[Any, Any]]:
     """New `generate` and `review` jobs, each checked by its own input."""
-    jobs: list[Job[Any, str]] = [Job(generate), Job(review)]
-    for job in jobs:
-        job.check(lambda input: input)
-    return jobs
+    writer: Job[Any, Any] = Job(generate)
+    reviewer: Job[Any, Any] = Job(review)
+    writer.check(_checks)
+    reviewer.check(lambda input: input)
+    return [writer, reviewer]
+
+
+def _checks(input: GenerateInput) -> Checks:
+    """The input's checks. Fields with no schema of their own must be there, and not be blank."""
+    if input.json_schema is not None or not input.fields:
+        return input
+    return input.model_copy(update={"json_schema": _schema_of(input, filled=True)})
+
+
+def _schema_of(
+    checks: CheckSpec, *, leave_out: Collection[str] = (), filled: bool = False
+) -> dict[str, Any]:
+    """The shape that the checks imply: an object for `fields`, a list for `items`, else text."""
+    if checks.json_schema is not None:
+        return checks.json_schema
+    one: dict[str, Any] = {"type": "string"} | (
+        {"minLength": 1} if filled and checks.items is None else {}
+    )
+    if checks.fields:
+        shapes = {
+            name: _schema_of(each, filled=filled)
+            for name, each in checks.fields.items()
+            if name not in leave_out
+        }
+        one = {
+            "type": "object",
+            "properties": shapes,
+            "required": [*shapes],
+            "additionalProperties": False,
+        }
+    if checks.items is None or isinstance(checks, GenerateInput):
+        return one
+    # The gate for `items` says more clearly what is wrong with a count.
+    return {"type": "array", "items": one} | (
+        {} if filled else dict.fromkeys(("minItems", "maxItems"), checks.items)
+    )
+
+
+def _as_fields(reply: str, input: GenerateInput) -> str | dict[str, Any]:
+    """The reply's object, with only the fields that were asked for. Else the text, to be faulted."""
+    try:
+        value = json_in(reply)
+    except ValueError:
+        return reply
+    if not isinstance(value, dict):
+        return json.dumps(value, ensure_ascii=False)
+    if input.json_schema is not None:
+        return value
+    given = {
+        loose_name(name): each.strip() if isinstance(each, str) else each
+        for name, each in value.items()
+    }
+    fields = {name: given[loose_name(name)] for name in input.fields if loose_name(name) in given}
+    return fields or reply

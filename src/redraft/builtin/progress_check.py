@@ -11,7 +11,7 @@ from pydantic import BaseModel, StrictInt
 from pydantic_core import to_jsonable_python
 
 from redraft.errors import InvalidInput
-from redraft.jobs.values import UnusableReply
+from redraft.llm.replies import UnusableReply
 
 if TYPE_CHECKING:
     from redraft.context.context import Context

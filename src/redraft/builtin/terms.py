@@ -1,8 +1,9 @@
-"""Finds terms and counts words, in any script."""
+"""Finds terms and numbers, and counts words, as a reader would, in any script."""
 
 from __future__ import annotations
 
 import unicodedata
+from decimal import Decimal
 from functools import lru_cache
 
 import regex
@@ -12,24 +13,110 @@ _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Thai}\p{Lao}\p{Khmer}\p{Myanm
 _LETTER = rf"[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]"
 _IS_LETTER = regex.compile(_LETTER, regex.V1)
 _WORD = regex.compile(rf"[[{_UNSPACED}]--\p{{M}}]|{_LETTER}[^\s—–{_UNSPACED}]*", regex.V1)
+_RUN = regex.compile(rf"[{_UNSPACED}]|{_LETTER}+", regex.V1)
+_RAISED = regex.compile("[²³]")
+_INVISIBLE = regex.compile(r"[\u00ad\u200b\u2060\ufeff\ufe0f]")
+_SIGNS = "™®©℠"
+_SIGNS_APART = str.maketrans("™℠", "\ue000\ue001")
+_EMPHASIS = "*`~"
+_LOOKALIKES = str.maketrans("’‘ʼ‐‑‒–−", "'''-----")
+# "I" is the capital of "i" and, in Turkish, of "ı", so it is not folded and matches both.
+_CAPITAL_I = {"i": "[iI]", "ı": "[ıI]", "I": "[iıI]"}
+_BETWEEN_WORDS = r"_*(?:-|\s+)_*"
+_NUMBER = regex.compile(r"\d+(?:[.,]\d+)*")
+_LIST_MARK = regex.compile(r"(?m)^[ \t]*(?:[-*•+]|\d{1,2}[.)])[ \t]+")
 
 
-def _folded(text: str) -> str:
-    text = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold())
-    return text.replace("’", "'")
+def _folded(text: str, dropped: str) -> str:
+    """The text in one case and one Unicode form, without the marks that a reader looks past."""
+    text = _INVISIBLE.sub("", text).translate(dict.fromkeys(map(ord, dropped)))
+    # Normalized, a sign would turn into the letters "TM" and join the word before it.
+    text = unicodedata.normalize("NFKC", text.translate(_SIGNS_APART)).replace("İ", "i")
+    folded = "I".join(map(str.casefold, text.split("I")))
+    return unicodedata.normalize("NFKC", folded).translate(_LOOKALIKES)
 
 
 @lru_cache(1024)
-def _pattern(term: str, whole: bool) -> regex.Pattern[str]:
-    term = _folded(term).strip()
+def _pattern(term: str, whole: bool) -> tuple[regex.Pattern[str], str]:
+    """A term's pattern, and the marks to drop from a text: those that the term does not ask for."""
+    dropped = "".join(mark for mark in _SIGNS + _EMPHASIS if mark not in term)
+    term = _folded(term, dropped).strip() or term
+    first, *rest = regex.split(rf"(\s+|(?<={_LETTER})-(?={_LETTER}))", term, flags=regex.V1)
+    body = _literal(first)
+    for gap, word in zip(rest[::2], rest[1::2], strict=True):
+        if gap != "-":
+            body += rf"(?:{_BETWEEN_WORDS})" + "?" * _is_measure(body, word)
+        else:  # 1-2 is neither 12 nor 1 2
+            body += (
+                "-" if body[-1].isdecimal() and word[0].isdecimal() else f"(?:{_BETWEEN_WORDS})?"
+            )
+        body += _literal(word)
     start = f"(?<!{_LETTER})" if _IS_LETTER.match(term[0]) else ""
     end = f"(?!{_LETTER})" if whole and _IS_LETTER.match(term[-1]) else ""
-    return regex.compile(start + r"\s+".join(map(regex.escape, term.split())) + end, regex.V1)
+    if term[0].isdecimal():
+        start += r"(?<!\d[.,])"
+    if term[-1].isdecimal():  # 50 is not in 500 or in 50.5, but it is 50.00
+        end += r"(?=[.,]00?(?![.,]?\d)|(?![.,]?\d))"
+    return regex.compile(start + body + end, regex.V1), dropped
+
+
+def _literal(word: str) -> str:
+    pairs = zip(f" {word}", word, strict=False)
+    return "".join(
+        " ?" * _is_measure(before, each) + (_CAPITAL_I.get(each) or regex.escape(each))
+        for before, each in pairs
+    )
+
+
+def _is_measure(before: str, after: str) -> bool:
+    """Whether a number meets its unit here, where a space may or may not stand."""
+    return before[-1].isdecimal() and after[0].isalpha()
 
 
 def occurs(term: str, text: str, *, whole: bool) -> bool:
     """Whether `term` is in `text`, from the start of a word or, with `whole`, as a whole word."""
-    return _pattern(term, whole).search(_folded(text)) is not None
+    pattern, dropped = _pattern(term, whole)
+    return pattern.search(_folded(text, dropped)) is not None
+
+
+def words_of(text: str) -> list[str]:
+    """The text's words in lower case, without punctuation, for comparing one text with another."""
+    return _RUN.findall(_folded(text, _SIGNS).lower())
+
+
+def numbers_missing(text: str, source: str) -> list[str]:
+    """The numbers in `text` that are not in `source`. The numbers of a list's lines do not count."""
+    known: set[Decimal] = set()
+    for number in _NUMBER.findall(unicodedata.normalize("NFKC", _RAISED.sub(" ", source))):
+        known |= _readings(number) or {*map(Decimal, regex.split("[.,]", number))}
+    written = _NUMBER.findall(
+        unicodedata.normalize("NFKC", _RAISED.sub(" ", _LIST_MARK.sub("", text)))
+    )
+    return [
+        number
+        for number in dict.fromkeys(written)
+        if not (_readings(number) & known or (not _readings(number) and number in source))
+    ]
+
+
+def _readings(number: str) -> set[Decimal]:
+    """What a number may mean: 1,299 is 1299 in English and 1.299 in German."""
+    return {
+        Decimal(number.replace(group, "").replace(point, "."))
+        for group, point in (",.", ".,")
+        if regex.fullmatch(rf"(\d+|\d{{1,3}}(\{group}\d{{3}})+)(\{point}\d+)?", number)
+    }
+
+
+def list_items(text: str) -> list[str]:
+    """The items of a list that is written as text: its marked lines, or else all of its lines."""
+    lines = [line for line in text.splitlines() if line.strip()]
+    return [line for line in lines if _LIST_MARK.match(line)] or lines
+
+
+def count_characters(text: str) -> int:
+    """The number of characters in `text`. A letter with its accent is one."""
+    return len(unicodedata.normalize("NFC", text))
 
 
 def count_words(text: str) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from redraft.cli import options
@@ -11,6 +12,7 @@ from redraft.errors import InvalidInput
 if TYPE_CHECKING:
     from redraft.client.synchronous import Batch
     from redraft.jobs.job import Job
+    from redraft.jobs.job_file import JobFile
     from redraft.settings import Settings
     from redraft.tables.rows import Table
 
@@ -36,25 +38,40 @@ def reading() -> dict[str, Any]:
     return flags
 
 
-def rows_of(file: str, job: Job[Any, Any] | None, key: str | None) -> Table:
-    """The file's rows, with the flags' prompt and checks. Flags that the job ignores are refused."""
+def job_given(job: str) -> tuple[str, JobFile]:
+    """The name of the job that --job means, and what a job file and the flags say of it together."""
+    from redraft.jobs.job_file import JobFile, read_job_file
+    from redraft.session.fleet import is_job_file
+
+    name, file = ("generate", read_job_file(job)) if is_job_file(job) else (job, JobFile())
+    return name, file.under(reading().get("prompt"), checks(), options.policy_overrides())
+
+
+def rows_of(
+    file: str, name: str, job: Job[Any, Any] | None, given: JobFile, key: str | None
+) -> Table:
+    """The file's rows, with the given prompt and checks. Flags that the job ignores are refused."""
+    from redraft.session.checks import as_row_fields
     from redraft.tables.cells import ignored_fields, required_fields
     from redraft.tables.files import read_rows
 
-    how, defaults = reading(), checks()
-    given = [*defaults, *how.keys() & {"prompt"}]
-    if job and (ignored := ignored_fields(job.input_type, given)):
-        flags = ", ".join(f"--{name.replace('_', '-')}" for name in ignored)
+    filled = [*given.defaults, *(["prompt"] if given.prompt is not None else [])]
+    if job and (ignored := ignored_fields(job.input_type, filled)):
+        flags = ", ".join(f"--{field.replace('_', '-')}" for field in ignored)
         raise InvalidInput(
             f"The input of the job '{job.name}' has no field for {flags}. "
             "A job of your own sets its prompt and its checks in its code."
         )
-    needed = required_fields(job.input_type) if job else set()
-    needed -= {*given}
-    return read_rows(file, defaults=defaults, require=needed | ({key} if key else set()), **how)
+    needed = (required_fields(job.input_type) if job else set()) - {*filled}
+    return read_rows(
+        file,
+        defaults=as_row_fields(name, given.defaults),
+        require=needed | ({key} if key else set()),
+        **options.collected("file") | {"prompt": given.prompt},
+    )
 
 
-def check_prices(settings: Settings, overrides: dict[str, Any]) -> None:
+def check_prices(settings: Settings, overrides: Mapping[str, Any]) -> None:
     """Refuse a budget in money on a model with no price, where it could not be kept."""
     import asyncio
 
@@ -71,6 +88,8 @@ def check_prices(settings: Settings, overrides: dict[str, Any]) -> None:
 def say_submitted(batch: Batch) -> None:
     """Print what a submit did with the rows, and what is wrong with the bad ones."""
     done = batch.submitted
+    for note in done.notes:
+        say(f"note: {note}", err=True)
     for problem in done.problems[:_SHOWN_PROBLEMS]:
         say(f"bad row: {problem}", err=True)
     if done.bad > _SHOWN_PROBLEMS:

@@ -149,6 +149,12 @@ policy = together(
         default=None,
         help="Keep every draft, not only the best.",
     ),
+    flag(
+        "policy",
+        "--tell-checks/--no-tell-checks",
+        default=None,
+        help="State the checks in the first request. Turn it off if they are an answer key.",
+    ),
     flag("policy", "--policy", type=Json(), help="Any other fields of the policy."),
 )
 fleet_model = flag(
@@ -168,7 +174,10 @@ renew = flag(
 )
 rows = together(
     click.option(
-        "--job", default="generate", show_default=True, help="The job to run on each row."
+        "--job",
+        default="generate",
+        show_default=True,
+        help="The job to run on each row: a name, or a job file such as listing.toml.",
     ),
     click.option(
         "--key", metavar="COLUMN", help="The column that identifies a row.  [default: id]"
@@ -190,6 +199,21 @@ rows = together(
     ),
     flag("checks", "--min-words", type=int, help="For rows that set none."),
     flag("checks", "--max-words", type=int, help="For rows that set none."),
+    flag("checks", "--min-chars", type=int, help="The fewest characters."),
+    flag("checks", "--max-chars", type=int, help="The most characters."),
+    flag("checks", "--items", type=int, help="The draft must be a list of this many items."),
+    flag(
+        "checks",
+        "--numbers-from",
+        metavar="TEMPLATE",
+        help="Each number in the draft must occur here, such as in '{specs}'.",
+    ),
+    flag(
+        "checks",
+        "--guards/--no-guards",
+        default=None,
+        help="Turn away refusals and recitals, and remove chatter.  [default: on for generate]",
+    ),
     flag("checks", "--regex", help="A pattern that must match."),
     flag(
         "checks", "--json-schema", type=Json(), help="A schema that the draft must fit, or @FILE."

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import json
+import sys
 from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import Any
 
 from redraft.client.batches import AsyncBatch, batch_id
 from redraft.client.connection import Connection
 from redraft.client.requests import AnyJob, name_of, queue_of
+from redraft.client.row_slips import RowSlips
 from redraft.errors import InvalidInput
 from redraft.session.batch import BatchOptions, Submitted
-from redraft.session.checks import input_format
+from redraft.session.checks import BUILT_IN_JOBS, input_format
 from redraft.session.fleet import PRIVATE_QUEUE
 from redraft.session.formats import format_of
 from redraft.session.identity import fingerprint, random_id, row_id
@@ -48,6 +50,7 @@ class Loader:
         self._job_name, self._queue = name_of(job), queue_of(job, options.queue)
         self._options, self._overrides = options, check_overrides(options.policy)
         self._format = max(overrides_format(self._overrides), format_of(options))
+        self._slips = RowSlips(rows.templated if isinstance(rows, Table) else ())
         self._opened: tuple[Load, int] | None = None
         self._chunk: list[StoredRow] = []
         self._size = self._sent = 0
@@ -58,7 +61,10 @@ class Loader:
     def take(self, item: Any) -> bool:
         """Add a row to the chunk. Says whether the chunk is now full, and should be sent."""
         row = item if isinstance(item, Row) else Row(item)
-        stored = self._stored(row, row.origin or f"row {self._sent + len(self._chunk) + 1}")
+        origin = row.origin or f"row {self._sent + len(self._chunk) + 1}"
+        if self._job_name in BUILT_IN_JOBS and isinstance(row.input, dict):
+            self._slips.check(row.input, origin)
+        stored = self._stored(row, origin)
         self._chunk.append(stored)
         self._size += len(stored.input)
         return len(self._chunk) >= _CHUNK_ROWS or self._size >= _CHUNK_BYTES
@@ -87,6 +93,7 @@ class Loader:
             changed=self._changed,
             bad=self._bad,
             problems=self._problems,
+            notes=self._slips.notes,
         )
         return AsyncBatch(self._connection, self._name, submitted)
 
@@ -134,10 +141,10 @@ class Loader:
         except InvalidInput as problem:
             key, error = None, error or str(problem)
         # Empty cells do not count, so that a new, empty column runs nothing again.
-        gaps = not error and isinstance(row.input, dict) and "" in row.input.values()
-        content = fingerprint(
-            encode(_without_gaps(row.input), "The row", len(input) * 4) if gaps else input
-        )
+        identity = row.input if row.identity is None else row.identity
+        content = fingerprint(input)
+        if not error and isinstance(identity, dict) and (row.identity or "" in identity.values()):
+            content = fingerprint(encode(_without_gaps(identity), "The row", sys.maxsize))
         # A bad row has an id of its own, so that it does not take the place of a good result.
         kind, name = ("bad", content) if error else ("key", key) if key else ("content", content)
         id = row_id(self._id, self._job_name, kind, name)

@@ -19,7 +19,7 @@ from redraft.session.record import moment
 from redraft.session.result import result_of
 from redraft.session.schedule import TICK_JOB, Schedule, ScheduleStatus, Tick, parse_schedule
 from redraft.store.store import Store
-from redraft.tables.schedule_file import read_schedules
+from redraft.tables.toml_files import read_schedules
 
 
 class AsyncSchedules:

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import json
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
-
-from pydantic import TypeAdapter
 
 from redraft.context.invocation import Invocation
 from redraft.context.journal import Checkpoint
 from redraft.context.meter import Hold
 from redraft.context.state import SessionState
-from redraft.jobs.values import UnusableReply, parse_reply
 from redraft.llm.errors import classify_error
+from redraft.llm.json_text import json_in
+from redraft.llm.replies import Outcome, outcome_of
 from redraft.llm.request import Message, Reply, Request
 from redraft.session.attempt import Usage
 from redraft.session.limits import clip
@@ -26,10 +27,8 @@ _COOL_SECONDS = 1.0
 _FLUSH_SECONDS = 0.05
 
 
-async def reply_to(
-    invocation: Invocation, key: str, request: Request, *, stream: bool
-) -> dict[str, Any]:
-    """The reply that is checkpointed under `key`: its `text`, and `cut` if it was cut off."""
+async def reply_to(invocation: Invocation, key: str, request: Request, *, stream: bool) -> Outcome:
+    """The outcome of a call, which is made only if `key` has no checkpoint."""
     session, prices = invocation.session, invocation.services.prices
 
     async def call() -> Checkpoint:
@@ -45,35 +44,44 @@ async def reply_to(
             cost = await prices.cost(request.model, *counts, reply.cached_tokens)
             usage = Usage(input_tokens=counts[0], output_tokens=counts[1], cost=cost or 0, calls=1)
             bill = session.meter.bill(hold, usage, unknown=not usage.tokens)
-            if not (reply.truncated and hold.output_tokens < request.max_tokens):
-                stored = {"text": clip(reply.text, len(reply.text)), "cut": reply.truncated}
-                return Checkpoint(stored, bill=bill)
+            outcome = outcome_of(reply, request)
+            if not (outcome.flaw == "cut_off" and hold.output_tokens < request.max_tokens):
+                return Checkpoint(outcome.stored(), bill=bill)
             # The budget cut this reply short, not the model. Asking for more stops at the cap.
             await session.journal.save(bill=bill)
             least = request.max_tokens
 
-    found: dict[str, Any] = await session.journal.once(key, "The model's reply", call)
-    return found
+    return Outcome.read(await session.journal.once(key, "The model's reply", call))
 
 
-def value_of(reply: dict[str, Any], adapter: TypeAdapter[Any] | None, max_tokens: int) -> Any:
-    """A stored reply as text, or as the type asked for. Raises `UnusableReply` if it is neither."""
-    if reply["cut"]:
-        fault = f"The reply was cut off at its limit of {max_tokens} tokens. Write a shorter one."
-        raise UnusableReply(fault, reply["text"])
-    return reply["text"] if adapter is None else parse_reply(adapter, reply["text"])
-
-
-def reply_schema(adapter: TypeAdapter[Any]) -> dict[str, Any]:
+def reply_schema(schema: Mapping[str, Any]) -> dict[str, Any]:
     """The JSON Schema to ask a model for.
 
     Providers want an object at the top, so any other type is wrapped in one.
     """
-    schema = adapter.json_schema()
-    if schema.get("type") == "object":
-        return schema
-    shared = {"$defs": schema.pop("$defs")} if "$defs" in schema else {}
-    return {"type": "object", "properties": {"value": schema}, "required": ["value"], **shared}
+    inner = dict(schema)
+    if inner.get("type") == "object":
+        return inner
+    shared: dict[str, Any] = {
+        name: inner.pop(name) for name in ("$defs", "definitions") if name in inner
+    }
+    return {"type": "object", "properties": {"value": inner}, "required": ["value"], **shared}
+
+
+def native_schema(schema: Mapping[str, Any] | None) -> dict[str, Any] | None:
+    """What to hold a reply to for a caller's own schema. None if it names no type to go by."""
+    if not schema or not {"type", "properties"} & schema.keys():
+        return None
+    return reply_schema({"type": "object", **schema})
+
+
+def unwrapped(text: str, schema: Mapping[str, Any]) -> str:
+    """The reply without the object that `native_schema` put around a value of another type."""
+    if schema.get("type", "object") != "object":
+        with suppress(ValueError):
+            if isinstance(value := json_in(text), dict) and value.keys() == {"value"}:
+                return json.dumps(value["value"], ensure_ascii=False)
+    return text
 
 
 def schema_message(schema: dict[str, Any]) -> Message:

@@ -15,7 +15,7 @@ from redraft.context.plan_view import PlanView
 from redraft.context.scope import Scope
 from redraft.errors import Conflict, InvalidInput
 from redraft.jobs.functions import adapter, call, return_adapter
-from redraft.jobs.values import plain, typed
+from redraft.jobs.values import parse_reply, plain, typed
 from redraft.llm.request import NO_MODEL, Message, Request
 from redraft.session.attempt import Attempt
 from redraft.session.identity import digest
@@ -73,6 +73,19 @@ class Context:
     def feedback(self) -> str | None:
         """The last score's feedback, or a reviewer's note."""
         return self._session.progress.feedback
+
+    @property
+    def rules(self) -> str:
+        """The job's checks in words, one to a line, to put in a prompt. Empty without `tell_checks`."""
+        if not self._session.policy.tell_checks:
+            return ""
+        lines = (line for checks in self._session.checks for line in checks.rules())
+        return "\n".join(dict.fromkeys(lines))
+
+    @property
+    def kept_fields(self) -> dict[str, Any]:
+        """The fields of the last draft that held their checks. They replace the next draft's."""
+        return dict(self._session.kept_fields)
 
     @property
     def history(self) -> list[Attempt]:
@@ -185,6 +198,7 @@ class Context:
         prompt: str | None = None,
         *,
         output: Any = str,
+        json_schema: Mapping[str, Any] | None = None,
         system: str | None = None,
         model: str | None = None,
         max_tokens: int | None = None,
@@ -199,6 +213,10 @@ class Context:
         The call is budgeted, counted and checkpointed. In a generator it carries the last feedback
         and joins `messages`; `history=False` makes it a call apart, with neither. `stream` logs
         the text as events. `settings` are more of pydantic-ai's model settings.
+
+        With `json_schema`, a server that can do so holds the text to that schema; the prompt should
+        ask for it too. A reply that is empty, broken off, filtered or refused raises `ValueError`,
+        which in a generator spends the attempt.
         """
         session, scope = self._session, self._invocation.scope.innermost()
         key = scope.key("chat", (prompt, system, model), once=once)
@@ -207,7 +225,7 @@ class Context:
         if converses and self._invocation.model_used is None:
             turns = with_feedback(session, prompt)
         shape = None if output is str else adapter(output)
-        schema = shape and chat.reply_schema(shape)
+        schema = shape and chat.reply_schema(shape.json_schema())
         opening = [Message("system", system)] if system else []
         opening += [chat.schema_message(schema)] if schema else []
         sent = adapter(list[Message]).validate_python([*(self.messages if history else ()), *turns])
@@ -220,15 +238,18 @@ class Context:
             [*opening, *sent],
             check_tokens(max_tokens or self.settings.max_output_tokens, "max_tokens"),
             session.policy.timeout,
-            schema,
+            schema or chat.native_schema(json_schema),
             self._sampling(settings, temperature),
         )
         reply = await chat.reply_to(self._invocation, key, request, stream=stream)
         scope.passed(key, reply=True)
         if converses and scope is self._invocation.scope:
-            self.messages += [*turns, Message("assistant", reply["text"])]
+            self.messages += [*turns, Message("assistant", reply.text)]
             self._invocation.model_used = request.model
-        return chat.value_of(reply, shape, request.max_tokens)
+        text = reply.usable_text(request.max_tokens)
+        if shape:
+            return parse_reply(shape, text)
+        return chat.unwrapped(text, json_schema) if json_schema else text
 
     @overload
     async def ask(self, question: str, answer: type[T], **options: Any) -> T: ...
@@ -313,4 +334,6 @@ class Context:
         return sampling
 
     def _with_draft(self, attempt: Attempt, draft: Any) -> Attempt:
-        return attempt.model_copy(update={"draft": self._session.job.typed_draft(draft)})
+        job = self._session.job
+        draft = job.text_as_draft(draft) if attempt.flaw else draft
+        return attempt.model_copy(update={"draft": job.typed_draft(draft)})

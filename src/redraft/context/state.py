@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 from redraft.context.conversation import StepOutput, conversation
@@ -11,12 +12,14 @@ from redraft.context.journal import Journal
 from redraft.context.meter import Meter
 from redraft.context.services import Services
 from redraft.jobs.job import Job
+from redraft.jobs.scorer import ReadyMade, Scorer
 from redraft.llm.request import Message
 from redraft.session.attempt import Usage
 from redraft.session.change import Update
 from redraft.session.plan import Plan
 from redraft.session.progress import Interaction, Progress
-from redraft.store.leases import Claim, Lease
+from redraft.session.text import as_object
+from redraft.store.leases import RECENT_DRAFTS, Claim, Lease
 
 
 class SessionState:
@@ -83,6 +86,32 @@ class SessionState:
     def usage(self) -> Usage:
         """The whole session's usage, up to now."""
         return self.record.usage + self.meter.used
+
+    @cached_property
+    def scoring(self) -> list[Scorer | ReadyMade]:
+        """The job's scorers and checks for this input."""
+        return self.job.scoring_for(self._input)
+
+    @property
+    def checks(self) -> list[ReadyMade]:
+        """The job's checks for this input."""
+        return [entry for entry in self.scoring if not isinstance(entry, Scorer)]
+
+    @cached_property
+    def kept_fields(self) -> Mapping[str, Any]:
+        """The fields of the last usable draft that held their checks, when only others failed.
+
+        A reviewer's note may be about any field, so after one nothing is kept.
+        """
+        if not self._progress.attempts or not any(checks.fields for checks in self.checks):
+            return {}
+        recent = self.record.attempts(min(self._progress.attempts, RECENT_DRAFTS))
+        last = next((attempt for attempt in reversed(recent) if not attempt.flaw), None)
+        if not last or not last.failed_fields or self._progress.feedback != recent[-1].feedback:
+            return {}
+        draft = as_object(last.draft)
+        fields = draft.items() if isinstance(draft, dict) else ()
+        return {name: value for name, value in fields if name not in last.failed_fields}
 
     def type_input(self) -> None:
         """Validate the input by the job's annotation. The job's validators may raise anything."""

@@ -14,7 +14,7 @@ from redraft.context.services import Services
 from redraft.context.state import SessionState
 from redraft.graph.drafting import survivors
 from redraft.graph.parallel import in_parallel, values_of
-from redraft.jobs.scorer import Scorer
+from redraft.jobs.scorer import Scorer, named_scorers
 from redraft.jobs.values import typed
 from redraft.session.change import Update
 from redraft.session.draft import Draft, Scored
@@ -28,12 +28,12 @@ from redraft.session.score import Mark, Score, Tier, combine, faulty, passes
 
 async def best_of(services: Services, session: SessionState, drafts: Mapping[int, Draft]) -> Scored:
     """The first candidate of the highest rank. Drafts that are alike are judged once."""
-    distinct: dict[tuple[str, bool], _Assessor] = {}
+    distinct: dict[tuple[str, object], _Assessor] = {}
     for candidate, draft in drafts.items():
         assessor = _Assessor(services, session, candidate, draft, alone=len(drafts) == 1)
-        distinct.setdefault((assessor.digest, not draft.fault), assessor)
+        distinct.setdefault((assessor.digest, draft.text if draft.fault else False), assessor)
     scored = survivors(await in_parallel([assessor.assess for assessor in distinct.values()]))
-    return max(scored, key=lambda each: each.assessment.rank)
+    return max(scored, key=lambda each: (each.assessment.rank, bool(each.text)))
 
 
 class _Assessor:
@@ -58,11 +58,11 @@ class _Assessor:
         session, draft = self._session, self._draft
         scored = partial(Scored, self._json, self.digest, model=draft.model)
         if draft.fault:
-            return scored(faulty(draft.fault))
+            return scored(faulty(draft.fault), flaw=draft.flaw, text=draft.text)
         earlier = session.record.attempt_with_draft(self.digest)
         if earlier and earlier.tier is not Tier.FAULTY:
             return scored(earlier.assessment, repeated=True, moves=draft.moves)
-        scorers = session.job.scorers_for(session.input)
+        scorers = named_scorers(session.scoring)
         gates = [scorer for scorer in scorers if scorer.gate]
         others = [scorer for scorer in scorers if not scorer.gate]
         value = typed(session.job.generator.returns, draft.value)
@@ -74,7 +74,7 @@ class _Assessor:
 
     async def _marks(self, scorers: Sequence[Scorer], value: Any, *, last: bool) -> list[Mark]:
         costly = [scorer for scorer in scorers if not scorer.free]
-        marks = {s.name: await self._mark(s, value, keep=False) for s in scorers if s.free}
+        marks = {s.name: await self._free_mark(s, value) for s in scorers if s.free}
         # The commit follows the very last scorer at once, and stands in for its checkpoint.
         keep = not (last and self._alone and len(costly) == 1)
         paid = await in_parallel(
@@ -82,6 +82,11 @@ class _Assessor:
         )
         marks |= {mark.name: mark for mark in values_of(paid)}
         return [marks[scorer.name] for scorer in scorers]
+
+    async def _free_mark(self, scorer: Scorer, value: Any) -> Mark:
+        return Mark(
+            scorer.name, await scorer.score(self._session.input, value, None), scorer.weight
+        )
 
     async def _mark(self, scorer: Scorer, value: Any, *, keep: bool) -> Mark:
         session, journal = self._session, self._session.journal

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
+from pydantic_core import to_jsonable_python
 
 from redraft.context.context import Context
 from redraft.context.invocation import Invocation
@@ -15,15 +16,19 @@ from redraft.context.services import Services
 from redraft.context.state import SessionState
 from redraft.errors import explain
 from redraft.graph.parallel import in_parallel, values_of
-from redraft.jobs.values import UnusableReply, parse_reply, plain
+from redraft.jobs.values import parse_reply, plain
+from redraft.llm.replies import UnusableReply
+from redraft.llm.request import Message
 from redraft.session.draft import Draft
 from redraft.session.limits import clip
-from redraft.session.plan import Move
 from redraft.session.record import draft_key
 from redraft.session.setbacks import Fail, OverBudget, RetryLater
 from redraft.session.status import Reason
+from redraft.session.text import as_object, as_text
 
 T = TypeVar("T")
+_TEXT_SHARE = 16
+"""The text of an unusable reply is kept up to this fraction of the limit for one value."""
 
 
 async def write_drafts(services: Services, session: SessionState) -> dict[int, Draft]:
@@ -55,6 +60,7 @@ def _is_loss(outcome: object) -> bool:
 
 async def _write(services: Services, session: SessionState, candidate: int) -> tuple[int, Draft]:
     async def generate() -> Checkpoint:
+        _ = session.scoring  # checks that cannot be made must stop the attempt before it pays
         invocation = Invocation(
             services, session, "generator", session.job.name, candidate=candidate
         )
@@ -62,10 +68,11 @@ async def _write(services: Services, session: SessionState, candidate: int) -> t
 
         async def call() -> Draft:
             try:
-                value = await session.job.generator(session.input, ctx)
+                value = _fitted(session, await session.job.generator(session.input, ctx))
+                value = _with_kept_fields(session, _tidied(session, value, ctx.messages))
             except UnusableReply as unusable:
-                return _faulty(session, str(unusable), unusable.text, invocation.model_used)
-            return _checked(session, value, invocation.model_used, invocation.moves)
+                return _flawed(session, unusable, invocation.model_used)
+            return Draft(value=value, model=invocation.model_used, moves=tuple(invocation.moves))
 
         try:
             return Checkpoint(await invocation.run(call))
@@ -75,30 +82,57 @@ async def _write(services: Services, session: SessionState, candidate: int) -> t
     key = draft_key(candidate)
     from_caller = session.record.supplied and key in session.journal
     draft = Draft.model_validate(await session.journal.once(key, "The draft", generate))
-    return candidate, _checked(session, draft.value) if from_caller else draft
+    if not from_caller:
+        return candidate, draft
+    try:
+        return candidate, Draft(value=_tidied(session, _fitted(session, draft.value), []))
+    except UnusableReply as unusable:
+        return candidate, _flawed(session, unusable, None)
 
 
-def _checked(
-    session: SessionState, value: Any, model: str | None = None, moves: Sequence[Move] = ()
-) -> Draft:
-    """The value as a draft of the job's type, or a faulty draft that says why it is not one."""
+def _fitted(session: SessionState, value: Any) -> Any:
+    """The value as JSON of the job's draft type. Text may hold the JSON of a typed draft."""
     adapter = session.job.generator.returns
     try:
-        try:
-            value = plain(adapter, value)
-        except ValidationError as error:
-            if not isinstance(value, str) or adapter.core_schema["type"] == "str":
-                raise UnusableReply(f"The draft does not fit its type: {explain(error)}.") from None
-            value = plain(adapter, parse_reply(adapter, value))
-    except UnusableReply as unusable:
-        return _faulty(session, str(unusable), None, model)
-    return Draft(value=value, model=model, moves=tuple(moves))
+        return plain(adapter, value)
+    except ValidationError as error:
+        if isinstance(value, str) and adapter.core_schema["type"] != "str":
+            return plain(adapter, parse_reply(adapter, value))
+        feedback = f"The draft does not fit its type: {explain(error)}."
+        text = as_text(to_jsonable_python(value, fallback=repr, bytes_mode="base64"))
+        raise UnusableReply("malformed", feedback, text) from None
 
 
-def _faulty(session: SessionState, fault: str, text: str | None, model: str | None) -> Draft:
-    """Text that was cut off is kept if it is of the draft's type, so that something comes back."""
+def _tidied(session: SessionState, value: Any, messages: Sequence[Any]) -> Any:
+    """What the job's checks make of a draft. That, and nothing else, is scored and published."""
+    if not session.checks:
+        return value
+    asked = [Message(**each) if isinstance(each, dict) else each for each in messages]
+    tidied = value
+    for checks in session.checks:
+        tidied = checks.tidy(tidied, asked)
+    return value if tidied == value else _fitted(session, tidied)
+
+
+def _with_kept_fields(session: SessionState, value: Any) -> Any:
+    """The new draft, with the fields that held in the last one in place of its own."""
+    if not session.kept_fields or not isinstance(new := as_object(value), dict):
+        return value
+    order = [name for checks in session.checks for name in checks.fields]
+    fields = {**new, **session.kept_fields}
+    merged = {name: fields[name] for name in [*order, *fields] if name in fields}
     try:
-        value = plain(session.job.generator.returns, text)
-    except ValidationError:
-        value = None
-    return Draft(value=value, fault=clip(fault), model=model)
+        return _fitted(session, as_text(merged) if isinstance(value, str) else merged)
+    except UnusableReply:  # the type has a rule across its fields, which the mixture breaks
+        return value
+
+
+def _flawed(session: SessionState, unusable: UnusableReply, model: str | None) -> Draft:
+    text = unusable.text and clip(unusable.text, session.journal.max_bytes // _TEXT_SHARE)
+    return Draft(
+        value=session.job.text_as_draft(text),
+        fault=clip(str(unusable)),
+        flaw=unusable.flaw,
+        text=text or "",
+        model=model,
+    )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar, Unpack, overload
 
@@ -13,14 +12,15 @@ from pydantic import TypeAdapter, ValidationError
 from redraft.errors import InvalidInput, explain
 from redraft.jobs.flow import Flow, Phase
 from redraft.jobs.functions import UserFunction, adapter
-from redraft.jobs.scorer import ReadyMade, Scorer
+from redraft.jobs.scorer import ReadyMade, Scorer, named_scorers
 from redraft.jobs.values import plain, typed
 from redraft.llm.request import Role
 from redraft.session.fleet import DEFAULT_QUEUE, Recipe
 from redraft.session.limits import check_name
 from redraft.session.policy import Policy
 from redraft.session.result import Result
-from redraft.tables.cells import fit
+from redraft.session.setbacks import Fail
+from redraft.tables.cells import fit, ignored_fields
 
 if TYPE_CHECKING:
     from redraft.settings import Settings
@@ -61,7 +61,7 @@ class Job(Generic[InputT, DraftT]):
         self.queue = check_name(queue, "queue name")
         self.flow = Flow()
         self.planning: dict[str, UserFunction] = {}
-        self._scorers: list[Scorer | Callable[[Any], ReadyMade]] = []
+        self._scorers: list[Scorer | ReadyMade | Callable[[Any], ReadyMade]] = []
         self.__doc__ = generator.__doc__
 
     def __repr__(self) -> str:
@@ -94,7 +94,7 @@ class Job(Generic[InputT, DraftT]):
 
     def check(self, checks: ReadyMade | Callable[[InputT], ReadyMade], /) -> None:
         """Add `Checks`: fixed ones, or a function that makes them from the input."""
-        self._scorers += [checks] if callable(checks) else checks.scorers()
+        self._scorers.append(checks)
 
     @overload
     def step(self, fn: Function, /, **options: Unpack[StepOptions]) -> Function: ...
@@ -172,18 +172,26 @@ class Job(Generic[InputT, DraftT]):
             judge_model=settings.judge_model,
         )
 
-    def scorers_for(self, input: InputT) -> list[Scorer]:
-        """All of the job's scorers for this input, with its checks turned into gates.
+    def scoring_for(self, input: InputT) -> list[Scorer | ReadyMade]:
+        """The job's scorers and checks for this input, in the order in which they were added."""
+        scoring = [entry(input) if callable(entry) else entry for entry in self._scorers]
+        named = [name for each in scoring if not isinstance(each, Scorer) for name in each.fields]
+        if named and (unknown := ignored_fields(self.generator.returns, named)):
+            raise Fail(
+                f"The job '{self.name}' checks the field '{unknown[0]}', which its draft does not have."
+            )
+        return scoring
 
-        Checkpoints and scores go by a scorer's name, so repeated names are numbered.
-        """
-        named: dict[str, Scorer] = {}
-        for entry in self._scorers:
-            for scorer in [entry] if isinstance(entry, Scorer) else entry(input).scorers():
-                if scorer.name in named:
-                    scorer = replace(scorer, name=f"{scorer.name}#{len(named) + 1}")
-                named[scorer.name] = scorer
-        return list(named.values())
+    def scorers_for(self, input: InputT) -> list[Scorer]:
+        """All of the job's scorers for this input, with its checks turned into gates."""
+        return named_scorers(self.scoring_for(input))
+
+    def text_as_draft(self, text: Any) -> Any:
+        """The text of a reply that was not usable, if the job's drafts are text. Else None."""
+        try:
+            return plain(self.generator.returns, text) if text else None
+        except ValidationError:
+            return None
 
     def plain_input(self, input: InputT) -> Any:
         """The input, validated, as JSON values. Raises `InvalidInput`."""

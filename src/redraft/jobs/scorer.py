@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+from redraft.llm.request import Message
 from redraft.session.score import Score
 
 
@@ -18,7 +19,7 @@ class Scorer:
     weight: float = 1
     gate: bool = False
     free: bool = False
-    """It costs nothing to run again, so it is not checkpointed."""
+    """It costs nothing to run again, so it is not checkpointed, and gets no `ctx`."""
 
     async def score(self, input: Any, draft: Any, ctx: Any) -> Score:
         """Call the function, and make a `Score` of what it gives."""
@@ -32,5 +33,29 @@ class Scorer:
 class ReadyMade(Protocol):
     """What `Job.check` takes: a set of ready-made scorers, such as `Checks`."""
 
+    @property
+    def fields(self) -> Mapping[str, Any]:
+        """The fields of the draft that have checks of their own."""
+
     def scorers(self) -> list[Scorer]:
         """The scorers to add to the job."""
+
+    def rules(self) -> list[str]:
+        """What they ask of a draft, in sentences for a prompt."""
+
+    def tidy(self, draft: Any, asked: Sequence[Message]) -> Any:
+        """The draft as it should be checked and published. Raises `UnusableReply` if it is none."""
+
+
+def named_scorers(scoring: Iterable[Scorer | ReadyMade]) -> list[Scorer]:
+    """Every scorer of a job, with its checks turned into gates.
+
+    Checkpoints and scores go by a scorer's name, so repeated names are numbered.
+    """
+    named: dict[str, Scorer] = {}
+    for entry in scoring:
+        for scorer in [entry] if isinstance(entry, Scorer) else entry.scorers():
+            if scorer.name in named:
+                scorer = replace(scorer, name=f"{scorer.name}#{len(named) + 1}")
+            named[scorer.name] = scorer
+    return list(named.values())

@@ -3,22 +3,13 @@
 from __future__ import annotations
 
 import json
-import re
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
 from redraft.errors import explain
-
-_FENCE = re.compile(r"```[\w-]*[ \t]*\n(.*?)```", re.DOTALL)
-
-
-class UnusableReply(ValueError):
-    """A reply or a draft was cut off, or does not fit its type. `text` is what there was."""
-
-    def __init__(self, fault: str, text: str | None = None) -> None:
-        super().__init__(fault)
-        self.text = text
+from redraft.llm.json_text import json_in
+from redraft.llm.replies import UnusableReply
 
 
 def plain(adapter: TypeAdapter[Any], value: Any) -> Any:
@@ -33,22 +24,6 @@ def typed(adapter: TypeAdapter[Any], value: Any) -> Any:
     if isinstance(value, str) and adapter.core_schema["type"] in ("str", "any"):
         return adapter.validate_python(value)
     return adapter.validate_json(json.dumps(value), by_alias=True, by_name=True)
-
-
-def json_in(text: str) -> Any:
-    """The JSON that a model wrote, with or without a code fence. Raises `ValueError`."""
-    try:
-        return json.loads(text, parse_constant=_not_json)
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
-    except ValueError:
-        if fenced := _FENCE.search(text):
-            return json_in(fenced[1])
-        raise
-
-
-def _not_json(constant: str) -> None:
-    raise ValueError(f"{constant} is not a JSON value")
 
 
 def parse_reply(adapter: TypeAdapter[Any], text: str) -> Any:
@@ -69,5 +44,5 @@ def parse_reply(adapter: TypeAdapter[Any], text: str) -> Any:
         except ValidationError as error:
             problem = error
     raise UnusableReply(
-        fault or f"The reply does not fit the required type: {explain(problem)}.", text
+        "malformed", fault or f"The reply does not fit the required type: {explain(problem)}.", text
     )

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import copy
+import json
+import re
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
 from dotenv import load_dotenv
@@ -18,6 +22,7 @@ from pydantic_ai.settings import ModelSettings
 
 from redraft.errors import RedraftError
 from redraft.llm.request import LOCAL, Reply, Request
+from redraft.session.identity import digest
 from redraft.session.setbacks import NamedFailure
 from redraft.session.status import Reason
 
@@ -26,11 +31,38 @@ if TYPE_CHECKING:
     from redraft.settings import Settings
 
 
+_ABOUT_THE_SCHEMA = re.compile("schema|response_format|grammar|structured output", re.IGNORECASE)
+
+
 @dataclass
 class _Endpoint:
     model: Model
     takes_schema: bool
     new_limit_field: bool = False
+    rejected_schemas: set[str] = field(default_factory=set)
+
+    def takes(self, request: Request) -> bool:
+        """Whether the server should be asked to hold the reply to the request's schema."""
+        return (
+            bool(request.schema)
+            and self.takes_schema
+            and _schema_id(request) not in self.rejected_schemas
+        )
+
+    @cached_property
+    def with_think_tags(self) -> Model:
+        """The model, but leaving <think> in the text.
+
+        pydantic-ai drops a tag that is never closed, and the reasoning then looks like the answer.
+        """
+        model, profile = copy.copy(self.model), self.model.profile
+        if "profile" in vars(model) and profile.get("thinking_tags") == ("<think>", "</think>"):
+            vars(model)["profile"] = {**profile, "thinking_tags": ("<\0>", "</\0>")}
+        return model
+
+
+def _schema_id(request: Request) -> str:
+    return digest(json.dumps(request.schema))
 
 
 class Providers:
@@ -57,22 +89,24 @@ class Providers:
             return await self._local_model(request.model).complete(request)
         while True:
             endpoint = self._endpoint(request.model)
-            tried = (endpoint.takes_schema, endpoint.new_limit_field)
+            native = endpoint.takes(request)
             try:
-                return await _call(endpoint, request)
-            except exceptions.ModelRequestRejectedError as error:
-                self._adapt(endpoint, request, str(error))
-                if (endpoint.takes_schema, endpoint.new_limit_field) == tried:
+                return await _call(endpoint, request, native=native)
+            except (exceptions.ModelRequestRejectedError, exceptions.UserError) as error:
+                # Servers differ in two ways that only a rejection shows. Each is learnt once.
+                if (
+                    self._settings.base_url
+                    and "max_completion_tokens" in str(error)
+                    and not endpoint.new_limit_field
+                ):
+                    model = self._compatible(request.model, new_limit_field=True)
+                    self._endpoints[request.model] = replace(
+                        endpoint, model=model, new_limit_field=True
+                    )
+                elif native and _ABOUT_THE_SCHEMA.search(str(error)):
+                    endpoint.rejected_schemas.add(_schema_id(request))
+                else:
                     raise
-
-    def _adapt(self, endpoint: _Endpoint, request: Request, complaint: str) -> None:
-        """Servers differ in two ways that only a rejection shows. Each is learnt once."""
-        if self._settings.base_url and "max_completion_tokens" in complaint:
-            if not endpoint.new_limit_field:
-                endpoint.model = self._compatible(request.model, new_limit_field=True)
-                endpoint.new_limit_field = True
-        elif request.schema and ("response_format" in complaint or "json_schema" in complaint):
-            endpoint.takes_schema = False
 
     def _endpoint(self, name: str) -> _Endpoint:
         if name not in self._endpoints:
@@ -113,17 +147,20 @@ class Providers:
         return self._local[name]
 
 
-async def _call(endpoint: _Endpoint, request: Request) -> Reply:
+async def _call(endpoint: _Endpoint, request: Request, *, native: bool) -> Reply:
     fixed = {"max_tokens": request.max_tokens, "timeout": request.timeout, "max_retries": 0}
     settings = cast(ModelSettings, {**request.settings, **fixed})
     parameters = ModelRequestParameters()
-    if request.schema and endpoint.takes_schema:
+    if request.schema and native:
         shape = OutputObjectDefinition(dict(request.schema), name="reply")
         parameters = ModelRequestParameters(output_mode="native", output_object=shape)
     history = endpoint.model.prepare_messages(_history(request))
     if request.on_text is None:
         response = await direct.model_request(
-            endpoint.model, history, model_settings=settings, model_request_parameters=parameters
+            endpoint.with_think_tags,
+            history,
+            model_settings=settings,
+            model_request_parameters=parameters,
         )
     else:
         async with direct.model_request_stream(
@@ -136,12 +173,24 @@ async def _call(endpoint: _Endpoint, request: Request) -> Reply:
                     case messages.PartDeltaEvent(delta=messages.TextPartDelta(content_delta=text)):
                         request.on_text(text)
             response = stream.get()
+    details, streamed = response.provider_details or {}, request.on_text is not None
+    ending = f"{response.finish_reason or ''} {details.get('finish_reason', '')}"
+    # pydantic-ai takes a chat stream that just stops for one that has finished.
+    chat = isinstance(endpoint.model, OpenAIChatModel)
+    unfinished = (
+        streamed and "finish_reason" not in details and (chat or not response.finish_reason)
+    )
+    if refusal := details.get("refusal"):
+        ending = "refusal"
+    elif unfinished:
+        ending = "incomplete"
     return Reply(
-        text=response.text or "",
+        text=response.text or str(refusal or ""),
         input_tokens=response.usage.input_tokens,
         output_tokens=response.usage.output_tokens,
         cached_tokens=response.usage.cache_read_tokens,
-        truncated=response.finish_reason in ("length", "content_filter"),
+        finish_reason=ending,
+        reasoned=response.thinking is not None,
     )
 
 

@@ -45,6 +45,11 @@ class Reply:
     output_tokens: int = 0
     cached_tokens: int = 0
     truncated: bool = False
+    """It reached the output limit."""
+    finish_reason: str | None = None
+    """Why it ended, in the provider's own word."""
+    reasoned: bool = False
+    """The provider sent reasoning apart from the text."""
 
 
 class Models(Protocol):

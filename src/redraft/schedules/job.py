@@ -13,6 +13,8 @@ from redraft.client.synchronous import Client
 from redraft.context.context import Context
 from redraft.errors import InvalidInput, NotFound, Unavailable
 from redraft.jobs.job import Job
+from redraft.jobs.job_file import JobFile, read_job_file
+from redraft.session.checks import as_row_fields
 from redraft.session.limits import MAX_SECONDS
 from redraft.session.policy import Policy
 from redraft.session.schedule import TICK_JOB, Schedule, Tick
@@ -80,13 +82,16 @@ def _start(client: Client, schedule: Schedule) -> str:
         )
         return batch.name
     assert schedule.file is not None
+    job = read_job_file(schedule.job_file) if schedule.job_file else JobFile()
+    job = job.under(schedule.prompt, schedule.checks, schedule.policy)
     rows = read_rows(
         schedule.file,
-        prompt=schedule.prompt,
-        defaults=schedule.checks,
+        prompt=job.prompt,
+        defaults=as_row_fields(schedule.job, job.defaults),
         require=[schedule.key] if schedule.key else [],
         sheet=schedule.sheet,
         delimiter=schedule.delimiter,
         encoding=schedule.encoding,
     )
-    return client.submit_batch(schedule.job, rows, **dict(schedule.batch_options())).name
+    options: dict[str, Any] = dict(schedule.batch_options()) | {"policy": job.policy}
+    return client.submit_batch(schedule.job, rows, **options).name

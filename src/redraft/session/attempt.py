@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import operator
 from datetime import datetime
 from functools import cache
-from typing import Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from redraft.session.formats import Since
 from redraft.session.frozen import Frozen
 from redraft.session.score import Assessment, Tier
 
 NANO = 10**9
 """Redis counts money in whole billionths, so that sums are exact."""
+
+Flaw = Literal["empty", "cut_off", "broken_off", "filtered", "refused", "recited", "malformed"]
+"""Why a reply cannot be used, whatever the checks would say of it."""
 
 
 class Usage(Frozen):
@@ -62,7 +67,11 @@ class Attempt(Frozen):
     scores: dict[str, float] = Field(default_factory=dict)
     """Each scorer's and each check's own value, by name."""
     tier: Tier = Tier.SOUND
-    """2 when every gate held, 1 when one failed, 0 when the draft was cut off or malformed."""
+    """2 when every gate held, 1 when one failed, 0 when the reply was not usable."""
+    flaw: Annotated[str | None, Since(1)] = Field(None, exclude_if=operator.not_)
+    """Why the reply was not usable: empty, cut_off, broken_off, filtered, refused, recited or malformed."""
+    failed_fields: Annotated[tuple[str, ...], Since(1)] = Field((), exclude_if=operator.not_)
+    """The fields of the draft that failed their checks, if nothing else failed."""
     repeated: bool = False
     """The draft was the same as an earlier one, whose score it took."""
     step: int | None = None
@@ -73,9 +82,14 @@ class Attempt(Frozen):
     finished_at: datetime
     digest: str = Field(repr=False)
     draft: Any = None
-    """There while the session is open, and afterwards with `keep_drafts`."""
+    """There while the session is open, and afterwards with `keep_drafts`.
+
+    For an attempt with a `flaw` it is the reply's text, and is always kept.
+    """
 
     @property
     def assessment(self) -> Assessment:
         """The scores, in the form that the rules take."""
-        return Assessment(self.tier, self.score, self.feedback, self.details, self.scores)
+        return Assessment(
+            self.tier, self.score, self.feedback, self.details, self.scores, self.failed_fields
+        )

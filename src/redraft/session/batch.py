@@ -29,6 +29,8 @@ class Submitted(Frozen):
     bad: int = 0
     problems: list[str] = Field(default_factory=list)
     """What is wrong with the first hundred bad rows."""
+    notes: list[str] = Field(default_factory=list)
+    """What else the submitter should know about how the rows were read."""
 
 
 class Budget(Frozen):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import cache
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -17,10 +16,17 @@ from pydantic import (
 )
 
 from redraft.errors import InvalidInput, explain
-from redraft.session.formats import marks_of
+from redraft.session.formats import Since, marks_of
 from redraft.session.frozen import Frozen
 from redraft.session.schemas import check_schema
 from redraft.session.text import as_list, as_object
+
+BUILT_IN_JOBS = ("generate", "review")
+"""The jobs whose input holds its own checks."""
+EXTRA_CHECKS = "extra_checks"
+"""The field of such an input under which a check cannot be mistaken for a column of data."""
+# Files had columns of these names before the checks existed. Such a column holds text, or a list.
+_OWN_TYPES = {"min_chars": int, "max_chars": int, "numbers_from": str, "guards": bool}
 
 
 def _compiles(pattern: str) -> str:
@@ -33,6 +39,7 @@ def _compiles(pattern: str) -> str:
     return pattern
 
 
+Size = Annotated[int, Field(ge=0)]
 Term = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=1000)]
 Terms = Annotated[
     list[Term], BeforeValidator(lambda cell: as_list(cell or [])), Field(max_length=1000)
@@ -46,19 +53,29 @@ class CheckSpec(Frozen):
 
     contains: Terms = Field(default_factory=list)
     excludes: Terms = Field(default_factory=list)
-    min_words: Annotated[int, Field(ge=0)] | None = None
-    max_words: Annotated[int, Field(ge=0)] | None = None
+    min_words: Size | None = None
+    max_words: Size | None = None
     regex: Annotated[str, AfterValidator(_compiles)] | None = None
     json_schema: (
         Annotated[dict[str, Any], BeforeValidator(as_object), AfterValidator(check_schema)] | None
     ) = None
     rubric: str | None = None
     requirements: str | list[str] | None = None
+    min_chars: Annotated[Size | None, Since(2)] = None
+    max_chars: Annotated[Size | None, Since(2)] = None
+    items: Annotated[Size | None, Since(2)] = None
+    numbers_from: Annotated[str | None, Since(2)] = None
+    fields: Annotated[dict[Term, CheckSpec], Since(2), Field(max_length=200)] = Field(
+        default_factory=dict
+    )
+    guards: Annotated[bool, Since(2)] = False
 
     @model_validator(mode="after")
     def _can_be_met(self) -> Self:
-        if self.max_words is not None and (self.min_words or 0) > self.max_words:
-            raise ValueError("min_words is above max_words, so no draft can pass")
+        for unit in ("words", "chars"):
+            least, most = getattr(self, f"min_{unit}"), getattr(self, f"max_{unit}")
+            if most is not None and (least or 0) > most:
+                raise ValueError(f"min_{unit} is above max_{unit}, so no draft can pass")
         return self
 
 
@@ -70,17 +87,66 @@ def valid_checks(checks: Mapping[str, Any]) -> dict[str, Any]:
         raise InvalidInput(f"A check is not valid: {explain(error)}.") from None
 
 
+LATER_CHECKS = {
+    name: since.format
+    for name, field in CheckSpec.model_fields.items()
+    for since in marks_of(field)
+}
+"""The checks that format 1 does not have, each with the format that added it."""
+
+
+def later_checks_in(input: Mapping[str, Any]) -> dict[str, Any]:
+    """The later checks that a built-in job's input asks for.
+
+    A field of the input counts only if it can mean nothing else: it has the check's own JSON
+    type, and for `items` there is a schema of a list.
+    """
+    extra = as_object(input.get(EXTRA_CHECKS))
+    found = dict(extra) if isinstance(extra, dict) else {}
+    for name in LATER_CHECKS.keys() & input.keys():
+        value, schema = input[name], input.get("json_schema")
+        if name == "items":
+            meant = (
+                type(value) is int and isinstance(schema, dict) and schema.get("type") == "array"
+            )
+        elif name == "fields":
+            meant = isinstance(value, dict) and all(map(_are_checks, value.values()))
+        else:
+            meant = type(value) is _OWN_TYPES.get(name, type(value))
+        if meant and value not in ("", {}):
+            found[name] = value
+    return found
+
+
+def _are_checks(value: Any) -> bool:
+    return isinstance(value, dict) and all(check_named(name) for name in value)
+
+
+def check_named(name: str) -> str | None:
+    """The check with this name, or the one that it is a slip of the pen away from."""
+    import regex
+
+    typed = regex.sub(r"[\s_-]", "", name.lower())
+    for check in CheckSpec.model_fields:
+        right = check.replace("_", "")
+        if regex.fullmatch(f"(?:{right}){{e<=1}}", typed) or sorted(typed) == sorted(right):
+            return check
+    return None
+
+
 def input_format(job: str, input: Any) -> int:
     """The oldest format whose workers know every check in the input of a built-in job.
 
     An older one would ignore the check, and pass a draft that breaks it.
     """
-    if job not in ("generate", "review") or not isinstance(input, dict):
+    if job not in BUILT_IN_JOBS or not isinstance(input, dict):
         return 1
-    return max((needed for name, needed in _later_checks().items() if name in input), default=1)
+    return max((LATER_CHECKS.get(name, 2) for name in later_checks_in(input)), default=1)
 
 
-@cache
-def _later_checks() -> dict[str, int]:
-    fields = CheckSpec.model_fields.items()
-    return {name: since.format for name, field in fields for since in marks_of(field)}
+def as_row_fields(job: str, checks: Mapping[str, Any]) -> dict[str, Any]:
+    """Checks for all rows as fields of a job's input, in a place where no column can collide."""
+    later = {name: value for name, value in checks.items() if name in LATER_CHECKS}
+    if job not in BUILT_IN_JOBS or not later:
+        return dict(checks)
+    return {name: checks[name] for name in checks if name not in later} | {EXTRA_CHECKS: later}

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from redraft.session.faults import remembered
 from redraft.session.limits import MAX_SESSION_ATTEMPTS
 from redraft.session.policy import Policy, exact
 from redraft.session.progress import Best, Progress
@@ -36,6 +37,7 @@ def tally(
         best=best,
         trail=trail,
         feedback=assessment.feedback,
+        faults=remembered(progress.faults, progress.feedback, assessment.feedback),
         errors=0,
         waits=0,
         timed_out=False,

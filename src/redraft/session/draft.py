@@ -1,10 +1,11 @@
 """A draft as it is checkpointed, between being written and being assessed."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import ConfigDict
 
+from redraft.session.formats import Since
 from redraft.session.frozen import Frozen
 from redraft.session.plan import Move
 from redraft.session.score import Assessment
@@ -18,7 +19,10 @@ class Draft(Frozen):
 
     value: Any = None
     fault: str | None = None
-    """Why it cannot pass, when the reply was cut off or has the wrong type."""
+    """Why it cannot pass, in words, when the reply was not usable."""
+    flaw: Annotated[str | None, Since(1)] = None
+    text: Annotated[str | None, Since(1)] = None
+    """What there was of a reply that was not usable."""
     model: str | None = None
     moves: tuple[Move, ...] = ()
     """Moves that the generator asked for. A replay skips the generator, so they are kept here."""
@@ -34,3 +38,5 @@ class Scored:
     repeated: bool = False
     model: str | None = None
     moves: tuple[Move, ...] = ()
+    flaw: str | None = None
+    text: str | None = None

@@ -36,6 +36,11 @@ _STAMPED: dict[str, tuple[str, ...]] = {
 }
 
 
+def is_job_file(job: object) -> bool:
+    """Whether what was given as a job is the path of a job file, and not a job's name."""
+    return isinstance(job, str) and job.lower().endswith(".toml")
+
+
 def job_names(names: Iterable[str]) -> str:
     """The jobs as a message lists them: sorted, and without the internal ones."""
     return ", ".join(sorted({name for name in names if not name.startswith(INTERNAL_JOB)}))

@@ -14,7 +14,7 @@ from typing import Any, get_args
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-FORMAT = 1
+FORMAT = 2
 """The newest format that this release can run."""
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field, ValidationError
 
 from redraft.errors import InvalidInput, explain
-from redraft.session.formats import format_of
+from redraft.session.formats import Since, format_of
 from redraft.session.frozen import Frozen
 from redraft.session.limits import MAX_ATTEMPTS, MAX_CANDIDATES, MAX_SECONDS
 
@@ -84,6 +84,7 @@ class Policy(_Options):
     max_age: Span = 86400
     auto_advance: bool = True
     max_steps: Count | None = None
+    tell_checks: Annotated[bool, Since(2)] = True
 
     def bar(self, attempt: int) -> float:
         """The score that passes at this attempt."""
@@ -100,18 +101,22 @@ class Policy(_Options):
         """This policy with `overrides` laid over it, nested options field by field."""
         if not overrides:
             return self
-        fields = self.model_dump()
-        for name, value in overrides.items():
-            base = fields.get(name)
-            nested = isinstance(base, dict) and isinstance(value, Mapping)
-            fields[name] = {**fields[name], **value} if nested else value
         try:
-            return Policy.model_validate(fields)
+            return Policy.model_validate(overlaid(self.model_dump(), overrides))
         except ValidationError as error:
             raise InvalidInput(f"The policy is not valid: {explain(error)}.") from None
 
 
 Overrides = Policy | Mapping[str, Any]
+
+
+def overlaid(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A policy's fields with others laid over them, nested options field by field."""
+    fields = dict(base)
+    for name, value in overrides.items():
+        nested = isinstance(fields.get(name), Mapping) and isinstance(value, Mapping)
+        fields[name] = {**fields[name], **value} if nested else value
+    return fields
 
 
 def check_overrides(overrides: Overrides | None) -> dict[str, Any]:

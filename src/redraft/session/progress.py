@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from datetime import datetime
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
 from redraft.session.attempt import Usage
+from redraft.session.formats import Since
 from redraft.session.frozen import Frozen
 from redraft.session.score import Tier
 
@@ -61,6 +62,8 @@ class Progress(Frozen):
     trail: tuple[float, ...] = ()
     """The best rank after each of the last few attempts, for `Plateau`."""
     feedback: str | None = None
+    faults: Annotated[tuple[str, ...], Since(1)] = ()
+    """Each line of this round's feedback, oldest first, within a fixed size."""
     repeated: bool = False
     timed_out: bool = False
     """The last pass ran out of time."""
@@ -89,6 +92,7 @@ class Progress(Frozen):
             "attempts": 0,
             "allowed": None,
             "trail": (),
+            "faults": (),
             "repeated": False,
             "errors": 0,
         }

@@ -224,7 +224,7 @@ class Record:
 
     @property
     def unscored_json(self) -> str | None:
-        """The checkpoint of a draft that was written but not scored when the session ended."""
+        """The checkpoint of a draft that was written but not scored when the session stopped."""
         return self._fields.get("unscored")
 
     @property
@@ -239,7 +239,7 @@ class Record:
         attempts = []
         for index in range(max(start, 0), len(self._attempts)):
             attempt = Attempt.model_validate_json(self._attempts[index])
-            if index >= first_draft:
+            if index >= first_draft and attempt.flaw is None:
                 draft = json.loads(self._drafts[index - first_draft])
                 attempt = attempt.model_copy(update={"draft": draft})
             attempts.append(attempt)

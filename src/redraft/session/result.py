@@ -45,7 +45,9 @@ class Result(Frozen, Generic[DraftT]):
     feedback: str | None = None
     """What the next attempt should change: the last score's feedback, or a reviewer's note."""
     unscored_draft: Any = None
-    """A draft that was written but not yet scored when the session ended."""
+    """A draft that was written but could not be scored, or has yet to be."""
+    unusable_draft: str | None = None
+    """When there is no `output`, the text of the latest reply that was not usable."""
     usage: Usage = Field(default_factory=Usage)
     error: str | None = None
     question: Question | None = None
@@ -196,6 +198,9 @@ def _read(record: Record) -> Result:
     progress, status, plan = record.progress, record.status, record.plan
     best = progress.best
     output, score = output_and_score(record)
+    attempts, unscored = record.attempts(), json.loads(record.unscored_json or "{}")
+    this_round = attempts[len(attempts) - progress.attempts :] if plan else attempts
+    unusable = (each.draft for each in reversed(this_round) if each.flaw and each.draft)
     return Result(
         session_id=record.id,
         job=record.job,
@@ -207,10 +212,11 @@ def _read(record: Record) -> Result:
         output=output,
         score=score,
         best_attempt=best.number if best else None,
-        attempts=record.attempts(),
+        attempts=attempts,
         attempts_exhausted=bool(record.policy and not attempts_left(record.policy, progress)),
         feedback=progress.feedback,
-        unscored_draft=json.loads(record.unscored_json or "{}").get("value"),
+        unscored_draft=unscored.get("value", unscored.get("text")),
+        unusable_draft=next(unusable, None) if record.best_json == "null" else None,
         usage=record.usage,
         error=record.error,
         question=progress.question if status is Status.PAUSED else None,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from datetime import datetime
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
 
 from cronsim import CronSim, CronSimError
@@ -14,8 +14,8 @@ from pydantic_core import to_json
 from redraft.errors import InvalidInput, explain
 from redraft.session.batch import BatchOptions
 from redraft.session.checks import CheckSpec, valid_checks
-from redraft.session.fleet import INTERNAL_JOB
-from redraft.session.formats import FORMAT, format_of
+from redraft.session.fleet import INTERNAL_JOB, is_job_file
+from redraft.session.formats import FORMAT, Since, format_of
 from redraft.session.frozen import Frozen
 from redraft.session.limits import Name
 from redraft.session.policy import (
@@ -45,6 +45,7 @@ class Schedule(Frozen):
     missed: Literal["once", "skip"] = "once"
     file: str | None = None
     job: Name = "generate"
+    job_file: Annotated[str | None, Since(2)] = None
     batch: str | None = None
     key: str | None = None
     breaker: bool = True
@@ -63,6 +64,13 @@ class Schedule(Frozen):
     queue: Name | None = None
     out: str | None = None
     from_file: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _job_may_be_a_file(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and is_job_file(job := fields.get("job")):
+            return fields | {"job": "generate", "job_file": job}
+        return fields
 
     @field_validator("policy")
     @classmethod

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+import string
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
+from urllib.parse import quote
 
 from redraft.errors import InvalidInput
 from redraft.session.limits import clip
@@ -38,14 +40,43 @@ def check_schema(schema: dict[str, Any]) -> dict[str, Any]:
 
 def schema_problems(value: Any, schema: dict[str, Any]) -> list[str]:
     """What is wrong with `value`, one line for each place."""
-    from jsonschema import FormatChecker
+    return [problem for _, problem in problems_by_field(value, schema)]
+
+
+def problems_by_field(value: Any, schema: dict[str, Any]) -> list[tuple[str | None, str]]:
+    """Each thing that is wrong with `value`, with the top-level field that it is in, if any."""
     from referencing import Registry
 
-    validator = _validator(schema)(schema, registry=Registry(), format_checker=FormatChecker())
-    return [
-        (f"{error.json_path}: " if error.path else "") + clip(error.message, 200)
-        for error in validator.iter_errors(value)
-    ]
+    validator = _validator(schema)(schema, registry=Registry(), format_checker=_formats())
+    problems: list[tuple[str | None, str]] = []
+    for error in validator.iter_errors(value):
+        field = error.path[0] if error.path else None
+        if field is None and error.validator == "required":
+            field = next(
+                (name for name in error.validator_value if repr(name) in error.message), None
+            )
+        where = f"{error.json_path}: " if error.path else ""
+        problems.append(
+            (field if isinstance(field, str) else None, where + clip(error.message, 200))
+        )
+    return problems
+
+
+@cache
+def _formats() -> Any:
+    """The standard formats. An IRI is checked as a URI, since its own checker takes seconds to load."""
+    from jsonschema import FormatChecker
+
+    checker = FormatChecker()
+    for name in ("iri", "iri-reference"):
+        as_uri = name.replace("iri", "uri")
+        checker.checks(name)(
+            lambda text, as_uri=as_uri: (
+                not isinstance(text, str)
+                or checker.conforms(quote(text, safe=string.printable), as_uri)
+            )
+        )
+    return checker
 
 
 def check_answer(value: Any, schema: dict[str, Any]) -> None:

@@ -31,6 +31,13 @@ class Score:
         object.__setattr__(self, "value", float(value))
 
 
+@dataclass(frozen=True, slots=True)
+class FieldsScore(Score):
+    """A failed gate's score that names the fields at fault, so that a retry can keep the rest."""
+
+    fields: tuple[str, ...] = ()
+
+
 class Tier(IntEnum):
     """How sound a draft is.
 
@@ -59,6 +66,7 @@ class Assessment:
     feedback: str | None = None
     details: Mapping[str, Any] = field(default_factory=dict)
     scores: Mapping[str, float] = field(default_factory=dict)
+    failed_fields: tuple[str, ...] = ()
 
     @property
     def rank(self) -> tuple[Tier, float]:
@@ -67,7 +75,7 @@ class Assessment:
 
 
 def faulty(fault: str) -> Assessment:
-    """The assessment of a draft that was cut off or has the wrong type."""
+    """The assessment of a draft that is not usable."""
     return Assessment(Tier.FAULTY, 0.0, clip(fault), scores={"format": 0.0})
 
 
@@ -92,10 +100,16 @@ def combine(gates: Sequence[Mark], others: Sequence[Mark], *, has_others: bool) 
     return Assessment(
         tier,
         score if len(others) == 1 else round(score, 12),  # three times 0.8 must average to 0.8
-        clip("\n".join(advice)) or None,
+        clip("\n".join(dict.fromkeys(advice))) or None,
         {key: value for mark in marks for key, value in (mark.score.details or {}).items()},
         {mark.name: mark.score.value for mark in marks},
+        _failed_fields([gate.score for gate in failed]),
     )
+
+
+def _failed_fields(failures: Sequence[Score]) -> tuple[str, ...]:
+    blamed = [score.fields if isinstance(score, FieldsScore) else () for score in failures]
+    return tuple(dict.fromkeys(name for names in blamed for name in names)) if all(blamed) else ()
 
 
 def _weighted_mean(marks: Sequence[Mark]) -> float:

@@ -27,5 +27,5 @@ def as_object(cell: Any) -> Any:
     """The JSON value in a cell, or the cell itself if it holds none."""
     try:
         return json.loads(cell) if isinstance(cell, str) else cell
-    except ValueError:
+    except (ValueError, RecursionError):
         return cell

@@ -15,11 +15,9 @@ from redraft.errors import InvalidInput, import_extra
 from redraft.session.batch import BatchStatus
 from redraft.session.identity import random_id
 from redraft.session.result import Result
-from redraft.session.text import as_text
-from redraft.tables.columns import column_name
+from redraft.tables.result_table import result_table
 
 FORMATS = (".jsonl", ".ndjson", ".csv", ".tsv", ".xlsx")
-_OWN_COLUMNS = ("output", "status", "reason", "score", "attempts", "cost", "error", "session_id")
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)*")
 _XLSX_ROWS, _XLSX_CELL = 1_048_576, 32_767
 
@@ -48,9 +46,11 @@ def export(results: Iterable[Result], path: Path, batch: BatchStatus) -> int:
     kind = path.suffix.lower()
     with replacing(path) as temporary:
         if kind == ".xlsx":
-            return _write_xlsx(_table(results, batch), temporary)
+            return _write_xlsx(result_table(results, batch), temporary, len(batch.columns) or 1)
         if kind in (".csv", ".tsv"):
-            return _write_csv(_table(results, batch), temporary, "," if kind == ".csv" else "\t")
+            return _write_csv(
+                result_table(results, batch), temporary, "," if kind == ".csv" else "\t"
+            )
         with temporary.open("w", encoding="utf-8") as file:
             return sum(bool(file.write(result.model_dump_json() + "\n")) for result in results)
 
@@ -75,30 +75,6 @@ def replacing(path: Path) -> Iterator[Path]:
             temporary.unlink()
 
 
-def _table(results: Iterable[Result], batch: BatchStatus) -> Iterator[list[Any]]:
-    columns = batch.columns or {"": "input"}
-    taken = {column_name(header) for header in columns.values()}
-    own = []
-    for name in _OWN_COLUMNS:
-        while name in taken:
-            name = f"redraft_{name}"
-        own.append(name)
-    yield [*columns.values(), *own]
-    for result in results:
-        fields = (
-            result.input if batch.columns and isinstance(result.input, dict) else {"": result.input}
-        )
-        cells = [fields.get(column) for column in columns]
-        cells += [
-            result.output,
-            result.status.value,
-            result.reason and result.reason.value,
-            result.score,
-        ]
-        cells += [len(result.attempts), result.usage.cost, result.error, result.session_id]
-        yield [as_text(c) if isinstance(c, dict | list | bool) else c for c in cells]
-
-
 def _write_csv(table: Iterable[list[Any]], path: Path, delimiter: str) -> int:
     rows = -1
     # The byte-order mark tells Excel that this is UTF-8.
@@ -116,7 +92,7 @@ def _inert(text: str) -> str:
     return f"'{text}" if risky and not _NUMBER.fullmatch(text) else text
 
 
-def _write_xlsx(table: Iterable[list[Any]], path: Path) -> int:
+def _write_xlsx(table: Iterable[list[Any]], path: Path, output_column: int) -> int:
     options = {"constant_memory": True, "use_zip64": True}
     with import_extra("xlsxwriter", "xlsx").Workbook(str(path), options) as book:
         sheet, bold = book.add_worksheet("results"), book.add_format({"bold": True})
@@ -126,7 +102,7 @@ def _write_xlsx(table: Iterable[list[Any]], path: Path) -> int:
             if number >= _XLSX_ROWS:
                 raise InvalidInput(f"A sheet holds {_XLSX_ROWS:,} rows. Export to .csv or .jsonl.")
             if number == 0:
-                sheet.set_column(len(row) - len(_OWN_COLUMNS), len(row) - len(_OWN_COLUMNS), 60)
+                sheet.set_column(output_column, output_column, 60)
             for column, cell in enumerate(row):
                 if isinstance(cell, float) or (isinstance(cell, int) and abs(cell) < 10**15):
                     sheet.write_number(number, column, cell)

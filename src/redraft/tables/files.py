@@ -9,24 +9,22 @@ import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, nullcontext
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from redraft.errors import InvalidInput
-from redraft.session.text import as_list
 from redraft.tables.columns import column_name, loose_name
 from redraft.tables.decoding import open_text
+from redraft.tables.defaults import Defaults
 from redraft.tables.delimited import delimited_grid
 from redraft.tables.headers import table_rows
 from redraft.tables.json_rows import json_rows
 from redraft.tables.rows import Row, Table
-from redraft.tables.template import Template
+from redraft.tables.template import source_column
 from redraft.tables.workbook import sheet_grid
 
 _WORKBOOK = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _USUAL_COLUMNS = {"id", "prompt", "contains"}
-_LIST_CHECKS = ("contains", "excludes")
 
 
 def read_rows(
@@ -42,7 +40,8 @@ def read_rows(
     """Stream a JSON Lines, JSON, CSV, TSV or xlsx file ("-" is standard input) to `submit_batch`.
 
     `prompt` is a template such as "Describe {name}". `defaults` are fields for every row that
-    leaves them empty; their terms can be templates too. A table must have the columns in `require`.
+    leaves them empty; their terms, `numbers_from` and rubric can name columns too.
+    A table must have the columns in `require`.
     """
     if delimiter is not None and len(delimiter := delimiter.replace("\\t", "\t")) != 1:
         raise InvalidInput(f"The delimiter must be one character, not {delimiter!r}.")
@@ -65,21 +64,16 @@ class _File(Table):
         self._given, self._name = name, "Standard input" if name == "-" else name
         self.name = self.path or self._spool()
         self._sheet, self._delimiter, self._encoding = sheet, delimiter, encoding
-        self._prompt = None if prompt is None else Template(prompt)
-        self._defaults = {field: _templates(field, value) for field, value in defaults.items()}
-        templates = [
-            self._prompt,
-            *(t for v in self._defaults.values() if isinstance(v, list) for t in v),
-        ]
-        self._required = {*map(column_name, require)}
-        self._required |= {c for t in templates if isinstance(t, Template) for c in t.columns}
+        self._defaults = Defaults(prompt, defaults)
+        self._required = {*map(column_name, require)} | self._defaults.required
+        self.templated = frozenset(map(source_column, self._defaults.used))
 
     def __iter__(self) -> Iterator[Row]:
         try:
             with ExitStack() as files:
                 row = None
                 for row in self._rows(files):
-                    yield row if row.error else self._completed(row)
+                    yield row if row.error else self._defaults.applied(row)
             if row is None:  # a failed export must not empty the batch that it was meant for
                 raise InvalidInput(f"{self._name} has no rows.")
         except OSError as error:
@@ -91,7 +85,8 @@ class _File(Table):
 
     def _rows(self, files: ExitStack) -> Iterator[Row]:
         path = Path(self.path or self._copy.name)
-        wanted, suffix = self._required | _USUAL_COLUMNS, Path(self._given).suffix.lower()
+        wanted = self._required | {*map(source_column, self._required)} | _USUAL_COLUMNS
+        suffix = Path(self._given).suffix.lower()
         with path.open("rb") as raw:
             is_workbook = raw.read(4) in _WORKBOOK
         if is_workbook:
@@ -136,7 +131,11 @@ class _File(Table):
 
     def _check_columns(self) -> None:
         present = {*map(loose_name, self.columns)}
-        missing = sorted(column for column in self._required if loose_name(column) not in present)
+        missing = sorted(
+            column
+            for column in self._required
+            if not present & {loose_name(column), loose_name(source_column(column))}
+        )
         if missing and self.columns:
             hint = " Or build the prompt from columns: --prompt 'Describe {name}'." * (
                 "prompt" in missing
@@ -145,35 +144,3 @@ class _File(Table):
                 f"{self._name} has no column named {', '.join(map(repr, missing))}. "
                 f"Its columns are: {', '.join(self.columns.values())[:300]}.{hint}"
             )
-
-    def _completed(self, row: Row) -> Row:
-        if not self._prompt and not self._defaults:
-            return row
-        if not isinstance(row.input, dict):
-            return replace(row, error="a template or a default needs the row to be an object.")
-        fields = dict(row.input)
-        try:
-            own = {loose_name(field) for field, cell in fields.items() if cell not in (None, "")}
-            for field, value in self._defaults.items():
-                if loose_name(field) not in own:
-                    fields[field] = _filled(value, row.input)
-            if self._prompt:
-                fields["prompt"] = self._prompt.fill(row.input)
-                if self._prompt.is_blank(row.input):  # a row of totals or of units, most likely
-                    names = ", ".join(sorted(self._prompt.columns))
-                    return replace(row, error=f"{names}: empty, so there is nothing to ask about.")
-        except KeyError as error:
-            return replace(row, error=f"{error.args[0]}: the template needs this field.")
-        return replace(row, input=fields)
-
-
-def _templates(field: str, value: Any) -> Any:
-    """Terms can name columns, as in --contains '{name}'. In a regex, braces mean something else."""
-    return [*map(Template, as_list(value))] if field in _LIST_CHECKS and value else value
-
-
-def _filled(value: Any, row: Mapping[str, Any]) -> Any:
-    if isinstance(value, list) and all(isinstance(item, Template) for item in value):
-        filled = ((template.fill(row).strip(), template.columns) for template in value)
-        return [term for text, named in filled for term in (as_list(text) if named else [text])]
-    return value

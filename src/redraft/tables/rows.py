@@ -16,6 +16,11 @@ class Row:
     key: str | None = None
     origin: str | None = None
     error: str | None = None
+    identity: Any = None
+    """The input as release 1.0 read it, if that differs.
+
+    The fingerprint is taken of this, so that reading a file better pays for no finished row again.
+    """
 
 
 class Table(ABC):
@@ -26,6 +31,8 @@ class Table(ABC):
     path: str | None
     columns: dict[str, str]
     """Each field with its header as written. Complete once the rows have been read."""
+    templated: frozenset[str] = frozenset()
+    """The fields that a template reads or writes."""
 
     @abstractmethod
     def __iter__(self) -> Iterator[Row]: ...

@@ -56,10 +56,11 @@ def submit(
     """Hand FILE to the workers, and return. Submitted again, only changed rows run."""
     from redraft.builtin.jobs import builtin_jobs
 
+    job, given = files.job_given(job)
     known = {each.name: each for each in builtin_jobs()}.get(job)
     if app := options.app_at_hand():
         known = app.jobs.get(job)
-    rows, overrides = files.rows_of(file, known, key), options.policy_overrides()
+    rows, overrides = files.rows_of(file, job, known, given, key), given.policy
     files.check_prices(options.load_settings(), overrides)
     client, terms = options.connect(), options.collected("terms")
     made = client.submit_batch(

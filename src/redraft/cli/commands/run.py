@@ -64,9 +64,10 @@ def run(
     from redraft.session.fleet import PRIVATE_QUEUE
     from redraft.tables.export import check_target
 
-    app, overrides = options.load_app(), options.policy_overrides()
+    app, (job, given) = options.load_app(), files.job_given(job)
+    overrides = given.policy
     recipe, settings = options.job_named(app, job), app.settings
-    rows = files.rows_of(file, recipe, key)
+    rows = files.rows_of(file, job, recipe, given, key)
     check_target(out, rows.path)
     if job == "generate" and not (
         settings.model or overrides.get("models") or recipe.policy.models

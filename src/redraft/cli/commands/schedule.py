@@ -48,12 +48,16 @@ def schedule() -> None:
 @options.redis
 def add(**given: Any) -> None:
     """Add a schedule, or replace the one called NAME. Each tick has the whole budget."""
+    from redraft.jobs.job_file import read_job_file
     from redraft.session.schedule import parse_schedule
     from redraft.tables.export import check_target
 
     fields = {name: value for name, value in given.items() if value is not None}
     fields |= files.reading() | options.collected("terms")
     made = parse_schedule(fields | {"checks": files.checks(), "policy": options.policy_overrides()})
+    if made.job_file:
+        read_job_file(made.job_file)  # a mistake in it should show now, and not at night
+        made = made.model_copy(update={"job_file": os.path.abspath(made.job_file)})
     if made.file and not os.path.exists(made.file):
         say(f"warning: {made.file} is not there yet.", err=True)
     if made.out:

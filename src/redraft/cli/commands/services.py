@@ -64,7 +64,7 @@ def worker(processes: int, queues: tuple[str, ...], log_level: str) -> None:
     from redraft.runtime import logs
     from redraft.session.fleet import job_names
     from redraft.session.limits import check_name
-    from redraft.tables.schedule_file import read_schedules
+    from redraft.tables.toml_files import read_schedules
 
     app = options.load_app()
     names = [

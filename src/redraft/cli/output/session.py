@@ -85,6 +85,7 @@ def say_result(result: Result, as_json: bool) -> None:
         table(["ATTEMPT", "SCORE", "BAR", "FEEDBACK"], rows)
     _say_draft(f"Best draft (score {score(result.score)})", result.output)
     _say_draft("Draft that was not scored", result.unscored_draft)
+    _say_draft("Reply that was not usable", result.unusable_draft)
     return None
 
 

@@ -1,0 +1,122 @@
+"""The gate behind each ready-made check: its name, its rule in words, and its test."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import regex
+
+from redraft.builtin.terms import count_characters, count_words, list_items, numbers_missing, occurs
+from redraft.session.checks import CheckSpec
+from redraft.session.schemas import PATTERN_SECONDS
+from redraft.session.text import as_text
+
+
+@dataclass(frozen=True, slots=True)
+class Gate:
+    """One check. `test` takes a JSON value, and gives the feedback, or None if the value is fine."""
+
+    name: str
+    rule: str
+    test: Callable[[Any], str | None]
+    reads: Literal["whole", "length", "anywhere"] = "whole"
+    """A limit on `length` holds for each item of a field's list. What is banned `anywhere` can be
+    blamed on the fields that have it."""
+    slow: bool = False
+
+
+def gates_of(checks: CheckSpec) -> Iterator[Gate]:
+    """The gates for the checks on one value, apart from its schema, its fields and its judge."""
+    yield from map(_contains, checks.contains)
+    yield from map(_excludes, checks.excludes)
+    for unit, noun, count in (
+        ("words", "words", count_words),
+        ("chars", "characters", count_characters),
+    ):
+        for side, bound in (("min", "least"), ("max", "most")):
+            if (limit := getattr(checks, f"{side}_{unit}")) is not None:
+                yield _length(f"{side}_{unit}", bound, limit, noun, count)
+    if checks.items is not None:
+        yield _items(checks.items)
+    if checks.numbers_from is not None:
+        yield _numbers_from(checks.numbers_from)
+    if checks.regex is not None:
+        yield _matches(checks.regex)
+
+
+def prose(value: Any) -> str:
+    """The text in a value, without the names of its fields."""
+    if isinstance(value, dict | list):
+        return "\n".join(map(prose, value.values() if isinstance(value, dict) else value))
+    return as_text(value)
+
+
+def _contains(term: str) -> Gate:
+    rule = f'Use the word "{term}".'
+    return Gate(
+        f"contains:{term}",
+        rule,
+        lambda value: None if occurs(term, prose(value), whole=False) else rule,
+    )
+
+
+def _excludes(term: str) -> Gate:
+    rule = f'Do not use "{term}".'
+    return Gate(
+        f"excludes:{term}",
+        rule,
+        lambda value: rule if occurs(term, prose(value), whole=True) else None,
+        "anywhere",
+    )
+
+
+def _length(name: str, bound: str, limit: int, noun: str, count: Callable[[str], int]) -> Gate:
+    rule = f"Write at {bound} {limit} {noun}"
+
+    def test(value: Any) -> str | None:
+        found = count(prose(value))
+        broken = found < limit if bound == "least" else found > limit
+        return f"{rule}; that was {found}." if broken else None
+
+    return Gate(name, f"{rule}.", test, "length")
+
+
+def _items(wanted: int) -> Gate:
+    rule = f"Give a list of exactly {wanted} item{'s' * (wanted != 1)}"
+
+    def test(value: Any) -> str | None:
+        items = value if isinstance(value, list) else list_items(prose(value))
+        found = sum(bool(prose(item).strip()) for item in items)
+        return (
+            None
+            if found == len(items) == wanted
+            else f"{rule}; that was {found if found != wanted else len(items)}."
+        )
+
+    return Gate("items", f"{rule}.", test)
+
+
+def _numbers_from(source: str) -> Gate:
+    given = numbers_missing(source, "")
+    rule = f"Use no numbers other than {', '.join(given[:50])}." if given else "Use no numbers."
+
+    def test(value: Any) -> str | None:
+        invented = numbers_missing(prose(value), source)
+        return f"Leave out {', '.join(invented[:10])}. {rule}" if invented else None
+
+    return Gate("numbers_from", rule, test, "anywhere")
+
+
+def _matches(pattern: str) -> Gate:
+    rule = f"The text must match the regular expression {pattern}"
+
+    def test(value: Any) -> str | None:
+        try:
+            found = regex.search(pattern, prose(value), timeout=PATTERN_SECONDS, concurrent=True)
+        except TimeoutError:
+            return f"Matching the regular expression {pattern} took too long on this text."
+        return None if found else rule
+
+    return Gate("regex", rule, test, slow=True)

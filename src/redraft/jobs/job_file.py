@@ -1,0 +1,81 @@
+"""A job file: the prompt, checks and policy of a `generate` job, in TOML and with no Python."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from redraft.errors import InvalidInput
+from redraft.session.checks import CheckSpec, valid_checks
+from redraft.session.policy import Policy, check_overrides, overlaid
+from redraft.tables.toml_files import read_toml
+
+_TEXTS = ("prompt", "system")
+
+
+@dataclass(frozen=True)
+class JobFile:
+    """What a job file says, validated. An empty one stands for a run that has no such file."""
+
+    prompt: str | None = None
+    system: str | None = None
+    checks: Mapping[str, Any] = field(default_factory=dict)
+    policy: Mapping[str, Any] = field(default_factory=dict)
+
+    def under(
+        self, prompt: str | None, checks: Mapping[str, Any], policy: Mapping[str, Any]
+    ) -> JobFile:
+        """This job with a command's or a schedule's own settings over it. Terms add up."""
+        merged = {**self.checks, **checks}
+        for name in self.checks.keys() & checks.keys() & {"contains", "excludes"}:
+            merged[name] = [*dict.fromkeys([*self.checks[name], *checks[name]])]
+        prompt = self.prompt if prompt is None else prompt
+        return JobFile(prompt, self.system, valid_checks(merged), overlaid(self.policy, policy))
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """The fields that it gives each row."""
+        return {**self.checks, **({"system": self.system} if self.system else {})}
+
+
+def read_job_file(path: str | Path) -> JobFile:
+    """Read and validate a job file. A mistake raises `InvalidInput`, which names the key."""
+    checks = read_toml(Path(path))
+    try:
+        _check_keys(checks, [*_TEXTS, "policy"], "")
+        prompt, system, policy = (checks.pop(name, None) for name in (*_TEXTS, "policy"))
+        if not isinstance(prompt, str | None) or not isinstance(system, str | None):
+            raise InvalidInput("The prompt and the system message must be text.")
+        if isinstance(policy, dict):
+            _check_known(policy, Policy.model_fields, " under [policy]")
+        if not (checks or prompt or system or policy):
+            raise InvalidInput("It is empty.")
+        return JobFile(prompt, system, valid_checks(checks), check_overrides(policy))
+    except InvalidInput as error:
+        raise InvalidInput(f"{path}: {error}") from None
+
+
+def _check_keys(checks: Mapping[str, Any], others: Collection[str], heading: str) -> None:
+    _check_known(checks, [*CheckSpec.model_fields, *others], heading and f" under [{heading[:-1]}]")
+    fields = checks.get("fields")
+    for name, inner in fields.items() if isinstance(fields, dict) else ():
+        if isinstance(inner, dict):
+            _check_keys(inner, (), f"{heading}fields.{name}.")
+
+
+def _check_known(table: Mapping[str, Any], known: Collection[str], where: str) -> None:
+    for key in table:
+        if key in known:
+            continue
+        if key in Policy.model_fields:
+            advice = "It belongs under [policy]."
+        elif key in (*_TEXTS, *CheckSpec.model_fields):
+            advice = "Move it above the first heading."
+        elif close := difflib.get_close_matches(key.lower(), known, 1):
+            advice = f"Did you mean '{close[0]}'?"
+        else:
+            advice = f"The keys are: {', '.join(known)}."
+        raise InvalidInput(f"There is no key '{key}'{where}. {advice}")

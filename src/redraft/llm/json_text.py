@@ -1,0 +1,86 @@
+"""Finds the JSON value in a model's text: bare, in a code fence or in prose, small slips mended."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+_FENCED = re.compile(r"(?ms)^[ \t]*(`{3,}|~{3,})[\w-]*[ \t]*\r?\n(.*?)\s*\1")
+_OPENING = re.compile(r"""\{\s*(?:["'“}]|//|/\*|\w+\s*:|\Z)|\[\s*(?:["'“\[\]{\d-]|true|false|\Z)""")
+_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*+"?|[\[\]{}]', re.DOTALL)
+_STRING = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'""", re.DOTALL)
+_LEFT_OUT = re.compile(r"\.\.\.|…|\b(NaN|Infinity|undefined)\b")
+_LONGEST_TO_MEND = 100_000
+
+
+def json_in(text: str) -> Any:
+    """The JSON value that a model meant. Raises `ValueError` if there is none, or it is unfinished.
+
+    Of several, the last counts: a model that writes a value again has withdrawn the first.
+    """
+    try:
+        return _strict(text)
+    except ValueError as error:
+        problem = error
+    found = [*_bracketed(text)]
+    if not found:
+        if fenced := _FENCED.findall(text):
+            return _strict(fenced[-1][1])
+        raise problem
+    # A short aside, such as [1] or {}, is not another try at the value.
+    main = max(found, key=len)
+    alike = [each for each in found if each[0] == main[0] and _shares_a_name(each, main)]
+    return _mended(alike[-1])
+
+
+def _bracketed(text: str) -> Iterator[str]:
+    """Each outermost object or list."""
+    at = 0
+    while opening := _OPENING.search(text, at):
+        depth = 0
+        for token in _TOKEN.finditer(text, opening.start()):
+            depth += (token[0] in ("{", "[")) - (token[0] in ("}", "]"))
+            if not depth:
+                break
+        if depth:
+            raise ValueError("it stops before its closing bracket or quote")
+        at = token.end()
+        yield text[opening.start() : at]
+
+
+def _shares_a_name(one: str, other: str) -> bool:
+    if one[0] == "[":
+        return 2 * len(one) > len(other)
+    names = [{*re.findall(r"""(\w+)["'”]?\s*:""", each)} for each in (one, other)]
+    return one == other or bool(names[0] & names[1])
+
+
+def _mended(source: str) -> Any:
+    try:
+        return _strict(source)
+    except ValueError as error:
+        # The library would drop an ellipsis without a word, and so make a part look whole.
+        if len(source) > _LONGEST_TO_MEND or _LEFT_OUT.search(_STRING.sub("", source)):
+            raise
+        import json_repair
+
+        try:
+            value = json_repair.loads(source, strict=True, skip_json_loads=True)
+        except (ValueError, RecursionError):
+            raise error from None
+        if not value or not isinstance(value, dict if source[0] == "{" else list):
+            raise
+        return value
+
+
+def _strict(text: str) -> Any:
+    try:
+        return json.loads(text, parse_constant=_not_json)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
+def _not_json(constant: str) -> None:
+    raise ValueError(f"{constant} is not a JSON value")

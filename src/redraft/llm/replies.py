@@ -1,0 +1,103 @@
+"""The one place where a model's reply becomes an outcome: usable text, or a flaw that is named."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from redraft.llm.request import Reply, Request
+from redraft.session.attempt import Flaw
+from redraft.session.limits import clip
+
+# Providers add words of their own, and most mean a normal end, such as "eos" or "end_turn".
+_ENDINGS: dict[Flaw, re.Pattern[str]] = {
+    "cut_off": re.compile("length|max_(output_)?tokens|context_window"),
+    "refused": re.compile("refusal"),
+    "filtered": re.compile("filter|safety|guardrail|recitation|block|prohibited|sensitive|spii"),
+    "broken_off": re.compile(
+        "error|abort|cancel|timeout|interrupt|incomplete|insufficient|malformed|failed"
+    ),
+}
+_FEEDBACK: dict[Flaw, str] = {
+    "empty": "The reply was empty.",
+    "cut_off": "The reply was cut off at its limit of {limit} tokens. Write a shorter one.",
+    "broken_off": "The server broke off the reply before its end.",
+    "filtered": "The provider's content filter stopped the reply.",
+    "refused": "The model refused to answer.",
+}
+_REASONING_MARKS = (
+    ("<think>", "</think>"),
+    ("<thinking>", "</thinking>"),
+    ("<thought>", "</thought>"),
+    ("<reasoning>", "</reasoning>"),
+    ("<seed:think>", "</seed:think>"),
+    ("[THINK]", "[/THINK]"),
+    ("◁think▷", "◁/think▷"),
+    ("<|begin_of_thought|>", "<|end_of_thought|>"),
+    ("<|channel|>analysis<|message|>", "<|channel|>final<|message|>"),
+)
+
+
+class UnusableReply(ValueError):
+    """A reply cannot be used. The message is the feedback, and `text` is what there was."""
+
+    def __init__(self, flaw: Flaw, feedback: str, text: str | None = None) -> None:
+        super().__init__(feedback)
+        self.flaw, self.text = flaw, text
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """What a call came to: the text without any reasoning, and its flaw if it has one."""
+
+    text: str
+    flaw: Flaw | None = None
+
+    def usable_text(self, max_tokens: int) -> str:
+        """The text, or `UnusableReply` with the flaw in words."""
+        if self.flaw:
+            feedback = _FEEDBACK.get(self.flaw, _FEEDBACK["broken_off"]).format(limit=max_tokens)
+            raise UnusableReply(self.flaw, feedback, self.text)
+        return self.text
+
+    def stored(self) -> dict[str, Any]:
+        """As a checkpoint. Format 1 knows only `cut`, which keeps any flawed reply from passing."""
+        return {"text": self.text, "cut": bool(self.flaw)} | (
+            {"flaw": self.flaw} if self.flaw else {}
+        )
+
+    @classmethod
+    def read(cls, stored: dict[str, Any]) -> Outcome:
+        """The reverse of `stored`."""
+        return cls(stored["text"], stored.get("flaw") or ("cut_off" if stored["cut"] else None))
+
+
+def outcome_of(reply: Reply, request: Request) -> Outcome:
+    """What a reply amounts to, whichever provider, stream or local model it came from."""
+    text = _without_reasoning(clip(reply.text, len(reply.text)), request)
+    if reply.reasoned or len(text) < len(reply.text):
+        text = text.strip()
+    ending = "length" if reply.truncated else (reply.finish_reason or "").lower()
+    flaw = next((flaw for flaw, words in _ENDINGS.items() if words.search(ending)), None)
+    return Outcome(text, flaw or (None if text.strip(" \t\r\n\xa0\u200b\ufeff") else "empty"))
+
+
+def _without_reasoning(text: str, request: Request) -> str:
+    """A chat template may write the opening mark itself, and a model may never reach the closing one.
+
+    A mark that the request speaks of is the job's own format, and is left for the job to read.
+    """
+    for opening, closing in _REASONING_MARKS:
+        if opening not in text and closing not in text:
+            continue
+        named = any(opening in m.content or closing in m.content for m in request.messages)
+        if named and opening != "<think>":
+            continue
+        *thoughts, last = text.split(closing)
+        kept = ""
+        for part in thoughts:
+            before, opened, _ = part.partition(opening)
+            kept = kept + before if opened else kept + part + closing if named else ""
+        text = kept + (last if named else last.partition(opening)[0])
+    return text

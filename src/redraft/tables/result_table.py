@@ -1,0 +1,108 @@
+"""A batch's results as a table: the input's columns, the result's, and each field of the drafts."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from redraft.session.batch import BatchStatus
+from redraft.session.result import Result
+from redraft.session.text import as_object, as_text
+from redraft.tables.columns import column_name
+
+_ALWAYS = (
+    "output",
+    "status",
+    "reason",
+    "score",
+    "attempts",
+    "cost",
+    "error",
+    "session_id",
+    "feedback",
+)
+_WHEN_USED = ("unscored_draft", "unusable_draft")
+_MOST_FIELDS = 200
+
+
+def result_table(results: Iterable[Result], batch: BatchStatus) -> Iterator[list[Any]]:
+    """The header, and then a list of cells for each result.
+
+    Any row may bring a new field, so the rows wait in a file until the header is known.
+    """
+    columns = batch.columns or {"": "input"}
+    fields: dict[str, None] = {}
+    used: set[str] = set()
+    with tempfile.TemporaryFile("w+", encoding="utf-8") as rows:
+        for result in results:
+            given = (
+                result.input
+                if batch.columns and isinstance(result.input, dict)
+                else {"": result.input}
+            )
+            cells = [*(given.get(column) for column in columns), *_own_cells(result)]
+            drafts = {
+                name: text for name in _WHEN_USED if (text := getattr(result, name)) is not None
+            }
+            parts = _fields_of(result.output)
+            fields |= dict.fromkeys(parts if len(fields) < _MOST_FIELDS else ())
+            used |= drafts.keys()
+            rows.write(json.dumps([cells, parts, drafts]) + "\n")
+        names, extras = [*fields][:_MOST_FIELDS], [name for name in _WHEN_USED if name in used]
+        yield _header([*columns.values()], [*_ALWAYS, *names, *extras])
+        rows.seek(0)
+        for cells, parts, drafts in map(json.loads, rows):
+            cells += [*map(parts.get, names), *map(drafts.get, extras)]
+            yield [as_text(c) if isinstance(c, dict | list | bool) else c for c in cells]
+
+
+def _header(given: list[str], own: list[str]) -> list[str]:
+    """A name that is taken already gets a prefix."""
+    taken = {*map(column_name, given)}
+    for name in own:
+        while column_name(name) in taken:
+            name = f"redraft_{name}"
+        taken.add(column_name(name))
+        given.append(name)
+    return given
+
+
+def _own_cells(result: Result) -> list[Any]:
+    return [
+        result.output,
+        result.status.value,
+        result.reason and result.reason.value,
+        result.score,
+        len(result.attempts),
+        result.usage.cost,
+        result.error,
+        result.session_id,
+        None if result.passed else _feedback(result),
+    ]
+
+
+def _feedback(result: Result) -> str | None:
+    """What is wrong with the draft that the row shows, which need not be the last one."""
+    shown = result.attempts
+    if result.best_attempt and result.unusable_draft is None:
+        shown = shown[: result.best_attempt]
+    elif result.unusable_draft is not None:
+        shown = [each for each in shown if each.flaw and each.draft]
+    return (shown[-1].feedback if shown else None) or result.feedback
+
+
+def _fields_of(output: Any) -> dict[str, Any]:
+    """The fields of a draft that is an object, or the text of one. A list of lines becomes lines."""
+    draft = as_object(output) if isinstance(output, str) and output.startswith("{") else output
+    return {
+        name: "\n".join(value) if _is_lines(value) else value
+        for name, value in (draft.items() if isinstance(draft, dict) else ())
+    }
+
+
+def _is_lines(value: Any) -> bool:
+    return isinstance(value, list) and all(
+        isinstance(each, str) and "\n" not in each for each in value
+    )
