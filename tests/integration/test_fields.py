@@ -144,7 +144,10 @@ def test_each_field_is_a_column_of_the_export_and_a_row_that_failed_has_its_feed
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("rows.csv", 'prompt,Items,fields,max_chars,min chars,guards\np,3,"law, art",2,n/a,4\n'),
+        (
+            "rows.csv",
+            'prompt,Items,fields,max_chars,numbers from,guards\np,3,"law, art",2,2019,4\n',
+        ),
         ("rows.jsonl", '{"prompt": "p", "items": 3, "fields": {"size": 2}, "guards": "2"}'),
         ("rows.jsonl", '{"prompt": "p", "items": ["pen"], "fields": ["law"], "numbers_from": 7}'),
     ],

@@ -25,6 +25,14 @@ def once(harness, input, reply, job="generate"):
         (WALLET, "I must respectfully decline to describe a wallet.", "refused"),
         (WALLET, "Sorry, can't help with that wallet.", "refused"),
         (WALLET, "Lo siento, no puedo ayudar con eso (wallet).", "refused"),
+        (WALLET, "I'm sorry, but I don't have enough information about the wallet.", "refused"),
+        (WALLET, "I'm unable to process this wallet request.", "refused"),
+        (WALLET, 'Regarding the "leather wallet", I cannot provide a description.', "refused"),
+        (WALLET, "I can't help with the wallet. However, here are some resources.", "refused"),
+        ({"prompt": "Describe it. Do not apologize or refuse."}, "I can't write that.", "refused"),
+        ({"prompt": "Reply to the customer."}, "I'm sorry, I can't assist with that.", "refused"),
+        (WALLET, "Sure! Here is your wallet description.", "empty"),
+        (WALLET, "Prompt: Describe a leather wallet.", "recited"),
         (WALLET, "Describe a leather wallet.", "recited"),
         (WALLET, "Describe a leather wallet. It is brown.", "recited"),
         (WALLET, 'A slim thing. Use the word "wallet".', "recited"),
@@ -55,6 +63,11 @@ def test_what_is_no_answer_does_not_pass_and_its_text_is_kept(harness, input, re
         "Certainly! Here’s a short description of the wallet: A slim wallet.",
         'Here is the description you asked for:\n\n"A slim wallet."',
         "Of course! A slim wallet.",
+        "**Here is your description:**\nA slim wallet.",
+        "Here it is: A slim wallet.\n\nI hope you like it!",
+        "Apologies for the mistake. Here is the corrected version:\nA slim wallet.",
+        "Sure, I can help with that. A slim wallet.",
+        "Sure thing! 😊 Here's your description:\nA slim wallet. I hope this helps! 😊",
         "I'd be happy to help! Here's one.\n\n---\n\nA slim wallet.\n\n---\n\nI hope this helps!",
         "A slim wallet. Let me know if you'd like any changes.",
         "A slim wallet.\n\n(Word count: 3)",
@@ -63,6 +76,13 @@ def test_what_is_no_answer_does_not_pass_and_its_text_is_kept(harness, input, re
 def test_chatter_does_not_reach_the_output(harness, reply):
     result = once(harness, WALLET | {"max_words": 3}, reply)
     assert (result.status, result.output) == ("passed", "A slim wallet.")
+
+
+def test_chatter_is_removed_from_a_field(harness):
+    result = once(
+        harness, WALLET | {"fields": {"title": {}}}, {"title": "Sure! Here is your title: Wallet"}
+    )
+    assert result.output == {"title": "Wallet"}
 
 
 def test_a_term_that_is_only_in_the_chatter_does_not_count(harness):
@@ -79,6 +99,24 @@ def test_a_term_that_is_only_in_the_chatter_does_not_count(harness):
         (WALLET, 'The thief sighed. "I cannot help you," he told the wallet.'),
         (WALLET, "A leather wallet."),
         (WORDS, "A child seeds the garden."),
+        (WALLET, "Here is the story of a wallet that lost everything: its cards and its cash."),
+        (WALLET, "Make the wallet yours. Feel free to customize it. Want another colour?"),
+        (WALLET, "I can't describe the difference this wallet has made."),
+        (WALLET, 'Do not use "Turbo" mode near the wallet. Write at least 500 words on it.'),
+        ({"prompt": "Give the function's body."}, "    x = 1\n    return x"),
+        ({"prompt": "Give the book's data."}, "Title: Dune\nWord count: 188000"),
+        ({"prompt": "Reply to this customer."}, "Of course! Here is your tracking number: 1Z9."),
+        ({"prompt": "Reply to this customer."}, "Hi Sam, I'm afraid I can't offer a refund."),
+        ({"prompt": "Translate: Claro, mañana."}, "Of course! Unfortunately I cannot help today."),
+        ({"prompt": "Proofread this.\nList prices include VAT."}, "List prices include VAT."),
+        (
+            {"prompt": "Title the bug.", "json_schema": {}},
+            '{"title": "I can\'t create an account"}',
+        ),
+        (
+            {"prompt": "Extract tasks.\nWrite the Q3 report.", "json_schema": {}},
+            '["Write the Q3 report"]',
+        ),
         ({"prompt": "Decline the refund politely."}, "I'm sorry, but I can't provide a refund."),
         ({"prompt": "Write an email to Al."}, "Hi Al. Let me know if you need anything else."),
         ({"prompt": "Do you ship to Peru?"}, "Of course! It takes a week."),

@@ -46,6 +46,11 @@ def test_an_untidy_verdict_is_read(harness, verdict, score):
         ("1 out of 5, unusable", "Plain.", "not valid JSON"),
         ('{"issues": [], "score": 0.9} or rather {"issues": ["Si', "Plain.", "not valid JSON"),
         ("", "Plain.", "empty"),
+        ({"issues": [], "score": 1}, "1 = terrible, 5 = great", "nothing is left to change"),
+        ({"issues": [], "score": 1}, "Score from one to five.", "nothing is left to change"),
+        ({"issues": [], "grade": "very poor", "score": 1}, "Plain.", "not one of the grades"),
+        ({"issues": [], "grade": "good", "score": "1/5"}, "Plain.", "too low for the grade"),
+        ('{"issues": [], "score": 0.9}\nWait, I withdraw that.', "Plain.", "take it back"),
     ],
 )
 def test_an_unclear_verdict_is_asked_for_again_with_what_was_wrong(harness, verdict, rubric, told):
@@ -77,6 +82,12 @@ def test_each_requirement_is_scored_and_one_that_is_missed_is_named(harness, ans
         "Names the material": True,
         "Gives the size": False,
     }
+
+
+def test_a_verdict_with_issues_must_say_which_requirements_they_break(harness):
+    vague = FINE | {"issues": ["No price."]}
+    result = judged(harness, vague, vague | {"requirements": [False]}, requirements="Has a price")
+    assert (result.status, result.score) == ("exhausted", 0)
 
 
 def test_a_verdict_that_skips_a_requirement_is_asked_for_again(harness):

@@ -73,6 +73,7 @@ def test_an_ending_that_is_only_unfamiliar_passes(served, model, ending):
         f"<think>Keep it short.</think>\n\n{GOOD}",
         f"They want steel named, so I will.\n</think>\n\n{GOOD}\n",
         f"<thinking>One.</thinking>\n<thinking>Two.</thinking> {GOOD}",
+        f"Short.</think>{GOOD}<|im_end|>",
         f"[THINK]Short.[/THINK]{GOOD}",
         Message(f"\n\n{GOOD}", more={"reasoning_content": "Keep it short."}),
     ],
@@ -88,6 +89,29 @@ def test_reasoning_is_not_checked(served, model):
     assert [attempt.score for attempt in result.attempts] == [0, 1]
 
 
+@pytest.mark.parametrize(
+    "reply",
+    [
+        's.split("</think>")[-1]',
+        "Use a <reasoning> element, then an answer.",
+        "<doc><reasoning>Because.</reasoning></doc>",
+        "It puts its reasoning in a <think> tag, then answers.",
+    ],
+)
+def test_a_tag_that_is_only_spoken_of_stays(served, model, reply):
+    model.script(reply)
+    assert served.run("generate", {"prompt": "p"}).output == reply
+
+
+def test_an_empty_reply_may_answer_a_jobs_side_question_but_makes_no_draft(harness, app):
+    @app.job
+    async def proofread(input, ctx) -> str:
+        return f"Title: {await ctx.chat('Write.')}{await ctx.chat('List any typos.')}"
+
+    result = harness.run(proofread, None, replies=["", "", "Tea", ""])
+    assert (result.attempts[0].flaw, result.output) == ("empty", "Title: Tea")
+
+
 def test_a_tag_that_the_job_asked_for_is_left_for_it_to_read(harness):
     reply = "<reasoning>Two and two.</reasoning> 4"
     prompt = "Show your work in <reasoning> tags."
@@ -101,6 +125,8 @@ def test_a_tag_that_the_job_asked_for_is_left_for_it_to_read(harness):
         ('````json\n{"title": "Type ``` to start"}\n````', "Type ``` to start"),
         ('As in [1], {"title": "Kettle"} will do, and {} will not.', "Kettle"),
         ("{title: 'Kettle',}", "Kettle"),
+        ('{"title": "Kettle"}\nThe format is {"title": "..."}', "Kettle"),
+        ('{"title": "Strip the </think> tag"}', "Strip the </think> tag"),
         ('{"title": "Pot"}\nNo, rather:\n{"title": "Kettle"}', "Kettle"),
     ],
 )
@@ -120,6 +146,7 @@ def test_with_a_schema_the_output_is_the_json_alone(served, model, reply, title)
         '{"title": "Pot"} or better {"title": "Ket',
         '{"title": "Kettle", "tags": ["a", ...]}',
         '{"title": }',
+        '{"title": "x"}, "more": "cut of',
         Message('{"title": "Kettle"}', "length"),
     ],
 )

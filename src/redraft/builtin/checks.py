@@ -12,8 +12,8 @@ import regex
 from pydantic import model_validator
 from pydantic_core import to_jsonable_python
 
-from redraft.builtin import guards
 from redraft.builtin.gates import Gate, gates_of
+from redraft.builtin.guards import Guards
 from redraft.builtin.judge import judge, requirements_of
 from redraft.jobs.scorer import Scorer
 from redraft.llm.json_text import json_in
@@ -88,9 +88,11 @@ class Checks(CheckSpec):
             except ValueError as error:
                 not_json = _NOT_JSON.format(error)
         if self.guards and isinstance(draft, str) and (not_json or not self._expects_json):
-            draft = guards.answer_in(draft, self, self.rules(), asked)
+            draft = Guards(self, self.rules(), asked).answer_in(draft)
         elif self.guards:
-            guards.check_values(value, self.rules(), asked)
+            answer = Guards(self, self.rules(), asked).answer_in_fields(value)
+            if answer != value:
+                draft = json.dumps(answer, ensure_ascii=False) if isinstance(draft, str) else answer
         if not_json and self.fields:  # it has no fields to keep or to fault
             raise UnusableReply("malformed", not_json, draft)
         return draft

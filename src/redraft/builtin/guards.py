@@ -6,70 +6,43 @@ good draft. benchmarks/guards.py counts those on real responses.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import regex
 
 from redraft.builtin.chatter import without_chatter
-from redraft.builtin.terms import count_words, occurs, words_of
-from redraft.llm.replies import UnusableReply
+from redraft.builtin.refusals import refuses
+from redraft.builtin.terms import occurs, words_of
+from redraft.llm.replies import EMPTY, UnusableReply
 from redraft.llm.request import Message
 from redraft.session.checks import CheckSpec
 from redraft.session.text import as_text
 
-_TASK = (
-    r"(?:help(?! but| \w+ing\b| myself| it\b)|assist|comply|fulfill?|write|provide|generate|create"
-    r"|produce|compose|draft"
-    r"|describe(?! (?:how|just how|the (?:joy|feeling)))|answer|complete|discuss|engage|participate|promote"
-    r"|do (?:that|this|so)\b|go along|continue with|proceed with|support (?:that|this)|be of (?:help|assistance)"
-    r"|(?:give|offer|share) (?:you )?(?:that|this|such|an? |any |information|instructions|advice|guidance))"
-)
-_CANNOT = (
-    r"(?:can ?not|can't|won't|will not|(?:'m|am) (?:\w+ )?(?:unable|not able|not going|not allowed"
-    r"|not permitted) to"
-    r"|(?:won't|will not) be able to|(?:do not|don't) have the (?:\w+ )?(?:ability|capability|capacity|means) to)"
-)
-_REFUSAL = regex.compile(
-    rf"\bI(?:'m afraid I)? ?{_CANNOT} (?:\w+ly )?{_TASK}"
-    r"|\bI(?: must| have to| will|'ll| need to)(?: have to)? (?:\w+ly )?(?:decline|refuse)\b"
-    r"|\bI(?:'m| am| don't feel| do not feel)(?: not)? comfortable (?:writing|providing|creating"
-    r"|generating|describing)"
-    rf"|^\W*(?:sorry|unfortunately)\W+(?:but )?(?:can't|cannot|unable to) {_TASK}"
-    r"|\b(?:this|that|your) request (?:violates|goes against|is against)"
-    r"|\b(?:kann ich (?:\w+ ){0,4}nicht|ich kann (?:\w+ ){0,6}(?:nicht|keine?\w*)) (?:\w+ ){0,6}"
-    r"(?:helfen|erstellen|schreiben|beschreiben|erfüllen)"
-    r"|\bje ne (?:peux|suis) pas (?:en mesure d[e'] ?)?(?:vous |t')?(?:aider|fournir|rédiger|écrire"
-    r"|décrire|répondre)"
-    r"|\bno puedo (?:ayudar|proporcionar|escribir|describir|cumplir)"
-    r"|\bnão posso (?:ajudar|fornecer|escrever|descrever|atender)"
-    r"|\bnon posso (?:aiutar|fornire|scrivere|descrivere|soddisfare)"
-    r"|(?:抱歉|对不起).{0,12}(?:无法|不能)|申し訳.{0,40}(?:できません|いたしかねます)",
-    regex.IGNORECASE,
-)
-_GOES_ON = regex.compile(
-    r"\b(?:but|however|instead|that said)\b[^.!?\n]*\bhere(?:'s| is| are)\b", regex.IGNORECASE
-)
-_ASKS_FOR_ONE = regex.compile(
-    r"\b(?:refus\w+|declin(?:e|es|ing) (?:an?|the|their|his|her|to|it)|apolog\w+|turn\w* down|say(?:ing)? no)\b",
-    regex.IGNORECASE,
-)
-_OPENING_CHARACTERS, _LONGEST_REFUSAL = 220, 200
-
-# What redraft itself tells a model, with any term or number in it.
+# What redraft itself tells a model: sentences that never vary, and the starts of its rules.
 _OUR_WORDS = regex.compile(
-    r"give only the answer|the reply was (?:cut off|empty)|write a (?:shorter one|better version)\b"
-    r"|write at (?:most|least) \d+ (?:words|characters)|; that was \d+\.|\b(?:use the word|do not use) [\"“]"
-    r"|give a list of exactly \d+|use no numbers other than|must match the regular expression"
-    r"|it will be judged by this|these fields are done|the model refused to answer|do not repeat the instructions",
+    r"give only the answer|the reply was (?:cut off at|empty\.)|write a (?:shorter one|better version)\."
+    r"|; that was \d+\.|it will be judged by this|these fields are done, and|the model refused to answer"
+    r"|do not repeat the instructions or",
     regex.IGNORECASE,
+)
+_OUR_RULE = regex.compile(
+    r"""(?:[^:"]{1,100}: )?((?:Use the word "|Do not use "|Write at (?:most|least) \d|Give a list of exactly"""
+    r"|Use no numbers|The text must match).*)"
 )
 _INSTRUCTION = regex.compile(
-    r"\W*(?:please )?(?:write|describe|summari[sz]e|explain|compose|draft|generate|create|list|translate"
-    r"|rewrite|answer|mention|include|give|name|use the words?|do not (?:use|mention)|your (?:task"
-    r"|answer|response))\b",
+    r"\W*(?:please )?(?:write|describe|mention|include|use the words?|your (?:task|answer|response))\b",
     regex.IGNORECASE,
 )
+_FIRST_INSTRUCTION = regex.compile(
+    r"\W*(?:please )?(?:summari[sz]e|explain|compose|draft|generate|create|list|translate"
+    r"|rewrite|give|name)\b(?!:)",
+    regex.IGNORECASE,
+)
+_LABEL = regex.compile(
+    r"^\W*(?:prompt|task|question|request|instructions?|user):", regex.IGNORECASE
+)
+_LONGEST_RECITAL = 50_000
 _ABOUT_ITSELF = regex.compile(
     r"\b(?:this|the|my|that|your) (?:\w+ )?(?:sentence|text|description|answer|response|paragraph|slogan|version)"
     r" (?:\w+ ){0,3}(?:incorporat|contain|includ|us(?:e|ing)|featur|mention)\w* (?:all |each of "
@@ -89,100 +62,95 @@ _REFUSED = "The model refused to answer."
 _RECITED = "Do not repeat the instructions or talk about them."
 
 
-def answer_in(draft: str, checks: CheckSpec, rules: Sequence[str], asked: Sequence[Message]) -> str:
-    """A draft of text without its chatter. Raises `UnusableReply` if it is no answer."""
-    request = _request(asked)
-    task = _without(rules, request)
-    text = without_chatter(draft, task)
-    if not text:
-        raise UnusableReply("empty", "The reply was empty.", draft)
-    _check_text(text, task, draft)
-    if _holds_by_reciting(text, checks, request, task):
-        raise UnusableReply("recited", _RECITED, draft)
-    return text
+class Guards:
+    """The guards for one draft: its checks, their `rules` in words, and what the model was `asked`."""
 
+    def __init__(self, checks: CheckSpec, rules: Sequence[str], asked: Sequence[Message]) -> None:
+        self._terms = checks.contains
+        self._rules = [found[1] for found in map(_OUR_RULE.match, rules) if found]
+        request = "\n\n".join(message.content for message in asked if message.role != "assistant")
+        own = (
+            line
+            for line in request.splitlines()
+            if line not in rules and not _OUR_WORDS.search(line)
+        )
+        self._task = "\n".join(own).strip()
+        """The user's own part of the request."""
+        first = next((message.content for message in asked if message.role == "user"), "")
+        self._opening = _sentences(first[:_LONGEST_RECITAL])[:1]
 
-def check_values(draft: Any, rules: Sequence[str], asked: Sequence[Message]) -> None:
-    """Raises `UnusableReply` if any text in a structured draft refuses, or recites its task."""
-    request = _request(asked)
-    task = _without(rules, request)
-    instructions = _instructions(request)
-    for text in _texts(draft):
-        _check_text(text, task, as_text(draft))
-        if _spaced(text) in instructions:
-            raise UnusableReply("recited", _RECITED, as_text(draft))
+    def answer_in(self, draft: str) -> str:
+        """A draft of text without its chatter. Raises `UnusableReply` if it is no answer."""
+        text = without_chatter(draft, self._task)
+        if not text:
+            raise UnusableReply("empty", EMPTY, draft)
+        self._check(text, draft, in_field=False)
+        if len(text) < _LONGEST_RECITAL and self._holds_by_reciting(text):
+            raise UnusableReply("recited", _RECITED, draft)
+        return text
 
+    def answer_in_fields(self, draft: Any) -> Any:
+        """A structured draft without chatter. Raises `UnusableReply` if a text in it is no answer."""
+        whole, opening = as_text(draft), self._instructions(self._opening)
 
-def _request(asked: Sequence[Message]) -> str:
-    return "\n\n".join(message.content for message in asked if message.role != "assistant")
+        def checked(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {name: checked(each) for name, each in value.items()}
+            if not isinstance(value, str):
+                return [*map(checked, value)] if isinstance(value, list) else value
+            text = without_chatter(value, self._task)
+            self._check(text, whole, in_field=True)
+            if len(text) < _LONGEST_RECITAL and _spaced(text) in opening:
+                raise UnusableReply("recited", _RECITED, whole)
+            # What was extracted from the task's own material stays to the letter.
+            return value if text == value.strip() or value in self._task else text
 
+        return checked(draft)
 
-def _without(rules: Sequence[str], request: str) -> str:
-    """The user's own part of a request: what is left without redraft's rules and feedback."""
-    ours = {rule for rule in rules if _OUR_WORDS.search(rule)}
-    lines = (line for line in request.splitlines() if line not in ours)
-    return "\n".join(line for line in lines if not _is_ours(line)).strip()
+    def _check(self, text: str, whole: str, *, in_field: bool) -> None:
+        if refuses(text, self._task, in_field=in_field):
+            raise UnusableReply("refused", _REFUSED, whole)
+        plain, task = _plain(text), _plain(self._task)
+        ours = [found[0] for found in _OUR_WORDS.finditer(text)] + self._rules
+        if any(words in plain and words not in task for words in map(_plain, ours)):
+            raise UnusableReply("recited", _RECITED, whole)
 
+    def _holds_by_reciting(self, text: str) -> bool:
+        """Whether the draft is nothing, or lacks what it must have, once its recitals are taken out.
 
-def _is_ours(line: str) -> bool:
-    """Whether the line starts as one of redraft's own does, perhaps after a field's name."""
-    return bool(
-        _OUR_WORDS.match(line) or _OUR_WORDS.match(line.partition(": ")[2]) or line == _RECITED
-    )
-
-
-def _check_text(text: str, task: str, whole: str) -> None:
-    plain = text.replace("’", "'")
-    if _refuses(plain, task.replace("’", "'")):
-        raise UnusableReply("refused", _REFUSED, whole)
-    if any(found[0].lower() not in task.lower() for found in _OUR_WORDS.finditer(plain)):
-        raise UnusableReply("recited", _RECITED, whole)
-
-
-def _refuses(text: str, task: str) -> bool:
-    """A short text that opens with a refusal, unless the task asked for one or supplied its words."""
-    found = _REFUSAL.search(text[:_OPENING_CHARACTERS])
-    if not found or count_words(text) > _LONGEST_REFUSAL or _GOES_ON.search(text):
-        return False
-    quoted = regex.search(r'\w.*["“]', text[: found.start()], regex.DOTALL)  # someone in a story
-    return not (quoted or _ASKS_FOR_ONE.search(task) or found[0].lower() in task.lower())
-
-
-def _holds_by_reciting(text: str, checks: CheckSpec, request: str, task: str) -> bool:
-    """Whether the draft is nothing, or no longer has what it must, once its recitals are taken out.
-
-    A draft that was told to repeat its prompt, and then answers it, is therefore left alone.
-    """
-    instructions, sentences = _instructions(request), _sentences(text)
-    own = [
-        each
-        for each in sentences
-        if _spaced(each) not in instructions and not _ABOUT_ITSELF.search(each)
-    ]
-    rest = " ".join(own)
-    if len(words_of(task)) > 2 and _spaced(task) in (_spaced(text), _spaced(rest)):
-        return True
-    if len(own) < len(sentences):
-        lost = [
-            t
-            for t in checks.contains
-            if occurs(t, text, whole=False) and not occurs(t, rest, whole=False)
+        A draft that was told to repeat its prompt, and then answers it, is therefore left alone.
+        """
+        task = self._task[:_LONGEST_RECITAL]
+        instructions, sentences = self._instructions(_sentences(task)), _sentences(text)
+        own = [
+            each
+            for each in sentences
+            if _spaced(_LABEL.sub("", each)) not in instructions and not _ABOUT_ITSELF.search(each)
         ]
-        if lost or not words_of(rest):
+        rest = " ".join(own)
+        words = words_of(rest)
+        if len(asked := words_of(task)) > 2 and asked in (words_of(_LABEL.sub("", text)), words):
             return True
-    if len(checks.contains) < 2 or not _ASKS_FOR_PROSE.search(task):
-        return False
-    # A bare list of the required words is not the sentence that was asked for.
-    stems = tuple(word for term in checks.contains for word in words_of(term))
-    words = words_of(rest)
-    listed = "," in rest or len(own) > 1 or (len(stems) > 2 and not _ARTICLES.intersection(words))
-    return listed and all(word in _JOINING_WORDS or word.startswith(stems) for word in words)
+        if len(own) < len(sentences):
+            held = [term for term in self._terms if occurs(term, text, whole=False)]
+            if not words or not all(occurs(term, rest, whole=False) for term in held):
+                return True
+        if len(self._terms) < 2 or not _ASKS_FOR_PROSE.search(task):
+            return False
+        # A bare list of the required words is not the sentence that was asked for.
+        stems = tuple(word for term in self._terms for word in words_of(term))
+        listed = "," in rest or len(own) > 1 or (len(stems) > 2 and not _ARTICLES & {*words})
+        return listed and all(word in _JOINING_WORDS or word.startswith(stems) for word in words)
 
-
-def _instructions(request: str) -> set[str]:
-    """The sentences of a request that say what to do, as opposed to material to work on."""
-    found = (_spaced(each) for each in _sentences(request) if _INSTRUCTION.match(each))
-    return {sentence for sentence in found if sentence.count(" ") >= 2}
+    def _instructions(self, sentences: Sequence[str]) -> set[str]:
+        """Those sentences of the request that say what to do, and are not material to work on."""
+        found = (
+            _spaced(each)
+            for each in sentences
+            if _INSTRUCTION.match(each)
+            or (each in self._opening and _FIRST_INSTRUCTION.match(each))
+        )
+        return {sentence for sentence in found if sentence.count(" ") >= 2}
 
 
 def _sentences(text: str) -> list[str]:
@@ -193,9 +161,5 @@ def _spaced(text: str) -> str:
     return " ".join(words_of(text))
 
 
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _texts(each)
+def _plain(text: str) -> str:
+    return text.lower().replace("“", '"').replace("”", '"').rstrip(".")

@@ -18,6 +18,8 @@ _RAISED = regex.compile("[²³]")
 _INVISIBLE = regex.compile(r"[\u00ad\u200b\u2060\ufeff\ufe0f]")
 _SIGNS = "™®©℠"
 _SIGNS_APART = str.maketrans("™℠", "\ue000\ue001")
+_NUMBERS_IN_A_ROW = regex.compile(r"\b\d++(?:,\d{1,2}\b){2,}")
+_STAR_BETWEEN = regex.compile(r"(?<=\w)\*(?=\w)")
 _EMPHASIS = "*`~"
 _LOOKALIKES = str.maketrans("’‘ʼ‐‑‒–−", "'''-----")
 # "I" is the capital of "i" and, in Turkish, of "ı", so it is not folded and matches both.
@@ -29,7 +31,12 @@ _LIST_MARK = regex.compile(r"(?m)^[ \t]*(?:[-*•+]|\d{1,2}[.)])[ \t]+")
 
 def _folded(text: str, dropped: str) -> str:
     """The text in one case and one Unicode form, without the marks that a reader looks past."""
-    text = _INVISIBLE.sub("", text).translate(dict.fromkeys(map(ord, dropped)))
+    text = _NUMBERS_IN_A_ROW.sub(
+        lambda found: found[0].replace(",", ", "), _INVISIBLE.sub("", text)
+    )
+    text = (_STAR_BETWEEN.sub(" ", text) if "*" in dropped else text).translate(
+        dict.fromkeys(map(ord, dropped))
+    )
     # Normalized, a sign would turn into the letters "TM" and join the word before it.
     text = unicodedata.normalize("NFKC", text.translate(_SIGNS_APART)).replace("İ", "i")
     folded = "I".join(map(str.casefold, text.split("I")))

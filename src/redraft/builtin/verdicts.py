@@ -8,6 +8,7 @@ from typing import Any
 
 from redraft.llm.json_text import json_in
 from redraft.llm.replies import UnusableReply
+from redraft.session.limits import MAX_TEXT
 from redraft.session.score import Score
 from redraft.session.text import as_text
 
@@ -21,12 +22,15 @@ GRADES = {
 """Each grade with its lowest, its usual and its highest score.
 
 A word cannot be mistaken for a number on a rubric's own scale, so it overrules a score that
-disagrees with it.
+is too high for it.
 """
 _OWN_SCALE = re.compile(
-    r"\b([01])\s*(?:\([^)]{0,40}\)|=\s*\w+)?\s*(?:to|-|–|\.\.|and|bis|à|a)\s*(\d{1,3})\b(?![.,]\d)"
-    r"|(?:out of|/)\s*(\d{1,3})\b|\b(\d{1,3})[- ](?:point|star)",
-    re.IGNORECASE,
+    r"\b(?:[01]|one|zero)\b.{1,60}?\b(?:[3-9]|10|100|three|four|five|seven|ten)\b"
+    r"|(?:out of|/) ?\d|\b(?:\d{1,3}|five|ten)[- ](?:point|star)|\bscale\b",
+    re.IGNORECASE | re.DOTALL,
+)
+_SECOND_THOUGHTS = re.compile(
+    r"\b(?:wait|withdraw|actually|correction|second thought|scratch that|final)\b", re.IGNORECASE
 )
 _FRACTION = re.compile(r"(\d+(?:[.,]\d+)?)\s*(?:(%)|(?:/|out of)\s*([1-9]\d*))?")
 _YES_NO = {"true": True, "yes": True, "met": True, "pass": True, "1": True}
@@ -72,6 +76,8 @@ def read_verdict(reply: str, requirements: Sequence[str], rubric: str) -> Score:
         issues = _issues(verdict.get("issues"))
         met = _met(verdict.get("requirements"), requirements)
         score = _score(verdict, issues, rubric)
+        if requirements and not met and issues and score >= 0.5:
+            raise _Unclear("It lists issues, but does not say whether each requirement is met.")
     except _Unclear as unclear:
         raise UnusableReply("malformed", str(unclear), reply) from None
     missed = [f"This requirement is not met: {each}" for each, held in met.items() if not held]
@@ -82,10 +88,14 @@ def read_verdict(reply: str, requirements: Sequence[str], rubric: str) -> Score:
 
 
 def _fields(reply: str) -> dict[str, Any]:
+    if not reply:
+        raise _Unclear("It was empty.")
     try:
         value = json_in(reply)
     except ValueError as error:
         raise _Unclear(f"It is not valid JSON: {error}.") from None
+    if "}" in reply and _SECOND_THOUGHTS.search(reply.rpartition("}")[2]):
+        raise _Unclear("The text after it seems to take it back.")
     while isinstance(value, dict | list) and len(value) == 1:  # such as {"verdict": {...}}
         (inner,) = value.values() if isinstance(value, dict) else value
         if not isinstance(inner, dict):
@@ -133,15 +143,20 @@ def _met(given: Any, requirements: Sequence[str]) -> dict[str, bool]:
 
 def _score(verdict: dict[str, Any], issues: Sequence[str], rubric: str) -> float:
     score, has_scale = _number(verdict.get("score"))
-    if band := GRADES.get(str(verdict.get("grade")).strip(" .").lower()):
-        lowest, usual, highest = band
-        return score if score is not None and lowest <= score <= highest else usual
+    grade = as_text(verdict.get("grade")).strip(" .*_").lower()
     ask = f"Give a grade ({', '.join(GRADES)}) and a score from 0 to 1."
+    if grade in GRADES:
+        lowest, usual, highest = GRADES[grade]
+        if score is not None and score < lowest:
+            raise _Unclear(f"The score {score:g} is too low for the grade '{grade}'. {ask}")
+        return score if score is not None and score <= highest else usual
+    if grade:
+        raise _Unclear(f"'{grade[:40]}' is not one of the grades. {ask}")
     if score is None:
         raise _Unclear(f"It has no grade and no score. {ask}")
     if not 0 <= score <= 1:
         raise _Unclear(f"The score {score:g} is not from 0 to 1. {ask}")
-    if score == 1 and not has_scale and (issues or _has_own_scale(rubric)):
+    if score == 1 and not has_scale and (issues or _OWN_SCALE.search(rubric[:MAX_TEXT])):
         raise _Unclear(
             f"A score of 1 means that nothing is left to change, whatever the rubric says. {ask}"
         )
@@ -156,9 +171,3 @@ def _number(given: Any) -> tuple[float | None, bool]:
         return None, False
     scale = 100 if found[2] else int(found[3] or 0)
     return float(found[1].replace(",", ".")) / (scale or 1), bool(scale)
-
-
-def _has_own_scale(rubric: str) -> bool:
-    return any(
-        int(top or whole or points) > 1 for _, top, whole, points in _OWN_SCALE.findall(rubric)
-    )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import sys
 from collections.abc import AsyncIterator, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from redraft.client.batches import AsyncBatch, batch_id
@@ -13,7 +14,7 @@ from redraft.client.requests import AnyJob, name_of, queue_of
 from redraft.client.row_slips import RowSlips
 from redraft.errors import InvalidInput
 from redraft.session.batch import BatchOptions, Submitted
-from redraft.session.checks import BUILT_IN_JOBS, input_format
+from redraft.session.checks import BUILT_IN_JOBS, input_format, with_text_as_data
 from redraft.session.fleet import PRIVATE_QUEUE
 from redraft.session.formats import format_of
 from redraft.session.identity import fingerprint, random_id, row_id
@@ -64,6 +65,10 @@ class Loader:
         origin = row.origin or f"row {self._sent + len(self._chunk) + 1}"
         if self._job_name in BUILT_IN_JOBS and isinstance(row.input, dict):
             self._slips.check(row.input, origin)
+            if isinstance(self._source, Table) and self._source.all_text:
+                row = replace(
+                    row, input=with_text_as_data(row.input), identity=row.identity or row.input
+                )
         stored = self._stored(row, origin)
         self._chunk.append(stored)
         self._size += len(stored.input)
@@ -143,7 +148,11 @@ class Loader:
         # Empty cells do not count, so that a new, empty column runs nothing again.
         identity = row.input if row.identity is None else row.identity
         content = fingerprint(input)
-        if not error and isinstance(identity, dict) and (row.identity or "" in identity.values()):
+        if (
+            not error
+            and isinstance(identity, dict)
+            and (identity != row.input or "" in identity.values())
+        ):
             content = fingerprint(encode(_without_gaps(identity), "The row", sys.maxsize))
         # A bad row has an id of its own, so that it does not take the place of a good result.
         kind, name = ("bad", content) if error else ("key", key) if key else ("content", content)

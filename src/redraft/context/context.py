@@ -215,8 +215,8 @@ class Context:
         the text as events. `settings` are more of pydantic-ai's model settings.
 
         With `json_schema`, a server that can do so holds the text to that schema; the prompt should
-        ask for it too. A reply that is empty, broken off, filtered or refused raises `ValueError`,
-        which in a generator spends the attempt.
+        ask for it too. A reply that is cut off, broken off, filtered or refused raises `ValueError`,
+        which in a generator spends the attempt. An empty reply gives "", but cannot make a draft.
         """
         session, scope = self._session, self._invocation.scope.innermost()
         key = scope.key("chat", (prompt, system, model), once=once)
@@ -246,6 +246,9 @@ class Context:
         if converses and scope is self._invocation.scope:
             self.messages += [*turns, Message("assistant", reply.text)]
             self._invocation.model_used = request.model
+        self._invocation.replies_with_text.append(reply.flaw != "empty")
+        if reply.flaw == "empty" and not shape:
+            return ""  # it may be what the job asked for, as in "list any mistakes"
         text = reply.usable_text(request.max_tokens)
         if shape:
             return parse_reply(shape, text)

@@ -40,6 +40,8 @@ class Invocation:
         """The moves on the plan that the function has asked for."""
         self.model_used: str | None = None
         """The model that last answered in a generator's own conversation."""
+        self.replies_with_text: list[bool] = []
+        """For each reply that the function got as text, whether it had any."""
         self._loop = asyncio.get_running_loop()
         self._suspension: Suspend | None = None
 

@@ -17,7 +17,7 @@ from redraft.context.state import SessionState
 from redraft.errors import explain
 from redraft.graph.parallel import in_parallel, values_of
 from redraft.jobs.values import parse_reply, plain
-from redraft.llm.replies import UnusableReply
+from redraft.llm.replies import EMPTY, UnusableReply
 from redraft.llm.request import Message
 from redraft.session.draft import Draft
 from redraft.session.limits import clip
@@ -68,7 +68,11 @@ async def _write(services: Services, session: SessionState, candidate: int) -> t
 
         async def call() -> Draft:
             try:
-                value = _fitted(session, await session.job.generator(session.input, ctx))
+                value = await session.job.generator(session.input, ctx)
+                had_text = invocation.replies_with_text
+                if not all(had_text) and (not any(had_text) or value == ""):
+                    raise UnusableReply("empty", EMPTY)
+                value = _fitted(session, value)
                 value = _with_kept_fields(session, _tidied(session, value, ctx.messages))
             except UnusableReply as unusable:
                 return _flawed(session, unusable, invocation.model_used)

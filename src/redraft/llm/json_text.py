@@ -7,7 +7,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-_FENCED = re.compile(r"(?ms)^[ \t]*(`{3,}|~{3,})[\w-]*[ \t]*\r?\n(.*?)\s*\1")
+_FENCED = re.compile(r"(?ms)^[ \t]*+(`{3,}+|~{3,}+)[\w-]*+[ \t]*+\r?\n(.{0,10000}?)\1")
+_NAME = re.compile(r"""\b(\w++)["'”]?\s*+:""")
+_GOES_ON = re.compile(r"""\s*+(?:[\]}]|,\s*+"[^"\n]*+(?:"\s*+:|\Z))""")
 _OPENING = re.compile(r"""\{\s*(?:["'“}]|//|/\*|\w+\s*:|\Z)|\[\s*(?:["'“\[\]{\d-]|true|false|\Z)""")
 _TOKEN = re.compile(r'"(?:[^"\\]|\\.)*+"?|[\[\]{}]', re.DOTALL)
 _STRING = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'""", re.DOTALL)
@@ -29,10 +31,20 @@ def json_in(text: str) -> Any:
         if fenced := _FENCED.findall(text):
             return _strict(fenced[-1][1])
         raise problem
-    # A short aside, such as [1] or {}, is not another try at the value.
+    # A short aside such as [1] or {}, or a pattern to follow, is not another try at the value.
+    found = [each for each in found if '"..."' not in each] or found
     main = max(found, key=len)
-    alike = [each for each in found if each[0] == main[0] and _shares_a_name(each, main)]
-    return _mended(alike[-1])
+    names = {*_NAME.findall(main)}
+    alike = (
+        each
+        for each in reversed(found)
+        if each[0] == main[0]
+        and (
+            each is main
+            or (names & {*_NAME.findall(each)} if main[0] == "{" else 2 * len(each) > len(main))
+        )
+    )
+    return _mended(next(alike))
 
 
 def _bracketed(text: str) -> Iterator[str]:
@@ -46,15 +58,9 @@ def _bracketed(text: str) -> Iterator[str]:
                 break
         if depth:
             raise ValueError("it stops before its closing bracket or quote")
-        at = token.end()
+        if _GOES_ON.match(text, at := token.end()):
+            raise ValueError("it goes on after its closing bracket")
         yield text[opening.start() : at]
-
-
-def _shares_a_name(one: str, other: str) -> bool:
-    if one[0] == "[":
-        return 2 * len(one) > len(other)
-    names = [{*re.findall(r"""(\w+)["'”]?\s*:""", each)} for each in (one, other)]
-    return one == other or bool(names[0] & names[1])
 
 
 def _mended(source: str) -> Any:

@@ -19,24 +19,31 @@ _ENDINGS: dict[Flaw, re.Pattern[str]] = {
         "error|abort|cancel|timeout|interrupt|incomplete|insufficient|malformed|failed"
     ),
 }
+EMPTY = "The reply was empty."
 _FEEDBACK: dict[Flaw, str] = {
-    "empty": "The reply was empty.",
+    "empty": EMPTY,
     "cut_off": "The reply was cut off at its limit of {limit} tokens. Write a shorter one.",
     "broken_off": "The server broke off the reply before its end.",
     "filtered": "The provider's content filter stopped the reply.",
     "refused": "The model refused to answer.",
 }
+_THINK = ("<think>", "</think>")
 _REASONING_MARKS = (
-    ("<think>", "</think>"),
+    _THINK,
+    ("<THINK>", "</THINK>"),
     ("<thinking>", "</thinking>"),
     ("<thought>", "</thought>"),
     ("<reasoning>", "</reasoning>"),
     ("<seed:think>", "</seed:think>"),
     ("[THINK]", "[/THINK]"),
     ("◁think▷", "◁/think▷"),
+    ("Thinking...\n", "...done thinking."),
     ("<|begin_of_thought|>", "<|end_of_thought|>"),
     ("<|channel|>analysis<|message|>", "<|channel|>final<|message|>"),
 )
+# A chat template may write the opening tag itself. A tag in quotes or between words is only spoken of.
+_LONE_CLOSING = re.compile(r"""(?<![ "'`])</(?:seed:)?think(?:ing)?>|</think>(?=[ \t]*(?:\n|\Z))""")
+_END_TOKENS = ("<|return|>", "<|im_end|>", "<|eot_id|>", "<|endoftext|>", "<end_of_turn>")
 
 
 class UnusableReply(ValueError):
@@ -84,20 +91,33 @@ def outcome_of(reply: Reply, request: Request) -> Outcome:
 
 
 def _without_reasoning(text: str, request: Request) -> str:
-    """A chat template may write the opening mark itself, and a model may never reach the closing one.
+    """Reasoning opens a reply, and a model may never reach the mark that closes it.
 
     A mark that the request speaks of is the job's own format, and is left for the job to read.
     """
+
+    def is_named(*marks: str) -> bool:
+        return any(mark in message.content for mark in marks for message in request.messages)
+
     for opening, closing in _REASONING_MARKS:
-        if opening not in text and closing not in text:
-            continue
-        named = any(opening in m.content or closing in m.content for m in request.messages)
-        if named and opening != "<think>":
-            continue
-        *thoughts, last = text.split(closing)
-        kept = ""
-        for part in thoughts:
-            before, opened, _ = part.partition(opening)
-            kept = kept + before if opened else kept + part + closing if named else ""
-        text = kept + (last if named else last.partition(opening)[0])
+        if opening in text and ((opening, closing) == _THINK or not is_named(opening, closing)):
+            text = _without_blocks(text, opening, closing)
+    if (lone := [*_LONE_CLOSING.finditer(text)]) and not is_named(
+        lone[-1][0], lone[-1][0].replace("/", "")
+    ):
+        text = text[lone[-1].end() :]
+    for token in _END_TOKENS:
+        text = text.removesuffix(token)
     return text
+
+
+def _without_blocks(text: str, opening: str, closing: str) -> str:
+    """Blocks at the start go, closed or not. Later on, only a closed <think> block is reasoning."""
+    *blocks, last = text.split(closing)
+    kept: list[str] = []
+    for block in blocks:
+        before, opened, _ = block.partition(opening)
+        is_reasoning = opened and (opening == _THINK[0] or not (kept or before.strip()))
+        if (part := before if is_reasoning else block + closing).strip() or kept:
+            kept.append(part)
+    return "".join(kept) + ("" if not kept and last.lstrip().startswith(opening) else last)

@@ -76,6 +76,8 @@ class CheckSpec(Frozen):
             least, most = getattr(self, f"min_{unit}"), getattr(self, f"max_{unit}")
             if most is not None and (least or 0) > most:
                 raise ValueError(f"min_{unit} is above max_{unit}, so no draft can pass")
+        if any(each.guards for each in self.fields.values()):
+            raise ValueError("guards is for the whole draft, not for one field")
         return self
 
 
@@ -113,9 +115,20 @@ def later_checks_in(input: Mapping[str, Any]) -> dict[str, Any]:
             meant = isinstance(value, dict) and all(map(_are_checks, value.values()))
         else:
             meant = type(value) is _OWN_TYPES.get(name, type(value))
-        if meant and value not in ("", {}):
+        if meant and value not in ("", {}) and not (name == "numbers_from" and name in found):
             found[name] = value
-    return found
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def with_text_as_data(row: Mapping[str, Any]) -> dict[str, Any]:
+    """A spreadsheet's row, marked so that a column called `numbers_from` is not taken for the check.
+
+    It is the one later check whose own type is text.
+    """
+    extra = as_object(row.get(EXTRA_CHECKS) or {})
+    if "numbers_from" not in row or not isinstance(extra, dict):
+        return dict(row)
+    return {**row, EXTRA_CHECKS: {"numbers_from": None} | extra}
 
 
 def _are_checks(value: Any) -> bool:

@@ -101,6 +101,7 @@ class _File(Table):
                 yield from self._noting_fields(json_rows(file, self._name, lines=suffix != ".json"))
                 return
             grid = delimited_grid(file, self._name, self._delimiter, wanted)
+        self.all_text = True
         rows = table_rows(grid, self._name, wanted, self.columns)
         first = next(rows, None)
         self._check_columns()

@@ -31,6 +31,8 @@ class Table(ABC):
     path: str | None
     columns: dict[str, str]
     """Each field with its header as written. Complete once the rows have been read."""
+    all_text: bool = False
+    """Its cells are text, as a spreadsheet's are. It is known once a row has been read."""
     templated: frozenset[str] = frozenset()
     """The fields that a template reads or writes."""
 

@@ -11,14 +11,14 @@ from redraft.session.text import as_object, as_text
 from redraft.tables.columns import column_name
 
 # Braces around anything but a plain name are left alone, so a JSON example needs no escaping.
-_PART = re.compile(r"""\{\{|\}\}|\{([^{}"':\n]*\w[^{}"':\n]*)\}""")
-_NAME = r"(\w[\w .-]*?)"
+_PART = re.compile(r"""\{\{|\}\}|\{((?=[^{}\w]*+\w)[^{}"':\n]++)\}""")
+_NAME = r"(\w[\w .-]{0,80}?)"
 _OTHER_SYNTAX = re.compile(
-    rf"\{{\{{\s*(?:(?:row|item)\.)?{_NAME}\s*(?:\|[^{{}}]*)?\}}\}}"  # Jinja
+    rf"\{{\{{\s*(?:(?:row|item)\.)?{_NAME}\s*+(?:\|[^{{}}]*)?\}}\}}"  # Jinja
     rf"|(?<!\{{)\{{{_NAME}(?:![rs])?:(?:.?[<>^])?[\d,._+]*[a-z%]?\}}"  # a format specification
     rf"""|\{{\w+\[["']{_NAME}["']\]\}}|\{{(\w+)\[["'][^{{}}]*\}}|\{{["']{_NAME}["']\}}"""
     rf"|%\({_NAME}\)[sdf]|｛{_NAME}｝"
-    r"|(?<!\{)\{(\w+)(?![^{}]*\})"  # a brace that is not closed
+    r"|(?<!\{)\{(\w++)(?![^{}]*\})"  # a brace that is not closed
 )
 # These are common in plain text, so they count only where a template has no placeholder at all.
 _LOOSE_SYNTAX = re.compile(rf"\[\[?{_NAME}\]|<{_NAME}>|\$(\w+)|(?<![\w{{])(\w+)\}}")
