@@ -72,7 +72,7 @@ def main():
     rows = [json.loads(line) for line in arguments.file.read_text().splitlines()[: arguments.rows]]
     OUT.mkdir(parents=True, exist_ok=True)
 
-    first = run("one", rows, "--max-attempts", "1")
+    first = run("one", rows, "--max-attempts", "1", "--no-tell-checks", "--no-guards")
     rows = [
         row | {"first": result["output"] if result["attempts"][0]["tier"] else None}
         for row, result in zip(rows, first, strict=True)

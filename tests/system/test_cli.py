@@ -27,7 +27,9 @@ def alone(new_deployment, model):
     here.set(model="stand-in", base_url=model.url, app="")
     (here.folder / "in.jsonl").write_text(ROWS)
     model.reply = lambda body: (
-        "cat" if "Use the word" in last_prompt(body) or last_prompt(body) < "row 4" else "dog"
+        "cat"
+        if "Give only the answer" in last_prompt(body) or last_prompt(body) < "row 4"
+        else "dog"
     )
     yield here
     assert left_behind(here) == []
@@ -69,7 +71,7 @@ def test_run_finishes_a_file_and_a_second_run_makes_no_call(alone, model):
 
 
 def test_run_takes_a_template_and_checks_from_standard_input_and_reports_bad_rows(alone, model):
-    model.reply = lambda body: last_prompt(body)
+    model.reply = lambda body: last_prompt(body).splitlines()[0]
     done = alone.cli(
         "run",
         "-",
@@ -95,7 +97,7 @@ def test_run_takes_a_template_and_checks_from_standard_input_and_reports_bad_row
 
 def test_run_writes_what_it_has_at_the_cap_and_goes_on_when_it_is_raised(alone, model):
     alone.set(max_output_tokens=10)
-    done = alone.cli("run", "in.jsonl", "--budget-tokens", "95", "--backoff", "0", code=1)
+    done = alone.cli("run", "in.jsonl", "--budget-tokens", "125", "--backoff", "0", code=1)
     assert "Raise --budget-tokens" in done.stderr
     assert 0 < sum(result["passed"] for result in results(alone)) < 6
     alone.cli("run", "in.jsonl", "--budget-tokens", "5000", "--backoff", "0")
@@ -106,7 +108,7 @@ def test_run_writes_what_it_has_at_the_cap_and_goes_on_when_it_is_raised(alone, 
 def test_a_run_that_is_stopped_leaves_no_process_and_resumes(alone, model, stop):
     release = threading.Event()
     model.reply = lambda body: (
-        (last_prompt(body) == "row 5" and release.wait(60) and False) or "cat"
+        (last_prompt(body).startswith("row 5") and release.wait(60) and False) or "cat"
     )
     alone.set(lease_seconds=2)
     run = alone.start("redraft", "run", "in.jsonl", process_group=0)

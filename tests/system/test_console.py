@@ -101,7 +101,7 @@ def test_an_operator_reads_sessions_and_steers_a_batch(fleet_with_model, page):
     )
     page.goto(f"{url}/sessions/{talking.wait(30).session_id}")
     expect(page.locator("section", has_text="Messages")).to_contain_text(
-        "user Say cat. assistant OK", use_inner_text=True
+        'user Say cat. Use the word "cat". assistant OK', use_inner_text=True
     )
     page.goto(
         f"{url}/sessions/{fleet.client.submit('outline', ['first', 'second']).wait(30).session_id}"

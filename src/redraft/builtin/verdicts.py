@@ -76,7 +76,7 @@ def read_verdict(reply: str, requirements: Sequence[str], rubric: str) -> Score:
         issues = _issues(verdict.get("issues"))
         met = _met(verdict.get("requirements"), requirements)
         score = _score(verdict, issues, rubric)
-        if requirements and not met and issues and score >= 0.5:
+        if requirements and not met and issues and score >= GRADES["good"][1]:
             raise _Unclear("It lists issues, but does not say whether each requirement is met.")
     except _Unclear as unclear:
         raise UnusableReply("malformed", str(unclear), reply) from None
