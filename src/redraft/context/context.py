@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
 from redraft.context import chat, questions
+from redraft.context.call_site import call_site
 from redraft.context.feedback import with_feedback
 from redraft.context.invocation import Invocation
 from redraft.context.journal import Checkpoint
@@ -30,12 +33,22 @@ T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., Coroutine[Any, Any, Any]])
 
 
+_site: ContextVar[str] = ContextVar("site")
+"""Where in the job's code the method that is running was called from."""
+
+
+async def _from(site: str, method: Awaitable[T]) -> T:
+    _site.set(site)
+    return await method
+
+
 def _also_from_threads(method: Method) -> Method:
     """In a plain `def`, the method blocks and gives its value, with no `await`."""
 
     @functools.wraps(method)
     def either(self: Context, *args: Any, **kwargs: Any) -> Any:
-        return self._invocation.on_loop(method(self, *args, **kwargs))
+        site = call_site(inspect.currentframe().f_back)  # type: ignore[union-attr]
+        return self._invocation.on_loop(_from(site, method(self, *args, **kwargs)))
 
     return cast(Method, either)
 
@@ -171,11 +184,11 @@ class Context:
             self._invocation.scope.innermost(),
             return_adapter(fn),
         )
-        key = scope.key(f"step:{name}", (args, kwargs), once=once, shared=True)
+        key = self._key(f"step:{name}", (args, kwargs), once=once, shared=True)
 
         async def run() -> Checkpoint:
             with Scope(key, self.candidate, scope).running(
-                session.journal, session.progress.errors
+                session.journal, session.progress.errors, session.policy.max_errors
             ):
                 value = plain(returns, await call(fn, *args, **kwargs))
             return Checkpoint(value, event=session.event("step", name, state="finished"))
@@ -219,7 +232,7 @@ class Context:
         which in a generator spends the attempt. An empty reply gives "", but cannot make a draft.
         """
         session, scope = self._session, self._invocation.scope.innermost()
-        key = scope.key("chat", (prompt, system, model), once=once)
+        key = self._key("chat", (prompt, system, model), once=once)
         converses = history and self._invocation.caller == "generator"
         turns = [] if prompt is None else [Message("user", prompt)]
         if converses and self._invocation.model_used is None:
@@ -276,7 +289,7 @@ class Context:
             raise Conflict("A post step cannot ask a question: the session has finished.")
         scope = self._invocation.scope.innermost()
         # By its text, so that a later attempt on another branch does not take this answer.
-        key = scope.key(f"ask~{digest(question, 8)}" if once else "ask", question, once=once)
+        key = self._key(f"ask~{digest(question, 8)}" if once else "ask", question, once=once)
         value = await questions.answer_to(
             self._session, key, question, adapter(answer), timeout, default
         )
@@ -319,6 +332,11 @@ class Context:
         await self._invocation.own_calls.charge(
             used, model, self.model or "", priced=cost is not None
         )
+
+    def _key(self, name: str, arguments: Any, *, once: bool, shared: bool = False) -> str:
+        site = f"{self._session.job.version}:{_site.get()}"
+        scope = self._invocation.scope.innermost()
+        return scope.key(self._session.journal, name, arguments, site, once=once, shared=shared)
 
     def _chosen(self, model: str | None) -> str:
         if chosen := model or self.model:

@@ -49,7 +49,9 @@ class Invocation:
         """Run the user's function, so that no `except` in it can swallow a pause."""
         self.scope.owner = asyncio.current_task()
         try:
-            with self.scope.running(self.session.journal, self.session.progress.errors):
+            with self.scope.running(
+                self.session.journal, self.session.progress.errors, self.session.policy.max_errors
+            ):
                 value = await function()
         except (Exception, BaseExceptionGroup):
             if self._suspension is None:

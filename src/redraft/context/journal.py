@@ -8,12 +8,16 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from redraft.session.calls import Call
 from redraft.session.change import Update
 from redraft.session.formats import format_of
 from redraft.session.frozen import Frozen
 from redraft.session.limits import JOURNAL_FACTOR, MAX_CHECKPOINTS, TooLarge, encode
 from redraft.session.setbacks import Fenced
 from redraft.store.leases import Bill, Lease, Leases
+
+_CALL = "@call"
+"""Ends the key of the entry that says which call made a checkpoint. Format 1 ignores it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +40,10 @@ class Journal:
         self.blamed: list[str] = []
         """Checkpoints that may have caused an error, and are dropped when the pass commits."""
         self._leases, self._lease, self._entries = leases, lease, entries
-        self._size = sum(map(len, entries.values()))
+        values = [value for key, value in entries.items() if not key.endswith(_CALL)]
+        self._count, self._size = len(values), sum(map(len, values))
+        self._calls: dict[str, dict[int, Call | None]] | None = None
+        self._unsaved_calls: dict[str, str] = {}
         self._running: dict[str, asyncio.Future[None]] = {}
 
     def __contains__(self, key: str) -> bool:
@@ -44,6 +51,29 @@ class Journal:
 
     def __getitem__(self, key: str) -> Any:
         return json.loads(self._entries[key])
+
+    def calls(self, name: str) -> Mapping[int, Call | None]:
+        """The checkpoints `name#1`, `name#2`... that the pass began with, and the call of each."""
+        if self._calls is None:
+            self._calls = {}
+            # A question that has no answer yet has its place too.
+            for key in {key.removesuffix(_CALL) for key in self._entries}:
+                base, _, slot = key.rpartition("#")
+                if slot.isdecimal():
+                    made = self._entries.get(key + _CALL)
+                    self._calls.setdefault(base, {})[int(slot)] = (
+                        Call(*json.loads(made)) if made else None
+                    )
+        return self._calls.get(name, {})
+
+    def note_call(self, key: str, call: Call) -> None:
+        """Say which call `key` is for. That is stored with its value, or with its question."""
+        if key not in self._entries:
+            self._unsaved_calls[key] = json.dumps(call)
+
+    def call_entry(self, key: str) -> dict[str, str]:
+        """The entry that records which call `key` is for, if that has been noted."""
+        return {key + _CALL: self._unsaved_calls[key]} if key in self._unsaved_calls else {}
 
     async def once(self, key: str, what: str, run: Callable[[], Awaitable[Checkpoint]]) -> Any:
         """The JSON value under `key`. If there is none yet, `run` makes it and it is stored first.
@@ -89,16 +119,22 @@ class Journal:
             await self.save(bill=made.bill)  # the call was paid for, though its value is refused
             raise
         updates = filter(
-            None, (Update(journal={key: stored}, least_format=format_of(made.value)), made.update)
+            None,
+            (
+                Update(
+                    journal={key: stored} | self.call_entry(key), least_format=format_of(made.value)
+                ),
+                made.update,
+            ),
         )
         await self.save(*updates, bill=made.bill, event=made.event)
         self._entries[key] = stored
 
     def _make_room(self, stored: str) -> None:
         most = JOURNAL_FACTOR * self.max_bytes
-        if len(self._entries) >= MAX_CHECKPOINTS or self._size + len(stored) > most:
+        if self._count >= MAX_CHECKPOINTS or self._size + len(stored) > most:
             raise TooLarge(
                 f"The session's checkpoints are over the limit of {MAX_CHECKPOINTS:,} entries "
                 f"or {most:,} characters. Return references from steps, not large values."
             )
-        self._size += len(stored)
+        self._count, self._size = self._count + 1, self._size + len(stored)

@@ -50,6 +50,7 @@ async def answer_to(
             # A validator of the type's own can be stricter than its JSON Schema.
             text = f"{text}\n(The last answer did not fit: {clip(explain(error), 500)}.)"
             session.journal.blamed.append(key)
+    await session.journal.save(Update(journal=session.journal.call_entry(key)))
     deadline = None if timeout is None else moment(now + check_seconds(timeout, "timeout"))
     # The id differs in each generation, so that an old answer cannot land in a new one.
     id = f"q{len(progress.interactions) + 1}-{digest(session.record.order + key, 3)}"

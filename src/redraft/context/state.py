@@ -147,13 +147,11 @@ class SessionState:
         return conversation(steps.values(), self._steps, steps if seen is None else seen)
 
     def first_pass_update(self) -> Update:
-        """What a session's first pass fixes for good: its policy and, for a row, its stamp."""
+        """What a session's first pass fixes: its policy, the job's version and a row's stamp."""
         if self.record.policy:
             return Update()
-        if self.record.batch is None:
-            return Update(policy=self.policy)
-        stamp = self.job.recipe(self._settings).stamp(self.record.overrides)
-        return Update(policy=self.policy, stamp=stamp)
+        stamp = self.record.batch and self.job.recipe(self._settings).stamp(self.record.overrides)
+        return Update(policy=self.policy, job_version=self.job.version, stamp=stamp)
 
     def event(self, type: str, name: str, **more: Any) -> dict[str, Any]:
         """An entry for the event log, with the number of the attempt that it belongs to."""

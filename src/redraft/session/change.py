@@ -103,6 +103,7 @@ class Update:
     plan: Plan | None = None
     policy: Policy | None = None
     overrides: Mapping[str, Any] | None = None
+    job_version: str | None = None
     stamp: str | None = None
     isolation: Isolation | None = None
     supplied: str | None = None

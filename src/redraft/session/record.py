@@ -197,6 +197,11 @@ class Record:
         """The policy that it runs under. None until the first pass has fixed it."""
         return _policy(self._fields["policy"]) if "policy" in self._fields else None
 
+    @property
+    def job_version(self) -> str | None:
+        """The job's version at the first pass. None before that, or if release 1.0 ran it."""
+        return self._fields.get("job_version")
+
     @cached_property
     def progress(self) -> Progress:
         """What one pass hands to the next."""

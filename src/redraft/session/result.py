@@ -29,6 +29,8 @@ class Result(Frozen, Generic[DraftT]):
 
     session_id: str
     job: str
+    version: str | None = None
+    """The `version` that the job had when the session first ran."""
     key: str | None = None
     batch: str | None = None
     """The id of its batch."""
@@ -204,6 +206,7 @@ def _read(record: Record) -> Result:
     return Result(
         session_id=record.id,
         job=record.job,
+        version=record.job_version,
         key=record.key,
         batch=record.batch,
         input=record.input,

@@ -82,6 +82,8 @@ def _written(*updates: Update) -> tuple[dict[str, str], dict[str, str]]:
             fields["keep_drafts"] = "1" if update.policy.keep_drafts else ""
         if update.overrides:
             fields["overrides"] = json.dumps(update.overrides)
+        if update.job_version:
+            fields["job_version"] = update.job_version
         if update.stamp:
             fields["stamp"] = update.stamp
         if update.isolation:
