@@ -46,6 +46,16 @@ def once(harness, input, reply, job="generate"):
         ),
         (WORDS, "child, seed, garden\nThe reply was cut off at its limit of 80 tokens.", "recited"),
         (WORDS, "Child, seed and garden.", "recited"),
+        (
+            WORDS,
+            'I will write a sentence that includes the word "child", "seed", and "garden".',
+            "recited",
+        ),
+        (
+            WORDS,
+            "I'll create one short sentence using the words child, seed and garden.",
+            "recited",
+        ),
         (WALLET | {"fields": {"a": {}}}, {"a": "I cannot write about a wallet."}, "refused"),
         (WALLET | {"fields": {"a": {}}}, {"a": "Describe a leather wallet"}, "recited"),
     ],

@@ -47,6 +47,9 @@ _ABOUT_ITSELF = regex.compile(
     r"\b(?:this|the|my|that|your) (?:\w+ )?(?:sentence|text|description|answer|response|paragraph|slogan|version)"
     r" (?:\w+ ){0,3}(?:incorporat|contain|includ|us(?:e|ing)|featur|mention)\w* (?:all |each of "
     r"|of )*(?:the|these|those) (?:\w+ )?(?:words?|terms?|keywords?)\b"
+    r"|\bI(?: will|'ll| am going to|'m going to| can)? (?:now )?(?:write|wrote|create|compose) (?:\w+ ){1,3}"
+    r"(?:(?:that|which) (?:will )?)?(?:incorporat|contain|includ|us(?:e|ing)|with)\w* "
+    r"(?:all )?the (?:\w+ )?words?\b"
     r"|\bI(?:'ve| have)? (?:used|included|incorporated) (?:all )?the (?:\w+ )?(?:words?|terms?|keywords?)\b"
     r"|^\W*(?:the )?(?:required |key ?)?words(?: used| are| included)?:",
     regex.IGNORECASE,

@@ -36,7 +36,7 @@ def format_of(value: Any, *, as_given: bool = False) -> int:
     """
     needed = 1
     for model in _models(value):
-        for name in _fields(type(model)):
+        for name in _later_fields(type(model)) & model.model_fields_set:
             needed = max(needed, field_format(model, name, as_given=as_given))
     return needed
 
@@ -100,6 +100,22 @@ def _fields(kind: type[BaseModel]) -> dict[str, list[Since]]:
             for part in _parts(field.annotation)
         )
     }
+
+
+@cache
+def _later_fields(kind: type[BaseModel], within: tuple[type, ...] = ()) -> frozenset[str]:
+    """The fields that can need more than format 1. Every write looks at them, and most models have none."""
+
+    def is_later(part: Any) -> bool:
+        if isinstance(part, type) and issubclass(part, BaseModel):
+            return part in within or bool(_later_fields(part, (*within, kind)))
+        return isinstance(part, Since) and part.format > 1
+
+    return frozenset(
+        name
+        for name, field in kind.model_fields.items()
+        if any(map(is_later, (*field.metadata, *_parts(field.annotation))))
+    )
 
 
 def _parts(annotation: Any) -> Iterator[Any]:
