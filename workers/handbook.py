@@ -71,9 +71,8 @@ async def long_enough(book: Handbook, draft: str) -> Score:
     return Score(len(draft.split()) >= LEAST_WORDS, f"Write at least {LEAST_WORDS} words.")
 
 
-@handbook.scorer
-def saved(book: Handbook, draft: str, ctx: Context) -> bool:
-    """It runs only once the gate holds, so no file is written for a draft that cannot pass."""
+@handbook.effect
+def save(book: Handbook, draft: str, ctx: Context) -> None:
+    """It runs for each section that passes or that a person approves, and for no other draft."""
     title = ctx.plan.current_step_text
     write(path_of(book, ctx.plan.position, title), f"# {title}\n\n{draft}\n")
-    return True

@@ -18,6 +18,10 @@ class Conflict(RedraftError):
     """The request does not fit the present state of the session or batch."""
 
 
+class Superseded(Conflict):
+    """A batch was stopped, purged or submitted again while this submit was loading it."""
+
+
 class NotFound(RedraftError):
     """There is no such session, batch or schedule, or it has expired."""
 

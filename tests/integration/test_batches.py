@@ -79,32 +79,6 @@ def test_a_repeated_key_is_reported_and_rows_without_a_key_go_by_content(harness
     assert (again.submitted.started, again.submitted.kept, counts(again)) == (1, 3, {"passed": 4})
 
 
-def test_a_rerun_runs_only_what_changed_or_failed_and_keeps_peoples_edits(harness):
-    rows = [
-        {"id": "same"},
-        {"id": "changed"},
-        {"id": "failed", "fail": 1},
-        {"id": "edited", "scores": [0]},
-    ]
-    job = by_script(max_attempts=1, review_below=0.5)
-    batch = run(harness, job, rows)
-    harness.client.approve(batch.page()[3].session_id, edit="Mine.")
-    rows[1] = {"id": "changed", "text": "new"}
-
-    def reran(job, **options):
-        job.calls.clear()
-        assert run(harness, job, rows, **options).page()[3].output == "Mine."
-        return sorted(id for id, _ in job.calls)
-
-    assert reran(job) == ["changed", "failed"]
-    assert reran(job, policy={"threshold": 0.8, "backoff": {"initial": 9}}) == ["failed"]
-    everything = ["changed", "failed", "same"]
-    assert reran(job, policy={"threshold": 0.9}) == everything
-    assert reran(job, policy={"threshold": 0.9, "models": ["other"]}) == everything
-    assert reran(job) == everything
-    assert reran(by_script(version=2, max_attempts=1, review_below=0.5)) == everything
-
-
 def test_rows_that_leave_the_input_leave_the_export_but_are_not_paid_for_again(harness):
     job, rows = by_script(), [{"id": n} for n in range(3)]
     run(harness, job, rows)

@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 import pytest
 
 from redraft import Conflict, Job, Policy, Reason, Result
-from redraft.session.fleet import Recipe
 from redraft.session.formats import FORMAT, Since, format_of, stored_fields
 from redraft.session.frozen import Frozen
+from redraft.session.recipe import Recipe
 from tests.support import format_1
 from tests.support.basics import ROOT
 from tests.support.scripted import failing, scoring, state

@@ -217,3 +217,95 @@ def test_a_models_guess_is_capped_and_an_unclear_one_skips_nothing(harness, repl
 
 def test_a_planner_that_returns_nonsense_is_an_error_that_says_what_it_should_return(forgiving):
     assert "a list of texts" in forgiving.run(planned("just text"), None).error
+
+
+def building(outside, *, effect=False, sees=lambda step: True, **policy):
+    """Writes steps a to e into `outside`. Its progress check `sees` those that are there."""
+
+    def write(input, ctx) -> str:
+        job.calls.append(step := ctx.plan.current_step_text)
+        if step == input:
+            ctx.ask("Go on?")
+        if not effect:
+            outside[step] = "written"
+        return f"text {step}"
+
+    job = Job(write, policy=Policy(**policy))
+    job.calls = []
+    job.inspector(lambda _: sorted(outside))
+    job.planner(lambda _: [*"abcde"])
+    job.progress(lambda _, steps, ctx: [step for step in ctx.findings if sees(step)])
+    if effect:
+        job.effect(lambda _, draft, ctx: outside.update({ctx.plan.current_step_text: draft}))
+    return job
+
+
+@pytest.mark.parametrize("how", ["submit", "rerun", "advance"])
+@pytest.mark.parametrize("effect", [False, True])
+def test_a_resumed_plan_makes_again_what_vanished_and_skips_what_was_done_by_hand(
+    harness, how, effect
+):
+    outside = {"a": "there before"}
+    job = building(outside, effect=effect, max_steps=2)
+    result = harness.run(job, None, key="k")
+    assert (state(result), job.calls, sorted(outside)) == (
+        ("paused", "max_steps"),
+        [*"bc"],
+        [*"abc"],
+    )
+    del outside["a"], outside["b"]
+    outside["d"] = "by hand"
+    while not result.done:
+        if how == "advance":
+            harness.client.advance(result.session_id)
+        else:
+            harness.client.submit(job, None, key="k", rerun=how == "rerun")
+        harness.drain()
+        result = harness.client.get(result.session_id)
+    assert (result.status, sorted(outside), outside["d"]) == ("passed", [*"abcde"], "by hand")
+    assert job.calls[2:] == ([*"ae"] if effect else [*"abe"])  # an effect needs no new draft
+    assert result.output == [f"text {step}" for step in "abce"]
+
+
+def test_a_progress_check_that_cannot_see_a_step_does_not_undo_it(harness):
+    job = building({}, sees=lambda step: False, max_steps=2)
+    while not harness.run(job, None, key="k").done:
+        pass
+    assert job.calls == [*"abcde"]
+
+
+def test_a_step_that_is_to_run_again_is_not_skipped_for_its_old_work(harness):
+    job = building({}, max_steps=2)
+    id = harness.run(job, None).session_id
+    for move in (harness.client.back, harness.client.restart):
+        move(id)
+        harness.drain()
+    assert job.calls == [*"ab", *"bc", *"ab"]
+
+
+def test_an_answered_step_is_finished_before_the_plan_goes_back(harness):
+    job = building(outside := {})
+    result = harness.run(job, "c")
+    outside.clear()
+    harness.client.answer(result.session_id, result.question.id, "yes")
+    harness.drain()
+    assert (harness.client.get(result.session_id).status, job.calls) == ("passed", [*"abccabde"])
+
+
+@pytest.mark.parametrize("weak", "be")
+def test_a_step_that_a_person_approves_gets_its_effect(harness, weak):
+    job = building(outside := {}, effect=True, max_attempts=1, review_below=0.8)
+    job.scorer(lambda _, draft: draft != f"text {weak}")
+    result = harness.run(job, None)
+    assert weak not in outside
+    harness.client.approve(result.session_id, edit="mine")
+    harness.drain()
+    assert state(harness.client.get(result.session_id)) == ("passed", "approved")
+    assert outside == {step: "mine" if step == weak else f"text {step}" for step in "abcde"}
+
+
+def test_rerun_on_a_session_that_waits_for_a_person_says_why_it_does_not_act(harness):
+    job = building({})
+    harness.run(job, "a", key="k")
+    with pytest.raises(Conflict, match="still open"):
+        harness.client.submit(job, "a", key="k", rerun=True)

@@ -72,11 +72,14 @@ class Machine(RuleBasedStateMachine):
     @rule(id=IDS, input=st.sampled_from("12"), restart=st.booleans(), rerun=st.booleans())
     def submit(self, id, input, restart, rerun):
         old = self.model.get(id)
+        has_begun = old and (
+            old["status"] is Status.PAUSED or self.do(self.store.sessions.read(id)).attempt_count
+        )
         submitting = self.store.sessions.submit(
             Submission(id, "job", input, input, "q", restart=restart, rerun=rerun)
         )
         afresh = not old or (rerun and old["status"].final) or (restart and old["input"] != input)
-        if not afresh and old["input"] != input:
+        if not afresh and (old["input"] != input or (rerun and has_begun)):
             with pytest.raises(Conflict):
                 self.do(submitting)
         else:

@@ -54,6 +54,7 @@ _OF_A_RESULT = {
 _OF_THE_FLEET = {
     "stats",
     "recipes",
+    "described",
     "posts",
     "workers",
     "alive",
@@ -62,7 +63,7 @@ _OF_THE_FLEET = {
     "ticks",
     "pace",
 }
-_EXPIRING = {"fenced", "rate", "failing"}
+_EXPIRING = {"former", "fenced", "rate", "failing"}
 
 
 def leaks(db, namespace):

@@ -125,6 +125,25 @@ def test_a_batch_is_submitted_reported_and_exported(api):
     assert "draft 1" in api.get(f"{batch}/export?format=csv").text
 
 
+def test_a_batch_can_be_tried_dry_and_on_a_sample(api):
+    body = {"job": "work", "rows": [{"id": n} for n in range(9)], "name": "tried"}
+    dry = api.post("/v1/batches", json=body | {"dry_run": True})
+    assert (dry.status_code, dry.json()["batch"], dry.json()["submitted"]["started"]) == (
+        200,
+        None,
+        9,
+    )
+    batch = api.post("/v1/batches", json=body | {"sample": 3}).headers["location"]
+    assert api.get(f"{batch}/wait").json()["rows"] == 3
+    projection = api.get(f"{batch}/projection").json()
+    assert (len(projection["results"]), projection["to_run"], projection["pass_rate"]["high"]) == (
+        3,
+        9,
+        1,
+    )
+    assert api.post("/v1/batches", json=body).json()["submitted"]["kept"] == 3
+
+
 def test_the_metrics_count_the_fleets_work_and_the_sample_alerts_use_only_those(fleet_with_model):
     fleet = fleet_with_model
     api = serve(fleet, prices='{"stand-in": {"input": 1000000, "output": 0}}')

@@ -8,13 +8,14 @@ import pytest
 
 from redraft import Checks, Policy, Reason
 from redraft.session import attempt, draft, fleet, plan, policy, progress, schedule
-from redraft.session.fleet import Recipe
 from redraft.session.formats import FORMAT, marks_of
+from redraft.session.recipe import Recipe
 from redraft.session.status import REASON_FORMATS
 from tests.support import releases
 from tests.support.basics import ROOT, until
 from tests.support.deployment import kill
 from tests.support.model_server import last_prompt
+from tests.support.shop import listing, product
 
 
 @pytest.fixture(scope="session")
@@ -126,6 +127,40 @@ def test_after_an_upgrade_a_rerun_of_a_file_makes_no_call(mixed, model):
     ]
 
 
+@pytest.mark.parametrize("keyed", [True, False])
+def test_rows_of_the_first_release_pay_only_for_what_a_change_touches(mixed, model, keyed):
+    model.reply = lambda body: listing(last_prompt(body))
+    rows = [product(n) if keyed else {"name": f"thing{n}", "notes": "none"} for n in range(12)]
+    command = [
+        "run",
+        "rows.jsonl",
+        "--max-attempts",
+        "1",
+        "--excludes",
+        "rusty",
+        "--out",
+        "out.jsonl",
+    ]
+
+    def run(release, *flags, prompt="Describe {name}.", code=0):
+        mixed.write_rows(rows)
+        model.requests.clear()
+        arguments = (sys.executable, "-m", "redraft", *command, "--prompt", prompt, *flags)
+        mixed.deployment.run(*arguments, env=mixed.env(release), code=code)
+        lines = (mixed.deployment.folder / "out.jsonl").read_text().splitlines()
+        return len(model.requests), [
+            (row["output"], row["updated_at"]) for row in map(json.loads, lines)
+        ]
+
+    _, before = run("first")
+    unpaid = run("this", "--budget-tokens", "1", prompt="A poem on {name}.", code=1)
+    assert (unpaid[0], [text for text, _ in unpaid[1]]) == (0, [text for text, _ in before])
+    rows = [row | {"notes": "changed"} for row in rows]
+    assert run("this", "--threshold", "0.5", "--budget-tokens", "100000") == (0, before)
+    calls, after = run("this", "--excludes", "cheap")
+    assert (calls, [n for n in range(12) if before[n] != after[n]]) == (2, [0, 10])
+
+
 def test_older_workers_leave_whatever_a_newer_release_wrote_and_run_the_rest(mixed):
     client, newest = mixed.client, mixed.worker("next")
     by_policy, by_reason = client.submit("upgraded", None), client.submit("stalls", None)
@@ -180,7 +215,7 @@ INSTRUCTIONS = {
 RECORDS = {
     "session.attempt": [attempt.Attempt, attempt.Usage],
     "session.draft": [draft.Draft],
-    "session.fleet": [fleet.Recipe, fleet.WorkerInfo],
+    "session.fleet": [Recipe, fleet.WorkerInfo],
     "session.plan": [plan.Plan, plan.PlanStep, plan.Workflow, plan.Move],
     "session.progress": [progress.Progress, progress.Best, progress.Question, progress.Interaction],
 }
@@ -222,7 +257,7 @@ POLICIES = [
 def test_every_release_stamps_a_row_alike(mixed, release):
     code = f"""import json
 from redraft import Checks, Policy
-from redraft.session.fleet import Recipe
+from redraft.session.{"fleet" if release == "first" else "recipe"} import Recipe
 recipe = Recipe(version="1", policy=Policy(), model="m")
 print(json.dumps([recipe.stamp(overrides) for overrides in {POLICIES}]))"""
     recipe = Recipe(version="1", policy=Policy(), model="m")

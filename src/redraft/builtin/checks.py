@@ -14,15 +14,15 @@ from pydantic_core import to_jsonable_python
 
 from redraft.builtin.gates import Gate, gates_of
 from redraft.builtin.guards import Guards
-from redraft.builtin.judge import judge, requirements_of
+from redraft.builtin.judge import judge, judge_rule, requirements_of
 from redraft.jobs.scorer import Scorer
 from redraft.llm.json_text import json_in
 from redraft.llm.replies import UnusableReply
 from redraft.llm.request import Message
 from redraft.session.checks import CheckSpec
+from redraft.session.columns import loose_name
 from redraft.session.schemas import problems_by_field
 from redraft.session.score import FieldsScore, Score
-from redraft.tables.columns import loose_name
 
 _NOT_JSON = "Reply with JSON only. That was not valid JSON: {}."
 Path = tuple[str, ...]
@@ -55,22 +55,30 @@ class Checks(CheckSpec):
             prefix = "".join(f"{name}." for name in path)
             for gate in gates_of(checks):
                 scorers.append(
-                    self._gate(prefix + gate.name, self._tester(gate, path), slow=gate.slow)
+                    self._gate(
+                        prefix + gate.name,
+                        _rule(gate, path, checks),
+                        self._tester(gate, path),
+                        slow=gate.slow,
+                    )
                 )
             if checks.json_schema is not None:
                 fits = self._schema_tester(checks.json_schema, path)
-                scorers.append(self._gate(f"{prefix}json_schema", fits, slow=True))
+                scorers.append(
+                    self._gate(
+                        f"{prefix}json_schema", schema_rule(checks.json_schema), fits, slow=True
+                    )
+                )
             if checks.rubric or checks.requirements:
-                scorers.append(Scorer(f"{prefix}judge", self._judge(checks, path)))
+                rule = judge_rule(checks.rubric, checks.requirements)
+                scorers.append(Scorer(f"{prefix}judge", self._judge(checks, path), rule=rule))
         return scorers
 
     def rules(self) -> list[str]:
         """What the checks ask of a draft, in sentences for a prompt."""
         rules = []
         for path, checks in _each(self):
-            for gate in gates_of(checks):
-                each = gate.reads == "length" and path and checks.items is not None
-                rules.append(_about(path, gate.rule, " (each item)" if each else ""))
+            rules += [_rule(gate, path, checks) for gate in gates_of(checks)]
             if checks.json_schema is not None:
                 rules.append(_about(path, schema_rule(checks.json_schema)))
             rules += [_about(path, each) for each in requirements_of(checks.requirements)]
@@ -98,6 +106,11 @@ class Checks(CheckSpec):
         return draft
 
     @property
+    def tidying(self) -> str:
+        """The settings that `tidy` goes by. Empty if it changes nothing."""
+        return "guards " * self.guards + "json " * self._expects_json
+
+    @property
     def _expects_json(self) -> bool:
         return self.json_schema is not None or bool(self.fields)
 
@@ -108,7 +121,7 @@ class Checks(CheckSpec):
                 return json_in(draft)
         return to_jsonable_python(draft)
 
-    def _gate(self, name: str, tester: Callable[[Any], Faults], *, slow: bool) -> Scorer:
+    def _gate(self, name: str, rule: str, tester: Callable[[Any], Faults], *, slow: bool) -> Scorer:
         async def gate(input: Any, draft: Any, ctx: Any) -> Score:
             faults = await asyncio.to_thread(tester, draft) if slow else tester(draft)
             blamed = [field for field, _ in faults if field]
@@ -116,7 +129,7 @@ class Checks(CheckSpec):
             known = self.fields and len(blamed) == len(faults)
             return FieldsScore(not faults, feedback, fields=tuple(blamed) if known else ())
 
-        return Scorer(name, gate, gate=True, free=True)
+        return Scorer(name, gate, gate=True, free=True, rule=rule)
 
     def _tester(self, gate: Gate, path: Path) -> Callable[[Any], Faults]:
         def test(draft: Any) -> Faults:
@@ -170,6 +183,11 @@ class Checks(CheckSpec):
 def schema_rule(schema: dict[str, Any]) -> str:
     """The sentence that asks for JSON of a schema."""
     return f"Reply with JSON only, fitting this JSON Schema: {json.dumps(schema)}"
+
+
+def _rule(gate: Gate, path: Path, checks: CheckSpec) -> str:
+    each = gate.reads == "length" and path and checks.items is not None
+    return _about(path, gate.rule, " (each item)" if each else "")
 
 
 def _each(checks: CheckSpec, path: Path = ()) -> Iterator[tuple[Path, CheckSpec]]:

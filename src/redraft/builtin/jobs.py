@@ -13,8 +13,8 @@ from redraft.context.context import Context
 from redraft.jobs.job import Job
 from redraft.llm.json_text import json_in
 from redraft.session.checks import LATER_CHECKS, CheckSpec, later_checks_in
+from redraft.session.columns import loose_name
 from redraft.session.setbacks import Fail
-from redraft.tables.columns import loose_name
 
 
 class _Input(Checks):

@@ -78,7 +78,15 @@ def judge(
             "The draft is kept as unscored. Try another judge model."
         )
 
+    vars(judge)["rule"] = judge_rule(rubric, requirements, model)
     return judge
+
+
+def judge_rule(
+    rubric: str | None, requirements: str | Sequence[str] | None, model: str | None = None
+) -> str:
+    """What a judge is asked, as `Scorer.rule`."""
+    return json.dumps([rubric, requirements_of(requirements), model])
 
 
 def requirements_of(requirements: str | Sequence[str] | None) -> list[str]:

@@ -6,17 +6,13 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from redraft.cli import options
-from redraft.cli.output.terminal import say
 from redraft.errors import InvalidInput
 
 if TYPE_CHECKING:
-    from redraft.client.synchronous import Batch
     from redraft.jobs.job import Job
     from redraft.jobs.job_file import JobFile
     from redraft.settings import Settings
     from redraft.tables.rows import Table
-
-_SHOWN_PROBLEMS = 10
 
 
 def checks() -> dict[str, Any]:
@@ -83,27 +79,3 @@ def check_prices(settings: Settings, overrides: Mapping[str, Any]) -> None:
         ):
             if asyncio.run(Prices(settings).bound(model, 1)) is None:
                 raise InvalidInput(no_price(model))
-
-
-def say_submitted(batch: Batch) -> None:
-    """Print what a submit did with the rows, and what is wrong with the bad ones."""
-    done = batch.submitted
-    for note in done.notes:
-        say(f"note: {note}", err=True)
-    for problem in done.problems[:_SHOWN_PROBLEMS]:
-        say(f"bad row: {problem}", err=True)
-    if done.bad > _SHOWN_PROBLEMS:
-        say(
-            f"...and {done.bad - _SHOWN_PROBLEMS:,} more bad rows. The export lists them all.",
-            err=True,
-        )
-    rows = done.started + done.kept + done.bad
-    say(
-        f"{rows:,} rows: {done.started:,} to run, {done.kept:,} kept from before, {done.bad:,} bad.",
-        err=True,
-    )
-    if done.changed:
-        say(
-            f"{done.changed:,} run again because their input, job version, model or policy changed.",
-            err=True,
-        )

@@ -172,6 +172,29 @@ renew = flag(
     default=None,
     help="Count the budget from zero again.",
 )
+rerun = together(
+    flag(
+        "terms",
+        "--recheck",
+        flag_value=True,
+        default=None,
+        help="Run every scorer again on the stored drafts.",
+    ),
+    flag(
+        "terms",
+        "--dry-run",
+        flag_value=True,
+        default=None,
+        help="Say what would run and what it would cost, and stop.",
+    ),
+    flag(
+        "terms",
+        "--sample",
+        type=int,
+        metavar="N",
+        help="Run N random rows, show them, and project the whole file. They count towards the full run.",
+    ),
+)
 rows = together(
     click.option(
         "--job",

@@ -335,12 +335,19 @@ class AsyncClient:
         renew_budget: bool = False,
         deadline: datetime | float | None = None,
         breaker: bool = True,
+        recheck: bool = False,
+        dry_run: bool = False,
+        sample: int | None = None,
     ) -> AsyncBatch:
-        """Submit inputs as one batch. Under the same `name` again, only changed rows run.
+        """Submit inputs as one batch. Under the same `name` again, only what a change touches runs.
 
         `key` is the field that identifies a row; a row without it goes by its content. A budget
         covers the batch's whole life, unless `renew_budget` starts its count again. `deadline` is
         a time, or seconds from now.
+
+        The handle's `submitted` says what will run and about what it costs; a `dry_run` stops there.
+        `sample` runs only that many rows, for `Batch.projection`. `recheck` runs every scorer again
+        on the stored drafts.
         """
         options = BatchOptions.of(
             name=name,
@@ -352,6 +359,9 @@ class AsyncClient:
             renew_budget=renew_budget,
             deadline=deadline,
             breaker=breaker,
+            recheck=recheck,
+            dry_run=dry_run,
+            sample=sample,
         )
         loader = loading.Loader(self._connection, job, rows, options)
         try:

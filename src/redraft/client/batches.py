@@ -25,6 +25,7 @@ from redraft.session.status import Reason, Status
 
 if TYPE_CHECKING:
     from redraft.session.report import Report
+    from redraft.session.sample import Projection
     from redraft.settings import Settings
 
 _ID = re.compile(r"b-[0-9a-f]{16}")
@@ -144,7 +145,9 @@ class AsyncBatch:
 
     async def page(self, *, limit: int = 50, cursor: str | None = None) -> Page[Result]:
         """A page of the rows' results, in input order."""
-        records, onward = await self._records(check_cursor(cursor), check_limit(limit))
+        records, onward = await self._records(
+            check_cursor(cursor, of_rows=True), check_limit(limit)
+        )
         return Page(items=[*map(result_of, records)], cursor=onward)
 
     async def results(self) -> AsyncIterator[Result]:
@@ -186,6 +189,24 @@ class AsyncBatch:
             for record in records:
                 builder.add(record)
         return builder.finish()
+
+    async def projection(self, *, concurrency: int | None = None) -> Projection:
+        """The rows of the latest `sample`, and the whole input's pass rate, cost and time, with ranges.
+
+        Call it after `wait`. The time is for `concurrency` rows at once, by default the live workers'.
+        """
+        from redraft.session.sample import project
+
+        store, status = self._connection.store, await self.status()
+        if (sample := await store.batches.sample(self.id)) is None:
+            raise Conflict(
+                f"The latest submit of {self.name!r} was of no sample. Submit it with sample=N."
+            )
+        records = await store.sessions.read_many([each.id for each in sample.picked], drafts=True)
+        slots = concurrency or sum(
+            each.concurrency for each in await store.fleet.workers() if status.queue in each.queues
+        )
+        return project(sample, [*map(result_of, records)], max(1, slots))
 
     async def move(self, from_queue: str, to_queue: str) -> None:
         """Hand the batch from a queue that served only it to another. Else this does nothing."""

@@ -2,37 +2,51 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
-import sys
-from collections.abc import AsyncIterator, Iterable, Mapping
-from dataclasses import replace
-from typing import Any
+import random
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from redraft.client.batches import AsyncBatch, batch_id
 from redraft.client.connection import Connection
+from redraft.client.recipes import recipes_for
 from redraft.client.requests import AnyJob, name_of, queue_of
-from redraft.client.row_slips import RowSlips
-from redraft.errors import InvalidInput
+from redraft.client.reruns import Reruns
+from redraft.client.row_ids import RowIds
+from redraft.client.row_reading import ReadRow, RowReader
+from redraft.errors import Conflict, InvalidInput, NotFound
+from redraft.llm.prices import Prices
 from redraft.session.batch import BatchOptions, Submitted
-from redraft.session.checks import BUILT_IN_JOBS, input_format, with_text_as_data
-from redraft.session.fleet import PRIVATE_QUEUE
-from redraft.session.formats import format_of
-from redraft.session.identity import fingerprint, random_id, row_id
-from redraft.session.limits import check_key, clip, encode
-from redraft.session.policy import check_overrides, overrides_format
+from redraft.session.forecast import Forecast, has_work_left
+from redraft.session.identity import random_id
+from redraft.session.limits import check_key
+from redraft.session.policy import check_overrides
+from redraft.session.record import Record
+from redraft.session.rerun import Revision
+from redraft.session.sample import Picked, Sample
+from redraft.session.status import Reason
 from redraft.store.batches import Load, StoredRow
-from redraft.tables.columns import column_name
-from redraft.tables.rows import Row, Table
+from redraft.tables.rows import Table
 from redraft.telemetry import submit_span
 
 _CHUNK_ROWS, _CHUNK_BYTES = 500, 2 * 1024 * 1024
-_MOST_COLUMNS, _MOST_PROBLEMS = 1000, 100
+
+
+class _Planned(NamedTuple):
+    """A row and, if it is there already, what it is and what to write to it."""
+
+    row: ReadRow
+    record: Record | None = None
+    revision: Revision | None = None
 
 
 class Loader:
-    """Takes one submit's rows, gives each its id, and sends them in chunks.
+    """Takes one submit's rows, compares them with those that are stored, and sends them in chunks.
 
     Nothing is written until the first chunk is full, so a file that cannot be read does no harm.
+    A dry run writes nothing at all, and a sample only its own rows, at the end.
     """
 
     def __init__(
@@ -42,147 +56,222 @@ class Loader:
             raise InvalidInput(
                 "rows must be an iterable of inputs. For a file, use read_rows(path)."
             )
-        self._connection, self._job, self._source = connection, job, rows
-        self._path = rows.path if isinstance(rows, Table) else None
-        name = options.name or (rows.name if isinstance(rows, Table) else None)
-        self._name = check_key(name or f"batch-{random_id(4)}", "batch name")
-        self._id = batch_id(connection.settings, self._name)
-        self._key = options.key and column_name(options.key)
-        self._job_name, self._queue = name_of(job), queue_of(job, options.queue)
-        self._options, self._overrides = options, check_overrides(options.policy)
-        self._format = max(overrides_format(self._overrides), format_of(options))
-        self._slips = RowSlips(rows.templated if isinstance(rows, Table) else ())
-        self._opened: tuple[Load, int] | None = None
-        self._chunk: list[StoredRow] = []
+        self._connection, self._job, self._options = connection, job, options
+        table = rows if isinstance(rows, Table) else None
+        name = check_key(
+            options.name or (table and table.name) or f"batch-{random_id(4)}", "batch name"
+        )
+        id, overrides = batch_id(connection.settings, name), check_overrides(options.policy)
+        with submit_span(name_of(job)) as trace:
+            queue, path = queue_of(job, options.queue), table.path if table else None
+            self._load = Load(
+                id, name, path, name_of(job), queue, overrides, trace, bool(options.sample)
+            )
+        self._reader = RowReader(id, self._load.job, rows, options, connection.settings.max_bytes)
+        self._ids, self._forecast = RowIds(), Forecast()
+        self._reruns: Reruns | None = None
+        self._epoch: int | None = None
+        self._existed = self._indexed = self._ran_before = False
+        self._chunk: list[ReadRow] = []
+        self._picked: list[ReadRow] = []
         self._size = self._sent = 0
-        self._columns: dict[str, bool] = {}
-        self._started = self._kept = self._changed = self._bad = 0
-        self._problems: list[str] = []
 
     def take(self, item: Any) -> bool:
         """Add a row to the chunk. Says whether the chunk is now full, and should be sent."""
-        row = item if isinstance(item, Row) else Row(item)
-        origin = row.origin or f"row {self._sent + len(self._chunk) + 1}"
-        if self._job_name in BUILT_IN_JOBS and isinstance(row.input, dict):
-            self._slips.check(row.input, origin)
-            if isinstance(self._source, Table) and self._source.all_text:
-                row = replace(
-                    row, input=with_text_as_data(row.input), identity=row.identity or row.input
-                )
-        stored = self._stored(row, origin)
-        self._chunk.append(stored)
-        self._size += len(stored.input)
-        return len(self._chunk) >= _CHUNK_ROWS or self._size >= _CHUNK_BYTES
+        return self._add(self._reader.read(item))
 
-    async def send(self) -> tuple[Load, int]:
-        """Send the rows taken so far, opening the batch first if need be."""
-        self._opened = load, epoch = self._opened or await self._open()
-        if self._chunk:
-            added = await self._connection.store.batches.add(load, epoch, self._sent, self._chunk)
-            self._sent += len(self._chunk)
-            self._started += added.started
-            self._kept += added.kept
-            self._changed += added.changed
-            self._bad += len(added.problems)
-            self._problems += added.problems[: _MOST_PROBLEMS - len(self._problems)]
-            self._chunk, self._size = [], 0
-        return load, epoch
+    async def send(self, *, changed: bool = False) -> None:
+        """Send the rows taken so far. `changed` ones have no key, and no stored row's content."""
+        reruns, writes = await self._prepared(), not (self._options.dry_run or self._options.sample)
+        chunk, self._chunk, self._size = self._chunk, [], 0
+        if writes:
+            await self._opened()
+        if self._existed and not self._indexed and any(not (row.key or row.error) for row in chunk):
+            await self._index_rows_without_keys(reruns)
+        rows = [placed for row in chunk if (placed := self._placed(row, reruns, changed=changed))]
+        planned = await self._planned(rows, reruns)
+        for row, record, revision in await self._write(planned, reruns) if writes else planned:
+            self._forecast.add(row.input, row.error, record, revision)
+            if self._options.sample and not row.error and has_work_left(record, revision):
+                self._maybe_pick(row, self._options.sample)
 
     async def finish(self) -> AsyncBatch:
         """Send the last rows, seal the batch, and give a handle on it."""
-        load, epoch = await self.send()
-        await self._connection.store.batches.seal(load, epoch, self._headers())
-        submitted = Submitted(
-            started=self._started,
-            kept=self._kept,
-            changed=self._changed,
-            bad=self._bad,
-            problems=self._problems,
-            notes=self._slips.notes,
-        )
-        return AsyncBatch(self._connection, self._name, submitted)
+        await self.send()
+        for row in self._ids.rows_put_off():
+            if self._add(row):
+                await self.send(changed=True)
+        await self.send(changed=True)
+        self._ids.close()
+        if not self._options.dry_run:
+            sample = await self._write_sample() if self._options.sample else None
+            await self._connection.store.batches.seal(
+                self._load, await self._opened(), self._reader.headers, sample
+            )
+        return AsyncBatch(self._connection, self._load.name, await self._submitted())
 
     async def broken_off(self, error: InvalidInput) -> InvalidInput:
         """Pause a batch whose rows could not be read to their end, and give the error to raise."""
-        if self._opened is None:
+        self._ids.close()
+        if self._epoch is None:
             return error
-        await self._connection.store.batches.pause(self._id)
+        await self._connection.store.batches.pause(self._load.id)
         return InvalidInput(
             f"{error} The first {self._sent:,} rows are in, and paused. Mend this, and submit again."
         )
 
-    def _headers(self) -> dict[str, str]:
-        headers = self._source.columns if isinstance(self._source, Table) else None
-        return headers or {column: column for column in self._columns}
+    def _add(self, row: ReadRow) -> bool:
+        self._chunk.append(row)
+        self._size += len(row.input.json)
+        return len(self._chunk) >= _CHUNK_ROWS or self._size >= _CHUNK_BYTES
 
-    async def _open(self) -> tuple[Load, int]:
-        store, job = self._connection.store, self._job
-        # The fleet knows best which model it runs. A job at hand speaks only for a queue of its own.
-        own = None if isinstance(job, str) else job.recipe(self._connection.settings)
-        served_here = own is not None and self._queue.startswith(PRIVATE_QUEUE)
-        recipe = own if served_here else await store.fleet.recipe(self._job_name)
-        stamp = recipe.stamp(self._overrides) if recipe else None
-        with submit_span(self._job_name) as trace:
-            load = Load(
-                self._id,
-                self._name,
-                self._path,
-                self._job_name,
-                self._queue,
-                self._overrides,
-                stamp,
-                trace,
+    async def _prepared(self) -> Reruns:
+        if self._reruns is None:
+            connection, job, load = self._connection, self._job, self._load
+            with suppress(NotFound):
+                self._existed = bool(await connection.store.batches.status(load.id))
+            recipes = await recipes_for(connection, job, load.queue, settle=self._existed)
+            own = None if isinstance(job, str) else job.recipe(connection.settings)
+            self._reruns = Reruns(job, own, recipes, load.overrides, recheck=self._options.recheck)
+        return self._reruns
+
+    async def _opened(self) -> int:
+        if self._epoch is None:
+            self._epoch = await self._connection.store.batches.open(
+                self._load, self._options, self._reader.headers
             )
-        return load, await store.batches.open(load, self._options, self._headers())
+            self._existed = self._epoch > 1
+        return self._epoch
 
-    def _stored(self, row: Row, origin: str) -> StoredRow:
-        input, key, error = "null", None, row.error
-        try:
-            input = encode(row.input, "The row", self._connection.settings.max_bytes)
-            key = row.key or self._key_of(
-                row.input if isinstance(row.input, dict) else json.loads(input)
+    async def _index_rows_without_keys(self, reruns: Reruns) -> None:
+        store, self._indexed = self._connection.store, True
+
+        async def listed(id: str, cursor: str | None) -> tuple[list[str], str | None]:
+            return await store.batches.rows(id, cursor, _CHUNK_ROWS)
+
+        for listing in (listed, store.batches.retired):
+            cursor, more = None, True
+            while more:
+                ids, cursor = await listing(self._load.id, cursor)
+                more = cursor is not None
+                for record in await store.sessions.read_many(ids):
+                    with suppress(ValueError, KeyError):
+                        if record.job == self._load.job and not record.key:
+                            self._ids.note(record, reruns.recipe, templated=self._reader.templated)
+
+    def _placed(self, row: ReadRow, reruns: Reruns, *, changed: bool) -> ReadRow | None:
+        """The row with its final id, or None if that has to wait for the end of the input."""
+        if row.key or row.error or not self._existed:
+            id, first = self._ids.take(row.id, row.origin)
+            repeated = (
+                first
+                and row.key
+                and f"{row.origin}: the key '{row.key}' was already used at {first}."
             )
-            key = key and check_key(key)
-        except InvalidInput as problem:
-            key, error = None, error or str(problem)
-        # Empty cells do not count, so that a new, empty column runs nothing again.
-        identity = row.input if row.identity is None else row.identity
-        content = fingerprint(input)
-        if (
-            not error
-            and isinstance(identity, dict)
-            and (identity != row.input or "" in identity.values())
-        ):
-            content = fingerprint(encode(_without_gaps(identity), "The row", sys.maxsize))
-        # A bad row has an id of its own, so that it does not take the place of a good result.
-        kind, name = ("bad", content) if error else ("key", key) if key else ("content", content)
-        id = row_id(self._id, self._job_name, kind, name)
-        fault = clip(f"{origin}: {error}") if error else ""
-        needed = max(self._format, input_format(self._job_name, row.input))
-        return StoredRow(id, key or "", input, content, origin, fault, needed)
+            return row._replace(id=id, error=row.error or repeated or "")
+        if changed:
+            input, templated = json.loads(row.input.json), self._reader.templated
+            found = self._ids.find_changed(row.origin, input, reruns.recipe, templated=templated)
+            return row._replace(id=found or self._ids.take_unused(row.id, row.origin))
+        if same := self._ids.find(row.origin, [row.input.fingerprint]):
+            return row._replace(id=same)
+        self._ids.put_off(row)
+        return None
 
-    def _key_of(self, fields: Any) -> str | None:
-        if not isinstance(fields, dict):
-            return None
-        key = None
-        for column, value in fields.items():
-            is_key = self._columns.get(column)
-            if is_key is None:
-                is_key = column_name(str(column)) == self._key
-                if len(self._columns) < _MOST_COLUMNS:
-                    self._columns[column] = is_key
-            if is_key and value is not None:
-                if isinstance(value, dict | list):
-                    raise InvalidInput(f"{column}: a key must be text or a number.")
-                key = str(value).strip()
-        return key or None
+    async def _planned(self, rows: Sequence[ReadRow], reruns: Reruns) -> list[_Planned]:
+        ids = [row.id for row in rows if self._existed and not row.error]
+        records = {
+            each.id: each
+            for each in await self._connection.store.sessions.read_many(ids, drafts=True)
+        }
+        self._ran_before |= any(each.stamp for each in records.values())
+        planned = []
+        for row in rows:
+            record, revision = records.get(row.id), None
+            with suppress(
+                Conflict, ValueError, KeyError, IndexError
+            ):  # a damaged row starts afresh
+                if record and record.readable().reason is not Reason.CORRUPT:
+                    revision = await reruns.revision(record, row.input)
+            planned.append(_Planned(row, record if revision else None, revision))
+        return planned
+
+    async def _write(self, planned: list[_Planned], reruns: Reruns) -> list[_Planned]:
+        """Write the rows, and give each as it was planned in the end."""
+        batches, epoch = self._connection.store.batches, await self._opened()
+        if planned:
+            await batches.add(self._load, epoch, self._sent, [_stored(each) for each in planned])
+            self._sent += len(planned)
+        done = {each.row.id: each for each in planned}
+        while due := [
+            (row, record, change)
+            for row, record, change in planned
+            if record and change and change.update
+        ]:
+            written = await asyncio.gather(
+                *(batches.revise(self._load, epoch, *each[1:]) for each in due)
+            )
+            moved_on = [each[0] for each, ok in zip(due, written, strict=True) if not ok]
+            planned = await self._planned(moved_on, reruns)
+            done |= {each.row.id: each for each in planned}
+        return [*done.values()]
+
+    def _maybe_pick(self, row: ReadRow, size: int) -> None:
+        """Reservoir sampling: each row so far is equally likely to be among those picked."""
+        if len(self._picked) < size:
+            self._picked.append(row)
+        elif (slot := random.SystemRandom().randrange(self._forecast.to_run)) < size:
+            self._picked[slot] = row
+
+    async def _write_sample(self) -> Sample:
+        reruns, forecast = await self._prepared(), self._forecast
+        await self._opened()
+        rows = sorted(self._picked, key=lambda row: row.position)
+        picked = []
+        for row, record, revision in await self._write(await self._planned(rows, reruns), reruns):
+            goes_on = record and revision and revision.edition is None
+            before = (
+                {"usage": record.usage, "attempts": record.attempt_count}
+                if record and goes_on
+                else {}
+            )
+            picked.append(Picked(id=row.id, **before))
+        return Sample(
+            picked=picked, rows=forecast.rows, to_run=forecast.to_run, passed=forecast.passed
+        )
+
+    async def _submitted(self) -> Submitted:
+        reruns, settings = await self._prepared(), self._connection.settings
+        model, unpriced = reruns.model or settings.model, self._forecast.unpriced
+        cost = None
+        if unpriced and unpriced.calls and model:
+            # Priced for one call, because a long input can cost more for each token.
+            tokens = (
+                round(each / unpriced.calls)
+                for each in (unpriced.input_tokens, unpriced.output_tokens)
+            )
+            one = await Prices(settings).cost(model, *tokens)
+            cost = one and one * unpriced.calls
+        notes = [*self._reader.notes, *([reruns.note] if reruns.note and self._ran_before else [])]
+        return self._forecast.submitted(cost, notes=notes, sampled=len(self._picked))
+
+
+def _stored(planned: _Planned) -> StoredRow:
+    row = planned.row
+    input = "" if planned.record else row.input.json
+    return StoredRow(
+        row.id,
+        row.position,
+        row.origin,
+        input,
+        row.key,
+        row.input.fingerprint,
+        row.error,
+        row.input.format,
+    )
 
 
 async def in_turn(rows: Iterable[Any]) -> AsyncIterator[Any]:
     """Plain rows, for an `async for`."""
     for row in rows:
         yield row
-
-
-def _without_gaps(row: dict[str, Any]) -> dict[str, Any]:
-    return {column: cell for column, cell in row.items() if cell != ""}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypedDict, TypeVar
 
 from pydantic import TypeAdapter
@@ -9,10 +10,12 @@ from pydantic import TypeAdapter
 from redraft.errors import InvalidInput
 from redraft.session.change import Submission, Update
 from redraft.session.checks import input_format
-from redraft.session.fleet import DEFAULT_QUEUE, Recipe
+from redraft.session.fleet import DEFAULT_QUEUE
 from redraft.session.identity import derived_id, fingerprint, random_id
 from redraft.session.limits import check_key, check_name, check_seconds, encode
 from redraft.session.policy import Overrides, check_overrides
+from redraft.session.recipe import Recipe
+from redraft.session.record import Record
 from redraft.session.result import Result
 from redraft.session.status import Status
 
@@ -43,6 +46,18 @@ class KnownJob(Protocol[InputT, DraftT]):
 
     def recipe(self, settings: Settings) -> Recipe:
         """What, besides its input, decides a session's result."""
+
+    @property
+    def makes_checks(self) -> bool:
+        """Whether only running a function of the job's shows its checks."""
+
+    def typed_input(self, stored: Any, *, row: bool) -> InputT:
+        """A stored input in the job's own type."""
+
+    def rescorer(
+        self, record: Record, input: Any, judge_model: str | None, *, everything: bool
+    ) -> Any:
+        """What scores a row's stored drafts again: a `Rescorer` of jobs/rescoring.py."""
 
 
 AnyJob = str | KnownJob[Any, Any]
@@ -113,9 +128,9 @@ def check_limit(limit: int) -> int:
     return limit
 
 
-def check_cursor(cursor: str | None) -> str | None:
+def check_cursor(cursor: str | None, *, of_rows: bool = False) -> str | None:
     """The cursor, if it looks like one that a page gave."""
-    if cursor is not None and not (cursor.isascii() and cursor.isdigit() and len(cursor) < 16):
+    if cursor is not None and not re.fullmatch("[0-9]{1,15}" + "(-[0-9]{1,15})?" * of_rows, cursor):
         raise InvalidInput("The cursor is not one that an earlier page gave.")
     return cursor
 

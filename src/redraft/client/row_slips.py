@@ -7,7 +7,7 @@ from typing import Any
 
 from redraft.errors import InvalidInput
 from redraft.session.checks import EXTRA_CHECKS, LATER_CHECKS, check_named
-from redraft.tables.columns import column_name, loose_name
+from redraft.session.columns import column_name, loose_name
 from redraft.tables.template import Template
 
 # Real words that are one letter away from the name of a check.

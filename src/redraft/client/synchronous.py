@@ -70,6 +70,7 @@ class Batch:
     export = blocking(AsyncBatch.export)
     purge = blocking(AsyncBatch.purge)
     report = blocking(AsyncBatch.report)
+    projection = blocking(AsyncBatch.projection)
     move = blocking(AsyncBatch.move)
 
     def results(self) -> Iterator[Result]:

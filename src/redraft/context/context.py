@@ -9,7 +9,6 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
 from redraft.context import chat, questions
-from redraft.context.call_site import call_site
 from redraft.context.feedback import with_feedback
 from redraft.context.invocation import Invocation
 from redraft.context.journal import Checkpoint
@@ -17,6 +16,7 @@ from redraft.context.own_calls import check_tokens, usage_from
 from redraft.context.plan_view import PlanView
 from redraft.context.scope import Scope
 from redraft.errors import Conflict, InvalidInput
+from redraft.jobs.code_hashes import call_site
 from redraft.jobs.functions import adapter, call, return_adapter
 from redraft.jobs.values import parse_reply, plain, typed
 from redraft.llm.request import NO_MODEL, Message, Request

@@ -52,6 +52,10 @@ class Journal:
     def __getitem__(self, key: str) -> Any:
         return json.loads(self._entries[key])
 
+    def has_any(self, prefix: str) -> bool:
+        """Whether any checkpoint's key starts like this."""
+        return any(key.startswith(prefix) for key in self._entries)
+
     def calls(self, name: str) -> Mapping[int, Call | None]:
         """The checkpoints `name#1`, `name#2`... that the pass began with, and the call of each."""
         if self._calls is None:

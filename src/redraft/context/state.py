@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -12,9 +14,10 @@ from redraft.context.journal import Journal
 from redraft.context.meter import Meter
 from redraft.context.services import Services
 from redraft.jobs.job import Job
-from redraft.jobs.scorer import ReadyMade, Scorer
+from redraft.jobs.rescoring import rules_of
+from redraft.jobs.scorer import ReadyMade, Scorer, named_scorers
 from redraft.llm.request import Message
-from redraft.session.attempt import Usage
+from redraft.session.attempt import Attempt, Usage
 from redraft.session.change import Update
 from redraft.session.plan import Plan
 from redraft.session.progress import Interaction, Progress
@@ -92,6 +95,11 @@ class SessionState:
         """The job's scorers and checks for this input."""
         return self.job.scoring_for(self._input)
 
+    @cached_property
+    def scorers(self) -> list[Scorer]:
+        """Every scorer, with the checks turned into gates."""
+        return named_scorers(self.scoring)
+
     @property
     def checks(self) -> list[ReadyMade]:
         """The job's checks for this input."""
@@ -103,11 +111,16 @@ class SessionState:
 
         A reviewer's note may be about any field, so after one nothing is kept.
         """
-        if not self._progress.attempts or not any(checks.fields for checks in self.checks):
+        progress, record = self._progress, self.record
+        if not progress.best or not any(checks.fields for checks in self.checks):
             return {}
-        recent = self.record.attempts(min(self._progress.attempts, RECENT_DRAFTS))
+        recent = record.attempts(min(progress.attempts, RECENT_DRAFTS))
+        if progress.stale == progress.total:  # a rerun has found new faults in the best draft
+            recent = [
+                record.attempt(progress.best.number).model_copy(update={"draft": record.best_draft})
+            ]
         last = next((attempt for attempt in reversed(recent) if not attempt.flaw), None)
-        if not last or not last.failed_fields or self._progress.feedback != recent[-1].feedback:
+        if not last or not last.failed_fields or progress.feedback != recent[-1].feedback:
             return {}
         draft = as_object(last.draft)
         fields = draft.items() if isinstance(draft, dict) else ()
@@ -136,22 +149,63 @@ class SessionState:
         """Keep a generator's conversation. Of several candidates, the first to end is kept."""
         self._messages = self._messages or messages
 
-    async def start_plan(self, plan: Plan) -> None:
-        """Store a new plan, and stand at its current step."""
+    @contextmanager
+    def back_at(self, attempt: Attempt, position: int | None) -> Iterator[None]:
+        """Show a function the session as it stood at an earlier attempt, at this step of its plan."""
+        progress, plan = self._progress, self._plan
+        before = sum(
+            each.step == attempt.step for each in self.record.attempts()[: attempt.number - 1]
+        )
+        self._progress = progress.replace(attempts=before)
+        self._plan = plan.replace(position=position) if plan else None
+        try:
+            yield
+        finally:
+            self._progress, self._plan = progress, plan
+
+    async def save_plan(self, plan: Plan, *, looked_again: bool = False) -> None:
+        """Store the plan, and stand at its current step."""
         self._plan = plan
-        await self.journal.save(Update(plan=plan), self.first_pass_update())
+        await self.journal.save(Update(plan=plan, looked_again=looked_again), self.recipe_update())
 
     def opening_messages(self, seen: frozenset[str] | None = None) -> list[Message]:
         """The conversation that the flow's steps have built: all of them, or those in `seen`."""
         steps = self.job.flow.steps
         return conversation(steps.values(), self._steps, steps if seen is None else seen)
 
-    def first_pass_update(self) -> Update:
-        """What a session's first pass fixes: its policy, the job's version and a row's stamp."""
-        if self.record.policy:
-            return Update()
-        stamp = self.record.batch and self.job.recipe(self._settings).stamp(self.record.overrides)
-        return Update(policy=self.policy, job_version=self.job.version, stamp=stamp)
+    def recipe_update(self) -> Update:
+        """What a session's first pass fixes, and for a row what it has been made with so far."""
+        record, made = self.record, self.record.made
+        update = (
+            Update() if record.policy else Update(policy=self.policy, job_version=self.job.version)
+        )
+        if (
+            not record.batch
+            or record.rescore
+            or record.status.final
+            or (record.policy and not made)
+        ):
+            return update
+        recipe = self.job.recipe(self._settings)
+        now = recipe.made(self.policy)
+        rules = rules_of(self.scoring, self.scorers, now.judge) if "scorers" in vars(self) else None
+        if not record.policy or made is None:
+            return replace(
+                update,
+                stamp=recipe.stamp(record.overrides),
+                made=recipe.made(self.policy, rules or ()),
+            )
+        if rules is None or made.rules in (None, rules):
+            return update
+        if not record.attempt_count:
+            return Update(
+                made=made.model_copy(
+                    update={"checks": now.checks, "judge": now.judge, "rules": rules}
+                )
+            )
+        # A deploy came between two attempts, so a rerun can count only on the rules that both had.
+        shared = tuple(rule for rule in rules if rule in (made.rules or ()))
+        return Update(made=made.model_copy(update={"checks": "", "rules": shared}))
 
     def event(self, type: str, name: str, **more: Any) -> dict[str, Any]:
         """An entry for the event log, with the number of the attempt that it belongs to."""

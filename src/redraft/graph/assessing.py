@@ -14,7 +14,7 @@ from redraft.context.services import Services
 from redraft.context.state import SessionState
 from redraft.graph.drafting import survivors
 from redraft.graph.parallel import in_parallel, values_of
-from redraft.jobs.scorer import Scorer, named_scorers
+from redraft.jobs.scorer import Scorer
 from redraft.jobs.values import typed
 from redraft.session.change import Update
 from redraft.session.draft import Draft, Scored
@@ -62,7 +62,7 @@ class _Assessor:
         earlier = session.record.attempt_with_draft(self.digest)
         if earlier and earlier.tier is not Tier.FAULTY:
             return scored(earlier.assessment, repeated=True, moves=draft.moves)
-        scorers = named_scorers(session.scoring)
+        scorers = session.scorers
         gates = [scorer for scorer in scorers if scorer.gate]
         others = [scorer for scorer in scorers if not scorer.gate]
         value = typed(session.job.generator.returns, draft.value)
@@ -89,26 +89,44 @@ class _Assessor:
         )
 
     async def _mark(self, scorer: Scorer, value: Any, *, keep: bool) -> Mark:
-        session, journal = self._session, self._session.journal
-        key = f"{ATTEMPT_SCOPE}{self._candidate}/@score/{scorer.name}"
-        what = f"The score of '{scorer.name}'"
-        invocation = Invocation(
-            self._services, session, "scorer", scorer.name, candidate=self._candidate
+        mark, self._moves[scorer.name] = await paid_mark(
+            self._services, self._session, scorer, value, candidate=self._candidate, keep=keep
         )
+        return mark
 
-        async def call() -> Checkpoint:
-            score = await scorer.score(session.input, value, Context(invocation))
-            details = (
-                json.loads(encode(dict(score.details), what, journal.max_bytes // 16))
-                if score.details
-                else None
-            )
-            stored = [score.value, score.feedback, details, invocation.moves]
-            return Checkpoint(stored, update=Update(least_format=format_of(invocation.moves)))
 
-        run = partial(invocation.run, call)
-        *parts, moves = (
-            await journal.once(key, what, run) if keep or key in journal else (await run()).value
+async def paid_mark(
+    services: Services,
+    session: SessionState,
+    scorer: Scorer,
+    value: Any,
+    *,
+    candidate: int = 0,
+    keep: bool = True,
+    about: str = "",
+) -> tuple[Mark, list[Move]]:
+    """Run a scorer that is not free, and give its mark and the moves that it asked for.
+
+    With `keep` it is checkpointed. `about` tells its checkpoints from those on another draft.
+    """
+    journal, name = session.journal, scorer.name + about
+    key, what = f"{ATTEMPT_SCOPE}{candidate}/@score/{name}", f"The score of '{scorer.name}'"
+    invocation = Invocation(services, session, "scorer", name, candidate=candidate)
+
+    async def call() -> Checkpoint:
+        score = await scorer.score(session.input, value, Context(invocation))
+        details = (
+            json.loads(encode(dict(score.details), what, journal.max_bytes // 16))
+            if score.details
+            else None
         )
-        self._moves[scorer.name] = [Move.model_validate(move) for move in moves]
-        return Mark(scorer.name, Score(*parts), scorer.weight)
+        stored = [score.value, score.feedback, details, invocation.moves]
+        return Checkpoint(stored, update=Update(least_format=format_of(invocation.moves)))
+
+    run = partial(invocation.run, call)
+    *parts, moves = (
+        await journal.once(key, what, run) if keep or key in journal else (await run()).value
+    )
+    return Mark(scorer.name, Score(*parts), scorer.weight), [
+        Move.model_validate(move) for move in moves
+    ]

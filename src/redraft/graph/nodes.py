@@ -11,15 +11,16 @@ from redraft.graph import post_steps
 from redraft.graph.assessing import best_of
 from redraft.graph.drafting import write_drafts
 from redraft.graph.loading import load
-from redraft.graph.planning import make_plan
+from redraft.graph.planning import before_pause, tend_plan
+from redraft.graph.rescoring import rescore
 from redraft.graph.saving import describe, named, save, summary
 from redraft.graph.state import Outcome, Pass, WorkerServices
 from redraft.graph.steps import run_phase
 from redraft.session.attempt import Attempt
-from redraft.session.change import Change, NewAttempt
+from redraft.session.change import Change, NewAttempt, Pause
 from redraft.session.decide import decide, tally
 from redraft.session.draft import Draft, Scored
-from redraft.session.outcomes import after_attempt, go_on, storable
+from redraft.session.outcomes import after_attempt, storable
 from redraft.session.plan import Move
 from redraft.session.progress import Progress
 from redraft.session.record import moment
@@ -43,7 +44,9 @@ class LoadSession(Node):
 
     async def run(
         self, ctx: Run
-    ) -> Prepare | Generate | RunPostSteps | SaveAndSchedule | FinishAndWipe | End[Outcome]:
+    ) -> (
+        Rescore | Prepare | Generate | RunPostSteps | SaveAndSchedule | FinishAndWipe | End[Outcome]
+    ):
         run = ctx.state
         claim = await ctx.deps.store.leases.claim(run.lease, run.seq)
         if isinstance(claim, str):
@@ -53,29 +56,39 @@ class LoadSession(Node):
             return _commit(change, unfinished=True)
         if claim.record.status.final:
             return RunPostSteps()
+        if claim.record.rescore:
+            return Rescore()
         return Prepare() if run.session.job.flow or run.session.job.planning else Generate()
 
 
 @dataclass
+class Rescore(Node):
+    """Scores a row's stored drafts again and decides anew, after a rerun has changed its rules."""
+
+    async def run(self, ctx: Run) -> CheckSetback | SaveAndSchedule | FinishAndWipe:
+        change = await ctx.state.run_job_code(rescore(ctx.deps, ctx.state.session))
+        return CheckSetback(change) if isinstance(change, BaseException) else _commit(change)
+
+
+@dataclass
 class Prepare(Node):
-    """Runs the flow's steps, and makes the plan. A job with neither never comes here."""
+    """Runs the flow's steps, and makes or tends the plan. A job with neither never comes here."""
 
     async def run(self, ctx: Run) -> Generate | CheckSetback | SaveAndSchedule | FinishAndWipe:
         session = ctx.state.session
 
-        async def prepare() -> None:
+        async def prepare() -> Change | None:
             await run_phase(ctx.deps, session, "pre")
             await run_phase(ctx.deps, session, "init")
-            if "planner" in session.job.planning and session.plan is None:
-                await make_plan(ctx.deps, session)
-            if not (session.plan and session.plan.finished):
-                await run_phase(ctx.deps, session, "in", "observe")
+            if "planner" in session.job.planning and (moved := await tend_plan(ctx.deps, session)):
+                return moved
+            await run_phase(ctx.deps, session, "in", "observe")
+            return None
 
-        if setback := await ctx.state.run_job_code(prepare()):
-            return CheckSetback(setback)
-        if session.plan and session.plan.finished:
-            return _commit(go_on(session.policy, session.progress, session.plan))
-        return Generate()
+        outcome = await ctx.state.run_job_code(prepare())
+        if isinstance(outcome, BaseException):
+            return CheckSetback(outcome)
+        return _commit(outcome) if outcome else Generate()
 
 
 @dataclass
@@ -222,8 +235,18 @@ class SaveAndSchedule(_Commit):
     """One script saves the session and sends its next message, sets its timer or parks it."""
 
     async def run(self, ctx: Run) -> BuildResult:
-        saved = await save(ctx.state, ctx.deps, self.change, unfinished=self.unfinished)
-        return BuildResult(self.change, self.raised, saved)
+        run, change = ctx.state, self.change
+        if (
+            isinstance(change.to, Pause)
+            and run.loaded
+            and run.session.plan
+            and not run.session.record.rescore
+        ):
+            # If the look fails, the resumed plan goes by the last one that worked.
+            noted = await run.run_job_code(before_pause(ctx.deps, run.session, change))
+            change = change if isinstance(noted, BaseException) else noted
+        saved = await save(run, ctx.deps, change, unfinished=self.unfinished)
+        return BuildResult(change, self.raised, saved)
 
 
 @dataclass

@@ -1,8 +1,9 @@
-"""Makes a session's plan: inspect, plan, then skip what is already done."""
+"""Makes a session's plan, and keeps it in step with the work outside: inspect, plan, skip, act."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from redraft.context.context import Context
@@ -11,36 +12,135 @@ from redraft.context.journal import Checkpoint
 from redraft.context.services import Services
 from redraft.context.state import SessionState
 from redraft.jobs.values import plain, typed
-from redraft.session.outcomes import check_plan_size
+from redraft.session.change import Change
+from redraft.session.outcomes import after_step, check_plan_size, go_on
 from redraft.session.plan import Plan, Workflow, as_workflows, skip_reasons
 from redraft.session.record import ATTEMPT_SCOPE
 
 
-async def make_plan(services: Services, session: SessionState) -> None:
-    """Run the job's inspector, planner and progress check, and store the plan that they make."""
-    planning = session.job.planning
+async def tend_plan(services: Services, session: SessionState) -> Change | None:
+    """Make the plan, or look at it again after a pause, and run any effects that are due.
 
-    async def output_of(role: str, as_json: Callable[[Any], Any], *arguments: Any) -> Any:
-        invocation = Invocation(services, session, "step", f"@{role}")
-        ctx = Context(invocation, session.opening_messages())
+    Gives a change if the plan has then moved, so that this pass makes no attempt.
+    """
+    if session.plan is None:
+        await _make_plan(services, session)
+    elif session.record.resumed:
+        done = await _look(services, session, session.plan)
+        plan = session.plan if done is None else session.plan.looked_at_again(done)
+        await session.save_plan(
+            plan.replace(has_effect="effect" in session.job.planning, looks=plan.looks + 1),
+            looked_again=True,
+        )
+    await _apply_effects(services, session)
+    assert session.plan is not None
+    plan, policy, progress = session.plan, session.policy, session.progress
+    if not plan.finished and plan.current.state in ("passed", "approved"):
+        return after_step(policy, progress, plan)
+    # A step that has drafts or an answer is finished first, so that they are not lost.
+    begun = progress.attempts or progress.best or session.journal.has_any(f"{ATTEMPT_SCOPE}0/")
+    if plan.is_open and (begun or plan.onward().position == plan.position):
+        return None
+    return go_on(policy, progress, plan.onward())
 
-        async def call() -> Checkpoint:
-            value = as_json(await planning[role](session.input, *arguments, ctx))
-            return Checkpoint(value, event=session.event("step", role, state="finished"))
 
-        key, what = f"{ATTEMPT_SCOPE}@{role}", f"The {role}'s output"
-        return await session.journal.once(key, what, lambda: invocation.run(call))
+async def before_pause(services: Services, session: SessionState, change: Change) -> Change:
+    """The change, with a note of the work that is there now. The resumed plan compares with that."""
+    plan = change.plan or session.plan
+    done = await _look(services, session, plan, "pause") if plan else None
+    return replace(change, plan=plan.having_seen(done)) if plan and done is not None else change
 
-    if inspector := planning.get("inspector"):
-        findings = await output_of("inspector", lambda found: plain(inspector.returns, found))
-        session.note_findings(typed(inspector.returns, findings))
-    workflows = await output_of(
-        "planner", lambda made: [w.model_dump() for w in as_workflows(made)]
+
+async def _make_plan(services: Services, session: SessionState) -> None:
+    await _inspect(services, session, "")
+    workflows = await _output_of(
+        services, session, "planner", "", lambda made: [w.model_dump() for w in as_workflows(made)]
     )
     plan = Plan.of([Workflow(**workflow) for workflow in workflows])
-    if "progress" in planning and plan.steps:
-        texts = [step.text for step in plan.steps]
-        done = await output_of("progress", lambda done: [*skip_reasons(done, texts).items()], texts)
-        plan = plan.skipping(dict(done))
-    check_plan_size(plan := plan.onward(), session.journal.max_bytes)
-    await session.start_plan(plan)
+    done = await _done(services, session, plan, "")
+    plan = (
+        plan.skipping(done)
+        .having_seen(done)
+        .onward()
+        .replace(has_effect="effect" in session.job.planning)
+    )
+    check_plan_size(plan, session.journal.max_bytes)
+    await session.save_plan(plan, looked_again=True)
+
+
+async def _look(
+    services: Services, session: SessionState, plan: Plan, when: str = "resume"
+) -> dict[int, str] | None:
+    """Run the inspector and the progress check anew. None if the job has no progress check."""
+    has_check, occasion = (
+        "progress" in session.job.planning,
+        f"@{when}{session.plan.looks if session.plan else 0}",
+    )
+    if has_check or when == "resume":
+        await _inspect(services, session, occasion)
+    return await _done(services, session, plan, occasion) if has_check else None
+
+
+async def _inspect(services: Services, session: SessionState, occasion: str) -> None:
+    if inspector := session.job.planning.get("inspector"):
+        found = await _output_of(
+            services, session, "inspector", occasion, lambda found: plain(inspector.returns, found)
+        )
+        session.note_findings(typed(inspector.returns, found))
+
+
+async def _done(
+    services: Services, session: SessionState, plan: Plan, occasion: str
+) -> dict[int, str]:
+    if "progress" not in session.job.planning or not plan.steps:
+        return {}
+    texts = [step.text for step in plan.steps]
+    return dict(
+        await _output_of(
+            services,
+            session,
+            "progress",
+            occasion,
+            lambda done: [*skip_reasons(done, texts).items()],
+            texts,
+        )
+    )
+
+
+async def _apply_effects(services: Services, session: SessionState) -> None:
+    plan = session.plan
+    assert plan is not None
+    for position in plan.unapplied:
+        step = plan.steps[position]
+        if "effect" in session.job.planning and step.attempt:
+            with session.back_at(session.record.attempt(step.attempt), position):
+                occasion = f"@{position}"
+                await _output_of(
+                    services,
+                    session,
+                    "effect",
+                    occasion,
+                    lambda _: None,
+                    session.job.typed_draft(step.output),
+                )
+        await session.save_plan(plan := plan.with_step(position, applied=True))
+
+
+async def _output_of(
+    services: Services,
+    session: SessionState,
+    role: str,
+    occasion: str,
+    as_json: Callable[[Any], Any],
+    *arguments: Any,
+) -> Any:
+    """One of the job's planning functions, checkpointed once for each `occasion`."""
+    invocation = Invocation(services, session, "step", f"@{role}{occasion}")
+    ctx = Context(invocation, session.opening_messages())
+
+    async def call() -> Checkpoint:
+        value = as_json(await session.job.planning[role](session.input, *arguments, ctx))
+        return Checkpoint(value, event=session.event("step", role, state="finished"))
+
+    key, what = f"{ATTEMPT_SCOPE}@{role}{occasion}", f"The {role}'s output"
+    return await session.journal.once(key, what, lambda: invocation.run(call))

@@ -13,6 +13,7 @@ from redraft.graph.state import Outcome, Pass, WorkerServices
 
 NODES: tuple[type[nodes.Node], ...] = (
     nodes.LoadSession,
+    nodes.Rescore,
     nodes.Prepare,
     nodes.Generate,
     nodes.Assess,

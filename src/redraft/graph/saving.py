@@ -25,7 +25,7 @@ async def save(
     run.deadline, posts, updates = None, None, []
     services.quarantine.release(run)
     if run.loaded:
-        posts, updates = run.session.job.has_post_steps, [run.session.first_pass_update()]
+        posts, updates = run.session.job.has_post_steps, [run.session.recipe_update()]
         if run.session.messages and not change.to.status.final:
             updates.append(Update(journal={MESSAGES_KEY: _shown(run.session)}))
     leases = services.store.leases
@@ -68,6 +68,8 @@ def summary(run: Pass, change: Change, raised: str | None) -> str:
         subject = ""
     elif run.session.record.status.final:
         subject = "post steps: "
+    elif run.session.record.rescore:
+        subject = "scored again: "
     else:
         subject = f"attempt {run.session.progress.total + 1}: "
     parts = [f"score {attempt.score:.2f}"] if attempt else []

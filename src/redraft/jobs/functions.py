@@ -89,12 +89,12 @@ class UserFunction:
         arity = next((n for n in counts if _accepts(signature, n)), None)
         if arity is None:
             raise InvalidInput(f"The {role} '{self.name}' must take ({', '.join(names)}).")
-        self._arity = arity
+        self.arity = arity
         self._first = next(iter(signature.parameters), "")
 
     async def __call__(self, *args: Any) -> Any:
         """Call it with as many of the arguments as it takes."""
-        return await call(self.fn, *args[: self._arity])
+        return await call(self.fn, *args[: self.arity])
 
     @functools.cached_property
     def input_type(self) -> Any:

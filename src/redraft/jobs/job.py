@@ -10,14 +10,21 @@ from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar, Unpack, over
 from pydantic import TypeAdapter, ValidationError
 
 from redraft.errors import InvalidInput, explain
+from redraft.jobs.code_hashes import function_hash
 from redraft.jobs.flow import Flow, Phase
 from redraft.jobs.functions import UserFunction, adapter
-from redraft.jobs.scorer import ReadyMade, Scorer, named_scorers
+from redraft.jobs.inputs import check_fields, fields_read
+from redraft.jobs.rescoring import Rescorer
+from redraft.jobs.scorer import ReadyMade, Scorer, named_scorers, tidying_id
 from redraft.jobs.values import plain, typed
 from redraft.llm.request import Role
-from redraft.session.fleet import DEFAULT_QUEUE, Recipe
+from redraft.session.checks import BUILT_IN_FIELDS
+from redraft.session.fleet import DEFAULT_QUEUE
+from redraft.session.identity import digest
 from redraft.session.limits import check_name
 from redraft.session.policy import Policy
+from redraft.session.recipe import Recipe
+from redraft.session.record import Record
 from redraft.session.result import Result
 from redraft.session.setbacks import Fail
 from redraft.tables.cells import fit, ignored_fields
@@ -62,6 +69,7 @@ class Job(Generic[InputT, DraftT]):
         self.flow = Flow()
         self.planning: dict[str, UserFunction] = {}
         self._scorers: list[Scorer | ReadyMade | Callable[[Any], ReadyMade]] = []
+        self._recipes: dict[tuple[object, ...], Recipe] = {}
         self.__doc__ = generator.__doc__
 
     def __repr__(self) -> str:
@@ -87,14 +95,20 @@ class Job(Generic[InputT, DraftT]):
 
         def add(fn: Function) -> Function:
             function = UserFunction(fn, "scorer", ("input", "draft", "ctx"))
-            self._scorers.append(Scorer(name or function.name, function, weight, gate))
+            self._add_scoring(
+                Scorer(name or function.name, function, weight, gate, rule=getattr(fn, "rule", ""))
+            )
             return fn
 
         return add if fn is None else add(fn)
 
     def check(self, checks: ReadyMade | Callable[[InputT], ReadyMade], /) -> None:
         """Add `Checks`: fixed ones, or a function that makes them from the input."""
-        self._scorers.append(checks)
+        self._add_scoring(checks)
+
+    def _add_scoring(self, entry: Scorer | ReadyMade | Callable[[Any], ReadyMade]) -> None:
+        self._scorers.append(entry)
+        self._recipes.clear()
 
     @overload
     def step(self, fn: Function, /, **options: Unpack[StepOptions]) -> Function: ...
@@ -145,9 +159,16 @@ class Job(Generic[InputT, DraftT]):
         """
         return self._plans_with("progress", fn, ("input", "steps", "ctx"))
 
+    def effect(self, fn: Function, /) -> Function:
+        """Set a function of `(input, draft, ctx)` that acts on each step that passes or is approved.
+
+        It runs before the plan goes on, and again if the progress check finds that its work is gone.
+        """
+        return self._plans_with("effect", fn, ("input", "draft", "ctx"))
+
     def _plans_with(self, role: str, fn: Function, names: tuple[str, ...]) -> Function:
         if role in self.planning:
-            raise InvalidInput(f"The job '{self.name}' already has a {role} function.")
+            raise InvalidInput(f"The job '{self.name}' already has its {role} function.")
         self.planning[role] = UserFunction(fn, role, names)
         return fn
 
@@ -165,12 +186,42 @@ class Job(Generic[InputT, DraftT]):
 
     def recipe(self, settings: Settings) -> Recipe:
         """What, besides its input, decides a session's result under these settings."""
-        return Recipe(
-            version=self.version,
-            policy=self.policy,
-            model=settings.model,
-            judge_model=settings.judge_model,
-        )
+        key = (self.version, self.policy, settings.model, settings.judge_model)
+        if key not in self._recipes:
+            makers = [entry for entry in self._scorers if callable(entry)]
+            fixed = [entry for entry in self._scorers if not callable(entry)]
+            scorers = named_scorers(fixed)
+            rules = [(each.name, each.rule, each.weight, each.gate) for each in scorers]
+            self._recipes[key] = Recipe(
+                version=self.version,
+                policy=self.policy,
+                model=settings.model,
+                judge_model=settings.judge_model,
+                checks=digest(repr([rules, tidying_id(fixed), *map(function_hash, makers)]), 6),
+                gates=tuple(each.name for each in scorers if each.gate and "#" not in each.name),
+                **self._fields_seen(makers),
+            )
+        return self._recipes[key]
+
+    def _fields_seen(self, makers: list[Any]) -> dict[str, Any]:
+        try:
+            annotation, reads = self.generator.input_type, fields_read(self.input_type)
+        except Exception:  # a type that cannot be built fails its own sessions, and not the worker
+            return {}
+        if _is_ours(self.generator.fn) and self.name in BUILT_IN_FIELDS:
+            return dict(BUILT_IN_FIELDS[self.name])
+        return {"reads": reads, "check_fields": check_fields(annotation, makers)}
+
+    @property
+    def makes_checks(self) -> bool:
+        """Whether a function of the user's makes its checks, so that only running that shows them."""
+        return any(callable(entry) and not _is_ours(entry) for entry in self._scorers)
+
+    def rescorer(
+        self, record: Record, input: Any, judge_model: str | None, *, everything: bool
+    ) -> Rescorer:
+        """What scores a row's stored drafts again, under `input` and the job's present checks."""
+        return Rescorer(self, record, input, judge_model, everything=everything)
 
     def scoring_for(self, input: InputT) -> list[Scorer | ReadyMade]:
         """The job's scorers and checks for this input, in the order in which they were added."""
@@ -225,6 +276,10 @@ class Job(Generic[InputT, DraftT]):
 
     def _invalid_input(self, error: ValidationError) -> InvalidInput:
         return InvalidInput(f"The input does not fit the job '{self.name}': {explain(error)}.")
+
+
+def _is_ours(function: object) -> bool:
+    return str(getattr(function, "__module__", "")).startswith("redraft.")
 
 
 def described(

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from redraft.llm.request import Message
+from redraft.session.identity import digest
 from redraft.session.score import Score
 
 
@@ -20,6 +21,8 @@ class Scorer:
     gate: bool = False
     free: bool = False
     """It costs nothing to run again, so it is not checkpointed, and gets no `ctx`."""
+    rule: str = ""
+    """What a ready-made scorer asks. A stored score holds for as long as this stays the same."""
 
     async def score(self, input: Any, draft: Any, ctx: Any) -> Score:
         """Call the function, and make a `Score` of what it gives."""
@@ -36,6 +39,10 @@ class ReadyMade(Protocol):
     @property
     def fields(self) -> Mapping[str, Any]:
         """The fields of the draft that have checks of their own."""
+
+    @property
+    def tidying(self) -> str:
+        """The settings that `tidy` goes by. Empty if it changes nothing."""
 
     def scorers(self) -> list[Scorer]:
         """The scorers to add to the job."""
@@ -59,3 +66,13 @@ def named_scorers(scoring: Iterable[Scorer | ReadyMade]) -> list[Scorer]:
                 scorer = replace(scorer, name=f"{scorer.name}#{len(named) + 1}")
             named[scorer.name] = scorer
     return list(named.values())
+
+
+def rule_id(scorer: Scorer, judge_model: str | None) -> str:
+    """A short hash of all that a scorer's score depends on, apart from the draft and its own code."""
+    return digest(f"{scorer.name}|{scorer.rule}|{None if scorer.free else judge_model}", 4)
+
+
+def tidying_id(scoring: Iterable[Scorer | ReadyMade]) -> str:
+    """The same for what a job's checks do to a draft before it is scored."""
+    return digest("".join(each.tidying for each in scoring if not isinstance(each, Scorer)), 4)

@@ -9,6 +9,7 @@ import os
 from contextlib import suppress
 from typing import Any
 
+from redraft.builtin.jobs import builtin_jobs
 from redraft.client.synchronous import Client
 from redraft.context.context import Context
 from redraft.errors import InvalidInput, NotFound, Unavailable
@@ -94,4 +95,5 @@ def _start(client: Client, schedule: Schedule) -> str:
         encoding=schedule.encoding,
     )
     options: dict[str, Any] = dict(schedule.batch_options()) | {"policy": job.policy}
-    return client.submit_batch(schedule.job, rows, **options).name
+    known = {each.name: each for each in builtin_jobs()}.get(schedule.job)
+    return client.submit_batch(known or schedule.job, rows, **options).name

@@ -59,7 +59,9 @@ def approve(record: Record, edit: str | None, note: str | None, by: str | None) 
     policy = _under_review(record)
     progress = _noted(record, kind="approve" if edit is None else "edit", note=note, by=by)
     if record.plan is None:
-        return Change(Finish(Status.PASSED, Reason.APPROVED), progress=progress, best=edit)
+        return Change(
+            Finish(Status.PASSED, Reason.APPROVED), progress=progress, best=edit, rescore=False
+        )
     draft = edit or record.best_json
     assert draft is not None  # only a session with a draft pauses for review
     plan = close_step(record.plan, "approved", progress, draft)
@@ -70,7 +72,7 @@ def reject(record: Record, note: str | None, by: str | None) -> Change:
     """End the session as rejected."""
     _under_review(record)
     progress = _noted(record, kind="reject", note=note, by=by)
-    return Change(Finish(Status.REJECTED, Reason.REVIEW), progress=progress)
+    return Change(Finish(Status.REJECTED, Reason.REVIEW), progress=progress, rescore=False)
 
 
 def retry(record: Record, note: str | None, by: str | None) -> Change:
@@ -80,6 +82,8 @@ def retry(record: Record, note: str | None, by: str | None) -> Change:
     progress = progress.replace(
         allowed=progress.attempts + 1, feedback=note or progress.feedback, trail=()
     )
+    if record.held:  # the best attempt's score is not that of the text which the reviewer gave up
+        progress = progress.replace(best=None)
     if record.supplied:
         return carry_out(Decision(Status.PAUSED, Reason.CALLER), policy, progress)
     return Change(Queue(), progress=progress)

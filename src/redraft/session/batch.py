@@ -5,27 +5,45 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Mapping
 from datetime import datetime
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, ValidationError, computed_field
 
 from redraft.errors import InvalidInput, explain
 from redraft.session.attempt import NANO, Usage
 from redraft.session.frozen import AnyReason, Frozen
-from redraft.session.limits import Key, Name, check_key, check_name, check_seconds
+from redraft.session.limits import MAX_SAMPLE, Key, Name, check_key, check_name, check_seconds
 from redraft.session.policy import Money, Policy, Seconds, Tokens, check_overrides
 from redraft.session.record import moment, usage_of
 from redraft.session.status import Status
 
 
 class Submitted(Frozen):
-    """What one submit did with a batch's rows."""
+    """What one submit did with a batch's rows or, in a dry run, would do.
+
+    Each row is counted in one of `started`, `kept` and `bad`.
+    """
 
     started: int = 0
+    """Rows that will be given attempts."""
     changed: int = 0
-    """Those of them that had run before, on another input or under another recipe."""
+    """Those of them that are redone, because a change touches them."""
     kept: int = 0
-    """Rows that were there already: finished and still good, or open."""
+    """Rows that were there already, and need no new draft as far as the submit can tell."""
+    edits: int = 0
+    """Those of the kept rows whose text a person edited, and that stay as they are."""
+    decided: int = 0
+    """Those that got another verdict, or an earlier result back, at no cost."""
+    to_check: int = 0
+    """Those that a worker will score again. Any that fail then are redone."""
+    to_review: int = 0
+    """Those whose text a person approved, and must now look at again."""
+    tokens: int | None = None
+    """An estimate of what the batch's open rows will use, or None if nothing tells."""
+    cost: float | None = None
+    """The same in US dollars, or None if the model has no price either."""
+    sampled: int = 0
+    """With `sample`, how many rows were picked. The other counts are then those of a dry run."""
     bad: int = 0
     problems: list[str] = Field(default_factory=list)
     """What is wrong with the first hundred bad rows."""
@@ -51,6 +69,8 @@ _ARGUMENT_CHECKS: dict[str, Callable[[Any], Any]] = {
     "deadline": _deadline,
     "renew_budget": bool,
     "breaker": bool,
+    "recheck": bool,
+    "dry_run": bool,
     "name": lambda name: check_key(name, "batch name") if name else None,
     "key": lambda key: key or None,
     "queue": lambda queue: check_name(queue, "queue name") if queue else None,
@@ -94,6 +114,12 @@ class BatchOptions(Terms):
     """Only the fields that were set count. They are laid over the job's own policy."""
     queue: Name | None = None
     breaker: bool = True
+    recheck: bool = False
+    """Score every stored draft again, as after a change to a scorer's code."""
+    dry_run: bool = False
+    """Only say what the submit would do."""
+    sample: Annotated[int, Field(ge=1, le=MAX_SAMPLE)] | None = None
+    """Run only this many rows, picked at random from those that have work to do."""
 
 
 class BatchStatus(Frozen):

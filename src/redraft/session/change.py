@@ -5,10 +5,12 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar, Literal
 
 from redraft.session.attempt import Attempt
+from redraft.session.edition import Edition, Rescore
 from redraft.session.formats import format_of
 from redraft.session.plan import Plan
 from redraft.session.policy import Policy, overrides_format
 from redraft.session.progress import Progress
+from redraft.session.recipe import Made
 from redraft.session.status import REASON_FORMATS, Reason, Status
 
 Isolation = Literal["shared", "solo"]
@@ -67,6 +69,8 @@ class Finish:
 
     status: Status
     reason: Reason
+    as_before: bool = False
+    """It had this very result before, so it is not counted again, and no post step runs."""
 
     def __post_init__(self) -> None:
         _check_final(self.status)
@@ -95,6 +99,15 @@ class NewAttempt:
     draft: str
 
 
+@dataclass(frozen=True, slots=True)
+class NewInput:
+    """A row's input as JSON, with its fingerprint and the oldest format that can express it."""
+
+    json: str
+    fingerprint: str
+    format: int = 1
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Update:
     """Parts of a session to write without moving it. None leaves a part as it is."""
@@ -105,6 +118,17 @@ class Update:
     overrides: Mapping[str, Any] | None = None
     job_version: str | None = None
     stamp: str | None = None
+    made: Made | None = None
+    input: NewInput | None = None
+    rescore: Rescore | Literal[False] | None = None
+    """False says that the scores are by the present rules again."""
+    earlier: Sequence[Edition] | None = None
+    forgets_scores: bool = False
+    """Drop the scorers' checkpoints on the present attempt, which new rules have made void."""
+    rescored: Sequence[Attempt] = ()
+    """Attempts with new scores. Each takes the place of the stored one of its number."""
+    looked_again: bool = False
+    """The plan has been looked at since the session resumed."""
     isolation: Isolation | None = None
     supplied: str | None = None
     """A draft from the caller, as JSON. It takes the place of the generator's checkpoint."""
@@ -117,7 +141,14 @@ class Update:
     def format(self) -> int:
         """The oldest format that can express all that this writes."""
         models = (self.progress, self.plan, self.policy)
-        return max(self.least_format, format_of(models), overrides_format(self.overrides))
+        marked = 2 if self.rescore else 1  # an older worker would go on by the old scores
+        return max(
+            self.least_format,
+            marked,
+            self.input.format if self.input else 1,
+            format_of(models),
+            overrides_format(self.overrides),
+        )
 
 
 @dataclass(frozen=True)
@@ -136,6 +167,8 @@ class Change(Update):
     """Drop the present attempt's checkpoints. Recording an attempt does so too."""
     reopens: bool = False
     """A finished row starts a new round, and so takes its turn with the first attempts."""
+    updated_at: float | None = None
+    """The time to show as that of its last change, if not now."""
 
     @property
     def format(self) -> int:

@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from redraft.errors import InvalidInput, explain
+from redraft.session.columns import loose_name
 from redraft.session.formats import Since, marks_of
 from redraft.session.frozen import Frozen
 from redraft.session.schemas import check_schema
@@ -95,6 +96,16 @@ LATER_CHECKS = {
     for since in marks_of(field)
 }
 """The checks that format 1 does not have, each with the format that added it."""
+
+
+CHECK_FIELDS = tuple(sorted(map(loose_name, (*CheckSpec.model_fields, EXTRA_CHECKS))))
+"""The loose names of the fields that hold checks, in an input that is a `Checks` itself."""
+
+BUILT_IN_FIELDS = {
+    job: {"reads": ("prompt", other, *CHECK_FIELDS), "check_fields": CHECK_FIELDS}
+    for job, other in zip(BUILT_IN_JOBS, ("system", "draft"), strict=True)
+}
+"""`Recipe.reads` and `Recipe.check_fields` of each built-in job."""
 
 
 def later_checks_in(input: Mapping[str, Any]) -> dict[str, Any]:

@@ -26,16 +26,11 @@ def tally(
     best = progress.best
     if best is None or assessment.rank > best.rank:
         best = Best(number=progress.total + 1, tier=assessment.tier, score=assessment.score)
-    trail: tuple[float, ...] = ()
-    if policy.plateau:
-        # Moving up a tier is always a gain, even if the score is lower.
-        height = float(2 * best.tier + exact(best.score))
-        trail = (*progress.trail, height)[-policy.plateau.patience - 1 :]
     return progress.replace(
         total=progress.total + 1,
         attempts=progress.attempts + 1,
         best=best,
-        trail=trail,
+        trail=extended_trail(policy, progress.trail, best.rank),
         feedback=assessment.feedback,
         faults=remembered(progress.faults, progress.feedback, assessment.feedback),
         errors=0,
@@ -43,6 +38,16 @@ def tally(
         timed_out=False,
         **changes,
     )
+
+
+def extended_trail(
+    policy: Policy, trail: tuple[float, ...], best: tuple[Tier, float]
+) -> tuple[float, ...]:
+    """`Progress.trail` after an attempt that left the best draft at this rank."""
+    if policy.plateau is None:
+        return ()
+    # Moving up a tier is always a gain, even if the score is lower.
+    return (*trail, float(2 * best[0] + exact(best[1])))[-policy.plateau.patience - 1 :]
 
 
 def attempts_left(policy: Policy, progress: Progress) -> int:

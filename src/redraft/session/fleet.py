@@ -2,38 +2,18 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from typing import Annotated, Any
+from collections.abc import Iterable
+from typing import Annotated
 
-from pydantic import ConfigDict, Field, ValidationError
-from pydantic_core import to_json
+from pydantic import ConfigDict, Field
 
-from redraft.session.formats import field_format, stored_fields
 from redraft.session.frozen import Frozen
-from redraft.session.identity import digest
-from redraft.session.policy import Policy
 
 DEFAULT_QUEUE = "default"
 PRIVATE_QUEUE = "redraft-run-"
 """Starts the name of a queue that one `redraft run` serves with its own worker."""
 INTERNAL_JOB = "redraft."
 """Starts the names of the jobs that redraft runs for itself, such as a schedule's tick."""
-
-# Every stored row carries a hash of these fields, which shape its drafts or its verdict. A change
-# to this table, or to its order, would make an upgrade pay for every finished row again.
-_STAMPED: dict[str, tuple[str, ...]] = {
-    "threshold": (),
-    "max_attempts": (),
-    "feedback": (),
-    "relax": ("step", "floor"),
-    "plateau": ("min_gain", "patience"),
-    "review_below": (),
-    "candidates": (),
-    "max_tokens": (),
-    "max_cost": (),
-}
 
 
 def is_job_file(job: object) -> bool:
@@ -44,53 +24,6 @@ def is_job_file(job: object) -> bool:
 def job_names(names: Iterable[str]) -> str:
     """The jobs as a message lists them: sorted, and without the internal ones."""
     return ", ".join(sorted({name for name in names if not name.startswith(INTERNAL_JOB)}))
-
-
-class Recipe(Frozen):
-    """What, besides its input, decides a session's result."""
-
-    version: str
-    policy: Policy
-    model: str | None = None
-    judge_model: str | None = None
-
-    def stamp(self, overrides: Mapping[str, Any]) -> str:
-        """The hash by which a rerun tells whether a finished row was made by this recipe."""
-        policy = self.policy.merged(overrides)
-        # Validated again, so that the default 1 and a given 1.0 are written alike.
-        fields = Policy.model_validate(policy.model_dump()).model_dump(mode="json")
-        stamped = {
-            name: {part: fields[name][part] for part in parts}
-            if parts and fields[name]
-            else fields[name]
-            for name, parts in _STAMPED.items()
-        }
-        models = policy.models or (self.model,)
-        return digest(f"{self.version}|{models}|{self.judge_model}|{to_json(stamped).decode()}", 8)
-
-    def stored(self) -> str:
-        """The recipe as JSON that producers of every release can read.
-
-        Format 1 refuses a policy with anything that it does not know, so that stands beside it.
-        """
-        policy = stored_fields(self.policy)
-        later = {
-            name: policy.pop(name) for name in list(policy) if field_format(self.policy, name) > 1
-        }
-        fields = (
-            stored_fields(self) | {"policy": policy} | ({"later_policy": later} if later else {})
-        )
-        return to_json(fields).decode()
-
-    @classmethod
-    def read(cls, stored: str) -> Recipe:
-        """The reverse of `stored`, without whatever only a newer release knows."""
-        fields = json.loads(stored)
-        for name, value in fields.pop("later_policy", {}).items():
-            with suppress(ValidationError):
-                Policy.model_validate({name: value}, extra="ignore")
-                fields["policy"][name] = value
-        return cls.model_validate(fields, extra="ignore")
 
 
 class WorkerInfo(Frozen):

@@ -16,6 +16,7 @@ MAX_ATTEMPTS = 1000
 MAX_SESSION_ATTEMPTS = 10_000
 MAX_CANDIDATES = 32
 MAX_PLAN_STEPS = 1000
+MAX_SAMPLE = 1000
 MAX_CHECKPOINTS = 10_000
 JOURNAL_FACTOR = 16
 """A journal or a plan may hold this many times the limit for one value."""

@@ -125,19 +125,27 @@ def close_step(plan: Plan, state: StepState, progress: Progress, draft: str) -> 
 
 def make_move(plan: Plan, move: Move, progress: Progress, best: str | None) -> Plan:
     """The plan after a move. A step that it leaves unpassed keeps its best draft, below the bar."""
-    if best and progress.best and not plan.finished and plan.current.state == "todo":
-        if move.kind in ("advance", "break_out"):
-            plan = close_step(plan, "below_bar", progress, best)
-        elif move.kind == "push":
-            used = plan.current.used + progress.attempts
-            plan = close_step(plan, "todo", progress, best).recorded(
-                "todo", set_aside=progress.best, used=used
-            )
+    if move.kind == "push":
+        plan = set_aside(plan, progress, best)
+    elif move.kind in ("advance", "break_out") and best and progress.best and plan.is_open:
+        plan = close_step(plan, "below_bar", progress, best)
     return plan.moved(move)
+
+
+def set_aside(plan: Plan, progress: Progress, best: str | None) -> Plan:
+    """The plan with the current step's best draft kept, so that another step can run first."""
+    if not (best and progress.best and plan.is_open):
+        return plan
+    used = plan.current.used + progress.attempts
+    return close_step(plan, "todo", progress, best).recorded(
+        "todo", set_aside=progress.best, used=used
+    )
 
 
 def after_step(policy: Policy, progress: Progress, plan: Plan) -> Change:
     """The change that follows when the current step has passed or been approved."""
+    if plan.unapplied:
+        return Change(Queue(), progress=progress, plan=plan, ends_attempt=True)
     onward = plan.onward()
     if policy.auto_advance or onward.finished:
         return go_on(policy, progress, onward.replace(stretch=plan.stretch + 1))
@@ -150,7 +158,8 @@ def go_on(policy: Policy, progress: Progress, plan: Plan) -> Change:
     best = NO_DRAFT
     if plan.finished:
         progress = progress.replace(question=None, answer_key=None)
-        return Change(_verdict(plan), progress=progress, plan=plan, best=best, ends_attempt=True)
+        ending = Queue() if plan.unapplied else _verdict(plan)
+        return Change(ending, progress=progress, plan=plan, best=best, ends_attempt=True)
     progress = progress.new_round(best=None, feedback=None)
     if (step := plan.current).set_aside:
         allowed = max(1, policy.max_attempts - step.used)

@@ -6,12 +6,14 @@ Popping a frame therefore destroys nothing, which is what lets `back` and `resta
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationError
 
 from redraft.errors import Conflict, InvalidInput, explain
+from redraft.session.formats import Since
 from redraft.session.frozen import Frozen
 from redraft.session.limits import MAX_PLAN_STEPS, TooLarge, clip
 from redraft.session.progress import Best
@@ -50,11 +52,15 @@ class PlanStep(Frozen):
     """Why it was skipped."""
     set_aside: Best | None = Field(None, repr=False)
     used: int = Field(0, repr=False)
-    """Its best attempt and the attempts that it had used, when a nested workflow went ahead."""
+    """Its best attempt and the attempts that it had used, when another step went ahead."""
+    seen_done: Annotated[bool, Since(1)] = Field(False, repr=False, exclude_if=operator.not_)
+    """The job's progress check last found its work there."""
+    applied: Annotated[bool, Since(1)] = Field(False, repr=False, exclude_if=operator.not_)
+    """The job's effect has run on its output."""
 
     def cleared(self) -> PlanStep:
-        """The step as it was before it ran."""
-        return PlanStep(text=self.text, path=self.path)
+        """The step as it was before it ran. It is to run again, so its old work is no news."""
+        return PlanStep(text=self.text, path=self.path, seen_done=True)
 
 
 class Move(Frozen):
@@ -74,6 +80,10 @@ class Plan(Frozen):
     """The first `planned` workflows are the planner's. The rest were pushed."""
     stretch: int = 0
     """Steps run since the last pause for `max_steps`."""
+    looks: Annotated[int, Since(1)] = Field(0, repr=False, exclude_if=operator.not_)
+    """How often it has resumed from a pause."""
+    has_effect: Annotated[bool, Since(2)] = Field(False, repr=False, exclude_if=operator.not_)
+    """The job has an effect, so a worker must see each step that passes before the plan goes on."""
 
     @classmethod
     def of(cls, workflows: Sequence[Workflow]) -> Plan:
@@ -96,6 +106,11 @@ class Plan(Frozen):
         return self.steps[self.position]
 
     @property
+    def is_open(self) -> bool:
+        """Whether it stands at a step that has yet to pass or be left."""
+        return not self.finished and self.current.state == "todo"
+
+    @property
     def frames(self) -> list[Frame]:
         """The stack, bottom first: workflows still to come lie under the current one."""
         open_ = dict.fromkeys(i for step in self.steps[self.position :] for i in step.path[::-1])
@@ -104,6 +119,12 @@ class Plan(Frozen):
             Frame(**dict(self.workflows[index]), current_step=passed.count(index))
             for index in reversed(open_)
         ]
+
+    @property
+    def unapplied(self) -> list[int]:
+        """The positions of the steps that have passed or been approved, and await their effect."""
+        steps = enumerate(self.steps if self.has_effect else ())
+        return [i for i, step in steps if step.state in ("passed", "approved") and not step.applied]
 
     def scored(self, start: int = 0, stop: int | None = None) -> list[PlanStep]:
         """The steps between two positions that have run, and so have a draft and a score."""
@@ -115,9 +136,36 @@ class Plan(Frozen):
 
     def recorded(self, state: StepState, **outcome: Any) -> Plan:
         """The plan with a state and an outcome on its current step."""
+        return self.with_step(self.position, state=state, applied=False, **outcome)
+
+    def with_step(self, position: int, **changes: Any) -> Plan:
+        """The plan with these fields of one step changed."""
         steps = list(self.steps)
-        steps[self.position] = self.current.model_copy(update={"state": state, **outcome})
+        steps[position] = steps[position].model_copy(update=changes)
         return self.replace(steps=steps)
+
+    def having_seen(self, done: Collection[int]) -> Plan:
+        """The plan with a note of which steps the progress check finds done."""
+        steps = [
+            step.model_copy(update={"seen_done": i in done}) for i, step in enumerate(self.steps)
+        ]
+        return self.replace(steps=steps)
+
+    def looked_at_again(self, done: Mapping[int, str]) -> Plan:
+        """The plan after a pause, when the progress check finds these steps `done`.
+
+        Only what it sees differently counts. A check that cannot see a step's work does not undo
+        that step, and a step that is to run again is not skipped for its old work.
+        """
+        plan = self.skipping({i: why for i, why in done.items() if not self.steps[i].seen_done})
+        for position, step in enumerate(self.steps):
+            if not step.seen_done or position in done or step.state in ("todo", "below_bar"):
+                continue
+            if self.has_effect and step.state != "skipped":
+                plan = plan.with_step(position, applied=False)  # its text is still here
+            else:
+                plan = plan.with_step(position, state="todo", skipped=None, used=0)
+        return plan.having_seen(done)
 
     def skipping(self, why: Mapping[int, str]) -> Plan:
         """Skip those of the given positions that have not run."""
@@ -130,15 +178,15 @@ class Plan(Frozen):
         return self.replace(steps=steps)
 
     def onward(self) -> Plan:
-        """Move to the first step from here on that has not run."""
-        ahead = range(self.position, len(self.steps))
-        todo = (position for position in ahead if self.steps[position].state == "todo")
+        """Move to the first step that has yet to run."""
+        todo = (position for position, step in enumerate(self.steps) if step.state == "todo")
         return self.replace(position=next(todo, len(self.steps)))
 
     def moved(self, move: Move) -> Plan:
         """The plan after `move`. Raises `Conflict` if the move is not possible."""
         if move.kind == "restart":
-            return Plan.of(self.workflows[: self.planned])
+            plan = Plan.of(self.workflows[: self.planned])
+            return plan.replace(has_effect=self.has_effect).having_seen(range(len(plan.steps)))
         if move.kind == "back":
             return self._back()
         if self.finished:

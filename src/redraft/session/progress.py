@@ -64,6 +64,8 @@ class Progress(Frozen):
     feedback: str | None = None
     faults: Annotated[tuple[str, ...], Since(1)] = ()
     """Each line of this round's feedback, oldest first, within a fixed size."""
+    stale: Annotated[int, Since(1)] = 0
+    """This many attempts were scored by earlier rules, so a draft that repeats one is scored anew."""
     repeated: bool = False
     timed_out: bool = False
     """The last pass ran out of time."""

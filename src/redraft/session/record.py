@@ -6,15 +6,18 @@ import json
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from functools import cached_property, lru_cache
-from typing import Any, cast
+from itertools import takewhile
+from typing import Any, Literal, cast
 
 from redraft.errors import Conflict
 from redraft.session.attempt import NANO, Attempt, Usage, no_usage
 from redraft.session.change import Isolation
+from redraft.session.edition import EDITION_FIELDS, Edition, Rescore, read_editions
 from redraft.session.formats import FORMAT
 from redraft.session.plan import Plan
 from redraft.session.policy import Policy, check_overrides
 from redraft.session.progress import Progress
+from redraft.session.recipe import Made
 from redraft.session.status import Reason, Status, read_reason
 
 ATTEMPT_SCOPE = "a/"
@@ -49,6 +52,16 @@ def usage_of(fields: Mapping[str, str]) -> Usage:
 @lru_cache(256)
 def _policy(stored: str) -> Policy:
     return Policy.model_validate_json(stored, extra="ignore")
+
+
+@lru_cache(256)
+def _overrides(stored: str) -> Mapping[str, Any]:
+    return check_overrides(_policy(stored))
+
+
+@lru_cache(256)
+def _made(stored: str) -> Made:
+    return Made.model_validate_json(stored)
 
 
 class Record:
@@ -98,10 +111,15 @@ class Record:
         return json.loads(self._fields["input"])
 
     @property
+    def fingerprint(self) -> str:
+        """A hash of the input, which tells a repeated submit from a changed one."""
+        return self._fields["fingerprint"]
+
+    @cached_property
     def overrides(self) -> Mapping[str, Any]:
         """The fields of the policy that the caller set."""
         stored = self._fields.get("overrides")
-        return check_overrides(_policy(stored)) if stored else {}
+        return _overrides(stored) if stored else {}
 
     @property
     def supplied(self) -> str | None:
@@ -166,6 +184,11 @@ class Record:
         return self._fields["version"]
 
     @property
+    def resumed(self) -> bool:
+        """It has come back from a pause, or from its end, and its plan has not been looked at since."""
+        return "resumed" in self._fields
+
+    @property
     def crashes(self) -> int:
         """How many times in a row its worker has died under it."""
         return int(self._fields.get("crashes", 0))
@@ -202,10 +225,57 @@ class Record:
         """The job's version at the first pass. None before that, or if release 1.0 ran it."""
         return self._fields.get("job_version")
 
+    @property
+    def stamp(self) -> str | None:
+        """A hash of the recipe that a row ran under. None before its first pass."""
+        return self._fields.get("stamp")
+
+    @property
+    def made(self) -> Made | None:
+        """What a row was made with. None before its first pass, or if release 1.0 ran it."""
+        return _made(self._fields["made"]) if "made" in self._fields else None
+
+    @cached_property
+    def rescore(self) -> Rescore | None:
+        """There while its scores are by rules that have since changed."""
+        stored = self._fields.get("rescore")
+        return Rescore.model_validate_json(stored) if stored else None
+
+    @cached_property
+    def earlier(self) -> list[Record]:
+        """What a row was before reruns changed it, the latest first."""
+        editions = read_editions(self._fields.get("earlier", ""))
+        return [Record(self.id, self.now, *edition) for edition in editions]
+
+    @property
+    def edition(self) -> Edition:
+        """Its result as it is now, in the form in which an earlier one is kept."""
+        fields = {name: self._fields[name] for name in EDITION_FIELDS if name in self._fields}
+        return Edition(fields, self._attempts, self._drafts)
+
     @cached_property
     def progress(self) -> Progress:
         """What one pass hands to the next."""
         return Progress.model_validate_json(self._fields.get("progress", "{}"))
+
+    @cached_property
+    def decision(self) -> Literal["edit", "approve", "reject"] | None:
+        """What a person made of the draft, unless they then asked for another.
+
+        An edit stays one when it is approved again, and on a plan when later steps have run.
+        """
+        if self.status is Status.REJECTED:
+            return "reject"
+        kinds = [each.kind for each in reversed(self.progress.interactions)]
+        latest = [*takewhile(lambda kind: kind in ("approve", "edit"), kinds)]
+        if "edit" in (kinds if self.plan else latest):
+            return "edit"
+        return "approve" if latest else None
+
+    @property
+    def held(self) -> bool:
+        """Whether a rerun has sent a text that a person approved back to the inbox."""
+        return bool(self.decision) and self.reason is Reason.REVIEW and self.plan is None
 
     @cached_property
     def plan(self) -> Plan | None:
@@ -250,9 +320,14 @@ class Record:
             attempts.append(attempt)
         return attempts
 
+    def attempt(self, number: int) -> Attempt:
+        """One attempt as it is stored, with no draft unless that has a flaw."""
+        return Attempt.model_validate_json(self._attempts[number - 1])
+
     def attempt_with_draft(self, digest: str) -> Attempt | None:
         """The attempt of this round whose draft has this digest. The others are not parsed."""
-        for stored in self._attempts[len(self._attempts) - self.progress.attempts :]:
+        progress = self.progress
+        for stored in self._attempts[max(progress.total - progress.attempts, progress.stale) :]:
             if digest in stored and (same := Attempt.model_validate_json(stored)).digest == digest:
                 return same
         return None

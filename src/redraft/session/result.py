@@ -18,6 +18,7 @@ from redraft.session.frozen import AnyReason, Frozen
 from redraft.session.plan import Plan
 from redraft.session.progress import Interaction, Question
 from redraft.session.record import Record
+from redraft.session.score import Tier
 from redraft.session.status import Reason, Status
 
 DraftT = TypeVar("DraftT", default=Any)
@@ -39,6 +40,10 @@ class Result(Frozen, Generic[DraftT]):
     reason: AnyReason | None = None
     output: DraftT | None = None
     """The best draft. For a plan, a list of each step's best draft."""
+    outdated: bool = False
+    """`output` is from before the row or its rules changed, and nothing has replaced it yet."""
+    outdated_output: Any = None
+    """What a row that has not passed gave before such a change, if that is not `output`."""
     score: float | None = None
     """The best draft's score. For a plan, the lowest step's."""
     best_attempt: int | None = None
@@ -189,11 +194,39 @@ def output_and_score(record: Record) -> tuple[Any, float | None]:
     output, score = record.best_draft, best.score if best else None
     if plan is None:
         return output, score
-    ran = [(step.output, step.score) for step in plan.scored()]
-    if record.best_json and score is not None and plan.current.state == "todo":
-        ran.insert(len(plan.scored(stop=plan.position)), (output, score))
+    steps = plan.steps
+    if record.best_json and score is not None and plan.is_open:
+        steps = plan.with_step(plan.position, output=output, score=score).steps
+    ran = [(step.output, step.score) for step in steps if step.score is not None]
     scores = [each for _, each in ran if each is not None]
     return [draft for draft, _ in ran], min(scores, default=None)
+
+
+def has_text(record: Record) -> bool:
+    """Whether a session has an output that could be used."""
+    best = record.progress.best
+    flawed = best and best.tier is Tier.FAULTY and not (record.plan or record.decision)
+    return not flawed and output_and_score(record)[0] not in (None, [])
+
+
+def _earlier_text(record: Record) -> dict[str, Any]:
+    """The fields of a result that show what a row gave before a rerun, until that is replaced."""
+    if not record.earlier or record.status in (Status.PASSED, Status.REJECTED):
+        return {}
+    editions = [
+        each for each in record.earlier if has_text(each) and each.status is not Status.REJECTED
+    ]
+    before = next((each for each in editions if each.status is Status.PASSED), None)
+    in_review = record.reason is Reason.REVIEW
+    shown = not in_review and (not has_text(record) or bool(before and not record.status.final))
+    if (before := before or (editions[0] if editions and shown else None)) is None:
+        return {}
+    output = output_and_score(before)[0]
+    if output == output_and_score(record)[0]:
+        return {"outdated": True}
+    if shown:
+        return {"outdated": True, "output": output, "score": None, "best_attempt": None}
+    return {"outdated_output": output}
 
 
 def _read(record: Record) -> Result:
@@ -203,7 +236,7 @@ def _read(record: Record) -> Result:
     attempts, unscored = record.attempts(), json.loads(record.unscored_json or "{}")
     this_round = attempts[len(attempts) - progress.attempts :] if plan else attempts
     unusable = (each.draft for each in reversed(this_round) if each.flaw and each.draft)
-    return Result(
+    result: Result = Result(
         session_id=record.id,
         job=record.job,
         version=record.job_version,
@@ -230,6 +263,8 @@ def _read(record: Record) -> Result:
         updated_at=record.updated_at,
         due_at=record.due_at,
     )
+    earlier = _earlier_text(record)
+    return result.model_copy(update=earlier) if earlier else result
 
 
 def _salvage(read: Callable[[], Any]) -> Any:

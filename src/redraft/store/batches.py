@@ -8,11 +8,16 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from redraft.errors import Conflict, NotFound, Unavailable
+from redraft.errors import Conflict, NotFound, Superseded, Unavailable
 from redraft.session.attempt import NANO
 from redraft.session.batch import BatchOptions, BatchStatus, Terms, batch_status
+from redraft.session.change import Change, Update
 from redraft.session.formats import format_of
 from redraft.session.identity import random_id
+from redraft.session.record import Record
+from redraft.session.rerun import Revision
+from redraft.session.sample import Sample
+from redraft.store.changes import change_arguments, update_arguments
 from redraft.store.runner import ScriptRunner
 from redraft.store.scripts import Argument, as_dict, milliseconds
 from redraft.store.sessions import MEMORY_IS_SHORT
@@ -41,29 +46,22 @@ class Load:
     job: str
     queue: str
     overrides: Mapping[str, Any]
-    stamp: str | None
     trace: str | None
+    sample: bool = False
 
 
 class StoredRow(NamedTuple):
     """One row, in the order of the words that lua/batch/add_rows.lua reads."""
 
     id: str
-    key: str
-    input: str
-    fingerprint: str
+    position: int
     origin: str
+    input: str
+    """Empty for a row that is there already, and is to stay."""
+    key: str
+    fingerprint: str
     error: str
     format: int
-
-
-class Added(NamedTuple):
-    """What one chunk of rows came to."""
-
-    started: int
-    kept: int
-    changed: int
-    problems: list[str]
 
 
 class Batches:
@@ -90,9 +88,9 @@ class Batches:
         _check_format(epoch)
         return int(epoch)
 
-    async def add(self, load: Load, epoch: int, start: int, rows: Sequence[StoredRow]) -> Added:
-        """Add a chunk of rows. `start` is the first one's position."""
-        outcome, *counts = await self._run(
+    async def add(self, load: Load, epoch: int, start: int, rows: Sequence[StoredRow]) -> None:
+        """Add a chunk of rows. `start` is the number of those that came before."""
+        outcome = await self._run(
             "batch/add_rows",
             id=load.id,
             epoch=epoch,
@@ -100,7 +98,7 @@ class Batches:
             job=load.job,
             queue=load.queue,
             overrides=json.dumps(load.overrides) if load.overrides else None,
-            stamp=load.stamp,
+            sample=load.sample,
             trace=load.trace,
             high_water=self._scripts.settings.memory_high_water,
             rows=[word for row in rows for word in row],
@@ -108,14 +106,45 @@ class Batches:
         if outcome == "full":
             raise Unavailable(f"{MEMORY_IS_SHORT} The first {start:,} rows are in.")
         _check_current(outcome, load)
-        return Added(*counts)
 
-    async def seal(self, load: Load, epoch: int, columns: Mapping[str, str]) -> None:
-        """End the loading, and retire the rows that the input no longer has."""
-        outcome = "more"
+    async def revise(self, load: Load, epoch: int, record: Record, revision: Revision) -> bool:
+        """Write what a rerun makes of a row. False if the row has moved on since it was read."""
+        update, edition = revision.update or Update(), revision.edition
+        outcome = await self._run(
+            "batch/revise_row",
+            id=record.id,
+            batch=load.id,
+            epoch=epoch,
+            version=record.version,
+            was=record.status.value,
+            request=random_id(8),
+            replace=edition is not None,
+            job=load.job,
+            queue=load.queue,
+            trace=load.trace,
+            edition=edition and edition.fields,
+            attempts=edition and edition.attempts,
+            drafts=edition and edition.drafts,
+            **(
+                change_arguments(update) if isinstance(update, Change) else update_arguments(update)
+            ),
+        )
+        _check_current(outcome, load)
+        return bool(outcome == "ok")
+
+    async def seal(
+        self, load: Load, epoch: int, columns: Mapping[str, str], sample: Sample | None = None
+    ) -> None:
+        """End the loading. Unless it was of a `sample`, retire the rows that the input no longer has."""
+        outcome, headers, picked = (
+            "more",
+            json.dumps(columns),
+            sample.model_dump_json() if sample else None,
+        )
         while outcome == "more":
-            stored = json.dumps(columns)
-            outcome = await self._run("batch/seal", id=load.id, epoch=epoch, columns=stored)
+            outcome = await self._run(
+                "batch/seal", id=load.id, epoch=epoch, columns=headers, sample=picked
+            )
             _check_current(outcome, load)
 
     async def status(self, id: str, name: str | None = None) -> BatchStatus:
@@ -124,15 +153,32 @@ class Batches:
             return batch_status(id, as_dict(fields))
         raise NotFound(f"There is no batch {name or id!r}. `redraft batch ls` lists them.")
 
+    async def sample(self, id: str) -> Sample | None:
+        """The sample that the batch's latest submit picked, if it was of one."""
+        for _, fields in await self._run("batch/read", id=id):
+            if stored := as_dict(fields).get("sample"):
+                return Sample.model_validate_json(stored)
+        return None
+
     async def recent(self, limit: int) -> list[BatchStatus]:
         """The most recently submitted batches."""
         found = await self._run("batch/read", limit=limit)
         return [batch_status(id, as_dict(fields)) for id, fields in found]
 
-    async def rows(self, id: str, after: str | None, limit: int) -> tuple[list[str], str | None]:
+    async def rows(self, id: str, cursor: str | None, limit: int) -> tuple[list[str], str | None]:
         """A page of row ids in input order, and the cursor for the next."""
-        flat = await self._run("batch/list_rows", id=id, after=after, limit=limit + 1)
-        return flat[: 2 * limit : 2], flat[2 * limit - 1] if len(flat) > 2 * limit else None
+        after, _, last = (cursor or "").partition("-")
+        last, found = await self._run(
+            "batch/list_rows", id=id, after=after or None, last=last or None, limit=limit + 1
+        )
+        return [row for row, _ in found[:limit]], f"{found[limit - 1][1]}-{last}" if len(
+            found
+        ) > limit else None
+
+    async def retired(self, id: str, cursor: str | None) -> tuple[list[str], str | None]:
+        """Some ids of the rows that the input no longer has, and the cursor for more."""
+        onward, ids = await self._run("batch/list_retired", id=id, cursor=cursor or 0)
+        return ids, onward if int(onward) else None
 
     async def pause(self, id: str) -> None:
         """Let no more model calls start."""
@@ -170,6 +216,6 @@ def _check_format(outcome: str | int) -> None:
 
 def _check_current(outcome: str, load: Load) -> None:
     if outcome == "superseded":
-        raise Conflict(
+        raise Superseded(
             f"The batch {load.name!r} was stopped, purged or submitted again while it was loading."
         )

@@ -6,7 +6,8 @@ from functools import lru_cache
 
 from pydantic_core import to_json
 
-from redraft.session.change import Change, Pause, Update, Wait, WaitInLine
+from redraft.session.change import Change, Finish, Pause, Update, Wait, WaitInLine
+from redraft.session.edition import stored_editions
 from redraft.session.formats import stored_fields
 from redraft.session.identity import fingerprint
 from redraft.session.limits import clip
@@ -18,7 +19,12 @@ from redraft.store.scripts import Argument, milliseconds
 def update_arguments(*updates: Update) -> dict[str, Argument]:
     """The `fields` and the `journal` that the updates write, and their `format`. A later one wins."""
     fields, journal = _written(*updates)
-    return {"fields": fields, "journal": journal, "format": _format(*updates)}
+    return {
+        "fields": fields,
+        "journal": journal,
+        **_rescoring(*updates),
+        "format": _format(*updates),
+    }
 
 
 def change_arguments(change: Change, *updates: Update) -> dict[str, Argument]:
@@ -28,7 +34,7 @@ def change_arguments(change: Change, *updates: Update) -> dict[str, Argument]:
     if change.best is not None:
         fields["best"] = change.best
     if change.reopens:
-        fields["tries"] = "0"
+        fields |= {"tries": "0", "spent_tokens": "", "spent_cost": ""}  # a round has a whole budget
     to, progress = change.to, change.progress
     timer = to.timer if isinstance(to, Wait | Pause) else None
     arguments: dict[str, Argument] = {
@@ -42,6 +48,9 @@ def change_arguments(change: Change, *updates: Update) -> dict[str, Argument]:
         "fields": fields,
         "journal": journal,
         "forget": change.forget,
+        **_rescoring(change, *updates),
+        "as_before": isinstance(to, Finish) and to.as_before,
+        "updated_at": milliseconds(change.updated_at),
         "format": _format(change, *updates),
     }
     if change.attempt:
@@ -54,6 +63,17 @@ def change_arguments(change: Change, *updates: Update) -> dict[str, Argument]:
             "millionths": round(attempt.score * 1e6),
         }
     return arguments
+
+
+def _rescoring(*updates: Update) -> dict[str, Argument]:
+    """Each attempt that is rewritten, by its index in the stored list."""
+    attempts = (attempt for update in updates for attempt in update.rescored)
+    return {
+        "rescored": {
+            str(each.number - 1): each.model_dump_json(exclude_defaults=True) for each in attempts
+        },
+        "forget_scores": any(update.forgets_scores for update in updates),
+    }
 
 
 def _format(*updates: Update) -> int | None:
@@ -80,12 +100,24 @@ def _written(*updates: Update) -> tuple[dict[str, str], dict[str, str]]:
             fields["policy"] = _stored_policy(update.policy)
             # The wipe runs in Lua, and needs this without parsing the policy.
             fields["keep_drafts"] = "1" if update.policy.keep_drafts else ""
-        if update.overrides:
-            fields["overrides"] = json.dumps(update.overrides)
+        if update.overrides is not None:
+            fields["overrides"] = json.dumps(update.overrides) if update.overrides else ""
+        if update.input:
+            fields |= {"input": update.input.json, "fingerprint": update.input.fingerprint}
+        if update.made:
+            fields["made"] = update.made.model_dump_json(exclude_defaults=True)
+        if update.rescore is not None:
+            fields["rescore"] = (
+                update.rescore.model_dump_json(exclude_defaults=True) if update.rescore else ""
+            )
+        if update.earlier is not None:
+            fields["earlier"] = stored_editions(update.earlier)
         if update.job_version:
             fields["job_version"] = update.job_version
         if update.stamp:
             fields["stamp"] = update.stamp
+        if update.looked_again:
+            fields["resumed"] = ""
         if update.isolation:
             fields["alone"] = update.isolation
         if update.supplied is not None:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from redis.exceptions import ResponseError
 
-from redraft.session.fleet import Overview, QueueInfo, Recipe, WorkerInfo
+from redraft.session.fleet import Overview, QueueInfo, WorkerInfo
+from redraft.session.recipe import Recipe
 from redraft.session.status import Status
 from redraft.store.runner import ScriptRunner
 from redraft.store.scripts import as_dict, milliseconds
@@ -24,6 +27,16 @@ def pump_errors(flat: Sequence[str]) -> dict[str, str]:
             f"{_DUE_KINDS[kind]} {name}" if kind in _DUE_KINDS and name else f"session {entry}"
         ] = message
     return errors
+
+
+class JobWorker(NamedTuple):
+    """A live worker's word on one job. One of release 1.0 gives no `recipe` of its own."""
+
+    name: str
+    recipe: Recipe | None
+    alive_until: float
+    """Each heartbeat moves this on."""
+    seconds_left: float
 
 
 class Fleet:
@@ -45,29 +58,44 @@ class Fleet:
 
         `jobs` gives each job's recipe, and whether it has post steps. No `info` is a farewell.
         """
+        recipes = {name: recipe.stored() for name, (recipe, _) in (jobs or {}).items()}
         await self._run(
             "fleet/announce",
             worker=worker,
             info=info.model_dump_json() if info else None,
             lease=milliseconds(self._scripts.settings.lease_seconds),
             guest=guest,
+            described=json.dumps(recipes) if recipes else None,
             jobs=[
                 word
-                for name, (recipe, posts) in (jobs or {}).items()
-                for word in (name, recipe.stored(), int(posts))
+                for name, (_, posts) in (jobs or {}).items()
+                for word in (name, recipes[name], int(posts))
             ],
         )
 
     async def workers(self) -> list[WorkerInfo]:
         """The live workers, by name."""
-        workers, _ = await self._run("fleet/read")
+        workers, *_ = await self._run("fleet/read")
         found = (WorkerInfo.model_validate_json(each) for each in workers if each)
         return sorted(found, key=lambda worker: worker.name)
 
-    async def recipe(self, job: str) -> Recipe | None:
-        """A job's recipe, as the last worker to describe it gave it."""
-        _, stored = await self._run("fleet/read", job=job)
-        return Recipe.read(stored) if stored else None
+    async def recipes(self, job: str, queue: str) -> tuple[Recipe | None, list[JobWorker]]:
+        """A job's recipe as the last worker gave it, and the live workers that run it from a queue."""
+        workers, last, described, now = await self._run("fleet/read", job=job)
+        found = []
+        for stored, (until, own) in zip(workers, described, strict=True):
+            info = WorkerInfo.model_validate_json(stored) if stored else None
+            if info and job in info.jobs and queue in info.queues:
+                recipe = json.loads(own or "{}").get(job)
+                found.append(
+                    JobWorker(
+                        info.name,
+                        recipe and Recipe.read(recipe),
+                        int(until) / 1000,
+                        (int(until) - now) / 1000,
+                    )
+                )
+        return Recipe.read(last) if last else None, found
 
     async def overview(self) -> Overview:
         """The namespace at a glance."""

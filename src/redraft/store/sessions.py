@@ -25,6 +25,7 @@ MEMORY_IS_SHORT = (
 _CONFLICTS = {
     "other_input": 'has another input. Use another key, or on_change="restart" to start afresh.',
     "other_job": "belongs to another job or to a batch. Use another id.",
+    "open": "is still open, so rerun=True would throw its work away. Let it end or cancel it, then rerun.",
     "wrapping": "is still running its post steps. Wait for it, then submit again.",
 }
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from redraft.session.columns import loose_name
 from redraft.session.text import as_list, as_object
-from redraft.tables.columns import loose_name
 
 
 def fit(row: Any, adapter: TypeAdapter[Any]) -> Any:

@@ -8,8 +8,8 @@ from typing import Any
 
 from redraft.errors import InvalidInput
 from redraft.session.checks import EXTRA_CHECKS
+from redraft.session.columns import column_name, loose_name
 from redraft.session.text import as_list, as_object
-from redraft.tables.columns import column_name, loose_name
 from redraft.tables.rows import Row
 from redraft.tables.template import Template
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from redraft.errors import InvalidInput
-from redraft.tables.columns import column_name
+from redraft.session.columns import column_name
 from redraft.tables.grid import GridRow, commonest
 
 _DELIMITERS = ",;\t|"

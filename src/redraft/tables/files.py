@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from redraft.errors import InvalidInput
-from redraft.tables.columns import column_name, loose_name
+from redraft.session.columns import column_name, loose_name
 from redraft.tables.decoding import open_text
 from redraft.tables.defaults import Defaults
 from redraft.tables.delimited import delimited_grid

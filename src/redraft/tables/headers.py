@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from redraft.errors import InvalidInput
-from redraft.tables.columns import column_name
+from redraft.session.columns import column_name
 from redraft.tables.grid import GridRow, commonest
 from redraft.tables.rows import Row
 

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from redraft.session.batch import BatchStatus
+from redraft.session.columns import column_name
 from redraft.session.result import Result
 from redraft.session.text import as_object, as_text
-from redraft.tables.columns import column_name
 
 _ALWAYS = (
     "output",
@@ -23,7 +23,7 @@ _ALWAYS = (
     "session_id",
     "feedback",
 )
-_WHEN_USED = ("unscored_draft", "unusable_draft")
+_WHEN_USED = ("outdated", "outdated_output", "unscored_draft", "unusable_draft")
 _MOST_FIELDS = 200
 
 
@@ -44,7 +44,9 @@ def result_table(results: Iterable[Result], batch: BatchStatus) -> Iterator[list
             )
             cells = [*(given.get(column) for column in columns), *_own_cells(result)]
             drafts = {
-                name: text for name in _WHEN_USED if (text := getattr(result, name)) is not None
+                name: cell
+                for name in _WHEN_USED
+                if (cell := getattr(result, name)) is not None and cell is not False
             }
             parts = _fields_of(result.output)
             fields |= dict.fromkeys(parts if len(fields) < _MOST_FIELDS else ())

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from redraft.errors import InvalidInput
+from redraft.session.columns import column_name
 from redraft.session.text import as_object, as_text
-from redraft.tables.columns import column_name
 
 # Braces around anything but a plain name are left alone, so a JSON example needs no escaping.
 _PART = re.compile(r"""\{\{|\}\}|\{((?=[^{}\w]*+\w)[^{}"':\n]++)\}""")

@@ -42,6 +42,7 @@ def batch() -> None:
 @options.policy
 @options.terms
 @options.renew
+@options.rerun
 @options.as_json
 @options.app
 @options.redis
@@ -53,8 +54,9 @@ def submit(
     queue: str | None,
     as_json: bool,
 ) -> None:
-    """Hand FILE to the workers, and return. Submitted again, only changed rows run."""
+    """Hand FILE to the workers, and return. Submitted again, only what a change touches runs."""
     from redraft.builtin.jobs import builtin_jobs
+    from redraft.cli.output import progress, submitted
 
     job, given = files.job_given(job)
     known = {each.name: each for each in builtin_jobs()}.get(job)
@@ -72,12 +74,20 @@ def submit(
         queue=queue,
         **terms,
     )
-    files.say_submitted(made)
+    submitted.say_submitted(made.submitted)
+    if terms.get("dry_run"):
+        return say_json(made.submitted) if as_json else None
     if not any(job in worker.jobs for worker in client.overview().workers):
         say(
             f"warning: no running worker knows the job '{job}'. Start one: redraft worker", err=True
         )
-    say_json(made.status()) if as_json else say(made.name)
+    if terms.get("sample"):
+        ended = progress.follow(client, made)
+        say_json(made.projection()) if as_json else submitted.say_projection(made.projection())
+        return (
+            progress.say_why_paused(ended, "submit it again.") if ended.reason != "caller" else None
+        )
+    return say_json(made.status()) if as_json else say(made.name)
 
 
 @batch.command()

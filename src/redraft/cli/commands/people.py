@@ -47,6 +47,7 @@ def inbox(as_json: bool, **which: Any) -> None:
         return say_json(page)
     if not page.items:
         return say("Nothing waits for a person.")
+    has_reasons = any(each.error for each in page.items)
     rows = (
         [
             r.session_id,
@@ -55,10 +56,22 @@ def inbox(as_json: bool, **which: Any) -> None:
             score(r.score),
             r.question.id if r.question else "review",
             one_line(r.question.text if r.question else r.output),
+            *([one_line(r.error, 100)] if has_reasons else []),
         ]
         for r in page.items
     )
-    table(["SESSION", "JOB", "KEY", "SCORE", "WAITS FOR", "DRAFT OR QUESTION"], rows)
+    table(
+        [
+            "SESSION",
+            "JOB",
+            "KEY",
+            "SCORE",
+            "WAITS FOR",
+            "DRAFT OR QUESTION",
+            *["WHY"] * has_reasons,
+        ],
+        rows,
+    )
     say("\nNext: redraft show | approve | retry | reject | answer SESSION", err=True)
     return say(f"There are more: --cursor {page.cursor}", err=True) if page.cursor else None
 

@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+import fcntl
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,11 +15,12 @@ import click
 
 from redraft.cli import files, options
 from redraft.cli.output.terminal import say
-from redraft.errors import InvalidInput, NotFound
+from redraft.errors import InvalidInput, NotFound, Superseded
+from redraft.session.identity import digest, random_id
 from redraft.session.status import Status
 
 if TYPE_CHECKING:
-    from redraft.client.synchronous import Batch
+    from redraft.client.synchronous import Batch, Client
 
 _DRAIN_SECONDS = 5
 _SHOWN_FAILURES = 10
@@ -40,6 +46,7 @@ _SHOWN_FAILURES = 10
 @options.policy
 @options.terms
 @options.renew
+@options.rerun
 @options.app
 @options.redis
 def run(
@@ -54,11 +61,12 @@ def run(
 ) -> int:
     """Run every row of FILE here, and write the results.
 
-    FILE is JSON Lines, JSON, CSV, TSV or xlsx, or - for standard input. Run it again to resume.
+    FILE is JSON Lines, JSON, CSV, TSV or xlsx, or - for standard input. Run it again to resume,
+    or after a change: only what that touches runs.
     Exits 0 if every row ended passed or exhausted, 1 if any did not, 2 if it could not start.
     """
     from redraft.cli.commands.services import supervisor
-    from redraft.cli.output import progress
+    from redraft.cli.output import progress, submitted
     from redraft.client.synchronous import Client
     from redraft.llm.request import NO_MODEL
     from redraft.session.fleet import PRIVATE_QUEUE
@@ -77,32 +85,43 @@ def run(
     next(iter(rows))  # a file that cannot be read must stop us before --no-resume deletes anything
 
     client = click.get_current_context().with_resource(Client(settings=settings))
-    batch, before = client.batch(name or rows.name), None
+    batch, before, terms = client.batch(name or rows.name), None, options.collected("terms")
+    # A queue of its own: a fleet on the same Redis may run other code, or another model.
+    queue, interrupted = PRIVATE_QUEUE + batch.id, False
+    submit = partial(
+        client.submit_batch, recipe, rows, key=key or "id", policy=overrides, queue=queue, **terms
+    )
+    if terms.get("dry_run"):
+        submitted.say_submitted(
+            submit(name=f"unused-{random_id(8)}" if no_resume else batch.name).submitted
+        )
+        return 0
+    click.get_current_context().with_resource(_one_run_at_a_time(client, batch))
     with suppress(NotFound):
         if no_resume:
             batch.purge(force=True)
         before = batch.status().usage
-    # A queue of its own: a fleet on the same Redis may run other code, or another model.
-    queue, interrupted = PRIVATE_QUEUE + batch.id, False
     options.collected("settings").update(concurrency=concurrency, drain_seconds=_DRAIN_SECONDS)
-    worker = supervisor(1, [queue], log_level, _DRAIN_SECONDS)
+    worker, is_ours = supervisor(1, [queue], log_level, _DRAIN_SECONDS), True
     try:
-        terms = options.collected("terms")
-        batch = client.submit_batch(
-            recipe, rows, name=batch.name, key=key or "id", policy=overrides, queue=queue, **terms
-        )
-        files.say_submitted(batch)
+        batch = submit(name=batch.name)
+        submitted.say_submitted(batch.submitted)
         progress.follow(client, batch, worker.tend)
+    except Superseded:  # from another machine, whose run must not be paused
+        is_ours = False
+        raise
     except KeyboardInterrupt:
         interrupted = True
         say("Stopping. Calls in flight get a few seconds to finish.", err=True)
     finally:
         with suppress(NotFound):
-            if not batch.status().settled:
+            if is_ours and not batch.status().settled:
                 batch.pause()
         worker.stop()
-        batch.move(queue, recipe.queue)
-
+        if is_ours:
+            batch.move(queue, recipe.queue)
+    if terms.get("sample"):
+        return 130 if interrupted else _say_sample(batch, concurrency)
     batch.export(out)
     status = batch.status()
     _say_failures(batch)
@@ -112,6 +131,33 @@ def run(
     if status.reason in ("bad_model", "no_price") and not status.usage.calls:
         return 2
     return 130 if interrupted else progress.exit_code(status)
+
+
+@contextmanager
+def _one_run_at_a_time(client: Client, batch: Batch) -> Iterator[None]:
+    """Two runs of one batch would share a queue, and each would stop the other's rows."""
+    name = f"redraft-{os.getuid()}-{digest(client.address + batch.id, 8)}.lock"
+    with (Path(tempfile.gettempdir()) / name).open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            say(
+                "Another `redraft run` of this batch is under way. Waiting for it to end.", err=True
+            )
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _say_sample(batch: Batch, concurrency: int) -> int:
+    from redraft.cli.output import progress, submitted
+
+    projection, status = batch.projection(concurrency=concurrency), batch.status()
+    submitted.say_projection(projection)
+    if status.reason != "caller":
+        progress.say_why_paused(status, "run the same command again.")
+    return int(
+        any(each.status not in (Status.PASSED, Status.EXHAUSTED) for each in projection.results)
+    )
 
 
 def _say_failures(batch: Batch) -> None:

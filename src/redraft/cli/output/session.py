@@ -51,6 +51,8 @@ def say_result(result: Result, as_json: bool) -> None:
         "question": result.question and result.question.text,
         "answer type": result.question and json.dumps(result.question.json_schema),
         "error": result.error,
+        "outdated": result.outdated and "the output is from before the row or its rules changed",
+        "was before": result.outdated_output and one_line(result.outdated_output, 300),
         "input": one_line(result.input, 300),
         "usage": usage.calls
         and f"{usage.calls} calls, {usage.tokens:,} tokens, {money(usage.cost)}",

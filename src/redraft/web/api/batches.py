@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -12,15 +13,19 @@ from fastapi import APIRouter, Header, Query, Response
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
+from redraft.builtin.jobs import builtin_jobs
+from redraft.errors import NotFound
 from redraft.session.batch import BatchStatus, Submitted
 from redraft.session.report import Report
 from redraft.session.result import Page, Result
+from redraft.session.sample import Projection
 from redraft.web.api import bodies
 from redraft.web.api.bodies import Api, Id, Limit, Timeout
 from redraft.web.api.sessions import key_of
 
 router = APIRouter(prefix="/batches", tags=["batches"])
 
+_BUILT_IN = {job.name: job for job in builtin_jobs()}
 _MEDIA_TYPES = {
     "jsonl": "application/x-ndjson",
     "csv": "text/csv",
@@ -30,9 +35,12 @@ _MEDIA_TYPES = {
 
 
 class Accepted(BaseModel):
-    """A batch after a submit, and what the submit did with its rows."""
+    """A batch after a submit, and what the submit did with its rows.
 
-    batch: BatchStatus
+    After a dry run the batch is as it was, or None if it does not exist yet.
+    """
+
+    batch: BatchStatus | None
     submitted: Submitted
 
 
@@ -42,16 +50,23 @@ class Reopened(BaseModel):
     reopened: int
 
 
-@router.post("", status_code=201)
+@router.post("", status_code=201, responses={200: {"model": Accepted, "description": "A dry run."}})
 async def submit_batch(
     body: bodies.SubmitBatch,
     client: Api,
     response: Response,
     idempotency_key: Annotated[str | None, Header()] = None,
 ) -> Accepted:
-    """Submit rows as one batch. Under the same name (or Idempotency-Key), only changed rows run."""
+    """Submit rows as one batch. Under the same name (or Idempotency-Key), only what a change touches runs."""
     given: dict[str, Any] = dict(body) | {"name": key_of(idempotency_key, body.name)}
+    # With the job at hand, its free checks run here and the forecast is exact.
+    given["job"] = _BUILT_IN.get(body.job, body.job)
     batch = await client.submit_batch(**given)
+    if body.dry_run:
+        response.status_code, status = 200, None
+        with suppress(NotFound):
+            status = await batch.status()
+        return Accepted(batch=status, submitted=batch.submitted)
     response.headers["Location"] = f"/v1/batches/{batch.id}"
     return Accepted(batch=await batch.status(), submitted=batch.submitted)
 
@@ -119,6 +134,12 @@ async def batch_results(
     """A page of the rows' results, in input order."""
     await client.batch(id).status()
     return await client.batch(id).page(limit=limit, cursor=cursor)
+
+
+@router.get("/{id}/projection")
+async def batch_projection(id: Id, client: Api) -> Projection:
+    """The rows of the latest `sample`, and the whole input's pass rate, cost and time, with ranges."""
+    return await client.batch(id).projection()
 
 
 @router.get("/{id}/report")

@@ -1,6 +1,10 @@
 -- Lists a batch's rows in input order.
--- Arguments: id, after (a position from an earlier reply), limit
--- Replies: id, position, id, position, ...
+-- Arguments: id, limit; to go on with a listing: after (a score), last (from the first reply)
+-- Replies: { the score at which the listing ends, { { id, score }, ... } }
+local listing = require 'lib/listing'
 
-local from = args.after and '(' .. args.after or '-inf'
-return call('ZRANGEBYSCORE', key.rows .. args.id, from, '+inf', 'WITHSCORES', 'LIMIT', 0, args.limit)
+local rows = key.rows .. args.id
+local last = args.last or call('ZRANGE', rows, -1, -1, 'WITHSCORES')[2]
+if not last then return { 0, {} } end
+local after = args.after or string.format('%.0f', call('ZRANGE', rows, 0, 0, 'WITHSCORES')[2] - 1)
+return { last, listing.page(args.id, after, last, tonumber(args.limit)) }

@@ -11,9 +11,12 @@ if number(v[3]) > FORMAT then return 'newer' end
 call('HSET', batch, 'name', args.name, 'source', args.source, 'job', args.job)
 call('HSET', batch, 'request', args.request, 'loaded', 0, 'columns', args.columns)
 call('HSETNX', batch, 'created', NOW)
-call('HDEL', batch, 'sealed', 'deadline', 'breaker')
+call('HDEL', batch, 'sealed', 'deadline', 'breaker', 'sample')
 if args.breaker then call('HSET', batch, 'breaker', 1) end
-call('DEL', key.repeats .. args.id)
 call('ZADD', key.batches, NOW, args.id)
 batches.start(args.id)
+-- Open rows must not run on an input or a policy that this submit is about to replace.
+if v[2] then call('HSET', batch, 'admits', 'none') end
+-- No reader is more than a few submits behind, and a busy schedule must not grow this for ever.
+call('ZREMRANGEBYSCORE', key.former .. args.id, '-inf', (number(v[2]) - 3) * WORD)
 return call('HINCRBY', batch, 'epoch', 1)

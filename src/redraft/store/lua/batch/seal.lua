@@ -1,6 +1,6 @@
 -- Ends the loading of a batch. Rows that the new input no longer has are retired: they leave the
 -- counts and the export, but keep their results in case they come back.
--- Arguments: id, epoch, columns
+-- Arguments: id, epoch, columns, sample (as JSON: then the other rows stay, and wait)
 -- Replies: sealed, more (call again), superseded
 local batches = require 'lib/batches'
 local sessions = require 'lib/sessions'
@@ -8,19 +8,21 @@ local sessions = require 'lib/sessions'
 local batch, rows = key.batch .. args.id, key.rows .. args.id
 if call('HGET', batch, 'epoch') ~= args.epoch then return 'superseded' end
 
-local absent = call('ZRANGEBYSCORE', rows, '-inf', args.epoch * WORD - 1, 'LIMIT', 0, batches.SWEEP_ROWS)
+local absent = args.sample and {}
+  or call('ZRANGEBYSCORE', rows, '-inf', args.epoch * WORD - 1, 'LIMIT', 0, batches.SWEEP_ROWS)
 for _, id in ipairs(absent) do
   call('ZREM', rows, id)
   local s = sessions.load(id)
   if s then
     if s.reason ~= 'review' then batches.close_row(s, 'caller') end
     sessions.set(s, 'retired', 1)
-    sessions.save(s)
+    sessions.save(s, false)
     call('SADD', key.retired .. args.id, id)
   end
 end
 if #absent > 0 then return 'more' end
 call('HSET', batch, 'sealed', 1, 'columns', args.columns)
-call('DEL', key.repeats .. args.id)
+call('HDEL', batch, 'admits')
+if args.sample then call('HSET', batch, 'sample', args.sample, 'admits', 'sample') end
 batches.tend(args.id)
 return 'sealed'

@@ -1,16 +1,20 @@
 -- A worker's heartbeat. Without `info`, its farewell.
--- Arguments: worker, info, lease, #jobs (name, recipe, has post steps, ...), guest
+-- Arguments: worker, info, lease, #jobs (name, recipe, has post steps, ...), described (the
+--   recipes by name, as JSON), guest
 -- A guest serves one `redraft run`, so its recipes say nothing about the fleet's.
 
 for _, gone in ipairs(call('ZRANGEBYSCORE', key.alive, '-inf', NOW)) do
   call('ZREM', key.alive, gone)
   call('HDEL', key.workers, gone)
+  call('HDEL', key.described, gone)
 end
 if args.info then
   call('HSET', key.workers, args.worker, args.info)
   call('ZADD', key.alive, NOW + args.lease, args.worker)
+  if args.described then call('HSET', key.described, args.worker, args.described) end
 else
   call('HDEL', key.workers, args.worker)
+  call('HDEL', key.described, args.worker)
   call('ZREM', key.alive, args.worker)
   call('DEL', key.fenced .. args.worker)
 end

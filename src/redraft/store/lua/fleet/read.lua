@@ -1,9 +1,11 @@
--- Reads the live workers, and one job's recipe.
+-- Reads the live workers, and what has been said of one job.
 -- Arguments: job
--- Replies: { each worker's JSON, recipe }
-
-local workers = {}
-for _, name in ipairs(call('ZRANGEBYSCORE', key.alive, NOW, '+inf')) do
-  workers[#workers + 1] = call('HGET', key.workers, name)
+-- Replies: { each worker's JSON, the recipe that was announced last,
+--   for each worker { when its word runs out, its own recipes }, now }
+local workers, described = {}, {}
+local alive = call('ZRANGEBYSCORE', key.alive, NOW, '+inf', 'WITHSCORES')
+for i = 1, #alive, 2 do
+  workers[#workers + 1] = call('HGET', key.workers, alive[i])
+  if args.job then described[#described + 1] = { alive[i + 1], call('HGET', key.described, alive[i]) } end
 end
-return { workers, args.job and call('HGET', key.recipes, args.job) or false }
+return { workers, args.job and call('HGET', key.recipes, args.job) or false, described, NOW }

@@ -20,7 +20,7 @@ end
 
 local function begin_stop(id, reason)
   call('HSET', key.batch .. id, 'state', 'stopping', 'reason', reason, 'swept', -1, 'sealed', 1)
-  call('HDEL', key.batch .. id, 'message', 'deadline')
+  call('HDEL', key.batch .. id, 'message', 'deadline', 'admits')
   -- A submit that is still adding rows sees the new epoch and gives up.
   call('HINCRBY', key.batch .. id, 'epoch', 1)
   due_by('b:' .. id, NOW)
@@ -49,6 +49,7 @@ local function feed(id, b)
   end
   local first_attempts_only = (b.max_tokens or b.max_cost) and (number(b.fresh) > 0 or not b.sealed)
   local highest = first_attempts_only and WORD - 1 or '+inf'
+  if b.admits == 'sample' then highest = (places.SAMPLE_RANK + 1) * WORD - 1 end
   if room > 0 then
     for _, row in ipairs(call('ZRANGEBYSCORE', key.backlog .. id, '-inf', highest, 'LIMIT', 0, room)) do
       local s = sessions.load(row)
@@ -71,7 +72,10 @@ local function tend(id)
     return call('HDEL', key.batch .. id, 'deadline')
   end
   if b.deadline then due_by('b:' .. id, b.deadline) end
-  if b.state == 'running' then feed(id, b) end
+  if b.admits == 'sample' and number(b.sampling) == 0 and open_rows(b) > number(b.paused) then
+    return verdicts.pause_batch(id, 'caller', 'The sample has run.')
+  end
+  if b.state == 'running' and b.admits ~= 'none' then feed(id, b) end
 end
 
 -- Lets the batch run, with any new caps, deadline or queue among the arguments.
@@ -86,7 +90,7 @@ local function start(id)
   sessions.raise_batch_format(id, args.format)
   if args.renew_budget then call('HDEL', batch, 'spent_tokens', 'spent_cost') end
   call('HSET', batch, 'state', 'running')
-  call('HDEL', batch, 'reason', 'message', 'good', 'bad')
+  call('HDEL', batch, 'reason', 'message', 'good', 'bad', 'admits')
   due_by('b:' .. id, NOW)
 end
 

@@ -1,6 +1,6 @@
 -- Carries out a Change (session/change.py), for a pass or for a person.
 -- Arguments: status, reason, delay, expires, line, score, posts, attempt, draft, event,
--- ends_attempt, #forget, and an Update
+-- ends_attempt, as_before, #forget, and an Update
 local places = require 'lib/places'
 local sessions = require 'lib/sessions'
 local verdicts = require 'lib/verdicts'
@@ -26,6 +26,18 @@ local function drop_checkpoints(s)
   for _, name in ipairs(args.forget or {}) do call('HDEL', journal, name) end
 end
 
+-- A rerun changed the row during this pass. What the pass made is kept, but its decision is void.
+local function save_and_run_again(s)
+  local fields = { 'policy', 'keep_drafts', 'stamp', 'rescore' }
+  local wanted = call('HMGET', key.session .. s.id, unpack(fields))
+  drop_checkpoints(s)
+  sessions.update(s)
+  if args.attempt then record_attempt(s) end
+  sessions.forget_scores(s)
+  for i, field in ipairs(fields) do sessions.set(s, field, wanted[i]) end
+  places.make_ready(s)
+end
+
 local function apply(s)
   local status, delay = args.status, tonumber(args.delay or '')
   local verdict_error = s.wrapping and call('HGET', key.session .. s.id, 'error')
@@ -35,6 +47,7 @@ local function apply(s)
   if args.attempt then record_attempt(s) end
   if FINAL[status] then
     if s.wrapping then return verdicts.wipe(s) end
+    if args.as_before then return verdicts.finish_as_before(s, status, args.reason) end
     return verdicts.finish(s, status, args.reason, args.posts)
   end
   if status == 'paused' then
@@ -52,4 +65,4 @@ local function apply(s)
   if not s.wrapping then verdicts.log_decision(s, delay) end
 end
 
-return { apply = apply }
+return { apply = apply, save_and_run_again = save_and_run_again }

@@ -1,4 +1,4 @@
--- Starts a session, or a new generation of one.
+-- Starts a session or a new generation of one, and opens a finished one again.
 local places = require 'lib/places'
 local sessions = require 'lib/sessions'
 
@@ -34,6 +34,17 @@ local function create(id, old)
   return s
 end
 
+local function reopen(s)
+  sessions.set(s, 'status', 'queued')
+  sessions.set(s, 'unscored', false)
+  sessions.set(s, 'wrapping', false)
+  sessions.set(s, 'resumed', 1)
+  for _, prefix in ipairs({ key.session, key.attempts, key.drafts, key.events }) do
+    call('PERSIST', prefix .. s.id)
+  end
+  call('ZREM', key.expiry, s.id)
+end
+
 -- Refusing new work early leaves room for accepted work to finish. Asking is costly, so a recent
 -- answer serves for a small input.
 local function memory_is_short(small)
@@ -45,4 +56,4 @@ local function memory_is_short(small)
   return short
 end
 
-return { remove = remove, create = create, memory_is_short = memory_is_short }
+return { remove = remove, create = create, reopen = reopen, memory_is_short = memory_is_short }

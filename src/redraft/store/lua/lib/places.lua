@@ -2,8 +2,9 @@
 local holds = require 'lib/holds'
 local sessions = require 'lib/sessions'
 
+local SAMPLE_RANK = -2
 local OF_THE_PLACE = {
-  'place', 'token', 'lane', 'due', 'expires', 'line', 'woken', 'inbox', 'alone', 'logged',
+  'place', 'token', 'lane', 'due', 'expires', 'line', 'woken', 'inbox', 'alone', 'logged', 'overtaken',
 }
 
 local function inboxes(s)
@@ -24,6 +25,7 @@ local function leave(s)
       call('PEXPIRE', notices, 10000)
     end
   end
+  if s.place == 'parked' then sessions.set(s, 'resumed', 1) end
   if s.place and s.place ~= 'backlog' then call('ZREM', key.due, s.id) end
   if s.line then call('ZREM', key.line .. s.line, s.id) end
   if s.inbox then
@@ -72,10 +74,13 @@ local function enqueue(s, first)
   set_status(s, 'queued', false)
 end
 
+-- A sample goes first, then rows that only need new scores, then those with the fewest attempts.
+local function rank(s) return s.sampled and SAMPLE_RANK or s.rescore and -1 or number(s.tries) end
+
 local function make_ready(s)
   if not s.batch or FINAL[s.status] then return enqueue(s) end
   leave(s)
-  call('ZADD', key.backlog .. s.batch, number(s.tries) * WORD + number(s.row), s.id)
+  call('ZADD', key.backlog .. s.batch, rank(s) * WORD + number(s.row), s.id)
   due_by('b:' .. s.batch, NOW)
   sessions.set(s, 'place', 'backlog')
   set_status(s, 'queued', false)
@@ -114,4 +119,5 @@ return {
   set_timer = set_timer,
   sleep = sleep,
   park = park,
+  SAMPLE_RANK = SAMPLE_RANK,
 }

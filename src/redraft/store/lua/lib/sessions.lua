@@ -11,6 +11,7 @@ local CONTROL = {
   'format', 'job', 'queue', 'order', 'status', 'reason', 'place', 'seq', 'token', 'version',
   'request', 'lane', 'due', 'expires', 'line', 'woken', 'holds', 'crashes', 'alone', 'wrapping',
   'inbox', 'events', 'attempts', 'tries', 'batch', 'row', 'retired', 'fingerprint', 'logged', 'guilty',
+  'rescore', 'overtaken', 'sampled', 'resumed',
 }
 local NUMERIC = { 'format', 'order', 'seq' }
 local BLOCKING = { error = true, outage = true, rate_limit = true, budget = true, unknown_job = true }
@@ -33,6 +34,7 @@ local function batch_counters(s)
   if s.status == 'waiting' and BLOCKING[s.reason] then counters.blocked = true end
   local idle = FINAL[s.status] or s.status == 'paused' or s.reason == 'retry_later'
   if not idle and number(s.tries) == 0 then counters.fresh = true end
+  if s.sampled and not FINAL[s.status] and s.status ~= 'paused' then counters.sampling = true end
   return counters
 end
 
@@ -106,8 +108,9 @@ local function update_counters(s)
   end
 end
 
-local function save(s)
-  local written, dropped = { 'updated', NOW }, {}
+-- `updated` is the time to show as that of its last change: by default now, and with false the old one.
+local function save(s, updated)
+  local written, dropped = updated == false and {} or { 'updated', updated or NOW }, {}
   for field in pairs(s.changed) do
     if s[field] then
       written[#written + 1] = field
@@ -116,7 +119,7 @@ local function save(s)
       dropped[#dropped + 1] = field
     end
   end
-  call('HSET', key.session .. s.id, unpack(written))
+  if #written > 0 then call('HSET', key.session .. s.id, unpack(written)) end
   if #dropped > 0 then call('HDEL', key.session .. s.id, unpack(dropped)) end
   update_counters(s)
   if s.news then call('PUBLISH', key.channel .. s.id, s.news) end
@@ -142,10 +145,21 @@ local function raise_format(s, needed)
   if s.batch then raise_batch_format(s.batch, needed) end
 end
 
--- Writes an Update (session/change.py). Arguments: #fields, #journal, format
+-- Drops the scorers' checkpoints on the present attempt's draft, which new rules have made void.
+local function forget_scores(s)
+  for _, name in ipairs(call('HKEYS', key.journal .. s.id)) do
+    if string.find(name, '^a/%d+/@score/') or string.find(name, '^a/%d+/scorer:') then
+      call('HDEL', key.journal .. s.id, name)
+    end
+  end
+end
+
+-- Writes an Update (session/change.py). Arguments: #fields, #journal, #rescored, forget_scores, format
 local function update(s)
   set_all(s, args.fields)
+  if args.forget_scores then forget_scores(s) end
   for i = 1, #(args.journal or {}), 2 do call('HSET', key.journal .. s.id, args.journal[i], args.journal[i + 1]) end
+  for i = 1, #(args.rescored or {}), 2 do call('LSET', key.attempts .. s.id, args.rescored[i], args.rescored[i + 1]) end
   raise_format(s, args.format)
 end
 
@@ -163,6 +177,7 @@ return {
   raise_batch_format = raise_batch_format,
   raise_format = raise_format,
   update = update,
+  forget_scores = forget_scores,
   CONTROL = CONTROL,
   BLOCKING = BLOCKING,
 }

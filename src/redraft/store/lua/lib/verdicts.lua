@@ -55,7 +55,7 @@ local function wipe(s)
     if RESULT_TTL < EVENT_LOG_TTL then call('PEXPIRE', key.events .. s.id, RESULT_TTL) end
     call('ZADD', key.expiry, NOW + RESULT_TTL, s.id)
   end
-  sessions.set(s, 'wrapping', false)
+  for _, field in ipairs({ 'wrapping', 'sampled', 'resumed' }) do sessions.set(s, field, false) end
   clear_suspicion(s)
   s.news = 'settled'
 end
@@ -85,6 +85,13 @@ local function finish(s, status, reason, posts)
   end
 end
 
+-- Puts back a verdict that it has had, so nothing is counted and no post step runs.
+local function finish_as_before(s, status, reason)
+  sessions.set(s, 'status', status)
+  sessions.set(s, 'reason', reason)
+  wipe(s)
+end
+
 local function fail_as_corrupt(s)
   for _, prefix in ipairs({ key.attempts, key.drafts, key.events }) do
     if type(redis.pcall('LLEN', prefix .. s.id)) == 'table' then call('DEL', prefix .. s.id) end
@@ -99,5 +106,6 @@ return {
   pause_batch = pause_batch,
   wipe = wipe,
   finish = finish,
+  finish_as_before = finish_as_before,
   fail_as_corrupt = fail_as_corrupt,
 }

@@ -28,11 +28,11 @@ if not sessions.owns_lease(s) then -- else this is a replay after a lost reply
   end
   if s.place ~= 'queue' or tonumber(s.seq) ~= tonumber(args.seq) then return 'stale' end
   if s.batch and not s.wrapping then
-    local b = call('HMGET', key.batch .. s.batch, 'state', 'reason', 'deadline')
+    local b = call('HMGET', key.batch .. s.batch, 'state', 'reason', 'deadline', 'admits')
     if b[1] == 'stopping' or batches.past_deadline({ deadline = b[3] }) then
       batches.close_row(s, b[1] == 'stopping' and b[2] or 'deadline')
       return refuse(s, 'closed')
-    elseif b[1] == 'paused' then
+    elseif b[1] == 'paused' or b[4] == 'none' or (b[4] == 'sample' and not s.sampled) then
       places.make_ready(s)
       return refuse(s, 'batch_paused')
     end

@@ -1,5 +1,6 @@
 -- Ends a pass: records what it did, gives up the lease, and schedules whatever comes next.
--- Arguments: id, token, unfinished (the pass gave way, so it clears no suspicion), and a Change
+-- Arguments: id, token, unfinished (the pass gave way, so it clears no suspicion), updated_at,
+--   and a Change
 -- Replies: ok, fenced
 local changes = require 'lib/changes'
 local sessions = require 'lib/sessions'
@@ -12,14 +13,20 @@ if not sessions.owns_lease(s) then return 'fenced' end
 
 local was_alone = s.alone
 if not args.unfinished then verdicts.clear_suspicion(s) end
-if s.batch and number(s.tries) == 0 and (args.attempt or args.status == 'paused') then
+if s.batch and (args.as_before or number(s.tries) == 0 and (args.attempt or args.status == 'paused')) then
   call('HINCRBY', key.batch .. s.batch, 'good', 1)
 end
-if args.reason == 'corrupt' and not s.wrapping then verdicts.fail_as_corrupt(s) else changes.apply(s) end
+if args.reason == 'corrupt' and not s.wrapping then
+  verdicts.fail_as_corrupt(s)
+elseif s.overtaken then
+  changes.save_and_run_again(s)
+else
+  changes.apply(s)
+end
 if s.batch and s.status == 'waiting' and sessions.BLOCKING[s.reason] and s.error then
   call('HSET', key.batch .. s.batch, 'holdup', s.error)
 end
 sessions.set(s, 'version', args.token)
-sessions.save(s)
+sessions.save(s, args.updated_at)
 if was_alone then waiting_lines.wake('suspects', 1) end
 return 'ok'

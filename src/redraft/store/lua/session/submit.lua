@@ -2,7 +2,7 @@
 -- Arguments: id, job, queue, request, input, fingerprint, key, trace, delay,
 --   restart, rerun, high_water, internal (what starts the names of jobs that no message lists),
 --   and an Update
--- Replies: created, existing, other_input, other_job, wrapping, full
+-- Replies: created, existing, other_input, other_job, open, wrapping, full
 local lifecycle = require 'lib/lifecycle'
 local places = require 'lib/places'
 local sessions = require 'lib/sessions'
@@ -12,10 +12,17 @@ if old then
   if old.request == args.request then return 'created' end
   local same = old.fingerprint == args.fingerprint and old.job == args.job
   local over = FINAL[old.status] and (args.rerun or old.reason == 'stale')
+  if old.batch and same and args.rerun and not over then return 'open' end
   if old.batch then return same and not over and 'existing' or 'other_job' end
   if not over and not (old.damaged and args.rerun) then
     if same then
-      if old.status == 'paused' and old.reason == 'max_steps' then places.make_ready(old); sessions.save(old) end
+      if old.status == 'paused' and old.reason == 'max_steps' then
+        places.make_ready(old)
+        sessions.save(old)
+      elseif args.rerun and not args.journal and (old.attempts or old.status == 'paused') then
+        -- One that has only just begun is as fresh as a rerun, and a draft that is handed in goes on.
+        return 'open'
+      end
       return 'existing'
     end
     if not args.restart then return old.job == args.job and 'other_input' or 'other_job' end

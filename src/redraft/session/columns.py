@@ -2,8 +2,10 @@
 
 import re
 import unicodedata
+from functools import lru_cache
 
 
+@lru_cache(4096)
 def column_name(header: str) -> str:
     """The same name however it was typed: 'Max Words ', 'max-words' and 'MAX_WORDS' agree."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", header).strip().lower())

@@ -1,0 +1,104 @@
+"""Works out what a submit does to each row that is there already, by the rules in session/rerun.py."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from redraft.client.recipes import Recipes
+from redraft.client.requests import AnyJob, name_of
+from redraft.session.change import NewInput
+from redraft.session.checks import BUILT_IN_FIELDS
+from redraft.session.comparison import Comparison, Wanted, compare
+from redraft.session.policy import Policy
+from redraft.session.recipe import Recipe
+from redraft.session.record import Record
+from redraft.session.rerun import Revision, revise
+from redraft.session.score import Mark
+
+
+class _NeedsWorker(Exception):
+    """A scorer that is not free has to run."""
+
+
+class Reruns:
+    """One submit's view of its job: the recipes, and the job's own code if that is at hand."""
+
+    def __init__(
+        self,
+        job: AnyJob,
+        own: Recipe | None,
+        recipes: Recipes,
+        overrides: Mapping[str, Any],
+        *,
+        recheck: bool,
+    ) -> None:
+        self._job, self._own, self._recipes = job, own, recipes
+        self._recheck = recheck
+        self.recipe = next(iter(recipes.known), own) or Recipe(
+            version="1", policy=Policy(), **BUILT_IN_FIELDS.get(name_of(job), {})
+        )
+        """One that says which fields the job reads, also when no worker has described the job."""
+        self._wanted = [Wanted(each, overrides, recheck) for each in recipes.known]
+        if recipes.partly or not recipes.known:
+            self._wanted.append(Wanted(self.recipe, overrides, recheck, inputs_only=True))
+        self.model = self._wanted[0].made.model(1)
+        """The model of a first attempt. A policy that does not fit the job's has raised by now."""
+
+    @property
+    def note(self) -> str | None:
+        """What a submitter should know, if the rows cannot be held to one recipe."""
+        if not self._recipes.known:
+            return "No worker has described this job yet, so only the rows' inputs were compared."
+        if len(self._wanted) > 1:
+            return (
+                "The workers do not all run the same version, model, policy or checks. A row that "
+                "agrees with any of them is kept, so submit again once the deploy is over."
+            )
+        return None
+
+    async def revision(self, record: Record, row: NewInput) -> Revision:
+        """What to write to a stored row. Free checks run here, if the job is at hand."""
+        closest = min(
+            (compare(record, row, each) for each in self._wanted),
+            key=lambda each: (
+                each.distance,
+                each.wanted.inputs_only,
+                each.base.stamp != each.wanted.stamp,
+            ),
+        )
+        job, base = self._job, closest.base
+        is_same_job = self._own and self._own.checks == closest.wanted.recipe.checks
+        if (
+            isinstance(job, str)
+            or not is_same_job
+            or closest.distance[0]
+            or base.rescore
+            or not base.policy
+        ):
+            return revise(record, row, closest)
+        # No hash vouches for these, so the checks are made for each row and compared.
+        unsure = job.makes_checks or (base.made is None and job.name not in BUILT_IN_FIELDS)
+        if closest.checks or unsure:
+            return await self._with_free_checks(record, row, closest)
+        return revise(record, row, closest)
+
+    async def _with_free_checks(
+        self, record: Record, row: NewInput, closest: Comparison
+    ) -> Revision:
+        job, base = self._job, closest.base
+        assert not isinstance(job, str)
+        given = base.input if base.fingerprint == row.fingerprint else json.loads(row.json)
+        try:
+            input = job.typed_input(given, row=True)
+            rescorer = job.rescorer(base, input, closest.judge, everything=self._recheck)
+            closest = closest._replace(checks=closest.checks or rescorer.has_other_rules)
+            scores = await rescorer.scores(_refuse) if closest.checks else None
+        except Exception:  # the worker runs what is not free, and reports what is wrong with a row
+            return revise(record, row, closest)
+        return revise(record, row, closest, scores, rescorer.rules)
+
+
+async def _refuse(scorers: Sequence[Any], draft: Any, value: Any) -> list[Mark]:
+    raise _NeedsWorker

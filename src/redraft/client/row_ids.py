@@ -1,0 +1,126 @@
+"""Gives each row of a submit its session id.
+
+A row with a key keeps its id whatever changes. One without is known by its content, so after a
+change it has to be found again by the part of its content that has stayed.
+"""
+
+from __future__ import annotations
+
+import json
+import pickle
+import sqlite3
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from redraft.session.columns import loose_name
+from redraft.session.identity import digest, fingerprint
+from redraft.session.recipe import Recipe
+from redraft.session.record import Record
+from redraft.session.status import Reason
+
+
+class RowIds:
+    """The ids that one submit has given out. They are kept in a temporary file, so memory stays flat."""
+
+    def __init__(self) -> None:
+        self._db = sqlite3.connect("", check_same_thread=False)
+        self._db.execute(
+            "CREATE TABLE given (id TEXT PRIMARY KEY, origin TEXT, repeats INT) WITHOUT ROWID"
+        )
+        self._db.execute("CREATE TABLE stored (trait TEXT, id TEXT, UNIQUE (trait, id))")
+        self._db.execute("CREATE INDEX in_order ON stored (trait)")
+        self._db.execute("CREATE TABLE later (row BLOB)")
+
+    def close(self) -> None:
+        """Delete the temporary file."""
+        self._db.close()
+
+    def take(self, id: str, origin: str) -> tuple[str, str | None]:
+        """The id or, if a row has it already, a numbered one, with where that row stands."""
+        if self._give(id, origin):
+            return id, None
+        first, repeats = self._db.execute(
+            "SELECT origin, repeats FROM given WHERE id = ?", (id,)
+        ).fetchone()
+        repeats += 1
+        while not self._give(f"{id}-{repeats}", origin):
+            repeats += 1
+        self._db.execute("UPDATE given SET repeats = ? WHERE id = ?", (repeats, id))
+        return f"{id}-{repeats}", first
+
+    def note(self, record: Record, recipe: Recipe, *, templated: bool) -> None:
+        """Remember a stored row that has no key, so that its id can be found."""
+        if record.reason is Reason.INVALID_INPUT and not record.policy and not record.earlier:
+            return  # a bad row has nothing to pass on
+        traits = [
+            record.id,
+            record.fingerprint,
+            *_traits(record.input, recipe, templated=templated),
+        ]
+        traits += [
+            f"once {trait}"
+            for each in record.earlier
+            for trait in _traits(each.input, recipe, templated=templated)
+        ]
+        self._db.executemany(
+            "INSERT OR IGNORE INTO stored VALUES (?, ?)", [(each, record.id) for each in traits]
+        )
+
+    def find_changed(
+        self, origin: str, input: Any, recipe: Recipe, *, templated: bool
+    ) -> str | None:
+        """The id of the stored row that is most like this input, as it is now or as it once was."""
+        traits = _traits(input, recipe, templated=templated)
+        return self.find(origin, [*traits, *(f"once {trait}" for trait in traits)])
+
+    def find(self, origin: str, traits: Collection[str]) -> str | None:
+        """The id of the first stored row that shares a trait and has not been given out."""
+        for trait in traits:
+            while found := self._first_with(trait):
+                self._db.execute("DELETE FROM stored WHERE rowid = ?", found[:1])
+                if self._give(found[1], origin):
+                    return found[1]
+        return None
+
+    def take_unused(self, id: str, origin: str) -> str:
+        """Like `take`, but never the id of a stored row, whose content has changed since it got it."""
+        while self._first_with(new := self.take(id, origin)[0]):
+            self._db.execute("DELETE FROM given WHERE id = ?", (new,))
+            id = digest(id)
+        return new
+
+    def put_off(self, row: object) -> None:
+        """Keep a changed row until those that have not changed have had their own ids."""
+        self._db.execute("INSERT INTO later VALUES (?)", (pickle.dumps(row),))
+
+    def rows_put_off(self) -> Iterator[Any]:
+        """Those rows, in the order in which they came."""
+        for (stored,) in self._db.execute("SELECT row FROM later ORDER BY rowid"):
+            yield pickle.loads(stored)
+
+    def _first_with(self, trait: str) -> tuple[int, str] | None:
+        query = "SELECT rowid, id FROM stored WHERE trait = ? ORDER BY rowid LIMIT 1"
+        found: tuple[int, str] | None = self._db.execute(query, (trait,)).fetchone()
+        return found
+
+    def _give(self, id: str, origin: str) -> bool:
+        return bool(
+            self._db.execute("INSERT OR IGNORE INTO given VALUES (?, ?, 1)", (id, origin)).rowcount
+        )
+
+
+def _traits(input: Any, recipe: Recipe, *, templated: bool) -> list[str]:
+    """What a changed row with no key is recognised by, the surest first.
+
+    If its prompt is `templated`, its own cells tell it even under another template.
+    """
+    source, traits = recipe.source_of(input), []
+    if templated and isinstance(input, dict):
+        filled = {"prompt", "system", *recipe.check_fields}
+        cells = {
+            name: cell
+            for name, cell in input.items()
+            if cell != "" and loose_name(name) not in filled
+        }
+        traits += [f"cells {fingerprint(json.dumps(cells))}"] if cells else []
+    return [f"all that is read {source} {recipe.checks_of(input)}", *traits, f"source {source}"]

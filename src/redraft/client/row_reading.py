@@ -1,0 +1,129 @@
+"""Turns the items of one submit into rows that can be stored, or into bad rows that say why not."""
+
+from __future__ import annotations
+
+import json
+import sys
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from redraft.client.row_slips import RowSlips
+from redraft.errors import InvalidInput
+from redraft.session.batch import BatchOptions
+from redraft.session.change import NewInput
+from redraft.session.checks import BUILT_IN_JOBS, input_format, with_text_as_data
+from redraft.session.columns import column_name
+from redraft.session.formats import format_of
+from redraft.session.identity import fingerprint, row_id
+from redraft.session.limits import check_key, clip, encode
+from redraft.session.policy import check_overrides, overrides_format
+from redraft.tables.rows import Row, Table
+
+_MOST_COLUMNS = 1000
+
+
+class ReadRow(NamedTuple):
+    """One row of a submit. Its `id` is the one that its key or its content suggests."""
+
+    id: str
+    position: int
+    origin: str
+    key: str
+    input: NewInput
+    error: str
+
+
+class RowReader:
+    """Reads one submit's items in turn."""
+
+    def __init__(
+        self, batch: str, job: str, source: Any, options: BatchOptions, max_bytes: int
+    ) -> None:
+        self._batch, self._job, self._max_bytes = batch, job, max_bytes
+        self._table = source if isinstance(source, Table) else None
+        self._key = options.key and column_name(options.key)
+        # An older worker would not count a sample's rows as they end.
+        self._format = max(
+            overrides_format(check_overrides(options.policy)),
+            format_of(options),
+            2 if options.sample else 1,
+        )
+        self._slips = RowSlips(self._table.templated if self._table else ())
+        self._columns: dict[str, bool] = {}
+        self._count = 0
+
+    @property
+    def notes(self) -> list[str]:
+        """What is odd about the rows so far, but does not stop them."""
+        return self._slips.notes
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """Each field so far, with the header that it had in the file."""
+        return (self._table and self._table.columns) or {column: column for column in self._columns}
+
+    @property
+    def templated(self) -> bool:
+        """Whether a template makes the rows' prompts."""
+        return bool(self._table and "prompt" in self._table.templated)
+
+    def read(self, item: Any) -> ReadRow:
+        """The next row. Raises `InvalidInput` for a slip that would spoil every row."""
+        row = item if isinstance(item, Row) else Row(item)
+        self._count += 1
+        origin = row.origin or f"row {self._count}"
+        if self._job in BUILT_IN_JOBS and isinstance(row.input, dict):
+            self._slips.check(row.input, origin)
+            if self._table and self._table.all_text:
+                row = replace(
+                    row, input=with_text_as_data(row.input), identity=row.identity or row.input
+                )
+        return self._encoded(row, origin)
+
+    def _encoded(self, row: Row, origin: str) -> ReadRow:
+        input, key, error = "null", None, row.error
+        try:
+            input = encode(row.input, "The row", self._max_bytes)
+            key = row.key or self._key_of(
+                row.input if isinstance(row.input, dict) else json.loads(input)
+            )
+            key = key and check_key(key)
+        except InvalidInput as problem:
+            key, error = None, error or str(problem)
+        # Empty cells do not count, so that a new, empty column runs nothing again.
+        identity = row.input if row.identity is None else row.identity
+        content = fingerprint(input)
+        if (
+            not error
+            and isinstance(identity, dict)
+            and (identity != row.input or "" in identity.values())
+        ):
+            content = fingerprint(encode(_without_gaps(identity), "The row", sys.maxsize))
+        # A bad row has an id of its own, so that it does not take the place of a good result.
+        kind, name = ("bad", content) if error else ("key", key) if key else ("content", content)
+        id = row_id(self._batch, self._job, kind, name)
+        fault = clip(f"{origin}: {error}") if error else ""
+        needed = max(self._format, input_format(self._job, row.input))
+        return ReadRow(
+            id, self._count - 1, origin, key or "", NewInput(input, content, needed), fault
+        )
+
+    def _key_of(self, fields: Any) -> str | None:
+        if not isinstance(fields, dict):
+            return None
+        key = None
+        for column, value in fields.items():
+            is_key = self._columns.get(column)
+            if is_key is None:
+                is_key = column_name(str(column)) == self._key
+                if len(self._columns) < _MOST_COLUMNS:
+                    self._columns[column] = is_key
+            if is_key and value is not None:
+                if isinstance(value, dict | list):
+                    raise InvalidInput(f"{column}: a key must be text or a number.")
+                key = str(value).strip()
+        return key or None
+
+
+def _without_gaps(row: dict[str, Any]) -> dict[str, Any]:
+    return {column: cell for column, cell in row.items() if cell != ""}

@@ -1,0 +1,189 @@
+"""Scores a row's stored drafts again: free checks first, and no scorer whose score still applies."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from typing import Any, Protocol
+
+from pydantic import ValidationError
+
+from redraft.errors import explain
+from redraft.jobs.functions import UserFunction
+from redraft.jobs.scorer import ReadyMade, Scorer, named_scorers, rule_id, tidying_id
+from redraft.jobs.values import plain, typed
+from redraft.llm.replies import UnusableReply
+from redraft.llm.request import Message
+from redraft.session.attempt import Attempt
+from redraft.session.reconsider import Rescored, Scores, StoredDraft, stored_drafts
+from redraft.session.record import Record
+from redraft.session.score import Mark, Score, Tier, combine, faulty, passes
+from redraft.session.text import as_text
+
+Paid = Callable[[Sequence[Scorer], StoredDraft, Any], Awaitable[list[Mark]]]
+"""Runs scorers that are not free on a stored draft, which it also gets in the job's own type."""
+
+
+def rules_of(
+    scoring: Sequence[Scorer | ReadyMade], scorers: Sequence[Scorer], judge_model: str | None
+) -> tuple[str, ...]:
+    """`Made.rules` for a row that these have scored."""
+    return (tidying_id(scoring), *(rule_id(each, judge_model) for each in scorers))
+
+
+class ScoredJob(Protocol):
+    """What scoring needs of a `Job`."""
+
+    generator: UserFunction
+
+    def typed_input(self, stored: Any, *, row: bool) -> Any:
+        """A stored input in the job's own type."""
+
+    def scoring_for(self, input: Any) -> list[Scorer | ReadyMade]:
+        """The job's scorers and checks for this input."""
+
+
+class Rescorer:
+    """One row under a job's present checks. `input` is of the job's own type."""
+
+    def __init__(
+        self,
+        job: ScoredJob,
+        record: Record,
+        input: Any,
+        judge_model: str | None,
+        *,
+        everything: bool,
+    ) -> None:
+        self._job, self._record, self._input, self._everything = job, record, input, everything
+        self._judge_model, self._scoring = judge_model, job.scoring_for(input)
+        self._scorers = named_scorers(self._scoring)
+        self.rules = rules_of(self._scoring, self._scorers, judge_model)
+        """The ids of the present rules."""
+        made = record.made
+        self._old = {
+            *(made.rules if made and made.rules is not None else self._rules_of_format_1())
+        }
+
+    @property
+    def has_other_rules(self) -> bool:
+        """Whether a rule has come, gone or changed since the row was scored."""
+        return self._old != {*self.rules}
+
+    async def scores(self, paid: Paid) -> Scores:
+        """Each stored draft's new score."""
+        return {
+            draft.number: await self._rescored(draft, paid) for draft in stored_drafts(self._record)
+        }
+
+    def _rules_of_format_1(self) -> list[str]:
+        """Release 1.0 stored only the scorers' names. Those that are still there count as unchanged."""
+        record, mark = self._record, self._record.rescore
+        given = mark.scored_input if mark and mark.scored_input is not None else record.input
+        scoring = self._job.scoring_for(self._job.typed_input(given, row=True))
+        attempts = record.attempts()
+        names = {name for each in attempts for name in each.scores}
+        tier = max((each.tier for each in attempts), default=Tier.FAULTY)
+        known = [
+            each
+            for each in named_scorers(scoring)
+            if each.name in names or tier < (Tier.GATE_FAILED if each.gate else Tier.SOUND)
+        ]
+        return [*rules_of(scoring, known, self._judge_model)]
+
+    async def _rescored(self, draft: StoredDraft, paid: Paid) -> Rescored:
+        attempt = self._record.attempt(draft.number) if draft.number else None
+        tidies_anew = self.rules[0] not in self._old
+        if attempt and attempt.tier is Tier.FAULTY and not draft.decided:
+            return Rescored(
+                draft.json, attempt.assessment, new_faults=(attempt.feedback or "",) * tidies_anew
+            )
+        stored = json.loads(draft.json)
+        try:
+            tidied = (
+                self._tidied(stored)
+                if (tidies_anew or self._everything) and not draft.decided
+                else stored
+            )
+            value = typed(self._job.generator.returns, tidied)
+        except UnusableReply as unusable:
+            return Rescored(draft.json, faulty(str(unusable)), unusable.flaw, (str(unusable),))
+        except ValidationError as error:
+            fault = f"The draft does not fit its type: {explain(error)}."
+            return Rescored(draft.json, faulty(fault), "malformed", (fault,))
+        if tidied != stored:
+            draft, attempt = draft._replace(json=json.dumps(tidied, ensure_ascii=False)), None
+        others = [each for each in self._scorers if not each.gate]
+        gates = await self._marks(
+            [each for each in self._scorers if each.gate], draft, attempt, value, paid
+        )
+        marks = (
+            await self._marks(others, draft, attempt, value, paid)
+            if all(map(passes, gates))
+            else []
+        )
+        assessment = combine(gates, marks, has_others=bool(others))
+        if (
+            attempt
+            and marks
+            and not any(map(self._must_run, others))
+            and attempt.tier is Tier.SOUND
+        ):
+            # The scorers' own words are stored only together, so they hold only if all scores do.
+            assessment = replace(assessment, feedback=attempt.feedback, details=attempt.details)
+        new = {each.name for each in self._scorers if self._is_new(each)}
+        held_before = (
+            {name for name, score in attempt.scores.items() if score == 1} if attempt else set()
+        )
+        faults = tuple(
+            mark.score.feedback or f"The check '{mark.name}' failed."
+            for mark in gates
+            if not passes(mark) and (mark.name in new or mark.name in held_before)
+        )
+        return Rescored(
+            draft.json, assessment, None, faults, tuple(m for m in marks if m.name in new)
+        )
+
+    async def _marks(
+        self,
+        scorers: Sequence[Scorer],
+        draft: StoredDraft,
+        attempt: Attempt | None,
+        value: Any,
+        paid: Paid,
+    ) -> list[Mark]:
+        """The free scorers' marks and, unless one of those is a gate that fails, the others'."""
+        marks: dict[str, Mark] = {}
+        due = []
+        for scorer in scorers:
+            old = attempt.scores.get(scorer.name) if attempt else None
+            if not self._must_run(scorer) and draft.decided:
+                score = Score(1)  # a person has had the last word on the old rules
+            elif not self._must_run(scorer) and old is not None and (old == 1 or not scorer.free):
+                score = Score(
+                    old, attempt.feedback if attempt and scorer.gate and old < 1 else None
+                )
+            elif scorer.free:
+                score = await scorer.score(self._input, value, None)
+            else:
+                due.append(scorer)
+                continue
+            marks[scorer.name] = Mark(scorer.name, score, scorer.weight)
+        if due and (not due[0].gate or all(map(passes, marks.values()))):
+            marks |= {mark.name: mark for mark in await paid(due, draft, value)}
+        return [marks[each.name] for each in scorers if each.name in marks]
+
+    def _is_new(self, scorer: Scorer) -> bool:
+        return rule_id(scorer, self._judge_model) not in self._old
+
+    def _must_run(self, scorer: Scorer) -> bool:
+        return self._everything or self._is_new(scorer)
+
+    def _tidied(self, stored: Any) -> Any:
+        """The request is not stored, so the guards go by the input's prompt, or else all of the input."""
+        task = getattr(self._input, "prompt", None) or as_text(self._record.input)
+        for checks in self._scoring:
+            if not isinstance(checks, Scorer):
+                stored = checks.tidy(stored, [Message("user", str(task))])
+        return plain(self._job.generator.returns, typed(self._job.generator.returns, stored))

@@ -1,0 +1,55 @@
+"""Editions: what a row was before a rerun changed it, and the mark on one that awaits new scores."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from redraft.session.frozen import AnyReason, Frozen
+from redraft.session.status import Status
+
+EDITION_FIELDS = (
+    *("input", "fingerprint", "status", "reason", "error", "updated", "best", "unscored"),
+    *("overrides", "policy", "keep_drafts", "job_version", "stamp", "made", "rescore"),
+    *("progress", "plan", "calls", "input_tokens", "output_tokens", "cost"),
+)
+"""The fields of a stored session that make up its result."""
+
+
+class Edition(NamedTuple):
+    """A row's result as it is stored, whole enough to be put back."""
+
+    fields: Mapping[str, str] = {}
+    attempts: Sequence[str] = ()
+    drafts: Sequence[str] = ()
+
+
+def stored_editions(editions: Sequence[Edition]) -> str:
+    """The editions as the value of one field, which is empty if there are none."""
+    return json.dumps(editions, ensure_ascii=False, separators=(",", ":")) if editions else ""
+
+
+def read_editions(stored: str) -> list[Edition]:
+    """The reverse of `stored_editions`."""
+    return [Edition(*each) for each in json.loads(stored or "[]")]
+
+
+class Standing(Frozen):
+    """Where a row stood before a rerun. It goes back there if the change does not touch it."""
+
+    status: Status
+    reason: AnyReason | None = None
+    updated: float | None = None
+
+
+class Rescore(Frozen):
+    """Asks the next pass to score the stored drafts again, before it does anything else."""
+
+    was: Standing
+    everything: bool = False
+    """Run every scorer, and not only those that are new."""
+    saved: bool = False
+    """The row's latest earlier edition was stored for this."""
+    scored_input: Any = None
+    """The input that release 1.0 scored the row under, from which its rules can be told."""

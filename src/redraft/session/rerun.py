@@ -1,0 +1,215 @@
+"""What a second submit does to a row that is there already.
+
+Drafts are what was paid for, and scores and verdicts follow from them. So a row is generated
+again only if what it is generated from has changed, and whatever that replaces is kept as an
+earlier edition. session/comparison.py finds the edition to go on from, and `revise` gives the write.
+"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, fields, replace
+from typing import Literal
+
+from redraft.session.change import Change, Finish, NewInput, Pause, Queue, Update
+from redraft.session.comparison import Comparison
+from redraft.session.edition import Edition, Rescore, Standing
+from redraft.session.progress import Progress
+from redraft.session.recipe import with_timing_of
+from redraft.session.reconsider import INTERRUPTED, Scores, reconsidered
+from redraft.session.record import Record, draft_key
+from redraft.session.result import has_text, output_and_score
+from redraft.session.status import Reason, Status
+
+MOST_EDITIONS = 3
+"""A row keeps this many earlier editions, and besides them the latest one that passed."""
+
+Fate = Literal["kept", "decided", "checked", "held", "continued", "redone"]
+"""What a rerun means for a row: nothing, another verdict at no cost, scoring by a worker, the
+inbox, more attempts under the same rules, or new drafts because of a change."""
+
+_NOTHING = Update()
+
+
+@dataclass(frozen=True)
+class Revision:
+    """What to write to a row, in one step. A plain `Update` leaves it where it is."""
+
+    fate: Fate
+    update: Update | None = None
+    edition: Edition | None = None
+    """What takes the place of the row's present result first. An empty one starts it afresh."""
+    other_maker: bool = False
+    """What it cost before says little of what it will cost now."""
+
+
+def revise(
+    record: Record,
+    row: NewInput,
+    closest: Comparison,
+    scores: Scores | None = None,
+    rules: tuple[str, ...] | None = None,
+) -> Revision:
+    """What to write so that the row agrees with what is wanted.
+
+    `scores` are its drafts' scores by the present `rules`, or None if only a worker can tell.
+    """
+    base = closest.base
+    stopped = base.status in INTERRUPTED or base.reason is Reason.DEADLINE
+    if closest.source or closest.maker or (stopped and not _has_work(base)):
+        return _afresh(record, row, closest)
+    running = base is record and record.status is Status.RUNNING
+    update = Update(
+        input=row if base.fingerprint != row.fingerprint else None,
+        overrides=closest.wanted.overrides if base.overrides != closest.wanted.overrides else None,
+        forgets_scores=closest.checks,
+    )
+    is_changed = closest.checks or update.overrides is not None
+    if base.policy is None and not stopped and not (running and is_changed):
+        return Revision("kept", None if update == _NOTHING else update)  # its first pass is to come
+    update = _with_recipe(update, closest, rules)
+    if base is record and not (closest.checks or update.policy or stopped):
+        return Revision("kept", None if update == _NOTHING else update)
+    if running or base.rescore or (closest.checks and scores is None):
+        return _left_to_a_worker(record, closest, update)
+    policy = update.policy or base.policy or closest.wanted.policy
+    change = reconsidered(base, policy, _standing(base), scores or {})
+    return _carried_out(record, closest, _together(change, update))
+
+
+def _with_recipe(update: Update, closest: Comparison, rules: tuple[str, ...] | None) -> Update:
+    """A row that is not generated again counts as made by the present recipe, but for its version."""
+    base, wanted = closest.base, closest.wanted
+    if wanted.inputs_only and base.policy:
+        made = base.made and rules and base.made.model_copy(update={"rules": rules})
+        return replace(update, overrides=None, made=made if made and made != base.made else None)
+    old = closest.made or wanted.made
+    own = {
+        "version": old.version,
+        "checks": wanted.made.checks or old.checks,
+        "rules": rules or old.rules,
+    }
+    made, policy = wanted.made.model_copy(update=own), wanted.policy
+    if base.policy and base.stamp == wanted.stamp:  # one that a reprocess gave it holds until then
+        ended = base.status.final and base.status not in INTERRUPTED
+        policy = base.policy if ended else with_timing_of(base.policy, policy)
+    return replace(
+        update,
+        policy=policy if policy != base.policy else None,
+        stamp=wanted.stamp if base.stamp != wanted.stamp else None,
+        made=made if made != base.made else None,
+        job_version=None if base.policy else made.version,
+    )
+
+
+def _afresh(record: Record, row: NewInput, closest: Comparison) -> Revision:
+    """New drafts or, where a person wrote the text, their decision on it."""
+    wanted = closest.wanted
+    start = Update(input=row, overrides=wanted.overrides, earlier=_editions(record))
+    if record.decision != "edit":
+        fate: Fate = "redone" if closest.source or closest.maker else "continued"
+        return Revision(fate, _together(Change(Queue()), start), Edition(), closest.maker)
+    change = Change(
+        Pause(Reason.REVIEW),
+        error="A person edited this text, and the row's input has changed since.",
+        best=json.dumps(output_and_score(record)[0], ensure_ascii=False),
+        progress=Progress(interactions=record.progress.interactions),
+        policy=wanted.policy,
+        stamp=wanted.stamp,
+        job_version=wanted.made.version,
+        made=wanted.made,
+    )
+    return Revision("held", _together(change, start), Edition())
+
+
+def _left_to_a_worker(record: Record, closest: Comparison, update: Update) -> Revision:
+    """Mark the row, so that its next pass scores it again and then decides."""
+    base = closest.base
+    undoes, saves = base is not record, closest.checks and has_text(base) and not base.rescore
+    mark = base.rescore or Rescore(
+        was=_standing(base),
+        saved=saves and not undoes,
+        scored_input=base.input if closest.made and closest.made.rules is None else None,
+    )
+    update = replace(
+        update,
+        rescore=mark.model_copy(update={"everything": mark.everything or closest.wanted.recheck}),
+        earlier=_editions(record) if saves or undoes else None,
+    )
+    if not undoes and record.status is Status.RUNNING and not record.rescore:
+        return Revision(
+            "checked", update
+        )  # its pass may be paying for a call, so it is left to end
+    change = Change(
+        Queue(), progress=base.progress.replace(age=0, errors=0), journal=_unscored(base)
+    )
+    return Revision("checked", _together(change, update), base.edition if undoes else None)
+
+
+def _carried_out(record: Record, closest: Comparison, change: Change) -> Revision:
+    """A decision that the producer could make itself, as the least write that carries it out."""
+    base, to = closest.base, change.to
+    undoes = base is not record
+    stands = (
+        to.as_before
+        if isinstance(to, Finish)
+        else isinstance(to, Pause) and to.reason is base.reason
+    )
+    if (
+        not undoes
+        and change.best in (None, base.best_json)
+        and (change.updated_at or _goes_on(base, change))
+    ):
+        return Revision(
+            "kept", Update(**{each.name: getattr(change, each.name) for each in fields(Update)})
+        )
+    if (
+        undoes and isinstance(to, Finish) and record.status.final
+    ):  # its post steps have seen another
+        change = replace(change, to=Finish(to.status, to.reason))
+    if undoes or (closest.checks and not stands):
+        change = replace(change, earlier=_editions(record, put_back=base if stands else None))
+    fate: Fate = "kept" if stands and not undoes else "decided"
+    if isinstance(to, Queue):
+        fate = "continued" if base.status in INTERRUPTED and not change.reopens else "redone"
+    elif isinstance(to, Pause) and change.error:
+        fate = "held"
+    return Revision(
+        fate, replace(change, journal=_unscored(base)), base.edition if undoes else None
+    )
+
+
+def _goes_on(base: Record, change: Change) -> bool:
+    """Whether an open row just carries on, and so can keep its timer or its question."""
+    same_step = not (base.plan and change.plan) or base.plan.position == change.plan.position
+    was_open = not base.status.final and base.reason is not Reason.REVIEW
+    return isinstance(change.to, Queue) and was_open and same_step and not change.reopens
+
+
+def _standing(base: Record) -> Standing:
+    updated = base.updated_at and base.updated_at.timestamp()
+    return Standing(status=base.status, reason=base.reason, updated=updated)
+
+
+def _has_work(base: Record) -> bool:
+    return bool(base.attempt_count or base.unscored_json or base.best_json or base.plan)
+
+
+def _unscored(base: Record) -> dict[str, str]:
+    return {draft_key(): base.unscored_json} if base.unscored_json else {}
+
+
+def _editions(record: Record, put_back: Record | None = None) -> list[Edition]:
+    """The earlier editions once the present one has joined them, without one that is put back."""
+    is_copy = (record.held and record.earlier) or (record.rescore and record.rescore.saved)
+    present = [record] if _has_work(record) and not is_copy else []
+    editions = [*present, *(each for each in record.earlier if each is not put_back)]
+    passed = [each for each in editions if each.status is Status.PASSED][:1]
+    return [each.edition for i, each in enumerate(editions) if i < MOST_EDITIONS or each in passed]
+
+
+def _together(change: Change, update: Update) -> Change:
+    """The change, with those parts of an update that it does not set itself."""
+    names = [each.name for each in fields(Update)]
+    unset = [name for name in names if getattr(change, name) == getattr(_NOTHING, name)]
+    return replace(change, **{name: getattr(update, name) for name in unset})
