@@ -5,6 +5,7 @@ import csv
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -559,6 +560,10 @@ def test_a_sample_runs_only_its_rows_and_they_count_towards_the_full_run(new_har
     before, shop.prompt = shop.shown, "Write a poem on {name}."
     assert shop.run(sample=5) == (5, 0)
     assert sum(old != new for old, new in zip(before, shop.shown, strict=True)) == 5
+    assert (shop.batch.status().state, shop.batch.status().message[:13]) == (
+        "paused",
+        "Only a sample",
+    )
 
 
 CHANGES = st.one_of(
@@ -628,3 +633,132 @@ def test_any_series_of_changes_ends_with_verdicts_that_agree_with_the_present_ru
         )
     before = shop.shown
     assert (shop.run(), shop.shown) == ((0, 0), before)
+
+
+def book(outside, banned=()):
+    """A plan of three steps, whose second needs a person. Its effect writes into `outside`."""
+
+    async def chapter(product: Product, ctx) -> str:
+        return await ctx.chat(f"{product.name[:-1]}{ctx.plan.current_step_text}")
+
+    job = Job(chapter, policy=Policy(max_attempts=1, review_below=0.8))
+    job.planner(lambda _: ["1", "2", "10"])
+    job.progress(lambda _, steps: [step for step in steps if step in outside])
+    job.effect(lambda _, draft, ctx: outside.update({ctx.plan.current_step_text: draft}))
+    job.check(Checks(excludes=banned))
+    job.scorer(lambda _, draft: 0.7 if "thing2" in draft else 1)
+    return job
+
+
+@pytest.fixture
+def outside(shop):
+    shop.rows, shop.prompt, shop.job = shop.rows[:1], None, book(written := {})
+    shop.run()
+    shop.client.approve(shop.results[0].session_id, edit="My very own.")
+    shop.harness.drain()
+    return written
+
+
+def test_a_plan_holds_an_edit_that_breaks_a_rule_and_still_mends_its_other_steps(shop, outside):
+    shop.job = book(outside, ["very", "cheap"])
+    for shop.policy in ({}, {"threshold": 0.5}, {"review_below": None}):
+        assert shop.run() == (0, 0)
+        assert (shop.results[0].reason, 'Do not use "very"' in shop.results[0].error) == (
+            "review",
+            True,
+        )
+    shop.client.approve(shop.results[0].session_id, edit="My own.")
+    shop.harness.drain()
+    result = shop.results[0]
+    assert (result.status, result.output[1:]) == (
+        "passed",
+        ["My own.", "A better shiny thing10 for a home."],
+    )
+    assert [*outside.values()] == result.output
+
+
+def test_a_plan_under_a_new_input_keeps_its_edit_and_an_undo_puts_its_effects_back(shop, outside):
+    before = dict(outside)
+    shop.rows[0]["name"] = "other0"
+    assert shop.run() == (1, 0)
+    assert (shop.results[0].reason, "other1" in outside["1"]) == ("review", True)
+    shop.rows[0]["name"] = "thing0"
+    assert (shop.run(), shop.results[0].status, outside) == ((0, 0), "passed", before)
+    shop.rows[0]["name"] = "other0"
+    shop.run()
+    shop.client.approve(shop.results[0].session_id)
+    shop.harness.drain()
+    assert (
+        shop.results[0].output
+        == [*outside.values()]
+        == ["A other1 for a home.", "My very own.", "A cheap shiny other10 for a home."]
+    )
+
+
+def test_a_plan_that_is_generated_again_does_not_take_its_old_work_for_done(shop):
+    shop.rows, shop.prompt, shop.job = [product(0, name="first0")], None, book(outside := {})
+    shop.run()
+    shop.rows[0]["name"] = "other0"
+    assert (shop.run(), all("other" in text for text in outside.values())) == ((3, 0), True)
+
+
+def test_a_result_from_before_a_recheck_is_scored_again_when_it_comes_back(shop):
+    shop.rows, shop.prompt, shop.job, banned = shop.rows[1:2], None, own_job(), []
+    shop.job.scorer(lambda _, draft: not any(word in draft for word in banned), gate=True)
+    for name, recheck in (
+        ("thing1", False),
+        ("other1", False),
+        ("other1", True),
+        ("thing1", False),
+    ):
+        banned += ["thing"] * recheck
+        shop.rows[0]["name"] = name
+        shop.run(recheck=recheck)
+    assert shop.results[0].status == "exhausted"
+
+
+def test_a_rule_that_was_failed_before_or_overruled_costs_nothing_when_it_changes(shop):
+    shop.checks = {"max_words": 3}
+    shop.edit("Mine, which is far too long for it.")
+    shop.client.reject(shop.results[4].session_id)
+    shop.checks["max_words"] = 4
+    shop.harness.settings = shop.harness.settings.model_copy(update={"judge_model": "other"})
+    assert (shop.run(), shop.run(recheck=True)) == ((0, 0), (0, 0))
+    assert [each.status for each in shop.results[2:5]] == ["paused", "passed", "rejected"]
+
+
+def test_reprocess_does_not_overwrite_a_held_edit_that_was_cancelled(shop):
+    shop.rows = shop.rows[:4]
+    shop.edit("My very own words.")
+    shop.checks["excludes"] = ["very"]
+    shop.run()
+    shop.batch.cancel()
+    assert shop.batch.reprocess(status="cancelled") == 0
+    shop.run()
+    assert (shop.results[3].reason, shop.results[3].output) == ("review", "My very own words.")
+
+
+def test_a_word_list_in_another_module_counts_as_part_of_the_checks(shop):
+    shop.prompt, words = None, ModuleType("words")
+    for words.BANNED, calls in ((["rusty"], 20), (["rusty", "cheap"], 2)):
+        shop.job = own_job(lambda _: Checks(excludes=words.BANNED))
+        assert shop.run() == (calls, 0)
+
+
+def test_a_row_without_a_key_keeps_its_edit_when_the_template_and_its_cells_change_together(shop):
+    shop.rows = [{"name": row["name"], "notes": "none"} for row in shop.rows[:5]]
+    shop.edit("My own.")
+    shop.rows = [row | {"colour": "red", "notes": "changed"} for row in shop.rows]
+    shop.prompt = "Describe {name} in {colour}."
+    assert (shop.submit().to_review, shop.results[3].output) == (1, "My own.")
+    shop.rows = shop.rows[:2]
+    said = shop.submit(dry_run=True)
+    assert (said.removed, said.removed_edits) == (3, 1)
+
+
+def test_a_row_that_has_turned_bad_shows_its_earlier_text(shop):
+    shop.run()
+    shop.rows[1]["name"] = ""
+    assert (shop.submit().bad, shop.batch.submitted.removed) == (1, 0)
+    bad = shop.results[1]
+    assert (bad.reason, bad.output, bad.outdated) == ("invalid_input", "A thing1 for a home.", True)

@@ -18,7 +18,8 @@ from redraft.client.row_ids import RowIds
 from redraft.client.row_reading import ReadRow, RowReader
 from redraft.errors import Conflict, InvalidInput, NotFound
 from redraft.llm.prices import Prices
-from redraft.session.batch import BatchOptions, Submitted
+from redraft.session.batch import BatchOptions, BatchStatus, Submitted
+from redraft.session.edition import stored_editions
 from redraft.session.forecast import Forecast, has_work_left
 from redraft.session.identity import random_id
 from redraft.session.limits import check_key
@@ -40,6 +41,8 @@ class _Planned(NamedTuple):
     row: ReadRow
     record: Record | None = None
     revision: Revision | None = None
+    earlier: str = ""
+    """For a bad row, the result of the good one that it stands in for, to show as outdated."""
 
 
 class Loader:
@@ -71,7 +74,10 @@ class Loader:
         self._ids, self._forecast = RowIds(), Forecast()
         self._reruns: Reruns | None = None
         self._epoch: int | None = None
+        self._before: BatchStatus | None = None
+        self._columns: list[set[str]] = []
         self._existed = self._indexed = self._ran_before = False
+        self._stood_in_for: set[str] = set()
         self._chunk: list[ReadRow] = []
         self._picked: list[ReadRow] = []
         self._size = self._sent = 0
@@ -90,7 +96,7 @@ class Loader:
             await self._index_rows_without_keys(reruns)
         rows = [placed for row in chunk if (placed := self._placed(row, reruns, changed=changed))]
         planned = await self._planned(rows, reruns)
-        for row, record, revision in await self._write(planned, reruns) if writes else planned:
+        for row, record, revision, _ in await self._write(planned, reruns) if writes else planned:
             self._forecast.add(row.input, row.error, record, revision)
             if self._options.sample and not row.error and has_work_left(record, revision):
                 self._maybe_pick(row, self._options.sample)
@@ -102,6 +108,7 @@ class Loader:
             if self._add(row):
                 await self.send(changed=True)
         await self.send(changed=True)
+        await self._count_rows_that_leave()
         self._ids.close()
         if not self._options.dry_run:
             sample = await self._write_sample() if self._options.sample else None
@@ -129,7 +136,8 @@ class Loader:
         if self._reruns is None:
             connection, job, load = self._connection, self._job, self._load
             with suppress(NotFound):
-                self._existed = bool(await connection.store.batches.status(load.id))
+                self._before = await connection.store.batches.status(load.id)
+                self._existed = True
             recipes = await recipes_for(connection, job, load.queue, settle=self._existed)
             own = None if isinstance(job, str) else job.recipe(connection.settings)
             self._reruns = Reruns(job, own, recipes, load.overrides, recheck=self._options.recheck)
@@ -145,6 +153,7 @@ class Loader:
 
     async def _index_rows_without_keys(self, reruns: Reruns) -> None:
         store, self._indexed = self._connection.store, True
+        self._columns = self._reader.telling_columns(self._before.columns if self._before else ())
 
         async def listed(id: str, cursor: str | None) -> tuple[list[str], str | None]:
             return await store.batches.rows(id, cursor, _CHUNK_ROWS)
@@ -157,7 +166,7 @@ class Loader:
                 for record in await store.sessions.read_many(ids):
                     with suppress(ValueError, KeyError):
                         if record.job == self._load.job and not record.key:
-                            self._ids.note(record, reruns.recipe, templated=self._reader.templated)
+                            self._ids.note(record, reruns.recipe, self._columns)
 
     def _placed(self, row: ReadRow, reruns: Reruns, *, changed: bool) -> ReadRow | None:
         """The row with its final id, or None if that has to wait for the end of the input."""
@@ -170,16 +179,35 @@ class Loader:
             )
             return row._replace(id=id, error=row.error or repeated or "")
         if changed:
-            input, templated = json.loads(row.input.json), self._reader.templated
-            found = self._ids.find_changed(row.origin, input, reruns.recipe, templated=templated)
+            input = json.loads(row.input.json)
+            found = self._ids.find_changed(row.origin, input, reruns.recipe, self._columns)
             return row._replace(id=found or self._ids.take_unused(row.id, row.origin))
         if same := self._ids.find(row.origin, [row.input.fingerprint]):
             return row._replace(id=same)
         self._ids.put_off(row)
         return None
 
+    async def _count_rows_that_leave(self) -> None:
+        store, cursor, more = self._connection.store, None, self._existed
+        while more:
+            ids, cursor = await store.batches.rows(self._load.id, cursor, _CHUNK_ROWS)
+            more = cursor is not None
+            for record in await store.sessions.read_many(
+                [id for id in ids if not self._ids.has_given(id)]
+            ):
+                with suppress(ValueError, KeyError):
+                    if (
+                        record.id not in self._stood_in_for
+                        and record.reason is not Reason.INVALID_INPUT
+                    ):
+                        self._forecast.add_removed(record)
+
     async def _planned(self, rows: Sequence[ReadRow], reruns: Reruns) -> list[_Planned]:
-        ids = [row.id for row in rows if self._existed and not row.error]
+        ids = [
+            row.good_id or row.id
+            for row in rows
+            if self._existed and (row.good_id or not row.error)
+        ]
         records = {
             each.id: each
             for each in await self._connection.store.sessions.read_many(ids, drafts=True)
@@ -188,6 +216,10 @@ class Loader:
         planned = []
         for row in rows:
             record, revision = records.get(row.id), None
+            if good := records.get(row.good_id or ""):
+                self._stood_in_for.add(good.id)
+                planned.append(_Planned(row, earlier=stored_editions([good.edition])))
+                continue
             with suppress(
                 Conflict, ValueError, KeyError, IndexError
             ):  # a damaged row starts afresh
@@ -205,7 +237,7 @@ class Loader:
         done = {each.row.id: each for each in planned}
         while due := [
             (row, record, change)
-            for row, record, change in planned
+            for row, record, change, _ in planned
             if record and change and change.update
         ]:
             written = await asyncio.gather(
@@ -228,7 +260,9 @@ class Loader:
         await self._opened()
         rows = sorted(self._picked, key=lambda row: row.position)
         picked = []
-        for row, record, revision in await self._write(await self._planned(rows, reruns), reruns):
+        for row, record, revision, _ in await self._write(
+            await self._planned(rows, reruns), reruns
+        ):
             goes_on = record and revision and revision.edition is None
             before = (
                 {"usage": record.usage, "attempts": record.attempt_count}
@@ -268,6 +302,7 @@ def _stored(planned: _Planned) -> StoredRow:
         row.input.fingerprint,
         row.error,
         row.input.format,
+        planned.earlier,
     )
 
 

@@ -9,10 +9,9 @@ from __future__ import annotations
 import json
 import pickle
 import sqlite3
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence, Set
 from typing import Any
 
-from redraft.session.columns import loose_name
 from redraft.session.identity import digest, fingerprint
 from redraft.session.recipe import Recipe
 from redraft.session.record import Record
@@ -48,29 +47,29 @@ class RowIds:
         self._db.execute("UPDATE given SET repeats = ? WHERE id = ?", (repeats, id))
         return f"{id}-{repeats}", first
 
-    def note(self, record: Record, recipe: Recipe, *, templated: bool) -> None:
+    def note(self, record: Record, recipe: Recipe, columns: Sequence[Set[str]]) -> None:
         """Remember a stored row that has no key, so that its id can be found."""
         if record.reason is Reason.INVALID_INPUT and not record.policy and not record.earlier:
             return  # a bad row has nothing to pass on
         traits = [
             record.id,
             record.fingerprint,
-            *_traits(record.input, recipe, templated=templated),
+            *_traits(record.input, recipe, columns),
         ]
         traits += [
             f"once {trait}"
             for each in record.earlier
-            for trait in _traits(each.input, recipe, templated=templated)
+            for trait in _traits(each.input, recipe, columns)
         ]
         self._db.executemany(
             "INSERT OR IGNORE INTO stored VALUES (?, ?)", [(each, record.id) for each in traits]
         )
 
     def find_changed(
-        self, origin: str, input: Any, recipe: Recipe, *, templated: bool
+        self, origin: str, input: Any, recipe: Recipe, columns: Sequence[Set[str]]
     ) -> str | None:
         """The id of the stored row that is most like this input, as it is now or as it once was."""
-        traits = _traits(input, recipe, templated=templated)
+        traits = _traits(input, recipe, columns)
         return self.find(origin, [*traits, *(f"once {trait}" for trait in traits)])
 
     def find(self, origin: str, traits: Collection[str]) -> str | None:
@@ -88,6 +87,10 @@ class RowIds:
             self._db.execute("DELETE FROM given WHERE id = ?", (new,))
             id = digest(id)
         return new
+
+    def has_given(self, id: str) -> bool:
+        """Whether a row of this submit has the id."""
+        return bool(self._db.execute("SELECT 1 FROM given WHERE id = ?", (id,)).fetchone())
 
     def put_off(self, row: object) -> None:
         """Keep a changed row until those that have not changed have had their own ids."""
@@ -109,18 +112,16 @@ class RowIds:
         )
 
 
-def _traits(input: Any, recipe: Recipe, *, templated: bool) -> list[str]:
+def _traits(input: Any, recipe: Recipe, columns: Sequence[Set[str]]) -> list[str]:
     """What a changed row with no key is recognised by, the surest first.
 
-    If its prompt is `templated`, its own cells tell it even under another template.
+    Each of `columns` is a set of its own cells, which tell it even under another template.
     """
-    source, traits = recipe.source_of(input), []
-    if templated and isinstance(input, dict):
-        filled = {"prompt", "system", *recipe.check_fields}
-        cells = {
-            name: cell
-            for name, cell in input.items()
-            if cell != "" and loose_name(name) not in filled
-        }
-        traits += [f"cells {fingerprint(json.dumps(cells))}"] if cells else []
-    return [f"all that is read {source} {recipe.checks_of(input)}", *traits, f"source {source}"]
+    source = recipe.source_of(input)
+    traits = [f"all that is read {source} {recipe.checks_of(input)}"]
+    for number, names in enumerate(columns if isinstance(input, dict) else ()):
+        if cells := {
+            name: input[name] for name in names - {"prompt", "system"} if input.get(name, "") != ""
+        }:
+            traits.append(f"cells {number} {fingerprint(json.dumps(cells))}")
+    return [*traits[:2], f"source {source}", *traits[2:]]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -31,6 +32,8 @@ class ReadRow(NamedTuple):
     key: str
     input: NewInput
     error: str
+    good_id: str | None = None
+    """For a bad row with a key, the id of the row that it stands in for."""
 
 
 class RowReader:
@@ -62,10 +65,12 @@ class RowReader:
         """Each field so far, with the header that it had in the file."""
         return (self._table and self._table.columns) or {column: column for column in self._columns}
 
-    @property
-    def templated(self) -> bool:
-        """Whether a template makes the rows' prompts."""
-        return bool(self._table and "prompt" in self._table.templated)
+    def telling_columns(self, earlier: Collection[str]) -> list[set[str]]:
+        """Under a template: the columns that an `earlier` input had too, and those of them that it names."""
+        if not (self._table and "prompt" in self._table.templated):
+            return []
+        shared = self.headers.keys() & earlier
+        return [shared, {name for name in shared if column_name(name) in self._table.templated}]
 
     def read(self, item: Any) -> ReadRow:
         """The next row. Raises `InvalidInput` for a slip that would spoil every row."""
@@ -105,7 +110,13 @@ class RowReader:
         fault = clip(f"{origin}: {error}") if error else ""
         needed = max(self._format, input_format(self._job, row.input))
         return ReadRow(
-            id, self._count - 1, origin, key or "", NewInput(input, content, needed), fault
+            id,
+            self._count - 1,
+            origin,
+            key or "",
+            NewInput(input, content, needed),
+            fault,
+            row_id(self._batch, self._job, "key", key) if key and error else None,
         )
 
     def _key_of(self, fields: Any) -> str | None:

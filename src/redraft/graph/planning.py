@@ -58,8 +58,11 @@ async def _make_plan(services: Services, session: SessionState) -> None:
     )
     plan = Plan.of([Workflow(**workflow) for workflow in workflows])
     done = await _done(services, session, plan, "")
+    # A row that is generated again would find its own earlier work, and take that for done.
+    earlier = [each.plan.scored() for each in session.record.earlier if each.plan]
+    stale = {step.text for steps in earlier for step in steps}
     plan = (
-        plan.skipping(done)
+        plan.skipping({i: why for i, why in done.items() if plan.steps[i].text not in stale})
         .having_seen(done)
         .onward()
         .replace(has_effect="effect" in session.job.planning)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Callable, Iterable
+import sysconfig
+from collections.abc import Callable, Iterable, Mapping, Set
 from enum import Enum
 from functools import lru_cache, partial
 from pathlib import PurePath
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
 from pydantic import BaseModel
@@ -50,28 +51,40 @@ def names_in(function: Callable[..., Any]) -> set[str]:
     return names(function.__code__) if isinstance(function, FunctionType) else set()
 
 
-def _described(value: Any, seen: set[int]) -> str:
-    """What has no stable text of its own, such as a connection, counts only by its type."""
+def _described(value: Any, seen: set[int], names: Set[str] = frozenset()) -> str:
+    """Of a module, a class or an object, only the attributes that the function `names` count."""
     if isinstance(value, str | bytes | int | float | Enum | PurePath | re.Pattern | None):
         return repr(value)
-    if id(value) in seen or isinstance(value, type | ModuleType):
-        return str(getattr(value, "__name__", ""))
-    seen = seen | {id(value)}
+    if isinstance(value, set | frozenset):
+        return str(sorted(_described(each, seen, names) for each in value))
     parts: Iterable[Any] = ()
-    if isinstance(value, FunctionType):
-        if value.__module__.startswith("redraft."):
+    if isinstance(value, list | tuple | dict | BaseModel) and id(value) not in seen:
+        parts, seen = value.items() if isinstance(value, dict) else value, seen | {id(value)}
+    elif isinstance(value, FunctionType):
+        if id(value) in seen or _is_from_a_library(value):
             return value.__qualname__
-        named = dict(inspect.getclosurevars(value).nonlocals) | {
-            name: value.__globals__[name] for name in names_in(value) & value.__globals__.keys()
-        }
-        parts = (_code_hash(value.__code__), value.__defaults__, sorted(named.items()))
+        names, seen = names_in(value), seen | {id(value)}
+        used = {name: value.__globals__[name] for name in names & value.__globals__.keys()}
+        named = sorted({**used, **inspect.getclosurevars(value).nonlocals}.items())
+        parts = (_code_hash(value.__code__), value.__defaults__, named)
     elif isinstance(value, partial):
         parts = (value.func, value.args, value.keywords)
-    elif isinstance(value, set | frozenset):
-        return str(sorted(_described(each, seen) for each in value))
-    elif isinstance(value, BaseModel | list | tuple | dict):
-        parts = value.items() if isinstance(value, dict) else value
-    return f"{type(value).__name__}({','.join(_described(each, seen) for each in parts)})"
+    elif isinstance(value, MethodType):
+        parts, names = (value.__func__, value.__self__), names | names_in(value.__func__)
+    elif id(value) not in seen:
+        known = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+        parts, seen = (
+            [(name, known[name]) for name in sorted(names) if name in known],
+            seen | {id(value)},
+        )
+    return f"{type(value).__name__}({','.join(_described(each, seen, names) for each in parts)})"
+
+
+def _is_from_a_library(function: FunctionType) -> bool:
+    path = function.__code__.co_filename
+    return str(function.__module__).startswith("redraft.") or path.startswith(
+        ("<frozen", sysconfig.get_path("stdlib"))
+    )
 
 
 @lru_cache(4096)

@@ -16,6 +16,7 @@ from redraft.jobs.values import plain, typed
 from redraft.llm.replies import UnusableReply
 from redraft.llm.request import Message
 from redraft.session.attempt import Attempt
+from redraft.session.identity import fingerprint
 from redraft.session.reconsider import Rescored, Scores, StoredDraft, stored_drafts
 from redraft.session.record import Record
 from redraft.session.score import Mark, Score, Tier, combine, faulty, passes
@@ -79,10 +80,7 @@ class Rescorer:
 
     def _rules_of_format_1(self) -> list[str]:
         """Release 1.0 stored only the scorers' names. Those that are still there count as unchanged."""
-        record, mark = self._record, self._record.rescore
-        given = mark.scored_input if mark and mark.scored_input is not None else record.input
-        scoring = self._job.scoring_for(self._job.typed_input(given, row=True))
-        attempts = record.attempts()
+        scoring, attempts = self._old_scoring(), self._record.attempts()
         names = {name for each in attempts for name in each.scores}
         tier = max((each.tier for each in attempts), default=Tier.FAULTY)
         known = [
@@ -92,12 +90,39 @@ class Rescorer:
         ]
         return [*rules_of(scoring, known, self._judge_model)]
 
+    def _old_scoring(self) -> list[Scorer | ReadyMade]:
+        """What the job now makes of the input that the row was scored under."""
+        mark = self._record.rescore
+        given = mark.scored_input if mark and mark.scored_input is not None else self._record.input
+        return self._job.scoring_for(self._job.typed_input(given, row=True))
+
+    async def _failed_before(
+        self, draft: StoredDraft, attempt: Attempt | None, value: Any
+    ) -> set[str]:
+        """The scorers that the draft fell short of under the old rules, which may have been stricter."""
+        is_own = attempt and attempt.digest == fingerprint(draft.json)
+        if attempt and (is_own or not draft.decided):
+            bar = attempt.threshold if attempt.tier is Tier.SOUND else 1
+            short = {name for name, score in attempt.scores.items() if score < bar}
+            return short if attempt.score < attempt.threshold or bar == 1 else set()
+        old = [
+            each
+            for each in named_scorers(self._old_scoring())
+            if each.free and rule_id(each, None) in self._old
+        ]
+        failed = {
+            each.name for each in old if (await each.score(self._input, value, None)).value < 1
+        }
+        return failed | {*self._record.progress.overruled}
+
     async def _rescored(self, draft: StoredDraft, paid: Paid) -> Rescored:
         attempt = self._record.attempt(draft.number) if draft.number else None
         tidies_anew = self.rules[0] not in self._old
         if attempt and attempt.tier is Tier.FAULTY and not draft.decided:
             return Rescored(
-                draft.json, attempt.assessment, new_faults=(attempt.feedback or "",) * tidies_anew
+                draft.json,
+                attempt.assessment,
+                new_faults={"format": attempt.feedback or ""} if tidies_anew else {},
             )
         stored = json.loads(draft.json)
         try:
@@ -108,10 +133,13 @@ class Rescorer:
             )
             value = typed(self._job.generator.returns, tidied)
         except UnusableReply as unusable:
-            return Rescored(draft.json, faulty(str(unusable)), unusable.flaw, (str(unusable),))
+            return Rescored(
+                draft.json, faulty(str(unusable)), unusable.flaw, {"format": str(unusable)}
+            )
         except ValidationError as error:
             fault = f"The draft does not fit its type: {explain(error)}."
-            return Rescored(draft.json, faulty(fault), "malformed", (fault,))
+            return Rescored(draft.json, faulty(fault), "malformed", {"format": fault})
+        failed = await self._failed_before(draft, attempt, value)
         if tidied != stored:
             draft, attempt = draft._replace(json=json.dumps(tidied, ensure_ascii=False)), None
         others = [each for each in self._scorers if not each.gate]
@@ -127,20 +155,17 @@ class Rescorer:
         if (
             attempt
             and marks
-            and not any(map(self._must_run, others))
+            and not any(self._must_run(each, draft) for each in others)
             and attempt.tier is Tier.SOUND
         ):
             # The scorers' own words are stored only together, so they hold only if all scores do.
             assessment = replace(assessment, feedback=attempt.feedback, details=attempt.details)
-        new = {each.name for each in self._scorers if self._is_new(each)}
-        held_before = (
-            {name for name, score in attempt.scores.items() if score == 1} if attempt else set()
-        )
-        faults = tuple(
-            mark.score.feedback or f"The check '{mark.name}' failed."
+        new = {each.name for each in self._scorers if self._is_new(each, draft)} - failed
+        faults = {
+            mark.name: mark.score.feedback or f"The check '{mark.name}' failed."
             for mark in gates
-            if not passes(mark) and (mark.name in new or mark.name in held_before)
-        )
+            if not passes(mark) and mark.name not in failed
+        }
         return Rescored(
             draft.json, assessment, None, faults, tuple(m for m in marks if m.name in new)
         )
@@ -158,9 +183,13 @@ class Rescorer:
         due = []
         for scorer in scorers:
             old = attempt.scores.get(scorer.name) if attempt else None
-            if not self._must_run(scorer) and draft.decided:
+            if not self._must_run(scorer, draft) and draft.decided:
                 score = Score(1)  # a person has had the last word on the old rules
-            elif not self._must_run(scorer) and old is not None and (old == 1 or not scorer.free):
+            elif (
+                not self._must_run(scorer, draft)
+                and old is not None
+                and (old == 1 or not scorer.free)
+            ):
                 score = Score(
                     old, attempt.feedback if attempt and scorer.gate and old < 1 else None
                 )
@@ -174,11 +203,17 @@ class Rescorer:
             marks |= {mark.name: mark for mark in await paid(due, draft, value)}
         return [marks[each.name] for each in scorers if each.name in marks]
 
-    def _is_new(self, scorer: Scorer) -> bool:
-        return rule_id(scorer, self._judge_model) not in self._old
+    def _is_new(self, scorer: Scorer, draft: StoredDraft) -> bool:
+        """A person who has overruled a rubric has overruled it for every judge."""
+        rule = rule_id(scorer, self._judge_model)
+        if draft.decided:
+            return rule.partition("@")[0] not in {each.partition("@")[0] for each in self._old}
+        return rule not in self._old
 
-    def _must_run(self, scorer: Scorer) -> bool:
-        return self._everything or self._is_new(scorer)
+    def _must_run(self, scorer: Scorer, draft: StoredDraft) -> bool:
+        return self._is_new(scorer, draft) or (
+            self._everything and (scorer.gate or not draft.decided)
+        )
 
     def _tidied(self, stored: Any) -> Any:
         """The request is not stored, so the guards go by the input's prompt, or else all of the input."""

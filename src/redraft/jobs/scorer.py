@@ -70,7 +70,8 @@ def named_scorers(scoring: Iterable[Scorer | ReadyMade]) -> list[Scorer]:
 
 def rule_id(scorer: Scorer, judge_model: str | None) -> str:
     """A short hash of all that a scorer's score depends on, apart from the draft and its own code."""
-    return digest(f"{scorer.name}|{scorer.rule}|{None if scorer.free else judge_model}", 4)
+    rule = digest(f"{scorer.name}|{scorer.rule}", 4)
+    return rule if scorer.free else f"{rule}@{digest(str(judge_model), 3)}"
 
 
 def tidying_id(scoring: Iterable[Scorer | ReadyMade]) -> str:

@@ -82,8 +82,10 @@ def retry(record: Record, note: str | None, by: str | None) -> Change:
     progress = progress.replace(
         allowed=progress.attempts + 1, feedback=note or progress.feedback, trail=()
     )
-    if record.held:  # the best attempt's score is not that of the text which the reviewer gave up
-        progress = progress.replace(best=None)
+    if record.plan.current.held if record.plan else record.held:
+        # The best attempt's score is not that of the text which the reviewer gives up.
+        plan = record.plan and record.plan.with_step(record.plan.position, held=None)
+        return Change(Queue(), progress=progress.replace(best=None), plan=plan)
     if record.supplied:
         return carry_out(Decision(Status.PAUSED, Reason.CALLER), policy, progress)
     return Change(Queue(), progress=progress)
@@ -116,6 +118,7 @@ def move(record: Record, move: Move) -> Change:
 def reopen(record: Record, overrides: dict[str, Any]) -> Change | None:
     """Give a finished session another round. Its best draft stays until a better one comes."""
     unfit = record.reason in (Reason.APPROVED, Reason.INVALID_INPUT, Reason.CORRUPT)
+    unfit = unfit or record.held or (record.plan is None and record.decision in ("edit", "approve"))
     if not (record.status.final and record.settled) or unfit:
         return None
     plan = record.plan and record.plan.onward()

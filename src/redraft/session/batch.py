@@ -38,6 +38,10 @@ class Submitted(Frozen):
     """Those that a worker will score again. Any that fail then are redone."""
     to_review: int = 0
     """Those whose text a person approved, and must now look at again."""
+    removed: int = 0
+    """Stored rows that the input no longer has. They leave the export, and keep their results."""
+    removed_edits: int = 0
+    """Those of them that a person had edited."""
     tokens: int | None = None
     """An estimate of what the batch's open rows will use, or None if nothing tells."""
     cost: float | None = None
@@ -185,7 +189,13 @@ def batch_status(id: str, fields: Mapping[str, str]) -> BatchStatus:
         state = "done"
     elif state == "running" and not active:
         state = "waiting"
-    reason = fields.get("reason")
+    reason, message = fields.get("reason"), fields.get("message")
+    if "sample" in fields and (state in ("done", "waiting") or reason == "caller"):
+        state, reason, message = (
+            "paused",
+            "caller",
+            "Only a sample has run. Submit it again for the rest.",
+        )
     return BatchStatus(
         id=id,
         name=fields["name"],
@@ -194,7 +204,7 @@ def batch_status(id: str, fields: Mapping[str, str]) -> BatchStatus:
         queue=fields["queue"],
         state=state,
         reason=reason,
-        message=fields.get("message") or None,
+        message=message or None,
         waiting_for=fields.get("holdup") if count("blocked") else None,
         rows=sum(counts.values()),
         counts=counts,

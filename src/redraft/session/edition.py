@@ -40,6 +40,7 @@ class Standing(Frozen):
 
     status: Status
     reason: AnyReason | None = None
+    error: str | None = None
     updated: float | None = None
 
 
@@ -52,4 +53,4 @@ class Rescore(Frozen):
     saved: bool = False
     """The row's latest earlier edition was stored for this."""
     scored_input: Any = None
-    """The input that release 1.0 scored the row under, from which its rules can be told."""
+    """The input that it was scored under, if its old rules have to be told from that."""

@@ -40,7 +40,7 @@ class Forecast:
         """Rows that a worker has to see."""
         self._fates: Counter[str] = Counter()
         self._problems: list[str] = []
-        self._edits = 0
+        self._edits = self._removed = self._removed_edits = 0
         self._used, self._rows_seen = Usage(), 0
         self._priced, self._unpriced = Usage(), Usage()
         self._guessed, self._rows_guessed, self._other_maker = Usage(), 0, False
@@ -83,6 +83,11 @@ class Forecast:
         else:
             self._unpriced += usage
 
+    def add_removed(self, record: Record) -> None:
+        """Count a stored row that the input no longer has."""
+        self._removed += 1
+        self._removed_edits += record.decision == "edit"
+
     @property
     def unpriced(self) -> Usage | None:
         """The part of the estimate whose cost no earlier bill tells. None if there is no estimate."""
@@ -106,6 +111,8 @@ class Forecast:
             changed=fates["redone"],
             kept=fates["kept"] + fates["decided"] + fates["checked"] + fates["held"],
             edits=self._edits,
+            removed=self._removed,
+            removed_edits=self._removed_edits,
             decided=fates["decided"],
             to_check=fates["checked"],
             to_review=fates["held"],

@@ -164,11 +164,22 @@ def go_on(policy: Policy, progress: Progress, plan: Plan) -> Change:
     if (step := plan.current).set_aside:
         allowed = max(1, policy.max_attempts - step.used)
         progress, best = (
-            progress.replace(best=step.set_aside, allowed=allowed),
+            progress.replace(best=step.set_aside, allowed=allowed, feedback=step.feedback),
             json.dumps(step.output),
         )
-        plan = plan.recorded("todo", set_aside=None, output=None, score=None, attempt=None)
+        plan = plan.recorded(
+            "todo", set_aside=None, feedback=None, output=None, score=None, attempt=None
+        )
     to: Destination = Queue()
+    if step.held:
+        return Change(
+            Pause(Reason.REVIEW),
+            progress=progress,
+            plan=plan,
+            best=best,
+            ends_attempt=True,
+            error=step.held,
+        )
     if progress.total >= MAX_SESSION_ATTEMPTS:
         to = Finish(Status.EXHAUSTED, Reason.MAX_ATTEMPTS)
     elif policy.max_steps and plan.stretch >= policy.max_steps:

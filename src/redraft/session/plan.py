@@ -55,6 +55,10 @@ class PlanStep(Frozen):
     """Its best attempt and the attempts that it had used, when another step went ahead."""
     seen_done: Annotated[bool, Since(1)] = Field(False, repr=False, exclude_if=operator.not_)
     """The job's progress check last found its work there."""
+    feedback: Annotated[str | None, Since(1)] = Field(None, repr=False, exclude_if=operator.not_)
+    """What a rerun found wrong with the draft that is set aside."""
+    held: Annotated[str | None, Since(2)] = Field(None, repr=False, exclude_if=operator.not_)
+    """Why a person must look again at its text, which they had approved before a rerun."""
     applied: Annotated[bool, Since(1)] = Field(False, repr=False, exclude_if=operator.not_)
     """The job's effect has run on its output."""
 
@@ -136,7 +140,8 @@ class Plan(Frozen):
 
     def recorded(self, state: StepState, **outcome: Any) -> Plan:
         """The plan with a state and an outcome on its current step."""
-        return self.with_step(self.position, state=state, applied=False, **outcome)
+        held = self.current.held if state == "todo" else None
+        return self.with_step(self.position, state=state, applied=False, held=held, **outcome)
 
     def with_step(self, position: int, **changes: Any) -> Plan:
         """The plan with these fields of one step changed."""
@@ -157,8 +162,11 @@ class Plan(Frozen):
         Only what it sees differently counts. A check that cannot see a step's work does not undo
         that step, and a step that is to run again is not skipped for its old work.
         """
-        plan = self.skipping({i: why for i, why in done.items() if not self.steps[i].seen_done})
+        plan = self
         for position, step in enumerate(self.steps):
+            if step.state == "todo" and position in done and not (step.seen_done or step.held):
+                by_hand = dict(step.cleared()) | {"state": "skipped", "skipped": done[position]}
+                plan = plan.with_step(position, **by_hand)
             if not step.seen_done or position in done or step.state in ("todo", "below_bar"):
                 continue
             if self.has_effect and step.state != "skipped":

@@ -66,6 +66,8 @@ class Progress(Frozen):
     """Each line of this round's feedback, oldest first, within a fixed size."""
     stale: Annotated[int, Since(1)] = 0
     """This many attempts were scored by earlier rules, so a draft that repeats one is scored anew."""
+    overruled: Annotated[tuple[str, ...], Since(1)] = ()
+    """The gates for which a person's text has been sent back to them, and need not be again."""
     repeated: bool = False
     timed_out: bool = False
     """The last pass ran out of time."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from redraft.session.attempt import Attempt
@@ -48,10 +48,10 @@ class Rescored:
     json: str
     assessment: Assessment
     flaw: str | None = None
-    new_faults: tuple[str, ...] = ()
-    """What the gates that are new say against it."""
+    new_faults: Mapping[str, str] = field(default_factory=dict)
+    """What each gate says against it, of those that it had not failed before."""
     new_marks: tuple[Mark, ...] = ()
-    """The scores that the other new scorers gave it."""
+    """The scores of the other scorers that are new, unless it had fallen short of them before."""
 
     def broken_rules(self, bar: float) -> tuple[str, ...]:
         """What it fails that it was not asked for before."""
@@ -63,7 +63,7 @@ class Rescored:
         said = (
             mark.score.feedback or f"'{mark.name}' gives it {mark.score.value:g}." for mark in low
         )
-        return (*self.new_faults, *said)
+        return (*self.new_faults.values(), *said)
 
 
 Scores = Mapping[int | None, Rescored]
@@ -73,13 +73,20 @@ Scores = Mapping[int | None, Rescored]
 def stored_drafts(record: Record) -> list[StoredDraft]:
     """The drafts that a change of the checks concerns: the best one, and that of each step."""
     plan, best, decision = record.plan, record.progress.best, record.decision
+    if decision == "reject" or (record.rescore and record.rescore.was.status is Status.REJECTED):
+        return []
     drafts = [
-        StoredDraft(step.attempt, json.dumps(step.output), step.state == "approved", position)
+        StoredDraft(
+            step.attempt,
+            json.dumps(step.output),
+            step.state == "approved" or bool(step.held),
+            position,
+        )
         for position, step in enumerate(plan.steps if plan else ())
         if step.attempt
     ]
     if record.best_json and (plan is None or plan.is_open):
-        decided = plan is None and decision is not None
+        decided = bool(plan.current.held if plan else decision)
         drafts.append(
             StoredDraft(
                 best.number if best else None,
@@ -96,25 +103,25 @@ def reconsidered(record: Record, policy: Policy, was: Standing, scores: Scores) 
     decided = [each.number for each in stored_drafts(record) if each.decided]
     if was.status is Status.REJECTED:
         return _as_it_was(was)
-    for number in decided:
-        if number in scores and (broken := scores[number].broken_rules(policy.threshold)):
-            return _held(
-                record, "A person approved this text, and it breaks a new rule:", broken, number
-            )
+    broken = {n: scores[n].broken_rules(policy.threshold) for n in decided if n in scores}
+    overruled = {
+        *record.progress.overruled,
+        *(name for n in broken for name in scores[n].new_faults),
+    }
     if decided and record.plan is None:
-        why = record.error or "A person approved this text before the row was stopped."
-        return _as_it_was(was) if was.status is Status.PASSED else _held(record, why)
+        progress = record.progress.replace(overruled=tuple(sorted(overruled)))
+        return _after_a_person(progress, was, broken.get(decided[0], ()))
     attempts = {
         n: _rescored(record.attempt(n), each)
         for n, each in scores.items()
         if n and n not in decided
     }
-    progress = _under(policy, record, attempts)
+    progress = _under(policy, record, attempts).replace(overruled=tuple(sorted(overruled)))
     found = scores.get(progress.best.number) if progress.best else None
     best = found.json if found else record.best_json
     touched = bool(found and found.broken_rules(policy.threshold))
     if record.plan:
-        change = _on_plan(record, policy, was, progress, scores, attempts, touched=touched)
+        change = _on_plan(record, policy, was, progress, scores, attempts, broken, touched=touched)
     else:
         change = _decided(
             record, policy, was, progress, touched=touched or _lost(was, record, attempts)
@@ -139,24 +146,41 @@ def reconsidered(record: Record, policy: Policy, was: Standing, scores: Scores) 
     )
 
 
-def _held(
-    record: Record, why: str, faults: Sequence[str] = (), number: int | None = None
-) -> Change:
-    """Send a person's text to the inbox, as it is, for them to decide again."""
-    why, feedback = " ".join([why, *faults]), clip("\n".join(faults)) or None
-    if record.plan is None:
-        return Change(
-            Pause(Reason.REVIEW), progress=record.progress.replace(feedback=feedback), error=why
-        )
-    plan = record.plan
-    position = next(i for i, step in enumerate(plan.steps) if step.attempt == number)
-    step = plan.steps[position]
-    progress = record.progress.new_round(best=_best_of(step, record, {}), feedback=feedback)
-    plan = set_aside(plan, record.progress, record.best_json).replace(position=position)
-    plan = plan.recorded("todo", output=None, score=None, attempt=None)
-    return Change(
-        Pause(Reason.REVIEW), progress=progress, plan=plan, best=json.dumps(step.output), error=why
+def held_step(record: Record, step: PlanStep, why: str, feedback: str | None = None) -> PlanStep:
+    """An approved step that the plan will stop at, for a person to decide on its text again."""
+    best = _best_of(step, record, {})
+    return step.model_copy(
+        update={
+            "state": "todo",
+            "held": why,
+            "feedback": feedback,
+            "seen_done": True,
+            "set_aside": best,
+            "applied": False,
+        }
     )
+
+
+def _after_a_person(progress: Progress, was: Standing, faults: Sequence[str]) -> Change:
+    """A text that a person approved stays as it is: passed, or in the inbox with the reason."""
+    if faults:
+        return Change(
+            Pause(Reason.REVIEW),
+            progress=progress.replace(feedback=clip("\n".join(faults))),
+            error=_why(faults),
+        )
+    if was.status is Status.PASSED:
+        return _as_it_was(was)
+    why = was.error or "A person approved this text before the row was stopped."
+    return Change(
+        Pause(Reason.REVIEW),
+        error=why,
+        updated_at=was.updated if was.reason is Reason.REVIEW else None,
+    )
+
+
+def _why(faults: Sequence[str]) -> str:
+    return clip(" ".join(["A person approved this text, and it breaks a new rule:", *faults]))
 
 
 def _as_it_was(was: Standing) -> Change:
@@ -256,15 +280,20 @@ def _on_plan(
     progress: Progress,
     scores: Scores,
     attempts: Mapping[int, Attempt],
+    broken: Mapping[int | None, Sequence[str]],
     *,
     touched: bool,
 ) -> Change:
     """Each step that ran is decided again. The plan goes back for those that no longer pass."""
     assert record.plan is not None
-    plan, reopened = record.plan, {}
+    plan = record.plan
+    reopened: list[int] = []
     steps, tried = list(plan.steps), Counter(each.step for each in record.attempts())
     for position, step in enumerate(steps):
-        if step.state in ("approved", "skipped") or step.attempt is None:
+        if step.state == "approved" and (faults := broken.get(step.attempt)):
+            steps[position] = held_step(record, step, _why(faults), clip("\n".join(faults)))
+            reopened.append(position)
+        if step.state in ("approved", "skipped") or step.held or step.attempt is None:
             continue
         best, found = _best_of(step, record, attempts), scores.get(step.attempt)
         used = tried[position]
@@ -277,10 +306,12 @@ def _on_plan(
             outcome |= {
                 "state": "todo",
                 "set_aside": best,
+                "seen_done": True,  # its old work must not be taken for work done by hand
                 "applied": False,
                 "used": 0 if found else used,
             }
-            reopened[position] = attempts.get(best.number, record.attempt(best.number)).feedback
+            outcome["feedback"] = attempts.get(best.number, record.attempt(best.number)).feedback
+            reopened.append(position)
         steps[position] = step.model_copy(update=outcome)
     plan = plan.replace(steps=steps)
     fresh = progress.replace(age=0, post_tries={}, post_errors={})
@@ -289,14 +320,13 @@ def _on_plan(
             position=min(reopened), stretch=0
         )
         change = go_on(policy, fresh, plan)
-        assert change.progress is not None
-        return replace(
-            change, progress=change.progress.replace(feedback=reopened[min(reopened)]), reopens=True
-        )
+        return replace(change, reopens=isinstance(change.to, Queue))
     if plan.finished:
         return go_on(policy, progress, plan)
     if not plan.is_open:
         return after_step(policy, fresh, plan)
+    if plan.current.held:
+        return Change(Pause(Reason.REVIEW), progress=progress, plan=plan, error=plan.current.held)
     change = _decided(record, policy, was, progress, touched=touched)
     if change.to.status is not Status.PASSED:
         return replace(change, plan=plan)

@@ -275,7 +275,9 @@ class Record:
     @property
     def held(self) -> bool:
         """Whether a rerun has sent a text that a person approved back to the inbox."""
-        return bool(self.decision) and self.reason is Reason.REVIEW and self.plan is None
+        if self.plan:
+            return any(step.held for step in self.plan.steps)
+        return bool(self.decision) and self.reason is Reason.REVIEW
 
     @cached_property
     def plan(self) -> Plan | None:

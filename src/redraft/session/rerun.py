@@ -7,16 +7,17 @@ earlier edition. session/comparison.py finds the edition to go on from, and `rev
 
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass, fields, replace
 from typing import Literal
 
 from redraft.session.change import Change, Finish, NewInput, Pause, Queue, Update
 from redraft.session.comparison import Comparison
 from redraft.session.edition import Edition, Rescore, Standing
+from redraft.session.outcomes import go_on, set_aside
+from redraft.session.plan import Plan
 from redraft.session.progress import Progress
 from redraft.session.recipe import with_timing_of
-from redraft.session.reconsider import INTERRUPTED, Scores, reconsidered
+from redraft.session.reconsider import INTERRUPTED, Scores, held_step, reconsidered
 from redraft.session.record import Record, draft_key
 from redraft.session.result import has_text, output_and_score
 from redraft.session.status import Reason, Status
@@ -54,6 +55,25 @@ def revise(
 
     `scores` are its drafts' scores by the present `rules`, or None if only a worker can tell.
     """
+    revision = _revise(record, row, closest, scores, rules)
+    update = revision.update or _NOTHING
+    editions = (
+        [each.edition for each in record.earlier] if update.earlier is None else update.earlier
+    )
+    if not (closest.wanted.recheck and editions):
+        return revision
+    # A scorer's code has changed, so an earlier result must be scored again if it ever comes back.
+    marked = [_marked(Record(record.id, record.now, *each)) for each in editions]
+    return replace(revision, update=replace(update, earlier=marked))
+
+
+def _revise(
+    record: Record,
+    row: NewInput,
+    closest: Comparison,
+    scores: Scores | None,
+    rules: tuple[str, ...] | None,
+) -> Revision:
     base = closest.base
     stopped = base.status in INTERRUPTED or base.reason is Reason.DEADLINE
     if closest.source or closest.maker or (stopped and not _has_work(base)):
@@ -70,7 +90,8 @@ def revise(
     update = _with_recipe(update, closest, rules)
     if base is record and not (closest.checks or update.policy or stopped):
         return Revision("kept", None if update == _NOTHING else update)
-    if running or base.rescore or (closest.checks and scores is None):
+    has_effects = base is not record and base.plan and base.plan.has_effect
+    if running or base.rescore or has_effects or (closest.checks and scores is None):
         return _left_to_a_worker(record, closest, update)
     policy = update.policy or base.policy or closest.wanted.policy
     change = reconsidered(base, policy, _standing(base), scores or {})
@@ -109,17 +130,29 @@ def _afresh(record: Record, row: NewInput, closest: Comparison) -> Revision:
     if record.decision != "edit":
         fate: Fate = "redone" if closest.source or closest.maker else "continued"
         return Revision(fate, _together(Change(Queue()), start), Edition(), closest.maker)
-    change = Change(
-        Pause(Reason.REVIEW),
-        error="A person edited this text, and the row's input has changed since.",
-        best=json.dumps(output_and_score(record)[0], ensure_ascii=False),
-        progress=Progress(interactions=record.progress.interactions),
+    why = "A person edited this text, and the row's input has changed since."
+    start = replace(
+        start,
         policy=wanted.policy,
         stamp=wanted.stamp,
         job_version=wanted.made.version,
         made=wanted.made,
+        rescore=False,
     )
-    return Revision("held", _together(change, start), Edition())
+    if record.plan is None:
+        progress = Progress(interactions=record.progress.interactions)
+        change = Change(Pause(Reason.REVIEW), error=why, best=record.best_json, progress=progress)
+        return Revision("held", _together(change, start), Edition())
+    # The plan stays, because an edit belongs to one of its steps. The other steps are written again.
+    plan = set_aside(record.plan, record.progress, record.best_json)
+    steps = [
+        held_step(record, step, why) if step.state == "approved" or step.held else step.cleared()
+        for step in plan.steps
+    ]
+    change = go_on(
+        wanted.policy, record.progress.replace(age=0), plan.replace(steps=steps, stretch=0).onward()
+    )
+    return Revision("held", _together(replace(change, reopens=True), start), record.edition)
 
 
 def _left_to_a_worker(record: Record, closest: Comparison, update: Update) -> Revision:
@@ -129,7 +162,9 @@ def _left_to_a_worker(record: Record, closest: Comparison, update: Update) -> Re
     mark = base.rescore or Rescore(
         was=_standing(base),
         saved=saves and not undoes,
-        scored_input=base.input if closest.made and closest.made.rules is None else None,
+        scored_input=base.input
+        if base.decision or (closest.made and closest.made.rules is None)
+        else None,
     )
     update = replace(
         update,
@@ -140,9 +175,8 @@ def _left_to_a_worker(record: Record, closest: Comparison, update: Update) -> Re
         return Revision(
             "checked", update
         )  # its pass may be paying for a call, so it is left to end
-    change = Change(
-        Queue(), progress=base.progress.replace(age=0, errors=0), journal=_unscored(base)
-    )
+    progress = base.progress.replace(age=0, errors=0)
+    change = Change(Queue(), progress=progress, plan=_undone(record, base), journal=_unscored(base))
     return Revision("checked", _together(change, update), base.edition if undoes else None)
 
 
@@ -186,9 +220,27 @@ def _goes_on(base: Record, change: Change) -> bool:
     return isinstance(change.to, Queue) and was_open and same_step and not change.reopens
 
 
+def _marked(edition: Record) -> Edition:
+    mark = (edition.rescore or Rescore(was=_standing(edition))).model_copy(
+        update={"everything": True, "saved": False}
+    )
+    return edition.edition._replace(
+        fields={**edition.edition.fields, "rescore": mark.model_dump_json()}
+    )
+
+
+def _undone(record: Record, base: Record) -> Plan | None:
+    """An earlier plan, whose effects must run again where the present one has put other text."""
+    plan, now = base.plan, [step.output for step in record.plan.steps] if record.plan else []
+    for position, step in enumerate(plan.steps if plan and base is not record else ()):
+        if plan and now[position : position + 1] != [step.output]:
+            plan = plan.with_step(position, applied=False)
+    return plan
+
+
 def _standing(base: Record) -> Standing:
     updated = base.updated_at and base.updated_at.timestamp()
-    return Standing(status=base.status, reason=base.reason, updated=updated)
+    return Standing(status=base.status, reason=base.reason, error=base.error, updated=updated)
 
 
 def _has_work(base: Record) -> bool:
@@ -201,11 +253,16 @@ def _unscored(base: Record) -> dict[str, str]:
 
 def _editions(record: Record, put_back: Record | None = None) -> list[Edition]:
     """The earlier editions once the present one has joined them, without one that is put back."""
-    is_copy = (record.held and record.earlier) or (record.rescore and record.rescore.saved)
+    is_copy = (record.held and record.earlier and not record.plan) or (
+        record.rescore and record.rescore.saved
+    )
     present = [record] if _has_work(record) and not is_copy else []
     editions = [*present, *(each for each in record.earlier if each is not put_back)]
     passed = [each for each in editions if each.status is Status.PASSED][:1]
-    return [each.edition for i, each in enumerate(editions) if i < MOST_EDITIONS or each in passed]
+    # Where there is no room, a text that is kept anyway goes before one that would be lost.
+    texts = [repr(output_and_score(each)[0]) for each in editions]
+    ranked = sorted(range(len(editions)), key=lambda i: texts[i] in texts[:i])[:MOST_EDITIONS]
+    return [each.edition for i, each in enumerate(editions) if i in ranked or each in passed]
 
 
 def _together(change: Change, update: Update) -> Change:

@@ -62,6 +62,7 @@ class StoredRow(NamedTuple):
     fingerprint: str
     error: str
     format: int
+    earlier: str
 
 
 class Batches:

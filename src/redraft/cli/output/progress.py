@@ -146,4 +146,5 @@ def say_why_paused(status: BatchStatus, how_to_go_on: str) -> None:
 
 def exit_code(status: BatchStatus) -> int:
     """0 if every row ended passed or exhausted, else 1."""
-    return int(status.counts[Status.PASSED] + status.counts[Status.EXHAUSTED] < status.rows)
+    ended = status.counts[Status.PASSED] + status.counts[Status.EXHAUSTED]
+    return int(ended < status.rows or status.state == "paused")

@@ -43,6 +43,15 @@ def say_submitted(done: Submitted) -> None:
         f"{rows:,} {what}" for what, rows in counts.items() if rows or what in always
     )
     say(f"{done.started + done.kept + done.bad:,} rows: {listed}{_estimate(done)}.", err=True)
+    if done.removed:
+        edits = f", and a person had edited {done.removed_edits:,} of them" * bool(
+            done.removed_edits
+        )
+        say(
+            f"{done.removed:,} earlier rows are no longer in the file{edits}. "
+            "Their results are kept in case they return.",
+            err=True,
+        )
 
 
 def _estimate(done: Submitted) -> str:
@@ -56,6 +65,8 @@ def _estimate(done: Submitted) -> str:
 
 def say_projection(projection: Projection) -> None:
     """Print the sample's drafts, and what the whole file would come to."""
+    if not projection.to_run:
+        return say("No row needs a model, so there is nothing to sample. Leave out --sample.")
     for result in projection.results:
         reason = f" ({result.reason})" if result.reason and not result.passed else ""
         say(f"--- {one_line(result.key or result.session_id, 60)}: {result.status}{reason}")

@@ -1,7 +1,7 @@
 -- Gives rows their places in a batch, and starts those that are new. What a rerun does to the
 -- others is batch/revise_row.lua.
 -- Arguments: id, epoch, start (how many rows came before), job, queue, overrides, trace, high_water,
---   sample, #rows (id, position, origin, input, key, fingerprint, error, format, ...)
+--   sample, #rows (id, position, origin, input, key, fingerprint, error, format, earlier, ...)
 --   A row that is there already, and is to stay, has an empty input.
 -- Replies: ok, superseded, full
 local lifecycle = require 'lib/lifecycle'
@@ -16,7 +16,7 @@ if state[1] ~= args.epoch then return 'superseded' end
 if number(state[2]) > tonumber(args.start) then return 'ok' end -- a replay
 if lifecycle.memory_is_short() then return 'full' end
 
-local WORDS = 8
+local WORDS = 9
 
 local function keep(s, position, origin)
   local moved = number(s.row) ~= tonumber(position) or s.sampled ~= (args.sample or false)
@@ -30,14 +30,15 @@ local function keep(s, position, origin)
 end
 
 for i = 1, #args.rows, WORDS do
-  local id, position, origin, input, row_key, fingerprint, problem, format = unpack(args.rows, i, i + WORDS - 1)
+  local id, position, origin, input, row_key, fingerprint, problem, format, earlier =
+    unpack(args.rows, i, i + WORDS - 1)
   local s = sessions.load(id)
   local listed = s and not s.retired
   if s and s.retired then call('SREM', key.retired .. args.id, id) end
   if input ~= '' then
     s = lifecycle.create(id, s)
     sessions.set_all(s, { 'batch', args.id, 'row', position, 'key', row_key, 'input', input,
-      'fingerprint', fingerprint, 'origin', origin, 'error', problem })
+      'fingerprint', fingerprint, 'origin', origin, 'error', problem, 'earlier', earlier })
     sessions.set(s, 'overrides', args.overrides)
     sessions.set(s, 'sampled', args.sample)
     if problem == '' then places.make_ready(s) else verdicts.finish(s, 'failed', 'invalid_input', '0') end

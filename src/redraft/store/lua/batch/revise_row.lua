@@ -14,7 +14,7 @@ local function replaced(old)
   for i, field in ipairs(own) do sessions.set(s, field, values[i]) end
   sessions.raise_format(s, old.format)
   sessions.set_all(s, args.edition)
-  sessions.set(s, 'status', 'queued')
+  sessions.set_all(s, { 'status', 'queued', 'unscored', '' }) -- such a draft comes as a checkpoint
   for _, attempt in ipairs(args.attempts or {}) do call('RPUSH', key.attempts .. s.id, attempt) end
   for _, draft in ipairs(args.drafts or {}) do call('RPUSH', key.drafts .. s.id, draft) end
   sessions.set(s, 'attempts', args.attempts and #args.attempts)

@@ -73,7 +73,7 @@ local function tend(id)
   end
   if b.deadline then due_by('b:' .. id, b.deadline) end
   if b.admits == 'sample' and number(b.sampling) == 0 and open_rows(b) > number(b.paused) then
-    return verdicts.pause_batch(id, 'caller', 'The sample has run.')
+    return verdicts.pause_batch(id, 'caller')
   end
   if b.state == 'running' and b.admits ~= 'none' then feed(id, b) end
 end
