@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import unquote
 
-from pydantic import AfterValidator, Field, SecretStr, ValidationError
+from pydantic import AfterValidator, BaseModel, Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
 from redraft.errors import InvalidInput, explain
@@ -27,6 +27,19 @@ def _http_url(url: str) -> str:
 
 
 HttpUrl = Annotated[str, AfterValidator(_http_url)]
+
+
+def _endpoint_name(name: str) -> str:
+    if name == "local" or not re.fullmatch(NAME_PATTERN, name):
+        raise ValueError("needs a name of letters, digits, '_', '.' and '-', other than 'local'")
+    return name
+
+
+class Endpoint(BaseModel, frozen=True, extra="forbid", hide_input_in_errors=True):
+    """An OpenAI-compatible server, and the name of the variable that holds its key."""
+
+    base_url: HttpUrl
+    api_key_env: str | None = Field(None, pattern=r"^[A-Za-z_]\w*$")
 
 
 class Settings(BaseSettings):
@@ -50,6 +63,9 @@ class Settings(BaseSettings):
     judge_model: str | None = None
     base_url: HttpUrl | None = None
     api_key: SecretStr | None = None
+    endpoints: dict[Annotated[str, AfterValidator(_endpoint_name)], Endpoint] = Field(
+        default_factory=dict
+    )
     max_output_tokens: int = Field(2048, ge=1)
     prices: dict[str, Price] = Field(default_factory=dict)
     rate_limits: dict[str, RateLimit] = Field(default_factory=dict)
@@ -97,7 +113,14 @@ class Settings(BaseSettings):
             for name, value in os.environ.items()
             if len(value) >= 8 and _SECRET_VARIABLE.search(name)
         )
-        for url in (self.redis_url, self.base_url, self.webhook_url):
+        endpoints = self.endpoints.values()
+        secrets.update(os.environ.get(each.api_key_env or "", "") for each in endpoints)
+        for url in (
+            self.redis_url,
+            self.base_url,
+            self.webhook_url,
+            *(each.base_url for each in endpoints),
+        ):
             for found in _URL_PASSWORD.finditer(url or ""):
                 secrets.update((found[2] or found[4], unquote(found[2] or found[4])))
         # A stand-in key such as "x" is no secret, and hiding it would shred the message.

@@ -14,12 +14,12 @@ from redraft.client.blocking import wait_for
 from redraft.client.connection import Connection
 from redraft.client.requests import DraftT, InputT, KnownJob, SubmitOptions
 from redraft.client.synchronous import Client
+from redraft.context.services import Experience
 from redraft.errors import RedraftError
 from redraft.graph.parallel import in_parallel
 from redraft.graph.run import run_pass
 from redraft.graph.state import Pass, WorkerServices
 from redraft.jobs.job import Job, described
-from redraft.llm.congestion import Congestion
 from redraft.llm.prices import Prices
 from redraft.llm.request import Reply, Request
 from redraft.session.identity import random_id
@@ -70,6 +70,16 @@ class ScriptedModel:
         return Reply(text, input_tokens=asked, output_tokens=len(text.split()))
 
 
+class _GivenSettings(Settings):
+    """Settings that come from their arguments alone."""
+
+    @classmethod
+    def settings_customise_sources(
+        cls, settings_cls: Any, init_settings: Any, *others: Any, **more: Any
+    ) -> tuple[Any, ...]:
+        return (init_settings,)
+
+
 class _HarnessClient(Client):
     def __init__(self, connection: Connection) -> None:
         self._use(connection)
@@ -86,12 +96,8 @@ class Harness:
     def __init__(
         self, app: App | None = None, *, raise_errors: bool = True, **settings: Any
     ) -> None:
-        defaults = {
-            name: f.get_default(call_default_factory=True)
-            for name, f in Settings.model_fields.items()
-        }
-        given: dict[str, Any] = defaults | {"model": "scripted", "_env_file": None} | settings
-        self.settings = Settings(**given)
+        settings.setdefault("model", "scripted")
+        self.settings: Settings = _GivenSettings(**settings)
         self.raise_errors = raise_errors
         self.model = ScriptedModel()
         self._jobs = dict((app or App()).jobs)
@@ -103,7 +109,7 @@ class Harness:
         )
         self.client: Client = _HarnessClient(self._connection)
         """Acts on the same sessions. Nothing runs until `drain`, so call that and not `wait`."""
-        self._prices, self._congestion = Prices(self.settings), Congestion()
+        self._prices, self._experience = Prices(self.settings), Experience()
 
     def __enter__(self) -> Self:
         return self
@@ -199,12 +205,12 @@ class Harness:
             store=store,
             models=self.model,
             prices=self._prices,
-            congestion=self._congestion,
+            experience=self._experience,
             on_error=self._note,
         )
         await self._announce()
         while skips < _MOST_SKIPS:
-            pumped = await store.leases.pump("harness")
+            pumped = await store.pump("harness")
             if messages := await store.intake.take((), 50):
                 await self._run(services, messages)
             elif pumped.next_due == 0:

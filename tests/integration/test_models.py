@@ -65,7 +65,7 @@ def test_a_model_that_does_not_answer_in_time_is_an_outage_and_narrows_the_calls
     ]
     served.advance(0)
     assert {state(session.get()) for session in sessions} == {("waiting", "outage")}
-    assert served._congestion.limits["gpt-4o-mini"] <= 4
+    assert int(served.db.hget(f"{served.prefix}rate:gpt-4o-mini", "width")) <= 4
     model.script("fine")
     served.drain()
     assert all(session.get().passed for session in sessions)

@@ -177,7 +177,7 @@ class Machine(RuleBasedStateMachine):
     def let_every_lease_and_timer_run_out(self):
         for seconds in (0, 2 * LEASE, 1.6):
             self.clock.offset += seconds
-            self.do(self.store.leases.pump("w"))
+            self.do(self.store.pump("w"))
         for session in self.model.values():
             if session["status"] in (Status.RUNNING, Status.WAITING):
                 session |= {"status": Status.QUEUED, "token": None}
@@ -202,7 +202,7 @@ class Machine(RuleBasedStateMachine):
         assert Status.QUEUED not in [session["status"] for session in self.model.values()]
         for id in self.model:
             self.cancel(id)
-        self.do(self.store.leases.pump("w"))
+        self.do(self.store.pump("w"))
         assert not self.server or leaks(self.server.db, self.namespace) == []
         self.do(self.store.close())
         self.loop.close()

@@ -21,6 +21,21 @@ class Message:
     content: str = ""
     finish_reason: str | None = "stop"
     more: dict = field(default_factory=dict)
+    usage: dict | None = None
+    """In place of the server's own count."""
+    beside: dict = field(default_factory=dict)
+    """More fields of the whole body."""
+    headers: dict = field(default_factory=dict)
+
+
+@dataclass
+class Raw:
+    """A response exactly as a provider sends it. A list of `events` makes it a stream."""
+
+    status: int = 200
+    body: object = None
+    headers: dict = field(default_factory=dict)
+    events: list | None = None
 
 
 DROP = object()
@@ -29,7 +44,7 @@ DROP = object()
 class ModelServer(ThreadingHTTPServer):
     """An OpenAI-compatible server that keeps its own count. A token is a word.
 
-    `reply` takes the request's body and gives text, a Message, a Failure, or DROP to cut the connection.
+    `reply` takes the request's body and gives text, a Message, a Failure, a Raw, or DROP to cut the connection.
     """
 
     daemon_threads = True
@@ -72,7 +87,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         with server.lock:
-            server.requests.append(body | {"at": monotonic(), "key": self.headers["Authorization"]})
+            seen = {"at": monotonic(), "key": self.headers["Authorization"], "path": self.path}
+            server.requests.append(body | seen)
             server.in_flight += 1
             server.most_in_flight = max(server.most_in_flight, server.in_flight)
         reply = server.reply(body)
@@ -83,31 +99,54 @@ class _Handler(BaseHTTPRequestHandler):
         elif isinstance(reply, Failure):
             error = {"error": {"message": reply.message, "type": reply.code, "code": reply.code}}
             self._send(reply.status, json.dumps(error), "application/json", reply.headers)
+        elif isinstance(reply, Raw) and reply.events:
+            self._send(
+                200,
+                "".join(f"data: {json.dumps(each)}\n\n" for each in reply.events),
+                "text/event-stream",
+            )
+        elif isinstance(reply, Raw):
+            is_text = isinstance(reply.body, str)
+            text, kind = (
+                (reply.body, "text/html")
+                if is_text
+                else (json.dumps(reply.body), "application/json")
+            )
+            self._send(reply.status, text, kind, reply.headers)
         elif isinstance(reply, Message):
-            self._complete(body, reply.content, reply.finish_reason, reply.more)
+            self._complete(body, reply)
         else:
-            self._complete(body, reply if isinstance(reply, str) else json.dumps(reply), "stop", {})
+            self._complete(body, Message(reply if isinstance(reply, str) else json.dumps(reply)))
 
-    def _complete(self, body, text, ending, more):
+    def _complete(self, body, reply):
+        text, ending, more = reply.content, reply.finish_reason, reply.more
         words, limit = (
             text.split(" "),
             body.get("max_tokens") or body.get("max_completion_tokens") or 10**9,
         )
         finish, words = "length" if len(words) > limit else ending, words[:limit]
         asked = sum(len(message["content"].split()) for message in body["messages"])
-        usage = {
+        usage = reply.usage or {
             "prompt_tokens": asked,
             "completion_tokens": len(words),
             "total_tokens": asked + len(words),
         }
         with self.server.lock:
             self.server.tokens += usage["total_tokens"]
-        common = {"id": "1", "created": 1, "model": body["model"], "object": "chat.completion"}
+        common = {
+            "id": "1",
+            "created": 1,
+            "model": body["model"],
+            "object": "chat.completion",
+        } | reply.beside
         if not body.get("stream"):
             message = {"role": "assistant", "content": " ".join(words)} | more
             choice = {"index": 0, "message": message, "finish_reason": finish}
             return self._send(
-                200, json.dumps(common | {"choices": [choice], "usage": usage}), "application/json"
+                200,
+                json.dumps(common | {"choices": [choice], "usage": usage}),
+                "application/json",
+                reply.headers,
             )
         deltas = [{"delta": {"content": " " * bool(i) + word}} for i, word in enumerate(words)]
         chunks = [
@@ -119,7 +158,7 @@ class _Handler(BaseHTTPRequestHandler):
             for c in [*chunks, {"choices": [], "usage": usage}]
         ]
         events = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks) + "data: [DONE]\n\n"
-        return self._send(200, events, "text/event-stream")
+        return self._send(200, events, "text/event-stream", reply.headers)
 
     def _send(self, status, text, kind, headers=None):
         with suppress(OSError):

@@ -80,6 +80,8 @@ def leaks(db, namespace):
                 "sent",
                 "blocked",
                 "fresh",
+                "late",
+                "stumbled",
                 "running",
                 "queued",
                 "wrapping",

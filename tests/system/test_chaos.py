@@ -9,6 +9,7 @@ import pytest
 from tests.support.basics import until
 from tests.support.chaos import Chaos
 from tests.support.deployment import kill
+from tests.support.hard_provider import hard_round
 
 SEED = int(os.environ.get("CHAOS_SEED", 1))
 
@@ -79,3 +80,17 @@ def test_a_workers_memory_stays_flat_over_100_000_sessions(fleet):
         sizes.append(worker.memory_info().rss / 2**20)
     print("MB after each 10,000:", [round(size) for size in sizes])
     assert sizes[-1] - sizes[2] < 10
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize(
+    ("rows", "seed"),
+    [(300, SEED), *(pytest.param(2000, SEED + n, marks=pytest.mark.long) for n in range(3))],
+)
+def test_a_run_comes_through_poison_rows_refusals_an_outage_and_a_tight_budget(
+    fleet, model, rows, seed
+):
+    provider = hard_round(fleet, model, seed, rows, per_second=100)
+    print(
+        f"{provider.replies.total()} replies, {provider.refusals} refusals, ${provider.bill:.4f} billed"
+    )

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from redraft import Backoff, Plateau, Policy, Reason, Relax, Score, Status
-from redraft.session.change import Change, Finish, NewAttempt, Queue, Timer, WaitInLine, Wipe
+from redraft.session.change import Change, Finish, NewAttempt, Queue, Timer, Wipe
 from redraft.session.decide import decide, tally
 from redraft.session.progress import Progress
 from redraft.session.score import Assessment, Mark, Tier, combine
@@ -122,7 +122,7 @@ def test_a_failed_gate_scores_the_share_that_held_or_zero_beside_other_scorers()
         lambda: Finish(Status.PAUSED, Reason.REVIEW),
         lambda: Wipe(Status.QUEUED),
         lambda: Queue(Timer(1)),
-        lambda: WaitInLine(Reason.BUDGET, "budget:b", timer=Timer(1)),
+        lambda: Queue(timer=Timer(1)),
         lambda: Change(Queue(), attempt=NewAttempt(draft='"a draft with no attempt"')),
         lambda: setattr(Change(Queue()), "best", '"patched"'),
     ],

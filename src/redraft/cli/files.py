@@ -75,7 +75,12 @@ def check_prices(settings: Settings, overrides: Mapping[str, Any]) -> None:
 
     if "budget_cost" in options.collected("terms") or overrides.get("max_cost"):
         for model in filter(
-            None, [*(overrides.get("models") or [settings.model]), settings.judge_model]
+            None,
+            [
+                *(overrides.get("models") or [settings.model]),
+                settings.judge_model,
+                *overrides.get("fallback", ()),
+            ],
         ):
             if asyncio.run(Prices(settings).bound(model, 1)) is None:
                 raise InvalidInput(no_price(model))

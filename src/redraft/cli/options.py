@@ -122,6 +122,13 @@ models = together(
     flag("settings", "--model", metavar="NAME", help="Such as openai:gpt-4o-mini or local:FOLDER."),
     flag("settings", "--judge-model", metavar="NAME", help="The scorers' model. Default: --model."),
     flag("settings", "--base-url", metavar="URL", help="An OpenAI-compatible server."),
+    flag(
+        "settings",
+        "--max-output-tokens",
+        type=int,
+        metavar="N",
+        help="For each call, thinking included.  [default: 2048, raised if need be]",
+    ),
 )
 policy = together(
     flag("policy", "--threshold", type=float, help="The score that passes."),
@@ -154,6 +161,13 @@ policy = together(
         "--tell-checks/--no-tell-checks",
         default=None,
         help="State the checks in the first request. Turn it off if they are an answer key.",
+    ),
+    flag(
+        "policy",
+        "--fallback",
+        multiple=True,
+        metavar="NAMES",
+        help="Models to call during an outage, in this order. Comma-separated.",
     ),
     flag("policy", "--policy", type=Json(), help="Any other fields of the policy."),
 )
@@ -249,7 +263,7 @@ rows = together(
         "breaker",
         flag_value=False,
         default=None,
-        help="Go on even if the early rows mostly fail.",
+        help="Go on even if the early rows mostly fail, or none passes.",
     ),
     flag("file", "--sheet", help="The sheet of an .xlsx file."),
     flag("file", "--delimiter", help="Of a CSV file, if it cannot be told."),
@@ -345,6 +359,10 @@ def policy_overrides() -> dict[str, Any]:
 
     flags = dict(collected("policy"))
     others = check_overrides(flags.pop("policy", None))
+    if "fallback" in flags:
+        flags["fallback"] = [
+            name.strip() for names in flags["fallback"] for name in names.split(",")
+        ]
     if "backoff" in flags:
         flags["backoff"] = others.get("backoff", {}) | {"initial": flags["backoff"]}
     return check_overrides(others | flags)

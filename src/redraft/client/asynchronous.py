@@ -335,6 +335,7 @@ class AsyncClient:
         renew_budget: bool = False,
         deadline: datetime | float | None = None,
         breaker: bool = True,
+        first_wave: int | None = None,
         recheck: bool = False,
         dry_run: bool = False,
         sample: int | None = None,
@@ -343,7 +344,7 @@ class AsyncClient:
 
         `key` is the field that identifies a row; a row without it goes by its content. A budget
         covers the batch's whole life, unless `renew_budget` starts its count again. `deadline` is
-        a time, or seconds from now.
+        a time, or seconds from now. `first_wave` rows run before any is answered, and more after.
 
         The handle's `submitted` says what will run and about what it costs; a `dry_run` stops there.
         `sample` runs only that many rows, for `Batch.projection`. `recheck` runs every scorer again
@@ -359,6 +360,7 @@ class AsyncClient:
             renew_budget=renew_budget,
             deadline=deadline,
             breaker=breaker,
+            first_wave=first_wave,
             recheck=recheck,
             dry_run=dry_run,
             sample=sample,

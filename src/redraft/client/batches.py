@@ -31,7 +31,14 @@ if TYPE_CHECKING:
 _ID = re.compile(r"b-[0-9a-f]{16}")
 _PAGE = 200
 _POLL_SECONDS = 0.1
-_TRIPPED = (Reason.BAD_KEY, Reason.QUOTA, Reason.BAD_MODEL, Reason.NO_PRICE, Reason.BREAKER)
+_TRIPPED = (
+    Reason.BAD_KEY,
+    Reason.QUOTA,
+    Reason.BAD_MODEL,
+    Reason.NO_PRICE,
+    Reason.OUTPUT_LIMIT,
+    Reason.BREAKER,
+)
 
 
 def batch_id(settings: Settings, name: str) -> str:
@@ -84,7 +91,7 @@ class AsyncBatch:
         renew_budget: bool = False,
         deadline: datetime | float | None = None,
     ) -> BatchStatus:
-        """Go on, under new caps if given. After the breaker, the failed rows run again."""
+        """Go on, under new caps if given. After the breaker, failed rows get the attempts that they have left."""
         new_terms = Terms.of(
             budget_tokens=budget_tokens,
             budget_cost=budget_cost,
@@ -92,7 +99,7 @@ class AsyncBatch:
             renew_budget=renew_budget,
         )
         if (await self.status()).reason in _TRIPPED:
-            await self._reopen(lambda record: record.status is Status.FAILED, {})
+            await self._reopen(lambda record: record.status is Status.FAILED, {}, new_round=False)
         await self._connection.store.batches.resume(self.id, new_terms)
         return await self.status()
 
@@ -235,13 +242,17 @@ class AsyncBatch:
             if after is None:
                 return
 
-    async def _reopen(self, chosen: Callable[[Record], bool], overrides: dict[str, Any]) -> int:
+    async def _reopen(
+        self, chosen: Callable[[Record], bool], overrides: dict[str, Any], *, new_round: bool = True
+    ) -> int:
         sessions, reopened = self._connection.store.sessions, 0
         async for records in self._all_records():
             amending = []
             for record in records:
                 try:
-                    change = chosen(record.readable()) and amendments.reopen(record, overrides)
+                    change = chosen(record.readable()) and amendments.reopen(
+                        record, overrides, new_round=new_round
+                    )
                 except Conflict:
                     continue
                 if change:

@@ -17,6 +17,7 @@ from redraft.client.reruns import Reruns
 from redraft.client.row_ids import RowIds
 from redraft.client.row_reading import ReadRow, RowReader
 from redraft.errors import Conflict, InvalidInput, NotFound
+from redraft.llm.billing import Billed
 from redraft.llm.prices import Prices
 from redraft.session.batch import BatchOptions, BatchStatus, Submitted
 from redraft.session.edition import stored_editions
@@ -280,11 +281,11 @@ class Loader:
         cost = None
         if unpriced and unpriced.calls and model:
             # Priced for one call, because a long input can cost more for each token.
-            tokens = (
-                round(each / unpriced.calls)
-                for each in (unpriced.input_tokens, unpriced.output_tokens)
+            call = Billed(
+                round(unpriced.input_tokens / unpriced.calls),
+                round(unpriced.output_tokens / unpriced.calls),
             )
-            one = await Prices(settings).cost(model, *tokens)
+            one = await Prices(settings).cost(model, call)
             cost = one and one * unpriced.calls
         notes = [*self._reader.notes, *([reruns.note] if reruns.note and self._ran_before else [])]
         return self._forecast.submitted(cost, notes=notes, sampled=len(self._picked))

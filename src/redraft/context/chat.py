@@ -6,7 +6,7 @@ import asyncio
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from redraft.context.invocation import Invocation
@@ -15,43 +15,148 @@ from redraft.context.meter import Hold
 from redraft.context.state import SessionState
 from redraft.llm.errors import classify_error
 from redraft.llm.json_text import json_in
-from redraft.llm.replies import Outcome, outcome_of
+from redraft.llm.output_limits import thinking_used_it_up, too_low
+from redraft.llm.ramp import Withdrawn
+from redraft.llm.replies import Outcome, UnusableReply, outcome_of
 from redraft.llm.request import Message, Reply, Request
 from redraft.session.attempt import Usage
 from redraft.session.limits import clip
-from redraft.session.setbacks import NamedFailure, Outage
+from redraft.session.setbacks import ModelDown, NamedFailure, Outage, Stumble
+from redraft.session.status import Reason
+from redraft.store.leases import Bill
 
 _LEAST_OUTPUT = 64
 _TEMPLATE_TOKENS, _TURN_TOKENS = 64, 8
-_COOL_SECONDS = 1.0
 _FLUSH_SECONDS = 0.05
+_RECHECK_SECONDS = 2.0
 
 
-async def reply_to(invocation: Invocation, key: str, request: Request, *, stream: bool) -> Outcome:
-    """The outcome of a call, which is made only if `key` has no checkpoint."""
-    session, prices = invocation.session, invocation.services.prices
+async def reply_to(
+    invocation: Invocation, key: str, request: Request, *, stream: bool, own_limit: bool
+) -> Outcome:
+    """The outcome of a call, which is made only if `key` has no checkpoint.
 
-    async def call() -> Checkpoint:
-        least = min(request.max_tokens, _LEAST_OUTPUT)
+    Unless the caller has set its `own_limit` on the output, that is raised for a model that thinks.
+    """
+    call = _Call(invocation, key, stream, own_limit)
+    return Outcome.read(
+        await invocation.session.journal.once(key, "The model's reply", lambda: call.make(request))
+    )
+
+
+@dataclass
+class _Call:
+    """The requests that it takes to get one reply."""
+
+    invocation: Invocation
+    key: str
+    stream: bool
+    own_limit: bool
+
+    async def make(self, request: Request) -> Checkpoint:
+        """Ask the request's model or, while that is down, the policy's fallbacks in turn."""
+        session = self.invocation.session
+        models = list(dict.fromkeys([request.model, *session.policy.fallback]))
+        if (slow := session.calls.last_failed_on(self.key)) in models:
+            models.append(models.pop(models.index(slow)))
+        for model in models:
+            try:
+                outcome, bill = await self._ask(
+                    replace(request, model=model), has_fallback=model != models[-1]
+                )
+            except (Stumble, ModelDown) as setback:
+                if model != models[-1]:
+                    continue
+                if len(models) == 1 or isinstance(setback, Stumble):
+                    raise
+                # In one model's line, it would not notice another's return.
+                raise Stumble(str(setback), _RECHECK_SECONDS) from None
+            break
+        return Checkpoint(
+            replace(outcome, model=None if model == request.model else model).stored(), bill=bill
+        )
+
+    async def _ask(self, request: Request, *, has_fallback: bool) -> tuple[Outcome, Bill | None]:
+        session, services, model = self.invocation.session, self.invocation.services, request.model
+        limits, least = services.experience.output_limits, min(request.max_tokens, _LEAST_OUTPUT)
         while True:
+            limit = (
+                request.max_tokens if self.own_limit else limits.start(model, request.max_tokens)
+            )
+            is_raised = limit > request.max_tokens
             hold = await session.meter.reserve(
-                request.model, most_input_tokens(request), request.max_tokens, least_output=least
+                model,
+                most_input_tokens(request),
+                limit,
+                least_output=min(limit, max(least, request.max_tokens if is_raised else 0)),
+                settings=request.settings,
+                has_fallback=bool(session.policy.fallback),
             )
-            reply = await _call(
-                invocation, replace(request, max_tokens=hold.output_tokens), hold, stream
+            try:
+                reply = await self._send(
+                    replace(request, max_tokens=hold.output_tokens, delay=hold.delay),
+                    hold,
+                    has_fallback,
+                )
+            except UnusableReply as unusable:
+                return Outcome(unusable.text or "", unusable.flaw), None
+            except NamedFailure as failure:
+                if not (
+                    is_raised
+                    and failure.reason is Reason.BAD_REQUEST
+                    and "token" in str(failure).lower()
+                ):
+                    raise
+                limits.rejected(model, limit)
+                continue
+            if reply is None:
+                continue
+            billed = reply.usage
+            cost = await services.prices.cost(model, billed)
+            usage = Usage(
+                input_tokens=billed.input, output_tokens=billed.output, cost=cost or 0, calls=1
             )
-            counts = reply.input_tokens, reply.output_tokens
-            cost = await prices.cost(request.model, *counts, reply.cached_tokens)
-            usage = Usage(input_tokens=counts[0], output_tokens=counts[1], cost=cost or 0, calls=1)
-            bill = session.meter.bill(hold, usage, unknown=not usage.tokens)
-            outcome = outcome_of(reply, request)
-            if not (outcome.flaw == "cut_off" and hold.output_tokens < request.max_tokens):
-                return Checkpoint(outcome.stored(), bill=bill)
-            # The budget cut this reply short, not the model. Asking for more stops at the cap.
+            bill, outcome = (
+                session.meter.bill(hold, usage, unknown=not usage.tokens),
+                outcome_of(reply, request),
+            )
+            starved = thinking_used_it_up(reply, outcome)
+            if outcome.flaw == "cut_off" and hold.output_tokens < limit:
+                least = limit  # the budget cut it short, not the model. Asking for more stops at the cap
+            elif self.own_limit or not (starved and limits.raise_above(model, limit)):
+                if not limits.is_too_low(model, limit, starved=starved):
+                    return outcome, bill
+                await session.journal.save(bill=bill)
+                raise NamedFailure(Reason.OUTPUT_LIMIT, too_low(model, limit))
             await session.journal.save(bill=bill)
-            least = request.max_tokens
 
-    return Outcome.read(await session.journal.once(key, "The model's reply", call))
+    async def _send(self, request: Request, hold: Hold, has_fallback: bool) -> Reply | None:
+        """The reply, or None if the call has to get in line again."""
+        session = self.invocation.session
+        stream = _TextStream(session, self.invocation.name) if self.stream else None
+        session.calls.sent(hold, self.key)
+        try:
+            reply = await self.invocation.services.models.complete(
+                replace(request, on_text=stream.add) if stream else request
+            )
+        except Withdrawn:
+            await session.calls.dropped(hold, maybe_billed=False, refused=True)
+            await asyncio.sleep(_FLUSH_SECONDS)  # so that the refusal has reached the pace
+            return None
+        except Exception as error:
+            if known := classify_error(error):
+                if setback := await session.calls.failed(hold, known, has_fallback=has_fallback):
+                    raise setback from error
+                return None
+            await session.calls.dropped(
+                hold, maybe_billed=not isinstance(error, NamedFailure | Outage)
+            )
+            raise
+        finally:
+            if stream:
+                stream.flush()
+        await session.calls.answered(hold, reply)
+        return reply
 
 
 def reply_schema(schema: Mapping[str, Any]) -> dict[str, Any]:
@@ -99,34 +204,6 @@ def most_input_tokens(request: Request) -> int:
     """
     text = sum(len(m.content.encode(errors="replace")) + _TURN_TOKENS for m in request.messages)
     return _TEMPLATE_TOKENS + text + (len(json.dumps(request.schema)) if request.schema else 0)
-
-
-async def _call(invocation: Invocation, request: Request, hold: Hold, streamed: bool) -> Reply:
-    session, services = invocation.session, invocation.services
-    stream = _TextStream(session, invocation.name) if streamed else None
-    session.meter.calling += 1
-    try:
-        with services.congestion.calling(request.model, request.timeout):
-            reply = await services.models.complete(
-                replace(request, on_text=stream.add if stream else None)
-            )
-    except Exception as error:
-        session.meter.calling -= 1
-        known = classify_error(error)
-        billed = known.maybe_billed if known else not isinstance(error, NamedFailure | Outage)
-        bill = session.meter.bill(hold, Usage(), unknown=billed)
-        if known and known.rate_limited and isinstance(known.setback, Outage):
-            bill = replace(bill, cool_for=round(1000 * (known.setback.after or _COOL_SECONDS)))
-        await session.journal.save(bill=bill)
-        if known:
-            raise known.setback from error
-        raise
-    finally:
-        if stream:
-            stream.flush()
-    # A cancelled call stays counted: that is how the pass knows what its timeout cut short.
-    session.meter.calling -= 1
-    return reply
 
 
 class _TextStream:

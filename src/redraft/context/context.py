@@ -12,7 +12,7 @@ from redraft.context import chat, questions
 from redraft.context.feedback import with_feedback
 from redraft.context.invocation import Invocation
 from redraft.context.journal import Checkpoint
-from redraft.context.own_calls import check_tokens, usage_from
+from redraft.context.own_calls import billed_from, check_tokens
 from redraft.context.plan_view import PlanView
 from redraft.context.scope import Scope
 from redraft.errors import Conflict, InvalidInput
@@ -253,12 +253,16 @@ class Context:
             session.policy.timeout,
             schema or chat.native_schema(json_schema),
             self._sampling(settings, temperature),
+            main_model=session.policy.model(1),
         )
-        reply = await chat.reply_to(self._invocation, key, request, stream=stream)
+        own_limit = bool(max_tokens) or "max_output_tokens" in self.settings.model_fields_set
+        reply = await chat.reply_to(
+            self._invocation, key, request, stream=stream, own_limit=own_limit
+        )
         scope.passed(key, reply=True)
         if converses and scope is self._invocation.scope:
             self.messages += [*turns, Message("assistant", reply.text)]
-            self._invocation.model_used = request.model
+            self._invocation.model_used = reply.model or request.model
         self._invocation.replies_with_text.append(reply.flaw != "empty")
         if reply.flaw == "empty" and not shape:
             return ""  # it may be what the job asked for, as in "list any mistakes"
@@ -325,12 +329,12 @@ class Context:
     ) -> None:
         """Count what your own model call used, and release its `reserve`.
 
-        `usage` is a usage object of pydantic-ai or of the OpenAI or Anthropic SDK. Without `cost`,
-        the model's price decides.
+        `usage` is a usage object or dict of pydantic-ai or of a provider's SDK, whose cached and
+        reasoning tokens count too. Without `cost`, the cost in it or the model's price decides.
         """
-        used = usage_from(usage, input_tokens, output_tokens, cost)
+        billed = billed_from(usage, input_tokens, output_tokens, cost)
         await self._invocation.own_calls.charge(
-            used, model, self.model or "", priced=cost is not None
+            billed, usage, model, self.model or "", priced=cost is not None
         )
 
     def _key(self, name: str, arguments: Any, *, once: bool, shared: bool = False) -> str:

@@ -35,7 +35,7 @@ class Invocation:
         self.sees = sees
         """The flow's steps whose outputs it may read. None means all of them."""
         self.scope = Scope(f"{caller}:{name}", candidate)
-        self.own_calls = OwnCalls(session, services.prices)
+        self.own_calls = OwnCalls(session, services, f"{caller}:{name}")
         self.moves: list[Move] = []
         """The moves on the plan that the function has asked for."""
         self.model_used: str | None = None
@@ -52,7 +52,7 @@ class Invocation:
             with self.scope.running(
                 self.session.journal, self.session.progress.errors, self.session.policy.max_errors
             ):
-                value = await function()
+                value = await self._metered(function)
         except (Exception, BaseExceptionGroup):
             if self._suspension is None:
                 raise
@@ -71,6 +71,18 @@ class Invocation:
         in_sequence = running is None and event_loop.get(None) is self._loop
         future = asyncio.run_coroutine_threadsafe(self._for_thread(call, in_sequence), self._loop)
         return asyncio.wrap_future(future) if running else future.result()
+
+    async def _metered(self, function: Callable[[], Awaitable[T]]) -> T:
+        try:
+            value = await function()
+        except Exception as error:
+            setback = await self.own_calls.failed(error)
+            self.own_calls.forget()
+            if setback is error:
+                raise
+            raise setback from error
+        self.own_calls.forget()
+        return value
 
     async def _noting_suspension(self, call: Awaitable[T]) -> T:
         try:

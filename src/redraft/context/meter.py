@@ -4,19 +4,42 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import logging
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from redraft.context.services import Services
 from redraft.llm.prices import no_price
 from redraft.session.attempt import NANO, Usage, no_usage
 from redraft.session.fleet import RateLimit
 from redraft.session.policy import Policy
-from redraft.session.setbacks import Fenced, GiveWay, NamedFailure, Outage, OverBudget
+from redraft.session.record import Record
+from redraft.session.setbacks import Fenced, GiveWay, ModelDown, NamedFailure, OverBudget
 from redraft.session.status import Reason
 from redraft.store.leases import Bill, Lease, Reservation
 
+log = logging.getLogger("redraft.pass")
 _RETRY_SECONDS = 0.2
+_WAITS = {
+    "budget": (
+        Reason.BUDGET,
+        "Calls in flight hold the rest of the budget. This one goes when they have ended.",
+    ),
+    "width": (
+        Reason.RATE_LIMIT,
+        "'{model}' has as many calls in flight as it can take. This one is in line.",
+    ),
+    "rate": (
+        Reason.RATE_LIMIT,
+        "Calls to '{model}' are paced to its rate limit. This one is in line.",
+    ),
+    "closed": (
+        Reason.OUTAGE,
+        "'{model}' is limiting our rate. This call goes when the wait is over.",
+    ),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,24 +49,41 @@ class Hold:
     id: str
     model: str
     output_tokens: int
+    tokens: int
+    cost: float
     token_pace: float | None
+    began: float
+    """On Redis's clock."""
+    crowd: int
+    """The fleet's calls in flight to the model when it began, this one included."""
+    delay: float
+    """The seconds until its turn."""
+    review: bool
+    """The model's pace should be reviewed when this call is answered."""
 
 
 class Meter:
     """Counts the model calls of one pass against the budgets and the rate limits."""
 
-    def __init__(self, services: Services, lease: Lease, policy: Policy) -> None:
+    def __init__(self, services: Services, lease: Lease, policy: Policy, record: Record) -> None:
         self.used = no_usage()
         """By this pass."""
-        self.calling = 0
-        """Model calls in flight."""
-        self._leases, self._lease, self._congestion = (
-            services.store.leases,
-            lease,
-            services.congestion,
-        )
+        self._leases, self._lease, self._record = services.store.leases, lease, record
         self._policy, self._settings, self._prices = policy, services.settings, services.prices
         self._numbers = itertools.count(1)
+
+    @property
+    def over_budget(self) -> bool:
+        """Whether the session has passed its own budget, as only a call beyond its hold can make it."""
+        policy, used = self._policy, self.used
+        if not (policy.max_tokens or policy.max_cost):
+            return False
+        tokens, cost = self._record.spent
+        tokens, cost = (
+            tokens + used.tokens + used.lost_tokens,
+            round(cost + used.cost + used.lost_cost, 9),
+        )
+        return tokens > (policy.max_tokens or math.inf) or cost > (policy.max_cost or math.inf)
 
     async def reserve(
         self,
@@ -53,18 +93,23 @@ class Meter:
         *,
         least_output: int | None = None,
         cost: float | None = None,
+        settings: Mapping[str, Any] | None = None,
         force: bool = False,
         stay: bool = False,
+        has_fallback: bool = False,
     ) -> Hold:
         """Take a hold for one call. Near a cap, it may allow as few as `least_output` tokens.
 
         `force` checks nothing. With `stay`, a wait for its turn happens here, within the pass.
         """
-        rates = (cost, 0.0) if cost is not None else await self._prices.bound(model, input_tokens)
+        rates = (
+            (cost, 0.0)
+            if cost is not None
+            else await self._prices.bound(model, input_tokens, settings)
+        )
         fixed_cost, output_price = rates or (0.0, 0.0)
         limits = self._settings.rate_limits
         limit = limits.get(model) or limits.get("*") or RateLimit()
-        widths = (limit.in_flight, self._congestion.limits.get(model))
         request = Reservation(
             hold=str(next(self._numbers)),
             model=model,
@@ -78,34 +123,64 @@ class Meter:
             max_cost=self._policy.max_cost and round(self._policy.max_cost * NANO),  # type: ignore[arg-type]
             request_pace=_pace(limit.requests_per_minute),
             token_pace=_pace(limit.tokens_per_minute),
-            in_flight=min(filter(None, widths), default=None),
+            in_flight=limit.in_flight,
             force=force,
+            has_fallback=has_fallback,
         )
-        while (reply := await self._leases.reserve(self._lease, request))[0] == "wait" and stay:
-            await asyncio.sleep(_RETRY_SECONDS)
-        match reply:
-            case ["ok", granted]:
-                return Hold(request.hold, model, granted, request.token_pace)
-            case ["wait", line]:
-                raise GiveWay(
-                    Reason.BUDGET if line.startswith("budget:") else Reason.RATE_LIMIT, line
-                )
-            case ["cooling", time_left]:
-                raise Outage(f"The model '{model}' is rate-limiting us.", time_left / 1000)
-            case ["paused"]:
-                raise GiveWay
-            case ["over"]:
-                raise OverBudget(
-                    f"What is left of the budget cannot pay for a call of up to "
-                    f"{input_tokens + request.least_output:,} tokens."
-                )
-            case ["unpriced"]:
-                raise NamedFailure(Reason.NO_PRICE, no_price(model))
-        raise Fenced
+        while True:
+            match await self._leases.reserve(self._lease, request):
+                case ["ok", granted, now, crowd, delay, review]:
+                    return Hold(
+                        request.hold,
+                        model,
+                        granted,
+                        tokens=input_tokens + granted,
+                        cost=(request.fixed_cost + math.ceil(granted * request.output_price))
+                        / NANO,
+                        token_pace=request.token_pace,
+                        began=now / 1000,
+                        crowd=crowd,
+                        delay=delay / 1000,
+                        review=bool(review),
+                    )
+                case ["wait", line, "down", why]:
+                    raise ModelDown(Reason.OUTAGE, line, why)
+                case ["wait", *_] if stay:
+                    await asyncio.sleep(_RETRY_SECONDS)
+                case ["wait", line, cause, why]:
+                    reason, message = _WAITS[cause]
+                    raise GiveWay(
+                        reason,
+                        line,
+                        why if why and cause == "closed" else message.format(model=model),
+                    )
+                case ["paused"]:
+                    raise GiveWay
+                case ["over"]:
+                    raise OverBudget(
+                        f"What is left of the budget cannot pay for a call of up to "
+                        f"{input_tokens + request.least_output:,} tokens."
+                    )
+                case ["unpriced"]:
+                    raise NamedFailure(Reason.NO_PRICE, no_price(model))
+                case _:
+                    raise Fenced
 
-    def bill(self, hold: Hold, usage: Usage, *, unknown: bool = False) -> Bill:
+    def bill(
+        self, hold: Hold, usage: Usage, *, unknown: bool = False, refused: bool = False
+    ) -> Bill:
         """The bill that settles a hold. With `unknown`, the whole hold counts as spent."""
+        more_tokens, more_cost = usage.tokens > hold.tokens, round(usage.cost, 9) > hold.cost
+        overran = bool((more_tokens and hold.tokens) or (more_cost and hold.cost))
+        if overran:
+            log.warning(
+                "A call to '%s' used %d tokens and $%g, but %d and $%g were reserved for it.",
+                *(hold.model, usage.tokens, usage.cost, hold.tokens, hold.cost),
+            )
+            usage = usage.model_copy(update={"overruns": 1})
         self.used += usage
+        if unknown:
+            self.used += Usage(lost_calls=1, lost_tokens=hold.tokens, lost_cost=hold.cost)
         return Bill(
             hold.id,
             hold.model,
@@ -115,6 +190,10 @@ class Meter:
             cost=round(usage.cost * NANO),
             unknown=unknown,
             token_pace=hold.token_pace,
+            began=round(hold.began * 1000),
+            refused=refused,
+            beyond_hold=more_tokens or more_cost,
+            overruns=1 if overran else None,
         )
 
 

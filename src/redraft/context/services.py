@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from redraft.llm.congestion import Congestion
+from redraft.llm.latency import Latency
+from redraft.llm.output_limits import OutputLimits
 
 if TYPE_CHECKING:
     from redraft.llm.prices import Prices
     from redraft.llm.request import Models
     from redraft.settings import Settings
     from redraft.store.store import Store
+
+
+@dataclass(frozen=True)
+class Experience:
+    """What a process has learned from its own calls, by model."""
+
+    output_limits: OutputLimits = field(default_factory=OutputLimits)
+    latency: defaultdict[str, Latency] = field(default_factory=lambda: defaultdict(Latency))
+    excess: dict[tuple[str, str], tuple[int, float]] = field(default_factory=dict)
+    """By job and model, the most tokens and dollars that a job's own call has used beyond its reserve."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,4 +34,4 @@ class Services:
     store: Store
     models: Models
     prices: Prices
-    congestion: Congestion = field(default_factory=Congestion)
+    experience: Experience = field(default_factory=Experience)

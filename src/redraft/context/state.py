@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from redraft.context.call_reports import CallReports
 from redraft.context.conversation import StepOutput, conversation
 from redraft.context.journal import Journal
 from redraft.context.meter import Meter
@@ -37,11 +38,11 @@ class SessionState:
         self.journal = Journal(
             services.store.leases, lease, claim.journal, services.settings.max_bytes
         )
-        self.meter = Meter(services, lease, self.policy)
+        self.meter = Meter(services, lease, self.policy, self.record)
         self._settings, self._claimed_at = services.settings, time.monotonic()
-        progress = self.record.progress
-        self._progress = (
-            progress.replace(unknown_since=None) if progress.unknown_since else progress
+        progress = self._progress = self.record.progress.claimed(self.record.now)
+        self.calls = CallReports(
+            services, self.meter, self.journal, self.policy, lease.id, progress.stumbles
         )
         self._input, self._plan = self.record.input, self.record.plan
         self._findings: Any = None

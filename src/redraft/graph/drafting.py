@@ -15,7 +15,7 @@ from redraft.context.journal import Checkpoint
 from redraft.context.services import Services
 from redraft.context.state import SessionState
 from redraft.errors import explain
-from redraft.graph.parallel import in_parallel, values_of
+from redraft.graph.parallel import as_setback, in_parallel, values_of
 from redraft.jobs.values import parse_reply, plain
 from redraft.llm.replies import EMPTY, UnusableReply
 from redraft.llm.request import Message
@@ -80,6 +80,12 @@ async def _write(services: Services, session: SessionState, candidate: int) -> t
 
         try:
             return Checkpoint(await invocation.run(call))
+        except (
+            Exception
+        ) as error:  # the job's own SDK may have been told that its reply is unusable
+            if isinstance(setback := as_setback(error), UnusableReply):
+                return Checkpoint(_flawed(session, setback, None))
+            raise
         finally:
             session.note_messages(ctx.messages)
 

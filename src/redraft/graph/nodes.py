@@ -25,6 +25,7 @@ from redraft.session.plan import Move
 from redraft.session.progress import Progress
 from redraft.session.record import moment
 from redraft.session.setbacks import GiveWay, RetryLater, Suspend, after_setback
+from redraft.session.status import Status
 
 Node = BaseNode[Pass, WorkerServices, Outcome]
 Run = GraphRunContext[Pass, WorkerServices]
@@ -144,7 +145,7 @@ class RecordAttempt(Node):
             before,
             assessment,
             repeated=scored.repeated,
-            billed=usage if usage.calls else None,
+            billed=usage if usage.calls or usage.lost_calls else None,
             age=before.age + elapsed,
         )
         return CheckCompletion(NewAttempt(attempt, scored.json), progress, scored.moves)
@@ -164,6 +165,8 @@ class CheckCompletion(Node):
         decision = decide(
             policy, progress, supplied=bool(record.supplied), random_share=random.random()
         )
+        if decision.status is Status.WAITING and session.meter.over_budget:
+            decision = decide(policy, progress, out_of_budget=True)
         change = after_attempt(
             decision,
             policy,
@@ -188,7 +191,9 @@ class CheckSetback(Node):
         if raised:
             ctx.deps.on_error(self.setback)
         progress = session.progress.replace(
-            age=session.progress.age + run.elapsed, timed_out=run.timed_out
+            age=session.progress.age + run.elapsed,
+            timed_out=run.timed_out,
+            stumbles=session.calls.stumbles,
         )
         text = describe(setback, ctx.deps.settings)
         change = after_setback(

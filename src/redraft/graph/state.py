@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from redraft.context.services import Services
 from redraft.graph.parallel import as_setback
 from redraft.graph.quarantine import Quarantine
-from redraft.session.setbacks import Expired, Outage, Suspend
+from redraft.session.setbacks import Expired, Fenced, Suspend
 from redraft.session.status import Reason
 from redraft.telemetry import within
 
@@ -104,17 +104,19 @@ class Pass:
                 await self.session.journal.idle()
                 return setback
         except TimeoutError:
-            return self._interruption or self._timed_out()
+            self._timeout = None
+            return self._interruption or await self._timed_out()
         finally:
             self._timeout = None
 
-    def _timed_out(self) -> BaseException:
+    async def _timed_out(self) -> BaseException:
         self.timed_out = True
-        limit = f"the timeout of {self.session.policy.timeout:g} s"
         if self._outlives_max_age:
             return Expired(Reason.MAX_AGE)
-        if self.session.meter.calling:
-            return Outage(
-                f"The model did not answer within {limit}. If it is only slow, raise that."
-            )
-        return TimeoutError(f"The pass ran past {limit}.")
+        try:
+            setback = await self.session.calls.timed_out()
+        except Fenced as fenced:
+            return fenced
+        return setback or TimeoutError(
+            f"The pass ran past the timeout of {self.session.policy.timeout:g} s."
+        )

@@ -1,87 +1,251 @@
-"""Tells a provider's outage from a request that can never work.
+"""Classes a provider's error, once: as a wait, or as a fault of this sample, this row or this account.
 
-It knows the errors of pydantic-ai and of the OpenAI and Anthropic SDKs, so a job that brings its
-own agent or client is treated like one that uses `ctx.chat`. It goes by class names, because
-importing those libraries only to look at an exception would cost seconds.
+It knows the errors of pydantic-ai and of the providers' own SDKs, so a job that brings its own
+agent or client is treated like one that uses `ctx.chat`. It goes by class names, because importing
+those libraries only to look at an exception would cost seconds.
 """
 
 from __future__ import annotations
 
-import time
-from dataclasses import dataclass
-from email.utils import parsedate_to_datetime
-from typing import Any
+import importlib
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
-from redraft.session.limits import MAX_SECONDS, clip
+from redraft.llm.headers import retry_after, seconds_in, used_up_for
+from redraft.llm.replies import UnusableReply
+from redraft.session.limits import clip
 from redraft.session.setbacks import NamedFailure, Outage
 from redraft.session.status import Reason
 
-_LIBRARIES = ("pydantic_ai", "openai", "anthropic")
+Cause = Literal[
+    "rate_limit", "outage", "sample", "too_long", "bad_request", "bad_key", "quota", "bad_model"
+]
+
+_LIBRARIES = ("pydantic_ai", "openai", "anthropic", "groq", "google.genai")
 _NO_REPLY = {"ModelConnectionError", "ModelRequestTimeout", "APIConnectionError"}
+_UNSENT = ("ConnectError", "ConnectTimeout", "PoolTimeout")
 _GARBLED = {"ModelEmptyResponseError", "ModelInvalidResponseError"}
-_STATUS_OF_KIND = {
-    "ModelQuotaExceededError": 402,
-    "ModelAuthenticationError": 401,
-    "ModelNotFoundError": 404,
-    "ModelRateLimitError": 429,
-    "ModelUnavailableError": 503,
-    "ModelServerError": 500,
-    "ModelRequestRejectedError": 400,
+_CAUSE_OF_KIND: dict[str, Cause] = {
+    "ModelQuotaExceededError": "quota",
+    "ModelAuthenticationError": "bad_key",
+    "ModelNotFoundError": "bad_model",
+    "ModelContextWindowExceededError": "too_long",
+    "ModelRateLimitError": "rate_limit",
+    "ModelUnavailableError": "outage",
 }
-_REFUSALS = {
-    401: (Reason.BAD_KEY, "The provider refused the API key"),
-    402: (Reason.QUOTA, "The provider's quota or credit is used up"),
-    403: (Reason.BAD_KEY, "The provider refused the API key"),
-    404: (Reason.BAD_MODEL, "The provider has no such model or address"),
+_CAUSE_OF_STATUS: dict[int, Cause] = {
+    401: "bad_key",
+    402: "quota",
+    403: "bad_key",
+    404: "bad_model",
+    413: "too_long",
+    429: "rate_limit",
+    **dict.fromkeys((408, 409, 425, 498), "outage"),
 }
+# What pydantic-ai does not know, or knows for only one provider's client. tests/support/providers.py
+# has each provider's own words.
+_WORDING: dict[Cause, str] = {
+    "sample": "json_validate_failed|tool_use_failed|output_parse_failed",
+    "quota": "credit balance is too low|insufficient.(balance|credits|funds)|budget.(has been |limit )?exceeded"
+    "|exceeded ?budget|blocked_api_access|spend(ing)? (limit|cap)|reached your specified .*usage limits",
+    "too_long": "request too large|exceed_context_size|context size|context.?window.?exceeded|prompt is too long"
+    "|longer than the maximum model length|exceeds the context length",
+    "bad_key": "api key (is )?(not valid|expired)|pass a valid api key|incorrect api key",
+    "bad_model": "not a valid model|invalid model name|model_decommissioned|requires more system memory",
+    "bad_request": "input was flagged|roles must alternate|jinja exception|system role not supported",
+}
+_SAID_WAIT = re.compile(
+    r"(?:try again|retry) (?:in|after) (\d[\d.hms]*?)(?:\.?$|\.? )", re.IGNORECASE
+)
+_ADVICE: dict[Cause, tuple[str, str]] = {
+    "rate_limit": ("The provider is limiting our rate", "redraft slows down and tries again."),
+    "outage": ("The provider is unavailable", "redraft waits and tries again."),
+    "too_long": (
+        "The request is too large for the model or the account",
+        "It is not retried. Shorten the input, or lower --max-output-tokens.",
+    ),
+    "bad_request": (
+        "The provider rejected the request",
+        "It is not retried. Change the input or the job.",
+    ),
+    "bad_key": (
+        "The provider refused the API key",
+        "It is not retried. Correct the key, and run it again.",
+    ),
+    "quota": (
+        "The provider's quota or credit is used up",
+        "It is not retried. Add credit or raise the limit there, and run it again.",
+    ),
+    "bad_model": (
+        "The provider has no such model or address",
+        "It is not retried. Check the model's name and the server's URL, and run it again.",
+    ),
+}
+
+
+@dataclass(eq=False)
+class ErrorReply(Exception):
+    """A provider's error as it came over the wire, whichever client got it."""
+
+    status: int | None
+    body: Any
+    headers: Mapping[str, str] = field(default_factory=dict)
+    midway: bool = False
+    """The model had begun to answer."""
+
+    @property
+    def error(self) -> Mapping[str, Any]:
+        """The object that has the `message`, out of whatever is wrapped around it."""
+        body = self.body
+        if isinstance(body, str):
+            with suppress(ValueError):
+                body = json.loads(body)
+        body = body[0] if isinstance(body, list) and body else body
+        if isinstance(body, Mapping):
+            body = body.get("error") or body
+        return body if isinstance(body, Mapping) else {"message": body}
+
+    @property
+    def message(self) -> str:
+        """The provider's own words, on one line and with no markup."""
+        error = self.error
+        said = (
+            error.get("message")
+            or error.get("detail")
+            or ("" if "message" in error else json.dumps(error))
+        )
+        return clip(
+            " ".join(
+                re.sub(r"(?s)<(style|script).*?</\1>|</?[a-zA-Z!][^>]*>", " ", str(said)).split()
+            ),
+            400,
+        )
+
+    def __str__(self) -> str:
+        return ": ".join(filter(None, (f"HTTP {self.status}" if self.status else "", self.message)))
 
 
 @dataclass(frozen=True)
 class ProviderError:
     """What a provider's error means for the session, and for the bill."""
 
-    setback: Outage | NamedFailure
+    cause: Cause
+    setback: Outage | NamedFailure | UnusableReply
     maybe_billed: bool
-    rate_limited: bool = False
+    could_be_the_input: bool = False
+    """It is an outage of a kind that one input can cause, such as a 500."""
 
 
 def classify_error(error: BaseException) -> ProviderError | None:
     """What an exception means, or None if it is not a provider's error."""
-    ancestry = [kind for kind in type(error).__mro__ if kind.__module__.startswith(_LIBRARIES)]
-    kinds = {kind.__name__ for kind in ancestry}
-    detail = clip(str(error), 500)
-    status = getattr(error, "status_code", None) if kinds else None
-    status = next((code for kind, code in _STATUS_OF_KIND.items() if kind in kinds), status)
-    if kinds and getattr(error, "code", None) == "insufficient_quota":
-        status = 402
-    midway = bool(getattr(error, "in_stream", False))
+    if isinstance(error, ErrorReply):
+        return _classified(error, set())
+    kinds = {
+        kind.__name__ for kind in type(error).__mro__ if kind.__module__.startswith(_LIBRARIES)
+    }
     if kinds & _NO_REPLY:
-        unsent = getattr(error, "phase", None) in ("pool", "connect")
-        return ProviderError(
-            Outage(f"The provider did not answer: {detail}"), maybe_billed=not unsent
+        cause = error.__cause__ and (error.__cause__.__cause__ or error.__cause__)
+        unsent = (
+            getattr(error, "phase", None) in ("pool", "connect")
+            or type(error.__cause__).__name__ in _UNSENT
         )
-    if status in (408, 409, 425, 429) or (status and status >= 500):
-        outage = Outage(f"The provider is unavailable: {detail}", _retry_after(error))
-        # A gateway's timeout says nothing about what the model behind it did.
-        billed = midway or getattr(error, "status_code", None) in (408, 504, 524)
-        return ProviderError(outage, maybe_billed=billed, rate_limited=status == 429)
-    if status and status >= 400 and not kinds & _GARBLED:
-        reason, cause = _REFUSALS.get(
-            status, (Reason.BAD_REQUEST, "The provider rejected the request")
-        )
-        return ProviderError(NamedFailure(reason, f"{cause}: {detail}"), maybe_billed=midway)
-    return None
+        return no_reply(str(cause or "") or str(error), sent=not unsent)
+    if not kinds & {"ModelAPIError", "APIError"} or kinds & _GARBLED:
+        return None
+    status = getattr(error, "status_code", None) or getattr(error, "code", None)
+    headers = getattr(error, "headers", None) or getattr(
+        getattr(error, "response", None), "headers", None
+    )
+    reply = ErrorReply(
+        status if isinstance(status, int) else None,
+        getattr(error, "body", None) or getattr(error, "details", None) or str(error),
+        {name.lower(): value for name, value in (headers or {}).items()},
+        midway=bool(getattr(error, "in_stream", False)),
+    )
+    return _classified(reply, kinds)
 
 
-def _retry_after(error: Any) -> float | None:
-    seconds = getattr(error, "retry_after", None)
-    headers = getattr(getattr(error, "response", None), "headers", None) or {}
-    if seconds is None and (header := headers.get("retry-after")):
-        try:
-            seconds = float(header)
-        except ValueError:
-            try:
-                seconds = parsedate_to_datetime(header).timestamp() - time.time()
-            except ValueError:
-                return None
-    return min(seconds, MAX_SECONDS) if seconds is not None and seconds >= 0 else None
+def no_reply(detail: str, *, sent: bool) -> ProviderError:
+    """The outage of a call that got no answer at all."""
+    advice = "" if sent else " If this goes on, check that the server runs, and its URL."
+    text = f"The provider did not answer ({clip(detail, 200).rstrip('.')}). redraft waits and tries again.{advice}"
+    return ProviderError("outage", Outage(text), maybe_billed=sent, could_be_the_input=sent)
+
+
+def _classified(reply: ErrorReply, kinds: set[str]) -> ProviderError:
+    error = reply.error
+    if (reply.status or 0) < 400 and str(error.get("code")).isdecimal():  # an error within a 200
+        reply = replace(reply, status=int(error["code"]))
+    cause = _cause(reply, kinds)
+    if cause == "sample":
+        text = error.get("failed_generation")
+        flawed = UnusableReply(
+            "malformed", "The reply did not fit its schema.", text if isinstance(text, str) else ""
+        )
+        return ProviderError(cause, flawed, maybe_billed=True)
+    what, advice = _ADVICE[cause]
+    text = f"{what} ({reply}). {advice}"
+    if cause not in ("rate_limit", "outage"):
+        reason = Reason.BAD_REQUEST if cause == "too_long" else Reason(cause)
+        return ProviderError(cause, NamedFailure(reason, text), maybe_billed=reply.midway)
+    # A gateway's timeout says nothing about what the model behind it did.
+    timed_out = reply.status in (408, 504, 524)
+    return ProviderError(
+        cause,
+        Outage(text, _wait(reply)),
+        maybe_billed=reply.midway or timed_out,
+        could_be_the_input=cause == "outage" and (timed_out or reply.status in (None, 200, 500)),
+    )
+
+
+def _cause(reply: ErrorReply, kinds: set[str]) -> Cause:
+    error = reply.error
+    said = f"{error.get('code')} {error.get('type')} {reply.message}".lower()
+    for cause, wording in _WORDING.items():
+        if re.search(wording, said):
+            return cause
+    kinds = kinds | _kinds_by_pydantic_ai(reply)
+    for kind, cause in _CAUSE_OF_KIND.items():
+        if kind in kinds:
+            return cause
+    status = reply.status or 500
+    return _CAUSE_OF_STATUS.get(status, "bad_request" if 400 <= status < 500 else "outage")
+
+
+def _kinds_by_pydantic_ai(reply: ErrorReply) -> set[str]:
+    """Its tables of error codes, for an error that came through another client, or a compatible one.
+
+    They are in a private module. If a release moves them, the status and the wording still decide.
+    """
+    with suppress(ImportError, AttributeError, TypeError):
+        known, error = importlib.import_module("pydantic_ai._model_errors"), dict(reply.error)
+        code, kind = known.openai_error_fields(error)
+        status = (
+            reply.status
+            if (reply.status or 0) >= 400
+            else known.openai_compatible_status(code, kind)
+        )
+        category = (
+            known.google_status_category(str(error.get("status")), reply.message, {"error": error})
+            or known.moonshot_type_category(kind)
+            or known.openai_compatible_category(status, code, kind, reply.message)
+        )
+        return {each.__name__ for each in category.__mro__} if category else set()
+    return set()
+
+
+def _wait(reply: ErrorReply) -> float | None:
+    """The wait that the headers ask for or, failing that, the body."""
+    details = reply.error.get("details")
+    delays = (
+        [each.get("retryDelay") for each in details if isinstance(each, Mapping)]
+        if isinstance(details, list)
+        else []
+    )
+    said = [*filter(None, delays), *_SAID_WAIT.findall(reply.message), ""]
+    waits = (retry_after(reply.headers), seconds_in(str(said[0])), used_up_for(reply.headers))
+    return next((wait for wait in waits if wait is not None), None)

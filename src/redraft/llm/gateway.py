@@ -4,8 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import importlib
+from collections import defaultdict
+from dataclasses import replace
+from time import monotonic
 from typing import TYPE_CHECKING
 
+from redraft.llm.errors import classify_error
+from redraft.llm.ramp import Ramp
 from redraft.llm.request import Models, Reply, Request
 
 if TYPE_CHECKING:
@@ -18,13 +23,25 @@ class Gateway:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._loading: asyncio.Future[Models] | None = None
+        self._ramps: defaultdict[str, Ramp] = defaultdict(Ramp)
 
     async def complete(self, request: Request) -> Reply:
-        """Make one call."""
+        """Make one call, when it is its turn."""
         if self._loading is None:
             self._loading = asyncio.ensure_future(asyncio.to_thread(self._load))
         providers = await asyncio.shield(self._loading)
-        return await providers.complete(request)
+        ramp = self._ramps[request.model]
+        await ramp.turn(request.delay)
+        began = monotonic()
+        try:
+            reply = await providers.complete(request)
+        except Exception as error:
+            if (known := classify_error(error)) and known.cause == "rate_limit":
+                ramp.refused()
+            raise
+        if reply.used_up_for:
+            ramp.refused()
+        return replace(reply, seconds=monotonic() - began)
 
     def _load(self) -> Models:
         providers: Models = importlib.import_module(f"{__package__}.providers").Providers(

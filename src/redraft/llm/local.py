@@ -8,8 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from typing import Any
 
+from jinja2 import TemplateError
+
 from redraft.errors import import_extra
 from redraft.llm.request import Reply, Request
+from redraft.llm.turns import strict_turns
 from redraft.session.setbacks import NamedFailure
 from redraft.session.status import Reason
 
@@ -105,8 +108,19 @@ class LocalModel:
         tokenizer = self._tokenizer
         if not tokenizer.chat_template:
             return list(tokenizer("\n\n".join(m.content for m in request.messages)).input_ids)
-        turns = [asdict(message) for message in request.messages]
-        text = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+
+        def rendered(*, system_role: bool) -> str:
+            turns = [
+                asdict(each) for each in strict_turns(request.messages, system_role=system_role)
+            ]
+            return str(
+                tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+            )
+
+        try:
+            text = rendered(system_role=True)
+        except TemplateError:
+            text = rendered(system_role=False)
         return list(tokenizer(text, add_special_tokens=False).input_ids)
 
     def _sample(

@@ -4,74 +4,183 @@ from __future__ import annotations
 
 import asyncio
 import importlib
-from typing import TYPE_CHECKING, Any
+import math
+import re
+import time
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from redraft.llm.billing import Billed
 from redraft.llm.request import LOCAL
+from redraft.llm.routes import route_to
 
 if TYPE_CHECKING:
     from redraft.settings import Settings
 
+# A company sells these under the same name, but on an unknown server they are someone's own copy.
+_OPEN_WEIGHTS = re.compile(
+    r":|gguf|-oss|gemma|llama|qwen|distill|\db\b|deepseek-[rv]\d", re.IGNORECASE
+)
+_STEP = 1000
+"""Rates rise with the input's length, at multiples of this many tokens."""
+_AT_MOST_STANDARD = {"default", "flex", "standard_only", "on_demand"}
+
+
+class Rates(NamedTuple):
+    """US dollars for a request, and for one token of each kind."""
+
+    request: float = 0
+    input: float = 0
+    cache_read: float = 0
+    cache_write: float = 0
+    cache_write_1h: float = 0
+    output: float = 0
+
+    def cost(self, billed: Billed) -> float:
+        """What these tokens come to."""
+        read = min(billed.cache_read, billed.input)
+        written = min(billed.cache_write, billed.input - read)
+        for_an_hour = min(billed.cache_write_1h, written)
+        return (
+            self.request
+            + (billed.input - read - written) * self.input
+            + read * self.cache_read
+            + (written - for_an_hour) * self.cache_write
+            + for_an_hour * self.cache_write_1h
+            + billed.output * self.output
+        )
+
+
+class _Listing(NamedTuple):
+    """A model in genai-prices."""
+
+    provider: str
+    name: str
+
 
 class Prices:
-    """The prices of models, each looked up once."""
+    """The prices of models, each looked up once, and what their providers have charged on top."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._library: Any = None
-        self._lookups: dict[str, dict[str, str] | None] = {}
+        self._listings: dict[str, asyncio.Future[_Listing | None]] = {}
+        self._markups: dict[str, float] = {}
 
-    async def cost(
-        self, model: str, input_tokens: int, output_tokens: int, cached_tokens: int = 0
-    ) -> float | None:
-        """US dollars, or None if the model has no price."""
-        parts = await self._parts(model, input_tokens, output_tokens, cached_tokens)
-        return None if parts is None else sum(parts)
+    async def cost(self, model: str, billed: Billed) -> float | None:
+        """US dollars, or None if the model has no price. The provider's own figure wins."""
+        rates = await self._rates(model, billed.input, billed.tier)
+        listed = rates.cost(billed) if rates else None
+        if billed.cost is None:
+            return listed
+        if listed and billed.cost > listed * self._markups.get(model, 1.001):
+            self._markups[model] = billed.cost / listed
+        return billed.cost
 
-    async def bound(self, model: str, input_tokens: int) -> tuple[float, float] | None:
-        """The cost of this much input, and of each output token after it.
-
-        Price tiers rise with the input's length, so a bound on the input also bounds the rates.
-        """
-        return await self._parts(model, input_tokens, 1, 0)
-
-    async def _parts(
-        self, model: str, input_tokens: int, output_tokens: int, cached_tokens: int
+    async def bound(
+        self, model: str, input_tokens: int, settings: Mapping[str, Any] | None = None
     ) -> tuple[float, float] | None:
-        if price := self._settings.prices.get(model):
-            return input_tokens * price.input / 1e6, output_tokens * price.output / 1e6
-        if model.startswith(LOCAL):
-            return 0.0, 0.0
-        if model not in self._lookups:
-            self._lookups[model] = await asyncio.to_thread(self._find, model)
-        if (lookup := self._lookups[model]) is None:
-            return None
-        usage = self._library.Usage(
-            input_tokens=input_tokens,
-            output_tokens=output_tokens,
-            cache_read_tokens=min(cached_tokens, input_tokens),
-        )
-        priced = self._library.calc_price(usage, **lookup)
-        return float(priced.total_price - priced.output_price), float(priced.output_price)
+        """The most that this much input can cost under these settings, and each output token after it.
 
-    def _find(self, model: str) -> dict[str, str] | None:
-        self._library = importlib.import_module("genai_prices")
-        provider, _, name = model.partition(":")
-        if url := self._settings.base_url:
-            lookups = [{"model_ref": model, "provider_api_url": url}, {"model_ref": model}]
+        A provider may write any input to its cache, and an account may have priority as its default tier.
+        """
+        asked = _choices(settings or {})
+        tiers = [
+            None,
+            *(asked - _AT_MOST_STANDARD),
+            *([] if asked & _AT_MOST_STANDARD else ["priority"]),
+        ]
+        found = [rates for tier in tiers if (rates := await self._rates(model, input_tokens, tier))]
+        if not found:
+            return None
+        dearest, markup = Rates(*map(max, zip(*found, strict=True))), self._markups.get(model, 1)
+        each = max(
+            dearest.input, dearest.cache_write, dearest.cache_write_1h if "1h" in asked else 0
+        )
+        return markup * (dearest.request + input_tokens * each), markup * dearest.output
+
+    async def _rates(self, model: str, input_tokens: int, tier: str | None) -> Rates | None:
+        if price := self._settings.prices.get(model):
+            read, write = (
+                price.input if each is None else each
+                for each in (price.cache_read, price.cache_write)
+            )
+            return Rates(
+                *(each / 1e6 for each in (0, price.input, read, write, write, price.output))
+            )
+        if model.startswith(LOCAL):
+            return Rates()
+        if model not in self._listings:
+            self._listings[model] = asyncio.ensure_future(asyncio.to_thread(self._find, model))
+        finding = self._listings[model]
+        listing = finding.result() if finding.done() else await asyncio.shield(finding)
+        size = max(1, math.ceil(input_tokens / _STEP)) * _STEP
+        return listing and _listed_rates(listing, size, tier, int(time.time() // 60))
+
+    def _find(self, model: str) -> _Listing | None:
+        library, route = importlib.import_module("genai_prices"), route_to(self._settings, model)
+        if route.base_url:
+            name, server = route.name, {"provider_api_url": route.base_url}
         else:
-            lookups = [{"model_ref": name, "provider_id": provider}, {"model_ref": name or model}]
-        for lookup in lookups:
+            provider, _, name = model.partition(":")
+            name, server = name or model, {"provider_id": provider}
+        for where in (server,) if _OPEN_WEIGHTS.search(name) else (server, {}):
             try:
-                self._library.calc_price(self._library.Usage(input_tokens=1), **lookup)
+                return _Listing(
+                    library.calc_price(library.Usage(input_tokens=1), name, **where).provider.id,
+                    name,
+                )
             except LookupError:
                 continue
-            return lookup
         return None
+
+
+@lru_cache(1024)
+def _listed_rates(listing: _Listing, size: int, tier: str | None, minute: int) -> Rates:
+    """The rates for an input of this size. Some change with the time of day, hence the minute."""
+    library = importlib.import_module("genai_prices")
+    context = {
+        "speed" if tier == "fast" and listing.provider == "anthropic" else "service_tier": tier
+    }
+
+    def price(input_tokens: int = size, **tokens: int) -> float:
+        usage = library.Usage(input_tokens=input_tokens, **tokens)
+        found = library.calc_price(
+            usage, listing.name, provider_id=listing.provider, price_context=tier and context
+        )
+        return found.total_price  # type: ignore[no-any-return]
+
+    request = price(0)
+
+    def each(**tokens: int) -> float:
+        return float((price(**tokens) - request) / size)
+
+    return Rates(
+        float(request),
+        input=each(),
+        cache_read=each(cache_read_tokens=size),
+        cache_write=each(cache_write_tokens=size),
+        cache_write_1h=each(cache_write_tokens=size, cache_write_1h_tokens=size),
+        output=float(price(output_tokens=1) - price()),
+    )
+
+
+def _choices(settings: Mapping[str, Any]) -> set[str]:
+    """The tiers, speeds and cache lifetimes that a call's settings ask for."""
+    extra = settings.get("extra_body")
+    named = {**settings, **(extra if isinstance(extra, Mapping) else {})}
+    return {
+        value
+        for name, value in named.items()
+        if isinstance(value, str)
+        and (name.endswith(("service_tier", "speed")) or ("cache" in name and value == "1h"))
+    }
 
 
 def no_price(model: str) -> str:
     """The message for a budget in money on a model that has no price."""
     return (
         f"A budget in money needs a price, and the model '{model}' has none. Give it in dollars "
-        f"""per million tokens: REDRAFT_PRICES='{{"{model}": {{"input": 0.15, "output": 0.6}}}}'"""
+        "per million tokens, or 0 if it is free: "
+        f"""REDRAFT_PRICES='{{"{model}": {{"input": 0.15, "output": 0.6}}}}'"""
     )

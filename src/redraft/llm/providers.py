@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import copy
-import json
-import re
 import warnings
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
 from dotenv import load_dotenv
 from pydantic_ai import direct, exceptions, messages
 from pydantic_ai.models import Model, ModelRequestParameters, infer_model
-from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
 from pydantic_ai.output import OutputObjectDefinition
 from pydantic_ai.profiles.openai import OpenAIModelProfile
 from pydantic_ai.providers import Provider, infer_provider, infer_provider_class
@@ -21,8 +19,14 @@ from pydantic_ai.providers.openai_compatible import OpenAICompatibleProvider
 from pydantic_ai.settings import ModelSettings
 
 from redraft.errors import RedraftError
-from redraft.llm.request import LOCAL, Reply, Request
-from redraft.session.identity import digest
+from redraft.llm import wire
+from redraft.llm.billing import Billed, billed_in, dollars
+from redraft.llm.errors import ErrorReply
+from redraft.llm.headers import used_up_for
+from redraft.llm.quirks import Quirks
+from redraft.llm.request import LOCAL, Message, Reply, Request
+from redraft.llm.routes import Route, route_to
+from redraft.llm.turns import strict_turns
 from redraft.session.setbacks import NamedFailure
 from redraft.session.status import Reason
 
@@ -31,23 +35,9 @@ if TYPE_CHECKING:
     from redraft.settings import Settings
 
 
-_ABOUT_THE_SCHEMA = re.compile("schema|response_format|grammar|structured output", re.IGNORECASE)
-
-
 @dataclass
-class _Endpoint:
+class _Client:
     model: Model
-    takes_schema: bool
-    new_limit_field: bool = False
-    rejected_schemas: set[str] = field(default_factory=set)
-
-    def takes(self, request: Request) -> bool:
-        """Whether the server should be asked to hold the reply to the request's schema."""
-        return (
-            bool(request.schema)
-            and self.takes_schema
-            and _schema_id(request) not in self.rejected_schemas
-        )
 
     @cached_property
     def with_think_tags(self) -> Model:
@@ -61,10 +51,6 @@ class _Endpoint:
         return model
 
 
-def _schema_id(request: Request) -> str:
-    return digest(json.dumps(request.schema))
-
-
 class Providers:
     """Every model that this process has called, by name."""
 
@@ -72,8 +58,8 @@ class Providers:
         load_dotenv(".env")  # providers read their own keys, such as OPENAI_API_KEY
         warnings.filterwarnings("ignore", ".*max_retries", exceptions.UnsupportedSettingWarning)
         self._settings = settings
-        self._key = settings.api_key.get_secret_value() if settings.api_key else None
-        self._endpoints: dict[str, _Endpoint] = {}
+        self._clients: dict[tuple[Route, bool], _Client] = {}
+        self._quirks: dict[str, Quirks] = {}
         self._local: dict[str, LocalModel] = {}
 
     def check(self, name: str) -> None:
@@ -81,60 +67,33 @@ class Providers:
         if name.startswith(LOCAL):
             self._local_model(name)
         else:
-            self._endpoint(name)
+            self._client(route_to(self._settings, name), Quirks())
 
     async def complete(self, request: Request) -> Reply:
-        """Make one call. A provider's error is raised as it comes."""
+        """Make one call. A provider's error is raised for `classify_error` to read."""
         if request.model.startswith(LOCAL):
             return await self._local_model(request.model).complete(request)
+        route = route_to(self._settings, request.model, request.main_model)
         while True:
-            endpoint = self._endpoint(request.model)
-            native = endpoint.takes(request)
+            quirks = self._quirks.setdefault(request.model, Quirks())
             try:
-                return await _call(endpoint, request, native=native)
-            except (exceptions.ModelRequestRejectedError, exceptions.UserError) as error:
-                # Servers differ in two ways that only a rejection shows. Each is learnt once.
-                if (
-                    self._settings.base_url
-                    and "max_completion_tokens" in str(error)
-                    and not endpoint.new_limit_field
-                ):
-                    model = self._compatible(request.model, new_limit_field=True)
-                    self._endpoints[request.model] = replace(
-                        endpoint, model=model, new_limit_field=True
-                    )
-                elif native and _ABOUT_THE_SCHEMA.search(str(error)):
-                    endpoint.rejected_schemas.add(_schema_id(request))
-                else:
+                return await _call(self._client(route, quirks), request, quirks)
+            except Exception as error:
+                if not (learnt := quirks.after(error, request)):
                     raise
+                self._quirks[request.model] |= learnt
 
-    def _endpoint(self, name: str) -> _Endpoint:
-        if name not in self._endpoints:
+    def _client(self, route: Route, quirks: Quirks) -> _Client:
+        key = route, quirks.new_limit_field
+        if key not in self._clients:
             try:
-                model = self._compatible(name) if self._settings.base_url else self._named(name)
+                model = _compatible(route, quirks) if route.base_url else _named(route)
             except (exceptions.UserError, ImportError, ValueError) as error:
-                message = f"The model '{name}' cannot be used: {str(error).splitlines()[0]}"
+                message = f"The model '{route.name}' cannot be used: {str(error).splitlines()[0]}"
                 raise NamedFailure(Reason.BAD_MODEL, message) from None
-            takes_schema = bool(model.profile.get("supports_json_schema_output"))
-            self._endpoints[name] = _Endpoint(model, takes_schema)
-        return self._endpoints[name]
-
-    def _compatible(self, name: str, *, new_limit_field: bool = False) -> Model:
-        # Some servers silently ignore `max_completion_tokens`, which would void the budget.
-        profile = OpenAIModelProfile(openai_chat_supports_max_completion_tokens=new_limit_field)
-        provider = OpenAICompatibleProvider(
-            "compatible", base_url=str(self._settings.base_url), api_key=self._key, profile=profile
-        )
-        return OpenAIChatModel(name, provider=provider)
-
-    def _named(self, name: str) -> Model:
-        def provider(kind: str) -> Provider[Any]:
-            # The key belongs to the main model's provider, and must not go to any other.
-            if self._key and kind == (self._settings.model or name).partition(":")[0]:
-                return cast(Any, infer_provider_class(kind))(api_key=self._key)  # type: ignore[no-any-return]
-            return infer_provider(kind)
-
-        return infer_model(name, provider_factory=provider)
+            wire.tap(model.provider)
+            self._clients[key] = _Client(model)
+        return self._clients[key]
 
     def _local_model(self, name: str) -> LocalModel:
         from redraft.llm.local import LocalModel
@@ -147,36 +106,38 @@ class Providers:
         return self._local[name]
 
 
-async def _call(endpoint: _Endpoint, request: Request, *, native: bool) -> Reply:
-    fixed = {"max_tokens": request.max_tokens, "timeout": request.timeout, "max_retries": 0}
-    settings = cast(ModelSettings, {**request.settings, **fixed})
-    parameters = ModelRequestParameters()
-    if request.schema and native:
-        shape = OutputObjectDefinition(dict(request.schema), name="reply")
-        parameters = ModelRequestParameters(output_mode="native", output_object=shape)
-    history = endpoint.model.prepare_messages(_history(request))
-    if request.on_text is None:
-        response = await direct.model_request(
-            endpoint.with_think_tags,
-            history,
-            model_settings=settings,
-            model_request_parameters=parameters,
-        )
-    else:
-        async with direct.model_request_stream(
-            endpoint.model, history, model_settings=settings, model_request_parameters=parameters
-        ) as stream:
-            async for event in stream:
-                match event:
-                    case messages.PartStartEvent(part=messages.TextPart(content=text)):
-                        request.on_text(text)
-                    case messages.PartDeltaEvent(delta=messages.TextPartDelta(content_delta=text)):
-                        request.on_text(text)
-            response = stream.get()
+def _compatible(route: Route, quirks: Quirks) -> Model:
+    profile = OpenAIModelProfile(openai_chat_supports_max_completion_tokens=quirks.new_limit_field)
+    provider = OpenAICompatibleProvider(
+        "compatible", base_url=str(route.base_url), api_key=route.api_key(), profile=profile
+    )
+    return OpenAIChatModel(route.name, provider=provider)
+
+
+def _named(route: Route) -> Model:
+    def provider(kind: str) -> Provider[Any]:
+        if route.key:
+            return cast(Any, infer_provider_class(kind))(api_key=route.key)  # type: ignore[no-any-return]
+        return infer_provider(kind)
+
+    return infer_model(route.name, provider_factory=provider)
+
+
+async def _call(client: _Client, request: Request, quirks: Quirks) -> Reply:
+    with wire.listening() as heard:
+        try:
+            response = await _response(client, request, quirks)
+        except (exceptions.ModelAPIError, exceptions.UnexpectedModelBehavior) as error:
+            # The SDK takes an error within a 200 for a reply of the wrong shape.
+            if heard.status == 200 and (body := heard.last_with("error")):
+                raise ErrorReply(
+                    200, body, heard.headers, midway=request.on_text is not None
+                ) from error
+            raise
     details, streamed = response.provider_details or {}, request.on_text is not None
     ending = f"{response.finish_reason or ''} {details.get('finish_reason', '')}"
     # pydantic-ai takes a chat stream that just stops for one that has finished.
-    chat = isinstance(endpoint.model, OpenAIChatModel)
+    chat = isinstance(client.model, OpenAIChatModel)
     unfinished = (
         streamed and "finish_reason" not in details and (chat or not response.finish_reason)
     )
@@ -184,19 +145,75 @@ async def _call(endpoint: _Endpoint, request: Request, *, native: bool) -> Reply
         ending = "refusal"
     elif unfinished:
         ending = "incomplete"
+    billed = _billed(response, heard, chat=chat)
     return Reply(
         text=response.text or str(refusal or ""),
-        input_tokens=response.usage.input_tokens,
-        output_tokens=response.usage.output_tokens,
-        cached_tokens=response.usage.cache_read_tokens,
+        input_tokens=billed.input,
+        output_tokens=billed.output,
+        cached_tokens=billed.cache_read,
         finish_reason=ending,
         reasoned=response.thinking is not None,
+        billed=billed,
+        used_up_for=used_up_for(heard.headers, billed.input + billed.output),
     )
 
 
-def _history(request: Request) -> list[messages.ModelMessage]:
+async def _response(client: _Client, request: Request, quirks: Quirks) -> messages.ModelResponse:
+    model = client.model
+    # The Responses API keeps each reply for a month unless it is told not to.
+    unasked = {"openai_store": False} if isinstance(model, OpenAIResponsesModel) else {}
+    fixed = {"max_tokens": request.max_tokens, "timeout": request.timeout, "max_retries": 0}
+    settings = cast(ModelSettings, {**unasked, **request.settings, **fixed})
+    parameters = ModelRequestParameters()
+    if (
+        request.schema
+        and quirks.takes_schema_of(request)
+        and model.profile.get("supports_json_schema_output")
+    ):
+        shape = OutputObjectDefinition(dict(request.schema), name="reply")
+        parameters = ModelRequestParameters(output_mode="native", output_object=shape)
+    history = model.prepare_messages(
+        _history(strict_turns(request.messages, system_role=quirks.system_role))
+    )
+    if request.on_text is None:
+        return await direct.model_request(
+            client.with_think_tags,
+            history,
+            model_settings=settings,
+            model_request_parameters=parameters,
+        )
+    async with direct.model_request_stream(
+        model, history, model_settings=settings, model_request_parameters=parameters
+    ) as stream:
+        async for event in stream:
+            match event:
+                case messages.PartStartEvent(part=messages.TextPart(content=text)):
+                    request.on_text(text)
+                case messages.PartDeltaEvent(delta=messages.TextPartDelta(content_delta=text)):
+                    request.on_text(text)
+        return stream.get()
+
+
+def _billed(response: messages.ModelResponse, heard: wire.Wire, *, chat: bool) -> Billed:
+    """Compatible servers each add to the usage in their own way, so theirs is read as it was sent."""
+    body, details = heard.last_with("usage"), response.provider_details or {}
+    sent = billed_in(body.get("usage"))
+    # pydantic-ai's own `cost` may be an estimate, which would overrule the `prices` setting.
+    billed = sent if chat and body else billed_in(response.usage)._replace(cost=sent.cost)
+    tier = (
+        details.get("speed") or details.get("service_tier") or body.get("service_tier") or sent.tier
+    )
+    in_header = (
+        dollars(heard.headers.get("x-litellm-response-cost")) or None
+    )  # 0 means that it has no price
+    return billed._replace(
+        tier=tier and str(tier), cost=in_header if billed.cost is None else billed.cost
+    )
+
+
+def _history(turns: list[Message]) -> list[messages.ModelMessage]:
     history: list[messages.ModelMessage] = []
-    for message in request.messages:
+    for message in turns:
         if message.role == "assistant":
             history.append(messages.ModelResponse([messages.TextPart(message.content)]))
             continue

@@ -26,6 +26,7 @@ _FEEDBACK: dict[Flaw, str] = {
     "broken_off": "The server broke off the reply before its end.",
     "filtered": "The provider's content filter stopped the reply.",
     "refused": "The model refused to answer.",
+    "malformed": "The reply did not fit its schema.",
 }
 _THINK = ("<think>", "</think>")
 _REASONING_MARKS = (
@@ -60,6 +61,8 @@ class Outcome:
 
     text: str
     flaw: Flaw | None = None
+    model: str | None = None
+    """The fallback that answered, if the model that was asked for did not."""
 
     def usable_text(self, max_tokens: int) -> str:
         """The text, or `UnusableReply` with the flaw in words."""
@@ -70,14 +73,16 @@ class Outcome:
 
     def stored(self) -> dict[str, Any]:
         """As a checkpoint. Format 1 knows only `cut`, which keeps any flawed reply from passing."""
-        return {"text": self.text, "cut": bool(self.flaw)} | (
-            {"flaw": self.flaw} if self.flaw else {}
-        )
+        later = {"flaw": self.flaw, "model": self.model}
+        return {"text": self.text, "cut": bool(self.flaw)} | {
+            name: value for name, value in later.items() if value
+        }
 
     @classmethod
     def read(cls, stored: dict[str, Any]) -> Outcome:
         """The reverse of `stored`."""
-        return cls(stored["text"], stored.get("flaw") or ("cut_off" if stored["cut"] else None))
+        flaw: Flaw | None = stored.get("flaw") or ("cut_off" if stored["cut"] else None)
+        return cls(stored["text"], flaw, stored.get("model"))
 
 
 def outcome_of(reply: Reply, request: Request) -> Outcome:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+from redraft.llm.billing import Billed
+
 Role = Literal["system", "user", "assistant"]
 LOCAL = "local:"
 DEFAULT_LOCAL_MODEL = "local:HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -34,6 +36,10 @@ class Request:
     schema: Mapping[str, Any] | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
     on_text: Callable[[str], None] | None = None
+    main_model: str | None = None
+    """The session's first model. With no `model` setting, `api_key` belongs to its provider."""
+    delay: float = 0
+    """The seconds until this call's turn under a rate limit."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +56,17 @@ class Reply:
     """Why it ended, in the provider's own word."""
     reasoned: bool = False
     """The provider sent reasoning apart from the text."""
+    billed: Billed | None = None
+    """The provider's own, fuller account of the call."""
+    used_up_for: float | None = None
+    """The seconds for which the provider says that its rate limit has no room."""
+    seconds: float = 0
+    """How long the provider took."""
+
+    @property
+    def usage(self) -> Billed:
+        """What the call is billed for."""
+        return self.billed or Billed(self.input_tokens, self.output_tokens, self.cached_tokens)
 
 
 class Models(Protocol):

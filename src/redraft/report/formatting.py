@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from redraft.session.attempt import Usage
+
 
 def money(dollars: float | None) -> str:
     """Dollars, with two decimals or two significant digits, whichever shows more."""
@@ -36,4 +38,22 @@ def options(policy: Mapping[str, Any], prefix: str = "") -> str:
         if isinstance(value, Mapping) and value
         else f"{prefix}{name}={value}"
         for name, value in policy.items()
+    )
+
+
+def lost_calls(usage: Usage) -> str:
+    """The calls that may have been billed without a reply, in words. Empty if there were none."""
+    if not usage.lost_calls:
+        return ""
+    calls = f"{usage.lost_calls:,} call{'s' * (usage.lost_calls > 1)}"
+    return f"{calls} may have been billed: up to {usage.lost_tokens:,} more tokens, {money(usage.lost_cost)}"
+
+
+def overruns(usage: Usage) -> str:
+    """The calls that used more than was reserved, in words. Empty if there were none."""
+    calls = f"{usage.overruns:,} call{'s' * (usage.overruns > 1)}"
+    return (
+        f"{calls} used more than was reserved, which a budget cannot prevent"
+        if usage.overruns
+        else ""
     )

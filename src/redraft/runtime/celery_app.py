@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from celery import Celery, bootsteps, signals
 
 from redraft.errors import RedraftError
-from redraft.runtime.celery_internals import PASS_TASK, ConsumerLink
+from redraft.runtime.celery_internals import PASS_TASK, ConsumerLink, OwnCelery
 from redraft.runtime.pool import AsyncioPool, wait_in_task
 from redraft.session.fleet import DEFAULT_QUEUE
 from redraft.session.status import Reason
@@ -40,8 +40,7 @@ class Host:
     @cached_property
     def celery(self) -> Celery:
         """The Celery app, built when it is first needed."""
-        # Not the current app: the user's own Celery app may live in the same process.
-        celery = Celery("redraft", set_as_current=False, fixups=[])
+        celery = OwnCelery("redraft")
         celery.add_defaults(self._configuration)  # read when first needed, not at import
         host = self
 

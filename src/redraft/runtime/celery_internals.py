@@ -11,6 +11,9 @@ import json
 import logging
 from typing import Any
 
+from celery import Celery
+from celery.app.utils import Settings as CelerySettings
+from celery.loaders.app import AppLoader
 from kombu.message import Message
 
 log = logging.getLogger("redraft.worker")
@@ -21,6 +24,35 @@ _EVENT_BUFFER = 500
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
     """Stands for an acknowledgement: a popped message is gone, and the due index watches it."""
+
+
+class _OwnSettings(CelerySettings):  # type: ignore[misc]
+    """Celery's settings, without the variables that it lets overrule an app's own broker."""
+
+    broker_url = property(lambda self: self.get("broker_url"))
+    broker_read_url = broker_write_url = broker_url
+    result_backend = property(lambda self: self.get("result_backend"))
+
+
+class OwnCelery(Celery):  # type: ignore[misc]
+    """A Celery app that ignores the `CELERY_*` variables. They are meant for the user's own app.
+
+    They stay in the environment, because a job may send tasks to that app.
+    """
+
+    def __init__(self, name: str) -> None:
+        # Not the current app: the user's own Celery app may live in the same process.
+        super().__init__(name, set_as_current=False, fixups=[], loader=_OwnLoader)
+
+    def _load_config(self) -> Any:
+        settings = super()._load_config()
+        object.__setattr__(settings, "__class__", _OwnSettings)
+        return settings
+
+
+class _OwnLoader(AppLoader):  # type: ignore[misc]
+    def read_configuration(self, env: str = "") -> None:
+        """There is none: `CELERY_CONFIG_MODULE` names the user's own."""
 
 
 class ConsumerLink:

@@ -58,7 +58,7 @@ class Keeper:
         await self._store.close()
 
     async def _pump(self) -> float:
-        pumped = await self._store.leases.pump(self._passes.id)
+        pumped = await self._store.pump(self._passes.id)
         self._fence(pumped.fenced)
         for subject, problem in pumped.errors.items():
             log.error(

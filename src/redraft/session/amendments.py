@@ -115,8 +115,11 @@ def move(record: Record, move: Move) -> Change:
     return go_on(policy, progress, plan.replace(stretch=0))
 
 
-def reopen(record: Record, overrides: dict[str, Any]) -> Change | None:
-    """Give a finished session another round. Its best draft stays until a better one comes."""
+def reopen(record: Record, overrides: dict[str, Any], *, new_round: bool = True) -> Change | None:
+    """Give a finished session another round or, without `new_round`, the attempts that it has left.
+
+    Its best draft stays until a better one comes.
+    """
     unfit = record.reason in (Reason.APPROVED, Reason.INVALID_INPUT, Reason.CORRUPT)
     unfit = unfit or record.held or (record.plan is None and record.decision in ("edit", "approve"))
     if not (record.status.final and record.settled) or unfit:
@@ -126,9 +129,12 @@ def reopen(record: Record, overrides: dict[str, Any]) -> Change | None:
         return None
     progress = record.progress.new_round(age=0, post_tries={}, post_errors={})
     between_steps = plan != record.plan  # the step that it had recorded last then stands
+    if not (new_round or between_steps):
+        used = ("attempts", "allowed", "trail", "faults", "repeated")
+        progress = progress.replace(**{name: getattr(record.progress, name) for name in used})
     return Change(
         Queue(),
-        reopens=True,
+        reopens=new_round,
         progress=progress.replace(best=None, feedback=None) if between_steps else progress,
         plan=plan if between_steps else None,
         best=NO_DRAFT if between_steps else None,

@@ -27,6 +27,13 @@ class Usage(Frozen):
     output_tokens: int = 0
     cost: float = 0
     calls: int = 0
+    lost_calls: Annotated[int, Since(1)] = Field(0, exclude_if=operator.not_)
+    """Calls that may have been billed, but whose usage never came: timed out, cut off or not charged."""
+    lost_tokens: Annotated[int, Since(1)] = Field(0, exclude_if=operator.not_)
+    lost_cost: Annotated[float, Since(1)] = Field(0, exclude_if=operator.not_)
+    """What was reserved for those. Budgets count it as spent, but `tokens` and `cost` do not have it."""
+    overruns: Annotated[int, Since(1)] = Field(0, exclude_if=operator.not_)
+    """Calls that used more than was reserved for them, and so may have passed a budget."""
 
     @property
     def tokens(self) -> int:
@@ -40,13 +47,11 @@ class Usage(Frozen):
         return self._plus(other, -1)
 
     def _plus(self, other: Usage, sign: int) -> Usage:
-        if not other.calls:
+        if not (other.calls or other.lost_calls):
             return self
+        theirs = vars(other)
         return Usage(
-            input_tokens=self.input_tokens + sign * other.input_tokens,
-            output_tokens=self.output_tokens + sign * other.output_tokens,
-            cost=round(self.cost + sign * other.cost, 9),
-            calls=self.calls + sign * other.calls,
+            **{name: round(mine + sign * theirs[name], 9) for name, mine in vars(self).items()}
         )
 
 

@@ -118,6 +118,8 @@ class BatchOptions(Terms):
     """Only the fields that were set count. They are laid over the job's own policy."""
     queue: Name | None = None
     breaker: bool = True
+    first_wave: Annotated[int, Field(ge=1, le=10**6)] | None = None
+    """The rows that run before any has been answered. Each answer then lets two more run at once."""
     recheck: bool = False
     """Score every stored draft again, as after a change to a scorer's code."""
     dry_run: bool = False

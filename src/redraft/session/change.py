@@ -52,6 +52,7 @@ class WaitInLine:
     status: ClassVar[Status] = Status.WAITING
     reason: Reason | None
     line: str
+    timer: Timer | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -173,7 +174,7 @@ class Change(Update):
     @property
     def format(self) -> int:
         """The oldest format that can express all that this writes, its reasons included."""
-        timer = self.to.timer if isinstance(self.to, Wait | Pause) else None
+        timer = self.to.timer if isinstance(self.to, Wait | WaitInLine | Pause) else None
         reasons = (self.to.reason, timer.expires if timer else None)
         return max(
             super().format,

@@ -35,6 +35,7 @@ def tally(
         faults=remembered(progress.faults, progress.feedback, assessment.feedback),
         errors=0,
         waits=0,
+        stumbles=None,
         timed_out=False,
         **changes,
     )

@@ -83,9 +83,11 @@ class RateLimit(Frozen):
 
 
 class Price(Frozen):
-    """US dollars for a million tokens."""
+    """US dollars for a million tokens. Cached input costs what other input does, unless it has a price."""
 
     model_config = ConfigDict(extra="forbid")
 
     input: Annotated[float, Field(ge=0)]
     output: Annotated[float, Field(ge=0)]
+    cache_read: Annotated[float, Field(ge=0)] | None = None
+    cache_write: Annotated[float, Field(ge=0)] | None = None

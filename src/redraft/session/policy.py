@@ -19,6 +19,9 @@ Span = Annotated[float, Field(gt=0, le=MAX_SECONDS)]
 Count = Annotated[int, Field(ge=1, le=MAX_ATTEMPTS)]
 Tokens = Annotated[int, Field(ge=1, le=10**15)]
 Money = Annotated[float, Field(gt=0, le=9_000_000)]
+ModelNames = Annotated[
+    tuple[Annotated[str, Field(min_length=1, max_length=512)], ...], Field(max_length=32)
+]
 
 
 class _Options(Frozen):
@@ -75,9 +78,7 @@ class Policy(_Options):
     plateau: Plateau | None = None
     review_below: Share | None = None
     candidates: Annotated[int, Field(ge=1, le=MAX_CANDIDATES)] = 1
-    models: Annotated[
-        tuple[Annotated[str, Field(min_length=1, max_length=512)], ...], Field(max_length=32)
-    ] = ()
+    models: ModelNames = ()
     max_tokens: Tokens | None = None
     max_cost: Money | None = None
     stale_after: Span = 3600
@@ -85,6 +86,7 @@ class Policy(_Options):
     auto_advance: bool = True
     max_steps: Count | None = None
     tell_checks: Annotated[bool, Since(2)] = True
+    fallback: Annotated[ModelNames, Since(2)] = ()
 
     def bar(self, attempt: int) -> float:
         """The score that passes at this attempt."""

@@ -11,6 +11,7 @@ from redraft.session.attempt import Usage
 from redraft.session.formats import Since
 from redraft.session.frozen import Frozen
 from redraft.session.score import Tier
+from redraft.session.stumbles import Stumbles
 
 
 class Question(Frozen):
@@ -73,8 +74,11 @@ class Progress(Frozen):
     """The last pass ran out of time."""
     errors: int = 0
     waits: int = 0
+    stumbles: Annotated[Stumbles | None, Since(1)] = None
     age: float = 0
     """Seconds that count towards `max_age`."""
+    aged_until: Annotated[float | None, Since(1)] = None
+    """`age` includes a wait in line up to this time, which may end sooner."""
     unknown_since: float | None = None
     """When a pass first found that no live worker knows the job."""
     billed: Usage | None = None
@@ -90,6 +94,13 @@ class Progress(Frozen):
         """A copy with these fields changed."""
         return self.model_copy(update=changes)
 
+    def claimed(self, now: float) -> Self:
+        """A copy for a pass that starts now, with a worker that knows the job."""
+        if not (self.unknown_since or self.aged_until):
+            return self
+        unspent = max(0.0, (self.aged_until or 0) - now)
+        return self.replace(unknown_since=None, aged_until=None, age=max(0.0, self.age - unspent))
+
     def new_round(self, **changes: Any) -> Self:
         """A copy with the round's counters at zero, no open question, and these changes."""
         fresh: dict[str, Any] = {
@@ -100,5 +111,5 @@ class Progress(Frozen):
             "repeated": False,
             "errors": 0,
         }
-        fresh |= {"waits": 0, "timed_out": False, "unknown_since": None}
+        fresh |= {"waits": 0, "timed_out": False, "unknown_since": None, "stumbles": None}
         return self.replace(**fresh | changes, question=None, answer_key=None)

@@ -39,14 +39,10 @@ def moment(seconds: float) -> datetime:
 
 def usage_of(fields: Mapping[str, str]) -> Usage:
     """The usage of a session or a batch, which count it in fields of the same names."""
-    if "calls" not in fields:
+    if "calls" not in fields and "lost_calls" not in fields:
         return no_usage()
-    return Usage(
-        input_tokens=int(fields.get("input_tokens", 0)),
-        output_tokens=int(fields.get("output_tokens", 0)),
-        cost=int(fields.get("cost", 0)) / NANO,
-        calls=int(fields["calls"]),
-    )
+    counts = {name: int(fields[name]) for name in Usage.model_fields if name in fields}
+    return Usage(**{name: n / NANO if name.endswith("cost") else n for name, n in counts.items()})
 
 
 @lru_cache(256)
@@ -288,6 +284,13 @@ class Record:
     def usage(self) -> Usage:
         """What its model calls have used."""
         return usage_of(self._fields)
+
+    @property
+    def spent(self) -> tuple[int, float]:
+        """The tokens and the dollars that count against the session's own budget."""
+        return int(self._fields.get("spent_tokens", 0)), int(
+            self._fields.get("spent_cost", 0)
+        ) / NANO
 
     @property
     def best_json(self) -> str | None:

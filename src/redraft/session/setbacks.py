@@ -13,6 +13,8 @@ from redraft.session.policy import Backoff, Policy
 from redraft.session.progress import Progress, Question
 from redraft.session.status import Reason, Status
 
+_LONGEST_OUTAGE_WAIT = 300.0
+
 
 class Fail(Exception):
     """Raise this in a job to fail its session now, with no retry."""
@@ -52,6 +54,10 @@ class Outage(RetryLater):
     reason = Reason.OUTAGE
 
 
+class Stumble(Outage):
+    """An outage whose wait, `after`, has been worked out from the model's state, and does not double."""
+
+
 class Suspend(BaseException):
     """Unwinds a job's code. It is not an `Exception`, so that a broad `except` lets it through."""
 
@@ -66,8 +72,15 @@ class Asked(Suspend):
 class GiveWay(Suspend):
     """Go back to the queue, or wait in `line`, at no cost to any counter."""
 
-    def __init__(self, reason: Reason | None = None, line: str | None = None) -> None:
+    def __init__(
+        self, reason: Reason | None = None, line: str | None = None, message: str = ""
+    ) -> None:
+        super().__init__(message)
         self.reason, self.line = reason, line
+
+
+class ModelDown(GiveWay):
+    """Wait in line for a model that is down. Unlike other waits in line, this counts towards `max_age`."""
 
 
 class OverBudget(Suspend):
@@ -126,20 +139,38 @@ def _consequence(
             )
             progress = progress.replace(question=question, answer_key=key, errors=0, waits=0)
             return Change(Pause(Reason.QUESTION, timer), progress=progress)
+        case ModelDown(reason=reason, line=str(line)):
+            left = max(0.0, policy.max_age - progress.age)
+            timer = (
+                Timer(left, Reason.MAX_AGE)
+                if left <= _LONGEST_OUTAGE_WAIT
+                else Timer(_LONGEST_OUTAGE_WAIT)
+            )
+            progress = progress.replace(
+                age=progress.age + timer.seconds, aged_until=now + timer.seconds
+            )
+            return Change(WaitInLine(reason, line, timer), progress=progress, error=text)
         case GiveWay(reason=reason, line=line):
-            return Change(WaitInLine(reason, line) if line else Queue(), progress=progress)
+            return Change(
+                WaitInLine(reason, line) if line else Queue(), progress=progress, error=text
+            )
         case OverBudget():
             return carry_out(decide(policy, progress, out_of_budget=True), policy, progress, text)
         case Expired(reason=reason):
             return Change(Finish(Status.EXPIRED, reason), progress=progress)
         case Fail(reason=reason):
-            return Change(Finish(Status.FAILED, reason), progress=progress, error=text)
+            return Change(
+                Finish(Status.FAILED, reason), progress=progress.replace(stumbles=None), error=text
+            )
+        case Stumble(reason=reason, after=after):
+            delay = (after or 0) * (1 + random_share / 10)
+            return carry_out(Decision(Status.WAITING, reason, delay), policy, progress, text)
         case RetryLater(reason=reason, after=after):
             progress = progress.replace(waits=progress.waits + 1)
             delay = outage_delay(progress.waits, random_share)
             if after is not None:
                 # Sessions that one 429 turned away must not all return in the same instant.
-                spread = after * (1 + random_share / 10)
+                spread = min(after, _LONGEST_OUTAGE_WAIT) * (1 + random_share / 10)
                 delay = max(spread, delay) if reason is Reason.OUTAGE else after
             return carry_out(Decision(Status.WAITING, reason, delay), policy, progress, text)
     progress = progress.replace(errors=progress.errors + 1)

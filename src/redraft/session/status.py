@@ -57,6 +57,7 @@ class Reason(StrEnum):
     QUOTA = "quota"
     BAD_MODEL = "bad_model"
     NO_PRICE = "no_price"
+    OUTPUT_LIMIT = "output_limit"
     BAD_REQUEST = "bad_request"
     TOO_LARGE = "too_large"
     CORRUPT = "corrupt"
@@ -70,7 +71,7 @@ class Reason(StrEnum):
         return read_reason, (self.value,)
 
 
-REASON_FORMATS: dict[Reason, int] = {}
+REASON_FORMATS: dict[Reason, int] = {Reason.OUTPUT_LIMIT: 2}
 """The reasons that format 1 does not have, each with the format that added it."""
 
 

@@ -83,6 +83,7 @@ class Batches:
             queue=load.queue,
             request=random_id(8),
             breaker=options.breaker,
+            first_wave=options.first_wave,
             columns=json.dumps(columns),
             **_terms_arguments(options),
         )

@@ -36,7 +36,7 @@ def change_arguments(change: Change, *updates: Update) -> dict[str, Argument]:
     if change.reopens:
         fields |= {"tries": "0", "spent_tokens": "", "spent_cost": ""}  # a round has a whole budget
     to, progress = change.to, change.progress
-    timer = to.timer if isinstance(to, Wait | Pause) else None
+    timer = to.timer if isinstance(to, Wait | WaitInLine | Pause) else None
     arguments: dict[str, Argument] = {
         "status": to.status.value,
         "reason": to.reason and to.reason.value,
@@ -94,6 +94,8 @@ def _written(*updates: Update) -> tuple[dict[str, str], dict[str, str]]:
         journal |= update.journal
         if update.progress:
             fields["progress"] = update.progress.model_dump_json(exclude_defaults=True)
+            stumbles = update.progress.stumbles
+            fields["stumbles"] = str(stumbles.count + stumbles.timeouts) if stumbles else ""
         if update.plan:
             fields["plan"] = update.plan.model_dump_json(exclude_defaults=True)
         if update.policy:

@@ -43,6 +43,9 @@ class Pumped(NamedTuple):
     schedules: list[str]
     errors: dict[str, str]
     """What newly failed in this round, with Redis's error."""
+    now: float
+    batches: dict[str, dict[str, str]]
+    """The stored fields of each batch that should be fed."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +66,7 @@ class Reservation:
     token_pace: float | None
     in_flight: int | None
     force: bool
+    has_fallback: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +81,11 @@ class Bill:
     cost: int = 0
     unknown: bool = False
     token_pace: float | None = None
-    cool_for: int | None = None
+    began: int = 0
+    refused: bool = False
+    """A rate limit turned the call away, or it was never sent."""
+    beyond_hold: bool = False
+    overruns: int | None = None
 
 
 def _fields(value: Reservation | Bill) -> dict[str, Argument]:
@@ -164,7 +172,15 @@ class Leases:
 
     async def pump(self, worker: str) -> Pumped:
         """Do whatever has come due."""
-        reply = await self._run("fleet/pump", worker=worker, lease=self._span)
+        soonest, fenced, schedules, errors, now, batches = await self._run(
+            "fleet/pump", worker=worker, lease=self._span
+        )
+        hungry = {id: as_dict(fields) for id, fields in batches}
         return Pumped(
-            reply[0] / 1000 if reply[0] >= 0 else None, reply[1], reply[2], pump_errors(reply[3])
+            soonest / 1000 if soonest >= 0 else None,
+            fenced,
+            schedules,
+            pump_errors(errors),
+            now / 1000,
+            hungry,
         )

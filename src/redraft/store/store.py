@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import asyncio
 from typing import TYPE_CHECKING
 
 from redraft.store.batches import Batches
 from redraft.store.connection.address import Address
 from redraft.store.connection.link import Link
 from redraft.store.connection.watch import Watcher
+from redraft.store.feeder import Feeder
 from redraft.store.fleet import Fleet
 from redraft.store.intake import Intake
-from redraft.store.leases import Leases
+from redraft.store.leases import Leases, Pumped
+from redraft.store.paces import Paces
 from redraft.store.runner import Clock, ScriptRunner
 from redraft.store.schedules import Schedules
 from redraft.store.sessions import Sessions
@@ -49,6 +52,21 @@ class Store:
         self.schedules = Schedules(scripts)
         self.fleet = Fleet(scripts)
         self.intake = Intake(scripts)
+        self.paces = Paces(scripts)
+        self._feeder = Feeder(scripts, self.batches, self.sessions)
+
+    async def pump(self, worker: str) -> Pumped:
+        """Do whatever has come due, and feed the batches that have room."""
+        pumped = await self.leases.pump(worker)
+        feeding = (
+            self._feeder.feed(id, fields, pumped.now) for id, fields in pumped.batches.items()
+        )
+        for id, outcome in zip(
+            pumped.batches, await asyncio.gather(*feeding, return_exceptions=True), strict=True
+        ):
+            if isinstance(outcome, Exception):  # one damaged batch must not hold up the others
+                pumped.errors[f"batch {id}"] = str(outcome)
+        return pumped
 
     async def close(self) -> None:
         """Close every connection."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import click
@@ -12,11 +13,13 @@ from redraft.cli.output.terminal import say, say_json
 from redraft.errors import RedraftError
 
 if TYPE_CHECKING:
+    from redraft.llm.request import Models
     from redraft.session.fleet import Overview
     from redraft.settings import Settings
 
 _OLDEST_REDIS = (6, 2)
 _MODEL_SECONDS = 30
+_SHORT_REPLY = 16
 _SHOWN_ERRORS = 10
 
 
@@ -145,30 +148,62 @@ def _fleet(overview: Overview) -> Iterator[Finding]:
 
 
 async def _model(settings: Settings, name: str | None, *, call: bool) -> Finding:
-    from redraft.llm.request import LOCAL, NO_MODEL, Message, Request
+    from redraft.llm.request import LOCAL, NO_MODEL
 
     if name is None:
         return Finding("warn", "model", NO_MODEL)
-    from redraft.graph.parallel import as_setback
+    from redraft.llm.errors import classify_error
     from redraft.llm.prices import Prices
     from redraft.llm.providers import Providers
 
-    providers, call = Providers(settings), call and not name.startswith(LOCAL)
+    providers, finding = Providers(settings), Finding("ok", "model", f"{name} is set up.")
     try:
         providers.check(name)
-        if call:
-            await providers.complete(
-                Request(name, [Message("user", "Say OK.")], 16, _MODEL_SECONDS)
-            )
+        if call and not name.startswith(LOCAL):
+            finding = await _answer(providers, settings, name)
     except Exception as error:
-        return Finding(
-            "fail",
-            "model",
-            f"{as_setback(error)} Check REDRAFT_MODEL, REDRAFT_BASE_URL and the key.",
+        known = classify_error(error)
+        advice = (
+            ""
+            if known and known.cause in ("rate_limit", "quota")
+            else " Check REDRAFT_MODEL, REDRAFT_BASE_URL and the key."
         )
+        return Finding("fail", "model", f"{known.setback if known else error}{advice}")
     priced = await Prices(settings).bound(name, 1) is not None
     note = "" if priced else " It has no price, so costs show as 0: set REDRAFT_PRICES."
-    return Finding("ok", "model", f"{name} {'answers' if call else 'is set up'}.{note}")
+    return finding._replace(message=finding.message + note)
+
+
+async def _answer(models: Models, settings: Settings, name: str) -> Finding:
+    """Ask for one word, within the output limit that real calls would have."""
+    from redraft.llm.output_limits import thinking_used_it_up, too_low
+    from redraft.llm.replies import outcome_of
+    from redraft.llm.request import Message, Request
+
+    limit = settings.max_output_tokens
+    request = Request(name, [Message("user", "Say OK.")], min(limit, _SHORT_REPLY), _MODEL_SECONDS)
+    outcome = outcome_of(reply := await models.complete(request), request)
+    if (thinks := thinking_used_it_up(reply, outcome)) and limit > request.max_tokens:
+        request = replace(request, max_tokens=limit, timeout=4 * _MODEL_SECONDS)
+        outcome = outcome_of(reply := await models.complete(request), request)
+    if thinking_used_it_up(reply, outcome):
+        if "max_output_tokens" in settings.model_fields_set:
+            return Finding("fail", "model", too_low(name, limit))
+        return Finding(
+            "warn",
+            "model",
+            f"{too_low(name, limit)} Until then, workers pay for a few such calls and raise it themselves.",
+        )
+    if not outcome.text:
+        return Finding(
+            "fail", "model", f"{name} gave no text ({outcome.flaw}). Look at the server's log."
+        )
+    note = (
+        " It thinks first, which counts towards --max-output-tokens."
+        if thinks or reply.reasoned
+        else ""
+    )
+    return Finding("ok", "model", f"{name} answers.{note}")
 
 
 COMMANDS = [doctor]

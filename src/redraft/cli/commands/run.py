@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from redraft.client.synchronous import Batch, Client
 
 _DRAIN_SECONDS = 5
+_FIRST_WAVE, _MOST_AT_ONCE = 16, 256
 _SHOWN_FAILURES = 10
 
 
@@ -33,7 +34,9 @@ _SHOWN_FAILURES = 10
 @click.option("--name", help="The batch's name.  [default: the file's path]")
 @click.option("--no-resume", is_flag=True, help="Delete earlier results of this batch first.")
 @click.option(
-    "--concurrency", type=click.IntRange(1), default=16, show_default=True, help="Rows at once."
+    "--concurrency",
+    type=click.IntRange(1),
+    help="Rows at once.  [default: 16 at first, then as many as the model takes]",
 )
 @click.option(
     "--log-level",
@@ -56,7 +59,7 @@ def run(
     out: Path,
     name: str | None,
     no_resume: bool,
-    concurrency: int,
+    concurrency: int | None,
     log_level: str,
 ) -> int:
     """Run every row of FILE here, and write the results.
@@ -89,7 +92,14 @@ def run(
     # A queue of its own: a fleet on the same Redis may run other code, or another model.
     queue, interrupted = PRIVATE_QUEUE + batch.id, False
     submit = partial(
-        client.submit_batch, recipe, rows, key=key or "id", policy=overrides, queue=queue, **terms
+        client.submit_batch,
+        recipe,
+        rows,
+        key=key or "id",
+        policy=overrides,
+        queue=queue,
+        first_wave=None if concurrency else _FIRST_WAVE,
+        **terms,
     )
     if terms.get("dry_run"):
         submitted.say_submitted(
@@ -101,7 +111,9 @@ def run(
         if no_resume:
             batch.purge(force=True)
         before = batch.status().usage
-    options.collected("settings").update(concurrency=concurrency, drain_seconds=_DRAIN_SECONDS)
+    options.collected("settings").update(
+        concurrency=concurrency or _MOST_AT_ONCE, drain_seconds=_DRAIN_SECONDS
+    )
     worker, is_ours = supervisor(1, [queue], log_level, _DRAIN_SECONDS), True
     try:
         batch = submit(name=batch.name)
@@ -121,7 +133,7 @@ def run(
         if is_ours:
             batch.move(queue, recipe.queue)
     if terms.get("sample"):
-        return 130 if interrupted else _say_sample(batch, concurrency)
+        return 130 if interrupted else _say_sample(batch, concurrency or _FIRST_WAVE)
     batch.export(out)
     status = batch.status()
     _say_failures(batch)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from redraft.cli.output.terminal import say
 from redraft.errors import Unavailable
-from redraft.report.formatting import money, share
+from redraft.report.formatting import lost_calls, money, overruns, share
 from redraft.session.fleet import PRIVATE_QUEUE
 from redraft.session.status import Status
 
@@ -106,8 +106,9 @@ def say_summary(status: BatchStatus, before: Usage | None = None) -> None:
     others = ", ".join(
         f"{n:,} {name}" for name, n in status.counts.items() if n and name is not Status.PASSED
     )
-    lost = status.spent_tokens - usage.tokens
-    since = " since it was renewed" if lost < 0 else ""
+    since = (
+        " since it was renewed" if status.spent_tokens < usage.tokens + usage.lost_tokens else ""
+    )
     lines = {
         "rows": f"{status.rows:,}",
         "passed at attempt 1": f"{status.passed_first:,} ({share(status.passed_first, status.rows)})",
@@ -118,8 +119,8 @@ def say_summary(status: BatchStatus, before: Usage | None = None) -> None:
         else f"{usage.calls:,}",
         "tokens": f"{usage.tokens:,} ({usage.input_tokens:,} in, {usage.output_tokens:,} out)",
         "cost": money(usage.cost),
-        "lost replies": lost > 0
-        and f"up to {lost:,} more tokens, {money(max(0, status.spent_cost - usage.cost))}",
+        "lost replies": lost_calls(usage),
+        "over their reserve": overruns(usage),
         "token budget": status.budget.tokens
         and f"{status.spent_tokens:,} of {status.budget.tokens:,}{since}",
         "money budget": status.budget.cost

@@ -7,7 +7,7 @@ import textwrap
 from typing import TYPE_CHECKING, Any
 
 from redraft.cli.output.terminal import one_line, say, say_json, score, table
-from redraft.report.formatting import money
+from redraft.report.formatting import lost_calls, money, overruns
 from redraft.session.text import as_text
 
 if TYPE_CHECKING:
@@ -56,6 +56,8 @@ def say_result(result: Result, as_json: bool) -> None:
         "input": one_line(result.input, 300),
         "usage": usage.calls
         and f"{usage.calls} calls, {usage.tokens:,} tokens, {money(usage.cost)}",
+        "lost": lost_calls(usage),
+        "overruns": overruns(usage),
     }
     for label, value in facts.items():
         if value:

@@ -10,6 +10,7 @@ from typing import Any
 from fastapi import Request
 from fastapi.responses import HTMLResponse
 
+from redraft.report.formatting import lost_calls, overruns
 from redraft.report.page import environment
 from redraft.session.limits import clip
 from redraft.session.result import draft_under_review
@@ -40,7 +41,7 @@ def diff(old: Any, new: Any) -> list[tuple[str, str]]:
 
 _pages = environment(HERE / "templates")
 _pages.filters |= {"text": shown, "clip": clip, "under_review": draft_under_review}
-_pages.globals["diff"] = diff
+_pages.globals |= {"diff": diff, "lost_calls": lost_calls, "overruns": overruns}
 
 
 def page(request: Request, template: str, status: int = 200, **values: Any) -> HTMLResponse:

@@ -25,4 +25,5 @@ call('HSET', batch, 'sealed', 1, 'columns', args.columns)
 call('HDEL', batch, 'admits')
 if args.sample then call('HSET', batch, 'sample', args.sample, 'admits', 'sample') end
 batches.tend(args.id)
+due_by('b:' .. args.id, NOW)
 return 'sealed'

@@ -1,7 +1,7 @@
 -- Does what has come due. Every worker calls it a few times a second; there is no leader.
 -- Arguments: worker, lease
 -- Replies: { time until the next due entry, tokens taken from this worker, due schedules,
---   errors (entry, message, entry, message, ...) }
+--   errors (entry, message, entry, message, ...), now, batches to feed ({ id, fields } for each) }
 local batches = require 'lib/batches'
 local places = require 'lib/places'
 local sessions = require 'lib/sessions'
@@ -11,7 +11,7 @@ local waiting_lines = require 'lib/waiting_lines'
 local MOST_ENTRIES, RETRY = 500, 5000
 local SHORTEST_SILENCE, SILENCE, RENEWAL_GRACE = 700, 2000, 1500
 local ERROR_MEMORY = 60000
-local schedules, errors = {}, {}
+local schedules, errors, hungry = {}, {}, {}
 
 -- A message that has left its lane must be claimed soon, or it was lost on the way.
 local function watch_lanes()
@@ -54,6 +54,8 @@ local function tend_session(id, leases_from)
     places.enqueue(s, true)
   elseif s.expires and not FINAL[s.status] then
     verdicts.finish(s, 'expired', s.expires)
+  elseif s.place == 'timer' and s.stumbles and s.batch then
+    places.enqueue(s) -- it is within its batch's window already, and must not wait behind first attempts
   elseif s.place then
     -- Waking closes a question, so an answer that was checked before now must be checked again.
     if s.place == 'parked' then sessions.set(s, 'version', 'woke' .. NOW) end
@@ -90,7 +92,7 @@ for _, entry in ipairs(call('ZRANGEBYSCORE', key.due, '-inf', NOW, 'LIMIT', 0, M
   local kind, name = string.match(entry, '^(%a):(.*)$')
   local worked, problem = pcall(function()
     if kind == 'b' then
-      batches.tend(name)
+      hungry[#hungry + 1] = batches.tend(name) and { name, call('HGETALL', key.batch .. name) } or nil
     elseif kind == 'l' then
       waiting_lines.tend_line(name)
     elseif kind == 't' then
@@ -113,4 +115,4 @@ local notices = key.fenced .. args.worker
 local fenced = call('LRANGE', notices, 0, -1)
 if #fenced > 0 then call('DEL', notices) end
 local soonest = call('ZRANGE', key.due, 0, 0, 'WITHSCORES')
-return { soonest[2] and math.max(0, soonest[2] - NOW) or -1, fenced, schedules, errors }
+return { soonest[2] and math.max(0, soonest[2] - NOW) or -1, fenced, schedules, errors, NOW, hungry }

@@ -1,10 +1,10 @@
 -- A batch's rows wait in its backlog, and the feeder lets a few at a time into the queue. That is
 -- what makes pausing instant, puts first attempts first, and keeps an outage from touching all rows.
-local places = require 'lib/places'
+-- The feeder's rules are session/feeding.py.
 local sessions = require 'lib/sessions'
 local verdicts = require 'lib/verdicts'
 
-local MOST_SENT, MOST_BLOCKED, FIRST_WAVE, FEED_PACE, SWEEP_ROWS = 500, 200, 50, 50, 500
+local FEED_PACE, SWEEP_ROWS = 50, 500
 
 local function past_deadline(b) return b.deadline and NOW >= tonumber(b.deadline) end
 
@@ -40,42 +40,30 @@ local function sweep(id, b)
   due_by('b:' .. id, NOW)
 end
 
-local function feed(id, b)
-  local room = number(b.blocked) < MOST_BLOCKED and MOST_SENT - number(b.sent) or 0
-  if b.breaker then
-    -- Start small and widen with each success, so that the breaker has something left to save.
-    local out = number(b.sent) + number(b.running) + number(b.blocked)
-    room = math.min(room, FIRST_WAVE + 2 * number(b.good) - out)
-  end
-  local first_attempts_only = (b.max_tokens or b.max_cost) and (number(b.fresh) > 0 or not b.sealed)
-  local highest = first_attempts_only and WORD - 1 or '+inf'
-  if b.admits == 'sample' then highest = (places.SAMPLE_RANK + 1) * WORD - 1 end
-  if room > 0 then
-    for _, row in ipairs(call('ZRANGEBYSCORE', key.backlog .. id, '-inf', highest, 'LIMIT', 0, room)) do
-      local s = sessions.load(row)
-      if s then places.enqueue(s); sessions.save(s) end
-      call('ZREM', key.backlog .. id, row)
-    end
-  end
-  if call('EXISTS', key.backlog .. id) == 1 then due_by('b:' .. id, NOW + FEED_PACE) end
-end
-
 local function open_rows(b)
   return number(b.queued) + number(b.running) + number(b.waiting) + number(b.paused)
 end
 
+-- Gives true if the batch should be fed now.
 local function tend(id)
   local b = read_hash(key.batch .. id)
-  if b.state == 'stopping' then return sweep(id, b) end
+  if b.state == 'stopping' then
+    sweep(id, b)
+    return nil
+  end
   if past_deadline(b) then
-    if open_rows(b) > 0 or not b.sealed then return begin_stop(id, 'deadline') end
-    return call('HDEL', key.batch .. id, 'deadline')
+    call('HDEL', key.batch .. id, 'deadline')
+    if open_rows(b) > 0 or not b.sealed then begin_stop(id, 'deadline') end
+    return nil
   end
   if b.deadline then due_by('b:' .. id, b.deadline) end
   if b.admits == 'sample' and number(b.sampling) == 0 and open_rows(b) > number(b.paused) then
-    return verdicts.pause_batch(id, 'caller')
+    verdicts.pause_batch(id, 'caller')
+    return nil
   end
-  if b.state == 'running' and b.admits ~= 'none' then feed(id, b) end
+  if b.state ~= 'running' or b.admits == 'none' then return nil end
+  if call('EXISTS', key.backlog .. id) == 1 then due_by('b:' .. id, NOW + FEED_PACE) end
+  return true
 end
 
 -- Lets the batch run, with any new caps, deadline or queue among the arguments.
@@ -89,8 +77,9 @@ local function start(id)
   end
   sessions.raise_batch_format(id, args.format)
   if args.renew_budget then call('HDEL', batch, 'spent_tokens', 'spent_cost') end
-  call('HSET', batch, 'state', 'running')
-  call('HDEL', batch, 'reason', 'message', 'good', 'bad', 'admits')
+  call('HSET', batch, 'state', 'running', 'started', NOW)
+  call('HINCRBY', batch, 'starts', 1)
+  call('HDEL', batch, 'reason', 'message', 'good', 'retried', 'bad', 'spent', 'last_error', 'admits')
   due_by('b:' .. id, NOW)
 end
 

@@ -54,7 +54,9 @@ local function apply(s)
     places.park(s, args.reason, args.score)
     if delay then places.set_timer(s, delay, args.expires) end
   elseif args.line then
-    return waiting_lines.wait_in_line(s, args.line, args.reason)
+    waiting_lines.wait_in_line(s, args.line, args.reason)
+    if delay and s.place == 'line' then places.set_timer(s, delay, args.expires) end
+    return
   elseif delay and (delay > 0 or args.expires) then
     places.sleep(s, delay, args.reason, args.expires)
   elseif args.unfinished then

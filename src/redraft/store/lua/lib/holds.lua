@@ -1,5 +1,5 @@
 -- A hold is the most that one model call can cost. It is stored as "tokens cost slot", where
--- `slot` names the model if the call counts against that model's limit on calls in flight.
+-- `slot` names the model among whose calls in flight it counts.
 local sessions = require 'lib/sessions'
 
 local function accounts(s)
@@ -7,7 +7,14 @@ local function accounts(s)
 end
 
 local function add_to(account, field, amount)
-  if amount ~= 0 then call('HINCRBY', account, field, amount) end
+  if amount ~= 0 then call('HINCRBY', account, field, string.format('%.0f', amount)) end
+end
+
+-- Adds to the usage of the session, its batch and its job.
+local function count(s, field, amount)
+  if amount == 0 then return end
+  for _, account in ipairs(accounts(s)) do add_to(account, field, amount) end
+  add_to(key.stats, field .. ':' .. s.job, amount)
 end
 
 -- Turns a hold into spend: the given amounts, or all of it if they are not known.
@@ -18,7 +25,12 @@ local function release(s, hold, tokens, cost)
   call('HDEL', key.holds .. s.id, hold)
   local held_tokens, held_cost, slot = string.match(stored, '^(%d+) (%d+) (.*)$')
   held_tokens, held_cost = tonumber(held_tokens), tonumber(held_cost)
-  tokens, cost = tokens or held_tokens, cost or held_cost
+  if not tokens then
+    tokens, cost = held_tokens, held_cost
+    count(s, 'lost_calls', 1)
+    count(s, 'lost_tokens', tokens)
+    count(s, 'lost_cost', cost)
+  end
   for _, account in ipairs(accounts(s)) do
     add_to(account, 'held_tokens', -held_tokens)
     add_to(account, 'held_cost', -held_cost)
@@ -44,4 +56,4 @@ local function forfeit_holds(s)
   sessions.set(s, 'holds', false)
 end
 
-return { accounts = accounts, add_to = add_to, release = release, forfeit_holds = forfeit_holds }
+return { accounts = accounts, add_to = add_to, count = count, release = release, forfeit_holds = forfeit_holds }

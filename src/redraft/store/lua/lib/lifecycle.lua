@@ -1,6 +1,7 @@
 -- Starts a session or a new generation of one, and opens a finished one again.
 local places = require 'lib/places'
 local sessions = require 'lib/sessions'
+local verdicts = require 'lib/verdicts'
 
 local function remove(s)
   places.leave(s)
@@ -12,6 +13,7 @@ local function remove(s)
 end
 
 local function create(id, old)
+  local failed_before = old and verdicts.failed_by_itself(old)
   if old then remove(old) end
   -- The previous result under this id may have expired before the pump unlisted it.
   if not old and call('ZREM', key.expiry, id) == 1 then
@@ -31,10 +33,12 @@ local function create(id, old)
   sessions.set(s, 'events', old and old.events)
   sessions.set(s, 'status', 'queued')
   sessions.set(s, 'trace', args.trace)
+  sessions.set(s, 'failed_before', failed_before)
   return s
 end
 
 local function reopen(s)
+  sessions.set(s, 'failed_before', verdicts.failed_by_itself(s))
   sessions.set(s, 'status', 'queued')
   sessions.set(s, 'unscored', false)
   sessions.set(s, 'wrapping', false)

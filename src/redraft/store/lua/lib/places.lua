@@ -75,7 +75,10 @@ local function enqueue(s, first)
 end
 
 -- A sample goes first, then rows that only need new scores, then those with the fewest attempts.
-local function rank(s) return s.sampled and SAMPLE_RANK or s.rescore and -1 or number(s.tries) end
+-- Among those, rows that failed in an earlier run go last.
+local function rank(s)
+  return (s.sampled and SAMPLE_RANK or s.rescore and -1 or number(s.tries)) + (s.failed_before and 0.5 or 0)
+end
 
 local function make_ready(s)
   if not s.batch or FINAL[s.status] then return enqueue(s) end

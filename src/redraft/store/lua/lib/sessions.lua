@@ -11,7 +11,7 @@ local CONTROL = {
   'format', 'job', 'queue', 'order', 'status', 'reason', 'place', 'seq', 'token', 'version',
   'request', 'lane', 'due', 'expires', 'line', 'woken', 'holds', 'crashes', 'alone', 'wrapping',
   'inbox', 'events', 'attempts', 'tries', 'batch', 'row', 'retired', 'fingerprint', 'logged', 'guilty',
-  'rescore', 'overtaken', 'sampled', 'resumed',
+  'rescore', 'overtaken', 'sampled', 'resumed', 'stumbles', 'failed_before',
 }
 local NUMERIC = { 'format', 'order', 'seq' }
 local BLOCKING = { error = true, outage = true, rate_limit = true, budget = true, unknown_job = true }
@@ -34,6 +34,8 @@ local function batch_counters(s)
   if s.status == 'waiting' and BLOCKING[s.reason] then counters.blocked = true end
   local idle = FINAL[s.status] or s.status == 'paused' or s.reason == 'retry_later'
   if not idle and number(s.tries) == 0 then counters.fresh = true end
+  if counters.fresh and (number(s.stumbles) > 1 or s.failed_before) then counters.late = true end
+  if s.stumbles and not idle and s.place ~= 'backlog' then counters.stumbled = true end
   if s.sampled and not FINAL[s.status] and s.status ~= 'paused' then counters.sampling = true end
   return counters
 end

@@ -5,8 +5,7 @@ local sessions = require 'lib/sessions'
 local EVENT_LOG_TTL = 3600000
 local UNRUNNABLE = { unknown_job = true, corrupt = true }
 -- These fail every row alike, so one is enough to pause a batch.
-local FATAL = { bad_key = true, quota = true, bad_model = true, no_price = true }
-local BREAKER_FAILURES, BREAKER_ROWS = 20, 500
+local FATAL = { bad_key = true, quota = true, bad_model = true, no_price = true, output_limit = true }
 
 local function log_decision(s, delay)
   sessions.emit(s, '{"type":"decision","status":"' .. s.status .. '"'
@@ -25,16 +24,23 @@ local function pause_batch(batch, reason, why)
   call('HSET', key.batch .. batch, 'state', 'paused', 'reason', reason, 'message', why or '')
 end
 
-local function trip_breaker(s)
+-- Counts a row's end for the breaker, which session/feeding.py decides on.
+local function count_for_breaker(s)
   local batch = key.batch .. s.batch
-  if FATAL[s.reason] then return pause_batch(s.batch, s.reason, s.error) end
-  if s.reason == 'invalid_input' or call('HEXISTS', batch, 'breaker') == 0 then return end
-  local bad, good = call('HINCRBY', batch, 'bad', 1), number(call('HGET', batch, 'good'))
-  if bad >= BREAKER_FAILURES and bad > good and bad + good <= BREAKER_ROWS then
-    pause_batch(s.batch, 'breaker',
-      bad .. ' of the first ' .. (bad + good) .. ' rows failed. The last: ' .. (s.error or s.reason))
+  if s.status == 'failed' and FATAL[s.reason] then return pause_batch(s.batch, s.reason, s.error) end
+  if s.status == 'failed' and s.reason ~= 'invalid_input' and not s.failed_before then
+    call('HINCRBY', batch, 'bad', 1)
+    call('HSET', batch, 'last_error', s.error or s.reason)
+  elseif s.status == 'exhausted' and (s.reason == 'max_attempts' or s.reason == 'plateau') then
+    call('HINCRBY', batch, 'spent', 1)
+  else
+    return
   end
+  due_by('b:' .. s.batch, NOW)
 end
+
+-- Whether a row that runs again had failed for a cause of its own.
+local function failed_by_itself(s) return s.batch and s.status == 'failed' and not FATAL[s.reason] and 1 end
 
 local function wipe(s)
   places.leave(s)
@@ -55,7 +61,9 @@ local function wipe(s)
     if RESULT_TTL < EVENT_LOG_TTL then call('PEXPIRE', key.events .. s.id, RESULT_TTL) end
     call('ZADD', key.expiry, NOW + RESULT_TTL, s.id)
   end
-  for _, field in ipairs({ 'wrapping', 'sampled', 'resumed' }) do sessions.set(s, field, false) end
+  for _, field in ipairs({ 'wrapping', 'sampled', 'resumed', 'stumbles', 'failed_before' }) do
+    sessions.set(s, field, false)
+  end
   clear_suspicion(s)
   s.news = 'settled'
 end
@@ -68,7 +76,7 @@ local function finish(s, status, reason, posts)
   sessions.set(s, 'version', status .. NOW)
   clear_suspicion(s)
   sessions.count('finished:' .. s.job .. ':' .. status)
-  if s.batch and status == 'failed' then trip_breaker(s) end
+  if s.batch then count_for_breaker(s) end
   log_decision(s)
   posts = UNRUNNABLE[reason] and '0' or posts or call('HGET', key.posts, s.job)
   if posts == '1' then
@@ -104,6 +112,7 @@ return {
   log_decision = log_decision,
   clear_suspicion = clear_suspicion,
   pause_batch = pause_batch,
+  failed_by_itself = failed_by_itself,
   wipe = wipe,
   finish = finish,
   finish_as_before = finish_as_before,

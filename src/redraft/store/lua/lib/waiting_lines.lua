@@ -6,9 +6,12 @@ local sessions = require 'lib/sessions'
 
 local IDLE_PACE = 1000
 
+-- Single sessions go before a batch's rows. Those whose calls keep failing go last, so that they
+-- are not the ones to probe a model.
 local function join(s, line, wait)
   if s.line and s.line ~= line then call('ZREM', key.line .. s.line, s.id) end
-  call('ZADD', key.line .. line, (s.batch and WORD * 4096 or 0) + s.order, s.id)
+  local class = 2 * math.min(number(s.stumbles), 100) + (s.batch and 1 or 0)
+  call('ZADD', key.line .. line, class * WORD * 4096 + s.order, s.id)
   due_by('l:' .. line, NOW + (wait or IDLE_PACE))
   sessions.set(s, 'line', line)
 end
@@ -33,12 +36,29 @@ local function wait_in_line(s, line, reason)
   places.set_status(s, 'waiting', reason)
 end
 
-local function tend_line(line)
+-- Gives the time between two wake-ups of a line, and how many each may wake. Nil while it is closed.
+local function pace_of(line)
+  local kind, model = string.match(line, '^(%a+):(.*)$')
+  local p = (kind == 'rate' or kind == 'slot') and call('HMGET', key.rate .. model, 'cool_until', 'probing', 'width')
+  if kind == 'rate' and number(p[1]) > NOW and call('EXISTS', key.line .. line) == 1 then
+    due_by('l:' .. line, p[1])
+    return nil
+  end
+  if kind == 'rate' and p[2] then return IDLE_PACE, 1 end
+  if kind == 'slot' and p[3] then
+    return IDLE_PACE, math.max(1, math.min(p[3] - number(call('HGET', key.in_flight, model)), 500))
+  end
   local pace = tonumber(call('HGET', key.pace, line) or IDLE_PACE)
   local how_many = math.min(math.ceil(100 / pace), 500)
+  return math.ceil(how_many * pace), how_many
+end
+
+local function tend_line(line)
+  local rest, how_many = pace_of(line)
+  if not rest then return end
   wake(line, how_many)
   if call('EXISTS', key.line .. line) == 1 then
-    due_by('l:' .. line, NOW + math.ceil(how_many * pace))
+    due_by('l:' .. line, NOW + rest)
   else
     call('HDEL', key.pace, line)
   end

@@ -1,7 +1,8 @@
 -- Saves work in the middle of a pass: journal entries, events, and the bill for a model call.
 -- A reply and its bill are saved together, so neither can exist without the other.
 -- Arguments: id, token, request, #events, an Update; to settle a hold: hold, model,
---   calls, input_tokens, output_tokens, cost, unknown (keep the whole hold), cool_for
+--   calls, input_tokens, output_tokens, cost, overruns, unknown (keep the whole hold), beyond_hold,
+--   began, refused (a rate limit turned it away), token_pace
 -- Replies: ok, fenced
 
 -- Most checkpoints are one journal entry, which needs none of the rest.
@@ -11,14 +12,16 @@ if args.journal and #args.journal == 2 and not (args.fields or args.events or ar
   return 'ok'
 end
 local holds = require 'lib/holds'
+local pacing = require 'lib/pacing'
 local sessions = require 'lib/sessions'
+local verdicts = require 'lib/verdicts'
 local waiting_lines = require 'lib/waiting_lines'
 
-local function cool_down(model, span)
-  local rate = key.rate .. model
-  if NOW + span > number(call('HGET', rate, 'cool_until')) then
-    call('HSET', rate, 'cool_until', NOW + span)
-    if call('PTTL', rate) < span then call('PEXPIRE', rate, span) end
+-- A job's own call may use more than its hold, or have had none.
+local function pause_if_over_budget(batch)
+  local b = call('HMGET', key.batch .. batch, 'spent_tokens', 'max_tokens', 'spent_cost', 'max_cost')
+  if (b[2] and number(b[1]) > tonumber(b[2])) or (b[4] and number(b[3]) > tonumber(b[4])) then
+    verdicts.pause_batch(batch, 'budget', 'Calls used more than was reserved for them, and have passed the budget.')
   end
 end
 
@@ -27,20 +30,14 @@ local function settle(s)
   local known = not args.unknown
   local lines, spare = holds.release(s, args.hold, known and tokens or nil, known and tonumber(args.cost) or nil)
   if not lines then return {} end
-  for _, field in ipairs({ 'calls', 'input_tokens', 'output_tokens', 'cost' }) do
-    local amount = tonumber(args[field])
-    for _, account in ipairs(holds.accounts(s)) do holds.add_to(account, field, amount) end
-    holds.add_to(key.stats, field .. ':' .. s.job, amount)
+  for _, field in ipairs({ 'calls', 'input_tokens', 'output_tokens', 'cost', 'overruns' }) do
+    holds.count(s, field, number(args[field]))
   end
-  local rate = key.rate .. args.model
-  if args.token_pace and call('HEXISTS', rate, 'tokens_at') == 1 then
-    call('HINCRBYFLOAT', rate, 'tokens_at', -spare * args.token_pace)
-    if call('EXISTS', key.line .. 'rate:' .. args.model) == 1 then due_by('l:rate:' .. args.model, NOW) end
-  end
+  if s.batch and args.beyond_hold then pause_if_over_budget(s.batch) end
+  pacing.settle(args.model, spare)
   return lines
 end
 
-if args.cool_for then cool_down(args.model, tonumber(args.cool_for)) end
 local s = sessions.load(args.id)
 if not sessions.owns_lease(s) then return 'fenced' end
 sessions.update(s)

@@ -1,20 +1,21 @@
 -- Admits one model call under the budgets and the fleet's rate limits, and holds its highest cost.
 -- Arguments: id, token, hold, model, input (tokens), output (wanted), least_output, fixed_cost,
---   output_price, priced, max_tokens, max_cost, request_pace, token_pace, in_flight, force
--- Replies: { ok, output tokens granted }, { wait, line }, { cooling, time left }, { over },
---   { paused }, { unpriced }, { fenced }
+--   output_price, priced, max_tokens, max_cost, request_pace, token_pace, in_flight, force,
+--   has_fallback (it will not wait for a model that is down)
+-- Replies: { ok, output tokens granted, now, calls in flight, time until its turn, review },
+--   { wait, line, cause, why }, { over }, { paused }, { unpriced }, { fenced }
 local holds = require 'lib/holds'
+local pacing = require 'lib/pacing'
 local sessions = require 'lib/sessions'
 local verdicts = require 'lib/verdicts'
 local waiting_lines = require 'lib/waiting_lines'
 
-local BURST = 250
 local input, fixed_cost, price = tonumber(args.input), tonumber(args.fixed_cost), tonumber(args.output_price)
 
 local s = sessions.load(args.id)
 if not sessions.owns_lease(s) then return { 'fenced' } end
 local earlier = call('HGET', key.holds .. s.id, args.hold)
-if earlier then return { 'ok', string.match(earlier, '^%d+') - input } end
+if earlier then return { 'ok', string.match(earlier, '^%d+') - input, NOW, 1, 0, 1 } end
 
 local function account(name, id, max_tokens, max_cost)
   local v = call('HMGET', name,
@@ -34,10 +35,10 @@ local function affordable(a, tokens, cost)
   return price > 0 and math.min(most, math.floor(left / price)) or most
 end
 
-local function wait(line, time)
+local function wait(line, time, cause, why)
   waiting_lines.join(s, line, time)
   sessions.save(s)
-  return { 'wait', line }
+  return { 'wait', line, cause, why or '' }
 end
 
 local function check_budgets(output)
@@ -55,47 +56,33 @@ local function check_budgets(output)
   end
   for _, a in ipairs({ own, batch }) do
     if output > affordable(a, a.tokens + a.held_tokens, a.cost + a.held_cost) then
-      return wait('budget:' .. a.id)
+      return wait('budget:' .. a.id, nil, 'budget')
     end
   end
   return nil, output
 end
 
--- Each limit is a clock that a call pushes forward. A call may start when no clock runs ahead.
-local function check_rate(tokens)
-  local rate, model = key.rate .. args.model, args.model
-  local v = call('HMGET', rate, 'cool_until', 'requests_at', 'tokens_at')
-  if number(v[1]) > NOW then return { 'cooling', v[1] - NOW } end
-  if args.in_flight and number(call('HGET', key.in_flight, model)) >= tonumber(args.in_flight) then
-    return wait('slot:' .. model)
-  end
-  if not args.request_pace and not args.token_pace then return nil end
-  local requests_at, tokens_at = math.max(NOW, number(v[2])), math.max(NOW, number(v[3]))
-  local request_span, token_span = number(args.request_pace), number(args.token_pace) * tokens
-  local early = math.max(requests_at, tokens_at) - NOW - BURST
-  if early > 0 then
-    call('HSET', key.pace, 'rate:' .. model, math.max(request_span, token_span, 0.01))
-    return wait('rate:' .. model, math.ceil(early))
-  end
-  call('HSET', rate, 'requests_at', requests_at + request_span, 'tokens_at', tokens_at + token_span)
-  call('PEXPIRE', rate, math.ceil(math.max(request_span, token_span)) + BURST + 1000)
+local function check_pace(pace, tokens)
+  local line, time, cause = pacing.refusal(pace, tokens)
+  if not line then return nil end
+  if cause == 'down' and args.has_fallback then return { 'wait', line, cause, pace.why or '' } end
+  return wait(line, time, cause, pace.why)
 end
 
-local output = tonumber(args.output)
+local output, pace = tonumber(args.output), pacing.load(args.model)
 if not args.force then
   local refusal
   refusal, output = check_budgets(output)
-  refusal = refusal or check_rate(input + output)
+  refusal = refusal or check_pace(pace, input + output)
   if refusal then return refusal end
 end
 
 local tokens, cost = input + output, fixed_cost + math.ceil(output * price)
-local slot = args.in_flight and not args.force and args.model or ''
-call('HSET', key.holds .. s.id, args.hold, string.format('%.0f %.0f %s', tokens, cost, slot))
+call('HSET', key.holds .. s.id, args.hold, string.format('%.0f %.0f %s', tokens, cost, args.model))
 for _, name in ipairs(holds.accounts(s)) do
   holds.add_to(name, 'held_tokens', tokens)
   holds.add_to(name, 'held_cost', cost)
 end
-if slot ~= '' then call('HINCRBY', key.in_flight, slot, 1) end
+local crowd = args.model ~= '' and call('HINCRBY', key.in_flight, args.model, 1) or 1
 call('HSET', key.session .. s.id, 'holds', 1)
-return { 'ok', output }
+return { 'ok', output, NOW, crowd, pacing.admit(pace, tokens) }

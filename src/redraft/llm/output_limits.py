@@ -1,0 +1,58 @@
+"""Finds the output limit that a reasoning model needs. Its thinking counts towards that limit."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from redraft.llm.replies import Outcome
+from redraft.llm.request import Reply
+
+HIGHEST = 32_768
+_FACTOR, _FEW = 4, 3
+
+
+def thinking_used_it_up(reply: Reply, outcome: Outcome) -> bool:
+    """Whether a reply was cut off because most of its tokens went into reasoning."""
+    usage = reply.usage
+    thought = usage.reasoning > usage.output / 2 or len(outcome.text) < len(reply.text) / 2
+    # A token of text is about four characters, so far fewer mean that the rest was not text.
+    return outcome.flaw == "cut_off" and (
+        thought or not outcome.text or (reply.reasoned and len(outcome.text) < usage.output)
+    )
+
+
+def too_low(model: str, limit: int) -> str:
+    """What to tell a person whose model only thinks."""
+    return (
+        f"The model '{model}' uses up its output limit of {limit:,} tokens on thinking, before it answers. "
+        "Raise --max-output-tokens (REDRAFT_MAX_OUTPUT_TOKENS, or the call's max_tokens), or use another model."
+    )
+
+
+class OutputLimits:
+    """What one process has learned of its models' thinking."""
+
+    def __init__(self) -> None:
+        self._needed: dict[str, int] = {}
+        self._highest: dict[str, int] = {}
+        self._starved: Counter[tuple[str, int]] = Counter()
+        self._answered: Counter[tuple[str, int]] = Counter()
+
+    def start(self, model: str, default: int) -> int:
+        """The limit for a call that has set none of its own."""
+        return max(default, min(self._needed.get(model, 0), self._highest.get(model, HIGHEST)))
+
+    def raise_above(self, model: str, limit: int) -> bool:
+        """Give this model's calls more than `limit` from now on. False if there is no more to give."""
+        self._needed[model] = max(self._needed.get(model, 0), limit * _FACTOR)
+        return limit < self._highest.get(model, HIGHEST)
+
+    def rejected(self, model: str, limit: int) -> None:
+        """Note that the server will not take a limit this high."""
+        self._highest[model] = min(self._highest.get(model, HIGHEST), limit // 2)
+
+    def is_too_low(self, model: str, limit: int, *, starved: bool) -> bool:
+        """Note whether thinking `starved` a call at its final limit. True once it does nearly all of them."""
+        key = model, limit
+        (self._starved if starved else self._answered)[key] += 1
+        return starved and self._starved[key] >= _FEW * max(1, self._answered[key])

@@ -1,0 +1,62 @@
+"""The ways in which servers differ that only a rejection shows. Each is learnt once for a model."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import dataclass, field
+
+from redraft.llm.errors import classify_error
+from redraft.llm.request import Request
+from redraft.session.identity import digest
+
+_ABOUT_THE_SCHEMA = re.compile("schema|response_format|grammar|structured output", re.IGNORECASE)
+_ABOUT_THE_SYSTEM_ROLE = re.compile(
+    "system role not supported|developer instruction is not enabled|roles must alternate",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Quirks:
+    """What one model's server has refused."""
+
+    new_limit_field: bool = False
+    """It wants `max_completion_tokens`. Other servers ignore that, which would void the budget."""
+    system_role: bool = True
+    rejected_schemas: frozenset[str] = field(default_factory=frozenset)
+
+    def takes_schema_of(self, request: Request) -> bool:
+        """Whether the server should be asked to hold the reply to the request's schema."""
+        return bool(request.schema) and not (
+            self.rejected_schemas and _schema_id(request) in self.rejected_schemas
+        )
+
+    def after(self, error: BaseException, request: Request) -> Quirks | None:
+        """The quirks to try the request with again, or None if the error tells of none."""
+        known, said = classify_error(error), str(error)
+        if known.cause != "bad_request" if known else not _is_misuse(error):
+            return None
+        if "max_completion_tokens" in said and not self.new_limit_field:
+            return self | Quirks(new_limit_field=True)
+        if self.system_role and _ABOUT_THE_SYSTEM_ROLE.search(said):
+            return self | Quirks(system_role=False)
+        if self.takes_schema_of(request) and _ABOUT_THE_SCHEMA.search(said):
+            return self | Quirks(rejected_schemas=frozenset({_schema_id(request)}))
+        return None
+
+    def __or__(self, other: Quirks) -> Quirks:
+        return Quirks(
+            self.new_limit_field or other.new_limit_field,
+            self.system_role and other.system_role,
+            self.rejected_schemas | other.rejected_schemas,
+        )
+
+
+def _is_misuse(error: BaseException) -> bool:
+    """pydantic-ai itself refuses what it knows that a model cannot do, such as a schema."""
+    return any(kind.__name__ == "UserError" for kind in type(error).__mro__)
+
+
+def _schema_id(request: Request) -> str:
+    return digest(json.dumps(request.schema))

@@ -1,0 +1,152 @@
+"""Which of a batch's rows may start now, and when a batch should stop by itself.
+
+These are rules over a batch's counters. lua/batch/feed.lua applies what they decide. They give
+ceilings and not amounts, so two workers that feed one batch at once do no harm.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from typing import Literal
+
+from redraft.session.attempt import Attempt
+from redraft.session.limits import clip
+from redraft.session.status import Status
+
+FIRST_WAVE = 40
+_MOST_SENT, _MOST_BLOCKED, _SPARE = 500, 200, 2
+_BREAKER_FAILURES, _BREAKER_ROWS = 20, 500
+_LARGE_BATCH, _FEWEST_SCOUTS, _MOST_SCOUTS, _SCOUTING_SECONDS = 200, 30, 100, 60
+
+
+@dataclass(frozen=True, slots=True)
+class Counts:
+    """A running batch's counters. docs/storage.md explains each."""
+
+    rows: int = 0
+    sent: int = 0
+    running: int = 0
+    blocked: int = 0
+    stumbled: int = 0
+    fresh: int = 0
+    late: int = 0
+    passed: int = 0
+    paused: int = 0
+    good: int = 0
+    bad: int = 0
+    retried: int = 0
+    spent: int = 0
+    first_wave: int = 0
+    breaker: bool = False
+    sealed: bool = False
+    has_budget: bool = False
+    sample_only: bool = False
+    seconds: float = 0
+    """Since it was last started or resumed."""
+
+    @classmethod
+    def of(cls, stored: Mapping[str, str], now: float) -> Counts:
+        """From a batch's stored fields."""
+        numbers = {
+            each.name: max(0, int(stored.get(each.name, 0)))
+            for each in fields(cls)
+            if each.type == "int"
+        }
+        return cls(
+            **numbers | {"rows": sum(int(stored.get(status, 0)) for status in Status)},
+            breaker="breaker" in stored,
+            sealed="sealed" in stored,
+            has_budget="max_tokens" in stored or "max_cost" in stored,
+            sample_only=stored.get("admits") == "sample",
+            seconds=now - int(stored.get("started", 0)) / 1000,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Feed:
+    """Let rows in, until `most_sent` are queued or `most_out` are queued, running or held up."""
+
+    rows: Literal["sample", "first_attempts", "retries", "retries_first", "any", "last"]
+    """Which rows, and in what order. `any` puts first attempts first, and `last` takes them from the end."""
+    most_sent: int
+    most_out: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Trip:
+    """Pause the batch: its rows mostly fail, or none can pass."""
+
+    why: Literal["failing", "hopeless"]
+
+
+def next_step(counts: Counts) -> Feed | Trip:
+    """What to do with a running batch now."""
+    c = counts
+    if (
+        c.breaker
+        and c.bad >= _BREAKER_FAILURES
+        and c.bad > c.good
+        and c.bad + c.good <= _BREAKER_ROWS
+    ):
+        return Trip("failing")
+    scouts = min(_MOST_SCOUTS, max(_FEWEST_SCOUTS, c.rows // 10))
+    unproven = c.breaker and c.rows >= _LARGE_BATCH and not (c.passed or c.paused or c.sample_only)
+    if unproven and c.spent >= scouts:
+        return Trip("hopeless")
+
+    most_sent = _MOST_SENT if c.blocked - c.stumbled < _MOST_BLOCKED else 0
+    # Start small and widen with each answer, so that the breaker has something left to save.
+    first_wave = c.first_wave or (FIRST_WAVE if c.breaker else 0)
+    window = first_wave + 2 * (c.good + c.retried) if first_wave else None
+    out = c.sent + c.running + c.blocked
+    if c.sample_only:
+        return Feed("sample", most_sent, window)
+    if window and out >= window and out - c.stumbled < _SPARE and c.stumbled < window + FIRST_WAVE:
+        # Only rows that keep failing are out. Some from far away show whether it is they or the model.
+        return Feed("last", most_sent, c.stumbled + _SPARE)
+    if unproven:  # the early rows use all their attempts first, to show whether any can pass
+        enough = c.good >= scouts and c.seconds < _SCOUTING_SECONDS
+        return Feed("retries" if enough else "retries_first", most_sent, window)
+    # A budget that runs out should leave a draft for every row, and not three for some.
+    first_attempts_remain = c.fresh > c.late or not c.sealed
+    return Feed(
+        "first_attempts" if c.has_budget and first_attempts_remain else "any", most_sent, window
+    )
+
+
+def failing_message(counts: Counts, last_error: str) -> str:
+    """Why a batch whose rows mostly fail is paused."""
+    return (
+        f"{counts.bad} of the first {counts.bad + counts.good} rows failed. The last: {last_error}"
+    )
+
+
+def hopeless_message(counts: Counts, best_attempts: Iterable[Attempt]) -> str:
+    """Why a batch in which nothing passes is paused, with the check that most of these attempts fail."""
+    attempts = list(best_attempts)
+    failed = Counter(name for each in attempts for name in _failed_checks(each))
+    message = f"None of the first {counts.spent} rows passed with all its attempts."
+    for name, rows in failed.most_common(1):
+        said = next(
+            (each.feedback for each in attempts if name in _failed_checks(each) and each.feedback),
+            "",
+        )
+        message += f" {rows} of {len(attempts)} fail '{name}'." + (
+            f" For example: {clip(said, 300)}" if said else ""
+        )
+    return f"{message}\nChange the prompt, the check or the model, or submit it with --no-breaker."
+
+
+def _failed_checks(attempt: Attempt) -> list[str]:
+    if attempt.flaw:
+        return [f"usable reply ({attempt.flaw})"]
+    lowest = min(attempt.scores.values(), default=1)
+    names = [
+        name
+        for name, score in attempt.scores.items()
+        if score < 1 and (score < attempt.threshold or score == lowest)
+    ]
+    # Where each row has its own terms, as in "contains:cat", only the kind of check is common to them.
+    return list(dict.fromkeys([*names, *(name.partition(":")[0] for name in names)]))

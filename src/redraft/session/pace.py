@@ -1,0 +1,295 @@
+"""How fast and how wide the fleet calls one model, learned from what the provider does.
+
+These rules make a `Pace` from the last one and from an event. Redis holds one for each model that
+has given trouble, and lua/lib/pacing.lua applies it. Times are seconds on Redis's clock.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Self
+
+from redraft.session.frozen import Frozen
+
+LONGEST_WAIT = 120.0
+"""A provider that asks for a longer wait than this is probed before it is over."""
+
+_FIRST_LONG_PROBE, _LAST_LONG_PROBE = 30.0, 300.0
+_FAILURES_TO_CLOSE, _PROBES_TO_BE_DOWN = 3, 4
+_SLOWEST, _FASTEST, _WIDEST = 1 / 60, 5000.0, 2000
+_REVIEW_SECONDS, _QUIET_SECONDS = 0.25, 30
+# Providers also turn calls away at random. A rate that was cut for each would sink to nothing.
+_TOLERANCE, _MOST_TOLERANCE, _FUTILE_CUTS = 0.08, 1.0, 3
+
+
+class Mark(NamedTuple):
+    """A time, and the count of accepted calls by then."""
+
+    at: float
+    accepted: int
+
+
+class Traffic(NamedTuple):
+    """What Redis has counted of a model's calls."""
+
+    now: float
+    accepted: int = 0
+    """Calls that were let through, less those that the provider turned away."""
+    lately: Mark = Mark(0, 0)
+    """The count a few seconds ago, or when the calls began."""
+    answered_at: float = 0
+    answered_from: float = 0
+    """When the latest call to get an answer began."""
+    in_flight: int = 0
+    waiting: int = 0
+    """Sessions that stand in line for the model."""
+
+
+class Pace(Frozen):
+    """What has been learned of one model."""
+
+    rate: float | None = None
+    """Calls a second."""
+    width: int | None = None
+    """Calls in flight."""
+    closed_until: float = 0
+    probing: bool = False
+    """After `closed_until`, one call goes at a time, until one is answered."""
+    down: bool = False
+    """It is closed for an outage or a long wait, and not just for a moment."""
+    why: str | None = None
+    review_at: float | None = None
+    """The answer to the first call after this time should be followed by `answered`."""
+
+    debt: float = 0
+    """The refusals beyond those that the accepted calls make up for, as of the count `debt_from`."""
+    debt_from: int = 0
+    tolerance: float = _TOLERANCE
+    """The refusals that one accepted call makes up for."""
+    cuts: int = 0
+    """Of the rate, in a row."""
+    cut_from: float | None = None
+    """The rate before the last cut."""
+    cut_at: float = 0
+    cut_count: int = 0
+    """The count of accepted calls then."""
+    refusals: int = 0
+    """Since then."""
+    climbs: int = 0
+    """Since the last cut. Each is steeper than the one before."""
+    climbed_at: float = 0
+    marks: tuple[Mark, ...] = ()
+    """The last refusals."""
+    run: Mark = Mark(0, 0)
+    """The first of the last `run_length` refusals, between which no call was accepted."""
+    run_length: int = 0
+
+    failures: int = 0
+    """In a row, with no answer between them."""
+    failing_since: float = 0
+    failed_at: float = 0
+    failed_for: str | None = None
+    """The one session that all of those were for, if it was only one."""
+    probes: int = 0
+    resized_at: float = 0
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with these fields changed."""
+        return self.model_copy(update=changes)
+
+
+def probe_delay(failures: int, failing_for: float) -> float:
+    """The wait before the next try. It stays short, so that the end of an outage is soon noticed."""
+    return min(0.5 * 2.0 ** min(max(0, failures - 1), 9), max(4.0, failing_for / 30), 60)
+
+
+def refused(pace: Pace, traffic: Traffic, *, began: float, wait: float | None, why: str) -> Pace:
+    """The pace after a rate limit turned away a call that `began` then, and asked for a `wait`."""
+    now, is_news = traffic.now, began >= pace.failed_at
+    if wait is not None and wait > LONGEST_WAIT:
+        if pace.down and not is_news:
+            return pace
+        pace = _one_more_failure(pace, traffic)
+        probe = min(wait, _FIRST_LONG_PROBE * 2 ** min(pace.failures - 1, 9), _LAST_LONG_PROBE)
+        return _closed(pace, now + probe, why, down=True)
+
+    # A short wait holds back the whole fleet only when its pace is far off. Else that call alone waits.
+    wait, is_short = 1 if wait is None else wait, wait is None or wait <= 1
+    if now - max(pace.failed_at, pace.closed_until) > max(2, 4 / (pace.rate or 2)):
+        pace = pace.replace(
+            marks=()
+        )  # the calls have been below the limit since, and would measure too little
+    closed = pace.replace(closed_until=max(pace.closed_until, now + wait), why=why)
+    pace = pace.replace(why=why) if is_short else closed
+    if began < pace.cut_at or (pace.probing and not is_news):
+        if pace.probing or not pace.marks:
+            return pace
+        # It was on its way when the rate was cut, so the count was too high then.
+        marks = (
+            *pace.marks[:-1],
+            Mark(pace.marks[-1].at, min(pace.marks[-1].accepted, traffic.accepted)),
+        )
+        return _with_measured_rate(pace.replace(marks=marks, debt_from=traffic.accepted), traffic)
+
+    is_first = now - pace.failed_at > _QUIET_SECONDS and not pace.rate
+    pace = _one_more_failure(pace, traffic)
+    if not pace.probing:
+        pace = _with_refusal(pace, traffic)
+        in_a_row = pace.run_length >= 3 and (
+            now - pace.run.at > 0.4 or pace.run_length > 6 + (pace.rate or 0) / 4
+        )
+        if (
+            pace.debt > 1.5 + pace.tolerance * (12 + min(pace.rate or 0, 50))
+            and pace.cut_at < pace.run.at
+        ):
+            pace = _cut(pace, traffic)
+            is_first = (pace.rate or 0) < 0.6 * (pace.cut_from or _FASTEST)
+        if not in_a_row:
+            return pace.replace(closed_until=closed.closed_until) if is_first else pace
+    # Nothing gets through: a window is used up, and only time helps.
+    probes = pace.probes + 1 if pace.probing else 1
+    down, delay = probes >= _PROBES_TO_BE_DOWN, probe_delay(probes, now - pace.failing_since)
+    until = now + (max(wait, delay) if is_short or down else wait)
+    return _closed(pace.replace(probes=probes), until, why, down=down)
+
+
+def failed(
+    pace: Pace, traffic: Traffic, *, began: float, session: str, wait: float | None, why: str
+) -> Pace:
+    """The pace after a call met an outage. One session's failures alone may be its own."""
+    if pace.down and began < pace.failed_at:
+        return pace
+    pace = _one_more_failure(pace, traffic)
+    pace = pace.replace(
+        failed_for=session if pace.failures == 1 or pace.failed_for == session else None
+    )
+    # While most of the latest calls are still under way, the few that failed fast say little.
+    is_general = pace.failures >= max(_FAILURES_TO_CLOSE, traffic.in_flight) and not pace.failed_for
+    if not (pace.probing or is_general):
+        return pace
+    probes = pace.probes + 1 if pace.down else 1
+    probe = max(
+        probe_delay(probes, traffic.now - pace.failing_since), min(wait or 0, _FIRST_LONG_PROBE)
+    )
+    # The time that an outage takes says nothing of the rate limit.
+    return _closed(pace.replace(marks=(), probes=probes), traffic.now + probe, why, down=True)
+
+
+def crowded(pace: Pace, traffic: Traffic, *, began: float, crowd: int) -> Pace:
+    """The pace after a call that stood long in the server's own queue, as one of a `crowd`."""
+    crowd = max(crowd, min(traffic.in_flight, 2 * crowd))
+    if began < pace.resized_at or crowd < 2:
+        return pace
+    width = max(1, min(pace.width or _WIDEST, crowd) // 2)
+    return pace.replace(width=width, resized_at=traffic.now, review_at=traffic.now)
+
+
+def used_up(pace: Pace, traffic: Traffic, *, wait: float) -> Pace:
+    """The pace after a reply's headers said that nothing is left for `wait` seconds."""
+    if pace.rate or pace.probing:  # a rate that is known spends the allowance as it comes in
+        return pace
+    why = "The provider says that its rate limit is used up. redraft goes on when there is room."
+    return pace.replace(closed_until=max(pace.closed_until, traffic.now + min(wait, 60)), why=why)
+
+
+def answered(pace: Pace, traffic: Traffic, *, began: float, prompt: bool) -> Pace:
+    """The pace after an answer: open again if it was a probe's, a little faster and, if it was `prompt`, wider."""
+    now = traffic.now
+    if pace.probing:
+        if began < pace.failed_at:
+            return pace
+        pace = pace.replace(probing=False, down=False, closed_until=now, failures=0, climbed_at=now)
+    if pace.width and prompt and traffic.waiting and began >= pace.resized_at:
+        width = pace.width + 1 + pace.width // 3
+        pace = pace.replace(width=width if width < _WIDEST else None, resized_at=now)
+    # A rate that nobody is waiting for has not been put to the test, so it does not grow.
+    calls = (
+        5 if pace.climbs or not pace.cut_from else 30
+    )  # a rate that was measured is kept for a while
+    if (
+        pace.rate
+        and traffic.waiting
+        and now - pace.climbed_at >= max(1, min(calls / pace.rate, 60))
+    ):
+        rate = pace.rate * (1 + min(0.5, 0.02 * 1.5 ** min(pace.climbs, 9)))
+        pace = pace.replace(
+            rate=rate if rate < _FASTEST else None, climbs=pace.climbs + 1, climbed_at=now
+        )
+    return pace.replace(review_at=now + _REVIEW_SECONDS if pace.rate or pace.width else None)
+
+
+def _one_more_failure(pace: Pace, traffic: Traffic) -> Pace:
+    goes_on = pace.failures and (pace.probing or traffic.answered_at <= pace.failed_at)
+    return pace.replace(
+        failures=pace.failures + 1 if goes_on else 1,
+        failing_since=pace.failing_since if goes_on else traffic.now,
+        failed_at=traffic.now,
+    )
+
+
+def _closed(pace: Pace, until: float, why: str, *, down: bool) -> Pace:
+    return pace.replace(closed_until=until, probing=True, down=down, why=why, review_at=0)
+
+
+def _with_refusal(pace: Pace, traffic: Traffic) -> Pace:
+    mark, marks = Mark(traffic.now, traffic.accepted), pace.marks
+    goes_on = bool(marks) and mark.accepted <= pace.run.accepted
+    earned = pace.tolerance * max(0, mark.accepted - pace.debt_from)
+    return pace.replace(
+        debt=max(0, pace.debt - earned) + 1,
+        debt_from=mark.accepted,
+        refusals=pace.refusals + 1,
+        marks=(
+            *(marks[:-1] if len(marks) > 1 and mark.at - marks[-2].at < 0.5 else marks[-15:]),
+            mark,
+        ),
+        run=pace.run if goes_on else mark,
+        run_length=pace.run_length + 1 if goes_on else 1,
+    )
+
+
+def _cut(pace: Pace, traffic: Traffic) -> Pace:
+    """The pace after too many refusals. If cut after cut has not ended them, the rate is not their cause."""
+    now = traffic.now
+    fell = bool(pace.rate and pace.cut_from and pace.rate < 0.97 * pace.cut_from)
+    # A rate that is truly too high has a far greater share refused than chance does.
+    is_mild = traffic.accepted - pace.cut_count > 1.5 * pace.refusals
+    cuts = pace.cuts + 1 if fell and is_mild and now - pace.cut_at >= 0.5 else 0
+    if cuts >= _FUTILE_CUTS and pace.tolerance < _MOST_TOLERANCE:
+        return pace.replace(tolerance=2 * pace.tolerance, cuts=1, debt=0, climbs=4)
+    pace = pace.replace(
+        cuts=cuts,
+        cut_from=pace.rate,
+        cut_at=now,
+        climbs=0,
+        climbed_at=now,
+        debt=0,
+        review_at=now,
+        cut_count=traffic.accepted,
+        refusals=0,
+    )
+    return _with_measured_rate(pace, traffic)
+
+
+def _with_measured_rate(pace: Pace, traffic: Traffic) -> Pace:
+    """The pace at the limit that the refusals show.
+
+    At each refusal nothing was left of the allowance, so what was accepted between two of them is
+    what the provider grants in that time.
+    """
+    last, before = pace.marks[-1], pace.cut_from
+    spans = [
+        (last.at - each.at, last.accepted - each.accepted) for each in reversed(pace.marks[:-1])
+    ]
+    spans = [span for span in spans if span[0] >= 0.9 and span[1] > 0]
+    if spans:
+        seconds, calls = next(
+            (span for span in spans if span[0] >= 1.9 and span[1] >= 8), spans[-1]
+        )
+        rate = 0.99 * calls / seconds
+    elif before:
+        rate = before * (
+            0.5 if last.accepted - pace.marks[0].accepted < pace.tolerance * before else 0.85
+        )
+    else:  # too high, if the provider had saved up an allowance. The next refusals will tell
+        rate = max(1, last.accepted - traffic.lately.accepted) / max(1, last.at - traffic.lately.at)
+    return pace.replace(rate=max(_SLOWEST, min(rate, 0.97 * (before or _FASTEST))))

@@ -1,0 +1,84 @@
+"""Each model's `Pace`, which all workers share and any of them may revise."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
+from redraft.session.pace import Mark, Pace, Traffic
+from redraft.session.stumbles import Neighbours
+from redraft.store.runner import ScriptRunner
+from redraft.store.scripts import as_dict, milliseconds
+
+
+class ModelState(NamedTuple):
+    """One model as Redis has it."""
+
+    pace: Pace
+    traffic: Traffic
+    neighbours: Neighbours | None
+    """Those of the session that was asked about, if it is a batch's row."""
+
+
+class Paces:
+    """Reads and writes the models' paces."""
+
+    def __init__(self, scripts: ScriptRunner) -> None:
+        self._run = scripts.run
+        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def revise(
+        self, model: str, rule: Callable[[ModelState], Pace], session: str | None = None
+    ) -> Pace:
+        """Store what `rule` makes of the model's state. It runs again if another worker was quicker."""
+        async with self._turns[model]:
+            while True:
+                stored, state = await self._read(model, session)
+                pace = rule(state)
+                if pace == state.pace or await self._write(model, stored, state.pace, pace):
+                    return pace
+
+    async def _read(self, model: str, session: str | None) -> tuple[str, ModelState]:
+        now, flat, in_flight, waiting, row = await self._run(
+            "fleet/read_pace", model=model, id=session
+        )
+        fields = as_dict(flat)
+        at, accepted = fields.get("lately", f"{now} 0").split()
+        traffic = Traffic(
+            now / 1000,
+            int(fields.get("accepted", 0)),
+            Mark(int(at) / 1000, int(accepted)),
+            answered_at=int(fields.get("answered_at", 0)) / 1000,
+            answered_from=int(fields.get("answered_from", 0)) / 1000,
+            in_flight=in_flight,
+            waiting=waiting,
+        )
+        stored = fields.get("pace", "")
+        pace = Pace.model_validate_json(stored) if stored else Pace()
+        return stored, ModelState(
+            pace, traffic, Neighbours(row[0], row[1], bool(row[2])) if row else None
+        )
+
+    async def _write(self, model: str, stored: str, before: Pace, pace: Pace) -> bool:
+        applied = {
+            "pace": pace.model_dump_json(exclude_defaults=True),
+            "gap": 1000 / pace.rate if pace.rate else None,
+            "width": pace.width,
+            "probing": 1 if pace.probing else None,
+            "down": 1 if pace.down else None,
+            "why": pace.why,
+            "review_at": milliseconds(pace.review_at),
+        }
+        # A probe moves `cool_until` on by itself, so it is written only when the rule has changed it.
+        if moved := pace.closed_until != before.closed_until:
+            applied |= {"cool_until": milliseconds(pace.closed_until), "next_at": None}
+        outcome = await self._run(
+            "fleet/write_pace",
+            model=model,
+            was=stored,
+            fields={name: "" if value is None else str(value) for name, value in applied.items()},
+            opens_at=milliseconds(pace.closed_until) if moved else None,
+        )
+        return bool(outcome == "ok")

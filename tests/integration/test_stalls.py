@@ -1,0 +1,190 @@
+"""No row holds up the others, and a batch stops by itself only when it should."""
+
+from collections import Counter
+
+import pytest
+
+from redraft import Fail, Job
+from tests.support.model_server import DROP, Failure, last_prompt
+from tests.support.scripted import state
+
+
+def rows(count, poison=lambda n: False):
+    return [
+        {"id": n, "prompt": f"{'poison' if poison(n) else 'row'} {n}", "contains": "cat"}
+        for n in range(count)
+    ]
+
+
+def poisoned(fault, calls):
+    """Healthy rows pass at their second attempt."""
+
+    def reply(body):
+        row = " ".join(body["messages"][0]["content"].split()[:2])
+        calls[row] += 1
+        return fault if "poison" in row else "cat" if calls[row] > 1 else "dog"
+
+    return reply
+
+
+@pytest.fixture
+def served(new_harness, model):
+    return new_harness(model="m", base_url=model.url, max_output_tokens=50)
+
+
+def counts(batch):
+    return {status.value: n for status, n in batch.status().counts.items() if n}
+
+
+@pytest.mark.parametrize(
+    ("fault", "most"),
+    [(Failure(500), 10), (Failure(503), 14), (DROP, 7)],
+    ids=["500", "503", "drop"],
+)
+@pytest.mark.parametrize(
+    "poison",
+    [lambda n: n == 7, lambda n: n % 20 == 0, lambda n: n < 50],
+    ids=["one", "some", "first"],
+)
+def test_rows_that_always_fail_end_and_the_others_get_all_their_attempts(
+    served, model, fault, most, poison
+):
+    model.reply = poisoned(fault, calls := Counter())
+    batch = served.client.submit_batch("generate", rows(160, poison), budget_tokens=10**6)
+    served.drain()
+    bad = sum(map(poison, range(160)))
+    assert counts(batch) == {"passed": 160 - bad, "failed": bad}
+    assert max(calls.values()) <= most and served._clock.offset < 120
+    assert "while others were answered" in next(
+        each.error for each in batch.results() if not each.passed
+    )
+
+
+def test_a_second_run_of_rows_that_failed_ends_too_and_trips_nothing(served, model):
+    model.reply = poisoned(Failure(500), calls := Counter())
+    for _ in range(2):
+        batch = served.client.submit_batch("generate", rows(120, lambda n: n % 4 == 0), name="b")
+        served.drain()
+        assert (batch.status().reason, counts(batch)) == (None, {"passed": 90, "failed": 30})
+        served.db.delete(f"{served.prefix}rate:m")
+    assert max(calls.values()) <= 20
+
+
+@pytest.mark.parametrize("fault", [Failure(500), Failure(503)], ids=["500", "503"])
+@pytest.mark.parametrize(("size", "before"), [(1, 0), (30, 0), (30, 10), (150, 60)])
+def test_an_outage_of_ten_minutes_fails_no_row_and_all_go_on_soon_after_it(
+    served, model, fault, size, before
+):
+    answered = []
+
+    def reply(body):
+        if len(answered) >= before and served._clock.offset < 600:
+            return fault
+        answered.append(served._clock.offset)
+        return "cat"
+
+    model.reply = reply
+    batch = served.client.submit_batch("generate", rows(size))
+    served.drain()
+    assert counts(batch) == {"passed": size}
+    after = [time for time in answered if time >= 600]
+    assert after[0] < 625 and after[-1] - after[0] < 5
+    assert len(model.requests) < size + 200
+
+
+def test_an_outage_that_never_ends_expires_its_sessions(served, model):
+    model.script(Failure(503))
+    sessions = [
+        served.client.submit("generate", {"prompt": f"{n}"}, policy={"max_age": 900})
+        for n in range(5)
+    ]
+    served.drain()
+    assert {state(each.get()) for each in sessions} == {("expired", "max_age")}
+    assert 800 < served._clock.offset < 1000
+
+
+def test_a_call_that_always_times_out_ends_and_shows_what_it_may_have_cost(served, model):
+    model.reply = lambda body: model.hang(body) if "poison" in last_prompt(body) else "cat"
+    served.run(
+        "generate", {"prompt": "row"}
+    )  # so that the short timeout does not cover the SDK's import
+    result = served.run("generate", {"prompt": "poison"}, policy={"timeout": 0.5})
+    assert (*state(result), result.usage.lost_calls) == ("failed", "max_errors", 3)
+    assert "timed out 3 times" in result.error and result.usage.lost_tokens > 150
+
+
+def counted(decide):
+    calls = Counter()
+
+    def write(input, ctx):
+        calls[input] += 1
+        return decide(input, calls[input])
+
+    job = Job(write)
+    job.scorer(lambda input, draft: float(draft.startswith("good")))
+    job.calls = calls
+    return job
+
+
+def refuse():
+    raise Fail("This row is refused.")
+
+
+def test_a_resume_does_not_trip_on_rows_that_failed_before(harness):
+    def decide(n, _):
+        if n == 900 and job.calls[n] == 1:
+            harness.client.batch("b").pause()
+        return refuse() if n % 20 == 0 else "good"
+
+    harness.include(job := counted(decide))
+    for _ in range(2):
+        batch = harness.client.submit_batch(job, range(1500), name="b")
+        harness.drain()
+    assert (batch.status().reason, counts(batch)) == (None, {"passed": 1425, "failed": 75})
+
+
+def test_a_resume_grants_no_extra_attempts(harness):
+    def decide(n, call):
+        return refuse() if call == 3 else f"bad {call}"
+
+    harness.include(job := counted(decide))
+    batch = harness.client.submit_batch(job, range(5))
+    harness.drain()
+    harness.db.hset(
+        f"{harness.prefix}batch:{batch.id}", mapping={"state": "paused", "reason": "quota"}
+    )
+    batch.resume()
+    harness.drain()
+    assert [len(each.attempts) for each in batch.results()] == [3] * 5
+
+
+def test_the_breaker_stops_a_large_batch_in_which_nothing_can_pass_and_names_the_check(harness):
+    harness.model.default = lambda request: f"A dog, number {len(harness.model.requests)}."
+    batch = harness.client.submit_batch("generate", [row | {"max_words": 50} for row in rows(3000)])
+    harness.drain()
+    status = batch.status()
+    assert (status.state, status.reason) == ("paused", "breaker")
+    assert "fail 'contains:cat'" in status.message
+    assert len(harness.model.requests) < 1200
+
+
+@pytest.mark.parametrize(
+    ("decide", "options", "ends"),
+    [
+        (lambda n, call: "good" if call == 3 else f"bad {call}", {}, {"passed": 400}),
+        (lambda n, call: f"bad {call}", {"policy": {"review_below": 1}}, {"paused": 400}),
+        (lambda n, call: f"bad {call}", {"breaker": False}, {"exhausted": 400}),
+        (
+            lambda n, call: "good" if call == 2 else "bad",
+            {"policy": {"backoff": {"initial": 3600}}},
+            {"passed": 400},
+        ),
+    ],
+    ids=["late", "review", "no breaker", "long backoff"],
+)
+def test_a_batch_that_can_get_somewhere_runs_on(harness, decide, options, ends):
+    harness.include(job := counted(decide))
+    batch = harness.client.submit_batch(job, range(400), **options)
+    harness.drain()
+    assert (batch.status().reason, counts(batch)) == (None, ends)
+    assert harness._clock.offset < 4200

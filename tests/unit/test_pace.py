@@ -1,0 +1,121 @@
+"""The rules that find a provider's pace, against simulated providers."""
+
+import heapq
+import itertools
+import math
+import random
+
+import pytest
+
+from redraft.session import pace as rules
+from redraft.session.pace import Mark, Pace, Traffic
+from tests.support.limits import Bucket, Fixed, Random, Sliding
+
+
+def simulate(limiter, seconds, *, retry_after, latency=0.3, sizes=(1,), change=None):
+    """A fleet that always has work. It admits calls as lua/lib/pacing.lua does.
+
+    Gives the amount that was accepted, and the numbers of replies and refusals.
+    """
+    pace, luck, order, events = Pace(), random.Random(1), itertools.count(), []
+    start = now = next_call = 1000.4
+    accepted = amount = replies = refusals = answered_at = 0
+    lately = [Mark(now, 0)] * 2
+    while (now := now + 0.002) < start + seconds:
+        limiter = (change and change(now - start)) or limiter
+        if now - lately[1].at > 2:
+            lately = [lately[1], Mark(now, accepted)]
+        while events and events[0][0] <= now:
+            _, _, began, wait = heapq.heappop(events)
+            accepted, answered_at = accepted - bool(wait), answered_at if wait else now
+            traffic = Traffic(now, accepted, lately[0], answered_at, waiting=9)
+            if wait:
+                said = {"exact": wait, "whole": math.ceil(wait), "none": None}[retry_after]
+                pace = rules.refused(pace, traffic, began=began, wait=said, why="")
+            elif pace.review_at is not None and now >= pace.review_at:
+                pace = rules.answered(pace, traffic, began=began, prompt=True)
+        while now >= max(pace.closed_until, next_call):
+            next_call = max(next_call, now - 0.002) + 1 / min(pace.rate or 300, 300)
+            if pace.probing:
+                pace = pace.replace(closed_until=now + 10)
+            accepted, size = accepted + 1, luck.choice(sizes)
+            wait = limiter.take(now + luck.uniform(0, 0.001), size) or None
+            amount, replies, refusals = (
+                amount + size * (not wait),
+                replies + (not wait),
+                refusals + bool(wait),
+            )
+            heapq.heappush(events, (now + (0.02 if wait else latency), next(order), now, wait))
+    return amount, replies, refusals
+
+
+@pytest.mark.parametrize("retry_after", ["exact", "whole", "none"])
+@pytest.mark.parametrize("kind", [Bucket, Fixed, Sliding])
+@pytest.mark.parametrize(
+    ("rate", "window", "seconds", "sizes"),
+    [
+        (5, 1, 40, (1,)),
+        (40, 1, 30, (1,)),
+        (20, 5, 60, (1,)),
+        (2000, 5, 60, (60, 100, 140)),
+    ],
+)
+def test_the_fleet_uses_most_of_a_limit_that_it_was_not_told(
+    kind, rate, window, seconds, sizes, retry_after
+):
+    amount, replies, refusals = simulate(
+        kind(rate, window), seconds, retry_after=retry_after, sizes=sizes
+    )
+    # The pace is of calls, so calls of unequal size fill a short window less evenly.
+    assert amount / (rate * seconds) >= (0.85 if len(sizes) == 1 else 0.8)
+    assert refusals / replies < 0.2
+
+
+@pytest.mark.parametrize("kind", [Bucket, Fixed, Sliding])
+def test_so_it_does_of_a_limit_for_each_minute(kind):
+    _, replies, refusals = simulate(kind(2, 60), 400, retry_after="whole")
+    assert replies >= 0.85 * 800 and refusals / replies < 0.2
+
+
+@pytest.mark.parametrize("retry_after", ["exact", "whole"])
+def test_refusals_at_random_do_not_wear_the_rate_down(retry_after):
+    _, replies, _ = simulate(Random(0.05), 60, retry_after=retry_after)
+    assert replies > 0.6 * 300 * 60
+
+
+def test_a_limit_that_is_lowered_is_found():
+    narrower = Bucket(5)
+    _, replies, refusals = simulate(
+        Bucket(50), 60, retry_after="exact", change=lambda t: t > 20 and narrower
+    )
+    assert replies > 0.9 * (50 * 20 + 5 * 40) and refusals / replies < 0.2
+
+
+def test_a_limit_that_is_raised_is_found():
+    wider = Bucket(50)
+    _, replies, _ = simulate(Bucket(5), 90, retry_after="exact", change=lambda t: t > 20 and wider)
+    assert replies > 5 * 20 + 50 * 45
+
+
+def test_an_outage_closes_a_model_only_if_several_sessions_meet_it():
+    pace = Pace()
+    for now in range(1, 9):
+        pace = rules.failed(pace, Traffic(now), began=now, session="a", wait=None, why="")
+    assert not pace.probing
+    busy = rules.failed(pace, Traffic(10, in_flight=30), began=9, session="b", wait=None, why="")
+    assert not busy.probing
+    pace = rules.failed(pace, Traffic(10), began=9, session="b", wait=None, why="")
+    assert (pace.down, pace.closed_until) == (True, 10.5)
+    assert rules.answered(
+        pace, Traffic(11), began=9, prompt=True
+    ).down  # it began before the outage
+    assert not rules.answered(pace, Traffic(16), began=15, prompt=True).probing
+
+
+def test_a_wait_of_a_day_is_probed_within_minutes():
+    pace, now, waits = Pace(), 0, []
+    for _ in range(6):
+        pace = rules.refused(pace, Traffic(now), began=now, wait=86400, why="")
+        waits.append(pace.closed_until - now)
+        now = pace.closed_until
+    assert waits == [30, 60, 120, 240, 300, 300]
