@@ -92,9 +92,13 @@ def hard_round(fleet, model, seed, rows, per_second):
     assert len(provider.replies) > 0.98 * len(healthy), "first attempts go before retries"
 
     fleet.cli(*command(2 * cap), code=1)
-    assert {int(result.key): result.status for result in batch.results()} == {
-        n: "passed" if n in healthy else "failed" for n in range(rows)
-    }
+    expected = {n: "passed" if n in healthy else "failed" for n in range(rows)}
+    wrong = [
+        (each.key, each.status, each.error)
+        for each in batch.results()
+        if each.status != expected[int(each.key)]
+    ]
+    assert wrong == [], wrong
     assert all(provider.replies[n] == provider.needs[n] for n in healthy), (
         "nothing is paid for twice"
     )

@@ -52,7 +52,7 @@ def test_a_fleet_uses_most_of_a_hidden_limit(
 ):
     model.reply = provider = Limited(kind(rate, window), unit, retry_after)
     fleet_with_model.workers(2)
-    calls = 30 * (rate // 100 if unit == "tokens" else rate)
+    calls = (30 if window == 1 else 90) * (rate // 100 if unit == "tokens" else rate)
     rows = [{"id": n, "prompt": "word " * (40, 160, 100)[n * n % 7 % 3]} for n in range(calls)]
     status = fleet_with_model.client.submit_batch("generate", rows).wait(150)
     seconds = (

@@ -19,33 +19,36 @@ def simulate(limiter, seconds, *, retry_after, latency=0.3, sizes=(1,), change=N
     """
     pace, luck, order, events = Pace(), random.Random(1), itertools.count(), []
     start = now = next_call = 1000.4
-    accepted = amount = replies = refusals = answered_at = 0
+    sent = amount = replies = refusals = answered_at = 0
     lately = [Mark(now, 0)] * 2
     while (now := now + 0.002) < start + seconds:
         limiter = (change and change(now - start)) or limiter
         if now - lately[1].at > 2:
-            lately = [lately[1], Mark(now, accepted)]
+            lately = [lately[1], Mark(now, sent)]
         while events and events[0][0] <= now:
-            _, _, began, wait = heapq.heappop(events)
-            accepted, answered_at = accepted - bool(wait), answered_at if wait else now
-            traffic = Traffic(now, accepted, lately[0], answered_at, waiting=9)
+            _, _, began, call, wait = heapq.heappop(events)
+            answered_at = answered_at if wait else now
+            traffic = Traffic(now, sent, lately[0], answered_at, waiting=9)
             if wait:
                 said = {"exact": wait, "whole": math.ceil(wait), "none": None}[retry_after]
-                pace = rules.refused(pace, traffic, began=began, wait=said, why="")
+                pace = rules.refused(pace, traffic, call, began=began, wait=said, why="")
             elif pace.review_at is not None and now >= pace.review_at:
                 pace = rules.answered(pace, traffic, began=began, prompt=True)
-        while now >= max(pace.closed_until, next_call):
-            next_call = max(next_call, now - 0.002) + 1 / min(pace.rate or 300, 300)
+        while now >= pace.closed_until and next_call - now <= (0.1 if pace.rate else 0):
+            call = Mark(max(next_call, now), sent := sent + 1)
+            next_call = call.at + 1 / min(pace.rate or 300, 300)
             if pace.probing:
                 pace = pace.replace(closed_until=now + 10)
-            accepted, size = accepted + 1, luck.choice(sizes)
-            wait = limiter.take(now + luck.uniform(0, 0.001), size) or None
+            size = luck.choice(sizes)
+            wait = limiter.take(call.at + luck.uniform(0, 0.001), size) or None
             amount, replies, refusals = (
                 amount + size * (not wait),
                 replies + (not wait),
                 refusals + bool(wait),
             )
-            heapq.heappush(events, (now + (0.02 if wait else latency), next(order), now, wait))
+            heapq.heappush(
+                events, (call.at + (0.02 if wait else latency), next(order), now, call, wait)
+            )
     return amount, replies, refusals
 
 
@@ -56,8 +59,8 @@ def simulate(limiter, seconds, *, retry_after, latency=0.3, sizes=(1,), change=N
     [
         (5, 1, 40, (1,)),
         (40, 1, 30, (1,)),
-        (20, 5, 60, (1,)),
-        (2000, 5, 60, (60, 100, 140)),
+        (20, 5, 150, (1,)),
+        (2000, 5, 150, (60, 100, 140)),
     ],
 )
 def test_the_fleet_uses_most_of_a_limit_that_it_was_not_told(
@@ -66,8 +69,7 @@ def test_the_fleet_uses_most_of_a_limit_that_it_was_not_told(
     amount, replies, refusals = simulate(
         kind(rate, window), seconds, retry_after=retry_after, sizes=sizes
     )
-    # The pace is of calls, so calls of unequal size fill a short window less evenly.
-    assert amount / (rate * seconds) >= (0.85 if len(sizes) == 1 else 0.8)
+    assert amount / (rate * seconds) >= 0.85
     assert refusals / replies < 0.2
 
 
@@ -115,7 +117,7 @@ def test_an_outage_closes_a_model_only_if_several_sessions_meet_it():
 def test_a_wait_of_a_day_is_probed_within_minutes():
     pace, now, waits = Pace(), 0, []
     for _ in range(6):
-        pace = rules.refused(pace, Traffic(now), began=now, wait=86400, why="")
+        pace = rules.refused(pace, Traffic(now), Mark(now, 1), began=now, wait=86400, why="")
         waits.append(pace.closed_until - now)
         now = pace.closed_until
     assert waits == [30, 60, 120, 240, 300, 300]

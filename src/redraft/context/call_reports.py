@@ -13,7 +13,7 @@ from redraft.llm.request import Reply
 from redraft.session import pace as rules
 from redraft.session.attempt import no_usage
 from redraft.session.identity import digest
-from redraft.session.pace import LONGEST_WAIT, Pace, probe_delay
+from redraft.session.pace import LONGEST_WAIT, Mark, Pace, probe_delay
 from redraft.session.policy import Policy
 from redraft.session.setbacks import NamedFailure, Outage, Stumble
 from redraft.session.status import Reason
@@ -81,30 +81,38 @@ class CallReports:
         if hold.review or promptness == "queued" or used_up_for:
             await self._services.store.paces.revise(hold.model, revised)
 
-    async def dropped(self, hold: Hold, *, maybe_billed: bool, refused: bool = False) -> str:
+    async def dropped(self, hold: Hold, *, maybe_billed: bool, withdrawn: bool = False) -> str:
         """Settle a call that gave no reply, and give its name."""
         call, _ = self._open.pop(hold, ("", 0))
         await self._journal.save(
-            bill=self._meter.bill(hold, no_usage(), unknown=maybe_billed, refused=refused)
+            bill=self._meter.bill(hold, no_usage(), unknown=maybe_billed, withdrawn=withdrawn)
         )
         return call
+
+    async def withdrawn(self, hold: Hold) -> None:
+        """Settle a call that was never sent."""
+        await self.dropped(hold, maybe_billed=False, withdrawn=True)
+        await self._services.store.paces.revise(
+            hold.model, lambda state: rules.recounted(state.pace, state.traffic)
+        )
 
     async def failed(
         self, hold: Hold, error: ProviderError, *, has_fallback: bool = False
     ) -> Exception | None:
         """Report a provider's error. Gives the setback, or None if the call should just get in line."""
         setback, limited = error.setback, error.cause == "rate_limit"
-        call = await self.dropped(hold, maybe_billed=error.maybe_billed, refused=limited)
+        call = await self.dropped(hold, maybe_billed=error.maybe_billed)
         if not isinstance(setback, Outage):
             if hold.review:  # any answer at all shows that the server is back
                 await self.answered(hold)
             return setback
         why = self._services.settings.redact(str(setback))
         if limited:
+            sent = Mark(hold.began + hold.delay, hold.number)
             pace = await self._services.store.paces.revise(
                 hold.model,
                 lambda state: rules.refused(
-                    state.pace, state.traffic, began=hold.began, wait=setback.after, why=why
+                    state.pace, state.traffic, sent, began=hold.began, wait=setback.after, why=why
                 ),
             )
             if pace.closed_until <= hold.began:  # the wait is short, and this call's alone

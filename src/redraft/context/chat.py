@@ -14,6 +14,7 @@ from redraft.context.journal import Checkpoint
 from redraft.context.meter import Hold
 from redraft.context.state import SessionState
 from redraft.llm.errors import classify_error
+from redraft.llm.gateway import Gateway
 from redraft.llm.json_text import json_in
 from redraft.llm.output_limits import thinking_used_it_up, too_low
 from redraft.llm.ramp import Withdrawn
@@ -79,6 +80,8 @@ class _Call:
     async def _ask(self, request: Request, *, has_fallback: bool) -> tuple[Outcome, Bill | None]:
         session, services, model = self.invocation.session, self.invocation.services, request.model
         limits, least = services.experience.output_limits, min(request.max_tokens, _LEAST_OUTPUT)
+        if isinstance(services.models, Gateway):
+            await services.models.load(request)
         while True:
             limit = (
                 request.max_tokens if self.own_limit else limits.start(model, request.max_tokens)
@@ -140,8 +143,7 @@ class _Call:
                 replace(request, on_text=stream.add) if stream else request
             )
         except Withdrawn:
-            await session.calls.dropped(hold, maybe_billed=False, refused=True)
-            await asyncio.sleep(_FLUSH_SECONDS)  # so that the refusal has reached the pace
+            await session.calls.withdrawn(hold)
             return None
         except Exception as error:
             if known := classify_error(error):

@@ -56,6 +56,8 @@ class Hold:
     """On Redis's clock."""
     crowd: int
     """The fleet's calls in flight to the model when it began, this one included."""
+    number: int
+    """Its place among the fleet's calls to the model."""
     delay: float
     """The seconds until its turn."""
     review: bool
@@ -129,7 +131,7 @@ class Meter:
         )
         while True:
             match await self._leases.reserve(self._lease, request):
-                case ["ok", granted, now, crowd, delay, review]:
+                case ["ok", granted, now, crowd, number, delay, review]:
                     return Hold(
                         request.hold,
                         model,
@@ -140,6 +142,7 @@ class Meter:
                         token_pace=request.token_pace,
                         began=now / 1000,
                         crowd=crowd,
+                        number=number,
                         delay=delay / 1000,
                         review=bool(review),
                     )
@@ -167,7 +170,7 @@ class Meter:
                     raise Fenced
 
     def bill(
-        self, hold: Hold, usage: Usage, *, unknown: bool = False, refused: bool = False
+        self, hold: Hold, usage: Usage, *, unknown: bool = False, withdrawn: bool = False
     ) -> Bill:
         """The bill that settles a hold. With `unknown`, the whole hold counts as spent."""
         more_tokens, more_cost = usage.tokens > hold.tokens, round(usage.cost, 9) > hold.cost
@@ -191,7 +194,7 @@ class Meter:
             unknown=unknown,
             token_pace=hold.token_pace,
             began=round(hold.began * 1000),
-            refused=refused,
+            withdrawn=withdrawn,
             beyond_hold=more_tokens or more_cost,
             overruns=1 if overran else None,
         )

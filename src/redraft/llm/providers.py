@@ -62,12 +62,12 @@ class Providers:
         self._quirks: dict[str, Quirks] = {}
         self._local: dict[str, LocalModel] = {}
 
-    def check(self, name: str) -> None:
+    def check(self, name: str, main_model: str | None = None) -> None:
         """Raises `NamedFailure` if this model cannot be called, as far as that shows without a call."""
         if name.startswith(LOCAL):
             self._local_model(name)
         else:
-            self._client(route_to(self._settings, name), Quirks())
+            self._client(route_to(self._settings, name, main_model), Quirks())
 
     async def complete(self, request: Request) -> Reply:
         """Make one call. A provider's error is raised for `classify_error` to read."""
@@ -92,6 +92,8 @@ class Providers:
                 message = f"The model '{route.name}' cannot be used: {str(error).splitlines()[0]}"
                 raise NamedFailure(Reason.BAD_MODEL, message) from None
             wire.tap(model.provider)
+            if isinstance(model, OpenAIChatModel):
+                _ = model.client.chat.completions  # the SDK takes a while to import these
             self._clients[key] = _Client(model)
         return self._clients[key]
 

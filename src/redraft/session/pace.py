@@ -22,26 +22,39 @@ _TOLERANCE, _MOST_TOLERANCE, _FUTILE_CUTS = 0.08, 1.0, 3
 
 
 class Mark(NamedTuple):
-    """A time, and the count of accepted calls by then."""
+    """A time, and a count of calls by then."""
 
     at: float
-    accepted: int
+    calls: int
 
 
 class Traffic(NamedTuple):
     """What Redis has counted of a model's calls."""
 
     now: float
-    accepted: int = 0
-    """Calls that were let through, less those that the provider turned away."""
+    sent: int = 0
     lately: Mark = Mark(0, 0)
-    """The count a few seconds ago, or when the calls began."""
+    """The calls that had been sent a few seconds ago, or when the sending began."""
     answered_at: float = 0
     answered_from: float = 0
     """When the latest call to get an answer began."""
     in_flight: int = 0
     waiting: int = 0
     """Sessions that stand in line for the model."""
+
+
+class Cut(NamedTuple):
+    """The last cut of a rate, with the counts of calls as they stood."""
+
+    at: float = 0
+    before: float | None = None
+    accepted: int = 0
+    refusals: int = 0
+    futile: int = 0
+    """The cuts in a row after which refusals went on as before."""
+    guessed_from: int = 0
+    guessed_over: float = 0
+    """A first rate is the calls accepted since that count, over these seconds."""
 
 
 class Pace(Frozen):
@@ -60,28 +73,23 @@ class Pace(Frozen):
     review_at: float | None = None
     """The answer to the first call after this time should be followed by `answered`."""
 
+    refusals: int = 0
+    highest: int = 0
+    """The number of the latest call that was refused."""
+    marks: tuple[Mark, ...] = ()
+    """The last refusals, each with the calls that had been accepted before it."""
+    run_began: float = 0
+    run_length: int = 0
+    """The last refusals, between which no call was accepted."""
     debt: float = 0
-    """The refusals beyond those that the accepted calls make up for, as of the count `debt_from`."""
+    """The refusals beyond those that the accepted calls make up for."""
     debt_from: int = 0
     tolerance: float = _TOLERANCE
     """The refusals that one accepted call makes up for."""
-    cuts: int = 0
-    """Of the rate, in a row."""
-    cut_from: float | None = None
-    """The rate before the last cut."""
-    cut_at: float = 0
-    cut_count: int = 0
-    """The count of accepted calls then."""
-    refusals: int = 0
-    """Since then."""
+    cut: Cut = Cut()
     climbs: int = 0
     """Since the last cut. Each is steeper than the one before."""
     climbed_at: float = 0
-    marks: tuple[Mark, ...] = ()
-    """The last refusals."""
-    run: Mark = Mark(0, 0)
-    """The first of the last `run_length` refusals, between which no call was accepted."""
-    run_length: int = 0
 
     failures: int = 0
     """In a row, with no answer between them."""
@@ -91,6 +99,11 @@ class Pace(Frozen):
     """The one session that all of those were for, if it was only one."""
     probes: int = 0
     resized_at: float = 0
+
+    @property
+    def accepted(self) -> int:
+        """The calls that were accepted before the latest refusal."""
+        return self.highest - self.refusals
 
     def replace(self, **changes: Any) -> Self:
         """A copy with these fields changed."""
@@ -102,11 +115,20 @@ def probe_delay(failures: int, failing_for: float) -> float:
     return min(0.5 * 2.0 ** min(max(0, failures - 1), 9), max(4.0, failing_for / 30), 60)
 
 
-def refused(pace: Pace, traffic: Traffic, *, began: float, wait: float | None, why: str) -> Pace:
-    """The pace after a rate limit turned away a call that `began` then, and asked for a `wait`."""
-    now, is_news = traffic.now, began >= pace.failed_at
+def refused(
+    pace: Pace, traffic: Traffic, call: Mark, *, began: float, wait: float | None, why: str
+) -> Pace:
+    """The pace after a rate limit turned away a `call` that was admitted at `began`, and asked for a `wait`.
+
+    `call` is when it was sent, and the calls sent by then.
+    """
+    now = traffic.now
+    pace = recounted(
+        pace.replace(refusals=pace.refusals + 1, highest=max(pace.highest, call.calls), why=why),
+        traffic,
+    )
     if wait is not None and wait > LONGEST_WAIT:
-        if pace.down and not is_news:
+        if pace.down and began < pace.failed_at:
             return pace
         pace = _one_more_failure(pace, traffic)
         probe = min(wait, _FIRST_LONG_PROBE * 2 ** min(pace.failures - 1, 9), _LAST_LONG_PROBE)
@@ -114,42 +136,49 @@ def refused(pace: Pace, traffic: Traffic, *, began: float, wait: float | None, w
 
     # A short wait holds back the whole fleet only when its pace is far off. Else that call alone waits.
     wait, is_short = 1 if wait is None else wait, wait is None or wait <= 1
+    until = max(pace.closed_until, now + wait)
+    if began < (pace.failed_at if pace.probing else pace.cut.at):  # it was on its way already
+        return pace if is_short else pace.replace(closed_until=until)
+
+    is_far_off = not pace.rate and now - pace.failed_at > _QUIET_SECONDS
     if now - max(pace.failed_at, pace.closed_until) > max(2, 4 / (pace.rate or 2)):
         pace = pace.replace(
             marks=()
         )  # the calls have been below the limit since, and would measure too little
-    closed = pace.replace(closed_until=max(pace.closed_until, now + wait), why=why)
-    pace = pace.replace(why=why) if is_short else closed
-    if began < pace.cut_at or (pace.probing and not is_news):
-        if pace.probing or not pace.marks:
-            return pace
-        # It was on its way when the rate was cut, so the count was too high then.
-        marks = (
-            *pace.marks[:-1],
-            Mark(pace.marks[-1].at, min(pace.marks[-1].accepted, traffic.accepted)),
-        )
-        return _with_measured_rate(pace.replace(marks=marks, debt_from=traffic.accepted), traffic)
-
-    is_first = now - pace.failed_at > _QUIET_SECONDS and not pace.rate
     pace = _one_more_failure(pace, traffic)
     if not pace.probing:
-        pace = _with_refusal(pace, traffic)
-        in_a_row = pace.run_length >= 3 and (
-            now - pace.run.at > 0.4 or pace.run_length > 6 + (pace.rate or 0) / 4
-        )
-        if (
-            pace.debt > 1.5 + pace.tolerance * (12 + min(pace.rate or 0, 50))
-            and pace.cut_at < pace.run.at
-        ):
-            pace = _cut(pace, traffic)
-            is_first = (pace.rate or 0) < 0.6 * (pace.cut_from or _FASTEST)
-        if not in_a_row:
-            return pace.replace(closed_until=closed.closed_until) if is_first else pace
+        pace = _with_refusal(pace, call)
+        is_stuck = pace.run_length >= 3 and call.at - pace.run_began > 0.5
+        bearable = 1.5 + pace.tolerance * (12 + min(pace.rate or 0, 50))
+        is_first_guess = not pace.rate and call.calls - traffic.lately.calls > 2
+        if (pace.debt > bearable or is_first_guess) and pace.cut.at <= pace.run_began:
+            pace = _cut(pace, traffic, call)
+            is_far_off = not pace.cut.before
+        if not is_stuck:
+            return pace.replace(closed_until=until) if is_far_off or not is_short else pace
     # Nothing gets through: a window is used up, and only time helps.
     probes = pace.probes + 1 if pace.probing else 1
     down, delay = probes >= _PROBES_TO_BE_DOWN, probe_delay(probes, now - pace.failing_since)
-    until = now + (max(wait, delay) if is_short or down else wait)
-    return _closed(pace.replace(probes=probes), until, why, down=down)
+    return _closed(
+        pace.replace(probes=probes),
+        now + (max(wait, delay) if is_short or down else wait),
+        why,
+        down=down,
+    )
+
+
+def recounted(pace: Pace, traffic: Traffic) -> Pace:
+    """The pace after a call was refused or withdrawn.
+
+    The calls of a burst come back in any order, so the count of those accepted is right only in the end.
+    """
+    pace = pace.replace(highest=min(pace.highest, traffic.sent))
+    pace = pace.replace(
+        marks=tuple(Mark(each.at, min(each.calls, pace.accepted)) for each in pace.marks)
+    )
+    if pace.rate and pace.cut.guessed_over and traffic.now - pace.cut.at < 1:
+        return pace.replace(rate=min(pace.rate, _guess(pace, pace.cut, traffic)))
+    return pace
 
 
 def failed(
@@ -202,15 +231,13 @@ def answered(pace: Pace, traffic: Traffic, *, began: float, prompt: bool) -> Pac
         width = pace.width + 1 + pace.width // 3
         pace = pace.replace(width=width if width < _WIDEST else None, resized_at=now)
     # A rate that nobody is waiting for has not been put to the test, so it does not grow.
-    calls = (
-        5 if pace.climbs or not pace.cut_from else 30
-    )  # a rate that was measured is kept for a while
+    calls = 4 if pace.climbs or pace.cut.guessed_over else 25  # a measured rate is kept for a while
     if (
         pace.rate
         and traffic.waiting
         and now - pace.climbed_at >= max(1, min(calls / pace.rate, 60))
     ):
-        rate = pace.rate * (1 + min(0.5, 0.02 * 1.5 ** min(pace.climbs, 9)))
+        rate = pace.rate * (1 + min(0.3, 0.02 * 1.5 ** min(pace.climbs, 9)))
         pace = pace.replace(
             rate=rate if rate < _FASTEST else None, climbs=pace.climbs + 1, climbed_at=now
         )
@@ -230,66 +257,71 @@ def _closed(pace: Pace, until: float, why: str, *, down: bool) -> Pace:
     return pace.replace(closed_until=until, probing=True, down=down, why=why, review_at=0)
 
 
-def _with_refusal(pace: Pace, traffic: Traffic) -> Pace:
-    mark, marks = Mark(traffic.now, traffic.accepted), pace.marks
-    goes_on = bool(marks) and mark.accepted <= pace.run.accepted
-    earned = pace.tolerance * max(0, mark.accepted - pace.debt_from)
+def _with_refusal(pace: Pace, call: Mark) -> Pace:
+    mark, marks = Mark(call.at, pace.accepted), pace.marks
+    goes_on = bool(marks) and mark.calls <= marks[-1].calls
     return pace.replace(
-        debt=max(0, pace.debt - earned) + 1,
-        debt_from=mark.accepted,
-        refusals=pace.refusals + 1,
+        debt=max(0, pace.debt - pace.tolerance * max(0, mark.calls - pace.debt_from)) + 1,
+        debt_from=mark.calls,
         marks=(
             *(marks[:-1] if len(marks) > 1 and mark.at - marks[-2].at < 0.5 else marks[-15:]),
             mark,
         ),
-        run=pace.run if goes_on else mark,
+        run_began=pace.run_began if goes_on else call.at,
         run_length=pace.run_length + 1 if goes_on else 1,
     )
 
 
-def _cut(pace: Pace, traffic: Traffic) -> Pace:
+def _cut(pace: Pace, traffic: Traffic, call: Mark) -> Pace:
     """The pace after too many refusals. If cut after cut has not ended them, the rate is not their cause."""
-    now = traffic.now
-    fell = bool(pace.rate and pace.cut_from and pace.rate < 0.97 * pace.cut_from)
+    now, last = traffic.now, pace.cut
+    fell = bool(pace.rate and last.before and pace.rate < 0.97 * last.before)
     # A rate that is truly too high has a far greater share refused than chance does.
-    is_mild = traffic.accepted - pace.cut_count > 1.5 * pace.refusals
-    cuts = pace.cuts + 1 if fell and is_mild and now - pace.cut_at >= 0.5 else 0
-    if cuts >= _FUTILE_CUTS and pace.tolerance < _MOST_TOLERANCE:
-        return pace.replace(tolerance=2 * pace.tolerance, cuts=1, debt=0, climbs=4)
-    pace = pace.replace(
-        cuts=cuts,
-        cut_from=pace.rate,
-        cut_at=now,
-        climbs=0,
-        climbed_at=now,
-        debt=0,
-        review_at=now,
-        cut_count=traffic.accepted,
-        refusals=0,
+    is_mild = pace.accepted - last.accepted > 1.5 * (pace.refusals - last.refusals)
+    futile = last.futile + 1 if fell and is_mild and now - last.at >= 0.5 else 0
+    if futile >= _FUTILE_CUTS and pace.tolerance < _MOST_TOLERANCE:
+        return pace.replace(
+            tolerance=2 * pace.tolerance, cut=last._replace(futile=1), debt=0, climbs=4
+        )
+    cut = Cut(now, pace.rate, pace.accepted, pace.refusals, futile)
+    if pace.rate:
+        rate = min(_measured_limit(pace) or _backed_off(pace, pace.rate), 0.97 * pace.rate)
+        if pace.marks[0].at < pace.closed_until:  # the wait may have been longer than it had to be
+            rate = max(rate, min(1.25 * rate, 0.85 * pace.rate), pace.rate / 4)
+    else:  # this is too high if the provider had saved up an allowance. The next refusals will tell
+        start = traffic.lately.calls - pace.refusals + round(pace.debt)
+        cut = cut._replace(
+            guessed_from=start, guessed_over=max(1, call.at - traffic.lately.at - 0.5)
+        )
+        rate = _guess(pace, cut, traffic)
+    return pace.replace(
+        rate=max(_SLOWEST, rate), cut=cut, climbs=0, climbed_at=now, debt=0, review_at=now
     )
-    return _with_measured_rate(pace, traffic)
 
 
-def _with_measured_rate(pace: Pace, traffic: Traffic) -> Pace:
-    """The pace at the limit that the refusals show.
+def _guess(pace: Pace, cut: Cut, traffic: Traffic) -> float:
+    return max(1, traffic.sent - pace.refusals - cut.guessed_from) / cut.guessed_over
+
+
+def _measured_limit(pace: Pace) -> float | None:
+    """The provider's limit, if the refusals lie far enough apart to show it.
 
     At each refusal nothing was left of the allowance, so what was accepted between two of them is
     what the provider grants in that time.
     """
-    last, before = pace.marks[-1], pace.cut_from
-    spans = [
-        (last.at - each.at, last.accepted - each.accepted) for each in reversed(pace.marks[:-1])
-    ]
-    spans = [span for span in spans if span[0] >= 0.9 and span[1] > 0]
-    if spans:
-        seconds, calls = next(
-            (span for span in spans if span[0] >= 1.9 and span[1] >= 8), spans[-1]
-        )
-        rate = 0.99 * calls / seconds
-    elif before:
-        rate = before * (
-            0.5 if last.accepted - pace.marks[0].accepted < pace.tolerance * before else 0.85
-        )
-    else:  # too high, if the provider had saved up an allowance. The next refusals will tell
-        rate = max(1, last.accepted - traffic.lately.accepted) / max(1, last.at - traffic.lately.at)
-    return pace.replace(rate=max(_SLOWEST, min(rate, 0.97 * (before or _FASTEST))))
+    last = pace.marks[-1]
+    spans = [(last.at - each.at, last.calls - each.calls) for each in reversed(pace.marks[:-1])]
+    if not (spans := [span for span in spans if span[0] >= 0.9 and span[1] > 0]):
+        return None
+    seconds, calls = next((span for span in spans if span[0] >= 1.9 and span[1] >= 8), spans[-1])
+    return 0.99 * calls / seconds
+
+
+def _backed_off(pace: Pace, rate: float) -> float:
+    """The rate less the share that was refused since a recent cut, or else a little less."""
+    accepted, refusals = (
+        max(0, pace.accepted - pace.cut.accepted),
+        pace.refusals - pace.cut.refusals,
+    )
+    is_recent = pace.marks[-1].at - pace.cut.at < 2
+    return rate * (max(0.3, min(0.85, accepted / (accepted + refusals))) if is_recent else 0.85)

@@ -82,8 +82,8 @@ class Bill:
     unknown: bool = False
     token_pace: float | None = None
     began: int = 0
-    refused: bool = False
-    """A rate limit turned the call away, or it was never sent."""
+    withdrawn: bool = False
+    """The call was never sent."""
     beyond_hold: bool = False
     overruns: int | None = None
 

@@ -45,11 +45,11 @@ class Paces:
             "fleet/read_pace", model=model, id=session
         )
         fields = as_dict(flat)
-        at, accepted = fields.get("lately", f"{now} 0").split()
+        at, sent = fields.get("lately", f"{now} 0").split()
         traffic = Traffic(
             now / 1000,
-            int(fields.get("accepted", 0)),
-            Mark(int(at) / 1000, int(accepted)),
+            int(fields.get("sent", 0)),
+            Mark(int(at) / 1000, int(sent)),
             answered_at=int(fields.get("answered_at", 0)) / 1000,
             answered_from=int(fields.get("answered_from", 0)) / 1000,
             in_flight=in_flight,

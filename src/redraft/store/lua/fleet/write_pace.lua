@@ -13,7 +13,7 @@ if call('PTTL', rate) < pacing.MEMORY then call('PEXPIRE', rate, pacing.MEMORY) 
 
 -- The lines may move sooner or faster now.
 if args.opens_at and call('EXISTS', key.line .. line) == 1 then
-  call('HSET', key.pace, line, call('HGET', rate, 'gap') or pacing.OPEN_PACE)
+  call('HSET', key.pace, line, pacing.OPEN_PACE)
   due_by('l:' .. line, math.max(NOW, tonumber(args.opens_at)))
 end
 if call('EXISTS', key.line .. 'slot:' .. args.model) == 1 then due_by('l:slot:' .. args.model, NOW) end

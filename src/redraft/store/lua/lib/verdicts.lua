@@ -28,7 +28,10 @@ end
 local function count_for_breaker(s)
   local batch = key.batch .. s.batch
   if s.status == 'failed' and FATAL[s.reason] then return pause_batch(s.batch, s.reason, s.error) end
-  if s.status == 'failed' and s.reason ~= 'invalid_input' and not s.failed_before then
+  -- A row whose calls keep failing while others pass says nothing of the rest.
+  local stumbled = s.saved_counters and s.saved_counters.stumbled
+  local stands_out = s.failed_before or (stumbled and number(call('HGET', batch, 'passed')) > 0)
+  if s.status == 'failed' and s.reason ~= 'invalid_input' and not stands_out then
     call('HINCRBY', batch, 'bad', 1)
     call('HSET', batch, 'last_error', s.error or s.reason)
   elseif s.status == 'exhausted' and (s.reason == 'max_attempts' or s.reason == 'plateau') then

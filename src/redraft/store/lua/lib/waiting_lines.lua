@@ -1,6 +1,7 @@
 -- A line holds the sessions that wait for one shared resource: a budget, a model's rate limit, a
 -- slot for a call, or a worker with no other crash suspect. Whoever frees the resource wakes the
 -- head of the line. The line's own due entry does so too, so a lost wake-up costs only time.
+local pacing = require 'lib/pacing'
 local places = require 'lib/places'
 local sessions = require 'lib/sessions'
 
@@ -36,17 +37,12 @@ local function wait_in_line(s, line, reason)
   places.set_status(s, 'waiting', reason)
 end
 
--- Gives the time between two wake-ups of a line, and how many each may wake. Nil while it is closed.
+-- Gives the time until a line's next wake-up, and how many this one may wake.
 local function pace_of(line)
   local kind, model = string.match(line, '^(%a+):(.*)$')
-  local p = (kind == 'rate' or kind == 'slot') and call('HMGET', key.rate .. model, 'cool_until', 'probing', 'width')
-  if kind == 'rate' and number(p[1]) > NOW and call('EXISTS', key.line .. line) == 1 then
-    due_by('l:' .. line, p[1])
-    return nil
-  end
-  if kind == 'rate' and p[2] then return IDLE_PACE, 1 end
-  if kind == 'slot' and p[3] then
-    return IDLE_PACE, math.max(1, math.min(p[3] - number(call('HGET', key.in_flight, model)), 500))
+  if kind == 'rate' or kind == 'slot' then
+    local rest, room = pacing.room(kind, model)
+    if rest then return rest, math.min(room, 500) end
   end
   local pace = tonumber(call('HGET', key.pace, line) or IDLE_PACE)
   local how_many = math.min(math.ceil(100 / pace), 500)
@@ -55,8 +51,7 @@ end
 
 local function tend_line(line)
   local rest, how_many = pace_of(line)
-  if not rest then return end
-  wake(line, how_many)
+  if how_many > 0 then wake(line, how_many) end
   if call('EXISTS', key.line .. line) == 1 then
     due_by('l:' .. line, NOW + rest)
   else

@@ -2,7 +2,7 @@
 -- A reply and its bill are saved together, so neither can exist without the other.
 -- Arguments: id, token, request, #events, an Update; to settle a hold: hold, model,
 --   calls, input_tokens, output_tokens, cost, overruns, unknown (keep the whole hold), beyond_hold,
---   began, refused (a rate limit turned it away), token_pace
+--   began, withdrawn (it was never sent), token_pace
 -- Replies: ok, fenced
 
 -- Most checkpoints are one journal entry, which needs none of the rest.

@@ -2,7 +2,7 @@
 -- Arguments: id, token, hold, model, input (tokens), output (wanted), least_output, fixed_cost,
 --   output_price, priced, max_tokens, max_cost, request_pace, token_pace, in_flight, force,
 --   has_fallback (it will not wait for a model that is down)
--- Replies: { ok, output tokens granted, now, calls in flight, time until its turn, review },
+-- Replies: { ok, output tokens granted, now, calls in flight, its number, time until its turn, review },
 --   { wait, line, cause, why }, { over }, { paused }, { unpriced }, { fenced }
 local holds = require 'lib/holds'
 local pacing = require 'lib/pacing'
@@ -15,7 +15,7 @@ local input, fixed_cost, price = tonumber(args.input), tonumber(args.fixed_cost)
 local s = sessions.load(args.id)
 if not sessions.owns_lease(s) then return { 'fenced' } end
 local earlier = call('HGET', key.holds .. s.id, args.hold)
-if earlier then return { 'ok', string.match(earlier, '^%d+') - input, NOW, 1, 0, 1 } end
+if earlier then return { 'ok', string.match(earlier, '^%d+') - input, NOW, 1, 0, 0, 1 } end
 
 local function account(name, id, max_tokens, max_cost)
   local v = call('HMGET', name,
