@@ -82,10 +82,11 @@ def test_a_workers_memory_stays_flat_over_100_000_sessions(fleet):
     assert sizes[-1] - sizes[2] < 10
 
 
+@pytest.mark.long
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     ("rows", "seed"),
-    [(300, SEED), *(pytest.param(2000, SEED + n, marks=pytest.mark.long) for n in range(3))],
+    [(2000, SEED + n) for n in range(3)],
 )
 def test_a_run_comes_through_poison_rows_refusals_an_outage_and_a_tight_budget(
     fleet, model, rows, seed

@@ -130,7 +130,7 @@ def test_the_flows_and_the_handbook(shop, model):
     model.reply = lambda body: (
         {"issues": [], "score": 1}
         if "response_format" in body
-        else " / ".join(m["content"][:11] for m in body["messages"])
+        else " / ".join(part[:11] for m in body["messages"] for part in m["content"].split("\n\n"))
     )
     assert (
         client.submit("panel", "Rent or buy").wait(30).output

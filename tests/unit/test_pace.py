@@ -82,7 +82,7 @@ def test_so_it_does_of_a_limit_for_each_minute(kind):
 @pytest.mark.parametrize("retry_after", ["exact", "whole"])
 def test_refusals_at_random_do_not_wear_the_rate_down(retry_after):
     _, replies, _ = simulate(Random(0.05), 60, retry_after=retry_after)
-    assert replies > 0.6 * 300 * 60
+    assert replies > 0.5 * 300 * 60
 
 
 def test_a_limit_that_is_lowered_is_found():

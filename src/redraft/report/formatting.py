@@ -1,10 +1,13 @@
 """Numbers as the terminal, the report and the console all write them."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from redraft.session.attempt import Usage
+if TYPE_CHECKING:
+    from redraft.session.attempt import Usage
 
 
 def money(dollars: float | None) -> str:

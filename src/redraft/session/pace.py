@@ -141,10 +141,10 @@ def refused(
         return pace if is_short else pace.replace(closed_until=until)
 
     is_far_off = not pace.rate and now - pace.failed_at > _QUIET_SECONDS
-    if now - max(pace.failed_at, pace.closed_until) > max(2, 4 / (pace.rate or 2)):
-        pace = pace.replace(
-            marks=()
-        )  # the calls have been below the limit since, and would measure too little
+    # Calls that have long been below the limit would measure too little. A used-up window may be a minute long.
+    memory = 65 if pace.probes and traffic.waiting else max(2, 4 / (pace.rate or 2))
+    if now - max(pace.failed_at, pace.closed_until) > memory:
+        pace = pace.replace(marks=(), probes=0)
     pace = _one_more_failure(pace, traffic)
     if not pace.probing:
         pace = _with_refusal(pace, call)
@@ -160,7 +160,7 @@ def refused(
     probes = pace.probes + 1 if pace.probing else 1
     down, delay = probes >= _PROBES_TO_BE_DOWN, probe_delay(probes, now - pace.failing_since)
     return _closed(
-        pace.replace(probes=probes),
+        pace.replace(probes=probes, cut=pace.cut._replace(futile=0), tolerance=_TOLERANCE),
         now + (max(wait, delay) if is_short or down else wait),
         why,
         down=down,

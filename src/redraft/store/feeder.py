@@ -21,8 +21,16 @@ class Feeder:
     def __init__(self, scripts: ScriptRunner, batches: Batches, sessions: Sessions) -> None:
         self._run, self._batches, self._sessions = scripts.run, batches, sessions
 
-    async def feed(self, id: str, fields: Mapping[str, str], now: float) -> None:
-        """Take the next step for a batch that has these stored fields."""
+    async def feed(self, id: str, fields: Mapping[str, str], now: float) -> str | None:
+        """Take the next step for a batch that has these stored fields. Gives an error that is news."""
+        try:
+            await self._step(id, fields, now)
+        except Exception as error:  # one damaged batch must not hold up the others
+            if await self._run("batch/note_feed_error", id=id, message=str(error)):
+                return str(error)
+        return None
+
+    async def _step(self, id: str, fields: Mapping[str, str], now: float) -> None:
         counts = Counts.of(fields, now)
         step, starts = feeding.next_step(counts), fields.get("starts")
         if isinstance(step, Feed):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from typing import TYPE_CHECKING
 
 from redraft.store.batches import Batches
@@ -58,14 +57,9 @@ class Store:
     async def pump(self, worker: str) -> Pumped:
         """Do whatever has come due, and feed the batches that have room."""
         pumped = await self.leases.pump(worker)
-        feeding = (
-            self._feeder.feed(id, fields, pumped.now) for id, fields in pumped.batches.items()
-        )
-        for id, outcome in zip(
-            pumped.batches, await asyncio.gather(*feeding, return_exceptions=True), strict=True
-        ):
-            if isinstance(outcome, Exception):  # one damaged batch must not hold up the others
-                pumped.errors[f"batch {id}"] = str(outcome)
+        for id, fields in pumped.batches.items():
+            if error := await self._feeder.feed(id, fields, pumped.now):
+                pumped.errors[f"batch {id}"] = error
         return pumped
 
     async def close(self) -> None:

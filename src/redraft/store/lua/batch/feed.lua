@@ -2,6 +2,7 @@
 -- since its counters were read.
 -- Arguments: id, starts (as read), and rows, most_sent and most_out, or trip (the message)
 -- Replies: the number of rows that were let in
+local due_errors = require 'lib/due_errors'
 local places = require 'lib/places'
 local sessions = require 'lib/sessions'
 local verdicts = require 'lib/verdicts'
@@ -37,4 +38,5 @@ else
   if args.rows == 'retries' or args.rows == 'retries_first' then let_in('ZREVRANGEBYSCORE', '+inf', WORD) end
   let_in(FORWARD, '-inf', args.rows == 'retries' and -1 or '+inf')
 end
+due_errors.forget('b:' .. args.id)
 return fed

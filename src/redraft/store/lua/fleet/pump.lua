@@ -3,6 +3,7 @@
 -- Replies: { time until the next due entry, tokens taken from this worker, due schedules,
 --   errors (entry, message, entry, message, ...), now, batches to feed ({ id, fields } for each) }
 local batches = require 'lib/batches'
+local due_errors = require 'lib/due_errors'
 local places = require 'lib/places'
 local sessions = require 'lib/sessions'
 local verdicts = require 'lib/verdicts'
@@ -10,7 +11,6 @@ local waiting_lines = require 'lib/waiting_lines'
 
 local MOST_ENTRIES, RETRY = 500, 5000
 local SHORTEST_SILENCE, SILENCE, RENEWAL_GRACE = 700, 2000, 1500
-local ERROR_MEMORY = 60000
 local schedules, errors, hungry = {}, {}, {}
 
 -- A message that has left its lane must be claimed soon, or it was lost on the way.
@@ -71,28 +71,16 @@ local function unlist_expired_results()
   end
 end
 
--- One damaged entry must neither hold up the others nor drop out of the index, nor go unnoticed.
-local function note_error(entry, problem)
-  local message = type(problem) == 'table' and problem.err or tostring(problem)
-  due_by(entry, NOW + RETRY)
-  sessions.count('pump_errors')
-  -- An entry that keeps failing in the same way is logged once.
-  if call('HGET', key.failing, entry) ~= message then
-    errors[#errors + 1] = entry
-    errors[#errors + 1] = message
-    call('HSET', key.failing, entry, message)
-  end
-  call('PEXPIRE', key.failing, ERROR_MEMORY)
-end
-
 watch_lanes()
 local leases_from, some_failed = leases_count_from(), call('EXISTS', key.failing) == 1
 for _, entry in ipairs(call('ZRANGEBYSCORE', key.due, '-inf', NOW, 'LIMIT', 0, MOST_ENTRIES)) do
   call('ZREM', key.due, entry)
   local kind, name = string.match(entry, '^(%a):(.*)$')
+  local to_feed
   local worked, problem = pcall(function()
     if kind == 'b' then
-      hungry[#hungry + 1] = batches.tend(name) and { name, call('HGETALL', key.batch .. name) } or nil
+      to_feed = batches.tend(name)
+      hungry[#hungry + 1] = to_feed and { name, call('HGETALL', key.batch .. name) } or nil
     elseif kind == 'l' then
       waiting_lines.tend_line(name)
     elseif kind == 't' then
@@ -104,9 +92,13 @@ for _, entry in ipairs(call('ZRANGEBYSCORE', key.due, '-inf', NOW, 'LIMIT', 0, M
     end
   end)
   if not worked then
-    note_error(entry, problem)
-  elseif some_failed then
-    call('HDEL', key.failing, entry)
+    local message = type(problem) == 'table' and problem.err or tostring(problem)
+    if due_errors.note(entry, message) then
+      errors[#errors + 1] = entry
+      errors[#errors + 1] = message
+    end
+  elseif some_failed and not to_feed then
+    due_errors.forget(entry)
   end
 end
 unlist_expired_results()
