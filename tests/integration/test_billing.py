@@ -179,6 +179,10 @@ def test_anthropics_cache_is_counted_for_a_jobs_own_call_and_for_chat(
         ("deepseek-r1:7b", "http://127.0.0.1:11434/v1", False),
         ("gpt-oss-20b", "http://gpu-box:8000/v1", False),
         ("ollama:deepseek-r1:7b", None, False),
+        ("mistral-nemo", "http://127.0.0.1:8000/v1", False),
+        ("kimi-k2", "http://127.0.0.1:8000/v1", False),
+        ("gpt-4o-mini", "http://127.0.0.1:4000/v1", True),
+        ("claude-haiku-4-5", "http://127.0.0.1:4000/v1", True),
         ("deepseek-chat", "http://127.0.0.1:4000/v1", True),
         ("llama-3.1-8b-instant", "https://api.groq.com/openai/v1", True),
         ("deepseek:deepseek-r1", None, True),
@@ -243,3 +247,24 @@ def test_an_own_call_that_dies_before_its_charge_is_shown_and_counts_towards_the
     )
     assert (*state(result), len(calls)) == ("exhausted", "budget", 2)
     assert (result.usage.lost_calls, result.usage.lost_tokens, result.usage.tokens) == (2, 200, 0)
+
+
+def test_an_error_that_reports_a_cost_is_counted_at_that_cost(new_harness, model):
+    usage = {"prompt_tokens": 10, "completion_tokens": 9, "cost": 0.02}
+    model.script(
+        Raw(200, {"error": {"code": 502, "message": "Upstream went away"}, "usage": usage})
+    )
+    harness = new_harness(model="m", base_url=model.url, prices={"m": {"input": 1, "output": 1}})
+    result = harness.run("generate", {"prompt": "Go."}, policy={"max_cost": 0.05})
+    assert (result.reason, len(model.requests), result.usage.cost) == ("budget", 2, 0.04)
+
+
+@pytest.mark.parametrize("price", [0, 0.15])
+def test_a_fee_on_a_small_call_is_reserved_for_as_a_fee(price):
+    async def bound():
+        prices = Prices(Settings(prices={"m": {"input": price, "output": price}}))
+        await prices.cost("m", Billed(10, 5, cost=0.005))
+        fixed, each = await prices.bound("m", 100)
+        return fixed + 1000 * each
+
+    assert 0.005 <= asyncio.run(bound()) < 0.006

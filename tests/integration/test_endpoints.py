@@ -240,3 +240,50 @@ def test_a_provider_that_says_its_limit_is_used_up_is_not_called_until_there_is_
     assert isinstance(harness.model, Gateway)
     assert harness.run("generate", PROMPT).passed and harness._clock.offset == 0
     assert harness.run("generate", PROMPT).passed and 15 < harness._clock.offset < 21
+
+
+def test_headers_meant_for_openai_reach_no_endpoint(both, spare, monkeypatch):
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "Authorization: Bearer openai-secret")
+    both().run("generate", PROMPT, policy={"models": ["spare:x"]})
+    assert keys(spare) == {("x", "Bearer spare-secret")}
+
+
+def test_with_no_main_model_the_key_still_goes_to_one_provider(
+    new_harness, model, spare, monkeypatch
+):
+    monkeypatch.setenv("OPENAI_BASE_URL", model.url)
+    monkeypatch.setenv("OLLAMA_BASE_URL", spare.url)
+
+    async def two(input, ctx):
+        await ctx.chat("One.", model="openai-chat:gpt-4o-mini")
+        return await ctx.chat("Two.", model="ollama:q")
+
+    harness = new_harness(model=None, api_key="main-secret")
+    harness.model = Gateway(harness.settings)
+    assert harness.run(Job(two), None).passed
+    assert keys(model) == {("gpt-4o-mini", "Bearer main-secret")} and "secret" not in str(
+        keys(spare)
+    )
+
+
+def test_a_row_that_is_too_long_lowers_no_other_rows_limit(new_harness, model):
+    thinking, too_long = (
+        thinker(5000),
+        Failure(400, "context_length_exceeded", "Input is too long."),
+    )
+    model.reply = lambda body: too_long if "Long" in str(body["messages"]) else thinking(body)
+    harness = new_harness(model="m", base_url=model.url)
+    reasons = [
+        harness.run("generate", {"prompt": each}).status for each in ("One.", "Long.", "Two.")
+    ]
+    assert reasons == ["passed", "failed", "passed"] and model.requests[-1]["max_tokens"] == 8192
+
+
+@pytest.mark.parametrize("fault", [Failure(500), Failure(504)], ids=["500", "504"])
+def test_a_row_that_fails_on_the_fallback_too_ends(both, model, spare, fault):
+    model.reply = spare.reply = lambda body: fault if "Row 7." in str(body["messages"]) else "OK"
+    harness, rows = both(), [{"prompt": f"Row {n}."} for n in range(30)]
+    batch = harness.client.submit_batch("generate", rows, policy={"fallback": ["spare:s"]})
+    harness.drain()
+    assert (batch.status().counts["failed"], batch.status().counts["passed"]) == (1, 29)
+    assert len(model.requests) + len(spare.requests) <= 29 + 10

@@ -1,7 +1,9 @@
 """No row holds up the others, and a batch stops by itself only when it should."""
 
+import asyncio
 from collections import Counter
 
+import openai
 import pytest
 
 from redraft import Fail, Job
@@ -188,3 +190,82 @@ def test_a_batch_that_can_get_somewhere_runs_on(harness, decide, options, ends):
     harness.drain()
     assert (batch.status().reason, counts(batch)) == (None, ends)
     assert harness._clock.offset < 4200
+
+
+@pytest.mark.parametrize("wait", ["86400", "60", "0.01"])
+def test_a_row_that_is_always_refused_ends_and_stops_nobody(served, model, wait):
+    model.reply = poisoned(Failure(429, headers={"Retry-After": wait}), calls := Counter())
+    batch = served.client.submit_batch("generate", rows(60, lambda n: n == 7))
+    for _ in range(12):
+        served.advance(30)
+    assert counts(batch)["passed"] == 59
+    served.drain()
+    assert counts(batch) == {"passed": 59, "failed": 1} and calls["poison 7"] < 25
+
+
+@pytest.mark.parametrize("fault", [Failure(500), Failure(504)], ids=["500", "504"])
+def test_an_outage_in_a_batchs_last_quarter_is_not_blamed_on_its_rows(served, model, fault):
+    def reply(body):
+        return fault if "Late" in last_prompt(body) and served._clock.offset < 200 else "cat"
+
+    model.reply, early = reply, rows(124)
+    served.client.submit_batch("generate", early, name="b")
+    served.drain()
+    late = [{"id": f"late {n}", "prompt": f"Late {n}."} for n in range(36)]
+    batch = served.client.submit_batch("generate", early + late, name="b")
+    served.drain()
+    assert counts(batch) == {"passed": 160}
+
+
+def test_a_rows_own_words_in_an_error_do_not_pause_its_batch(served, model):
+    def reply(body):
+        echo = Failure(400, message=f"1 validation error: input={last_prompt(body)!r}")
+        return echo if "limit" in last_prompt(body) else "cat"
+
+    model.reply, asked = reply, {"id": "x", "prompt": "How do I raise my card's spending limit?"}
+    batch = served.client.submit_batch("generate", [asked, *rows(20)], first_wave=2)
+    served.drain()
+    assert (batch.status().reason, counts(batch)) == (None, {"passed": 20, "failed": 1})
+
+
+def test_own_calls_that_never_fit_the_timeout_are_not_paid_for_all_day(served):
+    async def two(input, ctx):
+        for seconds in 0.4, 30:
+            await ctx.reserve(input_tokens=100, output_tokens=100)
+            await asyncio.sleep(seconds)
+            await ctx.charge(input_tokens=100, output_tokens=100)
+
+    result = served.run(Job(two), None, policy={"timeout": 0.6})
+    assert state(result) == ("failed", "max_errors") and result.usage.calls <= 6
+
+
+async def ask_with_own_sdk(model, prompt):
+    async with openai.AsyncOpenAI(base_url=model.url, api_key="x", max_retries=0) as client:
+        asked = [{"role": "user", "content": prompt}]
+        reply = await client.chat.completions.create(model="m", messages=asked)
+    return reply.choices[0].message.content
+
+
+def test_an_own_call_that_is_never_charged_still_shows_that_an_outage_is_over(served, model):
+    async def own(input, ctx):
+        await ctx.reserve(input_tokens=100, output_tokens=100)
+        return await ask_with_own_sdk(model, input["prompt"])
+
+    model.reply = lambda body: Failure(503) if served._clock.offset < 3 else "OK"
+    served.include(job := Job(own))
+    batch = served.client.submit_batch(job, rows(8))
+    served.drain()
+    assert counts(batch) == {"passed": 8} and served._clock.offset < 15
+
+
+def test_a_row_whose_own_sdk_keeps_failing_holds_up_no_retry(served, model):
+    async def own(input, ctx):
+        return await ask_with_own_sdk(model, input["prompt"])
+
+    model.reply, job = poisoned(Failure(500), Counter()), Job(own)
+    job.scorer(lambda input, draft: draft == "cat")
+    served.include(job)
+    batch = served.client.submit_batch(job, rows(5, lambda n: n == 3), budget_tokens=10**6)
+    for _ in range(5):
+        served.advance(10)
+    assert counts(batch) == {"passed": 4, "waiting": 1}

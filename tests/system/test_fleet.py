@@ -163,6 +163,7 @@ def test_a_schedule_ticks_once_on_two_workers_and_through_a_restart(fleet):
 def test_the_pump_reports_what_it_cannot_move_and_goes_on_once_that_is_mended(fleet, shared_redis):
     batch = fleet.client.submit_batch("work", [{}])
     backlog, db = f"{fleet.namespace}:backlog:{batch.id}", shared_redis.db
+    db.rename(backlog, f"{backlog}:aside")
     db.set(backlog, "overwritten by something else")
     db.zadd(f"{fleet.namespace}:due", {f"b:{batch.id}": 0})
     worker = fleet.worker()
@@ -172,7 +173,7 @@ def test_the_pump_reports_what_it_cannot_move_and_goes_on_once_that_is_mended(fl
     assert re.search(f"fail pump +The batch {batch.id} .*(WRONGTYPE|Wrong)", findings)
     metrics = httpx2.get(f"{fleet.server('redraft', 'serve')}/metrics", trust_env=False).text
     assert re.search(r"(?m)^redraft_pump_errors_total [1-9]", metrics)
-    db.delete(backlog)
+    db.rename(f"{backlog}:aside", backlog)
     until(lambda: not fleet.client.overview().pump_errors)
     assert batch.wait(60).counts["passed"] == 1
     assert worker.log.read_text().count("cannot move on") == 1

@@ -11,13 +11,13 @@ from redraft.context.services import Services
 from redraft.llm.errors import ProviderError
 from redraft.llm.request import Reply
 from redraft.session import pace as rules
-from redraft.session.attempt import no_usage
+from redraft.session.attempt import Usage, no_usage
 from redraft.session.identity import digest
 from redraft.session.pace import LONGEST_WAIT, Mark, Pace, probe_delay
 from redraft.session.policy import Policy
 from redraft.session.setbacks import NamedFailure, Outage, Stumble
 from redraft.session.status import Reason
-from redraft.session.stumbles import Failure, Kind, Stumbles, is_hopeless, stumbled
+from redraft.session.stumbles import Failure, Kind, Stumbles, is_hopeless, stumbled, turned_away
 from redraft.store.paces import ModelState
 
 _SHORT_WAIT = 0.5
@@ -81,11 +81,15 @@ class CallReports:
         if hold.review or promptness == "queued" or used_up_for:
             await self._services.store.paces.revise(hold.model, revised)
 
-    async def dropped(self, hold: Hold, *, maybe_billed: bool, withdrawn: bool = False) -> str:
+    async def dropped(
+        self, hold: Hold, *, maybe_billed: bool, withdrawn: bool = False, used: Usage | None = None
+    ) -> str:
         """Settle a call that gave no reply, and give its name."""
         call, _ = self._open.pop(hold, ("", 0))
         await self._journal.save(
-            bill=self._meter.bill(hold, no_usage(), unknown=maybe_billed, withdrawn=withdrawn)
+            bill=self._meter.bill(
+                hold, used or no_usage(), unknown=maybe_billed, withdrawn=withdrawn
+            )
         )
         return call
 
@@ -96,28 +100,22 @@ class CallReports:
             hold.model, lambda state: rules.recounted(state.pace, state.traffic)
         )
 
-    async def failed(
-        self, hold: Hold, error: ProviderError, *, has_fallback: bool = False
-    ) -> Exception | None:
+    async def failed(self, hold: Hold, error: ProviderError) -> Exception | None:
         """Report a provider's error. Gives the setback, or None if the call should just get in line."""
         setback, limited = error.setback, error.cause == "rate_limit"
-        call = await self.dropped(hold, maybe_billed=error.maybe_billed)
+        if billed := error.billed:
+            cost = await self._services.prices.cost(hold.model, billed)
+            used = Usage(input_tokens=billed.input, output_tokens=billed.output, cost=cost or 0)
+            call = await self.dropped(hold, maybe_billed=False, used=used)
+        else:
+            call = await self.dropped(hold, maybe_billed=error.maybe_billed)
         if not isinstance(setback, Outage):
             if hold.review:  # any answer at all shows that the server is back
                 await self.answered(hold)
             return setback
         why = self._services.settings.redact(str(setback))
         if limited:
-            sent = Mark(hold.began + hold.delay, hold.number)
-            pace = await self._services.store.paces.revise(
-                hold.model,
-                lambda state: rules.refused(
-                    state.pace, state.traffic, sent, began=hold.began, wait=setback.after, why=why
-                ),
-            )
-            if pace.closed_until <= hold.began:  # the wait is short, and this call's alone
-                await asyncio.sleep(_SHORT_WAIT if setback.after is None else setback.after)
-            return None
+            return await self._refused(hold, call, why, setback.after)
         kind: Kind = (
             "unavailable"
             if not error.could_be_the_input
@@ -126,7 +124,7 @@ class CallReports:
             else "crash"
         )
         failure = Failure(digest(call, 8), hold.model, kind, hold.began, hold.crowd)
-        return await self._stumbled(failure, why, setback.after, counts=not has_fallback)
+        return await self._stumbled(failure, why, setback.after)
 
     async def timed_out(self) -> Exception | None:
         """Report the calls that the pass's timeout cut short. Gives the setback, or None if there were none."""
@@ -138,18 +136,47 @@ class CallReports:
         for hold, _ in holds:
             await self.dropped(hold, maybe_billed=True)
         for hold, (call, sent_at) in holds[:1]:
-            if monotonic() - sent_at < self._timeout / 2 and self._meter.used.calls:
-                return Outage(
-                    why
-                )  # earlier calls took the time, and the next pass will not repeat those
+            # Earlier calls may have taken the time. If they have checkpoints, the next pass gets further.
+            was_short = monotonic() - sent_at < self._timeout / 2
+            if was_short and self._meter.used.calls and self._journal.has_grown:
+                return Outage(why)
             return await self._stumbled(
                 Failure(digest(call, 8), hold.model, "timeout", hold.began, hold.crowd), why, None
             )
         return None
 
-    async def _stumbled(
-        self, failure: Failure, why: str, wait: float | None, *, counts: bool = True
-    ) -> Exception:
+    async def _refused(
+        self, hold: Hold, call: str, why: str, wait: float | None
+    ) -> Exception | None:
+        failure = Failure(digest(call, 8), hold.model, "refused", hold.began, hold.crowd)
+        sent, found = Mark(hold.began + hold.delay, hold.number), list[Stumbles]()
+
+        def revised(state: ModelState) -> Pace:
+            pace, traffic, neighbours = state
+            after = rules.refused(pace, traffic, sent, began=hold.began, wait=wait, why=why)
+            found.append(
+                turned_away(
+                    self.stumbles,
+                    failure,
+                    traffic,
+                    neighbours,
+                    probing=pace.probing,
+                    for_long=after.down,
+                )
+            )
+            return rules.ignored(pace, sent) if found[-1].suspect else after
+
+        pace = await self._services.store.paces.revise(hold.model, revised, self._session)
+        self.stumbles = stumbles = found[-1]
+        if stumbles.suspect:
+            if is_hopeless(stumbles, "refused"):
+                return NamedFailure(Reason.MAX_ERRORS, _given_up(stumbles, "refused", why))
+            return Stumble(why, max(min(wait or 0, LONGEST_WAIT), min(2**stumbles.strikes / 2, 60)))
+        if pace.closed_until <= hold.began:  # the wait is short, and this call's alone
+            await asyncio.sleep(_SHORT_WAIT if wait is None else wait)
+        return None
+
+    async def _stumbled(self, failure: Failure, why: str, wait: float | None) -> Exception:
         found: list[Stumbles] = []
 
         def revised(state: ModelState) -> Pace:
@@ -160,18 +187,16 @@ class CallReports:
             was_overtaken = traffic.answered_from > failure.began
             if failure.kind == "timeout" and not (was_overtaken or stumbles.proofs):
                 pace = rules.crowded(pace, traffic, began=failure.began, crowd=failure.crowd)
-            if counts and stumbles.suspect and not pace.probing:
+            if stumbles.suspect and not pace.probing:
                 return pace
             return rules.failed(
                 pace, traffic, began=failure.began, session=self._session, wait=wait, why=why
             )
 
         pace = await self._services.store.paces.revise(failure.model, revised, self._session)
-        stumbles = found[-1]
-        if counts:
-            self.stumbles = stumbles
-            if is_hopeless(stumbles, failure.kind):
-                return NamedFailure(Reason.MAX_ERRORS, _given_up(stumbles, failure.kind, why))
+        self.stumbles = stumbles = found[-1]
+        if is_hopeless(stumbles, failure.kind):
+            return NamedFailure(Reason.MAX_ERRORS, _given_up(stumbles, failure.kind, why))
         own_wait = max(
             probe_delay(stumbles.count, stumbles.at - stumbles.since), min(wait or 0, LONGEST_WAIT)
         )
@@ -184,7 +209,10 @@ def _given_up(stumbles: Stumbles, kind: Kind, why: str) -> str:
             f"The call to '{stumbles.model}' timed out {stumbles.timeouts} times, so it is not sent again. "
             "Raise the policy's timeout or change the input, and run it again."
         )
+    others = (
+        "while others were" if stumbles.proofs or stumbles.refusals else "after other rows had been"
+    )
     return (
-        f"The call to '{stumbles.model}' failed {stumbles.count} times while others were answered, so the input "
+        f"The call to '{stumbles.model}' failed {stumbles.count} times {others} answered, so the input "
         f"is the likely cause, and it is not sent again. The last time: {why.partition(' redraft ')[0]}"
     )

@@ -16,7 +16,7 @@ from redraft.context.state import SessionState
 from redraft.llm.errors import classify_error
 from redraft.llm.gateway import Gateway
 from redraft.llm.json_text import json_in
-from redraft.llm.output_limits import thinking_used_it_up, too_low
+from redraft.llm.output_limits import HIGHEST, thinking_used_it_up, too_low
 from redraft.llm.ramp import Withdrawn
 from redraft.llm.replies import Outcome, UnusableReply, outcome_of
 from redraft.llm.request import Message, Reply, Request
@@ -62,9 +62,7 @@ class _Call:
             models.append(models.pop(models.index(slow)))
         for model in models:
             try:
-                outcome, bill = await self._ask(
-                    replace(request, model=model), has_fallback=model != models[-1]
-                )
+                outcome, bill = await self._ask(replace(request, model=model))
             except (Stumble, ModelDown) as setback:
                 if model != models[-1]:
                     continue
@@ -77,15 +75,14 @@ class _Call:
             replace(outcome, model=None if model == request.model else model).stored(), bill=bill
         )
 
-    async def _ask(self, request: Request, *, has_fallback: bool) -> tuple[Outcome, Bill | None]:
+    async def _ask(self, request: Request) -> tuple[Outcome, Bill | None]:
         session, services, model = self.invocation.session, self.invocation.services, request.model
         limits, least = services.experience.output_limits, min(request.max_tokens, _LEAST_OUTPUT)
         if isinstance(services.models, Gateway):
             await services.models.load(request)
+        ceiling = request.max_tokens if self.own_limit else max(HIGHEST, request.max_tokens)
         while True:
-            limit = (
-                request.max_tokens if self.own_limit else limits.start(model, request.max_tokens)
-            )
+            limit = min(ceiling, limits.start(model, request.max_tokens))
             is_raised = limit > request.max_tokens
             hold = await session.meter.reserve(
                 model,
@@ -97,20 +94,14 @@ class _Call:
             )
             try:
                 reply = await self._send(
-                    replace(request, max_tokens=hold.output_tokens, delay=hold.delay),
-                    hold,
-                    has_fallback,
+                    replace(request, max_tokens=hold.output_tokens, delay=hold.delay), hold
                 )
             except UnusableReply as unusable:
                 return Outcome(unusable.text or "", unusable.flaw), None
             except NamedFailure as failure:
-                if not (
-                    is_raised
-                    and failure.reason is Reason.BAD_REQUEST
-                    and "token" in str(failure).lower()
-                ):
+                if not (is_raised and failure.reason is Reason.BAD_REQUEST):
                     raise
-                limits.rejected(model, limit)
+                ceiling = max(request.max_tokens, limits.rejected(model, limit, str(failure)))
                 continue
             if reply is None:
                 continue
@@ -126,14 +117,14 @@ class _Call:
             starved = thinking_used_it_up(reply, outcome)
             if outcome.flaw == "cut_off" and hold.output_tokens < limit:
                 least = limit  # the budget cut it short, not the model. Asking for more stops at the cap
-            elif self.own_limit or not (starved and limits.raise_above(model, limit)):
+            elif not (starved and limit < ceiling and limits.raise_above(model, limit)):
                 if not limits.is_too_low(model, limit, starved=starved):
                     return outcome, bill
                 await session.journal.save(bill=bill)
                 raise NamedFailure(Reason.OUTPUT_LIMIT, too_low(model, limit))
             await session.journal.save(bill=bill)
 
-    async def _send(self, request: Request, hold: Hold, has_fallback: bool) -> Reply | None:
+    async def _send(self, request: Request, hold: Hold) -> Reply | None:
         """The reply, or None if the call has to get in line again."""
         session = self.invocation.session
         stream = _TextStream(session, self.invocation.name) if self.stream else None
@@ -146,8 +137,8 @@ class _Call:
             await session.calls.withdrawn(hold)
             return None
         except Exception as error:
-            if known := classify_error(error):
-                if setback := await session.calls.failed(hold, known, has_fallback=has_fallback):
+            if known := classify_error(error, request):
+                if setback := await session.calls.failed(hold, known):
                     raise setback from error
                 return None
             await session.calls.dropped(

@@ -81,7 +81,7 @@ class Invocation:
             if setback is error:
                 raise
             raise setback from error
-        self.own_calls.forget()
+        await self.own_calls.returned()
         return value
 
     async def _noting_suspension(self, call: Awaitable[T]) -> T:

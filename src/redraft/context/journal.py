@@ -39,6 +39,8 @@ class Journal:
         self.max_bytes = max_bytes
         self.blamed: list[str] = []
         """Checkpoints that may have caused an error, and are dropped when the pass commits."""
+        self.has_grown = False
+        """This pass has stored a checkpoint."""
         self._leases, self._lease, self._entries = leases, lease, entries
         values = [value for key, value in entries.items() if not key.endswith(_CALL)]
         self._count, self._size = len(values), sum(map(len, values))
@@ -132,7 +134,7 @@ class Journal:
             ),
         )
         await self.save(*updates, bill=made.bill, event=made.event)
-        self._entries[key] = stored
+        self._entries[key], self.has_grown = stored, True
 
     def _make_room(self, stored: str) -> None:
         most = JOURNAL_FACTOR * self.max_bytes

@@ -103,8 +103,13 @@ class OwnCalls:
             known = replace(known, maybe_billed=True)
         return await self._session.calls.failed(self._holds.pop()[1], known) or GiveWay()
 
+    async def returned(self) -> None:
+        """The function has returned, so its uncharged calls were answered. They still count as spent."""
+        for _, hold in self._holds:
+            await self._session.calls.answered(hold)
+
     def forget(self) -> None:
-        """The function has ended, so its uncharged calls are not under way. They still count as spent."""
+        """The function has raised, so its uncharged calls are not under way. They still count as spent."""
         for _, hold in self._holds:
             self._session.calls.ended(hold)
 

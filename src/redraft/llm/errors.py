@@ -15,8 +15,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from redraft.llm.billing import Billed, billed_in
 from redraft.llm.headers import retry_after, seconds_in, used_up_for
 from redraft.llm.replies import UnusableReply
+from redraft.llm.request import Request
 from redraft.session.limits import clip
 from redraft.session.setbacks import NamedFailure, Outage
 from redraft.session.status import Reason
@@ -138,12 +140,24 @@ class ProviderError:
     maybe_billed: bool
     could_be_the_input: bool = False
     """It is an outage of a kind that one input can cause, such as a 500."""
+    billed: Billed | None = None
+    """What the error itself says that the call has used."""
 
 
-def classify_error(error: BaseException) -> ProviderError | None:
-    """What an exception means, or None if it is not a provider's error."""
+def classify_error(error: BaseException, request: Request | None = None) -> ProviderError | None:
+    """What an exception means, or None if it is not a provider's error.
+
+    Words that it only echoes from the `request` do not count.
+    """
+    sent = (
+        " ".join(word for each in request.messages for word in each.content.split()).lower()
+        if request
+        else ""
+    )
     if isinstance(error, ErrorReply):
-        return _classified(error, set())
+        billed = billed_in(error.body.get("usage") if isinstance(error.body, Mapping) else None)
+        has_bill = billed.input or billed.output or billed.cost
+        return replace(_classified(error, set(), sent), billed=billed if has_bill else None)
     kinds = {
         kind.__name__ for kind in type(error).__mro__ if kind.__module__.startswith(_LIBRARIES)
     }
@@ -166,7 +180,7 @@ def classify_error(error: BaseException) -> ProviderError | None:
         {name.lower(): value for name, value in (headers or {}).items()},
         midway=bool(getattr(error, "in_stream", False)),
     )
-    return _classified(reply, kinds)
+    return _classified(reply, kinds, sent)
 
 
 def no_reply(detail: str, *, sent: bool) -> ProviderError:
@@ -176,11 +190,11 @@ def no_reply(detail: str, *, sent: bool) -> ProviderError:
     return ProviderError("outage", Outage(text), maybe_billed=sent, could_be_the_input=sent)
 
 
-def _classified(reply: ErrorReply, kinds: set[str]) -> ProviderError:
+def _classified(reply: ErrorReply, kinds: set[str], sent: str) -> ProviderError:
     error = reply.error
     if (reply.status or 0) < 400 and str(error.get("code")).isdecimal():  # an error within a 200
         reply = replace(reply, status=int(error["code"]))
-    cause = _cause(reply, kinds)
+    cause = _cause(reply, kinds, sent)
     if cause == "sample":
         text = error.get("failed_generation")
         flawed = UnusableReply(
@@ -202,11 +216,11 @@ def _classified(reply: ErrorReply, kinds: set[str]) -> ProviderError:
     )
 
 
-def _cause(reply: ErrorReply, kinds: set[str]) -> Cause:
+def _cause(reply: ErrorReply, kinds: set[str], sent: str) -> Cause:
     error = reply.error
     said = f"{error.get('code')} {error.get('type')} {reply.message}".lower()
     for cause, wording in _WORDING.items():
-        if re.search(wording, said):
+        if any(not _is_echo(found, sent) for found in re.finditer(wording, said)):
             return cause
     kinds = kinds | _kinds_by_pydantic_ai(reply)
     for kind, cause in _CAUSE_OF_KIND.items():
@@ -214,6 +228,15 @@ def _cause(reply: ErrorReply, kinds: set[str]) -> Cause:
             return cause
     status = reply.status or 500
     return _CAUSE_OF_STATUS.get(status, "bad_request" if 400 <= status < 500 else "outage")
+
+
+def _is_echo(found: re.Match[str], sent: str) -> bool:
+    """Whether these words stand in the request too, with what comes before or after them."""
+    said, (start, end) = found.string, found.span()
+    return found[0] == sent or any(
+        words != found[0] and words in sent
+        for words in (said[max(0, start - 4) : end], said[start : end + 4])
+    )
 
 
 def _kinds_by_pydantic_ai(reply: ErrorReply) -> set[str]:

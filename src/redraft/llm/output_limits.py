@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 
 from redraft.llm.replies import Outcome
@@ -9,6 +10,8 @@ from redraft.llm.request import Reply
 
 HIGHEST = 32_768
 _FACTOR, _FEW = 4, 3
+_NAMES_THE_LIMIT = re.compile("max_?(completion|output|new)?_?tokens", re.IGNORECASE)
+_NAMES_THE_INPUT = re.compile("context|prompt|input tokens|messages", re.IGNORECASE)
 
 
 def thinking_used_it_up(reply: Reply, outcome: Outcome) -> bool:
@@ -47,9 +50,11 @@ class OutputLimits:
         self._needed[model] = max(self._needed.get(model, 0), limit * _FACTOR)
         return limit < self._highest.get(model, HIGHEST)
 
-    def rejected(self, model: str, limit: int) -> None:
-        """Note that the server will not take a limit this high."""
-        self._highest[model] = min(self._highest.get(model, HIGHEST), limit // 2)
+    def rejected(self, model: str, limit: int, said: str) -> int:
+        """The limit to try after a rejection. Other calls keep to it, unless this one's input is to blame."""
+        if _NAMES_THE_LIMIT.search(said) and not _NAMES_THE_INPUT.search(said):
+            self._highest[model] = min(self._highest.get(model, HIGHEST), limit // 2)
+        return limit // 2
 
     def is_too_low(self, model: str, limit: int, *, starved: bool) -> bool:
         """Note whether thinking `starved` a call at its final limit. True once it does nearly all of them."""

@@ -18,10 +18,13 @@ from redraft.llm.routes import route_to
 if TYPE_CHECKING:
     from redraft.settings import Settings
 
-# A company sells these under the same name, but on an unknown server they are someone's own copy.
-_OPEN_WEIGHTS = re.compile(
-    r":|gguf|-oss|gemma|llama|qwen|distill|\db\b|deepseek-[rv]\d", re.IGNORECASE
+# Any other model on an unknown server may be someone's own copy, though a company sells it by that name.
+_CLOSED_WEIGHTS = re.compile(
+    r"(^|[/.])((chat)?gpt-(?!oss)|o\d|codex|claude|gemini|grok|sonar|nova-|deepseek-(chat|reasoner)$"
+    r"|mistral-(medium|large-latest)|qwen[\d.]*-(max|plus|turbo|flash))",
+    re.IGNORECASE,
 )
+_MOST_MARKUP = 4
 _STEP = 1000
 """Rates rise with the input's length, at multiples of this many tokens."""
 _AT_MOST_STANDARD = {"default", "flex", "standard_only", "on_demand"}
@@ -66,6 +69,7 @@ class Prices:
         self._settings = settings
         self._listings: dict[str, asyncio.Future[_Listing | None]] = {}
         self._markups: dict[str, float] = {}
+        self._fees: dict[str, float] = {}
 
     async def cost(self, model: str, billed: Billed) -> float | None:
         """US dollars, or None if the model has no price. The provider's own figure wins."""
@@ -73,8 +77,11 @@ class Prices:
         listed = rates.cost(billed) if rates else None
         if billed.cost is None:
             return listed
-        if listed and billed.cost > listed * self._markups.get(model, 1.001):
-            self._markups[model] = billed.cost / listed
+        if listed is not None and billed.cost > listed * self._markups.get(model, 1.001):
+            # What is far above the list is more likely a fee for the call than a dearer token.
+            markup = min(billed.cost / listed, _MOST_MARKUP) if listed else 1
+            self._markups[model] = markup
+            self._fees[model] = max(self._fees.get(model, 0), billed.cost - listed * markup)
         return billed.cost
 
     async def bound(
@@ -97,7 +104,8 @@ class Prices:
         each = max(
             dearest.input, dearest.cache_write, dearest.cache_write_1h if "1h" in asked else 0
         )
-        return markup * (dearest.request + input_tokens * each), markup * dearest.output
+        fixed = markup * (dearest.request + input_tokens * each) + self._fees.get(model, 0)
+        return fixed, markup * dearest.output
 
     async def _rates(self, model: str, input_tokens: int, tier: str | None) -> Rates | None:
         if price := self._settings.prices.get(model):
@@ -124,7 +132,7 @@ class Prices:
         else:
             provider, _, name = model.partition(":")
             name, server = name or model, {"provider_id": provider}
-        for where in (server,) if _OPEN_WEIGHTS.search(name) else (server, {}):
+        for where in (server, {}) if _CLOSED_WEIGHTS.search(name) else (server,):
             try:
                 return _Listing(
                     library.calc_price(library.Usage(input_tokens=1), name, **where).provider.id,

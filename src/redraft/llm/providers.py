@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
 from dotenv import load_dotenv
+from openai import omit
 from pydantic_ai import direct, exceptions, messages
 from pydantic_ai.models import Model, ModelRequestParameters, infer_model
 from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
@@ -61,19 +62,21 @@ class Providers:
         self._clients: dict[tuple[Route, bool], _Client] = {}
         self._quirks: dict[str, Quirks] = {}
         self._local: dict[str, LocalModel] = {}
+        self._first_with_key: str | None = None
+        """It stands in for a main model that is not set, so that `api_key` has only one provider."""
 
     def check(self, name: str, main_model: str | None = None) -> None:
         """Raises `NamedFailure` if this model cannot be called, as far as that shows without a call."""
         if name.startswith(LOCAL):
             self._local_model(name)
         else:
-            self._client(route_to(self._settings, name, main_model), Quirks())
+            self._client(self._route(name, main_model), Quirks())
 
     async def complete(self, request: Request) -> Reply:
         """Make one call. A provider's error is raised for `classify_error` to read."""
         if request.model.startswith(LOCAL):
             return await self._local_model(request.model).complete(request)
-        route = route_to(self._settings, request.model, request.main_model)
+        route = self._route(request.model, request.main_model)
         while True:
             quirks = self._quirks.setdefault(request.model, Quirks())
             try:
@@ -82,6 +85,12 @@ class Providers:
                 if not (learnt := quirks.after(error, request)):
                     raise
                 self._quirks[request.model] |= learnt
+
+    def _route(self, name: str, main_model: str | None) -> Route:
+        route = route_to(self._settings, name, main_model or self._first_with_key)
+        if route.key:
+            self._first_with_key = self._first_with_key or name
+        return route
 
     def _client(self, route: Route, quirks: Quirks) -> _Client:
         key = route, quirks.new_limit_field
@@ -113,6 +122,16 @@ def _compatible(route: Route, quirks: Quirks) -> Model:
     provider = OpenAICompatibleProvider(
         "compatible", base_url=str(route.base_url), api_key=route.api_key(), profile=profile
     )
+    if (
+        route.is_endpoint
+    ):  # the SDK reads these from the environment again for each copy of a client
+        taken = provider.client._custom_headers  # noqa: SLF001
+        names = [
+            name
+            for name in (*taken, "OpenAI-Organization", "OpenAI-Project")
+            if name.lower() != "authorization"
+        ]
+        provider.client._custom_headers = dict.fromkeys(names, omit) | provider.client.auth_headers  # type: ignore[assignment]  # noqa: SLF001
     return OpenAIChatModel(route.name, provider=provider)
 
 

@@ -21,6 +21,8 @@ class Route:
     base_url: str | None = None
     key: str | None = field(default=None, repr=False)
     key_variable: str | None = None
+    is_endpoint: bool = False
+    """It is one of `endpoints`, so none of the OPENAI_* variables is meant for it."""
 
     def api_key(self) -> str | None:
         """The key for this server and no other. Raises `NamedFailure` if its variable is not set."""
@@ -37,7 +39,7 @@ def route_to(settings: Settings, model: str, main_model: str | None = None) -> R
     """The route of a model. `api_key` goes to `base_url` or else to the main model's provider."""
     prefix, _, name = model.partition(":")
     if name and (endpoint := settings.endpoints.get(prefix)):
-        return Route(name, endpoint.base_url, key_variable=endpoint.api_key_env)
+        return Route(name, endpoint.base_url, key_variable=endpoint.api_key_env, is_endpoint=True)
     key = settings.api_key.get_secret_value() if settings.api_key else None
     if settings.base_url:
         return Route(model, settings.base_url, key)

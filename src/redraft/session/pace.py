@@ -167,6 +167,12 @@ def refused(
     )
 
 
+def ignored(pace: Pace, call: Mark) -> Pace:
+    """The pace after a refusal that was the call's own fault. It only must not count as accepted."""
+    cut = pace.cut._replace(refusals=pace.cut.refusals + 1)
+    return pace.replace(refusals=pace.refusals + 1, highest=max(pace.highest, call.calls), cut=cut)
+
+
 def recounted(pace: Pace, traffic: Traffic) -> Pace:
     """The pace after a call was refused or withdrawn.
 
@@ -226,6 +232,10 @@ def answered(pace: Pace, traffic: Traffic, *, began: float, prompt: bool) -> Pac
     if pace.probing:
         if began < pace.failed_at:
             return pace
+        if pace.rate and pace.cut.guessed_over and pace.marks and not pace.climbs:
+            # The allowance that the first rate was guessed from had to last until now.
+            cut = pace.cut._replace(guessed_over=pace.cut.guessed_over + began - pace.cut.at)
+            pace = pace.replace(rate=min(pace.rate, 1.2 * _guess(pace, cut, traffic)))
         pace = pace.replace(probing=False, down=False, closed_until=now, failures=0, climbed_at=now)
     if pace.width and prompt and traffic.waiting and began >= pace.resized_at:
         width = pace.width + 1 + pace.width // 3

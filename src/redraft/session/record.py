@@ -39,7 +39,7 @@ def moment(seconds: float) -> datetime:
 
 def usage_of(fields: Mapping[str, str]) -> Usage:
     """The usage of a session or a batch, which count it in fields of the same names."""
-    if "calls" not in fields and "lost_calls" not in fields:
+    if fields.keys().isdisjoint(("calls", "lost_calls", "input_tokens", "cost")):
         return no_usage()
     counts = {name: int(fields[name]) for name in Usage.model_fields if name in fields}
     return Usage(**{name: n / NANO if name.endswith("cost") else n for name, n in counts.items()})

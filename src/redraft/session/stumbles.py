@@ -12,12 +12,18 @@ from typing import Literal, NamedTuple
 from redraft.session.frozen import Frozen
 from redraft.session.pace import Traffic
 
-Kind = Literal["unavailable", "crash", "lost", "timeout"]
+Kind = Literal["unavailable", "crash", "lost", "timeout", "refused"]
 """How a call failed: as only a server does (503), as an input can cause (500), the same with a
-reply that may have been billed, or by outlasting its pass."""
+reply that may have been billed, by outlasting its pass, or at a rate limit."""
 
-MOST_STRIKES: dict[Kind, int] = {"unavailable": 12, "crash": 8, "lost": 5, "timeout": 3}
-_MOST_TIMEOUTS = 6
+MOST_STRIKES: dict[Kind, int] = {
+    "unavailable": 12,
+    "crash": 8,
+    "lost": 5,
+    "timeout": 3,
+    "refused": 12,
+}
+_MOST_TIMEOUTS, _FEW_ROWS, _FEW_REFUSALS = 6, 3, 3
 _NEARBY_SECONDS, _LONGEST_DOUBT = 10, 600
 
 
@@ -34,6 +40,10 @@ class Stumbles(Frozen):
     proofs: int = 0
     """Those before which the model had answered another call since the last of them."""
     timeouts: int = 0
+    refusals: int = 0
+    """The times that a rate limit turned it away again, though others had been answered meanwhile."""
+    at_tail: bool = False
+    """Nearly all the other rows of its batch have been answered."""
     suspect: bool = False
     """Its failures are likely its own, so they do not show that the model is down."""
 
@@ -67,21 +77,21 @@ def stumbled(
     down: bool,
 ) -> Stumbles:
     """The stumbles with one more, given whether the model is known to be `down`."""
-    if before is None or before.call != failure.call:
-        before = Stumbles(
-            call=failure.call, model=failure.model, since=failure.began, at=traffic.now
-        )
+    before = _so_far(before, failure, traffic)
     timed_out = failure.kind == "timeout"
     proof = not down and traffic.answered_from > (failure.began if timed_out else before.at)
     proofs = before.proofs + proof
-    suspect = proofs >= 2
+    suspect, at_tail = proofs >= 2, False
     if batch:
         # A batch's other rows may all be done by now, so what they have shown still counts.
         nearby = before.strikes or traffic.answered_at > before.since - _NEARBY_SECONDS
-        is_one_of_few = bool(nearby) and 3 * batch.stumbling <= batch.answered
-        suspect = bool(proofs) or (
-            failure.kind != "unavailable" and (batch.failed_before or is_one_of_few)
+        at_tail = (
+            failure.kind != "unavailable" and bool(nearby) and 3 * batch.stumbling <= batch.answered
         )
+        # Many rows that began to fail together, with no answer since, have more likely met an outage.
+        stands_out = traffic.answered_from > before.since or batch.stumbling < _FEW_ROWS
+        failed_before = batch.failed_before and failure.kind != "unavailable"
+        suspect = bool(proofs) or failed_before or (at_tail and stands_out)
     alone = timed_out and failure.crowd == 1
     return before.model_copy(
         update={
@@ -92,15 +102,52 @@ def stumbled(
             "proofs": proofs,
             "timeouts": before.timeouts + timed_out,
             "suspect": suspect,
+            "at_tail": at_tail,
+        }
+    )
+
+
+def turned_away(
+    before: Stumbles | None,
+    failure: Failure,
+    traffic: Traffic,
+    batch: Neighbours | None,
+    *,
+    probing: bool,
+    for_long: bool,
+) -> Stumbles:
+    """The stumbles after a rate limit. Some providers refuse in that way a call that can never fit.
+
+    A call that stops the model `for_long`, or a row that is refused twice, goes to the back of its line.
+    """
+    is_first = before is None or before.call != failure.call
+    before = _so_far(before, failure, traffic)
+    refusals = before.refusals + (not is_first and traffic.answered_from > before.at)
+    went_last = before.count >= (1 if for_long else 2)
+    suspect = not probing and refusals >= (1 if went_last else _FEW_REFUSALS)
+    return before.model_copy(
+        update={
+            "at": traffic.now,
+            "count": before.count + (for_long or suspect or bool(batch and not is_first)),
+            "strikes": before.strikes + suspect,
+            "refusals": refusals,
+            "suspect": suspect,
         }
     )
 
 
 def is_hopeless(stumbles: Stumbles, kind: Kind) -> bool:
     """Whether the session should end, after a last failure of this kind."""
-    in_doubt_too_long = stumbles.proofs >= 2 and stumbles.at - stumbles.since > _LONGEST_DOUBT
+    is_likely = kind != "refused" and (stumbles.proofs >= 2 or stumbles.at_tail)
+    in_doubt_too_long = is_likely and stumbles.at - stumbles.since > _LONGEST_DOUBT
     return (
         stumbles.strikes >= MOST_STRIKES[kind]
         or stumbles.timeouts >= _MOST_TIMEOUTS
         or in_doubt_too_long
     )
+
+
+def _so_far(before: Stumbles | None, failure: Failure, traffic: Traffic) -> Stumbles:
+    if before and before.call == failure.call:
+        return before
+    return Stumbles(call=failure.call, model=failure.model, since=failure.began, at=traffic.now)

@@ -95,7 +95,9 @@ def _written(*updates: Update) -> tuple[dict[str, str], dict[str, str]]:
         if update.progress:
             fields["progress"] = update.progress.model_dump_json(exclude_defaults=True)
             stumbles = update.progress.stumbles
-            fields["stumbles"] = str(stumbles.count + stumbles.timeouts) if stumbles else ""
+            failures = stumbles.count + stumbles.timeouts if stumbles else 0
+            # The job's own waits hold up a batch's retries just as its failed calls would.
+            fields["stumbles"] = str(failures or max(0, update.progress.waits - 1) or "")
         if update.plan:
             fields["plan"] = update.plan.model_dump_json(exclude_defaults=True)
         if update.policy:
