@@ -4,6 +4,8 @@ import csv
 import json
 import re
 
+import pytest
+
 from tests.support.deployment import kill
 from tests.support.model_server import last_prompt
 from tests.support.shop import kinds_of, listing, product
@@ -22,8 +24,10 @@ def exported(fleet, name="out.csv"):
     return list(csv.DictReader((fleet.folder / name).read_text("utf-8-sig").splitlines()))
 
 
-def test_two_thousand_rows_pay_only_for_what_each_change_touches(fleet_with_model, model):
-    fleet, rows = fleet_with_model, [*map(product, range(2000))]
+@pytest.mark.parametrize("size", [400, pytest.param(2000, marks=pytest.mark.long)])
+def test_a_batch_pays_only_for_what_each_change_touches(fleet_with_model, model, size):
+    fleet, rows = fleet_with_model, [*map(product, range(size))]
+    tenth, twentieth, decided = size // 10, size // 20, size // 4 - 20
     model.reply = lambda body: listing(last_prompt(body))
     fleet.set(prices=PRICES, max_output_tokens=100)
     fleet.workers(2)
@@ -59,7 +63,7 @@ def test_two_thousand_rows_pay_only_for_what_each_change_touches(fleet_with_mode
     def touched(before):
         return sum(old != new for old, new in zip(before, shown(), strict=True))
 
-    assert run()[1] == (2000, 2000)
+    assert run()[1] == (size, size)
     edited = [int(each.key) for each in fleet.client.inbox(limit=1000) if int(each.key) < 80]
     for n, result in enumerate(batch.page(limit=80)):
         if n in edited:
@@ -69,18 +73,19 @@ def test_two_thousand_rows_pay_only_for_what_each_change_touches(fleet_with_mode
     before = shown()
     said, calls = run(excludes="cheap")
     assert re.fullmatch(
-        r"2,000 rows: 1,780 kept, 200 to redo, 20 edits kept; about \$0\.0\d+\.", said
+        rf"{size:,} rows: {size - tenth - 20:,} kept, {tenth} to redo, 20 edits kept; about \$0\.0\d+\.",
+        said,
     )
-    assert (calls, touched(before)) == ((200, 200), 200)
+    assert (calls, touched(before)) == ((tenth, tenth), tenth)
 
     before = shown()
     said, calls = run(threshold=0.6)
-    assert "480 decided again at no cost" in said
-    assert (calls, touched(before), batch.status().counts["passed"]) == ((0, 0), 480, 2000)
+    assert f"{decided} decided again at no cost" in said
+    assert (calls, touched(before), batch.status().counts["passed"]) == ((0, 0), decided, size)
 
     before = shown()
     rows = [row | {"name": f"other{row['id']}"} if row["id"] % 20 == 1 else row for row in rows]
-    assert (run()[1], touched(before)) == ((100, 100), 100)
+    assert (run()[1], touched(before)) == ((twentieth, twentieth), twentieth)
 
     before = shown()
     rows = [row | {"notes": "changed"} for row in rows]
@@ -89,7 +94,7 @@ def test_two_thousand_rows_pay_only_for_what_each_change_touches(fleet_with_mode
     cap = batch.status().spent_tokens + batch.status().usage.tokens // 8
     drafts, verdicts = run(prompt="Write a poem on {name}.", budget_tokens=cap)[1]
     assert batch.status().reason == "budget"
-    assert 0 < verdicts <= drafts < 1980
+    assert 0 < verdicts <= drafts < size - 20
     for (_, text, _), row in zip(before, exported(fleet), strict=True):
         kept = row["outdated"] == "true" and row["output"] == text
         assert kept or ("poem" in row["output"] and row["outdated_output"] in ("", text))
