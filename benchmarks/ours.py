@@ -18,7 +18,7 @@ async def bench(orders: dict[str, float], ctx: Context) -> str:
 
 @app.job(policy=POLICY)
 async def bench_chat(orders: dict[str, float], ctx: Context) -> str:
-    return await ctx.chat(f"Write draft {ctx.attempt}")
+    return await ctx.chat(f"Describe lamp number {ctx.attempt}.")
 
 
 @bench.scorer

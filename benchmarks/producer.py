@@ -2,7 +2,7 @@
 
 import asyncio
 
-from benchmarks import workload
+from benchmarks import stand_in, workload
 from redraft import AsyncClient, Client
 from redraft.client.blocking import wait_for
 
@@ -32,12 +32,11 @@ def submit(sessions, sleep, attempts=workload.ATTEMPTS, job="bench"):
     ids = fill(sessions, sleep, attempts, job)
     workload.poll(lambda: passed() == goal)
 
+    last_draft = stand_in.TEXT.format(attempts) if job == "bench_chat" else workload.draft(attempts)
+
     async def check():
         results = await asyncio.gather(*map(concurrent.get, ids))
-        return all(
-            (len(each.attempts), each.output) == (attempts, workload.draft(attempts))
-            for each in results
-        )
+        return all((len(each.attempts), each.output) == (attempts, last_draft) for each in results)
 
     return lambda: wait_for(check())
 

@@ -60,7 +60,7 @@ class Rig(ExitStack):
             cwd=self.folder,
             **{"stdout": subprocess.DEVNULL} | options,
         )
-        self.callback(self._end, process)
+        self.callback(kill_tree, process)
         self.measured += [process] * measured
         return process
 
@@ -112,10 +112,11 @@ class Rig(ExitStack):
             stderr=subprocess.DEVNULL,
         )
 
-    def stand_in_model(self):
+    def stand_in_model(self, seconds=0, name="stand-in"):
         port = free_port()
-        self.start(sys.executable, "-m", "benchmarks.stand_in", port, measured=False)
-        self.env |= {"REDRAFT_MODEL": "stand-in", "REDRAFT_BASE_URL": f"http://127.0.0.1:{port}/v1"}
+        self.start(sys.executable, "-m", "benchmarks.stand_in", port, seconds, measured=False)
+        _await_port(port)
+        self.env |= {"REDRAFT_MODEL": name, "REDRAFT_BASE_URL": f"http://127.0.0.1:{port}/v1"}
 
     def submitter(self, python, module):
         self.producer = self.start(
@@ -138,13 +139,13 @@ class Rig(ExitStack):
         print(line, file=self.producer.stdin, flush=True)
         return json.loads(self.producer.stdout.readline())
 
-    @staticmethod
-    def _end(process):
-        with suppress(psutil.NoSuchProcess):
-            for each in [process, *process.children(recursive=True)]:
-                with suppress(psutil.NoSuchProcess):
-                    each.kill()
-        process.wait()
+
+def kill_tree(process):
+    with suppress(psutil.NoSuchProcess):
+        for each in [process, *process.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
+    process.wait()
 
 
 def _await_port(port):

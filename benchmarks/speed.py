@@ -13,21 +13,10 @@ from collections import defaultdict
 from contextlib import ExitStack
 
 from benchmarks.rig import Rig, cpu_seconds
+from benchmarks.tables import ratio, row, spread
 from benchmarks.workload import ATTEMPTS
 
 SESSIONS = 1000
-
-
-def spread(values, unit="", digits=2):
-    return f"{statistics.median(values):.{digits}f}{unit} ({min(values):.{digits}f}–{max(values):.{digits}f})"
-
-
-def ratio(ours, theirs):
-    return f"{statistics.median(ours) / statistics.median(theirs):.2f}×"
-
-
-def row(*cells):
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 def ours(*flags, chat=False, worker=True):

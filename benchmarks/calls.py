@@ -1,0 +1,202 @@
+"""The headline benchmark: one file of rows through each tool, against a model that takes 0.5 s.
+
+Each run is a fresh process in a fresh folder, and the tools take turns. It prints Markdown tables.
+"""
+
+import argparse
+import fcntl
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+from urllib.request import Request, urlopen
+
+import psutil
+import redis
+
+from benchmarks.peers.rows import AT_ONCE, MODEL
+from benchmarks.rig import ROOT, Rig, kill_tree
+from benchmarks.stand_in import TEXT
+from benchmarks.tables import ratio, row, spread
+
+PLAIN, JUDGED = "redraft", "redraft with a budget, three checks and a judge"
+RULES = [
+    "--budget-cost",
+    "50",
+    "--contains",
+    "lamp",
+    "--excludes",
+    "cheap",
+    "--max-words",
+    "80",
+    "--rubric",
+    "Plain.",
+]
+PEERS = {
+    "lm-deluge": ("lm-deluge", "with_lm_deluge"),
+    "Curator": ("curator", "with_curator"),
+    "A bare aiohttp loop": ("aiohttp", "bare_aiohttp"),
+}
+# Curator would report usage and download tables.
+OFFLINE = {
+    "TELEMETRY_ENABLED": "false",
+    "CURATOR_VIEWER": "false",
+    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    "HF_HUB_OFFLINE": "1",
+}
+
+
+class Tool(NamedTuple):
+    command: list
+    env: dict
+    calls_per_row: int = 1
+
+
+class Figures(NamedTuple):
+    cpu: float
+    wall: float
+    first_call: float
+    redis_cpu: float
+
+
+def tools(options, rig):
+    run = [sys.executable, "-m", "redraft", "run", "rows.jsonl", "--concurrency", str(AT_ONCE)]
+    found = {PLAIN: Tool(run, {}), JUDGED: Tool([*run, *RULES], {}, 2)}
+    if options.release:
+        source = subprocess.check_output(["git", "archive", options.release, "src"], cwd=ROOT)
+        subprocess.run(["tar", "-x", "-C", rig.folder], input=source, check=True)
+        subprocess.run([sys.executable, "-m", "compileall", "-q", rig.folder / "src"], check=True)
+        found[f"redraft at {options.release}"] = Tool(run, {"PYTHONPATH": str(rig.folder / "src")})
+    for name, (venv, module) in PEERS.items():
+        folder = Path(f"{options.venvs}-{venv}").absolute()
+        tables = folder.glob("lib/*/site-packages/litellm/litellm_core_utils/tokenizers")
+        env = OFFLINE | {"TIKTOKEN_CACHE_DIR": str(next(tables, ""))}
+        found[name] = Tool([folder / "bin/python", "-m", f"benchmarks.peers.{module}"], env)
+    return {name: tool for name, tool in found.items() if name not in options.without}
+
+
+class Trial:
+    """One tool in a folder of its own, with the stand-in's counts from zero."""
+
+    def __init__(self, rig, tool, rows):
+        self.folder, self.tool, self.rows = Path(tempfile.mkdtemp(dir=rig.folder)), tool, rows
+        self.env = rig.env | {"HOME": str(self.folder), "OPENAI_API_KEY": "none"} | tool.env
+        lines = (json.dumps({"id": n, "prompt": f"Describe lamp number {n}."}) for n in range(rows))
+        (self.folder / "rows.jsonl").write_text("\n".join(lines))
+        self.counts("DELETE")
+
+    def counts(self, method="GET"):
+        with urlopen(Request(f"{self.env['REDRAFT_BASE_URL']}/counts", method=method)) as reply:
+            return json.load(reply)
+
+    def start(self):
+        with (self.folder / "log").open("w") as log:
+            return psutil.Popen(
+                self.tool.command, cwd=self.folder, env=self.env, stdout=log, stderr=log
+            )
+
+    def run(self):
+        """Runs the tool to its end, and checks every output."""
+        (data := self.folder / ".redraft").mkdir(exist_ok=True)
+        with (data / "users.lock").open("w") as lock:
+            fcntl.flock(
+                lock, fcntl.LOCK_SH
+            )  # keeps the embedded Redis alive, to be asked for its CPU time
+            began = time.time()
+            _, status, usage = os.wait4(self.start().pid, 0)
+            wall, in_redis = time.time() - began, redis_cpu(data)
+        if status:
+            raise RuntimeError((self.folder / "log").read_text()[-2000:])
+        results = (self.folder / "results.jsonl").read_text().splitlines()
+        if [json.loads(each)["output"] for each in results] != [
+            *map(TEXT.format, range(self.rows))
+        ]:
+            raise AssertionError(f"The outputs of {self.tool.command} are wrong.")
+        cpu = usage.ru_utime + usage.ru_stime + in_redis
+        return Figures(cpu, wall, self.counts()["first"] - began, in_redis)
+
+    def repeats_after_a_kill(self):
+        """Kills every process of the tool halfway, its Redis too, and runs it again."""
+        process, calls = self.start(), self.rows * self.tool.calls_per_row
+        while self.counts()["calls"] < calls / 2:
+            time.sleep(0.02)
+        kill_tree(process)
+        self.run()
+        return self.counts()["calls"] - calls
+
+
+def redis_cpu(data):
+    """The CPU time of the folder's embedded Redis, which is then stopped."""
+    if not (data / "url").exists():
+        return 0
+    with redis.Redis.from_url((data / "url").read_text(), protocol=2) as server:
+        used = server.info("cpu")
+        server.shutdown()
+    return sum(
+        used[f"used_cpu_{kind}{whose}"] for kind in ("sys", "user") for whose in ("", "_children")
+    )
+
+
+def report(runs, repeats, rows):
+    figures = {name: Figures(*zip(*each, strict=True)) for name, each in runs.items()}
+    row(
+        "",
+        *(
+            cell
+            for name in ("CPU", "Wall time", "First call")
+            for cell in (name, "redraft's share")
+        ),
+    )
+    row(*["---"] * 7)
+    for name, each in figures.items():
+        pairs = zip(each[:3], figures[PLAIN], strict=False)
+        row(name, *(cell for own, ours in pairs for cell in (spread(own, " s"), ratio(ours, own))))
+    print()
+    if JUDGED in figures:
+        row(
+            "CPU for each call, judged against plain",
+            ratio([cpu / 2 for cpu in figures[JUDGED].cpu], figures[PLAIN].cpu),
+        )
+    for name, each in figures.items():
+        if any(each.redis_cpu):
+            row(
+                f"Redis CPU for each row: {name}",
+                spread([1000 * cpu / rows for cpu in each.redis_cpu], " ms"),
+            )
+    for name, each in repeats.items():
+        row(f"Calls repeated after `kill -9` halfway: {name}", spread(each, digits=0))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--venvs", default=".venv", help="the peers are in VENVS-curator and so on")
+    parser.add_argument("--release", help="a commit of redraft to run as well")
+    parser.add_argument("--without", action="append", default=[], help="a tool to leave out")
+    parser.add_argument("--rows", type=int, default=5000)
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--kills", type=int, default=1)
+    options = parser.parse_args()
+    runs, repeats = defaultdict(list), defaultdict(list)
+    with Rig() as rig:
+        rig.stand_in_model(seconds=0.5, name=MODEL)
+        contenders = tools(options, rig)
+        for (
+            tool
+        ) in contenders.values():  # compiles each one's modules, and reads them from the disk
+            Trial(rig, tool, 10).run()
+        for _ in range(options.runs):
+            for name, tool in contenders.items():
+                runs[name].append(Trial(rig, tool, options.rows).run())
+                print(name, runs[name][-1], file=sys.stderr)
+        for name, tool in [*contenders.items()] * options.kills:
+            repeats[name].append(Trial(rig, tool, options.rows).repeats_after_a_kill())
+    report(runs, repeats, options.rows)
+
+
+if __name__ == "__main__":
+    main()
