@@ -13,7 +13,7 @@ run: $(VENV)/.base $(if $(filter local:%,$(RUN_MODEL)),$(VENV)/.local)
 	$(if $(MODEL),,REDRAFT_MAX_OUTPUT_TOKENS=80) $(BIN)/redraft run producers/samples/prompts.jsonl --model '$(RUN_MODEL)' --policy '{"timeout": 900}' --out out/results.csv
 
 test: lint
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 2 --dist worksteal
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 3 --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

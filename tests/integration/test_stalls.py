@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from itertools import takewhile
 
 import openai
 import pytest
@@ -38,15 +39,23 @@ def counts(batch):
     return {status.value: n for status, n in batch.status().counts.items() if n}
 
 
+FAULTS = {"500": (Failure(500), 10), "503": (Failure(503), 14), "drop": (DROP, 7)}
+POISONS = {"one": lambda n: n == 7, "some": lambda n: n % 20 == 0, "first": lambda n: n < 50}
+QUICK = {("500", "first"), ("503", "some"), ("drop", "one")}
+
+
 @pytest.mark.parametrize(
-    ("fault", "most"),
-    [(Failure(500), 10), (Failure(503), 14), (DROP, 7)],
-    ids=["500", "503", "drop"],
-)
-@pytest.mark.parametrize(
-    "poison",
-    [lambda n: n == 7, lambda n: n % 20 == 0, lambda n: n < 50],
-    ids=["one", "some", "first"],
+    ("fault", "most", "poison"),
+    [
+        pytest.param(
+            *FAULTS[fault],
+            POISONS[where],
+            id=f"{where}-{fault}",
+            marks=() if (fault, where) in QUICK else pytest.mark.long,
+        )
+        for fault in FAULTS
+        for where in POISONS
+    ],
 )
 def test_rows_that_always_fail_end_and_the_others_get_all_their_attempts(
     served, model, fault, most, poison
@@ -194,13 +203,16 @@ def test_a_batch_that_can_get_somewhere_runs_on(harness, decide, options, ends):
 
 @pytest.mark.parametrize("wait", ["86400", "60", "0.01"])
 def test_a_row_that_is_always_refused_ends_and_stops_nobody(served, model, wait):
-    model.reply = poisoned(Failure(429, headers={"Retry-After": wait}), calls := Counter())
+    model.reply = poisoned(Failure(429, headers={"Retry-After": wait}), Counter())
     batch = served.client.submit_batch("generate", rows(60, lambda n: n == 7))
     for _ in range(12):
         served.advance(30)
     assert counts(batch)["passed"] == 59
     served.drain()
-    assert counts(batch) == {"passed": 59, "failed": 1} and calls["poison 7"] < 25
+    assert counts(batch) == {"passed": 59, "failed": 1}
+    # How often a short wait fits in while the others are in flight depends on the machine's speed.
+    alone = takewhile(lambda body: "poison" in last_prompt(body), reversed(model.requests))
+    assert len(list(alone)) <= 15
 
 
 @pytest.mark.parametrize("fault", [Failure(500), Failure(504)], ids=["500", "504"])

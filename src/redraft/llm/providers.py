@@ -131,7 +131,7 @@ def _compatible(route: Route, quirks: Quirks) -> Model:
             for name in (*taken, "OpenAI-Organization", "OpenAI-Project")
             if name.lower() != "authorization"
         ]
-        provider.client._custom_headers = dict.fromkeys(names, omit) | provider.client.auth_headers  # type: ignore[assignment]  # noqa: SLF001
+        provider.client._custom_headers = dict.fromkeys(names, omit) | provider.client.auth_headers  # noqa: SLF001
     return OpenAIChatModel(route.name, provider=provider)
 
 
