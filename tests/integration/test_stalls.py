@@ -203,16 +203,18 @@ def test_a_batch_that_can_get_somewhere_runs_on(harness, decide, options, ends):
 
 @pytest.mark.parametrize("wait", ["86400", "60", "0.01"])
 def test_a_row_that_is_always_refused_ends_and_stops_nobody(served, model, wait):
-    model.reply = poisoned(Failure(429, headers={"Retry-After": wait}), Counter())
+    model.reply = poisoned(Failure(429, headers={"Retry-After": wait}), calls := Counter())
     batch = served.client.submit_batch("generate", rows(60, lambda n: n == 7))
     for _ in range(12):
         served.advance(30)
     assert counts(batch)["passed"] == 59
     served.drain()
     assert counts(batch) == {"passed": 59, "failed": 1}
-    # How often a short wait fits in while the others are in flight depends on the machine's speed.
     alone = takewhile(lambda body: "poison" in last_prompt(body), reversed(model.requests))
     assert len(list(alone)) <= 15
+    # How often a short wait fits in while the others are in flight depends on the machine's speed.
+    if float(wait) > 1:
+        assert calls["poison 7"] < 25
 
 
 @pytest.mark.parametrize("fault", [Failure(500), Failure(504)], ids=["500", "504"])
