@@ -3,6 +3,13 @@
 import json
 import re
 from collections import Counter
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from redraft import App, Job, read_rows
+
+GENERATE = App().jobs["generate"]
 
 
 def product(n, **cells):
@@ -49,3 +56,73 @@ def kinds_of(prompts):
     """How many of the requests were for a draft, and how many for a verdict."""
     counts = Counter("judge" if prompt.startswith("{") else "draft" for prompt in prompts)
     return counts["draft"], counts["judge"]
+
+
+class Shop:
+    """Runs a file of products, again and again. The job is at hand, or only a worker has it."""
+
+    def __init__(self, harness, at_hand, count=20):
+        self.harness, self.client, self.at_hand = harness, harness.client, at_hand
+        self.rows, self.prompt, self.checks, self.policy = (
+            [*map(product, range(count))],
+            "Describe {name}.",
+            {},
+            {},
+        )
+        self.job = GENERATE
+        harness.model.default = lambda request: listing(request.messages[-1].content)
+
+    def submit(self, **options):
+        Path("in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in self.rows))
+        self.harness.include(self.job)
+        rows = read_rows("in.jsonl", prompt=self.prompt, defaults=self.checks)
+        self.batch = self.client.submit_batch(
+            self.job if self.at_hand else self.job.name, rows, policy=self.policy, **options
+        )
+        return self.batch.submitted
+
+    def run(self, **options):
+        """Gives the number of calls for drafts, and for verdicts."""
+        self.harness.model.requests.clear()
+        self.submit(**options)
+        self.harness.drain()
+        return kinds_of(self.prompts)
+
+    @property
+    def prompts(self):
+        return [request.messages[-1].content for request in self.harness.model.requests]
+
+    @property
+    def results(self):
+        return list(self.batch.results())
+
+    @property
+    def shown(self):
+        return [(each.status, each.output, each.outdated, each.updated_at) for each in self.results]
+
+    def edit(self, text):
+        """Rows 3, 7, 11... go to review, and a person rewrites the first."""
+        self.checks, self.policy = (
+            self.checks | {"rubric": "Bold."},
+            {"max_attempts": 1, "review_below": 0.8},
+        )
+        self.run()
+        self.client.approve(self.results[3].session_id, edit=text)
+
+
+def without(shown, *positions):
+    return [each for position, each in enumerate(shown) if position not in positions]
+
+
+class Product(BaseModel):
+    name: str
+
+
+def own_job(*checks, version=1):
+    async def describe(product: Product, ctx) -> str:
+        return await ctx.chat(f"Describe {product.name}.")
+
+    job = Job(describe, version=version)
+    for each in checks:
+        job.check(each)
+    return job
