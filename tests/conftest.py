@@ -3,6 +3,8 @@ import os
 import pytest
 
 from redraft import App
+from redraft.client.blocking import wait_for
+from redraft.llm.direct import DirectClient
 from redraft.llm.gateway import Gateway
 from redraft.session.identity import random_id
 from redraft.testing import Harness
@@ -63,6 +65,8 @@ def new_harness(shared_redis):
     yield make
     for harness in made:
         with harness:
+            if isinstance(harness.model, Gateway):
+                wait_for(harness.model.close())
             overview = harness.client.overview()
             if not overview.wrapping and not any(
                 overview.sessions[s] for s in ("queued", "running", "waiting", "paused")
@@ -86,6 +90,13 @@ def model():
     with ModelServer() as server:
         yield server
         server.shutdown()
+
+
+@pytest.fixture(params=["direct", "sdk"])
+def either_client(request, monkeypatch):
+    """Runs a test twice: as calls go by default, and with all of them left to pydantic-ai."""
+    if request.param == "sdk":
+        monkeypatch.setattr(DirectClient, "takes", lambda *arguments: False)
 
 
 @pytest.fixture

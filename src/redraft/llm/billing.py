@@ -70,6 +70,16 @@ def billed_in(usage: Any) -> Billed:
     )
 
 
+def with_charges(billed: Billed, tier: object, headers: Mapping[str, str]) -> Billed:
+    """The usage, with the tier and the cost that the rest of its response gives."""
+    # LiteLLM says 0 for a model that it has no price for.
+    in_header = dollars(headers.get("x-litellm-response-cost")) or None
+    return billed._replace(
+        tier=str(tier) if tier else billed.tier,
+        cost=in_header if billed.cost is None else billed.cost,
+    )
+
+
 def dollars(value: Any) -> float | None:
     """A reported cost as a number, or None if it is not one."""
     try:

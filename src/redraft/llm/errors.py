@@ -7,25 +7,21 @@ those libraries only to look at an exception would cost seconds.
 
 from __future__ import annotations
 
-import importlib
 import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any
 
 from redraft.llm.billing import Billed, billed_in
+from redraft.llm.error_codes import Cause, cause_of_code
 from redraft.llm.headers import retry_after, seconds_in, used_up_for
 from redraft.llm.replies import UnusableReply
 from redraft.llm.request import Request
 from redraft.session.limits import clip
 from redraft.session.setbacks import NamedFailure, Outage
 from redraft.session.status import Reason
-
-Cause = Literal[
-    "rate_limit", "outage", "sample", "too_long", "bad_request", "bad_key", "quota", "bad_model"
-]
 
 _LIBRARIES = ("pydantic_ai", "openai", "anthropic", "groq", "google.genai")
 _NO_REPLY = {"ModelConnectionError", "ModelRequestTimeout", "APIConnectionError"}
@@ -131,6 +127,14 @@ class ErrorReply(Exception):
         return ": ".join(filter(None, (f"HTTP {self.status}" if self.status else "", self.message)))
 
 
+class NoReply(Exception):
+    """A request got no whole answer. If it was `sent`, the provider may have billed it."""
+
+    def __init__(self, detail: str, *, sent: bool) -> None:
+        super().__init__(detail)
+        self.sent = sent
+
+
 @dataclass(frozen=True)
 class ProviderError:
     """What a provider's error means for the session, and for the bill."""
@@ -154,6 +158,8 @@ def classify_error(error: BaseException, request: Request | None = None) -> Prov
         if request
         else ""
     )
+    if isinstance(error, NoReply):
+        return _unanswered(str(error), sent=error.sent)
     if isinstance(error, ErrorReply):
         billed = billed_in(error.body.get("usage") if isinstance(error.body, Mapping) else None)
         has_bill = billed.input or billed.output or billed.cost
@@ -167,7 +173,7 @@ def classify_error(error: BaseException, request: Request | None = None) -> Prov
             getattr(error, "phase", None) in ("pool", "connect")
             or type(error.__cause__).__name__ in _UNSENT
         )
-        return no_reply(str(cause or "") or str(error), sent=not unsent)
+        return _unanswered(str(cause or "") or str(error), sent=not unsent)
     if not kinds & {"ModelAPIError", "APIError"} or kinds & _GARBLED:
         return None
     status = getattr(error, "status_code", None) or getattr(error, "code", None)
@@ -183,7 +189,7 @@ def classify_error(error: BaseException, request: Request | None = None) -> Prov
     return _classified(reply, kinds, sent)
 
 
-def no_reply(detail: str, *, sent: bool) -> ProviderError:
+def _unanswered(detail: str, *, sent: bool) -> ProviderError:
     """The outage of a call that got no answer at all."""
     advice = "" if sent else " If this goes on, check that the server runs, and its URL."
     text = f"The provider did not answer ({clip(detail, 200).rstrip('.')}). redraft waits and tries again.{advice}"
@@ -222,12 +228,13 @@ def _cause(reply: ErrorReply, kinds: set[str], sent: str) -> Cause:
     for cause, wording in _WORDING.items():
         if any(not _is_echo(found, sent) for found in re.finditer(wording, said)):
             return cause
-    kinds = kinds | _kinds_by_pydantic_ai(reply)
+    by_code = cause_of_code(error, reply.message, reply.status)
     for kind, cause in _CAUSE_OF_KIND.items():
-        if kind in kinds:
+        if kind in kinds or cause == by_code:
             return cause
     status = reply.status or 500
-    return _CAUSE_OF_STATUS.get(status, "bad_request" if 400 <= status < 500 else "outage")
+    by_status = _CAUSE_OF_STATUS.get(status, "bad_request" if 400 <= status < 500 else "outage")
+    return by_code or by_status
 
 
 def _is_echo(found: re.Match[str], sent: str) -> bool:
@@ -237,28 +244,6 @@ def _is_echo(found: re.Match[str], sent: str) -> bool:
         words != found[0] and words in sent
         for words in (said[max(0, start - 4) : end], said[start : end + 4])
     )
-
-
-def _kinds_by_pydantic_ai(reply: ErrorReply) -> set[str]:
-    """Its tables of error codes, for an error that came through another client, or a compatible one.
-
-    They are in a private module. If a release moves them, the status and the wording still decide.
-    """
-    with suppress(ImportError, AttributeError, TypeError):
-        known, error = importlib.import_module("pydantic_ai._model_errors"), dict(reply.error)
-        code, kind = known.openai_error_fields(error)
-        status = (
-            reply.status
-            if (reply.status or 0) >= 400
-            else known.openai_compatible_status(code, kind)
-        )
-        category = (
-            known.google_status_category(str(error.get("status")), reply.message, {"error": error})
-            or known.moonshot_type_category(kind)
-            or known.openai_compatible_category(status, code, kind, reply.message)
-        )
-        return {each.__name__ for each in category.__mro__} if category else set()
-    return set()
 
 
 def _wait(reply: ErrorReply) -> float | None:

@@ -1,49 +1,66 @@
-"""The models of one process. pydantic-ai takes seconds to import, so that waits for a call."""
+"""The models of one process: which client makes each call, and when.
+
+Each client's libraries are imported at its first call, because some take seconds.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import importlib
 from collections import defaultdict
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from functools import cached_property, partial
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from dotenv import load_dotenv
+
+from redraft.errors import RedraftError
 from redraft.llm.errors import classify_error
+from redraft.llm.quirks import Quirks
 from redraft.llm.ramp import Ramp
-from redraft.llm.request import Reply, Request
+from redraft.llm.request import LOCAL, Reply, Request
+from redraft.llm.routes import Route, route_to
+from redraft.session.setbacks import NamedFailure
+from redraft.session.status import Reason
 
 if TYPE_CHECKING:
+    from redraft.llm.connections import Connections
+    from redraft.llm.direct import DirectClient
+    from redraft.llm.local import LocalModel
     from redraft.llm.providers import Providers
     from redraft.settings import Settings
 
 
 class Gateway:
-    """Stands in for `Providers`, and loads them at the first call."""
+    """Sends each call to a local model, straight to its server, or through pydantic-ai."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._loading: asyncio.Future[Providers] | None = None
+        self._imports: dict[str, asyncio.Future[Any]] = {}
         self._ramps: defaultdict[str, Ramp] = defaultdict(Ramp)
+        self._quirks: defaultdict[str, Quirks] = defaultdict(Quirks)
+        self._local: dict[str, LocalModel] = {}
+        self._direct: dict[Route, DirectClient] = {}
+        self._providers: Providers | None = None
+        self._first_with_key: str | None = None
+        """It stands in for a main model that is not set, so that `api_key` has only one provider."""
 
-    async def load(self, request: Request) -> Providers:
-        """Get ready to make this call, so that it leaves at once when it has been admitted."""
-        if self._loading is None:
-            self._loading = asyncio.ensure_future(asyncio.to_thread(self._load))
-        providers = (
-            self._loading.result() if self._loading.done() else await asyncio.shield(self._loading)
-        )
-        providers.check(request.model, request.main_model)
-        return providers
+    async def load(self, request: Request) -> None:
+        """Get ready to make this call, so that it leaves at once when it has been admitted.
+
+        Raises `NamedFailure` if its model cannot be called, as far as that shows without a call.
+        """
+        await self._call_for(request, self._quirks[request.model])
 
     async def complete(self, request: Request) -> Reply:
-        """Make one call, when it is its turn."""
-        providers = await self.load(request)
+        """Make one call, when it is its turn. A provider's error is raised for `classify_error`."""
         ramp = self._ramps[request.model]
         await ramp.turn(request.delay)
         began = monotonic()
         try:
-            reply = await providers.complete(request)
+            reply = await self._learning_quirks(request)
         except Exception as error:
             if (known := classify_error(error)) and known.cause == "rate_limit":
                 ramp.refused()
@@ -52,8 +69,62 @@ class Gateway:
             ramp.refused()
         return replace(reply, seconds=monotonic() - began)
 
-    def _load(self) -> Providers:
-        providers: Providers = importlib.import_module(f"{__package__}.providers").Providers(
-            self._settings
-        )
-        return providers
+    async def close(self) -> None:
+        """Close the connections to the servers."""
+        if "_connections" in vars(self):
+            await self._connections.close()
+
+    async def _learning_quirks(self, request: Request) -> Reply:
+        while True:
+            call = await self._call_for(request, quirks := self._quirks[request.model])
+            try:
+                return await call(request)
+            except Exception as error:
+                if not (learnt := quirks.after(error, request)):
+                    raise
+                self._quirks[request.model] |= learnt
+
+    async def _call_for(
+        self, request: Request, quirks: Quirks
+    ) -> Callable[[Request], Awaitable[Reply]]:
+        if not self._imports:
+            load_dotenv(".env")  # providers read their own keys, such as OPENAI_API_KEY
+        if request.model.startswith(LOCAL):
+            return (await self._local_model(request.model)).complete
+        if (route := self._route(request)).base_url:
+            if route not in self._direct:
+                module = await self._module("direct")
+                self._direct[route] = module.DirectClient(route, self._connections)
+            if self._direct[route].takes(request, quirks):
+                return partial(self._direct[route].complete, quirks=quirks)
+        module = await self._module("providers")
+        self._providers = self._providers or module.Providers(self._connections)
+        return partial(self._providers.client(route, quirks).complete, quirks=quirks)
+
+    def _route(self, request: Request) -> Route:
+        route = route_to(self._settings, request.model, request.main_model or self._first_with_key)
+        if route.key:
+            self._first_with_key = self._first_with_key or request.model
+        return route
+
+    async def _local_model(self, name: str) -> LocalModel:
+        module = await self._module("local")
+        if name not in self._local:
+            try:
+                self._local[name] = module.LocalModel(name.removeprefix(LOCAL))
+            except RedraftError as error:
+                raise NamedFailure(Reason.BAD_MODEL, str(error)) from None
+        return self._local[name]
+
+    @cached_property
+    def _connections(self) -> Connections:
+        from redraft.llm.connections import Connections
+
+        return Connections()
+
+    async def _module(self, name: str) -> Any:
+        """A module of this package, imported in a thread so that other passes go on."""
+        if name not in self._imports:
+            importing = asyncio.to_thread(importlib.import_module, f"{__package__}.{name}")
+            self._imports[name] = asyncio.ensure_future(importing)
+        return await asyncio.shield(self._imports[name])

@@ -6,9 +6,8 @@ import copy
 import warnings
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
-from dotenv import load_dotenv
 from openai import omit
 from pydantic_ai import direct, exceptions, messages
 from pydantic_ai.models import Model, ModelRequestParameters, infer_model
@@ -19,26 +18,28 @@ from pydantic_ai.providers import Provider, infer_provider, infer_provider_class
 from pydantic_ai.providers.openai_compatible import OpenAICompatibleProvider
 from pydantic_ai.settings import ModelSettings
 
-from redraft.errors import RedraftError
-from redraft.llm import wire
-from redraft.llm.billing import Billed, billed_in, dollars
+from redraft.llm import transport, wire
+from redraft.llm.billing import Billed, billed_in, with_charges
+from redraft.llm.connections import Connections
 from redraft.llm.errors import ErrorReply
 from redraft.llm.headers import used_up_for
 from redraft.llm.quirks import Quirks
-from redraft.llm.request import LOCAL, Message, Reply, Request
-from redraft.llm.routes import Route, route_to
+from redraft.llm.request import Message, Reply, Request
+from redraft.llm.routes import Route
 from redraft.llm.turns import strict_turns
 from redraft.session.setbacks import NamedFailure
 from redraft.session.status import Reason
 
-if TYPE_CHECKING:
-    from redraft.llm.local import LocalModel
-    from redraft.settings import Settings
-
 
 @dataclass
-class _Client:
+class SdkClient:
+    """One model, as pydantic-ai calls it."""
+
     model: Model
+
+    async def complete(self, request: Request, quirks: Quirks) -> Reply:
+        """Make one call."""
+        return await _call(self, request, quirks)
 
     @cached_property
     def with_think_tags(self) -> Model:
@@ -53,46 +54,15 @@ class _Client:
 
 
 class Providers:
-    """Every model that this process has called, by name."""
+    """Every model that this process has called through pydantic-ai."""
 
-    def __init__(self, settings: Settings) -> None:
-        load_dotenv(".env")  # providers read their own keys, such as OPENAI_API_KEY
+    def __init__(self, connections: Connections) -> None:
         warnings.filterwarnings("ignore", ".*max_retries", exceptions.UnsupportedSettingWarning)
-        self._settings = settings
-        self._clients: dict[tuple[Route, bool], _Client] = {}
-        self._quirks: dict[str, Quirks] = {}
-        self._local: dict[str, LocalModel] = {}
-        self._first_with_key: str | None = None
-        """It stands in for a main model that is not set, so that `api_key` has only one provider."""
+        self._connections = connections
+        self._clients: dict[tuple[Route, bool], SdkClient] = {}
 
-    def check(self, name: str, main_model: str | None = None) -> None:
-        """Raises `NamedFailure` if this model cannot be called, as far as that shows without a call."""
-        if name.startswith(LOCAL):
-            self._local_model(name)
-        else:
-            self._client(self._route(name, main_model), Quirks())
-
-    async def complete(self, request: Request) -> Reply:
-        """Make one call. A provider's error is raised for `classify_error` to read."""
-        if request.model.startswith(LOCAL):
-            return await self._local_model(request.model).complete(request)
-        route = self._route(request.model, request.main_model)
-        while True:
-            quirks = self._quirks.setdefault(request.model, Quirks())
-            try:
-                return await _call(self._client(route, quirks), request, quirks)
-            except Exception as error:
-                if not (learnt := quirks.after(error, request)):
-                    raise
-                self._quirks[request.model] |= learnt
-
-    def _route(self, name: str, main_model: str | None) -> Route:
-        route = route_to(self._settings, name, main_model or self._first_with_key)
-        if route.key:
-            self._first_with_key = self._first_with_key or name
-        return route
-
-    def _client(self, route: Route, quirks: Quirks) -> _Client:
+    def client(self, route: Route, quirks: Quirks) -> SdkClient:
+        """The client of a model. Raises `NamedFailure` if there can be none."""
         key = route, quirks.new_limit_field
         if key not in self._clients:
             try:
@@ -100,21 +70,14 @@ class Providers:
             except (exceptions.UserError, ImportError, ValueError) as error:
                 message = f"The model '{route.name}' cannot be used: {str(error).splitlines()[0]}"
                 raise NamedFailure(Reason.BAD_MODEL, message) from None
-            wire.tap(model.provider)
+            # A provider has no public way to reach its HTTP client.
+            if http := getattr(model.provider, "_own_http_client", None):
+                wire.tap(http)
+                transport.reroute(http, self._connections)
             if isinstance(model, OpenAIChatModel):
                 _ = model.client.chat.completions  # the SDK takes a while to import these
-            self._clients[key] = _Client(model)
+            self._clients[key] = SdkClient(model)
         return self._clients[key]
-
-    def _local_model(self, name: str) -> LocalModel:
-        from redraft.llm.local import LocalModel
-
-        if name not in self._local:
-            try:
-                self._local[name] = LocalModel(name.removeprefix(LOCAL))
-            except RedraftError as error:
-                raise NamedFailure(Reason.BAD_MODEL, str(error)) from None
-        return self._local[name]
 
 
 def _compatible(route: Route, quirks: Quirks) -> Model:
@@ -144,7 +107,7 @@ def _named(route: Route) -> Model:
     return infer_model(route.name, provider_factory=provider)
 
 
-async def _call(client: _Client, request: Request, quirks: Quirks) -> Reply:
+async def _call(client: SdkClient, request: Request, quirks: Quirks) -> Reply:
     with wire.listening() as heard:
         try:
             response = await _response(client, request, quirks)
@@ -179,7 +142,7 @@ async def _call(client: _Client, request: Request, quirks: Quirks) -> Reply:
     )
 
 
-async def _response(client: _Client, request: Request, quirks: Quirks) -> messages.ModelResponse:
+async def _response(client: SdkClient, request: Request, quirks: Quirks) -> messages.ModelResponse:
     model = client.model
     # The Responses API keeps each reply for a month unless it is told not to.
     unasked = {"openai_store": False} if isinstance(model, OpenAIResponsesModel) else {}
@@ -224,12 +187,7 @@ def _billed(response: messages.ModelResponse, heard: wire.Wire, *, chat: bool) -
     tier = (
         details.get("speed") or details.get("service_tier") or body.get("service_tier") or sent.tier
     )
-    in_header = (
-        dollars(heard.headers.get("x-litellm-response-cost")) or None
-    )  # 0 means that it has no price
-    return billed._replace(
-        tier=tier and str(tier), cost=in_header if billed.cost is None else billed.cost
-    )
+    return with_charges(billed, tier, heard.headers)
 
 
 def _history(turns: list[Message]) -> list[messages.ModelMessage]:

@@ -44,10 +44,9 @@ def listening() -> Iterator[Wire]:
         _current.reset(token)
 
 
-def tap(provider: Any) -> None:
-    """Let `listening` hear this pydantic-ai provider. It has no public way to reach its HTTP client."""
-    if client := getattr(provider, "_own_http_client", None):
-        client.event_hooks["response"].append(_keep)
+def tap(client: Any) -> None:
+    """Let `listening` hear this httpx client."""
+    client.event_hooks["response"].append(_keep)
 
 
 async def _keep(response: Any) -> None:

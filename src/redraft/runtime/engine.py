@@ -71,11 +71,12 @@ class Engine:
             return Store(address, settings, patient=True)
 
         self.store = self.main.wait_for(open_store())
+        self._gateway = Gateway(settings)
         services = WorkerServices(
             jobs=jobs,
             settings=settings,
             store=self.store,
-            models=Gateway(settings),
+            models=self._gateway,
             prices=Prices(settings),
             on_error=log_error,
         )
@@ -103,6 +104,7 @@ class Engine:
             while busy() and time.monotonic() < deadline:
                 time.sleep(0.02)
             self._beside.wait_for(self._keeper.stop(), 1)
+            self.main.wait_for(self._gateway.close(), 1)
         except TimeoutError:
             log.warning("Could not hand everything back. The rest resumes when its leases run out.")
 

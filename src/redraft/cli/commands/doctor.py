@@ -148,19 +148,19 @@ def _fleet(overview: Overview) -> Iterator[Finding]:
 
 
 async def _model(settings: Settings, name: str | None, *, call: bool) -> Finding:
-    from redraft.llm.request import LOCAL, NO_MODEL
+    from redraft.llm.request import LOCAL, NO_MODEL, Request
 
     if name is None:
         return Finding("warn", "model", NO_MODEL)
     from redraft.llm.errors import classify_error
+    from redraft.llm.gateway import Gateway
     from redraft.llm.prices import Prices
-    from redraft.llm.providers import Providers
 
-    providers, finding = Providers(settings), Finding("ok", "model", f"{name} is set up.")
+    gateway, finding = Gateway(settings), Finding("ok", "model", f"{name} is set up.")
     try:
-        providers.check(name)
+        await gateway.load(Request(name, [], 1, _MODEL_SECONDS))
         if call and not name.startswith(LOCAL):
-            finding = await _answer(providers, settings, name)
+            finding = await _answer(gateway, settings, name)
     except Exception as error:
         known = classify_error(error)
         advice = (
@@ -169,6 +169,8 @@ async def _model(settings: Settings, name: str | None, *, call: bool) -> Finding
             else " Check REDRAFT_MODEL, REDRAFT_BASE_URL and the key."
         )
         return Finding("fail", "model", f"{known.setback if known else error}{advice}")
+    finally:
+        await gateway.close()
     priced = await Prices(settings).bound(name, 1) is not None
     note = "" if priced else " It has no price, so costs show as 0: set REDRAFT_PRICES."
     return finding._replace(message=finding.message + note)
