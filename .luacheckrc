@@ -1,11 +1,13 @@
--- Redis runs Lua 5.1. Every script follows lib/prelude.lua and lib/keys.lua, which define these names.
+-- Redis runs Lua 5.1. Every script follows lib/prelude.lua, lib/hashes.lua and lib/keys.lua,
+-- which define these names.
 std = 'lua51'
 max_line_length = 120
 read_globals = {
   'redis', 'ARGV',
-  'call', 'args', 'NS', 'NOW', 'FORMAT', 'RESULT_TTL', 'number', 'read_hash',
+  'call', 'try', 'hashes', 'args', 'NS', 'NOW', 'FORMAT', 'RESULT_TTL', 'number', 'read_hash',
   'key', 'FINAL', 'BULK', 'WORD', 'due_by',
 }
--- What those two files define is used by the scripts that follow them.
-files['**/lib/prelude.lua'] = { ignore = { '211', '241' } }
+-- What those files define is used by the scripts that follow them.
+files['**/lib/prelude.lua'] = { ignore = { '211', '231', '241' } }
+files['**/lib/hashes.lua'] = { ignore = { '211', '231', '241' } }
 files['**/lib/keys.lua'] = { ignore = { '211' } }

@@ -53,11 +53,11 @@ class Machine(RuleBasedStateMachine):
             await store.scripts.run("fleet/announce", worker="w", jobs=["job", "{}", 0])
             send = store.link.send
 
-            def send_twice(command, source=None):
+            def send_twice(command, source, request):
                 """As after a lost reply. Taking messages or notices is not meant to be repeated."""
                 if "Takes messages" not in source and "has come due" not in source:
-                    send(command, source)
-                return send(command, source)
+                    send(command, source, request)
+                return send(command, source, request)
 
             store.link.send = send_twice
             return store

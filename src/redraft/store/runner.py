@@ -30,4 +30,4 @@ class ScriptRunner:
         """Send one script. It is on its way whether or not the caller waits for the reply."""
         source, sha = script(name)
         common = (self.settings.namespace, int(self._clock.offset * 1000), self._ttl, FORMAT)
-        return self.link.send(("EVALSHA", sha, 0, *common, *spell(arguments)), source)
+        return self.link.send(("EVALSHA", sha, 0, *common), source, spell(arguments))

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import cache
 from hashlib import sha1
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ LUA = Path(__file__).parent / "lua"
 _REQUIRE = re.compile(r"^local (\w+) = require 'lib/\1'$", re.MULTILINE)
 
 Scalar = str | int | float
+_SCALARS = (str, int, float)
 Argument = Scalar | Sequence[Scalar] | Mapping[str, str] | None
 
 
@@ -25,22 +27,28 @@ class Script(NamedTuple):
 
 @cache
 def script(name: str) -> Script:
-    """The script in lua/`name`.lua, after the prelude and the keys.
+    """The script in lua/`name`.lua, as a function that the prelude runs for each request.
 
-    Redis has no `require`, so each module is written out once, where it is first required. It
+    Redis has no `require`, so each module is written out once, before the first that needs it. It
     stays a function of its own, and shares only what it returns.
     """
     written: set[str] = set()
 
-    def write_out(line: re.Match[str]) -> str:
-        if (module := line[1]) in written:
+    def required_by(code: str) -> str:
+        return "".join(map(write_out, _REQUIRE.findall(code)))
+
+    def write_out(module: str) -> str:
+        if module in written:
             return ""
         written.add(module)
         body = _read(f"lib/{module}")
-        required = "".join(map(write_out, _REQUIRE.finditer(body)))
-        return f"{required}local {module} = (function()\n{_REQUIRE.sub('', body)}end)()\n"
+        return f"{required_by(body)}local {module} = (function()\n{_REQUIRE.sub('', body)}end)()\n"
 
-    source = _read("lib/prelude") + _read("lib/keys") + _REQUIRE.sub(write_out, _read(name))
+    opening, body = (_read(f"lib/{part}") for part in ("prelude", "hashes", "keys")), _read(name)
+    source = (
+        f"{''.join(opening)}{required_by(body)}"
+        f"return hashes.close(serve(function()\n{_REQUIRE.sub('', body)}end))\n"
+    )
     return Script(source, sha1(source.encode(), usedforsecurity=False).hexdigest())
 
 
@@ -49,20 +57,17 @@ def _read(name: str) -> str:
 
 
 def spell(arguments: Mapping[str, Argument]) -> list[Scalar]:
-    """Named arguments as lua/lib/prelude.lua reads them. None and False are left out."""
+    """Named arguments as one request to lua/lib/prelude.lua. None and False are left out."""
     words: list[Scalar] = []
     for name, value in arguments.items():
         if value is None or value is False:
             continue
-        if isinstance(value, str | int | float):
+        if isinstance(value, _SCALARS):
             words += (name, 1 if value is True else value)
         elif value:
-            flat = (
-                [word for pair in value.items() for word in pair]
-                if isinstance(value, Mapping)
-                else value
-            )
+            flat = [*chain.from_iterable(value.items())] if isinstance(value, Mapping) else value
             words += (f"#{name}", len(flat), *flat)
+    words.append(".")
     return words
 
 

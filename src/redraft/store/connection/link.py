@@ -1,7 +1,8 @@
 """One connection that all the calls of an event loop share.
 
-Calls made while a pipeline is in flight leave together in the next. A pipeline that gets no reply
-is sent again on a new connection, which is safe because every script can be replayed.
+Calls made while a pipeline is in flight leave together in the next, and neighbours that run the
+same script become one command. A pipeline that gets no reply is sent again on a new connection,
+which is safe because every script can be replayed.
 """
 
 from __future__ import annotations
@@ -14,6 +15,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import Context
 from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 import hiredis
@@ -32,13 +35,17 @@ _MOST_CALLS, _MOST_BYTES = 500, 4 * 1024 * 1024
 _FULL = "OOM command not allowed", "when used memory > 'maxmemory'"
 _PASSING = (*_FULL, "BUSY ", "MISCONF", "READONLY", "read only replica", "MASTERDOWN", "NOREPLICAS")
 pack: Callable[[Any], bytes] = hiredis.pack_command
+Word = str | int | float
 BROKEN = (exceptions.RedisError, OSError, TimeoutError)
 
 
 @dataclass(slots=True)
 class _Call:
-    packed: bytes
+    command: Sequence[Word]
     source: str | None
+    request: bytes
+    """The words that follow a script's command, as they are sent."""
+    words: int
     reply: asyncio.Future[Any]
     since: float
 
@@ -60,14 +67,15 @@ class Link:
         self._failures = 0
 
     def send(
-        self, command: Sequence[str | int | float], source: str | None = None
+        self, command: Sequence[Word], source: str | None = None, request: Sequence[Word] = ()
     ) -> asyncio.Future[Any]:
-        """Queue a command, and give the future of its reply.
+        """Queue a command, and give the future of its reply. Calls run in the order sent.
 
-        `source` is the script to load if Redis has lost it. Calls run in the order sent.
+        A script's command comes with its `source`, to load if Redis has lost it, and a `request`.
         """
         reply = self._loop.create_future()
-        self._calls.append(_Call(pack(tuple(command)), source, reply, time.monotonic()))
+        packed = _packed(request) if request else b""
+        self._calls.append(_Call(command, source, packed, len(request), reply, time.monotonic()))
         if self._sender is None:
             self._sender = self._loop.create_task(
                 self._drain(), context=Context()
@@ -110,7 +118,7 @@ class Link:
         size = 0
         while self._calls and len(pipeline) < _MOST_CALLS and size < _MOST_BYTES:
             pipeline.append(self._calls.popleft())
-            size += len(pipeline[-1].packed)
+            size += len(pipeline[-1].request)
         return pipeline
 
     async def _exchange(self, pipeline: list[_Call]) -> None:
@@ -119,22 +127,24 @@ class Link:
                 self._connection = self.address.connection()
                 await self._connection.connect()  # type: ignore[no-untyped-call]
             connection = self._connection
-            await connection.send_packed_command(b"".join([c.packed for c in pipeline]), False)
+            groups = _grouped(pipeline)
+            await connection.send_packed_command(b"".join(map(_command_of, groups)), False)
             unloaded: list[_Call] = []
             trouble = None
-            for call in pipeline:
+            for group in groups:
                 try:
-                    reply = await connection.read_response()
+                    replies = _replies_in(await connection.read_response(), group)
                 except exceptions.NoScriptError:
-                    unloaded.append(call)
+                    unloaded += group
+                    continue
                 except exceptions.ResponseError as error:
-                    if any(sign in str(error) for sign in _PASSING):
-                        trouble = error
+                    replies = [error] * len(group)
+                for call, reply in zip(group, replies, strict=True):
+                    failed = isinstance(reply, exceptions.ResponseError)
+                    if failed and any(sign in str(reply) for sign in _PASSING):
+                        trouble = reply
                     elif not call.reply.done():
-                        call.reply.set_exception(error)
-                else:
-                    if not call.reply.done():
-                        call.reply.set_result(reply)
+                        (call.reply.set_exception if failed else call.reply.set_result)(reply)
             for source in {call.source for call in unloaded}:
                 await connection.send_command("SCRIPT", "LOAD", source, check_health=False)
                 await connection.read_response()
@@ -171,3 +181,33 @@ class Link:
         if connection:
             with suppress(*BROKEN):
                 await connection.disconnect(nowait=True)
+
+
+def _packed(words: Sequence[Word]) -> bytes:
+    """Words in Redis's protocol, without the count that opens a command."""
+    return pack(tuple(words)).partition(b"\n")[2]
+
+
+def _grouped(pipeline: list[_Call]) -> list[list[_Call]]:
+    """The calls that can share a command. Starting a script costs Redis as much as most do after."""
+    groups: list[list[_Call]] = []
+    for _, alike in groupby(pipeline, attrgetter("command")):
+        calls = [*alike]
+        groups += [calls] if calls[0].source else [[call] for call in calls]
+    return groups
+
+
+def _command_of(group: list[_Call]) -> bytes:
+    command = group[0].command
+    count = b"*%d\r\n" % (len(command) + sum(call.words for call in group))
+    return b"".join([count, _packed(command), *(call.request for call in group)])
+
+
+def _replies_in(response: Any, group: list[_Call]) -> list[Any]:
+    """Each call's own reply or error. lua/lib/prelude.lua says how a script gives them."""
+    if not group[0].source:
+        return [response]
+    replies, errors = response
+    for number, error in zip(errors[::2], errors[1::2], strict=True):
+        replies[number - 1] = exceptions.ResponseError(error)
+    return list(replies)

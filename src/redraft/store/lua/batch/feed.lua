@@ -22,8 +22,9 @@ local function let_in(command, from, to)
   if fed >= room then return end
   for _, row in ipairs(call(command, backlog, from, to, 'LIMIT', 0, room - fed)) do
     local s = sessions.load(row)
+    local listed = s and s.place == 'backlog' and s.batch == args.id -- else `enqueue` leaves the entry
     if s then places.enqueue(s); sessions.save(s) end
-    call('ZREM', backlog, row)
+    if not listed then call('ZREM', backlog, row) end
     fed = fed + 1
   end
 end

@@ -13,13 +13,13 @@ end
 local queues = {}
 for lane in pairs(read_hash(key.lanes)) do
   local oldest = call('ZRANGE', key.tickets .. lane, 0, 0)[1]
-  local since = oldest and redis.pcall('HGET', key.session .. oldest, 'updated')
+  local since = oldest and try('HGET', key.session .. oldest, 'updated')
   since = type(since) == 'string' and tonumber(since) or NOW
   queues[#queues + 1] = { string.match(lane, '^[%w_.-]+'), call('ZCARD', key.tickets .. lane), NOW - since }
 end
 for _, id in ipairs(call('ZREVRANGE', key.batches, 0, MOST_BATCHES - 1)) do
   -- A batch with a damaged key is left out. The pump reports it, and this is how `doctor` hears.
-  local b, waiting = redis.pcall('HMGET', key.batch .. id, 'state', 'queue'), redis.pcall('ZCARD', key.backlog .. id)
+  local b, waiting = try('HMGET', key.batch .. id, 'state', 'queue'), try('ZCARD', key.backlog .. id)
   if b[1] == 'running' and type(waiting) == 'number' and waiting > 0 then queues[#queues + 1] = { b[2], waiting, 0 } end
 end
 local overdue = call('ZCOUNT', key.due, '-inf', NOW - OVERDUE)

@@ -5,7 +5,7 @@
 local lost = {}
 for i = 1, #args.leases, 2 do
   local id, token = args.leases[i], args.leases[i + 1]
-  if redis.pcall('HGET', key.session .. id, 'token') == token then
+  if try('HGET', key.session .. id, 'token') == token then
     call('ZADD', key.due, NOW + args.lease, id)
   else
     lost[#lost + 1] = token

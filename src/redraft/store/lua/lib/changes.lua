@@ -18,7 +18,9 @@ end
 
 local function drop_checkpoints(s)
   local journal = key.journal .. s.id
-  if args.ends_attempt then
+  if args.ends_attempt and FINAL[args.status] and args.posts == '0' and not s.overtaken then
+    return call('DEL', journal) -- as the wipe is about to
+  elseif args.ends_attempt then
     for _, name in ipairs(call('HKEYS', journal)) do
       if string.sub(name, 1, 2) == 'a/' then call('HDEL', journal, name) end
     end

@@ -6,15 +6,12 @@ local function accounts(s)
   return { key.session .. s.id, s.batch and key.batch .. s.batch or nil }
 end
 
-local function add_to(account, field, amount)
-  if amount ~= 0 then call('HINCRBY', account, field, string.format('%.0f', amount)) end
-end
-
 -- Adds to the usage of the session, its batch and its job.
 local function count(s, field, amount)
   if amount == 0 then return end
-  for _, account in ipairs(accounts(s)) do add_to(account, field, amount) end
-  add_to(key.stats, field .. ':' .. s.job, amount)
+  hashes.add(key.session .. s.id, field, amount)
+  if s.batch then hashes.add(key.batch .. s.batch, field, amount) end
+  hashes.add(key.stats, field .. ':' .. s.job, amount)
 end
 
 -- Turns a hold into spend: the given amounts, or all of it if they are not known.
@@ -32,14 +29,14 @@ local function release(s, hold, tokens, cost)
     count(s, 'lost_cost', cost)
   end
   for _, account in ipairs(accounts(s)) do
-    add_to(account, 'held_tokens', -held_tokens)
-    add_to(account, 'held_cost', -held_cost)
-    add_to(account, 'spent_tokens', tokens)
-    add_to(account, 'spent_cost', cost)
+    hashes.add(account, 'held_tokens', -held_tokens)
+    hashes.add(account, 'held_cost', -held_cost)
+    hashes.add(account, 'spent_tokens', tokens)
+    hashes.add(account, 'spent_cost', cost)
   end
   local lines = { 'budget:' .. s.id, s.batch and 'budget:' .. s.batch or nil }
   if slot ~= '' then
-    if call('HINCRBY', key.in_flight, slot, -1) <= 0 then call('HDEL', key.in_flight, slot) end
+    if hashes.count(key.in_flight, slot, -1) <= 0 then call('HDEL', key.in_flight, slot) end
     lines[#lines + 1] = 'slot:' .. slot
   end
   return lines, held_tokens - tokens
@@ -56,4 +53,4 @@ local function forfeit_holds(s)
   sessions.set(s, 'holds', false)
 end
 
-return { accounts = accounts, add_to = add_to, count = count, release = release, forfeit_holds = forfeit_holds }
+return { accounts = accounts, count = count, release = release, forfeit_holds = forfeit_holds }

@@ -26,7 +26,7 @@ local function create(id, old)
   sessions.set(s, 'job', args.job)
   sessions.set(s, 'queue', args.queue)
   sessions.set(s, 'created', NOW)
-  sessions.set(s, 'order', call('HINCRBY', key.stats, 'submitted', 1))
+  sessions.set(s, 'order', hashes.count(key.stats, 'submitted', 1))
   sessions.set(s, 'version', s.order)
   -- Starting from the clock, no message for an earlier life of this id can match.
   sessions.set(s, 'seq', math.max(NOW, old and old.seq + 1 or 0))
@@ -52,8 +52,8 @@ end
 -- Refusing new work early leaves room for accepted work to finish. Asking is costly, so a recent
 -- answer serves for a small input.
 local function memory_is_short(small)
-  if small and NOW < number(call('HGET', key.stats, 'roomy_until')) then return false end
-  local info = redis.pcall('INFO', 'memory')
+  if small and NOW < number(hashes.read(key.stats, { 'roomy_until' }).roomy_until) then return false end
+  local info = try('INFO', 'memory')
   local limit = type(info) == 'string' and number(string.match(info, '\nmaxmemory:(%d+)')) or 0
   local short = limit > 0 and number(string.match(info, '\nused_memory:(%d+)')) > limit * args.high_water
   call('HSET', key.stats, 'roomy_until', short and 0 or NOW + 20)

@@ -10,27 +10,23 @@ local PROBE_TIME, REVIEW_TIME, MARK_TIME, LOOK_AGAIN = 10000, 250, 2000, 100
 local OPEN_PACE = 0.2
 local FIELDS = {
   'cool_until', 'probing', 'down', 'why', 'width', 'gap', 'review_at', 'requests_at', 'tokens_at', 'next_at',
-  'sent', 'marked_at', 'marked',
+  'sent', 'marked_at', 'marked', 'answered_from',
 }
 
-local function load(model)
-  local values, p = call('HMGET', key.rate .. model, unpack(FIELDS)), { model = model }
-  for i = 1, #FIELDS do p[FIELDS[i]] = values[i] end
-  return p
-end
+local function load(model) return hashes.read(key.rate .. model, FIELDS) end
 
--- Gives the line to wait in, when to look at it again and why, or nil if the call may go.
+-- Gives the line to wait in, when to look at it again, the cause and any message, or nil if the call may go.
 -- Each limit on a rate is a clock that a call pushes forward.
-local function refusal(p, tokens)
-  local line = 'rate:' .. p.model
+local function refusal(model, tokens)
+  local p, line = load(model), 'rate:' .. model
   local closed = number(p.cool_until) - NOW
   if closed > 0 then
     call('HSET', key.pace, line, OPEN_PACE)
-    return line, closed, p.down and 'down' or 'closed'
+    return line, closed, p.down and 'down' or 'closed', p.why
   end
   local width = math.min(tonumber(args.in_flight or math.huge), tonumber(p.width or math.huge))
-  if width < math.huge and number(call('HGET', key.in_flight, p.model)) >= width then
-    return 'slot:' .. p.model, nil, 'width'
+  if width < math.huge and hashes.count(key.in_flight, model, 0) >= width then
+    return 'slot:' .. model, nil, 'width'
   end
   local early = math.max(number(p.requests_at), number(p.tokens_at), number(p.next_at)) - NOW - BURST
   if early <= 0 then return nil end
@@ -40,13 +36,11 @@ local function refusal(p, tokens)
 end
 
 -- Counts a call that goes. Gives its number, the time until its turn, and whether the pace is due for a review.
-local function admit(p, tokens)
-  local rate, sent = key.rate .. p.model, number(p.sent)
-  local written, delay, span = { 'sent', sent + 1 }, 0, 0
-  local function write(field, value)
-    written[#written + 1] = field
-    written[#written + 1] = value
-  end
+local function admit(model, tokens)
+  local rate, p = key.rate .. model, load(model)
+  local sent, delay, span = number(p.sent), 0, 0
+  local function write(field, value) hashes.set(rate, field, value) end
+  write('sent', sent + 1)
   local function push(clock, by)
     write(clock, math.max(NOW, number(p[clock])) + by)
     span = math.max(span, by)
@@ -70,22 +64,21 @@ local function admit(p, tokens)
   elseif review then
     write('review_at', NOW + REVIEW_TIME)
   end
-  call('HSET', rate, unpack(written))
   if since_mark > MARK_TIME or span > MARK_TIME then call('PEXPIRE', rate, MEMORY + math.ceil(span)) end
   return sent + 1, delay, review and 1 or 0
 end
 
 -- Notes how a call that `began` then has ended, and gives back the tokens that it did not use.
 local function settle(model, spare_tokens)
-  local rate = key.rate .. model
-  local v = call('HMGET', rate, 'sent', 'answered_from', 'tokens_at')
-  if not v[1] then return end
+  local rate, p = key.rate .. model, load(model)
+  if not p.sent then return end
   if args.withdrawn then
-    call('HINCRBY', rate, 'sent', -1)
+    hashes.add(rate, 'sent', -1)
   elseif tonumber(args.calls) > 0 then
-    call('HSET', rate, 'answered_at', NOW, 'answered_from', math.max(number(v[2]), number(args.began)))
+    hashes.set(rate, 'answered_at', NOW)
+    hashes.set(rate, 'answered_from', math.max(number(p.answered_from), number(args.began)))
   end
-  if args.token_pace and v[3] then
+  if args.token_pace and p.tokens_at then
     call('HINCRBYFLOAT', rate, 'tokens_at', -spare_tokens * args.token_pace)
     if call('EXISTS', key.line .. 'rate:' .. model) == 1 then due_by('l:rate:' .. model, NOW) end
   end
@@ -97,7 +90,7 @@ local function room(kind, model)
   local p = load(model)
   if kind == 'slot' then
     if not p.width then return nil end
-    return LOOK_AGAIN * 10, math.max(1, p.width - number(call('HGET', key.in_flight, model)))
+    return LOOK_AGAIN * 10, math.max(1, p.width - hashes.count(key.in_flight, model, 0))
   end
   if number(p.cool_until) > NOW then return p.cool_until - NOW, 0 end
   if p.probing then return LOOK_AGAIN * 10, 1 end
@@ -108,5 +101,5 @@ local function room(kind, model)
 end
 
 return {
-  room = room, load = load, refusal = refusal, admit = admit, settle = settle, MEMORY = MEMORY, OPEN_PACE = OPEN_PACE,
+  room = room, refusal = refusal, admit = admit, settle = settle, MEMORY = MEMORY, OPEN_PACE = OPEN_PACE,
 }

@@ -2,7 +2,7 @@
 local holds = require 'lib/holds'
 local sessions = require 'lib/sessions'
 
-local SAMPLE_RANK = -2
+local SAMPLE_RANK, QUEUE = -2, { 'queue' }
 local OF_THE_PLACE = {
   'place', 'token', 'lane', 'due', 'expires', 'line', 'woken', 'inbox', 'alone', 'logged', 'overtaken',
 }
@@ -57,16 +57,17 @@ end
 -- lane's length to tell which messages are gone, so one that is merely queued is never repeated.
 local function enqueue(s, first)
   leave(s)
-  local queue = s.batch and call('HGET', key.batch .. s.batch, 'queue') or s.queue
+  local queue = s.batch and hashes.read(key.batch .. s.batch, QUEUE).queue or s.queue
   local lane = s.batch and queue .. BULK or queue
   sessions.set(s, 'seq', s.seq + 1)
   local ticket
   if first then
     local length = call('RPUSH', key.broker .. lane, message(s, queue))
-    ticket = call('HINCRBY', key.lanes, lane, 0) - length + 1
+    ticket = hashes.count(key.lanes, lane, 0) - length + 1
+    hashes.set(key.lanes, lane, ticket + length - 1) -- the pump watches only the lanes that are listed
   else
     call('LPUSH', key.broker .. lane, message(s, queue))
-    ticket = call('HINCRBY', key.lanes, lane, 1)
+    ticket = hashes.count(key.lanes, lane, 1)
   end
   call('ZADD', key.tickets .. lane, ticket, s.id)
   sessions.set(s, 'place', 'queue')

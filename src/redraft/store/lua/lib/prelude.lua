@@ -1,18 +1,23 @@
 -- Opens every script: the namespace, Redis's clock, and the named arguments.
--- ARGV is: namespace, clock offset (tests skip ahead with it), result TTL, the caller's
--- format version, then name/value pairs.
+-- ARGV is: namespace, clock offset (tests skip ahead with it), result TTL, the caller's format
+-- version, then one or more requests. Each is name/value pairs, and ends with '.'.
 -- A name that starts with '#' is followed by a count and that many values. Times are milliseconds.
-local call = redis.call
 local NS, RESULT_TTL, FORMAT = ARGV[1], tonumber(ARGV[3]), tonumber(ARGV[4])
-local clock = call('TIME')
+local clock = redis.call('TIME')
 local NOW = clock[1] * 1000 + math.floor(clock[2] / 1000) + ARGV[2]
+-- Each use of a global would be a search of Redis's guarded table of them.
+local ARGV, ipairs, pairs, tonumber, type, unpack = ARGV, ipairs, pairs, tonumber, type, unpack
 
-local args = {}
-do
-  local i = 5
-  while i <= #ARGV do
+local args
+
+-- Reads the request that starts at word `i` into `args`, and gives the start of the next.
+local function read_request(i)
+  local byte = string.byte
+  args = {}
+  while true do
     local name = ARGV[i]
-    if string.byte(name) == 35 then
+    if name == '.' then return i + 1 end
+    if byte(name) == 35 then
       local list, count = {}, tonumber(ARGV[i + 1])
       for j = 1, count do list[j] = ARGV[i + 1 + j] end
       args[string.sub(name, 2)] = list
@@ -24,10 +29,20 @@ do
   end
 end
 
-local function number(value) return tonumber(value or 0) or 0 end
-
-local function read_hash(name)
-  local flat, fields = call('HGETALL', name), {}
-  for i = 1, #flat, 2 do fields[flat[i]] = flat[i + 1] end
-  return fields
+-- Runs a script's body for each request, so that an error in one leaves the others alone.
+-- Gives { their replies, { number, error, number, error, ... } }.
+local function serve(body)
+  local replies, errors, i = {}, {}, 5
+  while ARGV[i] do
+    i = read_request(i)
+    local worked, reply = pcall(body)
+    replies[#replies + 1] = worked and reply or false
+    if not worked then
+      errors[#errors + 1] = #replies
+      errors[#errors + 1] = type(reply) == 'table' and reply.err or tostring(reply)
+    end
+  end
+  return { replies, errors }
 end
+
+local function number(value) return value and tonumber(value) or 0 end

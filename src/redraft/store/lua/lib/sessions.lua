@@ -40,9 +40,9 @@ local function batch_counters(s)
   return counters
 end
 
-local function mark_saved(s)
+local function mark_saved(s, counters)
   s.changed, s.saved_status, s.saved_wrapping = {}, s.status, s.wrapping == 'yes'
-  s.saved_counters = s.batch and batch_counters(s)
+  s.saved_counters = counters or s.batch and batch_counters(s)
 end
 
 local function set(s, field, value)
@@ -54,7 +54,7 @@ local function is_name(text) return text and string.find(text, '^[%w_.-]+$') end
 
 -- Gives nil if there is no such session. A damaged one is patched just enough to be failed.
 local function load(id)
-  local values = redis.pcall('HMGET', key.session .. id, unpack(CONTROL))
+  local values = try('HMGET', key.session .. id, unpack(CONTROL))
   local s = { id = id }
   if values.err then
     call('DEL', key.session .. id)
@@ -78,7 +78,18 @@ end
 
 local function owns_lease(s) return s and s.place == 'lease' and s.token == args.token end
 
-local function count(name, amount) call('HINCRBY', key.stats, name, amount or 1) end
+local OF_A_CALL = {
+  'token', 'job', 'batch', 'wrapping', 'held_tokens', 'held_cost', 'spent_tokens', 'spent_cost',
+}
+
+-- What a model call needs to know of a session, or nil if the lease is lost. It cannot be saved.
+local function caller()
+  local readable, s = pcall(hashes.read, key.session .. args.id, OF_A_CALL)
+  if not readable or s.token ~= args.token then return nil end
+  return { id = args.id, job = s.job or 'unknown', batch = s.batch, wrapping = s.wrapping }
+end
+
+local function count(name, amount) hashes.add(key.stats, name, tonumber(amount or 1)) end
 
 local function emit(s, event)
   local log = key.events .. s.id
@@ -87,6 +98,7 @@ local function emit(s, event)
   s.news = s.news or 'event'
 end
 
+-- Gives the batch counters that now include it.
 local function update_counters(s)
   local was, status = s.saved_status, s.status
   if was ~= status then
@@ -101,13 +113,14 @@ local function update_counters(s)
   local wrapping = status and s.wrapping == 'yes'
   if wrapping ~= s.saved_wrapping then count('wrapping', wrapping and 1 or -1) end
   if not s.batch then return end
-  local before, after = s.saved_counters or {}, batch_counters(s)
+  local batch, before, after = key.batch .. s.batch, s.saved_counters or {}, batch_counters(s)
   for name in pairs(before) do
-    if not after[name] then call('HINCRBY', key.batch .. s.batch, name, -1) end
+    if not after[name] then hashes.add(batch, name, -1) end
   end
   for name in pairs(after) do
-    if not before[name] then call('HINCRBY', key.batch .. s.batch, name, 1) end
+    if not before[name] then hashes.add(batch, name, 1) end
   end
+  return after
 end
 
 -- `updated` is the time to show as that of its last change: by default now, and with false the old one.
@@ -123,10 +136,10 @@ local function save(s, updated)
   end
   if #written > 0 then call('HSET', key.session .. s.id, unpack(written)) end
   if #dropped > 0 then call('HDEL', key.session .. s.id, unpack(dropped)) end
-  update_counters(s)
+  local counters = update_counters(s)
   if s.news then call('PUBLISH', key.channel .. s.id, s.news) end
   s.news = nil
-  mark_saved(s)
+  mark_saved(s, counters)
 end
 
 -- Sets fields from a flat list of names and values. An empty value deletes the field.
@@ -136,8 +149,8 @@ end
 
 -- A format never falls. A batch has the highest of its rows', so an older client can leave it alone.
 local function raise_batch_format(id, needed)
-  if number(needed) > math.max(1, number(call('HGET', key.batch .. id, 'format'))) then
-    call('HSET', key.batch .. id, 'format', needed)
+  if number(needed) > math.max(1, number(hashes.read(key.batch .. id, { 'format' }).format)) then
+    hashes.set(key.batch .. id, 'format', needed)
   end
 end
 
@@ -156,11 +169,16 @@ local function forget_scores(s)
   end
 end
 
+local function write_journal()
+  local journal = args.journal or {}
+  for i = 1, #journal, 200 do call('HSET', key.journal .. args.id, unpack(journal, i, math.min(i + 199, #journal))) end
+end
+
 -- Writes an Update (session/change.py). Arguments: #fields, #journal, #rescored, forget_scores, format
 local function update(s)
   set_all(s, args.fields)
   if args.forget_scores then forget_scores(s) end
-  for i = 1, #(args.journal or {}), 2 do call('HSET', key.journal .. s.id, args.journal[i], args.journal[i + 1]) end
+  write_journal()
   for i = 1, #(args.rescored or {}), 2 do call('LSET', key.attempts .. s.id, args.rescored[i], args.rescored[i + 1]) end
   raise_format(s, args.format)
 end
@@ -171,6 +189,7 @@ return {
   set = set,
   load = load,
   owns_lease = owns_lease,
+  caller = caller,
   count = count,
   emit = emit,
   update_counters = update_counters,
@@ -179,6 +198,7 @@ return {
   raise_batch_format = raise_batch_format,
   raise_format = raise_format,
   update = update,
+  write_journal = write_journal,
   forget_scores = forget_scores,
   CONTROL = CONTROL,
   BLOCKING = BLOCKING,

@@ -48,7 +48,7 @@ local function failed_by_itself(s) return s.batch and s.status == 'failed' and n
 local function wipe(s)
   places.leave(s)
   local session = key.session .. s.id
-  for _, name in ipairs(redis.pcall('HKEYS', key.journal .. s.id)) do
+  for _, name in ipairs(try('HKEYS', key.journal .. s.id)) do
     if string.find(name, '^a/%d+/@draft$') then
       sessions.set(s, 'unscored', call('HGET', key.journal .. s.id, name))
       break
@@ -105,7 +105,7 @@ end
 
 local function fail_as_corrupt(s)
   for _, prefix in ipairs({ key.attempts, key.drafts, key.events }) do
-    if type(redis.pcall('LLEN', prefix .. s.id)) == 'table' then call('DEL', prefix .. s.id) end
+    if type(try('LLEN', prefix .. s.id)) == 'table' then call('DEL', prefix .. s.id) end
   end
   sessions.set(s, 'error', 'The stored session is damaged. Submit it again with rerun=True, or purge it.')
   finish(s, 'failed', 'corrupt')

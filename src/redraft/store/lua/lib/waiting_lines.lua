@@ -29,6 +29,13 @@ local function wake(line, how_many)
   end
 end
 
+-- These lines, or none if all are empty, as they mostly are.
+local function with_sessions(lines)
+  local names = {}
+  for i = 1, #lines do names[i] = key.line .. lines[i] end
+  return #names > 0 and call('EXISTS', unpack(names)) > 0 and lines or {}
+end
+
 local function wait_in_line(s, line, reason)
   if s.woken then return places.enqueue(s, true) end
   places.leave(s)
@@ -59,4 +66,4 @@ local function tend_line(line)
   end
 end
 
-return { join = join, wake = wake, wait_in_line = wait_in_line, tend_line = tend_line }
+return { join = join, wake = wake, with_sessions = with_sessions, wait_in_line = wait_in_line, tend_line = tend_line }

@@ -4,13 +4,6 @@
 --   calls, input_tokens, output_tokens, cost, overruns, unknown (keep the whole hold), beyond_hold,
 --   began, withdrawn (it was never sent), token_pace
 -- Replies: ok, fenced
-
--- Most checkpoints are one journal entry, which needs none of the rest.
-if args.journal and #args.journal == 2 and not (args.fields or args.events or args.hold or args.format) then
-  if redis.pcall('HGET', key.session .. args.id, 'token') ~= args.token then return 'fenced' end
-  call('HSET', key.journal .. args.id, args.journal[1], args.journal[2])
-  return 'ok'
-end
 local holds = require 'lib/holds'
 local pacing = require 'lib/pacing'
 local sessions = require 'lib/sessions'
@@ -38,17 +31,25 @@ local function settle(s)
   return lines
 end
 
-local s = sessions.load(args.id)
-if not sessions.owns_lease(s) then return 'fenced' end
-sessions.update(s)
--- Requests are numbered within a pass, so a replay does not log its events again.
-if args.events and number(s.logged) < tonumber(args.request) then
-  for _, event in ipairs(args.events) do sessions.emit(s, event) end
-  sessions.set(s, 'logged', args.request)
+-- Most checkpoints change no field of the record, and need not load it.
+local changes_record = args.fields or args.events or args.format or args.rescored or args.forget_scores
+local s
+if changes_record then
+  s = sessions.load(args.id)
+  if not sessions.owns_lease(s) then return 'fenced' end
+  sessions.update(s)
+  -- Requests are numbered within a pass, so a replay does not log its events again.
+  if args.events and number(s.logged) < tonumber(args.request) then
+    for _, event in ipairs(args.events) do sessions.emit(s, event) end
+    sessions.set(s, 'logged', args.request)
+  end
+  if next(s.changed) then sessions.save(s) end
+else
+  s = sessions.caller()
+  if not s then return 'fenced' end
+  sessions.write_journal()
 end
-local lines = args.hold and settle(s) or {}
-if next(s.changed) then sessions.save(s) end
-for _, line in ipairs(lines) do
+for _, line in ipairs(waiting_lines.with_sessions(args.hold and settle(s) or {})) do
   -- A call mostly costs far less than its hold, so it makes room for more than one other.
   waiting_lines.wake(line, string.sub(line, 1, 5) == 'slot:' and 1 or 2)
 end

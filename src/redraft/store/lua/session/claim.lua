@@ -28,11 +28,11 @@ if not sessions.owns_lease(s) then -- else this is a replay after a lost reply
   end
   if s.place ~= 'queue' or tonumber(s.seq) ~= tonumber(args.seq) then return 'stale' end
   if s.batch and not s.wrapping then
-    local b = call('HMGET', key.batch .. s.batch, 'state', 'reason', 'deadline', 'admits')
-    if b[1] == 'stopping' or batches.past_deadline({ deadline = b[3] }) then
-      batches.close_row(s, b[1] == 'stopping' and b[2] or 'deadline')
+    local b = hashes.read(key.batch .. s.batch, { 'state', 'reason', 'deadline', 'admits' })
+    if b.state == 'stopping' or batches.past_deadline(b) then
+      batches.close_row(s, b.state == 'stopping' and b.reason or 'deadline')
       return refuse(s, 'closed')
-    elseif b[1] == 'paused' or b[4] == 'none' or (b[4] == 'sample' and not s.sampled) then
+    elseif b.state == 'paused' or b.admits == 'none' or (b.admits == 'sample' and not s.sampled) then
       places.make_ready(s)
       return refuse(s, 'batch_paused')
     end
@@ -45,8 +45,8 @@ if not sessions.owns_lease(s) then -- else this is a replay after a lost reply
 end
 call('ZADD', key.due, NOW + args.lease, s.id)
 
-local record, journal = records.read(s.id, tonumber(args.drafts)), redis.pcall('HGETALL', key.journal .. s.id)
-local log = redis.pcall('LLEN', key.events .. s.id)
+local record, journal = records.read(s.id, tonumber(args.drafts)), try('HGETALL', key.journal .. s.id)
+local log = try('LLEN', key.events .. s.id)
 if journal.err or record.damaged or type(log) == 'table' then
   verdicts.fail_as_corrupt(s)
   return refuse(s, 'corrupt')

@@ -15,7 +15,7 @@ local was_alone = s.alone
 if not args.unfinished then verdicts.clear_suspicion(s) end
 if s.batch and (args.as_before or args.attempt or args.status == 'paused') then
   local is_first = args.as_before or number(s.tries) == 0
-  call('HINCRBY', key.batch .. s.batch, is_first and 'good' or 'retried', 1)
+  hashes.add(key.batch .. s.batch, is_first and 'good' or 'retried', 1)
 end
 if args.reason == 'corrupt' and not s.wrapping then
   verdicts.fail_as_corrupt(s)

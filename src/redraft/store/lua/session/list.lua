@@ -22,7 +22,7 @@ table.sort(found, function(a, b) return a.order > b.order end)
 local ids = {}
 for i, entry in ipairs(found) do
   if i > reach or #ids == tonumber(args.limit) then return { ids, found[i - 1].order } end
-  local v = filtered and redis.pcall('HMGET', key.session .. entry.id, 'job', 'status') or {}
+  local v = filtered and try('HMGET', key.session .. entry.id, 'job', 'status') or {}
   if not filtered or ((not args.job or v[1] == args.job) and (not args.status or v[2] == args.status)) then
     ids[#ids + 1] = entry.id
   end

@@ -12,17 +12,22 @@ local waiting_lines = require 'lib/waiting_lines'
 
 local input, fixed_cost, price = tonumber(args.input), tonumber(args.fixed_cost), tonumber(args.output_price)
 
-local s = sessions.load(args.id)
-if not sessions.owns_lease(s) then return { 'fenced' } end
+local s = sessions.caller()
+if not s then return { 'fenced' } end
 local earlier = call('HGET', key.holds .. s.id, args.hold)
 if earlier then return { 'ok', string.match(earlier, '^%d+') - input, NOW, 1, 0, 0, 1 } end
 
-local function account(name, id, max_tokens, max_cost)
-  local v = call('HMGET', name,
-    'spent_tokens', 'spent_cost', 'held_tokens', 'held_cost', 'max_tokens', 'max_cost', 'state')
+local SPEND = { 'spent_tokens', 'spent_cost', 'held_tokens', 'held_cost' }
+local TERMS = { 'max_tokens', 'max_cost', 'state' }
+
+-- Nil if it has no cap.
+local function account(name, id, terms)
+  if not (terms.max_tokens or terms.max_cost) then return nil end
+  local v = hashes.read(name, SPEND)
   return {
-    id = id, tokens = number(v[1]), cost = number(v[2]), held_tokens = number(v[3]), held_cost = number(v[4]),
-    max_tokens = tonumber(max_tokens or v[5] or ''), max_cost = tonumber(max_cost or v[6] or ''), state = v[7],
+    id = id, tokens = number(v.spent_tokens), cost = number(v.spent_cost),
+    held_tokens = number(v.held_tokens), held_cost = number(v.held_cost),
+    max_tokens = tonumber(terms.max_tokens or ''), max_cost = tonumber(terms.max_cost or ''),
   }
 end
 
@@ -36,16 +41,19 @@ local function affordable(a, tokens, cost)
 end
 
 local function wait(line, time, cause, why)
-  waiting_lines.join(s, line, time)
-  sessions.save(s)
+  local whole = sessions.load(s.id)
+  waiting_lines.join(whole, line, time)
+  sessions.save(whole)
   return { 'wait', line, cause, why or '' }
 end
 
 local function check_budgets(output)
-  local own = account(key.session .. s.id, s.id, args.max_tokens, args.max_cost)
-  local batch = s.batch and account(key.batch .. s.batch, s.batch) or nil
-  if batch and batch.state ~= 'running' and not s.wrapping then return { 'paused' } end
-  for _, a in ipairs({ own, batch }) do
+  local terms = s.batch and hashes.read(key.batch .. s.batch, TERMS)
+  if terms and terms.state ~= 'running' and not s.wrapping then return { 'paused' } end
+  local own = account(key.session .. s.id, s.id, args)
+  local capped = { own }
+  capped[#capped + 1] = terms and account(key.batch .. s.batch, s.batch, terms) or nil
+  for _, a in ipairs(capped) do
     if a.max_cost and not args.priced then return { 'unpriced' } end
     output = math.min(output, affordable(a, a.tokens, a.cost))
     if output < tonumber(args.least_output) then
@@ -54,7 +62,7 @@ local function check_budgets(output)
       return { 'paused' }
     end
   end
-  for _, a in ipairs({ own, batch }) do
+  for _, a in ipairs(capped) do
     if output > affordable(a, a.tokens + a.held_tokens, a.cost + a.held_cost) then
       return wait('budget:' .. a.id, nil, 'budget')
     end
@@ -62,27 +70,27 @@ local function check_budgets(output)
   return nil, output
 end
 
-local function check_pace(pace, tokens)
-  local line, time, cause = pacing.refusal(pace, tokens)
+local function check_pace(tokens)
+  local line, time, cause, why = pacing.refusal(args.model, tokens)
   if not line then return nil end
-  if cause == 'down' and args.has_fallback then return { 'wait', line, cause, pace.why or '' } end
-  return wait(line, time, cause, pace.why)
+  if cause == 'down' and args.has_fallback then return { 'wait', line, cause, why or '' } end
+  return wait(line, time, cause, why)
 end
 
-local output, pace = tonumber(args.output), pacing.load(args.model)
+local output = tonumber(args.output)
 if not args.force then
   local refusal
   refusal, output = check_budgets(output)
-  refusal = refusal or check_pace(pace, input + output)
+  refusal = refusal or check_pace(input + output)
   if refusal then return refusal end
 end
 
 local tokens, cost = input + output, fixed_cost + math.ceil(output * price)
 call('HSET', key.holds .. s.id, args.hold, string.format('%.0f %.0f %s', tokens, cost, args.model))
 for _, name in ipairs(holds.accounts(s)) do
-  holds.add_to(name, 'held_tokens', tokens)
-  holds.add_to(name, 'held_cost', cost)
+  hashes.add(name, 'held_tokens', tokens)
+  hashes.add(name, 'held_cost', cost)
 end
-local crowd = args.model ~= '' and call('HINCRBY', key.in_flight, args.model, 1) or 1
-call('HSET', key.session .. s.id, 'holds', 1)
-return { 'ok', output, NOW, crowd, pacing.admit(pace, tokens) }
+local crowd = args.model ~= '' and hashes.count(key.in_flight, args.model, 1) or 1
+hashes.set(key.session .. s.id, 'holds', '1')
+return { 'ok', output, NOW, crowd, pacing.admit(args.model, tokens) }
