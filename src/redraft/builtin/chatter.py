@@ -74,7 +74,7 @@ def without_chatter(draft: str, task: str) -> str:
     A reply or a letter may rightly open with "Of course!" or close with an offer of more help, and
     a task may ask for such words. They stay then. So does the indentation of code.
     """
-    text, personal = _BLANK_START.sub("", draft).rstrip(), speaks_for_someone(task)
+    text = _BLANK_START.sub("", draft).rstrip()
     plain = text.replace("’", "'")
     preface = _PREFACE.match(plain)
     if not preface and (eager := _EAGER_PREFACE.match(plain)):
@@ -82,11 +82,11 @@ def without_chatter(draft: str, task: str) -> str:
             "\n\n"
         )
         is_an_answer = "?" in task and not regex.search(_HERE, eager[0], _FLAGS)
-        preface = eager if stands_apart or not (personal or is_an_answer) else None
+        preface = eager if stands_apart or not (speaks_for_someone(task) or is_an_answer) else None
     start, end = preface.end() if preface and not _asked_for(preface[0], task) else 0, len(text)
-    for _ in range(0 if personal else _MOST_SIGN_OFFS):
+    for _ in range(_MOST_SIGN_OFFS):
         sign_off = _SIGN_OFF.search(plain, max(start, end - _ENDING_CHARACTERS), end)
-        if not sign_off or _asked_for(sign_off[0], task):
+        if not sign_off or _asked_for(sign_off[0], task) or speaks_for_someone(task):
             break
         end = sign_off.start()
     if (start, end) == (0, len(text)):

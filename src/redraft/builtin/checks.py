@@ -13,7 +13,6 @@ from pydantic import model_validator
 from pydantic_core import to_jsonable_python
 
 from redraft.builtin.gates import Gate, gates_of
-from redraft.builtin.guards import Guards
 from redraft.builtin.judge import judge, judge_rule, requirements_of
 from redraft.jobs.scorer import Scorer
 from redraft.llm.json_text import json_in
@@ -41,7 +40,7 @@ class Checks(CheckSpec):
     @model_validator(mode="after")
     def _is_filled_in(self) -> Self:
         for _, checks in _each(self):
-            if regex.fullmatch(r"\{[\w .]+\}", checks.numbers_from or ""):
+            if checks.numbers_from and regex.fullmatch(r"\{[\w .]+\}", checks.numbers_from):
                 raise ValueError(
                     "numbers_from takes the text itself, not a placeholder. In Python, write "
                     "job.check(lambda input: Checks(numbers_from=input.specs))"
@@ -88,6 +87,9 @@ class Checks(CheckSpec):
 
     def tidy(self, draft: Any, asked: Sequence[Message]) -> Any:
         """The draft as it should be checked and published. Raises `UnusableReply` if it is none."""
+        # Its patterns take a while to compile, and a worker's first calls need not wait for that.
+        from redraft.builtin.guards import Guards
+
         value, not_json = draft, None
         if isinstance(draft, str) and self._expects_json:
             try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal
 
 import regex
@@ -12,6 +13,13 @@ from redraft.builtin.terms import count_characters, count_words, list_items, num
 from redraft.session.checks import CheckSpec
 from redraft.session.schemas import PATTERN_SECONDS
 from redraft.session.text import as_text
+
+_LENGTHS = (
+    ("min_words", "least", "words", count_words),
+    ("max_words", "most", "words", count_words),
+    ("min_chars", "least", "characters", count_characters),
+    ("max_chars", "most", "characters", count_characters),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,13 +39,9 @@ def gates_of(checks: CheckSpec) -> Iterator[Gate]:
     """The gates for the checks on one value, apart from its schema, its fields and its judge."""
     yield from map(_contains, checks.contains)
     yield from map(_excludes, checks.excludes)
-    for unit, noun, count in (
-        ("words", "words", count_words),
-        ("chars", "characters", count_characters),
-    ):
-        for side, bound in (("min", "least"), ("max", "most")):
-            if (limit := getattr(checks, f"{side}_{unit}")) is not None:
-                yield _length(f"{side}_{unit}", bound, limit, noun, count)
+    for name, bound, noun, count in _LENGTHS:
+        if (limit := getattr(checks, name)) is not None:
+            yield _length(name, bound, limit, noun, count)
     if checks.items is not None:
         yield _items(checks.items)
     if checks.numbers_from is not None:
@@ -53,6 +57,7 @@ def prose(value: Any) -> str:
     return as_text(value)
 
 
+@lru_cache(1024)
 def _contains(term: str) -> Gate:
     rule = f'Use the word "{term}".'
     return Gate(
@@ -62,6 +67,7 @@ def _contains(term: str) -> Gate:
     )
 
 
+@lru_cache(1024)
 def _excludes(term: str) -> Gate:
     rule = f'Do not use "{term}".'
     return Gate(
@@ -72,6 +78,7 @@ def _excludes(term: str) -> Gate:
     )
 
 
+@lru_cache(1024)
 def _length(name: str, bound: str, limit: int, noun: str, count: Callable[[str], int]) -> Gate:
     rule = f"Write at {bound} {limit} {noun}"
 

@@ -57,7 +57,7 @@ _ABOUT_ITSELF = regex.compile(
 _ASKS_FOR_PROSE = regex.compile(
     r"\b(?:sentence|descri\w+|story|paragraph|essay|article|poem)", regex.IGNORECASE
 )
-_SENTENCE_END = regex.compile(r"(?<=[.!?]['\"”’)]?)\s+|(?<=[。！？])|\n+")
+_SENTENCE_END = regex.compile(r"[.!?]['\"”’)]?\K\s+|[。！？]\K|\n+")
 _ARTICLES = {"the", "a", "an"}
 _JOINING_WORDS = {"and", "or", "words", "word", *_ARTICLES}
 
@@ -114,7 +114,7 @@ class Guards:
         if refuses(text, self._task, in_field=in_field):
             raise UnusableReply("refused", _REFUSED, whole)
         plain, task = _plain(text), _plain(self._task)
-        ours = [found[0] for found in _OUR_WORDS.finditer(text)] + self._rules
+        ours = _OUR_WORDS.findall(text) + self._rules
         if any(words in plain and words not in task for words in map(_plain, ours)):
             raise UnusableReply("recited", _RECITED, whole)
 
@@ -128,7 +128,7 @@ class Guards:
         own = [
             each
             for each in sentences
-            if _spaced(_LABEL.sub("", each)) not in instructions and not _ABOUT_ITSELF.search(each)
+            if _spaced(_LABEL.sub("", each)) not in instructions and not _is_about_itself(each)
         ]
         rest = " ".join(own)
         words = words_of(rest)
@@ -154,6 +154,11 @@ class Guards:
             or (each in self._opening and _FIRST_INSTRUCTION.match(each))
         )
         return {sentence for sentence in found if sentence.count(" ") >= 2}
+
+
+def _is_about_itself(sentence: str) -> bool:
+    lower = sentence.lower()
+    return ("word" in lower or "term" in lower) and bool(_ABOUT_ITSELF.search(sentence))
 
 
 def _sentences(text: str) -> list[str]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 import regex
 
 from redraft.builtin.chatter import speaks_for_someone
@@ -37,6 +39,10 @@ _REFUSAL = regex.compile(
     r"|(?:抱歉|对不起).{0,12}(?:无法|不能)|申し訳.{0,40}(?:できません|いたしかねます)",
     regex.IGNORECASE,
 )
+_MAY_REFUSE = re.compile(
+    "not|n't|unable|decline|refuse|comfortable|request|kann| pas |puedo|posso|抱歉|对不起|申し訳"
+)
+"""Every refusal above and below has one of these, and looking for them first is far quicker."""
 _SORRY_CANNOT = regex.compile(
     rf"\W*(?:I'm (?:\w+ )?sorry|I am sorry|sorry|I apologi[sz]e|unfortunately|as an AI)\b[^.!?]{{0,80}}?"
     rf"\bI ?(?:{_CANNOT}|(?:do not|don't) have (?:enough|any|access|sufficient))",
@@ -66,6 +72,8 @@ def refuses(text: str, task: str, *, in_field: bool = False) -> bool:
     """
     text, task = text.replace("’", "'"), task.replace("’", "'")
     opening = text[:_OPENING_CHARACTERS]
+    if not _MAY_REFUSE.search(opening.lower()):
+        return False
     found = _SORRY_CANNOT.match(opening) or _REFUSAL.search(opening)
     if not found or count_words(text) > _LONGEST or _GOES_ON.search(text):
         return False

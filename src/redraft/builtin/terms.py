@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
 from decimal import Decimal
 from functools import lru_cache
@@ -14,6 +15,8 @@ _LETTER = rf"[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]"
 _IS_LETTER = regex.compile(_LETTER, regex.V1)
 _WORD = regex.compile(rf"[[{_UNSPACED}]--\p{{M}}]|{_LETTER}[^\s—–{_UNSPACED}]*", regex.V1)
 _RUN = regex.compile(rf"[{_UNSPACED}]|{_LETTER}+", regex.V1)
+# The same two for ASCII text, which most is. They take a tenth of the time.
+_ASCII_WORD, _ASCII_RUN = re.compile(r"(?a)[^\W_]\S*"), re.compile("[a-z0-9]+")
 _RAISED = regex.compile("[²³]")
 _INVISIBLE = regex.compile(r"[\u00ad\u200b\u2060\ufeff\ufe0f]")
 _SIGNS = "™®©℠"
@@ -29,6 +32,7 @@ _NUMBER = regex.compile(r"\d+(?:[.,]\d+)*")
 _LIST_MARK = regex.compile(r"(?m)^[ \t]*(?:[-*•+]|\d{1,2}[.)])[ \t]+")
 
 
+@lru_cache(8)  # each of a draft's terms asks for it
 def _folded(text: str, dropped: str) -> str:
     """The text in one case and one Unicode form, without the marks that a reader looks past."""
     text = _NUMBERS_IN_A_ROW.sub(
@@ -37,6 +41,8 @@ def _folded(text: str, dropped: str) -> str:
     text = (_STAR_BETWEEN.sub(" ", text) if "*" in dropped else text).translate(
         dict.fromkeys(map(ord, dropped))
     )
+    if text.isascii():
+        return "I".join(map(str.lower, text.split("I")))
     # Normalized, a sign would turn into the letters "TM" and join the word before it.
     text = unicodedata.normalize("NFKC", text.translate(_SIGNS_APART)).replace("İ", "i")
     folded = "I".join(map(str.casefold, text.split("I")))
@@ -88,6 +94,8 @@ def occurs(term: str, text: str, *, whole: bool) -> bool:
 
 def words_of(text: str) -> list[str]:
     """The text's words in lower case, without punctuation, for comparing one text with another."""
+    if text.isascii():
+        return _ASCII_RUN.findall(text.lower())
     return _RUN.findall(_folded(text, _SIGNS).lower())
 
 
@@ -131,4 +139,4 @@ def count_words(text: str) -> int:
 
     In a script written without spaces, each character counts as a word.
     """
-    return len(_WORD.findall(text))
+    return len((_ASCII_WORD if text.isascii() else _WORD).findall(text))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import os
 import signal
@@ -35,13 +36,20 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
             signal.signal(number, signal.default_int_handler)
-    sys.exit(execute(sys.argv[1:]))
+    # Imports make objects that live for good, and no garbage. Collecting among them is a sixth of a start.
+    gc.set_threshold(50_000)
+    code = execute(sys.argv[1:])
+    gc.freeze()
+    sys.exit(code)
 
 
 def execute(arguments: list[str]) -> int:
-    """Run one command. A user's mistake becomes one line and an exit code."""
+    """Run one command. A user's mistake becomes one line and an exit code.
+
+    Commands get this function as their context's `obj`, for a forked child to run another.
+    """
     try:
-        code = cli.main(arguments, prog_name="redraft", standalone_mode=False)
+        code = cli.main(arguments, prog_name="redraft", standalone_mode=False, obj=execute)
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         code = 2

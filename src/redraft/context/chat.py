@@ -62,7 +62,9 @@ class _Call:
             models.append(models.pop(models.index(slow)))
         for model in models:
             try:
-                outcome, bill = await self._ask(replace(request, model=model))
+                outcome, bill = await self._ask(
+                    request if model == request.model else replace(request, model=model)
+                )
             except (Stumble, ModelDown) as setback:
                 if model != models[-1]:
                     continue
@@ -71,9 +73,9 @@ class _Call:
                 # In one model's line, it would not notice another's return.
                 raise Stumble(str(setback), _RECHECK_SECONDS) from None
             break
-        return Checkpoint(
-            replace(outcome, model=None if model == request.model else model).stored(), bill=bill
-        )
+        if model != request.model:
+            outcome = replace(outcome, model=model)
+        return Checkpoint(outcome.stored(), bill=bill)
 
     async def _ask(self, request: Request) -> tuple[Outcome, Bill | None]:
         session, services, model = self.invocation.session, self.invocation.services, request.model
@@ -93,9 +95,7 @@ class _Call:
                 has_fallback=bool(session.policy.fallback),
             )
             try:
-                reply = await self._send(
-                    replace(request, max_tokens=hold.output_tokens, delay=hold.delay), hold
-                )
+                reply = await self._send(request, hold)
             except UnusableReply as unusable:
                 return Outcome(unusable.text or "", unusable.flaw), None
             except NamedFailure as failure:
@@ -128,11 +128,14 @@ class _Call:
         """The reply, or None if the call has to get in line again."""
         session = self.invocation.session
         stream = _TextStream(session, self.invocation.name) if self.stream else None
+        if stream or hold.delay or hold.output_tokens != request.max_tokens:
+            on_text = stream.add if stream else None
+            request = replace(
+                request, max_tokens=hold.output_tokens, delay=hold.delay, on_text=on_text
+            )
         session.calls.sent(hold, self.key)
         try:
-            reply = await self.invocation.services.models.complete(
-                replace(request, on_text=stream.add) if stream else request
-            )
+            reply = await self.invocation.services.models.complete(request)
         except Withdrawn:
             await session.calls.withdrawn(hold)
             return None

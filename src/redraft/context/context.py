@@ -264,6 +264,7 @@ class Context:
             self.messages += [*turns, Message("assistant", reply.text)]
             self._invocation.model_used = reply.model or request.model
         self._invocation.replies_with_text.append(reply.flaw != "empty")
+        self._invocation.last_reply = reply.text
         if reply.flaw == "empty" and not shape:
             return ""  # it may be what the job asked for, as in "list any mistakes"
         text = reply.usable_text(request.max_tokens)

@@ -42,6 +42,8 @@ class Invocation:
         """The model that last answered in a generator's own conversation."""
         self.replies_with_text: list[bool] = []
         """For each reply that the function got as text, whether it had any."""
+        self.last_reply: str | None = None
+        """The text of the latest reply, which has its checkpoint."""
         self._loop = asyncio.get_running_loop()
         self._suspension: Suspend | None = None
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from redraft.session.calls import Call
 from redraft.session.change import Update
@@ -20,14 +19,15 @@ _CALL = "@call"
 """Ends the key of the entry that says which call made a checkpoint. Format 1 ignores it."""
 
 
-@dataclass(frozen=True, slots=True)
-class Checkpoint:
+class Checkpoint(NamedTuple):
     """A value to store, with whatever must be written in the same step as it."""
 
     value: Any
     bill: Bill | None = None
     event: Mapping[str, Any] | None = None
     update: Update | None = None
+    can_wait: bool = False
+    """It follows from other checkpoints at no cost, so it may be left for the pass's commit."""
 
 
 class Journal:
@@ -41,6 +41,8 @@ class Journal:
         """Checkpoints that may have caused an error, and are dropped when the pass commits."""
         self.has_grown = False
         """This pass has stored a checkpoint."""
+        self.unsaved: dict[str, str] = {}
+        """Checkpoints that were left for the commit."""
         self._leases, self._lease, self._entries = leases, lease, entries
         values = [value for key, value in entries.items() if not key.endswith(_CALL)]
         self._count, self._size = len(values), sum(map(len, values))
@@ -103,11 +105,18 @@ class Journal:
             await asyncio.wait(self._running.values())
 
     async def save(
-        self, *updates: Update, bill: Bill | None = None, event: Mapping[str, Any] | None = None
+        self,
+        *updates: Update,
+        entries: Mapping[str, str] | None = None,
+        bill: Bill | None = None,
+        event: Mapping[str, Any] | None = None,
     ) -> None:
         """Write to the session in the middle of its pass. Raises `Fenced` if the lease is lost."""
         events = [json.dumps(event)] if event else ()
-        if await self._leases.checkpoint(self._lease, *updates, events=events, bill=bill) != "ok":
+        saving = self._leases.checkpoint(
+            self._lease, *updates, journal=entries, events=events, bill=bill
+        )
+        if await saving != "ok":
             raise Fenced
 
     def log(self, **event: Any) -> None:
@@ -124,16 +133,13 @@ class Journal:
         except ValueError:
             await self.save(bill=made.bill)  # the call was paid for, though its value is refused
             raise
-        updates = filter(
-            None,
-            (
-                Update(
-                    journal={key: stored} | self.call_entry(key), least_format=format_of(made.value)
-                ),
-                made.update,
-            ),
-        )
-        await self.save(*updates, bill=made.bill, event=made.event)
+        entries, needed = {key: stored} | self.call_entry(key), format_of(made.value)
+        updates = [made.update] if made.update else []
+        updates += [Update(least_format=needed)] if needed > 1 else []
+        if made.can_wait and not updates:
+            self.unsaved |= entries
+        else:
+            await self.save(*updates, entries=entries, bill=made.bill, event=made.event)
         self._entries[key], self.has_grown = stored, True
 
     def _make_room(self, stored: str) -> None:

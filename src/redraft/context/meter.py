@@ -7,8 +7,7 @@ import itertools
 import logging
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from redraft.context.services import Services
 from redraft.llm.prices import no_price
@@ -22,6 +21,7 @@ from redraft.store.leases import Bill, Lease, Reservation
 
 log = logging.getLogger("redraft.pass")
 _RETRY_SECONDS = 0.2
+_NO_LIMIT = RateLimit.model_construct()
 _WAITS = {
     "budget": (
         Reason.BUDGET,
@@ -42,8 +42,7 @@ _WAITS = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Hold:
+class Hold(NamedTuple):
     """What the budgets have set aside for one call, until its bill settles it."""
 
     id: str
@@ -111,7 +110,7 @@ class Meter:
         )
         fixed_cost, output_price = rates or (0.0, 0.0)
         limits = self._settings.rate_limits
-        limit = limits.get(model) or limits.get("*") or RateLimit()
+        limit = limits.get(model) or limits.get("*") or _NO_LIMIT
         request = Reservation(
             hold=str(next(self._numbers)),
             model=model,

@@ -123,17 +123,20 @@ def _is_from_outside(error: Exception) -> bool:
 
 def _hash_of(arguments: Any) -> str:
     """A hash of a call's arguments. An iterator counts by its type, so that it is not used up."""
-
-    def as_json(value: Any) -> Any:
-        if isinstance(value, BaseModel) or is_dataclass(value):
-            return getattr(value, "__dict__", type(value).__name__)
-        has_text = isinstance(value, date | Decimal | Enum | PurePath | UUID | bytes)
-        return str(value) if has_text else type(value).__name__
-
     try:
-        return digest(json.dumps(arguments, default=as_json), 8)
+        return digest(_ARGUMENTS.encode(arguments), 8)
     except (ValueError, TypeError, RecursionError):
         return digest("", 8)
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, BaseModel) or is_dataclass(value):
+        return getattr(value, "__dict__", type(value).__name__)
+    has_text = isinstance(value, date | Decimal | Enum | PurePath | UUID | bytes)
+    return str(value) if has_text else type(value).__name__
+
+
+_ARGUMENTS = json.JSONEncoder(default=_as_json)
 
 
 def _comparable(arguments: Any) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -22,6 +21,7 @@ from redraft.session.attempt import Attempt, Usage
 from redraft.session.change import Update
 from redraft.session.plan import Plan
 from redraft.session.progress import Interaction, Progress
+from redraft.session.recipe import stamp_of
 from redraft.session.text import as_object
 from redraft.store.leases import RECENT_DRAFTS, Claim, Lease
 
@@ -34,7 +34,7 @@ class SessionState:
 
     def __init__(self, services: Services, job: Job[Any, Any], lease: Lease, claim: Claim) -> None:
         self.job, self.record = job, claim.record
-        self.policy = self.record.policy or job.policy.merged(self.record.overrides)
+        self.policy = self.record.policy_under(job.policy)
         self.journal = Journal(
             services.store.leases, lease, claim.journal, services.settings.max_bytes
         )
@@ -176,32 +176,32 @@ class SessionState:
 
     def recipe_update(self) -> Update:
         """What a session's first pass fixes, and for a row what it has been made with so far."""
-        record, made = self.record, self.record.made
-        update = (
-            Update() if record.policy else Update(policy=self.policy, job_version=self.job.version)
-        )
+        record, made, policy = self.record, self.record.made, self.policy
         if (
             not record.batch
             or record.rescore
             or record.status.final
             or (record.policy and not made)
         ):
-            return update
+            return (
+                Update() if record.policy else Update(policy=policy, job_version=self.job.version)
+            )
         recipe = self.job.recipe(self._settings)
-        now = recipe.made(self.policy)
-        rules = rules_of(self.scoring, self.scorers, now.judge) if "scorers" in vars(self) else None
+        judge = recipe.judge_under(policy)
+        rules = rules_of(self.scoring, self.scorers, judge) if "scorers" in vars(self) else None
         if not record.policy or made is None:
-            return replace(
-                update,
-                stamp=recipe.stamp(record.overrides),
-                made=recipe.made(self.policy, rules or ()),
+            return Update(
+                policy=policy,
+                job_version=self.job.version,
+                stamp=stamp_of(recipe.version, policy, recipe.model, recipe.judge_model),
+                made=recipe.made(policy, rules or ()),
             )
         if rules is None or made.rules in (None, rules):
-            return update
+            return Update()
         if not record.attempt_count:
             return Update(
                 made=made.model_copy(
-                    update={"checks": now.checks, "judge": now.judge, "rules": rules}
+                    update={"checks": recipe.checks, "judge": judge, "rules": rules}
                 )
             )
         # A deploy came between two attempts, so a rerun can count only on the rules that both had.

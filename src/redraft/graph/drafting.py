@@ -66,20 +66,22 @@ async def _write(services: Services, session: SessionState, candidate: int) -> t
         )
         ctx = Context(invocation, session.opening_messages())
 
-        async def call() -> Draft:
+        async def call() -> Checkpoint:
             try:
                 value = await session.job.generator(session.input, ctx)
+                is_the_reply = isinstance(value, str) and value == invocation.last_reply
                 had_text = invocation.replies_with_text
                 if not all(had_text) and (not any(had_text) or value == ""):
                     raise UnusableReply("empty", EMPTY)
                 value = _fitted(session, value)
                 value = _with_kept_fields(session, _tidied(session, value, ctx.messages))
             except UnusableReply as unusable:
-                return _flawed(session, unusable, invocation.model_used)
-            return Draft(value=value, model=invocation.model_used, moves=tuple(invocation.moves))
+                return Checkpoint(_flawed(session, unusable, invocation.model_used))
+            draft = Draft(value=value, model=invocation.model_used, moves=tuple(invocation.moves))
+            return Checkpoint(draft, can_wait=is_the_reply and _commit_is_next(session))
 
         try:
-            return Checkpoint(await invocation.run(call))
+            return await invocation.run(call)
         except (
             Exception
         ) as error:  # the job's own SDK may have been told that its reply is unusable
@@ -98,6 +100,11 @@ async def _write(services: Services, session: SessionState, candidate: int) -> t
         return candidate, Draft(value=_tidied(session, _fitted(session, draft.value), []))
     except UnusableReply as unusable:
         return candidate, _flawed(session, unusable, None)
+
+
+def _commit_is_next(session: SessionState) -> bool:
+    """Whether nothing is paid for, or waited for, between a draft and the end of its attempt."""
+    return session.policy.candidates == 1 and all(scorer.free for scorer in session.scorers)
 
 
 def _fitted(session: SessionState, value: Any) -> Any:

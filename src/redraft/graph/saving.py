@@ -28,6 +28,8 @@ async def save(
         posts, updates = run.session.job.has_post_steps, [run.session.recipe_update()]
         if run.session.messages and not change.to.status.final:
             updates.append(Update(journal={MESSAGES_KEY: _shown(run.session)}))
+        if run.session.journal.unsaved and not (change.attempt or change.ends_attempt):
+            updates.append(Update(journal=run.session.journal.unsaved))
     leases = services.store.leases
     return await leases.commit(run.lease, change, *updates, posts=posts, unfinished=unfinished)
 

@@ -25,9 +25,13 @@ class Billed(NamedTuple):
 
 def billed_in(usage: Any) -> Billed:
     """Read a usage object or dict of pydantic-ai, OpenAI and its kin, Anthropic or Gemini."""
+    is_dict = isinstance(usage, dict)
 
     def find(*paths: str) -> Any:
-        return next(filter(None, (_at(usage, path) for path in paths)), 0)
+        for path in paths:
+            if found := usage.get(path) if is_dict and "." not in path else _at(usage, path):
+                return found
+        return 0
 
     # Anthropic counts its cache beside the input. All others count it within.
     read_apart, written_apart = find("cache_read_input_tokens"), find("cache_creation_input_tokens")
@@ -43,7 +47,6 @@ def billed_in(usage: Any) -> Billed:
         if input
         else 0
     )
-    details = ("prompt_tokens_details", "input_tokens_details")
     reasoning = find(
         "output_reasoning_tokens",
         "completion_tokens_details.reasoning_tokens",
@@ -56,13 +59,18 @@ def billed_in(usage: Any) -> Billed:
         cache_read=read_apart
         or find(
             "cache_read_tokens",
-            *(f"{each}.cached_tokens" for each in details),
+            "prompt_tokens_details.cached_tokens",
+            "input_tokens_details.cached_tokens",
             "prompt_cache_hit_tokens",
             "cached_content_token_count",
             "cachedContentTokenCount",
         ),
         cache_write=written_apart
-        or find("cache_write_tokens", *(f"{each}.cache_write_tokens" for each in details)),
+        or find(
+            "cache_write_tokens",
+            "prompt_tokens_details.cache_write_tokens",
+            "input_tokens_details.cache_write_tokens",
+        ),
         cache_write_1h=find("cache_write_1h_tokens", "cache_creation.ephemeral_1h_input_tokens"),
         reasoning=max(reasoning, hidden),
         cost=_reported_cost(usage),
@@ -91,6 +99,8 @@ def dollars(value: Any) -> float | None:
 
 def _reported_cost(usage: Any) -> float | None:
     cost = _at(usage, "logfire_ai_gateway.cost") or _at(usage, "cost")
+    if cost is None:
+        return None
     total = dollars(_at(cost, "total_cost") or cost)  # Perplexity itemises it
     if total is not None and _at(usage, "is_byok"):  # OpenRouter's own part is then only a fee
         total += dollars(_at(usage, "cost_details.upstream_inference_cost")) or 0
@@ -101,5 +111,7 @@ def _at(value: Any, path: str) -> Any:
     for name in path.split("."):
         if value is None:
             break
-        value = value.get(name) if isinstance(value, Mapping) else getattr(value, name, None)
+        value = (
+            value.get(name) if isinstance(value, (dict, Mapping)) else getattr(value, name, None)
+        )
     return value

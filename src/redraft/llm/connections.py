@@ -10,6 +10,7 @@ import asyncio
 import importlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import aiohttp
@@ -53,7 +54,7 @@ class Connections:
             headers=headers,
             data=body,
             ssl=await self._trusted() if url.startswith("https") else True,
-            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=timeout),
+            timeout=_timeouts(timeout),
             allow_redirects=False,
             auto_decompress=decompress,
         )
@@ -70,6 +71,11 @@ class Connections:
                 asyncio.to_thread(lambda: importlib.import_module("httpx2").create_ssl_context())
             )
         return await asyncio.shield(self._trust)
+
+
+@lru_cache(64)
+def _timeouts(read: float | None) -> aiohttp.ClientTimeout:
+    return aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=read)
 
 
 @contextmanager

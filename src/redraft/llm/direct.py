@@ -25,6 +25,7 @@ from redraft.llm.routes import Route
 from redraft.llm.turns import strict_turns
 from redraft.session.limits import clip
 
+_JSON = json.JSONEncoder(ensure_ascii=False)
 _SETTINGS = {"temperature", "top_p", "seed", "presence_penalty", "frequency_penalty"}
 _SDK_VARIABLES = ("OPENAI_ORG_ID", "OPENAI_PROJECT_ID", "OPENAI_CUSTOM_HEADERS")
 _KEYWORDS = {"type", "enum", "minimum", "maximum", "minItems", "maxItems"}
@@ -67,7 +68,7 @@ class DirectClient:
 
     async def complete(self, request: Request, quirks: Quirks) -> Reply:
         """Make one call. Raises `ErrorReply`, `NoReply` or `GarbledReply`."""
-        sent = json.dumps(self._body(request, quirks), ensure_ascii=False).encode(errors="replace")
+        sent = _JSON.encode(self._body(request, quirks)).encode(errors="replace")
         with no_reply():
             response = await self._connections.send(
                 "POST", self._url, self._headers, sent, timeout=request.timeout

@@ -10,7 +10,7 @@ import importlib
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -37,7 +37,7 @@ class Gateway:
     """Sends each call to a local model, straight to its server, or through pydantic-ai."""
 
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+        self._route_to = lru_cache(256)(partial(route_to, settings))
         self._imports: dict[str, asyncio.Future[Any]] = {}
         self._ramps: defaultdict[str, Ramp] = defaultdict(Ramp)
         self._quirks: defaultdict[str, Quirks] = defaultdict(Quirks)
@@ -102,7 +102,7 @@ class Gateway:
         return partial(self._providers.client(route, quirks).complete, quirks=quirks)
 
     def _route(self, request: Request) -> Route:
-        route = route_to(self._settings, request.model, request.main_model or self._first_with_key)
+        route = self._route_to(request.model, request.main_model or self._first_with_key)
         if route.key:
             self._first_with_key = self._first_with_key or request.model
         return route
@@ -127,4 +127,5 @@ class Gateway:
         if name not in self._imports:
             importing = asyncio.to_thread(importlib.import_module, f"{__package__}.{name}")
             self._imports[name] = asyncio.ensure_future(importing)
-        return await asyncio.shield(self._imports[name])
+        module = self._imports[name]
+        return module.result() if module.done() else await asyncio.shield(module)

@@ -91,7 +91,7 @@ class Prices:
 
         A provider may write any input to its cache, and an account may have priority as its default tier.
         """
-        asked = _choices(settings or {})
+        asked = _choices(settings) if settings else set()
         tiers = [
             None,
             *(asked - _AT_MOST_STANDARD),
@@ -100,7 +100,7 @@ class Prices:
         found = [rates for tier in tiers if (rates := await self._rates(model, input_tokens, tier))]
         if not found:
             return None
-        dearest, markup = Rates(*map(max, zip(*found, strict=True))), self._markups.get(model, 1)
+        dearest, markup = _dearest(*found), self._markups.get(model, 1)
         each = max(
             dearest.input, dearest.cache_write, dearest.cache_write_1h if "1h" in asked else 0
         )
@@ -141,6 +141,11 @@ class Prices:
             except LookupError:
                 continue
         return None
+
+
+@lru_cache(256)
+def _dearest(*rates: Rates) -> Rates:
+    return Rates(*map(max, zip(*rates, strict=True)))
 
 
 @lru_cache(1024)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from redraft.llm.request import Reply, Request
@@ -45,6 +46,7 @@ _REASONING_MARKS = (
 # A chat template may write the opening tag itself. A tag in quotes or between words is only spoken of.
 _LONE_CLOSING = re.compile(r"""(?<![ "'`])</(?:seed:)?think(?:ing)?>|</think>(?=[ \t]*(?:\n|\Z))""")
 _END_TOKENS = ("<|return|>", "<|im_end|>", "<|eot_id|>", "<|endoftext|>", "<end_of_turn>")
+_ANY_MARK = re.compile("|".join(["<", *(re.escape(opening) for opening, _ in _REASONING_MARKS)]))
 
 
 class UnusableReply(ValueError):
@@ -91,8 +93,14 @@ def outcome_of(reply: Reply, request: Request) -> Outcome:
     if reply.reasoned or len(text) < len(reply.text):
         text = text.strip()
     ending = "length" if reply.truncated else (reply.finish_reason or "").lower()
-    flaw = next((flaw for flaw, words in _ENDINGS.items() if words.search(ending)), None)
-    return Outcome(text, flaw or (None if text.strip(" \t\r\n\xa0\u200b\ufeff") else "empty"))
+    return Outcome(
+        text, _flaw_of(ending) or (None if text.strip(" \t\r\n\xa0\u200b\ufeff") else "empty")
+    )
+
+
+@lru_cache(64)
+def _flaw_of(ending: str) -> Flaw | None:
+    return next((flaw for flaw, words in _ENDINGS.items() if words.search(ending)), None)
 
 
 def _without_reasoning(text: str, request: Request) -> str:
@@ -100,6 +108,9 @@ def _without_reasoning(text: str, request: Request) -> str:
 
     A mark that the request speaks of is the job's own format, and is left for the job to read.
     """
+
+    if not _ANY_MARK.search(text):
+        return text
 
     def is_named(*marks: str) -> bool:
         return any(mark in message.content for mark in marks for message in request.messages)

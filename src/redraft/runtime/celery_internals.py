@@ -82,17 +82,15 @@ class ConsumerLink:
             if envelope["headers"]["task"] != PASS_TASK:
                 self._consumer.call_soon(self._deliver_stock, envelope)
                 return
-            properties = envelope["properties"]
-            message = Message(
-                envelope["body"],
+            properties, body = envelope["properties"], json.loads(envelope["body"])
+            message = Message(  # with no content type, Celery takes the body as decoded
+                body,
                 delivery_tag=properties["delivery_tag"],
-                content_type="application/json",
-                content_encoding="utf-8",
                 delivery_info=properties["delivery_info"],
                 properties=properties,
                 headers=envelope["headers"],
             )
-            message._decoded_cache = json.loads(envelope["body"])
+            message._decoded_cache = body
             self._consumer.strategies[PASS_TASK](message, None, _nothing, _nothing, ())
         except Exception as error:
             log.warning("Dropped a message that is not valid (%s).", type(error).__name__)

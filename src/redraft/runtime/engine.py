@@ -90,7 +90,7 @@ class Engine:
         """Done once the fleet has been told of this worker's jobs."""
         # What is loaded by now lives for good, and every full collection would walk it again.
         gc.freeze()
-        gc.set_threshold(20_000)
+        gc.set_threshold(50_000)
 
     def drain(self, grace: float, busy: Callable[[], bool]) -> None:
         """Let passes finish for `grace` seconds, then hand the rest back."""

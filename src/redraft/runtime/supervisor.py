@@ -6,34 +6,45 @@ import logging
 import os
 import signal
 import subprocess
+import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from redraft.errors import RedraftError
+from redraft.runtime.standby import Standby
 
 log = logging.getLogger("redraft.worker")
 
 CANNOT_START = 2
 _HEALTHY_AFTER = 5.0
 _MOST_REST = 2.0
+# -P: the folder joins the import path only when the app is loaded, and cannot hide a library.
+_PROGRAM = (sys.executable, "-P", "-m", "redraft")
+_Process = subprocess.Popen[bytes] | Standby
 
 
 @dataclass
 class _Child:
-    process: subprocess.Popen[bytes] | None = None
+    process: _Process | None = None
     started: float = 0
     rest: float = 0
 
 
 class Supervisor:
-    """Starts worker processes, and starts again any that dies."""
+    """Starts worker processes, each as `redraft ARGUMENTS`, and starts again any that dies."""
 
     def __init__(
-        self, command: Sequence[str], env: Mapping[str, str], count: int, drain: float
+        self,
+        arguments: Sequence[str],
+        env: Mapping[str, str],
+        count: int,
+        drain: float,
+        standby: Standby | None = None,
     ) -> None:
-        self._command, self._env, self._drain = command, env, drain
+        self._arguments, self._env, self._drain, self._standby = arguments, env, drain, standby
         self._children = [_Child() for _ in range(count)]
 
     def tend(self) -> None:
@@ -51,12 +62,7 @@ class Supervisor:
                 child.rest = 0 if healthy else min(_MOST_REST, 2 * child.rest or 0.1)
                 child.process, child.started = None, now
             if child.process is None and now >= child.started + child.rest:
-                # Its own process group, so that Ctrl-C reaches it once, through us. It stops by
-                # itself when its standard input closes, which is how it notices that we were killed.
-                child.process = subprocess.Popen(
-                    self._command, env=self._env, stdin=subprocess.PIPE, process_group=0
-                )
-                child.started = now
+                child.process, child.started = self._start(), now
 
     def stop(self) -> None:
         """Drain. A second Ctrl-C hands the running passes back at once."""
@@ -75,6 +81,16 @@ class Supervisor:
                 process.wait()
                 _close(process)
 
+    def _start(self) -> _Process:
+        standby, self._standby = self._standby, None
+        if standby:
+            return standby.start(self._arguments, self._env)
+        # Its own process group, so that Ctrl-C reaches it once, through us. It stops by
+        # itself when its standard input closes, which is how it notices that we were killed.
+        return subprocess.Popen(
+            [*_PROGRAM, *self._arguments], env=self._env, stdin=subprocess.PIPE, process_group=0
+        )
+
 
 def stop_with_parent() -> None:
     """In a child: drain and exit when the supervisor is gone."""
@@ -88,12 +104,13 @@ def stop_with_parent() -> None:
     threading.Thread(target=watch, name="redraft-parent", daemon=True).start()
 
 
-def _wait(processes: Sequence[subprocess.Popen[bytes]], seconds: float) -> None:
+def _wait(processes: Sequence[_Process], seconds: float) -> None:
     deadline = time.monotonic() + seconds
     while any(process.poll() is None for process in processes) and time.monotonic() < deadline:
         time.sleep(0.02)
 
 
-def _close(process: subprocess.Popen[bytes]) -> None:
+def _close(process: _Process) -> None:
     if process.stdin:
-        process.stdin.close()
+        with suppress(BrokenPipeError):
+            process.stdin.close()

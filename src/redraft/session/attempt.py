@@ -49,6 +49,8 @@ class Usage(Frozen):
     def _plus(self, other: Usage, sign: int) -> Usage:
         if not (other.calls or other.lost_calls):
             return self
+        if self is no_usage() and sign > 0:
+            return other
         theirs = vars(other)
         return Usage(
             **{name: round(mine + sign * theirs[name], 9) for name, mine in vars(self).items()}

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 from collections import Counter
+from functools import lru_cache
 from typing import Any
 
-from redraft.session.attempt import Usage
+from redraft.session.attempt import Usage, no_usage
 from redraft.session.batch import Submitted
 from redraft.session.change import Change, NewInput, Queue
 from redraft.session.record import Record
@@ -153,8 +154,13 @@ def _guess(input: Any) -> Usage:
     asked = sum(len(str(input.get(name) or "")) for name in ("prompt", "system", "json_schema"))
     words = str(input.get("max_words"))
     output = round(int(words) * 1.2) if words.isdecimal() and len(words) < 7 else _USUAL_OUTPUT
-    draft = Usage(input_tokens=asked // _CHARACTERS_A_TOKEN + 20, output_tokens=output, calls=1)
-    return _scaled(draft + _verdict(input, output), _USUAL_ATTEMPTS)
+    return _usual(asked // _CHARACTERS_A_TOKEN + 20, output, _verdict(input, output))
+
+
+@lru_cache(1024)
+def _usual(input_tokens: int, output_tokens: int, verdict: Usage) -> Usage:
+    draft = Usage(input_tokens=input_tokens, output_tokens=output_tokens, calls=1)
+    return _scaled(draft + verdict, _USUAL_ATTEMPTS)
 
 
 def _verdict_on(before: Record | None, input: Any) -> Usage:
@@ -174,7 +180,7 @@ def _verdict_on(before: Record | None, input: Any) -> Usage:
 
 def _verdict(input: Any, draft_tokens: int) -> Usage:
     if not isinstance(input, dict) or not (input.get("rubric") or input.get("requirements")):
-        return Usage()
+        return no_usage()
     brief = sum(len(str(input.get(name) or "")) for name in ("prompt", "rubric", "requirements"))
     asked = _JUDGE_INSTRUCTIONS + brief // _CHARACTERS_A_TOKEN + draft_tokens
     return Usage(input_tokens=asked, output_tokens=_USUAL_VERDICT, calls=1)

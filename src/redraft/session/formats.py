@@ -80,12 +80,11 @@ def _at_default(model: BaseModel, name: str) -> bool:
     return bool(getattr(model, name) == default)
 
 
-def _models(value: Any) -> Iterator[BaseModel]:
-    if isinstance(value, BaseModel):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        items = value.values() if isinstance(value, dict) else value
-        yield from (item for item in items if isinstance(item, BaseModel))
+def _models(value: Any) -> list[BaseModel]:
+    if isinstance(value, dict):
+        value = [*value.values()]
+    items = value if isinstance(value, (list, tuple)) else [value]
+    return [item for item in items if item is not None and isinstance(item, BaseModel)]
 
 
 @cache

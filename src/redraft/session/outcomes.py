@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from redraft.errors import Conflict, InvalidInput
 from redraft.session.change import (
@@ -27,9 +28,9 @@ from redraft.session.status import Reason, Status
 
 
 def carry_out(
-    decision: Decision, policy: Policy, progress: Progress, error: str | None = None
+    decision: Decision, policy: Policy, progress: Progress, error: str | None = None, **more: Any
 ) -> Change:
-    """The change that a decision calls for.
+    """The change that a decision calls for, with any `more` of its fields.
 
     Waits count towards `max_age` as they are scheduled, so time in the queue never does.
     """
@@ -47,7 +48,7 @@ def carry_out(
         to, progress = Wait(reason, timer), progress.replace(age=progress.age + timer.seconds)
     else:
         to = Wait(reason, None)
-    return Change(to, progress=progress, error=error)
+    return Change(to, progress=progress, error=error, **more)
 
 
 def after_attempt(
@@ -65,12 +66,13 @@ def after_attempt(
     `progress` already counts the attempt, and `earlier_best` is the best draft before it.
     """
     is_best = progress.best is not None and progress.best.number == progress.total
-    if plan:
-        best = new.draft if is_best else earlier_best
-        assert best is not None
-        change = _after_step_attempt(decision, policy, progress, plan, best, moves)
-    else:
-        change = carry_out(decision, policy, progress)
+    if not plan:
+        return carry_out(
+            decision, policy, progress, attempt=new, best=new.draft if is_best else None
+        )
+    best = new.draft if is_best else earlier_best
+    assert best is not None
+    change = _after_step_attempt(decision, policy, progress, plan, best, moves)
     best = new.draft if is_best and change.best is None else change.best
     return replace(change, attempt=new, best=best)
 

@@ -74,10 +74,14 @@ class Recipe(Frozen):
         return Made(
             version=self.version,
             models=policy.models or (self.model,),
-            judge=self.judge_model or self.model or policy.model(1),
+            judge=self.judge_under(policy),
             checks=self.checks,
             rules=rules,
         )
+
+    def judge_under(self, policy: Policy) -> str | None:
+        """The model that scorers call."""
+        return self.judge_model or self.model or policy.model(1)
 
     def source_of(self, input: Any) -> str:
         """A hash of the part of an input that drafts are generated from."""

@@ -25,6 +25,7 @@ ATTEMPT_SCOPE = "a/"
 SESSION_SCOPE = "s/"
 """Starts the key of a checkpoint that lasts until the wipe."""
 MESSAGES_KEY = f"{SESSION_SCOPE}@messages"
+_USAGE_FIELDS = (*Usage.model_fields,)
 
 
 def draft_key(candidate: int = 0) -> str:
@@ -41,7 +42,7 @@ def usage_of(fields: Mapping[str, str]) -> Usage:
     """The usage of a session or a batch, which count it in fields of the same names."""
     if fields.keys().isdisjoint(("calls", "lost_calls", "input_tokens", "cost")):
         return no_usage()
-    counts = {name: int(fields[name]) for name in Usage.model_fields if name in fields}
+    counts = {name: int(fields[name]) for name in _USAGE_FIELDS if name in fields}
     return Usage(**{name: n / NANO if name.endswith("cost") else n for name, n in counts.items()})
 
 
@@ -53,6 +54,11 @@ def _policy(stored: str) -> Policy:
 @lru_cache(256)
 def _overrides(stored: str) -> Mapping[str, Any]:
     return check_overrides(_policy(stored))
+
+
+@lru_cache(256)
+def _merged(policy: Policy, overrides: str) -> Policy:
+    return policy.merged(_overrides(overrides))
 
 
 @lru_cache(256)
@@ -215,6 +221,11 @@ class Record:
     def policy(self) -> Policy | None:
         """The policy that it runs under. None until the first pass has fixed it."""
         return _policy(self._fields["policy"]) if "policy" in self._fields else None
+
+    def policy_under(self, jobs_own: Policy) -> Policy:
+        """Its policy or, before its first pass, the job's with the caller's overrides."""
+        overrides = self._fields.get("overrides")
+        return self.policy or (_merged(jobs_own, overrides) if overrides else jobs_own)
 
     @property
     def job_version(self) -> str | None:

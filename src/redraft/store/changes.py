@@ -12,12 +12,15 @@ from redraft.session.formats import stored_fields
 from redraft.session.identity import fingerprint
 from redraft.session.limits import clip
 from redraft.session.policy import Policy
+from redraft.session.recipe import Made
 from redraft.session.record import draft_key
 from redraft.store.scripts import Argument, milliseconds
 
 
 def update_arguments(*updates: Update) -> dict[str, Argument]:
     """The `fields` and the `journal` that the updates write, and their `format`. A later one wins."""
+    if not updates:
+        return {}
     fields, journal = _written(*updates)
     return {
         "fields": fields,
@@ -67,10 +70,11 @@ def change_arguments(change: Change, *updates: Update) -> dict[str, Argument]:
 
 def _rescoring(*updates: Update) -> dict[str, Argument]:
     """Each attempt that is rewritten, by its index in the stored list."""
-    attempts = (attempt for update in updates for attempt in update.rescored)
     return {
         "rescored": {
-            str(each.number - 1): each.model_dump_json(exclude_defaults=True) for each in attempts
+            str(each.number - 1): each.model_dump_json(exclude_defaults=True)
+            for update in updates
+            for each in update.rescored
         },
         "forget_scores": any(update.forgets_scores for update in updates),
     }
@@ -84,6 +88,11 @@ def _format(*updates: Update) -> int | None:
 @lru_cache(256)
 def _stored_policy(policy: Policy) -> str:
     return to_json(stored_fields(policy)).decode()
+
+
+@lru_cache(256)
+def _stored_made(made: Made) -> str:
+    return made.model_dump_json(exclude_defaults=True)
 
 
 def _written(*updates: Update) -> tuple[dict[str, str], dict[str, str]]:
@@ -109,7 +118,7 @@ def _written(*updates: Update) -> tuple[dict[str, str], dict[str, str]]:
         if update.input:
             fields |= {"input": update.input.json, "fingerprint": update.input.fingerprint}
         if update.made:
-            fields["made"] = update.made.model_dump_json(exclude_defaults=True)
+            fields["made"] = _stored_made(update.made)
         if update.rescore is not None:
             fields["rescore"] = (
                 update.rescore.model_dump_json(exclude_defaults=True) if update.rescore else ""

@@ -8,7 +8,8 @@ from redraft.store.connection.link import Link
 from redraft.store.runner import ScriptRunner
 
 _BULK = "\x06\x169"  # as in lua/lib/keys.lua
-_BLOCK_SECONDS = 1
+_BLOCK_SECONDS = 0.3
+"""A worker that stops has to wait this out."""
 
 
 class Intake:
@@ -27,7 +28,7 @@ class Intake:
         return list(await self._scripts.run("fleet/pop", queues=queues, limit=limit))
 
     async def wait(self, queues: Sequence[str]) -> list[str]:
-        """The next message, if one comes within a second."""
+        """The next message, if one comes soon."""
         self._blocking = self._blocking or Link(
             self._scripts.link.address, patient=True, quiet=True
         )

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from redraft.session.change import Change, Update
@@ -13,7 +12,7 @@ from redraft.session.record import Record
 from redraft.store.changes import change_arguments, update_arguments
 from redraft.store.fleet import pump_errors
 from redraft.store.runner import ScriptRunner
-from redraft.store.scripts import Argument, as_dict, milliseconds
+from redraft.store.scripts import as_dict, milliseconds
 from redraft.store.sessions import record_of
 
 RECENT_DRAFTS = 5
@@ -48,8 +47,7 @@ class Pumped(NamedTuple):
     """The stored fields of each batch that should be fed."""
 
 
-@dataclass(frozen=True, slots=True)
-class Reservation:
+class Reservation(NamedTuple):
     """A call that asks to be admitted. Money is in billionths, paces in milliseconds."""
 
     hold: str
@@ -69,8 +67,7 @@ class Reservation:
     has_fallback: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Bill:
+class Bill(NamedTuple):
     """What settles a hold. With `unknown`, the whole hold counts as spent."""
 
     hold: str
@@ -86,10 +83,6 @@ class Bill:
     """The call was never sent."""
     beyond_hold: bool = False
     overruns: int | None = None
-
-
-def _fields(value: Reservation | Bill) -> dict[str, Argument]:
-    return {name: getattr(value, name) for name in value.__slots__}
 
 
 class Leases:
@@ -128,23 +121,29 @@ class Leases:
         self,
         lease: Lease,
         *updates: Update,
+        journal: Mapping[str, str] | None = None,
         events: Sequence[str] = (),
         bill: Bill | None = None,
     ) -> asyncio.Future[Any]:
-        """Save work in the middle of a pass. The future resolves to "ok" or "fenced"."""
+        """Save work in the middle of a pass. The future resolves to "ok" or "fenced".
+
+        Checkpoints come either in `journal` or in the updates.
+        """
         return self._run(
             "session/checkpoint",
             id=lease.id,
             token=lease.token,
             request=next(self._requests) if events else None,
             events=events,
-            **update_arguments(*updates),
-            **(_fields(bill) if bill else {}),
+            **update_arguments(*updates) | ({"journal": journal} if journal else {}),
+            **(bill._asdict() if bill else {}),
         )
 
     async def reserve(self, lease: Lease, reservation: Reservation) -> list[Any]:
         """Ask for a hold. lua/session/reserve.lua lists the replies."""
-        reply = self._run("session/reserve", id=lease.id, token=lease.token, **_fields(reservation))
+        reply = self._run(
+            "session/reserve", id=lease.id, token=lease.token, **reservation._asdict()
+        )
         return list(await reply)
 
     async def commit(

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 import click
 
 from redraft.cli import files, options
+from redraft.cli.commands import services
 from redraft.cli.output.terminal import say
 from redraft.errors import InvalidInput, NotFound, Superseded
 from redraft.session.identity import digest, random_id
@@ -68,7 +69,8 @@ def run(
     or after a change: only what that touches runs.
     Exits 0 if every row ended passed or exhausted, 1 if any did not, 2 if it could not start.
     """
-    from redraft.cli.commands.services import supervisor
+    standby = services.standby_worker()
+
     from redraft.cli.output import progress, submitted
     from redraft.client.synchronous import Client
     from redraft.llm.request import NO_MODEL
@@ -114,8 +116,10 @@ def run(
     options.collected("settings").update(
         concurrency=concurrency or _MOST_AT_ONCE, drain_seconds=_DRAIN_SECONDS
     )
-    worker, is_ours = supervisor(1, [queue], log_level, _DRAIN_SECONDS), True
+    worker, is_ours = services.supervisor(1, [queue], log_level, _DRAIN_SECONDS, standby), True
     try:
+        if before is None:  # a second run must first compare every row with what is stored
+            worker.tend()
         batch = submit(name=batch.name)
         submitted.say_submitted(batch.submitted)
         progress.follow(client, batch, worker.tend)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 import os
-import sys
 import time
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,19 +18,44 @@ from redraft.cli.output.terminal import say
 from redraft.errors import InvalidInput, RedraftError, import_extra
 
 if TYPE_CHECKING:
+    from redraft.runtime.standby import Standby
     from redraft.runtime.supervisor import Supervisor
 
 _FLOWER_SETTINGS = Path("config/flower.py")
+_SHARED_MODULES = ("redraft.app", "genai_prices.data")
+_WORKER_MODULES = (
+    "redraft.runtime.process",
+    "redraft.runtime.celery_app",
+    "redraft.runtime.engine",
+    "redraft.llm.direct",
+    "celery.apps.worker",
+)
 
 
-def supervisor(processes: int, queues: Sequence[str], log_level: str, drain: float) -> Supervisor:
+def supervisor(
+    processes: int,
+    queues: Sequence[str],
+    log_level: str,
+    drain: float,
+    standby: Standby | None = None,
+) -> Supervisor:
     """A supervisor of worker processes that have this command's settings."""
     from redraft.runtime.supervisor import Supervisor
 
-    # -P: the folder joins the import path only when the app is loaded, and cannot hide a library.
-    command = [sys.executable, "-P", "-m", "redraft", "worker-process", log_level, *queues]
     flags = {options.INHERITED_FLAGS: json.dumps(options.settings_flags())}
-    return Supervisor(command, os.environ | flags, processes, drain)
+    arguments = ["worker-process", log_level, *queues]
+    return Supervisor(arguments, os.environ | flags, processes, drain, standby)
+
+
+def standby_worker() -> Standby | None:
+    """A worker process that gets ready while this command does. Call it before loading the app."""
+    from redraft.runtime.standby import fork
+
+    context = click.get_current_context()
+    for module in _SHARED_MODULES:
+        importlib.import_module(module)
+    standby = fork(context.obj, _WORKER_MODULES)
+    return standby and context.with_resource(closing(standby))
 
 
 @click.command()
@@ -149,6 +175,8 @@ def serve(port: int, host: str) -> None:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family)
+        # Connections inherit this. asyncio sets it only on a socket that names its protocol.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     except OSError as error:
         raise RedraftError(
             f"Cannot listen on {host}:{port}: {error.strerror}. Try another --port."

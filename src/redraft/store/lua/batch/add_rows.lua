@@ -32,7 +32,7 @@ end
 for i = 1, #args.rows, WORDS do
   local id, position, origin, input, row_key, fingerprint, problem, format, earlier =
     unpack(args.rows, i, i + WORDS - 1)
-  local s = sessions.load(id)
+  local s = call('EXISTS', key.session .. id) == 1 and sessions.load(id)
   local listed = s and not s.retired
   if s and s.retired then call('SREM', key.retired .. args.id, id) end
   if input ~= '' then

@@ -19,8 +19,8 @@ local function create(id, old)
   if not old and call('ZREM', key.expiry, id) == 1 then
     for status in pairs(FINAL) do call('ZREM', key.index .. status, id) end
   end
-  local s = { id = id }
-  for _, field in ipairs(sessions.CONTROL) do s[field] = false end
+  local s = sessions.blank(id)
+  s.is_new = true -- so it has no fields to delete
   sessions.mark_saved(s)
   sessions.set(s, 'format', 1)
   sessions.set(s, 'job', args.job)

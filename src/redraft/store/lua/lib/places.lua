@@ -31,8 +31,8 @@ local function leave(s)
   if s.inbox then
     for _, inbox in ipairs(inboxes(s)) do call('ZREM', inbox, s.inbox) end
   end
-  for _, field in ipairs(OF_THE_PLACE) do
-    if s[field] then sessions.set(s, field, false) end
+  for i = 1, #OF_THE_PLACE do
+    if s[OF_THE_PLACE[i]] then sessions.set(s, OF_THE_PLACE[i], false) end
   end
 end
 

@@ -16,33 +16,50 @@ local CONTROL = {
 local NUMERIC = { 'format', 'order', 'seq' }
 local BLOCKING = { error = true, outage = true, rate_limit = true, budget = true, unknown_job = true }
 local OPEN = { queued = true, running = true, waiting = true, paused = true }
-local EVENT_LOG_LENGTH = 1000
+local EVENT_LOG_LENGTH, NOW_TEXT = 1000, string.format('%.0f', NOW)
 
 local function index_of(status)
   return key.index .. ((FINAL[status] or status == 'paused') and status or 'open')
 end
 
--- The batch counters that include this session.
+-- Most control fields are absent, and a table of the others alone is quicker to fill.
+local ABSENT = { __index = {} }
+for _, field in ipairs(CONTROL) do ABSENT.__index[field] = false end
+
+local function blank(id)
+  return setmetatable({
+    id = id, changed = false, saved_status = false, saved_wrapping = false, saved_counters = false, news = false,
+    format = false, job = false, queue = false, order = false, status = false, place = false, seq = false,
+    version = false, batch = false, row = false, fingerprint = false,
+  }, ABSENT)
+end
+
+local COUNTERS = { 'wrapping', 'sent', 'first', 'blocked', 'fresh', 'late', 'stumbled', 'sampling' }
+local UNCOUNTED = {}
+
+-- The batch counters that include this session: that of its status, and each of COUNTERS that is true.
 local function batch_counters(s)
-  if not s.batch or s.retired or not s.status then return {} end
-  local counters = { [s.status] = true }
-  if s.wrapping then counters.wrapping = true end
-  if s.place == 'queue' then counters.sent = true end
-  if s.status == 'passed' and s.reason == 'threshold' and number(s.attempts) == 1 then
-    counters.first = true
-  end
-  if s.status == 'waiting' and BLOCKING[s.reason] then counters.blocked = true end
-  local idle = FINAL[s.status] or s.status == 'paused' or s.reason == 'retry_later'
-  if not idle and number(s.tries) == 0 then counters.fresh = true end
-  if counters.fresh and (number(s.stumbles) > 1 or s.failed_before) then counters.late = true end
-  if s.stumbles and not idle and s.place ~= 'backlog' then counters.stumbled = true end
-  if s.sampled and not FINAL[s.status] and s.status ~= 'paused' then counters.sampling = true end
-  return counters
+  local status = s.status
+  if not s.batch or s.retired or not status then return UNCOUNTED end
+  local at_rest = FINAL[status] or status == 'paused'
+  local idle = at_rest or s.reason == 'retry_later'
+  local fresh = not idle and number(s.tries) == 0
+  return {
+    status = status,
+    wrapping = s.wrapping,
+    sent = s.place == 'queue',
+    first = status == 'passed' and s.reason == 'threshold' and number(s.attempts) == 1,
+    blocked = status == 'waiting' and BLOCKING[s.reason],
+    fresh = fresh,
+    late = fresh and (number(s.stumbles) > 1 or s.failed_before),
+    stumbled = s.stumbles and not idle and s.place ~= 'backlog',
+    sampling = s.sampled and not at_rest,
+  }
 end
 
 local function mark_saved(s, counters)
   s.changed, s.saved_status, s.saved_wrapping = {}, s.status, s.wrapping == 'yes'
-  s.saved_counters = counters or s.batch and batch_counters(s)
+  s.saved_counters = counters or batch_counters(s)
 end
 
 local function set(s, field, value)
@@ -50,16 +67,23 @@ local function set(s, field, value)
   if s[field] ~= value then s[field], s.changed[field] = value, true end
 end
 
-local function is_name(text) return text and string.find(text, '^[%w_.-]+$') end
+local valid_names = {}
+
+local function is_name(text)
+  if text and not valid_names[text] then valid_names[text] = string.find(text, '^[%w_.-]+$') end
+  return valid_names[text]
+end
 
 -- Gives nil if there is no such session. A damaged one is patched just enough to be failed.
 local function load(id)
   local values = try('HMGET', key.session .. id, unpack(CONTROL))
-  local s = { id = id }
+  local s = blank(id)
   if values.err then
     call('DEL', key.session .. id)
   else
-    for i = 1, #CONTROL do s[CONTROL[i]] = values[i] end
+    for i = 1, #CONTROL do
+      if values[i] then s[CONTROL[i]] = values[i] end
+    end
     if not s.status and call('EXISTS', key.session .. id) == 0 then return nil end
   end
   mark_saved(s)
@@ -93,7 +117,7 @@ local function count(name, amount) hashes.add(key.stats, name, tonumber(amount o
 
 local function emit(s, event)
   local log = key.events .. s.id
-  if call('RPUSH', log, NOW .. ' ' .. event) > EVENT_LOG_LENGTH then call('LPOP', log) end
+  if call('RPUSH', log, NOW_TEXT .. ' ' .. event) > EVENT_LOG_LENGTH then call('LPOP', log) end
   set(s, 'events', number(s.events) + 1)
   s.news = s.news or 'event'
 end
@@ -113,38 +137,44 @@ local function update_counters(s)
   local wrapping = status and s.wrapping == 'yes'
   if wrapping ~= s.saved_wrapping then count('wrapping', wrapping and 1 or -1) end
   if not s.batch then return end
-  local batch, before, after = key.batch .. s.batch, s.saved_counters or {}, batch_counters(s)
-  for name in pairs(before) do
-    if not after[name] then hashes.add(batch, name, -1) end
+  local batch, before, after = key.batch .. s.batch, s.saved_counters, batch_counters(s)
+  if before.status ~= after.status then
+    if before.status then hashes.add(batch, before.status, -1) end
+    if after.status then hashes.add(batch, after.status, 1) end
   end
-  for name in pairs(after) do
-    if not before[name] then hashes.add(batch, name, 1) end
+  for i = 1, #COUNTERS do
+    local name = COUNTERS[i]
+    if (not before[name]) ~= (not after[name]) then hashes.add(batch, name, after[name] and 1 or -1) end
   end
   return after
 end
 
+local written, dropped = {}, {} -- kept from one save to the next, so that they grow only once
+
 -- `updated` is the time to show as that of its last change: by default now, and with false the old one.
 local function save(s, updated)
-  local written, dropped = updated == false and {} or { 'updated', updated or NOW }, {}
+  local n, gone = 0, 0
+  if updated ~= false then written[1], written[2], n = 'updated', updated or NOW_TEXT, 2 end
   for field in pairs(s.changed) do
-    if s[field] then
-      written[#written + 1] = field
-      written[#written + 1] = s[field]
+    local value = s[field]
+    if value then
+      written[n + 1], written[n + 2], n = field, value, n + 2
     else
-      dropped[#dropped + 1] = field
+      dropped[gone + 1], gone = field, gone + 1
     end
   end
-  if #written > 0 then call('HSET', key.session .. s.id, unpack(written)) end
-  if #dropped > 0 then call('HDEL', key.session .. s.id, unpack(dropped)) end
+  local record = key.session .. s.id
+  if n > 0 then call('HSET', record, unpack(written, 1, n)) end
+  if gone > 0 and not s.is_new then call('HDEL', record, unpack(dropped, 1, gone)) end
   local counters = update_counters(s)
   if s.news then call('PUBLISH', key.channel .. s.id, s.news) end
-  s.news = nil
+  s.news, s.is_new = false, nil
   mark_saved(s, counters)
 end
 
 -- Sets fields from a flat list of names and values. An empty value deletes the field.
 local function set_all(s, flat)
-  for i = 1, #(flat or {}), 2 do set(s, flat[i], flat[i + 1] ~= '' and flat[i + 1]) end
+  for i = 1, flat and #flat or 0, 2 do set(s, flat[i], flat[i + 1] ~= '' and flat[i + 1]) end
 end
 
 -- A format never falls. A batch has the highest of its rows', so an older client can leave it alone.
@@ -170,7 +200,8 @@ local function forget_scores(s)
 end
 
 local function write_journal()
-  local journal = args.journal or {}
+  local journal = args.journal
+  if not journal then return end
   for i = 1, #journal, 200 do call('HSET', key.journal .. args.id, unpack(journal, i, math.min(i + 199, #journal))) end
 end
 
@@ -179,12 +210,15 @@ local function update(s)
   set_all(s, args.fields)
   if args.forget_scores then forget_scores(s) end
   write_journal()
-  for i = 1, #(args.rescored or {}), 2 do call('LSET', key.attempts .. s.id, args.rescored[i], args.rescored[i + 1]) end
+  for i = 1, args.rescored and #args.rescored or 0, 2 do
+    call('LSET', key.attempts .. s.id, args.rescored[i], args.rescored[i + 1])
+  end
   raise_format(s, args.format)
 end
 
 return {
   index_of = index_of,
+  blank = blank,
   mark_saved = mark_saved,
   set = set,
   load = load,
@@ -200,6 +234,5 @@ return {
   update = update,
   write_journal = write_journal,
   forget_scores = forget_scores,
-  CONTROL = CONTROL,
   BLOCKING = BLOCKING,
 }

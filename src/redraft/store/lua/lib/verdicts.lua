@@ -29,7 +29,7 @@ local function count_for_breaker(s)
   local batch = key.batch .. s.batch
   if s.status == 'failed' and FATAL[s.reason] then return pause_batch(s.batch, s.reason, s.error) end
   -- A row whose calls keep failing while others pass says nothing of the rest.
-  local stumbled = s.saved_counters and s.saved_counters.stumbled
+  local stumbled = s.saved_counters.stumbled
   local stands_out = s.failed_before or (stumbled and number(call('HGET', batch, 'passed')) > 0)
   if s.status == 'failed' and s.reason ~= 'invalid_input' and not stands_out then
     call('HINCRBY', batch, 'bad', 1)
@@ -48,13 +48,14 @@ local function failed_by_itself(s) return s.batch and s.status == 'failed' and n
 local function wipe(s)
   places.leave(s)
   local session = key.session .. s.id
-  for _, name in ipairs(try('HKEYS', key.journal .. s.id)) do
+  local checkpoints = try('HKEYS', key.journal .. s.id)
+  for _, name in ipairs(checkpoints) do
     if string.find(name, '^a/%d+/@draft$') then
       sessions.set(s, 'unscored', call('HGET', key.journal .. s.id, name))
       break
     end
   end
-  call('DEL', key.journal .. s.id)
+  if #checkpoints > 0 or checkpoints.err then call('DEL', key.journal .. s.id) end
   if call('HEXISTS', session, 'keep_drafts') == 0 then call('DEL', key.drafts .. s.id) end
   call('PEXPIRE', key.events .. s.id, EVENT_LOG_TTL)
   if not s.batch and RESULT_TTL > 0 then
