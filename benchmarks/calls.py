@@ -65,7 +65,8 @@ class Figures(NamedTuple):
 
 
 def tools(options, rig):
-    run = [sys.executable, "-m", "redraft", "run", "rows.jsonl", "--concurrency", str(AT_ONCE)]
+    python = Path(f"{options.venvs}-redraft/bin/python").absolute()
+    run = [python, "-m", "redraft", "run", "rows.jsonl", "--concurrency", str(AT_ONCE)]
     found = {PLAIN: Tool(run, {}), JUDGED: Tool([*run, *RULES], {}, 2)}
     if options.release:
         source = subprocess.check_output(["git", "archive", options.release, "src"], cwd=ROOT)
@@ -104,9 +105,8 @@ class Trial:
         """Runs the tool to its end, and checks every output."""
         (data := self.folder / ".redraft").mkdir(exist_ok=True)
         with (data / "users.lock").open("w") as lock:
-            fcntl.flock(
-                lock, fcntl.LOCK_SH
-            )  # keeps the embedded Redis alive, to be asked for its CPU time
+            # This keeps the embedded Redis alive, to be asked for its CPU time.
+            fcntl.flock(lock, fcntl.LOCK_SH)
             began = time.time()
             _, status, usage = os.wait4(self.start().pid, 0)
             wall, in_redis = time.time() - began, redis_cpu(data)
@@ -174,7 +174,9 @@ def report(runs, repeats, rows):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--venvs", default=".venv", help="the peers are in VENVS-curator and so on")
+    parser.add_argument(
+        "--venvs", default=".venv", help="the tools are in VENVS-redraft, VENVS-curator and so on"
+    )
     parser.add_argument("--release", help="a commit of redraft to run as well")
     parser.add_argument("--without", action="append", default=[], help="a tool to leave out")
     parser.add_argument("--rows", type=int, default=5000)
@@ -185,9 +187,8 @@ def main():
     with Rig() as rig:
         rig.stand_in_model(seconds=0.5, name=MODEL)
         contenders = tools(options, rig)
-        for (
-            tool
-        ) in contenders.values():  # compiles each one's modules, and reads them from the disk
+        # A short run compiles each one's modules, and reads them from the disk.
+        for tool in contenders.values():
             Trial(rig, tool, 10).run()
         for _ in range(options.runs):
             for name, tool in contenders.items():

@@ -118,6 +118,14 @@ class Rig(ExitStack):
         _await_port(port)
         self.env |= {"REDRAFT_MODEL": name, "REDRAFT_BASE_URL": f"http://127.0.0.1:{port}/v1"}
 
+    def web_server(self, module, *arguments):
+        port = free_port()
+        self.start(
+            sys.executable, "-m", module, *arguments, "--port", port, stderr=subprocess.DEVNULL
+        )
+        _await_port(port)
+        return port
+
     def submitter(self, python, module):
         self.producer = self.start(
             python, "-m", module, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True

@@ -10,7 +10,8 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection
 
 from benchmarks.rig import Rig, cpu_seconds
 from benchmarks.tables import ratio, row, spread
@@ -248,6 +249,24 @@ def chat(options):
         )
 
 
+def serve(options):
+    """`GET /health`, which asks Redis, 500 times on one connection."""
+    commands = {"redraft serve": ["redraft", "serve"], "stock": ["benchmarks.stock_uvicorn"]}
+    times = defaultdict(list)
+    with Rig() as rig:
+        rig.redis()
+        ports = {name: rig.web_server(*command) for name, command in commands.items()}
+        for name, port in [*ports.items()] * (options.runs + 1):
+            with closing(HTTPConnection("127.0.0.1", port)) as connection:
+                began = time.perf_counter()
+                for _ in range(500):
+                    connection.request("GET", "/health")
+                    assert b"ok" in connection.getresponse().read()
+                times[name].append(2 * (time.perf_counter() - began))
+    own, stock = (each[1:] for each in times.values())
+    row("A request to `redraft serve`", spread(own, " ms"), ratio(own, stock), spread(stock, " ms"))
+
+
 def memory(options):
     with ours(worker=False) as rig:
 
@@ -272,7 +291,7 @@ def memory(options):
 
 MEASURES = {
     each.__name__: each
-    for each in (peers, long_sessions, long_queue, crowd, idle, start_up, chat, memory)
+    for each in (peers, long_sessions, long_queue, crowd, idle, start_up, chat, serve, memory)
 }
 
 

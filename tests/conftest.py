@@ -12,7 +12,11 @@ from tests.support.deployment import Deployment
 from tests.support.model_server import ModelServer
 from tests.support.redis_server import RedisServer, leaks
 
-for _name in [name for name in os.environ if name.startswith(("REDRAFT_", "OTEL_"))]:
+for _name in [
+    name
+    for name in os.environ
+    if name.startswith(("REDRAFT_", "OTEL_")) or name.lower().endswith("_proxy")
+]:
     del os.environ[_name]
 
 

@@ -17,6 +17,11 @@ from tests.support.model_server import Message, Raw, last_prompt
 from tests.support.scripted import state
 
 
+@pytest.fixture
+def model(model, either_client):
+    return model
+
+
 def chat_usage(input, output, total=None, **more):
     return {
         "prompt_tokens": input,

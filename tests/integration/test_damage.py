@@ -103,3 +103,28 @@ def test_a_corrupt_session_fails_alone_and_visibly(harness, damage):
     harness.db.hdel(
         f"{harness.prefix}stats", "waiting"
     )  # a count cannot follow what was overwritten
+
+
+def test_a_draft_that_is_its_reply_is_kept_though_a_check_raises(forgiving, monkeypatch):
+    def broken(term, text, whole):
+        raise RuntimeError("The check is broken.")
+
+    monkeypatch.setattr("redraft.builtin.gates.occurs", broken)
+    result = forgiving.run("generate", {"prompt": "Go.", "contains": "tea"}, replies=["Paid for."])
+    assert (*state(result), result.unscored_draft) == ("failed", "max_errors", "Paid for.")
+    assert len(forgiving.model.requests) == 1
+
+
+@pytest.mark.parametrize("node", ["Assess", "FinishAndWipe"])
+def test_and_is_not_paid_for_again_after_a_crash_before_its_commit(harness, monkeypatch, node):
+    async def crashing(self, ctx):
+        raise Crash
+
+    harness.model.replies.append("Paid for.")
+    session = harness.client.submit("generate", {"prompt": "Go."})
+    with monkeypatch.context() as patch, pytest.raises(Crash):
+        patch.setattr(f"redraft.graph.nodes.{node}.run", crashing)
+        harness.advance(0)
+    for seconds in (16, 2):  # the lease, and the grace after a silence
+        harness.advance(seconds)
+    assert (session.get().output, session.get().usage.calls) == ("Paid for.", 1)

@@ -20,6 +20,11 @@ PROMPT = {"prompt": "Go."}
 
 
 @pytest.fixture
+def model(model, either_client):
+    return model
+
+
+@pytest.fixture
 def spare():
     with ModelServer() as server:
         yield server

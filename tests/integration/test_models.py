@@ -1,4 +1,4 @@
-"""Model calls over real HTTP, through pydantic-ai."""
+"""Model calls over real HTTP, through either client."""
 
 import pytest
 from openai import AsyncOpenAI
@@ -18,6 +18,11 @@ PROMPT = {"prompt": "Say three words."}
 
 class Pet(BaseModel):
     name: str
+
+
+@pytest.fixture
+def model(model, either_client):
+    return model
 
 
 @pytest.fixture

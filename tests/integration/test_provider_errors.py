@@ -32,6 +32,8 @@ def job_on(path, url):
     async def generate(input, ctx):
         if path in ("chat", "stream"):
             return await ctx.chat("Go.", stream=path == "stream")
+        if path == "chat-by-sdk":
+            return await ctx.chat("Go.", settings={"stop_sequences": ["END"]})
         await ctx.reserve(10, 10)
         asked = {"model": "m", "messages": [{"role": "user", "content": "Go."}]}
         if path == "agent":
@@ -76,17 +78,20 @@ def mistakes(behaviour, result):
     return [] if is_readable and is_told_apart else [f"{behaviour}: {result.error}"]
 
 
-@pytest.mark.parametrize("path", ["chat", "stream", "agent", "openai-sdk", "anthropic-sdk"])
+@pytest.mark.parametrize(
+    "path", ["chat", "chat-by-sdk", "stream", "agent", "openai-sdk", "anthropic-sdk"]
+)
 def test_each_error_is_classed_alike_on_every_path(new_harness, model, path):
     harness, found = new_harness(model="m", base_url=model.url, raise_errors=False), []
     for behaviour in BEHAVIOURS:
-        if behaviour.response.status == 200 and path not in ("chat", "stream"):
+        if behaviour.response.status == 200 and path not in ("chat", "chat-by-sdk", "stream"):
             continue  # an SDK hands that to the job as a reply
         model.script(behaviour.response)
         found += mistakes(behaviour, first_outcome(harness, job_on(path, model.url)))
     assert found == []
 
 
+@pytest.mark.usefixtures("either_client")
 def test_and_for_a_judge(new_harness, model):
     harness, found = new_harness(model="m", base_url=model.url, raise_errors=False), []
     for behaviour in BEHAVIOURS:
@@ -113,6 +118,7 @@ def test_and_through_each_providers_own_client(new_harness, model, monkeypatch, 
     assert found == []
 
 
+@pytest.mark.usefixtures("either_client")
 def test_doctor_names_each_error(model):
     settings = Settings(model="m", base_url=model.url)
     for behaviour in BEHAVIOURS[::4]:
@@ -122,6 +128,7 @@ def test_doctor_names_each_error(model):
 
 
 @pytest.mark.parametrize("behaviour", [each for each in BEHAVIOURS if each.wait], ids=str)
+@pytest.mark.usefixtures("either_client")
 def test_the_wait_that_a_provider_asks_for_is_kept(new_harness, model, behaviour):
     harness = new_harness(model="m", base_url=model.url)
     model.script(behaviour.response, "fine")
@@ -144,6 +151,7 @@ def test_an_error_in_the_middle_of_a_stream_is_an_outage_that_may_have_been_bill
     assert (result.output, len(result.attempts), result.usage.lost_calls) == ("whole", 1, 1)
 
 
+@pytest.mark.usefixtures("either_client")
 def test_a_server_that_is_not_there_is_not_billed_and_the_message_says_what_to_check(
     new_harness, model
 ):
@@ -156,6 +164,7 @@ def test_a_server_that_is_not_there_is_not_billed_and_the_message_says_what_to_c
     assert "check that the server runs" in result.error
 
 
+@pytest.mark.usefixtures("either_client")
 def test_a_wait_of_a_day_is_probed_and_then_everything_goes_on(new_harness, model):
     harness = new_harness(model="m", base_url=model.url)
     model.script(Raw(429, {"error": {"message": "Slow down."}}, {"Retry-After": "86400"}), "fine")

@@ -1,4 +1,4 @@
-"""Passed means usable: untidy replies, through the real SDK and real HTTP."""
+"""Passed means usable: untidy replies, through either client and real HTTP."""
 
 import csv
 import json
@@ -12,6 +12,11 @@ from tests.support.scripted import state
 
 PROMPT, GOOD = "Describe a steel kettle.", "A steel kettle that boils fast."
 TITLED = {"type": "object", "properties": {"title": {"type": "string"}}, "required": ["title"]}
+
+
+@pytest.fixture
+def model(model, either_client):
+    return model
 
 
 @pytest.fixture

@@ -50,9 +50,11 @@ class ModelServer(ThreadingHTTPServer):
     daemon_threads = True
     request_queue_size = 1024
 
-    def __init__(self):
+    def __init__(self, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}/v1"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}/v1"
         self.reply = lambda body: "OK"
         self.requests, self.tokens, self.in_flight, self.most_in_flight = [], 0, 0, 0
         self.lock, self.closing = threading.Lock(), threading.Event()
@@ -88,7 +90,7 @@ class _Handler(BaseHTTPRequestHandler):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         with server.lock:
             seen = {"at": monotonic(), "key": self.headers["Authorization"], "path": self.path}
-            server.requests.append(body | seen)
+            server.requests.append(body | seen | {"agent": self.headers["User-Agent"]})
             server.in_flight += 1
             server.most_in_flight = max(server.most_in_flight, server.in_flight)
         reply = server.reply(body)
@@ -105,6 +107,8 @@ class _Handler(BaseHTTPRequestHandler):
                 "".join(f"data: {json.dumps(each)}\n\n" for each in reply.events),
                 "text/event-stream",
             )
+        elif isinstance(reply, Raw) and isinstance(reply.body, bytes):
+            self._send(reply.status, reply.body, "application/json", reply.headers)
         elif isinstance(reply, Raw):
             is_text = isinstance(reply.body, str)
             text, kind = (
@@ -161,16 +165,17 @@ class _Handler(BaseHTTPRequestHandler):
         return self._send(200, events, "text/event-stream", reply.headers)
 
     def _send(self, status, text, kind, headers=None):
+        body = text if isinstance(text, bytes) else text.encode()
         with suppress(OSError):
             self.send_response(status)
             for name, value in {
                 "Content-Type": kind,
-                "Content-Length": len(text.encode()),
+                "Content-Length": len(body),
                 **(headers or {}),
             }.items():
                 self.send_header(name, value)
             self.end_headers()
-            self.wfile.write(text.encode())
+            self.wfile.write(body)
 
     def log_message(self, *args):
         pass

@@ -1,5 +1,6 @@
 import json
 import re
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -8,6 +9,7 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from prometheus_client.parser import text_string_to_metric_families
 
+from redraft.cli.commands.services import listen
 from tests.support.basics import ROOT, until
 from tests.support.deployment import Deployment
 
@@ -226,6 +228,15 @@ def test_with_a_token_every_route_but_health_needs_it(fleet):
         200,
         200,
     )
+
+
+def test_a_connection_sends_each_write_at_once():
+    with (
+        listen("127.0.0.1", 0) as listener,
+        socket.create_connection(listener.getsockname()),
+        listener.accept()[0] as accepted,
+    ):
+        assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
 
 
 def test_an_outage_of_redis_is_a_503(new_redis, new_deployment):

@@ -327,3 +327,22 @@ def test_a_job_file_runs_here_and_on_the_fleet_and_a_rerun_makes_no_call(fleet_w
     )
     tick = fleet.client.wait(fleet.client.schedules.run("nightly"), 60)
     assert (tick.output["rows"], len(model.requests)) == ({"passed": 6}, 12)
+
+
+def test_a_plain_run_imports_no_sdk_even_when_it_is_turned_away(alone, model):
+    model.script(Failure(429, "rate_limit_exceeded"), "cat")
+    imports = alone.cli("run", "in.jsonl", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    assert "aiohttp" in imports and not re.search(r"\| +(pydantic_ai|openai)\b", imports)
+
+
+def test_run_replaces_a_worker_that_dies_and_leaves_none_when_it_cannot_start(alone, model):
+    assert "missing.jsonl" in alone.cli("run", "missing.jsonl", code=2).stderr
+    assert left_behind(alone) == []
+    model.reply = model.hang
+    run = alone.start("redraft", "run", "in.jsonl", env={"REDRAFT_LEASE_SECONDS": "1"})
+    until(lambda: len(model.requests) == 6)
+    model.script("cat")
+    (worker,) = (each for each in run.children() if "redis" not in each.name())
+    assert os.getpgid(worker.pid) == worker.pid
+    worker.kill()
+    assert run.wait(60) == 0 and [each["output"] for each in results(alone)] == ["cat"] * 6

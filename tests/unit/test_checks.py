@@ -1,10 +1,12 @@
 import asyncio
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from pydantic import BaseModel, ValidationError
 
 from redraft import Checks
-from redraft.builtin.terms import count_words
+from redraft.builtin.terms import count_words, occurs, words_of
 
 
 def feedback(draft, **checks):
@@ -185,3 +187,11 @@ def test_characters_and_items_are_counted_as_a_reader_would():
     assert feedback("cafe\u0301", min_chars=4, max_chars=4) == ""
     assert feedback("Three things:\n- a\n- b\n\n- c", items=3) == ""
     assert feedback("a\nb", items=3) == "Give a list of exactly 3 items; that was 2."
+
+
+@given(st.text(st.sampled_from("aI1 ,.*_-\n\t\x1c") | st.characters(max_codepoint=127)))
+def test_ascii_text_is_read_as_any_other_is(text):
+    other = f"{text} …"
+    assert (count_words(text), words_of(text)) == (count_words(other), words_of(other))
+    for term in ("a", "i", "1", "a-i"):
+        assert occurs(term, text, whole=True) == occurs(term, other, whole=True)

@@ -33,10 +33,11 @@ class _Transport(httpx2.AsyncBaseTransport):
         self._connections = connections
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        url = request.url  # httpx has put any login in it into a header
         with _as_httpx_errors():
             response = await self._connections.send(
                 request.method,
-                str(request.url),
+                str(url.copy_with(userinfo=b"") if url.userinfo else url),
                 {name: value for name, value in request.headers.items() if name not in _FRAMING},
                 await request.aread() or None,
                 timeout=request.extensions.get("timeout", {}).get("read"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import json
 import os
+import socket
 import time
 from collections.abc import Sequence
 from contextlib import closing
@@ -158,8 +159,6 @@ def flower(port: int | None, host: str, flower_options: tuple[str, ...]) -> None
 @options.redis
 def serve(port: int, host: str) -> None:
     """Serve the HTTP API, the console and /metrics."""
-    import socket
-
     uvicorn, *_ = (
         import_extra(name, "web") for name in ("uvicorn", "fastapi", "prometheus_client")
     )
@@ -172,15 +171,7 @@ def serve(port: int, host: str) -> None:
     settings = options.load_settings()
     if not is_loopback(host) and not settings.api_token:
         raise InvalidInput(f"Other machines could reach {host}, so set REDRAFT_API_TOKEN first.")
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family)
-        # Connections inherit this. asyncio sets it only on a socket that names its protocol.
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    except OSError as error:
-        raise RedraftError(
-            f"Cannot listen on {host}:{port}: {error.strerror}. Try another --port."
-        ) from None
+    listener = listen(host, port)
     _ = Client(settings=settings).address  # an embedded Redis starts now, not at the first request
     logs.configure(settings, "warning")
     telemetry.configure()
@@ -190,6 +181,20 @@ def serve(port: int, host: str) -> None:
     )
     config = uvicorn.Config(create_server(settings), log_config=None, timeout_graceful_shutdown=2)
     uvicorn.Server(config).run([listener])
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """A listening socket, opened before the server starts so that a taken port is one clear line."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family)
+    except OSError as error:
+        raise RedraftError(
+            f"Cannot listen on {host}:{port}: {error.strerror}. Try another --port."
+        ) from None
+    # Connections inherit this. Without it, each body waits 40 ms for its headers to be acknowledged.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
 
 
 COMMANDS = [worker, worker_process, flower, serve]

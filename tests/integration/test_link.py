@@ -1,0 +1,53 @@
+"""Calls that share one command to Redis."""
+
+import asyncio
+
+import pytest
+from redis import ResponseError
+
+from redraft.settings import Settings
+from redraft.store.connection.address import Address
+from redraft.store.store import Store
+
+
+def scripts_run(db):
+    return db.info("commandstats").get("cmdstat_evalsha", {}).get("calls", 0)
+
+
+def test_neighbours_share_a_command_and_each_has_its_own_reply_or_error(new_redis):
+    server = new_redis()
+    server.db.hset("n:journal:a", "k", '"first"')
+    server.db.set("n:journal:b", "junk")
+    server.db.hset("n:journal:d", mapping={"k": '"last"', ".": '"dot"'})
+
+    async def read(*wanted):
+        store = Store(Address(server.url), Settings(namespace="n"))
+        reads = (store.sessions.checkpoint(id, name) for id, name in wanted)
+        found = await asyncio.gather(*reads, return_exceptions=True)
+        await store.close()
+        return found
+
+    asyncio.run(read("ak"))
+    before = scripts_run(server.db)
+    first, error, missing, dot, last = asyncio.run(read("ak", "bk", "ck", "d.", "dk"))
+    assert (first, missing, dot, last) == ("first", None, "dot", "last")
+    assert isinstance(error, ResponseError) and "WRONGTYPE" in str(error)
+    assert scripts_run(server.db) == before + 1
+
+
+@pytest.mark.parametrize("rows", [1, 300])
+def test_the_counters_of_rows_that_are_saved_together_add_up(harness, rows):
+    harness.model.default = "one two"
+    batch = harness.client.submit_batch("generate", [{"prompt": f"Row {n}"} for n in range(rows)])
+    harness.drain()
+    stored = harness.db.hgetall(f"{harness.prefix}batch:{batch.id}")
+    counts = {
+        name: int(stored[name]) for name in ("passed", "calls", "output_tokens", "spent_tokens")
+    }
+    assert counts == {
+        "passed": rows,
+        "calls": rows,
+        "output_tokens": 2 * rows,
+        "spent_tokens": 4 * rows,
+    }
+    assert {stored.get(name, "0") for name in ("queued", "running", "sent", "held_tokens")} == {"0"}
