@@ -125,6 +125,6 @@ def test_and_is_not_paid_for_again_after_a_crash_before_its_commit(harness, monk
     with monkeypatch.context() as patch, pytest.raises(Crash):
         patch.setattr(f"redraft.graph.nodes.{node}.run", crashing)
         harness.advance(0)
-    for seconds in (16, 2):  # the lease, and the grace after a silence
+    for seconds in (16, 1.6):  # the lease, and the grace after a silence
         harness.advance(seconds)
     assert (session.get().output, session.get().usage.calls) == ("Paid for.", 1)

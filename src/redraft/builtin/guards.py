@@ -128,11 +128,13 @@ class Guards:
         own = [
             each
             for each in sentences
-            if _spaced(_LABEL.sub("", each)) not in instructions and not _is_about_itself(each)
+            if not (_is_one_of(instructions, each) or _is_about_itself(each))
         ]
         rest = " ".join(own)
-        words = words_of(rest)
-        if len(asked := words_of(task)) > 2 and asked in (words_of(_LABEL.sub("", text)), words):
+        words, asked = words_of(rest), words_of(task)
+        is_whole = len(own) == len(sentences) and not _LABEL.match(text)
+        whole = words if is_whole else words_of(_LABEL.sub("", text))
+        if len(asked) > 2 and asked in (whole, words):
             return True
         if len(own) < len(sentences):
             held = [term for term in self._terms if occurs(term, text, whole=False)]
@@ -154,6 +156,10 @@ class Guards:
             or (each in self._opening and _FIRST_INSTRUCTION.match(each))
         )
         return {sentence for sentence in found if sentence.count(" ") >= 2}
+
+
+def _is_one_of(instructions: set[str], sentence: str) -> bool:
+    return bool(instructions) and _spaced(_LABEL.sub("", sentence)) in instructions
 
 
 def _is_about_itself(sentence: str) -> bool:
