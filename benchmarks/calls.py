@@ -25,6 +25,7 @@ from benchmarks.stand_in import TEXT
 from benchmarks.tables import ratio, row, spread
 
 PLAIN, JUDGED = "redraft", "redraft with a budget, three checks and a judge"
+BY_SDK = "redraft through pydantic-ai"
 RULES = [
     "--budget-cost",
     "50",
@@ -68,6 +69,9 @@ def tools(options, rig):
     python = Path(f"{options.venvs}-redraft/bin/python").absolute()
     run = [python, "-m", "redraft", "run", "rows.jsonl", "--concurrency", str(AT_ONCE)]
     found = {PLAIN: Tool(run, {}), JUDGED: Tool([*run, *RULES], {}, 2)}
+    # A provider's name leads through pydantic-ai and the OpenAI SDK.
+    named = {"REDRAFT_BASE_URL": "", "OPENAI_BASE_URL": rig.env["REDRAFT_BASE_URL"]}
+    found[BY_SDK] = Tool([*run, "--model", f"openai-chat:{MODEL}"], named)
     if options.release:
         source = subprocess.check_output(["git", "archive", options.release, "src"], cwd=ROOT)
         subprocess.run(["tar", "-x", "-C", rig.folder], input=source, check=True)
@@ -86,13 +90,14 @@ class Trial:
 
     def __init__(self, rig, tool, rows):
         self.folder, self.tool, self.rows = Path(tempfile.mkdtemp(dir=rig.folder)), tool, rows
+        self.url = rig.env["REDRAFT_BASE_URL"]
         self.env = rig.env | {"HOME": str(self.folder), "OPENAI_API_KEY": "none"} | tool.env
         lines = (json.dumps({"id": n, "prompt": f"Describe lamp number {n}."}) for n in range(rows))
         (self.folder / "rows.jsonl").write_text("\n".join(lines))
         self.counts("DELETE")
 
     def counts(self, method="GET"):
-        with urlopen(Request(f"{self.env['REDRAFT_BASE_URL']}/counts", method=method)) as reply:
+        with urlopen(Request(f"{self.url}/counts", method=method)) as reply:
             return json.load(reply)
 
     def start(self):

@@ -1,4 +1,4 @@
-"""redraft beside its peers: `make bench`. Prints Markdown tables of medians and ranges.
+"""redraft beside its peers: `make bench-engine`. Prints Markdown tables of medians and ranges.
 
 Each contender keeps its processes, warmed up, for the whole comparison, and they take turns.
 """

@@ -14,7 +14,7 @@ from redraft.builtin.verdicts import verdict_schema
 from redraft.llm.direct import DirectClient
 from redraft.llm.gateway import Gateway
 from tests.support.basics import free_port, program
-from tests.support.model_server import DROP, Failure, Message, ModelServer, Raw
+from tests.support.model_server import DROP, Message, ModelServer, Raw
 from tests.support.scripted import state
 
 PROMPT = {"prompt": "Go."}
@@ -104,13 +104,23 @@ def test_a_row_cannot_forge_a_turn_with_any_token_that_pydantic_ai_knows(new_har
     assert [token for token in tokens if any(token in text for text in sent)] == []
 
 
-def test_a_model_that_takes_no_temperature_is_asked_without_one(new_harness, model):
-    refusal = Failure(400, message="Unsupported value: 'temperature' does not support 0.3.")
-    model.reply = lambda body: refusal if "temperature" in body else "OK"
-    harness, job = new_harness(model="gpt-5", base_url=model.url), asking(temperature=0.3)
-    with pytest.warns(UserWarning, match="Sampling parameters"):
-        assert [harness.run(job, n).passed for n in range(2)] == [True, True]
-    assert len(model.requests) == 3
+@pytest.mark.filterwarnings("ignore:Sampling parameters")
+def test_no_model_is_sent_what_pydantic_ai_would_keep_from_it(new_harness, model, monkeypatch):
+    names = "gpt-3.5-turbo gpt-4 gpt-5 gpt-5.1 gpt-oss-20b o1-mini o3 qwen3 claude-opus-4-7 gemini-2.5-pro"
+    names += " meta-llama/Llama-3-8B openai/gpt-5 anthropic/claude-opus-4-7 google/gemma-3-4b-it"
+    calls = [{"system": "Be brief."}, {"temperature": 0.3}, {"json_schema": FIELDS}]
+
+    async def ask(input, ctx):
+        for name in names.split():
+            for options in calls:
+                await ctx.chat("Go.", model=name, history=False, **options)
+
+    harness = new_harness(base_url=model.url)
+    harness.run(Job(ask), 1)
+    monkeypatch.setattr(DirectClient, "takes", lambda *arguments: False)
+    harness.run(Job(ask), 2)
+    sent = [each | {"at": 0, "agent": ""} for each in model.requests]
+    assert sent[:42] == sent[42:] and sum(map(went_direct, model.requests)) > 20
 
 
 def test_a_login_in_the_url_and_openais_own_headers_are_still_sent(new_harness, model, monkeypatch):
@@ -168,9 +178,10 @@ def completion(content):
             body=gzip.compress(json.dumps(completion("Thé time")).encode()),
             headers={"Content-Encoding": "gzip"},
         ),
+        Message("Thé time", headers={f"X-{n}": n for n in range(200)}),
         Message("Thé time", headers={"Set-Cookie": "x" * 20_000}),
     ],
-    ids=["parts", "gzip", "long header"],
+    ids=["parts", "gzip", "many headers", "long header"],
 )
 def test_a_reply_is_read_however_it_is_packed(new_harness, model, either_client, reply):
     model.script(reply)

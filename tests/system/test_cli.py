@@ -346,3 +346,20 @@ def test_run_replaces_a_worker_that_dies_and_leaves_none_when_it_cannot_start(al
     assert os.getpgid(worker.pid) == worker.pid
     worker.kill()
     assert run.wait(60) == 0 and [each["output"] for each in results(alone)] == ["cat"] * 6
+
+
+@pytest.mark.parametrize(
+    "oddity",
+    [lambda: os.close(0), lambda: signal.signal(signal.SIGCHLD, signal.SIG_IGN)],
+    ids=["no stdin", "no SIGCHLD"],
+)
+def test_run_works_however_a_launcher_leaves_it(alone, model, oddity):
+    model.script("cat")
+    run = alone.start("redraft", "run", "in.jsonl", preexec_fn=oddity)
+    assert run.wait(60) == 0 and len(results(alone)) == 6 and "Traceback" not in alone.logs()
+
+
+def test_a_file_that_cannot_be_read_to_its_end_costs_no_call(alone, model):
+    (alone.folder / "big.csv").write_text("prompt\n" + "Go on.\n" * 8000 + '"unclosed\n')
+    assert "are in, and paused" in alone.cli("run", "big.csv", code=2).stderr
+    assert model.requests == []

@@ -42,3 +42,16 @@ def test_each_code_that_pydantic_ai_names_a_cause_for_has_that_cause(status):
             assert classify_error(ErrorReply(status, {"error": error})).cause == cause, error
             compared += 1
     assert compared > 30
+
+
+@pytest.mark.parametrize(
+    ("status", "error", "cause"),
+    [
+        (429, {"message": "Input token count per minute exceeded"}, "rate_limit"),
+        (503, {"code": "PERMISSION_DENIED"}, "outage"),
+        (400, {"code": "FILE_NOT_FOUND"}, "bad_request"),
+        (400, {"code": "MODEL_UNAVAILABLE"}, "bad_request"),
+    ],
+)
+def test_googles_words_count_only_in_googles_errors(status, error, cause):
+    assert classify_error(ErrorReply(status, {"error": error})).cause == cause

@@ -17,7 +17,7 @@ import aiohttp
 
 from redraft.llm.errors import NoReply
 
-_MOST_TO_A_SERVER, _CONNECT_SECONDS = 1000, 5
+_MOST_TO_A_SERVER, _CONNECT_SECONDS = 1000, 10
 _IDLE_SECONDS = 4
 """Many servers close an idle connection after five, and a call sent just then would count as billed."""
 
@@ -47,6 +47,7 @@ class Connections:
                 ),
                 cookie_jar=aiohttp.DummyCookieJar(),
                 max_field_size=2**16,
+                max_headers=1000,
             )
         return await self._session.request(
             method,

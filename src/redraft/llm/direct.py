@@ -27,6 +27,7 @@ from redraft.session.limits import clip
 
 _JSON = json.JSONEncoder(ensure_ascii=False)
 _SETTINGS = {"temperature", "top_p", "seed", "presence_penalty", "frequency_penalty"}
+_REASONS = re.compile(r"o\d|gpt-(?![34]|oss)|codex|computer-use")
 _SDK_VARIABLES = ("OPENAI_ORG_ID", "OPENAI_PROJECT_ID", "OPENAI_CUSTOM_HEADERS")
 _KEYWORDS = {"type", "enum", "minimum", "maximum", "minItems", "maxItems"}
 # pydantic-ai defuses a chat template's control tokens, with which a row could forge a turn.
@@ -54,15 +55,25 @@ class DirectClient:
             "User-Agent": "redraft",
         }
         has_sdk_headers = not route.is_endpoint and any(map(os.environ.get, _SDK_VARIABLES))
-        self._is_plain = _is_plain_url(base_url) and not has_sdk_headers
+        self._is_plain = (
+            _is_plain_url(base_url) and not has_sdk_headers and "o1-mini" not in route.name
+        )
+        # pydantic-ai knows what a `vendor/model` and OpenAI's reasoning models take, and drops the rest.
+        self._takes_schemas = "/" not in route.name
+        self._settings = (
+            _SETTINGS if self._takes_schemas and not _REASONS.match(route.name) else set()
+        )
 
     def takes(self, request: Request, quirks: Quirks) -> bool:
         """Whether this call is plain enough."""
         return (
             self._is_plain
             and request.on_text is None
-            and request.settings.keys() <= (_SETTINGS if quirks.sampling else set())
-            and (not quirks.takes_schema_of(request) or _is_strict(request.schema))
+            and request.settings.keys() <= self._settings
+            and (
+                not quirks.takes_schema_of(request)
+                or (self._takes_schemas and _is_strict(request.schema))
+            )
             and not any(_CONTROL_TOKEN.search(each.content) for each in request.messages)
         )
 

@@ -6,17 +6,15 @@ import json
 import re
 from dataclasses import dataclass, field
 
-from redraft.llm.errors import ErrorReply, classify_error
+from redraft.llm.errors import classify_error
 from redraft.llm.request import Request
 from redraft.session.identity import digest
 
 _ABOUT_THE_SCHEMA = re.compile("schema|response_format|grammar|structured output", re.IGNORECASE)
 _ABOUT_THE_SYSTEM_ROLE = re.compile(
-    "system role not supported|developer instruction is not enabled|roles must alternate"
-    "|does not support 'system'",
+    "system role not supported|developer instruction is not enabled|roles must alternate",
     re.IGNORECASE,
 )
-_ABOUT_SAMPLING = re.compile("temperature|top_p|penalty", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -27,8 +25,6 @@ class Quirks:
     """It wants `max_completion_tokens`. Other servers ignore that, which would void the budget."""
     system_role: bool = True
     rejected_schemas: frozenset[str] = field(default_factory=frozenset)
-    sampling: bool = True
-    """It takes a temperature and the like. If not, pydantic-ai knows which to leave out."""
 
     def takes_schema_of(self, request: Request) -> bool:
         """Whether the server should be asked to hold the reply to the request's schema."""
@@ -47,9 +43,6 @@ class Quirks:
             return self | Quirks(system_role=False)
         if self.takes_schema_of(request) and _ABOUT_THE_SCHEMA.search(said):
             return self | Quirks(rejected_schemas=frozenset({_schema_id(request)}))
-        was_direct = isinstance(error, ErrorReply) and self.sampling
-        if was_direct and request.settings and _ABOUT_SAMPLING.search(said):
-            return self | Quirks(sampling=False)
         return None
 
     def __or__(self, other: Quirks) -> Quirks:
@@ -57,7 +50,6 @@ class Quirks:
             self.new_limit_field or other.new_limit_field,
             self.system_role and other.system_role,
             self.rejected_schemas | other.rejected_schemas,
-            self.sampling and other.sampling,
         )
 
 

@@ -56,14 +56,21 @@ class Standby:
             self.stdin.close()
 
     def _reap(self, options: int) -> int | None:
-        if self._code is None and (ended := os.waitpid(self.pid, options))[0]:
-            self._code = os.waitstatus_to_exitcode(ended[1])
+        try:
+            if self._code is None and (ended := os.waitpid(self.pid, options))[0]:
+                self._code = os.waitstatus_to_exitcode(ended[1])
+        except ChildProcessError:  # SIGCHLD is ignored, so the system has reaped it
+            self._code = 0
         return self._code
 
 
 def fork(execute: Callable[[list[str]], int], modules: Iterable[str]) -> Standby | None:
     """Fork a child that imports `modules` and waits to `execute` a command. None if that is unsafe."""
-    if sys.platform != "linux" or threading.active_count() > 1:
+    if (
+        sys.platform != "linux"
+        or threading.active_count() > 1
+        or None in (sys.stdin, sys.stdout, sys.stderr)
+    ):
         return None
     gc.freeze()  # or each collection would copy the pages that the two share
     reading, writing = os.pipe()

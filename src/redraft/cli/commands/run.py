@@ -118,10 +118,9 @@ def run(
     )
     worker, is_ours = services.supervisor(1, [queue], log_level, _DRAIN_SECONDS, standby), True
     try:
-        if before is None:  # a second run must first compare every row with what is stored
-            worker.tend()
         batch = submit(name=batch.name)
         submitted.say_submitted(batch.submitted)
+        # The worker starts only now, so that a file which cannot be read to its end costs nothing.
         progress.follow(client, batch, worker.tend)
     except Superseded:  # from another machine, whose run must not be paused
         is_ours = False
