@@ -7,6 +7,7 @@ from redis import ResponseError
 
 from redraft.settings import Settings
 from redraft.store.connection.address import Address
+from redraft.store.leases import Lease
 from redraft.store.store import Store
 
 
@@ -51,3 +52,29 @@ def test_the_counters_of_rows_that_are_saved_together_add_up(harness, rows):
         "spent_tokens": 4 * rows,
     }
     assert {stored.get(name, "0") for name in ("queued", "running", "sent", "held_tokens")} == {"0"}
+
+
+@pytest.mark.parametrize(
+    ("setting", "bad", "good"), [("maxmemory", 1, 0), ("min-replicas-to-write", 1, 0)]
+)
+def test_a_workers_writes_wait_out_a_redis_that_takes_none(new_redis, setting, bad, good):
+    server = new_redis()
+    leases = [Lease(id, "w:1") for id in "abc"]
+    for lease in leases:
+        server.db.hset(f"n:session:{lease.id}", "token", lease.token)
+    server.db.config_set(setting, bad)
+
+    async def save():
+        store = Store(Address(server.url), Settings(namespace="n"), patient=True)
+        saving = asyncio.gather(
+            *(store.leases.checkpoint(each, journal={"k": "1"}) for each in leases)
+        )
+        while store.link._failures < 2:
+            assert not saving.done(), saving
+            await asyncio.sleep(0.01)
+        server.db.config_set(setting, good)
+        replies = await saving
+        await store.close()
+        return replies
+
+    assert asyncio.run(save()) == ["ok"] * 3 and len(server.db.keys("n:journal:*")) == 3
