@@ -90,12 +90,7 @@ def by_chance(seed, **shares):
 
 def test_the_window_starts_small_and_soon_is_wide():
     _, _, calls = simulate(3000, lambda row: "pass")
-    assert list(Counter(tick for tick, *_ in calls).values())[:3] == [FIRST_WAVE, 500, 500]
-
-
-def test_it_widens_more_slowly_while_few_rows_pass():
-    _, _, calls = simulate(3000, by_chance(0, miss=19, **{"pass": 1}))
-    assert 120 <= list(Counter(tick for tick, *_ in calls).values())[1] <= 180
+    assert list(Counter(tick for tick, *_ in calls).values())[:4] == [FIRST_WAVE, 120, 360, 500]
 
 
 @pytest.mark.parametrize("seed", range(5))

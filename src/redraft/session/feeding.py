@@ -15,7 +15,7 @@ from redraft.session.attempt import Attempt
 from redraft.session.limits import clip
 from redraft.session.status import Status
 
-FIRST_WAVE, _FOR_EACH_PASS = 40, 10
+FIRST_WAVE = 40
 _MOST_SENT, _MOST_BLOCKED, _SPARE = 500, 200, 2
 _BREAKER_FAILURES, _BREAKER_ROWS = 20, 500
 _LARGE_BATCH, _FEWEST_SCOUTS, _MOST_SCOUTS, _SCOUTING_SECONDS = 200, 30, 100, 60
@@ -100,8 +100,6 @@ def next_step(counts: Counts) -> Feed | Trip:
     # Start small and widen with each answer, so that the breaker has something left to save.
     first_wave = c.first_wave or (FIRST_WAVE if c.breaker else 0)
     window = first_wave + 2 * (c.good + c.retried) if first_wave else None
-    if window and not c.first_wave:  # rows that pass leave the breaker little to fear
-        window += _FOR_EACH_PASS * min(c.passed, c.good)
     out = c.sent + c.running + c.blocked
     if c.sample_only:
         return Feed("sample", most_sent, window)
