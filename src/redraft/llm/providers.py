@@ -156,9 +156,8 @@ async def _response(client: SdkClient, request: Request, quirks: Quirks) -> mess
     ):
         shape = OutputObjectDefinition(dict(request.schema), name="reply")
         parameters = ModelRequestParameters(output_mode="native", output_object=shape)
-    history = model.prepare_messages(
-        _history(strict_turns(request.messages, system_role=quirks.system_role))
-    )
+    # Not through `prepare_messages`, which adds paid text of its own that no hold allows for.
+    history = _history(strict_turns(request.messages, system_role=quirks.system_role))
     if request.on_text is None:
         return await direct.model_request(
             client.with_think_tags,
