@@ -1,4 +1,6 @@
+import gc
 import os
+import signal
 
 import pytest
 
@@ -18,6 +20,15 @@ for _name in [
     if name.startswith(("REDRAFT_", "OTEL_")) or name.lower().endswith("_proxy")
 ]:
     del os.environ[_name]
+
+# A shell's background job ignores SIGINT, and so would each process that a test stops with it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    """As in a worker, the collector leaves the imported libraries alone."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)

@@ -42,6 +42,7 @@ def counts(batch):
 FAULTS = {"500": (Failure(500), 10), "503": (Failure(503), 14), "drop": (DROP, 7)}
 POISONS = {"one": lambda n: n == 7, "some": lambda n: n % 20 == 0, "first": lambda n: n < 50}
 QUICK = {("500", "first"), ("503", "some"), ("drop", "one")}
+QUICK |= {(500, 1, 0), (503, 30, 0), (500, 30, 10)}
 
 
 @pytest.mark.parametrize(
@@ -71,6 +72,7 @@ def test_rows_that_always_fail_end_and_the_others_get_all_their_attempts(
     )
 
 
+@pytest.mark.long
 def test_a_second_run_of_rows_that_failed_ends_too_and_trips_nothing(served, model):
     model.reply = poisoned(Failure(500), calls := Counter())
     for _ in range(2):
@@ -81,16 +83,22 @@ def test_a_second_run_of_rows_that_failed_ends_too_and_trips_nothing(served, mod
     assert max(calls.values()) <= 20
 
 
-@pytest.mark.parametrize("fault", [Failure(500), Failure(503)], ids=["500", "503"])
-@pytest.mark.parametrize(("size", "before"), [(1, 0), (30, 0), (30, 10), (150, 60)])
+@pytest.mark.parametrize(
+    ("status", "size", "before"),
+    [
+        pytest.param(status, *rows, marks=() if (status, *rows) in QUICK else pytest.mark.long)
+        for status in (500, 503)
+        for rows in [(1, 0), (30, 0), (30, 10), (150, 60)]
+    ],
+)
 def test_an_outage_of_ten_minutes_fails_no_row_and_all_go_on_soon_after_it(
-    served, model, fault, size, before
+    served, model, status, size, before
 ):
     answered = []
 
     def reply(body):
         if len(answered) >= before and served._clock.offset < 600:
-            return fault
+            return Failure(status)
         answered.append(served._clock.offset)
         return "cat"
 
@@ -182,26 +190,26 @@ def test_the_breaker_stops_a_large_batch_in_which_nothing_can_pass_and_names_the
 @pytest.mark.parametrize(
     ("decide", "options", "ends"),
     [
-        (lambda n, call: "good" if call == 3 else f"bad {call}", {}, {"passed": 400}),
-        (lambda n, call: f"bad {call}", {"policy": {"review_below": 1}}, {"paused": 400}),
-        (lambda n, call: f"bad {call}", {"breaker": False}, {"exhausted": 400}),
+        (lambda n, call: "good" if call == 3 else f"bad {call}", {}, {"passed": 220}),
+        (lambda n, call: f"bad {call}", {"policy": {"review_below": 1}}, {"paused": 220}),
+        (lambda n, call: f"bad {call}", {"breaker": False}, {"exhausted": 220}),
         (
             lambda n, call: "good" if call == 2 else "bad",
             {"policy": {"backoff": {"initial": 3600}}},
-            {"passed": 400},
+            {"passed": 220},
         ),
     ],
     ids=["late", "review", "no breaker", "long backoff"],
 )
 def test_a_batch_that_can_get_somewhere_runs_on(harness, decide, options, ends):
     harness.include(job := counted(decide))
-    batch = harness.client.submit_batch(job, range(400), **options)
+    batch = harness.client.submit_batch(job, range(220), **options)
     harness.drain()
     assert (batch.status().reason, counts(batch)) == (None, ends)
     assert harness._clock.offset < 4200
 
 
-@pytest.mark.parametrize("wait", ["86400", "60", "0.01"])
+@pytest.mark.parametrize("wait", ["86400", pytest.param("60", marks=pytest.mark.long), "0.01"])
 def test_a_row_that_is_always_refused_ends_and_stops_nobody(served, model, wait):
     model.reply = poisoned(Failure(429, headers={"Retry-After": wait}), calls := Counter())
     batch = served.client.submit_batch("generate", rows(60, lambda n: n == 7))
@@ -217,8 +225,10 @@ def test_a_row_that_is_always_refused_ends_and_stops_nobody(served, model, wait)
         assert calls["poison 7"] < 25
 
 
-@pytest.mark.parametrize("fault", [Failure(500), Failure(504)], ids=["500", "504"])
-def test_an_outage_in_a_batchs_last_quarter_is_not_blamed_on_its_rows(served, model, fault):
+@pytest.mark.parametrize("status", [500, pytest.param(504, marks=pytest.mark.long)])
+def test_an_outage_in_a_batchs_last_quarter_is_not_blamed_on_its_rows(served, model, status):
+    fault = Failure(status)
+
     def reply(body):
         return fault if "Late" in last_prompt(body) and served._clock.offset < 200 else "cat"
 

@@ -31,11 +31,13 @@ def test_the_promises_hold_through_every_kind_of_fault(chaos, sessions, faults):
     assert verdict.in_flight_at_faults > 0
 
 
+@pytest.mark.long
 def test_the_suite_fails_without_fencing(chaos):
     problems = chaos(SABOTAGE="fencing").run(80, 2, kinds=["freeze"], patience=15).problems
     assert problems["gaps or repeats"] + problems["finished twice"] + problems["wrong verdict"] > 0
 
 
+@pytest.mark.long
 def test_the_suite_fails_without_the_due_index(chaos):
     assert chaos(SABOTAGE="due index").run(80, 2, kinds=["kill"], patience=6).problems["lost"] > 0
 

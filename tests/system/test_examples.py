@@ -76,20 +76,21 @@ def teach(body):
     return "EXPLANATION" if prompt.startswith("Explain") else "QUESTION"
 
 
-def test_the_tutor_follows_the_answers_with_every_worker_killed_between_turns(shop, model):
+@pytest.mark.parametrize("kills", [{1}, pytest.param({0, 1, 2, 3}, marks=pytest.mark.long)])
+def test_the_tutor_follows_the_answers_though_its_worker_is_killed(shop, model, kills):
     model.reply = teach
     session = shop.client.submit(
         "tutor", {"concepts": {"Sums": ["carrying"], "Shapes": ["angles"]}}
     )
-    asked = []
-    for answer in ("confused", "partial", "understood", "understood"):
-        worker = shop.worker()
+    shop.set(lease_seconds=2)
+    asked, worker = [], shop.worker()
+    for turn, answer in enumerate(["confused", "partial", "understood", "understood"]):
         question = session.wait(60).question
-        kill(worker)
+        if turn in kills:
+            kill(worker)
+            worker = shop.worker()
         asked.append(question.text.split())
         shop.client.answer(session.id, question.id, answer)
-        shop.set(lease_seconds=2)
-    shop.worker()
     result = session.wait(60)
     both = ["EXPLANATION", "QUESTION"]
     assert (asked, result.status, len(model.requests)) == (

@@ -35,7 +35,7 @@ def test_a_killed_workers_sessions_resume_within_the_lease_plus_two_seconds(flee
     assert len(session.wait(30).attempts) == 1
 
 
-@pytest.mark.parametrize("how", ["sleep", "block"])
+@pytest.mark.parametrize("how", ["block", pytest.param("sleep", marks=pytest.mark.long)])
 def test_a_call_that_outlasts_three_leases_runs_once(fleet, how):
     fleet.set(lease_seconds=2)
     fleet.workers(2)

@@ -26,6 +26,7 @@ def test_two_workers_finish_500_sessions_and_redis_then_holds_results_only(fleet
     assert fleet.logs() == ""
 
 
+@pytest.mark.long
 def test_one_process_holds_1000_awaiting_attempts_in_under_200_mb_and_no_more_than_its_concurrency(
     fleet,
 ):

@@ -69,6 +69,7 @@ def test_a_fleet_uses_most_of_a_hidden_limit(
     assert used >= 0.85 and refusals < 0.2
 
 
+@pytest.mark.long
 def test_single_sessions_sent_all_at_once_wait_in_line_and_grow_no_backoff(fleet_with_model, model):
     model.reply = provider = Limited(Bucket(40), "calls", "whole")
     client = fleet_with_model.client
@@ -115,6 +116,7 @@ def test_run_widens_by_itself_for_a_server_that_takes_many_calls(fleet_with_mode
     assert status.counts["passed"] == 300 and model.most_in_flight > 48
 
 
+@pytest.mark.long
 def test_and_stays_narrow_for_one_with_four_slots(fleet_with_model, model):
     status = run_against(fleet_with_model, model, 4, 0.2, 200, "--policy", '{"timeout": 6}')
     assert (status.counts["passed"], status.usage.lost_calls) == (
