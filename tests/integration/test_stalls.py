@@ -149,6 +149,7 @@ def refuse():
     raise Fail("This row is refused.")
 
 
+@pytest.mark.long
 def test_a_resume_does_not_trip_on_rows_that_failed_before(harness):
     def decide(n, _):
         if n == 900 and job.calls[n] == 1:

@@ -247,8 +247,8 @@ def test_an_outage_of_redis_is_a_503(new_redis, new_deployment):
     assert is_problem(response, 503, "unavailable") and "retry-after" in response.headers
 
 
-@pytest.mark.parametrize("examples", [3, pytest.param(30, marks=pytest.mark.long)])
-def test_schemathesis_finds_no_fault(fleet, examples):
+@pytest.mark.long
+def test_schemathesis_finds_no_fault(fleet):
     api = serve(fleet, api_token="open-sesame")
     known = {"job": "work", "input": {}, "session_id": "0"}
     fleet.client.cancel(api.post("/v1/sessions", json=known, headers=TOKEN).json()["session_id"])
@@ -269,7 +269,7 @@ def test_schemathesis_finds_no_fault(fleet, examples):
         "--phases",
         "fuzzing",
         "--max-examples",
-        examples,
+        "30",
         "--seed",
         "1",
         "--generation-database",

@@ -111,6 +111,7 @@ def run_against(fleet, model, slots, seconds, rows, *flags):
     return fleet.client.batch("b").status()
 
 
+@pytest.mark.long
 def test_run_widens_by_itself_for_a_server_that_takes_many_calls(fleet_with_model, model):
     status = run_against(fleet_with_model, model, 1000, 1, 300)
     assert status.counts["passed"] == 300 and model.most_in_flight > 48
