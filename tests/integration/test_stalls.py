@@ -42,7 +42,7 @@ def counts(batch):
 FAULTS = {"500": (Failure(500), 10), "503": (Failure(503), 14), "drop": (DROP, 7)}
 POISONS = {"one": lambda n: n == 7, "some": lambda n: n % 20 == 0, "first": lambda n: n < 50}
 QUICK = {("500", "first"), ("503", "some"), ("drop", "one")}
-QUICK |= {(500, 1, 0), (503, 30, 0), (500, 30, 10)}
+QUICK_OUTAGES = {(500, 1, 0), (503, 30, 0), (500, 30, 10)}
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,9 @@ def test_a_second_run_of_rows_that_failed_ends_too_and_trips_nothing(served, mod
 @pytest.mark.parametrize(
     ("status", "size", "before"),
     [
-        pytest.param(status, *rows, marks=() if (status, *rows) in QUICK else pytest.mark.long)
+        pytest.param(
+            status, *rows, marks=() if (status, *rows) in QUICK_OUTAGES else pytest.mark.long
+        )
         for status in (500, 503)
         for rows in [(1, 0), (30, 0), (30, 10), (150, 60)]
     ],
