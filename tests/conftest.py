@@ -1,3 +1,4 @@
+import asyncio
 import gc
 import os
 import signal
@@ -6,6 +7,7 @@ import pytest
 
 from redraft import App
 from redraft.client.blocking import wait_for
+from redraft.graph.state import Pass
 from redraft.llm.direct import DirectClient
 from redraft.llm.gateway import Gateway
 from redraft.session.identity import random_id
@@ -105,6 +107,31 @@ def model():
     with ModelServer() as server:
         yield server
         server.shutdown()
+
+
+@pytest.fixture
+def time_out(monkeypatch):
+    """Ends the latest pass as its timeout would, once the checkpoint `after` is stored.
+
+    A short real timeout races with the machine: on a busy one, it cuts the pass somewhere else.
+    """
+    passes, start_clock = [], Pass.start_clock
+
+    def note(run):
+        start_clock(run)
+        passes.append((run, asyncio.get_running_loop()))
+
+    async def end(run, after):
+        while after and after not in run.session.journal:
+            await asyncio.sleep(0.01)
+        run._timeout.reschedule(-1)
+
+    def ask(after=None):
+        run, loop = passes[-1]
+        asyncio.run_coroutine_threadsafe(end(run, after), loop)
+
+    monkeypatch.setattr(Pass, "start_clock", note)
+    return ask
 
 
 @pytest.fixture(params=["direct", "sdk"])

@@ -4,6 +4,7 @@ import itertools
 import pytest
 
 from redraft import Job
+from redraft.session.record import draft_key
 from tests.support.model_server import DROP, Failure, last_prompt
 from tests.support.scripted import state
 
@@ -198,9 +199,15 @@ def test_a_second_reserve_in_one_function_waits_its_turn_and_repeats_no_call(new
 
 
 @pytest.mark.parametrize("fault", ["rejected", "hung"])
-def test_a_candidate_whose_call_is_rejected_or_hangs_does_not_lose_the_others(served, model, fault):
+def test_a_candidate_whose_call_is_rejected_or_hangs_does_not_lose_the_others(
+    served, model, time_out, fault
+):
     async def pair(input, ctx):
         return await ctx.chat("Go.") if ctx.candidate == 0 else "the other"
 
-    model.reply = lambda body: Failure(400) if fault == "rejected" else model.hang(body)
-    assert served.run(Job(pair), None, policy={"candidates": 2, "timeout": 1}).output == "the other"
+    def hang(body):
+        time_out(after=draft_key(1))
+        return model.hang(body)
+
+    model.reply = hang if fault == "hung" else lambda body: Failure(400)
+    assert served.run(Job(pair), None, policy={"candidates": 2}).output == "the other"

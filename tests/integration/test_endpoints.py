@@ -126,11 +126,9 @@ def test_when_both_are_down_the_first_to_return_is_used(both, model, spare):
     } and harness._clock.offset < 35
 
 
-def test_a_call_that_timed_out_goes_to_the_fallback_next(both, model, spare):
-    harness = both()
-    harness.run("generate", PROMPT)  # so that the short timeout does not cover the SDK's import
-    model.reply = model.hang
-    result = harness.run("generate", PROMPT, policy={"fallback": ["spare:s"], "timeout": 2})
+def test_a_call_that_timed_out_goes_to_the_fallback_next(both, model, spare, time_out):
+    model.reply = lambda body: time_out() or model.hang(body)
+    result = both().run("generate", PROMPT, policy={"fallback": ["spare:s"]})
     assert (result.attempts[0].model, result.usage.lost_calls) == ("spare:s", 1)
 
 

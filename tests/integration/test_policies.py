@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from redraft import Job, Policy, RetryLater
+from redraft.session.record import draft_key
 from tests.support.scripted import failing, scoring, state
 
 
@@ -48,13 +49,17 @@ def test_candidates_run_side_by_side_and_the_best_one_counts(forgiving, app):
     assert (result.status, result.output, len(result.attempts)) == ("passed", 0.9, 1)
 
 
-def test_a_candidate_that_hangs_or_waits_does_not_lose_the_others(forgiving, app):
+def test_a_candidate_that_hangs_or_waits_does_not_lose_the_others(forgiving, app, time_out):
     started, later = [], failing(1, RetryLater())
 
-    @app.job(policy=Policy(candidates=3, timeout=1))
+    async def hang():
+        time_out(after=draft_key(0))
+        await asyncio.Event().wait()
+
+    @app.job(policy=Policy(candidates=3))
     async def many(input, ctx):
         started.append(ctx.candidate)
-        await {1: later, 2: asyncio.Event().wait}.get(ctx.candidate, failing(0))()
+        await {1: later, 2: hang}.get(ctx.candidate, failing(0))()
         return ctx.candidate
 
     assert forgiving.run(many, None).passed

@@ -124,12 +124,9 @@ def test_an_outage_that_never_ends_expires_its_sessions(served, model):
     assert 800 < served._clock.offset < 1000
 
 
-def test_a_call_that_always_times_out_ends_and_shows_what_it_may_have_cost(served, model):
-    model.reply = lambda body: model.hang(body) if "poison" in last_prompt(body) else "cat"
-    served.run(
-        "generate", {"prompt": "row"}
-    )  # so that the short timeout does not cover the SDK's import
-    result = served.run("generate", {"prompt": "poison"}, policy={"timeout": 0.5})
+def test_a_call_that_always_times_out_ends_and_shows_what_it_may_have_cost(served, model, time_out):
+    model.reply = lambda body: time_out() or model.hang(body)
+    result = served.run("generate", {"prompt": "poison"})
     assert (*state(result), result.usage.lost_calls) == ("failed", "max_errors", 3)
     assert "timed out 3 times" in result.error and result.usage.lost_tokens > 150
 
@@ -255,14 +252,15 @@ def test_a_rows_own_words_in_an_error_do_not_pause_its_batch(served, model):
     assert (batch.status().reason, counts(batch)) == (None, {"passed": 20, "failed": 1})
 
 
-def test_own_calls_that_never_fit_the_timeout_are_not_paid_for_all_day(served):
+def test_own_calls_that_never_fit_the_timeout_are_not_paid_for_all_day(served, time_out):
     async def two(input, ctx):
-        for seconds in 0.4, 30:
-            await ctx.reserve(input_tokens=100, output_tokens=100)
-            await asyncio.sleep(seconds)
-            await ctx.charge(input_tokens=100, output_tokens=100)
+        await ctx.reserve(input_tokens=100, output_tokens=100)
+        await ctx.charge(input_tokens=100, output_tokens=100)
+        await ctx.reserve(input_tokens=100, output_tokens=100)
+        time_out()
+        await asyncio.Event().wait()
 
-    result = served.run(Job(two), None, policy={"timeout": 0.6})
+    result = served.run(Job(two), None)
     assert state(result) == ("failed", "max_errors") and result.usage.calls <= 6
 
 
