@@ -195,13 +195,14 @@ def test_cancelling_with_no_worker_alive_holds_when_they_start(fleet, shared_red
     until(lambda: leaks(shared_redis.db, fleet.namespace) == [])
 
 
-def test_cancelling_a_running_attempt_stops_it_and_keeps_the_best(fleet):
-    fleet.set(lease_seconds=600)  # so that it is not the lease's renewal that finds out
+def test_cancelling_a_running_attempt_stops_it_within_two_seconds_and_keeps_the_best(fleet):
+    fleet.set(lease_seconds=60)
     fleet.worker()
     session = fleet.client.submit("work", {"scores": [0.5], "hang_at": 2})
     started(fleet, session, 2)
     assert session.cancel().output == "draft 1"
-    until(lambda: fleet.ledger.lines("stopped", session.id))
+    cancelled = time.time()
+    assert float(until(lambda: fleet.ledger.lines("stopped", session.id))[0][0]) - cancelled < 2
 
 
 def test_a_hung_call_ends_at_its_timeout_and_frees_its_slot(fleet):
