@@ -93,6 +93,9 @@ def leaks(db, namespace):
                 for n in ("running", "waiting", "wrapping", "pump_errors")
                 if int(db.hget(key, n) or 0)
             ]
+        elif kind == "outcomes":
+            owner = key.replace("outcomes", "batch", 1)
+            found += [key] * (db.ttl(key) == -1 and not db.exists(owner))
         elif kind in _EXPIRING or kind == "events":
             found += [key] * (db.ttl(key) == -1)
         elif key.endswith(("index:open", "index:paused")) or kind not in {

@@ -68,19 +68,17 @@ def rows_of(
 
 
 def check_prices(settings: Settings, overrides: Mapping[str, Any]) -> None:
-    """Refuse a budget in money on a model with no price, where it could not be kept."""
+    """Refuse a budget in money, or a ladder that weighs costs, on a model with no price."""
     import asyncio
 
-    from redraft.llm.prices import Prices, no_price
+    from redraft.llm.prices import BUDGETING, WEIGHING, Prices, no_price
 
+    models, needed = overrides.get("models") or [settings.model], {}
+    if overrides.get("max_cost_per_pass") or (overrides.get("ladder") == "learned" and models[1:]):
+        needed = dict.fromkeys(models, WEIGHING)
     if "budget_cost" in options.collected("terms") or overrides.get("max_cost"):
-        for model in filter(
-            None,
-            [
-                *(overrides.get("models") or [settings.model]),
-                settings.judge_model,
-                *overrides.get("fallback", ()),
-            ],
-        ):
-            if asyncio.run(Prices(settings).bound(model, 1)) is None:
-                raise InvalidInput(no_price(model))
+        called = [*models, settings.judge_model, *overrides.get("fallback", ())]
+        needed |= dict.fromkeys(called, BUDGETING)
+    for model, what in needed.items():
+        if model and asyncio.run(Prices(settings).bound(model, 1)) is None:
+            raise InvalidInput(no_price(model, what))

@@ -131,6 +131,26 @@ models = together(
     ),
 )
 policy = together(
+    flag(
+        "policy",
+        "--models",
+        "pool",
+        multiple=True,
+        metavar="NAMES",
+        help="A ladder's rungs, or the pool that it is learned from. Comma-separated.",
+    ),
+    flag(
+        "policy",
+        "--ladder",
+        type=click.Choice(["fixed", "learned"]),
+        help="Try --models in their order, or learn which to try when.",
+    ),
+    flag(
+        "policy",
+        "--max-cost-per-pass",
+        type=float,
+        help="Give a row up when one more pass would cost more US dollars than this.",
+    ),
     flag("policy", "--threshold", type=float, help="The score that passes."),
     flag("policy", "--max-attempts", type=int, help="Drafts to try."),
     flag(
@@ -143,7 +163,7 @@ policy = together(
     flag(
         "policy",
         "--feedback",
-        type=click.Choice(["hint", "chat", "none"]),
+        type=click.Choice(["hint", "chat", "none", "learned"]),
         help="How feedback is sent.",
     ),
     flag(
@@ -359,10 +379,12 @@ def policy_overrides() -> dict[str, Any]:
 
     flags = dict(collected("policy"))
     others = check_overrides(flags.pop("policy", None))
-    if "fallback" in flags:
-        flags["fallback"] = [
-            name.strip() for names in flags["fallback"] for name in names.split(",")
-        ]
+    for name in flags.keys() & {"pool", "fallback"}:
+        flags[name] = [each.strip() for names in flags[name] for each in names.split(",")]
+    if "pool" in flags:
+        if "models" in flags:
+            raise click.UsageError("Give the models with --models or with --model, not with both.")
+        flags["models"] = flags.pop("pool")
     if "backoff" in flags:
         flags["backoff"] = others.get("backoff", {}) | {"initial": flags["backoff"]}
     return check_overrides(others | flags)

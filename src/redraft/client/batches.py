@@ -9,13 +9,14 @@ import time
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from redraft.client.connection import Connection
 from redraft.client.requests import check_cursor, check_limit, check_status
 from redraft.errors import Conflict, InvalidInput, Unavailable
 from redraft.session import amendments
 from redraft.session.batch import BatchStatus, Submitted, Terms
+from redraft.session.change import Change
 from redraft.session.identity import derived_id
 from redraft.session.limits import check_key, check_name
 from redraft.session.policy import Overrides, check_overrides
@@ -91,16 +92,28 @@ class AsyncBatch:
         renew_budget: bool = False,
         deadline: datetime | float | None = None,
     ) -> BatchStatus:
-        """Go on, under new caps if given. After the breaker, failed rows get the attempts that they have left."""
+        """Go on, under new caps if given.
+
+        After the breaker, failed rows get the attempts that they have left. So do the rows that a
+        learned ladder gave up on, if the budget is raised.
+        """
         new_terms = Terms.of(
             budget_tokens=budget_tokens,
             budget_cost=budget_cost,
             deadline=deadline,
             renew_budget=renew_budget,
         )
+
+        def tried_again(record: Record) -> Change | None:
+            failed = record.status is Status.FAILED
+            return amendments.reopen(record, {}, new_round=False) if failed else None
+
         if (await self.status()).reason in _TRIPPED:
-            await self._reopen(lambda record: record.status is Status.FAILED, {}, new_round=False)
-        await self._connection.store.batches.resume(self.id, new_terms)
+            await self._amend(tried_again)
+        batches = self._connection.store.batches
+        await batches.resume(self.id, new_terms)
+        if funds := await batches.funds_to_offer(self.id):
+            await self._amend(lambda record: amendments.funded(record, funds))
         return await self.status()
 
     async def cancel(self) -> BatchStatus:
@@ -142,13 +155,14 @@ class AsyncBatch:
             renew_budget=renew_budget,
         )
 
-        def chosen(record: Record) -> bool:
+        def reopened(record: Record) -> Change | None:
             best = record.progress.best
-            return record.status in statuses and (below is None or not best or best.score < below)
+            chosen = record.status in statuses and (below is None or not best or best.score < below)
+            return amendments.reopen(record, overrides) if chosen else None
 
         await self.status()
         await self._connection.store.batches.resume(self.id, new_terms)
-        return await self._reopen(chosen, overrides)
+        return await self._amend(reopened)
 
     async def page(self, *, limit: int = 50, cursor: str | None = None) -> Page[Result]:
         """A page of the rows' results, in input order."""
@@ -242,17 +256,13 @@ class AsyncBatch:
             if after is None:
                 return
 
-    async def _reopen(
-        self, chosen: Callable[[Record], bool], overrides: dict[str, Any], *, new_round: bool = True
-    ) -> int:
+    async def _amend(self, change_for: Callable[[Record], Change | None]) -> int:
         sessions, reopened = self._connection.store.sessions, 0
         async for records in self._all_records():
             amending = []
             for record in records:
                 try:
-                    change = chosen(record.readable()) and amendments.reopen(
-                        record, overrides, new_round=new_round
-                    )
+                    change = change_for(record.readable())
                 except Conflict:
                     continue
                 if change:

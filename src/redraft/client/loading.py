@@ -114,7 +114,11 @@ class Loader:
         if not self._options.dry_run:
             sample = await self._write_sample() if self._options.sample else None
             await self._connection.store.batches.seal(
-                self._load, await self._opened(), self._reader.headers, sample
+                self._load,
+                await self._opened(),
+                self._reader.headers,
+                sample,
+                self._forecast.unchanged,
             )
         return AsyncBatch(self._connection, self._load.name, await self._submitted())
 
@@ -141,7 +145,10 @@ class Loader:
                 self._existed = True
             recipes = await recipes_for(connection, job, load.queue, settle=self._existed)
             own = None if isinstance(job, str) else job.recipe(connection.settings)
-            self._reruns = Reruns(job, own, recipes, load.overrides, recheck=self._options.recheck)
+            funds = await connection.store.batches.funds(load.id, self._options)
+            self._reruns = Reruns(
+                job, own, recipes, load.overrides, recheck=self._options.recheck, funds=funds
+            )
         return self._reruns
 
     async def _opened(self) -> int:

@@ -12,6 +12,7 @@ from redraft.session.change import NewInput
 from redraft.session.checks import BUILT_IN_FIELDS
 from redraft.session.comparison import Comparison, Wanted, compare
 from redraft.session.policy import Policy
+from redraft.session.progress import Funds
 from redraft.session.recipe import Recipe
 from redraft.session.record import Record
 from redraft.session.rerun import Revision, revise
@@ -33,6 +34,7 @@ class Reruns:
         overrides: Mapping[str, Any],
         *,
         recheck: bool,
+        funds: Funds,
     ) -> None:
         self._job, self._own, self._recipes = job, own, recipes
         self._recheck = recheck
@@ -40,9 +42,9 @@ class Reruns:
             version="1", policy=Policy(), **BUILT_IN_FIELDS.get(name_of(job), {})
         )
         """One that says which fields the job reads, also when no worker has described the job."""
-        self._wanted = [Wanted(each, overrides, recheck) for each in recipes.known]
+        self._wanted = [Wanted(each, overrides, recheck, funds) for each in recipes.known]
         if recipes.partly or not recipes.known:
-            self._wanted.append(Wanted(self.recipe, overrides, recheck, inputs_only=True))
+            self._wanted.append(Wanted(self.recipe, overrides, recheck, funds, inputs_only=True))
         self.model = self._wanted[0].made.model(1)
         """The model of a first attempt. A policy that does not fit the job's has raised by now."""
 

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
 from redraft.context import chat, questions
-from redraft.context.feedback import with_feedback
+from redraft.context.feedback import feedback_style, with_feedback
 from redraft.context.invocation import Invocation
 from redraft.context.journal import Checkpoint
 from redraft.context.own_calls import billed_from, check_tokens
@@ -84,8 +84,10 @@ class Context:
 
     @property
     def feedback(self) -> str | None:
-        """The last score's feedback, or a reviewer's note."""
-        return self._session.progress.feedback
+        """The last score's feedback, or a reviewer's note. None if a fresh sample was chosen."""
+        session = self._session
+        is_fresh = session.policy.feedback == "learned" and feedback_style(session) == "none"
+        return None if is_fresh else session.progress.feedback
 
     @property
     def rules(self) -> str:
@@ -123,6 +125,8 @@ class Context:
             self._invocation.caller == "scorer"
         ):  # one judge for all attempts, or scores would not compare
             return settings.judge_model or settings.model or policy.model(1)
+        if chosen := self._session.chosen:
+            return chosen.choice.model or None
         return policy.model(self.attempt) or settings.model
 
     @property

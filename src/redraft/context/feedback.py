@@ -19,9 +19,16 @@ _ANSWER_ONLY = "Give only the answer."
 _NOT_GOOD_ENOUGH = "Write a better version."
 
 
+def feedback_style(session: SessionState) -> str:
+    """How this attempt is sent the feedback: as the policy says, or as was chosen for it."""
+    if session.policy.feedback != "learned":
+        return session.policy.feedback
+    return (session.chosen and session.chosen.choice.feedback) or "hint"
+
+
 def with_feedback(session: SessionState, prompt: str | None) -> list[Message]:
     """The turns that stand for `prompt` in a generator's first call."""
-    progress, style = session.progress, session.policy.feedback
+    progress, style = session.progress, feedback_style(session)
     asked = [] if prompt is None else [Message("user", prompt)]
     if style == "none":
         return asked

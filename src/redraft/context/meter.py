@@ -14,6 +14,7 @@ from redraft.llm.prices import no_price
 from redraft.session.attempt import NANO, Usage, no_usage
 from redraft.session.fleet import RateLimit
 from redraft.session.policy import Policy
+from redraft.session.progress import GaveUp
 from redraft.session.record import Record
 from redraft.session.setbacks import Fenced, GiveWay, ModelDown, NamedFailure, OverBudget
 from redraft.session.status import Reason
@@ -69,6 +70,10 @@ class Meter:
     def __init__(self, services: Services, lease: Lease, policy: Policy, record: Record) -> None:
         self.used = no_usage()
         """By this pass."""
+        self.has_admitted = False
+        """A call of this pass has been let through."""
+        self.at_the_cap: GaveUp | None = None
+        """How the session ends if its batch cannot pay for a call. With None, the batch pauses."""
         self._leases, self._lease, self._record = services.store.leases, lease, record
         self._policy, self._settings, self._prices = policy, services.settings, services.prices
         self._numbers = itertools.count(1)
@@ -127,10 +132,12 @@ class Meter:
             in_flight=limit.in_flight,
             force=force,
             has_fallback=has_fallback,
+            optional=bool(self.at_the_cap),
         )
         while True:
             match await self._leases.reserve(self._lease, request):
                 case ["ok", granted, now, crowd, number, delay, review]:
+                    self.has_admitted = True
                     return Hold(
                         request.hold,
                         model,
@@ -158,10 +165,11 @@ class Meter:
                     )
                 case ["paused"]:
                     raise GiveWay
-                case ["over"]:
+                case ["over", whose]:
                     raise OverBudget(
                         f"What is left of the budget cannot pay for a call of up to "
-                        f"{input_tokens + request.least_output:,} tokens."
+                        f"{input_tokens + request.least_output:,} tokens.",
+                        self.at_the_cap if whose == "batch" else None,
                     )
                 case ["unpriced"]:
                     raise NamedFailure(Reason.NO_PRICE, no_price(model))

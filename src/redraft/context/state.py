@@ -19,6 +19,7 @@ from redraft.jobs.scorer import ReadyMade, Scorer, named_scorers
 from redraft.llm.request import Message
 from redraft.session.attempt import Attempt, Usage
 from redraft.session.change import Update
+from redraft.session.learning import Chosen
 from redraft.session.plan import Plan
 from redraft.session.progress import Interaction, Progress
 from redraft.session.recipe import stamp_of
@@ -46,6 +47,8 @@ class SessionState:
         )
         self._input, self._plan = self.record.input, self.record.plan
         self._findings: Any = None
+        self._chosen: Chosen | None = None
+        self._choice_key: str | None = None
         self._steps: dict[str, StepOutput] = {}
         self._messages: list[Message] = []
         if progress.total != self.record.attempt_count:
@@ -70,6 +73,16 @@ class SessionState:
     def findings(self) -> Any:
         """What the job's inspector returned, in the pass that makes the plan."""
         return self._findings
+
+    @property
+    def chosen(self) -> Chosen | None:
+        """What has been chosen for this attempt, if the policy learns."""
+        return self._chosen
+
+    @property
+    def unused_choice(self) -> list[str]:
+        """The key of a choice that no call has acted on. After a wait, more will be known."""
+        return [self._choice_key] if self._choice_key and not self.meter.has_admitted else []
 
     @property
     def steps(self) -> Mapping[str, StepOutput]:
@@ -141,6 +154,10 @@ class SessionState:
     def note_findings(self, findings: Any) -> None:
         """Keep the inspector's findings for the planner and the progress check."""
         self._findings = findings
+
+    def note_choice(self, chosen: Chosen, new_key: str | None) -> None:
+        """Keep the model and the feedback that this attempt is to use, and their key if they are new."""
+        self._chosen, self._choice_key = chosen, new_key
 
     def note_step(self, name: str, output: StepOutput) -> None:
         """Keep a flow step's output for those that come after it."""

@@ -15,6 +15,7 @@ from redraft.context.journal import Checkpoint
 from redraft.context.services import Services
 from redraft.context.state import SessionState
 from redraft.errors import explain
+from redraft.graph.choosing import choose_attempt
 from redraft.graph.parallel import as_setback, in_parallel, values_of
 from redraft.jobs.values import parse_reply, plain
 from redraft.llm.replies import EMPTY, UnusableReply
@@ -33,6 +34,8 @@ _TEXT_SHARE = 16
 
 async def write_drafts(services: Services, session: SessionState) -> dict[int, Draft]:
     """The drafts by candidate. One that the caller supplied is already in the journal."""
+    if session.policy.learns and not session.record.supplied:
+        await choose_attempt(services, session)
     candidates: Sequence[int] = range(1 if session.record.supplied else session.policy.candidates)
     written = [candidate for candidate in candidates if draft_key(candidate) in session.journal]
     if written and (session.progress.errors or session.progress.timed_out):

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pydantic_graph import BaseNode, End, GraphRunContext
 
 from redraft.graph import post_steps
 from redraft.graph.assessing import best_of
+from redraft.graph.choosing import outcome_of
 from redraft.graph.drafting import write_drafts
 from redraft.graph.loading import load
 from redraft.graph.planning import before_pause, tend_plan
@@ -135,6 +136,7 @@ class RecordAttempt(Node):
             repeated=scored.repeated,
             step=session.plan and session.plan.position,
             model=scored.model,
+            choice=session.chosen and session.chosen.choice,
             usage=usage - before.billed if before.billed else usage,
             started_at=moment(session.record.now),
             finished_at=moment(session.record.now + elapsed),
@@ -176,6 +178,9 @@ class CheckCompletion(Node):
             earlier_best=record.best_json,
             moves=self.moves,
         )
+        passed = decision.status is Status.PASSED
+        if outcome := outcome_of(session, self.attempt.attempt, passed=passed):
+            change = replace(change, outcome=outcome)
         return _commit(storable(change, ctx.deps.settings.max_bytes))
 
 
@@ -205,6 +210,8 @@ class CheckSetback(Node):
             random_share=random.random(),
             blamed=session.journal.blamed,
         )
+        if isinstance(setback, GiveWay):
+            change = replace(change, forget=session.unused_choice)
         raised_as = type(setback).__name__ if raised else None
         return _commit(change, raised=raised_as, unfinished=isinstance(setback, GiveWay))
 

@@ -75,6 +75,8 @@ def summary(run: Pass, change: Change, raised: str | None) -> str:
     else:
         subject = f"attempt {run.session.progress.total + 1}: "
     parts = [f"score {attempt.score:.2f}"] if attempt else []
+    if attempt and attempt.choice:
+        parts[0] += f" on {attempt.choice.model}"
     parts += [raised] if raised else []
     if isinstance(to, Wait):
         seconds = to.timer.seconds if to.timer else 0

@@ -24,6 +24,8 @@ _CLOSED_WEIGHTS = re.compile(
     r"|mistral-(medium|large-latest)|qwen[\d.]*-(max|plus|turbo|flash))",
     re.IGNORECASE,
 )
+BUDGETING, WEIGHING = "A budget in money", "A ladder that weighs costs"
+"""What needs a price."""
 _MOST_MARKUP = 4
 _STEP = 1000
 """Rates rise with the input's length, at multiples of this many tokens."""
@@ -83,6 +85,11 @@ class Prices:
             self._markups[model] = markup
             self._fees[model] = max(self._fees.get(model, 0), billed.cost - listed * markup)
         return billed.cost
+
+    async def of_a_token(self, model: str) -> tuple[float, float] | None:
+        """The usual price of an input token and of an output token, or None if there is none."""
+        rates = await self._rates(model, 1, None)
+        return rates and (rates.input, rates.output)
 
     async def bound(
         self, model: str, input_tokens: int, settings: Mapping[str, Any] | None = None
@@ -190,10 +197,10 @@ def _choices(settings: Mapping[str, Any]) -> set[str]:
     }
 
 
-def no_price(model: str) -> str:
-    """The message for a budget in money on a model that has no price."""
+def no_price(model: str, what: str = BUDGETING) -> str:
+    """The message for `what` needs a price, on a model that has none."""
     return (
-        f"A budget in money needs a price, and the model '{model}' has none. Give it in dollars "
+        f"{what} needs a price, and the model '{model}' has none. Give it in dollars "
         "per million tokens, or 0 if it is free: "
         f"""REDRAFT_PRICES='{{"{model}": {{"input": 0.15, "output": 0.6}}}}'"""
     )

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+import shlex
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -42,6 +43,14 @@ def options(policy: Mapping[str, Any], prefix: str = "") -> str:
         else f"{prefix}{name}={value}"
         for name, value in policy.items()
     )
+
+
+def ladder_flags(models: Sequence[str]) -> str:
+    """The flags for a fixed ladder with one attempt on each of these models."""
+    rungs = list(models)
+    while rungs[-2:-1] == rungs[-1:]:  # the last rung repeats by itself
+        rungs.pop()
+    return f"--models {shlex.quote(','.join(rungs))} --max-attempts {len(models)}"
 
 
 def lost_calls(usage: Usage) -> str:

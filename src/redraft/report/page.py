@@ -27,6 +27,7 @@ def environment(*more_templates: Path) -> Environment:
         "share": formatting.share,
         "duration": formatting.duration,
         "options": formatting.options,
+        "ladder_flags": formatting.ladder_flags,
         "number": "{:,.0f}".format,
         "score": lambda score: "–" if score is None else f"{score:.2f}",
     }

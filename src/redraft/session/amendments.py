@@ -15,7 +15,7 @@ from redraft.session.decide import Decision
 from redraft.session.outcomes import after_step, carry_out, close_step, go_on, make_move
 from redraft.session.plan import Move
 from redraft.session.policy import Policy
-from redraft.session.progress import Interaction, Progress
+from redraft.session.progress import Funds, Interaction, Progress
 from redraft.session.record import Record, draft_key, moment
 from redraft.session.schemas import check_answer
 from redraft.session.status import Reason, Status
@@ -80,7 +80,7 @@ def retry(record: Record, note: str | None, by: str | None) -> Change:
     policy = _under_review(record)
     progress = _noted(record, kind="retry", note=note, by=by)
     progress = progress.replace(
-        allowed=progress.attempts + 1, feedback=note or progress.feedback, trail=()
+        allowed=progress.attempts + 1, feedback=note or progress.feedback, trail=(), gave_up=None
     )
     if record.plan.current.held if record.plan else record.held:
         # The best attempt's score is not that of the text which the reviewer gives up.
@@ -142,6 +142,15 @@ def reopen(record: Record, overrides: dict[str, Any], *, new_round: bool = True)
         overrides=None if record.policy or not overrides else {**record.overrides, **overrides},
         journal={draft_key(): record.unscored_json} if record.unscored_json else {},
     )
+
+
+def funded(record: Record, funds: Funds) -> Change | None:
+    """Let a row go on that gave up for its batch's budget, if that has been raised since."""
+    if not (record.settled and record.wants_funds(funds)):
+        return None
+    if record.status.final:
+        return reopen(record, {}, new_round=False)
+    return Change(Queue(), progress=record.progress.replace(gave_up=None))
 
 
 def _under_review(record: Record) -> Policy:

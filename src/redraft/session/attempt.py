@@ -63,6 +63,15 @@ def no_usage() -> Usage:
     return Usage()
 
 
+class Choice(Frozen):
+    """What was chosen for an attempt from the outcomes of others, and its chance as it then seemed."""
+
+    model: str
+    feedback: str | None = None
+    """How the feedback was sent. None at a first attempt."""
+    chance: float
+
+
 class Attempt(Frozen):
     """One draft and its score. `number` counts from 1 through the whole session."""
 
@@ -84,6 +93,8 @@ class Attempt(Frozen):
     step: int | None = None
     """The position of its step in the plan, from 0."""
     model: str | None = None
+    choice: Annotated[Choice | None, Since(1)] = Field(None, exclude_if=operator.not_)
+    """There if the policy learns its ladder or its feedback."""
     usage: Usage = Field(default_factory=Usage)
     started_at: datetime
     finished_at: datetime
@@ -93,6 +104,11 @@ class Attempt(Frozen):
 
     For an attempt with a `flaw` it is the reply's text, and is always kept.
     """
+
+    @property
+    def passed(self) -> bool:
+        """Whether its draft met the bar that it was held to."""
+        return self.tier is Tier.SOUND and self.score >= self.threshold
 
     @property
     def assessment(self) -> Assessment:

@@ -14,6 +14,7 @@ from redraft.session.attempt import NANO, Usage
 from redraft.session.frozen import AnyReason, Frozen
 from redraft.session.limits import MAX_SAMPLE, Key, Name, check_key, check_name, check_seconds
 from redraft.session.policy import Money, Policy, Seconds, Tokens, check_overrides
+from redraft.session.progress import Funds
 from redraft.session.record import moment, usage_of
 from redraft.session.status import Status
 
@@ -94,6 +95,11 @@ class Terms(Frozen):
     deadline: Seconds | datetime | None = Field(None, union_mode="left_to_right")
     """Seconds from now, or a time."""
 
+    @property
+    def budget_nanos(self) -> int | None:
+        """`budget_cost` in the unit that is stored."""
+        return None if self.budget_cost is None else max(1, round(self.budget_cost * NANO))
+
     @classmethod
     def of(cls, **given: Any) -> Self:
         """From a caller's arguments. A bad value raises `InvalidInput`."""
@@ -173,6 +179,23 @@ class BatchStatus(Frozen):
         """Nothing more happens until someone acts."""
         paused = self.state == "paused" and not self.counts[Status.RUNNING]
         return paused or self.state in ("waiting", "done")
+
+
+def funds_of(fields: Mapping[str, str], terms: Terms | None = None) -> Funds:
+    """A batch's funds, from its stored fields. With `terms`, as they will be under those."""
+
+    def funds(unit: str, used: tuple[str, ...], new_cap: int | None) -> int:
+        cap, ever = (
+            new_cap or int(fields.get(f"max_{unit}", 0)),
+            sum(int(fields.get(name, 0)) for name in (*used, f"lost_{unit}")),
+        )
+        counted = 0 if terms and terms.renew_budget else int(fields.get(f"spent_{unit}", 0))
+        return cap and cap + ever - counted
+
+    tokens, cost = (terms.budget_tokens, terms.budget_nanos) if terms else (None, None)
+    return Funds(
+        funds("tokens", ("input_tokens", "output_tokens"), tokens), funds("cost", ("cost",), cost)
+    )
 
 
 def batch_status(id: str, fields: Mapping[str, str]) -> BatchStatus:

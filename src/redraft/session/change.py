@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 from redraft.session.attempt import Attempt
 from redraft.session.edition import Edition, Rescore
 from redraft.session.formats import format_of
+from redraft.session.odds import Situation, Tally
 from redraft.session.plan import Plan
 from redraft.session.policy import Policy, overrides_format
 from redraft.session.progress import Progress
@@ -101,6 +102,15 @@ class NewAttempt:
 
 
 @dataclass(frozen=True, slots=True)
+class Outcome:
+    """An attempt to count among those that a batch or a job, its `scope`, learns from."""
+
+    scope: str
+    situation: Situation
+    tally: Tally
+
+
+@dataclass(frozen=True, slots=True)
 class NewInput:
     """A row's input as JSON, with its fingerprint and the oldest format that can express it."""
 
@@ -160,6 +170,7 @@ class Change(Update):
     _: KW_ONLY
     error: str | None = None
     attempt: NewAttempt | None = None
+    outcome: Outcome | None = None
     best: str | None = None
     """The new best draft as JSON, or `NO_DRAFT`."""
     forget: Sequence[str] = ()

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from redraft.session.change import NewInput
+from redraft.session.learning import model_of
 from redraft.session.policy import Policy
+from redraft.session.progress import Funds
 from redraft.session.recipe import Made, Recipe, stamp_of
+from redraft.session.reconsider import stored_drafts
 from redraft.session.record import Record
 from redraft.session.status import Status
 
@@ -22,6 +25,8 @@ class Wanted:
     recipe: Recipe
     overrides: Mapping[str, Any]
     recheck: bool = False
+    funds: Funds = field(default_factory=Funds)
+    """The batch's, under this submit."""
     inputs_only: bool = False
     """Nobody has said what the fleet runs, so the recipe tells only which fields the job reads."""
 
@@ -94,12 +99,20 @@ def _compared(base: Record, row: NewInput, wanted: Wanted) -> Comparison:
     if base.policy and made is None:
         maker = True
     elif made:
-        best = base.progress.best
-        used = best.number if best and base.status is Status.PASSED else base.progress.total
-        rungs = range(1, max(used, 1) + 1)
-        maker = made.version != now.version or any(made.model(n) != now.model(n) for n in rungs)
+        maker = made.version != now.version or _other_models(base, made, wanted)
         checks = checks or made.judge != now.judge or now.checks not in (None, made.checks)
     return Comparison(source, maker and not base.decision, checks, base, made, wanted)
+
+
+def _other_models(base: Record, made: Made, wanted: Wanted) -> bool:
+    """Whether a rung that the row used has changed or, in a pool, its draft's model has left."""
+    now, best = wanted.made, base.progress.best
+    if "learned" in (wanted.policy.ladder, base.policy and base.policy.ladder):
+        numbers = [each.number for each in stored_drafts(base) if each.number]
+        writers = {model_of(base.attempt(n)) or made.model(n) for n in numbers}
+        return bool(writers & {*made.models} - {*now.models})
+    used = best.number if best and base.status is Status.PASSED else base.progress.total
+    return any(made.model(n) != now.model(n) for n in range(1, max(used, 1) + 1))
 
 
 def _made(base: Record, wanted: Wanted) -> Made | None:

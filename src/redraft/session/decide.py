@@ -36,6 +36,7 @@ def tally(
         errors=0,
         waits=0,
         stumbles=None,
+        gave_up=None,
         timed_out=False,
         **changes,
     )
@@ -73,6 +74,8 @@ def decide(
         return Decision(Status.PASSED, Reason.THRESHOLD)
     if not attempts_left(policy, progress):
         return _stop(policy, best, Reason.MAX_ATTEMPTS)
+    if progress.gave_up:
+        return _stop(policy, best, progress.gave_up.reason)
     if _on_plateau(policy, progress.trail):
         return _stop(policy, best, Reason.PLATEAU)
     if supplied:

@@ -41,6 +41,7 @@ class Forecast:
         """Rows that a worker has to see."""
         self._fates: Counter[str] = Counter()
         self._problems: list[str] = []
+        self._attempted = self._touched = 0
         self._edits = self._removed = self._removed_edits = 0
         self._used, self._rows_seen = Usage(), 0
         self._priced, self._unpriced = Usage(), Usage()
@@ -51,6 +52,11 @@ class Forecast:
         """How many rows have been counted."""
         return self._fates.total()
 
+    @property
+    def unchanged(self) -> float:
+        """The share of the rows with attempts whose drafts and verdicts no change has touched."""
+        return 1 - self._touched / self._attempted if self._attempted else 1
+
     def add(
         self, row: NewInput, error: str, record: Record | None, revision: Revision | None
     ) -> None:
@@ -60,6 +66,9 @@ class Forecast:
         if error:
             self._problems += [error][: _MOST_PROBLEMS - len(self._problems)]
             return
+        if record and revision and record.attempt_count:
+            self._attempted += 1
+            self._touched += revision.other_outcome
         usage = _usage_of_a_round(record) if record else None
         if usage:
             self._used, self._rows_seen = self._used + usage, self._rows_seen + 1
@@ -87,6 +96,8 @@ class Forecast:
     def add_removed(self, record: Record) -> None:
         """Count a stored row that the input no longer has."""
         self._removed += 1
+        self._attempted += bool(record.attempt_count)
+        self._touched += bool(record.attempt_count)
         self._removed_edits += record.decision == "edit"
 
     @property

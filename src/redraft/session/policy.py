@@ -72,7 +72,7 @@ class Policy(_Options):
     timeout: Span = 120
     max_errors: Count = 5
     max_crashes: Count = 3
-    feedback: Literal["hint", "chat", "none"] = "hint"
+    feedback: Annotated[Literal["hint", "chat", "none", "learned"], Since(2, "learned")] = "hint"
     keep_drafts: bool = False
     relax: Relax | None = None
     plateau: Plateau | None = None
@@ -87,6 +87,18 @@ class Policy(_Options):
     max_steps: Count | None = None
     tell_checks: Annotated[bool, Since(2)] = True
     fallback: Annotated[ModelNames, Since(2)] = ()
+    ladder: Annotated[Literal["fixed", "learned"], Since(2)] = "fixed"
+    max_cost_per_pass: Annotated[Money | None, Since(2)] = None
+
+    @property
+    def may_give_up(self) -> bool:
+        """Whether a session may stop with attempts left, because another is not worth its cost."""
+        return self.ladder == "learned" or self.max_cost_per_pass is not None
+
+    @property
+    def learns(self) -> bool:
+        """Whether each attempt is chosen by the outcomes of earlier ones."""
+        return self.may_give_up or self.feedback == "learned"
 
     def bar(self, attempt: int) -> float:
         """The score that passes at this attempt."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from datetime import datetime
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field
 
@@ -11,6 +11,7 @@ from redraft.session.attempt import Usage
 from redraft.session.formats import Since
 from redraft.session.frozen import Frozen
 from redraft.session.score import Tier
+from redraft.session.status import Reason
 from redraft.session.stumbles import Stumbles
 
 
@@ -48,6 +49,24 @@ class Best(Frozen):
         return self.tier, self.score
 
 
+class Funds(NamedTuple):
+    """All that a batch has ever been allowed to spend: tokens, and billionths of a dollar."""
+
+    tokens: int = 0
+    cost: int = 0
+
+    def exceed(self, earlier: Funds) -> bool:
+        """Whether a budget that it had then has been raised or renewed since."""
+        return any(now > then > 0 for now, then in zip(self, earlier, strict=True))
+
+
+class GaveUp(Frozen):
+    """Why a session stopped with attempts left, and with what `funds` in its batch."""
+
+    reason: Reason
+    funds: Funds = Funds()
+
+
 class Progress(Frozen):
     """Counters and notes that decide a session's next pass.
 
@@ -69,6 +88,7 @@ class Progress(Frozen):
     """This many attempts were scored by earlier rules, so a draft that repeats one is scored anew."""
     overruled: Annotated[tuple[str, ...], Since(1)] = ()
     """The gates for which a person's text has been sent back to them, and need not be again."""
+    gave_up: Annotated[GaveUp | None, Since(2)] = None
     repeated: bool = False
     timed_out: bool = False
     """The last pass ran out of time."""
@@ -110,6 +130,7 @@ class Progress(Frozen):
             "faults": (),
             "repeated": False,
             "errors": 0,
+            "gave_up": None,
         }
         fresh |= {"waits": 0, "timed_out": False, "unknown_since": None, "stumbles": None}
         return self.replace(**fresh | changes, question=None, answer_key=None)

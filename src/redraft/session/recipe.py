@@ -30,6 +30,7 @@ _STAMPED: dict[str, tuple[str, ...]] = {
     "max_tokens": (),
     "max_cost": (),
 }
+_STAMPED_IF_SET = ("ladder", "max_cost_per_pass")
 
 
 class Made(Frozen):
@@ -135,13 +136,14 @@ def stamp_of(version: str, policy: Policy, model: str | None, judge_model: str |
         else fields[name]
         for name, parts in _STAMPED.items()
     }
+    stamped |= {name: fields[name] for name in _STAMPED_IF_SET if field_format(policy, name) > 1}
     models = policy.models or (model,)
     return digest(f"{version}|{models}|{judge_model}|{to_json(stamped).decode()}", 8)
 
 
 def with_timing_of(policy: Policy, other: Policy) -> Policy:
     """A policy, with those fields of another that shape neither a draft nor a verdict."""
-    timing = Policy.model_fields.keys() - {*_STAMPED, "models"}
+    timing = Policy.model_fields.keys() - {*_STAMPED, *_STAMPED_IF_SET, "models"}
     return policy.model_copy(update={name: getattr(other, name) for name in timing})
 
 

@@ -98,8 +98,13 @@ def stored_drafts(record: Record) -> list[StoredDraft]:
     return drafts
 
 
-def reconsidered(record: Record, policy: Policy, was: Standing, scores: Scores) -> Change:
-    """The change that brings a row's verdict into line with `policy` and with any new `scores`."""
+def reconsidered(
+    record: Record, policy: Policy, was: Standing, scores: Scores, *, funded: bool = False
+) -> Change:
+    """The change that brings a row's verdict into line with `policy` and with any new `scores`.
+
+    A row that gave up for its batch's budget is `funded` once that has been raised.
+    """
     decided = [each.number for each in stored_drafts(record) if each.decided]
     if was.status is Status.REJECTED:
         return _as_it_was(was)
@@ -117,6 +122,8 @@ def reconsidered(record: Record, policy: Policy, was: Standing, scores: Scores) 
         if n and n not in decided
     }
     progress = _under(policy, record, attempts).replace(overruled=tuple(sorted(overruled)))
+    if gives_up_no_longer(record, policy, funded=funded):
+        progress = progress.replace(gave_up=None)
     found = scores.get(progress.best.number) if progress.best else None
     best = found.json if found else record.best_json
     touched = bool(found and found.broken_rules(policy.threshold))
@@ -144,6 +151,16 @@ def reconsidered(record: Record, policy: Policy, was: Standing, scores: Scores) 
     return replace(
         change, rescored=[*attempts.values()], best=best if change.best is None else change.best
     )
+
+
+def gives_up_no_longer(record: Record, policy: Policy | None, *, funded: bool) -> bool:
+    """Whether a row that gave up should think again, with more money or with other choices."""
+
+    def terms(each: Policy) -> object:
+        choices = sorted(each.models), each.ladder, each.feedback
+        return *choices, each.max_cost_per_pass, each.max_cost, each.max_tokens
+
+    return funded or bool(policy and record.policy and terms(policy) != terms(record.policy))
 
 
 def held_step(record: Record, step: PlanStep, why: str, feedback: str | None = None) -> PlanStep:
@@ -268,6 +285,8 @@ def _decided(
 
 def _ran_out_of_budget(was: Standing, record: Record) -> bool:
     """A row that waits for review with attempts left has stopped for its own budget too."""
+    if record.progress.gave_up or (record.policy and record.policy.may_give_up and record.rescore):
+        return False
     if was.reason is Reason.REVIEW and record.policy:
         return decide(record.policy, record.progress).status is Status.WAITING
     return was.status is Status.EXHAUSTED and was.reason is Reason.BUDGET

@@ -16,7 +16,7 @@ from redraft.session.edition import EDITION_FIELDS, Edition, Rescore, read_editi
 from redraft.session.formats import FORMAT
 from redraft.session.plan import Plan
 from redraft.session.policy import Policy, check_overrides
-from redraft.session.progress import Progress
+from redraft.session.progress import Funds, Progress
 from redraft.session.recipe import Made
 from redraft.session.status import Reason, Status, read_reason
 
@@ -285,6 +285,11 @@ class Record:
         if self.plan:
             return any(step.held for step in self.plan.steps)
         return bool(self.decision) and self.reason is Reason.REVIEW
+
+    def wants_funds(self, funds: Funds) -> bool:
+        """Whether it gave up for its batch's budget, and the batch now has more `funds`."""
+        gave_up = self.progress.gave_up
+        return bool(gave_up and funds.exceed(gave_up.funds) and not self.decision)
 
     @cached_property
     def plan(self) -> Plan | None:

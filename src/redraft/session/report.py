@@ -13,6 +13,7 @@ from redraft.errors import Conflict, InvalidInput
 from redraft.session.attempt import Attempt, Usage
 from redraft.session.batch import BatchStatus
 from redraft.session.decide import decide, tally
+from redraft.session.ladder_report import LadderReport, LadderReportBuilder
 from redraft.session.policy import Overrides, Policy, check_overrides
 from redraft.session.progress import Progress
 from redraft.session.record import Record
@@ -59,6 +60,8 @@ class Report(BaseModel):
     failed_checks: list[tuple[str, int]] = Field(default_factory=list)
     cost_per_passed: float | None = None
     tokens_per_passed: float | None = None
+    ladder: LadderReport | None = None
+    """There if more than one model wrote drafts, or the policy learns."""
     what_if: list[WhatIf] = Field(default_factory=list)
 
 
@@ -94,6 +97,7 @@ class ReportBuilder:
             batch=batch, what_if=[WhatIf(policy=parse_what_if(p)) for p in what_if]
         )
         self._failed: Counter[str] = Counter()
+        self._ladder = LadderReportBuilder()
 
     def add(self, record: Record) -> None:
         """Count one row. One that is damaged, or in a newer format, is left out."""
@@ -102,6 +106,8 @@ class ReportBuilder:
         except (Conflict, ValueError):
             return
         _count(self._report, record, attempts)
+        if record.policy:
+            self._ladder.add(record.policy, record.status, attempts)
         self._failed.update(name for attempt in attempts for name in _failed_checks(attempt))
         for scenario in self._report.what_if:
             _replay(scenario, record, attempts)
@@ -112,6 +118,7 @@ class ReportBuilder:
         for row in report.by_attempt:
             passed += row.passed
             row.pass_rate = passed / max(1, report.batch.rows)
+        report.ladder = self._ladder.finish(report.batch)
         report.failed_checks = self._failed.most_common(_MOST_CHECKS)
         if passed := report.batch.counts[Status.PASSED]:
             report.cost_per_passed = report.batch.usage.cost / passed

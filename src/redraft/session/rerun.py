@@ -17,7 +17,13 @@ from redraft.session.outcomes import go_on, set_aside
 from redraft.session.plan import Plan
 from redraft.session.progress import Progress
 from redraft.session.recipe import with_timing_of
-from redraft.session.reconsider import INTERRUPTED, Scores, held_step, reconsidered
+from redraft.session.reconsider import (
+    INTERRUPTED,
+    Scores,
+    gives_up_no_longer,
+    held_step,
+    reconsidered,
+)
 from redraft.session.record import Record, draft_key
 from redraft.session.result import has_text, output_and_score
 from redraft.session.status import Reason, Status
@@ -42,6 +48,8 @@ class Revision:
     """What takes the place of the row's present result first. An empty one starts it afresh."""
     other_maker: bool = False
     """What it cost before says little of what it will cost now."""
+    other_outcome: bool = False
+    """Its attempts would end otherwise now, so a ladder should not go on learning from them."""
 
 
 def revise(
@@ -56,6 +64,8 @@ def revise(
     `scores` are its drafts' scores by the present `rules`, or None if only a worker can tell.
     """
     revision = _revise(record, row, closest, scores, rules)
+    if closest.source or closest.checks or _asks_otherwise(closest):
+        revision = replace(revision, other_outcome=True)
     update = revision.update or _NOTHING
     editions = (
         [each.edition for each in record.earlier] if update.earlier is None else update.earlier
@@ -65,6 +75,13 @@ def revise(
     # A scorer's code has changed, so an earlier result must be scored again if it ever comes back.
     marked = [_marked(Record(record.id, record.now, *each)) for each in editions]
     return replace(revision, update=replace(update, earlier=marked))
+
+
+def _asks_otherwise(closest: Comparison) -> bool:
+    made, old, wanted = closest.made, closest.base.policy, closest.wanted
+    if wanted.inputs_only or not (made and old):
+        return False
+    return (made.version, old.threshold) != (wanted.made.version, wanted.policy.threshold)
 
 
 def _revise(
@@ -88,13 +105,14 @@ def _revise(
     if base.policy is None and not stopped and not (running and is_changed):
         return Revision("kept", None if update == _NOTHING else update)  # its first pass is to come
     update = _with_recipe(update, closest, rules)
-    if base is record and not (closest.checks or update.policy or stopped):
+    funded = base.wants_funds(closest.wanted.funds)
+    if base is record and not (closest.checks or update.policy or stopped or funded):
         return Revision("kept", None if update == _NOTHING else update)
     has_effects = base is not record and base.plan and base.plan.has_effect
     if running or base.rescore or has_effects or (closest.checks and scores is None):
         return _left_to_a_worker(record, closest, update)
     policy = update.policy or base.policy or closest.wanted.policy
-    change = reconsidered(base, policy, _standing(base), scores or {})
+    change = reconsidered(base, policy, _standing(base), scores or {}, funded=funded)
     return _carried_out(record, closest, _together(change, update))
 
 
@@ -176,6 +194,8 @@ def _left_to_a_worker(record: Record, closest: Comparison, update: Update) -> Re
             "checked", update
         )  # its pass may be paying for a call, so it is left to end
     progress = base.progress.replace(age=0, errors=0)
+    if gives_up_no_longer(base, update.policy, funded=base.wants_funds(closest.wanted.funds)):
+        progress = progress.replace(gave_up=None)
     change = Change(Queue(), progress=progress, plan=_undone(record, base), journal=_unscored(base))
     return Revision("checked", _together(change, update), base.edition if undoes else None)
 
@@ -205,7 +225,8 @@ def _carried_out(record: Record, closest: Comparison, change: Change) -> Revisio
         change = replace(change, earlier=_editions(record, put_back=base if stands else None))
     fate: Fate = "kept" if stands and not undoes else "decided"
     if isinstance(to, Queue):
-        fate = "continued" if base.status in INTERRUPTED and not change.reopens else "redone"
+        was_cut_short = base.status in INTERRUPTED or base.progress.gave_up
+        fate = "continued" if was_cut_short and not change.reopens else "redone"
     elif isinstance(to, Pause) and change.error:
         fate = "held"
     return Revision(

@@ -10,7 +10,7 @@ from redraft.session.decide import Decision, decide
 from redraft.session.limits import MAX_SECONDS
 from redraft.session.outcomes import carry_out
 from redraft.session.policy import Backoff, Policy
-from redraft.session.progress import Progress, Question
+from redraft.session.progress import GaveUp, Progress, Question
 from redraft.session.status import Reason, Status
 
 _LONGEST_OUTAGE_WAIT = 300.0
@@ -84,7 +84,11 @@ class ModelDown(GiveWay):
 
 
 class OverBudget(Suspend):
-    """The session's own budget cannot pay for the next call."""
+    """The session's own budget cannot pay for the next call or, with `gave_up`, it is not worth it."""
+
+    def __init__(self, message: str = "", gave_up: GaveUp | None = None) -> None:
+        super().__init__(message)
+        self.gave_up = gave_up
 
 
 class Fenced(Suspend):
@@ -154,8 +158,10 @@ def _consequence(
             return Change(
                 WaitInLine(reason, line) if line else Queue(), progress=progress, error=text
             )
-        case OverBudget():
-            return carry_out(decide(policy, progress, out_of_budget=True), policy, progress, text)
+        case OverBudget(gave_up=gave_up):
+            progress = progress.replace(gave_up=gave_up)
+            decision = decide(policy, progress, out_of_budget=not gave_up)
+            return carry_out(decision, policy, progress, text)
         case Expired(reason=reason):
             return Change(Finish(Status.EXPIRED, reason), progress=progress)
         case Fail(reason=reason):

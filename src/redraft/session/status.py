@@ -35,6 +35,7 @@ class Reason(StrEnum):
     MAX_ATTEMPTS = "max_attempts"
     PLATEAU = "plateau"
     BUDGET = "budget"
+    NOT_WORTH_IT = "not_worth_it"
     DEADLINE = "deadline"
     MOVED_ON = "moved_on"
     BACKOFF = "backoff"
@@ -71,7 +72,7 @@ class Reason(StrEnum):
         return read_reason, (self.value,)
 
 
-REASON_FORMATS: dict[Reason, int] = {Reason.OUTPUT_LIMIT: 2}
+REASON_FORMATS: dict[Reason, int] = {Reason.OUTPUT_LIMIT: 2, Reason.NOT_WORTH_IT: 2}
 """The reasons that format 1 does not have, each with the format that added it."""
 
 

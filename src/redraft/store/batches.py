@@ -9,11 +9,11 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from redraft.errors import Conflict, NotFound, Superseded, Unavailable
-from redraft.session.attempt import NANO
-from redraft.session.batch import BatchOptions, BatchStatus, Terms, batch_status
+from redraft.session.batch import BatchOptions, BatchStatus, Terms, batch_status, funds_of
 from redraft.session.change import Change, Update
 from redraft.session.formats import format_of
 from redraft.session.identity import random_id
+from redraft.session.progress import Funds
 from redraft.session.record import Record
 from redraft.session.rerun import Revision
 from redraft.session.sample import Sample
@@ -28,7 +28,7 @@ def _terms_arguments(terms: Terms) -> dict[str, Argument]:
     within = None if isinstance(terms.deadline, datetime) else terms.deadline
     return {
         "max_tokens": terms.budget_tokens,
-        "max_cost": terms.budget_cost and max(1, round(terms.budget_cost * NANO)),
+        "max_cost": terms.budget_nanos,
         "deadline_at": milliseconds(at),
         "deadline_in": milliseconds(within),
         "renew_budget": terms.renew_budget,
@@ -135,9 +135,17 @@ class Batches:
         return bool(outcome == "ok")
 
     async def seal(
-        self, load: Load, epoch: int, columns: Mapping[str, str], sample: Sample | None = None
+        self,
+        load: Load,
+        epoch: int,
+        columns: Mapping[str, str],
+        sample: Sample | None = None,
+        unchanged: float = 1,
     ) -> None:
-        """End the loading. Unless it was of a `sample`, retire the rows that the input no longer has."""
+        """End the loading. Unless it was of a `sample`, retire the rows that the input no longer has.
+
+        What the batch has learned counts only as far as its stored rows are `unchanged`.
+        """
         outcome, headers, picked = (
             "more",
             json.dumps(columns),
@@ -145,7 +153,12 @@ class Batches:
         )
         while outcome == "more":
             outcome = await self._run(
-                "batch/seal", id=load.id, epoch=epoch, columns=headers, sample=picked
+                "batch/seal",
+                id=load.id,
+                epoch=epoch,
+                columns=headers,
+                sample=picked,
+                unchanged=unchanged,
             )
             _check_current(outcome, load)
 
@@ -154,6 +167,18 @@ class Batches:
         for _, fields in await self._run("batch/read", id=id):
             return batch_status(id, as_dict(fields))
         raise NotFound(f"There is no batch {name or id!r}. `redraft batch ls` lists them.")
+
+    async def funds(self, id: str, terms: Terms | None = None) -> Funds:
+        """The batch's funds as they are, or as they will be under `terms`."""
+        found = await self._run("batch/read", id=id)
+        return funds_of(as_dict(found[0][1]) if found else {}, terms)
+
+    async def funds_to_offer(self, id: str) -> Funds | None:
+        """The batch's funds, if any of its rows has ever given up for the lack of them."""
+        for _, stored in await self._run("batch/read", id=id):
+            if "short_of_funds" in (fields := as_dict(stored)):
+                return funds_of(fields)
+        return None
 
     async def sample(self, id: str) -> Sample | None:
         """The sample that the batch's latest submit picked, if it was of one."""

@@ -52,6 +52,7 @@ def change_arguments(change: Change, *updates: Update) -> dict[str, Argument]:
         "journal": journal,
         "forget": change.forget,
         **_rescoring(change, *updates),
+        "short_of_funds": bool(progress and progress.gave_up and any(progress.gave_up.funds)),
         "as_before": isinstance(to, Finish) and to.as_before,
         "updated_at": milliseconds(change.updated_at),
         "format": _format(change, *updates),
@@ -65,6 +66,9 @@ def change_arguments(change: Change, *updates: Update) -> dict[str, Argument]:
             "bucket": math.ceil(round(attempt.score * 10, 9)),
             "millionths": round(attempt.score * 1e6),
         }
+    if outcome := change.outcome:
+        situation = json.dumps(outcome.situation)
+        arguments |= {"scope": outcome.scope, "situation": situation, "tally": outcome.tally}
     return arguments
 
 

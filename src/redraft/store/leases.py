@@ -65,6 +65,7 @@ class Reservation(NamedTuple):
     in_flight: int | None
     force: bool
     has_fallback: bool = False
+    optional: bool = False
 
 
 class Bill(NamedTuple):

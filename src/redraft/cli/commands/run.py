@@ -71,7 +71,7 @@ def run(
     """
     standby = services.standby_worker()
 
-    from redraft.cli.output import progress, submitted
+    from redraft.cli.output import progress, report, submitted
     from redraft.client.synchronous import Client
     from redraft.llm.request import NO_MODEL
     from redraft.session.fleet import PRIVATE_QUEUE
@@ -142,6 +142,9 @@ def run(
     _say_failures(batch)
     progress.say_summary(status, before)
     say(f"{'results':<21}{out}")
+    if recipe.policy.merged(overrides).learns and (ladder := batch.report().ladder):
+        say()
+        report.say_ladder(ladder)
     progress.say_why_paused(status, "run the same command again.")
     if status.reason in ("bad_model", "no_price") and not status.usage.calls:
         return 2

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from redraft.cli.output.progress import say_summary
 from redraft.cli.output.terminal import one_line, say, table
-from redraft.report.formatting import money, options, share
+from redraft.report.formatting import ladder_flags, money, options, share
+from redraft.session.ladder_report import LadderReport
 from redraft.session.report import Report
 
 _BAR = 30
@@ -52,9 +53,40 @@ def say_report(report: Report) -> None:
             ["FAILED CHECK", "ATTEMPTS"],
             ([one_line(name), f"{n:,}"] for name, n in report.failed_checks),
         )
+    if report.ladder:
+        say()
+        say_ladder(report.ladder)
     if report.what_if:
         say()
         _say_what_if(report)
+
+
+def say_ladder(ladder: LadderReport) -> None:
+    """Print what each model cost and rescued, and the ladder to use next time."""
+    table(
+        ["MODEL", "ATTEMPTS", "PASSED", "RESCUED", "COST", "PER PASS"],
+        (
+            [
+                row.model,
+                *(f"{n:,}" for n in (row.attempts, row.passed, row.rescued)),
+                money(row.usage.cost),
+                money(row.usage.cost / row.passed if row.passed else None),
+            ]
+            for row in ladder.by_model
+        ),
+    )
+    if ladder.by_feedback:
+        say()
+        table(
+            ["MODEL", "FEEDBACK", "RETRIES", "PASSED"],
+            ([r.model, r.feedback, f"{r.attempts:,}", f"{r.passed:,}"] for r in ladder.by_feedback),
+        )
+    if ladder.one_more_pass is not None:
+        say(f"{'one more pass':<21}about {money(ladder.one_more_pass)}")
+    if best := ladder.recommended:
+        say(f"{'as a fixed ladder':<21}{ladder_flags(best.models)}")
+        cost = f", for about {money(best.cost)}" if best.cost else ""
+        say(f"{'':<21}would pass about {share(best.pass_rate)}{cost}")
 
 
 def _say_what_if(report: Report) -> None:

@@ -82,11 +82,18 @@ def say_result(result: Result, as_json: bool) -> None:
         table(["STEP", "STATE", "SCORE", "TEXT", "SKIPPED"], steps)
     if result.attempts:
         say()
+        several = len({a.model for a in result.attempts}) > 1 or result.attempts[0].choice
         rows = (
-            [a.number, score(a.score), score(a.threshold), one_line(a.feedback, 100)]
+            [
+                a.number,
+                *([a.model or ""] if several else []),
+                score(a.score),
+                score(a.threshold),
+                one_line(a.feedback, 100),
+            ]
             for a in result.attempts
         )
-        table(["ATTEMPT", "SCORE", "BAR", "FEEDBACK"], rows)
+        table(["ATTEMPT", *(["MODEL"] if several else []), "SCORE", "BAR", "FEEDBACK"], rows)
     _say_draft(f"Best draft (score {score(result.score)})", result.output)
     _say_draft("Draft that was not scored", result.unscored_draft)
     _say_draft("Reply that was not usable", result.unusable_draft)

@@ -19,7 +19,7 @@ for _, id in ipairs(ids) do
   call('SREM', retired, id)
 end
 if #ids > 0 then return 'more' end
-call('DEL', batch, key.backlog .. args.id, key.former .. args.id)
+call('DEL', batch, key.backlog .. args.id, key.former .. args.id, key.outcomes .. args.id)
 call('ZREM', key.batches, args.id)
 call('ZREM', key.due, 'b:' .. args.id)
 return 'done'

@@ -1,8 +1,10 @@
 -- Ends the loading of a batch. Rows that the new input no longer has are retired: they leave the
 -- counts and the export, but keep their results in case they come back.
--- Arguments: id, epoch, columns, sample (as JSON: then the other rows stay, and wait)
+-- Arguments: id, epoch, columns, sample (as JSON: then the other rows stay, and wait),
+--   unchanged (the share of the stored rows that the submit left as they were)
 -- Replies: sealed, more (call again), superseded
 local batches = require 'lib/batches'
+local outcomes = require 'lib/outcomes'
 local sessions = require 'lib/sessions'
 
 local batch, rows = key.batch .. args.id, key.rows .. args.id
@@ -21,6 +23,9 @@ for _, id in ipairs(absent) do
   end
 end
 if #absent > 0 then return 'more' end
+if tonumber(args.unchanged) < 1 and call('HEXISTS', batch, 'sealed') == 0 then
+  outcomes.fade(args.id, tonumber(args.unchanged))
+end
 call('HSET', batch, 'sealed', 1, 'columns', args.columns)
 call('HDEL', batch, 'admits')
 if args.sample then call('HSET', batch, 'sample', args.sample, 'admits', 'sample') end

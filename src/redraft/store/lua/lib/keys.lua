@@ -24,6 +24,7 @@ local key = {
   retired = NS .. ':retired:',    -- set: rows that are no longer in the batch's input
   former = NS .. ':former:',      -- zset: where a batch's rows stood before the latest submits
   backlog = NS .. ':backlog:',    -- zset: rows that are ready to run, first attempts first
+  outcomes = NS .. ':outcomes:',  -- hash: what a batch's or a job's attempts cost, and how many passed
   batches = NS .. ':batches',     -- zset: every batch, by creation time
   schedules = NS .. ':schedules', -- hash: definitions
   ticks = NS .. ':ticks',         -- hash: each schedule's next and last tick

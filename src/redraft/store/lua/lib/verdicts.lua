@@ -4,6 +4,7 @@ local sessions = require 'lib/sessions'
 
 local EVENT_LOG_TTL = 3600000
 local UNRUNNABLE = { unknown_job = true, corrupt = true }
+local SPENT = { max_attempts = true, plateau = true, not_worth_it = true }
 -- These fail every row alike, so one is enough to pause a batch.
 local FATAL = { bad_key = true, quota = true, bad_model = true, no_price = true, output_limit = true }
 
@@ -34,7 +35,7 @@ local function count_for_breaker(s)
   if s.status == 'failed' and s.reason ~= 'invalid_input' and not stands_out then
     call('HINCRBY', batch, 'bad', 1)
     call('HSET', batch, 'last_error', s.error or s.reason)
-  elseif s.status == 'exhausted' and (s.reason == 'max_attempts' or s.reason == 'plateau') then
+  elseif s.status == 'exhausted' and SPENT[s.reason] then
     call('HINCRBY', batch, 'spent', 1)
   else
     return

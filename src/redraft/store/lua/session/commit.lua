@@ -1,8 +1,9 @@
 -- Ends a pass: records what it did, gives up the lease, and schedules whatever comes next.
 -- Arguments: id, token, unfinished (the pass gave way, so it clears no suspicion), updated_at,
---   and a Change
+--   short_of_funds (it gave up for its batch's budget), a Change, and those of outcomes.add
 -- Replies: ok, fenced
 local changes = require 'lib/changes'
+local outcomes = require 'lib/outcomes'
 local sessions = require 'lib/sessions'
 local verdicts = require 'lib/verdicts'
 local waiting_lines = require 'lib/waiting_lines'
@@ -17,6 +18,8 @@ if s.batch and (args.as_before or args.attempt or args.status == 'paused') then
   local is_first = args.as_before or number(s.tries) == 0
   hashes.add(key.batch .. s.batch, is_first and 'good' or 'retried', 1)
 end
+if s.batch and args.short_of_funds then hashes.set(key.batch .. s.batch, 'short_of_funds', 1) end
+if args.situation and not s.overtaken then outcomes.add(s) end
 if args.reason == 'corrupt' and not s.wrapping then
   verdicts.fail_as_corrupt(s)
 elseif s.overtaken then

@@ -1,9 +1,9 @@
 -- Admits one model call under the budgets and the fleet's rate limits, and holds its highest cost.
 -- Arguments: id, token, hold, model, input (tokens), output (wanted), least_output, fixed_cost,
 --   output_price, priced, max_tokens, max_cost, request_pace, token_pace, in_flight, force,
---   has_fallback (it will not wait for a model that is down)
+--   has_fallback (it will not wait for a model that is down), optional (its batch need not pause for it)
 -- Replies: { ok, output tokens granted, now, calls in flight, its number, time until its turn, review },
---   { wait, line, cause, why }, { over }, { paused }, { unpriced }, { fenced }
+--   { wait, line, cause, why }, { over, whose budget }, { paused }, { unpriced }, { fenced }
 local holds = require 'lib/holds'
 local pacing = require 'lib/pacing'
 local sessions = require 'lib/sessions'
@@ -57,7 +57,8 @@ local function check_budgets(output)
     if a.max_cost and not args.priced then return { 'unpriced' } end
     output = math.min(output, affordable(a, a.tokens, a.cost))
     if output < tonumber(args.least_output) then
-      if a == own or s.wrapping then return { 'over' } end
+      if a == own or s.wrapping then return { 'over', 'own' } end
+      if args.optional then return { 'over', 'batch' } end
       verdicts.pause_batch(s.batch, 'budget', 'What is left of the budget cannot pay for another call.')
       return { 'paused' }
     end
