@@ -20,12 +20,14 @@ from redraft.graph.parallel import in_parallel
 from redraft.graph.run import run_pass
 from redraft.graph.state import Pass, WorkerServices
 from redraft.jobs.job import Job, described
+from redraft.llm.gateway import Gateway
 from redraft.llm.prices import Prices
 from redraft.llm.request import Reply, Request
+from redraft.runtime.dispatcher import Dispatcher
 from redraft.session.identity import random_id
 from redraft.session.result import Result
 from redraft.session.setbacks import Fail
-from redraft.session.status import Reason
+from redraft.session.status import Reason, Status
 from redraft.settings import Settings
 from redraft.store.connection.address import Address
 from redraft.store.connection.memory import MemoryAddress
@@ -209,17 +211,21 @@ class Harness:
             on_error=self._note,
         )
         await self._announce()
+        models: Any = self.model
+        dispatcher = Dispatcher(services, models, tuple) if isinstance(models, Gateway) else None
         while skips < _MOST_SKIPS:
             pumped = await store.pump("harness")
             if messages := await store.intake.take((), 50):
                 await self._run(services, messages)
-            elif pumped.next_due == 0:
                 continue
-            elif skip_waits and pumped.next_due is not None and await self._has_work():
-                self._clock.offset += pumped.next_due + 0.001
-                skips += 1
-            else:
+            tended, rest = await dispatcher.step() if dispatcher else (False, None)
+            due = min((each for each in (pumped.next_due, rest) if each is not None), default=None)
+            if tended or pumped.next_due == 0:
+                continue
+            if not (skip_waits and due is not None and await self._has_work(pumped.next_due)):
                 return
+            self._clock.offset += due + 0.001
+            skips += 1
         raise AssertionError(f"Sessions are still waiting after {_MOST_SKIPS} skips of the clock.")
 
     async def _announce(self) -> None:
@@ -239,12 +245,15 @@ class Harness:
         for error in [*(each for each in outcomes if isinstance(each, BaseException)), *errors]:
             raise error
 
-    async def _has_work(self) -> bool:
-        """Whether anything waits for a timer. A pause's deadline or a schedule does not count."""
+    async def _has_work(self, next_due: float | None) -> bool:
+        """Whether anything waits for a timer or a provider. A pause's deadline or a schedule does not count."""
         store = self._connection.store
-        overview = await store.fleet.overview()
-        batches = [batch for batch in await store.batches.recent(1000) if not batch.settled]
-        return bool(overview.sessions["waiting"] or overview.wrapping or batches)
+        overview, batches = await store.fleet.overview(), await store.batches.recent(1000)
+        waiting = overview.sessions["waiting"]
+        if next_due is None:  # a paused batch sends no deferred call
+            waiting -= sum(each.counts[Status.WAITING] for each in batches if each.settled)
+        away = any(not each.problem for each in overview.at_provider)
+        return bool(waiting or overview.wrapping or away) or not all(b.settled for b in batches)
 
     def _note(self, error: BaseException) -> None:
         if self.raise_errors and not isinstance(error, Fail):

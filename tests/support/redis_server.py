@@ -85,6 +85,7 @@ def leaks(db, namespace):
                 "running",
                 "queued",
                 "wrapping",
+                "deferred",
             )
             found += [f"{key}.{name}" for name in counters if int(db.hget(key, name) or 0)]
         elif kind == "stats":

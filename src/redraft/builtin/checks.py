@@ -70,7 +70,9 @@ class Checks(CheckSpec):
                 )
             if checks.rubric or checks.requirements:
                 rule = judge_rule(checks.rubric, checks.requirements)
-                scorers.append(Scorer(f"{prefix}judge", self._judge(checks, path), rule=rule))
+                scorers.append(
+                    Scorer(f"{prefix}judge", self._judge(checks, path), rule=rule, judge_model="")
+                )
         return scorers
 
     def rules(self) -> list[str]:

@@ -78,7 +78,7 @@ def judge(
             "The draft is kept as unscored. Try another judge model."
         )
 
-    vars(judge)["rule"] = judge_rule(rubric, requirements, model)
+    vars(judge).update(rule=judge_rule(rubric, requirements, model), judge_model=model or "")
     return judge
 
 

@@ -67,13 +67,17 @@ def rows_of(
     )
 
 
-def check_prices(settings: Settings, overrides: Mapping[str, Any]) -> None:
-    """Refuse a budget in money, or a ladder that weighs costs, on a model with no price."""
+def check_models(settings: Settings, overrides: Mapping[str, Any]) -> None:
+    """Refuse a model that lacks the delivery, or the price that a budget or a ladder needs."""
     import asyncio
 
+    from redraft.llm.delivery import refusal
     from redraft.llm.prices import BUDGETING, WEIGHING, Prices, no_price
 
     models, needed = overrides.get("models") or [settings.model], {}
+    for model in filter(None, models if (delivery := overrides.get("delivery")) else ()):
+        if why := asyncio.run(refusal(settings, Prices(settings), model, str(delivery))):
+            raise InvalidInput(why)
     if overrides.get("max_cost_per_pass") or (overrides.get("ladder") == "learned" and models[1:]):
         needed = dict.fromkeys(models, WEIGHING)
     if "budget_cost" in options.collected("terms") or overrides.get("max_cost"):

@@ -151,6 +151,12 @@ policy = together(
         type=float,
         help="Give a row up when one more pass would cost more US dollars than this.",
     ),
+    flag(
+        "policy",
+        "--delivery",
+        type=click.Choice(["now", "flex", "batch"]),
+        help="flex and batch cost half. flex takes minutes, and batch up to a day for each round.",
+    ),
     flag("policy", "--threshold", type=float, help="The score that passes."),
     flag("policy", "--max-attempts", type=int, help="Drafts to try."),
     flag(

@@ -291,6 +291,7 @@ class Loader:
             call = Billed(
                 round(unpriced.input_tokens / unpriced.calls),
                 round(unpriced.output_tokens / unpriced.calls),
+                tier=None if reruns.delivery == "now" else reruns.delivery,
             )
             one = await Prices(settings).cost(model, call)
             cost = one and one * unpriced.calls

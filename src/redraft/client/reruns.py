@@ -45,6 +45,7 @@ class Reruns:
         self._wanted = [Wanted(each, overrides, recheck, funds) for each in recipes.known]
         if recipes.partly or not recipes.known:
             self._wanted.append(Wanted(self.recipe, overrides, recheck, funds, inputs_only=True))
+        self.delivery = self._wanted[0].policy.delivery
         self.model = self._wanted[0].made.model(1)
         """The model of a first attempt. A policy that does not fit the job's has raised by now."""
 

@@ -38,7 +38,7 @@ class CallReports:
         self.stumbles = stumbles
         """The session's, with those of this pass."""
         self._services, self._meter, self._journal = services, meter, journal
-        self._session, self._timeout = session, policy.timeout
+        self._session, self._timeout = session, policy.time_limit
         self._open: dict[Hold, tuple[str, float]] = {}
 
     def sent(self, hold: Hold, call: str) -> None:

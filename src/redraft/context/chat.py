@@ -7,12 +7,14 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
+from redraft.context import deferring
 from redraft.context.invocation import Invocation
 from redraft.context.journal import Checkpoint
 from redraft.context.meter import Hold
 from redraft.context.state import SessionState
+from redraft.llm.deferred import Returned, Terms
 from redraft.llm.errors import classify_error
 from redraft.llm.gateway import Gateway
 from redraft.llm.json_text import json_in
@@ -45,6 +47,22 @@ async def reply_to(
     )
 
 
+class _Answer(NamedTuple):
+    """A reply, the output limit that it had, and its bill unless that is settled already."""
+
+    reply: Reply
+    granted: int
+    bill: Bill | None = None
+
+
+def _read(returned: Returned) -> _Answer:
+    if returned.failure:
+        raise NamedFailure(returned.failure, returned.text)
+    if returned.flaw:
+        raise UnusableReply(returned.flaw, "", returned.text)
+    return _Answer(returned.reply, returned.granted)
+
+
 @dataclass
 class _Call:
     """The requests that it takes to get one reply."""
@@ -53,12 +71,19 @@ class _Call:
     key: str
     stream: bool
     own_limit: bool
+    delivery: str = "now"
+    returned: Returned | None = None
+    """What a provider's batch has given for it, until that has been looked at."""
 
     async def make(self, request: Request) -> Checkpoint:
         """Ask the request's model or, while that is down, the policy's fallbacks in turn."""
         session = self.invocation.session
+        self.returned = deferring.returned_for(self.invocation, self.key)
+        self.delivery = await deferring.delivery_of(self.invocation, request)
+        if self.delivery == "flex":
+            request = replace(request, settings={"service_tier": "flex", **request.settings})
         models = list(dict.fromkeys([request.model, *session.policy.fallback]))
-        if (slow := session.calls.last_failed_on(self.key)) in models:
+        if (slow := session.calls.last_failed_on(self.key)) in models and not self.returned:
             models.append(models.pop(models.index(slow)))
         for model in models:
             try:
@@ -75,7 +100,9 @@ class _Call:
             break
         if model != request.model:
             outcome = replace(outcome, model=model)
-        return Checkpoint(outcome.stored(), bill=bill)
+        return Checkpoint(
+            outcome.stored(), bill=bill, beside=deferring.cleared(self.invocation, self.key)
+        )
 
     async def _ask(self, request: Request) -> tuple[Outcome, Bill | None]:
         session, services, model = self.invocation.session, self.invocation.services, request.model
@@ -84,18 +111,18 @@ class _Call:
             await services.models.load(request)
         ceiling = request.max_tokens if self.own_limit else max(HIGHEST, request.max_tokens)
         while True:
+            returned, self.returned = self.returned, None
             limit = min(ceiling, limits.start(model, request.max_tokens))
+            if returned:
+                limit, ceiling, _ = returned.terms
             is_raised = limit > request.max_tokens
-            hold = await session.meter.reserve(
-                model,
-                most_input_tokens(request),
-                limit,
-                least_output=min(limit, max(least, request.max_tokens if is_raised else 0)),
-                settings=request.settings,
-                has_fallback=bool(session.policy.fallback),
-            )
+            needed = min(limit, max(least, request.max_tokens if is_raised else 0))
             try:
-                reply = await self._send(request, hold)
+                answer = (
+                    _read(returned)
+                    if returned
+                    else await self._answer(request, limit, needed, ceiling)
+                )
             except UnusableReply as unusable:
                 return Outcome(unusable.text or "", unusable.flaw), None
             except NamedFailure as failure:
@@ -103,19 +130,12 @@ class _Call:
                     raise
                 ceiling = max(request.max_tokens, limits.rejected(model, limit, str(failure)))
                 continue
-            if reply is None:
+            if answer is None:
                 continue
-            billed = reply.usage
-            cost = await services.prices.cost(model, billed)
-            usage = Usage(
-                input_tokens=billed.input, output_tokens=billed.output, cost=cost or 0, calls=1
-            )
-            bill, outcome = (
-                session.meter.bill(hold, usage, unknown=not usage.tokens),
-                outcome_of(reply, request),
-            )
+            reply, granted, bill = answer
+            outcome = outcome_of(reply, request)
             starved = thinking_used_it_up(reply, outcome)
-            if outcome.flaw == "cut_off" and hold.output_tokens < limit:
+            if outcome.flaw == "cut_off" and granted < limit:
                 least = limit  # the budget cut it short, not the model. Asking for more stops at the cap
             elif not (starved and limit < ceiling and limits.raise_above(model, limit)):
                 if not limits.is_too_low(model, limit, starved=starved):
@@ -123,6 +143,32 @@ class _Call:
                 await session.journal.save(bill=bill)
                 raise NamedFailure(Reason.OUTPUT_LIMIT, too_low(model, limit))
             await session.journal.save(bill=bill)
+
+    async def _answer(
+        self, request: Request, limit: int, needed: int, ceiling: int
+    ) -> _Answer | None:
+        """Make one request with up to `limit` output tokens. None if it has to get in line again."""
+        session, model, input = self.invocation.session, request.model, most_input_tokens(request)
+        if self.delivery == "batch":
+            terms = Terms(limit, ceiling, session.policy.max_errors)
+            await deferring.defer(self.invocation, self.key, request, terms, (input, needed))
+        hold = await session.meter.reserve(
+            model,
+            input,
+            limit,
+            least_output=needed,
+            settings=request.settings,
+            has_fallback=bool(session.policy.fallback),
+        )
+        if (reply := await self._send(request, hold)) is None:
+            return None
+        billed = reply.usage
+        cost = await self.invocation.services.prices.cost(model, billed)
+        usage = Usage(
+            input_tokens=billed.input, output_tokens=billed.output, cost=cost or 0, calls=1
+        )
+        bill = session.meter.bill(hold, usage, unknown=not usage.tokens)
+        return _Answer(reply, hold.output_tokens, bill)
 
     async def _send(self, request: Request, hold: Hold) -> Reply | None:
         """The reply, or None if the call has to get in line again."""

@@ -254,7 +254,7 @@ class Context:
             self._chosen(model),
             [*opening, *sent],
             check_tokens(max_tokens or self.settings.max_output_tokens, "max_tokens"),
-            session.policy.timeout,
+            session.policy.time_limit,
             schema or chat.native_schema(json_schema),
             self._sampling(settings, temperature),
             main_model=session.policy.model(1),

@@ -17,6 +17,8 @@ from redraft.store.leases import Bill, Lease, Leases
 
 _CALL = "@call"
 """Ends the key of the entry that says which call made a checkpoint. Format 1 ignores it."""
+DEFERRED = "@deferred"
+"""Ends the key of the entry that follows a call through a provider's batch."""
 
 
 class Checkpoint(NamedTuple):
@@ -28,6 +30,8 @@ class Checkpoint(NamedTuple):
     update: Update | None = None
     can_wait: bool = False
     """It follows from other checkpoints at no cost, so it may be left for the pass's commit."""
+    beside: Mapping[str, str] | None = None
+    """More entries, as JSON by key."""
 
 
 class Journal:
@@ -44,7 +48,7 @@ class Journal:
         self.unsaved: dict[str, str] = {}
         """Checkpoints that were left for the commit."""
         self._leases, self._lease, self._entries = leases, lease, entries
-        values = [value for key, value in entries.items() if not key.endswith(_CALL)]
+        values = [value for key, value in entries.items() if not key.endswith((_CALL, DEFERRED))]
         self._count, self._size = len(values), sum(map(len, values))
         self._calls: dict[str, dict[int, Call | None]] | None = None
         self._unsaved_calls: dict[str, str] = {}
@@ -82,6 +86,10 @@ class Journal:
     def call_entry(self, key: str) -> dict[str, str]:
         """The entry that records which call `key` is for, if that has been noted."""
         return {key + _CALL: self._unsaved_calls[key]} if key in self._unsaved_calls else {}
+
+    def note(self, entries: Mapping[str, str]) -> None:
+        """Take in entries that another script has stored."""
+        self._entries |= entries
 
     async def once(self, key: str, what: str, run: Callable[[], Awaitable[Checkpoint]]) -> Any:
         """The JSON value under `key`. If there is none yet, `run` makes it and it is stored first.
@@ -133,7 +141,10 @@ class Journal:
         except ValueError:
             await self.save(bill=made.bill)  # the call was paid for, though its value is refused
             raise
-        entries, needed = {key: stored} | self.call_entry(key), format_of(made.value)
+        entries, needed = (
+            {key: stored, **self.call_entry(key), **(made.beside or {})},
+            format_of(made.value),
+        )
         updates = [made.update] if made.update else []
         updates += [Update(least_format=needed)] if needed > 1 else []
         if made.can_wait and not updates:

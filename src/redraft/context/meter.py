@@ -10,7 +10,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from redraft.context.services import Services
+from redraft.llm.deferred import BATCH
 from redraft.llm.prices import no_price
+from redraft.llm.request import Request
 from redraft.session.attempt import NANO, Usage, no_usage
 from redraft.session.fleet import RateLimit
 from redraft.session.policy import Policy
@@ -18,7 +20,7 @@ from redraft.session.progress import GaveUp
 from redraft.session.record import Record
 from redraft.session.setbacks import Fenced, GiveWay, ModelDown, NamedFailure, OverBudget
 from redraft.session.status import Reason
-from redraft.store.leases import Bill, Lease, Reservation
+from redraft.store.leases import Bill, Deferral, Lease, Reservation
 
 log = logging.getLogger("redraft.pass")
 _RETRY_SECONDS = 0.2
@@ -113,27 +115,9 @@ class Meter:
             if cost is not None
             else await self._prices.bound(model, input_tokens, settings)
         )
-        fixed_cost, output_price = rates or (0.0, 0.0)
-        limits = self._settings.rate_limits
-        limit = limits.get(model) or limits.get("*") or _NO_LIMIT
-        request = Reservation(
-            hold=str(next(self._numbers)),
-            model=model,
-            input=input_tokens,
-            output=output_tokens,
-            least_output=output_tokens if least_output is None else least_output,
-            fixed_cost=math.ceil(round(fixed_cost * NANO, 3)),
-            output_price=round(output_price * NANO, 6),
-            priced=rates is not None,
-            max_tokens=self._policy.max_tokens,
-            max_cost=self._policy.max_cost and round(self._policy.max_cost * NANO),  # type: ignore[arg-type]
-            request_pace=_pace(limit.requests_per_minute),
-            token_pace=_pace(limit.tokens_per_minute),
-            in_flight=limit.in_flight,
-            force=force,
-            has_fallback=has_fallback,
-            optional=bool(self.at_the_cap),
-        )
+        request = self._reservation(
+            str(next(self._numbers)), model, input_tokens, output_tokens, least_output, rates
+        )._replace(force=force, has_fallback=has_fallback)
         while True:
             match await self._leases.reserve(self._lease, request):
                 case ["ok", granted, now, crowd, number, delay, review]:
@@ -156,25 +140,70 @@ class Meter:
                     raise ModelDown(Reason.OUTAGE, line, why)
                 case ["wait", *_] if stay:
                     await asyncio.sleep(_RETRY_SECONDS)
-                case ["wait", line, cause, why]:
-                    reason, message = _WAITS[cause]
-                    raise GiveWay(
-                        reason,
-                        line,
-                        why if why and cause == "closed" else message.format(model=model),
-                    )
-                case ["paused"]:
-                    raise GiveWay
-                case ["over", whose]:
-                    raise OverBudget(
-                        f"What is left of the budget cannot pay for a call of up to "
-                        f"{input_tokens + request.least_output:,} tokens.",
-                        self.at_the_cap if whose == "batch" else None,
-                    )
-                case ["unpriced"]:
-                    raise NamedFailure(Reason.NO_PRICE, no_price(model))
-                case _:
-                    raise Fenced
+                case refusal:
+                    raise self._refused(request, refusal)
+
+    async def defer(
+        self, id: str, call: Request, input: int, output: int, least: int, deferral: Deferral
+    ) -> bool:
+        """Take a hold at the batch price, and store the call with it. False if it must be made now."""
+        rates = await self._prices.bound(call.model, input, call.settings, tier=BATCH)
+        request = self._reservation(id, call.model, input, output, least, rates)
+        match await self._leases.defer(self._lease, request, deferral):
+            case ["deferred"]:
+                self.has_admitted = True
+                return True
+            case ["live"]:
+                return False
+            case refusal:
+                raise self._refused(request, refusal)
+
+    def _reservation(
+        self,
+        id: str,
+        model: str,
+        input_tokens: int,
+        output_tokens: int,
+        least_output: int | None,
+        rates: tuple[float, float] | None,
+    ) -> Reservation:
+        fixed_cost, output_price = rates or (0.0, 0.0)
+        limits = self._settings.rate_limits
+        limit = limits.get(model) or limits.get("*") or _NO_LIMIT
+        return Reservation(
+            hold=id,
+            model=model,
+            input=input_tokens,
+            output=output_tokens,
+            least_output=output_tokens if least_output is None else least_output,
+            fixed_cost=math.ceil(round(fixed_cost * NANO, 3)),
+            output_price=round(output_price * NANO, 6),
+            priced=rates is not None,
+            max_tokens=self._policy.max_tokens,
+            max_cost=self._policy.max_cost and round(self._policy.max_cost * NANO),  # type: ignore[arg-type]
+            request_pace=_pace(limit.requests_per_minute),
+            token_pace=_pace(limit.tokens_per_minute),
+            in_flight=limit.in_flight,
+            optional=bool(self.at_the_cap),
+        )
+
+    def _refused(self, request: Reservation, reply: list[Any]) -> BaseException:
+        match reply:
+            case ["wait", line, cause, why]:
+                reason, message = _WAITS[cause]
+                said = why if why and cause == "closed" else message.format(model=request.model)
+                return GiveWay(reason, line, said)
+            case ["paused"]:
+                return GiveWay()
+            case ["over", whose]:
+                return OverBudget(
+                    f"What is left of the budget cannot pay for a call of up to "
+                    f"{request.input + request.least_output:,} tokens.",
+                    self.at_the_cap if whose == "batch" else None,
+                )
+            case ["unpriced"]:
+                return NamedFailure(Reason.NO_PRICE, no_price(request.model))
+        return Fenced()
 
     def bill(
         self, hold: Hold, usage: Usage, *, unknown: bool = False, withdrawn: bool = False

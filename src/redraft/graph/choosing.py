@@ -27,7 +27,7 @@ async def choose_attempt(services: Services, session: SessionState) -> None:
     key = f"{ATTEMPT_SCOPE}@choice~{digest(repr(sorted(models)), 8)}"
     if draft_key() in journal and key not in journal:
         return
-    prices = {model: await services.prices.of_a_token(model) for model in models}
+    prices = {model: await services.prices.of_a_token(model, policy.delivery) for model in models}
     is_choice_by_price = policy.ladder == "learned" and len(prices) > 1
     for model, price in prices.items():
         if price is None and (is_choice_by_price or policy.max_cost_per_pass):

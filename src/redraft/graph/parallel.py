@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from pydantic_graph import GraphBuilder, reduce_dict_update
 
 from redraft.llm.errors import classify_error
-from redraft.session.setbacks import Asked, Fail, Fenced, RetryLater, Suspend
+from redraft.session.setbacks import Asked, AtProvider, Fail, Fenced, RetryLater, Suspend
 
 T = TypeVar("T")
 Branch = Callable[[], Awaitable[T]]
@@ -47,7 +47,7 @@ def as_setback(error: BaseException) -> BaseException:
 
 
 def _precedence(setback: BaseException) -> int:
-    kinds = (Fenced, Fail, Asked, Suspend, RetryLater, BaseException)
+    kinds = (Fenced, Fail, Asked, AtProvider, Suspend, RetryLater, BaseException)
     return next(rank for rank, kind in enumerate(kinds) if isinstance(setback, kind))
 
 

@@ -78,7 +78,7 @@ def summary(run: Pass, change: Change, raised: str | None) -> str:
     if attempt and attempt.choice:
         parts[0] += f" on {attempt.choice.model}"
     parts += [raised] if raised else []
-    if isinstance(to, Wait):
+    if isinstance(to, Wait) and to.reason is not Reason.AT_PROVIDER:
         seconds = to.timer.seconds if to.timer else 0
         next_step = f"retry in {round(seconds, 1):g} s" if seconds else "retry now"
     else:

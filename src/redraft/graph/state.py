@@ -73,9 +73,13 @@ class Pass:
         """Start the policy's timeout, which ends sooner if the session reaches `max_age` first."""
         session = self.session
         left = session.policy.max_age - session.progress.age
-        self._outlives_max_age = left < session.policy.timeout and not session.record.status.final
+        self._outlives_max_age = (
+            left < session.policy.time_limit and not session.record.status.final
+        )
         self.started = time.monotonic()
-        self.deadline = self.started + (left if self._outlives_max_age else session.policy.timeout)
+        self.deadline = self.started + (
+            left if self._outlives_max_age else session.policy.time_limit
+        )
 
     def interrupt(self, why: Suspend) -> None:
         """Stop the job's code, now or when it next starts. Writes to Redis are never cut short."""
@@ -118,5 +122,5 @@ class Pass:
         except Fenced as fenced:
             return fenced
         return setback or TimeoutError(
-            f"The pass ran past the timeout of {self.session.policy.timeout:g} s."
+            f"The pass ran past the timeout of {self.session.policy.time_limit:g} s."
         )

@@ -96,7 +96,14 @@ class Job(Generic[InputT, DraftT]):
         def add(fn: Function) -> Function:
             function = UserFunction(fn, "scorer", ("input", "draft", "ctx"))
             self._add_scoring(
-                Scorer(name or function.name, function, weight, gate, rule=getattr(fn, "rule", ""))
+                Scorer(
+                    name or function.name,
+                    function,
+                    weight,
+                    gate,
+                    rule=getattr(fn, "rule", ""),
+                    judge_model=getattr(fn, "judge_model", None),
+                )
             )
             return fn
 

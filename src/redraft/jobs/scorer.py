@@ -23,6 +23,8 @@ class Scorer:
     """It costs nothing to run again, so it is not checkpointed, and gets no `ctx`."""
     rule: str = ""
     """What a ready-made scorer asks. A stored score holds for as long as this stays the same."""
+    judge_model: str | None = None
+    """The model that a ready-made judge calls, where "" is the scorers' own."""
 
     async def score(self, input: Any, draft: Any, ctx: Any) -> Score:
         """Call the function, and make a `Score` of what it gives."""

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 from dotenv import load_dotenv
 
 from redraft.errors import RedraftError
+from redraft.llm.delivery import no_batch_api
 from redraft.llm.errors import classify_error
 from redraft.llm.quirks import Quirks
 from redraft.llm.ramp import Ramp
@@ -29,7 +30,8 @@ if TYPE_CHECKING:
     from redraft.llm.connections import Connections
     from redraft.llm.direct import DirectClient
     from redraft.llm.local import LocalModel
-    from redraft.llm.providers import Providers
+    from redraft.llm.provider_batches import ProviderBatches
+    from redraft.llm.providers import Providers, SdkClient
     from redraft.settings import Settings
 
 
@@ -69,6 +71,26 @@ class Gateway:
             ramp.refused()
         return replace(reply, seconds=monotonic() - began)
 
+    async def batches(self, request: Request) -> ProviderBatches:
+        """The batch API of a request's model. Raises `NamedFailure` if it has none."""
+        client = None
+        if not (request.model.startswith(LOCAL) or (route := self._route(request)).base_url):
+            client = await self._sdk_client(route, Quirks())
+        if client is None or client.model.batch_max_requests is None:
+            raise NamedFailure(Reason.BAD_MODEL, no_batch_api(request.model))
+        api: ProviderBatches = (await self._module("provider_batches")).ProviderBatches(client)
+        return api
+
+    def quirks(self, model: str) -> Quirks:
+        """What a model's server has refused so far."""
+        return self._quirks[model]
+
+    def learn(self, error: Exception, request: Request, quirks: Quirks) -> bool:
+        """Whether the error of a request, made under `quirks`, tells how to make it so that it works."""
+        if learnt := quirks.after(error, request):
+            self._quirks[request.model] |= learnt
+        return bool(learnt)
+
     async def close(self) -> None:
         """Close the connections to the servers."""
         if "_connections" in vars(self):
@@ -80,15 +102,12 @@ class Gateway:
             try:
                 return await call(request)
             except Exception as error:
-                if not (learnt := quirks.after(error, request)):
+                if not self.learn(error, request, quirks):
                     raise
-                self._quirks[request.model] |= learnt
 
     async def _call_for(
         self, request: Request, quirks: Quirks
     ) -> Callable[[Request], Awaitable[Reply]]:
-        if not self._imports:
-            load_dotenv(".env")  # providers read their own keys, such as OPENAI_API_KEY
         if request.model.startswith(LOCAL):
             return (await self._local_model(request.model)).complete
         if (route := self._route(request)).base_url:
@@ -97,9 +116,12 @@ class Gateway:
                 self._direct[route] = module.DirectClient(route, self._connections)
             if self._direct[route].takes(request, quirks):
                 return partial(self._direct[route].complete, quirks=quirks)
+        return partial((await self._sdk_client(route, quirks)).complete, quirks=quirks)
+
+    async def _sdk_client(self, route: Route, quirks: Quirks) -> SdkClient:
         module = await self._module("providers")
         self._providers = self._providers or module.Providers(self._connections)
-        return partial(self._providers.client(route, quirks).complete, quirks=quirks)
+        return self._providers.client(route, quirks)
 
     def _route(self, request: Request) -> Route:
         route = self._route_to(request.model, request.main_model or self._first_with_key)
@@ -124,6 +146,8 @@ class Gateway:
 
     async def _module(self, name: str) -> Any:
         """A module of this package, imported in a thread so that other passes go on."""
+        if not self._imports:
+            load_dotenv(".env")  # providers read their own keys, such as OPENAI_API_KEY
         if name not in self._imports:
             importing = asyncio.to_thread(importlib.import_module, f"{__package__}.{name}")
             self._imports[name] = asyncio.ensure_future(importing)

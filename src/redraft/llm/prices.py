@@ -29,6 +29,7 @@ BUDGETING, WEIGHING = "A budget in money", "A ladder that weighs costs"
 _MOST_MARKUP = 4
 _STEP = 1000
 """Rates rise with the input's length, at multiples of this many tokens."""
+_HALF_PRICE = ("batch", "flex")
 _AT_MOST_STANDARD = {"default", "flex", "standard_only", "on_demand"}
 
 
@@ -86,17 +87,27 @@ class Prices:
             self._fees[model] = max(self._fees.get(model, 0), billed.cost - listed * markup)
         return billed.cost
 
-    async def of_a_token(self, model: str) -> tuple[float, float] | None:
+    async def of_a_token(self, model: str, delivery: str) -> tuple[float, float] | None:
         """The usual price of an input token and of an output token, or None if there is none."""
-        rates = await self._rates(model, 1, None)
+        rates = await self._rates(model, 1, delivery if delivery in _HALF_PRICE else None)
         return rates and (rates.input, rates.output)
 
+    async def has_flex(self, model: str) -> bool | None:
+        """Whether genai-prices has a lower price in the flex tier. None if it lacks the model."""
+        flex, usual = [await self._listed(model, 1, tier) for tier in ("flex", None)]
+        return flex and flex != usual
+
     async def bound(
-        self, model: str, input_tokens: int, settings: Mapping[str, Any] | None = None
+        self,
+        model: str,
+        input_tokens: int,
+        settings: Mapping[str, Any] | None = None,
+        tier: str | None = None,
     ) -> tuple[float, float] | None:
         """The most that this much input can cost under these settings, and each output token after it.
 
         A provider may write any input to its cache, and an account may have priority as its default tier.
+        Only a batch is sure of its `tier`.
         """
         asked = _choices(settings) if settings else set()
         tiers = [
@@ -104,7 +115,11 @@ class Prices:
             *(asked - _AT_MOST_STANDARD),
             *([] if asked & _AT_MOST_STANDARD else ["priority"]),
         ]
-        found = [rates for tier in tiers if (rates := await self._rates(model, input_tokens, tier))]
+        found = [
+            rates
+            for each in ([tier] if tier else tiers)
+            if (rates := await self._rates(model, input_tokens, each))
+        ]
         if not found:
             return None
         dearest, markup = _dearest(*found), self._markups.get(model, 1)
@@ -120,11 +135,15 @@ class Prices:
                 price.input if each is None else each
                 for each in (price.cache_read, price.cache_write)
             )
+            share = 0.5 if tier in _HALF_PRICE else 1
             return Rates(
-                *(each / 1e6 for each in (0, price.input, read, write, write, price.output))
+                *(share * each / 1e6 for each in (0, price.input, read, write, write, price.output))
             )
         if model.startswith(LOCAL):
             return Rates()
+        return await self._listed(model, input_tokens, tier)
+
+    async def _listed(self, model: str, input_tokens: int, tier: str | None) -> Rates | None:
         if model not in self._listings:
             self._listings[model] = asyncio.ensure_future(asyncio.to_thread(self._find, model))
         finding = self._listings[model]
@@ -159,9 +178,8 @@ def _dearest(*rates: Rates) -> Rates:
 def _listed_rates(listing: _Listing, size: int, tier: str | None, minute: int) -> Rates:
     """The rates for an input of this size. Some change with the time of day, hence the minute."""
     library = importlib.import_module("genai_prices")
-    context = {
-        "speed" if tier == "fast" and listing.provider == "anthropic" else "service_tier": tier
-    }
+    is_speed = tier == "fast" and listing.provider == "anthropic"
+    context = {"processing" if tier == "batch" else "speed" if is_speed else "service_tier": tier}
 
     def price(input_tokens: int = size, **tokens: int) -> float:
         usage = library.Usage(input_tokens=input_tokens, **tokens)

@@ -118,18 +118,29 @@ async def _call(client: SdkClient, request: Request, quirks: Quirks) -> Reply:
                     200, body, heard.headers, midway=request.on_text is not None
                 ) from error
             raise
-    details, streamed = response.provider_details or {}, request.on_text is not None
-    ending = f"{response.finish_reason or ''} {details.get('finish_reason', '')}"
+    chat, streamed = isinstance(client.model, OpenAIChatModel), request.on_text is not None
     # pydantic-ai takes a chat stream that just stops for one that has finished.
-    chat = isinstance(client.model, OpenAIChatModel)
-    unfinished = (
-        streamed and "finish_reason" not in details and (chat or not response.finish_reason)
-    )
+    has_no_end = "finish_reason" not in (response.provider_details or {})
+    unfinished = streamed and has_no_end and (chat or not response.finish_reason)
+    billed = _billed(response, heard, chat=chat)
+    wait = used_up_for(heard.headers, billed.input + billed.output)
+    return reply_of(response, billed, unfinished=unfinished, wait=wait)
+
+
+def reply_of(
+    response: messages.ModelResponse,
+    billed: Billed,
+    *,
+    unfinished: bool = False,
+    wait: float | None = None,
+) -> Reply:
+    """pydantic-ai's response as a reply. `wait` is for how long the rate limit is used up."""
+    details = response.provider_details or {}
+    ending = f"{response.finish_reason or ''} {details.get('finish_reason', '')}"
     if refusal := details.get("refusal"):
         ending = "refusal"
     elif unfinished:
         ending = "incomplete"
-    billed = _billed(response, heard, chat=chat)
     return Reply(
         text=response.text or str(refusal or ""),
         input_tokens=billed.input,
@@ -138,12 +149,14 @@ async def _call(client: SdkClient, request: Request, quirks: Quirks) -> Reply:
         finish_reason=ending,
         reasoned=response.thinking is not None,
         billed=billed,
-        used_up_for=used_up_for(heard.headers, billed.input + billed.output),
+        used_up_for=wait,
     )
 
 
-async def _response(client: SdkClient, request: Request, quirks: Quirks) -> messages.ModelResponse:
-    model = client.model
+def prepared(
+    model: Model, request: Request, quirks: Quirks
+) -> tuple[list[messages.ModelMessage], ModelSettings, ModelRequestParameters]:
+    """A request in pydantic-ai's terms."""
     # The Responses API keeps each reply for a month unless it is told not to.
     unasked = {"openai_store": False} if isinstance(model, OpenAIResponsesModel) else {}
     fixed = {"max_tokens": request.max_tokens, "timeout": request.timeout, "max_retries": 0}
@@ -158,6 +171,12 @@ async def _response(client: SdkClient, request: Request, quirks: Quirks) -> mess
         parameters = ModelRequestParameters(output_mode="native", output_object=shape)
     # Not through `prepare_messages`, which adds paid text of its own that no hold allows for.
     history = _history(strict_turns(request.messages, system_role=quirks.system_role))
+    return history, settings, parameters
+
+
+async def _response(client: SdkClient, request: Request, quirks: Quirks) -> messages.ModelResponse:
+    model = client.model
+    history, settings, parameters = prepared(model, request, quirks)
     if request.on_text is None:
         return await direct.model_request(
             client.with_think_tags,

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from redraft.session.attempt import Usage
+    from redraft.session.dispatch import ProviderBatch
 
 
 def money(dollars: float | None) -> str:
@@ -51,6 +52,14 @@ def ladder_flags(models: Sequence[str]) -> str:
     while rungs[-2:-1] == rungs[-1:]:  # the last rung repeats by itself
         rungs.pop()
     return f"--models {shlex.quote(','.join(rungs))} --max-attempts {len(models)}"
+
+
+def at_provider(batch: ProviderBatch) -> str:
+    """A provider batch in words: its calls, its model, and since when it has been there."""
+    calls = f"{batch.calls:,} call{'s' * (batch.calls > 1)} to {batch.model}"
+    state = "" if batch.state == "running" else f", {batch.state}"
+    since = f"{batch.since.astimezone():%Y-%m-%d %H:%M:%S %Z}"
+    return f"{calls} since {since} ({batch.id or 'no id yet'}{state})"
 
 
 def lost_calls(usage: Usage) -> str:

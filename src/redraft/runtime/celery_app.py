@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import sys
+import time
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,7 @@ from redraft.store.store import locate
 if TYPE_CHECKING:
     from redraft.jobs.job import Job
     from redraft.runtime.engine import Engine
+    from redraft.session.dispatch import Sent
     from redraft.settings import Settings
 
 
@@ -124,9 +126,25 @@ class Host:
 
     def _connected(self, consumer: Any) -> None:
         self._link = self._link or ConsumerLink(consumer)
+        self.engine.dispatcher.observer = self._show_in_flower
         if isinstance(consumer.pool, AsyncioPool):
             self._link.take_over()
             consumer.pool.consume(self.engine, self._link)
+
+    def _show_in_flower(self, sent: Sent, owner: str, ending: str | None) -> None:
+        """A provider batch is shown as a task that started when it was sent."""
+        assert self._link
+        self._link.send_event(
+            "task-succeeded" if ending else "task-started",
+            uuid=f"provider-batch-{sent.name}",
+            name="provider batch",
+            args=f"{owner}: {sent.calls:,} calls to {sent.model} in {sent.shown.id}",
+            received=sent.wall_clock,
+            result=ending or sent.problem or sent.shown.state,
+            **{"runtime": time.time() - sent.wall_clock}
+            if ending
+            else {"timestamp": sent.wall_clock},
+        )
 
     def _current_queues(self) -> list[str]:
         if self._link and (queues := self._link.queues()) is not None:

@@ -95,6 +95,16 @@ class ConsumerLink:
         except Exception as error:
             log.warning("Dropped a message that is not valid (%s).", type(error).__name__)
 
+    def send_event(self, type: str, **fields: Any) -> None:
+        """Have the main thread publish an event that no task of Celery's stands behind."""
+
+        def send() -> None:
+            if dispatcher := self._consumer.event_dispatcher:
+                dispatcher.send(type, **fields)
+                self.flush_events_now()
+
+        self._consumer.call_soon(send)
+
     def flush_events(self) -> None:
         """Have the main thread publish the buffered events, because publishing blocks."""
         self._consumer.call_soon(self.flush_events_now)

@@ -15,6 +15,7 @@ from redraft.graph.state import WorkerServices
 from redraft.jobs.job import Job
 from redraft.llm.gateway import Gateway
 from redraft.llm.prices import Prices
+from redraft.runtime.dispatcher import Dispatcher
 from redraft.runtime.keeper import Keeper
 from redraft.runtime.passes import Passes, log_error
 from redraft.schedules import ticks
@@ -81,10 +82,17 @@ class Engine:
             on_error=log_error,
         )
         self.passes = Passes(services)
+        self.dispatcher = Dispatcher(services, self._gateway, queues)
+        self._dispatching = asyncio.run_coroutine_threadsafe(self.dispatcher.run(), self.main.loop)
         self._guest = all(queue.startswith(PRIVATE_QUEUE) for queue in queues())
         self._keeper_store = self._beside.wait_for(open_store())
         self._keeper = Keeper(
-            self._keeper_store, self.passes, self.main.loop, self._info, guest=self._guest
+            self._keeper_store,
+            self.passes,
+            self.dispatcher,
+            self.main.loop,
+            self._info,
+            guest=self._guest,
         )
         self.kept = asyncio.run_coroutine_threadsafe(self._keep(), self._beside.loop)
         """Done once the fleet has been told of this worker's jobs."""
@@ -96,7 +104,8 @@ class Engine:
         """Let passes finish for `grace` seconds, then hand the rest back."""
         self.stopping = True
         deadline = time.monotonic() + grace
-        while busy() and time.monotonic() < deadline:
+        last_turns = asyncio.run_coroutine_threadsafe(self.dispatcher.stop(grace), self.main.loop)
+        while (busy() or not last_turns.done()) and time.monotonic() < deadline:
             time.sleep(0.02)
         try:
             self.main.wait_for(self.passes.hand_back(), _HAND_BACK_SECONDS)

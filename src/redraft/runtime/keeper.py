@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable
 from redraft.errors import Unavailable
 from redraft.jobs.functions import threads
 from redraft.jobs.job import described
+from redraft.runtime.dispatcher import Dispatcher
 from redraft.runtime.passes import Passes
 from redraft.schedules import ticks
 from redraft.session.fleet import WorkerInfo
@@ -31,13 +32,14 @@ class Keeper:
         self,
         store: Store,
         passes: Passes,
+        dispatcher: Dispatcher,
         pass_loop: asyncio.AbstractEventLoop,
         describe: Callable[[], WorkerInfo],
         *,
         guest: bool,
     ) -> None:
         self._store, self._passes, self._pass_loop = store, passes, pass_loop
-        self._describe, self._guest = describe, guest
+        self._dispatcher, self._describe, self._guest = dispatcher, describe, guest
         self._settings = store.settings
         self._beats = 0
         self._abandoned_at: dict[object, float] = {}
@@ -78,6 +80,9 @@ class Keeper:
         claimed = {run.lease.token for run in running if run.claimed}
         lost = await self._store.leases.renew([run.lease for run in running])
         self._fence(list(claimed.intersection(lost)))
+        await asyncio.gather(
+            *map(self._store.outboxes.renew, list(self._dispatcher.turns.values()))
+        )
         return self._settings.lease_seconds / 4
 
     async def _heartbeat(self) -> float:

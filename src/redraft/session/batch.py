@@ -11,6 +11,7 @@ from pydantic import ConfigDict, Field, ValidationError, computed_field
 
 from redraft.errors import InvalidInput, explain
 from redraft.session.attempt import NANO, Usage
+from redraft.session.dispatch import Dispatch, ProviderBatch
 from redraft.session.frozen import AnyReason, Frozen
 from redraft.session.limits import MAX_SAMPLE, Key, Name, check_key, check_name, check_seconds
 from redraft.session.policy import Money, Policy, Seconds, Tokens, check_overrides
@@ -152,6 +153,8 @@ class BatchStatus(Frozen):
     message: str | None = None
     waiting_for: str | None = None
     """The latest outage or error, while rows are held up."""
+    at_provider: list[ProviderBatch] = Field(default_factory=list)
+    """The provider batches that have yet to be collected, the oldest first."""
     rows: int
     counts: dict[Status, int]
     passed_first: int
@@ -221,6 +224,7 @@ def batch_status(id: str, fields: Mapping[str, str]) -> BatchStatus:
             "caller",
             "Only a sample has run. Submit it again for the rest.",
         )
+    dispatch = Dispatch.model_validate_json(fields.get("dispatch", "{}"))
     return BatchStatus(
         id=id,
         name=fields["name"],
@@ -230,7 +234,8 @@ def batch_status(id: str, fields: Mapping[str, str]) -> BatchStatus:
         state=state,
         reason=reason,
         message=message or None,
-        waiting_for=fields.get("holdup") if count("blocked") else None,
+        waiting_for=dispatch.problem or (fields.get("holdup") if count("blocked") else None),
+        at_provider=dispatch.shown,
         rows=sum(counts.values()),
         counts=counts,
         passed_first=count("first"),

@@ -39,7 +39,10 @@ class Queue:
 
 @dataclass(frozen=True, slots=True)
 class Wait:
-    """Run again when the timer is over, or at once if there is none."""
+    """Run again when the timer is over, or at once if there is none.
+
+    With the reason `at_provider`, run again when the session's deferred calls have come back.
+    """
 
     status: ClassVar[Status] = Status.WAITING
     reason: Reason | None

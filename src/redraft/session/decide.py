@@ -80,9 +80,9 @@ def decide(
         return _stop(policy, best, Reason.PLATEAU)
     if supplied:
         return Decision(Status.PAUSED, Reason.CALLER)
-    return Decision(
-        Status.WAITING, Reason.BACKOFF, policy.backoff.delay(progress.attempts, random_share)
-    )
+    # A provider's batch is wait enough, and a backoff would scatter the rows of a round.
+    delay = policy.backoff.delay(progress.attempts, random_share)
+    return Decision(Status.WAITING, Reason.BACKOFF, 0 if policy.delivery == "batch" else delay)
 
 
 def _on_plateau(policy: Policy, trail: tuple[float, ...]) -> bool:

@@ -12,11 +12,13 @@ from dataclasses import dataclass, fields
 from typing import Literal
 
 from redraft.session.attempt import Attempt
+from redraft.session.dispatch import MOST_CALLS, Owner
 from redraft.session.limits import clip
 from redraft.session.status import Status
 
 FIRST_WAVE = 40
 _MOST_SENT, _MOST_BLOCKED, _SPARE = 500, 200, 2
+_MOST_DEFERRED = 10 * MOST_CALLS
 _BREAKER_FAILURES, _BREAKER_ROWS = 20, 500
 _LARGE_BATCH, _FEWEST_SCOUTS, _MOST_SCOUTS, _SCOUTING_SECONDS = 200, 30, 100, 60
 
@@ -39,10 +41,13 @@ class Counts:
     retried: int = 0
     spent: int = 0
     first_wave: int = 0
+    deferred: int = 0
     breaker: bool = False
     sealed: bool = False
     has_budget: bool = False
     sample_only: bool = False
+    in_rounds: bool = False
+    """Its calls go into provider batches."""
     seconds: float = 0
     """Since it was last started or resumed."""
 
@@ -60,6 +65,7 @@ class Counts:
             sealed="sealed" in stored,
             has_budget="max_tokens" in stored or "max_cost" in stored,
             sample_only=stored.get("admits") == "sample",
+            in_rounds="deferred" in stored and now < Owner.of(stored, has_backlog=True).live_at,
             seconds=now - int(stored.get("started", 0)) / 1000,
         )
 
@@ -101,9 +107,18 @@ def next_step(counts: Counts) -> Feed | Trip:
     first_wave = c.first_wave or (FIRST_WAVE if c.breaker else 0)
     window = first_wave + 2 * (c.good + c.retried) if first_wave else None
     out = c.sent + c.running + c.blocked
+    if c.in_rounds:  # an answer takes hours, so the first wave is a whole provider batch
+        widened = MOST_CALLS + 2 * (c.good + c.retried) if c.breaker else _MOST_DEFERRED
+        window, unproven = max(0, min(widened, _MOST_DEFERRED) - c.deferred) + c.blocked, False
     if c.sample_only:
         return Feed("sample", most_sent, window)
-    if window and out >= window and out - c.stumbled < _SPARE and c.stumbled < window + FIRST_WAVE:
+    if (
+        window
+        and not c.in_rounds
+        and out >= window
+        and out - c.stumbled < _SPARE
+        and c.stumbled < window + FIRST_WAVE
+    ):
         # Only rows that keep failing are out. Some from far away show whether it is they or the model.
         return Feed("last", most_sent, c.stumbled + _SPARE)
     if unproven:  # the early rows use all their attempts first, to show whether any can pass

@@ -7,6 +7,7 @@ from typing import Annotated
 
 from pydantic import ConfigDict, Field
 
+from redraft.session.dispatch import ProviderBatch
 from redraft.session.frozen import Frozen
 
 DEFAULT_QUEUE = "default"
@@ -59,6 +60,8 @@ class Overview(Frozen):
     """Running totals, named `what` or `what:job` or `what:job:label`."""
     pump_errors: dict[str, str] = Field(default_factory=dict)
     """What has come due but cannot be carried out, such as "batch b-12", with Redis's error."""
+    at_provider: list[ProviderBatch] = Field(default_factory=list)
+    """The provider batches that have yet to be collected, the oldest first."""
 
     def total(self, what: str, label: str | None = None) -> float:
         """The sum of a counter over all jobs, for one label or for all."""

@@ -22,6 +22,7 @@ Money = Annotated[float, Field(gt=0, le=9_000_000)]
 ModelNames = Annotated[
     tuple[Annotated[str, Field(min_length=1, max_length=512)], ...], Field(max_length=32)
 ]
+_USUAL_TIMEOUT, _FLEX_TIMEOUT = 120, 900
 
 
 class _Options(Frozen):
@@ -69,7 +70,7 @@ class Policy(_Options):
     threshold: Share = 0.8
     max_attempts: Count = 3
     backoff: Backoff = Field(default_factory=Backoff)
-    timeout: Span = 120
+    timeout: Span = _USUAL_TIMEOUT
     max_errors: Count = 5
     max_crashes: Count = 3
     feedback: Annotated[Literal["hint", "chat", "none", "learned"], Since(2, "learned")] = "hint"
@@ -89,6 +90,13 @@ class Policy(_Options):
     fallback: Annotated[ModelNames, Since(2)] = ()
     ladder: Annotated[Literal["fixed", "learned"], Since(2)] = "fixed"
     max_cost_per_pass: Annotated[Money | None, Since(2)] = None
+    delivery: Annotated[Literal["now", "flex", "batch"], Since(2)] = "now"
+
+    @property
+    def time_limit(self) -> float:
+        """The seconds that one pass may take. The flex tier is slow, so its default is longer."""
+        is_default = self.timeout == _USUAL_TIMEOUT
+        return _FLEX_TIMEOUT if self.delivery == "flex" and is_default else self.timeout
 
     @property
     def may_give_up(self) -> bool:

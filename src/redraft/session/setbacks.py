@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from redraft.session.change import Change, Finish, Pause, Queue, Timer, WaitInLine
+from redraft.session.change import Change, Finish, Pause, Queue, Timer, Wait, WaitInLine
 from redraft.session.decide import Decision, decide
 from redraft.session.limits import MAX_SECONDS
 from redraft.session.outcomes import carry_out
@@ -83,6 +83,10 @@ class ModelDown(GiveWay):
     """Wait in line for a model that is down. Unlike other waits in line, this counts towards `max_age`."""
 
 
+class AtProvider(Suspend):
+    """A call has gone into a provider's batch, whose result will fill its checkpoint."""
+
+
 class OverBudget(Suspend):
     """The session's own budget cannot pay for the next call or, with `gave_up`, it is not worth it."""
 
@@ -125,7 +129,11 @@ def after_setback(
     `blamed` are the checkpoints that may have caused it. A mere wait keeps them.
     """
     change = _consequence(setback, text, policy, progress, now, random_share)
-    return change if isinstance(setback, RetryLater | GiveWay) else replace(change, forget=blamed)
+    return (
+        change
+        if isinstance(setback, RetryLater | GiveWay | AtProvider)
+        else replace(change, forget=blamed)
+    )
 
 
 def _consequence(
@@ -158,6 +166,8 @@ def _consequence(
             return Change(
                 WaitInLine(reason, line) if line else Queue(), progress=progress, error=text
             )
+        case AtProvider():
+            return Change(Wait(Reason.AT_PROVIDER, None), progress=progress)
         case OverBudget(gave_up=gave_up):
             progress = progress.replace(gave_up=gave_up)
             decision = decide(policy, progress, out_of_budget=not gave_up)

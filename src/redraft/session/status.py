@@ -43,6 +43,7 @@ class Reason(StrEnum):
     OUTAGE = "outage"
     RETRY_LATER = "retry_later"
     RATE_LIMIT = "rate_limit"
+    AT_PROVIDER = "at_provider"
     CRASH = "crash"
     UNKNOWN_JOB = "unknown_job"
     NEWER_FORMAT = "newer_format"
@@ -72,7 +73,9 @@ class Reason(StrEnum):
         return read_reason, (self.value,)
 
 
-REASON_FORMATS: dict[Reason, int] = {Reason.OUTPUT_LIMIT: 2, Reason.NOT_WORTH_IT: 2}
+REASON_FORMATS: dict[Reason, int] = dict.fromkeys(
+    (Reason.OUTPUT_LIMIT, Reason.NOT_WORTH_IT, Reason.AT_PROVIDER), 2
+)
 """The reasons that format 1 does not have, each with the format that added it."""
 
 

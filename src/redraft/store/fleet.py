@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from redis.exceptions import ResponseError
 
+from redraft.session.dispatch import Dispatch
 from redraft.session.fleet import Overview, QueueInfo, WorkerInfo
 from redraft.session.recipe import Recipe
 from redraft.session.status import Status
@@ -99,7 +100,7 @@ class Fleet:
 
     async def overview(self) -> Overview:
         """The namespace at a glance."""
-        stats, indexes, lanes, overdue, failing = await self._run("fleet/read_overview")
+        stats, indexes, lanes, overdue, failing, owners = await self._run("fleet/read_overview")
         workers = await self.workers()
         counters = {
             name: float(value) for name, value in as_dict(stats).items() if name not in _CLOCKS
@@ -125,6 +126,10 @@ class Fleet:
             stalled=overdue + sum(queue.depth for queue in queues if queue.name not in served),
             counters=counters,
             pump_errors=pump_errors(failing),
+            at_provider=sorted(
+                (each for state in owners for each in Dispatch.model_validate_json(state).shown),
+                key=lambda each: each.since,
+            ),
         )
 
     async def server(self) -> dict[str, str]:

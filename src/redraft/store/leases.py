@@ -63,9 +63,19 @@ class Reservation(NamedTuple):
     request_pace: float | None
     token_pace: float | None
     in_flight: int | None
-    force: bool
+    force: bool = False
     has_fallback: bool = False
     optional: bool = False
+
+
+class Deferral(NamedTuple):
+    """What lua/session/defer.lua stores of a call, besides its reservation."""
+
+    request: str
+    terms: str
+    kind: str
+    key: str
+    journal: Mapping[str, str]
 
 
 class Bill(NamedTuple):
@@ -146,6 +156,11 @@ class Leases:
             "session/reserve", id=lease.id, token=lease.token, **reservation._asdict()
         )
         return list(await reply)
+
+    async def defer(self, lease: Lease, reservation: Reservation, deferral: Deferral) -> list[Any]:
+        """Ask for a hold that outlives the lease. lua/session/defer.lua lists the replies."""
+        arguments = reservation._asdict() | deferral._asdict()
+        return list(await self._run("session/defer", id=lease.id, token=lease.token, **arguments))
 
     async def commit(
         self,

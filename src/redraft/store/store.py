@@ -12,6 +12,7 @@ from redraft.store.feeder import Feeder
 from redraft.store.fleet import Fleet
 from redraft.store.intake import Intake
 from redraft.store.leases import Leases, Pumped
+from redraft.store.outboxes import Outboxes
 from redraft.store.outcomes import Outcomes
 from redraft.store.paces import Paces
 from redraft.store.runner import Clock, ScriptRunner
@@ -53,6 +54,7 @@ class Store:
         self.fleet = Fleet(scripts)
         self.intake = Intake(scripts)
         self.paces = Paces(scripts)
+        self.outboxes = Outboxes(scripts)
         self.outcomes = Outcomes(scripts)
         self._feeder = Feeder(scripts, self.batches, self.sessions)
 

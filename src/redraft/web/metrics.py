@@ -46,6 +46,8 @@ class _Snapshot:
                 gauge.add_metric([key], value)
             yield gauge
         yield GaugeMetricFamily("redraft_workers", "Live worker processes.", len(overview.workers))
+        away = sum(each.calls for each in overview.at_provider)
+        yield GaugeMetricFamily("redraft_calls_at_provider", "Calls in providers' batches.", away)
         yield GaugeMetricFamily(
             "redraft_stalled_sessions", "Overdue, or queued with no worker.", overview.stalled
         )

@@ -63,7 +63,7 @@ def submit(
     if app := options.app_at_hand():
         known = app.jobs.get(job)
     rows, overrides = files.rows_of(file, job, known, given, key), given.policy
-    files.check_prices(options.load_settings(), overrides)
+    files.check_models(options.load_settings(), overrides)
     client, terms = options.connect(), options.collected("terms")
     made = client.submit_batch(
         known or job,

@@ -86,7 +86,7 @@ def run(
         settings.model or overrides.get("models") or recipe.policy.models
     ):
         raise InvalidInput(NO_MODEL)
-    files.check_prices(settings, overrides)
+    files.check_models(settings, overrides)
     next(iter(rows))  # a file that cannot be read must stop us before --no-resume deletes anything
 
     client = click.get_current_context().with_resource(Client(settings=settings))

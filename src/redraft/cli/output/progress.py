@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from redraft.cli.output.terminal import say
 from redraft.errors import Unavailable
-from redraft.report.formatting import lost_calls, money, overruns, share
+from redraft.report.formatting import at_provider, lost_calls, money, overruns, share
 from redraft.session.fleet import PRIVATE_QUEUE
 from redraft.session.status import Status
 
@@ -68,7 +68,10 @@ def _counts(status: BatchStatus) -> str:
     counts = ", ".join(
         f"{rows:,} {name}" for name, rows in status.counts.items() if rows and name != "queued"
     )
-    return f"{counts or 'starting'}; {status.usage.calls:,} calls"
+    away = sum(each.calls for each in status.at_provider)
+    since = away and f"{status.at_provider[0].since.astimezone():%H:%M:%S}"
+    at = f", {away:,} at the provider since {since}" if away else ""
+    return f"{counts or 'starting'}; {status.usage.calls:,} calls{at}"
 
 
 def _bar(display: ExitStack) -> Callable[[BatchStatus], None]:
@@ -129,6 +132,8 @@ def say_summary(status: BatchStatus, before: Usage | None = None) -> None:
     for label, value in lines.items():
         if value:
             say(f"{label:<21}{value}")
+    for each in status.at_provider:
+        say(f"{'at the provider':<21}{at_provider(each)}")
     if status.counts[Status.PAUSED]:
         say(f"To see what waits for a person: redraft inbox --batch {shlex.quote(status.name)}")
 
@@ -143,6 +148,8 @@ def say_why_paused(status: BatchStatus, how_to_go_on: str) -> None:
         )
         say(f"Paused ({status.reason}). {status.message or ''}".rstrip(), err=True)
         say(f"{advice}{how_to_go_on}", err=True)
+        if status.at_provider:
+            say("What is at the provider runs on, and is not paid for twice.", err=True)
 
 
 def exit_code(status: BatchStatus) -> int:

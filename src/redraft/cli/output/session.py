@@ -22,6 +22,7 @@ _WAITS_FOR = {
     "retry_later": "the time that the job asked for",
     "rate_limit": "its turn under the fleet's rate limit",
     "budget": "calls in flight to settle, so that the budget has room",
+    "at_provider": "its call in a provider's batch, since {since}",
     "crash": "a worker that can run it apart from other crash suspects",
     "unknown_job": "a worker that knows its job",
     "newer_format": "a worker of a newer release",
@@ -120,4 +121,5 @@ def _waits_for(result: Result) -> str | None:
         return "the delay that it was submitted with"
     if result.status == "queued":
         return "its batch's turn, and a worker" if result.batch else "a worker"
-    return _WAITS_FOR.get(result.reason or "", "").format(id=id)
+    since = result.updated_at and f"{result.updated_at.astimezone():%Y-%m-%d %H:%M:%S %Z}"
+    return _WAITS_FOR.get(result.reason or "", "").format(id=id, since=since)

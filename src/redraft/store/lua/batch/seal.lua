@@ -4,6 +4,7 @@
 --   unchanged (the share of the stored rows that the submit left as they were)
 -- Replies: sealed, more (call again), superseded
 local batches = require 'lib/batches'
+local outboxes = require 'lib/outboxes'
 local outcomes = require 'lib/outcomes'
 local sessions = require 'lib/sessions'
 
@@ -30,5 +31,6 @@ call('HSET', batch, 'sealed', 1, 'columns', args.columns)
 call('HDEL', batch, 'admits')
 if args.sample then call('HSET', batch, 'sample', args.sample, 'admits', 'sample') end
 batches.tend(args.id)
+outboxes.nudge(args.id, 'resumed')
 due_by('b:' .. args.id, NOW)
 return 'sealed'

@@ -1,6 +1,6 @@
 -- Reads the counts behind the console and the metrics.
 -- Replies: { totals, sessions by index, queues (name, depth, oldest wait, ...), overdue entries,
---   some of the entries that the pump fails on, with their errors }
+--   some of the entries that the pump fails on, with their errors, the state of each owner of deferred calls }
 
 local OVERDUE, MOST_BATCHES = 60000, 1000
 
@@ -23,4 +23,9 @@ for _, id in ipairs(call('ZREVRANGE', key.batches, 0, MOST_BATCHES - 1)) do
   if b[1] == 'running' and type(waiting) == 'number' and waiting > 0 then queues[#queues + 1] = { b[2], waiting, 0 } end
 end
 local overdue = call('ZCOUNT', key.due, '-inf', NOW - OVERDUE)
-return { call('HGETALL', key.stats), counts, queues, overdue, call('HSCAN', key.failing, 0, 'COUNT', 20)[2] }
+local dispatches = {}
+for _, owner in ipairs(call('ZRANGE', key.dispatches, 0, MOST_BATCHES - 1)) do
+  dispatches[#dispatches + 1] = call('HGET', key.dispatch .. owner, 'state') or '{}'
+end
+local failing = call('HSCAN', key.failing, 0, 'COUNT', 20)[2]
+return { call('HGETALL', key.stats), counts, queues, overdue, failing, dispatches }

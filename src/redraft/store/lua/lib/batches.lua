@@ -1,10 +1,12 @@
 -- A batch's rows wait in its backlog, and the feeder lets a few at a time into the queue. That is
 -- what makes pausing instant, puts first attempts first, and keeps an outage from touching all rows.
 -- The feeder's rules are session/feeding.py.
+local outboxes = require 'lib/outboxes'
 local sessions = require 'lib/sessions'
 local verdicts = require 'lib/verdicts'
 
 local FEED_PACE, SWEEP_ROWS = 50, 500
+local HALF_AN_HOUR = 1800000
 
 local function past_deadline(b) return b.deadline and NOW >= tonumber(b.deadline) end
 
@@ -73,13 +75,19 @@ local function start(id)
     if args[field] then call('HSET', batch, field, args[field]) end
   end
   if args.deadline_at or args.deadline_in then
-    call('HSET', batch, 'deadline', args.deadline_at or NOW + args.deadline_in)
+    local span = args.deadline_at and args.deadline_at - NOW or tonumber(args.deadline_in)
+    -- From `live_at` on, calls no longer go into a provider's batch.
+    local margin = math.ceil(math.min(span / 2, math.max(span / 4, HALF_AN_HOUR)))
+    call('HSET', batch, 'deadline', NOW + span, 'live_at', NOW + span - margin)
   end
   sessions.raise_batch_format(id, args.format)
   if args.renew_budget then call('HDEL', batch, 'spent_tokens', 'spent_cost') end
   call('HSET', batch, 'state', 'running', 'started', NOW)
   call('HINCRBY', batch, 'starts', 1)
   call('HDEL', batch, 'reason', 'message', 'good', 'retried', 'bad', 'spent', 'last_error', 'admits')
+  if call('HGET', batch, 'deferred') == '0' then call('HDEL', batch, 'deferred') end
+  if args.max_tokens or args.max_cost or args.renew_budget then call('HDEL', batch, 'in_waves') end
+  outboxes.nudge(id, 'resumed')
   due_by('b:' .. id, NOW)
 end
 

@@ -1,5 +1,6 @@
 -- Moves a session from one place to another. An open session is always in exactly one.
 local holds = require 'lib/holds'
+local outboxes = require 'lib/outboxes'
 local sessions = require 'lib/sessions'
 
 local SAMPLE_RANK, QUEUE = -2, { 'queue' }
@@ -24,6 +25,8 @@ local function leave(s)
       call('RPUSH', notices, s.token)
       call('PEXPIRE', notices, 10000)
     end
+  elseif s.place == 'provider' and call('HEXISTS', key.session .. s.id, 'deferred') == 1 then
+    outboxes.nudge(outboxes.owner_of(s), 'left')
   end
   if s.place == 'parked' then sessions.set(s, 'resumed', 1) end
   if s.place and s.place ~= 'backlog' then call('ZREM', key.due, s.id) end
@@ -103,6 +106,14 @@ local function sleep(s, delay, reason, expires)
   set_status(s, 'waiting', reason)
 end
 
+-- Its calls may all have come back while its pass was ending.
+local function wait_for_provider(s)
+  if call('HEXISTS', key.session .. s.id, 'deferred') == 0 then return make_ready(s) end
+  leave(s)
+  sessions.set(s, 'place', 'provider')
+  set_status(s, 'waiting', 'at_provider')
+end
+
 local function park(s, reason, score)
   leave(s)
   sessions.set(s, 'place', 'parked')
@@ -122,6 +133,7 @@ return {
   make_ready = make_ready,
   set_timer = set_timer,
   sleep = sleep,
+  wait_for_provider = wait_for_provider,
   park = park,
   SAMPLE_RANK = SAMPLE_RANK,
 }

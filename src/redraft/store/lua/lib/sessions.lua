@@ -6,6 +6,7 @@
 --   queue    a Celery message, watched by a ticket      lease   a worker, until the lease runs out
 --   backlog  its batch's feeder                         timer   the due index
 --   line     its turn at a shared resource              parked  a person, a caller or a deadline
+--   provider the last of its deferred calls
 
 local CONTROL = {
   'format', 'job', 'queue', 'order', 'status', 'reason', 'place', 'seq', 'token', 'version',

@@ -4,19 +4,11 @@
 --   calls, input_tokens, output_tokens, cost, overruns, unknown (keep the whole hold), beyond_hold,
 --   began, withdrawn (it was never sent), token_pace
 -- Replies: ok, fenced
+local budgets = require 'lib/budgets'
 local holds = require 'lib/holds'
 local pacing = require 'lib/pacing'
 local sessions = require 'lib/sessions'
-local verdicts = require 'lib/verdicts'
 local waiting_lines = require 'lib/waiting_lines'
-
--- A job's own call may use more than its hold, or have had none.
-local function pause_if_over_budget(batch)
-  local b = call('HMGET', key.batch .. batch, 'spent_tokens', 'max_tokens', 'spent_cost', 'max_cost')
-  if (b[2] and number(b[1]) > tonumber(b[2])) or (b[4] and number(b[3]) > tonumber(b[4])) then
-    verdicts.pause_batch(batch, 'budget', 'Calls used more than was reserved for them, and have passed the budget.')
-  end
-end
 
 local function settle(s)
   local tokens = args.input_tokens + args.output_tokens
@@ -26,7 +18,7 @@ local function settle(s)
   for _, field in ipairs({ 'calls', 'input_tokens', 'output_tokens', 'cost', 'overruns' }) do
     holds.count(s, field, number(args[field]))
   end
-  if s.batch and args.beyond_hold then pause_if_over_budget(s.batch) end
+  if s.batch and args.beyond_hold then budgets.pause_if_passed(s.batch) end
   pacing.settle(args.model, spare)
   return lines
 end

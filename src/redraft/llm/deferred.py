@@ -1,0 +1,69 @@
+"""A call that goes in a provider's batch, and its result, in the forms in which they are stored."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import replace
+from typing import NamedTuple
+
+from pydantic_core import to_jsonable_python
+
+from redraft.llm.billing import Billed
+from redraft.llm.request import Message, Reply, Request
+from redraft.session.attempt import Flaw
+from redraft.session.frozen import Frozen
+from redraft.session.status import Reason
+
+BATCH = "batch"
+"""The tier that such a call is billed in."""
+QUEUE_IS_FULL = re.compile("token_limit_exceeded|request_limit_exceeded|enqueued", re.IGNORECASE)
+"""How a provider says that it has too much of an account's work waiting."""
+_STORED = ("model", "max_tokens", "timeout", "schema", "settings", "main_model")
+
+
+class Terms(NamedTuple):
+    """How far a call's pass had come in its search for an output limit, and how often it may fail."""
+
+    limit: int
+    ceiling: int
+    most_failures: int
+
+
+class Returned(Frozen):
+    """What came back for a call: a reply, a flaw that left no reply, or a failure with its message."""
+
+    terms: Terms
+    granted: int
+    """The output limit that it was sent with."""
+    text: str = ""
+    finish_reason: str | None = None
+    reasoned: bool = False
+    billed: Billed = Billed()
+    flaw: Flaw | None = None
+    failure: Reason | None = None
+
+    @property
+    def reply(self) -> Reply:
+        """The reply, as a call that was made at once would have given it."""
+        return Reply(
+            self.text, finish_reason=self.finish_reason, reasoned=self.reasoned, billed=self.billed
+        )
+
+    def stored(self) -> str:
+        """As JSON. Its text may hold half a surrogate pair, which pydantic would refuse."""
+        return json.dumps(self.model_dump(exclude_defaults=True))
+
+
+def stored_request(request: Request) -> str:
+    """A request as JSON, so that any worker can send it."""
+    fields = {name: getattr(request, name) for name in _STORED}
+    turns = [(each.role, each.content) for each in request.messages]
+    return json.dumps(fields | {"messages": turns}, default=to_jsonable_python)
+
+
+def read_request(stored: str, max_tokens: int) -> Request:
+    """The reverse of `stored_request`, with the output limit that the call was granted."""
+    fields = json.loads(stored)
+    messages = [Message(*each) for each in fields.pop("messages")]
+    return replace(Request(messages=messages, **fields), max_tokens=max_tokens)

@@ -1,0 +1,167 @@
+"""One model's batch API, through pydantic-ai's `Model.batch_*`."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import Any, Literal, NamedTuple
+
+from pydantic import TypeAdapter
+from pydantic_ai import exceptions
+from pydantic_ai.direct import _break_special_tokens
+from pydantic_ai.models.batch import Batch, BatchRequest, BatchResult, EncodedBatchRequest
+
+from redraft.llm.billing import billed_in
+from redraft.llm.deferred import BATCH, QUEUE_IS_FULL
+from redraft.llm.providers import SdkClient, prepared, reply_of
+from redraft.llm.quirks import Quirks
+from redraft.llm.request import Reply, Request
+
+Handle = dict[str, Any]
+"""pydantic-ai's `Batch`, as JSON."""
+
+_HANDLE = TypeAdapter(Batch)
+# pydantic-ai reads its own input file back with `splitlines`, which also splits at these.
+_LINE_BREAKS = {each: f"\\u{each:04x}" for each in (0x85, 0x2028, 0x2029)}
+_CLOCKS_MAY_DIFFER_BY = 3600
+_GOOGLE_CANCELLED, _GOOGLE_EXPIRED = 499, 504
+
+
+class Results(NamedTuple):
+    """What an ended batch holds, by the ids of its requests."""
+
+    by_id: Mapping[str, BatchResult]
+    others: Literal["expired", "canceled", "not run"] | Exception = "expired"
+    """What became of the requests that it does not list. "not run" is for the fault of another."""
+    queue_was_full: str | None = None
+    """The provider's words, if it ran none of them for that reason."""
+
+
+class ProviderBatches:
+    """Sends, finds, reads and cancels the batches of one model."""
+
+    def __init__(self, client: SdkClient) -> None:
+        self._client, self._model = client, client.model
+
+    async def encode(self, id: str, request: Request, quirks: Quirks) -> EncodedBatchRequest:
+        """A request as the provider takes it. Raises what the request would have, if it cannot be sent."""
+        encoded = await self._model.batch_encode(self._request(id, request, quirks))
+        return replace(encoded, body=encoded.body.translate(_LINE_BREAKS))
+
+    def first_batch(self, requests: Sequence[EncodedBatchRequest]) -> list[EncodedBatchRequest]:
+        """As many of these as can go in one batch with the first."""
+        model, taken, size = self._model, list[EncodedBatchRequest](), 0
+        for request in (each for each in requests if each.group == requests[0].group):
+            size += model.batch_request_size(request)
+            if len(taken) == model.batch_max_requests or size > (model.batch_max_bytes or size):
+                break
+            taken.append(request)
+        return taken
+
+    async def create(self, requests: Sequence[EncodedBatchRequest]) -> Handle:
+        """Make the batch. If this raises, the provider may have made it all the same."""
+        return _stored(await self._model.batch_create(requests))
+
+    async def status(self, handle: Handle) -> Handle:
+        """The batch as it stands now."""
+        return _stored(await self._model.batch_status(_HANDLE.validate_python(handle)))
+
+    async def cancel(self, handle: Handle) -> Handle:
+        """Ask the provider to run no more of it."""
+        return _stored(await self._model.batch_cancel(_HANDLE.validate_python(handle)))
+
+    async def results(self, handle: Handle) -> Results:
+        """The results of a batch that has ended."""
+        batch = _HANDLE.validate_python(handle)
+        details = batch.provider_details or {}
+        try:
+            by_id = {each.custom_id: each for each in await self._model.batch_results(batch)}
+        except exceptions.ModelHTTPError as error:
+            if type(error).__name__ != "BatchJobError":  # Google's, for a job with no results
+                raise
+            ended: dict[int, Literal["expired", "canceled"]] = {
+                _GOOGLE_CANCELLED: "canceled",
+                _GOOGLE_EXPIRED: "expired",
+            }
+            full = str(error) if error.status_code == 429 else None
+            return Results({}, ended.get(error.status_code, error), full)
+        errors = details.get("errors", ()) if details.get("status") == "failed" else ()
+        full = next((each for each in errors if QUEUE_IS_FULL.search(str(each))), None)
+        if full:
+            return Results(by_id, queue_was_full=str(full.get("message") or full))
+        lines = {each.get("line") for each in errors}
+        if (
+            errors and None not in lines
+        ):  # it ran none, and each request is given the others' errors
+            return Results(
+                {id: each for n, (id, each) in enumerate(by_id.items(), 1) if n in lines}, "not run"
+            )
+        cancelled = details.get("state") == "JOB_STATE_CANCELLED"
+        return Results(by_id, "canceled" if cancelled else "expired")
+
+    def reply(self, result: BatchResult, request: Request, quirks: Quirks) -> Reply:
+        """A result as a reply. Raises what the request would have raised on its own."""
+        asked = self._request(result.custom_id, request, quirks)
+        response = self._client.with_think_tags.batch_decode(result, asked)
+        # pydantic-ai's own `cost` is an estimate, which would overrule the `prices` setting.
+        return reply_of(response, billed_in(response.usage)._replace(cost=None, tier=BATCH))
+
+    async def made_since(self, seconds: float, group: str, calls: int) -> list[Handle]:
+        """The account's batches that may be one of so many `calls`, sent at about that time."""
+        found = []
+        async for id, created, count in self._listed():
+            if created.timestamp() < seconds - _CLOCKS_MAY_DIFFER_BY:
+                break
+            if count in (calls, 0):
+                batch = Batch(
+                    id=id,
+                    model_name=self._model.model_name,
+                    provider_name=self._model.system,
+                    group=group,
+                    status="in_progress",
+                    created_at=created,
+                    request_count=calls,
+                )
+                found.append(_stored(batch))
+        return sorted(found, key=lambda each: abs(_created(each) - seconds))
+
+    async def _listed(self) -> AsyncIterator[tuple[str, datetime, int]]:
+        """Each batch's id, time and size (0 if unknown), newest first. Only the SDKs can list them."""
+        client: Any = getattr(self._model, "client")  # noqa: B009
+        kind = type(client).__module__.partition(".")[0]
+        if kind == "anthropic":
+            async for each in client.beta.messages.batches.list(limit=100):
+                yield each.id, each.created_at, sum(_counts(each.request_counts))
+        elif kind == "google":
+            async for each in await client.aio.batches.list(config={"page_size": 100}):
+                if (each.model or "").endswith(self._model.model_name):
+                    yield each.name, each.create_time or datetime.now(UTC), 0
+        else:
+            async for each in client.batches.list(limit=100):
+                total = each.request_counts.total if each.request_counts else 0
+                yield each.id, datetime.fromtimestamp(each.created_at, UTC), total
+
+    def _request(self, id: str, request: Request, quirks: Quirks) -> BatchRequest:
+        history, settings, parameters = prepared(self._model, request, quirks)
+        settings.pop("timeout")
+        return BatchRequest(
+            custom_id=id,
+            messages=_break_special_tokens(self._model, history),  # as a call on its own has it
+            model_settings=settings,
+            model_request_parameters=parameters,
+        )
+
+
+def _counts(counts: Any) -> Iterator[int]:
+    for name in ("processing", "succeeded", "errored", "canceled", "expired"):
+        yield getattr(counts, name)
+
+
+def _created(handle: Handle) -> float:
+    return _HANDLE.validate_python(handle).created_at.timestamp()
+
+
+def _stored(batch: Batch) -> Handle:
+    stored: Handle = _HANDLE.dump_python(batch, mode="json")
+    return stored

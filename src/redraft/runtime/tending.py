@@ -1,0 +1,117 @@
+"""`Tending`: one turn at one owner's deferred calls, with what sending and collecting share."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import logging
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from redraft.context.services import Services
+from redraft.llm.deferred import Returned, Terms, read_request
+from redraft.llm.errors import classify_error
+from redraft.llm.gateway import Gateway
+from redraft.llm.request import Request
+from redraft.session.attempt import Usage
+from redraft.session.dispatch import Dispatch, Sent
+from redraft.session.limits import clip
+from redraft.session.setbacks import NamedFailure
+from redraft.session.status import Reason
+from redraft.store.outboxes import DeferredCall, Turn
+
+if TYPE_CHECKING:
+    from redraft.llm.provider_batches import ProviderBatches
+
+log = logging.getLogger("redraft.worker")
+
+Observer = Callable[[Sent, str, str | None], None]
+"""Is told of a provider batch and its owner at each look, and at the last of how it ended."""
+
+OF_THE_ACCOUNT = (Reason.BAD_KEY, Reason.QUOTA, Reason.BAD_MODEL)
+PROVIDER_SECONDS = 900
+"""The longest wait for one answer of a batch API. An upload can be hundreds of megabytes."""
+_LONGEST_REST = 300.0
+
+
+class Tending:
+    """The owner's state during one turn. Each write of it needs the turn's token."""
+
+    def __init__(
+        self, services: Services, gateway: Gateway, turn: Turn, observer: Observer
+    ) -> None:
+        self.services, self.gateway, self.turn = services, gateway, turn
+        self.outboxes, self.state, self.terms = services.store.outboxes, turn.state, turn.terms
+        self.has_paused = False
+        self._observer, self._began = observer, time.monotonic()
+
+    @property
+    def now(self) -> float:
+        """Redis's clock, carried forward from the claim."""
+        return self.turn.now + time.monotonic() - self._began
+
+    @property
+    def is_live(self) -> bool:
+        """Whether the deadline is too near for a provider's batch."""
+        return self.now >= self.terms.live_at
+
+    def rest(self, until_sending: float) -> float:
+        """The seconds until the next turn."""
+        times = [each.next_look for each in self.state.sent.values()]
+        times += [at for at in (self.terms.live_at, self.terms.give_up_at) if at > self.turn.now]
+        return max(0, min(until_sending, _LONGEST_REST, *(at - self.now for at in times)))
+
+    async def save(self, state: Dispatch, **more: Any) -> None:
+        """Store the state, with `more` as for `Outboxes.save`. Raises `Fenced`."""
+        await self.outboxes.save(self.turn, state, **more)
+        self.state, self.has_paused = state, self.has_paused or bool(more.get("pause"))
+
+    def tell(self, sent: Sent, ending: str | None = None) -> None:
+        """Let the log and Flower know how a provider batch stands."""
+        if ending:
+            log.info("The batch %s of '%s' %s.", sent.shown.id or "", sent.model, ending)
+        self._observer(sent, self.turn.owner, ending)
+
+    async def api_for(self, call: DeferredCall) -> ProviderBatches:
+        """The batch API of a whole call's model."""
+        return await self.gateway.batches(request_of(call))
+
+    def settle(
+        self,
+        call: DeferredCall,
+        sent: Sent | None,
+        used: Usage | None = None,
+        *,
+        unknown: bool = False,
+        **result: Any,
+    ) -> asyncio.Future[Any]:
+        """End a call. `result` are fields of `Returned`. With none, its session asks afresh."""
+        stored = None
+        if result:
+            terms = Terms(*json.loads(call.terms))
+            stored = Returned(terms=terms, granted=call.output, **result).stored()
+        name = sent.name if sent else None
+        return self.outboxes.settle(self.turn.owner, call.id, name, stored, used, unknown=unknown)
+
+    async def each(self, ids: Sequence[str], sent: Sent, **how: bool) -> None:
+        """Settle every call of a provider batch in one way, as for `Outboxes.settle`."""
+        owner = self.turn.owner
+        await asyncio.gather(
+            *(self.outboxes.settle(owner, id, sent.name, None, None, **how) for id in ids)
+        )
+
+    def explain(
+        self, error: Exception, request: Request | None = None
+    ) -> tuple[Reason | None, str]:
+        """The reason to fail for, or None if the error may pass, and words that are safe to store."""
+        known = classify_error(error, request)
+        setback = known.setback if known else error
+        reason = setback.reason if isinstance(setback, NamedFailure) else None
+        said = str(setback) if known or reason else f"{type(error).__name__}: {error}"
+        return reason, clip(self.services.settings.redact(said), 1000)
+
+
+def request_of(call: DeferredCall) -> Request:
+    """A whole call's request."""
+    return read_request(call.request, call.output)

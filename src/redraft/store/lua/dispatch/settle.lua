@@ -1,0 +1,54 @@
+-- Ends one deferred call: its bill, its result and its session's wake-up are one step, which
+-- happens once. With `again` it goes back to the outbox, and with `detach` only its session goes on.
+-- Arguments: owner, id, sent_in (the provider batch, if it is in one), result, again, failed (count
+--   that against it), detach, and a bill: calls, input_tokens, output_tokens, cost, overruns, unknown
+local budgets = require 'lib/budgets'
+local deferred = require 'lib/deferred'
+local outboxes = require 'lib/outboxes'
+local waiting_lines = require 'lib/waiting_lines'
+
+local c = deferred.load(args.id)
+if not c or c.sent_in ~= (args.sent_in or false) then return end
+if args.detach then return deferred.detach(c, 'null') end
+if args.again and deferred.is_wanted(c) then
+  call('HDEL', key.call .. c.id, 'sent_in')
+  if args.failed then call('HINCRBY', key.call .. c.id, 'failures', 1) end
+  return outboxes.add(args.owner, call('HGET', key.dispatch .. args.owner, 'queue'), c.entry)
+end
+
+local used = { 'calls', 'input_tokens', 'output_tokens', 'cost', 'overruns' }
+local amounts = { lost_calls = 1, lost_tokens = tonumber(c.tokens), lost_cost = tonumber(c.cost) }
+local tokens, cost = amounts.lost_tokens, amounts.lost_cost
+if not args.unknown then
+  amounts = {}
+  for _, field in ipairs(used) do amounts[field] = number(args[field]) end
+  tokens, cost = amounts.input_tokens + amounts.output_tokens, amounts.cost
+end
+for field, amount in pairs(amounts) do hashes.add(key.stats, field .. ':' .. c.job, amount) end
+
+local accounts, lines = {}, {}
+for prefix, id in pairs({ [key.session] = c.session, [key.batch] = c.batch }) do
+  if id then accounts[#accounts + 1], lines[#lines + 1] = prefix .. id, 'budget:' .. id end
+end
+for _, account in ipairs(accounts) do
+  for field, amount in pairs(amounts) do hashes.add(account, field, amount) end
+  hashes.add(account, 'held_tokens', -c.tokens)
+  hashes.add(account, 'held_cost', -c.cost)
+  hashes.add(account, 'spent_tokens', tokens)
+  hashes.add(account, 'spent_cost', cost)
+end
+if c.batch then
+  local batch, longest = key.batch .. c.batch, 'longest:' .. c.kind
+  hashes.add(batch, 'deferred', -1)
+  if number(args.output_tokens) > 0 then
+    hashes.add(batch, 'replies:' .. c.kind, 1)
+    local known = number(hashes.read(batch, { longest })[longest])
+    hashes.set(batch, longest, math.max(known, tonumber(args.output_tokens)))
+  end
+  if args.overruns then budgets.pause_if_passed(c.batch) end
+end
+
+deferred.detach(c, args.result or 'null')
+call('DEL', key.call .. c.id)
+if not c.sent_in then call('ZREM', key.outbox .. args.owner, c.entry) end
+for _, line in ipairs(waiting_lines.with_sessions(lines)) do waiting_lines.wake(line, 2) end

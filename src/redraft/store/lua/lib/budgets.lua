@@ -1,0 +1,83 @@
+-- Whether a session's budget and its batch's have room for the most that one call can cost.
+-- Arguments: input (tokens), output (wanted), least_output, fixed_cost, output_price, priced,
+--   max_tokens, max_cost, optional (its batch need not pause for it)
+local holds = require 'lib/holds'
+local sessions = require 'lib/sessions'
+local verdicts = require 'lib/verdicts'
+local waiting_lines = require 'lib/waiting_lines'
+
+local SPEND = { 'spent_tokens', 'spent_cost', 'held_tokens', 'held_cost' }
+local TERMS = { 'max_tokens', 'max_cost', 'state' }
+
+-- Nil if it has no cap.
+local function account(name, id, terms)
+  if not (terms.max_tokens or terms.max_cost) then return nil end
+  local v = hashes.read(name, SPEND)
+  return {
+    id = id, tokens = number(v.spent_tokens), cost = number(v.spent_cost),
+    held_tokens = number(v.held_tokens), held_cost = number(v.held_cost),
+    max_tokens = tonumber(terms.max_tokens or ''), max_cost = tonumber(terms.max_cost or ''),
+  }
+end
+
+-- The most output tokens that the account can pay for, on top of the given spend.
+local function affordable(a, tokens, cost)
+  local most = a.max_tokens and a.max_tokens - tokens - args.input or math.huge
+  if not a.max_cost then return most end
+  local left, price = a.max_cost - cost - args.fixed_cost, tonumber(args.output_price)
+  if left < 0 then return -1 end
+  return price > 0 and math.min(most, math.floor(left / price)) or most
+end
+
+-- Puts the session in a line, and gives the reply that says so.
+local function wait(s, line, time, cause, why)
+  local whole = sessions.load(s.id)
+  waiting_lines.join(whole, line, time)
+  sessions.save(whole)
+  return { 'wait', line, cause, why or '' }
+end
+
+-- Gives a refusal, or nil and the output tokens that are granted.
+local function check(s, output)
+  local terms = s.batch and hashes.read(key.batch .. s.batch, TERMS)
+  if terms and terms.state ~= 'running' and not s.wrapping then return { 'paused' } end
+  local own = account(key.session .. s.id, s.id, args)
+  local capped = { own }
+  capped[#capped + 1] = terms and account(key.batch .. s.batch, s.batch, terms) or nil
+  for _, a in ipairs(capped) do
+    if a.max_cost and not args.priced then return { 'unpriced' } end
+    output = math.min(output, affordable(a, a.tokens, a.cost))
+    if output < tonumber(args.least_output) then
+      if a == own or s.wrapping then return { 'over', 'own' } end
+      if args.optional then return { 'over', 'batch' } end
+      verdicts.pause_batch(s.batch, 'budget', 'What is left of the budget cannot pay for another call.')
+      return { 'paused' }
+    end
+  end
+  for _, a in ipairs(capped) do
+    if output > affordable(a, a.tokens + a.held_tokens, a.cost + a.held_cost) then
+      return wait(s, 'budget:' .. a.id, nil, 'budget')
+    end
+  end
+  return nil, output
+end
+
+-- Sets the call's tokens and cost aside in each account, and gives them.
+local function hold(s, output)
+  local tokens, cost = args.input + output, args.fixed_cost + math.ceil(output * args.output_price)
+  for _, name in ipairs(holds.accounts(s)) do
+    hashes.add(name, 'held_tokens', tokens)
+    hashes.add(name, 'held_cost', cost)
+  end
+  return tokens, cost
+end
+
+-- A job's own call may use more than its hold, or have had none.
+local function pause_if_passed(batch)
+  local b = call('HMGET', key.batch .. batch, 'spent_tokens', 'max_tokens', 'spent_cost', 'max_cost')
+  if (b[2] and number(b[1]) > tonumber(b[2])) or (b[4] and number(b[3]) > tonumber(b[4])) then
+    verdicts.pause_batch(batch, 'budget', 'Calls used more than was reserved for them, and have passed the budget.')
+  end
+end
+
+return { wait = wait, check = check, hold = hold, pause_if_passed = pause_if_passed }

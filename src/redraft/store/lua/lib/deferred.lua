@@ -1,0 +1,37 @@
+-- A deferred call: one that waits in an outbox, or is in a provider's batch. docs/storage.md has its fields.
+local places = require 'lib/places'
+local sessions = require 'lib/sessions'
+
+local FIELDS = {
+  'session', 'order', 'job', 'key', 'entry', 'batch', 'created', 'kind', 'tokens', 'cost', 'sent_in', 'detached',
+}
+
+-- Nil if it has been settled. Its `session` and its `batch` are false if they have since started afresh.
+local function load(id)
+  local values, c = call('HMGET', key.call .. id, unpack(FIELDS)), { id = id }
+  if not values[1] then return nil end
+  for i, field in ipairs(FIELDS) do c[field] = values[i] end
+  c.session = try('HGET', key.session .. c.session, 'order') == c.order and c.session
+  c.batch = c.batch ~= '' and hashes.read(key.batch .. c.batch, { 'created' }).created == c.created and c.batch
+  return c
+end
+
+-- Its session's checkpoint still names it. A verdict, a rerun or a deadline takes that away.
+local function is_wanted(c)
+  return c.session and try('HGET', key.journal .. c.session, c.key) == '"' .. c.id .. '"'
+end
+
+-- Gives its session the result, and wakes that if it waits for no other call.
+local function detach(c, result)
+  if c.detached or not c.session then return end
+  if is_wanted(c) then call('HSET', key.journal .. c.session, c.key, result) end
+  call('HSET', key.call .. c.id, 'detached', 1)
+  if hashes.count(key.session .. c.session, 'deferred', -1) > 0 then return end
+  call('HDEL', key.session .. c.session, 'deferred')
+  local s = sessions.load(c.session)
+  if s.place ~= 'provider' then return end
+  places.make_ready(s)
+  sessions.save(s)
+end
+
+return { load = load, is_wanted = is_wanted, detach = detach }

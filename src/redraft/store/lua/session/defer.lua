@@ -1,0 +1,47 @@
+-- Admits one model call under the budgets, and leaves it in an outbox for a provider's batch.
+-- Its hold is kept with the call, so it outlives the lease.
+-- Arguments: id, token, hold (the call's id), model, those of lib/budgets.lua, request, terms,
+--   kind (calls of one kind have replies of a like length), key (the checkpoint that its result
+--   fills), #journal (what marks it as sent)
+-- Replies: { deferred }, { live } (the deadline is too near), or a refusal as from reserve.lua
+local budgets = require 'lib/budgets'
+local outboxes = require 'lib/outboxes'
+local sessions = require 'lib/sessions'
+
+local ENOUGH_REPLIES, HEADROOM, LEAST_HEADROOM = 10, 2, 32
+
+local s = sessions.caller()
+if not s then return { 'fenced' } end
+local record, stored = key.session .. s.id, key.call .. args.hold
+if call('EXISTS', stored) == 1 then return { 'deferred' } end -- a replay after a lost reply
+local own = call('HMGET', record, 'order', 'queue')
+s.queue = own[2]
+
+local output, b = tonumber(args.output), {}
+local replies, longest = 'replies:' .. args.kind, 'longest:' .. args.kind
+if s.batch then
+  local v = call('HMGET', key.batch .. s.batch, 'created', 'deadline', 'live_at', 'in_waves', replies, longest)
+  if v[2] and v[3] and NOW >= tonumber(v[3]) then return { 'live' } end
+  -- Holds that are far above what replies cost would take hundreds of waves to use a budget.
+  if v[4] and number(v[5]) >= ENOUGH_REPLIES then
+    local enough = math.max(HEADROOM * v[6], v[6] + LEAST_HEADROOM, tonumber(args.least_output))
+    output = math.min(output, enough)
+  end
+  b.created = v[1]
+end
+local refusal, granted = budgets.check(s, output)
+if refusal then
+  if s.batch and refusal[2] == 'budget:' .. s.batch then hashes.set(key.batch .. s.batch, 'in_waves', 1) end
+  return refusal
+end
+
+local tokens, cost = budgets.hold(s, granted)
+local entry = table.concat({ args.hold, args.input, args.model }, ' ')
+call('HSET', stored, 'session', s.id, 'order', own[1], 'job', s.job, 'key', args.key, 'entry', entry,
+  'batch', s.batch or '', 'created', b.created or '', 'kind', args.kind, 'request', args.request,
+  'terms', args.terms, 'output', granted, 'tokens', string.format('%.0f', tokens), 'cost', string.format('%.0f', cost))
+sessions.write_journal()
+hashes.add(record, 'deferred', 1)
+if s.batch then hashes.add(key.batch .. s.batch, 'deferred', 1) end
+outboxes.add(outboxes.owner_of(s), s.queue, entry)
+return { 'deferred' }
