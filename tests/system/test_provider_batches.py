@@ -22,7 +22,7 @@ def answer(call):
         good = "fine" in call.text.rpartition("draft")[2]
         issues = [] if good else ["Say more."]
         return json.dumps(
-            {"issues": issues, "grade": "excellent" if good else "poor", "score": int(good)}
+            {"issues": issues, "grade": "excellent" if good else "poor", "score": 1 if good else 0.3}
         )
     attempt = 2 if "Say more." in call.text else int("Give only" in call.text)
     return f"{'cat fine' if attempt == row % 3 else 'cat' if attempt else 'dog'} {row}"
@@ -50,7 +50,7 @@ def connect(fleet, provider, kind="openai"):
 def test_a_run_is_collected_after_ctrl_c_a_redis_restart_and_a_kill_during_the_upload(
     new_deployment, new_redis, provider
 ):
-    fleet = new_deployment((redis := new_redis()).url)
+    fleet = new_deployment((redis := new_redis("--appendonly", "yes")).url)
     connect(fleet, provider)
     given = [{"id": n, "prompt": f"row {n}", "contains": "fine"} for n in (0, 1, 3, 4)]
     (fleet.folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in given))
@@ -102,6 +102,7 @@ def test_flower_the_console_and_the_api_show_what_is_at_the_provider(fleet, prov
 
 
 @pytest.mark.long
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("kind", ["openai", "anthropic"])
 def test_2000_rows_with_a_judge_are_each_billed_once_at_half_price_through_kills(
     fleet, provider, kind
@@ -122,11 +123,10 @@ def test_2000_rows_with_a_judge_are_each_billed_once_at_half_price_through_kills
 
     provider.on_create = die_at_every_third_upload
     cap = {"openai": 1, "anthropic": 8}[kind]
-    policy, began = BATCH | {"max_crashes": 50}, time.monotonic()
+    policy = BATCH | {"max_crashes": 50}
     batch = fleet.client.submit_batch("generate", rows(2000), policy=policy, budget_cost=cap)
     while not batch.status().settled:
-        assert time.monotonic() - began < 900
-        time.sleep(random.uniform(5, 12))
+        time.sleep(random.uniform(8, 16))
         replace(random.randrange(2))
     status = batch.status()
     print(
