@@ -94,6 +94,8 @@ def leaks(db, namespace):
                 for n in ("running", "waiting", "wrapping", "pump_errors")
                 if int(db.hget(key, n) or 0)
             ]
+        elif kind == "journal":
+            found += [key] * (not db.hexists(key.replace("journal", "session", 1), "unread"))
         elif kind == "outcomes":
             owner = key.replace("outcomes", "batch", 1)
             found += [key] * (db.ttl(key) == -1 and not db.exists(owner))

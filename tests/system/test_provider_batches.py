@@ -22,7 +22,11 @@ def answer(call):
         good = "fine" in call.text.rpartition("draft")[2]
         issues = [] if good else ["Say more."]
         return json.dumps(
-            {"issues": issues, "grade": "excellent" if good else "poor", "score": 1 if good else 0.3}
+            {
+                "issues": issues,
+                "grade": "excellent" if good else "poor",
+                "score": 1 if good else 0.3,
+            }
         )
     attempt = 2 if "Say more." in call.text else int("Give only" in call.text)
     return f"{'cat fine' if attempt == row % 3 else 'cat' if attempt else 'dog'} {row}"

@@ -14,7 +14,7 @@ from redraft.context.invocation import Invocation
 from redraft.context.journal import Checkpoint
 from redraft.context.meter import Hold
 from redraft.context.state import SessionState
-from redraft.llm.deferred import Returned, Terms
+from redraft.llm.deferred import Returned
 from redraft.llm.errors import classify_error
 from redraft.llm.gateway import Gateway
 from redraft.llm.json_text import json_in
@@ -71,17 +71,16 @@ class _Call:
     key: str
     stream: bool
     own_limit: bool
-    delivery: str = "now"
     returned: Returned | None = None
     """What a provider's batch has given for it, until that has been looked at."""
 
     async def make(self, request: Request) -> Checkpoint:
         """Ask the request's model or, while that is down, the policy's fallbacks in turn."""
         session = self.invocation.session
-        self.returned = deferring.returned_for(self.invocation, self.key)
-        self.delivery = await deferring.delivery_of(self.invocation, request)
-        if self.delivery == "flex":
-            request = replace(request, settings={"service_tier": "flex", **request.settings})
+        self.returned = deferring.returned_for(self.invocation, self.key, request)
+        asked_for = request.model
+        if self.returned:  # a rerun may have changed the rung, or a deploy the setting
+            request = replace(request, model=self.returned.terms.model)
         models = list(dict.fromkeys([request.model, *session.policy.fallback]))
         if (slow := session.calls.last_failed_on(self.key)) in models and not self.returned:
             models.append(models.pop(models.index(slow)))
@@ -98,7 +97,7 @@ class _Call:
                 # In one model's line, it would not notice another's return.
                 raise Stumble(str(setback), _RECHECK_SECONDS) from None
             break
-        if model != request.model:
+        if model != asked_for:
             outcome = replace(outcome, model=model)
         return Checkpoint(
             outcome.stored(), bill=bill, beside=deferring.cleared(self.invocation, self.key)
@@ -114,7 +113,7 @@ class _Call:
             returned, self.returned = self.returned, None
             limit = min(ceiling, limits.start(model, request.max_tokens))
             if returned:
-                limit, ceiling, _ = returned.terms
+                limit, ceiling = returned.terms.limit, returned.terms.ceiling
             is_raised = limit > request.max_tokens
             needed = min(limit, max(least, request.max_tokens if is_raised else 0))
             try:
@@ -149,9 +148,12 @@ class _Call:
     ) -> _Answer | None:
         """Make one request with up to `limit` output tokens. None if it has to get in line again."""
         session, model, input = self.invocation.session, request.model, most_input_tokens(request)
-        if self.delivery == "batch":
-            terms = Terms(limit, ceiling, session.policy.max_errors)
-            await deferring.defer(self.invocation, self.key, request, terms, (input, needed))
+        delivery = await deferring.delivery_of(self.invocation, request)
+        if delivery == "batch":
+            limits = limit, needed, ceiling
+            await deferring.defer(self.invocation, self.key, request, limits, input)
+        elif delivery == "flex":
+            request = replace(request, settings={"service_tier": "flex", **request.settings})
         hold = await session.meter.reserve(
             model,
             input,

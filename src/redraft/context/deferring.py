@@ -9,12 +9,12 @@ from __future__ import annotations
 import json
 
 from redraft.context.invocation import Invocation
-from redraft.context.journal import DEFERRED
+from redraft.context.journal import DEFERRED, DOUBTED
 from redraft.llm.deferred import Returned, Terms, stored_request
 from redraft.llm.delivery import refusal
 from redraft.llm.gateway import Gateway
 from redraft.llm.request import Request
-from redraft.session.identity import random_id
+from redraft.session.identity import digest, random_id
 from redraft.session.setbacks import AtProvider, NamedFailure
 from redraft.session.status import Reason
 from redraft.store.leases import Deferral
@@ -23,13 +23,11 @@ from redraft.store.leases import Deferral
 async def delivery_of(invocation: Invocation, request: Request) -> str:
     """How this call is to be made. Raises `NamedFailure` if a model of its session cannot do that.
 
-    A post step is not kept waiting, and a test's scripted model always answers at once.
+    A test's scripted model always answers at once.
     """
     session, services = invocation.session, invocation.services
     policy, settings = session.policy, services.settings
-    if policy.delivery == "now" or session.record.status.final:
-        return "now"
-    if not isinstance(services.models, Gateway):
+    if policy.delivery == "now" or not (session.can_wait and isinstance(services.models, Gateway)):
         return "now"
     judge = session.job.recipe(settings).judge_under(policy)
     judges = [each.judge_model or judge for each in session.scorers if each.judge_model is not None]
@@ -42,14 +40,23 @@ async def delivery_of(invocation: Invocation, request: Request) -> str:
     return policy.delivery
 
 
-def returned_for(invocation: Invocation, key: str) -> Returned | None:
-    """What came back for a call, if it was deferred. Raises `AtProvider` while it is still away."""
-    journal = invocation.session.journal
-    if key + DEFERRED not in journal:
+def returned_for(invocation: Invocation, key: str, request: Request) -> Returned | None:
+    """What came back for a call, if it was deferred. Raises `AtProvider` while it is still away.
+
+    A prompt may hold the time, so the request need not be the very same. It must be once a rerun
+    has changed the rules, and its model must not have left the ladder.
+    """
+    session = invocation.session
+    if (stored := session.journal.read_deferred(key)) is None:
         return None
-    if isinstance(stored := journal[key + DEFERRED], str):
+    returned = None if isinstance(stored, str) else Returned.model_validate(stored)
+    asked, _, rung = (returned.terms.asked if returned else stored.partition(" ")[2]).partition(" ")
+    is_doubted = key + DOUBTED in session.journal and session.journal[key + DOUBTED]
+    if (is_doubted and asked != _digest(request)) or (rung and rung not in session.policy.models):
+        return None
+    if returned is None:
         raise AtProvider
-    return None if stored is None else Returned.model_validate(stored)
+    return returned
 
 
 def cleared(invocation: Invocation, key: str) -> dict[str, str] | None:
@@ -59,22 +66,28 @@ def cleared(invocation: Invocation, key: str) -> dict[str, str] | None:
 
 
 async def defer(
-    invocation: Invocation, key: str, request: Request, terms: Terms, bounds: tuple[int, int]
+    invocation: Invocation, key: str, request: Request, limits: tuple[int, int, int], input: int
 ) -> None:
     """Leave the call for a provider's batch, and raise `AtProvider`. Returns if it must be made now.
 
-    `bounds` are the most input tokens that it can have, and the fewest output tokens that will do.
+    `limits` are on its output: the one that is wanted, the least that will do, and the highest to
+    which it may be raised. `input` is the most tokens that its input can have.
     """
-    journal, id = invocation.session.journal, random_id(8)
-    marks = {key + DEFERRED: json.dumps(id)}
+    session, id, (limit, least, ceiling) = invocation.session, random_id(8), limits
+    asked = f"{_digest(request)} {request.model * (request.model in session.policy.models)}"
+    marks = {key + DEFERRED: json.dumps(f"{id} {asked}")}
+    marks |= {key + DOUBTED: "false"} if key + DOUBTED in session.journal else {}
     deferral = Deferral(
         request=stored_request(request),
-        terms=json.dumps(terms),
-        kind=f"{request.model} {invocation.caller} {invocation.name.partition('@')[0]}",
+        terms=json.dumps(Terms(limit, ceiling, session.policy.max_errors, request.model, asked)),
+        kind=f"{invocation.caller}:{invocation.name.partition('@')[0]}",
         key=key + DEFERRED,
-        journal=marks | journal.call_entry(key),
+        journal=marks | session.journal.call_entry(key),
     )
-    input, least = bounds
-    if await invocation.session.meter.defer(id, request, input, terms.limit, least, deferral):
-        journal.note(marks)
+    if await session.meter.defer(id, request, input, limit, least, deferral):
+        session.journal.note_deferred(marks)
         raise AtProvider
+
+
+def _digest(request: Request) -> str:
+    return digest(json.dumps([request.model, repr(request.messages), request.schema]), 8)

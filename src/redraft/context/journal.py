@@ -19,6 +19,8 @@ _CALL = "@call"
 """Ends the key of the entry that says which call made a checkpoint. Format 1 ignores it."""
 DEFERRED = "@deferred"
 """Ends the key of the entry that follows a call through a provider's batch."""
+DOUBTED = "@doubted"
+"""Ends the key of the entry that says that a rerun has changed the rules since it was deferred."""
 
 
 class Checkpoint(NamedTuple):
@@ -48,9 +50,12 @@ class Journal:
         self.unsaved: dict[str, str] = {}
         """Checkpoints that were left for the commit."""
         self._leases, self._lease, self._entries = leases, lease, entries
-        values = [value for key, value in entries.items() if not key.endswith((_CALL, DEFERRED))]
+        values = [
+            value for key, value in entries.items() if not key.endswith((_CALL, DEFERRED, DOUBTED))
+        ]
         self._count, self._size = len(values), sum(map(len, values))
         self._calls: dict[str, dict[int, Call | None]] | None = None
+        self._has_deferred = self._has_read = False
         self._unsaved_calls: dict[str, str] = {}
         self._running: dict[str, asyncio.Future[None]] = {}
 
@@ -87,9 +92,25 @@ class Journal:
         """The entry that records which call `key` is for, if that has been noted."""
         return {key + _CALL: self._unsaved_calls[key]} if key in self._unsaved_calls else {}
 
-    def note(self, entries: Mapping[str, str]) -> None:
-        """Take in entries that another script has stored."""
+    def note_deferred(self, entries: Mapping[str, str]) -> None:
+        """Take in the entries that were stored with a deferred call."""
         self._entries |= entries
+        self._has_deferred = True
+
+    def read_deferred(self, key: str) -> Any:
+        """A deferred call's mark while it is away, then what came back. Otherwise None."""
+        stored = self[key + DEFERRED] if key + DEFERRED in self._entries else None
+        self._has_read |= isinstance(stored, dict)
+        return stored
+
+    @property
+    def lost_its_way(self) -> bool:
+        """Whether this pass has deferred new calls, and asked for none of those that came back."""
+        if self._has_read or not self._has_deferred:
+            return False
+        return any(
+            key.endswith(DEFERRED) and value[0] == "{" for key, value in self._entries.items()
+        )
 
     async def once(self, key: str, what: str, run: Callable[[], Awaitable[Checkpoint]]) -> Any:
         """The JSON value under `key`. If there is none yet, `run` makes it and it is stored first.

@@ -47,6 +47,7 @@ class SessionState:
         )
         self._input, self._plan = self.record.input, self.record.plan
         self._findings: Any = None
+        self._is_pausing = False
         self._chosen: Chosen | None = None
         self._choice_key: str | None = None
         self._steps: dict[str, StepOutput] = {}
@@ -73,6 +74,11 @@ class SessionState:
     def findings(self) -> Any:
         """What the job's inspector returned, in the pass that makes the plan."""
         return self._findings
+
+    @property
+    def can_wait(self) -> bool:
+        """Whether a call may take its time. Not once the verdict or a pause has been decided."""
+        return not (self._is_pausing or self.record.status.final)
 
     @property
     def chosen(self) -> Chosen | None:
@@ -158,6 +164,10 @@ class SessionState:
     def note_choice(self, chosen: Chosen, new_key: str | None) -> None:
         """Keep the model and the feedback that this attempt is to use, and their key if they are new."""
         self._chosen, self._choice_key = chosen, new_key
+
+    def note_pause(self) -> None:
+        """Say that the pass is about to commit a pause."""
+        self._is_pausing = True
 
     def note_step(self, name: str, output: StepOutput) -> None:
         """Keep a flow step's output for those that come after it."""

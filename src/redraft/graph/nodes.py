@@ -25,7 +25,7 @@ from redraft.session.outcomes import after_attempt, storable
 from redraft.session.plan import Move
 from redraft.session.progress import Progress
 from redraft.session.record import moment
-from redraft.session.setbacks import GiveWay, RetryLater, Suspend, after_setback
+from redraft.session.setbacks import AtProvider, GiveWay, RetryLater, Suspend, after_setback
 from redraft.session.status import Status
 
 Node = BaseNode[Pass, WorkerServices, Outcome]
@@ -192,6 +192,8 @@ class CheckSetback(Node):
 
     async def run(self, ctx: Run) -> SaveAndSchedule | FinishAndWipe:
         run, session, setback = ctx.state, ctx.state.session, named(self.setback)
+        if isinstance(setback, AtProvider):
+            setback = AtProvider(lost_its_way=session.journal.lost_its_way)
         raised = not isinstance(setback, Suspend | RetryLater)
         if raised:
             ctx.deps.on_error(self.setback)
@@ -254,6 +256,7 @@ class SaveAndSchedule(_Commit):
             and run.session.plan
             and not run.session.record.rescore
         ):
+            run.session.note_pause()
             # If the look fails, the resumed plan goes by the last one that worked.
             noted = await run.run_job_code(before_pause(ctx.deps, run.session, change))
             change = change if isinstance(noted, BaseException) else noted

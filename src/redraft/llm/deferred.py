@@ -23,11 +23,14 @@ _STORED = ("model", "max_tokens", "timeout", "schema", "settings", "main_model")
 
 
 class Terms(NamedTuple):
-    """How far a call's pass had come in its search for an output limit, and how often it may fail."""
+    """What a call was asked with: its output limits, how often it may fail, and its model."""
 
     limit: int
     ceiling: int
     most_failures: int
+    model: str
+    asked: str
+    """A hash of the request and, if it is one of the ladder's, its model."""
 
 
 class Returned(Frozen):

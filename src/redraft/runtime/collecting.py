@@ -40,7 +40,7 @@ class _OtherKey(Exception):
 async def collect(tending: Tending, sent: Sent) -> None:
     """Do whatever is due for one provider batch."""
     turn, now = tending.turn, tending.now
-    is_due = now >= sent.next_look or (turn.resumed and sent.problem)
+    is_due = now >= sent.next_look or ((turn.resumed or turn.cancelled) and sent.problem)
     is_late = now >= tending.terms.give_up_at and not sent.detached
     must_end = (
         tending.is_live and turn.now < sent.next_look and not (sent.cancelled_at or sent.problem)
@@ -59,6 +59,7 @@ async def collect(tending: Tending, sent: Sent) -> None:
         async with asyncio.timeout(PROVIDER_SECONDS):
             await _look(tending, sent, ids, cancels=cancels)
     except Exception as error:
+        is_wanted = is_wanted and not turn.cancelled
         await _out_of_reach(tending, tending.state.sent[sent.name], ids, error, is_wanted=is_wanted)
 
 

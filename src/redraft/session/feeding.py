@@ -90,14 +90,15 @@ class Trip:
 def next_step(counts: Counts) -> Feed | Trip:
     """What to do with a running batch now."""
     c = counts
-    if (
-        c.breaker
-        and c.bad >= _BREAKER_FAILURES
-        and c.bad > c.good
-        and c.bad + c.good <= _BREAKER_ROWS
-    ):
-        return Trip("failing")
+    failures, watched = _BREAKER_FAILURES, _BREAKER_ROWS
     scouts = min(_MOST_SCOUTS, max(_FEWEST_SCOUTS, c.rows // 10))
+    if (
+        c.in_rounds
+    ):  # rows that fail end a round before those that pass, so all of a wave must count
+        scouts = min(c.rows, MOST_CALLS)
+        failures, watched = max(failures, scouts // 2 + 1), 2 * MOST_CALLS
+    if c.breaker and c.bad >= failures and c.bad > c.good and c.bad + c.good <= watched:
+        return Trip("failing")
     unproven = c.breaker and c.rows >= _LARGE_BATCH and not (c.passed or c.paused or c.sample_only)
     if unproven and c.spent >= scouts:
         return Trip("hopeless")

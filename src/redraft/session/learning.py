@@ -121,8 +121,9 @@ class Position:
         amount = "${:.2g}".format if self._in_dollars else "{:,.0f} tokens".format
         price = f"One more pass would cost about {amount(stop.price)}"
         if stop.for_budget:
+            own = " or the policy's max_cost" if self.policy.max_cost else ""
             return OverBudget(
-                f"{price}, and the budget does not reach that far. Raise it, and this goes on.",
+                f"{price}, and the budget{own} does not reach that far. Raise it, and this goes on.",
                 GaveUp(reason=Reason.BUDGET, funds=self.batch.funds),
             )
         return OverBudget(

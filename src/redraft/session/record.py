@@ -324,6 +324,11 @@ class Record:
         return self._fields.get("unscored")
 
     @property
+    def has_unread_replies(self) -> bool:
+        """It was stopped with calls in a provider's batch, and has kept its checkpoints for them."""
+        return "unread" in self._fields
+
+    @property
     def attempt_count(self) -> int:
         """How many attempts are stored."""
         return len(self._attempts)

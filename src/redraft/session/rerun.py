@@ -93,7 +93,11 @@ def _revise(
 ) -> Revision:
     base = closest.base
     stopped = base.status in INTERRUPTED or base.reason is Reason.DEADLINE
-    if closest.source or closest.maker or (stopped and not _has_work(base)):
+    if (
+        closest.source
+        or closest.maker
+        or (stopped and not (_has_work(base) or base.has_unread_replies))
+    ):
         return _afresh(record, row, closest)
     running = base is record and record.status is Status.RUNNING
     update = Update(

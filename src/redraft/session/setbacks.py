@@ -14,6 +14,11 @@ from redraft.session.progress import GaveUp, Progress, Question
 from redraft.session.status import Reason, Status
 
 _LONGEST_OUTAGE_WAIT = 300.0
+_CALLS_KEEP_CHANGING = (
+    "The job makes other calls each time that it is replayed, so it never reads what a provider's "
+    "batch has returned. Parallel calls are known by their prompts: put the time or a random pick "
+    "in a ctx.step."
+)
 
 
 class Fail(Exception):
@@ -85,6 +90,9 @@ class ModelDown(GiveWay):
 
 class AtProvider(Suspend):
     """A call has gone into a provider's batch, whose result will fill its checkpoint."""
+
+    def __init__(self, *, lost_its_way: bool = False) -> None:
+        self.lost_its_way = lost_its_way
 
 
 class OverBudget(Suspend):
@@ -166,8 +174,13 @@ def _consequence(
             return Change(
                 WaitInLine(reason, line) if line else Queue(), progress=progress, error=text
             )
-        case AtProvider():
-            return Change(Wait(Reason.AT_PROVIDER, None), progress=progress)
+        case AtProvider(lost_its_way=True) if progress.waits:  # a deploy can explain it once
+            failed = Finish(Status.FAILED, Reason.JOB_FAILED)
+            return Change(failed, progress=progress, error=_CALLS_KEEP_CHANGING)
+        case AtProvider(lost_its_way=lost):
+            return Change(
+                Wait(Reason.AT_PROVIDER, None), progress=progress.replace(waits=int(lost))
+            )
         case OverBudget(gave_up=gave_up):
             progress = progress.replace(gave_up=gave_up)
             decision = decide(policy, progress, out_of_budget=not gave_up)

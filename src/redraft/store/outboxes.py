@@ -27,6 +27,8 @@ class Turn(NamedTuple):
     left: bool
     """A session has stopped waiting for its call."""
     resumed: bool
+    cancelled: bool
+    """The batch has been cancelled, though a rerun may have opened its rows again since."""
 
 
 class Entry(NamedTuple):
@@ -84,9 +86,8 @@ class Outboxes:
         for owner, stored, batch, backlog in found:
             fields, terms = as_dict(stored), Owner.of(as_dict(batch), has_backlog=bool(backlog))
             state = Dispatch.model_validate_json(fields.get("state", "{}"))
-            turns.append(
-                Turn(owner, token, now / 1000, state, terms, "left" in fields, "resumed" in fields)
-            )
+            news = (name in fields for name in ("left", "resumed", "cancelled"))
+            turns.append(Turn(owner, token, now / 1000, state, terms, *news))
         return turns, soonest / 1000 if soonest >= 0 else None
 
     async def renew(self, turn: Turn) -> None:

@@ -10,5 +10,5 @@ if call('HGET', name, 'has_sent') ~= '1' and call('EXISTS', key.outbox .. args.o
 end
 local asked = tonumber(call('HGET', name, 'asked') or '')
 call('HDEL', name, 'token', 'until')
-if not asked then call('HDEL', name, 'left', 'resumed') end -- else they may be news
+if not asked then call('HDEL', name, 'left', 'resumed', 'cancelled') end -- else they may be news
 call('ZADD', key.dispatches, math.min(asked or math.huge, NOW + args.rest), args.owner)

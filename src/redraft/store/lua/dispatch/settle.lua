@@ -5,7 +5,6 @@
 local budgets = require 'lib/budgets'
 local deferred = require 'lib/deferred'
 local outboxes = require 'lib/outboxes'
-local waiting_lines = require 'lib/waiting_lines'
 
 local c = deferred.load(args.id)
 if not c or c.sent_in ~= (args.sent_in or false) then return end
@@ -26,10 +25,9 @@ if not args.unknown then
 end
 for field, amount in pairs(amounts) do hashes.add(key.stats, field .. ':' .. c.job, amount) end
 
-local accounts, lines = {}, {}
-for prefix, id in pairs({ [key.session] = c.session, [key.batch] = c.batch }) do
-  if id then accounts[#accounts + 1], lines[#lines + 1] = prefix .. id, 'budget:' .. id end
-end
+local accounts = {}
+accounts[#accounts + 1] = c.session and key.session .. c.session or nil
+accounts[#accounts + 1] = c.batch and key.batch .. c.batch or nil
 for _, account in ipairs(accounts) do
   for field, amount in pairs(amounts) do hashes.add(account, field, amount) end
   hashes.add(account, 'held_tokens', -c.tokens)
@@ -38,12 +36,15 @@ for _, account in ipairs(accounts) do
   hashes.add(account, 'spent_cost', cost)
 end
 if c.batch then
-  local batch, longest = key.batch .. c.batch, 'longest:' .. c.kind
+  local batch, of_model = key.batch .. c.batch, c.kind .. ':' .. string.match(c.entry, '^%S+ %S+ (.*)$')
   hashes.add(batch, 'deferred', -1)
+  hashes.set(batch, 'freed', 1)
   if number(args.output_tokens) > 0 then
-    hashes.add(batch, 'replies:' .. c.kind, 1)
-    local known = number(hashes.read(batch, { longest })[longest])
-    hashes.set(batch, longest, math.max(known, tonumber(args.output_tokens)))
+    hashes.add(batch, 'replies:' .. of_model, 1)
+    for _, field in ipairs({ 'longest:' .. c.kind, 'longest:' .. of_model }) do
+      local known = number(hashes.read(batch, { field })[field])
+      hashes.set(batch, field, math.max(known, tonumber(args.output_tokens)))
+    end
   end
   if args.overruns then budgets.pause_if_passed(c.batch) end
 end
@@ -51,4 +52,3 @@ end
 deferred.detach(c, args.result or 'null')
 call('DEL', key.call .. c.id)
 if not c.sent_in then call('ZREM', key.outbox .. args.owner, c.entry) end
-for _, line in ipairs(waiting_lines.with_sessions(lines)) do waiting_lines.wake(line, 2) end

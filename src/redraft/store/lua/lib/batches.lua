@@ -86,7 +86,10 @@ local function start(id)
   call('HINCRBY', batch, 'starts', 1)
   call('HDEL', batch, 'reason', 'message', 'good', 'retried', 'bad', 'spent', 'last_error', 'admits')
   if call('HGET', batch, 'deferred') == '0' then call('HDEL', batch, 'deferred') end
-  if args.max_tokens or args.max_cost or args.renew_budget then call('HDEL', batch, 'in_waves') end
+  if call('HEXISTS', batch, 'in_waves') == 1 and (args.max_tokens or args.max_cost or args.renew_budget) then
+    call('HDEL', batch, 'in_waves')
+    call('HSET', batch, 'freed', 1)
+  end
   outboxes.nudge(id, 'resumed')
   due_by('b:' .. id, NOW)
 end

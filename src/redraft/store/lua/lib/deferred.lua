@@ -16,21 +16,31 @@ local function load(id)
   return c
 end
 
--- Its session's checkpoint still names it. A verdict, a rerun or a deadline takes that away.
+-- Its session's checkpoint still names it. A wipe, a rerun or a deadline takes that away.
+local function is_named(c)
+  local mark = c.session and try('HGET', key.journal .. c.session, c.key)
+  return type(mark) == 'string' and string.sub(mark, 2, #c.id + 1) == c.id
+end
+
+-- Its session waits for it and, unless it has been sent, still has batch delivery.
 local function is_wanted(c)
-  return c.session and try('HGET', key.journal .. c.session, c.key) == '"' .. c.id .. '"'
+  if not is_named(c) then return false end
+  local v = call('HMGET', key.session .. c.session, 'status', 'policy')
+  return not FINAL[v[1]] and (c.sent_in or not v[2] or string.find(v[2], '"delivery":"batch"', 1, true))
 end
 
 -- Gives its session the result, and wakes that if it waits for no other call.
 local function detach(c, result)
   if c.detached or not c.session then return end
-  if is_wanted(c) then call('HSET', key.journal .. c.session, c.key, result) end
+  if is_named(c) then call('HSET', key.journal .. c.session, c.key, result) end
   call('HSET', key.call .. c.id, 'detached', 1)
   if hashes.count(key.session .. c.session, 'deferred', -1) > 0 then return end
   call('HDEL', key.session .. c.session, 'deferred')
   local s = sessions.load(c.session)
   if s.place ~= 'provider' then return end
-  places.make_ready(s)
+  -- Where money is short, a row that has paid for its draft goes before those that have not.
+  local in_waves = c.batch and hashes.read(key.batch .. c.batch, { 'in_waves' }).in_waves
+  if in_waves then places.enqueue(s) else places.make_ready(s) end
   sessions.save(s)
 end
 

@@ -12,7 +12,7 @@ local CONTROL = {
   'format', 'job', 'queue', 'order', 'status', 'reason', 'place', 'seq', 'token', 'version',
   'request', 'lane', 'due', 'expires', 'line', 'woken', 'holds', 'crashes', 'alone', 'wrapping',
   'inbox', 'events', 'attempts', 'tries', 'batch', 'row', 'retired', 'fingerprint', 'logged', 'guilty',
-  'rescore', 'overtaken', 'sampled', 'resumed', 'stumbles', 'failed_before',
+  'rescore', 'overtaken', 'sampled', 'resumed', 'stumbles', 'failed_before', 'unread',
 }
 local NUMERIC = { 'format', 'order', 'seq' }
 local BLOCKING = { error = true, outage = true, rate_limit = true, budget = true, unknown_job = true }
@@ -192,10 +192,17 @@ local function raise_format(s, needed)
 end
 
 -- Drops the scorers' checkpoints on the present attempt's draft, which new rules have made void.
+-- A deferred call may be hours of waiting, and is kept in case the new rules make the same.
 local function forget_scores(s)
-  for _, name in ipairs(call('HKEYS', key.journal .. s.id)) do
+  local journal = key.journal .. s.id
+  for _, name in ipairs(call('HKEYS', journal)) do
     if string.find(name, '^a/%d+/@score/') or string.find(name, '^a/%d+/scorer:') then
-      call('HDEL', key.journal .. s.id, name)
+      local deferred = string.match(name, '^(.*)@deferred$')
+      if deferred then
+        call('HSET', journal, deferred .. '@doubted', 'true')
+      elseif not string.find(name, '@doubted$') then
+        call('HDEL', journal, name)
+      end
     end
   end
 end

@@ -1,4 +1,5 @@
 -- The verdict, and the wipe that follows it.
+local outboxes = require 'lib/outboxes'
 local places = require 'lib/places'
 local sessions = require 'lib/sessions'
 
@@ -46,6 +47,15 @@ end
 -- Whether a row that runs again had failed for a cause of its own.
 local function failed_by_itself(s) return s.batch and s.status == 'failed' and not FATAL[s.reason] and 1 end
 
+-- A row that was stopped keeps what a provider's batch has returned or may yet return, for a rerun.
+local function keeps_journal(s, checkpoints)
+  if not (s.batch and (s.status == 'cancelled' or s.reason == 'deadline')) then return false end
+  for _, name in ipairs(checkpoints) do
+    if string.find(name, '@deferred$') and call('HGET', key.journal .. s.id, name) ~= 'null' then return 1 end
+  end
+  return false
+end
+
 local function wipe(s)
   places.leave(s)
   local session = key.session .. s.id
@@ -56,7 +66,11 @@ local function wipe(s)
       break
     end
   end
-  if #checkpoints > 0 or checkpoints.err then call('DEL', key.journal .. s.id) end
+  if #checkpoints > 0 and call('HEXISTS', session, 'deferred') == 1 then
+    outboxes.nudge(outboxes.owner_of(s), 'left')
+  end
+  sessions.set(s, 'unread', keeps_journal(s, checkpoints))
+  if not s.unread and (#checkpoints > 0 or checkpoints.err) then call('DEL', key.journal .. s.id) end
   if call('HEXISTS', session, 'keep_drafts') == 0 then call('DEL', key.drafts .. s.id) end
   call('PEXPIRE', key.events .. s.id, EVENT_LOG_TTL)
   if not s.batch and RESULT_TTL > 0 then

@@ -5,7 +5,7 @@ local pacing = require 'lib/pacing'
 local places = require 'lib/places'
 local sessions = require 'lib/sessions'
 
-local IDLE_PACE = 1000
+local IDLE_PACE, WHOLE_WAVE = 1000, 2000
 
 -- Single sessions go before a batch's rows. Those whose calls keep failing go last, so that they
 -- are not the ones to probe a model.
@@ -17,13 +17,13 @@ local function join(s, line, wait)
   sessions.set(s, 'line', line)
 end
 
-local function wake(line, how_many)
+local function wake(line, how_many, in_order)
   for _, id in ipairs(call('ZRANGE', key.line .. line, 0, how_many - 1)) do
     call('ZREM', key.line .. line, id)
     local s = sessions.load(id)
     if s then
       -- It joined the line in a pass that has not ended yet. Its commit will see the mark.
-      if s.place == 'lease' then sessions.set(s, 'woken', 1) else places.enqueue(s, true) end
+      if s.place == 'lease' then sessions.set(s, 'woken', 1) else places.enqueue(s, not in_order) end
       sessions.save(s)
     end
   end
@@ -56,9 +56,22 @@ local function pace_of(line)
   return math.ceil(how_many * pace), how_many
 end
 
+-- A budget that deferred calls hold is freed a wave at a time. Those that wait for it go together,
+-- after the rows that have just come back. Gives false for any other line.
+local function tend_waves(line)
+  local batch = key.batch .. (string.match(line, '^budget:(.*)$') or '')
+  local b = call('HMGET', batch, 'deferred', 'freed', 'sent', 'running')
+  if not b[2] and number(b[1]) == 0 then return false end
+  if b[2] and number(b[3]) + number(b[4]) == 0 then
+    call('HDEL', batch, 'freed')
+    wake(line, WHOLE_WAVE, true)
+  end
+  return true
+end
+
 local function tend_line(line)
   local rest, how_many = pace_of(line)
-  if how_many > 0 then wake(line, how_many) end
+  if not tend_waves(line) and how_many > 0 then wake(line, how_many) end
   if call('EXISTS', key.line .. line) == 1 then
     due_by('l:' .. line, NOW + rest)
   else

@@ -8,7 +8,7 @@ local budgets = require 'lib/budgets'
 local outboxes = require 'lib/outboxes'
 local sessions = require 'lib/sessions'
 
-local ENOUGH_REPLIES, HEADROOM, LEAST_HEADROOM = 10, 2, 32
+local HEADROOM = 2
 
 local s = sessions.caller()
 if not s then return { 'fenced' } end
@@ -17,16 +17,22 @@ if call('EXISTS', stored) == 1 then return { 'deferred' } end -- a replay after 
 local own = call('HMGET', record, 'order', 'queue')
 s.queue = own[2]
 
+-- Holds that are far above what replies cost would take hundreds of waves to use a budget. The
+-- fewer replies there have been, the more room is left above the longest.
+local function enough_output(batch)
+  local of_model = args.kind .. ':' .. args.model
+  local v = call('HMGET', batch, 'replies:' .. of_model, 'longest:' .. of_model, 'longest:' .. args.kind)
+  local replies, longest = number(v[1]), tonumber(v[2] or v[3] or '')
+  if not longest then return math.huge end
+  local headroom = replies > 0 and HEADROOM + 6 / replies or 2 * HEADROOM
+  return math.max(math.ceil(headroom * longest), tonumber(args.least_output))
+end
+
 local output, b = tonumber(args.output), {}
-local replies, longest = 'replies:' .. args.kind, 'longest:' .. args.kind
 if s.batch then
-  local v = call('HMGET', key.batch .. s.batch, 'created', 'deadline', 'live_at', 'in_waves', replies, longest)
+  local v = call('HMGET', key.batch .. s.batch, 'created', 'deadline', 'live_at', 'in_waves')
   if v[2] and v[3] and NOW >= tonumber(v[3]) then return { 'live' } end
-  -- Holds that are far above what replies cost would take hundreds of waves to use a budget.
-  if v[4] and number(v[5]) >= ENOUGH_REPLIES then
-    local enough = math.max(HEADROOM * v[6], v[6] + LEAST_HEADROOM, tonumber(args.least_output))
-    output = math.min(output, enough)
-  end
+  if v[4] then output = math.min(output, enough_output(key.batch .. s.batch)) end
   b.created = v[1]
 end
 local refusal, granted = budgets.check(s, output)
