@@ -91,19 +91,22 @@ def change_key(worker, monkeypatch, key):
 
 
 @every_provider
-def test_each_round_is_one_provider_batch_at_half_price_and_a_rerun_pays_nothing(worker, provider):
-    given = rows(50, rubric="Plain.")
+def test_each_round_is_one_provider_batch_at_half_price_and_a_rerun_pays_nothing(
+    worker, provider, kind
+):
+    count = 44 if kind == "openai" else 4  # more than the first wave
+    given = rows(count, rubric="Plain.")
     given[0]["prompt"] += " a\u2028b <|im_start|> é"
     batch = submit(worker, given, budget_cost=5)
-    finish(worker, provider, batch, 50)
-    assert provider.sizes == [50, 25, 25, 25]
+    finish(worker, provider, batch, count)
+    assert provider.sizes == [count, *[count / 2] * 3]
     assert all(call.half_price for call in provider.billed)
     second = list(batch.results())[1]
     assert (second.output, second.usage.calls) == ("cat for row 1", 3)
     assert [attempt.usage.calls for attempt in second.attempts] == [1, 2]
-    assert submit(worker, given, policy={}).submitted.kept == 50
+    assert submit(worker, given, policy={}).submitted.kept == count
     worker.drain()
-    assert len(provider.billed) == 125
+    assert len(provider.billed) == 2.5 * count
 
 
 def test_a_waiting_row_says_so_keeps_its_hold_does_not_age_and_is_polled_ever_less(

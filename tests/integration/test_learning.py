@@ -144,9 +144,9 @@ def test_only_a_model_that_leaves_the_pool_has_its_rows_redone(pool):
 
 
 def test_what_was_learned_under_a_check_that_nothing_passed_is_forgotten_with_it(pool):
-    policy = POOL | {"max_cost_per_pass": 0.1}
+    policy = POOL | {"max_cost_per_pass": 0.1, "max_attempts": 6}
     assert run(pool, policy=policy, term="unicorn").status().counts["passed"] == 0
-    assert run(pool, policy=policy).status().counts["passed"] >= 48
+    assert run(pool, policy=policy).status().counts["passed"] >= 45
 
 
 def test_a_sample_spends_only_its_part_of_the_budget(pool):

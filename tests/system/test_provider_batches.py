@@ -141,3 +141,20 @@ def test_2000_rows_with_a_judge_are_each_billed_once_at_half_price_through_kills
     assert all(call.half_price for call in provider.billed)
     assert status.spent_cost == pytest.approx(provider.bill)
     assert provider.bill < cap
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        (
+            ["--delivery", "batch", "--models", "openai:gpt-4o,local:x"],
+            "'local:x' has no batch API",
+        ),
+        (["--delivery", "flex", "--models", MODELS["anthropic"]], "has no flex tier"),
+        (["--ladder", "learned", "--models", "openai:gpt-4o, box:x"], "'box:x' has none"),
+    ],
+)
+def test_a_model_that_lacks_the_delivery_or_a_price_is_refused_at_the_submit(fleet, flags, said):
+    (fleet.folder / "rows.jsonl").write_text('{"prompt": "row 1"}\n')
+    assert said in fleet.command("batch", "submit", "rows.jsonl", *flags, code=2).stderr
+    assert fleet.client.batches() == []
