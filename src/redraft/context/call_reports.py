@@ -104,8 +104,7 @@ class CallReports:
         """Report a provider's error. Gives the setback, or None if the call should just get in line."""
         setback, limited = error.setback, error.cause == "rate_limit"
         if billed := error.billed:
-            cost = await self._services.prices.cost(hold.model, billed)
-            used = Usage(input_tokens=billed.input, output_tokens=billed.output, cost=cost or 0)
+            used = await self._services.prices.usage(hold.model, billed, calls=0)
             call = await self.dropped(hold, maybe_billed=False, used=used)
         else:
             call = await self.dropped(hold, maybe_billed=error.maybe_billed)

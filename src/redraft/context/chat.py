@@ -22,7 +22,6 @@ from redraft.llm.output_limits import HIGHEST, thinking_used_it_up, too_low
 from redraft.llm.ramp import Withdrawn
 from redraft.llm.replies import Outcome, UnusableReply, outcome_of
 from redraft.llm.request import Message, Reply, Request
-from redraft.session.attempt import Usage
 from redraft.session.limits import clip
 from redraft.session.setbacks import ModelDown, NamedFailure, Outage, Stumble
 from redraft.session.status import Reason
@@ -164,11 +163,7 @@ class _Call:
         )
         if (reply := await self._send(request, hold)) is None:
             return None
-        billed = reply.usage
-        cost = await self.invocation.services.prices.cost(model, billed)
-        usage = Usage(
-            input_tokens=billed.input, output_tokens=billed.output, cost=cost or 0, calls=1
-        )
+        usage = await self.invocation.services.prices.usage(model, reply.usage)
         bill = session.meter.bill(hold, usage, unknown=not usage.tokens)
         return _Answer(reply, hold.output_tokens, bill)
 

@@ -49,11 +49,10 @@ async def choose_attempt(services: Services, session: SessionState) -> None:
 
 def outcome_of(session: SessionState, attempt: Attempt, *, passed: bool) -> Outcome | None:
     """What to count of an attempt. Nothing, if another model than the chosen one answered."""
-    chosen, used = session.chosen, attempt.usage
+    chosen = session.chosen
     if chosen is None or attempt.model not in (None, chosen.choice.model):
         return None
-    tally = Tally(1, int(passed), used.cost, used.input_tokens, used.output_tokens)
-    return Outcome(_scope(session), chosen.situation, tally)
+    return Outcome(_scope(session), chosen.situation, Tally.of(attempt.usage, passed=passed))
 
 
 def _scope(session: SessionState) -> str:

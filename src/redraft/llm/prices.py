@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from redraft.llm.billing import Billed
 from redraft.llm.request import LOCAL
 from redraft.llm.routes import route_to
+from redraft.session.attempt import Usage
 
 if TYPE_CHECKING:
     from redraft.settings import Settings
@@ -86,6 +87,11 @@ class Prices:
             self._markups[model] = markup
             self._fees[model] = max(self._fees.get(model, 0), billed.cost - listed * markup)
         return billed.cost
+
+    async def usage(self, model: str, billed: Billed, *, calls: int = 1) -> Usage:
+        """What a bill adds to a session's usage. Its cost is 0 if the model has no price."""
+        cost = await self.cost(model, billed) or 0
+        return Usage(input_tokens=billed.input, output_tokens=billed.output, cost=cost, calls=calls)
 
     async def of_a_token(self, model: str, delivery: str) -> tuple[float, float] | None:
         """The usual price of an input token and of an output token, or None if there is none."""

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-import json
 from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from redraft.llm.deferred import Terms
 from redraft.llm.errors import classify_error
 from redraft.llm.replies import UnusableReply
 from redraft.llm.request import Reply
-from redraft.runtime.tending import OF_THE_ACCOUNT, PROVIDER_SECONDS, Tending, request_of
-from redraft.session.attempt import Usage
+from redraft.runtime.tending import OF_THE_ACCOUNT, PROVIDER_SECONDS, Tending, request_of, terms_of
 from redraft.session.dispatch import SECOND_LOOK, Sent
 from redraft.session.status import Reason
 from redraft.store.outboxes import DeferredCall
@@ -67,14 +64,16 @@ async def _look(tending: Tending, sent: Sent, ids: Sequence[str], *, cancels: bo
     if not (
         unsettled := await tending.outboxes.calls(ids[-1:]) or await tending.outboxes.calls(ids)
     ):
-        return await tending.save(tending.state.without(sent), ended=sent.name)
+        return await tending.save(tending.state.without(sent))
     [call] = await tending.outboxes.calls([unsettled[0].id], whole=True)
     api = await tending.api_for(call)
     if sent.handle is None:
         return await _find(tending, api, sent, ids, call)
     handle = await api.status(sent.handle)
     if handle["status"] == "ended":
-        return await _hand_out(tending, api, sent.replace(handle=handle), await api.results(handle))
+        return await _hand_out(
+            tending, api, sent.replace(handle=handle), ids, await api.results(handle)
+        )
     if cancels:
         # Stored first, so that its results are never taken for those of another's cancel.
         await tending.save(tending.state.with_sent(sent.replace(cancel_asked=True)))
@@ -99,7 +98,7 @@ async def _find(
             continue
         results = await api.results(handle)
         if any(id.startswith(sent.name) for id in results.by_id):
-            return await _hand_out(tending, api, sent.replace(handle=handle), results)
+            return await _hand_out(tending, api, sent.replace(handle=handle), ids, results)
         sent = sent.replace(not_ours=(*sent.not_ours, handle["id"]))
     if undecided:
         return await tending.save(tending.state.with_sent(sent.looked_at(tending.now)))
@@ -110,7 +109,7 @@ async def _find(
         sent = sent.replace(missed=True, next_look=tending.now + SECOND_LOOK, problem=None)
         return await tending.save(tending.state.with_sent(sent))
     await tending.each(ids, sent, again=True)
-    return await tending.save(tending.state.without(sent), ended=sent.name)
+    return await tending.save(tending.state.without(sent))
 
 
 async def _out_of_reach(
@@ -123,7 +122,7 @@ async def _out_of_reach(
     )
     if is_the_key and not is_wanted:
         await tending.each(ids, sent, unknown=True)
-        await tending.save(tending.state.without(sent), ended=sent.name)
+        await tending.save(tending.state.without(sent))
         return tending.tell(sent, "was written off")
     if is_the_key:
         said = why.partition(" It is not retried.")[0]
@@ -134,20 +133,21 @@ async def _out_of_reach(
     return tending.tell(sent)
 
 
-async def _hand_out(tending: Tending, api: ProviderBatches, sent: Sent, results: Results) -> None:
-    ids = await tending.outboxes.ids_in(sent.name)
+async def _hand_out(
+    tending: Tending, api: ProviderBatches, sent: Sent, ids: Sequence[str], results: Results
+) -> None:
     if why := results.queue_was_full:
         await tending.each(ids, sent, again=True)
         why = f"The provider's queue for '{sent.model}' is full ({why}) The calls wait for room."
         state = tending.state.refused(sent, why, tending.now, is_full=True)
-        await tending.save(state, ended=sent.name)
+        await tending.save(state)
         return tending.tell(sent, "found the queue full")
     handout = _Handout(tending, api, sent, results)
     for start in range(0, len(ids), _CALLS_AT_ONCE):
         calls = await tending.outboxes.calls(ids[start : start + _CALLS_AT_ONCE], whole=True)
         await asyncio.gather(*map(handout.end, calls))
     state = tending.state.without(sent).accepted(sent.model)
-    await tending.save(state, ended=sent.name, pause=handout.pause)
+    await tending.save(state, pause=handout.pause)
     counts = ", ".join(f"{n:,} {fate}" for fate, n in handout.fates.items())
     return tending.tell(sent, f"has ended: {counts}")
 
@@ -188,15 +188,9 @@ class _Handout:
 
     async def _answered(self, call: DeferredCall, reply: Reply) -> None:
         billed = reply.usage
-        cost = await self._tending.services.prices.cost(self._sent.model, billed) or 0
-        overran = billed.input + billed.output > call.tokens or round(cost, 9) > call.cost > 0
-        used = Usage(
-            input_tokens=billed.input,
-            output_tokens=billed.output,
-            cost=cost,
-            calls=1,
-            overruns=int(overran),
-        )
+        used = await self._tending.services.prices.usage(self._sent.model, billed)
+        if used.tokens > call.tokens or round(used.cost, 9) > call.cost > 0:
+            used = used.model_copy(update={"overruns": 1})
         await self._tending.settle(
             call,
             self._sent,
@@ -225,7 +219,7 @@ class _Handout:
         return await self._again(call, why.partition(" redraft ")[0])
 
     async def _again(self, call: DeferredCall, failure: str | None) -> None:
-        if failure and call.failures + 1 >= Terms(*json.loads(call.terms)).most_failures:
+        if failure and call.failures + 1 >= terms_of(call).most_failures:
             why = f"The call failed in {call.failures + 1} batches. The last time: {failure}"
             return await self._settle(call, failure=Reason.MAX_ERRORS, text=why)
         await self._tending.outboxes.settle(

@@ -158,7 +158,7 @@ async def _failed(
     if not is_full:  # the provider may have made it before the error, so it is looked for
         return await tending.save(state.with_sent(sent.replace(next_look=tending.now + 1)))
     await tending.each([each.id for each in calls], sent, again=True)
-    return await tending.save(state, ended=sent.name)
+    return await tending.save(state)
 
 
 async def _turned_away(
@@ -178,6 +178,5 @@ async def _turned_away(
         await tending.each([each.id for each in calls], sent, again=True)
     await tending.save(
         tending.state.without(sent) if sent else tending.state,
-        ended=sent.name if sent else None,
         pause=(reason, why) if pauses else None,
     )

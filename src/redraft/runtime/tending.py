@@ -64,7 +64,8 @@ class Tending:
 
     async def save(self, state: Dispatch, **more: Any) -> None:
         """Store the state, with `more` as for `Outboxes.save`. Raises `Fenced`."""
-        await self.outboxes.save(self.turn, state, **more)
+        ended = [*self.state.sent.keys() - state.sent.keys()]
+        await self.outboxes.save(self.turn, state, ended=ended, **more)
         self.state, self.has_paused = state, self.has_paused or bool(more.get("pause"))
 
     def tell(self, sent: Sent, ending: str | None = None) -> None:
@@ -89,8 +90,7 @@ class Tending:
         """End a call. `result` are fields of `Returned`. With none, its session asks afresh."""
         stored = None
         if result:
-            terms = Terms(*json.loads(call.terms))
-            stored = Returned(terms=terms, granted=call.output, **result).stored()
+            stored = Returned(terms=terms_of(call), granted=call.output, **result).stored()
         name = sent.name if sent else None
         return self.outboxes.settle(self.turn.owner, call.id, name, stored, used, unknown=unknown)
 
@@ -115,3 +115,8 @@ class Tending:
 def request_of(call: DeferredCall) -> Request:
     """A whole call's request."""
     return read_request(call.request, call.output)
+
+
+def terms_of(call: DeferredCall) -> Terms:
+    """What a whole call was asked with."""
+    return Terms(*json.loads(call.terms))

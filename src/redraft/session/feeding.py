@@ -92,9 +92,8 @@ def next_step(counts: Counts) -> Feed | Trip:
     c = counts
     failures, watched = _BREAKER_FAILURES, _BREAKER_ROWS
     scouts = min(_MOST_SCOUTS, max(_FEWEST_SCOUTS, c.rows // 10))
-    if (
-        c.in_rounds
-    ):  # rows that fail end a round before those that pass, so all of a wave must count
+    # Rows that fail end a round before those that pass, so all of a wave must count.
+    if c.in_rounds:
         scouts = min(c.rows, MOST_CALLS)
         failures, watched = max(failures, scouts // 2 + 1), 2 * MOST_CALLS
     if c.breaker and c.bad >= failures and c.bad > c.good and c.bad + c.good <= watched:

@@ -122,8 +122,7 @@ class LadderReportBuilder:
             retries.attempts += 1
             retries.passed += passed
         key = model, _frozen(failures)
-        tally = Tally(1, passed, used.cost, used.input_tokens, used.output_tokens)
-        self._seen[key] = self._seen[key].plus(tally)
+        self._seen[key] = self._seen[key].plus(Tally.of(used, passed=passed))
         if passed:
             failures.clear()
         else:

@@ -13,6 +13,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from redraft.session.attempt import Usage
+
 _RETRY_GROUPS = (0, 1, 2, 3, 3, 5)
 _OTHER_GROUPS = (0, 1, 2, 2, 4)
 _USUAL_AT_RETRY = {1: 0.4, 2: 0.3, 3: 0.2, 5: 0.12}
@@ -64,6 +66,11 @@ class Tally(NamedTuple):
     cost: float = 0
     input_tokens: float = 0
     output_tokens: float = 0
+
+    @classmethod
+    def of(cls, used: Usage, *, passed: bool) -> Tally:
+        """Of one attempt."""
+        return cls(1, int(passed), used.cost, used.input_tokens, used.output_tokens)
 
     def plus(self, other: Tally) -> Tally:
         """Both together."""

@@ -101,7 +101,7 @@ class Outboxes:
         *,
         name: str | None = None,
         calls: Sequence[DeferredCall] = (),
-        ended: str | None = None,
+        ended: Sequence[str] = (),
         pause: tuple[Reason, str] | None = None,
     ) -> None:
         """Store the owner's state, and move `calls` into the provider batch `name`. Raises `Fenced`."""

@@ -1,7 +1,7 @@
 -- Writes an owner's state, as `Dispatch` in session/dispatch.py. With `name` and #calls, it moves
 -- those calls from the outbox into that provider batch, so the intent is stored before the upload.
 -- Arguments: owner, token, state, has_sent (it has provider batches), name, #calls (outbox entries),
---   ended (the name of one to forget), pause (a reason) and why
+--   #ended (the names of those to forget), pause (a reason) and why
 -- Replies: ok, fenced
 local outboxes = require 'lib/outboxes'
 local verdicts = require 'lib/verdicts'
@@ -16,6 +16,6 @@ for _, entry in ipairs(args.calls or {}) do
     call('HSET', key.call .. id, 'sent_in', args.name)
   end
 end
-if args.ended then call('DEL', key.sent .. args.ended) end
+for _, ended in ipairs(args.ended or {}) do call('DEL', key.sent .. ended) end
 if args.pause then verdicts.pause_batch(args.owner, args.pause, args.why) end
 return 'ok'

@@ -4,6 +4,7 @@
 --   that against it), detach, and a bill: calls, input_tokens, output_tokens, cost, overruns, unknown
 local budgets = require 'lib/budgets'
 local deferred = require 'lib/deferred'
+local holds = require 'lib/holds'
 local outboxes = require 'lib/outboxes'
 
 local c = deferred.load(args.id)
@@ -15,26 +16,9 @@ if args.again and deferred.is_wanted(c) then
   return outboxes.add(args.owner, call('HGET', key.dispatch .. args.owner, 'queue'), c.entry)
 end
 
-local used = { 'calls', 'input_tokens', 'output_tokens', 'cost', 'overruns' }
-local amounts = { lost_calls = 1, lost_tokens = tonumber(c.tokens), lost_cost = tonumber(c.cost) }
-local tokens, cost = amounts.lost_tokens, amounts.lost_cost
-if not args.unknown then
-  amounts = {}
-  for _, field in ipairs(used) do amounts[field] = number(args[field]) end
-  tokens, cost = amounts.input_tokens + amounts.output_tokens, amounts.cost
-end
-for field, amount in pairs(amounts) do hashes.add(key.stats, field .. ':' .. c.job, amount) end
-
-local accounts = {}
-accounts[#accounts + 1] = c.session and key.session .. c.session or nil
-accounts[#accounts + 1] = c.batch and key.batch .. c.batch or nil
-for _, account in ipairs(accounts) do
-  for field, amount in pairs(amounts) do hashes.add(account, field, amount) end
-  hashes.add(account, 'held_tokens', -c.tokens)
-  hashes.add(account, 'held_cost', -c.cost)
-  hashes.add(account, 'spent_tokens', tokens)
-  hashes.add(account, 'spent_cost', cost)
-end
+local s = { id = c.session, batch = c.batch, job = c.job }
+holds.spend(s, tonumber(c.tokens), tonumber(c.cost), holds.billed())
+if not args.unknown then holds.count_bill(s) end
 if c.batch then
   local batch, of_model = key.batch .. c.batch, c.kind .. ':' .. string.match(c.entry, '^%S+ %S+ (.*)$')
   hashes.add(batch, 'deferred', -1)

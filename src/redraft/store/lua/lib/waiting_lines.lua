@@ -59,7 +59,9 @@ end
 -- A budget that deferred calls hold is freed a wave at a time. Those that wait for it go together,
 -- after the rows that have just come back. Gives false for any other line.
 local function tend_waves(line)
-  local batch = key.batch .. (string.match(line, '^budget:(.*)$') or '')
+  local id = string.match(line, '^budget:(.*)$')
+  if not id then return false end
+  local batch = key.batch .. id
   local b = call('HMGET', batch, 'deferred', 'freed', 'sent', 'running')
   if not b[2] and number(b[1]) == 0 then return false end
   if b[2] and number(b[3]) + number(b[4]) == 0 then

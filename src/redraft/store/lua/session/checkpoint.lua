@@ -11,13 +11,9 @@ local sessions = require 'lib/sessions'
 local waiting_lines = require 'lib/waiting_lines'
 
 local function settle(s)
-  local tokens = args.input_tokens + args.output_tokens
-  local known = not args.unknown
-  local lines, spare = holds.release(s, args.hold, known and tokens or nil, known and tonumber(args.cost) or nil)
+  local lines, spare = holds.release(s, args.hold, holds.billed())
   if not lines then return {} end
-  for _, field in ipairs({ 'calls', 'input_tokens', 'output_tokens', 'cost', 'overruns' }) do
-    holds.count(s, field, number(args[field]))
-  end
+  holds.count_bill(s)
   if s.batch and args.beyond_hold then budgets.pause_if_passed(s.batch) end
   pacing.settle(args.model, spare)
   return lines

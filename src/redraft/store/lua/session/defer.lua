@@ -28,12 +28,12 @@ local function enough_output(batch)
   return math.max(math.ceil(headroom * longest), tonumber(args.least_output))
 end
 
-local output, b = tonumber(args.output), {}
+local output, created = tonumber(args.output), ''
 if s.batch then
   local v = call('HMGET', key.batch .. s.batch, 'created', 'deadline', 'live_at', 'in_waves')
   if v[2] and v[3] and NOW >= tonumber(v[3]) then return { 'live' } end
   if v[4] then output = math.min(output, enough_output(key.batch .. s.batch)) end
-  b.created = v[1]
+  created = v[1] or ''
 end
 local refusal, granted = budgets.check(s, output)
 if refusal then
@@ -44,7 +44,7 @@ end
 local tokens, cost = budgets.hold(s, granted)
 local entry = table.concat({ args.hold, args.input, args.model }, ' ')
 call('HSET', stored, 'session', s.id, 'order', own[1], 'job', s.job, 'key', args.key, 'entry', entry,
-  'batch', s.batch or '', 'created', b.created or '', 'kind', args.kind, 'request', args.request,
+  'batch', s.batch or '', 'created', created, 'kind', args.kind, 'request', args.request,
   'terms', args.terms, 'output', granted, 'tokens', string.format('%.0f', tokens), 'cost', string.format('%.0f', cost))
 sessions.write_journal()
 hashes.add(record, 'deferred', 1)
