@@ -8,6 +8,7 @@ import openai
 import pytest
 
 from redraft import Fail, Job
+from redraft.session.stumbles import stumbled
 from tests.support.model_server import DROP, Failure, last_prompt
 from tests.support.scripted import state
 
@@ -35,6 +36,23 @@ def served(new_harness, model):
     return new_harness(model="m", base_url=model.url, max_output_tokens=50)
 
 
+@pytest.fixture
+def excused(monkeypatch):
+    """The repeated failures that came while the model was down, which count against no row.
+
+    A block of bad rows can make a model look down, and timing decides which calls meet that.
+    """
+    found = []
+
+    def noting(before, *others, down):
+        if before and down:
+            found.append(before)
+        return stumbled(before, *others, down=down)
+
+    monkeypatch.setattr("redraft.context.call_reports.stumbled", noting)
+    return found
+
+
 def counts(batch):
     return {status.value: n for status, n in batch.status().counts.items() if n}
 
@@ -59,14 +77,15 @@ QUICK_OUTAGES = {(500, 1, 0), (503, 30, 0), (500, 30, 10)}
     ],
 )
 def test_rows_that_always_fail_end_and_the_others_get_all_their_attempts(
-    served, model, fault, most, poison
+    served, model, excused, fault, most, poison
 ):
     model.reply = poisoned(fault, calls := Counter())
     batch = served.client.submit_batch("generate", rows(160, poison), budget_tokens=10**6)
     served.drain()
     bad = sum(map(poison, range(160)))
     assert counts(batch) == {"passed": 160 - bad, "failed": bad}
-    assert max(calls.values()) <= most and served._clock.offset < 120
+    assert sum(max(0, made - most) for made in calls.values()) <= len(excused) <= bad
+    assert served._clock.offset < 120
     assert "while others were answered" in next(
         each.error for each in batch.results() if not each.passed
     )
