@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from redraft.client.synchronous import Client as Client
     from redraft.client.synchronous import Session as Session
     from redraft.context.context import Context as Context
+    from redraft.errors import BrokenChecks as BrokenChecks
     from redraft.errors import Conflict as Conflict
     from redraft.errors import InvalidInput as InvalidInput
     from redraft.errors import NotFound as NotFound
@@ -52,7 +53,14 @@ _EXPORTS = {
     "client.asynchronous": ["AsyncClient", "AsyncSession"],
     "client.batches": ["AsyncBatch"],
     "client.synchronous": ["Batch", "Client", "Session"],
-    "errors": ["Conflict", "InvalidInput", "NotFound", "RedraftError", "Unavailable"],
+    "errors": [
+        "BrokenChecks",
+        "Conflict",
+        "InvalidInput",
+        "NotFound",
+        "RedraftError",
+        "Unavailable",
+    ],
     "builtin.checks": ["Checks"],
     "context.context": ["Context"],
     "jobs.job": ["Job"],

@@ -30,6 +30,18 @@ class InvalidInput(RedraftError, ValueError):
     """A value is malformed or over a limit. Nothing was changed."""
 
 
+class BrokenChecks(InvalidInput):
+    """A reviewer's edit breaks checks that they have not overruled. `faults` has each by its name."""
+
+    def __init__(self, faults: dict[str, str]) -> None:
+        super().__init__(faults)
+        self.faults = faults
+
+    def __str__(self) -> str:
+        said = " ".join(dict.fromkeys(self.faults.values()))
+        return f"The edit breaks {', '.join(self.faults)}. {said}"
+
+
 class Unavailable(RedraftError):
     """Redis is unreachable or full. Sending the same request again is safe."""
 

@@ -109,6 +109,7 @@ class Harness:
         self._connection = Connection(
             self.settings, Address(url) if url else MemoryAddress(), self._clock
         )
+        self._connection.jobs = self._jobs
         self.client: Client = _HarnessClient(self._connection)
         """Acts on the same sessions. Nothing runs until `drain`, so call that and not `wait`."""
         self._prices, self._experience = Prices(self.settings), Experience()

@@ -256,7 +256,9 @@ def test_a_client_survives_a_fork(harness):
 )
 def test_the_sync_and_async_classes_have_the_same_methods(plain, awaited):
     def methods(kind):
-        public = {name: member for name, member in vars(kind).items() if not name.startswith("_")}
+        public = {
+            name: member for name, member in inspect.getmembers(kind) if not name.startswith("_")
+        }
         functions = {name: getattr(member, "fget", member) for name, member in public.items()}
         return {name: list(inspect.signature(each).parameters) for name, each in functions.items()}
 

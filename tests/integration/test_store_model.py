@@ -50,7 +50,7 @@ class Machine(RuleBasedStateMachine):
                 Settings(namespace=self.namespace, lease_seconds=LEASE, result_ttl=0),
                 clock=self.clock,
             )
-            await store.scripts.run("fleet/announce", worker="w", jobs=["job", "{}", 0])
+            await store.scripts.run("fleet/announce", worker="w", jobs=["job", "{}", 0, ""])
             send = store.link.send
 
             def send_twice(command, source, request):

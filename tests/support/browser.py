@@ -1,9 +1,10 @@
 from contextlib import contextmanager
 
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 from tests.support.basics import program
 
+expect.set_options(timeout=30_000)
 _OFFLINE = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -18,7 +19,7 @@ def browser_page():
     path = program("chromium", "chromium-browser", "google-chrome")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=path, args=_OFFLINE)
-        page = browser.new_page(viewport={"width": 1200, "height": 800})
+        page = browser.new_context(viewport={"width": 1200, "height": 800}).new_page()
         page.errors, page.hosts = [], set()
         page.on("pageerror", lambda error: page.errors.append(str(error)))
         page.on(

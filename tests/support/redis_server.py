@@ -63,7 +63,7 @@ _OF_THE_FLEET = {
     "ticks",
     "pace",
 }
-_EXPIRING = {"former", "fenced", "rate", "failing"}
+_EXPIRING = {"former", "fenced", "rate", "failing", "signed-out"}
 
 
 def leaks(db, namespace):

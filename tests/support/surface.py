@@ -10,6 +10,7 @@ from pydantic import BaseModel
 import redraft
 import redraft.testing
 from redraft.cli.main import cli
+from redraft.client.people import AsyncPeople
 from redraft.client.schedules import AsyncSchedules
 from redraft.client.synchronous import Schedules
 from redraft.context.plan_view import PlanView
@@ -50,6 +51,7 @@ _FOR_THE_PASS = {
         "recipe",
         "scorers_for",
         "scoring_for",
+        "shape",
         "text_as_draft",
         "typed_draft",
         "typed_input",
@@ -110,7 +112,8 @@ def _members(kind):
             if dataclasses.is_dataclass(kind)
             else fields
         )
-        members = dict.fromkeys(fields) | dict(vars(kind))
+        inherited = vars(AsyncPeople) if issubclass(kind, AsyncPeople) else {}
+        members = dict.fromkeys(fields) | dict(inherited) | dict(vars(kind))
     for member, value in members.items():
         if not member.startswith(("_", "model_config")) and member not in _FOR_THE_PASS.get(
             name, ()

@@ -1,19 +1,9 @@
-import pytest
 from playwright.sync_api import expect
 
 from tests.support.basics import until
-from tests.support.browser import browser_page
 
 MARKUP = "</textarea><img src=x onerror=alert(1)><b>bold</b>"
 FOR_REVIEW = {"max_attempts": 1, "review_below": 0.7}
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture
-def page():
-    with browser_page() as page:
-        yield page
-    assert (page.errors, len(page.hosts)) == ([], 1)
 
 
 def test_a_reviewer_signs_in_and_clears_the_inbox_from_the_keyboard(fleet, page):
@@ -45,12 +35,18 @@ def test_a_reviewer_signs_in_and_clears_the_inbox_from_the_keyboard(fleet, page)
     press("Enter", then="asks · asking")
     press("j", then="work · edit")
     press("k", then=MARKUP)
-    press("e", "four", "Control+Enter", then="not of type 'integer'")
-    page.goto(page.url.partition("/sessions")[0] + "/inbox")
+    page.keyboard.press("e")
+    page.keyboard.insert_text("4.5")
+    page.keyboard.press("Control+Enter")
+    expect(page.locator("#value:invalid")).to_be_focused()
+    page.fill("#value", "")
+    page.keyboard.press("Escape")
     press("e", "42", "Control+Enter", then="work · edit")
     assert page.locator("main img, main b").count() == 0
     press("e", "Control+a", "my own", "Escape", "a", then="work · retry")
     press("n", "say more", "Control+Enter", then="work · reject")
+    press("a", then="You approved reject")
+    press("u", then="taken back")
     press("x", then="work · approve")
     press("a", then="Nothing waits")
 
@@ -63,6 +59,14 @@ def test_a_reviewer_signs_in_and_clears_the_inbox_from_the_keyboard(fleet, page)
         ("passed", "approve", "Zoë"),
     ]
     assert (results["edit"].output, results["retry"].interactions[0].note) == ("my own", "say more")
+
+    cookies = page.context.cookies()
+    with page.context.new_page() as other_tab:
+        other_tab.goto(page.url)
+        other_tab.click("text=Sign out")
+        other_tab.wait_for_url("**/sign-in")
+    page.context.add_cookies(cookies)  # as someone would who had copied it
+    expect(page.locator("#signed-out")).to_be_visible()
 
 
 def test_an_operator_reads_sessions_and_steers_a_batch(fleet_with_model, page):
@@ -115,17 +119,23 @@ def test_an_operator_reads_sessions_and_steers_a_batch(fleet_with_model, page):
     page.click("text=its batch")
     expect(main).to_contain_text("cannot pay for another call")
     page.fill("[name=budget_tokens]", "5000")
+    fleet.client.submit("asks", "?")
+    expect(page.locator("#waiting")).to_have_text("2")  # the updates go on, and leave the field be
+    expect(page.locator("[name=budget_tokens]")).to_be_focused()
     page.click("text=Resume")
     expect(main).to_contain_text("20 of 20 rows")
     with page.expect_download() as download:
         page.click("text=Export .csv")
+    assert download.value.suggested_filename.endswith("-bold-b-results.csv")
     assert download.value.path().read_text().count('"passed"') == 20
     page.click("text=Report")
     page.fill("[name=what_if]", "max_attempts=1")
     page.keyboard.press("Enter")
     expect(page.locator("section", has_text="Cannot tell")).to_contain_text("max_attempts=1")
+    expect(page.locator("section", has_text="Cannot tell")).to_be_in_viewport()
 
     idle = fleet.client.submit_batch("work", [{}], queue="nobody")
     page.goto(f"{url}/batches/{idle.id}")
+    expect(main).to_contain_text("No worker serves the queue 'nobody'")
     page.click("text=Pause")
     expect(main).to_contain_text("No model call starts")

@@ -235,6 +235,11 @@ rerun = together(
         help="Run N random rows, show them, and project the whole file. They count towards the full run.",
     ),
 )
+reading = together(
+    flag("file", "--sheet", help="The sheet of an .xlsx file."),
+    flag("file", "--delimiter", help="Of a CSV file, if it cannot be told."),
+    flag("file", "--encoding", help="Of a text file, if it cannot be told."),
+)
 rows = together(
     click.option(
         "--job",
@@ -291,9 +296,7 @@ rows = together(
         default=None,
         help="Go on even if the early rows mostly fail, or none passes.",
     ),
-    flag("file", "--sheet", help="The sheet of an .xlsx file."),
-    flag("file", "--delimiter", help="Of a CSV file, if it cannot be told."),
-    flag("file", "--encoding", help="Of a text file, if it cannot be told."),
+    reading,
 )
 
 
@@ -326,6 +329,12 @@ def app_at_hand() -> App | None:
     return None
 
 
+def jobs_at_hand() -> list[Job[Any, Any]]:
+    """The jobs of `app_at_hand`, by whose own code a reviewer's edit is checked."""
+    app = app_at_hand()
+    return [*app.jobs.values()] if app else []
+
+
 class _CannotLoad(RedraftError):
     pass
 
@@ -334,7 +343,8 @@ def connect() -> Client:
     """A client that is closed when the command ends."""
     from redraft.client.synchronous import Client
 
-    return click.get_current_context().with_resource(Client(settings=load_settings()))
+    client = Client(settings=load_settings(), jobs=jobs_at_hand())
+    return click.get_current_context().with_resource(client)
 
 
 def load_app() -> App:

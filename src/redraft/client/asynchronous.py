@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import AsyncIterable, AsyncIterator, Iterable
-from contextlib import suppress
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Generic, Self, Unpack, overload
 
-from redraft.client import loading, reviewing
-from redraft.client.batches import AsyncBatch, batch_id
+from redraft.client import loading, reviewing, searching, watching
+from redraft.client.batches import AsyncBatch
 from redraft.client.connection import Connection
+from redraft.client.people import AsyncPeople
 from redraft.client.requests import (
     AnyJob,
     DraftT,
@@ -26,20 +26,21 @@ from redraft.client.requests import (
     submission,
 )
 from redraft.client.schedules import AsyncSchedules
-from redraft.errors import InvalidInput, NotFound
+from redraft.errors import InvalidInput
 from redraft.llm.request import Message
 from redraft.session import amendments, plan
 from redraft.session.batch import BatchOptions, BatchStatus
 from redraft.session.fleet import Overview
-from redraft.session.identity import row_id
-from redraft.session.limits import MAX_TEXT, check_key, check_name, encode
+from redraft.session.limits import check_name, encode
 from redraft.session.policy import Overrides
 from redraft.session.record import MESSAGES_KEY, Record
 from redraft.session.result import Event, EventLog, Page, Result, result_of
 from redraft.session.status import Status
+from redraft.session.troubles import Trouble
 from redraft.telemetry import submit_span
 
 if TYPE_CHECKING:
+    from redraft.jobs.job import Job
     from redraft.settings import Settings
 
 
@@ -90,10 +91,11 @@ def _typed_result(job: AnyJob, record: Record) -> Result:
     return result if isinstance(job, str) else job.typed_result(result)
 
 
-class AsyncClient:
+class AsyncClient(AsyncPeople):
     """Submits sessions, reads them, and acts for the people in their loop. It needs no job code.
 
-    Without `url` it uses `REDRAFT_REDIS_URL`, and without that the embedded Redis.
+    Without `url` it uses `REDRAFT_REDIS_URL`, and without that the embedded Redis. With `jobs`,
+    a reviewer's edit is also held to their validators and gates.
     """
 
     def __init__(
@@ -102,8 +104,9 @@ class AsyncClient:
         *,
         namespace: str | None = None,
         settings: Settings | None = None,
+        jobs: Iterable[Job[Any, Any]] = (),
     ) -> None:
-        self._connection = Connection.of(url, namespace, settings)
+        self._connection = Connection.of(url, namespace, settings, jobs)
 
     @property
     def address(self) -> str:
@@ -112,7 +115,7 @@ class AsyncClient:
 
     @property
     def schedules(self) -> AsyncSchedules:
-        """The schedules: `add`, `load`, `list`, `run` and `remove`."""
+        """The schedules: `add`, `load`, `list`, `run`, `pause`, `resume` and `remove`."""
         return AsyncSchedules(self._connection)
 
     async def __aenter__(self) -> Self:
@@ -174,23 +177,8 @@ class AsyncClient:
         return AsyncSession(self._connection, id_of(self._connection.settings, job, key, None), job)
 
     async def find(self, text: str) -> builtins.list[Result]:
-        """The sessions that `text` names: by id, by the id of a task in Flower, or by key.
-
-        A key is looked for under the jobs of the live workers, and in the 50 latest batches.
-        """
-        settings, store = self._connection.settings, self._connection.store
-        jobs = sorted({job for worker in await store.fleet.workers() for job in worker.jobs})
-        ids = [text, text.rpartition("-")[0], *(id_of(settings, job, text, None) for job in jobs)]
-        ids += [row_id(batch.id, batch.job, "key", text) for batch in await self.batches()]
-        found = []
-        for id in ids:
-            with suppress(InvalidInput, NotFound):
-                found.append(await self.get(id))
-        return found
-
-    async def get(self, id: str) -> Result:
-        """The session as it is now. Raises `NotFound`."""
-        return await self.session(id).get()
+        """Up to 50 sessions that `text` names: by key, by id or its start, or by a task's id in Flower."""
+        return [*map(result_of, await searching.find(self._connection, text))]
 
     async def wait(self, id: str, timeout: float | None = None) -> Result:
         """Returns when the session is final or paused. Raises `TimeoutError` after `timeout`."""
@@ -229,6 +217,18 @@ class AsyncClient:
         """Counts of sessions, the queues, the live workers and the running totals."""
         return await self._connection.store.fleet.overview()
 
+    async def troubles(self, *, batch: str | None = None) -> builtins.list[Trouble]:
+        """What needs an operator, with the next step for each: everything, or what concerns `batch`."""
+        return await watching.troubles(self._connection, batch)
+
+    async def sign_out(self, ticket: str, seconds: float) -> None:
+        """End a sign-in to the console on every server, for the `seconds` that it had left."""
+        await self._connection.store.fleet.revoke(check_name(ticket, "ticket"), seconds)
+
+    async def is_signed_out(self, ticket: str) -> bool:
+        """Whether `sign_out` has ended a sign-in."""
+        return await self._connection.store.fleet.is_revoked(check_name(ticket, "ticket"))
+
     async def ping(self) -> None:
         """Raises `Unavailable` unless Redis answers and runs redraft's scripts."""
         await self._connection.store.fleet.workers()
@@ -259,45 +259,6 @@ class AsyncClient:
         )
         record = await reviewing.review(self._connection, job, draft, input, options, timeout)
         return _typed_result(job, record)
-
-    async def inbox(
-        self,
-        *,
-        job: AnyJob | None = None,
-        batch: str | None = None,
-        limit: int = 50,
-        cursor: str | None = None,
-    ) -> Page[Result]:
-        """A page of the sessions that wait for a review or an answer, worst score first."""
-        connection, name = self._connection, name_of(job) if job else None
-        within = batch and batch_id(connection.settings, batch)
-        after = cursor and check_key(cursor, "cursor")
-        ids, onward = await connection.store.sessions.inbox(name, within, after, check_limit(limit))
-        results = map(result_of, await connection.store.sessions.read_many(ids))
-        return Page(items=[each for each in results if name in (None, each.job)], cursor=onward)
-
-    async def answer(
-        self, id: str, question_id: str, value: Any, *, by: str | None = None
-    ) -> Result:
-        """Answer a session's question and wake it. The same answer twice is harmless."""
-        stored = encode(value, "The answer", self._connection.settings.max_bytes)
-        return await self._amend(id, amendments.answer, question_id, stored, _text(by))
-
-    async def approve(
-        self, id: str, *, edit: Any = None, note: str | None = None, by: str | None = None
-    ) -> Result:
-        """Pass a session that waits for review, with its best draft or with `edit` instead."""
-        most = self._connection.settings.max_bytes
-        draft = None if edit is None else encode(edit, "The edit", most)
-        return await self._amend(id, amendments.approve, draft, _text(note), _text(by))
-
-    async def retry(self, id: str, *, note: str | None = None, by: str | None = None) -> Result:
-        """Grant one more attempt to a session that waits for review. `note` is its feedback."""
-        return await self._amend(id, amendments.retry, _text(note), _text(by))
-
-    async def reject(self, id: str, *, note: str | None = None, by: str | None = None) -> Result:
-        """End a session that waits for review as `rejected`."""
-        return await self._amend(id, amendments.reject, _text(note), _text(by))
 
     async def advance(self, id: str) -> Result:
         """Move a plan to its next step."""
@@ -381,14 +342,3 @@ class AsyncClient:
     async def batches(self, *, limit: int = 50) -> builtins.list[BatchStatus]:
         """The most recently submitted batches."""
         return await self._connection.store.batches.recent(check_limit(limit))
-
-    async def _amend(self, id: str, rule: Any, *arguments: Any) -> Result:
-        check_name(id, "session id")
-        return result_of(await self._connection.amend(id, lambda record: rule(record, *arguments)))
-
-
-def _text(text: str | None) -> str | None:
-    if text is not None and (not isinstance(text, str) or len(text) > MAX_TEXT):
-        raise InvalidInput(f"A note or a name must be text of at most {MAX_TEXT:,} characters.")
-    encode(text, "The note or name")
-    return text or None

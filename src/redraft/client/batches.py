@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import os
+import random
 import re
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,14 +17,16 @@ from redraft.client.connection import Connection
 from redraft.client.requests import check_cursor, check_limit, check_status
 from redraft.errors import Conflict, InvalidInput, Unavailable
 from redraft.session import amendments
+from redraft.session.audit import WANTED_SHARE, can_be_audited, drawn
 from redraft.session.batch import BatchStatus, Submitted, Terms
 from redraft.session.change import Change
 from redraft.session.identity import derived_id
-from redraft.session.limits import check_key, check_name
+from redraft.session.limits import MAX_SAMPLE, check_key, check_name
 from redraft.session.policy import Overrides, check_overrides
 from redraft.session.record import Record
 from redraft.session.result import Page, Result, result_of
-from redraft.session.status import Reason, Status
+from redraft.session.status import Status
+from redraft.session.troubles import FAULTS_OF_A_BATCH
 
 if TYPE_CHECKING:
     from redraft.session.report import Report
@@ -30,16 +34,9 @@ if TYPE_CHECKING:
     from redraft.settings import Settings
 
 _ID = re.compile(r"b-[0-9a-f]{16}")
+Rule = Callable[[Record], Change | None]
 _PAGE = 200
 _POLL_SECONDS = 0.1
-_TRIPPED = (
-    Reason.BAD_KEY,
-    Reason.QUOTA,
-    Reason.BAD_MODEL,
-    Reason.NO_PRICE,
-    Reason.OUTPUT_LIMIT,
-    Reason.BREAKER,
-)
 
 
 def batch_id(settings: Settings, name: str) -> str:
@@ -108,7 +105,7 @@ class AsyncBatch:
             failed = record.status is Status.FAILED
             return amendments.reopen(record, {}, new_round=False) if failed else None
 
-        if (await self.status()).reason in _TRIPPED:
+        if (await self.status()).reason in FAULTS_OF_A_BATCH:
             await self._amend(tried_again)
         batches = self._connection.store.batches
         await batches.resume(self.id, new_terms)
@@ -132,19 +129,17 @@ class AsyncBatch:
         budget_cost: float | None = None,
         renew_budget: bool = False,
         deadline: datetime | float | None = None,
+        rows: Collection[str] | None = None,
     ) -> int:
         """Give finished rows another round, and say how many. An earlier, better draft stays best.
 
         Picks rows with the given `status`, scoring `below` the given value, or both; by default,
-        those that are exhausted, failed or expired. Rows that a person approved are left alone.
+        those that are exhausted, failed or expired. A draft that failed a gate is below every score.
+        `rows` limits it to those session ids. Rows that a person approved are left alone.
         """
-        if below is not None and not 0 <= below <= 1:
-            raise InvalidInput(f"below must be a score from 0 to 1, not {below}.")
         usual = {Status.EXHAUSTED, Status.FAILED, Status.EXPIRED}
-        named = {
-            check_status(each) for each in ([status] if isinstance(status, str) else status or ())
-        }
-        statuses = named or (usual if below is None else usual | {Status.PASSED})
+        by_default = {*Status} if rows else usual if below is None else usual | {Status.PASSED}
+        wanted = _RowFilter(status or by_default, below)
         overrides = check_overrides(policy) | (
             check_overrides({"models": [model]}) if model else {}
         )
@@ -156,20 +151,47 @@ class AsyncBatch:
         )
 
         def reopened(record: Record) -> Change | None:
-            best = record.progress.best
-            chosen = record.status in statuses and (below is None or not best or best.score < below)
-            return amendments.reopen(record, overrides) if chosen else None
+            return amendments.reopen(record, overrides) if wanted.takes(record) else None
 
         await self.status()
         await self._connection.store.batches.resume(self.id, new_terms)
-        return await self._amend(reopened)
+        return await (self._amend(reopened) if rows is None else self._amend_rows(rows, reopened))
 
-    async def page(self, *, limit: int = 50, cursor: str | None = None) -> Page[Result]:
-        """A page of the rows' results, in input order."""
-        records, onward = await self._records(
-            check_cursor(cursor, of_rows=True), check_limit(limit)
-        )
-        return Page(items=[*map(result_of, records)], cursor=onward)
+    async def audit(self, sample: int = 50) -> int:
+        """Send a random sample of the scored rows to the inbox, with their scores hidden. Gives how many.
+
+        They keep their status until a person decides. `report` then says what "passed" is worth.
+        Calling it again adds rows that have not been drawn yet.
+        """
+        if not 1 <= sample <= MAX_SAMPLE:
+            raise InvalidInput(f"The sample must be from 1 to {MAX_SAMPLE:,} rows, not {sample}.")
+        # The rows that end first are the easy ones, so they are no sample of the batch.
+        if (status := await self.status()).active and status.state != "paused":
+            raise Conflict(f"The batch {self.name!r} is still running. Wait for it, or pause it.")
+        picked: list[tuple[float, str]] = []
+        async for records in self._all_records():
+            picked += [
+                (random.random(), each.id) for each in _readable(records) if can_be_audited(each)
+            ]
+            picked = sorted(picked)[:sample]
+        return await self._amend_rows([id for _, id in picked], drawn)
+
+    async def page(
+        self,
+        *,
+        limit: int = 50,
+        cursor: str | None = None,
+        status: Collection[Status | str] | str | None = None,
+        below: float | None = None,
+    ) -> Page[Result]:
+        """A page of the rows' results, in input order. `status` and `below` pick as in `reprocess`."""
+        wanted, found = _RowFilter(status, below), list[Record]()
+        cursor, limit = check_cursor(cursor, of_rows=True), check_limit(limit)
+        while True:
+            records, cursor = await self._records(cursor, limit - len(found), wanted.statuses)
+            found += records if below is None else filter(wanted.takes, _readable(records))
+            if cursor is None or len(found) == limit:
+                return Page(items=[*map(result_of, found)], cursor=cursor)
 
     async def results(self) -> AsyncIterator[Result]:
         """Every row's result, in input order."""
@@ -195,16 +217,19 @@ class AsyncBatch:
 
         return await asyncio.to_thread(export, results(), Path(path), status)
 
-    async def report(self, *, what_if: Sequence[str | Overrides] = ()) -> Report:
+    async def report(
+        self, *, what_if: Sequence[str | Overrides] = (), wanted: float = WANTED_SHARE
+    ) -> Report:
         """What passed, at which attempt, and what it cost. It reads every row, and calls no model.
 
         Each `what_if` is a policy to replay on the recorded scores, such as `{"threshold": 0.7}`
-        or "threshold=0.7,max_attempts=2".
+        or "threshold=0.7,max_attempts=2". After an audit, it gives the lowest threshold at which
+        people accept the `wanted` share of the passed rows.
         """
         from redraft.session.report import ReportBuilder
 
         builder = ReportBuilder(
-            await self.status(), [what_if] if isinstance(what_if, str) else what_if
+            await self.status(), [what_if] if isinstance(what_if, str) else what_if, wanted
         )
         async for records in self._all_records():
             for record in records:
@@ -243,9 +268,11 @@ class AsyncBatch:
             )
         await self._connection.store.batches.purge(self.id)
 
-    async def _records(self, after: str | None, limit: int) -> tuple[list[Record], str | None]:
+    async def _records(
+        self, after: str | None, limit: int, statuses: Collection[Status] = ()
+    ) -> tuple[list[Record], str | None]:
         store = self._connection.store
-        ids, onward = await store.batches.rows(self.id, after, limit)
+        ids, onward = await store.batches.rows(self.id, after, limit, statuses)
         return await store.sessions.read_many(ids, drafts=True), onward
 
     async def _all_records(self) -> AsyncIterator[list[Record]]:
@@ -256,16 +283,38 @@ class AsyncBatch:
             if after is None:
                 return
 
-    async def _amend(self, change_for: Callable[[Record], Change | None]) -> int:
-        sessions, reopened = self._connection.store.sessions, 0
-        async for records in self._all_records():
-            amending = []
-            for record in records:
-                try:
-                    change = change_for(record.readable())
-                except Conflict:
-                    continue
-                if change:
-                    amending.append(sessions.amend(record, change))
-            reopened += sum(await asyncio.gather(*amending))
-        return reopened
+    async def _amend(self, change_for: Rule) -> int:
+        return sum([await self._amend_all(page, change_for) async for page in self._all_records()])
+
+    async def _amend_rows(self, ids: Collection[str], change_for: Rule) -> int:
+        wanted = [check_name(id, "session id") for id in dict.fromkeys(ids)]
+        records = await self._connection.store.sessions.read_many(wanted)
+        return await self._amend_all(
+            [each for each in records if each.batch == self.id], change_for
+        )
+
+    async def _amend_all(self, records: Sequence[Record], change_for: Rule) -> int:
+        amend = self._connection.store.sessions.amend
+        changes = [(record, change_for(record)) for record in _readable(records)]
+        return sum(await asyncio.gather(*(amend(record, each) for record, each in changes if each)))
+
+
+class _RowFilter:
+    """Rows with one of some statuses, whose best draft is `below` a score."""
+
+    def __init__(self, status: Collection[Status | str] | str | None, below: float | None) -> None:
+        if below is not None and not 0 <= below <= 1:
+            raise InvalidInput(f"below must be a score from 0 to 1, not {below}.")
+        self.statuses = {*map(check_status, [status] if isinstance(status, str) else status or ())}
+        self._below = below
+
+    def takes(self, record: Record) -> bool:
+        best, below = record.progress.best, self._below
+        is_low = below is None or not best or best.merit < below
+        return is_low and (not self.statuses or record.status in self.statuses)
+
+
+def _readable(records: Sequence[Record]) -> Iterator[Record]:
+    for record in records:
+        with suppress(Conflict):
+            yield record.readable()

@@ -7,9 +7,9 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from concurrent.futures import Future
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from redraft.errors import Unavailable
 from redraft.session.change import Change
@@ -20,6 +20,7 @@ from redraft.store.runner import Clock
 from redraft.store.store import Store, locate
 
 if TYPE_CHECKING:
+    from redraft.jobs.job import Job
     from redraft.settings import Settings
 
 
@@ -41,6 +42,8 @@ class Connection:
         self, settings: Settings, address: Address | None = None, clock: Clock | None = None
     ) -> None:
         self.settings = settings
+        self.jobs: dict[str, Job[Any, Any]] = {}
+        """The jobs whose code is at hand, by name."""
         self._address = address or (Address(settings.redis_url) if settings.redis_url else None)
         self._clock = clock
         self._stores: dict[asyncio.AbstractEventLoop, Store] = {}
@@ -48,13 +51,21 @@ class Connection:
         weakref.finalize(self, _close_all, self._stores, os.getpid())
 
     @classmethod
-    def of(cls, url: str | None, namespace: str | None, settings: Settings | None) -> Connection:
+    def of(
+        cls,
+        url: str | None,
+        namespace: str | None,
+        settings: Settings | None,
+        jobs: Iterable[Job[Any, Any]] = (),
+    ) -> Connection:
         """From a client's arguments. `url` and `namespace` win over `settings`."""
         from redraft.settings import Settings
 
         given = dict(settings or {}) | ({"redis_url": url} if url else {})
         given |= {"namespace": namespace} if namespace else {}
-        return cls(settings if settings and not (url or namespace) else Settings.load(**given))
+        made = cls(settings if settings and not (url or namespace) else Settings.load(**given))
+        made.jobs = {job.name: job for job in jobs}
+        return made
 
     @property
     def address(self) -> Address:

@@ -1,4 +1,4 @@
-"""`AsyncSchedules`: adding, listing, starting and removing schedules."""
+"""`AsyncSchedules`: adding, listing, starting, pausing and removing schedules."""
 
 from __future__ import annotations
 
@@ -17,7 +17,15 @@ from redraft.errors import Conflict, NotFound
 from redraft.session.change import Update
 from redraft.session.record import moment
 from redraft.session.result import result_of
-from redraft.session.schedule import TICK_JOB, Schedule, ScheduleStatus, Tick, parse_schedule
+from redraft.session.schedule import (
+    TICK_JOB,
+    Schedule,
+    ScheduleRun,
+    ScheduleStatus,
+    Tick,
+    parse_schedule,
+)
+from redraft.store.schedules import NEVER, StoredSchedule
 from redraft.store.store import Store
 from redraft.tables.toml_files import read_schedules
 
@@ -40,41 +48,63 @@ class AsyncSchedules:
         await load_file(self._connection.store, Path(path or self._connection.settings.schedules))
 
     async def list(self) -> builtins.list[ScheduleStatus]:
-        """Every schedule by name, with its next tick and its last run."""
+        """Every schedule by name, with its next tick and its latest runs."""
         store = self._connection.store
         _, stored = await store.schedules.read()
-        ids = [each.last_session for each in stored.values() if each.last_session]
-        statuses = {run.id: result_of(run).status for run in await store.sessions.read_many(ids)}
-        return [
-            ScheduleStatus.model_construct(
-                **dict(each.schedule),
-                next_tick=datetime.fromtimestamp(each.next_tick, ZoneInfo(each.schedule.timezone)),
-                last_session=each.last_session,
-                last_status=statuses.get(each.last_session or ""),
+        ids = [id for each in stored.values() for id in each.runs]
+        results = {run.id: result_of(run) for run in await store.sessions.read_many(ids)}
+
+        def status(found: StoredSchedule) -> ScheduleStatus:
+            zone, last = ZoneInfo(found.schedule.timezone), results.get(found.last_session or "")
+            return ScheduleStatus.model_construct(
+                **dict(found.schedule),
+                next_tick=None if found.paused else datetime.fromtimestamp(found.next_tick, zone),
+                paused=found.paused,
+                last_session=found.last_session,
+                last_status=last.status if last else None,
+                runs=[ScheduleRun.of(results[id]) for id in found.runs if id in results],
             )
-            for each in stored.values()
-        ]
+
+        return [*map(status, stored.values())]
 
     async def run(self, name: str) -> str:
         """Start one run now, and give its session's id."""
         store = self._connection.store
-        now, stored = await store.schedules.read()
-        if (found := stored.get(name)) is None:
-            raise _not_found(name)
-        if found.newer:
-            raise Conflict(f"The schedule {name!r} is stored in a newer format. Upgrade redraft.")
+        now, found = await self._stored(name)
         if await still_going(store, found.last_session):
             raise Conflict(
                 f"The last run of {name!r} is still going: session {found.last_session}."
             )
         session_id = await submit_tick(store, found.schedule, now)
-        await store.schedules.advance(name, found.next_tick, found.next_tick, session_id)
+        while not await store.schedules.advance(name, found, found.next_tick, session_id):
+            _, found = await self._stored(name)
         return session_id
+
+    async def pause(self, name: str) -> None:
+        """Let no tick start until `resume`. A run that is going on ends, and `run` still starts one."""
+        schedules = self._connection.store.schedules
+        while not await schedules.advance(name, (await self._stored(name))[1], NEVER, None):
+            pass
+
+    async def resume(self, name: str) -> None:
+        """Go on with a paused schedule from its next tick. Those that it has missed do not run."""
+        now, found = await self._stored(name)
+        if found.paused:
+            next_tick = found.schedule.tick_after(now)
+            await self._connection.store.schedules.advance(name, found, next_tick, None)
 
     async def remove(self, name: str) -> None:
         """Remove a schedule. One from the schedules file comes back when a worker starts."""
         if not await self._connection.store.schedules.remove(name):
             raise _not_found(name)
+
+    async def _stored(self, name: str) -> tuple[float, StoredSchedule]:
+        now, stored = await self._connection.store.schedules.read()
+        if (found := stored.get(name)) is None:
+            raise _not_found(name)
+        if found.newer:
+            raise Conflict(f"The schedule {name!r} is stored in a newer format. Upgrade redraft.")
+        return now, found
 
 
 async def load_file(store: Store, path: Path) -> None:

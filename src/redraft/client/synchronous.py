@@ -17,6 +17,7 @@ from redraft.session.batch import BatchOptions
 from redraft.session.result import Event, Result
 
 if TYPE_CHECKING:
+    from redraft.jobs.job import Job
     from redraft.settings import Settings
 
 
@@ -69,6 +70,7 @@ class Batch:
     page = blocking(AsyncBatch.page)
     export = blocking(AsyncBatch.export)
     purge = blocking(AsyncBatch.purge)
+    audit = blocking(AsyncBatch.audit)
     report = blocking(AsyncBatch.report)
     projection = blocking(AsyncBatch.projection)
     move = blocking(AsyncBatch.move)
@@ -93,6 +95,8 @@ class Schedules:
     load = blocking(AsyncSchedules.load)
     list = blocking(AsyncSchedules.list)
     run = blocking(AsyncSchedules.run)
+    pause = blocking(AsyncSchedules.pause)
+    resume = blocking(AsyncSchedules.resume)
     remove = blocking(AsyncSchedules.remove)
 
 
@@ -107,7 +111,8 @@ class Client:
     """Submits sessions, reads them, and acts for the people in their loop. It needs no job code.
 
     Without `url` it uses `REDRAFT_REDIS_URL`, and without that the embedded Redis. One client can
-    serve many threads, and survives a fork.
+    serve many threads, and survives a fork. With `jobs`, a reviewer's edit is also held to their
+    validators and gates.
     """
 
     def __init__(
@@ -116,8 +121,9 @@ class Client:
         *,
         namespace: str | None = None,
         settings: Settings | None = None,
+        jobs: Iterable[Job[Any, Any]] = (),
     ) -> None:
-        self._use(Connection.of(url, namespace, settings))
+        self._use(Connection.of(url, namespace, settings, jobs))
 
     def _use(self, connection: Connection) -> None:
         self._connection, self._async = connection, _SharingClient(connection)
@@ -129,7 +135,7 @@ class Client:
 
     @property
     def schedules(self) -> Schedules:
-        """The schedules: `add`, `load`, `list`, `run` and `remove`."""
+        """The schedules: `add`, `load`, `list`, `run`, `pause`, `resume` and `remove`."""
         return Schedules(self._async.schedules)
 
     def __enter__(self) -> Self:
@@ -181,11 +187,19 @@ class Client:
     purge = blocking(AsyncClient.purge)
     list = blocking(AsyncClient.list)
     find = blocking(AsyncClient.find)
+    sign_out = blocking(AsyncClient.sign_out)
+    is_signed_out = blocking(AsyncClient.is_signed_out)
     ping = blocking(AsyncClient.ping)
     server_info = blocking(AsyncClient.server_info)
+    troubles = blocking(AsyncClient.troubles)
     overview = blocking(AsyncClient.overview)
     review = blocking(AsyncClient.review)
     inbox = blocking(AsyncClient.inbox)
+    inbox_counts = blocking(AsyncClient.inbox_counts)
+    export_inbox = blocking(AsyncClient.export_inbox)
+    apply_inbox = blocking(AsyncClient.apply_inbox)
+    draft_schema = blocking(AsyncClient.draft_schema)
+    undo = blocking(AsyncClient.undo)
     answer = blocking(AsyncClient.answer)
     approve = blocking(AsyncClient.approve)
     retry = blocking(AsyncClient.retry)

@@ -30,8 +30,9 @@ def with_feedback(session: SessionState, prompt: str | None) -> list[Message]:
     """The turns that stand for `prompt` in a generator's first call."""
     progress, style = session.progress, feedback_style(session)
     asked = [] if prompt is None else [Message("user", prompt)]
-    if style == "none":
-        return asked
+    if style == "none":  # a reviewer who writes a note means it to be read
+        note = progress.note and f"{progress.note}\n{_ANSWER_ONLY}"
+        return [Message("user", "\n\n".join(filter(None, [prompt, note])))] if note else asked
     # A model that repeats itself is not shown its draft again.
     if style == "chat" and progress.attempts and not progress.repeated:
         *earlier, last = session.record.attempts(min(progress.attempts, _CHAT_DRAFTS))

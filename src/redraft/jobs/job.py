@@ -18,15 +18,16 @@ from redraft.jobs.rescoring import Rescorer
 from redraft.jobs.scorer import ReadyMade, Scorer, named_scorers, tidying_id
 from redraft.jobs.values import plain, typed
 from redraft.llm.request import Role
-from redraft.session.checks import BUILT_IN_FIELDS
+from redraft.session.checks import BUILT_IN_FIELDS, CheckSpec
 from redraft.session.fleet import DEFAULT_QUEUE
 from redraft.session.identity import digest
 from redraft.session.limits import check_name
 from redraft.session.policy import Policy
-from redraft.session.recipe import Recipe
+from redraft.session.recipe import Description, Recipe
 from redraft.session.record import Record
 from redraft.session.result import Result
 from redraft.session.setbacks import Fail
+from redraft.session.shape import Shape, closed
 from redraft.tables.cells import fit, ignored_fields
 
 if TYPE_CHECKING:
@@ -219,6 +220,22 @@ class Job(Generic[InputT, DraftT]):
             return dict(BUILT_IN_FIELDS[self.name])
         return {"reads": reads, "check_fields": check_fields(annotation, makers)}
 
+    def shape(self, *input: InputT) -> Shape:
+        """Its draft's type and its checks as data: those for `input`, or those that all inputs share."""
+        scoring: list[Any] = self.scoring_for(*input) if input else self._scorers
+        specs = [dict(each) for each in scoring if isinstance(each, CheckSpec)]
+        checks = [
+            CheckSpec(**{name: spec[name] for name in CheckSpec.model_fields}) for spec in specs
+        ]
+        return Shape(returns=self._draft_schema, checks=tuple(checks))
+
+    @cached_property
+    def _draft_schema(self) -> dict[str, Any]:
+        try:
+            return closed(self.generator.returns.json_schema())
+        except Exception:  # a type with no JSON Schema allows any edit
+            return {}
+
     @property
     def makes_checks(self) -> bool:
         """Whether a function of the user's makes its checks, so that only running that shows them."""
@@ -289,8 +306,13 @@ def _is_ours(function: object) -> bool:
     return str(getattr(function, "__module__", "")).startswith("redraft.")
 
 
-def described(
-    jobs: Mapping[str, Job[Any, Any]], settings: Settings
-) -> dict[str, tuple[Recipe, bool]]:
-    """What a worker tells the fleet of each job: its recipe, and whether it has post steps."""
-    return {name: (job.recipe(settings), job.has_post_steps) for name, job in jobs.items()}
+def described(jobs: Mapping[str, Job[Any, Any]], settings: Settings) -> dict[str, Description]:
+    """What a worker tells the fleet of each job. Every client knows the shapes of the built-in ones."""
+    return {
+        name: Description(
+            job.recipe(settings),
+            job.has_post_steps,
+            None if _is_ours(job.generator.fn) else job.shape(),
+        )
+        for name, job in jobs.items()
+    }

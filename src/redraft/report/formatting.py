@@ -8,8 +8,11 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from redraft.client.review_sheets import Applied
     from redraft.session.attempt import Usage
+    from redraft.session.audit import Acceptance, Audit
     from redraft.session.dispatch import ProviderBatch
+    from redraft.session.report import Report
 
 
 def money(dollars: float | None) -> str:
@@ -78,3 +81,70 @@ def overruns(usage: Usage) -> str:
         if usage.overruns
         else ""
     )
+
+
+def words(name: str) -> str:
+    """A name such as "needs_attention", as it is read."""
+    return name.replace("_", " ")
+
+
+def outside_attempts(report: Report) -> str:
+    """Where the rest of a batch's cost went, if its attempts do not add up to it."""
+    parts = [
+        f"{money(usage.cost)} ({usage.tokens:,} tokens) {where}"
+        for usage, where in (
+            (report.replaced, "went into rows that a rerun has since redone or removed"),
+            (report.unscored, "went into attempts that were cut short or are under way"),
+        )
+        if usage.calls
+    ]
+    return f"Besides the attempts shown, {', and '.join(parts)}." if parts else ""
+
+
+def accepted(group: Acceptance) -> str:
+    """The share of a group that people accept, with its interval."""
+    if (found := group.share) is None:
+        return "–"
+    low, high = math.floor(100 * found.low), math.ceil(100 * found.high)
+    return f"{share(found.estimate)} ({low}% to {high}%)"
+
+
+def audit_findings(audit: Audit) -> list[str]:
+    """What an audit shows, in sentences."""
+    passed, wanted, lines = audit.passed, f"{100 * audit.wanted:g}%", []
+    if passed.judged:
+        lines.append(
+            f"People accept {accepted(passed)} of the rows that pass by their score: "
+            f"{passed.accepted:,} of {passed.judged:,} in a random sample. The range is the 95% interval."
+        )
+    else:
+        lines.append("People have judged no passed row of a random sample yet.")
+    if audit.threshold is not None:
+        lines.append(
+            f"The lowest threshold at which they accept at least {wanted} is {audit.threshold:g}."
+        )
+    elif audit.too_small:
+        more = f" About {audit.more_rows:,} more rows might." if audit.more_rows else ""
+        lines.append(
+            f"The sample is too small to show a threshold at which they accept {wanted}.{more}"
+        )
+    else:
+        lines.append(f"They accept less than {wanted} at every threshold that the sample covers.")
+    if audit.waiting:
+        lines.append(f"Still in the inbox: {audit.waiting:,} of the sample.")
+    if audit.outdated:
+        lines.append(
+            f"Left out, because the judge, a model or the version has changed since: {audit.outdated:,}."
+        )
+    return lines
+
+
+def applied_counts(applied: Applied) -> str:
+    """What became of a review sheet's rows, in one line."""
+    counts = applied.done | {
+        "applied before": applied.already,
+        "with no decision": applied.undecided,
+        "changed meanwhile": len(applied.changed),
+        "not applied": len(applied.refused),
+    }
+    return f"Rows: {', '.join(f'{n:,} {what}' for what, n in counts.items() if n) or 'none'}."

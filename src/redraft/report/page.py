@@ -28,9 +28,13 @@ def environment(*more_templates: Path) -> Environment:
         "duration": formatting.duration,
         "options": formatting.options,
         "ladder_flags": formatting.ladder_flags,
+        "words": formatting.words,
+        "when": lambda at, seconds=False: f"{at:%Y-%m-%d %H:%M{':%S' * seconds} %Z}",
         "number": "{:,.0f}".format,
         "score": lambda score: "–" if score is None else f"{score:.2f}",
     }
+    for name in ("lost_calls", "overruns", "outside_attempts", "audit_findings", "accepted"):
+        pages.globals[name] = getattr(formatting, name)
     return pages
 
 

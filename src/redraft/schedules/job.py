@@ -5,7 +5,6 @@ A tick is a session like any other, so it survives crashes and waits without hol
 
 from __future__ import annotations
 
-import os
 from contextlib import suppress
 from typing import Any
 
@@ -51,18 +50,21 @@ def _run_tick(tick: Tick, ctx: Context) -> dict[str, Any]:
         raise Fail(
             f"The batch paused ({status.reason}) with {status.active:,} rows to go. {status.message or ''}"
         )
-    return {
-        "batch": name,
-        "out": out,
-        "rows": {key: rows for key, rows in status.counts.items() if rows},
-    }
+    counts = {key: rows for key, rows in status.counts.items() if rows}
+    if status.standing in ("failed", "cancelled"):
+        rows = ", ".join(f"{count:,} {each}" for each, count in counts.items())
+        ended = "was cancelled" if status.standing == "cancelled" else "failed"
+        raise Fail(
+            f"The batch {ended}: {rows}. {status.message or status.last_error or ''}".strip()
+        )
+    return {"batch": name, "out": out, "rows": counts}
 
 
 def _renew_budget(client: Client, schedule: Schedule) -> None:
-    batch = client.batch(
-        schedule.reprocess or schedule.batch or os.path.realpath(schedule.file or "")
-    )
+    batch = client.batch(schedule.batch_name)
     with suppress(NotFound):
+        if batch.status().on_hold:
+            raise Fail("An operator has paused the batch, so this run left it alone. Resume it.")
         batch.resume(
             budget_tokens=schedule.budget_tokens,
             budget_cost=schedule.budget_cost,

@@ -30,11 +30,12 @@ async def fire(store: Store, name: str) -> None:
         return
     if stored[name].newer:
         return  # its entry comes due again, for a worker that can run it
-    schedule, (_, time, last) = stored[name].schedule, stored[name]
-    if await still_going(store, last):
+    found, run = stored[name], None
+    schedule, time = found.schedule, found.next_tick
+    if await still_going(store, found.last_session):
         log.warning("Schedule %s skips a tick: its last run is still going.", name)
     elif schedule.missed == "skip" and now - time > LATE_SECONDS:
         log.warning("Schedule %s skips the ticks that it missed.", name)
     else:
-        last = await submit_tick(store, schedule, time)
-    await store.schedules.advance(name, time, schedule.tick_after(now), last)
+        run = await submit_tick(store, schedule, time)
+    await store.schedules.advance(name, found, schedule.tick_after(now), run)

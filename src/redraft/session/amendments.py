@@ -1,4 +1,4 @@
-"""What people and callers may do to a session between passes.
+"""What callers may do to a session between passes. A reviewer's decisions are in decisions.py.
 
 Each function takes the record as it was read and gives the change to make, or None when the
 request has been carried out before. The store applies it only if the record is still the same.
@@ -10,18 +10,19 @@ import json
 from typing import Any
 
 from redraft.errors import Conflict
-from redraft.session.change import NO_DRAFT, Change, Finish, Queue
-from redraft.session.decide import Decision
-from redraft.session.outcomes import after_step, carry_out, close_step, go_on, make_move
+from redraft.session.change import NO_DRAFT, Change, Queue
+from redraft.session.decisions import check_seen
+from redraft.session.outcomes import go_on, make_move
 from redraft.session.plan import Move
-from redraft.session.policy import Policy
 from redraft.session.progress import Funds, Interaction, Progress
 from redraft.session.record import Record, draft_key, moment
 from redraft.session.schemas import check_answer
 from redraft.session.status import Reason, Status
 
 
-def answer(record: Record, question_id: str, value: str, by: str | None) -> Change | None:
+def answer(
+    record: Record, question_id: str, value: str, by: str | None, seen: str | None = None
+) -> Change | None:
     """Fill the open question's checkpoint with `value`, which is JSON, and wake the session."""
     progress, parsed = record.progress, json.loads(value)
     for earlier in progress.interactions:
@@ -30,7 +31,10 @@ def answer(record: Record, question_id: str, value: str, by: str | None) -> Chan
         if earlier.kind == "answer" and _same(earlier.answer, value):
             return None
         how = "took its default" if earlier.kind == "default" else "has a different answer"
-        raise Conflict(f"Question {question_id} already {how}.")
+        raise Conflict(
+            f"Question {question_id} already {how}{f', from {earlier.by}' if earlier.by else ''}."
+        )
+    check_seen(record, seen)
     question = progress.question
     if question is None or question.id != question_id or record.status.final:
         asked = question and not record.status.final and f"waits for question {question.id}"
@@ -44,51 +48,22 @@ def answer(record: Record, question_id: str, value: str, by: str | None) -> Chan
         )
     check_answer(parsed, question.json_schema)
     assert progress.answer_key is not None
-    noted = _noted(
-        record, kind="answer", question_id=question_id, question=question.text, answer=parsed, by=by
+    said = Interaction(
+        kind="answer",
+        question_id=question_id,
+        question=question.text,
+        answer=parsed,
+        by=by,
+        seen=record.revision,
+        at=moment(record.now),
     )
     return Change(
         Queue(),
-        progress=noted.replace(question=None, answer_key=None),
+        progress=progress.replace(
+            interactions=(*progress.interactions, said), question=None, answer_key=None
+        ),
         journal={progress.answer_key: value},
     )
-
-
-def approve(record: Record, edit: str | None, note: str | None, by: str | None) -> Change:
-    """Pass the best draft or, in its place, `edit`, which is JSON. On a plan, only this step."""
-    policy = _under_review(record)
-    progress = _noted(record, kind="approve" if edit is None else "edit", note=note, by=by)
-    if record.plan is None:
-        return Change(
-            Finish(Status.PASSED, Reason.APPROVED), progress=progress, best=edit, rescore=False
-        )
-    draft = edit or record.best_json
-    assert draft is not None  # only a session with a draft pauses for review
-    plan = close_step(record.plan, "approved", progress, draft)
-    return after_step(policy, progress, plan)
-
-
-def reject(record: Record, note: str | None, by: str | None) -> Change:
-    """End the session as rejected."""
-    _under_review(record)
-    progress = _noted(record, kind="reject", note=note, by=by)
-    return Change(Finish(Status.REJECTED, Reason.REVIEW), progress=progress, rescore=False)
-
-
-def retry(record: Record, note: str | None, by: str | None) -> Change:
-    """Grant one more attempt, with `note` as its feedback."""
-    policy = _under_review(record)
-    progress = _noted(record, kind="retry", note=note, by=by)
-    progress = progress.replace(
-        allowed=progress.attempts + 1, feedback=note or progress.feedback, trail=(), gave_up=None
-    )
-    if record.plan.current.held if record.plan else record.held:
-        # The best attempt's score is not that of the text which the reviewer gives up.
-        plan = record.plan and record.plan.with_step(record.plan.position, held=None)
-        return Change(Queue(), progress=progress.replace(best=None), plan=plan)
-    if record.supplied:
-        return carry_out(Decision(Status.PAUSED, Reason.CALLER), policy, progress)
-    return Change(Queue(), progress=progress)
 
 
 def supply(record: Record, draft: str) -> Change:
@@ -153,17 +128,6 @@ def funded(record: Record, funds: Funds) -> Change | None:
     return Change(Queue(), progress=record.progress.replace(gave_up=None))
 
 
-def _under_review(record: Record) -> Policy:
-    if record.status is Status.PAUSED and record.reason is Reason.REVIEW and record.policy:
-        return record.policy
-    decided = [each for each in record.progress.interactions if each.question_id is None]
-    last = f" Its last review: {decided[-1].kind} by {decided[-1].by}." if decided else ""
-    raise Conflict(
-        f"Session {record.id} is not waiting for review: it is {record.standing}."
-        + last.replace(" by None", "")
-    )
-
-
 def _aged(record: Record) -> Progress:
     """Time spent waiting for a caller counts towards `max_age`. Waiting for a person does not."""
     progress = record.progress
@@ -171,11 +135,6 @@ def _aged(record: Record) -> Progress:
         return progress
     since = record.updated_at.timestamp() if record.updated_at else record.now
     return progress.replace(age=progress.age + record.now - since)
-
-
-def _noted(record: Record, **what: Any) -> Progress:
-    interaction = Interaction(at=moment(record.now), **what)
-    return record.progress.replace(interactions=(*record.progress.interactions, interaction))
 
 
 def _same(value: Any, stored: str) -> bool:

@@ -17,7 +17,7 @@ from redraft.session.limits import MAX_SAMPLE, Key, Name, check_key, check_name,
 from redraft.session.policy import Money, Policy, Seconds, Tokens, check_overrides
 from redraft.session.progress import Funds
 from redraft.session.record import moment, usage_of
-from redraft.session.status import Status
+from redraft.session.status import Reason, Status
 
 
 class Submitted(Frozen):
@@ -135,6 +135,40 @@ class BatchOptions(Terms):
     """Run only this many rows, picked at random from those that have work to do."""
 
 
+BatchStanding = Literal[
+    "loading",
+    "running",
+    "held_up",
+    "in_review",
+    "paused",
+    "stopping",
+    "needs_attention",
+    "cancelled",
+    "failed",
+    "done",
+]
+
+
+def standing_at_end(counts: Mapping[Status, int]) -> BatchStanding:
+    """How rows with these statuses have done, once none needs a worker."""
+    rows, passed, in_review = (
+        sum(counts.values()),
+        counts.get(Status.PASSED),
+        counts.get(Status.PAUSED),
+    )
+    unfinished = sum(
+        counts.get(each, 0) for each in (Status.FAILED, Status.EXPIRED, Status.CANCELLED)
+    )
+    if unfinished:
+        return "failed" if unfinished == rows else "needs_attention"
+    return "in_review" if in_review else "done" if passed or not rows else "needs_attention"
+
+
+def short_name(name: str) -> str:
+    """A batch's name without its folder, if it is a file's path."""
+    return name.rpartition("/")[2] or name if name.startswith("/") else name
+
+
 class BatchStatus(Frozen):
     """A batch's progress and spend. It is read from counters, in constant time."""
 
@@ -151,6 +185,10 @@ class BatchStatus(Frozen):
     """
     reason: AnyReason | None = None
     message: str | None = None
+    on_hold: bool = False
+    """An operator has paused it, so no schedule starts it again."""
+    last_error: str | None = None
+    """The latest error that a row has failed with since it was started."""
     waiting_for: str | None = None
     """The latest outage or error, while rows are held up."""
     at_provider: list[ProviderBatch] = Field(default_factory=list)
@@ -165,9 +203,14 @@ class BatchStatus(Frozen):
     spent_tokens: int
     spent_cost: float
     """What counts against the budget: usage, and in full every call whose reply was lost."""
+    reserved_tokens: int = 0
+    reserved_cost: float = 0
+    """Set aside for the calls in flight."""
     budget: Budget
     deadline: datetime | None = None
     created_at: datetime
+    started_at: datetime | None = None
+    """When it was last submitted or resumed."""
     columns: dict[str, str]
     """Each input field, with the header that it had in the file."""
 
@@ -176,6 +219,24 @@ class BatchStatus(Frozen):
     def finished(self) -> int:
         """The number of rows with a final status."""
         return sum(count for status, count in self.counts.items() if status.final)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def pass_rate(self) -> float:
+        """The share of all its rows that have passed."""
+        return self.counts[Status.PASSED] / max(1, self.rows)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def standing(self) -> BatchStanding:
+        """Its `state` as an operator needs it. `done` only if rows passed, and none failed or was stopped."""
+        if self.state == "paused":
+            return "paused" if self.reason is Reason.CALLER else "needs_attention"
+        if self.state == "done" and self.reason is Reason.CALLER and self.counts[Status.CANCELLED]:
+            return "cancelled"
+        if self.state == "done" or self.state == "waiting":
+            return standing_at_end(self.counts)
+        return "held_up" if self.waiting_for else self.state
 
     @property
     def settled(self) -> bool:
@@ -218,6 +279,7 @@ def batch_status(id: str, fields: Mapping[str, str]) -> BatchStatus:
     elif state == "running" and not active:
         state = "waiting"
     reason, message = fields.get("reason"), fields.get("message")
+    by_operator = (fields["state"], reason) == ("paused", "caller") and "sample" not in fields
     if "sample" in fields and (state in ("done", "waiting") or reason == "caller"):
         state, reason, message = (
             "paused",
@@ -234,6 +296,8 @@ def batch_status(id: str, fields: Mapping[str, str]) -> BatchStatus:
         state=state,
         reason=reason,
         message=message or None,
+        on_hold=by_operator or "on_hold" in fields,
+        last_error=fields.get("last_error"),
         waiting_for=dispatch.problem or (fields.get("holdup") if count("blocked") else None),
         at_provider=dispatch.shown,
         rows=sum(counts.values()),
@@ -243,6 +307,9 @@ def batch_status(id: str, fields: Mapping[str, str]) -> BatchStatus:
         usage=usage_of(fields),
         spent_tokens=count("spent_tokens"),
         spent_cost=count("spent_cost") / NANO,
+        reserved_tokens=count("held_tokens"),
+        reserved_cost=count("held_cost") / NANO,
+        started_at=moment(count("started") / 1000) if "started" in fields else None,
         budget=Budget(tokens=count("max_tokens") or None, cost=count("max_cost") / NANO or None),
         deadline=moment(count("deadline") / 1000) if "deadline" in fields else None,
         created_at=moment(count("created") / 1000),

@@ -13,6 +13,7 @@ from redraft.session.policy import Policy, overrides_format
 from redraft.session.progress import Progress
 from redraft.session.recipe import Made
 from redraft.session.status import REASON_FORMATS, Reason, Status
+from redraft.session.undo import Undo
 
 Isolation = Literal["shared", "solo"]
 """How a crash suspect ran: beside sessions that are no suspects, or with nothing else at all."""
@@ -184,6 +185,12 @@ class Change(Update):
     """A finished row starts a new round, and so takes its turn with the first attempts."""
     updated_at: float | None = None
     """The time to show as that of its last change, if not now."""
+    undo: Undo | Literal[False] | None = None
+    """What takes a person's decision back. False drops it."""
+    drafts: Sequence[str] = ()
+    """The latest attempts' drafts as JSON, to put back if the wipe has taken them."""
+    audit: bool = False
+    """List it in the inbox for an audit, whatever its status."""
 
     @property
     def format(self) -> int:

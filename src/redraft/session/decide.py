@@ -58,6 +58,12 @@ def attempts_left(policy: Policy, progress: Progress) -> int:
     return max(0, min(in_round, MAX_SESSION_ATTEMPTS - progress.total))
 
 
+def clears_bar(policy: Policy, progress: Progress) -> bool:
+    """Whether the best draft is good enough to pass."""
+    best = progress.best
+    return bool(best and best.tier is Tier.SOUND and best.score >= policy.bar(progress.attempts))
+
+
 def decide(
     policy: Policy,
     progress: Progress,
@@ -67,17 +73,16 @@ def decide(
     random_share: float = 0.5,
 ) -> Decision:
     """What follows from `progress`. With `supplied`, the drafts come from the caller."""
-    best = progress.best
     if out_of_budget:
-        return _stop(policy, best, Reason.BUDGET)
-    if best and best.tier is Tier.SOUND and best.score >= policy.bar(progress.attempts):
+        return _stop(policy, progress, Reason.BUDGET)
+    if clears_bar(policy, progress) and not (progress.sent_back and progress.repeated):
         return Decision(Status.PASSED, Reason.THRESHOLD)
     if not attempts_left(policy, progress):
-        return _stop(policy, best, Reason.MAX_ATTEMPTS)
+        return _stop(policy, progress, Reason.MAX_ATTEMPTS)
     if progress.gave_up:
-        return _stop(policy, best, progress.gave_up.reason)
+        return _stop(policy, progress, progress.gave_up.reason)
     if _on_plateau(policy, progress.trail):
-        return _stop(policy, best, Reason.PLATEAU)
+        return _stop(policy, progress, Reason.PLATEAU)
     if supplied:
         return Decision(Status.PAUSED, Reason.CALLER)
     # A provider's batch is wait enough, and a backoff would scatter the rows of a round.
@@ -91,7 +96,8 @@ def _on_plateau(policy: Policy, trail: tuple[float, ...]) -> bool:
     return exact(trail[-1]) - exact(trail[0]) < exact(policy.plateau.min_gain)
 
 
-def _stop(policy: Policy, best: Best | None, reason: Reason) -> Decision:
-    if best and policy.review_below is not None and best.score < policy.review_below:
+def _stop(policy: Policy, progress: Progress, reason: Reason) -> Decision:
+    best = progress.best
+    if progress.sent_back or (best and best.merit < (policy.review_below or 0)):
         return Decision(Status.PAUSED, Reason.REVIEW)
     return Decision(Status.EXHAUSTED, reason)

@@ -49,7 +49,9 @@ class Overview(Frozen):
     """The whole namespace at a glance."""
 
     sessions: dict[str, int]
-    """Stored sessions by status."""
+    """Stored sessions by status, as `list` gives them: schedules' runs and removed rows too."""
+    rows: dict[str, int] = Field(default_factory=dict)
+    """The present rows of all batches, by status."""
     wrapping: int
     """Finished sessions whose post steps have yet to end."""
     queues: list[QueueInfo]
@@ -57,7 +59,7 @@ class Overview(Frozen):
     stalled: int
     """Sessions that are a minute overdue, or queued where no live worker listens."""
     counters: dict[str, float]
-    """Running totals, named `what` or `what:job` or `what:job:label`."""
+    """Running totals, named `what` or `what:job` or `what:job:label`. A rerun counts again."""
     pump_errors: dict[str, str] = Field(default_factory=dict)
     """What has come due but cannot be carried out, such as "batch b-12", with Redis's error."""
     at_provider: list[ProviderBatch] = Field(default_factory=list)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from datetime import datetime
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -24,6 +25,21 @@ class Question(Frozen):
     deadline: datetime | None = None
 
 
+class Audited(Frozen):
+    """How a row stood when a person judged it for an audit."""
+
+    attempt: int
+    score: float
+    threshold: float
+    passed: bool
+    of: str
+    """A hash of the draft, its models and its judges, which tells when the verdict is outdated."""
+
+
+def _is_none(value: Any) -> bool:
+    return value is None
+
+
 class Interaction(Frozen):
     """One thing that a person did to a session, or a default that stood in for them."""
 
@@ -34,6 +50,19 @@ class Interaction(Frozen):
     note: str | None = None
     by: str | None = None
     at: datetime
+    seen: Annotated[str | None, Since(1)] = Field(None, exclude_if=_is_none)
+    """The revision that it was made on."""
+    request: Annotated[str | None, Since(1)] = Field(None, exclude_if=_is_none, repr=False)
+    """Tells a request that is sent twice from a new one."""
+    attempt: Annotated[int | None, Since(1)] = Field(None, exclude_if=_is_none)
+    """The attempt whose draft they picked."""
+    overruled: Annotated[tuple[str, ...], Since(1)] = Field((), exclude_if=operator.not_)
+    """The checks that their edit breaks."""
+    edit: Annotated[Any, Since(1)] = Field(None, exclude_if=_is_none)
+    """A draft that they typed, and that is not the output."""
+    before: Annotated[Any, Since(1)] = Field(None, exclude_if=_is_none)
+    """The approved or passing draft that they sent back."""
+    audit: Annotated[Audited | None, Since(1)] = Field(None, exclude_if=_is_none)
 
 
 class Best(Frozen):
@@ -47,6 +76,11 @@ class Best(Frozen):
     def rank(self) -> tuple[Tier, float]:
         """What drafts are compared by."""
         return self.tier, self.score
+
+    @property
+    def merit(self) -> float:
+        """Its score, for comparing with a limit. The share of gates that a draft kept is worth nothing."""
+        return self.score if self.tier is Tier.SOUND else 0
 
 
 class Funds(NamedTuple):
@@ -89,6 +123,8 @@ class Progress(Frozen):
     overruled: Annotated[tuple[str, ...], Since(1)] = ()
     """The gates for which a person's text has been sent back to them, and need not be again."""
     gave_up: Annotated[GaveUp | None, Since(2)] = None
+    sent_back: Annotated[bool, Since(1)] = False
+    """A person has sent it back after its end, so they see the outcome unless a new draft passes."""
     repeated: bool = False
     timed_out: bool = False
     """The last pass ran out of time."""
@@ -107,12 +143,21 @@ class Progress(Frozen):
     answer_key: str | None = None
     """The checkpoint that the answer to `question` fills."""
     interactions: tuple[Interaction, ...] = ()
+    undone: Annotated[tuple[Interaction, ...], Since(1)] = ()
+    """The decisions that were taken back."""
     post_tries: dict[str, int] = Field(default_factory=dict)
     post_errors: dict[str, str] = Field(default_factory=dict)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with these fields changed."""
         return self.model_copy(update=changes)
+
+    @property
+    def note(self) -> str | None:
+        """What a reviewer asks of the next attempt, if they granted it and said anything."""
+        last = next((each for each in reversed(self.interactions) if not each.question_id), None)
+        is_due = last and last.kind == "retry" and self.allowed and last.note == self.feedback
+        return self.feedback if is_due else None
 
     def claimed(self, now: float) -> Self:
         """A copy for a pass that starts now, with a worker that knows the job."""
@@ -131,6 +176,7 @@ class Progress(Frozen):
             "repeated": False,
             "errors": 0,
             "gave_up": None,
+            "sent_back": False,
         }
         fresh |= {"waits": 0, "timed_out": False, "unknown_since": None, "stumbles": None}
         return self.replace(**fresh | changes, question=None, answer_key=None)

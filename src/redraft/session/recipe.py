@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import ValidationError
 from pydantic_core import to_json
@@ -16,6 +16,7 @@ from redraft.session.formats import Since, field_format, stored_fields
 from redraft.session.frozen import Frozen
 from redraft.session.identity import digest, fingerprint
 from redraft.session.policy import Policy
+from redraft.session.shape import Shape
 
 # Every stored row carries a hash of these fields, which shape its drafts or its verdict. A change
 # to this table, or to its order, would make an upgrade pay for every finished row again.
@@ -123,6 +124,14 @@ class Recipe(Frozen):
                 Policy.model_validate({name: value}, extra="ignore")
                 fields["policy"][name] = value
         return cls.model_validate(fields, extra="ignore")
+
+
+class Description(NamedTuple):
+    """What a worker tells the fleet of one job."""
+
+    recipe: Recipe
+    has_post_steps: bool
+    shape: Shape | None = None
 
 
 @lru_cache(256)

@@ -11,20 +11,24 @@ from typing import Any, Literal, cast
 
 from redraft.errors import Conflict
 from redraft.session.attempt import NANO, Attempt, Usage, no_usage
-from redraft.session.change import Isolation
-from redraft.session.edition import EDITION_FIELDS, Edition, Rescore, read_editions
+from redraft.session.change import Change, Isolation
+from redraft.session.edition import EDITION_FIELDS, Edition, Rescore, Standing, read_editions
 from redraft.session.formats import FORMAT
+from redraft.session.identity import digest
 from redraft.session.plan import Plan
 from redraft.session.policy import Policy, check_overrides
 from redraft.session.progress import Funds, Progress
 from redraft.session.recipe import Made
 from redraft.session.status import Reason, Status, read_reason
+from redraft.session.undo import Undo
 
 ATTEMPT_SCOPE = "a/"
 """Starts the key of a checkpoint that is dropped when its attempt ends."""
 SESSION_SCOPE = "s/"
 """Starts the key of a checkpoint that lasts until the wipe."""
 MESSAGES_KEY = f"{SESSION_SCOPE}@messages"
+AUDIT_ENTRY = "."
+"""Starts the inbox entry of a row in an audit, which so sorts before those that start with a score."""
 _USAGE_FIELDS = (*Usage.model_fields,)
 
 
@@ -162,6 +166,12 @@ class Record:
         return f"{status} ({reason})" if reason else str(status)
 
     @property
+    def stands(self) -> Standing:
+        """Where it stands, in the form in which that can be put back."""
+        updated = self.updated_at and self.updated_at.timestamp()
+        return Standing(status=self.status, reason=self.reason, error=self.error, updated=updated)
+
+    @property
     def settled(self) -> bool:
         """There is nothing more to wait for: it is paused, or final with its post steps done."""
         busy = self._fields.get("status") in ("queued", "running", "waiting")
@@ -265,27 +275,6 @@ class Record:
         """What one pass hands to the next."""
         return Progress.model_validate_json(self._fields.get("progress", "{}"))
 
-    @cached_property
-    def decision(self) -> Literal["edit", "approve", "reject"] | None:
-        """What a person made of the draft, unless they then asked for another.
-
-        An edit stays one when it is approved again, and on a plan when later steps have run.
-        """
-        if self.status is Status.REJECTED:
-            return "reject"
-        kinds = [each.kind for each in reversed(self.progress.interactions)]
-        latest = [*takewhile(lambda kind: kind in ("approve", "edit"), kinds)]
-        if "edit" in (kinds if self.plan else latest):
-            return "edit"
-        return "approve" if latest else None
-
-    @property
-    def held(self) -> bool:
-        """Whether a rerun has sent a text that a person approved back to the inbox."""
-        if self.plan:
-            return any(step.held for step in self.plan.steps)
-        return bool(self.decision) and self.reason is Reason.REVIEW
-
     def wants_funds(self, funds: Funds) -> bool:
         """Whether it gave up for its batch's budget, and the batch now has more `funds`."""
         gave_up = self.progress.gave_up
@@ -357,6 +346,72 @@ class Record:
             if digest in stored and (same := Attempt.model_validate_json(stored)).digest == digest:
                 return same
         return None
+
+    # What people have seen and done
+
+    @property
+    def revision(self) -> str:
+        """A hash of all that a person decides on. It starts with a letter, so a sheet keeps it as text.
+
+        Unlike `version`, it stays the same through a write that changes nothing that they see.
+        """
+        progress, get = self.progress, self._fields.get
+        people = len(progress.interactions), len(progress.undone), progress.answer_key
+        question = progress.question and progress.question.id
+        shown = [get(name, "") for name in ("input", "status", "reason", "best", "plan")]
+        return "r" + digest(
+            "\0".join([self.id, *shown, *self._attempts, repr((people, question))]), 6
+        )
+
+    @cached_property
+    def decision(self) -> Literal["edit", "approve", "reject"] | None:
+        """What a person made of the draft, unless they then asked for another.
+
+        An edit stays one when it is approved again, and on a plan when later steps have run.
+        """
+        if self.status is Status.REJECTED:
+            return "reject"
+        done = self.progress.interactions[::-1]
+        latest = [*takewhile(lambda each: each.kind in ("approve", "edit", "reject"), done)]
+        wrote = next((each for each in latest if each.kind == "edit" or each.attempt), None)
+        if any(each and each.kind == "edit" for each in (done if self.plan else [wrote])):
+            return "edit"
+        return "approve" if latest and latest[0].kind != "reject" else None
+
+    @property
+    def held(self) -> bool:
+        """Whether a rerun has sent a text that a person approved back to the inbox."""
+        if self.plan:
+            return any(step.held for step in self.plan.steps)
+        return bool(self.decision) and self.reason is Reason.REVIEW
+
+    @property
+    def in_audit(self) -> bool:
+        """Whether it waits in the inbox as one of a random sample."""
+        return self._fields.get("inbox", "").startswith(AUDIT_ENTRY)
+
+    @property
+    def undo(self) -> Undo | None:
+        """What would take its last decision back, unless it has moved on since."""
+        if "undo" not in self._fields:
+            return None
+        undo, status = Undo.model_validate_json(self._fields["undo"], extra="ignore"), self.status
+        stands = status is undo.led_to if undo.led_to.final else not status.final
+        may_be_acting = status is Status.RUNNING and self.plan and self.plan.has_effect
+        return undo if stands and not may_be_acting and undo.left == self.mark_after() else None
+
+    def mark_after(self, change: Change | None = None) -> str:
+        """A hash of its input, its rules and its work: as they are, or after a person's `change`."""
+        progress, plan = (change and change.progress) or self.progress, change and change.plan
+        best = change.best if change and change.best is not None else self.best_json
+        steps = (
+            [(each.state, each.output) for each in plan.steps]
+            if (plan := plan or self.plan)
+            else ()
+        )
+        rules = [self._fields.get(name) for name in ("input", "supplied", "stamp", "made")]
+        work = best or None, steps, plan and plan.unapplied, self.attempt_count
+        return digest(repr([rules, work, len(progress.interactions)]), 6)
 
     # Whether this release can use it
 

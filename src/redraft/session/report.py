@@ -5,12 +5,14 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from pydantic import BaseModel, Field
 
 from redraft.errors import Conflict, InvalidInput
 from redraft.session.attempt import Attempt, Usage
+from redraft.session.audit import WANTED_SHARE, Audit, AuditBuilder
 from redraft.session.batch import BatchStatus
 from redraft.session.decide import decide, tally
 from redraft.session.ladder_report import LadderReport, LadderReportBuilder
@@ -39,7 +41,7 @@ class AttemptRow(BaseModel):
 class WhatIf(BaseModel):
     """What another policy would have made of a batch's recorded scores.
 
-    `unknown` rows would need an attempt that was never made, or ran on a plan or in rounds.
+    `unknown` rows would need an attempt that was never made, or ran on a plan.
     """
 
     policy: dict[str, Any]
@@ -63,6 +65,14 @@ class Report(BaseModel):
     ladder: LadderReport | None = None
     """There if more than one model wrote drafts, or the policy learns."""
     what_if: list[WhatIf] = Field(default_factory=list)
+    replaced: Usage = Field(default_factory=Usage)
+    """The part of the batch's usage that went into rows which a rerun has since redone or removed."""
+    unscored: Usage = Field(default_factory=Usage)
+    """The part that is in no attempt of the present rows: an attempt was cut short, or is under way.
+
+    With `replaced` and the usage in `by_attempt`, it adds up to the batch's.
+    """
+    audit: Audit | None = None
 
 
 def parse_what_if(case: str | Overrides) -> dict[str, Any]:
@@ -92,12 +102,17 @@ def parse_what_if(case: str | Overrides) -> dict[str, Any]:
 class ReportBuilder:
     """Adds up a batch's rows, one at a time, into its `Report`."""
 
-    def __init__(self, batch: BatchStatus, what_if: Sequence[str | Overrides] = ()) -> None:
+    def __init__(
+        self,
+        batch: BatchStatus,
+        what_if: Sequence[str | Overrides] = (),
+        wanted: float = WANTED_SHARE,
+    ) -> None:
         self._report = Report(
             batch=batch, what_if=[WhatIf(policy=parse_what_if(p)) for p in what_if]
         )
         self._failed: Counter[str] = Counter()
-        self._ladder = LadderReportBuilder()
+        self._ladder, self._audit, self._used = LadderReportBuilder(), AuditBuilder(wanted), Usage()
 
     def add(self, record: Record) -> None:
         """Count one row. One that is damaged, or in a newer format, is left out."""
@@ -106,6 +121,8 @@ class ReportBuilder:
         except (Conflict, ValueError):
             return
         _count(self._report, record, attempts)
+        self._used += record.usage
+        self._audit.add(record)
         if record.policy:
             self._ladder.add(record.policy, record.status, attempts)
         self._failed.update(name for attempt in attempts for name in _failed_checks(attempt))
@@ -118,6 +135,12 @@ class ReportBuilder:
         for row in report.by_attempt:
             passed += row.passed
             row.pass_rate = passed / max(1, report.batch.rows)
+        scored = sum((row.usage for row in report.by_attempt), Usage())
+        # Rows are read after the batch's counters, so in a running batch they can be ahead of them.
+        used = min(self._used, report.batch.usage, key=lambda usage: usage.calls)
+        report.replaced = report.batch.usage - used
+        report.unscored = used - scored if used.calls >= scored.calls else Usage()
+        report.audit = self._audit.finish()
         report.ladder = self._ladder.finish(report.batch)
         report.failed_checks = self._failed.most_common(_MOST_CHECKS)
         if passed := report.batch.counts[Status.PASSED]:
@@ -146,17 +169,32 @@ def _failed_checks(attempt: Attempt) -> list[str]:
 
 
 def _replay(scenario: WhatIf, record: Record, attempts: Sequence[Attempt]) -> None:
-    if record.policy is None or record.plan or record.progress.attempts != len(attempts):
+    """A row that was reprocessed or retried keeps its further rounds, unless the limits are replayed."""
+    if record.policy is None or record.plan:
         scenario.unknown += record.reason is not Reason.INVALID_INPUT
         return
-    policy, progress = record.policy.merged(scenario.policy), Progress()
+    policy, progress, present = record.policy.merged(scenario.policy), Progress(), record.progress
+    keeps_rounds = scenario.policy.keys().isdisjoint(("max_attempts", "plateau"))
+    last_round = present.total - present.attempts + 1
     for attempt in attempts:
+        if attempt.number == last_round and keeps_rounds:
+            progress = progress.new_round(allowed=present.allowed)
         scenario.attempts += 1
         scenario.usage += attempt.usage
-        progress = tally(policy, progress, attempt.assessment)
+        assessment = attempt.assessment
+        if attempt.number <= present.stale and not (
+            present.best and present.best.number == attempt.number
+        ):
+            assessment = replace(
+                assessment, tier=min(attempt.tier, Tier.GATE_FAILED)
+            )  # by old rules
+        progress = tally(policy, progress, assessment)
         status = decide(policy, progress).status
-        if status is not Status.WAITING:
+        if status is Status.WAITING:
+            continue
+        if status is Status.PASSED or not keeps_rounds or attempt is attempts[-1]:
             scenario.passed += status is Status.PASSED
             scenario.not_passed += status is not Status.PASSED
             return
+        progress = progress.new_round() if attempt.number < last_round else progress
     scenario.unknown += record.reason is not Reason.INVALID_INPUT

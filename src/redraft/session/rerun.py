@@ -12,7 +12,7 @@ from typing import Literal
 
 from redraft.session.change import Change, Finish, NewInput, Pause, Queue, Update
 from redraft.session.comparison import Comparison
-from redraft.session.edition import Edition, Rescore, Standing
+from redraft.session.edition import Edition, Rescore
 from redraft.session.outcomes import go_on, set_aside
 from redraft.session.plan import Plan
 from redraft.session.progress import Progress
@@ -116,7 +116,7 @@ def _revise(
     if running or base.rescore or has_effects or (closest.checks and scores is None):
         return _left_to_a_worker(record, closest, update)
     policy = update.policy or base.policy or closest.wanted.policy
-    change = reconsidered(base, policy, _standing(base), scores or {}, funded=funded)
+    change = reconsidered(base, policy, base.stands, scores or {}, funded=funded)
     return _carried_out(record, closest, _together(change, update))
 
 
@@ -182,7 +182,7 @@ def _left_to_a_worker(record: Record, closest: Comparison, update: Update) -> Re
     base = closest.base
     undoes, saves = base is not record, closest.checks and has_text(base) and not base.rescore
     mark = base.rescore or Rescore(
-        was=_standing(base),
+        was=base.stands,
         saved=saves and not undoes,
         scored_input=base.input
         if base.decision or (closest.made and closest.made.rules is None)
@@ -246,7 +246,7 @@ def _goes_on(base: Record, change: Change) -> bool:
 
 
 def _marked(edition: Record) -> Edition:
-    mark = (edition.rescore or Rescore(was=_standing(edition))).model_copy(
+    mark = (edition.rescore or Rescore(was=edition.stands)).model_copy(
         update={"everything": True, "saved": False}
     )
     return edition.edition._replace(
@@ -261,11 +261,6 @@ def _undone(record: Record, base: Record) -> Plan | None:
         if plan and now[position : position + 1] != [step.output]:
             plan = plan.with_step(position, applied=False)
     return plan
-
-
-def _standing(base: Record) -> Standing:
-    updated = base.updated_at and base.updated_at.timestamp()
-    return Standing(status=base.status, reason=base.reason, error=base.error, updated=updated)
 
 
 def _has_work(base: Record) -> bool:

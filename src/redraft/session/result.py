@@ -10,7 +10,7 @@ from typing import Any, Generic, Literal
 from pydantic import Field, ValidationError, computed_field
 from typing_extensions import TypeVar
 
-from redraft.errors import InvalidInput, RedraftError
+from redraft.errors import RedraftError
 from redraft.session.attempt import Attempt, Usage
 from redraft.session.decide import attempts_left
 from redraft.session.formats import FORMAT
@@ -35,6 +35,8 @@ class Result(Frozen, Generic[DraftT]):
     key: str | None = None
     batch: str | None = None
     """The id of its batch."""
+    revision: str | None = None
+    """Changes whenever anything does that a person decides on. Give it to a decision as `seen`."""
     input: Any = None
     status: Status
     reason: AnyReason | None = None
@@ -59,6 +61,13 @@ class Result(Frozen, Generic[DraftT]):
     error: str | None = None
     question: Question | None = None
     interactions: list[Interaction] = Field(default_factory=list)
+    undone: list[Interaction] = Field(default_factory=list)
+    """The decisions that were taken back."""
+    decision: Literal["approve", "edit", "reject"] | None = None
+    """What a person made of the draft. With `edit`, they wrote the output or a step of it."""
+    can_undo: bool = False
+    audit: bool = False
+    """It waits in the inbox as one of a random sample. The inbox hides its scores and its status."""
     plan: Plan | None = None
     post_errors: dict[str, str] = Field(default_factory=dict)
     """The post steps that gave up, each with its last error."""
@@ -90,24 +99,6 @@ class Result(Frozen, Generic[DraftT]):
     def is_best_so_far(self) -> bool:
         """Whether the latest attempt is the best."""
         return bool(self.attempts) and self.best_attempt == self.attempts[-1].number
-
-
-def draft_under_review(result: Result) -> Any:
-    """The best draft or, on a plan, the current step's."""
-    if result.plan is None:
-        return result.output
-    earlier = len(result.plan.scored(stop=result.plan.position))
-    return [*(result.output or ()), None][earlier]
-
-
-def parse_edit(result: Result, text: str) -> Any:
-    """The draft that a reviewer means by typing `text`: that text, or JSON for a typed draft."""
-    try:
-        return text if isinstance(draft_under_review(result), str) else json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InvalidInput(
-            f"This job's drafts are not text, so the edit must be JSON: {error}."
-        ) from None
 
 
 class Page(Frozen, Generic[ItemT]):
@@ -242,6 +233,7 @@ def _read(record: Record) -> Result:
         version=record.job_version,
         key=record.key,
         batch=record.batch,
+        revision=record.revision,
         input=record.input,
         status=status,
         reason=record.reason,
@@ -257,6 +249,10 @@ def _read(record: Record) -> Result:
         error=record.error,
         question=progress.question if status is Status.PAUSED else None,
         interactions=list(progress.interactions),
+        undone=list(progress.undone),
+        decision=record.decision,
+        can_undo=record.undo is not None,
+        audit=record.in_audit,
         plan=plan,
         post_errors=progress.post_errors,
         created_at=record.created_at,

@@ -10,10 +10,9 @@ from pydantic import Field
 
 from redraft.session.attempt import Usage
 from redraft.session.frozen import Frozen
+from redraft.session.intervals import Range, Z, wilson
 from redraft.session.result import Result
 from redraft.session.status import Status
-
-_Z = 1.96
 
 
 class Picked(Frozen):
@@ -34,14 +33,6 @@ class Sample(Frozen):
     """Those that had work to do."""
     passed: int
     """Those of the others that have passed."""
-
-
-class Range(Frozen):
-    """An estimate, with the bounds of its 95% interval."""
-
-    estimate: float
-    low: float
-    high: float
 
 
 class Projection(Frozen):
@@ -94,14 +85,6 @@ def project(sample: Sample, results: Sequence[Result], concurrency: int) -> Proj
     )
 
 
-def wilson(hits: int, count: int) -> Range:
-    """A share with Wilson's interval, which stays honest near 0 and 1."""
-    share, spread = hits / count, _Z**2 / count
-    middle = (share + spread / 2) / (1 + spread)
-    half = math.sqrt(spread * (share * (1 - share) + spread / 4)) / (1 + spread)
-    return Range(estimate=share, low=max(0.0, middle - half), high=min(1.0, middle + half))
-
-
 def _count(hits: int, count: int, population: int) -> Range:
     """The sample's own hits are certain, so only the other rows widen the range."""
     share = wilson(hits, count) if count else Range(estimate=0, low=0, high=0)
@@ -117,7 +100,7 @@ def _total(values: Sequence[float], population: int) -> Range:
     # A small sample may hold none of the rare rows that take every attempt. One made-up row at
     # three times the mean keeps the range from closing when all are alike.
     deviation = statistics.stdev([*values, 3 * mean])
-    student = _Z + 2.5 / count + 8 / count**2  # within 3% of Student's t
+    student = Z + 2.5 / count + 8 / count**2  # within 3% of Student's t
     half = student * deviation * math.sqrt(rest * population / count)
     return Range(
         estimate=known + mean * rest,

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from datetime import datetime
+import os
+from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
 
@@ -12,7 +13,7 @@ from pydantic import ConfigDict, Field, ValidationError, field_validator, model_
 from pydantic_core import to_json
 
 from redraft.errors import InvalidInput, explain
-from redraft.session.batch import BatchOptions
+from redraft.session.batch import BatchOptions, BatchStanding, standing_at_end
 from redraft.session.checks import CheckSpec, valid_checks
 from redraft.session.fleet import INTERNAL_JOB, is_job_file
 from redraft.session.formats import FORMAT, Since, format_of
@@ -27,6 +28,7 @@ from redraft.session.policy import (
     check_overrides,
     overrides_format,
 )
+from redraft.session.result import Result
 from redraft.session.status import Status
 
 TICK_JOB = f"{INTERNAL_JOB}schedule"
@@ -100,6 +102,11 @@ class Schedule(Frozen):
             ) from None
         return self
 
+    @property
+    def batch_name(self) -> str:
+        """The batch that its ticks run."""
+        return self.reprocess or self.batch or os.path.realpath(self.file or "")
+
     def stored(self) -> str:
         """The definition as JSON, with its format if that is not the first."""
         fields = self.model_dump(mode="json", exclude_defaults=True)
@@ -137,12 +144,42 @@ class Schedule(Frozen):
         )
 
 
-class ScheduleStatus(Schedule):
-    """A stored schedule, with its next tick and its last run."""
+class ScheduleRun(Frozen):
+    """One run of a schedule. `rows` are its batch's as it left them, by status."""
 
-    next_tick: datetime
+    session_id: str
+    at: datetime
+    standing: BatchStanding
+    error: str | None = None
+    rows: dict[Status, int] = Field(default_factory=dict)
+    out: str | None = None
+
+    @classmethod
+    def of(cls, run: Result) -> ScheduleRun:
+        """From the result of a tick's session."""
+        output = run.output if run.passed and isinstance(run.output, dict) else {}
+        rows = {Status(name): count for name, count in output.get("rows", {}).items()}
+        ended = "cancelled" if run.status is Status.CANCELLED else "failed"
+        return cls(
+            session_id=run.session_id,
+            at=run.created_at or datetime.fromtimestamp(0, UTC),
+            standing=standing_at_end(rows) if run.passed else ended if run.done else "running",
+            error=run.error if run.done else None,
+            rows=rows,
+            out=output.get("out"),
+        )
+
+
+class ScheduleStatus(Schedule):
+    """A stored schedule, with its next tick and its latest runs."""
+
+    next_tick: datetime | None
+    """None while it is paused."""
+    paused: bool = False
     last_session: str | None = None
     last_status: Status | None = None
+    runs: list[ScheduleRun] = Field(default_factory=list)
+    """The latest first, as far as their results have not expired."""
 
 
 class Tick(Frozen):

@@ -25,6 +25,8 @@ class Status(StrEnum):
 
 
 _OPEN = frozenset({Status.QUEUED, Status.RUNNING, Status.WAITING, Status.PAUSED})
+DECIDABLE = frozenset({Status.PASSED, Status.EXHAUSTED, Status.REJECTED})
+"""The final statuses that are verdicts on a draft, so that a person can overturn them."""
 
 
 class Reason(StrEnum):

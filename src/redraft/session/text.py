@@ -29,3 +29,15 @@ def as_object(cell: Any) -> Any:
         return json.loads(cell) if isinstance(cell, str) else cell
     except (ValueError, RecursionError):
         return cell
+
+
+def is_blank(value: Any) -> bool:
+    """Whether a value holds nothing but white space."""
+    if isinstance(value, dict | list):
+        return all(map(is_blank, value.values() if isinstance(value, dict) else value))
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
+def unix_lines(text: str) -> str:
+    """The text with line feeds for the line endings that browsers and spreadsheets write."""
+    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -17,10 +17,13 @@ from redraft.session.progress import Funds
 from redraft.session.record import Record
 from redraft.session.rerun import Revision
 from redraft.session.sample import Sample
+from redraft.session.status import Status
 from redraft.store.changes import change_arguments, update_arguments
 from redraft.store.runner import ScriptRunner
 from redraft.store.scripts import Argument, as_dict, milliseconds
 from redraft.store.sessions import MEMORY_IS_SHORT
+
+_FILTER_REACH = 2000
 
 
 def _terms_arguments(terms: Terms) -> dict[str, Argument]:
@@ -187,20 +190,32 @@ class Batches:
                 return Sample.model_validate_json(stored)
         return None
 
-    async def recent(self, limit: int) -> list[BatchStatus]:
-        """The most recently submitted batches."""
+    async def recent(self, limit: int = 0) -> list[BatchStatus]:
+        """The most recently submitted batches or, with no `limit`, all."""
         found = await self._run("batch/read", limit=limit)
         return [batch_status(id, as_dict(fields)) for id, fields in found]
 
-    async def rows(self, id: str, cursor: str | None, limit: int) -> tuple[list[str], str | None]:
-        """A page of row ids in input order, and the cursor for the next."""
+    async def rows(
+        self, id: str, cursor: str | None, limit: int, statuses: Collection[Status] = ()
+    ) -> tuple[list[str], str | None]:
+        """A page of row ids in input order, and the cursor for the next.
+
+        With `statuses` it looks at a bounded number of rows, so a page may come back short.
+        """
         after, _, last = (cursor or "").partition("-")
+        reach = max(limit, _FILTER_REACH) if statuses else limit
         last, found = await self._run(
-            "batch/list_rows", id=id, after=after or None, last=last or None, limit=limit + 1
+            "batch/list_rows",
+            id=id,
+            after=after or None,
+            last=last or None,
+            limit=reach + 1,
+            statuses=bool(statuses),
         )
-        return [row for row, _ in found[:limit]], f"{found[limit - 1][1]}-{last}" if len(
-            found
-        ) > limit else None
+        matches = [row for row in found[:reach] if not statuses or row[2] in statuses]
+        is_full = len(matches) > limit
+        end = matches[limit - 1] if is_full else found[reach - 1] if len(found) > reach else None
+        return [row[0] for row in matches[:limit]], end and f"{end[1]}-{last}"
 
     async def retired(self, id: str, cursor: str | None) -> tuple[list[str], str | None]:
         """Some ids of the rows that the input no longer has, and the cursor for more."""

@@ -12,8 +12,10 @@ from redraft.session.formats import stored_fields
 from redraft.session.identity import fingerprint
 from redraft.session.limits import clip
 from redraft.session.policy import Policy
+from redraft.session.progress import Progress
 from redraft.session.recipe import Made
 from redraft.session.record import draft_key
+from redraft.session.score import Tier
 from redraft.store.scripts import Argument, milliseconds
 
 
@@ -38,6 +40,8 @@ def change_arguments(change: Change, *updates: Update) -> dict[str, Argument]:
         fields["best"] = change.best
     if change.reopens:
         fields |= {"tries": "0", "spent_tokens": "", "spent_cost": ""}  # a round has a whole budget
+    if change.undo is not None:
+        fields["undo"] = change.undo.model_dump_json(exclude_defaults=True) if change.undo else ""
     to, progress = change.to, change.progress
     timer = to.timer if isinstance(to, Wait | WaitInLine | Pause) else None
     arguments: dict[str, Argument] = {
@@ -46,7 +50,7 @@ def change_arguments(change: Change, *updates: Update) -> dict[str, Argument]:
         "delay": milliseconds(timer.seconds) if timer else None,
         "expires": timer.expires.value if timer and timer.expires else None,
         "line": to.line if isinstance(to, WaitInLine) else None,
-        "score": progress.best.score if progress and progress.best else None,
+        "score": _inbox_rank(progress) if isinstance(to, Pause) else None,
         "ends_attempt": change.ends_attempt or change.attempt is not None,
         "fields": fields,
         "journal": journal,
@@ -70,6 +74,12 @@ def change_arguments(change: Change, *updates: Update) -> dict[str, Argument]:
         situation = json.dumps(outcome.situation)
         arguments |= {"scope": outcome.scope, "situation": situation, "tally": outcome.tally}
     return arguments
+
+
+def _inbox_rank(progress: Progress | None) -> float | None:
+    """A draft that failed a gate comes before every one that did not."""
+    best = progress and progress.best
+    return best.score + (best.tier is Tier.SOUND) if best else None
 
 
 def _rescoring(*updates: Update) -> dict[str, Argument]:

@@ -10,7 +10,8 @@ from redis.exceptions import ResponseError
 
 from redraft.session.dispatch import Dispatch
 from redraft.session.fleet import Overview, QueueInfo, WorkerInfo
-from redraft.session.recipe import Recipe
+from redraft.session.recipe import Description, Recipe
+from redraft.session.shape import Shape
 from redraft.session.status import Status
 from redraft.store.runner import ScriptRunner
 from redraft.store.scripts import as_dict, milliseconds
@@ -51,15 +52,12 @@ class Fleet:
         self,
         worker: str,
         info: WorkerInfo | None,
-        jobs: Mapping[str, tuple[Recipe, bool]] | None = None,
+        jobs: Mapping[str, Description] | None = None,
         *,
         guest: bool = False,
     ) -> None:
-        """Send a worker's heartbeat.
-
-        `jobs` gives each job's recipe, and whether it has post steps. No `info` is a farewell.
-        """
-        recipes = {name: recipe.stored() for name, (recipe, _) in (jobs or {}).items()}
+        """Send a worker's heartbeat, perhaps with what it says of its `jobs`. No `info` is a farewell."""
+        recipes = {name: job.recipe.stored() for name, job in (jobs or {}).items()}
         await self._run(
             "fleet/announce",
             worker=worker,
@@ -69,10 +67,25 @@ class Fleet:
             described=json.dumps(recipes) if recipes else None,
             jobs=[
                 word
-                for name, (_, posts) in (jobs or {}).items()
-                for word in (name, recipes[name], int(posts))
+                for name, (_, posts, shape) in (jobs or {}).items()
+                for word in (
+                    name,
+                    recipes[name],
+                    int(posts),
+                    shape.model_dump_json(exclude_defaults=True) if shape else "",
+                )
             ],
         )
+
+    async def shape(self, job: str) -> Shape | None:
+        """A job's shape as the last worker gave it, or None if none has."""
+        stored, _ = await self._run("fleet/read_jobs", job=job)
+        return Shape.model_validate_json(stored, extra="ignore") if stored else None
+
+    async def jobs(self) -> list[str]:
+        """Every job that a worker has described, or that anything has been submitted to."""
+        _, names = await self._run("fleet/read_jobs")
+        return sorted({*names})
 
     async def workers(self) -> list[WorkerInfo]:
         """The live workers, by name."""
@@ -100,7 +113,10 @@ class Fleet:
 
     async def overview(self) -> Overview:
         """The namespace at a glance."""
-        stats, indexes, lanes, overdue, failing, owners = await self._run("fleet/read_overview")
+        statuses = [status.value for status in Status]
+        stats, indexes, lanes, overdue, failing, owners, rows = await self._run(
+            "fleet/read_overview", statuses=statuses
+        )
         workers = await self.workers()
         counters = {
             name: float(value) for name, value in as_dict(stats).items() if name not in _CLOCKS
@@ -120,6 +136,7 @@ class Fleet:
         ]
         return Overview(
             sessions={status.value: sessions[status] for status in Status},
+            rows=dict(zip(statuses, rows, strict=True)),
             wrapping=max(0, int(counters.pop("wrapping", 0))),
             queues=queues,
             workers=workers,
@@ -131,6 +148,14 @@ class Fleet:
                 key=lambda each: each.since,
             ),
         )
+
+    async def revoke(self, ticket: str, seconds: float) -> None:
+        """Remember for so long that a sign-in has been ended."""
+        await self._run("fleet/revoked", ticket=ticket, keep=milliseconds(seconds))
+
+    async def is_revoked(self, ticket: str) -> bool:
+        """Whether a sign-in has been ended."""
+        return bool(await self._run("fleet/revoked", ticket=ticket))
 
     async def server(self) -> dict[str, str]:
         """Redis's INFO and the settings that matter, as far as the server will tell."""

@@ -10,6 +10,9 @@ from redraft.session.schedule import Schedule, read_schedule
 from redraft.store.runner import ScriptRunner
 from redraft.store.scripts import as_dict, milliseconds
 
+NEVER = 200_000_000_000
+_MOST_RUNS = 20
+
 
 class StoredSchedule(NamedTuple):
     """A schedule as Redis holds it, with its next tick and its last run."""
@@ -17,6 +20,13 @@ class StoredSchedule(NamedTuple):
     definition: str
     next_tick: float
     last_session: str | None
+    runs: tuple[str, ...] = ()
+    """The sessions of its latest runs, the last first."""
+
+    @property
+    def paused(self) -> bool:
+        """A paused schedule's next tick never comes, which workers of every release understand."""
+        return self.next_tick >= NEVER
 
     @property
     def schedule(self) -> Schedule:
@@ -41,7 +51,8 @@ class Schedules:
         found, ticks = {}, as_dict(ticks)
         for name, definition in sorted(as_dict(definitions).items()):
             next_tick, _, last = ticks[name].partition(" ")
-            found[name] = StoredSchedule(definition, int(next_tick) / 1000, last or None)
+            runs = dict.fromkeys(f"{last} {ticks.get(f'{name} runs', '')}".split())
+            found[name] = StoredSchedule(definition, int(next_tick) / 1000, last or None, (*runs,))
         return now / 1000, found
 
     async def put(self, schedule: Schedule, first_tick: float) -> None:
@@ -50,13 +61,25 @@ class Schedules:
             schedule.stored(),
             milliseconds(first_tick),
         )
-        await self._run("schedule/put", name=schedule.name, definition=definition, next=first)
+        await self._run(
+            "schedule/put",
+            name=schedule.name,
+            definition=definition,
+            next=first,
+            never=NEVER * 1000,
+        )
 
     async def remove(self, name: str) -> bool:
         """Remove a schedule. False if there was none."""
         return bool(await self._run("schedule/put", name=name))
 
-    async def advance(self, name: str, tick: float, next_tick: float, session: str | None) -> None:
-        """Move a schedule on from `tick`, unless another worker has."""
-        times = {"from": milliseconds(tick), "next": milliseconds(next_tick)}
-        await self._run("schedule/advance", name=name, session=session, **times)
+    async def advance(
+        self, name: str, was: StoredSchedule, next_tick: float, run: str | None
+    ) -> bool:
+        """Give a schedule its next tick, and any new `run`. False if someone else has moved it on."""
+        runs = [*dict.fromkeys(filter(None, [run, *was.runs]))][:_MOST_RUNS]
+        times = {"from": milliseconds(was.next_tick), "next": milliseconds(next_tick)}
+        paused = next_tick >= NEVER
+        return bool(
+            await self._run("schedule/advance", name=name, runs=runs, paused=paused, **times)
+        )

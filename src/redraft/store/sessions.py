@@ -10,8 +10,9 @@ from redraft.errors import Conflict, Unavailable, no_session
 from redraft.session.change import Change, Submission
 from redraft.session.fleet import INTERNAL_JOB
 from redraft.session.identity import random_id
+from redraft.session.inbox import InboxCounts
 from redraft.session.limits import MAX_SESSION_ATTEMPTS
-from redraft.session.record import Record, moment
+from redraft.session.record import AUDIT_ENTRY, Record, moment
 from redraft.session.result import EventLog, read_event
 from redraft.session.status import Reason, Status
 from redraft.store.changes import change_arguments, update_arguments
@@ -91,6 +92,8 @@ class Sessions:
             id=record.id,
             version=record.version,
             request=random_id(8),
+            drafts=change.drafts,
+            audit=change.audit and f"{AUDIT_ENTRY}{random_id(4)}",
             **change_arguments(change),
         )
         return bool(reply == "ok")
@@ -124,6 +127,27 @@ class Sessions:
         )
         ids = [member.split(":", 2)[2] for member in members[:limit]]
         return ids, members[limit - 1] if len(members) > limit else None
+
+    async def inbox_counts(self, jobs: Sequence[str]) -> InboxCounts:
+        """How many sessions wait for a person: in all, for each of `jobs`, and in each batch."""
+        total, by_job, batches = await self._scripts.run("session/count_inbox", jobs=jobs)
+        return InboxCounts(
+            total=total,
+            jobs={job: count for job, count in zip(jobs, by_job, strict=True) if count},
+            batches=dict(batches),
+        )
+
+    async def starting_with(self, prefix: str, most: int) -> list[str]:
+        """Some ids that start with `prefix`. It reads the indexes through, a part at a time."""
+        found: list[str] = []
+        for index in ("open", "paused", *(each.value for each in Status if each.final)):
+            cursor = None
+            while cursor != "0" and len(found) < most:
+                cursor, ids = await self._scripts.run(
+                    "session/find", index=index, cursor=cursor or "0", prefix=prefix
+                )
+                found += ids
+        return found[:most]
 
     async def events(self, id: str, after: int) -> EventLog:
         """The events that follow `after`, and the status as of the last."""

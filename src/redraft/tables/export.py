@@ -6,10 +6,10 @@ import csv
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from redraft.errors import InvalidInput, import_extra
 from redraft.session.batch import BatchStatus
@@ -17,9 +17,18 @@ from redraft.session.identity import random_id
 from redraft.session.result import Result
 from redraft.tables.result_table import result_table
 
-FORMATS = (".jsonl", ".ndjson", ".csv", ".tsv", ".xlsx")
+TABLES = (".csv", ".tsv", ".xlsx")
+FORMATS = (".jsonl", ".ndjson", *TABLES)
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)*")
-_XLSX_ROWS, _XLSX_CELL = 1_048_576, 32_767
+_XLSX_ROWS, XLSX_CELL = 1_048_576, 32_767
+
+
+class SheetStyle(NamedTuple):
+    """A sheet's name and its `wide` columns. With `choices` for any column, it is for typing in."""
+
+    name: str
+    wide: Sequence[int]
+    choices: Mapping[int, Sequence[str]] = {}
 
 
 def check_not_input(path: Path, source: str | None) -> None:
@@ -28,10 +37,10 @@ def check_not_input(path: Path, source: str | None) -> None:
         raise InvalidInput(f"Cannot write {path}: it is the batch's input. Choose another name.")
 
 
-def check_target(path: Path, source: str | None) -> None:
+def check_target(path: Path, source: str | None, formats: Sequence[str] = FORMATS) -> None:
     """Raises now whatever would stop the export later."""
-    if path.suffix.lower() not in FORMATS:
-        raise InvalidInput(f"Cannot write {path}: its name must end in {', '.join(FORMATS)}.")
+    if path.suffix.lower() not in formats:
+        raise InvalidInput(f"Cannot write {path}: its name must end in {', '.join(formats)}.")
     if path.suffix.lower() == ".xlsx":
         import_extra("xlsxwriter", "xlsx")
     check_not_input(path, source)
@@ -43,16 +52,20 @@ def check_target(path: Path, source: str | None) -> None:
 def export(results: Iterable[Result], path: Path, batch: BatchStatus) -> int:
     """Write the results in the format that the path's suffix names, and give the row count."""
     check_target(path, batch.source)
+    if path.suffix.lower() in TABLES:
+        style = SheetStyle("results", [len(batch.columns) or 1])
+        return write_table(result_table(results, batch), path, style)
+    with replacing(path) as temporary, temporary.open("w", encoding="utf-8") as file:
+        return sum(bool(file.write(result.model_dump_json() + "\n")) for result in results)
+
+
+def write_table(table: Iterable[list[Any]], path: Path, style: SheetStyle) -> int:
+    """Write a header and rows in one of the formats of `TABLES`, and give the row count."""
     kind = path.suffix.lower()
     with replacing(path) as temporary:
         if kind == ".xlsx":
-            return _write_xlsx(result_table(results, batch), temporary, len(batch.columns) or 1)
-        if kind in (".csv", ".tsv"):
-            return _write_csv(
-                result_table(results, batch), temporary, "," if kind == ".csv" else "\t"
-            )
-        with temporary.open("w", encoding="utf-8") as file:
-            return sum(bool(file.write(result.model_dump_json() + "\n")) for result in results)
+            return _write_xlsx(table, temporary, style)
+        return _write_csv(table, temporary, "," if kind == ".csv" else "\t")
 
 
 @contextmanager
@@ -81,41 +94,50 @@ def _write_csv(table: Iterable[list[Any]], path: Path, delimiter: str) -> int:
     with path.open("w", encoding="utf-8-sig", newline="") as file:
         writer = csv.writer(file, delimiter=delimiter, quoting=csv.QUOTE_NONNUMERIC)
         for row in table:
-            writer.writerow([_inert(cell) if isinstance(cell, str) else cell for cell in row])
+            writer.writerow([inert(cell) if isinstance(cell, str) else cell for cell in row])
             rows += 1
     return rows
 
 
-def _inert(text: str) -> str:
+def inert(text: str) -> str:
     """A spreadsheet would run a cell that starts like a formula. An apostrophe makes it text."""
     risky = text.lstrip()[:1] in tuple("=+-@＝＋－＠") or text[:1] in ("\t", "\r")
     return f"'{text}" if risky and not _NUMBER.fullmatch(text) else text
 
 
-def _write_xlsx(table: Iterable[list[Any]], path: Path, output_column: int) -> int:
+def _write_xlsx(table: Iterable[list[Any]], path: Path, style: SheetStyle) -> int:
     options = {"constant_memory": True, "use_zip64": True}
     with import_extra("xlsxwriter", "xlsx").Workbook(str(path), options) as book:
-        sheet, bold = book.add_worksheet("results"), book.add_format({"bold": True})
+        sheet, bold = book.add_worksheet(style.name), book.add_format({"bold": True})
+        # In a cell that is marked as text, what is typed is not taken for a date or a formula.
+        typed_in = {"num_format": "@", "text_wrap": True, "valign": "top"}
+        body = book.add_format(typed_in) if style.choices else None
         sheet.freeze_panes(1, 0)
-        number = 0
+        number, width = 0, 0
         for number, row in enumerate(table):
             if number >= _XLSX_ROWS:
                 raise InvalidInput(f"A sheet holds {_XLSX_ROWS:,} rows. Export to .csv or .jsonl.")
             if number == 0:
-                sheet.set_column(output_column, output_column, 60)
+                width = len(row)
+                for column in range(width) if body else style.wide:
+                    sheet.set_column(column, column, 60 if column in style.wide else 20, body)
             for column, cell in enumerate(row):
                 if isinstance(cell, float) or (isinstance(cell, int) and abs(cell) < 10**15):
                     sheet.write_number(number, column, cell)
                 elif cell not in (None, ""):
-                    _write_text(sheet, number, column, str(cell), None if number else bold)
+                    _write_text(sheet, number, column, str(cell), body if number else bold)
+        for column, choices in style.choices.items():
+            offered = {"validate": "list", "source": [*choices], "show_error": False}
+            sheet.data_validation(1, column, max(1, number), column, offered)
+            sheet.autofilter(0, 0, number, width - 1)
     return number
 
 
 def _write_text(sheet: Any, row: int, column: int, text: str, style: Any) -> None:
-    if len(text) > _XLSX_CELL:
+    if len(text) > XLSX_CELL:
         raise InvalidInput(
             f"Row {row} has a text of {len(text):,} characters, and a cell of a sheet holds "
-            f"{_XLSX_CELL:,}. Export to .csv or .jsonl."
+            f"{XLSX_CELL:,}. Export to .csv or .jsonl."
         )
     if text.startswith("<r>") and text.endswith("</r>"):
         # XlsxWriter would take this for its own markup, and write it into the sheet unescaped.

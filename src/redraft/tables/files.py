@@ -36,16 +36,19 @@ def read_rows(
     sheet: str | None = None,
     delimiter: str | None = None,
     encoding: str | None = None,
+    usual_sheet: str | None = None,
 ) -> Table:
     """Stream a JSON Lines, JSON, CSV, TSV or xlsx file ("-" is standard input) to `submit_batch`.
 
     `prompt` is a template such as "Describe {name}". `defaults` are fields for every row that
     leaves them empty; their terms, `numbers_from` and rubric can name columns too.
-    A table must have the columns in `require`.
+    A table must have the columns in `require`. Without `sheet`, a workbook's `usual_sheet` is read.
     """
     if delimiter is not None and len(delimiter := delimiter.replace("\\t", "\t")) != 1:
         raise InvalidInput(f"The delimiter must be one character, not {delimiter!r}.")
-    return _File(os.fspath(path), prompt, defaults or {}, require, sheet, delimiter, encoding)
+    return _File(
+        os.fspath(path), prompt, defaults or {}, require, (sheet, usual_sheet), delimiter, encoding
+    )
 
 
 class _File(Table):
@@ -55,7 +58,7 @@ class _File(Table):
         prompt: str | None,
         defaults: Mapping[str, Any],
         require: Iterable[str],
-        sheet: str | None,
+        sheets: tuple[str | None, str | None],
         delimiter: str | None,
         encoding: str | None,
     ) -> None:
@@ -63,7 +66,7 @@ class _File(Table):
         self.columns = {}
         self._given, self._name = name, "Standard input" if name == "-" else name
         self.name = self.path or self._spool()
-        self._sheet, self._delimiter, self._encoding = sheet, delimiter, encoding
+        self._sheets, self._delimiter, self._encoding = sheets, delimiter, encoding
         self._defaults = Defaults(prompt, defaults)
         self._required = {*map(column_name, require)} | self._defaults.required
         self.templated = frozenset(map(source_column, self._defaults.used))
@@ -90,7 +93,7 @@ class _File(Table):
         with path.open("rb") as raw:
             is_workbook = raw.read(4) in _WORKBOOK
         if is_workbook:
-            grid = sheet_grid(path, self._name, self._sheet)
+            grid = sheet_grid(path, self._name, *self._sheets)
         else:
             file = files.enter_context(open_text(path, self._encoding, self._name))
             looks_like_json = file.read(4096).lstrip("\ufeff \t\r\n")[:1] in ("{", "[")

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 
 from redraft.errors import InvalidInput
 from redraft.session.columns import column_name
+from redraft.session.text import unix_lines
 from redraft.tables.grid import GridRow, commonest
 from redraft.tables.rows import Row
 
@@ -75,7 +76,7 @@ def _first_full_line(top: list[GridRow]) -> int:
 
 
 def _row(line: GridRow, fields: list[str], columns: dict[str, str]) -> Row:
-    cells = [cell.replace("\r\n", "\n").replace("\r", "\n") for cell in line.cells]
+    cells = [*map(unix_lines, line.cells)]
     values = {field: cells[i] if i < len(cells) else "" for i, field in enumerate(fields) if field}
     error = line.error
     if any(cell.strip() for cell in cells[len(fields) :]):

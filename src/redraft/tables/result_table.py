@@ -9,6 +9,7 @@ from typing import Any
 
 from redraft.session.batch import BatchStatus
 from redraft.session.columns import column_name
+from redraft.session.inbox import last_decision
 from redraft.session.result import Result
 from redraft.session.text import as_object, as_text
 
@@ -23,7 +24,8 @@ _ALWAYS = (
     "session_id",
     "feedback",
 )
-_WHEN_USED = ("outdated", "outdated_output", "unscored_draft", "unusable_draft")
+_OF_PEOPLE = ("decision", "reviewer", "note")
+_OF_DRAFTS = ("outdated", "outdated_output", "unscored_draft", "unusable_draft")
 _MOST_FIELDS = 200
 
 
@@ -43,21 +45,28 @@ def result_table(results: Iterable[Result], batch: BatchStatus) -> Iterator[list
                 else {"": result.input}
             )
             cells = [*(given.get(column) for column in columns), *_own_cells(result)]
+            rare = _of_people(result) | {name: getattr(result, name) for name in _OF_DRAFTS}
             drafts = {
-                name: cell
-                for name in _WHEN_USED
-                if (cell := getattr(result, name)) is not None and cell is not False
+                name: cell for name, cell in rare.items() if cell is not None and cell is not False
             }
             parts = _fields_of(result.output)
             fields |= dict.fromkeys(parts if len(fields) < _MOST_FIELDS else ())
-            used |= drafts.keys()
+            used |= {*drafts, *(_OF_PEOPLE if "decision" in drafts else ())}
             rows.write(json.dumps([cells, parts, drafts]) + "\n")
-        names, extras = [*fields][:_MOST_FIELDS], [name for name in _WHEN_USED if name in used]
+        names, extras = (
+            [*fields][:_MOST_FIELDS],
+            [name for name in (*_OF_PEOPLE, *_OF_DRAFTS) if name in used],
+        )
         yield _header([*columns.values()], [*_ALWAYS, *names, *extras])
         rows.seek(0)
         for cells, parts, drafts in map(json.loads, rows):
             cells += [*map(parts.get, names), *map(drafts.get, extras)]
-            yield [as_text(c) if isinstance(c, dict | list | bool) else c for c in cells]
+            yield [*map(as_cell, cells)]
+
+
+def as_cell(value: Any) -> Any:
+    """A JSON value as a number, a text or None."""
+    return as_text(value) if isinstance(value, dict | list | bool) else value
 
 
 def _header(given: list[str], own: list[str]) -> list[str]:
@@ -83,6 +92,12 @@ def _own_cells(result: Result) -> list[Any]:
         result.session_id,
         None if result.passed else _feedback(result),
     ]
+
+
+def _of_people(result: Result) -> dict[str, Any]:
+    last = last_decision(result)
+    cells = (result.decision or last.kind, last.by, last.note) if last else ()
+    return dict(zip(_OF_PEOPLE, cells, strict=False))
 
 
 def _feedback(result: Result) -> str | None:

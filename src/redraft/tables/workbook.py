@@ -11,8 +11,10 @@ from redraft.errors import InvalidInput, import_extra
 from redraft.tables.grid import GridRow
 
 
-def sheet_grid(path: Path, name: str, sheet: str | None) -> Iterator[GridRow]:
-    """The rows of the named sheet, or of the only visible one with data."""
+def sheet_grid(
+    path: Path, name: str, sheet: str | None, usual: str | None = None
+) -> Iterator[GridRow]:
+    """The rows of the named sheet, else of the `usual` one, else of the only visible one with data."""
     calamine = import_extra("python_calamine", "xlsx")
     try:
         with path.open("rb") as file:
@@ -26,6 +28,7 @@ def sheet_grid(path: Path, name: str, sheet: str | None) -> Iterator[GridRow]:
             raise InvalidInput(
                 f"{name} has no sheet {sheet!r}. It has: {', '.join(book.sheet_names)}."
             )
+        sheet = sheet or (usual if usual in visible else None)
         sheets = [book.get_sheet_by_name(each) for each in ([sheet] if sheet else visible)]
     except calamine.CalamineError as error:
         raise InvalidInput(f"{name} is not a workbook that can be read: {error}.") from None

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import hmac
 import ipaddress
+import secrets
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import quote, urlsplit
 
 from starlette.datastructures import MutableHeaders
@@ -13,9 +15,11 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from redraft.errors import Unavailable
 from redraft.web.problems import problem
 
 if TYPE_CHECKING:
+    from redraft.client.asynchronous import AsyncClient
     from redraft.settings import Settings
 
 COOKIE = "redraft_console"
@@ -45,32 +49,48 @@ def same(given: str, secret: str) -> bool:
     return hmac.compare_digest(given.encode(errors="replace"), secret.encode())
 
 
-def sign_in_cookie(token: str, name: str, until: int | None = None) -> str:
+class SignIn(NamedTuple):
+    """What a valid cookie says. `ticket` tells this sign-in from every other."""
+
+    name: str
+    until: int
+    ticket: str
+
+
+def sign_in_cookie(token: str, name: str, until: int | None = None, ticket: str = "") -> str:
     """The cookie of someone who has signed in.
 
     It proves knowledge of the token without holding it, and ends when the token changes.
     """
-    signed = f"{until or int(time.time()) + SIGN_IN_SECONDS}.{name.encode().hex()}"
+    until, ticket = until or int(time.time()) + SIGN_IN_SECONDS, ticket or secrets.token_hex(8)
+    signed = f"{until}.{name.encode().hex()}.{ticket}"
     return f"{signed}.{hmac.new(token.encode(), signed.encode(), 'sha256').hexdigest()}"
 
 
-def signed_in_as(request: Request, token: str) -> str | None:
-    """The name in a valid sign-in cookie, or None."""
+def signed_in(request: Request, token: str) -> SignIn | None:
+    """What the request's cookie says, if that is genuine and has not expired."""
     cookie = request.cookies.get(COOKIE, "")
     try:
-        until, name, _ = cookie.split(".")
-        name = bytes.fromhex(name).decode()
-        valid = int(until) > time.time() and same(cookie, sign_in_cookie(token, name, int(until)))
+        until, name, ticket, _ = cookie.split(".")
+        found = SignIn(bytes.fromhex(name).decode(), int(until), ticket)
     except ValueError:
         return None
-    return name if valid else None
+    return (
+        found if found.until > time.time() and same(cookie, sign_in_cookie(token, *found)) else None
+    )
 
 
 class Guard:
     """Middleware that checks the host, the origin, the token and the body's size."""
 
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
-        self._app = app
+    def __init__(
+        self,
+        app: ASGIApp,
+        settings: Settings,
+        client: AsyncClient,
+        explain: Callable[[Request, Exception], Awaitable[Response]],
+    ) -> None:
+        self._app, self._client, self._explain = app, client, explain
         self._token = settings.api_token.get_secret_value() if settings.api_token else None
         self._most_bytes = _BODY_FACTOR * settings.max_bytes
 
@@ -85,7 +105,7 @@ class Guard:
             await send(message)
 
         request = Request(scope, receive)
-        outcome = self._refusal(request) or await self._body(request)
+        outcome = await self._refusal(request) or await self._body(request)
         if isinstance(outcome, Response):
             return await outcome(scope, receive, send_with_headers)
         unread: list[Message] = [{"type": "http.request", "body": outcome}]
@@ -95,7 +115,7 @@ class Guard:
 
         return await self._app(scope, replay, send_with_headers)
 
-    def _refusal(self, request: Request) -> Response | None:
+    async def _refusal(self, request: Request) -> Response | None:
         headers, path = request.headers, request.scope["path"]
         host = headers.get("host", "")
         # A page elsewhere can point its own name at 127.0.0.1, and then counts as this site.
@@ -115,12 +135,17 @@ class Guard:
         scheme, _, credentials = headers.get("authorization", "").partition(" ")
         if scheme.lower() == "bearer" and same(credentials, self._token):
             return None
-        if signed_in_as(request, self._token):
-            return None
+        if found := signed_in(request, self._token):
+            try:
+                if not await self._client.is_signed_out(found.ticket):
+                    return None
+            except Unavailable as error:
+                return await self._explain(request, error)
         if "text/html" in headers.get("accept", "") and not path.startswith("/v1/"):
-            return RedirectResponse(
-                f"/sign-in?next={quote(path if request.method == 'GET' else '/')}", 303
-            )
+            # After a form, it is the page with that form, where the typed text is put back.
+            back = str(request.url) if request.method == "GET" else headers.get("referer", "/")
+            onward = f"{_part(back, 'path')}?{_part(back, 'query')}".rstrip("?")
+            return RedirectResponse(f"/sign-in?next={quote(onward)}", 303)
         return problem(
             401, "Send 'Authorization: Bearer' with the API token.", {"WWW-Authenticate": "Bearer"}
         )

@@ -38,6 +38,7 @@ class _Snapshot:
         waits = {queue.name: queue.oldest_wait for queue in overview.queues}
         for name, meaning, label, values in (
             ("sessions", "Stored sessions.", "status", overview.sessions),
+            ("batch_rows", "The present rows of all batches.", "status", overview.rows),
             ("queue_depth", "Sessions that are ready to run.", "queue", depths),
             ("queue_oldest_wait_seconds", "The wait of the oldest message.", "queue", waits),
         ):
@@ -58,7 +59,9 @@ class _Snapshot:
             ("pump_errors", "Times that something due could not be carried out."),
         ):
             yield CounterMetricFamily(f"redraft_{name}", meaning, overview.total(name))
-        yield self._counter("outcomes", "Finished sessions.", "finished", ["job_name", "status"])
+        yield self._counter(
+            "outcomes", "Verdicts. A rerun counts again.", "finished", ["job_name", "status"]
+        )
         yield self._counter("calls", "Model calls.", "calls", ["job_name"])
         yield self._counter("input_tokens", "Tokens sent.", "input_tokens", ["job_name"])
         yield self._counter("output_tokens", "Tokens received.", "output_tokens", ["job_name"])

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fastapi import FastAPI, Request, Response, Security
 from fastapi.security import HTTPBearer
@@ -14,19 +14,22 @@ from redraft.errors import Unavailable
 from redraft.web import metrics, problems
 from redraft.web.api import batches, sessions
 from redraft.web.api.bodies import Api
-from redraft.web.console import forms, pages
-from redraft.web.console.rendering import page
+from redraft.web.console import batches as batch_pages
+from redraft.web.console import pages, reviews, sign_in
+from redraft.web.console import sessions as session_pages
+from redraft.web.console.rendering import plain_page
 from redraft.web.guard import Guard
 
 if TYPE_CHECKING:
+    from redraft.jobs.job import Job
     from redraft.settings import Settings
 
 _NOT_PAGES = ("/v1/", "/health", "/metrics", "/openapi.json")
 
 
-def create_server(settings: Settings) -> FastAPI:
-    """The whole web app, with a client of its own."""
-    client = AsyncClient(settings=settings)
+def create_server(settings: Settings, jobs: Iterable[Job[Any, Any]] = ()) -> FastAPI:
+    """The whole web app, with a client of its own. Reviewers' edits are held to the code of `jobs`."""
+    client = AsyncClient(settings=settings, jobs=jobs)
 
     @asynccontextmanager
     async def lifespan(server: FastAPI) -> AsyncIterator[None]:
@@ -43,12 +46,12 @@ def create_server(settings: Settings) -> FastAPI:
         server.include_router(
             api.router, prefix="/v1", responses=problems.DOCUMENTED, dependencies=bearer
         )
-    for other in (metrics, pages, forms):
+    for other in (metrics, pages, session_pages, batch_pages, reviews, sign_in):
         server.include_router(other.router, include_in_schema=False)
     server.add_api_route("/health", health, responses=problems.DOCUMENTED)
     for kind in problems.HANDLED:
         server.add_exception_handler(kind, _explain)
-    server.add_middleware(Guard, settings=settings)
+    server.add_middleware(Guard, settings=settings, client=client, explain=_explain)
     return server
 
 
@@ -67,4 +70,4 @@ async def _explain(request: Request, error: Exception) -> Response:
         "accept", ""
     ):
         return problems.problem(status, message, headers)
-    return page(request, "problem.html", status, message=message)
+    return plain_page(request, "problem.html", status, message=message)

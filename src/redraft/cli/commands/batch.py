@@ -95,7 +95,7 @@ def submit(
 @options.redis
 def ls(as_json: bool) -> None:
     """List the most recent batches."""
-    from redraft.report.formatting import money
+    from redraft.report.formatting import money, words
 
     found = options.connect().batches()
     if as_json:
@@ -105,15 +105,16 @@ def ls(as_json: bool) -> None:
             b.id,
             b.name,
             b.job,
-            b.state,
+            words(b.standing),
             f"{b.finished:,}/{b.rows:,}",
             f"{b.counts[Status.PASSED]:,}",
             money(b.usage.cost),
+            f"{(b.started_at or b.created_at).astimezone():%Y-%m-%d %H:%M}",
         ]
         for b in found
     ]
     return (
-        table(["ID", "NAME", "JOB", "STATE", "DONE", "PASSED", "COST"], rows)
+        table(["ID", "NAME", "JOB", "STATE", "DONE", "PASSED", "COST", "STARTED"], rows)
         if rows
         else say("No batches.")
     )
@@ -214,20 +215,49 @@ def export(name: str, out: Path) -> None:
     metavar="POLICY",
     help="Such as threshold=0.7,max_attempts=2. Repeatable.",
 )
+@click.option(
+    "--wanted",
+    type=float,
+    default=0.9,
+    show_default=True,
+    help="After an audit: the share of passed rows that people should accept.",
+)
 @options.as_json
-def report(name: str, html: Path | None, what_if: tuple[str, ...], as_json: bool) -> None:
+def report(
+    name: str, html: Path | None, what_if: tuple[str, ...], wanted: float, as_json: bool
+) -> None:
     """Show what passed, what it cost, and what to change. Calls no model."""
     from redraft.cli.output.report import say_report
     from redraft.report.page import report_page
     from redraft.tables.export import check_not_input, replacing
 
-    made = options.connect().batch(name).report(what_if=what_if)
+    made = options.connect().batch(name).report(what_if=what_if, wanted=wanted)
     if html:
         check_not_input(html, made.batch.source)
         with replacing(html) as temporary:
             temporary.write_text(report_page(made), "utf-8")
         say(f"Wrote {html}.", err=True)
     say_json(made) if as_json else say_report(made)
+
+
+@batch.command()
+@_named
+@click.option("--sample", type=int, default=50, show_default=True, help="How many rows to draw.")
+@options.as_json
+def audit(name: str, sample: int, as_json: bool) -> None:
+    """Send a random sample of scored rows to the inbox, to measure what "passed" is worth."""
+    rows, given = options.connect().batch(name).audit(sample), shlex.quote(name)
+    if as_json:
+        return say_json({"drawn": rows})
+    if not rows:
+        return say(
+            "No row is left that has a score, kept its gates, and has not been seen by a person."
+        )
+    say(f"Sent {rows:,} rows to the inbox, with their scores hidden.")
+    return say(
+        f"Judge them (redraft inbox --batch {given}), then run: redraft batch report {given}",
+        err=True,
+    )
 
 
 @batch.command()
@@ -241,14 +271,19 @@ def purge(name: str, force: bool) -> None:
 
 def _say_status(status: BatchStatus, as_json: bool) -> None:
     from redraft.cli.output import progress
+    from redraft.session.troubles import of_batch
 
     if as_json:
         return say_json(status)
     say(f"{'batch':<21}{status.name}")
-    say(f"{'state':<21}{status.state}" + (f" ({status.reason})" if status.reason else ""))
+    state = status.state if status.state == "paused" else status.standing.replace("_", " ")
+    say(f"{'state':<21}{state}" + (f" ({status.reason})" if status.reason else ""))
     if status.waiting_for:
         say(f"{'waiting for':<21}{status.waiting_for}")
     progress.say_summary(status)
+    if status.state == "done" and (trouble := of_batch(status)):
+        say("\n".join(filter(None, [trouble.what, trouble.detail])), err=True)
+        say(f"{trouble.next_step}\nNext: {trouble.command}", err=True)
     return progress.say_why_paused(status, f"run: redraft batch resume {shlex.quote(status.name)}")
 
 

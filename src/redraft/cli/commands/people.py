@@ -1,9 +1,11 @@
-"""Commands for the people in the loop: inbox, answer, approve, retry, reject."""
+"""Commands for the people in the loop: inbox, answer, approve, retry, reject, undo."""
 
 from __future__ import annotations
 
 import getpass
+import shlex
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -14,6 +16,8 @@ from redraft.cli.output.session import standing
 from redraft.cli.output.terminal import one_line, say, say_json, score, table
 
 if TYPE_CHECKING:
+    from redraft.client.review_sheets import Applied
+    from redraft.client.synchronous import Client
     from redraft.session.result import Result
 
 
@@ -23,13 +27,13 @@ def _login() -> str | None:
     return None
 
 
-_deciding = options.together(
-    click.option(
-        "--by", default=_login, metavar="NAME", help="Who decides.  [default: your login]"
-    ),
-    options.as_json,
-    options.redis,
+_by = click.option(
+    "--by", default=_login, metavar="NAME", help="Who decides.  [default: your login]"
 )
+_seen = click.option(
+    "--seen", metavar="REVISION", help="Refuse if it has changed since `show` or `inbox` gave this."
+)
+_deciding = options.together(_by, _seen, options.as_json, options.app, options.redis)
 _note = click.option("--note", help="Kept with the decision.")
 
 
@@ -38,11 +42,46 @@ _note = click.option("--note", help="Kept with the decision.")
 @click.option("--batch", callback=batch_name, help="Only those of this batch.")
 @click.option("--limit", type=int, default=20, show_default=True)
 @click.option("--cursor", help="Go on from an earlier page.")
+@click.option(
+    "--out", type=click.Path(path_type=Path), help="Write all of it to a .xlsx, .csv or .tsv file."
+)
+@click.option(
+    "--apply", type=click.Path(path_type=Path), help="Carry out the decisions in such a file."
+)
+@options.reading
+@_by
 @options.as_json
+@options.app
 @options.redis
-def inbox(as_json: bool, **which: Any) -> None:
-    """List what waits for a review or an answer, worst score first."""
-    page = options.connect().inbox(**which)
+def inbox(out: Path | None, apply: Path | None, by: str | None, as_json: bool, **which: Any) -> int:
+    """List what waits for a review or an answer, worst first. Or review it in a spreadsheet.
+
+    With --apply, it exits 1 if any decision in the file was not carried out.
+    """
+    client = options.connect()
+    if apply and (out or which["job"] or which["batch"]):
+        raise click.UsageError(
+            "--apply takes the whole file, so it goes with no --out, --job or --batch."
+        )
+    if apply:
+        applied = client.apply_inbox(apply, by=by, **options.collected("file"))
+        say_json(applied) if as_json else say_applied(applied)
+        return int(bool(applied.changed or applied.refused))
+    if out:
+        rows = client.export_inbox(out, job=which["job"], batch=which["batch"])
+        say_json({"rows": rows}) if as_json else say(f"Wrote {rows:,} rows to {out}.")
+        say(
+            "Write approve, retry or reject under 'decision', and change a draft where it stands. "
+            f"Then run: redraft inbox --apply {shlex.quote(str(out))}",
+            err=True,
+        )
+    else:
+        _list(client, as_json, which)
+    return 0
+
+
+def _list(client: Client, as_json: bool, which: dict[str, Any]) -> None:
+    page = client.inbox(**which)
     if as_json:
         return say_json(page)
     if not page.items:
@@ -51,10 +90,11 @@ def inbox(as_json: bool, **which: Any) -> None:
     rows = (
         [
             r.session_id,
+            r.revision,
             r.job,
             one_line(r.key, 20),
             score(r.score),
-            r.question.id if r.question else "review",
+            r.question.id if r.question else "audit" if r.audit else "review",
             one_line(r.question.text if r.question else r.output),
             *([one_line(r.error, 100)] if has_reasons else []),
         ]
@@ -63,6 +103,7 @@ def inbox(as_json: bool, **which: Any) -> None:
     table(
         [
             "SESSION",
+            "REVISION",
             "JOB",
             "KEY",
             "SCORE",
@@ -72,7 +113,11 @@ def inbox(as_json: bool, **which: Any) -> None:
         ],
         rows,
     )
-    say("\nNext: redraft show | approve | retry | reject | answer SESSION", err=True)
+    say(f"\nIn the whole inbox: {client.inbox_counts().total:,}.", err=True)
+    say(
+        "Next: redraft show SESSION, then approve | retry | reject | answer with --seen REVISION",
+        err=True,
+    )
     return say(f"There are more: --cursor {page.cursor}", err=True) if page.cursor else None
 
 
@@ -81,7 +126,7 @@ def inbox(as_json: bool, **which: Any) -> None:
 @click.argument("question_id")
 @click.argument("value")
 @_deciding
-def answer(id: str, question_id: str, value: str, by: str | None, as_json: bool) -> None:
+def answer(id: str, question_id: str, value: str, as_json: bool, **who: Any) -> None:
     """Answer a session's question. VALUE is text, or JSON if the question wants another type."""
     from redraft.session.schemas import typed_in
 
@@ -89,43 +134,82 @@ def answer(id: str, question_id: str, value: str, by: str | None, as_json: bool)
     result = client.get(id)
     earlier = [each.answer for each in result.interactions if each.question_id == question_id]
     schema = result.question.json_schema if result.question and not earlier else {"enum": earlier}
-    _say(client.answer(id, question_id, typed_in(value, schema), by=by), as_json)
+    _say(client.answer(id, question_id, typed_in(value, schema), **who), as_json)
 
 
 @click.command()
 @click.argument("id")
-@click.option("--edit", metavar="DRAFT", help="Pass this draft instead: text, @FILE or -.")
+@click.option("--edit", metavar="DRAFT", help="Pass this draft instead: text or JSON, @FILE or -.")
+@click.option("--attempt", type=int, help="Pass the draft of this attempt instead.")
+@click.option(
+    "--overrule/--no-overrule",
+    default=True,
+    help="Whether an edit may break the job's checks.  [default: it may, with a warning]",
+)
 @_note
 @_deciding
-def approve(id: str, edit: str | None, note: str | None, by: str | None, as_json: bool) -> None:
-    """Pass a session that waits for review."""
-    from redraft.session.result import parse_edit
+def approve(id: str, edit: str | None, as_json: bool, **decision: Any) -> None:
+    """Pass a session that waits for review or, with --seen, correct one that has ended."""
+    from redraft.session.inbox import draft_under_review
+    from redraft.session.text import as_object
 
-    client, draft = options.connect(), edit and options.text_or_file(edit)
-    draft = draft and parse_edit(client.get(id), draft)
-    _say(client.approve(id, edit=draft, note=note, by=by), as_json)
+    client = options.connect()
+    draft = edit and options.text_or_file(edit)
+    if draft and not isinstance(draft_under_review(client.get(id)), str | None):
+        draft = as_object(draft)  # a job with no type goes by its draft
+    result = client.approve(id, edit=draft, **decision)
+    if draft and (broken := result.interactions[-1].overruled):
+        say(
+            f"warning: the edit breaks {', '.join(broken)}. To take it back: redraft undo {id}",
+            err=True,
+        )
+    _say(result, as_json)
 
 
 @click.command()
 @click.argument("id")
 @click.option("--note", help="The next attempt's feedback.")
 @_deciding
-def retry(id: str, note: str | None, by: str | None, as_json: bool) -> None:
-    """Grant one more attempt to a session that waits for review."""
-    _say(options.connect().retry(id, note=note, by=by), as_json)
+def retry(id: str, as_json: bool, **decision: Any) -> None:
+    """Grant one more attempt to a session that waits for review or, with --seen, has ended."""
+    _say(options.connect().retry(id, **decision), as_json)
 
 
 @click.command()
 @click.argument("id")
 @_note
 @_deciding
-def reject(id: str, note: str | None, by: str | None, as_json: bool) -> None:
-    """End a session that waits for review as rejected."""
-    _say(options.connect().reject(id, note=note, by=by), as_json)
+def reject(id: str, as_json: bool, **decision: Any) -> None:
+    """Reject a session that waits for review or, with --seen, has ended."""
+    _say(options.connect().reject(id, **decision), as_json)
+
+
+@click.command()
+@click.argument("id")
+@_seen
+@options.as_json
+@options.redis
+def undo(id: str, seen: str | None, as_json: bool) -> None:
+    """Take back the last decision on a session."""
+    _say(options.connect().undo(id, seen=seen), as_json)
 
 
 def _say(result: Result, as_json: bool) -> None:
     say_json(result) if as_json else say(f"{result.session_id}: {standing(result)}")
 
 
-COMMANDS = [inbox, answer, approve, retry, reject]
+def say_applied(applied: Applied) -> None:
+    """Print what became of a review sheet's rows."""
+    from redraft.report.formatting import applied_counts
+
+    say(applied_counts(applied))
+    for title, rows in (
+        ("Changed meanwhile", applied.changed),
+        ("Not applied", applied.refused),
+        ("Overruled", applied.overruled),
+    ):
+        for each in rows:
+            say(f"{title}: {each.origin} ({each.key or each.session_id}): {each.why}")
+
+
+COMMANDS = [inbox, answer, approve, retry, reject, undo]

@@ -88,9 +88,9 @@ def ls(as_json: bool) -> None:
         [
             s.name,
             s.cron,
-            f"{s.next_tick:%Y-%m-%d %H:%M:%S %Z}",
+            f"{s.next_tick:%Y-%m-%d %H:%M:%S %Z}" if s.next_tick else "paused",
             s.file or f"reprocess {s.reprocess}",
-            f"{s.last_status} {s.last_session}" if s.last_status else "-",
+            f"{s.runs[0].standing.replace('_', ' ')} {s.last_session}" if s.last_status else "-",
         ]
         for s in found
     ]
@@ -107,6 +107,24 @@ def run(name: str) -> None:
 
     say(id := options.connect().schedules.run(name))
     say(f"It is queued for the workers. Follow it: redraft show --follow {id}", err=True)
+
+
+@schedule.command()
+@click.argument("name")
+@options.redis
+def pause(name: str) -> None:
+    """Let no tick start until it is resumed."""
+    options.connect().schedules.pause(name)
+    click.get_current_context().invoke(ls, as_json=False)
+
+
+@schedule.command()
+@click.argument("name")
+@options.redis
+def resume(name: str) -> None:
+    """Go on with a paused schedule, from its next tick."""
+    options.connect().schedules.resume(name)
+    click.get_current_context().invoke(ls, as_json=False)
 
 
 @schedule.command()

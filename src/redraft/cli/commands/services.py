@@ -179,7 +179,8 @@ def serve(port: int, host: str) -> None:
         f"The console is at http://{f'[{host}]' if ':' in host else host}:{port}/ and the API under /v1.",
         err=True,
     )
-    config = uvicorn.Config(create_server(settings), log_config=None, timeout_graceful_shutdown=2)
+    server = create_server(settings, options.jobs_at_hand())
+    config = uvicorn.Config(server, log_config=None, timeout_graceful_shutdown=2)
     uvicorn.Server(config).run([listener])
 
 

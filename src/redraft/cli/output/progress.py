@@ -122,6 +122,8 @@ def say_summary(status: BatchStatus, before: Usage | None = None) -> None:
         else f"{usage.calls:,}",
         "tokens": f"{usage.tokens:,} ({usage.input_tokens:,} in, {usage.output_tokens:,} out)",
         "cost": money(usage.cost),
+        "reserved": status.reserved_tokens
+        and f"{status.reserved_tokens:,} tokens, {money(status.reserved_cost)}, for calls in flight",
         "lost replies": lost_calls(usage),
         "over their reserve": overruns(usage),
         "token budget": status.budget.tokens

@@ -4,7 +4,16 @@ from __future__ import annotations
 
 from redraft.cli.output.progress import say_summary
 from redraft.cli.output.terminal import one_line, say, table
-from redraft.report.formatting import ladder_flags, money, options, share
+from redraft.report.formatting import (
+    accepted,
+    audit_findings,
+    ladder_flags,
+    money,
+    options,
+    outside_attempts,
+    share,
+)
+from redraft.session.audit import Audit
 from redraft.session.ladder_report import LadderReport
 from redraft.session.report import Report
 
@@ -34,6 +43,8 @@ def say_report(report: Report) -> None:
                 for r in report.by_attempt
             ),
         )
+        if rest := outside_attempts(report):
+            say(rest)
         say()
         most = max(report.scores) or 1
         table(
@@ -56,6 +67,9 @@ def say_report(report: Report) -> None:
     if report.ladder:
         say()
         say_ladder(report.ladder)
+    if report.audit:
+        say()
+        _say_audit(report.audit)
     if report.what_if:
         say()
         _say_what_if(report)
@@ -89,6 +103,18 @@ def say_ladder(ladder: LadderReport) -> None:
         say(f"{'':<21}would pass about {share(best.pass_rate)}{cost}")
 
 
+def _say_audit(audit: Audit) -> None:
+    say("\n".join(audit_findings(audit)))
+    if audit.by_threshold:
+        table(
+            ["THRESHOLD", "ROWS THAT PASS", "JUDGED", "ACCEPTED"],
+            (
+                [f"{g.threshold:.2f}", f"{g.rows:,}", f"{g.judged:,}", accepted(g)]
+                for g in audit.by_threshold
+            ),
+        )
+
+
 def _say_what_if(report: Report) -> None:
     rows = []
     for case in report.what_if:
@@ -99,6 +125,4 @@ def _say_what_if(report: Report) -> None:
         )
     table(["WHAT IF", "PASSED", "NOT PASSED", "CANNOT TELL", "ATTEMPTS", "TOKENS", "COST"], rows)
     if any(case.unknown for case in report.what_if):
-        say(
-            "Cannot tell: the row would need an attempt that was never made, ran on a plan, or was reprocessed."
-        )
+        say("Cannot tell: the row would need an attempt that was never made, or ran on a plan.")

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from redraft.session.result import Result
 
 _WAITS_FOR = {
-    "review": "a reviewer: redraft approve | retry | reject {id}",
+    "review": "a reviewer: redraft approve | retry | reject {id} --seen {revision}",
     "max_steps": "the same input to be submitted again, or: redraft plan advance {id}",
     "backoff": "its next attempt",
     "error": "another try after an error",
@@ -38,12 +38,16 @@ def say_result(result: Result, as_json: bool) -> None:
     """Print all that a result holds."""
     if as_json:
         return say_json(result)
+    from redraft.session.inbox import as_in_inbox, draft_under_review, kept_drafts
+
+    result = as_in_inbox(result)
     usage, plan = result.usage, result.plan
     facts = {
         "session": result.session_id,
         "job": result.job,
         "key": result.key,
         "status": standing(result),
+        "revision": result.revision,
         "waits for": _waits_for(result),
         "due": result.due_at and f"{result.due_at.astimezone():%Y-%m-%d %H:%M:%S %Z}",
         "step": plan
@@ -95,7 +99,11 @@ def say_result(result: Result, as_json: bool) -> None:
             for a in result.attempts
         )
         table(["ATTEMPT", *(["MODEL"] if several else []), "SCORE", "BAR", "FEEDBACK"], rows)
-    _say_draft(f"Best draft (score {score(result.score)})", result.output)
+    by_hand = result.decision == "edit" and "Draft, as a person edited it"
+    _say_draft(by_hand or f"Best draft (score {score(result.score)})", result.output)
+    for kept in kept_drafts(result) if result.reason == "review" and not result.done else ():
+        if kept.draft != draft_under_review(result):
+            _say_draft(kept.label, kept.draft)
     _say_draft("Draft that was not scored", result.unscored_draft)
     _say_draft("Reply that was not usable", result.unusable_draft)
     return None
@@ -112,7 +120,7 @@ def _waits_for(result: Result) -> str | None:
     if result.done:
         return None
     if result.question:
-        return f"an answer: redraft answer {id} {result.question.id} VALUE"
+        return f"an answer: redraft answer {id} {result.question.id} VALUE --seen {result.revision}"
     if result.reason == "caller" and result.status == "paused":
         return (
             f"the caller: redraft plan advance {id}" if result.plan else "the caller's next draft"
@@ -122,4 +130,6 @@ def _waits_for(result: Result) -> str | None:
     if result.status == "queued":
         return "its batch's turn, and a worker" if result.batch else "a worker"
     since = result.updated_at and f"{result.updated_at.astimezone():%Y-%m-%d %H:%M:%S %Z}"
-    return _WAITS_FOR.get(result.reason or "", "").format(id=id, since=since)
+    return _WAITS_FOR.get(result.reason or "", "").format(
+        id=id, since=since, revision=result.revision
+    )

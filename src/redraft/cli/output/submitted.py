@@ -11,7 +11,8 @@ from redraft.session.text import as_text
 
 if TYPE_CHECKING:
     from redraft.session.batch import Submitted
-    from redraft.session.sample import Projection, Range
+    from redraft.session.intervals import Range
+    from redraft.session.sample import Projection
 
 _SHOWN_PROBLEMS = 10
 

@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import os
-import tempfile
-from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Header, Query, Response
@@ -15,23 +11,21 @@ from pydantic import BaseModel
 
 from redraft.builtin.jobs import builtin_jobs
 from redraft.errors import NotFound
+from redraft.session.audit import WANTED_SHARE
 from redraft.session.batch import BatchStatus, Submitted
+from redraft.session.policy import Share
 from redraft.session.report import Report
 from redraft.session.result import Page, Result
 from redraft.session.sample import Projection
+from redraft.session.status import Status
 from redraft.web.api import bodies
 from redraft.web.api.bodies import Api, Id, Limit, Timeout
 from redraft.web.api.sessions import key_of
+from redraft.web.downloads import MEDIA_TYPES, download, file_stem
 
 router = APIRouter(prefix="/batches", tags=["batches"])
 
 _BUILT_IN = {job.name: job for job in builtin_jobs()}
-_MEDIA_TYPES = {
-    "jsonl": "application/x-ndjson",
-    "csv": "text/csv",
-    "tsv": "text/tab-separated-values",
-    "xlsx": "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet",
-}
 
 
 class Accepted(BaseModel):
@@ -48,6 +42,12 @@ class Reopened(BaseModel):
     """How many rows will run again."""
 
     reopened: int
+
+
+class Drawn(BaseModel):
+    """How many rows have gone to the inbox."""
+
+    drawn: int
 
 
 @router.post("", status_code=201, responses={200: {"model": Accepted, "description": "A dry run."}})
@@ -127,13 +127,24 @@ async def reprocess_batch(id: Id, client: Api, body: bodies.Reprocess | None = N
     return Reopened(reopened=await client.batch(id).reprocess(**dict(body or {})))
 
 
+@router.post("/{id}/audit")
+async def audit_batch(id: Id, client: Api, body: bodies.Audit | None = None) -> Drawn:
+    """Send a random sample of the scored rows to the inbox, with their scores hidden."""
+    return Drawn(drawn=await client.batch(id).audit(**dict(body or {})))
+
+
 @router.get("/{id}/results")
 async def batch_results(
-    id: Id, client: Api, limit: Limit = 50, cursor: str | None = None
+    id: Id,
+    client: Api,
+    limit: Limit = 50,
+    cursor: str | None = None,
+    status: Annotated[list[Status] | None, Query()] = None,
+    below: Share | None = None,
 ) -> Page[Result]:
     """A page of the rows' results, in input order."""
     await client.batch(id).status()
-    return await client.batch(id).page(limit=limit, cursor=cursor)
+    return await client.batch(id).page(limit=limit, cursor=cursor, status=status, below=below)
 
 
 @router.get("/{id}/projection")
@@ -144,34 +155,29 @@ async def batch_projection(id: Id, client: Api) -> Projection:
 
 @router.get("/{id}/report")
 async def batch_report(
-    id: Id, client: Api, what_if: Annotated[list[str] | None, Query(max_length=10)] = None
+    id: Id,
+    client: Api,
+    what_if: Annotated[list[str] | None, Query(max_length=10)] = None,
+    wanted: Annotated[float, Query(gt=0, lt=1)] = WANTED_SHARE,
 ) -> Report:
     """What passed and what it cost.
 
-    Each `what_if` is a policy to replay, such as `threshold=0.7,max_attempts=2`.
+    Each `what_if` is a policy to replay, such as `threshold=0.7,max_attempts=2`. `wanted` is the
+    share of passed rows that people should accept, for the threshold that an audit gives.
     """
-    return await client.batch(id).report(what_if=what_if or ())
+    return await client.batch(id).report(what_if=what_if or (), wanted=wanted)
 
 
 @router.get(
     "/{id}/export",
     response_class=StreamingResponse,
-    responses={200: {"content": {kind: {} for kind in _MEDIA_TYPES.values()}}},
+    responses={200: {"content": {kind: {} for kind in MEDIA_TYPES.values()}}},
 )
 async def export_batch(
     id: Id, client: Api, format: Literal["jsonl", "csv", "tsv", "xlsx"] = "jsonl"
 ) -> Response:
     """Every row as a file."""
-    with tempfile.TemporaryDirectory() as folder:
-        await client.batch(id).export(path := Path(folder) / f"export.{format}")
-        file = path.open("rb")  # it outlives its name, so a dropped download leaves nothing behind
-
-    def blocks() -> Iterator[bytes]:
-        with file:
-            yield from iter(lambda: file.read(1 << 16), b"")
-
-    headers = {
-        "Content-Disposition": f'attachment; filename="{id}.{format}"',
-        "Content-Length": str(os.fstat(file.fileno()).st_size),
-    }
-    return StreamingResponse(blocks(), media_type=_MEDIA_TYPES[format], headers=headers)
+    batch = client.batch(id)
+    return await download(
+        batch.export, f"{file_stem((await batch.status()).name)}-results.{format}"
+    )

@@ -11,7 +11,7 @@ from redraft.client.asynchronous import AsyncClient
 from redraft.client.requests import MAX_PAGE
 from redraft.session import batch
 from redraft.session.fleet import INTERNAL_JOB
-from redraft.session.limits import MAX_TEXT, NAME_PATTERN, Key, Name
+from redraft.session.limits import MAX_SAMPLE, MAX_TEXT, NAME_PATTERN, Key, Name
 from redraft.session.policy import Policy, Seconds, Share
 from redraft.session.status import Status
 
@@ -69,7 +69,13 @@ class Review(_Start):
     rerun: bool = False
 
 
-class Answer(_Body):
+class Seen(_Body):
+    """The `revision` of the result that a person looked at. If it has changed since, the reply is 409."""
+
+    seen: Name | None = None
+
+
+class Answer(Seen):
     """A person's answer to a question."""
 
     question_id: Key
@@ -77,17 +83,19 @@ class Answer(_Body):
     by: Text | None = None
 
 
-class Decision(_Body):
-    """A reviewer's note and name."""
+class Decision(Seen):
+    """A reviewer's note and name, and any draft that they have typed."""
 
     note: Text | None = None
     by: Text | None = None
+    edit: Any = None
 
 
 class Approval(Decision):
     """An approval, perhaps of an edited draft."""
 
-    edit: Any = None
+    attempt: int | None = None
+    overrule: bool | list[str] = True
 
 
 class Push(_Body):
@@ -124,3 +132,10 @@ class Reprocess(Terms):
     below: Share | None = None
     policy: Policy | None = None
     model: Key | None = None
+    rows: Annotated[list[Name], Field(max_length=MAX_PAGE)] | None = None
+
+
+class Audit(_Body):
+    """How many rows to draw."""
+
+    sample: Annotated[int, Field(ge=1, le=MAX_SAMPLE)] = 50

@@ -12,8 +12,10 @@ from fastapi.responses import StreamingResponse
 
 from redraft.errors import InvalidInput, NotFound, no_session
 from redraft.session.fleet import Overview
+from redraft.session.inbox import InboxCounts
 from redraft.session.result import Event, Page, Result
 from redraft.session.status import Status
+from redraft.session.troubles import Trouble
 from redraft.web.api import bodies
 from redraft.web.api.bodies import Api, Id, Limit, Timeout
 
@@ -157,6 +159,18 @@ async def inbox(
     return await client.inbox(job=job, batch=batch, limit=limit, cursor=cursor)
 
 
+@router.get("/inbox/counts")
+async def inbox_counts(client: Api) -> InboxCounts:
+    """How many sessions wait for a person: in all, by job and by batch."""
+    return await client.inbox_counts()
+
+
+@router.get("/sessions/{id}/draft-schema")
+async def draft_schema(id: Id, client: Api) -> dict[str, Any]:
+    """The JSON Schema that an edit must fit."""
+    return await client.draft_schema(id)
+
+
 @router.post("/sessions/{id}/answer")
 async def answer(id: Id, body: bodies.Answer, client: Api) -> Result:
     """Answer a session's question and wake it."""
@@ -165,20 +179,26 @@ async def answer(id: Id, body: bodies.Answer, client: Api) -> Result:
 
 @router.post("/sessions/{id}/approve")
 async def approve(id: Id, client: Api, body: bodies.Approval | None = None) -> Result:
-    """Pass a session that waits for review."""
+    """Pass a session that waits for review or, with `seen`, correct one that has ended."""
     return await client.approve(id, **dict(body or {}))
 
 
 @router.post("/sessions/{id}/retry")
 async def retry(id: Id, client: Api, body: bodies.Decision | None = None) -> Result:
-    """Grant one more attempt to a session that waits for review."""
+    """Grant one more attempt to a session that waits for review or, with `seen`, has ended."""
     return await client.retry(id, **dict(body or {}))
 
 
 @router.post("/sessions/{id}/reject")
 async def reject(id: Id, client: Api, body: bodies.Decision | None = None) -> Result:
-    """End a session that waits for review as rejected."""
+    """Reject a session that waits for review or, with `seen`, has ended."""
     return await client.reject(id, **dict(body or {}))
+
+
+@router.post("/sessions/{id}/undo")
+async def undo(id: Id, client: Api, body: bodies.Seen | None = None) -> Result:
+    """Take back the last decision on a session."""
+    return await client.undo(id, **dict(body or {}))
 
 
 @router.post("/sessions/{id}/advance")
@@ -215,3 +235,9 @@ async def restart(id: Id, client: Api) -> Result:
 async def overview(client: Api) -> Overview:
     """Counts of sessions, the queues, the live workers and the running totals."""
     return await client.overview()
+
+
+@router.get("/troubles")
+async def troubles(client: Api) -> list[Trouble]:
+    """What needs an operator, with the next step for each."""
+    return await client.troubles()

@@ -2,22 +2,43 @@
 
 from __future__ import annotations
 
+import asyncio
 import difflib
 import re
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlencode
 
 from fastapi import Request
-from fastapi.responses import HTMLResponse
+from fastapi.responses import HTMLResponse, RedirectResponse
 
-from redraft.report.formatting import lost_calls, overruns
+from redraft.client.asynchronous import AsyncClient
+from redraft.errors import InvalidInput, NotFound
+from redraft.report import formatting
 from redraft.report.page import environment
+from redraft.session import inbox
+from redraft.session.batch import short_name
+from redraft.session.decisions import PAST_TENSE, changed_since
 from redraft.session.limits import clip
-from redraft.session.result import draft_under_review
 from redraft.session.text import as_text
+from redraft.session.troubles import Trouble
+from redraft.web.console.verdicts import verdict
 
 HERE = Path(__file__).parent
 _MOST_DIFF_WORDS = 4000
+_OWN_PATH = re.compile(r"/(?!/)[\w./?=&%+:~-]*", re.ASCII)
+# A link carries only the name of its confirmation, so that nobody can put words into the console.
+_CONFIRMATIONS = {
+    "undo": "The decision has been taken back.",
+    "run": "The run is queued.",
+    "rerun": "Rows that will run again: {rows}.",
+    "no_rerun": "No row will run again. Rows that are open, invalid, or decided by a person are left alone.",
+    "audit": "Rows drawn at random: {rows}. Judge each as it stands. The batch's report has the outcome.",
+    "no_audit": "No row is left that has a score, kept its gates, and has not been seen by a person.",
+}
 
 
 def shown(value: Any) -> str:
@@ -25,11 +46,20 @@ def shown(value: Any) -> str:
     return as_text(value, indent=2, none="null")
 
 
+def readable(value: Any) -> str:
+    """A draft for reading: an object as a line for each field, and a list of texts as lines."""
+    if isinstance(value, dict) and value:
+        return "\n".join(f"{name}: {readable(each)}" for name, each in value.items())
+    if isinstance(value, list) and value and all(isinstance(each, str) for each in value):
+        return "".join(f"\n• {each}" for each in value)
+    return as_text(value, none="–")
+
+
 def diff(old: Any, new: Any) -> list[tuple[str, str]]:
     """Runs of words, each "same", "del" or "ins"."""
-    before, after = (re.findall(r"\s+|\S+", shown(draft)) for draft in (old, new))
+    before, after = (re.findall(r"\s+|\S+", readable(draft)) for draft in (old, new))
     if max(len(before), len(after)) > _MOST_DIFF_WORDS:  # comparing takes quadratic time
-        return [("same", shown(new))]
+        return [("same", readable(new))]
     runs = []
     for kind, a, b, c, d in difflib.SequenceMatcher(str.isspace, before, after).get_opcodes():
         if kind == "equal":
@@ -39,13 +69,107 @@ def diff(old: Any, new: Any) -> list[tuple[str, str]]:
     return [run for run in runs if run[1]]
 
 
+def url(path: str, **query: object) -> str:
+    """A link, with those parts of its query that are not empty."""
+    given = urlencode({name: value for name, value in query.items() if value not in (None, "")})
+    return f"{path}{'&' if '?' in path else '?'}{given}" if given else path
+
+
+def from_now(moment: datetime) -> str:
+    """Such as "in 3 h" or "5 min ago"."""
+    seconds = round((moment - datetime.now(UTC)).total_seconds())
+    return (
+        f"in {formatting.duration(seconds)}"
+        if seconds > 0
+        else f"{formatting.duration(-seconds)} ago"
+    )
+
+
 _pages = environment(HERE / "templates")
-_pages.filters |= {"text": shown, "clip": clip, "under_review": draft_under_review}
-_pages.globals |= {"diff": diff, "lost_calls": lost_calls, "overruns": overruns}
+_pages.filters |= {
+    "text": shown,
+    "readable": readable,
+    "clip": clip,
+    "short": short_name,
+    "from_now": from_now,
+}
+_pages.globals |= {
+    "url": url,
+    "diff": diff,
+    "verdict": verdict,
+    "changed_since": changed_since,
+    "inbox": inbox,
+    "past_tense": PAST_TENSE,
+    "applied_counts": formatting.applied_counts,
+}
 
 
-def page(request: Request, template: str, status: int = 200, **values: Any) -> HTMLResponse:
-    """A template as a response."""
-    settings = request.app.state.settings
-    html = _pages.get_template(template).render(settings=settings, path=request.url.path, **values)
+def back_to(path: str) -> RedirectResponse:
+    """Where a button ends, so that a reload repeats nothing. It never leads to another site."""
+    return RedirectResponse(path if _OWN_PATH.fullmatch(path) else "/", 303)
+
+
+def plain_page(request: Request, template: str, status: int = 200, **values: Any) -> HTMLResponse:
+    """A template as a response, with nothing that needs Redis."""
+    around: dict[str, Any] = {
+        "here": None,
+        "troubles": [],
+        "waiting": 0,
+        "decided": None,
+        "confirmation": None,
+    }
+    html = _pages.get_template(template).render(
+        around | values,
+        settings=request.app.state.settings,
+        path=(values.get("here") or request.url.path).partition("?")[0],
+        query=request.query_params,
+    )
     return HTMLResponse(clip(html, len(html)), status)
+
+
+def is_urgent(trouble: Trouble) -> bool:
+    """Whether work has stopped or failed."""
+    return trouble.urgent
+
+
+def stops_all_work(trouble: Trouble) -> bool:
+    """Whether it is urgent, and belongs to no one batch or schedule."""
+    return trouble.urgent and not (trouble.batch or trouble.schedule)
+
+
+def any_trouble(trouble: Trouble) -> bool:
+    """For a page that is about all that it is given."""
+    return True
+
+
+async def page(
+    request: Request,
+    template: str,
+    status: int = 200,
+    *,
+    batch: str | None = None,
+    concerns: Callable[[Trouble], object] = is_urgent,
+    **values: Any,
+) -> HTMLResponse:
+    """A page under the troubles that `concerns` takes, of those of its `batch` or else of all.
+
+    With `here`, the address that shows it, the page keeps itself up to date.
+    """
+    client: AsyncClient = request.app.state.client
+    troubles, counts = await asyncio.gather(client.troubles(batch=batch), client.inbox_counts())
+    query, decided = request.query_params, None
+    with suppress(InvalidInput, NotFound):
+        decided = await client.get(query["done"]) if "done" in query else None
+    rows = query.get("rows", "")
+    return plain_page(
+        request,
+        template,
+        status,
+        troubles=[each for each in troubles if concerns(each)],
+        waiting=counts.total,
+        decided=decided,
+        confirmation=_CONFIRMATIONS.get(query.get("did", ""), "").format(
+            rows=rows * rows.isdecimal()
+        ),
+        **values,
+    )

@@ -3,3 +3,5 @@
 local verdicts = require 'lib/verdicts'
 
 verdicts.pause_batch(args.id, 'caller')
+-- One that had paused itself keeps its reason, so a schedule needs another way to tell.
+if call('HGET', key.batch .. args.id, 'state') == 'paused' then call('HSET', key.batch .. args.id, 'on_hold', 1) end

@@ -1,6 +1,6 @@
 -- A worker's heartbeat. Without `info`, its farewell.
--- Arguments: worker, info, lease, #jobs (name, recipe, has post steps, ...), described (the
---   recipes by name, as JSON), guest
+-- Arguments: worker, info, lease, #jobs (name, recipe, has post steps, shape, ...), described
+--   (the recipes by name, as JSON), guest
 -- A guest serves one `redraft run`, so its recipes say nothing about the fleet's.
 
 for _, gone in ipairs(call('ZRANGEBYSCORE', key.alive, '-inf', NOW)) do
@@ -18,7 +18,8 @@ else
   call('ZREM', key.alive, args.worker)
   call('DEL', key.fenced .. args.worker)
 end
-for i = 1, #(args.jobs or {}), 3 do
+for i = 1, #(args.jobs or {}), 4 do
   if not args.guest then call('HSET', key.recipes, args.jobs[i], args.jobs[i + 1]) end
   call(args.guest and 'HSETNX' or 'HSET', key.posts, args.jobs[i], args.jobs[i + 2])
+  call('HSET', key.recipes, args.jobs[i] .. ' shape', args.jobs[i + 3])
 end

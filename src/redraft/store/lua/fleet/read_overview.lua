@@ -1,8 +1,10 @@
 -- Reads the counts behind the console and the metrics.
 -- Replies: { totals, sessions by index, queues (name, depth, oldest wait, ...), overdue entries,
---   some of the entries that the pump fails on, with their errors, the state of each owner of deferred calls }
+--   some of the entries that the pump fails on, with their errors, the state of each owner of deferred calls,
+--   the rows of all batches for each of the statuses }
+-- Arguments: #statuses
 
-local OVERDUE, MOST_BATCHES = 60000, 1000
+local OVERDUE, MOST_OWNERS = 60000, 1000
 
 local counts = { 'open', call('ZCARD', key.index .. 'open'), 'paused', call('ZCARD', key.index .. 'paused') }
 for status in pairs(FINAL) do
@@ -17,15 +19,19 @@ for lane in pairs(read_hash(key.lanes)) do
   since = type(since) == 'string' and tonumber(since) or NOW
   queues[#queues + 1] = { string.match(lane, '^[%w_.-]+'), call('ZCARD', key.tickets .. lane), NOW - since }
 end
-for _, id in ipairs(call('ZREVRANGE', key.batches, 0, MOST_BATCHES - 1)) do
+local rows = {}
+for i = 1, #args.statuses do rows[i] = 0 end
+for _, id in ipairs(call('ZREVRANGE', key.batches, 0, -1)) do
   -- A batch with a damaged key is left out. The pump reports it, and this is how `doctor` hears.
-  local b, waiting = try('HMGET', key.batch .. id, 'state', 'queue'), try('ZCARD', key.backlog .. id)
+  local b = try('HMGET', key.batch .. id, 'state', 'queue', unpack(args.statuses))
+  local waiting = try('ZCARD', key.backlog .. id)
+  for i = 1, #rows do rows[i] = rows[i] + number(b[2 + i]) end
   if b[1] == 'running' and type(waiting) == 'number' and waiting > 0 then queues[#queues + 1] = { b[2], waiting, 0 } end
 end
 local overdue = call('ZCOUNT', key.due, '-inf', NOW - OVERDUE)
 local dispatches = {}
-for _, owner in ipairs(call('ZRANGE', key.dispatches, 0, MOST_BATCHES - 1)) do
+for _, owner in ipairs(call('ZRANGE', key.dispatches, 0, MOST_OWNERS - 1)) do
   dispatches[#dispatches + 1] = call('HGET', key.dispatch .. owner, 'state') or '{}'
 end
 local failing = call('HSCAN', key.failing, 0, 'COUNT', 20)[2]
-return { call('HGETALL', key.stats), counts, queues, overdue, failing, dispatches }
+return { call('HGETALL', key.stats), counts, queues, overdue, failing, dispatches, rows }

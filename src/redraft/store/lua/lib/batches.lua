@@ -22,7 +22,7 @@ end
 
 local function begin_stop(id, reason)
   call('HSET', key.batch .. id, 'state', 'stopping', 'reason', reason, 'swept', -1, 'sealed', 1)
-  call('HDEL', key.batch .. id, 'message', 'deadline', 'admits')
+  call('HDEL', key.batch .. id, 'message', 'deadline', 'admits', 'on_hold')
   -- A submit that is still adding rows sees the new epoch and gives up.
   call('HINCRBY', key.batch .. id, 'epoch', 1)
   due_by('b:' .. id, NOW)
@@ -84,7 +84,7 @@ local function start(id)
   if args.renew_budget then call('HDEL', batch, 'spent_tokens', 'spent_cost') end
   call('HSET', batch, 'state', 'running', 'started', NOW)
   call('HINCRBY', batch, 'starts', 1)
-  call('HDEL', batch, 'reason', 'message', 'good', 'retried', 'bad', 'spent', 'last_error', 'admits')
+  call('HDEL', batch, 'reason', 'message', 'good', 'retried', 'bad', 'spent', 'last_error', 'admits', 'on_hold')
   if call('HGET', batch, 'deferred') == '0' then call('HDEL', batch, 'deferred') end
   if call('HEXISTS', batch, 'in_waves') == 1 and (args.max_tokens or args.max_cost or args.renew_budget) then
     call('HDEL', batch, 'in_waves')

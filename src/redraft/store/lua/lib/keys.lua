@@ -32,13 +32,14 @@ local key = {
   dispatches = NS .. ':dispatches', -- zset: when each owner must next be tended
   batches = NS .. ':batches',     -- zset: every batch, by creation time
   schedules = NS .. ':schedules', -- hash: definitions
-  ticks = NS .. ':ticks',         -- hash: each schedule's next and last tick
-  recipes = NS .. ':recipes',     -- hash: each job's version, policy and models
+  ticks = NS .. ':ticks',         -- hash: each schedule's next tick and last run; and as 'NAME runs', more
+  recipes = NS .. ':recipes',     -- hash: each job's version, policy and models; and as 'JOB shape', its type
   described = NS .. ':described', -- hash: each live worker's own recipes
   posts = NS .. ':posts',         -- hash: whether each job has post steps
   workers = NS .. ':workers',     -- hash: what each worker says of itself
   alive = NS .. ':alive',         -- zset: when each worker's word runs out
   fenced = NS .. ':fenced:',      -- list: leases that were taken from one worker
+  signed_out = NS .. ':signed-out:', -- string: a sign-in to the console that was ended early
   stats = NS .. ':stats',         -- hash: running totals
 }
 

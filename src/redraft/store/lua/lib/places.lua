@@ -12,6 +12,17 @@ local function inboxes(s)
   return { key.inbox, key.inbox .. ':job:' .. s.job, s.batch and key.inbox .. ':batch:' .. s.batch or nil }
 end
 
+local function unlist(s)
+  for _, inbox in ipairs(inboxes(s)) do call('ZREM', inbox, s.inbox) end
+end
+
+-- Entries sort as text: by `rank`, then oldest first. The session's next move takes it out again.
+local function list_in_inbox(s, rank)
+  if s.inbox then unlist(s) end
+  sessions.set(s, 'inbox', string.format('%s:%015.0f:%s', rank, number(s.order), s.id))
+  for _, inbox in ipairs(inboxes(s)) do call('ZADD', inbox, 0, s.inbox) end
+end
+
 local function leave(s)
   if s.place == 'queue' and s.lane then
     call('ZREM', key.tickets .. s.lane, s.id)
@@ -31,9 +42,7 @@ local function leave(s)
   if s.place == 'parked' then sessions.set(s, 'resumed', 1) end
   if s.place and s.place ~= 'backlog' then call('ZREM', key.due, s.id) end
   if s.line then call('ZREM', key.line .. s.line, s.id) end
-  if s.inbox then
-    for _, inbox in ipairs(inboxes(s)) do call('ZREM', inbox, s.inbox) end
-  end
+  if s.inbox then unlist(s) end
   for i = 1, #OF_THE_PLACE do
     if s[OF_THE_PLACE[i]] then sessions.set(s, OF_THE_PLACE[i], false) end
   end
@@ -119,11 +128,7 @@ local function park(s, reason, score)
   sessions.set(s, 'place', 'parked')
   set_status(s, 'paused', reason)
   s.news = 'settled'
-  if reason == 'review' or reason == 'question' then
-    -- Members sort as text: by score, then oldest first.
-    sessions.set(s, 'inbox', string.format('%.6f:%015.0f:%s', number(score), number(s.order), s.id))
-    for _, inbox in ipairs(inboxes(s)) do call('ZADD', inbox, 0, s.inbox) end
-  end
+  if reason == 'review' or reason == 'question' then list_in_inbox(s, string.format('%.6f', number(score))) end
 end
 
 return {
@@ -135,5 +140,6 @@ return {
   sleep = sleep,
   wait_for_provider = wait_for_provider,
   park = park,
+  list_in_inbox = list_in_inbox,
   SAMPLE_RANK = SAMPLE_RANK,
 }

@@ -1,10 +1,11 @@
 -- Applies a person's or a caller's change: an answer, a review, a draft, a move, a new round.
 -- It is refused unless the session is as the caller read it, so of two at once only one wins.
 -- A pass that is running loses its lease.
--- Arguments: id, version, request, and a Change
+-- Arguments: id, version, request, updated_at, #drafts, audit (how its inbox entry starts), and a Change
 -- Replies: ok, changed
 local changes = require 'lib/changes'
 local lifecycle = require 'lib/lifecycle'
+local places = require 'lib/places'
 local sessions = require 'lib/sessions'
 
 local s = sessions.load(args.id)
@@ -12,8 +13,12 @@ if s and s.request == args.request then return 'ok' end -- a replay after a lost
 if not s or s.version ~= args.version then return 'changed' end
 
 if FINAL[s.status] then lifecycle.reopen(s) end
+if args.drafts and call('EXISTS', key.drafts .. s.id) == 0 then
+  call('RPUSH', key.drafts .. s.id, unpack(args.drafts))
+end
 changes.apply(s)
+if args.audit then places.list_in_inbox(s, args.audit) end
 sessions.set(s, 'version', args.request)
 sessions.set(s, 'request', args.request)
-sessions.save(s)
+sessions.save(s, args.updated_at)
 return 'ok'

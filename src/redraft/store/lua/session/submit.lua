@@ -40,6 +40,7 @@ else
   places.enqueue(s)
 end
 if call('HEXISTS', key.posts, s.job) == 0 then
+  sessions.count('undescribed:' .. s.job) -- so that a search knows the job's name
   local known = {}
   for _, job in ipairs(call('HKEYS', key.posts)) do
     if string.sub(job, 1, #args.internal) ~= args.internal then known[#known + 1] = job end

@@ -1,0 +1,22 @@
+"""What a session was before a person's last decision, kept so that they can take it back."""
+
+from __future__ import annotations
+
+from redraft.session.edition import Standing
+from redraft.session.frozen import Frozen
+from redraft.session.plan import Plan
+from redraft.session.progress import Progress
+from redraft.session.status import Status
+
+
+class Undo(Frozen):
+    """The parts of a session that a decision changes or wipes. Drafts are JSON."""
+
+    was: Standing
+    progress: Progress
+    plan: Plan | None = None
+    best: str | None = None
+    drafts: tuple[str, ...] = ()
+    led_to: Status
+    left: str
+    """`Record.mark_after` the decision. Once the session has moved on from that, it is too late."""

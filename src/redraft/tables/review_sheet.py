@@ -1,0 +1,174 @@
+"""The inbox as a table for a reviewer, and its rows as they come back from a spreadsheet."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from redraft.errors import InvalidInput
+from redraft.session.columns import column_name
+from redraft.session.fields import Field, Fields
+from redraft.session.inbox import after_retry, draft_under_review, why_it_waits
+from redraft.session.result import Result
+from redraft.session.text import as_text, unix_lines
+from redraft.tables.export import TABLES, XLSX_CELL, SheetStyle, check_target, inert, write_table
+from redraft.tables.files import read_rows
+from redraft.tables.result_table import as_cell
+
+_SHEET = "review"
+_OWN = ("why", "new_draft", "decision", "note", "score", "key", "job", "session_id", "revision")
+_CHOICES = ("approve", "retry", "reject", "overrule")
+_TOO_LONG = "[This is too long for a cell. Read it in the console, or with redraft show.]"
+
+
+class SheetRow(NamedTuple):
+    """One row of a sheet that has come back, with its cells by column."""
+
+    origin: str
+    cells: Mapping[str, str]
+    error: str | None = None
+
+    def text(self, column: str) -> str:
+        """A cell, without the white space around it."""
+        return self.cells.get(column, "").strip()
+
+
+def fields_of(result: Result, schema: Mapping[str, Any]) -> Fields:
+    """What a reviewer fills in: the answer to the question, or else the draft."""
+    if result.question:
+        return Fields(result.question.json_schema)
+    return Fields(schema, draft_under_review(result))
+
+
+def write_sheet(rows: Sequence[tuple[Result, Fields]], path: Path) -> None:
+    """Write a row for each session: its input, its draft by field, and empty cells to decide in."""
+    check_target(path, None, TABLES)
+    drafts = [dict(zip(_columns(fields), fields, strict=True)) for _, fields in rows]
+    edited = [*dict.fromkeys(["output", *(name for each in drafts for name in each)])]
+    inputs = [_input_cells(result, {*_OWN, *edited}) for result, _ in rows]
+    own = [name for name in _OWN if name != "new_draft" or any(_new_draft(r) for r, _ in rows)]
+    header = [*dict.fromkeys(name for each in inputs for name in each), *edited, *own]
+
+    def table() -> Iterator[list[Any]]:
+        yield header
+        for (result, _), given, draft in zip(rows, inputs, drafts, strict=True):
+            cells = given | {name: field.text for name, field in draft.items()} | _own_cells(result)
+            yield [_fitting(as_cell(cells.get(name))) for name in header]
+
+    wide = [header.index(name) for name in (*edited, "why", "new_draft", "note") if name in header]
+    used = {header.index(name) for draft in drafts for name in draft}
+    wide = [at for at in wide if at in used or header[at] != "output"]
+    write_table(table(), path, SheetStyle(_SHEET, wide, {header.index("decision"): _CHOICES}))
+
+
+def read_sheet(
+    path: Path, sheet: str | None = None, delimiter: str | None = None, encoding: str | None = None
+) -> list[SheetRow]:
+    """The rows of a sheet, however it was saved. A workbook may have gained other sheets."""
+    table = read_rows(
+        path,
+        require=("session_id", "revision", "decision"),
+        sheet=sheet,
+        usual_sheet=_SHEET,
+        delimiter=delimiter,
+        encoding=encoding,
+    )
+    return [
+        SheetRow(
+            row.origin or "",
+            {column_name(name): as_text(cell) for name, cell in row.input.items()},
+            row.error,
+        )
+        for row in table
+    ]
+
+
+def typed_texts(row: SheetRow, fields: Fields) -> list[str]:
+    """Each field's text. What a spreadsheet does to a cell by itself is not taken for an edit."""
+    return [
+        _as_meant(row.cells[name], field) if name in row.cells else field.text
+        for name, field in zip(_columns(fields), fields, strict=True)
+    ]
+
+
+def _as_meant(cell: str, field: Field) -> str:
+    given = unix_lines(field.text)
+    if cell.startswith("'") and (inert(cell[1:]) == cell or inert(given) != given):
+        cell = cell[1:]  # the mark that kept it from being run as a formula
+    lossy = given.encode("cp1252", "replace").decode("cp1252")
+    if _same(cell, given) or _same(cell, lossy) or cell.strip() == _TOO_LONG:
+        return field.text
+    where = f"The field {field.name!r}" if field.path else "The draft"
+    if _TOO_LONG in cell:
+        raise InvalidInput(f"{where} is too long for a cell, so it cannot be edited in a sheet.")
+    if re.fullmatch(r"#[A-Z/0!?]{3,}|Err:\d+", cell.strip()):
+        raise InvalidInput(f"{where} has become {cell.strip()}: the sheet took it for a formula.")
+    lost = {char for char, kept in zip(given, lossy, strict=True) if char != kept}
+    if lost and lost.isdisjoint(cell) and cell.count("?") > given.count("?"):
+        raise InvalidInput(
+            f"{where} has a '?' where it had {min(lost)!r}, because the file was not saved as "
+            "UTF-8. Put those characters back, and save it as .xlsx or as CSV UTF-8."
+        )
+    return cell
+
+
+def _same(cell: str, given: str) -> bool:
+    """A sheet trims text, drops control characters, and writes numbers and TRUE in its own way."""
+    cell, given = (re.sub(r"[\0-\x08\x0b-\x1f]", "", each).strip() for each in (cell, given))
+    try:
+        return cell == given or float(cell.replace(",", ".")) == float(given)
+    except ValueError:
+        return cell in ("TRUE", "FALSE") and cell == given.upper()
+
+
+def _columns(fields: Fields) -> list[str]:
+    """A column for each field. Its name depends on no other row, so it can be told again later."""
+    names: list[str] = []
+    for field in fields:
+        name = column_name(field.name) if field.path else "output"
+        is_taken = name in (*_OWN, "output", "") or name.startswith(("input", "output"))
+        name = f"output_{name}" if field.path and is_taken else name
+        while name in names:
+            name += "_2"
+        names.append(name)
+    return names
+
+
+def _input_cells(result: Result, taken: set[str]) -> dict[str, Any]:
+    given = result.input if isinstance(result.input, dict) else {"input": result.input}
+    cells = {}
+    for field, cell in given.items():
+        name = column_name(field)
+        while name in taken or name in cells or not name:
+            name = f"input_{name}"
+        cells[name] = cell
+    plan = result.plan
+    return cells | ({"input_step": plan.current.text} if plan and not plan.finished else {})
+
+
+def _own_cells(result: Result) -> dict[str, Any]:
+    why = why_it_waits(result) or ("A random sample, for an audit." if result.audit else None)
+    if result.question:
+        for field in Fields(result.question.json_schema):
+            why = f"{why}\n{field.name or 'output'}: {field.hint}" if field.hint else why
+    return {
+        "why": why,
+        "new_draft": _new_draft(result),
+        "score": result.score,
+        "key": result.key,
+        "job": result.job,
+        "session_id": result.session_id,
+        "revision": result.revision,
+    }
+
+
+def _new_draft(result: Result) -> Any:
+    new = after_retry(result)
+    return new.draft if new and new.number != result.best_attempt else None
+
+
+def _fitting(cell: Any) -> Any:
+    is_long = isinstance(cell, str) and len(cell.encode("utf-16-le")) // 2 >= XLSX_CELL
+    return _TOO_LONG if is_long else cell

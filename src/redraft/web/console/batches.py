@@ -1,0 +1,149 @@
+"""The pages on batches, and what an operator's buttons do to one."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Form, Query, Request, Response
+
+from redraft.errors import InvalidInput
+from redraft.session.audit import WANTED_SHARE
+from redraft.web.api.bodies import Api, Id
+from redraft.web.console.rendering import any_trouble, back_to, page, url
+from redraft.web.downloads import download, file_stem
+
+router = APIRouter()
+
+_MOST_FILTERED_LIVE = 20_000
+
+
+@router.get("/batches")
+async def batches(request: Request, client: Api) -> Response:
+    """The most recent batches."""
+    return await page(
+        request,
+        "batches.html",
+        here="/batches",
+        concerns=lambda each: not each.schedule,
+        batches=await client.batches(limit=200),
+    )
+
+
+@router.get("/batches/{id}")
+async def batch(
+    request: Request, id: Id, client: Api, cursor: str = "", status: str = "", below: str = ""
+) -> Response:
+    """One batch, with a page of its rows. `status` may name several, with commas."""
+    handle, wanted = client.batch(id), {"status": status, "below": below}
+    found, rows = await asyncio.gather(
+        handle.status(),
+        handle.page(limit=25, cursor=cursor or None, status=_statuses(status), below=_score(below)),
+    )
+    path = f"/batches/{found.id}"
+    is_cheap = not (status or below) or found.rows <= _MOST_FILTERED_LIVE
+    return await page(
+        request,
+        "batch.html",
+        here=url(path, **wanted, cursor=cursor) if is_cheap else None,
+        batch=found.id,
+        concerns=any_trouble,
+        shown=found,
+        rows=rows,
+        wanted=wanted,
+        first=cursor and url(path, **wanted),
+        more=rows.cursor and url(path, **wanted, cursor=rows.cursor),
+    )
+
+
+@router.get("/batches/{id}/report")
+async def report(
+    request: Request,
+    id: Id,
+    client: Api,
+    what_if: str = "",
+    wanted: Annotated[float, Query(gt=0, lt=100)] = 100 * WANTED_SHARE,
+) -> Response:
+    """A batch's report. It reads every row, which the live page must not do every two seconds."""
+    cases, handle, mistake = (
+        [each for each in what_if.split(";")[:10] if each.strip()],
+        client.batch(id),
+        None,
+    )
+    try:
+        made = await handle.report(what_if=cases, wanted=wanted / 100)
+    except InvalidInput as error:
+        made, mistake = await handle.report(wanted=wanted / 100), str(error)
+    return await page(
+        request,
+        "batch_report.html",
+        422 if mistake else 200,
+        batch=handle.id,
+        report=made,
+        what_if=what_if,
+        wanted=wanted,
+        mistake=mistake,
+    )
+
+
+@router.get("/batches/{id}/export")
+async def export(id: Id, client: Api, format: Literal["csv", "xlsx", "jsonl"]) -> Response:
+    """Every row as a file. Unlike the API's route, this one shows an error as a page."""
+    handle = client.batch(id)
+    return await download(
+        handle.export, f"{file_stem((await handle.status()).name)}-results.{format}"
+    )
+
+
+@router.post("/batches/{id}/steer")
+async def steer(
+    id: Id,
+    client: Api,
+    action: Annotated[Literal["pause", "resume", "cancel"], Form()],
+    budget_tokens: Annotated[int | None, Form()] = None,
+    budget_cost: Annotated[float | None, Form()] = None,
+) -> Response:
+    """Pause, resume or cancel a batch."""
+    handle = client.batch(id)
+    if action == "resume":
+        await handle.resume(budget_tokens=budget_tokens, budget_cost=budget_cost)
+    else:
+        await getattr(handle, action)()
+    return back_to(f"/batches/{id}")
+
+
+@router.post("/batches/{id}/rerun")
+async def rerun(
+    id: Id,
+    client: Api,
+    which: Annotated[Literal["ticked", "matching"], Form()] = "matching",
+    row: Annotated[list[str] | None, Form()] = None,
+    status: Annotated[str, Form()] = "",
+    below: Annotated[str, Form()] = "",
+) -> Response:
+    """Give another round to the rows that were ticked, or to all that match a filter."""
+    if which == "ticked":
+        rows = await client.batch(id).reprocess(rows=row) if row else 0
+    else:
+        rows = await client.batch(id).reprocess(status=_statuses(status), below=_score(below))
+    return back_to(url(f"/batches/{id}", did="rerun" if rows else "no_rerun", rows=rows))
+
+
+@router.post("/batches/{id}/audit")
+async def audit(id: Id, client: Api, sample: Annotated[int, Form()] = 50) -> Response:
+    """Send a random sample of the rows to the inbox."""
+    rows = await client.batch(id).audit(sample)
+    if not rows:
+        return back_to(url(f"/batches/{id}/report", did="no_audit"))
+    return back_to(url("/inbox", batch=id, did="audit", rows=rows))
+
+
+def _statuses(given: str) -> list[str]:
+    return [each for each in given.split(",") if each]
+
+
+def _score(given: str) -> float | None:
+    try:
+        return float(given) if given else None
+    except ValueError:
+        raise InvalidInput(f"The score must be a number from 0 to 1, not {given!r}.") from None

@@ -1,0 +1,155 @@
+"""The form on one session: what it shows, and what a person means by what they send back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from starlette.datastructures import FormData
+
+from redraft.client.asynchronous import AsyncClient
+from redraft.errors import InvalidInput
+from redraft.session.fields import Field, Fields
+from redraft.session.identity import digest
+from redraft.session.inbox import (
+    KeptDraft,
+    after_retry,
+    as_in_inbox,
+    best_attempt,
+    draft_under_review,
+    kept_drafts,
+)
+from redraft.session.result import Result
+from redraft.session.text import unix_lines
+
+
+@dataclass
+class Refusal:
+    """Why a form that was sent has come back, with all that was in it."""
+
+    message: str
+    sent: FormData
+    by: str
+    broken: Mapping[str, str] = field(default_factory=dict)
+    """The checks that the edit breaks, which the reviewer may now overrule."""
+
+    @property
+    def typed(self) -> dict[str, str]:
+        """What the person had written, by field. A draft that they left as it was is not theirs."""
+        texts = _texts(self.sent) if _is_edited(self.sent) else {}
+        return {name: text for name, text in (texts | {"note": note_in(self.sent)}).items() if text}
+
+
+@dataclass
+class ReviewForm:
+    """A question's answer, or one of a session's kept drafts, as fields."""
+
+    result: Result
+    kept: list[KeptDraft]
+    pick: int
+    fields: Fields
+
+    @classmethod
+    async def of(cls, client: AsyncClient, result: Result, pick: object = None) -> ReviewForm:
+        """The form with the draft numbered `pick`: by default what a retry brought, else the best."""
+        result = as_in_inbox(result)
+        if result.question:
+            return cls(result, [], 0, Fields(result.question.json_schema))
+        kept = kept_drafts(result) or [KeptDraft("No draft", None)]
+        if pick not in [*map(str, range(len(kept)))]:
+            new, drafts = after_retry(result), [each.draft for each in kept]
+            usual = new.draft if new and new.draft in drafts else draft_under_review(result)
+            pick = drafts.index(usual) if usual in drafts else 0
+        schema, number = await client.draft_schema(result.session_id), int(str(pick))
+        return cls(result, kept, number, Fields(schema, kept[number].draft))
+
+    @property
+    def names(self) -> list[str]:
+        """The name of each field's control."""
+        stem = "value" if self.result.question else "draft"
+        return [f"{stem}.{n}.{f.name}" if f.path else stem for n, f in enumerate(self.fields)]
+
+    @property
+    def given(self) -> str:
+        """A hash of the texts as they are shown, which later tells whether any was changed."""
+        return _mark([each.text for each in self.fields])
+
+    def texts(self, sent: FormData | None) -> list[str]:
+        """Each field's text: as it was sent, or else as it stands."""
+        return [_sent(sent, *each) for each in zip(self.names, self.fields, strict=True)]
+
+    def approval(self, sent: FormData) -> dict[str, Any]:
+        """The arguments of `approve` that say which draft is meant."""
+        picked, edit = self.kept[self.pick], self.fields.edited(self.texts(sent))
+        if picked.attempt is None and edit is None:
+            return {
+                "edit": None if picked.draft == draft_under_review(self.result) else picked.draft
+            }
+        is_other = picked.attempt and picked.attempt is not best_attempt(self.result)
+        return {
+            "edit": edit,
+            "attempt": picked.attempt.number if picked.attempt and is_other else None,
+        }
+
+    def unfinished_edit(self, sent: FormData) -> Any:
+        """What to keep of an edit that is not approved. One that does not fit is kept as text."""
+        texts = self.texts(sent)
+        try:
+            return self.fields.edited(texts)
+        except InvalidInput:
+            return "\n\n".join(
+                f"{f.name}: {text}" for f, text in zip(self.fields, texts, strict=True)
+            )
+
+
+def note_in(sent: FormData) -> str:
+    """The note in a form."""
+    return _text(sent, "note").strip()
+
+
+def is_second_tap(result: Result, schema: Mapping[str, Any], sent: FormData, by: str) -> bool:
+    """Whether the decision that a form has come too late for is that very form's."""
+    action = str(sent.get("action", "answer"))
+    kinds = ("approve", "edit") if action in ("approve", "overrule") else (action,)
+    for each in result.interactions:
+        if (each.seen, each.by, each.note or "") != (sent.get("seen"), by, note_in(sent)):
+            continue
+        if each.kind == "answer":
+            kept = Fields({}, each.answer)
+        elif each.kind in ("approve", "edit") and not result.plan:
+            kept = Fields(schema, result.output)
+        elif each.edit is not None:
+            kept = Fields(schema, each.edit)
+        else:
+            return each.kind in kinds and (each.kind == "edit") == _is_edited(sent)
+        return each.kind in kinds and _mark(field.text for field in kept) == _mark(
+            _texts(sent).values()
+        )
+    return False
+
+
+def _texts(sent: FormData) -> dict[str, str]:
+    names = [name for name in sent if name.split(".")[0] in ("draft", "value")]
+    return {name.split(".", 2)[-1]: _text(sent, name) for name in names}
+
+
+def _is_edited(sent: FormData) -> bool:
+    return _mark(_texts(sent).values()) != sent.get("given")
+
+
+def _sent(sent: FormData | None, name: str, field: Field) -> str:
+    if sent is None or (name not in sent and field.kind != "choices"):
+        return field.text
+    text = _text(sent, name)
+    # Boxes come back in the form's order, which is no change to the list.
+    is_same = field.kind == "choices" and {*text.split("\n")} == {*field.text.split("\n")}
+    return field.text if is_same else text
+
+
+def _text(sent: FormData, name: str) -> str:
+    return unix_lines("\n".join(map(str, sent.getlist(name))))
+
+
+def _mark(texts: Iterable[str]) -> str:
+    return digest(repr([unix_lines(text) for text in texts if text]), 6)

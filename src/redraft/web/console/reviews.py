@@ -1,0 +1,204 @@
+"""The inbox, and what a reviewer's buttons do. A form that is refused comes back with its text."""
+
+from __future__ import annotations
+
+import asyncio
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Depends, Form, Request, Response, UploadFile
+from starlette.datastructures import FormData
+
+from redraft.client.asynchronous import AsyncClient
+from redraft.errors import BrokenChecks, Conflict, InvalidInput, NotFound
+from redraft.session.decisions import changed_since
+from redraft.session.inbox import as_in_inbox, last_decision, waits_for_person
+from redraft.session.result import Page, Result
+from redraft.web.api.bodies import Api, Id
+from redraft.web.console.rendering import back_to, page, stops_all_work, url
+from redraft.web.console.review_form import Refusal, ReviewForm, is_second_tap, note_in
+from redraft.web.console.sessions import session_page
+from redraft.web.console.sign_in import person, remembering
+from redraft.web.downloads import download, file_stem
+from redraft.web.problems import explained
+
+router = APIRouter()
+
+_LISTED = 25
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where in the inbox a reviewer is: the filters, and the page of the list."""
+
+    job: str = ""
+    batch: str = ""
+    cursor: str = ""
+
+    def url(self, path: str = "/inbox", **more: object) -> str:
+        """A link that stays in this place."""
+        return url(path, **{"job": self.job, "batch": self.batch, "cursor": self.cursor} | more)
+
+    async def listed(self, client: AsyncClient) -> tuple[Place, Page[Result]]:
+        """What waits on this page or, once that has been emptied, on the first."""
+        found = await client.inbox(
+            job=self.job or None,
+            batch=self.batch or None,
+            cursor=self.cursor or None,
+            limit=_LISTED,
+        )
+        if self.cursor and not found.items:
+            return await replace(self, cursor="").listed(client)
+        return self, found
+
+
+Where = Annotated[Place, Depends()]
+
+
+@router.get("/inbox")
+async def inbox(
+    request: Request, client: Api, place: Where, id: str = "", draft: str = ""
+) -> Response:
+    """What waits for a person, with one of them open."""
+    return await _inbox_page(request, client, place, id, draft)
+
+
+async def _inbox_page(
+    request: Request,
+    client: AsyncClient,
+    place: Place,
+    id: str,
+    pick: object,
+    refusal: Refusal | None = None,
+    status: int = 200,
+) -> Response:
+    (place, found), counts = await asyncio.gather(place.listed(client), client.inbox_counts())
+    ids, result = [each.session_id for each in found], None
+    with suppress(NotFound):
+        result = as_in_inbox(await client.get(id or ids[0])) if id or ids else None
+    id, waits = result.session_id if result else id, result and waits_for_person(result)
+    at = ids.index(id) if id in ids else -1
+    by_id = {client.batch(name).id: (name, count) for name, count in counts.batches.items()}
+    batch = place.batch and client.batch(place.batch).id
+    left = counts.jobs.get(place.job, 0) if place.job else counts.total
+    return await page(
+        request,
+        "inbox.html",
+        status,
+        here=place.url(id=id, draft=pick),
+        batch=result.batch if result else None,
+        place=place,
+        results=found.items,
+        more=found.cursor and place.url(cursor=found.cursor),
+        previous=ids[at - 1] if at > 0 else None,
+        following=next(iter(ids[at + 1 :]), None),
+        is_gone=bool(id and not result),
+        result=result,
+        form=await ReviewForm.of(client, result, pick) if result and waits else None,
+        refusal=refusal,
+        name=person(request, refusal.by if refusal else None),
+        jobs=counts.jobs,
+        batches=by_id,
+        chosen_batch=batch,
+        left=by_id.get(batch, ("", 0))[1] * bool(ids) if batch else left,
+    )
+
+
+@router.post("/sessions/{id}/decide")
+@router.post("/sessions/{id}/answer")
+async def decide(request: Request, id: Id, client: Api, place: Where) -> Response:
+    """Answer a question, or approve, retry or reject a draft, and go on to what waits after it."""
+    sent = await request.form()
+    by = person(request, str(sent["by"]) if "by" in sent else None)
+    return remembering(by, await _decided(request, client, place, id, sent, by))
+
+
+async def _decided(
+    request: Request, client: AsyncClient, place: Place, id: str, sent: FormData, by: str
+) -> Response:
+    in_inbox, seen = sent.get("page") != "session", str(sent.get("seen", ""))
+    place, before = await place.listed(client)
+    try:
+        await _carry_out(client, id, sent, by)
+    except (InvalidInput, Conflict, NotFound) as error:
+        broken = error.faults if isinstance(error, BrokenChecks) else {}
+        refusal, status = Refusal(str(error), sent, by, broken), explained(error)[0]
+        pick = sent.get("pick") if isinstance(error, InvalidInput) else None
+        if in_inbox or isinstance(error, NotFound):
+            return await _inbox_page(request, client, place, id, pick, refusal, status)
+        return await session_page(request, client, id, pick, refusal, status)
+    if not in_inbox:
+        return back_to(url(f"/sessions/{id}", done=id, on=seen))
+    ids = [each.session_id for each in before]
+    following = next(iter(ids[ids.index(id) + 1 :]), None) if id in ids else None
+    return back_to(place.url(id=following, done=id, on=seen))
+
+
+async def _carry_out(client: AsyncClient, id: str, sent: FormData, by: str) -> None:
+    result, action = await client.get(id), sent.get("action", "answer")
+    seen, note = str(sent.get("seen", "")), note_in(sent)
+    if result.revision != seen:
+        if is_second_tap(result, await client.draft_schema(id), sent, by):
+            return
+        raise Conflict(changed_since(result, seen))
+    form = await ReviewForm.of(client, result, sent.get("pick"))
+    if result.question:
+        value = form.fields.filled(form.texts(sent))
+        await client.answer(id, result.question.id, value, by=by, seen=seen)
+    elif action in ("approve", "overrule"):
+        shown = [*map(str, sent.getlist("broken"))] if action == "overrule" else False
+        await client.approve(id, **form.approval(sent), note=note, by=by, seen=seen, overrule=shown)
+    elif action in ("retry", "reject"):
+        edit = form.unfinished_edit(sent)
+        await getattr(client, str(action))(id, edit=edit, note=note, by=by, seen=seen)
+    else:
+        raise InvalidInput("The form did not say whether to approve, retry or reject.")
+
+
+@router.post("/sessions/{id}/undo")
+async def undo(
+    id: Id, client: Api, place: Where, on: Annotated[str, Form()], page: Annotated[str, Form()] = ""
+) -> Response:
+    """Take back the decision that was made `on` a revision, if it is still the last."""
+    result = await client.get(id)
+    if (last := last_decision(result)) and last.seen == on:
+        result = await client.undo(id, seen=result.revision)
+    elif not any(each.seen == on for each in result.undone):
+        raise Conflict("Another decision has followed that one, so it cannot be taken back.")
+    if page == "session" or not waits_for_person(result):
+        return back_to(url(f"/sessions/{id}", did="undo"))
+    return back_to(place.url(id=id, did="undo"))
+
+
+@router.get("/inbox/sheet")
+async def sheet(client: Api, place: Where, format: Literal["xlsx", "csv"] = "xlsx") -> Response:
+    """All that waits, as a file to review in a spreadsheet."""
+    name = (await client.batch(place.batch).status()).name if place.batch else place.job
+    return await download(
+        lambda path: client.export_inbox(path, job=place.job or None, batch=place.batch or None),
+        f"{file_stem(name)}-review.{format}" if name else f"review.{format}",
+    )
+
+
+@router.post("/inbox/sheet")
+async def apply_sheet(
+    request: Request,
+    client: Api,
+    place: Where,
+    file: UploadFile,
+    by: Annotated[str | None, Form()] = None,
+) -> Response:
+    """Carry out the decisions in such a file, and say what became of each row."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "upload"
+        path.write_bytes(await file.read())
+        try:
+            applied = await client.apply_inbox(path, by=person(request, by))
+        except InvalidInput as error:
+            raise InvalidInput(str(error).replace(str(path), file.filename or "The file")) from None
+    return await page(
+        request, "applied.html", concerns=stops_all_work, applied=applied, place=place
+    )

@@ -1,0 +1,60 @@
+// Keeps a page up to date. It changes only what differs, so the focus and all typed text stay.
+
+const REFRESH_MS = 2000;
+
+function update(old, fresh) {
+  if (old.nodeType !== Node.ELEMENT_NODE) {
+    if (old.nodeValue !== fresh.nodeValue) old.nodeValue = fresh.nodeValue;
+    return;
+  }
+  // What a person decides on must not change under their hands.
+  if (old.hasAttribute("data-session")) return;
+  for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
+    const value = fresh.getAttribute(name);
+    if (name === "open" || old.getAttribute(name) === value) continue;
+    if (value === null) old.removeAttribute(name);
+    else old.setAttribute(name, value);
+  }
+  const unmatched = [...old.childNodes];
+  const wanted = [...fresh.childNodes].map((child) => {
+    const at = unmatched.findIndex((each) => each.nodeName === child.nodeName && each.id === child.id);
+    if (at < 0) return child;
+    const [same] = unmatched.splice(at, 1);
+    update(same, child);
+    return same;
+  });
+  // Only elements are pinned, because moving one would take the focus from it.
+  unmatched.forEach((each) => each.querySelector?.("[data-session]") || each.dataset?.session || each.remove());
+  wanted.reduceRight((next, child) => {
+    const isPlaced = child.parentNode === old && child.nodeType === Node.ELEMENT_NODE;
+    if (!isPlaced && (child.parentNode !== old || child.nextSibling !== next)) old.insertBefore(child, next);
+    else if (isPlaced && next && child.compareDocumentPosition(next) & Node.DOCUMENT_POSITION_PRECEDING) old.insertBefore(child, next);
+    return child;
+  }, null);
+}
+
+async function refresh() {
+  const main = document.querySelector("main");
+  if (!document.hidden && main.dataset.live) {
+    const reply = await fetch(main.dataset.live).catch(() => null);
+    const html = reply?.ok ? await reply.text().catch(() => null) : null;
+    const cause = html ? null : { 401: "signed-out", 404: "gone", 503: "no-redis" }[reply?.status] ?? "offline";
+    for (const notice of document.querySelectorAll(".stale")) notice.hidden = notice.id !== cause;
+    if (html) {
+      const fresh = new DOMParser().parseFromString(html, "text/html");
+      for (const part of ["main", "#waiting"]) update(document.querySelector(part), fresh.querySelector(part));
+      settle();
+      restore();
+    }
+  }
+  setTimeout(refresh, REFRESH_MS);
+}
+
+// The address names what is shown, so that Back and a reload come to the same row.
+function settle() {
+  const here = document.querySelector("main").dataset.here;
+  if (here) history.replaceState(null, "", here);
+}
+
+settle();
+setTimeout(refresh, REFRESH_MS);

@@ -1,0 +1,165 @@
+"""The inbox goes to a spreadsheet and comes back, however that has sorted, filtered or saved it."""
+
+import csv
+from pathlib import Path
+
+import pytest
+import xlsxwriter
+
+from redraft import InvalidInput, read_rows
+from tests.support.listings import products
+
+AWKWARD = ["=1+1 mug", "007", "- a\r\n- b", "Łódź 日本", "'quoted", "x" * 40_000, "TRUE", "a\x07b"]
+
+
+def rows_of(path):
+    return [dict(row.input) for row in read_rows(path)]
+
+
+def save(rows, path, **options):
+    """As a spreadsheet might: in another order, with a column and a sheet of the reviewer's own."""
+    header = [*reversed(rows[0]), "mine"]
+    table = [header, *([row.get(name, "") for name in header] for row in reversed(rows))]
+    if path.endswith(".xlsx"):
+        with xlsxwriter.Workbook(path, {"strings_to_formulas": False}) as book:
+            book.add_worksheet("totals").write(0, 0, "3 done")
+            sheet = book.add_worksheet("review")
+            for number, cells in enumerate(table):
+                sheet.write_row(number, 0, cells)
+        return path
+    with open(
+        path, "w", newline="", errors="replace", encoding=options.pop("encoding", "utf-8")
+    ) as file:
+        csv.writer(file, **options).writerows(table)
+    return path
+
+
+@pytest.fixture
+def sheet(shop):
+    """Exports the inbox, and gives its rows by key."""
+
+    def export(path="review.csv"):
+        shop.client.export_inbox(path)
+        return {row["key"]: row for row in rows_of(path)}
+
+    return export
+
+
+SAVED = [
+    ("review.xlsx", "back.xlsx", {}),
+    ("review.xlsx", "back.csv", {"delimiter": ";", "encoding": "cp1252"}),
+    ("review.csv", "back.txt", {"delimiter": "\t", "encoding": "utf-16"}),
+]
+
+
+@pytest.mark.parametrize(("out", "back", "how"), SAVED)
+def test_each_decision_is_carried_out_once_and_a_row_that_changed_is_reported(
+    shop, run, sheet, out, back, how
+):
+    before = run("blurb", products("a", "b", "c", "d", "e", "f", "g"))
+    rows = sheet(out)
+    assert (rows["a"]["output"], rows["a"]["why"]) == ("a, take 2.", "Say what it is for.")
+    rows["a"]["decision"] = " Approve "
+    rows["b"] |= {"decision": "approve", "output": "b, très bien\nand more"}
+    rows["c"] |= {"decision": "retry", "note": "Shorter."}
+    rows["d"]["decision"], rows["e"]["decision"] = "no", "yes"
+    del rows["g"]
+    shop.client.reject(before["e"].session_id, by="Bo")
+    applied = shop.client.apply_inbox(save([*rows.values()], back, **how), by="Ana")
+    assert applied.done == {"approved": 1, "edited and approved": 1, "sent back": 1, "rejected": 1}
+    assert (applied.undecided, applied.refused, [each.key for each in applied.changed]) == (
+        1,
+        [],
+        ["e"],
+    )
+    assert "rejected by Bo" in applied.changed[0].why
+    assert shop.client.get(before["b"].session_id).output == "b, très bien\nand more"
+    shop.drain()
+    again = shop.client.apply_inbox(back, by="Ana")
+    assert (again.done, again.already, len(again.changed)) == ({}, 4, 1)
+
+
+@pytest.mark.parametrize(("out", "back", "how"), SAVED)
+def test_what_a_spreadsheet_does_to_a_cell_is_not_an_edit(shop, run, sheet, out, back, how):
+    shop.model.default = lambda request: AWKWARD[int(request.messages[0].content[0])]
+    given = [
+        {"id": n, "prompt": f"{n}", "contains": "cat", "guards": False} for n in range(len(AWKWARD))
+    ]
+    before = run("generate", given, policy={"max_attempts": 1, "review_below": 1})
+    rows = [row | {"decision": "approve"} for row in sheet(out).values()]
+    rows[1]["output"] = "7"
+    assert shop.client.apply_inbox(save(rows, back, **how)).done == {"approved": len(AWKWARD)}
+    assert [each.output for each in shop.client.batch("b").results()] == [
+        r.output for r in before.values()
+    ]
+
+
+def test_a_typed_draft_is_edited_by_field_and_a_question_is_answered(shop, run, sheet):
+    given = [each | {"title": "mine", "note": "theirs"} for each in products("a", "b", "c", "d")]
+    before, asking = run("listing", given), shop.run("shipment", "glass", key="q")
+    rows = sheet("review.xlsx")
+    shown = [rows["a"][name] for name in ("input_title", "input_note", "title", "bullets", "note")]
+    assert shown == ["mine", "theirs", "a, take 2", "Steel\nTwo litres", ""]
+    assert "speed: one of today, this week" in rows["q"]["why"]
+    rows["a"] |= {
+        "decision": "approve",
+        "bullets": "One\n\nTwo ",
+        "tone": "Warm",
+        "output_note": "n",
+    }
+    rows["b"] |= {"decision": "approve", "stars": "9"}
+    rows["c"] |= {"decision": "approve", "title": "c, guaranteed"}
+    rows["d"] |= {"decision": "overrule", "title": "d, guaranteed"}
+    rows["q"] |= {"speed": "today", "boxes": "2", "fragile": "TRUE"}
+    applied = shop.client.apply_inbox(save([*rows.values()], "back.xlsx"))
+    refused = {each.key: each.why for each in applied.refused}
+    assert "stars: 9" in refused.pop("b") and "write 'overrule'" in refused.pop("c") and not refused
+    assert [each.key for each in applied.overruled] == ["d"]
+    changed = {"bullets": ["One", "Two"], "tone": "warm", "note": "n"}
+    assert shop.client.get(before["a"].session_id).output == before["a"].output | changed
+    shop.drain()
+    assert shop.client.get(asking.session_id).output == {
+        "speed": "today",
+        "boxes": 2,
+        "fragile": True,
+    }
+
+
+@pytest.mark.parametrize(
+    ("cells", "says"),
+    [
+        ({"decision": "aprove"}, "'aprove' is not approve"),
+        ({"output": "日本 mug, mine"}, "was not saved as UTF-8"),
+        ({"note": "Hm."}, "but no decision"),
+        ({"decision": "approve", "output": ""}, "empty"),
+        ({"decision": "approve", "output": "#NAME?"}, "took it for a formula"),
+        ({"decision": "approve", "revision": ""}, "revision is empty"),
+    ],
+)
+def test_a_row_that_cannot_be_meant_as_it_stands_is_left_with_the_cause(
+    shop, run, sheet, cells, says
+):
+    run("blurb", [{"id": "a", "name": "日本 mug"}])
+    applied = shop.client.apply_inbox(save([sheet()["a"] | cells], "back.csv", encoding="cp1252"))
+    assert says in applied.refused[0].why and shop.client.inbox_counts().total == 1
+
+
+def test_a_row_that_is_there_twice_with_two_decisions_gets_neither(shop, run, sheet):
+    run("blurb", products("a"))
+    rows = [sheet()["a"] | {"decision": each} for each in ("approve", "reject")]
+    assert len(shop.client.apply_inbox(save(rows, "back.csv")).refused) == 2
+
+
+def test_a_new_sheet_does_not_overwrite_work_that_has_not_been_applied(shop, run, sheet):
+    run("blurb", products("a"))
+    save([sheet()["a"] | {"decision": "approve"}], "review.csv")
+    with pytest.raises(InvalidInput, match="have not been applied"):
+        shop.client.export_inbox("review.csv")
+    shop.client.apply_inbox("review.csv")
+    assert shop.client.export_inbox("review.csv") == 0
+
+
+def test_a_file_that_is_no_review_sheet_says_what_it_lacks(shop):
+    Path("other.csv").write_text("id,decision\n1,approve\n")
+    with pytest.raises(InvalidInput, match="no column named 'revision', 'session_id'"):
+        shop.client.apply_inbox("other.csv")
