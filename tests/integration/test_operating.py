@@ -4,8 +4,10 @@ import json
 from pathlib import Path
 
 import pytest
+from fastapi.testclient import TestClient
 
 from redraft import Fail, Job
+from redraft.web.server import create_server
 from tests.integration.test_schedules import add, fire
 from tests.support.model_server import Failure
 
@@ -149,6 +151,9 @@ def test_rows_are_filtered_page_by_page_and_picked_for_another_round(harness, mo
         assert [int(each.key) for each in found] == expected
     other = harness.run(job, {"score": 0}).session_id
     assert batch.reprocess(rows=[batch.page()[1].session_id, other]) == 1
+    batch.pause()
+    assert batch.reprocess(status="exhausted", resume=False) == 5 and batch.status().on_hold
+    batch.resume()
     harness.drain()
 
 
@@ -184,3 +189,22 @@ def test_what_if_can_tell_for_rows_that_were_reprocessed(harness):
         (c.passed, c.not_passed, c.unknown, c.attempts) for c in batch.report(what_if=cases).what_if
     ]
     assert found == [(1, 0, 0, 3), (0, 1, 0, 4), (0, 1, 0, 2), (0, 0, 1, 4)]
+
+
+@pytest.mark.parametrize("damage", [{"best": "{"}, {"status": "odd"}, {"format": "99"}])
+def test_one_damaged_row_breaks_no_page(harness, damage):
+    harness.model.default = "dog"
+    rows = [row | {"contains": "cat"} for row in ROWS]
+    batch = harness.client.submit_batch("generate", rows, policy={"review_below": 1})
+    harness.drain()
+    id = harness.client.inbox()[0].session_id
+    harness.db.hset(f"{harness.prefix}session:{id}", mapping=damage)
+    with TestClient(create_server(harness.settings), base_url="http://localhost") as web:
+        for path in (
+            "/inbox",
+            "/inbox/sheet",
+            f"/sessions/{id}",
+            f"/batches/{batch.id}/report",
+            "/",
+        ):
+            assert web.get(path).status_code == 200, path

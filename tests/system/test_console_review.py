@@ -6,6 +6,8 @@ import json
 import pytest
 from playwright.sync_api import expect
 
+from redraft.testing import Harness
+from tests.support import listings
 from tests.support.basics import until
 from tests.support.listings import products
 from tests.support.model_server import Failure, last_prompt
@@ -71,13 +73,16 @@ def test_two_reviewers_at_once_lose_no_text_and_decide_on_nothing_unseen(fleet, 
     expect(bo.locator(".retried")).to_contain_text("Bo asked for another attempt")
     assert [bo.locator(part).all_inner_texts() for part in ("del", "ins")] == [["2."], ["3."]]
     expect(bo.locator(".tabs")).to_contain_text("Typed by Bo")
+    bo.fill("#draft", "A wok, another try")
+    bo.fill("#note", "The first was best.")
     click(bo, ".tabs >> text=Attempt 1", then="wok, take 1.")
+    expect(bo.locator("#note")).to_have_value("The first was best.")
     click(bo, "#approve", then="You approved pot")
     assert fleet.client.get(ids["pot"]).output == "wok, take 1."
 
     # A row that has passed is corrected on its own page, which then says who wrote it.
     click(bo, "#decided a", then="Bo approved it")
-    bo.click("text=Correct it")
+    expect(bo.locator(".unsent")).to_contain_text("A wok, another try")
     bo.fill("#draft", "A wok.")
     click(bo, "#approve", then="A person wrote this output")
 
@@ -127,6 +132,7 @@ def test_typed_forms_a_spreadsheet_and_an_audit(fleet, url, page, tmp_path):
     click(page, "text=Start an audit", then="drawn at random")
     assert "0.93" not in page.inner_text("#list") + page.inner_text(".decision")
     click(page, "#approve", then="1 left")
+    page.dispatch_event("#approve", "click", {"detail": 2})  # the rest of a double click
     click(page, "#reject", then="Nothing waits")
     click(page, "text=See the batch's report", then="People accept 50% (1% to 99%)")
 
@@ -166,3 +172,19 @@ def test_an_operator_runs_the_night(fleet, url, page, model):
     expect(page.locator("main tr", has_text="sku-0")).to_have_count(2)
     page.goto(f"{url}/find?q={other.id[:12]}")
     expect(page.locator("#verdict")).to_contain_text("Attempt 1 scored 1.00")
+
+
+@pytest.mark.long
+def test_an_outage_of_redis_is_called_one_and_costs_no_typed_text(new_redis, new_deployment, page):
+    redis = new_redis("--appendonly", "yes", "--appendfsync", "always")
+    fleet = new_deployment(redis.url)
+    with Harness(listings.app, redis_url=redis.url, namespace=fleet.namespace) as harness:
+        harness.run("blurb", {"name": "mug"})
+    page.goto(fleet.server("redraft", "serve") + "/inbox")
+    page.fill("#draft", "A mug of mine.")
+    redis.kill()
+    expect(page.locator("#no-redis")).to_be_visible()
+    click(page, "#approve", then="Redis")
+    redis.start()
+    page.go_back()
+    expect(page.locator("#draft")).to_have_value("A mug of mine.")

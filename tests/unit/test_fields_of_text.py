@@ -85,6 +85,8 @@ def test_a_nested_type_has_a_field_for_each_part_and_only_what_was_changed_chang
         (bool, "No", False),
         (Literal[1, 2], "2", 2),
         (str, "42", "42"),
+        (Literal["a", "b"] | str, "c", "c"),
+        (tuple[int, str], '[1, "a"]', [1, "a"]),
         (int | None, " ", None),
         (list[str], "a, b\nc", ["a, b", "c"]),
         (list[int], "[1, 2]", [1, 2]),
@@ -102,3 +104,13 @@ def test_an_answer_is_read_by_its_type(kind, text, meant):
 def test_a_text_that_means_nothing_names_its_field(texts, says):
     with pytest.raises(InvalidInput, match=says):
         fields(Size).filled(texts)
+
+
+def test_an_answers_defaults_are_shown_and_stand_unless_they_are_changed():
+    class Order(BaseModel):
+        boxes: int | None = 5
+        tags: list[str] = ["x"]
+
+    found = fields(Order)
+    assert [each.text for each in found] == ["5", "x"]
+    assert (found.filled(["5", "x"]), found.filled(["", "x"])) == ({}, {"boxes": None})

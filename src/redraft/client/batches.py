@@ -130,12 +130,14 @@ class AsyncBatch:
         renew_budget: bool = False,
         deadline: datetime | float | None = None,
         rows: Collection[str] | None = None,
+        resume: bool = True,
     ) -> int:
         """Give finished rows another round, and say how many. An earlier, better draft stays best.
 
         Picks rows with the given `status`, scoring `below` the given value, or both; by default,
         those that are exhausted, failed or expired. A draft that failed a gate is below every score.
         `rows` limits it to those session ids. Rows that a person approved are left alone.
+        Without `resume`, a paused batch stays paused, with its terms as they are.
         """
         usual = {Status.EXHAUSTED, Status.FAILED, Status.EXPIRED}
         by_default = {*Status} if rows else usual if below is None else usual | {Status.PASSED}
@@ -153,8 +155,8 @@ class AsyncBatch:
         def reopened(record: Record) -> Change | None:
             return amendments.reopen(record, overrides) if wanted.takes(record) else None
 
-        await self.status()
-        await self._connection.store.batches.resume(self.id, new_terms)
+        if (await self.status()).state != "paused" or resume:
+            await self._connection.store.batches.resume(self.id, new_terms)
         return await (self._amend(reopened) if rows is None else self._amend_rows(rows, reopened))
 
     async def audit(self, sample: int = 50) -> int:
@@ -174,6 +176,8 @@ class AsyncBatch:
                 (random.random(), each.id) for each in _readable(records) if can_be_audited(each)
             ]
             picked = sorted(picked)[:sample]
+        if picked:
+            await self._connection.store.batches.note_audit(self.id)
         return await self._amend_rows([id for _, id in picked], drawn)
 
     async def page(

@@ -17,7 +17,14 @@ from redraft.session.fields import Fields
 from redraft.session.inbox import as_in_inbox, failed_gates
 from redraft.session.result import Result
 from redraft.session.text import as_object
-from redraft.tables.review_sheet import SheetRow, fields_of, read_sheet, typed_texts, write_sheet
+from redraft.tables.review_sheet import (
+    SheetRow,
+    fields_of,
+    has_text_in,
+    read_sheet,
+    typed_texts,
+    write_sheet,
+)
 
 _WORDS = {
     "approve": ("approve", "approved", "accept", "accepted", "edit", "edited", "ok", "yes", "y"),
@@ -69,12 +76,12 @@ async def write(client: Reviewer, inbox: AsyncIterator[Result], path: Path) -> i
     if unapplied := await _unapplied(client, path):
         raise InvalidInput(
             f"{path} has decisions, notes or edits that have not been applied, as in {unapplied}. "
-            "Apply it first, or choose another name."
+            "Apply it or move it away first, or choose another name."
         )
     rows = []
     async for result in inbox:
         with suppress(NotFound, Conflict):  # it has gone meanwhile, or cannot be decided on
-            rows.append((result, await _fields(client, result)))
+            rows.append((result, fields_of(result, await client.draft_schema(result.session_id))))
     await asyncio.to_thread(write_sheet, rows, path)
     return len(rows)
 
@@ -126,10 +133,10 @@ async def _apply_row(client: Any, row: SheetRow, by: str | None) -> Result | str
         if action or note:
             raise InvalidInput("Its session_id or its revision is empty.")
         return "undecided"
-    result = as_in_inbox(await client.get(id))
+    result, schema = await client.get(id), await client.draft_schema(id)
     if result.revision != seen:
-        return _after_a_change(row, result, action, await _fields(client, result))
-    fields = await _fields(client, result)
+        return _after_a_change(row, result, schema, by)
+    fields = fields_of(result := as_in_inbox(result), schema)
     edit = _edit(row, fields)
     if result.question:
         if edit is None and action is None:
@@ -150,20 +157,39 @@ async def _apply_row(client: Any, row: SheetRow, by: str | None) -> Result | str
     return decided
 
 
-def _after_a_change(row: SheetRow, result: Result, action: str | None, fields: Fields) -> str:
+def _after_a_change(row: SheetRow, result: Result, schema: dict[str, Any], by: str | None) -> str:
     """For a row that is no longer as the sheet shows it, which may be this very sheet's doing."""
-    seen = row.text("revision")
+    seen, action, note = (
+        row.text("revision"),
+        _action(row.text("decision")),
+        row.text("note") or None,
+    )
     first = next((each for each in result.interactions if each.seen == seen), None)
-    if first and first.kind == "answer":
-        return "already"
-    if action is None and not row.text("note"):
-        return "undecided"
-    kinds = ("approve", "edit") if action in ("approve", "overrule") else (action,)
-    if first and first.kind in kinds and first.note == (row.text("note") or None):
+
+    def shows(value: Any, schema: dict[str, Any] = schema) -> bool:
         with suppress(InvalidInput):
-            if first.kind not in ("approve", "edit") or result.plan or _edit(row, fields) is None:
-                return "already"
-    raise Conflict(changed_since(result, seen))
+            return _edit(row, Fields(schema, value)) is None
+        return False
+
+    if first and first.kind == "answer":
+        if has_text_in(row, Fields({}, first.answer)):
+            is_done = shows(first.answer, {})
+        else:
+            return "undecided"
+    elif not (action or note or (result.question and has_text_in(row, fields_of(result, {})))):
+        return "undecided"
+    elif first is None or first.note != note:
+        is_done = False
+    elif action in ("approve", "overrule"):
+        drafts = (result.output or ()) if result.plan else [result.output]
+        is_done = first.kind in ("approve", "edit") and any(map(shows, drafts))
+    else:
+        is_done = (first.kind, first.by) == (action, by) and (
+            first.edit is None or shows(first.edit)
+        )
+    if not is_done:
+        raise Conflict(changed_since(result, seen))
+    return "already"
 
 
 def _edit(row: SheetRow, fields: Fields) -> Any:
@@ -183,27 +209,23 @@ def _action(decision: str) -> str | None:
     return None
 
 
-async def _fields(client: Reviewer, result: Result) -> Fields:
-    return fields_of(
-        result, {} if result.question else await client.draft_schema(result.session_id)
-    )
-
-
 async def _unapplied(client: Reviewer, path: Path) -> str | None:
-    """Where an earlier sheet at this path has work on a row that still waits for it."""
+    """Where an earlier sheet at this path has a decision or a text that is nowhere else."""
     try:
         rows = await asyncio.to_thread(read_sheet, path) if path.is_file() else []
     except InvalidInput:  # it is no review sheet
         return None
-    for row in rows:
+    for row in (each for each in rows if each.text("session_id")):
+        id, seen = row.text("session_id"), row.text("revision")
+        is_marked = bool(row.text("decision") or row.text("note"))
         try:
-            result = as_in_inbox(await client.get(row.text("session_id")))
-            fields = await _fields(client, result)
-        except (NotFound, Conflict, InvalidInput):
-            continue
-        if result.revision == row.text("revision"):
-            with suppress(InvalidInput):
-                if not (row.text("decision") or row.text("note") or _edit(row, fields) is not None):
-                    continue
-            return row.origin
+            result, schema = await client.get(id), await client.draft_schema(id)
+            if result.revision != seen:
+                by = next((each.by for each in result.interactions if each.seen == seen), None)
+                _after_a_change(row, result, schema, by)
+            elif is_marked or _edit(row, fields_of(as_in_inbox(result), schema)) is not None:
+                return row.origin
+        except (NotFound, Conflict, InvalidInput) as error:
+            if is_marked or not isinstance(error, NotFound):
+                return row.origin
     return None

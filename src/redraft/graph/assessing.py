@@ -23,7 +23,7 @@ from redraft.session.identity import fingerprint
 from redraft.session.limits import encode
 from redraft.session.plan import Move
 from redraft.session.record import ATTEMPT_SCOPE
-from redraft.session.score import Mark, Score, Tier, combine, faulty, passes
+from redraft.session.score import Mark, Score, Tier, combine, faulty, passes, refused
 
 
 async def best_of(services: Services, session: SessionState, drafts: Mapping[int, Draft]) -> Scored:
@@ -59,6 +59,8 @@ class _Assessor:
         scored = partial(Scored, self._json, self.digest, model=draft.model)
         if draft.fault:
             return scored(faulty(draft.fault), flaw=draft.flaw, text=draft.text)
+        if refusal := session.progress.refusal_of(draft.value):
+            return scored(refused(refusal.note), repeated=True)
         earlier = session.record.attempt_with_draft(self.digest)
         if earlier and earlier.tier is not Tier.FAULTY:
             return scored(earlier.assessment, repeated=True, moves=draft.moves)

@@ -132,6 +132,10 @@ def audit_findings(audit: Audit) -> list[str]:
         lines.append(f"They accept less than {wanted} at every threshold that the sample covers.")
     if audit.waiting:
         lines.append(f"Still in the inbox: {audit.waiting:,} of the sample.")
+    if audit.newer_rows:
+        lines.append(
+            f"Rows that were written after the draw, for which this does not speak: {audit.newer_rows:,}."
+        )
     if audit.outdated:
         lines.append(
             f"Left out, because the judge, a model or the version has changed since: {audit.outdated:,}."

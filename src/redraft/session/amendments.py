@@ -96,13 +96,22 @@ def reopen(record: Record, overrides: dict[str, Any], *, new_round: bool = True)
     Its best draft stays until a better one comes.
     """
     unfit = record.reason in (Reason.APPROVED, Reason.INVALID_INPUT, Reason.CORRUPT)
-    unfit = unfit or record.held or (record.plan is None and record.decision in ("edit", "approve"))
+    is_rejected = record.status is Status.REJECTED
+    unfit = (
+        unfit
+        or (record.held and not is_rejected)
+        or (record.plan is None and record.decision in ("edit", "approve"))
+    )
     if not (record.status.final and record.settled) or unfit:
         return None
     plan = record.plan and record.plan.onward()
     if plan and plan.finished:
         return None
     progress = record.progress.new_round(age=0, post_tries={}, post_errors={})
+    if is_rejected and progress.interactions:  # the text that was rejected must not win again
+        *earlier, last = progress.interactions
+        last = last.model_copy(update={"before": record.best_draft})
+        progress = progress.replace(best=None, interactions=(*earlier, last))
     between_steps = plan != record.plan  # the step that it had recorded last then stands
     if not (new_round or between_steps):
         used = ("attempts", "allowed", "trail", "faults", "repeated")

@@ -6,6 +6,7 @@ Only these verdicts count. The ordinary inbox is worked worst first, so it is no
 from __future__ import annotations
 
 import math
+from datetime import datetime
 from typing import NamedTuple
 
 from pydantic import BaseModel, Field
@@ -44,6 +45,8 @@ class Audit(BaseModel):
     waiting: int
     outdated: int
     """Verdicts that do not count, because the row's judge, models or version has changed since."""
+    newer_rows: int = 0
+    """Scored rows that have had an attempt since the latest draw. The audit does not speak for them."""
     passed: Acceptance
     """The rows that pass by their score."""
     by_threshold: list[Acceptance] = Field(default_factory=list)
@@ -112,7 +115,8 @@ def check_share(wanted: float) -> float:
 class AuditBuilder:
     """Gathers a batch's rows, one at a time, into its `Audit`."""
 
-    def __init__(self, wanted: float) -> None:
+    def __init__(self, wanted: float, drawn_at: datetime | None) -> None:
+        self._drawn_at, self._newer = drawn_at, 0
         self._wanted, self._waiting, self._outdated = check_share(wanted), 0, 0
         self._verdicts: list[tuple[str | None, Verdict]] = []
         self._rows: dict[tuple[float, bool], int] = {}
@@ -137,7 +141,12 @@ class AuditBuilder:
             passed = then.passed if same_bar else score >= policy.threshold
             accepted = each.kind == "approve" and each.attempt in (None, then.attempt)
             self._verdicts.append((record.job_version, Verdict(score, passed, accepted)))
-        if score is not None:
+        latest = record.attempts(1) if self._drawn_at and not record.progress.interactions else []
+        if score is not None and any(
+            each.started_at > self._drawn_at for each in latest if self._drawn_at
+        ):
+            self._newer += 1
+        elif score is not None:
             self._rows[score, passed] = self._rows.get((score, passed), 0) + 1
 
     def finish(self) -> Audit | None:
@@ -148,7 +157,9 @@ class AuditBuilder:
         current = [v for version, v in self._verdicts if version in (self._versions or {version})]
         outdated = self._outdated + len(self._verdicts) - len(current)
         audit = measure(current, self._rows, self._wanted)
-        return audit.model_copy(update={"waiting": self._waiting, "outdated": outdated})
+        return audit.model_copy(
+            update={"waiting": self._waiting, "outdated": outdated, "newer_rows": self._newer}
+        )
 
 
 def measure(verdicts: list[Verdict], rows: dict[tuple[float, bool], int], wanted: float) -> Audit:

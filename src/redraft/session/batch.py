@@ -211,6 +211,8 @@ class BatchStatus(Frozen):
     created_at: datetime
     started_at: datetime | None = None
     """When it was last submitted or resumed."""
+    audited_at: datetime | None = None
+    """When an audit last drew from its rows."""
     columns: dict[str, str]
     """Each input field, with the header that it had in the file."""
 
@@ -310,6 +312,7 @@ def batch_status(id: str, fields: Mapping[str, str]) -> BatchStatus:
         reserved_tokens=count("held_tokens"),
         reserved_cost=count("held_cost") / NANO,
         started_at=moment(count("started") / 1000) if "started" in fields else None,
+        audited_at=moment(count("audited") / 1000) if "audited" in fields else None,
         budget=Budget(tokens=count("max_tokens") or None, cost=count("max_cost") / NANO or None),
         deadline=moment(count("deadline") / 1000) if "deadline" in fields else None,
         created_at=moment(count("created") / 1000),

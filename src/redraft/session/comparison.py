@@ -79,6 +79,7 @@ def compare(record: Record, row: NewInput, wanted: Wanted) -> Comparison:
         earlier = [
             each for each in earlier if each.progress.interactions == record.progress.interactions
         ]
+    earlier = [each for each in earlier if not record.progress.refusal_of(each.best_draft)]
     found = [_compared(each, row, wanted) for each in earlier]
     if not present.distance[0] and record.status is Status.PASSED:
         found = [each for each in found if each.base.status is Status.PASSED]

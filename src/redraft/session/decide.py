@@ -75,7 +75,7 @@ def decide(
     """What follows from `progress`. With `supplied`, the drafts come from the caller."""
     if out_of_budget:
         return _stop(policy, progress, Reason.BUDGET)
-    if clears_bar(policy, progress) and not (progress.sent_back and progress.repeated):
+    if clears_bar(policy, progress):
         return Decision(Status.PASSED, Reason.THRESHOLD)
     if not attempts_left(policy, progress):
         return _stop(policy, progress, Reason.MAX_ATTEMPTS)

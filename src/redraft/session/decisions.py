@@ -24,7 +24,7 @@ from redraft.session.record import Record, moment
 from redraft.session.result import Result, result_of
 from redraft.session.score import Tier
 from redraft.session.status import DECIDABLE, Reason, Status
-from redraft.session.text import is_blank
+from redraft.session.text import is_empty
 from redraft.session.undo import Undo
 
 _KEPT_FOR_UNDO = 10
@@ -168,7 +168,7 @@ def _approve(record: Record, policy: Policy, progress: Progress, request: Reques
         return _approve_plan(record, policy, progress, plan, draft)
     if request.attempt is not None:
         best, picked = _kept_draft(record, request.attempt)
-        if best != progress.best:
+        if best != progress.best or json.loads(picked) != record.best_draft:
             progress, draft = progress.replace(best=best), draft or picked
     if request.edit is None:
         _check_usable(record, progress, draft or record.best_json)
@@ -189,7 +189,7 @@ def _approve_plan(
     drafts = json.loads(edit) if edit else [plan.steps[position].output for position in ran]
     for position, draft in zip(ran, drafts, strict=True):
         step = plan.steps[position]
-        if is_blank(draft):
+        if is_empty(draft):
             raise InvalidInput(f"Step {position + 1} has no draft. Write one, or reject it.")
         if draft != step.output or step.state == "below_bar":
             plan = plan.with_step(position, state="approved", output=draft, applied=False)
@@ -220,7 +220,7 @@ def _retry(record: Record, policy: Policy, progress: Progress, interaction: Inte
     progress = _noted(progress, interaction).replace(
         allowed=progress.attempts + 1, feedback=interaction.note or progress.feedback, **more
     )
-    if record.supplied and not held:
+    if record.supplied:
         return carry_out(Decision(Status.PAUSED, Reason.CALLER), policy, progress)
     best = record.progress.best
     is_latest = best and best.number == progress.total and record.best_json and not held
@@ -246,7 +246,7 @@ def _kept_draft(record: Record, number: int) -> tuple[Best, str]:
 def _check_usable(record: Record, progress: Progress, draft: str | None) -> None:
     is_flawed = progress.best and progress.best.tier is Tier.FAULTY
     is_own = record.plan.current.held if record.plan else record.decision == "edit"
-    if is_blank(json.loads(draft or "null")) or (is_flawed and not is_own):
+    if is_empty(json.loads(draft or "null")) or (is_flawed and not is_own):
         raise InvalidInput(
             f"{_named(record)} has no usable draft to approve. Write one as an edit, or retry it."
         )
@@ -277,6 +277,7 @@ def _undo_of(record: Record, change: Change) -> Undo:
         plan=record.plan,
         best=record.best_json,
         drafts=tuple(record.edition.drafts[-_KEPT_FOR_UNDO:]),
+        calls=record.usage.calls,
         led_to=change.to.status,
         left=record.mark_after(change),
     )

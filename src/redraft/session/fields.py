@@ -133,7 +133,9 @@ class Fields(list[Field]):
 
     def filled(self, texts: Sequence[str]) -> Any:
         """The value that these texts make up, as for an answer."""
-        return self._with([*zip(self, map(unix_lines, texts), strict=True)])
+        typed = zip(self, map(unix_lines, texts), strict=True)
+        given = [(each, text) for each, text in typed if each.required or text != each.text]
+        return self._with(given) if given else {}
 
     def _with(self, texts: Sequence[tuple[Field, str]]) -> Any:
         top = {"": copy.deepcopy(self.value)}
@@ -160,7 +162,7 @@ class Fields(list[Field]):
                 needed = name in schema.get("required", ()) or "properties" not in schema
                 yield from self._of(part, held, (*path, name), required=needed)
             return
-        listed = isinstance(value, list) or value is None
+        listed = isinstance(value, list | None) and "prefixItems" not in schema
         text, choices = as_text(value, indent=2), _choices(items if kind == "array" else schema)
         if kind == "array" and listed and (choices or _are_lines(value, items)):
             kind, text = "choices" if choices else "lines", "\n".join(map(_label, value or ()))
@@ -186,7 +188,11 @@ class Fields(list[Field]):
             return dict(enumerate(zip(shapes, value, strict=False))) if is_split else {}
         if schema.get("type") != "object" or not isinstance(value, dict | None):
             return {}
-        value, named = value or {}, schema.get("properties", {})
+        named = schema.get("properties", {})
+        if value is None:
+            value = {
+                name: each.get("default") for name, each in named.items() if isinstance(each, dict)
+            }
         others = schema.get("additionalProperties", {})
         return {name: (named.get(name, others), value.get(name)) for name in {**named, **value}}
 
@@ -208,6 +214,8 @@ class Fields(list[Field]):
                 "enum": [v for each in others for v in _choices(each).values()]
             }, nullable
         fitting = [each for each in others if len(others) == 1 or each.get("type") == own]
+        if len(fitting) > 1 and own == "string":
+            fitting = [{"type": "string"}]
         if found:
             return schema | (fitting[0] if len(fitting) == 1 else {"type": None}), nullable
         return {"type": own} | schema, False

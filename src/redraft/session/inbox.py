@@ -48,7 +48,11 @@ def draft_under_review(result: Result) -> Any:
     if result.plan is None or result.plan.finished:
         return result.output
     earlier = len(result.plan.scored(stop=result.plan.position))
-    return [*(result.output or ()), None][earlier]
+    return (
+        None
+        if result.outdated and result.score is None
+        else next(iter((result.output or ())[earlier:]), None)
+    )
 
 
 def best_attempt(result: Result) -> Attempt | None:
@@ -113,6 +117,12 @@ def last_decision(result: Result) -> Interaction | None:
 
 
 def _of_this_step(result: Result) -> list[Interaction]:
+    if result.plan and result.plan.finished:  # only an edit of the whole can be picked then
+        return [
+            each
+            for each in (*result.interactions, *result.undone)
+            if isinstance(each.edit, list) and each.before is None
+        ]
     approvals = [each.at for each in result.interactions if each.kind in ("approve", "edit")]
     typed = (*result.interactions, *result.undone)
     return [each for each in typed if not approvals or each.at > approvals[-1]]

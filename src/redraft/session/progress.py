@@ -144,7 +144,7 @@ class Progress(Frozen):
     """The checkpoint that the answer to `question` fills."""
     interactions: tuple[Interaction, ...] = ()
     undone: Annotated[tuple[Interaction, ...], Since(1)] = ()
-    """The decisions that were taken back."""
+    """The decisions that were taken back, and those with a text that a rerun has made void."""
     post_tries: dict[str, int] = Field(default_factory=dict)
     post_errors: dict[str, str] = Field(default_factory=dict)
 
@@ -158,6 +158,17 @@ class Progress(Frozen):
         last = next((each for each in reversed(self.interactions) if not each.question_id), None)
         is_due = last and last.kind == "retry" and self.allowed and last.note == self.feedback
         return self.feedback if is_due else None
+
+    def refusal_of(self, draft: Any) -> Interaction | None:
+        """The decision with which a person gave up this very draft, so that it must not pass again."""
+        return next(
+            (
+                each
+                for each in self.interactions
+                if each.before is not None and each.before == draft
+            ),
+            None,
+        )
 
     def claimed(self, now: float) -> Self:
         """A copy for a pass that starts now, with a worker that knows the job."""

@@ -95,7 +95,8 @@ def stored_drafts(record: Record) -> list[StoredDraft]:
                 plan.position if plan else None,
             )
         )
-    return drafts
+    refusal_of = record.progress.refusal_of  # no new score may pass a text that a person sent back
+    return [each for each in drafts if each.decided or not refusal_of(json.loads(each.json))]
 
 
 def reconsidered(

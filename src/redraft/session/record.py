@@ -356,7 +356,12 @@ class Record:
         Unlike `version`, it stays the same through a write that changes nothing that they see.
         """
         progress, get = self.progress, self._fields.get
-        people = len(progress.interactions), len(progress.undone), progress.answer_key
+        people = (
+            len(progress.interactions),
+            len(progress.undone),
+            progress.answer_key,
+            self.in_audit,
+        )
         question = progress.question and progress.question.id
         shown = [get(name, "") for name in ("input", "status", "reason", "best", "plan")]
         return "r" + digest(
@@ -374,7 +379,9 @@ class Record:
         done = self.progress.interactions[::-1]
         latest = [*takewhile(lambda each: each.kind in ("approve", "edit", "reject"), done)]
         wrote = next((each for each in latest if each.kind == "edit" or each.attempt), None)
-        if any(each and each.kind == "edit" for each in (done if self.plan else [wrote])):
+        steps = self.plan.steps if self.plan else ()
+        stands = done if any(step.state == "approved" or step.held for step in steps) else [wrote]
+        if any(each and each.kind == "edit" for each in stands):
             return "edit"
         return "approve" if latest and latest[0].kind != "reject" else None
 
@@ -398,7 +405,12 @@ class Record:
         undo, status = Undo.model_validate_json(self._fields["undo"], extra="ignore"), self.status
         stands = status is undo.led_to if undo.led_to.final else not status.final
         may_be_acting = status is Status.RUNNING and self.plan and self.plan.has_effect
-        return undo if stands and not may_be_acting and undo.left == self.mark_after() else None
+        has_paid = not status.final and self.usage.calls > undo.calls
+        return (
+            undo
+            if stands and not (may_be_acting or has_paid) and undo.left == self.mark_after()
+            else None
+        )
 
     def mark_after(self, change: Change | None = None) -> str:
         """A hash of its input, its rules and its work: as they are, or after a person's `change`."""

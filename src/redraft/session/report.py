@@ -112,15 +112,19 @@ class ReportBuilder:
             batch=batch, what_if=[WhatIf(policy=parse_what_if(p)) for p in what_if]
         )
         self._failed: Counter[str] = Counter()
-        self._ladder, self._audit, self._used = LadderReportBuilder(), AuditBuilder(wanted), Usage()
+        self._ladder, self._audit, self._used = (
+            LadderReportBuilder(),
+            AuditBuilder(wanted, batch.audited_at),
+            Usage(),
+        )
 
     def add(self, record: Record) -> None:
         """Count one row. One that is damaged, or in a newer format, is left out."""
         try:
-            attempts = record.readable().attempts()
+            attempts, score = record.readable().attempts(), output_and_score(record)[1]
         except (Conflict, ValueError):
             return
-        _count(self._report, record, attempts)
+        _count(self._report, record, attempts, score)
         self._used += record.usage
         self._audit.add(record)
         if record.policy:
@@ -149,7 +153,9 @@ class ReportBuilder:
         return report
 
 
-def _count(report: Report, record: Record, attempts: Sequence[Attempt]) -> None:
+def _count(
+    report: Report, record: Record, attempts: Sequence[Attempt], score: float | None
+) -> None:
     for attempt in attempts:
         if attempt.number > len(report.by_attempt):
             report.by_attempt.append(AttemptRow(number=attempt.number))
@@ -157,7 +163,7 @@ def _count(report: Report, record: Record, attempts: Sequence[Attempt]) -> None:
         row.reached += 1
         row.usage += attempt.usage
         row.passed += attempt is attempts[-1] and record.reason is Reason.THRESHOLD
-    if (score := output_and_score(record)[1]) is not None:
+    if score is not None:
         report.scores[min(9, int(round(score * 10, 9)))] += 1
 
 

@@ -26,6 +26,7 @@ from redraft.session.reconsider import (
 )
 from redraft.session.record import Record, draft_key
 from redraft.session.result import has_text, output_and_score
+from redraft.session.score import Tier
 from redraft.session.status import Reason, Status
 
 MOST_EDITIONS = 3
@@ -151,7 +152,10 @@ def _afresh(record: Record, row: NewInput, closest: Comparison) -> Revision:
     start = Update(input=row, overrides=wanted.overrides, earlier=_editions(record))
     if record.decision != "edit":
         fate: Fate = "redone" if closest.source or closest.maker else "continued"
-        return Revision(fate, _together(Change(Queue()), start), Edition(), closest.maker)
+        done = (*record.progress.undone, *record.progress.interactions)
+        texts = tuple(each for each in done if each.edit is not None or each.before is not None)
+        change = Change(Queue(), progress=Progress(undone=texts) if texts else None)
+        return Revision(fate, _together(change, start), Edition(), closest.maker)
     why = "A person edited this text, and the row's input has changed since."
     start = replace(
         start,
@@ -162,7 +166,9 @@ def _afresh(record: Record, row: NewInput, closest: Comparison) -> Revision:
         rescore=False,
     )
     if record.plan is None:
-        progress = Progress(interactions=record.progress.interactions)
+        progress = Progress(
+            interactions=record.progress.interactions, undone=record.progress.undone
+        )
         change = Change(Pause(Reason.REVIEW), error=why, best=record.best_json, progress=progress)
         return Revision("held", _together(change, start), Edition())
     # The plan stays, because an edit belongs to one of its steps. The other steps are written again.
@@ -227,6 +233,16 @@ def _carried_out(record: Record, closest: Comparison, change: Change) -> Revisio
         change = replace(change, to=Finish(to.status, to.reason))
     if undoes or (closest.checks and not stands):
         change = replace(change, earlier=_editions(record, put_back=base if stands else None))
+    # If only the rows that keep their verdict stayed in an audit, it would be no random sample.
+    best = (change.progress or base.progress).best
+    if (
+        record.in_audit
+        and not undoes
+        and isinstance(to, Finish | Pause)
+        and best
+        and best.tier is Tier.SOUND
+    ):
+        change = replace(change, audit=True)
     fate: Fate = "kept" if stands and not undoes else "decided"
     if isinstance(to, Queue):
         was_cut_short = base.status in INTERRUPTED or base.progress.gave_up

@@ -62,7 +62,7 @@ class Result(Frozen, Generic[DraftT]):
     question: Question | None = None
     interactions: list[Interaction] = Field(default_factory=list)
     undone: list[Interaction] = Field(default_factory=list)
-    """The decisions that were taken back."""
+    """The decisions that were taken back, and those with a text that a rerun has made void."""
     decision: Literal["approve", "edit", "reject"] | None = None
     """What a person made of the draft. With `edit`, they wrote the output or a step of it."""
     can_undo: bool = False

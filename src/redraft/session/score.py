@@ -79,6 +79,12 @@ def faulty(fault: str) -> Assessment:
     return Assessment(Tier.FAULTY, 0.0, clip(fault), scores={"format": 0.0})
 
 
+def refused(note: str | None) -> Assessment:
+    """The assessment of a draft that a person has sent back before."""
+    feedback = clip(f"A reviewer has sent this very text back. {note or 'Write another.'}")
+    return Assessment(Tier.GATE_FAILED, 0.0, feedback, scores={"reviewer": 0.0})
+
+
 def passes(gate: Mark) -> bool:
     """Whether a gate lets the draft through."""
     return gate.score.value == 1

@@ -11,7 +11,7 @@ from redraft.errors import InvalidInput
 from redraft.session.checks import CheckSpec
 from redraft.session.frozen import Frozen
 from redraft.session.schemas import schema_problems
-from redraft.session.text import as_object, as_text, is_blank
+from redraft.session.text import as_object, as_text, is_empty
 
 # pydantic writes times with no zone, which these formats do not allow.
 _LOOSE_FORMATS = ("date-time", "time", "duration")
@@ -33,7 +33,7 @@ class Shape(Frozen):
         """An edit of `draft` in the form that the job's own drafts have. Raises `InvalidInput`."""
         schema = self.draft_schema
         value = as_object(edit) if isinstance(edit, str) and _problems(edit, schema) else edit
-        if is_blank(value):
+        if is_empty(value) or (value != draft and _has_only_empty_fields(value)):
             raise InvalidInput("The edit is empty. Write a draft, or reject it.")
         if problems := _problems(value, schema):
             names = () if isinstance(value, dict) else schema.get("properties", ())
@@ -60,6 +60,10 @@ def _closed(node: dict[str, Any]) -> dict[str, Any]:
         del node["format"]
     is_record = node.get("type") == "object" and "properties" in node
     return {"additionalProperties": False} | node if is_record else node
+
+
+def _has_only_empty_fields(value: Any) -> bool:
+    return isinstance(value, dict) and all(is_empty(each) or each == [] for each in value.values())
 
 
 def _problems(value: Any, schema: dict[str, Any]) -> list[str]:

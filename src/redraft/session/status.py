@@ -21,10 +21,10 @@ class Status(StrEnum):
     @property
     def final(self) -> bool:
         """Whether a session with this status has ended."""
-        return self not in _OPEN
+        return self not in OPEN
 
 
-_OPEN = frozenset({Status.QUEUED, Status.RUNNING, Status.WAITING, Status.PAUSED})
+OPEN = frozenset({Status.QUEUED, Status.RUNNING, Status.WAITING, Status.PAUSED})
 DECIDABLE = frozenset({Status.PASSED, Status.EXHAUSTED, Status.REJECTED})
 """The final statuses that are verdicts on a draft, so that a person can overturn them."""
 

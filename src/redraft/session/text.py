@@ -31,11 +31,9 @@ def as_object(cell: Any) -> Any:
         return cell
 
 
-def is_blank(value: Any) -> bool:
-    """Whether a value holds nothing but white space."""
-    if isinstance(value, dict | list):
-        return all(map(is_blank, value.values() if isinstance(value, dict) else value))
-    return value is None or (isinstance(value, str) and not value.strip())
+def is_empty(draft: Any) -> bool:
+    """Whether a draft is nothing, or only white space. An empty list can be a true answer."""
+    return draft is None or (isinstance(draft, str) and not draft.strip())
 
 
 def unix_lines(text: str) -> str:

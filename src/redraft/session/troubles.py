@@ -70,7 +70,7 @@ def of_fleet(
             what=f"No worker is alive, so {waits}."
             if ready or has_schedules
             else "No worker is alive.",
-            next_step="Start one. It takes up the work where it stands.",
+            next_step="Start one.",
             command="redraft worker",
             urgent=bool(ready or has_schedules),
         )

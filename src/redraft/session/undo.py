@@ -17,6 +17,8 @@ class Undo(Frozen):
     plan: Plan | None = None
     best: str | None = None
     drafts: tuple[str, ...] = ()
+    calls: int = 0
+    """Once a retry has paid for another call, taking it back would throw that away."""
     led_to: Status
     left: str
     """`Record.mark_after` the decision. Once the session has moved on from that, it is too late."""

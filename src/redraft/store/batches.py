@@ -222,6 +222,10 @@ class Batches:
         onward, ids = await self._run("batch/list_retired", id=id, cursor=cursor or 0)
         return ids, onward if int(onward) else None
 
+    async def note_audit(self, id: str) -> None:
+        """Note the time of an audit's draw."""
+        await self._run("batch/note_audit", id=id)
+
     async def pause(self, id: str) -> None:
         """Let no more model calls start."""
         await self._run("batch/pause", id=id)

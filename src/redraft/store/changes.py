@@ -9,12 +9,12 @@ from pydantic_core import to_json
 from redraft.session.change import Change, Finish, Pause, Update, Wait, WaitInLine
 from redraft.session.edition import stored_editions
 from redraft.session.formats import stored_fields
-from redraft.session.identity import fingerprint
+from redraft.session.identity import fingerprint, random_id
 from redraft.session.limits import clip
 from redraft.session.policy import Policy
 from redraft.session.progress import Progress
 from redraft.session.recipe import Made
-from redraft.session.record import draft_key
+from redraft.session.record import AUDIT_ENTRY, draft_key
 from redraft.session.score import Tier
 from redraft.store.scripts import Argument, milliseconds
 
@@ -57,6 +57,7 @@ def change_arguments(change: Change, *updates: Update) -> dict[str, Argument]:
         "forget": change.forget,
         **_rescoring(change, *updates),
         "short_of_funds": bool(progress and progress.gave_up and any(progress.gave_up.funds)),
+        "audit": change.audit and f"{AUDIT_ENTRY}{random_id(4)}",
         "as_before": isinstance(to, Finish) and to.as_before,
         "updated_at": milliseconds(change.updated_at),
         "format": _format(change, *updates),

@@ -12,9 +12,9 @@ from redraft.session.fleet import INTERNAL_JOB
 from redraft.session.identity import random_id
 from redraft.session.inbox import InboxCounts
 from redraft.session.limits import MAX_SESSION_ATTEMPTS
-from redraft.session.record import AUDIT_ENTRY, Record, moment
+from redraft.session.record import Record, moment
 from redraft.session.result import EventLog, read_event
-from redraft.session.status import Reason, Status
+from redraft.session.status import OPEN, Reason, Status
 from redraft.store.changes import change_arguments, update_arguments
 from redraft.store.runner import ScriptRunner
 from redraft.store.scripts import as_dict, milliseconds
@@ -93,7 +93,6 @@ class Sessions:
             version=record.version,
             request=random_id(8),
             drafts=change.drafts,
-            audit=change.audit and f"{AUDIT_ENTRY}{random_id(4)}",
             **change_arguments(change),
         )
         return bool(reply == "ok")
@@ -161,7 +160,7 @@ class Sessions:
             if event := read_event(number, moment(int(at) / 1000), body):
                 events.append(event)
         record = Record(id, 0, {"status": status, "wrapping": wrapping})
-        return EventLog(events=events, settled=record.settled, final=record.status.final)
+        return EventLog(events=events, settled=record.settled, final=status not in OPEN)
 
     async def checkpoint(self, id: str, name: str) -> Any:
         """One checkpoint's value, or None."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -20,6 +21,10 @@ from redraft.tables.result_table import as_cell
 _SHEET = "review"
 _OWN = ("why", "new_draft", "decision", "note", "score", "key", "job", "session_id", "revision")
 _CHOICES = ("approve", "retry", "reject", "overrule")
+_DATE_OR_TIME = re.compile(
+    r"(?=.*9)([9 .,:/T-]|[AP]M|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}){1,30}",
+    re.IGNORECASE,
+)
 _TOO_LONG = "[This is too long for a cell. Read it in the console, or with redraft show.]"
 
 
@@ -93,6 +98,11 @@ def typed_texts(row: SheetRow, fields: Fields) -> list[str]:
     ]
 
 
+def has_text_in(row: SheetRow, fields: Fields) -> bool:
+    """Whether anything stands in the columns of these fields."""
+    return any(map(row.text, ["output", *_columns(fields)]))
+
+
 def _as_meant(cell: str, field: Field) -> str:
     given = unix_lines(field.text)
     if cell.startswith("'") and (inert(cell[1:]) == cell or inert(given) != given):
@@ -105,6 +115,13 @@ def _as_meant(cell: str, field: Field) -> str:
         raise InvalidInput(f"{where} is too long for a cell, so it cannot be edited in a sheet.")
     if re.fullmatch(r"#[A-Z/0!?]{3,}|Err:\d+", cell.strip()):
         raise InvalidInput(f"{where} has become {cell.strip()}: the sheet took it for a formula.")
+    # An edit of a date keeps its form, and a sheet that takes text for one does not.
+    forms = {re.sub(r"\d+", "9", each.strip()) for each in (cell, given)}
+    if len(forms) > 1 and _number(given) is None and all(map(_DATE_OR_TIME.fullmatch, forms)):
+        raise InvalidInput(
+            f"{where} was {given!r} and is now {cell!r}, which a sheet may have done by itself. "
+            "Review this row in a new .xlsx sheet, or in the console."
+        )
     lost = {char for char, kept in zip(given, lossy, strict=True) if char != kept}
     if lost and lost.isdisjoint(cell) and cell.count("?") > given.count("?"):
         raise InvalidInput(
@@ -116,11 +133,43 @@ def _as_meant(cell: str, field: Field) -> str:
 
 def _same(cell: str, given: str) -> bool:
     """A sheet trims text, drops control characters, and writes numbers and TRUE in its own way."""
-    cell, given = (re.sub(r"[\0-\x08\x0b-\x1f]", "", each).strip() for each in (cell, given))
+    cell, given = (
+        re.sub(r"[\0-\t\v-\x1f]", "", each).replace("\xa0", " ").strip() for each in (cell, given)
+    )
+    return (
+        cell == given
+        or _is_rewritten_number(cell, given)
+        or (cell in ("TRUE", "FALSE") and cell == given.upper())
+    )
+
+
+def _is_rewritten_number(cell: str, given: str) -> bool:
+    """Whether a cell is the number in `given` as a sheet writes it. `7` as `007` is a person's doing."""
+    if (number := _number(given)) is None:
+        return False
+    plain = f"{number:.15g}"
+    forms = {plain, f"{float(plain):.0f}" if number.is_integer() else plain}
+    forms |= (
+        {f"{100 * number:.2f}%"}
+        if given.endswith("%")
+        else {f"{given[0]}{number:.2f}"}
+        if given[0] in "$€£"
+        else set()
+    )
+    cell = cell.replace(",", ".")
+    in_short = re.fullmatch(r"-?\d\.?\d*E[+-]\d+", cell) and math.isclose(
+        float(cell), number, rel_tol=1e-2
+    )
+    return cell in forms or bool(in_short)
+
+
+def _number(text: str) -> float | None:
+    """What a sheet takes a text for, such as "1,234", "50%", "$5" or an accountant's "(5)"."""
+    digits = re.sub(r"^\((.*)\)$", r"-\1", text).strip("$€£% ").replace(",", "")
     try:
-        return cell == given or float(cell.replace(",", ".")) == float(given)
+        return float(digits) / (100 if text.endswith("%") else 1)
     except ValueError:
-        return cell in ("TRUE", "FALSE") and cell == given.upper()
+        return None
 
 
 def _columns(fields: Fields) -> list[str]:

@@ -101,6 +101,31 @@ def test_verdicts_outlast_a_new_threshold_but_not_a_new_scorer_or_version(shop, 
     assert batch.report().audit.judged == 0
 
 
+@pytest.mark.parametrize("has_post_steps", [False, True])
+def test_rows_whose_verdict_a_rerun_changes_stay_in_the_sample_and_removed_ones_leave(
+    shop, batch, run, has_post_steps
+):
+    if has_post_steps:
+        shop.job.step(lambda: None, phase="post", name="publish")
+        shop.include(shop.job)
+    batch.audit(90)
+    run("story", ROWS[:60], policy={"threshold": 0.1})
+    assert batch.report().audit.waiting == 60
+    assert shop.client.inbox_counts().total == 70  # a removed row still waits for its review
+    judge(shop.client)
+    assert batch.report().audit.passed.share.estimate == pytest.approx(1 / 3)
+
+
+def test_rows_that_get_new_drafts_after_the_draw_are_not_spoken_for(shop, batch):
+    batch.audit(90)
+    shop._clock.offset += 1
+    batch.reprocess(status="passed", below=0.7)
+    shop.drain()
+    judge(shop.client)
+    audit = batch.report().audit
+    assert (audit.newer_rows, audit.passed.rows, audit.passed.judged) == (30, 30, 30)
+
+
 def test_a_batch_that_is_still_running_is_no_population(shop, batch):
     batch.reprocess(status="passed")
     with pytest.raises(Conflict, match="still running"):

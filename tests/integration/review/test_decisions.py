@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from redraft import Checks, Conflict, InvalidInput, Job, Policy, read_rows
+from redraft import Checks, Conflict, InvalidInput, Job, Policy, RetryLater, read_rows
 from redraft.llm.request import Reply
 from redraft.session.inbox import kept_drafts
 from tests.support.listings import blurb, products
@@ -174,6 +174,75 @@ def test_the_same_draft_again_does_not_pass_after_a_person_has_sent_it_back(shop
     assert state(shop.client.get(passed.session_id)) == ("paused", "review")
 
 
+@pytest.mark.parametrize("first", [{}, {"max_words": 9}])
+@pytest.mark.parametrize("then", [{}, {"max_words": 8}])
+def test_no_rerun_passes_a_text_that_was_sent_back(shop, run, first, then):
+    row = {"id": "a", "prompt": "p"}
+    run("generate", [row])
+    passed = run("generate", [row | first])["a"]
+    shop.client.retry(passed.session_id, seen=passed.revision)
+    shop.drain()
+    assert state(run("generate", [row | then], policy={"max_attempts": 4})["a"]) == (
+        "paused",
+        "review",
+    )
+
+
+def test_a_rejected_row_can_be_reprocessed_and_its_text_does_not_come_back(shop, run):
+    passed = run("generate", [{"id": "a", "prompt": "p"}])["a"]
+    shop.client.reject(passed.session_id, seen=passed.revision)
+    shop.model.replies.extend(["A dog.", "A cat."])
+    assert shop.client.batch("b").reprocess(status="rejected") == 1
+    shop.drain()
+    assert shop.client.get(passed.session_id).output == "A cat."
+
+
+def test_picking_the_best_attempt_replaces_an_edit(shop):
+    id = shop.run(blurb, {"name": "mug"}, policy={"keep_drafts": True}).session_id
+    edited = shop.client.approve(id, edit="My mug.")
+    picked = shop.client.approve(id, attempt=2, seen=edited.revision)
+    assert (picked.output, picked.decision) == ("mug, take 2.", "approve")
+
+
+def test_what_people_typed_outlasts_a_new_input(shop, run):
+    edited = shop.client.approve(run("blurb", products("a"))["a"].session_id, edit="a, mine")
+    shop.client.retry(edited.session_id, edit="a, half", seen=edited.revision)
+    shop.drain()
+    assert drafts(run("blurb", [{"id": "a", "name": "b"}])["a"])[2:] == ["a, mine", "a, half"]
+
+
+def test_a_retry_that_has_paid_for_a_draft_is_not_taken_back(shop):
+    def slow(input, draft, ctx):
+        if ctx.attempt > 1:
+            raise RetryLater(after=60)
+        return 0.1
+
+    job = Job(lambda input, ctx: ctx.chat("Write."), name="judged")
+    job.scorer(slow)
+    id = shop.run(
+        job, 1, policy={"max_attempts": 1, "review_below": 1}, replies=["A cat."]
+    ).session_id
+    shop.client.retry(id)
+    shop.advance(0)
+    assert (shop.client.get(id).unscored_draft, shop.client.get(id).can_undo) == ("A dog.", False)
+    shop.client.cancel(id)
+
+
+def test_a_supplied_draft_goes_back_to_its_caller(shop):
+    passed = shop.review("review", "A cat.", key="k", input={})
+    edited = shop.client.approve(passed.session_id, edit="My cat.", seen=passed.revision)
+    assert state(shop.client.retry(passed.session_id, seen=edited.revision)) == ("paused", "caller")
+    assert shop.review("review", "Another cat.", key="k").passed
+
+
+def test_an_empty_list_can_be_a_true_answer(shop):
+    def names(input) -> list[str]:
+        return []
+
+    (job := Job(names)).scorer(lambda: 0.1)
+    assert shop.client.approve(shop.run(job, 1, policy={"review_below": 1}).session_id).output == []
+
+
 def test_without_feedback_only_a_reviewers_note_is_sent(shop):
     policy = {"feedback": "none", "tell_checks": False, "max_attempts": 2, "review_below": 1}
     id = shop.run("generate", {"prompt": "Write.", "contains": "cat"}, policy=policy).session_id
@@ -240,7 +309,8 @@ def test_a_plan_takes_an_undo_at_a_step_and_a_correction_after_its_end(shop):
     shop.drain()
     shop.client.retry(id, seen=shop.client.get(id).revision)
     shop.drain()
-    assert (shop.client.get(id).output, written[:3]) == (["Uno", "TWO"], ["ONE", "TWO", "Uno"])
+    assert state(shop.client.get(id)) == ("paused", "review")  # it wrote its last step the same
+    assert (shop.client.get(id).output, written) == (["Uno", "TWO"], ["ONE", "TWO", "Uno"])
 
 
 def test_an_export_tells_an_edit_from_an_approval_and_names_the_reviewer(shop, run):

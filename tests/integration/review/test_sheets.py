@@ -144,6 +144,37 @@ def test_a_row_that_cannot_be_meant_as_it_stands_is_left_with_the_cause(
     assert says in applied.refused[0].why and shop.client.inbox_counts().total == 1
 
 
+@pytest.mark.parametrize(
+    ("draft", "cell", "outcome"),
+    [
+        ("50%", "0.5", "approved"),
+        ("$5.00", "5", "approved"),
+        ("1,234", "1234", "approved"),
+        ("1.5", "1,5", "approved"),
+        ("12345678901234567890", "1.23456789012346E+019", "approved"),
+        ("(5)", "-5", "approved"),
+        ("3.1", "3.10", "edited and approved"),
+        ("7", "007", "edited and approved"),
+        ("1", "1,000", "edited and approved"),
+        ("12345678901234567890", "12345678901234567891", "edited and approved"),
+        ("$5.00", "$6.00", "edited and approved"),
+        ("2026-01-05", "2026-01-06", "edited and approved"),
+        ("3/4", "03/04/26", None),
+        ("Jan 5", "2026-01-05", None),
+        ("12:30", "12:30:00 PM", None),
+    ],
+)
+def test_a_number_or_a_date_that_a_sheet_has_rewritten_is_never_published(
+    shop, run, sheet, draft, cell, outcome
+):
+    shop.model.default = draft
+    run("generate", [{"id": "a", "prompt": "p", "contains": "cat"}], policy={"review_below": 1})
+    applied = shop.client.apply_inbox(
+        save([sheet()["a"] | {"decision": "ok", "output": cell}], "back.csv")
+    )
+    assert (next(iter(applied.done), None), len(applied.refused)) == (outcome, int(not outcome))
+
+
 def test_a_row_that_is_there_twice_with_two_decisions_gets_neither(shop, run, sheet):
     run("blurb", products("a"))
     rows = [sheet()["a"] | {"decision": each} for each in ("approve", "reject")]
@@ -157,6 +188,22 @@ def test_a_new_sheet_does_not_overwrite_work_that_has_not_been_applied(shop, run
         shop.client.export_inbox("review.csv")
     shop.client.apply_inbox("review.csv")
     assert shop.client.export_inbox("review.csv") == 0
+
+
+def test_an_answer_or_an_edit_that_came_too_late_is_reported_and_its_file_is_kept(shop, run, sheet):
+    id, asking = run("blurb", products("a"))["a"].session_id, shop.run("shipment", "glass", key="q")
+    rows = sheet()
+    rows["a"] |= {"decision": "retry", "output": "a, mine"}
+    rows["q"] |= {"speed": "today", "boxes": "2", "fragile": "no"}
+    shop.client.retry(id, by="Bo")
+    shop.client.answer(
+        asking.session_id, asking.question.id, {"speed": "today", "boxes": 3, "fragile": False}
+    )
+    shop.drain()
+    assert len(shop.client.apply_inbox(save([*rows.values()], "review.csv"), by="Ana").changed) == 2
+    with pytest.raises(InvalidInput, match="have not been applied"):
+        shop.client.export_inbox("review.csv")
+    assert shop.client.apply_inbox(save([rows["q"] | {"boxes": "3"}], "same.csv")).already == 1
 
 
 def test_a_file_that_is_no_review_sheet_says_what_it_lacks(shop):

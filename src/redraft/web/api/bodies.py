@@ -133,6 +133,7 @@ class Reprocess(Terms):
     policy: Policy | None = None
     model: Key | None = None
     rows: Annotated[list[Name], Field(max_length=MAX_PAGE)] | None = None
+    resume: bool = True
 
 
 class Audit(_Body):

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from starlette.datastructures import FormData
 
 from redraft.client.asynchronous import AsyncClient
-from redraft.errors import InvalidInput
+from redraft.errors import Conflict, InvalidInput
 from redraft.session.fields import Field, Fields
 from redraft.session.identity import digest
 from redraft.session.inbox import (
@@ -61,7 +62,9 @@ class ReviewForm:
             new, drafts = after_retry(result), [each.draft for each in kept]
             usual = new.draft if new and new.draft in drafts else draft_under_review(result)
             pick = drafts.index(usual) if usual in drafts else 0
-        schema, number = await client.draft_schema(result.session_id), int(str(pick))
+        schema, number = {}, int(str(pick))
+        with suppress(Conflict):  # this release cannot change it, which a decision will say
+            schema = await client.draft_schema(result.session_id)
         return cls(result, kept, number, Fields(schema, kept[number].draft))
 
     @property

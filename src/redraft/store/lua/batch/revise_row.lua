@@ -1,10 +1,11 @@
 -- Writes what a rerun makes of one row (session/rerun.py), unless the row has moved on since it was read.
 -- Arguments: id, batch, epoch, version and was (its status, both as read), request,
---   updated_at, and a Change or, to leave the row where it is, an Update.
+--   updated_at, audit (as in session/amend.lua), and a Change or, to leave the row where it is, an Update.
 --   To start from another edition: replace, job, queue, trace, #edition (fields), #attempts, #drafts
 -- Replies: ok, changed, superseded
 local changes = require 'lib/changes'
 local lifecycle = require 'lib/lifecycle'
+local places = require 'lib/places'
 local sessions = require 'lib/sessions'
 
 local function replaced(old)
@@ -31,6 +32,7 @@ if not s or s.version ~= args.version or s.status ~= args.was then return 'chang
 if args.status then
   if args.replace then s = replaced(s) elseif FINAL[s.status] then lifecycle.reopen(s) end
   changes.apply(s)
+  if args.audit then places.list_in_inbox(s, args.audit) end
 else
   sessions.update(s)
   if s.place == 'lease' and s.changed.rescore then sessions.set(s, 'overtaken', 1) end

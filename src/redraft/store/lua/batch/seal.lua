@@ -6,6 +6,7 @@
 local batches = require 'lib/batches'
 local outboxes = require 'lib/outboxes'
 local outcomes = require 'lib/outcomes'
+local places = require 'lib/places'
 local sessions = require 'lib/sessions'
 
 local batch, rows = key.batch .. args.id, key.rows .. args.id
@@ -18,6 +19,7 @@ for _, id in ipairs(absent) do
   local s = sessions.load(id)
   if s then
     if s.reason ~= 'review' then batches.close_row(s, 'caller') end
+    if FINAL[s.status] then places.unlist(s) end
     sessions.set(s, 'retired', 1)
     sessions.save(s, false)
     call('SADD', key.retired .. args.id, id)

@@ -5,6 +5,7 @@ local verdicts = require 'lib/verdicts'
 
 local function remove(s)
   places.leave(s)
+  places.unlist(s)
   s.status = false
   sessions.update_counters(s)
   call('DEL', key.session .. s.id, key.attempts .. s.id, key.drafts .. s.id,

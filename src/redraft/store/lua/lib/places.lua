@@ -5,7 +5,7 @@ local sessions = require 'lib/sessions'
 
 local SAMPLE_RANK, QUEUE = -2, { 'queue' }
 local OF_THE_PLACE = {
-  'place', 'token', 'lane', 'due', 'expires', 'line', 'woken', 'inbox', 'alone', 'logged', 'overtaken',
+  'place', 'token', 'lane', 'due', 'expires', 'line', 'woken', 'alone', 'logged', 'overtaken',
 }
 
 local function inboxes(s)
@@ -13,12 +13,14 @@ local function inboxes(s)
 end
 
 local function unlist(s)
+  if not s.inbox then return end
   for _, inbox in ipairs(inboxes(s)) do call('ZREM', inbox, s.inbox) end
+  sessions.set(s, 'inbox', false)
 end
 
 -- Entries sort as text: by `rank`, then oldest first. The session's next move takes it out again.
 local function list_in_inbox(s, rank)
-  if s.inbox then unlist(s) end
+  unlist(s)
   sessions.set(s, 'inbox', string.format('%s:%015.0f:%s', rank, number(s.order), s.id))
   for _, inbox in ipairs(inboxes(s)) do call('ZADD', inbox, 0, s.inbox) end
 end
@@ -42,7 +44,7 @@ local function leave(s)
   if s.place == 'parked' then sessions.set(s, 'resumed', 1) end
   if s.place and s.place ~= 'backlog' then call('ZREM', key.due, s.id) end
   if s.line then call('ZREM', key.line .. s.line, s.id) end
-  if s.inbox then unlist(s) end
+  if s.inbox and not s.wrapping then unlist(s) end -- a row stays in an audit through its post steps
   for i = 1, #OF_THE_PLACE do
     if s[OF_THE_PLACE[i]] then sessions.set(s, OF_THE_PLACE[i], false) end
   end
@@ -141,5 +143,6 @@ return {
   wait_for_provider = wait_for_provider,
   park = park,
   list_in_inbox = list_in_inbox,
+  unlist = unlist,
   SAMPLE_RANK = SAMPLE_RANK,
 }

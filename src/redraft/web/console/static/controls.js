@@ -33,7 +33,10 @@ document.addEventListener("change", (event) => {
   if (event.target.matches("[data-filters] select")) event.target.form.requestSubmit();
 });
 
-document.addEventListener("click", async ({ target }) => {
+document.addEventListener("click", async (event) => {
+  const target = event.target;
+  // The second half of a double click may land on the next row's button.
+  if (event.detail > 1 && target.closest("[data-decides] button")) event.preventDefault();
   if (target.matches("[data-back]")) history.back();
   if (target.matches("[data-copy]")) {
     getSelection().selectAllChildren(target.previousElementSibling);

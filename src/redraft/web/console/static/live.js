@@ -8,7 +8,10 @@ function update(old, fresh) {
     return;
   }
   // What a person decides on must not change under their hands.
-  if (old.hasAttribute("data-session")) return;
+  if (old.hasAttribute("data-session")) {
+    if (old.querySelector("form") || !fresh.querySelector("form")) return;
+    old.replaceChildren(); // there was nothing to decide on, and now there is
+  }
   for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
     const value = fresh.getAttribute(name);
     if (name === "open" || old.getAttribute(name) === value) continue;

@@ -1,7 +1,8 @@
-// Keeps what a reviewer has typed in this browser until they have sent a decision on that session.
+// Keeps what a reviewer has typed in this browser until it has been sent, or for a month.
 // An entry belongs to one revision and one draft. Under any other, it is shown and not filled in.
 
 const UNSENT = "redraft unsent ";
+const KEEP_MS = 30 * 86400 * 1000;
 const isChoice = (field) => field.type === "radio" || field.type === "checkbox";
 const typedFields = (form) => [...form.querySelectorAll("[data-label]")];
 const entriesOf = (session) => Object.keys(localStorage).filter((key) => key.startsWith(`${UNSENT}${session} `));
@@ -15,7 +16,7 @@ function remember(form) {
     changed: isChoice(field) ? field.checked !== field.defaultChecked : field.value !== (field.defaultValue ?? field.dataset.given),
   }));
   // A form that was refused comes back with the typed text as its default.
-  if (fields.some((field) => field.changed) || "refused" in form.dataset) localStorage.setItem(keyOf(form), JSON.stringify(fields));
+  if (fields.some((field) => field.changed) || "refused" in form.dataset) localStorage.setItem(keyOf(form), JSON.stringify({ at: Date.now(), fields }));
   else localStorage.removeItem(keyOf(form));
 }
 
@@ -27,7 +28,7 @@ function restore() {
   const box = panel.querySelector(".unsent");
   const shownByServer = box.querySelector("dd");
   for (const key of entriesOf(panel.dataset.session)) {
-    const saved = JSON.parse(localStorage.getItem(key));
+    const saved = JSON.parse(localStorage.getItem(key)).fields;
     if (form && key === keyOf(form)) {
       if ("refused" in form.dataset) continue;
       typedFields(form).forEach((field, n) => {
@@ -36,7 +37,12 @@ function restore() {
       });
       form.querySelector(".restored").hidden = false;
     } else if (!shownByServer) {
-      const changed = saved.filter((field) => field.changed);
+      // A note is about the row, so it comes along to its other drafts.
+      const note = form?.elements.note;
+      const isSameRevision = form && key.split(" ").at(-2) === form.dataset.decides.split(" ")[0];
+      if (note && isSameRevision) note.value ||= saved.at(-1).value;
+      const changed = saved.filter((field) => field.changed && !(note && isSameRevision && field === saved.at(-1)));
+      if (isSameRevision && !changed.length && saved.some((field) => field.changed)) continue;
       for (const { label, value } of (changed.length ? changed : saved).filter((field) => field.on !== false && field.value)) {
         const [term, text] = ["dt", "dd"].map((tag) => box.querySelector("dl").appendChild(document.createElement(tag)));
         [term.textContent, text.textContent, text.className, box.hidden] = [label, value, "text", false];
@@ -60,6 +66,11 @@ document.addEventListener("click", ({ target }) => {
   target.closest(".restored, .unsent").hidden = true;
 });
 
-const sent = document.querySelector("[data-sent]");
-for (const key of sent ? entriesOf(sent.dataset.sent) : []) localStorage.removeItem(key);
+document.addEventListener("submit", ({ target }) => target.matches("[data-decides]") && sessionStorage.setItem(UNSENT, keyOf(target)));
+
+const sent = document.querySelector("[data-sent]")?.dataset.sent;
+for (const key of Object.keys(localStorage).filter((each) => each.startsWith(UNSENT))) {
+  const wasSent = key === sessionStorage.getItem(UNSENT) && entriesOf(sent).includes(key);
+  if (wasSent || JSON.parse(localStorage.getItem(key)).at < Date.now() - KEEP_MS) localStorage.removeItem(key);
+}
 restore();
