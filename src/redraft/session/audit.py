@@ -141,13 +141,15 @@ class AuditBuilder:
             passed = then.passed if same_bar else score >= policy.threshold
             accepted = each.kind == "approve" and each.attempt in (None, then.attempt)
             self._verdicts.append((record.job_version, Verdict(score, passed, accepted)))
-        latest = record.attempts(1) if self._drawn_at and not record.progress.interactions else []
-        if score is not None and any(
-            each.started_at > self._drawn_at for each in latest if self._drawn_at
-        ):
+        if score is not None and self._is_newer(record):
             self._newer += 1
         elif score is not None:
             self._rows[score, passed] = self._rows.get((score, passed), 0) + 1
+
+    def _is_newer(self, record: Record) -> bool:
+        if self._drawn_at is None or record.progress.interactions:
+            return False
+        return record.attempts(1)[0].started_at > self._drawn_at
 
     def finish(self) -> Audit | None:
         """The audit, or None if the batch has had none."""

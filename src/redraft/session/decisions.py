@@ -26,8 +26,8 @@ from redraft.session.score import Tier
 from redraft.session.status import DECIDABLE, Reason, Status
 from redraft.session.text import is_empty
 from redraft.session.undo import Undo
+from redraft.session.undoing import possible_undo, undo_for
 
-_KEPT_FOR_UNDO = 10
 PAST_TENSE = {
     "approve": "approved",
     "edit": "edited and approved",
@@ -124,14 +124,14 @@ def carried_out(record: Record, request: Request, overruled: tuple[str, ...] = (
     else:
         rejected = Finish(Status.REJECTED, Reason.REVIEW, record.status is Status.REJECTED)
         change = Change(rejected, progress=_noted(progress, interaction), rescore=False)
-    return replace(change, undo=_undo_of(record, change))
+    return replace(change, undo=undo_for(record, change))
 
 
 def undo(record: Record, seen: str | None) -> Change:
     """Put the session back as it was before its last decision."""
     check_seen(record, seen)
     _check_settled(record)
-    before, progress = record.undo, record.progress
+    before, progress = possible_undo(record), record.progress
     if before is None:
         raise Conflict(
             f"{_named(record)} has no decision that can be taken back: it is {record.standing}, "
@@ -268,19 +268,6 @@ def _afresh(progress: Progress) -> Progress:
 
 def _noted(progress: Progress, interaction: Interaction) -> Progress:
     return progress.replace(interactions=(*progress.interactions, interaction))
-
-
-def _undo_of(record: Record, change: Change) -> Undo:
-    return Undo(
-        was=record.stands,
-        progress=record.progress.replace(interactions=(), undone=()),
-        plan=record.plan,
-        best=record.best_json,
-        drafts=tuple(record.edition.drafts[-_KEPT_FOR_UNDO:]),
-        calls=record.usage.calls,
-        led_to=change.to.status,
-        left=record.mark_after(change),
-    )
 
 
 def _edit_in(record: Record, before: Undo) -> Any:

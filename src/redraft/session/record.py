@@ -11,7 +11,7 @@ from typing import Any, Literal, cast
 
 from redraft.errors import Conflict
 from redraft.session.attempt import NANO, Attempt, Usage, no_usage
-from redraft.session.change import Change, Isolation
+from redraft.session.change import Isolation
 from redraft.session.edition import EDITION_FIELDS, Edition, Rescore, Standing, read_editions
 from redraft.session.formats import FORMAT
 from redraft.session.identity import digest
@@ -399,31 +399,9 @@ class Record:
 
     @property
     def undo(self) -> Undo | None:
-        """What would take its last decision back, unless it has moved on since."""
-        if "undo" not in self._fields:
-            return None
-        undo, status = Undo.model_validate_json(self._fields["undo"], extra="ignore"), self.status
-        stands = status is undo.led_to if undo.led_to.final else not status.final
-        may_be_acting = status is Status.RUNNING and self.plan and self.plan.has_effect
-        has_paid = not status.final and self.usage.calls > undo.calls
-        return (
-            undo
-            if stands and not (may_be_acting or has_paid) and undo.left == self.mark_after()
-            else None
-        )
-
-    def mark_after(self, change: Change | None = None) -> str:
-        """A hash of its input, its rules and its work: as they are, or after a person's `change`."""
-        progress, plan = (change and change.progress) or self.progress, change and change.plan
-        best = change.best if change and change.best is not None else self.best_json
-        steps = (
-            [(each.state, each.output) for each in plan.steps]
-            if (plan := plan or self.plan)
-            else ()
-        )
-        rules = [self._fields.get(name) for name in ("input", "supplied", "stamp", "made")]
-        work = best or None, steps, plan and plan.unapplied, self.attempt_count
-        return digest(repr([rules, work, len(progress.interactions)]), 6)
+        """What it was before its last decision. session/undoing.py says whether that still holds."""
+        stored = self._fields.get("undo")
+        return Undo.model_validate_json(stored, extra="ignore") if stored else None
 
     # Whether this release can use it
 

@@ -20,6 +20,7 @@ from redraft.session.progress import Interaction, Question
 from redraft.session.record import Record
 from redraft.session.score import Tier
 from redraft.session.status import Reason, Status
+from redraft.session.undoing import possible_undo
 
 DraftT = TypeVar("DraftT", default=Any)
 ItemT = TypeVar("ItemT")
@@ -251,7 +252,7 @@ def _read(record: Record) -> Result:
         interactions=list(progress.interactions),
         undone=list(progress.undone),
         decision=record.decision,
-        can_undo=record.undo is not None,
+        can_undo=possible_undo(record) is not None,
         audit=record.in_audit,
         plan=plan,
         post_errors=progress.post_errors,

@@ -21,4 +21,4 @@ class Undo(Frozen):
     """Once a retry has paid for another call, taking it back would throw that away."""
     led_to: Status
     left: str
-    """`Record.mark_after` the decision. Once the session has moved on from that, it is too late."""
+    """A hash of the session as the decision left it. Once that has changed, it is too late."""

@@ -2,30 +2,23 @@
 
 from __future__ import annotations
 
-import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from redraft.errors import InvalidInput
 from redraft.session.columns import column_name
-from redraft.session.fields import Field, Fields
+from redraft.session.fields import Fields
 from redraft.session.inbox import after_retry, draft_under_review, why_it_waits
 from redraft.session.result import Result
-from redraft.session.text import as_text, unix_lines
-from redraft.tables.export import TABLES, XLSX_CELL, SheetStyle, check_target, inert, write_table
+from redraft.session.text import as_text
+from redraft.tables.export import TABLES, SheetStyle, check_target, write_table
 from redraft.tables.files import read_rows
 from redraft.tables.result_table import as_cell
+from redraft.tables.saved_cells import as_meant, fitting
 
 _SHEET = "review"
 _OWN = ("why", "new_draft", "decision", "note", "score", "key", "job", "session_id", "revision")
 _CHOICES = ("approve", "retry", "reject", "overrule")
-_DATE_OR_TIME = re.compile(
-    r"(?=.*9)([9 .,:/T-]|[AP]M|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}){1,30}",
-    re.IGNORECASE,
-)
-_TOO_LONG = "[This is too long for a cell. Read it in the console, or with redraft show.]"
 
 
 class SheetRow(NamedTuple):
@@ -60,7 +53,7 @@ def write_sheet(rows: Sequence[tuple[Result, Fields]], path: Path) -> None:
         yield header
         for (result, _), given, draft in zip(rows, inputs, drafts, strict=True):
             cells = given | {name: field.text for name, field in draft.items()} | _own_cells(result)
-            yield [_fitting(as_cell(cells.get(name))) for name in header]
+            yield [fitting(as_cell(cells.get(name))) for name in header]
 
     wide = [header.index(name) for name in (*edited, "why", "new_draft", "note") if name in header]
     used = {header.index(name) for draft in drafts for name in draft}
@@ -93,7 +86,7 @@ def read_sheet(
 def typed_texts(row: SheetRow, fields: Fields) -> list[str]:
     """Each field's text. What a spreadsheet does to a cell by itself is not taken for an edit."""
     return [
-        _as_meant(row.cells[name], field) if name in row.cells else field.text
+        as_meant(row.cells[name], field) if name in row.cells else field.text
         for name, field in zip(_columns(fields), fields, strict=True)
     ]
 
@@ -101,75 +94,6 @@ def typed_texts(row: SheetRow, fields: Fields) -> list[str]:
 def has_text_in(row: SheetRow, fields: Fields) -> bool:
     """Whether anything stands in the columns of these fields."""
     return any(map(row.text, ["output", *_columns(fields)]))
-
-
-def _as_meant(cell: str, field: Field) -> str:
-    given = unix_lines(field.text)
-    if cell.startswith("'") and (inert(cell[1:]) == cell or inert(given) != given):
-        cell = cell[1:]  # the mark that kept it from being run as a formula
-    lossy = given.encode("cp1252", "replace").decode("cp1252")
-    if _same(cell, given) or _same(cell, lossy) or cell.strip() == _TOO_LONG:
-        return field.text
-    where = f"The field {field.name!r}" if field.path else "The draft"
-    if _TOO_LONG in cell:
-        raise InvalidInput(f"{where} is too long for a cell, so it cannot be edited in a sheet.")
-    if re.fullmatch(r"#[A-Z/0!?]{3,}|Err:\d+", cell.strip()):
-        raise InvalidInput(f"{where} has become {cell.strip()}: the sheet took it for a formula.")
-    # An edit of a date keeps its form, and a sheet that takes text for one does not.
-    forms = {re.sub(r"\d+", "9", each.strip()) for each in (cell, given)}
-    if len(forms) > 1 and _number(given) is None and all(map(_DATE_OR_TIME.fullmatch, forms)):
-        raise InvalidInput(
-            f"{where} was {given!r} and is now {cell!r}, which a sheet may have done by itself. "
-            "Review this row in a new .xlsx sheet, or in the console."
-        )
-    lost = {char for char, kept in zip(given, lossy, strict=True) if char != kept}
-    if lost and lost.isdisjoint(cell) and cell.count("?") > given.count("?"):
-        raise InvalidInput(
-            f"{where} has a '?' where it had {min(lost)!r}, because the file was not saved as "
-            "UTF-8. Put those characters back, and save it as .xlsx or as CSV UTF-8."
-        )
-    return cell
-
-
-def _same(cell: str, given: str) -> bool:
-    """A sheet trims text, drops control characters, and writes numbers and TRUE in its own way."""
-    cell, given = (
-        re.sub(r"[\0-\t\v-\x1f]", "", each).replace("\xa0", " ").strip() for each in (cell, given)
-    )
-    return (
-        cell == given
-        or _is_rewritten_number(cell, given)
-        or (cell in ("TRUE", "FALSE") and cell == given.upper())
-    )
-
-
-def _is_rewritten_number(cell: str, given: str) -> bool:
-    """Whether a cell is the number in `given` as a sheet writes it. `7` as `007` is a person's doing."""
-    if (number := _number(given)) is None:
-        return False
-    plain = f"{number:.15g}"
-    forms = {plain, f"{float(plain):.0f}" if number.is_integer() else plain}
-    forms |= (
-        {f"{100 * number:.2f}%"}
-        if given.endswith("%")
-        else {f"{given[0]}{number:.2f}"}
-        if given[0] in "$€£"
-        else set()
-    )
-    cell = cell.replace(",", ".")
-    in_short = re.fullmatch(r"-?\d\.?\d*E[+-]\d+", cell) and math.isclose(
-        float(cell), number, rel_tol=1e-2
-    )
-    return cell in forms or bool(in_short)
-
-
-def _number(text: str) -> float | None:
-    """What a sheet takes a text for, such as "1,234", "50%", "$5" or an accountant's "(5)"."""
-    digits = re.sub(r"^\((.*)\)$", r"-\1", text).strip("$€£% ").replace(",", "")
-    try:
-        return float(digits) / (100 if text.endswith("%") else 1)
-    except ValueError:
-        return None
 
 
 def _columns(fields: Fields) -> list[str]:
@@ -216,8 +140,3 @@ def _own_cells(result: Result) -> dict[str, Any]:
 def _new_draft(result: Result) -> Any:
     new = after_retry(result)
     return new.draft if new and new.number != result.best_attempt else None
-
-
-def _fitting(cell: Any) -> Any:
-    is_long = isinstance(cell, str) and len(cell.encode("utf-16-le")) // 2 >= XLSX_CELL
-    return _TOO_LONG if is_long else cell

@@ -21,16 +21,14 @@ def verdict(result: Result) -> str:
     """Who or what decided, and on which grounds. It is empty while nothing has been decided."""
     last = last_decision(result)
     if result.decision and last and result.done:
-        wrote = (
-            " A person wrote this output." if result.decision == "edit" and not result.plan else ""
-        )
-        broke = (
-            f" It breaks {', '.join(last.overruled)}, which they overruled."
-            if last.overruled
-            else ""
-        )
-        did = f"{last.by or 'A reviewer'} {PAST_TENSE[last.kind]} it on {last.at:%Y-%m-%d at %H:%M %Z}."
-        return f"{did.replace('sent back it', 'sent it back')}{wrote}{broke} {_grounds(result)}".strip()
+        said = [
+            f"{last.by or 'A reviewer'} {PAST_TENSE[last.kind]} it on {last.at:%Y-%m-%d at %H:%M %Z}."
+        ]
+        if result.decision == "edit" and not result.plan:
+            said.append("A person wrote this output.")
+        if last.overruled:
+            said.append(f"It breaks {', '.join(last.overruled)}, which they overruled.")
+        return " ".join([*said, _grounds(result)]).strip()
     if result.passed and result.plan:
         return "Each step that ran reached the bar."
     if result.status is Status.PAUSED and result.reason is Reason.REVIEW:
