@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 from pydantic import ValidationError
@@ -32,15 +33,15 @@ class DraftRules:
     def __init__(self, record: Record, job: Job[Any, Any] | None, described: Shape | None) -> None:
         self._draft = draft_under_review(result_of(record))
         self._is_list = bool(record.plan and record.plan.finished)
-        self._job, self._input = job, None
-        self._shape = job.shape() if job else described or Shape()
-        scoring: list[Any] = [Checks(**dict(each)) for each in self._shape.checks]
+        self._job, self._input = job, record.input if job else None
+        scoring: list[Any] | None = None
         if job:
-            try:
-                self._input = job.typed_input(record.input, row=record.batch is not None)
-                scoring, self._shape = job.scoring_for(self._input), job.shape(self._input)
-            except Exception:  # the job has changed since, and its fixed checks must do
-                self._input = record.input
+            with suppress(Exception):  # if the job has changed since, its fixed checks must do
+                input = job.typed_input(record.input, row=record.batch is not None)
+                self._input, self._shape, scoring = input, job.shape(input), job.scoring_for(input)
+        if scoring is None:
+            self._shape = job.shape() if job else described or Shape()
+            scoring = [Checks(**dict(each)) for each in self._shape.checks]
         self._gates = [each for each in named_scorers(scoring) if _can_run_here(each)]
 
     @classmethod

@@ -20,19 +20,19 @@ _LOOKED_AT, _FAILED_LATELY, _ENDED_LATELY = 20, 3600, 2 * 86400
 async def troubles(connection: Connection, batch: str | None) -> list[Trouble]:
     """What concerns one batch or, with none, everything that is not long over. The urgent first."""
     store, settings = connection.store, connection.settings
-    fleet, schedules, singles, (now, _) = await asyncio.gather(
-        store.fleet.overview(),
-        AsyncSchedules(connection).list(),
-        _singles(connection),
-        store.schedules.read(),
+    fleet, schedules = await asyncio.gather(
+        store.fleet.overview(), AsyncSchedules(connection).list()
     )
     has_schedules = any(not each.paused for each in schedules)
     if batch:
         batches = [await store.batches.status(id := batch_id(settings, batch), batch)]
         schedules = [each for each in schedules if batch_id(settings, each.batch_name) == id]
-        singles = []
+        singles: list[Result] = []
     else:
-        batches = [each for each in await store.batches.recent() if _is_current(each, now)]
+        recent, singles, (now, _) = await asyncio.gather(
+            store.batches.recent(), _singles(connection), store.schedules.read()
+        )
+        batches = [each for each in recent if _is_current(each, now)]
     found = [
         *rules.of_fleet(fleet, singles, has_schedules=has_schedules),
         *map(rules.of_batch, batches),

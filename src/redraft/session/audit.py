@@ -12,11 +12,11 @@ from typing import NamedTuple
 from pydantic import BaseModel, Field
 
 from redraft.errors import InvalidInput
-from redraft.session.change import Change, Finish, Pause
+from redraft.session.change import Change, back_at
 from redraft.session.decide import clears_bar
 from redraft.session.identity import digest
 from redraft.session.intervals import Range, exact_share
-from redraft.session.progress import Audited
+from redraft.session.progress import Audited, last_decision
 from redraft.session.record import Record
 from redraft.session.score import Tier
 from redraft.session.status import Reason, Status
@@ -75,7 +75,7 @@ def can_be_audited(record: Record) -> bool:
     at_rest = record.status in (Status.PASSED, Status.EXHAUSTED) or (
         record.status is Status.PAUSED and record.reason is Reason.REVIEW
     )
-    touched = any(each.question_id is None for each in record.progress.interactions)
+    touched = last_decision(record.progress)
     return (
         bool(at_rest and record.settled and _score(record) is not None and not touched)
         and not record.in_audit
@@ -87,9 +87,7 @@ def drawn(record: Record) -> Change | None:
     if not can_be_audited(record):
         return None
     was = record.stands
-    assert was.reason is not None
-    to = Finish(was.status, was.reason, as_before=True) if was.status.final else Pause(was.reason)
-    return Change(to, error=was.error, audit=True, updated_at=was.updated)
+    return Change(back_at(was), error=was.error, audit=True, updated_at=was.updated)
 
 
 def audited(record: Record) -> Audited:

@@ -17,7 +17,7 @@ from redraft.session.limits import MAX_SAMPLE, Key, Name, check_key, check_name,
 from redraft.session.policy import Money, Policy, Seconds, Tokens, check_overrides
 from redraft.session.progress import Funds
 from redraft.session.record import moment, usage_of
-from redraft.session.status import Reason, Status
+from redraft.session.status import INTERRUPTED, Reason, Status
 
 
 class Submitted(Frozen):
@@ -151,17 +151,12 @@ BatchStanding = Literal[
 
 def standing_at_end(counts: Mapping[Status, int]) -> BatchStanding:
     """How rows with these statuses have done, once none needs a worker."""
-    rows, passed, in_review = (
-        sum(counts.values()),
-        counts.get(Status.PASSED),
-        counts.get(Status.PAUSED),
-    )
-    unfinished = sum(
-        counts.get(each, 0) for each in (Status.FAILED, Status.EXPIRED, Status.CANCELLED)
-    )
-    if unfinished:
+    rows = sum(counts.values())
+    if unfinished := sum(counts.get(each, 0) for each in INTERRUPTED):
         return "failed" if unfinished == rows else "needs_attention"
-    return "in_review" if in_review else "done" if passed or not rows else "needs_attention"
+    if counts.get(Status.PAUSED):
+        return "in_review"
+    return "done" if counts.get(Status.PASSED) or not rows else "needs_attention"
 
 
 def short_name(name: str) -> str:

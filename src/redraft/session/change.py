@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar, Literal
 
 from redraft.session.attempt import Attempt
-from redraft.session.edition import Edition, Rescore
+from redraft.session.edition import Edition, Rescore, Standing
 from redraft.session.formats import format_of
 from redraft.session.odds import Situation, Tally
 from redraft.session.plan import Plan
@@ -95,6 +95,12 @@ class Wipe:
 
 Destination = Queue | Wait | WaitInLine | Pause | Finish | Wipe
 """Where a change sends a session. Each kind has only the details that make sense for it."""
+
+
+def back_at(was: Standing, *, as_before: bool = True) -> Finish | Pause:
+    """The destination that puts a session where it stood when it was last at rest."""
+    assert was.reason is not None
+    return Finish(was.status, was.reason, as_before) if was.status.final else Pause(was.reason)
 
 
 @dataclass(frozen=True, slots=True)

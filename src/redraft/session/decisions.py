@@ -12,14 +12,14 @@ from typing import Any, Literal
 
 from redraft.errors import Conflict, InvalidInput
 from redraft.session.audit import audited
-from redraft.session.change import NO_DRAFT, Change, Finish, Pause, Queue
+from redraft.session.change import NO_DRAFT, Change, Finish, Queue, back_at
 from redraft.session.decide import Decision, clears_bar
 from redraft.session.identity import digest
 from redraft.session.limits import clip
 from redraft.session.outcomes import after_step, carry_out, close_step, go_on
 from redraft.session.plan import Move, Plan
 from redraft.session.policy import Policy
-from redraft.session.progress import Best, Interaction, Progress
+from redraft.session.progress import Best, Interaction, Progress, last_decision
 from redraft.session.record import Record, moment
 from redraft.session.result import Result, result_of
 from redraft.session.score import Tier
@@ -92,10 +92,10 @@ def check_open_to(record: Record, request: Request) -> None:
     is_over = record.status in DECIDABLE
     if record.policy and (waits or record.in_audit or (is_over and request.seen)):
         return _check_settled(record)
-    decided = [each for each in record.progress.interactions if each.question_id is None]
+    last = last_decision(record.progress)
     raise Conflict(
         f"{_named(record)} is not waiting for review: it is {record.standing}."
-        + (f" Its last review: {decided[-1].kind}{_by(decided[-1])}." if decided else "")
+        + (f" Its last review: {last.kind}{_by(last)}." if last else "")
         + " To change it all the same, give its revision as `seen`." * is_over
     )
 
@@ -141,14 +141,13 @@ def undo(record: Record, seen: str | None) -> Change:
     if last.kind == "edit":
         last = last.model_copy(update={"edit": _edit_in(record, before)})
     was = before.was
-    assert was.reason is not None
     is_same = (was.status, before.best, before.plan) == (
         record.status,
         record.best_json,
         record.plan,
     )
     return Change(
-        Finish(was.status, was.reason, is_same) if was.status.final else Pause(was.reason),
+        back_at(was, as_before=is_same),
         progress=before.progress.replace(
             interactions=tuple(earlier), undone=(*progress.undone, last)
         ),
@@ -176,7 +175,7 @@ def _approve(record: Record, policy: Policy, progress: Progress, request: Reques
         closed = close_step(plan, "approved", progress, draft or record.best_json or "null")
         return after_step(policy, progress, closed)
     if record.status is Status.PASSED and draft is None:
-        return _standing_still(record, progress)
+        return Change(back_at(record.stands), progress=progress)
     passed = Finish(Status.PASSED, Reason.APPROVED)
     return Change(passed, progress=progress, best=draft, rescore=False)
 
@@ -194,7 +193,7 @@ def _approve_plan(
         if draft != step.output or step.state == "below_bar":
             plan = plan.with_step(position, state="approved", output=draft, applied=False)
     if plan == record.plan and record.status is Status.PASSED:
-        return _standing_still(record, progress)
+        return Change(back_at(record.stands), progress=progress)
     return go_on(policy, progress, plan)
 
 
@@ -255,11 +254,6 @@ def _check_usable(record: Record, progress: Progress, draft: str | None) -> None
 def _check_settled(record: Record) -> None:
     if record.status.final and not record.settled:
         raise Conflict(f"{_named(record)} is still running its post steps. Try again after them.")
-
-
-def _standing_still(record: Record, progress: Progress) -> Change:
-    assert record.reason is not None
-    return Change(Finish(record.status, record.reason, as_before=True), progress=progress)
 
 
 def _afresh(progress: Progress) -> Progress:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from redraft.session.attempt import Attempt
 from redraft.session.frozen import Frozen
-from redraft.session.progress import Interaction
+from redraft.session.progress import Interaction, last_decision
 from redraft.session.result import Result
 from redraft.session.score import Tier
 from redraft.session.status import Reason, Status
@@ -109,11 +109,6 @@ def after_retry(result: Result) -> Attempt | None:
     latest = result.attempts[-1] if result.attempts and not result.done else None
     is_new = last and latest and last.kind == "retry" and latest.finished_at >= last.at
     return latest if is_new else None
-
-
-def last_decision(result: Result) -> Interaction | None:
-    """The latest thing that a reviewer did, as against an answer to a question."""
-    return next((each for each in reversed(result.interactions) if not each.question_id), None)
 
 
 def _of_this_step(result: Result) -> list[Interaction]:

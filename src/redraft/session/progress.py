@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
 from datetime import datetime
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Protocol, Self
 
 from pydantic import Field
 
@@ -63,6 +64,16 @@ class Interaction(Frozen):
     before: Annotated[Any, Since(1)] = Field(None, exclude_if=_is_none)
     """The approved or passing draft that they sent back."""
     audit: Annotated[Audited | None, Since(1)] = Field(None, exclude_if=_is_none)
+
+
+class _Reviewed(Protocol):
+    @property
+    def interactions(self) -> Sequence[Interaction]: ...
+
+
+def last_decision(session: _Reviewed) -> Interaction | None:
+    """The latest thing that a reviewer did to a result or a progress, as against an answer."""
+    return next((each for each in reversed(session.interactions) if not each.question_id), None)
 
 
 class Best(Frozen):
@@ -155,7 +166,7 @@ class Progress(Frozen):
     @property
     def note(self) -> str | None:
         """What a reviewer asks of the next attempt, if they granted it and said anything."""
-        last = next((each for each in reversed(self.interactions) if not each.question_id), None)
+        last = last_decision(self)
         is_due = last and last.kind == "retry" and self.allowed and last.note == self.feedback
         return self.feedback if is_due else None
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from redraft.session.attempt import Attempt
-from redraft.session.change import NO_DRAFT, Change, Finish, Pause, Queue
+from redraft.session.change import NO_DRAFT, Change, Finish, Pause, Queue, back_at
 from redraft.session.decide import decide, extended_trail
 from redraft.session.edition import Standing
 from redraft.session.faults import remembered
@@ -25,9 +25,6 @@ from redraft.session.progress import Best, Progress
 from redraft.session.record import Record
 from redraft.session.score import Assessment, Mark, Tier
 from redraft.session.status import Reason, Status
-
-INTERRUPTED = (Status.FAILED, Status.CANCELLED, Status.EXPIRED)
-"""A row that ended in one of these ways has had no verdict on its drafts."""
 
 
 class StoredDraft(NamedTuple):
@@ -202,10 +199,7 @@ def _why(faults: Sequence[str]) -> str:
 
 
 def _as_it_was(was: Standing) -> Change:
-    assert was.reason is not None
-    if was.status.final:
-        return Change(Finish(was.status, was.reason, as_before=True), updated_at=was.updated)
-    return Change(Pause(was.reason), updated_at=was.updated)
+    return Change(back_at(was), updated_at=was.updated)
 
 
 def _rescored(attempt: Attempt, found: Rescored) -> Attempt:

@@ -18,7 +18,6 @@ from redraft.session.plan import Plan
 from redraft.session.progress import Progress
 from redraft.session.recipe import with_timing_of
 from redraft.session.reconsider import (
-    INTERRUPTED,
     Scores,
     gives_up_no_longer,
     held_step,
@@ -27,7 +26,7 @@ from redraft.session.reconsider import (
 from redraft.session.record import Record, draft_key
 from redraft.session.result import has_text, output_and_score
 from redraft.session.score import Tier
-from redraft.session.status import Reason, Status
+from redraft.session.status import INTERRUPTED, Reason, Status
 
 MOST_EDITIONS = 3
 """A row keeps this many earlier editions, and besides them the latest one that passed."""

@@ -25,6 +25,8 @@ class Status(StrEnum):
 
 
 OPEN = frozenset({Status.QUEUED, Status.RUNNING, Status.WAITING, Status.PAUSED})
+INTERRUPTED = (Status.FAILED, Status.EXPIRED, Status.CANCELLED)
+"""A row that ended in one of these ways has had no verdict on its drafts."""
 DECIDABLE = frozenset({Status.PASSED, Status.EXHAUSTED, Status.REJECTED})
 """The final statuses that are verdicts on a draft, so that a person can overturn them."""
 

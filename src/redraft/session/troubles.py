@@ -11,7 +11,7 @@ from redraft.session.fleet import DEFAULT_QUEUE, PRIVATE_QUEUE, Overview
 from redraft.session.frozen import Frozen
 from redraft.session.result import Result
 from redraft.session.schedule import ScheduleStatus
-from redraft.session.status import Reason, Status
+from redraft.session.status import INTERRUPTED, Reason, Status
 
 Action = Literal["resume", "raise_budget", "pause", "rerun", "run_schedule"]
 
@@ -145,7 +145,7 @@ def of_batch(batch: BatchStatus) -> Trouble | None:
         return trouble("is still loading", step, None, urgent=False)
     if batch.state not in ("done", "waiting"):
         return None
-    unfinished = tuple(s for s in (Status.FAILED, Status.EXPIRED, Status.CANCELLED) if counts[s])
+    unfinished = tuple(s for s in INTERRUPTED if counts[s])
     command = f"redraft batch reprocess {given} --status {','.join(unfinished)}"
     if unfinished:
         listed = " and ".join(f"{counts[each]:,} {each}" for each in unfinished)

@@ -9,7 +9,7 @@ from typing import Any
 
 from redraft.session.batch import BatchStatus
 from redraft.session.columns import column_name
-from redraft.session.inbox import last_decision
+from redraft.session.progress import last_decision
 from redraft.session.result import Result
 from redraft.session.text import as_object, as_text
 

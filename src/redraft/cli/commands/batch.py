@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from redraft.cli import files, options
+from redraft.cli import files, loading, options
 from redraft.cli.output.terminal import one_line, say, say_json, table
 from redraft.session.status import Status
 
@@ -60,11 +60,11 @@ def submit(
 
     job, given = files.job_given(job)
     known = {each.name: each for each in builtin_jobs()}.get(job)
-    if app := options.app_at_hand():
+    if app := loading.app_at_hand():
         known = app.jobs.get(job)
     rows, overrides = files.rows_of(file, job, known, given, key), given.policy
-    files.check_models(options.load_settings(), overrides)
-    client, terms = options.connect(), options.collected("terms")
+    files.check_models(loading.load_settings(), overrides)
+    client, terms = loading.connect(), options.collected("terms")
     made = client.submit_batch(
         known or job,
         rows,
@@ -97,7 +97,7 @@ def ls(as_json: bool) -> None:
     """List the most recent batches."""
     from redraft.report.formatting import money, words
 
-    found = options.connect().batches()
+    found = loading.connect().batches()
     if as_json:
         return say_json(found)
     rows = [
@@ -125,7 +125,7 @@ def ls(as_json: bool) -> None:
 @options.as_json
 def status(name: str, as_json: bool) -> None:
     """Show a batch's progress and spend."""
-    _say_status(options.connect().batch(name).status(), as_json)
+    _say_status(loading.connect().batch(name).status(), as_json)
 
 
 @batch.command()
@@ -136,7 +136,7 @@ def wait(name: str, timeout: float | None, as_json: bool) -> int:
     """Wait until a batch ends or pauses. Exits 0 if every row ended passed or exhausted."""
     from redraft.cli.output import progress
 
-    client = options.connect()
+    client = loading.connect()
     _say_status(ended := progress.follow(client, client.batch(name), timeout=timeout), as_json)
     return progress.exit_code(ended)
 
@@ -146,7 +146,7 @@ def wait(name: str, timeout: float | None, as_json: bool) -> int:
 @options.as_json
 def pause(name: str, as_json: bool) -> None:
     """Start no more model calls."""
-    _say_status(options.connect().batch(name).pause(), as_json)
+    _say_status(loading.connect().batch(name).pause(), as_json)
 
 
 @batch.command()
@@ -156,7 +156,7 @@ def pause(name: str, as_json: bool) -> None:
 @options.as_json
 def resume(name: str, as_json: bool) -> None:
     """Go on with a paused batch, under new caps if given."""
-    _say_status(options.connect().batch(name).resume(**options.collected("terms")), as_json)
+    _say_status(loading.connect().batch(name).resume(**options.collected("terms")), as_json)
 
 
 @batch.command()
@@ -164,7 +164,7 @@ def resume(name: str, as_json: bool) -> None:
 @options.as_json
 def cancel(name: str, as_json: bool) -> None:
     """Cancel every open row. Each keeps its best draft."""
-    _say_status(options.connect().batch(name).cancel(), as_json)
+    _say_status(loading.connect().batch(name).cancel(), as_json)
 
 
 picking = options.together(
@@ -190,7 +190,7 @@ picking = options.together(
 def reprocess(name: str, as_json: bool, **which: Any) -> None:
     """Give finished rows another round. An earlier, better draft stays the best."""
     overrides, terms = options.policy_overrides(), options.collected("terms")
-    rows = options.connect().batch(name).reprocess(policy=overrides, **which, **terms)
+    rows = loading.connect().batch(name).reprocess(policy=overrides, **which, **terms)
     say_json({"reopened": rows}) if as_json else say(
         f"{rows:,} rows will run again on the workers."
     )
@@ -201,7 +201,7 @@ def reprocess(name: str, as_json: bool, **which: Any) -> None:
 @options.out
 def export(name: str, out: Path) -> None:
     """Write every row, in input order, with its best draft so far."""
-    say(f"Wrote {options.connect().batch(name).export(out):,} rows to {out}.")
+    say(f"Wrote {loading.connect().batch(name).export(out):,} rows to {out}.")
 
 
 @batch.command()
@@ -231,7 +231,7 @@ def report(
     from redraft.report.page import report_page
     from redraft.tables.export import check_not_input, replacing
 
-    made = options.connect().batch(name).report(what_if=what_if, wanted=wanted)
+    made = loading.connect().batch(name).report(what_if=what_if, wanted=wanted)
     if html:
         check_not_input(html, made.batch.source)
         with replacing(html) as temporary:
@@ -246,7 +246,7 @@ def report(
 @options.as_json
 def audit(name: str, sample: int, as_json: bool) -> None:
     """Send a random sample of scored rows to the inbox, to measure what "passed" is worth."""
-    rows, given = options.connect().batch(name).audit(sample), shlex.quote(name)
+    rows, given = loading.connect().batch(name).audit(sample), shlex.quote(name)
     if as_json:
         return say_json({"drawn": rows})
     if not rows:
@@ -265,18 +265,19 @@ def audit(name: str, sample: int, as_json: bool) -> None:
 @click.option("--force", is_flag=True, help="Even if it has open rows.")
 def purge(name: str, force: bool) -> None:
     """Delete a batch and its results."""
-    options.connect().batch(name).purge(force=force)
+    loading.connect().batch(name).purge(force=force)
     say(f"Purged {one_line(name, 200)}.")
 
 
 def _say_status(status: BatchStatus, as_json: bool) -> None:
     from redraft.cli.output import progress
+    from redraft.report.formatting import words
     from redraft.session.troubles import of_batch
 
     if as_json:
         return say_json(status)
     say(f"{'batch':<21}{status.name}")
-    state = status.state if status.state == "paused" else status.standing.replace("_", " ")
+    state = status.state if status.state == "paused" else words(status.standing)
     say(f"{'state':<21}{state}" + (f" ({status.reason})" if status.reason else ""))
     if status.waiting_for:
         say(f"{'waiting for':<21}{status.waiting_for}")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import click
 
-from redraft.cli import options
+from redraft.cli import loading, options
 from redraft.cli.output.terminal import say, say_json
 from redraft.errors import RedraftError
 
@@ -41,7 +41,7 @@ def doctor(no_call: bool, as_json: bool) -> int:
     """Check Redis, the workers and the model. Exits 1 if something must change."""
     import asyncio
 
-    findings = asyncio.run(_examine(options.load_settings(), call=not no_call))
+    findings = asyncio.run(_examine(loading.load_settings(), call=not no_call))
     if as_json:
         say_json([finding._asdict() for finding in findings])
     for level, topic, message in () if as_json else findings:

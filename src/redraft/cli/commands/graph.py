@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import click
 
-from redraft.cli import options
+from redraft.cli import loading, options
 from redraft.cli.output.terminal import say
 
 
@@ -15,7 +15,7 @@ def graph(job: str | None) -> None:
     """Print Mermaid of the pass, or of JOB's flow."""
     from redraft.graph.diagram import flow_diagram, pass_diagram
 
-    say(flow_diagram(options.job_named(options.load_app(), job)) if job else pass_diagram())
+    say(flow_diagram(loading.job_named(loading.load_app(), job)) if job else pass_diagram())
 
 
 COMMANDS = [graph]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from redraft.cli import options
+from redraft.cli import loading, options
 from redraft.cli.commands.batch import batch_name
 from redraft.cli.output.session import standing
 from redraft.cli.output.terminal import one_line, say, say_json, score, table
@@ -58,7 +58,7 @@ def inbox(out: Path | None, apply: Path | None, by: str | None, as_json: bool, *
 
     With --apply, it exits 1 if any decision in the file was not carried out.
     """
-    client = options.connect()
+    client = loading.connect()
     if apply and (out or which["job"] or which["batch"]):
         raise click.UsageError(
             "--apply takes the whole file, so it goes with no --out, --job or --batch."
@@ -130,7 +130,7 @@ def answer(id: str, question_id: str, value: str, as_json: bool, **who: Any) -> 
     """Answer a session's question. VALUE is text, or JSON if the question wants another type."""
     from redraft.session.schemas import typed_in
 
-    client = options.connect()
+    client = loading.connect()
     result = client.get(id)
     earlier = [each.answer for each in result.interactions if each.question_id == question_id]
     schema = result.question.json_schema if result.question and not earlier else {"enum": earlier}
@@ -153,7 +153,7 @@ def approve(id: str, edit: str | None, as_json: bool, **decision: Any) -> None:
     from redraft.session.inbox import draft_under_review
     from redraft.session.text import as_object
 
-    client = options.connect()
+    client = loading.connect()
     draft = edit and options.text_or_file(edit)
     if draft and not isinstance(draft_under_review(client.get(id)), str | None):
         draft = as_object(draft)  # a job with no type goes by its draft
@@ -172,7 +172,7 @@ def approve(id: str, edit: str | None, as_json: bool, **decision: Any) -> None:
 @_deciding
 def retry(id: str, as_json: bool, **decision: Any) -> None:
     """Grant one more attempt to a session that waits for review or, with --seen, has ended."""
-    _say(options.connect().retry(id, **decision), as_json)
+    _say(loading.connect().retry(id, **decision), as_json)
 
 
 @click.command()
@@ -181,7 +181,7 @@ def retry(id: str, as_json: bool, **decision: Any) -> None:
 @_deciding
 def reject(id: str, as_json: bool, **decision: Any) -> None:
     """Reject a session that waits for review or, with --seen, has ended."""
-    _say(options.connect().reject(id, **decision), as_json)
+    _say(loading.connect().reject(id, **decision), as_json)
 
 
 @click.command()
@@ -191,7 +191,7 @@ def reject(id: str, as_json: bool, **decision: Any) -> None:
 @options.redis
 def undo(id: str, seen: str | None, as_json: bool) -> None:
     """Take back the last decision on a session."""
-    _say(options.connect().undo(id, seen=seen), as_json)
+    _say(loading.connect().undo(id, seen=seen), as_json)
 
 
 def _say(result: Result, as_json: bool) -> None:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from redraft.cli import files, options
+from redraft.cli import files, loading, options
 from redraft.cli.commands import services
 from redraft.cli.output.terminal import say
 from redraft.errors import InvalidInput, NotFound, Superseded
@@ -77,9 +77,9 @@ def run(
     from redraft.session.fleet import PRIVATE_QUEUE
     from redraft.tables.export import check_target
 
-    app, (job, given) = options.load_app(), files.job_given(job)
+    app, (job, given) = loading.load_app(), files.job_given(job)
     overrides = given.policy
-    recipe, settings = options.job_named(app, job), app.settings
+    recipe, settings = loading.job_named(app, job), app.settings
     rows = files.rows_of(file, job, recipe, given, key)
     check_target(out, rows.path)
     if job == "generate" and not (

@@ -8,9 +8,10 @@ from typing import Any
 
 import click
 
-from redraft.cli import files, options
+from redraft.cli import files, loading, options
 from redraft.cli.commands.batch import batch_name, picking
 from redraft.cli.output.terminal import say, say_json, table
+from redraft.report.formatting import words
 
 
 def _absolute(ctx: click.Context, parameter: click.Parameter, path: str | None) -> str | None:
@@ -62,7 +63,7 @@ def add(**given: Any) -> None:
         say(f"warning: {made.file} is not there yet.", err=True)
     if made.out:
         check_target(Path(made.out), made.file)
-    options.connect().schedules.add(**dict(made))
+    loading.connect().schedules.add(**dict(made))
     click.get_current_context().invoke(ls, as_json=False)
 
 
@@ -72,7 +73,7 @@ def add(**given: Any) -> None:
 def load(file: Path | None) -> None:
     """Load config/schedules.toml, or FILE. A worker does this as it starts."""
 
-    options.connect().schedules.load(file)
+    loading.connect().schedules.load(file)
     click.get_current_context().invoke(ls, as_json=False)
 
 
@@ -81,7 +82,7 @@ def load(file: Path | None) -> None:
 @options.redis
 def ls(as_json: bool) -> None:
     """List the schedules, with each one's next tick and last run."""
-    found = options.connect().schedules.list()
+    found = loading.connect().schedules.list()
     if as_json:
         return say_json(found)
     rows = [
@@ -90,7 +91,7 @@ def ls(as_json: bool) -> None:
             s.cron,
             f"{s.next_tick:%Y-%m-%d %H:%M:%S %Z}" if s.next_tick else "paused",
             s.file or f"reprocess {s.reprocess}",
-            f"{s.runs[0].standing.replace('_', ' ')} {s.last_session}" if s.last_status else "-",
+            f"{words(s.runs[0].standing)} {s.last_session}" if s.last_status else "-",
         ]
         for s in found
     ]
@@ -105,7 +106,7 @@ def ls(as_json: bool) -> None:
 def run(name: str) -> None:
     """Start one run now, and print its session's id."""
 
-    say(id := options.connect().schedules.run(name))
+    say(id := loading.connect().schedules.run(name))
     say(f"It is queued for the workers. Follow it: redraft show --follow {id}", err=True)
 
 
@@ -114,7 +115,7 @@ def run(name: str) -> None:
 @options.redis
 def pause(name: str) -> None:
     """Let no tick start until it is resumed."""
-    options.connect().schedules.pause(name)
+    loading.connect().schedules.pause(name)
     click.get_current_context().invoke(ls, as_json=False)
 
 
@@ -123,7 +124,7 @@ def pause(name: str) -> None:
 @options.redis
 def resume(name: str) -> None:
     """Go on with a paused schedule, from its next tick."""
-    options.connect().schedules.resume(name)
+    loading.connect().schedules.resume(name)
     click.get_current_context().invoke(ls, as_json=False)
 
 
@@ -132,7 +133,7 @@ def resume(name: str) -> None:
 @options.redis
 def remove(name: str) -> None:
     """Remove a schedule. One from the file comes back when a worker starts, so edit that too."""
-    options.connect().schedules.remove(name)
+    loading.connect().schedules.remove(name)
     say(f"Removed {name}.")
 
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from redraft.cli import options
+from redraft.cli import loading, options
 from redraft.cli.output.terminal import say
 from redraft.errors import InvalidInput, RedraftError, import_extra
 
@@ -93,7 +93,7 @@ def worker(processes: int, queues: tuple[str, ...], log_level: str) -> None:
     from redraft.session.limits import check_name
     from redraft.tables.toml_files import read_schedules
 
-    app = options.load_app()
+    app = loading.load_app()
     names = [
         check_name(name.strip(), "queue name") for given in queues for name in given.split(",")
     ]
@@ -123,7 +123,7 @@ def worker_process(log_level: str, queues: tuple[str, ...]) -> None:
     """Run one worker process. Its supervisor starts it with this command."""
     from redraft.runtime.process import work
 
-    app = options.load_app()
+    app = loading.load_app()
     work(app.celery, app.settings, queues, log_level)
 
 
@@ -138,7 +138,7 @@ def flower(port: int | None, host: str, flower_options: tuple[str, ...]) -> None
     from redraft.app import App
     from redraft.runtime.flower import run_flower
 
-    celery = App(**dict(options.load_settings())).celery
+    celery = App(**dict(loading.load_settings())).celery
     try:
         run_flower(celery, host, port, _FLOWER_SETTINGS, flower_options)
     except OSError as error:
@@ -168,7 +168,7 @@ def serve(port: int, host: str) -> None:
     from redraft.web.guard import is_loopback
     from redraft.web.server import create_server
 
-    settings = options.load_settings()
+    settings = loading.load_settings()
     if not is_loopback(host) and not settings.api_token:
         raise InvalidInput(f"Other machines could reach {host}, so set REDRAFT_API_TOKEN first.")
     listener = listen(host, port)
@@ -179,7 +179,7 @@ def serve(port: int, host: str) -> None:
         f"The console is at http://{f'[{host}]' if ':' in host else host}:{port}/ and the API under /v1.",
         err=True,
     )
-    server = create_server(settings, options.jobs_at_hand())
+    server = create_server(settings, loading.jobs_at_hand())
     config = uvicorn.Config(server, log_config=None, timeout_graceful_shutdown=2)
     uvicorn.Server(config).run([listener])
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from redraft.cli import options
+from redraft.cli import loading, options
 from redraft.cli.output.session import say_result, standing
 from redraft.cli.output.terminal import one_line, say, say_json, score, table
 from redraft.errors import NotFound
@@ -38,7 +38,7 @@ def submit(
     job: str, input: Any, wait: bool, timeout: float | None, as_json: bool, **how: Any
 ) -> int:
     """Submit INPUT (JSON, @FILE or -) to JOB, and print the session's id."""
-    client = options.connect()
+    client = loading.connect()
     session = client.submit(job, input, policy=options.policy_overrides(), **how)
     result = session.get()
     if result.reason == "unknown_job":
@@ -59,7 +59,7 @@ def submit(
 @options.redis
 def show(id: str, follow: bool, as_json: bool) -> None:
     """Show where a session stands, and its best draft."""
-    session = options.connect().session(id)
+    session = loading.connect().session(id)
     for event in session.events() if follow else ():
         facts = event.model_dump(mode="json", exclude={"id", "at", "type"}, exclude_none=True)
         details = " ".join(f"{name}={one_line(value)}" for name, value in facts.items())
@@ -78,7 +78,7 @@ def show(id: str, follow: bool, as_json: bool) -> None:
 @options.redis
 def ls(as_json: bool, **which: Any) -> None:
     """List sessions, newest first."""
-    page = options.connect().list(**which)
+    page = loading.connect().list(**which)
     if as_json:
         return say_json(page)
     rows = [
@@ -97,7 +97,7 @@ def ls(as_json: bool, **which: Any) -> None:
 @options.redis
 def cancel(id: str, as_json: bool) -> None:
     """Stop a session. It keeps its best draft."""
-    result = options.connect().cancel(id)
+    result = loading.connect().cancel(id)
     say_json(result) if as_json else say(f"{id}: {standing(result)}")
 
 
@@ -116,7 +116,7 @@ def purge(
     """Delete finished sessions, by id or by status."""
     if bool(ids) == bool(status):
         raise click.UsageError("Give either session ids or --status.")
-    client, cursor = options.connect(), None
+    client, cursor = loading.connect(), None
     missing = [id for id in ids if not client.purge(id, force=force)]
     purged = len(ids) - len(missing)
     while status:
@@ -142,7 +142,7 @@ def _move(name: str, help: str) -> None:
     @options.as_json
     @options.redis
     def move(id: str, as_json: bool) -> None:
-        say_result(getattr(options.connect(), name.replace("-", "_"))(id), as_json)
+        say_result(getattr(loading.connect(), name.replace("-", "_"))(id), as_json)
 
 
 _move("advance", "Go to the next step.")
@@ -160,7 +160,7 @@ _move("restart", "Run the plan again from its first step.")
 @options.redis
 def push(id: str, name: str, steps: tuple[str, ...], context: Any, as_json: bool) -> None:
     """Run a nested workflow of STEPS next."""
-    say_result(options.connect().push(id, name, steps, context), as_json)
+    say_result(loading.connect().push(id, name, steps, context), as_json)
 
 
 COMMANDS = [submit, show, ls, cancel, purge, plan]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import difflib
 import re
 from collections.abc import Callable
@@ -23,6 +22,7 @@ from redraft.session import inbox
 from redraft.session.batch import short_name
 from redraft.session.decisions import PAST_TENSE, changed_since
 from redraft.session.limits import clip
+from redraft.session.progress import last_decision
 from redraft.session.text import as_text
 from redraft.session.troubles import Trouble
 from redraft.web.console.verdicts import verdict
@@ -99,6 +99,7 @@ _pages.globals |= {
     "verdict": verdict,
     "changed_since": changed_since,
     "inbox": inbox,
+    "last_decision": last_decision,
     "past_tense": PAST_TENSE,
     "applied_counts": formatting.applied_counts,
 }
@@ -149,14 +150,16 @@ async def page(
     *,
     batch: str | None = None,
     concerns: Callable[[Trouble], object] = is_urgent,
+    counts: inbox.InboxCounts | None = None,
     **values: Any,
 ) -> HTMLResponse:
     """A page under the troubles that `concerns` takes, of those of its `batch` or else of all.
 
-    With `here`, the address that shows it, the page keeps itself up to date.
+    With `here`, the address that shows it, the page keeps itself up to date. A page that has the
+    inbox's `counts` already gives them.
     """
     client: AsyncClient = request.app.state.client
-    troubles, counts = await asyncio.gather(client.troubles(batch=batch), client.inbox_counts())
+    troubles, counts = await client.troubles(batch=batch), counts or await client.inbox_counts()
     query, decided = request.query_params, None
     with suppress(InvalidInput, NotFound):
         decided = await client.get(query["done"]) if "done" in query else None

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from starlette.datastructures import FormData
 
 from redraft.client.asynchronous import AsyncClient
-from redraft.errors import Conflict, InvalidInput
+from redraft.errors import BrokenChecks, Conflict, InvalidInput
 from redraft.session.fields import Field, Fields
 from redraft.session.identity import digest
 from redraft.session.inbox import (
@@ -23,17 +23,26 @@ from redraft.session.inbox import (
 )
 from redraft.session.result import Result
 from redraft.session.text import unix_lines
+from redraft.web.problems import explained
 
 
 @dataclass
 class Refusal:
     """Why a form that was sent has come back, with all that was in it."""
 
-    message: str
+    error: Exception
     sent: FormData
     by: str
-    broken: Mapping[str, str] = field(default_factory=dict)
-    """The checks that the edit breaks, which the reviewer may now overrule."""
+
+    @property
+    def status(self) -> int:
+        """The HTTP status of the page that shows it."""
+        return explained(self.error)[0]
+
+    @property
+    def broken(self) -> Mapping[str, str]:
+        """The checks that the edit breaks, which the reviewer may now overrule."""
+        return self.error.faults if isinstance(self.error, BrokenChecks) else {}
 
     @property
     def typed(self) -> dict[str, str]:

@@ -13,9 +13,10 @@ from fastapi import APIRouter, Depends, Form, Request, Response, UploadFile
 from starlette.datastructures import FormData
 
 from redraft.client.asynchronous import AsyncClient
-from redraft.errors import BrokenChecks, Conflict, InvalidInput, NotFound
+from redraft.errors import Conflict, InvalidInput, NotFound
 from redraft.session.decisions import changed_since
-from redraft.session.inbox import as_in_inbox, last_decision, waits_for_person
+from redraft.session.inbox import as_in_inbox, waits_for_person
+from redraft.session.progress import last_decision
 from redraft.session.result import Page, Result
 from redraft.web.api.bodies import Api, Id
 from redraft.web.console.rendering import back_to, page, stops_all_work, url
@@ -23,7 +24,6 @@ from redraft.web.console.review_form import Refusal, ReviewForm, is_second_tap, 
 from redraft.web.console.sessions import session_page
 from redraft.web.console.sign_in import person, remembering
 from redraft.web.downloads import download, file_stem
-from redraft.web.problems import explained
 
 router = APIRouter()
 
@@ -73,7 +73,6 @@ async def _inbox_page(
     id: str,
     pick: object,
     refusal: Refusal | None = None,
-    status: int = 200,
 ) -> Response:
     (place, found), counts = await asyncio.gather(place.listed(client), client.inbox_counts())
     ids, result = [each.session_id for each in found], None
@@ -87,7 +86,7 @@ async def _inbox_page(
     return await page(
         request,
         "inbox.html",
-        status,
+        refusal.status if refusal else 200,
         here=place.url(id=id, draft=pick),
         batch=result.batch if result else None,
         place=place,
@@ -95,7 +94,7 @@ async def _inbox_page(
         more=found.cursor and place.url(cursor=found.cursor),
         previous=ids[at - 1] if at > 0 else None,
         following=next(iter(ids[at + 1 :]), None),
-        is_gone=bool(id and not result),
+        counts=counts,
         result=result,
         form=await ReviewForm.of(client, result, pick) if result and waits else None,
         refusal=refusal,
@@ -124,12 +123,11 @@ async def _decided(
     try:
         await _carry_out(client, id, sent, by)
     except (InvalidInput, Conflict, NotFound) as error:
-        broken = error.faults if isinstance(error, BrokenChecks) else {}
-        refusal, status = Refusal(str(error), sent, by, broken), explained(error)[0]
+        refusal = Refusal(error, sent, by)
         pick = sent.get("pick") if isinstance(error, InvalidInput) else None
         if in_inbox or isinstance(error, NotFound):
-            return await _inbox_page(request, client, place, id, pick, refusal, status)
-        return await session_page(request, client, id, pick, refusal, status)
+            return await _inbox_page(request, client, place, id, pick, refusal)
+        return await session_page(request, client, id, pick, refusal)
     if not in_inbox:
         return back_to(url(f"/sessions/{id}", done=id, on=seen))
     ids = [each.session_id for each in before]

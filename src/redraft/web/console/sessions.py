@@ -76,7 +76,6 @@ async def session_page(
     id: str,
     pick: object,
     refusal: Refusal | None = None,
-    status: int = 200,
 ) -> Response:
     """The page of one session, with a form if a person can decide on it."""
     handle = client.session(id)
@@ -87,7 +86,7 @@ async def session_page(
     return await page(
         request,
         "session.html",
-        status,
+        refusal.status if refusal else 200,
         here=url(f"/sessions/{id}", draft=pick),
         batch=result.batch,
         concerns=any_trouble if result.batch and not result.done else stops_all_work,

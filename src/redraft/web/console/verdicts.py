@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from redraft.session.decisions import PAST_TENSE
-from redraft.session.inbox import best_attempt, failed_gates, last_decision
+from redraft.session.inbox import best_attempt, failed_gates
+from redraft.session.progress import last_decision
 from redraft.session.result import Result
 from redraft.session.status import Reason, Status
 

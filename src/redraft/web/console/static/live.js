@@ -26,12 +26,13 @@ function update(old, fresh) {
     update(same, child);
     return same;
   });
-  // Only elements are pinned, because moving one would take the focus from it.
   unmatched.forEach((each) => each.querySelector?.("[data-session]") || each.dataset?.session || each.remove());
   wanted.reduceRight((next, child) => {
-    const isPlaced = child.parentNode === old && child.nodeType === Node.ELEMENT_NODE;
-    if (!isPlaced && (child.parentNode !== old || child.nextSibling !== next)) old.insertBefore(child, next);
-    else if (isPlaced && next && child.compareDocumentPosition(next) & Node.DOCUMENT_POSITION_PRECEDING) old.insertBefore(child, next);
+    // An element that is in order stays put, because moving it would take the focus from it.
+    const isInOrder = child.nodeType === Node.ELEMENT_NODE
+      ? !next || child.compareDocumentPosition(next) & Node.DOCUMENT_POSITION_FOLLOWING
+      : child.nextSibling === next;
+    if (child.parentNode !== old || !isInOrder) old.insertBefore(child, next);
     return child;
   }, null);
 }

@@ -1,0 +1,104 @@
+"""What a command works with: its settings, the user's App and a client."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+import traceback
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from redraft.cli.options import collected, settings_flags
+from redraft.errors import InvalidInput, RedraftError
+
+if TYPE_CHECKING:
+    from redraft.app import App
+    from redraft.client.synchronous import Client
+    from redraft.jobs.job import Job
+    from redraft.settings import Settings
+
+
+def load_settings() -> Settings:
+    """The command's settings: the app's if there is one, with the flags over them."""
+    from redraft.settings import Settings
+
+    app = app_at_hand()
+    return app.settings if app else Settings.load(**settings_flags())
+
+
+def app_at_hand() -> App | None:
+    """The user's App, or None if none is named or it is not installed here.
+
+    The App may name its own Redis or namespace. A producer's machine need not have its code.
+    """
+    from redraft.settings import Settings
+
+    try:
+        return load_app() if Settings.load(**settings_flags()).app else None
+    except _CannotLoad:
+        if "app" in collected("settings"):
+            raise
+    return None
+
+
+def jobs_at_hand() -> list[Job[Any, Any]]:
+    """The jobs of `app_at_hand`, by whose own code a reviewer's edit is checked."""
+    app = app_at_hand()
+    return [*app.jobs.values()] if app else []
+
+
+class _CannotLoad(RedraftError):
+    pass
+
+
+def connect() -> Client:
+    """A client that is closed when the command ends."""
+    from redraft.client.synchronous import Client
+
+    client = Client(settings=load_settings(), jobs=jobs_at_hand())
+    return click.get_current_context().with_resource(client)
+
+
+def load_app() -> App:
+    """The user's App, or one with only the built-in jobs. Flags win over its own settings."""
+    from redraft.app import App
+    from redraft.settings import Settings
+
+    name = Settings.load(**settings_flags()).app
+    found = _import(name) if name else App()
+    if not isinstance(found, App):
+        raise InvalidInput(f"{name} is a {type(found).__name__}, not a redraft App.")
+    found.configure(**settings_flags())
+    return found
+
+
+def _import(name: str) -> Any:
+    module, _, attribute = name.partition(":")
+    if module.endswith(".py"):
+        sys.path.insert(0, str(Path(module).resolve().parent))
+        module = Path(module).stem
+    sys.path.insert(0, os.getcwd())
+    try:
+        return getattr(importlib.import_module(module), attribute or "app")
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [f for f in frames if f.name == "<module>" and not f.filename.startswith("<")]
+        where = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+        raise _CannotLoad(
+            f"Cannot load the app {name}: {type(error).__name__}: {error}{where}"
+        ) from None
+
+
+def job_named(app: App, name: str) -> Job[Any, Any]:
+    """One of the app's jobs, or an error that lists them."""
+    if name not in app.jobs:
+        from redraft.session.fleet import job_names
+
+        known = job_names(app.jobs)
+        raise InvalidInput(
+            f"There is no job '{name}'. The jobs are: {known}. Name your app with --app."
+        )
+    return app.jobs[name]
