@@ -22,6 +22,7 @@ from redraft.graph.state import Pass, WorkerServices
 from redraft.jobs.job import Job, described
 from redraft.llm.gateway import Gateway
 from redraft.llm.prices import Prices
+from redraft.llm.quirks import Quirks
 from redraft.llm.request import Reply, Request
 from redraft.runtime.dispatcher import Dispatcher
 from redraft.session.identity import random_id
@@ -43,7 +44,8 @@ class ScriptedModel:
     """Gives `replies` in order. `requests` has what it was asked.
 
     A reply is text, a value to send as JSON, an exception to raise, or a function of the request
-    that gives one of those. `default` answers once the replies have run out.
+    that gives one of those. `default` answers once the replies have run out. An agent with a
+    model of its own is answered by that.
     """
 
     def __init__(self) -> None:
@@ -54,6 +56,10 @@ class ScriptedModel:
     async def complete(self, request: Request) -> Reply:
         """Answer one call with the next reply."""
         self.requests.append(request)
+        if request.of_agent and request.of_agent.model:
+            from redraft.llm.providers import SdkClient
+
+            return await SdkClient(request.of_agent.model).complete(request, Quirks())
         if not self.replies and self.default is None:
             raise AssertionError(
                 f"The scripted model has no reply for call {len(self.requests)}: "

@@ -78,6 +78,24 @@ class ModelServer(ThreadingHTTPServer):
         """A worker that is killed resets its connections."""
 
 
+def text_of(message):
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else " ".join(p.get("text", "") for p in content)
+
+
+def calling(*calls):
+    """A reply that calls tools, each given as its name and its arguments. As on many servers, ids repeat."""
+    made = [
+        {
+            "id": f"call_{n}",
+            "type": "function",
+            "function": {"name": name, "arguments": json.dumps(args)},
+        }
+        for n, (name, args) in enumerate(calls)
+    ]
+    return Message("", "tool_calls", {"tool_calls": made})
+
+
 def last_prompt(body):
     return body["messages"][-1]["content"]
 
@@ -129,7 +147,7 @@ class _Handler(BaseHTTPRequestHandler):
             body.get("max_tokens") or body.get("max_completion_tokens") or 10**9,
         )
         finish, words = "length" if len(words) > limit else ending, words[:limit]
-        asked = sum(len(message["content"].split()) for message in body["messages"])
+        asked = sum(len(text_of(message).split()) for message in body["messages"])
         usage = reply.usage or {
             "prompt_tokens": asked,
             "completion_tokens": len(words),

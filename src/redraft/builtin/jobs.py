@@ -6,19 +6,24 @@ import json
 from collections.abc import Collection
 from typing import Annotated, Any
 
-from pydantic import ConfigDict, StringConstraints, model_validator
+from pydantic import BeforeValidator, ConfigDict, StringConstraints, model_validator
 
 from redraft.builtin.checks import Checks, schema_rule
 from redraft.context.context import Context
+from redraft.errors import Conflict
 from redraft.jobs.job import Job
 from redraft.llm.json_text import json_in
 from redraft.session.checks import LATER_CHECKS, CheckSpec, later_checks_in
 from redraft.session.columns import loose_name
+from redraft.session.pictures import references
 from redraft.session.setbacks import Fail
+from redraft.session.text import as_text
 
 
 class _Input(Checks):
     model_config = ConfigDict(extra="ignore")
+
+    prompt_images: Annotated[tuple[str, ...], BeforeValidator(references)] = ()
 
     @model_validator(mode="before")
     @classmethod
@@ -56,8 +61,10 @@ async def generate(input: GenerateInput, ctx: Context) -> str | dict[str, Any]:
     lines = [line for line in rules.splitlines() if line]
     if schema is not None:  # the shape is no secret, so it is stated even without `tell_checks`
         lines.append(schema_rule(schema))
-    prompt = "\n\n".join(filter(None, [input.prompt, "\n".join(lines)]))
-    reply = await ctx.chat(prompt, system=input.system, json_schema=schema)
+    prompt = "\n\n".join(filter(None, [input.prompt, *_step_of(ctx), "\n".join(lines)]))
+    reply = await ctx.chat(
+        prompt, system=input.system, json_schema=schema, images=input.prompt_images
+    )
     return _as_fields(reply, input) if input.fields else reply
 
 
@@ -75,6 +82,16 @@ def builtin_jobs() -> list[Job[Any, Any]]:
     writer.check(_checks)
     reviewer.check(lambda input: input)
     return [writer, reviewer]
+
+
+def _step_of(ctx: Context) -> list[str]:
+    """For a session that was submitted with a plan: what is done, and what is next."""
+    try:
+        plan = ctx.plan
+    except Conflict:
+        return []
+    done = ["Written so far:", *map(as_text, plan.outputs)] if plan.outputs else []
+    return [*done, f"Now do only this step: {plan.current_step_text}"]
 
 
 def _checks(input: GenerateInput) -> Checks:

@@ -14,6 +14,7 @@ from redraft.builtin.verdicts import GRADES, read_verdict, verdict_schema
 from redraft.errors import Conflict
 from redraft.llm.replies import UnusableReply
 from redraft.session.limits import clip
+from redraft.session.pictures import PROMPT_IMAGES, pictures_in, without_pictures
 from redraft.session.score import Score
 from redraft.session.setbacks import Fail
 from redraft.session.text import as_object
@@ -43,6 +44,7 @@ def judge(
     """A scorer for any job: `job.scorer(judge("Plain and specific."), weight=2)`.
 
     The task that it shows the judge is the input's `prompt` if it has one, else the whole input.
+    It sees the pictures that the generator sent or, if there were none, those in the input.
     A draft that misses a requirement scores less than 0.5. A verdict that cannot be read is asked
     for again, twice, and then the session fails with its draft kept.
     """
@@ -55,7 +57,8 @@ def judge(
     )
 
     async def judge(input: Any, draft: Any, ctx: Context) -> Score:
-        task = getattr(input, "prompt", input)
+        task = without_pictures(getattr(input, "prompt", input))
+        images = ctx.images or getattr(input, PROMPT_IMAGES, None) or pictures_in(input)
         brief = {"task": task, "rubric": rubric, "requirements": dict(enumerate(wanted, 1))}
         with suppress(Conflict):  # the job has no plan
             brief["step_of_the_task"] = ctx.plan.current_step_text
@@ -64,7 +67,12 @@ def judge(
         for _ in range(_MOST_ASKS):
             try:
                 reply = await ctx.chat(
-                    prompt, system=instructions, json_schema=schema, model=model, history=False
+                    prompt,
+                    system=instructions,
+                    json_schema=schema,
+                    model=model,
+                    history=False,
+                    images=images,
                 )
                 return read_verdict(reply, wanted, rubric or "")
             except UnusableReply as unusable:

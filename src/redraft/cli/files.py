@@ -40,7 +40,8 @@ def job_given(job: str) -> tuple[str, JobFile]:
     from redraft.session.fleet import is_job_file
 
     name, file = ("generate", read_job_file(job)) if is_job_file(job) else (job, JobFile())
-    return name, file.under(reading().get("prompt"), checks(), options.policy_overrides())
+    images = options.collected("pictures").get("image", ())
+    return name, file.under(reading().get("prompt"), checks(), options.policy_overrides(), images)
 
 
 def rows_of(
@@ -54,6 +55,7 @@ def rows_of(
     filled = [*given.defaults, *(["prompt"] if given.prompt is not None else [])]
     if job and (ignored := ignored_fields(job.input_type, filled)):
         flags = ", ".join(f"--{field.replace('_', '-')}" for field in ignored)
+        flags = flags.replace("--prompt-images", "--image")
         raise InvalidInput(
             f"The input of the job '{job.name}' has no field for {flags}. "
             "A job of your own sets its prompt and its checks in its code."

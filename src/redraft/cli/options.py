@@ -177,6 +177,19 @@ policy = together(
     ),
     flag(
         "policy",
+        "--keep-calls",
+        flag_value=True,
+        default=None,
+        help="Keep every request and reply, and every draft.",
+    ),
+    flag(
+        "policy",
+        "--auto-retry/--no-auto-retry",
+        default=None,
+        help="Turn it off to start each further attempt yourself.",
+    ),
+    flag(
+        "policy",
         "--tell-checks/--no-tell-checks",
         default=None,
         help="State the checks in the first request. Turn it off if they are an answer key.",
@@ -232,6 +245,13 @@ reading = together(
     flag("file", "--sheet", help="The sheet of an .xlsx file."),
     flag("file", "--delimiter", help="Of a CSV file, if it cannot be told."),
     flag("file", "--encoding", help="Of a text file, if it cannot be told."),
+)
+image = flag(
+    "pictures",
+    "--image",
+    multiple=True,
+    metavar="COLUMN",
+    help="A column with a picture's path or URL, to send with the prompt.",
 )
 rows = together(
     click.option(

@@ -28,10 +28,11 @@ from redraft.client.requests import (
 from redraft.client.schedules import AsyncSchedules
 from redraft.errors import InvalidInput
 from redraft.llm.request import Message
-from redraft.session import amendments, plan
+from redraft.session import amendments
 from redraft.session.batch import BatchOptions, BatchStatus
 from redraft.session.fleet import Overview
 from redraft.session.limits import check_name, encode
+from redraft.session.plan import Move, push
 from redraft.session.policy import Overrides
 from redraft.session.record import MESSAGES_KEY, Record
 from redraft.session.result import Event, EventLog, Page, Result, result_of
@@ -95,7 +96,8 @@ class AsyncClient(AsyncPeople):
     """Submits sessions, reads them, and acts for the people in their loop. It needs no job code.
 
     Without `url` it uses `REDRAFT_REDIS_URL`, and without that the embedded Redis. With `jobs`,
-    a reviewer's edit is also held to their validators and gates.
+    a reviewer's edit is also held to their validators and gates. Without `trust_inputs`, no worker opens
+    a path or a URL as a picture for what this client submits.
     """
 
     def __init__(
@@ -105,8 +107,9 @@ class AsyncClient(AsyncPeople):
         namespace: str | None = None,
         settings: Settings | None = None,
         jobs: Iterable[Job[Any, Any]] = (),
+        trust_inputs: bool = True,
     ) -> None:
-        self._connection = Connection.of(url, namespace, settings, jobs)
+        self._connection = Connection.of(url, namespace, settings, jobs, trust_inputs)
 
     @property
     def address(self) -> str:
@@ -148,11 +151,14 @@ class AsyncClient(AsyncPeople):
         session_id: str | None = None,
         on_change: OnChange = "conflict",
         rerun: bool = False,
+        plan: Any = None,
+        tenant: str | None = None,
     ) -> AsyncSession[Any]:
         """Start a session, or find the one with the same job, `key` and input.
 
         Another input under that key raises `Conflict`, unless `on_change="restart"`. `rerun`
-        starts a finished session afresh. `policy` is laid over the job's own.
+        starts a finished session afresh. `policy` is laid over the job's own. `plan` is what a
+        planner would give, and takes the place of one. A `tenant` has its own keys and its own turn.
         """
         options = SubmitOptions(
             key=key,
@@ -162,8 +168,12 @@ class AsyncClient(AsyncPeople):
             session_id=session_id,
             on_change=on_change,
             rerun=rerun,
+            plan=plan,
+            tenant=tenant,
         )
-        new = submission(self._connection.settings, job, input, options)
+        new = submission(
+            self._connection.settings, job, input, options, trusted=self._connection.trusts_inputs
+        )
         with submit_span(new.job) as trace:
             created = await self._connection.store.sessions.submit(new, trace)
         return AsyncSession(self._connection, new.id, job, created)
@@ -172,9 +182,11 @@ class AsyncClient(AsyncPeople):
         """A handle on a session that was submitted earlier."""
         return AsyncSession(self._connection, id)
 
-    def session_for(self, job: AnyJob, key: str) -> AsyncSession[Any]:
+    def session_for(self, job: AnyJob, key: str, *, tenant: str | None = None) -> AsyncSession[Any]:
         """A handle on the session that was submitted to `job` under `key`."""
-        return AsyncSession(self._connection, id_of(self._connection.settings, job, key, None), job)
+        return AsyncSession(
+            self._connection, id_of(self._connection.settings, job, key, None, tenant), job
+        )
 
     async def find(self, text: str) -> builtins.list[Result]:
         """Up to 50 sessions that `text` names: by key, by id or its start, or by a task's id in Flower."""
@@ -249,38 +261,39 @@ class AsyncClient(AsyncPeople):
         on_change: OnChange = "conflict",
         rerun: bool = False,
         timeout: float | None = None,
+        tenant: str | None = None,
     ) -> Result:
         """Score your own `draft` with a job's scorers, as the next attempt under `key`.
 
         `input` is needed on the first call only. Sending the latest draft again spends nothing.
         """
         options = SubmitOptions(
-            key=key, policy=policy, queue=queue, on_change=on_change, rerun=rerun
+            key=key, policy=policy, queue=queue, on_change=on_change, rerun=rerun, tenant=tenant
         )
         record = await reviewing.review(self._connection, job, draft, input, options, timeout)
         return _typed_result(job, record)
 
     async def advance(self, id: str) -> Result:
         """Move a plan to its next step."""
-        return await self._amend(id, amendments.move, plan.Move(kind="advance"))
+        return await self._amend(id, amendments.move, Move(kind="advance"))
 
     async def back(self, id: str) -> Result:
         """Move a plan to its previous step, which runs again."""
-        return await self._amend(id, amendments.move, plan.Move(kind="back"))
+        return await self._amend(id, amendments.move, Move(kind="back"))
 
     async def push(self, id: str, name: str, steps: Iterable[str], context: Any = None) -> Result:
         """Run a nested workflow next."""
-        move = plan.push(name, steps, context)
+        move = push(name, steps, context)
         encode(move, "The workflow", self._connection.settings.max_bytes)
-        return await self._amend(id, amendments.move, move)
+        return await self._amend(id, amendments.push, move, self._connection.trusts_inputs)
 
     async def break_out(self, id: str) -> Result:
         """Skip the rest of a plan's current workflow."""
-        return await self._amend(id, amendments.move, plan.Move(kind="break_out"))
+        return await self._amend(id, amendments.move, Move(kind="break_out"))
 
     async def restart(self, id: str) -> Result:
         """Run a plan again from its first step."""
-        return await self._amend(id, amendments.move, plan.Move(kind="restart"))
+        return await self._amend(id, amendments.move, Move(kind="restart"))
 
     async def submit_batch(
         self,

@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Callable, Collection, Iterator, Seque
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from redraft.client.connection import Connection
 from redraft.client.requests import check_cursor, check_limit, check_status
@@ -32,7 +32,9 @@ if TYPE_CHECKING:
     from redraft.session.report import Report
     from redraft.session.sample import Projection
     from redraft.settings import Settings
+    from redraft.tables.examples import Form
 
+T = TypeVar("T")
 _ID = re.compile(r"b-[0-9a-f]{16}")
 Rule = Callable[[Record], Change | None]
 _PAGE = 200
@@ -204,22 +206,15 @@ class AsyncBatch:
             for record in records:
                 yield result_of(record)
 
-    async def export(self, path: str | os.PathLike[str]) -> int:
-        """Write every row to a .jsonl, .csv, .tsv or .xlsx file, atomically. Gives the row count."""
+    async def export(self, path: str | os.PathLike[str], *, form: Form = "results") -> int:
+        """Write every row to a .jsonl, .csv, .tsv, .xlsx or .parquet file, atomically. Gives the count.
+
+        With `keep_calls`, the form "chat" writes the passed rows as chat examples, and "pairs"
+        writes their passed and failed drafts as preference pairs, both as JSON Lines.
+        """
         from redraft.tables.export import export
 
-        status, loop, pages = await self.status(), asyncio.get_running_loop(), self._all_records()
-
-        async def next_page() -> list[Record] | None:
-            return await anext(pages, None)
-
-        def results() -> Iterator[Result]:
-            while (
-                page := asyncio.run_coroutine_threadsafe(next_page(), loop).result()
-            ) is not None:
-                yield from map(result_of, page)
-
-        return await asyncio.to_thread(export, results(), Path(path), status)
+        return await self._in_a_thread(lambda rows, status: export(rows, Path(path), status, form))
 
     async def report(
         self, *, what_if: Sequence[str | Overrides] = (), wanted: float = WANTED_SHARE
@@ -271,6 +266,21 @@ class AsyncBatch:
                 f"The batch {self.name!r} has open rows. Cancel it first, or force the purge."
             )
         await self._connection.store.batches.purge(self.id)
+
+    async def _in_a_thread(self, use: Callable[[Iterator[Result], BatchStatus], T]) -> T:
+        """Let blocking code go through the results, which are read a page at a time."""
+        status, loop, pages = await self.status(), asyncio.get_running_loop(), self._all_records()
+
+        async def next_page() -> list[Record] | None:
+            return await anext(pages, None)
+
+        def results() -> Iterator[Result]:
+            while (
+                page := asyncio.run_coroutine_threadsafe(next_page(), loop).result()
+            ) is not None:
+                yield from map(result_of, page)
+
+        return await asyncio.to_thread(use, results(), status)
 
     async def _records(
         self, after: str | None, limit: int, statuses: Collection[Status] = ()

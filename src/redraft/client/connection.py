@@ -44,6 +44,7 @@ class Connection:
         self.settings = settings
         self.jobs: dict[str, Job[Any, Any]] = {}
         """The jobs whose code is at hand, by name."""
+        self.trusts_inputs = True
         self._address = address or (Address(settings.redis_url) if settings.redis_url else None)
         self._clock = clock
         self._stores: dict[asyncio.AbstractEventLoop, Store] = {}
@@ -57,6 +58,7 @@ class Connection:
         namespace: str | None,
         settings: Settings | None,
         jobs: Iterable[Job[Any, Any]] = (),
+        trust_inputs: bool = True,
     ) -> Connection:
         """From a client's arguments. `url` and `namespace` win over `settings`."""
         from redraft.settings import Settings
@@ -64,7 +66,7 @@ class Connection:
         given = dict(settings or {}) | ({"redis_url": url} if url else {})
         given |= {"namespace": namespace} if namespace else {}
         made = cls(settings if settings and not (url or namespace) else Settings.load(**given))
-        made.jobs = {job.name: job for job in jobs}
+        made.jobs, made.trusts_inputs = {job.name: job for job in jobs}, trust_inputs
         return made
 
     @property

@@ -7,13 +7,14 @@ import json
 import random
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from redraft.client.batches import AsyncBatch, batch_id
 from redraft.client.connection import Connection
 from redraft.client.recipes import recipes_for
 from redraft.client.requests import AnyJob, name_of, queue_of
-from redraft.client.reruns import Reruns
+from redraft.client.reruns import Reruns, present_pictures
 from redraft.client.row_ids import RowIds
 from redraft.client.row_reading import ReadRow, RowReader
 from redraft.errors import Conflict, InvalidInput, NotFound
@@ -69,9 +70,17 @@ class Loader:
         with submit_span(name_of(job)) as trace:
             queue, path = queue_of(job, options.queue), table.path if table else None
             self._load = Load(
-                id, name, path, name_of(job), queue, overrides, trace, bool(options.sample)
+                id,
+                name,
+                path,
+                name_of(job),
+                queue,
+                overrides,
+                trace,
+                bool(options.sample),
+                connection.trusts_inputs,
             )
-        self._reader = RowReader(id, self._load.job, rows, options, connection.settings.max_bytes)
+        self._reader = RowReader(self._load, rows, options, connection.settings.max_bytes)
         self._ids, self._forecast = RowIds(), Forecast()
         self._reruns: Reruns | None = None
         self._epoch: int | None = None
@@ -221,7 +230,10 @@ class Loader:
             for each in await self._connection.store.sessions.read_many(ids, drafts=True)
         }
         self._ran_before |= any(each.stamp for each in records.values())
-        planned = []
+        planned, pictures = (
+            [],
+            await present_pictures(records.values() if self._load.trusted else ()),
+        )
         for row in rows:
             record, revision = records.get(row.id), None
             if good := records.get(row.good_id or ""):
@@ -232,7 +244,7 @@ class Loader:
                 Conflict, ValueError, KeyError, IndexError
             ):  # a damaged row starts afresh
                 if record and record.readable().reason is not Reason.CORRUPT:
-                    revision = await reruns.revision(record, row.input)
+                    revision = await reruns.revision(record, replace(row.input, pictures=pictures))
             planned.append(_Planned(row, record if revision else None, revision))
         return planned
 

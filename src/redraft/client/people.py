@@ -103,6 +103,7 @@ class AsyncPeople:
         """Grant one more attempt to a session that waits for review. `note` is its feedback.
 
         An unfinished `edit` is kept for later. With `seen`, this also sends back one that has ended.
+        Without `auto_retry`, it starts the next attempt of a session that waits for its caller.
         """
         request = Request("retry", _seen(seen), _text(by), _text(note), self._draft(edit))
         return await self._decide(id, request)

@@ -13,9 +13,10 @@ from redraft.session.checks import input_format
 from redraft.session.fleet import DEFAULT_QUEUE
 from redraft.session.identity import derived_id, fingerprint, random_id
 from redraft.session.limits import check_key, check_name, check_seconds, encode
+from redraft.session.plan import Plan, as_workflows
 from redraft.session.policy import Overrides, check_overrides
 from redraft.session.recipe import Recipe
-from redraft.session.record import Record
+from redraft.session.record import PLANNED_KEY, Record
 from redraft.session.result import Result
 from redraft.session.status import Status
 
@@ -33,6 +34,7 @@ class KnownJob(Protocol[InputT, DraftT]):
 
     name: str
     queue: str
+    completion_rule: Any
 
     @property
     def input_type(self) -> TypeAdapter[InputT]:
@@ -73,6 +75,8 @@ class SubmitOptions(TypedDict, total=False):
     session_id: str | None
     on_change: OnChange
     rerun: bool
+    plan: Any
+    tenant: str | None
 
 
 def name_of(job: AnyJob) -> str:
@@ -85,16 +89,25 @@ def queue_of(job: AnyJob, queue: str | None) -> str:
     return check_name(queue or getattr(job, "queue", DEFAULT_QUEUE), "queue name")
 
 
-def id_of(settings: Settings, job: AnyJob, key: str | None, session_id: str | None) -> str:
-    """A session's id: the caller's own, one derived from the job and the key, or a random one."""
+def id_of(
+    settings: Settings,
+    job: AnyJob,
+    key: str | None,
+    session_id: str | None,
+    tenant: str | None = None,
+) -> str:
+    """A session's id: the caller's own, one derived from the job, key and tenant, or a random one."""
+    owner = [] if tenant is None else [check_name(tenant, "tenant name")]
     if key is not None:
         check_key(key)
     if session_id is not None:
         return check_name(session_id, "session id")
-    return random_id() if key is None else derived_id(settings.namespace, name_of(job), key)
+    return random_id() if key is None else derived_id(settings.namespace, name_of(job), key, *owner)
 
 
-def submission(settings: Settings, job: AnyJob, input: Any, options: SubmitOptions) -> Submission:
+def submission(
+    settings: Settings, job: AnyJob, input: Any, options: SubmitOptions, *, trusted: bool = False
+) -> Submission:
     """A submit's arguments, validated and encoded."""
     on_change = options.get("on_change", "conflict")
     if on_change not in ("conflict", "restart"):
@@ -105,20 +118,34 @@ def submission(settings: Settings, job: AnyJob, input: Any, options: SubmitOptio
         # JSON is stored as it was given, so that a submit by name has the same fingerprint.
         input = input if isinstance(input, dict) else checked
     stored = encode(input, "The input", settings.max_bytes)
+    plan, needed = options.get("plan"), input_format(name, input)
+    planned = {} if plan is None else {PLANNED_KEY: _stored_plan(plan, settings)}
+    tenant = options.get("tenant")
     return Submission(
-        id=id_of(settings, job, options.get("key"), options.get("session_id")),
+        id=id_of(settings, job, options.get("key"), options.get("session_id"), tenant),
         job=name,
         input=stored,
-        fingerprint=fingerprint(stored),
+        fingerprint=fingerprint(f"[{stored},{planned[PLANNED_KEY]}]" if planned else stored),
+        tenant=tenant,
         queue=queue_of(job, options.get("queue")),
         key=options.get("key"),
         start=Update(
-            overrides=check_overrides(options.get("policy")), least_format=input_format(name, input)
+            overrides=check_overrides(options.get("policy")),
+            least_format=2 if planned or tenant else needed,
+            journal=planned,
+            trusted=trusted,
         ),
         delay=check_seconds(options.get("delay", 0), "delay"),
         restart=on_change == "restart",
         rerun=options.get("rerun", False),
     )
+
+
+def _stored_plan(plan: Any, settings: Settings) -> str:
+    workflows = as_workflows(plan)
+    if not Plan.of(workflows).steps:
+        raise InvalidInput("The plan has no steps.")
+    return encode([each.model_dump() for each in workflows], "The plan", settings.max_bytes)
 
 
 def check_limit(limit: int) -> int:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from redraft.client.recipes import Recipes
 from redraft.client.requests import AnyJob, name_of
+from redraft.llm.pictures import hash_of
 from redraft.session.change import NewInput
 from redraft.session.checks import BUILT_IN_FIELDS
 from redraft.session.comparison import Comparison, Wanted, compare
@@ -18,9 +21,11 @@ from redraft.session.record import Record
 from redraft.session.rerun import Revision, revise
 from redraft.session.score import Mark
 
+_PICTURES_AT_ONCE = 32
+
 
 class _NeedsWorker(Exception):
-    """A scorer that is not free has to run."""
+    """A scorer that is not free, or a completion rule, has to run."""
 
 
 class Reruns:
@@ -97,10 +102,27 @@ class Reruns:
             input = job.typed_input(given, row=True)
             rescorer = job.rescorer(base, input, closest.judge, everything=self._recheck)
             closest = closest._replace(checks=closest.checks or rescorer.has_other_rules)
+            if job.completion_rule and closest.checks:
+                raise _NeedsWorker
             scores = await rescorer.scores(_refuse) if closest.checks else None
         except Exception:  # the worker runs what is not free, and reports what is wrong with a row
             return revise(record, row, closest)
         return revise(record, row, closest, scores, rescorer.rules)
+
+
+async def present_pictures(records: Iterable[Record]) -> dict[str, str]:
+    """The hash that each of these rows' pictures has now. One that cannot be read is left out."""
+    opened: dict[str, str] = {}
+    for record in records:
+        with suppress(ValueError, TypeError):  # a damaged row starts afresh
+            for edition in (record, *record.earlier):
+                opened |= edition.pictures
+    names, found = [*opened], dict[str, str]()
+    for start in range(0, len(names), _PICTURES_AT_ONCE):
+        some = names[start : start + _PICTURES_AT_ONCE]
+        hashes = await asyncio.gather(*map(hash_of, some))
+        found |= {name: hash for name, hash in zip(some, hashes, strict=True) if hash}
+    return found
 
 
 async def _refuse(scorers: Sequence[Any], draft: Any, value: Any) -> list[Mark]:

@@ -29,7 +29,7 @@ async def review(
     """Hand in a draft, starting the session if need be, and wait until it has been scored."""
     settings, sessions = connection.settings, connection.store.sessions
     stored = encode(draft, "The draft", settings.max_bytes)
-    id, earlier = id_of(settings, job, options["key"], None), None
+    id, earlier = id_of(settings, job, options["key"], None, options["tenant"]), None
     with suppress(NotFound):
         earlier = await sessions.read(id)
     if input is None:
@@ -38,7 +38,7 @@ async def review(
         input = earlier.input
     if earlier and earlier.overdue:  # no worker has noticed yet
         await sessions.amend(earlier, Change(Finish(*earlier.overdue)))
-    new = submission(settings, job, input, options)
+    new = submission(settings, job, input, options, trusted=connection.trusts_inputs)
     new = replace(new, start=replace(new.start, supplied=stored))
     with submit_span(new.job) as trace:
         created = await sessions.submit(new, trace)

@@ -18,6 +18,7 @@ from redraft.session.formats import format_of
 from redraft.session.identity import fingerprint, row_id
 from redraft.session.limits import check_key, clip, encode
 from redraft.session.policy import check_overrides, overrides_format
+from redraft.store.batches import Load
 from redraft.tables.rows import Row, Table
 
 _MOST_COLUMNS = 1000
@@ -39,10 +40,9 @@ class ReadRow(NamedTuple):
 class RowReader:
     """Reads one submit's items in turn."""
 
-    def __init__(
-        self, batch: str, job: str, source: Any, options: BatchOptions, max_bytes: int
-    ) -> None:
-        self._batch, self._job, self._max_bytes = batch, job, max_bytes
+    def __init__(self, load: Load, source: Any, options: BatchOptions, max_bytes: int) -> None:
+        self._batch, self._job, self._trusted = load.id, load.job, load.trusted
+        self._max_bytes = max_bytes
         self._table = source if isinstance(source, Table) else None
         self._key = options.key and column_name(options.key)
         # An older worker would not count a sample's rows as they end.
@@ -114,7 +114,7 @@ class RowReader:
             self._count - 1,
             origin,
             key or "",
-            NewInput(input, content, needed),
+            NewInput(input, content, needed, self._trusted),
             fault,
             row_id(self._batch, self._job, "key", key) if key and error else None,
         )

@@ -112,7 +112,8 @@ class Client:
 
     Without `url` it uses `REDRAFT_REDIS_URL`, and without that the embedded Redis. One client can
     serve many threads, and survives a fork. With `jobs`, a reviewer's edit is also held to their
-    validators and gates.
+    validators and gates. Without `trust_inputs`, no worker opens
+    a path or a URL as a picture for what this client submits.
     """
 
     def __init__(
@@ -122,8 +123,9 @@ class Client:
         namespace: str | None = None,
         settings: Settings | None = None,
         jobs: Iterable[Job[Any, Any]] = (),
+        trust_inputs: bool = True,
     ) -> None:
-        self._use(Connection.of(url, namespace, settings, jobs))
+        self._use(Connection.of(url, namespace, settings, jobs, trust_inputs))
 
     def _use(self, connection: Connection) -> None:
         self._connection, self._async = connection, _SharingClient(connection)
@@ -172,9 +174,9 @@ class Client:
         """A handle on a session that was submitted earlier."""
         return Session(self._async.session(id))
 
-    def session_for(self, job: AnyJob, key: str) -> Session[Any]:
+    def session_for(self, job: AnyJob, key: str, *, tenant: str | None = None) -> Session[Any]:
         """A handle on the session that was submitted to `job` under `key`."""
-        return Session(self._async.session_for(job, key))
+        return Session(self._async.session_for(job, key, tenant=tenant))
 
     def batch(self, name: str) -> Batch:
         """A handle on a batch, by its name or its id."""

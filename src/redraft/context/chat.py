@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from redraft.context import deferring
+from redraft.context import deferring, transcript
 from redraft.context.invocation import Invocation
 from redraft.context.journal import Checkpoint
 from redraft.context.meter import Hold
@@ -19,12 +19,15 @@ from redraft.llm.errors import classify_error
 from redraft.llm.gateway import Gateway
 from redraft.llm.json_text import json_in
 from redraft.llm.output_limits import HIGHEST, thinking_used_it_up, too_low
+from redraft.llm.pictures import most_tokens
 from redraft.llm.ramp import Withdrawn
 from redraft.llm.replies import Outcome, UnusableReply, outcome_of
 from redraft.llm.request import Message, Reply, Request
+from redraft.session.change import Update
 from redraft.session.limits import clip
 from redraft.session.setbacks import ModelDown, NamedFailure, Outage, Stumble
 from redraft.session.status import Reason
+from redraft.session.transcript import Turn
 from redraft.store.leases import Bill
 
 _LEAST_OUTPUT = 64
@@ -40,10 +43,22 @@ async def reply_to(
 
     Unless the caller has set its `own_limit` on the output, that is raised for a model that thinks.
     """
-    call = _Call(invocation, key, stream, own_limit)
-    return Outcome.read(
-        await invocation.session.journal.once(key, "The model's reply", lambda: call.make(request))
-    )
+
+    async def call() -> Checkpoint:
+        paid = await MeteredCall(invocation, key, stream, own_limit).make(request)
+        beside = deferring.cleared(invocation, key)
+        return Checkpoint(paid.outcome.stored(), paid.bill, update=paid.kept, beside=beside)
+
+    return Outcome.read(await invocation.session.journal.once(key, "The model's reply", call))
+
+
+class Paid(NamedTuple):
+    """What a call came to, with the writes that must be made in the same step as its checkpoint."""
+
+    outcome: Outcome
+    reply: Reply | None = None
+    bill: Bill | None = None
+    kept: Update | None = None
 
 
 class _Answer(NamedTuple):
@@ -63,8 +78,8 @@ def _read(returned: Returned) -> _Answer:
 
 
 @dataclass
-class _Call:
-    """The requests that it takes to get one reply."""
+class MeteredCall:
+    """The requests that it takes to get one reply, each reserved, paced and counted."""
 
     invocation: Invocation
     key: str
@@ -72,10 +87,16 @@ class _Call:
     own_limit: bool
     returned: Returned | None = None
     """What a provider's batch has given for it, until that has been looked at."""
+    turns: tuple[Turn, ...] = ()
+    """The request as `keep_calls` keeps it."""
 
-    async def make(self, request: Request) -> Checkpoint:
+    async def make(self, request: Request) -> Paid:
         """Ask the request's model or, while that is down, the policy's fallbacks in turn."""
         session = self.invocation.session
+        if session.policy.keep_calls:
+            self.turns = transcript.turns_of(request)
+        if any(each.images for each in request.messages):
+            request = await session.pictures.filled_in(request)
         self.returned = deferring.returned_for(self.invocation, self.key, request)
         asked_for = request.model
         if self.returned:  # a rerun may have changed the rung, or a deploy the setting
@@ -85,9 +106,7 @@ class _Call:
             models.append(models.pop(models.index(slow)))
         for model in models:
             try:
-                outcome, bill = await self._ask(
-                    request if model == request.model else replace(request, model=model)
-                )
+                paid = await self._ask(request if model == request.model else request.to(model))
             except (Stumble, ModelDown) as setback:
                 if model != models[-1]:
                     continue
@@ -96,13 +115,11 @@ class _Call:
                 # In one model's line, it would not notice another's return.
                 raise Stumble(str(setback), _RECHECK_SECONDS) from None
             break
-        if model != asked_for:
-            outcome = replace(outcome, model=model)
-        return Checkpoint(
-            outcome.stored(), bill=bill, beside=deferring.cleared(self.invocation, self.key)
-        )
+        if model == asked_for:
+            return paid
+        return paid._replace(outcome=replace(paid.outcome, model=model))
 
-    async def _ask(self, request: Request) -> tuple[Outcome, Bill | None]:
+    async def _ask(self, request: Request) -> Paid:
         session, services, model = self.invocation.session, self.invocation.services, request.model
         limits, least = services.experience.output_limits, min(request.max_tokens, _LEAST_OUTPUT)
         if isinstance(services.models, Gateway):
@@ -122,7 +139,7 @@ class _Call:
                     else await self._answer(request, limit, needed, ceiling)
                 )
             except UnusableReply as unusable:
-                return Outcome(unusable.text or "", unusable.flaw), None
+                return Paid(Outcome(unusable.text or "", unusable.flaw))
             except NamedFailure as failure:
                 if not (is_raised and failure.reason is Reason.BAD_REQUEST):
                     raise
@@ -131,16 +148,22 @@ class _Call:
             if answer is None:
                 continue
             reply, granted, bill = answer
-            outcome = outcome_of(reply, request)
+            outcome, kept = outcome_of(reply, request), await self._kept(model, reply)
             starved = thinking_used_it_up(reply, outcome)
             if outcome.flaw == "cut_off" and granted < limit:
                 least = limit  # the budget cut it short, not the model. Asking for more stops at the cap
             elif not (starved and limit < ceiling and limits.raise_above(model, limit)):
                 if not limits.is_too_low(model, limit, starved=starved):
-                    return outcome, bill
-                await session.journal.save(bill=bill)
+                    return Paid(outcome, reply, bill, kept)
+                await session.journal.save(kept, bill=bill)
                 raise NamedFailure(Reason.OUTPUT_LIMIT, too_low(model, limit))
-            await session.journal.save(bill=bill)
+            await session.journal.save(kept, bill=bill)
+
+    async def _kept(self, model: str, reply: Reply) -> Update | None:
+        if not self.turns:
+            return None
+        usage = await self.invocation.services.prices.usage(model, reply.usage)
+        return transcript.kept(self.invocation, model, self.turns, reply, usage)
 
     async def _answer(
         self, request: Request, limit: int, needed: int, ceiling: int
@@ -148,7 +171,7 @@ class _Call:
         """Make one request with up to `limit` output tokens. None if it has to get in line again."""
         session, model, input = self.invocation.session, request.model, most_input_tokens(request)
         delivery = await deferring.delivery_of(self.invocation, request)
-        if delivery == "batch":
+        if delivery == "batch" and not request.of_agent:
             limits = limit, needed, ceiling
             await deferring.defer(self.invocation, self.key, request, limits, input)
         elif delivery == "flex":
@@ -242,7 +265,10 @@ def most_input_tokens(request: Request) -> int:
     A token is at least one byte. Chat templates add a few for each turn.
     """
     text = sum(len(m.content.encode(errors="replace")) + _TURN_TOKENS for m in request.messages)
-    return _TEMPLATE_TOKENS + text + (len(json.dumps(request.schema)) if request.schema else 0)
+    schema = len(json.dumps(request.schema)) if request.schema else 0
+    pictures = sum(most_tokens(request.model, size) for size in request.picture_sizes)
+    tools = request.of_agent.other_tokens if request.of_agent else 0
+    return _TEMPLATE_TOKENS + text + schema + pictures + tools
 
 
 class _TextStream:

@@ -19,14 +19,17 @@ from redraft.errors import Conflict, InvalidInput
 from redraft.jobs.code_hashes import call_site
 from redraft.jobs.functions import adapter, call, return_adapter
 from redraft.jobs.values import parse_reply, plain, typed
-from redraft.llm.request import NO_MODEL, Message, Request
+from redraft.llm.request import NO_MODEL, Message, Request, message
 from redraft.session.attempt import Attempt
 from redraft.session.identity import digest
+from redraft.session.pictures import references
 from redraft.session.result import Result, result_of
 from redraft.session.setbacks import NamedFailure
 from redraft.session.status import Reason
 
 if TYPE_CHECKING:
+    from pydantic_ai import Agent, AgentRunResult
+
     from redraft.settings import Settings
 
 T = TypeVar("T")
@@ -56,8 +59,8 @@ def _also_from_threads(method: Method) -> Method:
 class Context:
     """The last argument of every function of a job.
 
-    `step`, `chat`, `ask`, `reserve` and `charge` are awaited in an `async def`, and called
-    directly in a plain `def`.
+    `step`, `chat`, `run_agent`, `ask`, `reserve` and `charge` are awaited in an `async def`, and
+    called directly in a plain `def`.
     """
 
     def __init__(self, invocation: Invocation, messages: list[Message] | None = None) -> None:
@@ -101,6 +104,11 @@ class Context:
     def kept_fields(self) -> dict[str, Any]:
         """The fields of the last draft that held their checks. They replace the next draft's."""
         return dict(self._session.kept_fields)
+
+    @property
+    def images(self) -> list[str]:
+        """In a scorer, the pictures that the generator sent for this draft. `chat` takes them as they are."""
+        return [*self._session.pictures.shown]
 
     @property
     def history(self) -> list[Attempt]:
@@ -224,23 +232,30 @@ class Context:
         history: bool = True,
         once: bool = False,
         settings: Mapping[str, Any] | None = None,
+        images: Any = (),
     ) -> Any:
         """Send `messages` and `prompt` to a model. Gives text, or a value of the type `output`.
 
         The call is budgeted, counted and checkpointed. In a generator it carries the last feedback
         and joins `messages`; `history=False` makes it a call apart, with neither. `stream` logs
-        the text as events. `settings` are more of pydantic-ai's model settings.
+        the text as events. `settings` are more of pydantic-ai's model settings. `images` are
+        paths, URLs or bytes, and go with the prompt.
 
         With `json_schema`, a server that can do so holds the text to that schema; the prompt should
         ask for it too. A reply that is cut off, broken off, filtered or refused raises `ValueError`,
         which in a generator spends the attempt. An empty reply gives "", but cannot make a draft.
         """
         session, scope = self._session, self._invocation.scope.innermost()
-        key = self._key("chat", (prompt, system, model), once=once)
+        pictures = references(images)
+        key = self._key("chat", (prompt, system, model, *pictures), once=once)
         converses = history and self._invocation.caller == "generator"
         turns = [] if prompt is None else [Message("user", prompt)]
         if converses and self._invocation.model_used is None:
             turns = with_feedback(session, prompt)
+        if pictures:
+            asked = "" if prompt is None else turns.pop(0).content
+            turns.insert(0, message("user", asked, pictures))
+            self._invocation.images |= dict.fromkeys(pictures)
         shape = None if output is str else adapter(output)
         schema = shape and chat.reply_schema(shape.json_schema())
         opening = [Message("system", system)] if system else []
@@ -275,6 +290,35 @@ class Context:
         if shape:
             return parse_reply(shape, text)
         return chat.unwrapped(text, json_schema) if json_schema else text
+
+    @_also_from_threads
+    async def run_agent(
+        self,
+        agent: Agent[Any, T],
+        prompt: Any = None,
+        *,
+        images: Any = (),
+        feedback: bool = True,
+        **options: Any,
+    ) -> AgentRunResult[T]:
+        """Run a pydantic-ai agent, with `options` as for its `run`. Gives pydantic-ai's own result.
+
+        Each request is budgeted, counted and checkpointed as in `chat`, each tool call is
+        checkpointed, and one that needs approval pauses for a person. An agent with no model uses
+        `model`. In a generator the prompt carries the last `feedback`.
+        """
+        from redraft.context.agents import running, units
+
+        invocation, pictures = self._invocation, references(images)
+        scope = invocation.scope.innermost()
+        key = self._key("agent", (agent.name, prompt, *pictures), once=False)
+        run = units.AgentRun(invocation, scope, key)
+        writes = invocation.caller == "generator" and scope is invocation.scope
+        prompt = await running.prompt_for(run, prompt, pictures, feedback=feedback and writes)
+        try:
+            return await running.run_agent(run, agent, prompt, self.model, options)
+        finally:
+            invocation.agent_model = run.model if writes else invocation.agent_model
 
     @overload
     async def ask(self, question: str, answer: type[T], **options: Any) -> T: ...

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from redraft.context.own_calls import OwnCalls
 from redraft.context.scope import Scope
 from redraft.context.services import Services
 from redraft.context.state import SessionState
 from redraft.jobs.functions import event_loop, running_loop
+from redraft.llm.request import Message
 from redraft.session.plan import Move
 from redraft.session.setbacks import Suspend
+from redraft.session.transcript import Caller
 
 T = TypeVar("T")
-Caller = Literal["generator", "scorer", "step"]
 
 
 class Invocation:
@@ -44,8 +45,20 @@ class Invocation:
         """For each reply that the function got as text, whether it had any."""
         self.last_reply: str | None = None
         """The text of the latest reply, which has its checkpoint."""
+        self.images: dict[str, None] = {}
+        """The pictures that the function has sent, in order."""
+        self.agent_messages: list[Message] = []
+        """What its agents have said and been told."""
+        self.agent_model: str | None = None
+        self.meanings: list[tuple[BaseException, Exception]] = []
+        """Errors that the function may catch as they are, each with what it means if it does not."""
         self._loop = asyncio.get_running_loop()
         self._suspension: Suspend | None = None
+
+    @property
+    def writer(self) -> str | None:
+        """The model that a generator's draft came from."""
+        return self.model_used or self.agent_model
 
     async def run(self, function: Callable[[], Awaitable[T]]) -> T:
         """Run the user's function, so that no `except` in it can swallow a pause."""
@@ -78,7 +91,8 @@ class Invocation:
         try:
             value = await function()
         except Exception as error:
-            setback = await self.own_calls.failed(error)
+            meant = next((meant for raised, meant in self.meanings if raised is error), error)
+            setback = await self.own_calls.failed(meant)
             self.own_calls.forget()
             if setback is error:
                 raise

@@ -135,7 +135,7 @@ class Journal:
 
     async def save(
         self,
-        *updates: Update,
+        *updates: Update | None,
         entries: Mapping[str, str] | None = None,
         bill: Bill | None = None,
         event: Mapping[str, Any] | None = None,
@@ -143,7 +143,7 @@ class Journal:
         """Write to the session in the middle of its pass. Raises `Fenced` if the lease is lost."""
         events = [json.dumps(event)] if event else ()
         saving = self._leases.checkpoint(
-            self._lease, *updates, journal=entries, events=events, bill=bill
+            self._lease, *filter(None, updates), journal=entries, events=events, bill=bill
         )
         if await saving != "ok":
             raise Fenced

@@ -83,7 +83,7 @@ class Scope:
         self.trail.append((key, reply))
 
     def answered(self) -> None:
-        """Note that a person has acted on what came before, so that none of it is made anew."""
+        """Note that a person or a tool has acted on what came before, so that none of it is made anew."""
         for scope in (self, self.root or self):
             scope.trail.clear()
 

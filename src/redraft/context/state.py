@@ -12,6 +12,7 @@ from redraft.context.call_reports import CallReports
 from redraft.context.conversation import StepOutput, conversation
 from redraft.context.journal import Journal
 from redraft.context.meter import Meter
+from redraft.context.pictures import Pictures
 from redraft.context.services import Services
 from redraft.jobs.job import Job
 from redraft.jobs.rescoring import rules_of
@@ -109,6 +110,11 @@ class SessionState:
     def usage(self) -> Usage:
         """The whole session's usage, up to now."""
         return self.record.usage + self.meter.used
+
+    @cached_property
+    def pictures(self) -> Pictures:
+        """What opens its pictures."""
+        return Pictures(self.record, self.journal)
 
     @cached_property
     def scoring(self) -> list[Scorer | ReadyMade]:

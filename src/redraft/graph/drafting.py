@@ -79,9 +79,13 @@ async def _write(services: Services, session: SessionState, candidate: int) -> t
                 value = _fitted(session, value)
                 value = _with_kept_fields(session, _tidied(session, value, ctx.messages))
             except UnusableReply as unusable:
-                return Checkpoint(_flawed(session, unusable, invocation.model_used))
-            draft = Draft(value=value, model=invocation.model_used, moves=tuple(invocation.moves))
-            return Checkpoint(draft, can_wait=is_the_reply and _commit_is_next(session))
+                return Checkpoint(_flawed(session, unusable, invocation.writer))
+            draft = Draft(value=value, model=invocation.writer, moves=tuple(invocation.moves))
+            shown = None
+            if not all(scorer.free for scorer in session.scorers):
+                shown = session.pictures.note_shown((*invocation.images,))
+            can_wait = is_the_reply and _commit_is_next(session)
+            return Checkpoint(draft, update=shown, can_wait=can_wait)
 
         try:
             return await invocation.run(call)
@@ -89,10 +93,10 @@ async def _write(services: Services, session: SessionState, candidate: int) -> t
             Exception
         ) as error:  # the job's own SDK may have been told that its reply is unusable
             if isinstance(setback := as_setback(error), UnusableReply):
-                return Checkpoint(_flawed(session, setback, None))
+                return Checkpoint(_flawed(session, setback, invocation.writer))
             raise
         finally:
-            session.note_messages(ctx.messages)
+            session.note_messages([*invocation.agent_messages, *ctx.messages])
 
     key = draft_key(candidate)
     from_caller = session.record.supplied and key in session.journal

@@ -12,7 +12,7 @@ from redraft.graph.assessing import best_of
 from redraft.graph.choosing import outcome_of
 from redraft.graph.drafting import write_drafts
 from redraft.graph.loading import load
-from redraft.graph.planning import before_pause, tend_plan
+from redraft.graph.planning import before_pause, follows_plan, tend_plan
 from redraft.graph.rescoring import rescore
 from redraft.graph.saving import describe, named, save, summary
 from redraft.graph.state import Outcome, Pass, WorkerServices
@@ -25,7 +25,7 @@ from redraft.session.outcomes import after_attempt, storable
 from redraft.session.plan import Move
 from redraft.session.progress import Progress
 from redraft.session.record import moment
-from redraft.session.setbacks import AtProvider, GiveWay, RetryLater, Suspend, after_setback
+from redraft.session.setbacks import AtProvider, Fail, GiveWay, RetryLater, Suspend, after_setback
 from redraft.session.status import Status
 
 Node = BaseNode[Pass, WorkerServices, Outcome]
@@ -60,7 +60,7 @@ class LoadSession(Node):
             return RunPostSteps()
         if claim.record.rescore:
             return Rescore()
-        return Prepare() if run.session.job.flow or run.session.job.planning else Generate()
+        return Prepare() if run.session.job.flow or follows_plan(run.session) else Generate()
 
 
 @dataclass
@@ -82,7 +82,7 @@ class Prepare(Node):
         async def prepare() -> Change | None:
             await run_phase(ctx.deps, session, "pre")
             await run_phase(ctx.deps, session, "init")
-            if "planner" in session.job.planning and (moved := await tend_plan(ctx.deps, session)):
+            if follows_plan(session) and (moved := await tend_plan(ctx.deps, session)):
                 return moved
             await run_phase(ctx.deps, session, "in", "observe")
             return None
@@ -161,12 +161,17 @@ class CheckCompletion(Node):
     progress: Progress
     moves: tuple[Move, ...]
 
-    async def run(self, ctx: Run) -> SaveAndSchedule | FinishAndWipe:
+    async def run(self, ctx: Run) -> SaveAndSchedule | FinishAndWipe | CheckSetback:
         session, progress = ctx.state.session, self.progress
-        policy, record = session.policy, session.record
-        decision = decide(
-            policy, progress, supplied=bool(record.supplied), random_share=random.random()
-        )
+        policy, record, rule = session.policy, session.record, session.job.completion_rule
+        if rule or progress.ruled:
+            try:
+                attempts = [*record.attempts(progress.attempts - 1), self.attempt.attempt]
+                progress = progress.replace(ruled=rule(attempts) if rule else None)
+            except Fail as failure:
+                return CheckSetback(failure)
+        waits_for_caller = bool(record.supplied) or not (policy.auto_retry or self.moves)
+        decision = decide(policy, progress, supplied=waits_for_caller, random_share=random.random())
         if decision.status is Status.WAITING and session.meter.over_budget:
             decision = decide(policy, progress, out_of_budget=True)
         change = after_attempt(

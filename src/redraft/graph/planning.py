@@ -15,7 +15,12 @@ from redraft.jobs.values import plain, typed
 from redraft.session.change import Change
 from redraft.session.outcomes import after_step, check_plan_size, go_on
 from redraft.session.plan import Plan, Workflow, as_workflows, skip_reasons
-from redraft.session.record import ATTEMPT_SCOPE
+from redraft.session.record import ATTEMPT_SCOPE, PLANNED_KEY
+
+
+def follows_plan(session: SessionState) -> bool:
+    """Whether it has a plan or is to get one: from the job's planner, or from its submit."""
+    return bool(session.plan) or "planner" in session.job.planning or PLANNED_KEY in session.journal
 
 
 async def tend_plan(services: Services, session: SessionState) -> Change | None:

@@ -42,7 +42,8 @@ async def rescore(services: Services, session: SessionState) -> Change:
             marks = values_of(await in_parallel([partial(score, each) for each in scorers]))
         return [each for each, _ in marks]
 
-    change = reconsidered(record, session.policy, mark.was, await rescorer.scores(paid))
+    scores, rule = await rescorer.scores(paid), session.job.completion_rule
+    change = reconsidered(record, session.policy, mark.was, scores, rule=rule)
     untouched = isinstance(change.to, Finish) and change.to.as_before and not asked
     made = (record.made or now).model_copy(
         update={"checks": now.checks, "judge": now.judge, "rules": rescorer.rules}

@@ -8,6 +8,7 @@ from typing import Literal, get_args
 
 from redraft.errors import InvalidInput
 from redraft.jobs.functions import UserFunction
+from redraft.jobs.redefining import redefines
 from redraft.llm.request import Role
 from redraft.session.record import ATTEMPT_SCOPE, SESSION_SCOPE
 
@@ -72,7 +73,7 @@ class Flow:
             raise InvalidInput(
                 f"Step '{name}': the phase must be one of {', '.join(get_args(Phase))}."
             )
-        if name in self.steps:
+        if name in self.steps and not redefines(function.fn, self.steps[name].function.fn):
             raise InvalidInput(f"There are two steps named '{name}'.")
         roles = _ROLES.get(phase, ("assistant",))
         if role not in (None, *roles):
@@ -86,7 +87,7 @@ class Flow:
         once = once or phase in ("pre", "init", "post")
         step = Step(name, phase, tuple(after), function, once, optional, role or roles[0], tries)
         self._check_waits(step)
-        ordered = sorted([*self.steps.values(), step], key=lambda each: _ORDER[each.phase])
+        ordered = sorted((self.steps | {name: step}).values(), key=lambda each: _ORDER[each.phase])
         self.steps = {}
         for each in ordered:
             earlier = {s.name for s in self.steps.values() if _ORDER[s.phase] < _ORDER[each.phase]}

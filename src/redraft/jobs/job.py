@@ -5,15 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar, Unpack, cast, overload
 
 from pydantic import TypeAdapter, ValidationError
 
 from redraft.errors import InvalidInput, explain
 from redraft.jobs.code_hashes import function_hash
+from redraft.jobs.completion import CompletionRule
 from redraft.jobs.flow import Flow, Phase
 from redraft.jobs.functions import UserFunction, adapter
 from redraft.jobs.inputs import check_fields, fields_read
+from redraft.jobs.redefining import redefines
 from redraft.jobs.rescoring import Rescorer
 from redraft.jobs.scorer import ReadyMade, Scorer, named_scorers, tidying_id
 from redraft.jobs.values import plain, typed
@@ -22,6 +24,7 @@ from redraft.session.checks import BUILT_IN_FIELDS, CheckSpec
 from redraft.session.fleet import DEFAULT_QUEUE
 from redraft.session.identity import digest
 from redraft.session.limits import check_name
+from redraft.session.pictures import pictures_in, with_bytes
 from redraft.session.policy import Policy
 from redraft.session.recipe import Description, Recipe
 from redraft.session.record import Record
@@ -69,6 +72,7 @@ class Job(Generic[InputT, DraftT]):
         self.queue = check_name(queue, "queue name")
         self.flow = Flow()
         self.planning: dict[str, UserFunction] = {}
+        self.completion_rule: CompletionRule | None = None
         self._scorers: list[Scorer | ReadyMade | Callable[[Any], ReadyMade]] = []
         self._recipes: dict[tuple[object, ...], Recipe] = {}
         self.__doc__ = generator.__doc__
@@ -115,7 +119,9 @@ class Job(Generic[InputT, DraftT]):
         self._add_scoring(checks)
 
     def _add_scoring(self, entry: Scorer | ReadyMade | Callable[[Any], ReadyMade]) -> None:
-        self._scorers.append(entry)
+        earlier = (n for n, each in enumerate(self._scorers) if _replaces(entry, each))
+        place = next(earlier, len(self._scorers))
+        self._scorers[place : place + 1] = [entry]
         self._recipes.clear()
 
     @overload
@@ -174,8 +180,20 @@ class Job(Generic[InputT, DraftT]):
         """
         return self._plans_with("effect", fn, ("input", "draft", "ctx"))
 
+    def completion(self, fn: Function, /) -> Function:
+        """Set a pure function of the attempts so far that says "pass", "retry", "stop" or "review".
+
+        It takes the place of the policy's bar and plateau, unless it gives None. `max_attempts` and
+        the budgets still hold, and a draft that failed a gate never passes.
+        """
+        if self.completion_rule and not redefines(fn, self.completion_rule.fn):
+            raise InvalidInput(f"The job '{self.name}' already has its completion rule.")
+        self.completion_rule = CompletionRule(fn)
+        self._recipes.clear()
+        return fn
+
     def _plans_with(self, role: str, fn: Function, names: tuple[str, ...]) -> Function:
-        if role in self.planning:
+        if role in self.planning and not redefines(fn, self.planning[role].fn):
             raise InvalidInput(f"The job '{self.name}' already has its {role} function.")
         self.planning[role] = UserFunction(fn, role, names)
         return fn
@@ -200,12 +218,13 @@ class Job(Generic[InputT, DraftT]):
             fixed = [entry for entry in self._scorers if not callable(entry)]
             scorers = named_scorers(fixed)
             rules = [(each.name, each.rule, each.weight, each.gate) for each in scorers]
+            code = [*makers, *([self.completion_rule.fn] if self.completion_rule else [])]
             self._recipes[key] = Recipe(
                 version=self.version,
                 policy=self.policy,
                 model=settings.model,
                 judge_model=settings.judge_model,
-                checks=digest(repr([rules, tidying_id(fixed), *map(function_hash, makers)]), 6),
+                checks=digest(repr([rules, tidying_id(fixed), *map(function_hash, code)]), 6),
                 gates=tuple(each.name for each in scorers if each.gate and "#" not in each.name),
                 **self._fields_seen(makers),
             )
@@ -271,7 +290,10 @@ class Job(Generic[InputT, DraftT]):
     def plain_input(self, input: InputT) -> Any:
         """The input, validated, as JSON values. Raises `InvalidInput`."""
         try:
-            return plain(self.input_type, input)
+            checked = self.input_type.validate_python(input)
+            # As JSON, pydantic takes bytes for text. `encode` knows a picture.
+            mode: Any = "python" if pictures_in(checked) else "json"
+            return self.input_type.dump_python(checked, mode=mode, by_alias=True, round_trip=True)
         except ValidationError as error:
             raise self._invalid_input(error) from None
 
@@ -281,7 +303,7 @@ class Job(Generic[InputT, DraftT]):
             value: InputT = typed(self.input_type, fit(stored, self.input_type) if row else stored)
         except ValidationError as error:
             raise self._invalid_input(error) from None
-        return value
+        return cast(InputT, with_bytes(value))
 
     def typed_draft(self, stored: Any) -> Any:
         """A stored draft in the job's own type. One from before the type changed stays as it is."""
@@ -300,6 +322,13 @@ class Job(Generic[InputT, DraftT]):
 
     def _invalid_input(self, error: ValidationError) -> InvalidInput:
         return InvalidInput(f"The input does not fit the job '{self.name}': {explain(error)}.")
+
+
+def _replaces(new: Any, old: Any) -> bool:
+    """Whether a notebook's cell has made one of a job's scorers again."""
+    if not (isinstance(new, Scorer) and isinstance(old, Scorer) and new.name == old.name):
+        return False
+    return redefines(*(getattr(each.function, "fn", None) for each in (new, old)))
 
 
 def _is_ours(function: object) -> bool:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from redraft.errors import InvalidInput
 from redraft.session.checks import CheckSpec, valid_checks
+from redraft.session.pictures import PROMPT_IMAGES
 from redraft.session.policy import Policy, check_overrides, overlaid
 from redraft.tables.toml_files import read_toml
 
 _TEXTS = ("prompt", "system")
+_PICTURES = ("image", "images")
 
 
 @dataclass(frozen=True)
@@ -24,36 +26,53 @@ class JobFile:
     system: str | None = None
     checks: Mapping[str, Any] = field(default_factory=dict)
     policy: Mapping[str, Any] = field(default_factory=dict)
+    images: Sequence[str] = ()
+    """A template for each picture, such as "{photo}"."""
 
     def under(
-        self, prompt: str | None, checks: Mapping[str, Any], policy: Mapping[str, Any]
+        self,
+        prompt: str | None,
+        checks: Mapping[str, Any],
+        policy: Mapping[str, Any],
+        images: Sequence[str] = (),
     ) -> JobFile:
         """This job with a command's or a schedule's own settings over it. Terms add up."""
         merged = {**self.checks, **checks}
         for name in self.checks.keys() & checks.keys() & {"contains", "excludes"}:
             merged[name] = [*dict.fromkeys([*self.checks[name], *checks[name]])]
         prompt = self.prompt if prompt is None else prompt
-        return JobFile(prompt, self.system, valid_checks(merged), overlaid(self.policy, policy))
+        return JobFile(
+            prompt,
+            self.system,
+            valid_checks(merged),
+            overlaid(self.policy, policy),
+            images or self.images,
+        )
 
     @property
     def defaults(self) -> dict[str, Any]:
         """The fields that it gives each row."""
-        return {**self.checks, **({"system": self.system} if self.system else {})}
+        others = {"system": self.system, PROMPT_IMAGES: [*self.images]}
+        return {**self.checks, **{name: value for name, value in others.items() if value}}
 
 
 def read_job_file(path: str | Path) -> JobFile:
     """Read and validate a job file. A mistake raises `InvalidInput`, which names the key."""
     checks = read_toml(Path(path))
     try:
-        _check_keys(checks, [*_TEXTS, "policy"], "")
+        _check_keys(checks, [*_TEXTS, *_PICTURES, "policy"], "")
         prompt, system, policy = (checks.pop(name, None) for name in (*_TEXTS, "policy"))
         if not isinstance(prompt, str | None) or not isinstance(system, str | None):
             raise InvalidInput("The prompt and the system message must be text.")
+        given = [checks.pop(name, []) for name in _PICTURES]
+        images = [each for one in given for each in (one if isinstance(one, list) else [one])]
+        if not all(isinstance(each, str) and each for each in images):
+            raise InvalidInput('An image must be text that names a column, such as "{photo}".')
         if isinstance(policy, dict):
             _check_known(policy, Policy.model_fields, " under [policy]")
-        if not (checks or prompt or system or policy):
+        if not (checks or prompt or system or policy or images):
             raise InvalidInput("It is empty.")
-        return JobFile(prompt, system, valid_checks(checks), check_overrides(policy))
+        return JobFile(prompt, system, valid_checks(checks), check_overrides(policy), images)
     except InvalidInput as error:
         raise InvalidInput(f"{path}: {error}") from None
 
@@ -72,7 +91,7 @@ def _check_known(table: Mapping[str, Any], known: Collection[str], where: str) -
             continue
         if key in Policy.model_fields:
             advice = "It belongs under [policy]."
-        elif key in (*_TEXTS, *CheckSpec.model_fields):
+        elif key in (*_TEXTS, *_PICTURES, *CheckSpec.model_fields):
             advice = "Move it above the first heading."
         elif close := difflib.get_close_matches(key.lower(), known, 1):
             advice = f"Did you mean '{close[0]}'?"

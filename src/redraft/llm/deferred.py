@@ -10,7 +10,7 @@ from typing import NamedTuple
 from pydantic_core import to_jsonable_python
 
 from redraft.llm.billing import Billed
-from redraft.llm.request import Message, Reply, Request
+from redraft.llm.request import Reply, Request, message
 from redraft.session.attempt import Flaw
 from redraft.session.frozen import Frozen
 from redraft.session.status import Reason
@@ -61,12 +61,12 @@ class Returned(Frozen):
 def stored_request(request: Request) -> str:
     """A request as JSON, so that any worker can send it."""
     fields = {name: getattr(request, name) for name in _STORED}
-    turns = [(each.role, each.content) for each in request.messages]
+    turns = [(each.role, each.content, each.images) for each in request.messages]
     return json.dumps(fields | {"messages": turns}, default=to_jsonable_python)
 
 
 def read_request(stored: str, max_tokens: int) -> Request:
     """The reverse of `stored_request`, with the output limit that the call was granted."""
     fields = json.loads(stored)
-    messages = [Message(*each) for each in fields.pop("messages")]
+    messages = [message(*each) for each in fields.pop("messages")]
     return replace(Request(messages=messages, **fields), max_tokens=max_tokens)

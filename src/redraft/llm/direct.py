@@ -20,7 +20,7 @@ from redraft.llm.connections import Connections, no_reply
 from redraft.llm.errors import ErrorReply
 from redraft.llm.headers import used_up_for
 from redraft.llm.quirks import Quirks
-from redraft.llm.request import Reply, Request
+from redraft.llm.request import Message, Reply, Request
 from redraft.llm.routes import Route
 from redraft.llm.turns import strict_turns
 from redraft.session.limits import clip
@@ -69,6 +69,7 @@ class DirectClient:
         return (
             self._is_plain
             and request.on_text is None
+            and request.of_agent is None
             and request.settings.keys() <= self._settings
             and (
                 not quirks.takes_schema_of(request)
@@ -102,7 +103,7 @@ class DirectClient:
         turns = strict_turns(request.messages, system_role=quirks.system_role)
         body = {
             "model": self._name,
-            "messages": [{"role": turn.role, "content": turn.content} for turn in turns],
+            "messages": [{"role": turn.role, "content": _content(turn)} for turn in turns],
             "max_completion_tokens" if quirks.new_limit_field else "max_tokens": request.max_tokens,
             "stream": False,
             **request.settings,
@@ -111,6 +112,13 @@ class DirectClient:
             shape = {"name": "reply", "schema": request.schema, "strict": True}
             body["response_format"] = {"type": "json_schema", "json_schema": shape}
         return body
+
+
+def _content(turn: Message) -> str | list[dict[str, Any]]:
+    if not turn.images:
+        return turn.content
+    parts = [{"type": "image_url", "image_url": {"url": url}} for url in turn.images]
+    return [*parts, *[{"type": "text", "text": turn.content}] * bool(turn.content)]
 
 
 def _is_plain_url(url: str) -> bool:

@@ -27,6 +27,8 @@ from redraft.session.setbacks import NamedFailure
 from redraft.session.status import Reason
 
 if TYPE_CHECKING:
+    from pydantic_ai.models import Model
+
     from redraft.llm.connections import Connections
     from redraft.llm.direct import DirectClient
     from redraft.llm.local import LocalModel
@@ -81,6 +83,10 @@ class Gateway:
         api: ProviderBatches = (await self._module("provider_batches")).ProviderBatches(client)
         return api
 
+    async def sdk_model(self, request: Request) -> Model:
+        """A request's model as pydantic-ai has it. Raises `NamedFailure` if there can be none."""
+        return (await self._sdk_client(self._route(request), self._quirks[request.model])).model
+
     def quirks(self, model: str) -> Quirks:
         """What a model's server has refused so far."""
         return self._quirks[model]
@@ -108,7 +114,16 @@ class Gateway:
     async def _call_for(
         self, request: Request, quirks: Quirks
     ) -> Callable[[Request], Awaitable[Reply]]:
+        if (agent := request.of_agent) and agent.model:
+            client = (await self._module("providers")).SdkClient(agent.model)
+            return partial(client.complete, quirks=quirks)
         if request.model.startswith(LOCAL):
+            if request.picture_sizes or (agent and agent.parameters.tool_defs):
+                raise NamedFailure(
+                    Reason.BAD_MODEL,
+                    f"'{request.model}' takes only text. For pictures or tools, serve the model "
+                    "with vLLM, Ollama or llama.cpp, and set REDRAFT_BASE_URL.",
+                )
             return (await self._local_model(request.model)).complete
         if (route := self._route(request)).base_url:
             if route not in self._direct:

@@ -19,6 +19,7 @@ from pydantic_ai.providers.openai_compatible import OpenAICompatibleProvider
 from pydantic_ai.settings import ModelSettings
 
 from redraft.llm import transport, wire
+from redraft.llm.agent_requests import tool_calls_in
 from redraft.llm.billing import Billed, billed_in, with_charges
 from redraft.llm.connections import Connections
 from redraft.llm.errors import ErrorReply
@@ -150,6 +151,8 @@ def reply_of(
         reasoned=response.thinking is not None,
         billed=billed,
         used_up_for=wait,
+        tool_calls=tool_calls_in(response),
+        response=response,
     )
 
 
@@ -176,6 +179,10 @@ def prepared(
 
 async def _response(client: SdkClient, request: Request, quirks: Quirks) -> messages.ModelResponse:
     model = client.model
+    if agent := request.of_agent:
+        fixed = {"max_tokens": request.max_tokens, "max_retries": 0}
+        own = cast(ModelSettings, {"timeout": request.timeout, **request.settings, **fixed})
+        return await model.request(agent.history, own, agent.parameters)
     history, settings, parameters = prepared(model, request, quirks)
     if request.on_text is None:
         return await direct.model_request(
@@ -214,10 +221,18 @@ def _history(turns: list[Message]) -> list[messages.ModelMessage]:
         if message.role == "assistant":
             history.append(messages.ModelResponse([messages.TextPart(message.content)]))
             continue
-        kind = messages.SystemPromptPart if message.role == "system" else messages.UserPromptPart
+        pictures = [*map(messages.BinaryContent.from_data_uri, message.images)]
+        content: Any = (
+            [*pictures, *filter(None, [message.content])] if pictures else message.content
+        )
+        part = (
+            messages.SystemPromptPart(message.content)
+            if message.role == "system"
+            else messages.UserPromptPart(content)
+        )
         last = history[-1] if history else None
         if isinstance(last, messages.ModelRequest):
-            last.parts = [*last.parts, kind(message.content)]
+            last.parts = [*last.parts, part]
         else:
-            history.append(messages.ModelRequest([kind(message.content)]))
+            history.append(messages.ModelRequest([part]))
     return history

@@ -93,9 +93,8 @@ def outcome_of(reply: Reply, request: Request) -> Outcome:
     if reply.reasoned or len(text) < len(reply.text):
         text = text.strip()
     ending = "length" if reply.truncated else (reply.finish_reason or "").lower()
-    return Outcome(
-        text, _flaw_of(ending) or (None if text.strip(" \t\r\n\xa0\u200b\ufeff") else "empty")
-    )
+    says_anything = reply.tool_calls or text.strip(" \t\r\n\xa0\u200b\ufeff")
+    return Outcome(text, _flaw_of(ending) or (None if says_anything else "empty"))
 
 
 @lru_cache(64)

@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from redraft.llm.billing import Billed
+
+if TYPE_CHECKING:
+    from pydantic_ai.messages import ModelMessage, ModelResponse
+    from pydantic_ai.models import Model, ModelRequestParameters
+
+    from redraft.session.transcript import Turn
 
 Role = Literal["system", "user", "assistant"]
 LOCAL = "local:"
@@ -24,10 +30,41 @@ class Message:
     role: Role
     content: str
 
+    @property
+    def images(self) -> tuple[str, ...]:
+        """Its pictures, as paths, URLs or data URLs."""
+        return ()
+
+
+@dataclass(frozen=True, slots=True)
+class _WithImages(Message):
+    """A class of its own, so that a plain message is still a role and a content to any SDK."""
+
+    images: tuple[str, ...] = ()
+
+
+def message(role: Role, content: str, images: Sequence[str] = ()) -> Message:
+    """A turn, with any pictures."""
+    return _WithImages(role, content, tuple(images)) if images else Message(role, content)
+
+
+@dataclass(frozen=True, slots=True)
+class AgentRequest:
+    """An agent's request in pydantic-ai's own terms, which is what gets sent."""
+
+    history: list[ModelMessage]
+    parameters: ModelRequestParameters
+    model: Model | None
+    """The agent's own model. With None, the request's is looked up by its name."""
+    turns: tuple[Turn, ...]
+    """The history, for people to read."""
+    other_tokens: int
+    """The most that it has besides text and pictures: its tools' definitions, and any files."""
+
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """What `ctx.chat` sends to a model."""
+    """What `ctx.chat` or an agent sends to a model."""
 
     model: str
     messages: Sequence[Message]
@@ -40,6 +77,14 @@ class Request:
     """The session's first model. With no `model` setting, `api_key` belongs to its provider."""
     delay: float = 0
     """The seconds until this call's turn under a rate limit."""
+    picture_sizes: Sequence[tuple[int, int]] = ()
+    of_agent: AgentRequest | None = None
+
+    def to(self, model: str) -> Request:
+        """The same request for another model, which also takes the place of an agent's own."""
+        return replace(
+            self, model=model, of_agent=self.of_agent and replace(self.of_agent, model=None)
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +107,9 @@ class Reply:
     """The seconds for which the provider says that its rate limit has no room."""
     seconds: float = 0
     """How long the provider took."""
+    tool_calls: tuple[dict[str, Any], ...] = ()
+    response: ModelResponse | None = None
+    """The whole of it, if it came through pydantic-ai."""
 
     @property
     def usage(self) -> Billed:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from redraft.llm.request import Message
+from redraft.llm.request import Message, message
 
 _OPENING = Message("user", "Begin.")
 
@@ -12,15 +12,16 @@ def strict_turns(messages: Sequence[Message], *, system_role: bool = True) -> li
 
     Without `system_role`, the system's text opens the first user message.
     """
-    said = [message for message in messages if message.content.strip()]
-    system = "\n\n".join(message.content for message in said if message.role == "system")
-    others = [message for message in said if message.role != "system"]
+    said = [each for each in messages if each.content.strip() or each.images]
+    system = "\n\n".join(each.content for each in said if each.role == "system")
+    others = [each for each in said if each.role != "system"]
     if system and not (system_role and others):
         system, others = "", [Message("user", system), *others]
     turns = [] if others and others[0].role == "user" else [_OPENING]
-    for message in others:
-        if turns and turns[-1].role == message.role:
-            turns[-1] = Message(message.role, f"{turns[-1].content}\n\n{message.content}")
+    for each in others:
+        if turns and (last := turns[-1]).role == each.role:
+            text = "\n\n".join(filter(None, [last.content, each.content]))
+            turns[-1] = message(each.role, text, last.images + each.images)
         else:
-            turns.append(message)
+            turns.append(each)
     return [Message("system", system), *turns] if system else turns

@@ -13,6 +13,7 @@ from redraft.session.policy import Policy, overrides_format
 from redraft.session.progress import Progress
 from redraft.session.recipe import Made
 from redraft.session.status import REASON_FORMATS, Reason, Status
+from redraft.session.transcript import ModelCall
 from redraft.session.undo import Undo
 
 Isolation = Literal["shared", "solo"]
@@ -127,6 +128,10 @@ class NewInput:
     json: str
     fingerprint: str
     format: int = 1
+    trusted: bool = False
+    """A worker may open the paths and URLs in it."""
+    pictures: Mapping[str, str] = field(default_factory=dict)
+    """The hash that each picture has now, of those that the stored row has opened."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -151,10 +156,17 @@ class Update:
     looked_again: bool = False
     """The plan has been looked at since the session resumed."""
     isolation: Isolation | None = None
+    outlived_crash: bool = False
+    """It has come further than when its worker died, so its count of crashes starts again."""
     supplied: str | None = None
     """A draft from the caller, as JSON. It takes the place of the generator's checkpoint."""
     journal: Mapping[str, str] = field(default_factory=dict)
     """Checkpoints to write, as JSON by key."""
+    said: ModelCall | None = None
+    """A call to add to those that `keep_calls` keeps."""
+    pictures: Mapping[str, str] | None = None
+    shown: Sequence[str] | None = None
+    trusted: bool | None = None
     least_format: int = 1
     """The format that is needed for what comes as JSON: the checkpoints, or the session's input."""
 
@@ -220,11 +232,12 @@ class Submission:
     fingerprint: str
     queue: str
     key: str | None = None
+    tenant: str | None = None
     delay: float = 0
     restart: bool = False
     rerun: bool = False
     start: Update = field(default_factory=Update)
-    """What it starts with: the caller's overrides, and perhaps a draft."""
+    """What it starts with: the caller's overrides, and perhaps a draft or a plan."""
 
 
 def _check_final(status: Status) -> None:

@@ -19,6 +19,7 @@ from redraft.errors import InvalidInput, explain
 from redraft.session.columns import loose_name
 from redraft.session.formats import Since, marks_of
 from redraft.session.frozen import Frozen
+from redraft.session.pictures import PROMPT_IMAGES
 from redraft.session.schemas import check_schema
 from redraft.session.text import as_list, as_object
 
@@ -102,7 +103,10 @@ CHECK_FIELDS = tuple(sorted(map(loose_name, (*CheckSpec.model_fields, EXTRA_CHEC
 """The loose names of the fields that hold checks, in an input that is a `Checks` itself."""
 
 BUILT_IN_FIELDS = {
-    job: {"reads": ("prompt", other, *CHECK_FIELDS), "check_fields": CHECK_FIELDS}
+    job: {
+        "reads": ("prompt", other, loose_name(PROMPT_IMAGES), *CHECK_FIELDS),
+        "check_fields": CHECK_FIELDS,
+    }
     for job, other in zip(BUILT_IN_JOBS, ("system", "draft"), strict=True)
 }
 """`Recipe.reads` and `Recipe.check_fields` of each built-in job."""
@@ -161,11 +165,12 @@ def check_named(name: str) -> str | None:
 def input_format(job: str, input: Any) -> int:
     """The oldest format whose workers know every check in the input of a built-in job.
 
-    An older one would ignore the check, and pass a draft that breaks it.
+    An older one would ignore a check or a picture, and pass a draft that does not fit it.
     """
     if job not in BUILT_IN_JOBS or not isinstance(input, dict):
         return 1
-    return max((LATER_CHECKS.get(name, 2) for name in later_checks_in(input)), default=1)
+    least = 2 if input.get(PROMPT_IMAGES) else 1
+    return max((LATER_CHECKS.get(name, 2) for name in later_checks_in(input)), default=least)
 
 
 def as_row_fields(job: str, checks: Mapping[str, Any]) -> dict[str, Any]:

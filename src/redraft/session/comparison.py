@@ -94,6 +94,9 @@ def _compared(base: Record, row: NewInput, wanted: Wanted) -> Comparison:
         old, new = base.input, json.loads(row.json)
         source = recipe.source_of(old) != recipe.source_of(new)
         checks = checks or recipe.checks_of(old) != recipe.checks_of(new)
+    source = source or any(
+        row.pictures.get(name, was) != was for name, was in base.pictures.items()
+    )
     if wanted.inputs_only:
         return Comparison(source, False, checks, base, base.made, wanted)
     made, now, maker = _made(base, wanted), wanted.made, False

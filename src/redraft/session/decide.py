@@ -59,9 +59,13 @@ def attempts_left(policy: Policy, progress: Progress) -> int:
 
 
 def clears_bar(policy: Policy, progress: Progress) -> bool:
-    """Whether the best draft is good enough to pass."""
+    """Whether the best draft is good enough to pass. No rule passes one that failed a gate."""
     best = progress.best
-    return bool(best and best.tier is Tier.SOUND and best.score >= policy.bar(progress.attempts))
+    if not (best and best.tier is Tier.SOUND):
+        return False
+    if progress.ruled in (None, "policy"):
+        return best.score >= policy.bar(progress.attempts)
+    return progress.ruled == "pass"
 
 
 def decide(
@@ -72,16 +76,20 @@ def decide(
     out_of_budget: bool = False,
     random_share: float = 0.5,
 ) -> Decision:
-    """What follows from `progress`. With `supplied`, the drafts come from the caller."""
+    """What follows from `progress`. With `supplied`, the caller brings on the next attempt."""
     if out_of_budget:
         return _stop(policy, progress, Reason.BUDGET)
     if clears_bar(policy, progress):
         return Decision(Status.PASSED, Reason.THRESHOLD)
+    if progress.ruled == "review":
+        return Decision(Status.PAUSED, Reason.REVIEW)
+    if progress.ruled == "stop":
+        return _stop(policy, progress, Reason.RULE)
     if not attempts_left(policy, progress):
         return _stop(policy, progress, Reason.MAX_ATTEMPTS)
     if progress.gave_up:
         return _stop(policy, progress, progress.gave_up.reason)
-    if _on_plateau(policy, progress.trail):
+    if progress.ruled != "retry" and _on_plateau(policy, progress.trail):
         return _stop(policy, progress, Reason.PLATEAU)
     if supplied:
         return Decision(Status.PAUSED, Reason.CALLER)

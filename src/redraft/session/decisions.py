@@ -88,7 +88,7 @@ def check_open_to(record: Record, request: Request) -> None:
     overturn the other by accident.
     """
     check_seen(record, request.seen)
-    waits = record.status is Status.PAUSED and record.reason is Reason.REVIEW
+    waits = record.status is Status.PAUSED and (record.reason is Reason.REVIEW or _is_paced(record))
     is_over = record.status in DECIDABLE
     if record.policy and (waits or record.in_audit or (is_over and request.seen)):
         return _check_settled(record)
@@ -203,6 +203,7 @@ def _retry(record: Record, policy: Policy, progress: Progress, interaction: Inte
     more: dict[str, Any] = {
         "trail": (),
         "gave_up": None,
+        "ruled": progress.ruled and "policy",
         "sent_back": is_over or progress.sent_back,
     }
     if plan and plan.finished:
@@ -211,6 +212,15 @@ def _retry(record: Record, policy: Policy, progress: Progress, interaction: Inte
         assert change.progress is not None
         progress = change.progress.replace(allowed=1, feedback=interaction.note, **more)
         return replace(change, progress=progress, reopens=True)
+    if _is_paced(record):  # it has attempts left, and goes on as it would have
+        allowed, feedback = (
+            progress.allowed or policy.max_attempts,
+            interaction.note or progress.feedback,
+        )
+        return Change(
+            Queue(),
+            progress=_noted(progress, interaction).replace(allowed=allowed, feedback=feedback),
+        )
     held = bool(plan.current.held if plan else record.decision)
     if held or clears_bar(policy, progress):
         # The text that the reviewer gives up must not win again, but they may yet want it back.
@@ -225,6 +235,13 @@ def _retry(record: Record, policy: Policy, progress: Progress, interaction: Inte
     is_latest = best and best.number == progress.total and record.best_json and not held
     drafts = [str(record.best_json)] if is_latest else []  # for feedback that quotes the draft
     return Change(Queue(), progress=progress, plan=plan, reopens=is_over, drafts=drafts)
+
+
+def _is_paced(record: Record) -> bool:
+    """Whether it waits for its caller between two generated drafts."""
+    is_between_steps = record.plan and not record.plan.is_open
+    is_paused = record.status is Status.PAUSED and record.reason is Reason.CALLER
+    return is_paused and not (record.supplied or is_between_steps)
 
 
 def _kept_draft(record: Record, number: int) -> tuple[Best, str]:

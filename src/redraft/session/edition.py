@@ -13,9 +13,9 @@ EDITION_FIELDS = (
     *("input", "fingerprint", "status", "reason", "error", "updated", "best", "unscored"),
     *("overrides", "policy", "keep_drafts", "job_version", "stamp", "made", "rescore"),
     *("progress", "plan", "calls", "input_tokens", "output_tokens", "cost"),
-    *("lost_calls", "lost_tokens", "lost_cost", "overruns"),
+    *("lost_calls", "lost_tokens", "lost_cost", "overruns", "trusted", "pictures", "shown"),
 )
-"""The fields of a stored session that make up its result."""
+"""The fields of a stored session that make up its result, besides its kept calls."""
 
 
 class Edition(NamedTuple):

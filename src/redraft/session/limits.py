@@ -8,6 +8,7 @@ from pydantic import Field
 from pydantic_core import to_jsonable_python
 
 from redraft.errors import InvalidInput
+from redraft.session.pictures import embedded
 
 MAX_BYTES = 2 * 1024 * 1024
 MAX_DEPTH = 64
@@ -30,7 +31,10 @@ Key = Annotated[str, Field(min_length=1, max_length=MAX_KEY_LENGTH)]
 _ENVELOPE_BYTES, _ENVELOPE_DEPTH = 1024, 4
 _NAME = re.compile(NAME_PATTERN)
 _ENCODER = json.JSONEncoder(
-    ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=to_jsonable_python
+    ensure_ascii=False,
+    allow_nan=False,
+    separators=(",", ":"),
+    default=lambda value: embedded(value) or to_jsonable_python(value),
 )
 
 

@@ -91,6 +91,8 @@ class Policy(_Options):
     ladder: Annotated[Literal["fixed", "learned"], Since(2)] = "fixed"
     max_cost_per_pass: Annotated[Money | None, Since(2)] = None
     delivery: Annotated[Literal["now", "flex", "batch"], Since(2)] = "now"
+    keep_calls: Annotated[bool, Since(2)] = False
+    auto_retry: Annotated[bool, Since(2)] = True
 
     @property
     def time_limit(self) -> float:

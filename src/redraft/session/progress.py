@@ -112,6 +112,9 @@ class GaveUp(Frozen):
     funds: Funds = Funds()
 
 
+Ruling = Literal["pass", "retry", "stop", "review", "policy"]
+
+
 class Progress(Frozen):
     """Counters and notes that decide a session's next pass.
 
@@ -134,6 +137,8 @@ class Progress(Frozen):
     overruled: Annotated[tuple[str, ...], Since(1)] = ()
     """The gates for which a person's text has been sent back to them, and need not be again."""
     gave_up: Annotated[GaveUp | None, Since(2)] = None
+    ruled: Annotated[Ruling | None, Since(2)] = None
+    """What the job's completion rule makes of this round's attempts. None if the job has no rule."""
     sent_back: Annotated[bool, Since(1)] = False
     """A person has sent it back after its end, so they see the outcome unless a new draft passes."""
     repeated: bool = False
@@ -198,6 +203,7 @@ class Progress(Frozen):
             "repeated": False,
             "errors": 0,
             "gave_up": None,
+            "ruled": self.ruled and "policy",
             "sent_back": False,
         }
         fresh |= {"waits": 0, "timed_out": False, "unknown_since": None, "stumbles": None}

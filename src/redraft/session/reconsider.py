@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from redraft.session.limits import clip
 from redraft.session.outcomes import after_step, close_step, go_on, set_aside
 from redraft.session.plan import PlanStep
 from redraft.session.policy import Policy
-from redraft.session.progress import Best, Progress
+from redraft.session.progress import Best, Progress, Ruling
 from redraft.session.record import Record
 from redraft.session.score import Assessment, Mark, Tier
 from redraft.session.status import Reason, Status
@@ -65,6 +65,7 @@ class Rescored:
 
 Scores = Mapping[int | None, Rescored]
 """New scores by the number of the attempt. A draft that is not there keeps its own."""
+Rule = Callable[[Sequence[Attempt]], Ruling]
 
 
 def stored_drafts(record: Record) -> list[StoredDraft]:
@@ -97,11 +98,18 @@ def stored_drafts(record: Record) -> list[StoredDraft]:
 
 
 def reconsidered(
-    record: Record, policy: Policy, was: Standing, scores: Scores, *, funded: bool = False
+    record: Record,
+    policy: Policy,
+    was: Standing,
+    scores: Scores,
+    *,
+    funded: bool = False,
+    rule: Rule | None = None,
 ) -> Change:
     """The change that brings a row's verdict into line with `policy` and with any new `scores`.
 
-    A row that gave up for its batch's budget is `funded` once that has been raised.
+    A row that gave up for its batch's budget is `funded` once that has been raised. New scores
+    are put to the job's completion `rule`, if it has one.
     """
     decided = [each.number for each in stored_drafts(record) if each.decided]
     if was.status is Status.REJECTED:
@@ -120,6 +128,11 @@ def reconsidered(
         if n and n not in decided
     }
     progress = _under(policy, record, attempts).replace(overruled=tuple(sorted(overruled)))
+    if scores and progress.attempts:
+        this_round = [
+            attempts.get(each.number, each) for each in record.attempts(progress.attempts)
+        ]
+        progress = progress.replace(ruled=rule(this_round) if rule else None)
     if gives_up_no_longer(record, policy, funded=funded):
         progress = progress.replace(gave_up=None)
     found = scores.get(progress.best.number) if progress.best else None
@@ -314,6 +327,8 @@ def _on_plan(
         outcome = {"score": best.score} | ({"output": json.loads(found.json)} if found else {})
         if step.state == "todo":
             outcome["set_aside"] = step.set_aside and best
+        elif progress.ruled and best.rank >= record.attempt(best.number).assessment.rank:
+            pass  # a completion rule has closed it, and nothing new speaks against that
         elif best.tier is Tier.SOUND and best.score >= policy.bar(used):
             outcome["state"] = "passed"
         elif step.state == "passed":

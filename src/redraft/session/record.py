@@ -20,6 +20,7 @@ from redraft.session.policy import Policy, check_overrides
 from redraft.session.progress import Funds, Progress
 from redraft.session.recipe import Made
 from redraft.session.status import Reason, Status, read_reason
+from redraft.session.transcript import CALL_FIELD, ModelCall
 from redraft.session.undo import Undo
 
 ATTEMPT_SCOPE = "a/"
@@ -27,6 +28,8 @@ ATTEMPT_SCOPE = "a/"
 SESSION_SCOPE = "s/"
 """Starts the key of a checkpoint that lasts until the wipe."""
 MESSAGES_KEY = f"{SESSION_SCOPE}@messages"
+PLANNED_KEY = f"{ATTEMPT_SCOPE}@planner"
+"""The checkpoint of the planner's output, which a caller can fill with a plan of its own."""
 AUDIT_ENTRY = "."
 """Starts the inbox entry of a row in an audit, which so sorts before those that start with a score."""
 _USAGE_FIELDS = (*Usage.model_fields,)
@@ -115,6 +118,11 @@ class Record:
     def input(self) -> Any:
         """The input, as a JSON value."""
         return json.loads(self._fields["input"])
+
+    @property
+    def trusted(self) -> bool:
+        """Whether a worker may open paths and URLs for it. Not if its input came over HTTP."""
+        return "trusted" in self._fields
 
     @property
     def fingerprint(self) -> str:
@@ -268,7 +276,27 @@ class Record:
     def edition(self) -> Edition:
         """Its result as it is now, in the form in which an earlier one is kept."""
         fields = {name: self._fields[name] for name in EDITION_FIELDS if name in self._fields}
-        return Edition(fields, self._attempts, self._drafts)
+        return Edition(fields | self._said, self._attempts, self._drafts)
+
+    @property
+    def calls(self) -> list[ModelCall]:
+        """The calls that `keep_calls` has kept, oldest first."""
+        calls = map(ModelCall.model_validate_json, self._said.values())
+        return sorted(calls, key=lambda call: call.at)
+
+    @property
+    def _said(self) -> dict[str, str]:
+        return {name: each for name, each in self._fields.items() if name.startswith(CALL_FIELD)}
+
+    @property
+    def pictures(self) -> Mapping[str, str]:
+        """The hash of each picture that a row has opened, by its path or URL."""
+        return json.loads(self._fields["pictures"]) if "pictures" in self._fields else {}
+
+    @property
+    def shown(self) -> tuple[str, ...]:
+        """The pictures that the generator sent for the latest draft, if a scorer may want them."""
+        return tuple(json.loads(self._fields.get("shown", "[]")))
 
     @cached_property
     def progress(self) -> Progress:

@@ -20,6 +20,7 @@ from redraft.session.progress import Interaction, Question
 from redraft.session.record import Record
 from redraft.session.score import Tier
 from redraft.session.status import Reason, Status
+from redraft.session.transcript import ModelCall
 from redraft.session.undoing import possible_undo
 
 DraftT = TypeVar("DraftT", default=Any)
@@ -59,6 +60,8 @@ class Result(Frozen, Generic[DraftT]):
     unusable_draft: str | None = None
     """When there is no `output`, the text of the latest reply that was not usable."""
     usage: Usage = Field(default_factory=Usage)
+    calls: list[ModelCall] = Field(default_factory=list)
+    """With `keep_calls`, every request to a model and its reply, oldest first."""
     error: str | None = None
     question: Question | None = None
     interactions: list[Interaction] = Field(default_factory=list)
@@ -247,6 +250,7 @@ def _read(record: Record) -> Result:
         unscored_draft=unscored.get("value", unscored.get("text")),
         unusable_draft=next(unusable, None) if record.best_json == "null" else None,
         usage=record.usage,
+        calls=record.calls,
         error=record.error,
         question=progress.question if status is Status.PAUSED else None,
         interactions=list(progress.interactions),

@@ -38,6 +38,7 @@ class Reason(StrEnum):
     APPROVED = "approved"
     MAX_ATTEMPTS = "max_attempts"
     PLATEAU = "plateau"
+    RULE = "rule"
     BUDGET = "budget"
     NOT_WORTH_IT = "not_worth_it"
     DEADLINE = "deadline"
@@ -78,7 +79,7 @@ class Reason(StrEnum):
 
 
 REASON_FORMATS: dict[Reason, int] = dict.fromkeys(
-    (Reason.OUTPUT_LIMIT, Reason.NOT_WORTH_IT, Reason.AT_PROVIDER), 2
+    (Reason.OUTPUT_LIMIT, Reason.NOT_WORTH_IT, Reason.AT_PROVIDER, Reason.RULE), 2
 )
 """The reasons that format 1 does not have, each with the format that added it."""
 

@@ -51,6 +51,7 @@ class Load:
     overrides: Mapping[str, Any]
     trace: str | None
     sample: bool = False
+    trusted: bool = False
 
 
 class StoredRow(NamedTuple):
@@ -104,6 +105,7 @@ class Batches:
             queue=load.queue,
             overrides=json.dumps(load.overrides) if load.overrides else None,
             sample=load.sample,
+            trusted=load.trusted,
             trace=load.trace,
             high_water=self._scripts.settings.memory_high_water,
             rows=[word for row in rows for word in row],

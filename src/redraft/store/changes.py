@@ -16,6 +16,7 @@ from redraft.session.progress import Progress
 from redraft.session.recipe import Made
 from redraft.session.record import AUDIT_ENTRY, draft_key
 from redraft.session.score import Tier
+from redraft.session.transcript import CALL_FIELD
 from redraft.store.scripts import Argument, milliseconds
 
 
@@ -127,11 +128,20 @@ def _written(*updates: Update) -> tuple[dict[str, str], dict[str, str]]:
         if update.policy:
             fields["policy"] = _stored_policy(update.policy)
             # The wipe runs in Lua, and needs this without parsing the policy.
-            fields["keep_drafts"] = "1" if update.policy.keep_drafts else ""
+            fields["keep_drafts"] = "1" * (update.policy.keep_drafts or update.policy.keep_calls)
         if update.overrides is not None:
             fields["overrides"] = json.dumps(update.overrides) if update.overrides else ""
         if update.input:
             fields |= {"input": update.input.json, "fingerprint": update.input.fingerprint}
+            fields["trusted"] = "1" * update.input.trusted
+        if update.trusted is not None:
+            fields["trusted"] = "1" * update.trusted
+        if update.said:
+            fields[CALL_FIELD + random_id(6)] = update.said.model_dump_json(exclude_defaults=True)
+        if update.pictures:
+            fields["pictures"] = json.dumps(update.pictures)
+        if update.shown is not None:
+            fields["shown"] = json.dumps(update.shown) if update.shown else ""
         if update.made:
             fields["made"] = _stored_made(update.made)
         if update.rescore is not None:
@@ -146,6 +156,8 @@ def _written(*updates: Update) -> tuple[dict[str, str], dict[str, str]]:
             fields["stamp"] = update.stamp
         if update.looked_again:
             fields["resumed"] = ""
+        if update.outlived_crash:
+            fields |= {"crashes": "", "guilty": ""}
         if update.isolation:
             fields["alone"] = update.isolation
         if update.supplied is not None:

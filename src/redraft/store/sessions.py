@@ -54,6 +54,8 @@ class Sessions:
             input=new.input,
             fingerprint=new.fingerprint,
             key=new.key,
+            tenant=new.tenant,
+            supplied=new.start.supplied is not None,
             trace=trace,
             delay=milliseconds(new.delay) or None,
             restart=new.restart,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,6 +11,7 @@ from typing import Any
 from redraft.errors import InvalidInput
 from redraft.session.checks import EXTRA_CHECKS
 from redraft.session.columns import column_name, loose_name
+from redraft.session.pictures import PROMPT_IMAGES, references
 from redraft.session.text import as_list, as_object
 from redraft.tables.rows import Row
 from redraft.tables.template import Template
@@ -19,9 +22,13 @@ _FREE_TEXT = ("rubric", "requirements", "system")
 
 
 class Defaults:
-    """A prompt template, and fields for every row that leaves them empty."""
+    """A prompt template, and fields for every row that leaves them empty.
 
-    def __init__(self, prompt: str | None, fields: Mapping[str, Any]) -> None:
+    The path of a picture is taken from the `folder` that the rows are in.
+    """
+
+    def __init__(self, prompt: str | None, fields: Mapping[str, Any], folder: str = "") -> None:
+        self._folder = folder
         self._prompt = None if prompt is None else Template(prompt)
         self._given, self._fields = fields, _templates(fields)
         found = [
@@ -54,6 +61,11 @@ class Defaults:
                     fields[name] = _filled(name, value, row.input)
                 elif name == EXTRA_CHECKS and isinstance(mine := as_object(fields.get(name)), dict):
                     fields[name] = _filled(name, value, row.input) | mine
+            if PROMPT_IMAGES in self._fields:
+                fields[PROMPT_IMAGES] = [*map(self._located, references(fields[PROMPT_IMAGES]))]
+                if not fields[PROMPT_IMAGES]:
+                    names = ", ".join(self._given[PROMPT_IMAGES])
+                    return replace(row, error=f"{names}: empty, so there is no picture to show.")
             if self._prompt:
                 fields["prompt"] = self._prompt.fill(row.input)
                 if self._prompt.is_blank(row.input):  # a row of totals or of units, most likely
@@ -68,6 +80,12 @@ class Defaults:
         }
         differs = any(fields[name] != value for name, value in first.items())
         return replace(row, input=fields, identity=fields | first if differs else None)
+
+    def _located(self, picture: str) -> str:
+        """A worker runs in another folder, so a path is made absolute."""
+        if picture.startswith("data:") or "://" in picture:
+            return picture
+        return os.path.abspath(os.path.join(self._folder, os.path.expanduser(picture)))
 
     def _in_format_1(self, name: str, row: Mapping[str, Any]) -> Any:
         """Release 1.0 split a filled term at its commas, and filled no free text."""
@@ -100,6 +118,9 @@ def _templates(checks: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in checks.items():
         if name in _TERMS and value:
             made[name] = [Template(str(term)) for term in as_list(value)]
+        elif name == PROMPT_IMAGES:  # a bare word is a column's name
+            named = [value] if isinstance(value, str) else value
+            made[name] = [Template(re.sub(r"^[\w -]+$", r"{\g<0>}", each)) for each in named]
         elif name in (*_FREE_TEXT, "numbers_from", "regex") and isinstance(value, str):
             made[name] = Template(value)
         elif name in _FREE_TEXT and isinstance(value, list):
@@ -131,6 +152,10 @@ def _filled(name: str, value: Any, row: Mapping[str, Any]) -> Any:
         return value.fill_known(row) if name in _FREE_TEXT else value.fill(row)
     if isinstance(value, dict):
         return {key: _filled(key, each, row) for key, each in value.items()}
-    if isinstance(value, list) and name in _TERMS and all(isinstance(t, Template) for t in value):
+    if (
+        isinstance(value, list)
+        and name in (*_TERMS, PROMPT_IMAGES)
+        and all(isinstance(t, Template) for t in value)
+    ):
         return [term for template in value for term in template.terms(row)]
     return [_filled(name, each, row) for each in value] if isinstance(value, list) else value

@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import csv
+import json
 import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from redraft.errors import InvalidInput, import_extra
 from redraft.session.batch import BatchStatus
 from redraft.session.identity import random_id
 from redraft.session.result import Result
+from redraft.tables.examples import Form, chat_examples, preference_pairs
 from redraft.tables.result_table import result_table
 
 TABLES = (".csv", ".tsv", ".xlsx")
-FORMATS = (".jsonl", ".ndjson", *TABLES)
+_LINES = (".jsonl", ".ndjson")
+FORMATS = (*_LINES, *TABLES)
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)*")
 _XLSX_ROWS, XLSX_CELL = 1_048_576, 32_767
 
@@ -49,14 +53,24 @@ def check_target(path: Path, source: str | None, formats: Sequence[str] = FORMAT
         raise InvalidInput(f"Cannot write {path}: it is a folder, or its folder is not writable.")
 
 
-def export(results: Iterable[Result], path: Path, batch: BatchStatus) -> int:
+def export(
+    results: Iterable[Result], path: Path, batch: BatchStatus, form: Form = "results"
+) -> int:
     """Write the results in the format that the path's suffix names, and give the row count."""
-    check_target(path, batch.source)
+    if form not in get_args(Form):
+        raise InvalidInput(f"The form must be one of {', '.join(get_args(Form))}, not {form!r}.")
+    check_target(path, batch.source, FORMATS if form == "results" else _LINES)
     if path.suffix.lower() in TABLES:
         style = SheetStyle("results", [len(batch.columns) or 1])
         return write_table(result_table(results, batch), path, style)
+    lines = (result.model_dump_json() for result in results)
+    if form != "results":
+        examples = chain.from_iterable(
+            map(chat_examples if form == "chat" else preference_pairs, results)
+        )
+        lines = (json.dumps(each, ensure_ascii=False) for each in examples)
     with replacing(path) as temporary, temporary.open("w", encoding="utf-8") as file:
-        return sum(bool(file.write(result.model_dump_json() + "\n")) for result in results)
+        return sum(bool(file.write(line + "\n")) for line in lines)
 
 
 def write_table(table: Iterable[list[Any]], path: Path, style: SheetStyle) -> int:

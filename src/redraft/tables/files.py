@@ -67,7 +67,7 @@ class _File(Table):
         self._given, self._name = name, "Standard input" if name == "-" else name
         self.name = self.path or self._spool()
         self._sheets, self._delimiter, self._encoding = sheets, delimiter, encoding
-        self._defaults = Defaults(prompt, defaults)
+        self._defaults = Defaults(prompt, defaults, os.path.dirname(self.path or ""))
         self._required = {*map(column_name, require)} | self._defaults.required
         self.templated = frozenset(map(source_column, self._defaults.used))
 

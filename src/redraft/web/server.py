@@ -29,7 +29,7 @@ _NOT_PAGES = ("/v1/", "/health", "/metrics", "/openapi.json")
 
 def create_server(settings: Settings, jobs: Iterable[Job[Any, Any]] = ()) -> FastAPI:
     """The whole web app, with a client of its own. Reviewers' edits are held to the code of `jobs`."""
-    client = AsyncClient(settings=settings, jobs=jobs)
+    client = AsyncClient(settings=settings, jobs=jobs, trust_inputs=False)
 
     @asynccontextmanager
     async def lifespan(server: FastAPI) -> AsyncIterator[None]:

@@ -36,6 +36,7 @@ def batch() -> None:
 @batch.command()
 @click.argument("file")
 @options.rows
+@options.image
 @click.option("--name", help="The batch's name.  [default: the file's path]")
 @click.option("--queue", help="[default: the job's with --app, else default]")
 @options.fleet_model
@@ -199,9 +200,15 @@ def reprocess(name: str, as_json: bool, **which: Any) -> None:
 @batch.command()
 @_named
 @options.out
-def export(name: str, out: Path) -> None:
+@click.option(
+    "--form",
+    type=click.Choice(["results", "chat", "pairs"]),
+    default="results",
+    help="With --keep-calls: the passed rows as chat examples, or as preference pairs.",
+)
+def export(name: str, out: Path, form: Any) -> None:
     """Write every row, in input order, with its best draft so far."""
-    say(f"Wrote {loading.connect().batch(name).export(out):,} rows to {out}.")
+    say(f"Wrote {loading.connect().batch(name).export(out, form=form):,} rows to {out}.")
 
 
 @batch.command()

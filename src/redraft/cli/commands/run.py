@@ -31,6 +31,7 @@ _SHOWN_FAILURES = 10
 @click.command()
 @click.argument("file")
 @options.rows
+@options.image
 @options.out
 @click.option("--name", help="The batch's name.  [default: the file's path]")
 @click.option("--no-resume", is_flag=True, help="Delete earlier results of this batch first.")

@@ -20,6 +20,8 @@ _STATUSES = click.Choice([status.value for status in Status])
 @click.argument("input", type=options.Json())
 @click.option("--key", help="The same key and input give the same session.")
 @click.option("--queue", help="[default: default]")
+@click.option("--tenant", help="Whose session it is. Tenants take turns.")
+@click.option("--plan", type=options.Json(), help="A list of steps, in place of the job's planner.")
 @click.option("--delay", type=options.Duration(), default=0, help="Start no sooner than this.")
 @click.option(
     "--on-change",
@@ -55,9 +57,10 @@ def submit(
 @click.command()
 @click.argument("id")
 @click.option("--follow", is_flag=True, help="First print its events until it is final or paused.")
+@click.option("--messages", is_flag=True, help="Print the conversation of an open session instead.")
 @options.as_json
 @options.redis
-def show(id: str, follow: bool, as_json: bool) -> None:
+def show(id: str, follow: bool, messages: bool, as_json: bool) -> None:
     """Show where a session stands, and its best draft."""
     session = loading.connect().session(id)
     for event in session.events() if follow else ():
@@ -66,7 +69,12 @@ def show(id: str, follow: bool, as_json: bool) -> None:
         say_json(event) if as_json else say(
             f"{event.at.astimezone():%H:%M:%S} {event.type} {details}"
         )
-    say_result(session.get(), as_json)
+    result = session.get()
+    if not messages:
+        return say_result(result, as_json)
+    if as_json:
+        return say_json(session.messages())
+    return say("\n\n".join(f"{each.role}: {each.content}" for each in session.messages()))
 
 
 @click.command()

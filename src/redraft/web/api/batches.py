@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Header, Query, Response
@@ -174,10 +175,14 @@ async def batch_report(
     responses={200: {"content": {kind: {} for kind in MEDIA_TYPES.values()}}},
 )
 async def export_batch(
-    id: Id, client: Api, format: Literal["jsonl", "csv", "tsv", "xlsx"] = "jsonl"
+    id: Id,
+    client: Api,
+    format: Literal["jsonl", "csv", "tsv", "xlsx"] = "jsonl",
+    form: Literal["results", "chat", "pairs"] = "results",
 ) -> Response:
-    """Every row as a file."""
+    """Every row as a file. With `keep_calls`, the other forms are training data, as JSON Lines."""
     batch = client.batch(id)
     return await download(
-        batch.export, f"{file_stem((await batch.status()).name)}-results.{format}"
+        partial(batch.export, form=form),
+        f"{file_stem((await batch.status()).name)}-{form}.{format}",
     )

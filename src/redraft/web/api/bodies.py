@@ -12,6 +12,7 @@ from redraft.client.requests import MAX_PAGE
 from redraft.session import batch
 from redraft.session.fleet import INTERNAL_JOB
 from redraft.session.limits import MAX_SAMPLE, MAX_TEXT, NAME_PATTERN, Key, Name
+from redraft.session.plan import Workflow
 from redraft.session.policy import Policy, Seconds, Share
 from redraft.session.status import Status
 
@@ -46,6 +47,7 @@ class _Start(_Body):
     job: JobName
     policy: Policy | None = None
     queue: Name | None = None
+    tenant: Name | None = None
 
 
 class Submit(_Start):
@@ -55,6 +57,7 @@ class Submit(_Start):
     key: Key | None = None
     delay: Seconds = 0
     session_id: Name | None = None
+    plan: list[str] | dict[str, list[str]] | list[Workflow] | None = None
     on_change: Literal["conflict", "restart"] = "conflict"
     rerun: bool = False
 

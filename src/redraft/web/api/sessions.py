@@ -11,6 +11,7 @@ from fastapi import APIRouter, Header, Query, Response
 from fastapi.responses import StreamingResponse
 
 from redraft.errors import InvalidInput, NotFound, no_session
+from redraft.llm.request import Message
 from redraft.session.fleet import Overview
 from redraft.session.inbox import InboxCounts
 from redraft.session.result import Event, Page, Result
@@ -129,6 +130,13 @@ async def _server_sent(source: AsyncIterator[Event]) -> AsyncIterator[str]:
             yield f"id: {event.id}\nevent: {event.type}\ndata: {event.model_dump_json(exclude_none=True)}\n\n"
 
 
+@router.get("/sessions/{id}/messages")
+async def messages(id: Id, client: Api) -> list[Message]:
+    """The generator's conversation in the latest pass. It is wiped when the session ends."""
+    await client.get(id)
+    return await client.session(id).messages()
+
+
 @router.post("/sessions/{id}/cancel")
 async def cancel(id: Id, client: Api) -> Result:
     """Stop a session, keeping its best draft. A final one stays as it is."""
@@ -144,7 +152,7 @@ async def review(
         return await client.review(**dict(body), timeout=timeout)
     except TimeoutError:
         response.status_code = 202
-        return await client.session_for(body.job, body.key).get()
+        return await client.session_for(body.job, body.key, tenant=body.tenant).get()
 
 
 @router.get("/inbox")

@@ -1,7 +1,7 @@
 -- Gives rows their places in a batch, and starts those that are new. What a rerun does to the
 -- others is batch/revise_row.lua.
 -- Arguments: id, epoch, start (how many rows came before), job, queue, overrides, trace, high_water,
---   sample, #rows (id, position, origin, input, key, fingerprint, error, format, earlier, ...)
+--   sample, trusted, #rows (id, position, origin, input, key, fingerprint, error, format, earlier, ...)
 --   A row that is there already, and is to stay, has an empty input.
 -- Replies: ok, superseded, full
 local lifecycle = require 'lib/lifecycle'
@@ -40,6 +40,7 @@ for i = 1, #args.rows, WORDS do
     sessions.set_all(s, { 'batch', args.id, 'row', position, 'key', row_key, 'input', input,
       'fingerprint', fingerprint, 'origin', origin, 'error', problem, 'earlier', earlier })
     sessions.set(s, 'overrides', args.overrides)
+    sessions.set(s, 'trusted', args.trusted)
     sessions.set(s, 'sampled', args.sample)
     if problem == '' then places.make_ready(s) else verdicts.finish(s, 'failed', 'invalid_input', '0') end
     sessions.raise_format(s, format)

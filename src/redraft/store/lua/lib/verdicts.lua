@@ -5,7 +5,7 @@ local sessions = require 'lib/sessions'
 
 local EVENT_LOG_TTL = 3600000
 local UNRUNNABLE = { unknown_job = true, corrupt = true }
-local SPENT = { max_attempts = true, plateau = true, not_worth_it = true }
+local SPENT = { max_attempts = true, plateau = true, not_worth_it = true, rule = true }
 -- These fail every row alike, so one is enough to pause a batch.
 local FATAL = { bad_key = true, quota = true, bad_model = true, no_price = true, output_limit = true }
 

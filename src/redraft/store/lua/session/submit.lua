@@ -1,5 +1,5 @@
 -- Creates a session, unless the same one exists.
--- Arguments: id, job, queue, request, input, fingerprint, key, trace, delay,
+-- Arguments: id, job, queue, request, input, fingerprint, key, tenant, trace, delay, supplied,
 --   restart, rerun, high_water, internal (what starts the names of jobs that no message lists),
 --   and an Update
 -- Replies: created, existing, other_input, other_job, open, wrapping, full
@@ -19,7 +19,7 @@ if old then
       if old.status == 'paused' and old.reason == 'max_steps' then
         places.make_ready(old)
         sessions.save(old)
-      elseif args.rerun and not args.journal and (old.attempts or old.status == 'paused') then
+      elseif args.rerun and not args.supplied and (old.attempts or old.status == 'paused') then
         -- One that has only just begun is as fresh as a rerun, and a draft that is handed in goes on.
         return 'open'
       end

@@ -1,0 +1,1 @@
+"""`ctx.run_agent`: a pydantic-ai agent whose requests and tool calls are checkpointed."""

@@ -1,0 +1,24 @@
+"""Tells a function that has been defined again, as by a notebook's cell, from a clash of names."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+
+def is_interactive(fn: Any) -> bool:
+    """Whether it was typed into a notebook or a prompt, whose code is in no module's file."""
+    home = getattr(inspect.unwrap(fn), "__globals__", None)
+    return home is not None and home.get("__name__") == "__main__" and "__file__" not in home
+
+
+def redefines(new: Any, old: Any) -> bool:
+    """Whether `new` is meant to take the place of `old`: it is from a later cell, or a reload."""
+    if not (inspect.isfunction(new) and inspect.isfunction(old)) or new.__code__ is old.__code__:
+        return False
+    if is_interactive(new) and is_interactive(old):
+        return True
+    places = {
+        (each.__module__, each.__qualname__, each.__code__.co_firstlineno) for each in (new, old)
+    }
+    return len(places) == 1 and new.__name__ != "<lambda>"
