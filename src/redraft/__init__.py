@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from redraft.client.synchronous import Batch as Batch
     from redraft.client.synchronous import Client as Client
     from redraft.client.synchronous import Session as Session
+    from redraft.client.synchronous import Tenant as Tenant
+    from redraft.client.tenants import AsyncTenant as AsyncTenant
     from redraft.context.context import Context as Context
     from redraft.errors import BrokenChecks as BrokenChecks
     from redraft.errors import Conflict as Conflict
@@ -44,6 +46,8 @@ if TYPE_CHECKING:
     from redraft.session.setbacks import RetryLater as RetryLater
     from redraft.session.status import Reason as Reason
     from redraft.session.status import Status as Status
+    from redraft.session.tenant import TenantStatus as TenantStatus
+    from redraft.session.transcript import ModelCall as ModelCall
     from redraft.settings import Settings as Settings
     from redraft.tables.files import read_rows as read_rows
 
@@ -52,7 +56,8 @@ _EXPORTS = {
     "tables.files": ["read_rows"],
     "client.asynchronous": ["AsyncClient", "AsyncSession"],
     "client.batches": ["AsyncBatch"],
-    "client.synchronous": ["Batch", "Client", "Session"],
+    "client.synchronous": ["Batch", "Client", "Session", "Tenant"],
+    "client.tenants": ["AsyncTenant"],
     "errors": [
         "BrokenChecks",
         "Conflict",
@@ -76,6 +81,8 @@ _EXPORTS = {
     "session.score": ["Score"],
     "session.setbacks": ["Fail", "RetryLater"],
     "session.status": ["Reason", "Status"],
+    "session.tenant": ["TenantStatus"],
+    "session.transcript": ["ModelCall"],
     "settings": ["Settings"],
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}

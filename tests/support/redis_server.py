@@ -50,6 +50,9 @@ _OF_A_RESULT = {
     "rows",
     "retired",
     "batches",
+    "tenant",
+    "members",
+    "tenant-of",
 }
 _OF_THE_FLEET = {
     "stats",
@@ -62,6 +65,7 @@ _OF_THE_FLEET = {
     "schedules",
     "ticks",
     "pace",
+    "last",
 }
 _EXPIRING = {"former", "fenced", "rate", "failing", "signed-out"}
 
@@ -73,7 +77,7 @@ def leaks(db, namespace):
         kind = key.split(":")[1]
         if kind == "due":
             found += [f"due:{entry}" for entry in db.zrange(key, 0, -1) if entry[1] != ":"]
-        elif kind == "batch":
+        elif kind in ("batch", "tenant"):
             counters = (
                 "held_tokens",
                 "held_cost",
@@ -91,7 +95,7 @@ def leaks(db, namespace):
         elif kind == "stats":
             found += [
                 f"stats.{n}"
-                for n in ("running", "waiting", "wrapping", "pump_errors")
+                for n in ("running", "waiting", "wrapping", "pump_errors", "backlog:default")
                 if int(db.hget(key, n) or 0)
             ]
         elif kind == "journal":

@@ -10,7 +10,17 @@ import sys
 
 import click
 
-from redraft.cli.commands import batch, doctor, graph, people, run, schedule, services, sessions
+from redraft.cli.commands import (
+    batch,
+    doctor,
+    graph,
+    people,
+    run,
+    schedule,
+    services,
+    sessions,
+    tenant,
+)
 from redraft.errors import Conflict, NotFound, RedraftError
 
 
@@ -24,7 +34,7 @@ def cli() -> None:
     """
 
 
-for _group in (run, services, sessions, people, batch, schedule, graph, doctor):
+for _group in (run, services, sessions, people, batch, tenant, schedule, graph, doctor):
     for _command in _group.COMMANDS:
         cli.add_command(_command)
 

@@ -18,14 +18,12 @@ from redraft.client.requests import (
     KnownJob,
     OnChange,
     SubmitOptions,
-    check_cursor,
     check_limit,
-    check_status,
     id_of,
-    name_of,
     submission,
 )
 from redraft.client.schedules import AsyncSchedules
+from redraft.client.tenants import AsyncTenant
 from redraft.errors import InvalidInput
 from redraft.llm.request import Message
 from redraft.session import amendments
@@ -211,19 +209,16 @@ class AsyncClient(AsyncPeople):
         *,
         status: Status | str | None = None,
         job: AnyJob | None = None,
+        tenant: str | None = None,
         limit: int = 50,
         cursor: str | None = None,
     ) -> Page[Result]:
         """A page of sessions, newest first."""
-        sessions, found = self._connection.store.sessions, builtins.list[Record]()
-        wanted, name = status and check_status(status), name_of(job) if job else None
-        before = int(cursor) if check_cursor(cursor) and cursor else None
-        while len(found) < check_limit(limit):
-            ids, before = await sessions.ids(wanted or None, name, before, limit - len(found))
-            found += await sessions.read_many(ids)
-            if before is None:
-                break
-        return Page(items=[*map(result_of, found)], cursor=None if before is None else str(before))
+        return await searching.page(self._connection, status, job, tenant, limit, cursor)
+
+    def tenant(self, name: str) -> AsyncTenant:
+        """A handle on a tenant: its usage, its budget and its sessions."""
+        return AsyncTenant(self._connection, name)
 
     async def overview(self) -> Overview:
         """Counts of sessions, the queues, the live workers and the running totals."""

@@ -5,9 +5,12 @@ from __future__ import annotations
 import re
 
 from redraft.client.connection import Connection
+from redraft.client.requests import AnyJob, check_cursor, check_limit, check_status, name_of
 from redraft.session.identity import derived_id, row_id
-from redraft.session.limits import NAME_PATTERN
+from redraft.session.limits import NAME_PATTERN, check_name
 from redraft.session.record import Record
+from redraft.session.result import Page, Result, result_of
+from redraft.session.status import Status
 
 _MOST_FOUND, _SHORTEST_START, _AT_ONCE = 50, 6, 500
 
@@ -27,3 +30,24 @@ async def find(connection: Connection, text: str) -> list[Record]:
         ids = await store.sessions.starting_with(text, _MOST_FOUND)
         found = await store.sessions.read_many(ids, drafts=True)
     return [*{each.id: each for each in found}.values()][:_MOST_FOUND]
+
+
+async def page(
+    connection: Connection,
+    status: Status | str | None,
+    job: AnyJob | None,
+    tenant: str | None,
+    limit: int,
+    cursor: str | None,
+) -> Page[Result]:
+    """A page of the sessions that have whichever of a status, a job and a tenant are given."""
+    sessions, found = connection.store.sessions, list[Record]()
+    wanted, name = check_status(status) if status else None, name_of(job) if job else None
+    owner = None if tenant is None else check_name(tenant, "tenant name")
+    before = int(cursor) if check_cursor(cursor) and cursor else None
+    while len(found) < check_limit(limit):
+        ids, before = await sessions.ids(wanted, name, before, limit - len(found), owner)
+        found += await sessions.read_many(ids)
+        if before is None:
+            break
+    return Page(items=[*map(result_of, found)], cursor=None if before is None else str(before))

@@ -12,6 +12,7 @@ from redraft.client.connection import Connection
 from redraft.client.loading import Loader
 from redraft.client.requests import AnyJob, DraftT, InputT, KnownJob, SubmitOptions
 from redraft.client.schedules import AsyncSchedules
+from redraft.client.tenants import AsyncTenant
 from redraft.errors import InvalidInput
 from redraft.session.batch import BatchOptions
 from redraft.session.result import Event, Result
@@ -85,6 +86,22 @@ class Batch:
             yield from page
 
 
+class Tenant:
+    """A handle on one tenant. A tenant needs no setting up: a submit or a budget makes it."""
+
+    def __init__(self, tenant: AsyncTenant) -> None:
+        self._async, self.name = tenant, tenant.name
+
+    def __repr__(self) -> str:
+        return f"<Tenant {self.name}>"
+
+    status = blocking(AsyncTenant.status)
+    usage = blocking(AsyncTenant.usage)
+    set_budget = blocking(AsyncTenant.set_budget)
+    list = blocking(AsyncTenant.list)
+    purge = blocking(AsyncTenant.purge)
+
+
 class Schedules:
     """A namespace's schedules, as `client.schedules`. The workers keep their time."""
 
@@ -112,8 +129,8 @@ class Client:
 
     Without `url` it uses `REDRAFT_REDIS_URL`, and without that the embedded Redis. One client can
     serve many threads, and survives a fork. With `jobs`, a reviewer's edit is also held to their
-    validators and gates. Without `trust_inputs`, no worker opens
-    a path or a URL as a picture for what this client submits.
+    validators and gates. Without `trust_inputs`, no worker opens a path or a URL as a picture for
+    what this client submits.
     """
 
     def __init__(
@@ -181,6 +198,10 @@ class Client:
     def batch(self, name: str) -> Batch:
         """A handle on a batch, by its name or its id."""
         return Batch(self._async.batch(name))
+
+    def tenant(self, name: str) -> Tenant:
+        """A handle on a tenant: its usage, its budget and its sessions."""
+        return Tenant(self._async.tenant(name))
 
     close = blocking(AsyncClient.close)
     get = blocking(AsyncClient.get)

@@ -17,7 +17,7 @@ from redraft.session.attempt import NANO, Usage, no_usage
 from redraft.session.fleet import RateLimit
 from redraft.session.policy import Policy
 from redraft.session.progress import GaveUp
-from redraft.session.record import Record
+from redraft.session.record import Record, moment
 from redraft.session.setbacks import Fenced, GiveWay, ModelDown, NamedFailure, OverBudget
 from redraft.session.status import Reason
 from redraft.store.leases import Bill, Deferral, Lease, Reservation
@@ -138,7 +138,7 @@ class Meter:
                     )
                 case ["wait", line, "down", why]:
                     raise ModelDown(Reason.OUTAGE, line, why)
-                case ["wait", *_] if stay:
+                case ["wait", _, cause, _] if stay and cause != "spent":
                     await asyncio.sleep(_RETRY_SECONDS)
                 case refusal:
                     raise self._refused(request, refusal)
@@ -189,6 +189,14 @@ class Meter:
 
     def _refused(self, request: Reservation, reply: list[Any]) -> BaseException:
         match reply:
+            case ["wait", line, "spent", renews]:
+                return GiveWay(
+                    Reason.BUDGET,
+                    line,
+                    f"What is left of the budget of the tenant '{self._record.tenant}' cannot pay for a "
+                    f"call of up to {request.input + request.least_output:,} tokens. It goes when the "
+                    f"budget is raised, or renews at {moment(renews / 1000):%Y-%m-%d %H:%M:%S} UTC.",
+                )
             case ["wait", line, cause, why]:
                 reason, message = _WAITS[cause]
                 said = why if why and cause == "closed" else message.format(model=request.model)

@@ -110,6 +110,16 @@ class Record:
         return self._fields.get("batch")
 
     @property
+    def tenant(self) -> str | None:
+        """Whose session it is."""
+        return self._fields.get("tenant")
+
+    @property
+    def queue(self) -> str | None:
+        """The queue that it was submitted to. A row runs on its batch's."""
+        return self._fields.get("queue")
+
+    @property
     def origin(self) -> str | None:
         """Where the row stands in its file, such as "line 7"."""
         return self._fields.get("origin")

@@ -37,6 +37,7 @@ class Result(Frozen, Generic[DraftT]):
     key: str | None = None
     batch: str | None = None
     """The id of its batch."""
+    tenant: str | None = None
     revision: str | None = None
     """Changes whenever anything does that a person decides on. Give it to a decision as `seen`."""
     input: Any = None
@@ -175,6 +176,7 @@ def result_of(record: Record) -> Result:
         job=record.job,
         key=record.key,
         batch=record.batch,
+        tenant=record.tenant,
         status=Status.FAILED,
         reason=Reason.CORRUPT,
         output=_salvage(lambda: record.best_draft),
@@ -237,6 +239,7 @@ def _read(record: Record) -> Result:
         version=record.job_version,
         key=record.key,
         batch=record.batch,
+        tenant=record.tenant,
         revision=record.revision,
         input=record.input,
         status=status,

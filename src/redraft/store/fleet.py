@@ -16,7 +16,7 @@ from redraft.session.status import Status
 from redraft.store.runner import ScriptRunner
 from redraft.store.scripts import as_dict, milliseconds
 
-_CLOCKS = ("pumped_at", "leases_from", "roomy_until")
+_NO_TOTALS = ("pumped_at", "leases_from", "roomy_until", "turn", "shared", "backlog")
 _DUE_KINDS = {"b": "batch", "l": "line", "t": "schedule"}
 
 
@@ -119,7 +119,9 @@ class Fleet:
         )
         workers = await self.workers()
         counters = {
-            name: float(value) for name, value in as_dict(stats).items() if name not in _CLOCKS
+            name: float(value)
+            for name, value in as_dict(stats).items()
+            if name.partition(":")[0] not in _NO_TOTALS
         }
         sessions = {name: int(size) for name, size in as_dict(indexes).items()}
         for name in ("running", "waiting"):

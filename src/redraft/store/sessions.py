@@ -26,6 +26,7 @@ MEMORY_IS_SHORT = (
 _CONFLICTS = {
     "other_input": 'has another input. Use another key, or on_change="restart" to start afresh.',
     "other_job": "belongs to another job or to a batch. Use another id.",
+    "other_tenant": "is not of this tenant. Use another id.",
     "open": "is still open, so rerun=True would throw its work away. Let it end or cancel it, then rerun.",
     "wrapping": "is still running its post steps. Wait for it, then submit again.",
 }
@@ -111,11 +112,21 @@ class Sessions:
         return bool(reply == "ok")
 
     async def ids(
-        self, status: Status | None, job: str | None, before: int | None, limit: int
+        self,
+        status: Status | None,
+        job: str | None,
+        before: int | None,
+        limit: int,
+        tenant: str | None = None,
     ) -> tuple[list[str], int | None]:
         """A page of session ids, newest first, and the order number to go on from."""
         ids, *onward = await self._scripts.run(
-            "session/list", status=status and status.value, job=job, before=before, limit=limit
+            "session/list",
+            status=status and status.value,
+            job=job,
+            tenant=tenant,
+            before=before,
+            limit=limit,
         )
         return ids, onward[0] if onward else None
 

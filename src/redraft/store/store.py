@@ -18,6 +18,7 @@ from redraft.store.paces import Paces
 from redraft.store.runner import Clock, ScriptRunner
 from redraft.store.schedules import Schedules
 from redraft.store.sessions import Sessions
+from redraft.store.tenants import Tenants
 
 if TYPE_CHECKING:
     from redraft.settings import Settings
@@ -50,6 +51,7 @@ class Store:
         self.sessions = Sessions(scripts)
         self.leases = Leases(scripts)
         self.batches = Batches(scripts)
+        self.tenants = Tenants(scripts)
         self.schedules = Schedules(scripts)
         self.fleet = Fleet(scripts)
         self.intake = Intake(scripts)

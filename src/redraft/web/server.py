@@ -12,7 +12,7 @@ from fastapi.security import HTTPBearer
 from redraft.client.asynchronous import AsyncClient
 from redraft.errors import Unavailable
 from redraft.web import metrics, problems
-from redraft.web.api import batches, sessions
+from redraft.web.api import batches, sessions, tenants
 from redraft.web.api.bodies import Api
 from redraft.web.console import batches as batch_pages
 from redraft.web.console import pages, reviews, sign_in
@@ -42,7 +42,7 @@ def create_server(settings: Settings, jobs: Iterable[Job[Any, Any]] = ()) -> Fas
     bearer = (
         [Security(HTTPBearer(auto_error=False))] if settings.api_token else []
     )  # Guard checks it
-    for api in (sessions, batches):
+    for api in (sessions, batches, tenants):
         server.include_router(
             api.router, prefix="/v1", responses=problems.DOCUMENTED, dependencies=bearer
         )

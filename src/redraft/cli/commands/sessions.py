@@ -80,6 +80,7 @@ def show(id: str, follow: bool, messages: bool, as_json: bool) -> None:
 @click.command()
 @click.option("--status", type=_STATUSES, metavar="STATUS", help="Only those with this status.")
 @click.option("--job", help="Only those of this job.")
+@click.option("--tenant", help="Only those of this tenant.")
 @click.option("--limit", type=int, default=50, show_default=True)
 @click.option("--cursor", help="Go on from an earlier page.")
 @options.as_json

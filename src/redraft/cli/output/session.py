@@ -46,6 +46,7 @@ def say_result(result: Result, as_json: bool) -> None:
         "session": result.session_id,
         "job": result.job,
         "key": result.key,
+        "tenant": result.tenant,
         "status": standing(result),
         "revision": result.revision,
         "waits for": _waits_for(result),

@@ -15,6 +15,7 @@ from redraft.session.limits import MAX_SAMPLE, MAX_TEXT, NAME_PATTERN, Key, Name
 from redraft.session.plan import Workflow
 from redraft.session.policy import Policy, Seconds, Share
 from redraft.session.status import Status
+from redraft.session.tenant import TenantBudget
 
 
 async def _client(request: Request) -> AsyncClient:
@@ -137,6 +138,12 @@ class Reprocess(Terms):
     model: Key | None = None
     rows: Annotated[list[Name], Field(max_length=MAX_PAGE)] | None = None
     resume: bool = True
+
+
+class Budget(TenantBudget):
+    """A tenant's budget."""
+
+    model_config = ConfigDict(defer_build=False)
 
 
 class Audit(_Body):

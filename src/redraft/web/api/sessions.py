@@ -60,11 +60,12 @@ async def list_sessions(
     client: Api,
     status: Status | None = None,
     job: str | None = None,
+    tenant: str | None = None,
     limit: Limit = 50,
     cursor: str | None = None,
 ) -> Page[Result]:
     """A page of sessions, newest first."""
-    return await client.list(status=status, job=job, limit=limit, cursor=cursor)
+    return await client.list(status=status, job=job, tenant=tenant, limit=limit, cursor=cursor)
 
 
 @router.get("/sessions/{id}")

@@ -16,7 +16,7 @@ if args.again and deferred.is_wanted(c) then
   return outboxes.add(args.owner, call('HGET', key.dispatch .. args.owner, 'queue'), c.entry)
 end
 
-local s = { id = c.session, batch = c.batch, job = c.job }
+local s = { id = c.session, batch = c.batch, tenant = c.tenant, job = c.job }
 holds.spend(s, tonumber(c.tokens), tonumber(c.cost), holds.billed())
 if not args.unknown then holds.count_bill(s) end
 if c.batch then

@@ -4,8 +4,10 @@
 --   errors (entry, message, entry, message, ...), now, batches to feed ({ id, fields } for each) }
 local batches = require 'lib/batches'
 local due_errors = require 'lib/due_errors'
+local lifecycle = require 'lib/lifecycle'
 local places = require 'lib/places'
 local sessions = require 'lib/sessions'
+local turns = require 'lib/turns'
 local verdicts = require 'lib/verdicts'
 local waiting_lines = require 'lib/waiting_lines'
 
@@ -22,6 +24,7 @@ local function watch_lanes()
       call('ZREM', tickets, id)
       call('ZADD', key.due, NOW + math.floor(args.lease / 2), id)
     end
+    if length == 0 then turns.keep_fed(lane) end
     if length == 0 and call('EXISTS', tickets) == 0 then call('HDEL', key.lanes, lane) end
   end
 end
@@ -64,13 +67,6 @@ local function tend_session(id, leases_from)
   sessions.save(s)
 end
 
-local function unlist_expired_results()
-  for _, id in ipairs(call('ZRANGEBYSCORE', key.expiry, '-inf', NOW, 'LIMIT', 0, MOST_ENTRIES)) do
-    call('ZREM', key.expiry, id)
-    for status in pairs(FINAL) do call('ZREM', key.index .. status, id) end
-  end
-end
-
 watch_lanes()
 local leases_from, some_failed = leases_count_from(), call('EXISTS', key.failing) == 1
 for _, entry in ipairs(call('ZRANGEBYSCORE', key.due, '-inf', NOW, 'LIMIT', 0, MOST_ENTRIES)) do
@@ -101,7 +97,7 @@ for _, entry in ipairs(call('ZRANGEBYSCORE', key.due, '-inf', NOW, 'LIMIT', 0, M
     due_errors.forget(entry)
   end
 end
-unlist_expired_results()
+lifecycle.unlist_expired(call('ZRANGEBYSCORE', key.expiry, '-inf', NOW, 'LIMIT', 0, MOST_ENTRIES))
 
 local notices = key.fenced .. args.worker
 local fenced = call('LRANGE', notices, 0, -1)

@@ -3,6 +3,7 @@
 --   some of the entries that the pump fails on, with their errors, the state of each owner of deferred calls,
 --   the rows of all batches for each of the statuses }
 -- Arguments: #statuses
+local places = require 'lib/places'
 
 local OVERDUE, MOST_OWNERS = 60000, 1000
 
@@ -12,12 +13,20 @@ for status in pairs(FINAL) do
   counts[#counts + 1] = call('ZCARD', key.index .. status)
 end
 
+local function longest_wait(waiting)
+  local oldest = call('ZRANGE', waiting, 0, 0)[1]
+  local since = oldest and try('HGET', key.session .. oldest, 'updated')
+  return NOW - (type(since) == 'string' and tonumber(since) or NOW)
+end
+
 local queues = {}
 for lane in pairs(read_hash(key.lanes)) do
-  local oldest = call('ZRANGE', key.tickets .. lane, 0, 0)[1]
-  local since = oldest and try('HGET', key.session .. oldest, 'updated')
-  since = type(since) == 'string' and tonumber(since) or NOW
-  queues[#queues + 1] = { string.match(lane, '^[%w_.-]+'), call('ZCARD', key.tickets .. lane), NOW - since }
+  local tickets, tenant = key.tickets .. lane, call('ZRANGE', key.turns .. lane, 0, 0)[1]
+  queues[#queues + 1] = { string.match(lane, '^[%w_.-]+'), call('ZCARD', tickets), longest_wait(tickets) }
+  if tenant then
+    local depth = hashes.count(key.stats, 'backlog:' .. lane, 0)
+    queues[#queues + 1] = { lane, depth, longest_wait(places.tenant_backlog(tenant, lane)) }
+  end
 end
 local rows = {}
 for i = 1, #args.statuses do rows[i] = 0 end

@@ -1,8 +1,9 @@
--- Whether a session's budget and its batch's have room for the most that one call can cost.
+-- Whether a session's budget and its batch's or tenant's have room for the most that one call can cost.
 -- Arguments: input (tokens), output (wanted), least_output, fixed_cost, output_price, priced,
 --   max_tokens, max_cost, optional (its batch need not pause for it)
 local holds = require 'lib/holds'
 local sessions = require 'lib/sessions'
+local tenants = require 'lib/tenants'
 local verdicts = require 'lib/verdicts'
 local waiting_lines = require 'lib/waiting_lines'
 
@@ -37,6 +38,13 @@ local function wait(s, line, time, cause, why)
   return { 'wait', line, cause, why or '' }
 end
 
+-- Those that wait for the tenant's calls in flight are woken, to find the same.
+local function wait_for_renewal(s, renews)
+  local refusal = wait(s, tenants.spent_line(s.tenant), renews - NOW, 'spent', renews)
+  waiting_lines.wake('budget:tenant:' .. s.tenant, 2, true)
+  return refusal
+end
+
 -- Gives a refusal, or nil and the output tokens that are granted.
 local function check(s, output)
   local terms = s.batch and hashes.read(key.batch .. s.batch, TERMS)
@@ -44,11 +52,17 @@ local function check(s, output)
   local own = account(key.session .. s.id, s.id, args)
   local capped = { own }
   capped[#capped + 1] = terms and account(key.batch .. s.batch, s.batch, terms) or nil
+  local renews = s.tenant and tenants.renew(s.tenant)
+  if renews then
+    local record = key.tenant .. s.tenant
+    capped[#capped + 1] = account(record, 'tenant:' .. s.tenant, hashes.read(record, TERMS))
+  end
   for _, a in ipairs(capped) do
     if a.max_cost and not args.priced then return { 'unpriced' } end
     output = math.min(output, affordable(a, a.tokens, a.cost))
     if output < tonumber(args.least_output) then
       if a == own or s.wrapping then return { 'over', 'own' } end
+      if renews then return wait_for_renewal(s, renews) end
       if args.optional then return { 'over', 'batch' } end
       verdicts.pause_batch(s.batch, 'budget', 'What is left of the budget cannot pay for another call.')
       return { 'paused' }

@@ -4,15 +4,17 @@ local sessions = require 'lib/sessions'
 
 local FIELDS = {
   'session', 'order', 'job', 'key', 'entry', 'batch', 'created', 'kind', 'tokens', 'cost', 'sent_in', 'detached',
+  'tenant',
 }
 
--- Nil if it has been settled. Its `session` and its `batch` are false if they have since started afresh.
+-- Nil if it has been settled. Its `session`, `batch` and `tenant` are false if they have since started afresh.
 local function load(id)
   local values, c = call('HMGET', key.call .. id, unpack(FIELDS)), { id = id }
   if not values[1] then return nil end
   for i, field in ipairs(FIELDS) do c[field] = values[i] end
   c.session = try('HGET', key.session .. c.session, 'order') == c.order and c.session
   c.batch = c.batch ~= '' and hashes.read(key.batch .. c.batch, { 'created' }).created == c.created and c.batch
+  c.tenant = c.tenant and hashes.read(key.tenant .. c.tenant, { 'created' }).created == c.created and c.tenant
   return c
 end
 

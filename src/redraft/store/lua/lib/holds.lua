@@ -8,14 +8,16 @@ local USAGE = { 'calls', 'input_tokens', 'output_tokens', 'cost', 'overruns' }
 local function accounts(s)
   local names = { s.id and key.session .. s.id or nil }
   names[#names + 1] = s.batch and key.batch .. s.batch or nil
+  names[#names + 1] = s.tenant and key.tenant .. s.tenant or nil
   return names
 end
 
--- Adds to the usage of the session, its batch and its job.
+-- Adds to the usage of the session, its batch or tenant, and its job.
 local function count(s, field, amount)
   if amount == 0 then return end
   if s.id then hashes.add(key.session .. s.id, field, amount) end
   if s.batch then hashes.add(key.batch .. s.batch, field, amount) end
+  if s.tenant then hashes.add(key.tenant .. s.tenant, field, amount) end
   hashes.add(key.stats, field .. ':' .. s.job, amount)
 end
 
@@ -57,6 +59,7 @@ local function release(s, hold, tokens, cost)
   local held_tokens, held_cost, slot = string.match(stored, '^(%d+) (%d+) (.*)$')
   local spare = spend(s, tonumber(held_tokens), tonumber(held_cost), tokens, cost)
   local lines = { 'budget:' .. s.id, s.batch and 'budget:' .. s.batch or nil }
+  if s.tenant then lines[#lines + 1] = 'budget:tenant:' .. s.tenant end
   if slot ~= '' then
     if hashes.count(key.in_flight, slot, -1) <= 0 then call('HDEL', key.in_flight, slot) end
     lines[#lines + 1] = 'slot:' .. slot

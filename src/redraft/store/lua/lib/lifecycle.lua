@@ -1,6 +1,7 @@
 -- Starts a session or a new generation of one, and opens a finished one again.
 local places = require 'lib/places'
 local sessions = require 'lib/sessions'
+local tenants = require 'lib/tenants'
 local verdicts = require 'lib/verdicts'
 
 local function remove(s)
@@ -11,15 +12,23 @@ local function remove(s)
   call('DEL', key.session .. s.id, key.attempts .. s.id, key.drafts .. s.id,
     key.journal .. s.id, key.holds .. s.id, key.events .. s.id)
   call('ZREM', key.expiry, s.id)
+  if s.tenant then tenants.unlist({ s.id }) end
+end
+
+-- Takes results that have expired out of every list.
+local function unlist_expired(ids)
+  for _, id in ipairs(ids) do
+    call('ZREM', key.expiry, id)
+    for status in pairs(FINAL) do call('ZREM', key.index .. status, id) end
+  end
+  tenants.unlist(ids)
 end
 
 local function create(id, old)
   local failed_before = old and verdicts.failed_by_itself(old)
   if old then remove(old) end
   -- The previous result under this id may have expired before the pump unlisted it.
-  if not old and call('ZREM', key.expiry, id) == 1 then
-    for status in pairs(FINAL) do call('ZREM', key.index .. status, id) end
-  end
+  if not old and call('ZREM', key.expiry, id) == 1 then unlist_expired({ id }) end
   local s = sessions.blank(id)
   s.is_new = true -- so it has no fields to delete
   sessions.mark_saved(s)
@@ -35,6 +44,8 @@ local function create(id, old)
   sessions.set(s, 'status', 'queued')
   sessions.set(s, 'trace', args.trace)
   sessions.set(s, 'failed_before', failed_before)
+  sessions.set(s, 'tenant', args.tenant)
+  if s.tenant then tenants.enlist(s) end
   return s
 end
 
@@ -61,4 +72,6 @@ local function memory_is_short(small)
   return short
 end
 
-return { remove = remove, create = create, reopen = reopen, memory_is_short = memory_is_short }
+return {
+  remove = remove, unlist_expired = unlist_expired, create = create, reopen = reopen, memory_is_short = memory_is_short,
+}

@@ -25,11 +25,21 @@ local function list_in_inbox(s, rank)
   for _, inbox in ipairs(inboxes(s)) do call('ZADD', inbox, 0, s.inbox) end
 end
 
+local function tenant_backlog(tenant, queue) return key.backlog .. tenant .. ':' .. queue end
+
+local function leave_tenant_backlog(tenant, queue, id)
+  local backlog = tenant_backlog(tenant, queue)
+  hashes.add(key.stats, 'backlog:' .. queue, -call('ZREM', backlog, id))
+  if call('EXISTS', backlog) == 0 then call('ZREM', key.turns .. queue, tenant) end
+end
+
 local function leave(s)
   if s.place == 'queue' and s.lane then
     call('ZREM', key.tickets .. s.lane, s.id)
   elseif s.place == 'backlog' and s.batch then
     call('ZREM', key.backlog .. s.batch, s.id)
+  elseif s.place == 'backlog' and s.tenant then
+    leave_tenant_backlog(s.tenant, s.queue, s.id)
   elseif s.place == 'lease' then
     holds.forfeit_holds(s)
     if s.token and s.token ~= args.token then
@@ -95,11 +105,25 @@ local function rank(s)
   return (s.sampled and SAMPLE_RANK or s.rescore and -1 or number(s.tries)) + (s.failed_before and 0.5 or 0)
 end
 
+local function others_wait(queue) return call('EXISTS', key.broker .. queue, key.turns .. queue) > 0 end
+
+-- A tenant that had nothing waiting goes before the one that has just had a turn. See lib/turns.lua.
+local function join_tenant_backlog(s)
+  call('ZADD', tenant_backlog(s.tenant, s.queue), s.order, s.id)
+  call('ZADD', key.turns .. s.queue, 'NX', hashes.count(key.stats, 'turn', 0) - 0.5, s.tenant)
+  hashes.add(key.stats, 'backlog:' .. s.queue, 1)
+  hashes.set(key.lanes, s.queue, hashes.count(key.lanes, s.queue, 0)) -- so that the pump watches it
+end
+
 local function make_ready(s)
-  if not s.batch or FINAL[s.status] then return enqueue(s) end
+  if FINAL[s.status] or not (s.batch or (s.tenant and others_wait(s.queue))) then return enqueue(s) end
   leave(s)
-  call('ZADD', key.backlog .. s.batch, rank(s) * WORD + number(s.row), s.id)
-  due_by('b:' .. s.batch, NOW)
+  if s.batch then
+    call('ZADD', key.backlog .. s.batch, rank(s) * WORD + number(s.row), s.id)
+    due_by('b:' .. s.batch, NOW)
+  else
+    join_tenant_backlog(s)
+  end
   sessions.set(s, 'place', 'backlog')
   set_status(s, 'queued', false)
 end
@@ -134,6 +158,8 @@ local function park(s, reason, score)
 end
 
 return {
+  tenant_backlog = tenant_backlog,
+  leave_tenant_backlog = leave_tenant_backlog,
   leave = leave,
   set_status = set_status,
   enqueue = enqueue,

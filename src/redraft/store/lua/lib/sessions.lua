@@ -4,7 +4,7 @@
 -- docs/storage.md explains each field. `status` is what a caller sees.
 -- `place` is what will move the session next:
 --   queue    a Celery message, watched by a ticket      lease   a worker, until the lease runs out
---   backlog  its batch's feeder                         timer   the due index
+--   backlog  its batch's feeder, or its tenant's turn   timer   the due index
 --   line     its turn at a shared resource              parked  a person, a caller or a deadline
 --   provider the last of its deferred calls
 
@@ -12,7 +12,7 @@ local CONTROL = {
   'format', 'job', 'queue', 'order', 'status', 'reason', 'place', 'seq', 'token', 'version',
   'request', 'lane', 'due', 'expires', 'line', 'woken', 'holds', 'crashes', 'alone', 'wrapping',
   'inbox', 'events', 'attempts', 'tries', 'batch', 'row', 'retired', 'fingerprint', 'logged', 'guilty',
-  'rescore', 'overtaken', 'sampled', 'resumed', 'stumbles', 'failed_before', 'unread',
+  'rescore', 'overtaken', 'sampled', 'resumed', 'stumbles', 'failed_before', 'unread', 'tenant', 'turn',
 }
 local NUMERIC = { 'format', 'order', 'seq' }
 local BLOCKING = { error = true, outage = true, rate_limit = true, budget = true, unknown_job = true }
@@ -104,14 +104,16 @@ end
 local function owns_lease(s) return s and s.place == 'lease' and s.token == args.token end
 
 local OF_A_CALL = {
-  'token', 'job', 'batch', 'wrapping', 'held_tokens', 'held_cost', 'spent_tokens', 'spent_cost',
+  'token', 'job', 'batch', 'wrapping', 'held_tokens', 'held_cost', 'spent_tokens', 'spent_cost', 'tenant', 'turn',
 }
 
 -- What a model call needs to know of a session, or nil if the lease is lost. It cannot be saved.
 local function caller()
   local readable, s = pcall(hashes.read, key.session .. args.id, OF_A_CALL)
   if not readable or s.token ~= args.token then return nil end
-  return { id = args.id, job = s.job or 'unknown', batch = s.batch, wrapping = s.wrapping }
+  return {
+    id = args.id, job = s.job or 'unknown', batch = s.batch, wrapping = s.wrapping, tenant = s.tenant, turn = s.turn,
+  }
 end
 
 local function count(name, amount) hashes.add(key.stats, name, tonumber(amount or 1)) end
@@ -129,6 +131,8 @@ local function update_counters(s)
   if was ~= status then
     if was == 'running' or was == 'waiting' then count(was, -1) end
     if status == 'running' or status == 'waiting' then count(status) end
+    if s.tenant and OPEN[was] then hashes.add(key.tenant .. s.tenant, was, -1) end
+    if s.tenant and OPEN[status] then hashes.add(key.tenant .. s.tenant, status, 1) end
     local from, to = was and index_of(was), status and index_of(status)
     if from ~= to then
       if from then call('ZREM', from, s.id) end
@@ -136,7 +140,10 @@ local function update_counters(s)
     end
   end
   local wrapping = status and s.wrapping == 'yes'
-  if wrapping ~= s.saved_wrapping then count('wrapping', wrapping and 1 or -1) end
+  if wrapping ~= s.saved_wrapping then
+    count('wrapping', wrapping and 1 or -1)
+    if s.tenant then hashes.add(key.tenant .. s.tenant, 'wrapping', wrapping and 1 or -1) end
+  end
   if not s.batch then return end
   local batch, before, after = key.batch .. s.batch, s.saved_counters, batch_counters(s)
   if before.status ~= after.status then

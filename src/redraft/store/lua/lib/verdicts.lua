@@ -80,7 +80,7 @@ local function wipe(s)
     if RESULT_TTL < EVENT_LOG_TTL then call('PEXPIRE', key.events .. s.id, RESULT_TTL) end
     call('ZADD', key.expiry, NOW + RESULT_TTL, s.id)
   end
-  for _, field in ipairs({ 'wrapping', 'sampled', 'resumed', 'stumbles', 'failed_before' }) do
+  for _, field in ipairs({ 'wrapping', 'sampled', 'resumed', 'stumbles', 'failed_before', 'turn' }) do
     sessions.set(s, field, false)
   end
   clear_suspicion(s)

@@ -4,17 +4,55 @@
 local pacing = require 'lib/pacing'
 local places = require 'lib/places'
 local sessions = require 'lib/sessions'
+local tenants = require 'lib/tenants'
 
-local IDLE_PACE, WHOLE_WAVE = 1000, 2000
+local IDLE_PACE, WHOLE_WAVE, CLASS = 1000, 2000, WORD * 4096
+local SINGLES = string.format('(%.0f', CLASS)
+
+-- The place in this line that the session was given earlier in its attempt.
+local function kept_turn(s, line)
+  local turn, of_line = string.match(s.turn or '', '^(%d+) (.*)$')
+  return of_line == line and tonumber(turn) or nil
+end
+
+-- Once a tenant is in a line, each session stands one step behind the last of its own tenant, or
+-- else at the head. So tenants take turns, and the sessions with no tenant count as one.
+local function take_turn(s, line)
+  local waiting, last = key.line .. line, key.last .. line
+  if call('EXISTS', last) == 0 then
+    if not s.tenant then return s.order end
+    local tail = call('ZREVRANGEBYSCORE', waiting, SINGLES, '-inf', 'LIMIT', 0, 1)[1]
+    if tail then call('HSET', last, '', tail) end
+  end
+  local ahead = call('HGET', last, s.tenant or '')
+  local behind = ahead and tonumber(call('ZSCORE', waiting, ahead) or CLASS)
+  local head = call('ZRANGEBYSCORE', waiting, '-inf', SINGLES, 'WITHSCORES', 'LIMIT', 0, 1)[2]
+  local turn = behind and behind < CLASS and behind + 1 or tonumber(head or s.order)
+  call('HSET', last, s.tenant or '', s.id)
+  sessions.set(s, 'turn', string.format('%.0f %s', turn, line))
+  return turn
+end
 
 -- Single sessions go before a batch's rows. Those whose calls keep failing go last, so that they
 -- are not the ones to probe a model.
 local function join(s, line, wait)
   if s.line and s.line ~= line then call('ZREM', key.line .. s.line, s.id) end
   local class = 2 * math.min(number(s.stumbles), 100) + (s.batch and 1 or 0)
-  call('ZADD', key.line .. line, class * WORD * 4096 + s.order, s.id)
+  local is_shared = class == 0 and (string.find(line, '^rate:') or string.find(line, '^slot:'))
+  local turn = is_shared and (kept_turn(s, line) or take_turn(s, line)) or s.order
+  call('ZADD', key.line .. line, class * CLASS + turn, s.id)
   due_by('l:' .. line, NOW + (wait or IDLE_PACE))
   sessions.set(s, 'line', line)
+end
+
+-- The line of this model, if any, that a tenant's session has to go through although there is room.
+-- Else a tenant that keeps submitting would take the room that is freed for those in line.
+local function to_go_through(s, model)
+  local lines = { 'rate:' .. model, 'slot:' .. model }
+  if not s.tenant or kept_turn(s, lines[1]) or kept_turn(s, lines[2]) then return nil end
+  for _, line in ipairs(lines) do
+    if call('ZCOUNT', key.line .. line, '-inf', SINGLES) > 0 then return line end
+  end
 end
 
 local function wake(line, how_many, in_order)
@@ -22,8 +60,13 @@ local function wake(line, how_many, in_order)
     call('ZREM', key.line .. line, id)
     local s = sessions.load(id)
     if s then
-      -- It joined the line in a pass that has not ended yet. Its commit will see the mark.
-      if s.place == 'lease' then sessions.set(s, 'woken', 1) else places.enqueue(s, not in_order) end
+      if s.place == 'lease' then
+        sessions.set(s, 'woken', 1) -- it joined the line in a pass that has not ended; its commit will see this
+      elseif in_order and s.tenant then
+        places.make_ready(s)
+      else
+        places.enqueue(s, not in_order)
+      end
       sessions.save(s)
     end
   end
@@ -71,14 +114,34 @@ local function tend_waves(line)
   return true
 end
 
+-- A line for a tenant's spent budget stands still until that is changed or renewed. Gives false for any other.
+local function tend_spent(line)
+  local tenant = string.match(line, '^spent:(.*):%d+$')
+  if not tenant then return false end
+  local renews = tenants.renew(tenant)
+  local is_over = not renews or line ~= tenants.spent_line(tenant)
+  if is_over then wake(line, 500, true) end
+  if call('EXISTS', key.line .. line) == 1 then due_by('l:' .. line, is_over and NOW or renews) end
+  return true
+end
+
 local function tend_line(line)
+  if tend_spent(line) then return end
   local rest, how_many = pace_of(line)
   if not tend_waves(line) and how_many > 0 then wake(line, how_many) end
   if call('EXISTS', key.line .. line) == 1 then
     due_by('l:' .. line, NOW + rest)
   else
     call('HDEL', key.pace, line)
+    call('DEL', key.last .. line)
   end
 end
 
-return { join = join, wake = wake, with_sessions = with_sessions, wait_in_line = wait_in_line, tend_line = tend_line }
+return {
+  join = join,
+  to_go_through = to_go_through,
+  wake = wake,
+  with_sessions = with_sessions,
+  wait_in_line = wait_in_line,
+  tend_line = tend_line,
+}

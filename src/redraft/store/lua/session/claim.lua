@@ -5,6 +5,7 @@ local batches = require 'lib/batches'
 local places = require 'lib/places'
 local records = require 'lib/records'
 local sessions = require 'lib/sessions'
+local turns = require 'lib/turns'
 local verdicts = require 'lib/verdicts'
 
 local NEWER_FORMAT_RETRY = 500
@@ -42,6 +43,7 @@ if not sessions.owns_lease(s) then -- else this is a replay after a lost reply
   sessions.set(s, 'token', args.token)
   places.set_status(s, 'running', false)
   sessions.save(s)
+  if s.tenant then turns.keep_fed(s.queue) end
 end
 call('ZADD', key.due, NOW + args.lease, s.id)
 

@@ -35,6 +35,7 @@ if s.batch then
   if v[4] then output = math.min(output, enough_output(key.batch .. s.batch)) end
   created = v[1] or ''
 end
+if s.tenant then created = hashes.read(key.tenant .. s.tenant, { 'created' }).created or '' end
 local refusal, granted = budgets.check(s, output)
 if refusal then
   if s.batch and refusal[2] == 'budget:' .. s.batch then hashes.set(key.batch .. s.batch, 'in_waves', 1) end
@@ -46,6 +47,7 @@ local entry = table.concat({ args.hold, args.input, args.model }, ' ')
 call('HSET', stored, 'session', s.id, 'order', own[1], 'job', s.job, 'key', args.key, 'entry', entry,
   'batch', s.batch or '', 'created', created, 'kind', args.kind, 'request', args.request,
   'terms', args.terms, 'output', granted, 'tokens', string.format('%.0f', tokens), 'cost', string.format('%.0f', cost))
+if s.tenant then call('HSET', stored, 'tenant', s.tenant) end
 sessions.write_journal()
 hashes.add(record, 'deferred', 1)
 if s.batch then hashes.add(key.batch .. s.batch, 'deferred', 1) end

@@ -6,6 +6,7 @@
 local budgets = require 'lib/budgets'
 local pacing = require 'lib/pacing'
 local sessions = require 'lib/sessions'
+local waiting_lines = require 'lib/waiting_lines'
 
 local s, input = sessions.caller(), tonumber(args.input)
 if not s then return { 'fenced' } end
@@ -14,6 +15,7 @@ if earlier then return { 'ok', string.match(earlier, '^%d+') - input, NOW, 1, 0,
 
 local function check_pace(tokens)
   local line, time, cause, why = pacing.refusal(args.model, tokens)
+  if not line then line, cause = waiting_lines.to_go_through(s, args.model), 'rate' end
   if not line then return nil end
   if cause == 'down' and args.has_fallback then return { 'wait', line, cause, why or '' } end
   return budgets.wait(s, line, time, cause, why)

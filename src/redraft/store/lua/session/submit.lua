@@ -2,7 +2,7 @@
 -- Arguments: id, job, queue, request, input, fingerprint, key, tenant, trace, delay, supplied,
 --   restart, rerun, high_water, internal (what starts the names of jobs that no message lists),
 --   and an Update
--- Replies: created, existing, other_input, other_job, open, wrapping, full
+-- Replies: created, existing, other_input, other_job, other_tenant, open, wrapping, full
 local lifecycle = require 'lib/lifecycle'
 local places = require 'lib/places'
 local sessions = require 'lib/sessions'
@@ -10,6 +10,7 @@ local sessions = require 'lib/sessions'
 local old = sessions.load(args.id)
 if old then
   if old.request == args.request then return 'created' end
+  if old.tenant ~= (args.tenant or false) then return 'other_tenant' end
   local same = old.fingerprint == args.fingerprint and old.job == args.job
   local over = FINAL[old.status] and (args.rerun or old.reason == 'stale')
   if old.batch and same and args.rerun and not over then return 'open' end
@@ -37,7 +38,7 @@ sessions.update(s)
 if args.delay then
   places.sleep(s, tonumber(args.delay), 'caller')
 else
-  places.enqueue(s)
+  places.make_ready(s)
 end
 if call('HEXISTS', key.posts, s.job) == 0 then
   sessions.count('undescribed:' .. s.job) -- so that a search knows the job's name

@@ -1,0 +1,79 @@
+"""A tenant's budget, and what a caller sees of a tenant."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field, ValidationError
+
+from redraft.errors import InvalidInput, explain
+from redraft.session.attempt import NANO, Usage
+from redraft.session.frozen import Frozen
+from redraft.session.limits import MAX_SECONDS
+from redraft.session.policy import Money, Tokens
+from redraft.session.record import moment, usage_of
+from redraft.session.status import OPEN, Status
+
+Period = Literal["day", "month"] | Annotated[float, Field(ge=1, le=MAX_SECONDS)]
+"""A day or a month of the calendar in UTC, or so many seconds."""
+
+
+class TenantBudget(Frozen):
+    """The most that a tenant's model calls may use in each period."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    tokens: Tokens | None = None
+    cost: Money | None = None
+    period: Period | None = None
+
+    @classmethod
+    def of(cls, **given: Any) -> TenantBudget:
+        """From a caller's arguments. A bad value raises `InvalidInput`."""
+        try:
+            return cls(**given)
+        except ValidationError as error:
+            raise InvalidInput(f"The tenant's budget is not valid: {explain(error)}.") from None
+
+
+class TenantStatus(Frozen):
+    """A tenant's sessions and spend. It is read from counters, in constant time."""
+
+    name: str
+    sessions: int
+    """Those that are stored, whether open or finished."""
+    open: dict[Status, int]
+    usage: Usage
+    """Of all its calls, also those of sessions that have expired."""
+    budget: TenantBudget | None = None
+    spent_tokens: int = 0
+    """What counts against the budget in this period."""
+    spent_cost: float = 0
+    renews_at: datetime | None = None
+
+
+def tenant_status(name: str, fields: Mapping[str, str], sessions: int) -> TenantStatus:
+    """From a tenant's stored fields. docs/storage.md explains them."""
+    status = TenantStatus(
+        name=name,
+        sessions=sessions,
+        open={each: int(fields.get(each, 0)) for each in Status if each in OPEN},
+        usage=usage_of(fields),
+    )
+    if not (period := fields.get("period")):
+        return status
+    budget = TenantBudget.of(
+        tokens=fields.get("max_tokens"),
+        cost=int(fields.get("max_cost", 0)) / NANO or None,
+        period=int(period) / 1000 if period.isdecimal() else period,
+    )
+    return status.model_copy(
+        update={
+            "budget": budget,
+            "spent_tokens": int(fields["spent_tokens"]),
+            "spent_cost": int(fields["spent_cost"]) / NANO,
+            "renews_at": moment(int(fields["renews"]) / 1000),
+        }
+    )

@@ -1,0 +1,29 @@
+"""The API's routes for tenants. `GET /sessions?tenant=NAME` lists a tenant's sessions."""
+
+from __future__ import annotations
+
+from fastapi import APIRouter
+
+from redraft.session.tenant import TenantStatus
+from redraft.web.api import bodies
+from redraft.web.api.bodies import Api, Id
+
+router = APIRouter(tags=["tenants"])
+
+
+@router.get("/tenants/{name}")
+async def tenant_status(name: Id, client: Api) -> TenantStatus:
+    """A tenant's open sessions, its usage, and how much of its budget is spent."""
+    return await client.tenant(name).status()
+
+
+@router.put("/tenants/{name}/budget")
+async def set_tenant_budget(name: Id, body: bodies.Budget, client: Api) -> TenantStatus:
+    """Cap its tokens, its cost or both, for each period. With neither, lift the cap."""
+    return await client.tenant(name).set_budget(**dict(body))
+
+
+@router.delete("/tenants/{name}")
+async def purge_tenant(name: Id, client: Api, force: bool = False) -> dict[str, int]:
+    """Delete its sessions, usage and budget. Open sessions need `force`."""
+    return {"purged": await client.tenant(name).purge(force=force)}
