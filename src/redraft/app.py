@@ -1,26 +1,56 @@
-"""`App`: the jobs that a fleet of workers runs."""
+"""`App`: the jobs that a fleet of workers runs, or that run in the caller's own process."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Coroutine
+from datetime import datetime
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Protocol, TypedDict, TypeVar, Unpack, overload
 
 from redraft.builtin.jobs import builtin_jobs
 from redraft.context.context import Context
 from redraft.errors import InvalidInput
 from redraft.jobs.job import Job
+from redraft.jobs.redefining import is_interactive, redefines
 from redraft.schedules.job import tick_job
-from redraft.session.fleet import DEFAULT_QUEUE
-from redraft.session.policy import Policy
+from redraft.session.fleet import DEFAULT_QUEUE, job_names
+from redraft.session.policy import Overrides, Policy
 from redraft.settings import Settings
 
 if TYPE_CHECKING:
     from celery import Celery
 
+    from redraft.client.batches import AsyncBatch
+    from redraft.client.requests import SubmitOptions
+    from redraft.client.synchronous import Batch
+    from redraft.runtime.own_process import OwnProcess
+    from redraft.session.result import Result
+
 InputT = TypeVar("InputT")
 DraftT = TypeVar("DraftT")
 Async = Coroutine[Any, Any, DraftT]
+
+
+class MapOptions(TypedDict, total=False):
+    """The keyword arguments of `App.map`. The first three are its own."""
+
+    concurrency: int | None
+    """Rows at once. By default 16 at first, and then as many as the model takes."""
+    progress: bool
+    timeout: float | None
+    name: str | None
+    key: str | None
+    policy: Overrides | None
+    queue: str | None
+    budget_tokens: int | None
+    budget_cost: float | None
+    renew_budget: bool
+    deadline: datetime | float | None
+    breaker: bool
+    first_wave: int | None
+    recheck: bool
+    dry_run: bool
+    sample: int | None
 
 
 class JobDecorator(Protocol):
@@ -49,7 +79,8 @@ class App:
     def configure(self, **settings: Any) -> None:
         """Lay settings over those that the app was made with, as a command's flags do."""
         self._given |= settings
-        self.__dict__.pop("settings", None)
+        for derived in ("settings", "_own_process"):
+            self.__dict__.pop(derived, None)
 
     @cached_property
     def settings(self) -> Settings:
@@ -107,9 +138,85 @@ class App:
         return add if fn is None else add(fn)
 
     def include(self, *jobs: Job[Any, Any]) -> None:
-        """Add jobs that were made elsewhere. One may take the name of a built-in job."""
+        """Add jobs that were made elsewhere.
+
+        One may take the name of a built-in job, or of itself from an earlier run of a notebook's cell.
+        """
         for job in jobs:
             taken = self.jobs.get(job.name, job)
-            if taken is not job and taken not in self._builtin:
+            new, old = job.generator.fn, taken.generator.fn
+            is_again = redefines(new, old) or (is_interactive(new) and is_interactive(old))
+            if not (taken is job or is_again or taken in self._builtin):
                 raise InvalidInput(f"The app already has a job named '{job.name}'.")
             self.jobs[job.name] = job
+
+    def run(
+        self,
+        job: Job[InputT, DraftT] | str,
+        input: InputT,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[SubmitOptions],
+    ) -> Result[DraftT]:
+        """Run one session in this process, with no worker to start, until it is final or paused.
+
+        It takes the options of `Client.submit`. With a `key`, calling it again resumes the session
+        or gives its result. Without one, Ctrl-C or the `timeout` cancels the session.
+        """
+        from redraft.client.blocking import wait_to_the_end
+        from redraft.runtime.own_process import check_may_block
+
+        check_may_block("run")
+        return wait_to_the_end(self.arun(job, input, timeout=timeout, **options))
+
+    async def arun(
+        self,
+        job: Job[InputT, DraftT] | str,
+        input: InputT,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[SubmitOptions],
+    ) -> Result[DraftT]:
+        """`run`, for async code."""
+        return await self._own_process.run(self._ready(job), input, timeout, options)
+
+    def map(
+        self, job: Job[Any, DraftT] | str, rows: Any, **options: Unpack[MapOptions]
+    ) -> Batch[DraftT]:
+        """Run every row in this process, with a progress bar, and give the batch when it has ended.
+
+        `rows` are inputs, a frame, a dataset or a file's path. It takes the options of `submit_batch`.
+        Calling it again resumes the batch, and runs only what a change touches.
+        """
+        from redraft.client.blocking import wait_to_the_end
+        from redraft.client.synchronous import Batch
+        from redraft.runtime.own_process import check_may_block, rereadable
+
+        check_may_block("map")
+        return Batch(wait_to_the_end(self.amap(job, rereadable(rows), **options)))
+
+    async def amap(
+        self, job: Job[Any, DraftT] | str, rows: Any, **options: Unpack[MapOptions]
+    ) -> AsyncBatch[DraftT]:
+        """`map`, for async code."""
+        from redraft.runtime.own_process import rereadable
+
+        return await self._own_process.map(self._ready(job), rereadable(rows), **options)
+
+    @cached_property
+    def _own_process(self) -> OwnProcess:
+        from redraft.runtime.own_process import OwnProcess
+
+        return OwnProcess(self.jobs, self.settings)
+
+    def _ready(self, job: Job[Any, Any] | str) -> Job[Any, Any]:
+        if isinstance(job, Job):
+            self.include(job)
+        elif not isinstance(job, str):
+            raise InvalidInput("Give a job or its name. @app.job makes a job of a function.")
+        elif job in self.jobs:
+            job = self.jobs[job]
+        else:
+            raise InvalidInput(f"The app has no job '{job}'. It has: {job_names(self.jobs)}.")
+        job.note_edits()
+        return job

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, Self, Unpack, overload
@@ -32,6 +31,7 @@ from redraft.session.status import Reason, Status
 from redraft.settings import Settings
 from redraft.store.connection.address import Address
 from redraft.store.connection.memory import MemoryAddress
+from redraft.store.intake import pass_of
 from redraft.store.leases import Lease
 from redraft.store.runner import Clock
 
@@ -242,7 +242,7 @@ class Harness:
 
     async def _run(self, services: WorkerServices, messages: list[str]) -> None:
         def pass_for(message: str) -> Callable[[], Any]:
-            job, session_id, seq = json.loads(json.loads(message)["body"])[0]
+            job, session_id, seq = pass_of(message)
             return lambda: run_pass(
                 Pass(job, Lease(session_id, f"harness:{random_id(6)}"), seq), services
             )

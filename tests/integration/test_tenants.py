@@ -1,12 +1,12 @@
 """Tenants take turns, and each has its own keys, usage, budget, list and purge."""
 
-import json
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from redraft import Conflict, InvalidInput, Job, NotFound, Policy, Status
 from redraft.client.blocking import wait_for
+from redraft.store.intake import pass_of
 
 ASK = {"prompt": "Say it."}
 
@@ -23,7 +23,7 @@ def taken(harness, slots, times):
     owners = []
     for _ in range(times):
         for message in store_of(harness, lambda store: store.intake.take(["default"], slots)):
-            owners.append(harness.client.get(json.loads(json.loads(message)["body"])[0][1]).tenant)
+            owners.append(harness.client.get(pass_of(message)[1]).tenant)
     return owners
 
 

@@ -1,6 +1,7 @@
 """Tenants on real workers, through the client, the commands and the API."""
 
 import asyncio
+import itertools
 import json
 import time
 
@@ -65,7 +66,8 @@ def test_a_single_session_overtakes_a_backlog_at_a_limit(fleet_with_model, model
 def test_a_budget_is_kept_through_a_kill_and_managed_by_commands_and_http(fleet_with_model, model):
     fleet = fleet_with_model
     fleet.set(max_output_tokens=50, lease_seconds=1)
-    model.script(*[model.hang] * 2, "word " * 40 + "end.")
+    number = itertools.count(1)
+    model.reply = lambda body: model.hang(body) if next(number) <= 2 else "word " * 40 + "end."
     doomed = fleet.worker()
     api = httpx2.Client(base_url=fleet.server("redraft", "serve") + "/v1")
     assert api.put("/tenants/acme/budget", json={"tokens": 600, "period": 9000}).is_success

@@ -20,7 +20,10 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES[2:] if python_examples(page)], ids=lambda page: page.name
+    "page",
+    # tests/system/test_own_process.py runs the notebook's examples in a real kernel.
+    [page for page in PAGES[2:] if python_examples(page) and page.name != "notebooks.md"],
+    ids=lambda page: page.name,
 )
 def test_a_pages_examples_run(page, monkeypatch):
     monkeypatch.setitem(sys.modules, "example", module := types.ModuleType("example"))

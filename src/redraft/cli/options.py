@@ -104,7 +104,7 @@ out = click.option(
     type=click.Path(path_type=Path),
     default="results.jsonl",
     show_default=True,
-    help="A .jsonl, .csv, .tsv or .xlsx file.",
+    help="A .jsonl, .csv, .tsv, .xlsx or .parquet file.",
 )
 redis = together(
     flag("settings", "--redis-url", metavar="URL", help="Default: REDRAFT_REDIS_URL, or embedded."),

@@ -21,6 +21,7 @@ from redraft.client.requests import (
     check_limit,
     id_of,
     submission,
+    typed_result,
 )
 from redraft.client.schedules import AsyncSchedules
 from redraft.client.tenants import AsyncTenant
@@ -32,10 +33,11 @@ from redraft.session.fleet import Overview
 from redraft.session.limits import check_name, encode
 from redraft.session.plan import Move, push
 from redraft.session.policy import Overrides
-from redraft.session.record import MESSAGES_KEY, Record
+from redraft.session.record import MESSAGES_KEY
 from redraft.session.result import Event, EventLog, Page, Result, result_of
 from redraft.session.status import Status
 from redraft.session.troubles import Trouble
+from redraft.tables.frames import as_table
 from redraft.telemetry import submit_span
 
 if TYPE_CHECKING:
@@ -58,13 +60,13 @@ class AsyncSession(Generic[DraftT]):
 
     async def get(self) -> Result[DraftT]:
         """The session as it is now."""
-        return _typed_result(
+        return typed_result(
             self._job, await self._connection.store.sessions.read(self.id, drafts=True)
         )
 
     async def wait(self, timeout: float | None = None) -> Result[DraftT]:
         """Returns when the session is final or paused. Raises `TimeoutError` after `timeout`."""
-        return _typed_result(self._job, await self._connection.settled(self.id, timeout))
+        return typed_result(self._job, await self._connection.settled(self.id, timeout))
 
     async def cancel(self) -> Result[DraftT]:
         """Stop the session, keeping its best draft. A final one stays as it is."""
@@ -85,17 +87,12 @@ class AsyncSession(Generic[DraftT]):
         return [Message(turn["role"], turn["content"]) for turn in turns or ()]
 
 
-def _typed_result(job: AnyJob, record: Record) -> Result:
-    result = result_of(record)
-    return result if isinstance(job, str) else job.typed_result(result)
-
-
 class AsyncClient(AsyncPeople):
     """Submits sessions, reads them, and acts for the people in their loop. It needs no job code.
 
     Without `url` it uses `REDRAFT_REDIS_URL`, and without that the embedded Redis. With `jobs`,
-    a reviewer's edit is also held to their validators and gates. Without `trust_inputs`, no worker opens
-    a path or a URL as a picture for what this client submits.
+    a reviewer's edit is also held to their validators and gates. Without `trust_inputs`, no worker
+    opens a path or a URL as a picture for what this client submits.
     """
 
     def __init__(
@@ -266,7 +263,7 @@ class AsyncClient(AsyncPeople):
             key=key, policy=policy, queue=queue, on_change=on_change, rerun=rerun, tenant=tenant
         )
         record = await reviewing.review(self._connection, job, draft, input, options, timeout)
-        return _typed_result(job, record)
+        return typed_result(job, record)
 
     async def advance(self, id: str) -> Result:
         """Move a plan to its next step."""
@@ -309,7 +306,7 @@ class AsyncClient(AsyncPeople):
         dry_run: bool = False,
         sample: int | None = None,
     ) -> AsyncBatch:
-        """Submit inputs as one batch. Under the same `name` again, only what a change touches runs.
+        """Submit inputs, or a frame's rows, as one batch. Under the same `name` again, only changes run.
 
         `key` is the field that identifies a row; a row without it goes by its content. A budget
         covers the batch's whole life, unless `renew_budget` starts its count again. `deadline` is
@@ -334,6 +331,7 @@ class AsyncClient(AsyncPeople):
             dry_run=dry_run,
             sample=sample,
         )
+        rows = as_table(rows)
         loader = loading.Loader(self._connection, job, rows, options)
         try:
             async for row in rows if isinstance(rows, AsyncIterable) else loading.in_turn(rows):

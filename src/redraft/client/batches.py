@@ -11,10 +11,10 @@ from collections.abc import AsyncIterator, Callable, Collection, Iterator, Seque
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from redraft.client.connection import Connection
-from redraft.client.requests import check_cursor, check_limit, check_status
+from redraft.client.requests import AnyJob, check_cursor, check_limit, check_status, typed_result
 from redraft.errors import Conflict, InvalidInput, Unavailable
 from redraft.session import amendments
 from redraft.session.audit import WANTED_SHARE, can_be_audited, drawn
@@ -24,7 +24,7 @@ from redraft.session.identity import derived_id
 from redraft.session.limits import MAX_SAMPLE, check_key, check_name
 from redraft.session.policy import Overrides, check_overrides
 from redraft.session.record import Record
-from redraft.session.result import Page, Result, result_of
+from redraft.session.result import DraftT, Page, Result, result_of
 from redraft.session.status import Status
 from redraft.session.troubles import FAULTS_OF_A_BATCH
 
@@ -47,16 +47,20 @@ def batch_id(settings: Settings, name: str) -> str:
     return name if _ID.fullmatch(name) else f"b-{derived_id(settings.namespace, name)[:16]}"
 
 
-class AsyncBatch:
+class AsyncBatch(Generic[DraftT]):
     """A handle on one batch. `submitted` says what the submit that made the handle did."""
 
     def __init__(
-        self, connection: Connection, name: str, submitted: Submitted | None = None
+        self,
+        connection: Connection,
+        name: str,
+        submitted: Submitted | None = None,
+        job: AnyJob = "",
     ) -> None:
         self.id = batch_id(connection.settings, name)
         self.name = name
         self.submitted = submitted or Submitted()
-        self._connection = connection
+        self._connection, self._job = connection, job
 
     def __repr__(self) -> str:
         return f"<AsyncBatch {self.name}>"
@@ -69,13 +73,19 @@ class AsyncBatch:
         """Returns when no row needs a worker, or the batch is paused. Else `TimeoutError`."""
         deadline = None if timeout is None else time.monotonic() + timeout
         while True:
-            try:
-                if (status := await self.status()).settled:
-                    return status
-            except Unavailable:
-                pass
+            status = None
+            with suppress(Unavailable):
+                status = await self.status()
+            if status and status.settled:
+                return status
             if deadline is not None and time.monotonic() >= deadline:
-                raise TimeoutError(f"The batch {self.name!r} did not settle in {timeout:g} s.")
+                why = "Redis is unavailable."
+                if status:
+                    why = await self._connection.lack_of_workers(status.queue)
+                    why = why or status.waiting_for or f"{status.active:,} of its rows are to go."
+                raise TimeoutError(
+                    f"The batch {self.name!r} did not settle in {timeout:g} s. {why}"
+                )
             await asyncio.sleep(_POLL_SECONDS)
 
     async def pause(self) -> BatchStatus:
@@ -189,7 +199,7 @@ class AsyncBatch:
         cursor: str | None = None,
         status: Collection[Status | str] | str | None = None,
         below: float | None = None,
-    ) -> Page[Result]:
+    ) -> Page[Result[DraftT]]:
         """A page of the rows' results, in input order. `status` and `below` pick as in `reprocess`."""
         wanted, found = _RowFilter(status, below), list[Record]()
         cursor, limit = check_cursor(cursor, of_rows=True), check_limit(limit)
@@ -197,14 +207,14 @@ class AsyncBatch:
             records, cursor = await self._records(cursor, limit - len(found), wanted.statuses)
             found += records if below is None else filter(wanted.takes, _readable(records))
             if cursor is None or len(found) == limit:
-                return Page(items=[*map(result_of, found)], cursor=cursor)
+                return Page(items=[typed_result(self._job, each) for each in found], cursor=cursor)
 
-    async def results(self) -> AsyncIterator[Result]:
+    async def results(self) -> AsyncIterator[Result[DraftT]]:
         """Every row's result, in input order."""
         await self.status()
         async for records in self._all_records():
             for record in records:
-                yield result_of(record)
+                yield typed_result(self._job, record)
 
     async def export(self, path: str | os.PathLike[str], *, form: Form = "results") -> int:
         """Write every row to a .jsonl, .csv, .tsv, .xlsx or .parquet file, atomically. Gives the count.
@@ -215,6 +225,12 @@ class AsyncBatch:
         from redraft.tables.export import export
 
         return await self._in_a_thread(lambda rows, status: export(rows, Path(path), status, form))
+
+    async def to_pandas(self) -> Any:
+        """A pandas frame with the columns of an export, in input order. Lists and objects stay whole."""
+        from redraft.tables.result_frames import pandas_frame
+
+        return await self._in_a_thread(pandas_frame)
 
     async def report(
         self, *, what_if: Sequence[str | Overrides] = (), wanted: float = WANTED_SHARE

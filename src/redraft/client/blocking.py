@@ -49,6 +49,24 @@ def wait_for(coroutine: Coroutine[Any, Any, T]) -> T:
         raise
 
 
+def wait_to_the_end(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Like `wait_for`, but after Ctrl-C it lets the coroutine tidy up. A second Ctrl-C does not wait."""
+    begun, ended = threading.Event(), threading.Event()
+
+    async def noting_its_end() -> T:
+        begun.set()
+        try:
+            return await coroutine
+        finally:
+            ended.set()
+
+    try:
+        return wait_for(noting_its_end())
+    finally:
+        if begun.is_set():
+            ended.wait()
+
+
 def blocking(
     method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
 ) -> Callable[Concatenate[Any, P], T]:

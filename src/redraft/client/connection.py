@@ -9,10 +9,12 @@ import time
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from redraft.errors import Unavailable
+from redraft.errors import NotFound, Unavailable
 from redraft.session.change import Change
+from redraft.session.fleet import DEFAULT_QUEUE, lack_of_workers
 from redraft.session.record import Record
 from redraft.session.result import Event
 from redraft.store.connection.address import Address
@@ -99,20 +101,28 @@ class Connection:
         with store.watcher.watch(id) as watch:
             while True:
                 await watch.wait(60 if deadline is None else deadline - time.monotonic())
-                standing = "Redis is unavailable"
+                record = None
                 # The last look may run a little over, so that a timeout of 0 still looks once.
                 left = None if deadline is None else max(deadline - time.monotonic(), 1)
-                try:
+                with suppress(Unavailable, TimeoutError):
                     async with asyncio.timeout(left):
                         record = await store.sessions.read(id, drafts=True)
-                except (Unavailable, TimeoutError):
-                    pass
-                else:
-                    if record.settled:
-                        return record
-                    standing = f"it is {record.standing}"
+                if record and record.settled:
+                    return record
                 if deadline is not None and time.monotonic() >= deadline:
-                    raise TimeoutError(f"Session {id} did not settle in {timeout:g} s: {standing}.")
+                    why = "Redis is unavailable."
+                    if record:
+                        lack = await self.lack_of_workers(record.queue, record.batch)
+                        why = f"it is {record.standing}. {lack or record.error or ''}".rstrip()
+                    raise TimeoutError(f"Session {id} did not settle in {timeout:g} s: {why}")
+
+    async def lack_of_workers(self, queue: str | None, batch: str | None = None) -> str:
+        """That no worker serves a queue, or a batch's. It is empty if one does, or Redis does not say."""
+        with suppress(Unavailable, NotFound, TimeoutError):
+            async with asyncio.timeout(1):
+                queue = (await self.store.batches.status(batch)).queue if batch else queue
+                return lack_of_workers(queue or DEFAULT_QUEUE, await self.store.fleet.workers())
+        return ""
 
     async def events(self, id: str, after: int, *, through_pauses: bool) -> AsyncIterator[Event]:
         """Each of a session's events after the one numbered `after`, as it happens."""

@@ -59,7 +59,8 @@ class Loader:
     ) -> None:
         if isinstance(rows, str | bytes | Mapping):
             raise InvalidInput(
-                "rows must be an iterable of inputs. For a file, use read_rows(path)."
+                "rows must be an iterable of inputs, or a frame. For a file, use read_rows(path), "
+                "and of a dataset with splits, give one split."
             )
         self._connection, self._job, self._options = connection, job, options
         table = rows if isinstance(rows, Table) else None

@@ -17,7 +17,7 @@ from redraft.session.plan import Plan, as_workflows
 from redraft.session.policy import Overrides, check_overrides
 from redraft.session.recipe import Recipe
 from redraft.session.record import PLANNED_KEY, Record
-from redraft.session.result import Result
+from redraft.session.result import Result, result_of
 from redraft.session.status import Status
 
 if TYPE_CHECKING:
@@ -82,6 +82,12 @@ class SubmitOptions(TypedDict, total=False):
 def name_of(job: AnyJob) -> str:
     """The name of a job that is given by name or as an object."""
     return check_name(getattr(job, "name", job), "job name")  # type: ignore[arg-type]
+
+
+def typed_result(job: AnyJob, record: Record) -> Result:
+    """A record's result, with its output in the job's own type if the job is at hand."""
+    result = result_of(record)
+    return result if isinstance(job, str) else job.typed_result(result)
 
 
 def queue_of(job: AnyJob, queue: str | None) -> str:

@@ -15,7 +15,9 @@ from redraft.client.schedules import AsyncSchedules
 from redraft.client.tenants import AsyncTenant
 from redraft.errors import InvalidInput
 from redraft.session.batch import BatchOptions
+from redraft.session.result import DraftT as AnyDraftT
 from redraft.session.result import Event, Result
+from redraft.tables.frames import as_table
 
 if TYPE_CHECKING:
     from redraft.jobs.job import Job
@@ -52,10 +54,10 @@ class Session(Generic[DraftT]):
     messages = blocking(AsyncSession.messages)
 
 
-class Batch:
+class Batch(Generic[AnyDraftT]):
     """A handle on one batch. `submitted` says what the submit that made the handle did."""
 
-    def __init__(self, batch: AsyncBatch) -> None:
+    def __init__(self, batch: AsyncBatch[AnyDraftT]) -> None:
         self._async = batch
         self.id, self.name, self.submitted = batch.id, batch.name, batch.submitted
 
@@ -70,13 +72,14 @@ class Batch:
     reprocess = blocking(AsyncBatch.reprocess)
     page = blocking(AsyncBatch.page)
     export = blocking(AsyncBatch.export)
+    to_pandas = blocking(AsyncBatch.to_pandas)
     purge = blocking(AsyncBatch.purge)
     audit = blocking(AsyncBatch.audit)
     report = blocking(AsyncBatch.report)
     projection = blocking(AsyncBatch.projection)
     move = blocking(AsyncBatch.move)
 
-    def results(self) -> Iterator[Result]:
+    def results(self) -> Iterator[Result[AnyDraftT]]:
         """Every row's result, in input order."""
         self.status()
         page = self.page(limit=200)
@@ -117,8 +120,8 @@ class Schedules:
     remove = blocking(AsyncSchedules.remove)
 
 
-class _SharingClient(AsyncClient):
-    """The async client behind a `Client`, on that client's connection."""
+class SharingClient(AsyncClient):
+    """An async client on a connection that something else has made, such as a `Client`."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -145,7 +148,7 @@ class Client:
         self._use(Connection.of(url, namespace, settings, jobs, trust_inputs))
 
     def _use(self, connection: Connection) -> None:
-        self._connection, self._async = connection, _SharingClient(connection)
+        self._connection, self._async = connection, SharingClient(connection)
 
     @property
     def address(self) -> str:
@@ -178,6 +181,7 @@ class Client:
     def submit_batch(self, job: AnyJob, rows: Iterable[Any], **options: Any) -> Batch:
         """Submit inputs as one batch."""
         # The rows are read in the caller's thread: a database cursor may work in no other.
+        rows = as_table(rows)
         loader = Loader(self._connection, job, rows, BatchOptions.of(**options))
         try:
             for row in rows:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dis
 import inspect
 import re
 import sysconfig
 from collections.abc import Callable, Iterable, Mapping, Set
 from enum import Enum
 from functools import lru_cache, partial
+from itertools import chain
 from pathlib import PurePath
 from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
@@ -35,6 +37,36 @@ def call_site(frame: FrameType | None) -> str:
 def function_hash(function: Callable[..., Any]) -> str:
     """A hash of a function's code, and of the data and the user's functions that it names."""
     return digest(_described(function, set()), 8)
+
+
+def wording_hash(function: FunctionType) -> str:
+    """A hash of a function's code, and of the texts, numbers and user's functions that it reads.
+
+    Unlike `function_hash`, it leaves out whatever running the function may change, such as a list.
+    """
+    functions, constants, assigned = [function], dict[str, Any](), set[str]()
+    for each in functions:
+        steps = _instructions(each.__code__)
+        assigned |= {
+            step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")
+        }
+        read = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
+        named = {name: each.__globals__[name] for name in read & each.__globals__.keys()}
+        named |= inspect.getclosurevars(each).nonlocals
+        defaults = [*(each.__defaults__ or ()), *(each.__kwdefaults__ or {}).values()]
+        named |= {f"{each.__name__} {number}": value for number, value in enumerate(defaults)}
+        for name, value in sorted(named.items()):
+            if isinstance(value, str | int | float):
+                constants[name] = value
+            elif isinstance(value, FunctionType) and value not in functions:
+                functions += [value] * (value.__globals__ is function.__globals__)
+    fixed = [(name, constants[name]) for name in sorted(constants.keys() - assigned)]
+    return digest(f"{[_code_hash(each.__code__) for each in functions]}{fixed}", 8)
+
+
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    inner = (_instructions(each) for each in code.co_consts if isinstance(each, CodeType))
+    return [*dis.get_instructions(code), *chain.from_iterable(inner)]
 
 
 def names_in(function: Callable[..., Any]) -> set[str]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar, Unpack, cast, overload
 
@@ -15,7 +17,7 @@ from redraft.jobs.completion import CompletionRule
 from redraft.jobs.flow import Flow, Phase
 from redraft.jobs.functions import UserFunction, adapter
 from redraft.jobs.inputs import check_fields, fields_read
-from redraft.jobs.redefining import redefines
+from redraft.jobs.redefining import cell_hash, redefines
 from redraft.jobs.rescoring import Rescorer
 from redraft.jobs.scorer import ReadyMade, Scorer, named_scorers, tidying_id
 from redraft.jobs.values import plain, typed
@@ -210,6 +212,20 @@ class Job(Generic[InputT, DraftT]):
         """Whether anything runs after the verdict."""
         return bool(self.flow and self.flow.phase("post"))
 
+    def note_edits(self) -> None:
+        """Make a change to a notebook's cells count as one of the version, or of a scorer's rule.
+
+        Nobody raises a version between two runs of a cell. A job with a version of its own keeps that.
+        """
+        steps = [step.function for step in self.flow.steps.values() if step.phase != "post"]
+        cells = [cell_hash(each.fn) for each in (self.generator, *steps, *self.planning.values())]
+        if any(cells) and re.fullmatch(r"1(\+[0-9a-f]{8})?", self.version):
+            self.version = f"1+{digest(f'{cells}{self._draft_schema}', 4)}"
+        for place, each in enumerate(self._scorers):
+            if isinstance(each, Scorer) and isinstance(each.function, UserFunction):
+                self._scorers[place] = replace(each, cell=cell_hash(each.function.fn))
+        self._recipes = {}
+
     def recipe(self, settings: Settings) -> Recipe:
         """What, besides its input, decides a session's result under these settings."""
         key = (self.version, self.policy, settings.model, settings.judge_model)
@@ -217,7 +233,7 @@ class Job(Generic[InputT, DraftT]):
             makers = [entry for entry in self._scorers if callable(entry)]
             fixed = [entry for entry in self._scorers if not callable(entry)]
             scorers = named_scorers(fixed)
-            rules = [(each.name, each.rule, each.weight, each.gate) for each in scorers]
+            rules = [(each.name, each.rule + each.cell, each.weight, each.gate) for each in scorers]
             code = [*makers, *([self.completion_rule.fn] if self.completion_rule else [])]
             self._recipes[key] = Recipe(
                 version=self.version,

@@ -5,11 +5,19 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
+from redraft.jobs.code_hashes import wording_hash
+
 
 def is_interactive(fn: Any) -> bool:
     """Whether it was typed into a notebook or a prompt, whose code is in no module's file."""
     home = getattr(inspect.unwrap(fn), "__globals__", None)
     return home is not None and home.get("__name__") == "__main__" and "__file__" not in home
+
+
+def cell_hash(fn: Any) -> str:
+    """What tells that a notebook's function has been edited. It is empty for any other."""
+    fn = fn and inspect.unwrap(fn)
+    return wording_hash(fn) if inspect.isfunction(fn) and is_interactive(fn) else ""
 
 
 def redefines(new: Any, old: Any) -> bool:

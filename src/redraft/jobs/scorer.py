@@ -25,6 +25,8 @@ class Scorer:
     """What a ready-made scorer asks. A stored score holds for as long as this stays the same."""
     judge_model: str | None = None
     """The model that a ready-made judge calls, where "" is the scorers' own."""
+    cell: str = ""
+    """A hash of its code, if that is in a notebook. It counts as `rule` does."""
 
     async def score(self, input: Any, draft: Any, ctx: Any) -> Score:
         """Call the function, and make a `Score` of what it gives."""
@@ -72,7 +74,7 @@ def named_scorers(scoring: Iterable[Scorer | ReadyMade]) -> list[Scorer]:
 
 def rule_id(scorer: Scorer, judge_model: str | None) -> str:
     """A short hash of all that a scorer's score depends on, apart from the draft and its own code."""
-    rule = digest(f"{scorer.name}|{scorer.rule}", 4)
+    rule = digest(f"{scorer.name}|{scorer.rule}{scorer.cell}", 4)
     return rule if scorer.free else f"{rule}@{digest(str(judge_model), 3)}"
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import os
 import sys
 import time
@@ -121,6 +122,9 @@ class Host:
             concurrency=worker.pool.limit,
             queues=self._current_queues,
         )
+        # What is loaded by now lives for good, and every full collection would walk it again.
+        gc.freeze()
+        gc.set_threshold(50_000)
         signals.task_revoked.connect(self._revoked)
         signals.worker_shutting_down.connect(self._shutting_down)
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-import gc
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
+from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from redraft.graph.state import WorkerServices
@@ -50,8 +51,17 @@ class LoopThread:
                 self.loop.run_forever()
 
 
+@cache
+def loops(pid: int) -> tuple[LoopThread, LoopThread]:
+    """A process's two loops. They outlive an engine, because a job's own clients are bound to them."""
+    return LoopThread("redraft-passes"), LoopThread("redraft-keeper")
+
+
 class Engine:
-    """A worker process's passes and its keeper, from its start to its drain."""
+    """A worker process's passes and its keeper, from its start to its drain.
+
+    Unless it `owns_the_process`, stuck code does not make it exit.
+    """
 
     def __init__(
         self,
@@ -62,11 +72,13 @@ class Engine:
         name: str,
         concurrency: int,
         queues: Callable[[], list[str]],
+        on_error: Callable[[BaseException], None] = log_error,
+        owns_the_process: bool = True,
     ) -> None:
         self.settings, self.concurrency, self.queues = settings, concurrency, queues
         self.stopping = False
         self._name = name
-        self.main, self._beside = LoopThread("redraft-passes"), LoopThread("redraft-keeper")
+        self.main, self._beside = loops(os.getpid())
 
         async def open_store() -> Store:
             return Store(address, settings, patient=True)
@@ -79,7 +91,7 @@ class Engine:
             store=self.store,
             models=self._gateway,
             prices=Prices(settings),
-            on_error=log_error,
+            on_error=on_error,
         )
         self.passes = Passes(services)
         self.dispatcher = Dispatcher(services, self._gateway, queues)
@@ -93,12 +105,10 @@ class Engine:
             self.main.loop,
             self._info,
             guest=self._guest,
+            may_exit=owns_the_process,
         )
         self.kept = asyncio.run_coroutine_threadsafe(self._keep(), self._beside.loop)
         """Done once the fleet has been told of this worker's jobs."""
-        # What is loaded by now lives for good, and every full collection would walk it again.
-        gc.freeze()
-        gc.set_threshold(50_000)
 
     def drain(self, grace: float, busy: Callable[[], bool]) -> None:
         """Let passes finish for `grace` seconds, then hand the rest back."""

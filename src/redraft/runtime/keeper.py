@@ -37,10 +37,11 @@ class Keeper:
         describe: Callable[[], WorkerInfo],
         *,
         guest: bool,
+        may_exit: bool,
     ) -> None:
         self._store, self._passes, self._pass_loop = store, passes, pass_loop
         self._dispatcher, self._describe, self._guest = dispatcher, describe, guest
-        self._settings = store.settings
+        self._settings, self._may_exit = store.settings, may_exit
         self._beats = 0
         self._abandoned_at: dict[object, float] = {}
         self._recycling = False
@@ -49,7 +50,12 @@ class Keeper:
     async def start(self) -> None:
         """Announce the worker, and start every duty."""
         await self._heartbeat()
-        duties = (self._pump, self._renew, self._heartbeat, self._watch_for_stuck_code)
+        duties = [
+            self._pump,
+            self._renew,
+            self._heartbeat,
+            *[self._watch_for_stuck_code] * self._may_exit,
+        ]
         self._duties = [asyncio.create_task(_repeat(duty)) for duty in duties]
 
     async def stop(self) -> None:

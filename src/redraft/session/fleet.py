@@ -12,7 +12,7 @@ from redraft.session.frozen import Frozen
 
 DEFAULT_QUEUE = "default"
 PRIVATE_QUEUE = "redraft-run-"
-"""Starts the name of a queue that one `redraft run` serves with its own worker."""
+"""Starts the name of a queue that one `redraft run`, `app.run` or `app.map` serves by itself."""
 INTERNAL_JOB = "redraft."
 """Starts the names of the jobs that redraft runs for itself, such as a schedule's tick."""
 
@@ -96,3 +96,16 @@ class Price(Frozen):
     output: Annotated[float, Field(ge=0)]
     cache_read: Annotated[float, Field(ge=0)] | None = None
     cache_write: Annotated[float, Field(ge=0)] | None = None
+
+
+def lack_of_workers(queue: str, workers: Iterable[WorkerInfo]) -> str:
+    """That no worker serves a queue, and what to do. It is empty if one does."""
+    if any(queue in worker.queues for worker in workers):
+        return ""
+    if queue.startswith(PRIVATE_QUEUE):
+        return (
+            "No worker serves its queue, which is that of an `app.run`, `app.map` or `redraft run` "
+            "that has stopped. Run that again."
+        )
+    flag = f" --queues {queue}" * (queue != DEFAULT_QUEUE)
+    return f"No worker serves the queue '{queue}'. Start one: redraft worker{flag}"

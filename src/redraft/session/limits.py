@@ -24,6 +24,10 @@ JOURNAL_FACTOR = 16
 MAX_TEXT = 8000
 """Feedback and error messages are cut to this many characters."""
 MAX_SECONDS = 10 * 365 * 86400
+FIRST_WAVE, MOST_AT_ONCE = 16, 256
+"""The rows that `redraft run` and `app.map` have running at first, and at most."""
+RUN_DRAIN_SECONDS = 5
+"""How long they let calls in flight finish when they are stopped."""
 
 NAME_PATTERN = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
 Name = Annotated[str, Field(pattern=f"^{NAME_PATTERN}$")]

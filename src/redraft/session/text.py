@@ -1,7 +1,15 @@
 """A JSON value as text, and the list or object that someone typed as text."""
 
 import json
+import re
 from typing import Any
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Text for a terminal, with any control characters spelt out."""
+    return _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def as_text(value: Any, *, indent: int | None = None, none: str = "") -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 
 from redraft.store.connection.link import Link
@@ -10,6 +11,12 @@ from redraft.store.runner import ScriptRunner
 _BULK = "\x06\x169"  # as in lua/lib/keys.lua
 _BLOCK_SECONDS = 0.3
 """A worker that stops has to wait this out."""
+
+
+def pass_of(message: str) -> tuple[str, str, int]:
+    """The job, the session's id and the `seq` of the pass that a message asks for."""
+    job, session_id, seq = json.loads(json.loads(message)["body"])[0]
+    return job, session_id, seq
 
 
 class Intake:

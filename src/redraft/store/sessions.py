@@ -8,7 +8,7 @@ from typing import Any
 
 from redraft.errors import Conflict, Unavailable, no_session
 from redraft.session.change import Change, Submission
-from redraft.session.fleet import INTERNAL_JOB
+from redraft.session.fleet import INTERNAL_JOB, PRIVATE_QUEUE
 from redraft.session.identity import random_id
 from redraft.session.inbox import InboxCounts
 from redraft.session.limits import MAX_SESSION_ATTEMPTS
@@ -103,6 +103,11 @@ class Sessions:
     async def cancel(self, id: str, reason: Reason = Reason.CALLER, seq: int | None = None) -> None:
         """End an open session. With `seq`, only if that is still its current message."""
         await self._scripts.run("session/cancel", id=id, reason=reason.value, seq=seq)
+
+    async def move(self, id: str, from_queue: str, to_queue: str) -> None:
+        """Hand a single session to another queue, if it is still on `from_queue`."""
+        queues = {"from": from_queue, "to": to_queue, "private": PRIVATE_QUEUE}
+        await self._scripts.run("session/move", id=id, **queues)
 
     async def purge(self, id: str, *, force: bool = False) -> bool:
         """Delete a session. False if there was none."""

@@ -22,7 +22,7 @@ def fit(row: Any, adapter: TypeAdapter[Any]) -> Any:
         name, kinds, required = fields.get(loose_name(column), (column, {"string"}, True))
         if name != column and name in row:
             fitted[column] = cell
-        elif cell == "" and not required:
+        elif not required and (cell == "" or (cell is None and "null" not in kinds)):
             continue
         elif not isinstance(cell, str) or "string" in kinds:
             fitted[name] = cell

@@ -42,7 +42,7 @@ def _detect(path: Path, name: str) -> str:
             if head[offset::2].count(0) > len(head) / 8 > head[1 - offset :: 2].count(0):
                 return encoding
         if head.count(0) > len(head) / 20:
-            raise InvalidInput(f"{name} is not a text file or an .xlsx workbook.")
+            raise InvalidInput(f"{name} is not a text file, an .xlsx workbook or Parquet.")
         # One odd byte can come at the very end, so the whole file decides.
         file.seek(0)
         valid, invalid, sample = 0, 0, b""

@@ -18,11 +18,13 @@ from redraft.session.batch import BatchStatus
 from redraft.session.identity import random_id
 from redraft.session.result import Result
 from redraft.tables.examples import Form, chat_examples, preference_pairs
+from redraft.tables.result_frames import write_parquet
 from redraft.tables.result_table import result_table
 
 TABLES = (".csv", ".tsv", ".xlsx")
 _LINES = (".jsonl", ".ndjson")
-FORMATS = (*_LINES, *TABLES)
+FORMATS = (*_LINES, *TABLES, ".parquet")
+_WRITERS = {".xlsx": ("xlsxwriter", "xlsx"), ".parquet": ("pyarrow", "data")}
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)*")
 _XLSX_ROWS, XLSX_CELL = 1_048_576, 32_767
 
@@ -45,8 +47,8 @@ def check_target(path: Path, source: str | None, formats: Sequence[str] = FORMAT
     """Raises now whatever would stop the export later."""
     if path.suffix.lower() not in formats:
         raise InvalidInput(f"Cannot write {path}: its name must end in {', '.join(formats)}.")
-    if path.suffix.lower() == ".xlsx":
-        import_extra("xlsxwriter", "xlsx")
+    if writer := _WRITERS.get(path.suffix.lower()):
+        import_extra(*writer)
     check_not_input(path, source)
     folder = next(parent for parent in path.resolve().parents if parent.exists())
     if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
@@ -63,6 +65,9 @@ def export(
     if path.suffix.lower() in TABLES:
         style = SheetStyle("results", [len(batch.columns) or 1])
         return write_table(result_table(results, batch), path, style)
+    if path.suffix.lower() == ".parquet":
+        with replacing(path) as temporary:
+            return write_parquet(results, batch, temporary)
     lines = (result.model_dump_json() for result in results)
     if form != "results":
         examples = chain.from_iterable(

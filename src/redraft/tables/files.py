@@ -13,22 +13,24 @@ from pathlib import Path
 from typing import Any
 
 from redraft.errors import InvalidInput
-from redraft.session.columns import column_name, loose_name
 from redraft.tables.decoding import open_text
 from redraft.tables.defaults import Defaults
 from redraft.tables.delimited import delimited_grid
+from redraft.tables.frames import Frame, parquet_rows
 from redraft.tables.headers import table_rows
 from redraft.tables.json_rows import json_rows
 from redraft.tables.rows import Row, Table
 from redraft.tables.template import source_column
+from redraft.tables.templated import TemplatedTable
 from redraft.tables.workbook import sheet_grid
 
 _WORKBOOK = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_PARQUET = b"PAR1\x15"
 _USUAL_COLUMNS = {"id", "prompt", "contains"}
 
 
 def read_rows(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | Any,
     *,
     prompt: str | None = None,
     defaults: Mapping[str, Any] | None = None,
@@ -38,12 +40,16 @@ def read_rows(
     encoding: str | None = None,
     usual_sheet: str | None = None,
 ) -> Table:
-    """Stream a JSON Lines, JSON, CSV, TSV or xlsx file ("-" is standard input) to `submit_batch`.
+    """Stream a JSON Lines, JSON, CSV, TSV, xlsx or Parquet file, or a frame, to `submit_batch`.
 
-    `prompt` is a template such as "Describe {name}". `defaults` are fields for every row that
-    leaves them empty; their terms, `numbers_from` and rubric can name columns too.
+    "-" is standard input. `prompt` is a template such as "Describe {name}". `defaults` are fields for
+    every row that leaves them empty; their terms, `numbers_from` and rubric can name columns too.
     A table must have the columns in `require`. Without `sheet`, a workbook's `usual_sheet` is read.
     """
+    if not isinstance(path, str | os.PathLike):
+        if frame := Frame.of(path, Defaults(prompt, defaults or {}), require):
+            return frame
+        raise InvalidInput(f"read_rows takes a path or a frame, not {type(path).__name__}.")
     if delimiter is not None and len(delimiter := delimiter.replace("\\t", "\t")) != 1:
         raise InvalidInput(f"The delimiter must be one character, not {delimiter!r}.")
     return _File(
@@ -51,7 +57,7 @@ def read_rows(
     )
 
 
-class _File(Table):
+class _File(TemplatedTable):
     def __init__(
         self,
         name: str,
@@ -63,20 +69,18 @@ class _File(Table):
         encoding: str | None,
     ) -> None:
         self.path = os.path.realpath(name) if name != "-" and os.path.isfile(name) else None
-        self.columns = {}
-        self._given, self._name = name, "Standard input" if name == "-" else name
+        filling = Defaults(prompt, defaults, os.path.dirname(self.path or ""))
+        super().__init__("Standard input" if name == "-" else name, filling, require)
+        self._given = name
         self.name = self.path or self._spool()
         self._sheets, self._delimiter, self._encoding = sheets, delimiter, encoding
-        self._defaults = Defaults(prompt, defaults, os.path.dirname(self.path or ""))
-        self._required = {*map(column_name, require)} | self._defaults.required
-        self.templated = frozenset(map(source_column, self._defaults.used))
 
     def __iter__(self) -> Iterator[Row]:
         try:
             with ExitStack() as files:
                 row = None
                 for row in self._rows(files):
-                    yield row if row.error else self._defaults.applied(row)
+                    yield self._filled(row)
             if row is None:  # a failed export must not empty the batch that it was meant for
                 raise InvalidInput(f"{self._name} has no rows.")
         except OSError as error:
@@ -91,8 +95,15 @@ class _File(Table):
         wanted = self._required | {*map(source_column, self._required)} | _USUAL_COLUMNS
         suffix = Path(self._given).suffix.lower()
         with path.open("rb") as raw:
-            is_workbook = raw.read(4) in _WORKBOOK
-        if is_workbook:
+            start = raw.read(5)
+        if start == _PARQUET or suffix == ".parquet":
+            for row in parquet_rows(path, self._name):
+                if not self.columns:
+                    self.columns = {column: column for column in row.input}
+                    self._check_columns()
+                yield row
+            return
+        if start[:4] in _WORKBOOK:
             grid = sheet_grid(path, self._name, *self._sheets)
         else:
             file = files.enter_context(open_text(path, self._encoding, self._name))
@@ -132,19 +143,3 @@ class _File(Table):
             if isinstance(row.input, dict) and len(self.columns) < 1000:
                 self.columns |= {field: field for field in row.input if field not in self.columns}
             yield row
-
-    def _check_columns(self) -> None:
-        present = {*map(loose_name, self.columns)}
-        missing = sorted(
-            column
-            for column in self._required
-            if not present & {loose_name(column), loose_name(source_column(column))}
-        )
-        if missing and self.columns:
-            hint = " Or build the prompt from columns: --prompt 'Describe {name}'." * (
-                "prompt" in missing
-            )
-            raise InvalidInput(
-                f"{self._name} has no column named {', '.join(map(repr, missing))}. "
-                f"Its columns are: {', '.join(self.columns.values())[:300]}.{hint}"
-            )

@@ -29,8 +29,10 @@ _OF_DRAFTS = ("outdated", "outdated_output", "unscored_draft", "unusable_draft")
 _MOST_FIELDS = 200
 
 
-def result_table(results: Iterable[Result], batch: BatchStatus) -> Iterator[list[Any]]:
-    """The header, and then a list of cells for each result.
+def result_table(
+    results: Iterable[Result], batch: BatchStatus, *, flat: bool = True
+) -> Iterator[list[Any]]:
+    """The header, and then a list of cells for each result. If `flat`, each is a number or text.
 
     Any row may bring a new field, so the rows wait in a file until the header is known.
     """
@@ -60,8 +62,9 @@ def result_table(results: Iterable[Result], batch: BatchStatus) -> Iterator[list
         yield _header([*columns.values()], [*_ALWAYS, *names, *extras])
         rows.seek(0)
         for cells, parts, drafts in map(json.loads, rows):
-            cells += [*map(parts.get, names), *map(drafts.get, extras)]
-            yield [*map(as_cell, cells)]
+            cells += [_as_lines(parts.get(name)) if flat else parts.get(name) for name in names]
+            cells += map(drafts.get, extras)
+            yield [*map(as_cell, cells)] if flat else cells
 
 
 def as_cell(value: Any) -> Any:
@@ -111,15 +114,14 @@ def _feedback(result: Result) -> str | None:
 
 
 def _fields_of(output: Any) -> dict[str, Any]:
-    """The fields of a draft that is an object, or the text of one. A list of lines becomes lines."""
+    """The fields of a draft that is an object, or the text of one."""
     draft = as_object(output) if isinstance(output, str) and output.startswith("{") else output
-    return {
-        name: "\n".join(value) if _is_lines(value) else value
-        for name, value in (draft.items() if isinstance(draft, dict) else ())
-    }
+    return draft if isinstance(draft, dict) else {}
 
 
-def _is_lines(value: Any) -> bool:
-    return isinstance(value, list) and all(
+def _as_lines(value: Any) -> Any:
+    """A list of lines as one text, and any other value as it is."""
+    is_lines = isinstance(value, list) and all(
         isinstance(each, str) and "\n" not in each for each in value
     )
+    return "\n".join(value) if is_lines else value

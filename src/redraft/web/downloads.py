@@ -18,12 +18,15 @@ MEDIA_TYPES = {
     "csv": "text/csv",
     "tsv": "text/tab-separated-values",
     "xlsx": "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet",
+    "parquet": "application/vnd.apache.parquet",
 }
 
 
 def file_stem(name: str) -> str:
     """A batch's or a job's name, as far as it can be part of a file's."""
-    stem = re.sub(r"\.(csv|tsv|xlsx|jsonl?|ndjson)$", "", short_name(name), flags=re.IGNORECASE)
+    stem = re.sub(
+        r"\.(csv|tsv|xlsx|parquet|jsonl?|ndjson)$", "", short_name(name), flags=re.IGNORECASE
+    )
     return re.sub(r"[^\w.]+", "-", stem).strip("-.")[:80] or "batch"
 
 

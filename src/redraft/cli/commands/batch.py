@@ -57,7 +57,9 @@ def submit(
 ) -> None:
     """Hand FILE to the workers, and return. Submitted again, only what a change touches runs."""
     from redraft.builtin.jobs import builtin_jobs
-    from redraft.cli.output import progress, submitted
+    from redraft.cli.output import progress
+    from redraft.cli.output.projection import say_projection
+    from redraft.report.submitted import say_submitted
 
     job, given = files.job_given(job)
     known = {each.name: each for each in builtin_jobs()}.get(job)
@@ -75,7 +77,7 @@ def submit(
         queue=queue,
         **terms,
     )
-    submitted.say_submitted(made.submitted)
+    say_submitted(made.submitted)
     if terms.get("dry_run"):
         return say_json(made.submitted) if as_json else None
     if not any(job in worker.jobs for worker in client.overview().workers):
@@ -84,7 +86,7 @@ def submit(
         )
     if terms.get("sample"):
         ended = progress.follow(client, made)
-        say_json(made.projection()) if as_json else submitted.say_projection(made.projection())
+        say_json(made.projection()) if as_json else say_projection(made.projection())
         return (
             progress.say_why_paused(ended, "submit it again.") if ended.reason != "caller" else None
         )

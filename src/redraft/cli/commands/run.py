@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import fcntl
-import os
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,14 +13,13 @@ from redraft.cli import files, loading, options
 from redraft.cli.commands import services
 from redraft.cli.output.terminal import say
 from redraft.errors import InvalidInput, NotFound, Superseded
-from redraft.session.identity import digest, random_id
+from redraft.session.identity import random_id
+from redraft.session.limits import FIRST_WAVE, MOST_AT_ONCE, RUN_DRAIN_SECONDS
 from redraft.session.status import Status
 
 if TYPE_CHECKING:
-    from redraft.client.synchronous import Batch, Client
+    from redraft.client.synchronous import Batch
 
-_DRAIN_SECONDS = 5
-_FIRST_WAVE, _MOST_AT_ONCE = 16, 256
 _SHOWN_FAILURES = 10
 
 
@@ -66,15 +61,17 @@ def run(
 ) -> int:
     """Run every row of FILE here, and write the results.
 
-    FILE is JSON Lines, JSON, CSV, TSV or xlsx, or - for standard input. Run it again to resume,
-    or after a change: only what that touches runs.
+    FILE is JSON Lines, JSON, CSV, TSV, xlsx or Parquet, or - for standard input. Run it again to
+    resume, or after a change: only what that touches runs.
     Exits 0 if every row ended passed or exhausted, 1 if any did not, 2 if it could not start.
     """
     standby = services.standby_worker()
 
-    from redraft.cli.output import progress, report, submitted
+    from redraft.cli.output import progress, report
     from redraft.client.synchronous import Client
     from redraft.llm.request import NO_MODEL
+    from redraft.report.submitted import say_submitted
+    from redraft.runtime.run_lock import ANOTHER_RUN, RunLock
     from redraft.session.fleet import PRIVATE_QUEUE
     from redraft.tables.export import check_target
 
@@ -101,26 +98,27 @@ def run(
         key=key or "id",
         policy=overrides,
         queue=queue,
-        first_wave=None if concurrency else _FIRST_WAVE,
+        first_wave=None if concurrency else FIRST_WAVE,
         **terms,
     )
     if terms.get("dry_run"):
-        submitted.say_submitted(
-            submit(name=f"unused-{random_id(8)}" if no_resume else batch.name).submitted
-        )
+        say_submitted(submit(name=f"unused-{random_id(8)}" if no_resume else batch.name).submitted)
         return 0
-    click.get_current_context().with_resource(_one_run_at_a_time(client, batch))
+    lock = click.get_current_context().with_resource(RunLock(client.address, batch.id))
+    if not lock.take():
+        say(ANOTHER_RUN, err=True)
+        lock.take(wait=True)
     with suppress(NotFound):
         if no_resume:
             batch.purge(force=True)
         before = batch.status().usage
     options.collected("settings").update(
-        concurrency=concurrency or _MOST_AT_ONCE, drain_seconds=_DRAIN_SECONDS
+        concurrency=concurrency or MOST_AT_ONCE, drain_seconds=RUN_DRAIN_SECONDS
     )
-    worker, is_ours = services.supervisor(1, [queue], log_level, _DRAIN_SECONDS, standby), True
+    worker, is_ours = services.supervisor(1, [queue], log_level, RUN_DRAIN_SECONDS, standby), True
     try:
         batch = submit(name=batch.name)
-        submitted.say_submitted(batch.submitted)
+        say_submitted(batch.submitted)
         # The worker starts only now, so that a file which cannot be read to its end costs nothing.
         progress.follow(client, batch, worker.tend)
     except Superseded:  # from another machine, whose run must not be paused
@@ -137,7 +135,7 @@ def run(
         if is_ours:
             batch.move(queue, recipe.queue)
     if terms.get("sample"):
-        return 130 if interrupted else _say_sample(batch, concurrency or _FIRST_WAVE)
+        return 130 if interrupted else _say_sample(batch, concurrency or FIRST_WAVE)
     batch.export(out)
     status = batch.status()
     _say_failures(batch)
@@ -152,26 +150,12 @@ def run(
     return 130 if interrupted else progress.exit_code(status)
 
 
-@contextmanager
-def _one_run_at_a_time(client: Client, batch: Batch) -> Iterator[None]:
-    """Two runs of one batch would share a queue, and each would stop the other's rows."""
-    name = f"redraft-{os.getuid()}-{digest(client.address + batch.id, 8)}.lock"
-    with (Path(tempfile.gettempdir()) / name).open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            say(
-                "Another `redraft run` of this batch is under way. Waiting for it to end.", err=True
-            )
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
-
-
 def _say_sample(batch: Batch, concurrency: int) -> int:
-    from redraft.cli.output import progress, submitted
+    from redraft.cli.output import progress
+    from redraft.cli.output.projection import say_projection
 
     projection, status = batch.projection(concurrency=concurrency), batch.status()
-    submitted.say_projection(projection)
+    say_projection(projection)
     if status.reason != "caller":
         progress.say_why_paused(status, "run the same command again.")
     return int(

@@ -3,26 +3,21 @@
 from __future__ import annotations
 
 import shlex
-import sys
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from redraft.cli.output.terminal import say
 from redraft.errors import Unavailable
 from redraft.report.formatting import at_provider, lost_calls, money, overruns, share
-from redraft.session.fleet import PRIVATE_QUEUE
+from redraft.report.progress import Progress
 from redraft.session.status import Status
 
 if TYPE_CHECKING:
     from redraft.client.synchronous import Batch, Client
     from redraft.session.attempt import Usage
     from redraft.session.batch import BatchStatus
-
-_PLAIN_SECONDS = 5
-_WHY_SECONDS = 3
-_MOST_REASONS = 5
 
 
 def follow(
@@ -32,71 +27,19 @@ def follow(
     timeout: float | None = None,
 ) -> BatchStatus:
     """Show a batch until it settles: a live bar on a terminal, else a plain line now and then."""
-    started = asked = time.monotonic()
-    told: set[str] = set()
-    with ExitStack() as display:
-        show = _bar(display) if sys.stderr.isatty() else _plain_lines()
+    started = time.monotonic()
+    with Progress() as progress:
         while True:
             with suppress(Unavailable):
-                show(status := batch.status())
+                progress.show(status := batch.status())
                 if status.settled:
                     return status
-                if time.monotonic() - asked > _WHY_SECONDS:
-                    asked, why = time.monotonic(), _holdup(client, status)
-                    if why and why not in told and len(told) < _MOST_REASONS:
-                        told.add(why)
-                        say(why, err=True)
+                if progress.wants_a_reason:
+                    progress.explain(status, client.overview().workers)
             if timeout is not None and time.monotonic() - started > timeout:
-                raise TimeoutError(f"The batch did not settle in {timeout:g} s.")
+                return batch.wait(0)
             tend()
             time.sleep(0.1)
-
-
-def _holdup(client: Client, status: BatchStatus) -> str:
-    """Rows wait out an outage or a missing worker in silence, which would look like a hang."""
-    if status.waiting_for:
-        return f"waiting: {status.waiting_for}"
-    if status.state == "loading" and not status.active:
-        return "waiting: the batch is still loading. If its submit was cut off, submit it again."
-    served = any(status.queue in worker.queues for worker in client.overview().workers)
-    if served or status.queue.startswith(PRIVATE_QUEUE):
-        return ""
-    return f"waiting: no worker serves the queue '{status.queue}'. Start one: redraft worker"
-
-
-def _counts(status: BatchStatus) -> str:
-    counts = ", ".join(
-        f"{rows:,} {name}" for name, rows in status.counts.items() if rows and name != "queued"
-    )
-    away = sum(each.calls for each in status.at_provider)
-    since = away and f"{status.at_provider[0].since.astimezone():%H:%M:%S}"
-    at = f", {away:,} at the provider since {since}" if away else ""
-    return f"{counts or 'starting'}; {status.usage.calls:,} calls{at}"
-
-
-def _bar(display: ExitStack) -> Callable[[BatchStatus], None]:
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
-
-    columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}")
-    bar = display.enter_context(Progress(*columns, console=Console(stderr=True), transient=True))
-    task = bar.add_task("")
-    return lambda s: bar.update(
-        task, total=s.rows, completed=s.rows - s.active, description=_counts(s)
-    )
-
-
-def _plain_lines() -> Callable[[BatchStatus], None]:
-    last, next_time = "", time.monotonic() + 1
-
-    def show(status: BatchStatus) -> None:
-        nonlocal last, next_time
-        line = f"{status.rows - status.active:,}/{status.rows:,}: {_counts(status)}"
-        if line != last and (status.settled or time.monotonic() > next_time):
-            last, next_time = line, time.monotonic() + _PLAIN_SECONDS
-            say(line, err=True)
-
-    return show
 
 
 def say_summary(status: BatchStatus, before: Usage | None = None) -> None:

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import click
 
-from redraft.session.text import as_text
-
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+from redraft.session.text import as_text, printable
 
 
 def say(text: str = "", *, err: bool = False) -> None:
     """Print a line, with any control characters spelt out."""
-    click.echo(_CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text), err=err)
+    click.echo(printable(text), err=err)
 
 
 def say_json(value: Any) -> None:

@@ -177,7 +177,7 @@ async def batch_report(
 async def export_batch(
     id: Id,
     client: Api,
-    format: Literal["jsonl", "csv", "tsv", "xlsx"] = "jsonl",
+    format: Literal["jsonl", "csv", "tsv", "xlsx", "parquet"] = "jsonl",
     form: Literal["results", "chat", "pairs"] = "results",
 ) -> Response:
     """Every row as a file. With `keep_calls`, the other forms are training data, as JSON Lines."""

@@ -1,0 +1,201 @@
+"""What `app.run` and `app.map` do: submit to a private queue, and serve it in this process."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import AsyncIterable, Mapping
+from contextlib import AsyncExitStack, suppress
+from typing import TYPE_CHECKING, Any
+
+from redraft.client.asynchronous import AsyncSession
+from redraft.client.batches import AsyncBatch
+from redraft.client.connection import Connection
+from redraft.client.requests import SubmitOptions, id_of
+from redraft.client.synchronous import SharingClient
+from redraft.errors import InvalidInput, NotFound, Unavailable
+from redraft.jobs.functions import running_loop
+from redraft.jobs.job import Job
+from redraft.jobs.redefining import is_interactive
+from redraft.report.progress import Progress, say_aside
+from redraft.report.submitted import say_submitted
+from redraft.runtime.batch_names import sources_of, usual_name
+from redraft.runtime.engine import loops
+from redraft.runtime.own_worker import OwnWorker
+from redraft.runtime.run_lock import ANOTHER_RUN, RunLock
+from redraft.session.fleet import PRIVATE_QUEUE, lack_of_workers
+from redraft.session.identity import digest
+from redraft.session.limits import FIRST_WAVE, MOST_AT_ONCE, check_seconds
+from redraft.session.result import Result
+from redraft.session.status import Reason, Status
+from redraft.tables.files import read_rows
+from redraft.tables.frames import as_table
+from redraft.tables.rows import Table
+
+if TYPE_CHECKING:
+    from redraft.settings import Settings
+
+log = logging.getLogger("redraft.pass")
+_POLL_SECONDS, _WHY_SECONDS = 0.1, 3.0
+
+
+def rereadable(rows: Any) -> Any:
+    """Rows that can be gone through twice. A database cursor is read here, in its caller's thread."""
+    rows = read_rows(rows) if isinstance(rows, str | os.PathLike) else as_table(rows)
+    return rows if isinstance(rows, Table | Mapping | bytes | AsyncIterable) else [*rows]
+
+
+def check_may_block(method: str) -> None:
+    """Refuse to block the loop that would have to run the job."""
+    if running_loop() and running_loop() is loops(os.getpid())[0].loop:
+        raise InvalidInput(f"In an async job, use `await app.a{method}(...)`, not app.{method}.")
+
+
+class OwnProcess:
+    """An app's client and worker for the calls that run in this process."""
+
+    def __init__(self, jobs: Mapping[str, Job[Any, Any]], settings: Settings) -> None:
+        self._connection = Connection(settings)
+        self._client, self._worker = (
+            SharingClient(self._connection),
+            OwnWorker(jobs, self._connection),
+        )
+
+    async def run(
+        self, job: Job[Any, Any], input: Any, timeout: float | None, options: SubmitOptions
+    ) -> Result:
+        """Run one session until it is final or paused."""
+        deadline, named = _deadline(timeout), options.get("key") or options.get("session_id")
+        ids = options.get("key"), options.get("session_id"), options.get("tenant")
+        id = id_of(self._connection.settings, job, *ids)
+        # A queue of its own: a fleet on the same Redis may run other code, or another model.
+        queue, home = PRIVATE_QUEUE + digest(id, 8), options.get("queue") or job.queue
+        sessions = self._connection.store.sessions
+        session = await self._client.submit(
+            job, input, **options | {"session_id": id, "queue": queue}
+        )
+        if not session.created:
+            if (record := await sessions.read(id)).settled:
+                return await session.get()
+            if record.queue and await self._connection.lack_of_workers(record.queue):
+                await sessions.move(id, record.queue, queue)
+        try:
+            async with self._worker.serving(queue):
+                try:
+                    return await self._settled(session, deadline)
+                except (asyncio.CancelledError, TimeoutError):
+                    if not named:  # nobody could find it again
+                        await session.cancel()
+                    raise
+        finally:
+            with suppress(Unavailable):
+                if await self._fleet_runs(job, home):
+                    await sessions.move(id, queue, home)
+
+    async def map(
+        self,
+        job: Job[Any, Any],
+        rows: Any,
+        *,
+        concurrency: int | None = None,
+        progress: bool = True,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> AsyncBatch:
+        """Run a batch until no row needs a worker, or it is paused."""
+        if concurrency is not None and concurrency < 1:
+            raise InvalidInput(f"The concurrency must be 1 or more, not {concurrency}.")
+        deadline, home = _deadline(timeout), options.pop("queue", None) or job.queue
+        rows = [row async for row in rows] if isinstance(rows, AsyncIterable) else rows
+        batch = self._client.batch(options.pop("name", None) or await self._name(job, rows))
+        queue = PRIVATE_QUEUE + batch.id
+        options = {"first_wave": None if concurrency else FIRST_WAVE, "queue": queue} | options
+        with RunLock(self._client.address, batch.id) as lock:
+            if not options.get("dry_run") and not lock.take():
+                say_aside(ANOTHER_RUN)
+                while not lock.take():
+                    await asyncio.sleep(_POLL_SECONDS)
+            made = await self._client.submit_batch(job, rows, name=batch.name, **options)
+            batch = AsyncBatch(self._connection, made.name, made.submitted, job)
+            if progress:
+                say_submitted(batch.submitted)
+            if options.get("dry_run"):
+                return batch
+            async with AsyncExitStack() as ending:
+                ending.push_async_callback(self._hand_over, job, batch, queue, home)
+                most = concurrency or min(MOST_AT_ONCE, self._connection.settings.concurrency)
+                await ending.enter_async_context(self._worker.serving(queue, most))
+                ending.push_async_callback(_pause_if_cut_off, batch)
+                await _follow(
+                    batch, deadline, ending.enter_context(Progress()) if progress else None
+                )
+        return batch
+
+    async def _name(self, job: Job[Any, Any], rows: Any) -> str:
+        recipe = job.recipe(self._connection.settings)
+        sources = await asyncio.to_thread(sources_of, rows, recipe)
+        return await usual_name(self._connection, job.name, recipe, sources)
+
+    async def _settled(self, session: AsyncSession[Any], deadline: float) -> Result:
+        told = set[str]()
+        while (left := deadline - time.monotonic()) > _WHY_SECONDS:
+            with suppress(TimeoutError):
+                return await session.wait(_WHY_SECONDS)
+            with suppress(Unavailable):
+                result = await session.get()
+                is_held_up = result.status is Status.WAITING and result.reason is not Reason.ERROR
+                if is_held_up and result.error and result.error not in told:
+                    told.add(result.error)
+                    log.warning("waiting: %s", result.error)
+        return await session.wait(max(0, round(left, 1)))
+
+    async def _hand_over(
+        self, job: Job[Any, Any], batch: AsyncBatch, queue: str, home: str
+    ) -> None:
+        with suppress(Unavailable):
+            if await self._fleet_runs(job, home):
+                await batch.move(queue, home)
+
+    async def _fleet_runs(self, job: Job[Any, Any], queue: str) -> bool:
+        """Whether workers can take over what a person's decision sets going later."""
+        if is_interactive(job.generator.fn):
+            return False
+        workers = await self._connection.store.fleet.workers()
+        return not lack_of_workers(queue, (each for each in workers if job.name in each.jobs))
+
+
+def _deadline(timeout: float | None) -> float:
+    return time.monotonic() + (
+        float("inf") if timeout is None else check_seconds(timeout, "timeout")
+    )
+
+
+async def _follow(batch: AsyncBatch, deadline: float, progress: Progress | None) -> None:
+    while True:
+        with suppress(Unavailable):
+            status = await batch.status()
+            if progress:
+                progress.show(status)
+            if status.settled:
+                break
+            if progress and progress.wants_a_reason:
+                progress.explain(status)
+        if time.monotonic() > deadline:
+            raise TimeoutError(
+                f"The batch {batch.name!r} did not end in time, and is paused. Map it again to go on."
+            )
+        await asyncio.sleep(_POLL_SECONDS)
+    if status.state == "paused" and status.reason is not Reason.CALLER:
+        cure = "Raise the budget" if status.reason is Reason.BUDGET else "Put that right"
+        log.warning("Paused (%s). %s %s, and map it again.", status.reason, status.message, cure)
+    elif progress and status.counts[Status.FAILED] > batch.submitted.bad:
+        failed = await batch.page(status=Status.FAILED, limit=min(1000, batch.submitted.bad + 1))
+        say_aside(f"{status.counts[Status.FAILED]:,} failed, such as: {failed.items[-1].error}")
+
+
+async def _pause_if_cut_off(batch: AsyncBatch) -> None:
+    with suppress(NotFound, Unavailable):
+        if not (await batch.status()).settled:
+            await batch.pause()

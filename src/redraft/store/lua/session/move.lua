@@ -1,0 +1,15 @@
+-- Hands a single session over from one queue to another. One with deferred calls stays, because
+-- only a worker of the queue that sent them collects them.
+-- Arguments: id, from, to
+local places = require 'lib/places'
+local sessions = require 'lib/sessions'
+
+local s = sessions.load(args.id)
+if not s or s.batch or s.queue ~= args.from or s.queue == args.to or number(s.format) > FORMAT then return end
+if call('HEXISTS', key.session .. s.id, 'deferred') == 1 then return end
+local is_ready = s.place == 'queue' or s.place == 'backlog'
+if is_ready then places.leave(s) end
+sessions.set(s, 'queue', args.to)
+if is_ready then places.make_ready(s) end
+sessions.save(s, false)
+if string.find(args.from, args.private, 1, true) == 1 then call('DEL', key.broker .. args.from) end

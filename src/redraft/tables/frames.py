@@ -1,0 +1,137 @@
+"""Rows whose cells have types: a pandas or Polars frame, a Hugging Face dataset, or Parquet.
+
+The same table gives the same rows from each of them, so moving it between them pays for no row again.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from redraft.errors import InvalidInput, import_extra
+from redraft.tables.defaults import Defaults
+from redraft.tables.rows import Row, Table
+from redraft.tables.templated import TemplatedTable
+
+_ROWS_AT_ONCE = 500
+_EXACT = 2**53
+_UNNAMED_INDEX = "__index_level_"
+"""Starts the name under which Arrow keeps the row numbers of a filtered pandas frame."""
+
+
+def as_table(rows: Any) -> Any:
+    """A frame as a `Table`, and anything else as it is. To loop over a frame gives no rows."""
+    return Frame.of(rows, Defaults(None, {})) or rows
+
+
+class Frame(TemplatedTable):
+    """A frame, a series or a dataset that is in this process."""
+
+    name, path = "", None
+
+    def __init__(self, source: Any, defaults: Defaults, require: Iterable[str]) -> None:
+        super().__init__("The frame", defaults, require)
+        self._source = source
+
+    @classmethod
+    def of(cls, rows: Any, defaults: Defaults, require: Iterable[str] = ()) -> Frame | None:
+        """None if `rows` is no frame."""
+        if isinstance(rows, Sequence | Mapping | Iterator | Table):
+            return None
+        if _is_dataset(rows):
+            return cls(rows, defaults, require)
+        import narwhals
+
+        try:
+            frame = narwhals.from_native(_with_index(rows), pass_through=True, allow_series=True)
+        except narwhals.exceptions.DuplicateError:
+            raise _repeated_columns(list(rows.columns), "The frame") from None
+        frame = frame.collect() if isinstance(frame, narwhals.LazyFrame) else frame
+        is_frame = isinstance(frame, narwhals.DataFrame | narwhals.Series)
+        return cls(frame, defaults, require) if is_frame else None
+
+    def __iter__(self) -> Iterator[Row]:
+        for number, cells in enumerate(self._cells(), 1):
+            row = Row(plain_cell(cells), origin=f"row {number}")
+            if number == 1 and isinstance(row.input, dict):
+                self.columns = {column: column for column in row.input}
+                self._check_columns()
+            yield self._filled(row)
+
+    def _cells(self) -> Iterator[Any]:
+        source = self._source
+        if not _is_dataset(source):
+            yield from source.iter_rows(named=True) if hasattr(source, "iter_rows") else source
+        elif getattr(source, "format", {}).get("type") == "custom":  # its own transform must run
+            yield from source
+        else:  # as Arrow, so that pictures are not decoded
+            for part in source.with_format("arrow").iter(_ROWS_AT_ONCE):
+                yield from _arrow_cells(part, "The dataset")
+
+
+def parquet_rows(path: Path, name: str) -> Iterator[Row]:
+    """The rows of a Parquet file, a part at a time."""
+    arrow, parquet = import_extra("pyarrow", "data"), import_extra("pyarrow.parquet", "data")
+    try:
+        with parquet.ParquetFile(path) as file:
+            parts = file.iter_batches(_ROWS_AT_ONCE)
+            rows = (cells for part in parts for cells in _arrow_cells(part, name))
+            for number, cells in enumerate(rows, 1):
+                yield Row(plain_cell(cells), origin=f"row {number}")
+    except (arrow.ArrowException, OSError) as error:
+        raise InvalidInput(f"{name} is not a Parquet file that can be read: {error}") from None
+
+
+def plain_cell(cell: Any) -> Any:
+    """A cell in Python's own types. Every kind of missing value is None, and an array is a list.
+
+    A whole number is an integer, since pandas turns a column of them into floats if one is missing.
+    """
+    if isinstance(cell, str | bytes | None):
+        return cell
+    if hasattr(cell, "tolist"):
+        cell = cell.tolist()
+    if isinstance(cell, float):
+        return (
+            None
+            if cell != cell
+            else int(cell)
+            if cell.is_integer() and abs(cell) <= _EXACT
+            else cell
+        )
+    if isinstance(cell, list | tuple):
+        return [*map(plain_cell, cell)]
+    if isinstance(cell, dict):
+        if cell.keys() == {"bytes", "path"}:  # how a dataset holds a picture
+            return cell["bytes"] or cell["path"]
+        return {str(name): plain_cell(each) for name, each in cell.items()}
+    return None if type(cell).__name__ in ("NAType", "NaTType") else cell
+
+
+def _is_dataset(rows: Any) -> bool:
+    return hasattr(rows, "with_format") and hasattr(rows, "features")
+
+
+def _with_index(rows: Any) -> Any:
+    """A pandas index that has a name was a column once, and is mostly the key."""
+    levels = getattr(getattr(rows, "index", None), "names", ())
+    if not (levels and hasattr(rows, "columns")):
+        return rows
+    named = [name for name in levels if name is not None and name not in rows.columns]
+    return rows.reset_index(named) if named else rows
+
+
+def _arrow_cells(part: Any, name: str) -> list[dict[str, Any]]:
+    columns = part.schema.names
+    if len({*columns}) < len(columns):
+        raise _repeated_columns(columns, name)
+    wanted = [column for column in columns if not column.startswith(_UNNAMED_INDEX)]
+    rows: list[dict[str, Any]] = part.select(wanted).to_pylist(maps_as_pydicts="lossy")
+    return rows
+
+
+def _repeated_columns(columns: list[Any], name: str) -> InvalidInput:
+    repeated = Counter(columns).most_common(1)[0][0]
+    return InvalidInput(f"{name} has more than one column named {repeated!r}. Rename or drop one.")
