@@ -14,6 +14,7 @@ from redraft.client.people import AsyncPeople
 from redraft.client.schedules import AsyncSchedules
 from redraft.client.synchronous import Schedules
 from redraft.context.plan_view import PlanView
+from redraft.context.view import SessionView
 from redraft.session.batch import Budget, Submitted
 from redraft.session.fleet import Overview
 from redraft.session.plan import Frame, Plan, PlanStep
@@ -47,6 +48,7 @@ _FOR_THE_PASS = {
     "Job": {
         "has_post_steps",
         "input_type",
+        "note_edits",
         "plain_input",
         "recipe",
         "scorers_for",
@@ -112,7 +114,8 @@ def _members(kind):
             if dataclasses.is_dataclass(kind)
             else fields
         )
-        inherited = vars(AsyncPeople) if issubclass(kind, AsyncPeople) else {}
+        half = next((each for each in (AsyncPeople, SessionView) if issubclass(kind, each)), None)
+        inherited = vars(half) if half else {}
         members = dict.fromkeys(fields) | dict(inherited) | dict(vars(kind))
     for member, value in members.items():
         if not member.startswith(("_", "model_config")) and member not in _FOR_THE_PASS.get(

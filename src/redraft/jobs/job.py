@@ -6,40 +6,33 @@ import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar, Unpack, cast, overload
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
 
-from pydantic import TypeAdapter, ValidationError
-
-from redraft.errors import InvalidInput, explain
+from redraft.errors import InvalidInput
 from redraft.jobs.code_hashes import function_hash
 from redraft.jobs.completion import CompletionRule
 from redraft.jobs.flow import Flow, Phase
-from redraft.jobs.functions import UserFunction, adapter
+from redraft.jobs.functions import UserFunction
 from redraft.jobs.inputs import check_fields, fields_read
 from redraft.jobs.redefining import cell_hash, redefines
 from redraft.jobs.rescoring import Rescorer
 from redraft.jobs.scorer import ReadyMade, Scorer, named_scorers, tidying_id
-from redraft.jobs.values import plain, typed
+from redraft.jobs.typed_job import DraftT, InputT, TypedJob
 from redraft.llm.request import Role
 from redraft.session.checks import BUILT_IN_FIELDS, CheckSpec
 from redraft.session.fleet import DEFAULT_QUEUE
 from redraft.session.identity import digest
 from redraft.session.limits import check_name
-from redraft.session.pictures import pictures_in, with_bytes
 from redraft.session.policy import Policy
 from redraft.session.recipe import Description, Recipe
 from redraft.session.record import Record
-from redraft.session.result import Result
 from redraft.session.setbacks import Fail
-from redraft.session.shape import Shape, closed
-from redraft.tables.cells import fit, ignored_fields
+from redraft.session.shape import Shape
+from redraft.tables.cells import ignored_fields
 
 if TYPE_CHECKING:
     from redraft.settings import Settings
 
-InputT = TypeVar("InputT")
-DraftT = TypeVar("DraftT")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -55,7 +48,7 @@ class StepOptions(TypedDict, total=False):
     tries: int | None
 
 
-class Job(Generic[InputT, DraftT]):
+class Job(TypedJob[InputT, DraftT]):
     """A generator with its scorers, checks, steps and policy. `@app.job` makes one."""
 
     def __init__(
@@ -202,11 +195,6 @@ class Job(Generic[InputT, DraftT]):
 
     # The rest is for the pass and the client.
 
-    @cached_property
-    def input_type(self) -> TypeAdapter[InputT]:
-        """The type of the job's input."""
-        return adapter(self.generator.input_type)
-
     @property
     def has_post_steps(self) -> bool:
         """Whether anything runs after the verdict."""
@@ -264,13 +252,6 @@ class Job(Generic[InputT, DraftT]):
         ]
         return Shape(returns=self._draft_schema, checks=tuple(checks))
 
-    @cached_property
-    def _draft_schema(self) -> dict[str, Any]:
-        try:
-            return closed(self.generator.returns.json_schema())
-        except Exception:  # a type with no JSON Schema allows any edit
-            return {}
-
     @property
     def makes_checks(self) -> bool:
         """Whether a function of the user's makes its checks, so that only running that shows them."""
@@ -295,49 +276,6 @@ class Job(Generic[InputT, DraftT]):
     def scorers_for(self, input: InputT) -> list[Scorer]:
         """All of the job's scorers for this input, with its checks turned into gates."""
         return named_scorers(self.scoring_for(input))
-
-    def text_as_draft(self, text: Any) -> Any:
-        """The text of a reply that was not usable, if the job's drafts are text. Else None."""
-        try:
-            return plain(self.generator.returns, text) if text else None
-        except ValidationError:
-            return None
-
-    def plain_input(self, input: InputT) -> Any:
-        """The input, validated, as JSON values. Raises `InvalidInput`."""
-        try:
-            checked = self.input_type.validate_python(input)
-            # As JSON, pydantic takes bytes for text. `encode` knows a picture.
-            mode: Any = "python" if pictures_in(checked) else "json"
-            return self.input_type.dump_python(checked, mode=mode, by_alias=True, round_trip=True)
-        except ValidationError as error:
-            raise self._invalid_input(error) from None
-
-    def typed_input(self, stored: Any, *, row: bool) -> InputT:
-        """A stored input in the job's own type. A `row`'s cells are fitted to the fields first."""
-        try:
-            value: InputT = typed(self.input_type, fit(stored, self.input_type) if row else stored)
-        except ValidationError as error:
-            raise self._invalid_input(error) from None
-        return cast(InputT, with_bytes(value))
-
-    def typed_draft(self, stored: Any) -> Any:
-        """A stored draft in the job's own type. One from before the type changed stays as it is."""
-        try:
-            return None if stored is None else typed(self.generator.returns, stored)
-        except ValidationError:
-            return stored
-
-    def typed_result(self, result: Result) -> Result[DraftT]:
-        """The result with its output in the job's own type."""
-        if result.plan:
-            return result.model_copy(
-                update={"output": [*map(self.typed_draft, result.output or ())]}
-            )
-        return result.model_copy(update={"output": self.typed_draft(result.output)})
-
-    def _invalid_input(self, error: ValidationError) -> InvalidInput:
-        return InvalidInput(f"The input does not fit the job '{self.name}': {explain(error)}.")
 
 
 def _replaces(new: Any, old: Any) -> bool:
