@@ -5,7 +5,7 @@ max_line_length = 120
 read_globals = {
   'redis', 'ARGV',
   'call', 'try', 'hashes', 'args', 'NS', 'NOW', 'FORMAT', 'RESULT_TTL', 'number', 'read_hash',
-  'key', 'FINAL', 'BULK', 'WORD', 'due_by',
+  'key', 'FINAL', 'BULK', 'PRIVATE', 'WORD', 'due_by',
 }
 -- What those files define is used by the scripts that follow them.
 files['**/lib/prelude.lua'] = { ignore = { '211', '231', '241' } }

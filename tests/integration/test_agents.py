@@ -16,6 +16,7 @@ from pydantic_ai.providers.openai import OpenAIProvider
 from pydantic_ai.toolsets import FunctionToolset
 
 from redraft import Job, Policy, RetryLater, Score
+from redraft.graph.state import Pass
 from tests.support.model_server import Failure, Message, calling, last_prompt
 
 PRICES = {name: {"input": 1000, "output": 1000} for name in ("m", "own", "spare")}
@@ -350,3 +351,19 @@ def test_the_harness_scripts_an_agent_unless_it_has_a_model(new_harness):
     assert harness.run(job_of(agent), "Hi", replies=["Scripted."]).output == "Scripted."
     with agent.override(model=FunctionModel(lambda *_: ModelResponse([TextPart("Its own.")]))):
         assert harness.run(job_of(agent), "Hi").output == "Its own."
+
+
+def test_the_timeout_is_for_each_step_and_not_the_whole_run(harness, model, monkeypatch):
+    passes, start_clock, timeouts = [], Pass.start_clock, []
+    monkeypatch.setattr(Pass, "start_clock", lambda run: (passes.append(run), start_clock(run)))
+    agent = Agent()
+
+    @agent.tool_plain
+    async def look() -> str:
+        timeouts.append(passes[0]._timeout.when())
+        await asyncio.sleep(0.05)
+        return "seen"
+
+    model.script(*[calling(("look", {}))] * 3, "Done.")
+    assert harness.run(job_of(agent), "Go.").passed
+    assert timeouts[0] + 0.04 < timeouts[1] < timeouts[2] - 0.04

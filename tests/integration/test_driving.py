@@ -176,3 +176,12 @@ def test_a_rule_sees_the_attempts_of_one_step(harness):
     job = scored([0.5, 0.6], lambda attempts: seen.append(len(attempts)) or twice_good(attempts))
     assert harness.run(job, "Write.", plan=["a", "b"]).output == ["Draft 2"] * 2
     assert seen == [1, 2, 1, 2]
+
+
+def test_a_rerun_with_auto_retry_lets_paced_rows_go_on(harness):
+    harness.include(job := scored([0.1, 0.9]))
+    for policy, status in [({"auto_retry": False}, "paused"), (None, "passed")]:
+        batch = harness.client.submit_batch(job, ["Write."], name="rows", policy=policy)
+        harness.drain()
+        assert [each.status for each in batch.results()] == [status]
+    assert len(harness.model.requests) == 2

@@ -230,9 +230,70 @@ def test_nothing_that_a_stranger_names_is_opened(harness, model, site, caption):
         harness.drain()
         refused = [*(each.get() for each in sessions), list(rows.results())[1]]
         assert own.get().passed
-    refused.append(harness.run(Job(asking), None, answers=["red.png"]))
+        asked = harness.run(Job(asking), None)
+        stranger.answer(asked.session_id, asked.question.id, "red.png")
+        harness.drain()
+        refused.append(harness.client.get(asked.session_id))
     assert ["was not opened" in each.error for each in refused] == [True] * 5
     assert (site.asked, [*map(pictures_sent, model.requests)]) == ([], [[BLUE]])
+
+
+def test_text_over_http_leaves_a_session_only_the_pictures_that_it_had(harness, model, site):
+    async def asking(name: str, ctx) -> str:
+        await ctx.chat("One.", images=f"{name}.png", history=False)
+        more = await ctx.ask("Which else?")
+        await ctx.chat("Two.", images=f"{name}.png", history=False)
+        return await ctx.chat("Three.", images=Path(more).resolve())
+
+    async def looks(input, draft, ctx):
+        return bool(await ctx.chat("Look.", images=draft)) and 0 if ".png" in draft else 0
+
+    job, scoring = Job(asking), Job(lambda input: "", name="scoring")
+    scoring.scorer(looks)
+    with Client(settings=harness.settings, trust_inputs=False) as stranger:
+        asked = harness.run(job, "blue")
+        stranger.answer(asked.session_id, asked.question.id, "red.png")
+        reviewed = harness.review(scoring, "words", key="k", input=1)
+        with pytest.raises(TimeoutError):
+            stranger.review(scoring, "red.png", key="k", timeout=0)
+        harness.drain()
+    for each in (asked, reviewed):
+        assert "was not opened" in harness.client.get(each.session_id).error
+    assert [*map(pictures_sent, model.requests)] == [[BLUE], [BLUE]]
+    assert harness.run(job, "blue", answers=["red.png"]).passed
+
+
+@pytest.mark.parametrize("format", ["BMP", "TIFF", "AVIF"])
+def test_the_rarer_formats_can_be_in_an_input_or_a_step(harness, model, format):
+    content = picture("red", format=format)
+
+    def download() -> bytes:
+        return content
+
+    async def look(photo: bytes | str, ctx) -> str:
+        assert await ctx.step("download", download) == content
+        return await ctx.chat("Look.", images=[photo, Image.new("CMYK", (8, 8))])
+
+    for given in (content, base64.b64encode(content).decode()):
+        assert harness.run(Job(look), given).error is None
+
+
+def test_a_damaged_or_missing_picture_costs_nothing(harness, model, site, tmp_path):
+    Image.effect_noise((64, 64), 50).save("whole.png")
+    Path("cut.png").write_bytes(Path("whole.png").read_bytes()[:500])
+    Path("rows.csv").write_text("front,back\nred.png,\nred.png,cut.png\n")
+    empty, cut = rows_of(harness, tmp_path, 'prompt = "Say."\nimages = ["{front}", "./{back}"]')
+    assert "back: empty" in empty.error and "damaged" in cut.error and not model.requests
+
+
+def test_the_judge_also_sees_a_picture_that_only_the_input_has(harness, model):
+    async def first(photos: list[bytes], ctx) -> str:
+        return await ctx.chat("Describe it.", images=photos[0])
+
+    job = Job(first)
+    job.scorer(judge("Like the second."))
+    assert harness.run(job, [RED, BLUE]).passed
+    assert [*map(pictures_sent, model.requests)] == [[RED], [RED, BLUE]]
 
 
 def test_an_agent_and_its_judge_see_the_picture(harness, model, site):

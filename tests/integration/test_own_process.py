@@ -158,6 +158,30 @@ def test_a_wait_says_when_no_worker_serves_the_queue_and_run_takes_over(app, lis
     assert app.run(listing, "mug", key="k").passed
 
 
+def test_a_cancelled_run_does_its_post_steps_and_borrowed_work_goes_back(app, client, monkeypatch):
+    monkeypatch.setattr("redraft.runtime.own_worker.RUN_DRAIN_SECONDS", 0.1)
+    told = []
+
+    @app.job
+    async def endless(name: str) -> str:
+        await asyncio.Event().wait()
+
+    endless.step(lambda name, ctx: told.append(ctx.result.status), name="tell", phase="post")
+    with pytest.raises(TimeoutError, match=r"did not end in 0\.2 s.*has been cancelled"):
+        app.run(endless, "a", timeout=0.2)
+    assert told == ["cancelled"]
+
+    theirs = client.submit(endless, "b", key="k"), client.submit_batch(endless, ["c"], name="night")
+    with pytest.raises(TimeoutError):
+        app.run(endless, "b", key="k", timeout=0.2)
+    with pytest.raises(TimeoutError):
+        app.map(endless, ["c"], name="night", timeout=0.2)
+    theirs[1].resume()
+    for each in theirs:
+        with pytest.raises(TimeoutError, match="the queue 'default'"):
+            each.wait(0)
+
+
 def test_what_waited_for_a_person_goes_on_at_the_next_call(app, listing, client, model):
     listing.check(Checks(contains="Shorter"))
     policy = {"max_attempts": 1, "review_below": 1}

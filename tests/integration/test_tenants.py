@@ -112,6 +112,44 @@ def test_tenants_take_turns_at_a_rate_limit(new_harness, limit, crowd):
     assert len(asked) == 43 and places[0] <= 1 and places[-1] <= 6, places
 
 
+def test_each_call_takes_a_turn_and_a_tenants_oldest_session_goes_first(new_harness):
+    harness, asked = new_harness(rate_limits={"*": {"requests_per_minute": 30}}), []
+
+    async def ask(orders: tuple[str, int], ctx):
+        for number in range(orders[1]):
+            await ctx.chat(f"{orders[0]} {number}")
+        return "Done."
+
+    harness.include(job := Job(ask))
+    harness.model.default = lambda request: asked.append(request.messages[-1].content) or "Fine."
+    for number in range(8):
+        harness.client.submit(job, (f"acme{number}", 4), tenant="acme")
+        harness.client.submit(job, ("globex", 1), tenant="globex")
+    harness.drain()
+    assert len(asked) == 40 and sum(each.startswith("globex") for each in asked[:20]) == 8, asked
+    assert asked.index("acme0 3") < asked.index("acme7 0"), asked
+
+
+def test_post_steps_take_their_tenants_turn(harness):
+    job = Job(lambda input: "draft", name="posting")
+    job.step(lambda input: None, name="tell", phase="post")
+    harness.include(job)
+    for session in submit(harness, "acme", 10, job=job, delay=60):
+        session.cancel()
+    submit(harness, None)
+    assert None in taken(harness, 1, 4)
+
+
+def test_a_call_waits_for_the_next_period_rather_than_be_cut_short(new_harness):
+    harness = new_harness(max_output_tokens=600)
+    harness.model.default = "word " * 499 + "end."
+    harness.client.tenant("acme").set_budget(tokens=1400, period=60)
+    sessions = submit(harness, "acme", 4)
+    harness.drain()
+    assert all(each.get().passed for each in sessions)
+    assert [each.max_tokens for each in harness.model.requests] == [600] * 4
+
+
 def test_room_that_is_freed_goes_to_the_line_and_not_to_a_later_submit(new_harness):
     harness = new_harness(rate_limits={"*": {"requests_per_minute": 1}})
     harness.model.replies.extend(["Fine."] * 3)
@@ -200,7 +238,7 @@ def test_raising_or_lifting_a_budget_lets_the_waiting_go_at_once(harness, raised
     acme.set_budget(tokens=5, period="day")
     sessions = submit(harness, "acme", 3)
     harness.advance(2)
-    assert acme.status().open[Status.WAITING] == 3
+    assert acme.status().open[Status.WAITING] == 3 and "renews" not in sessions[0].get().error
     budget = acme.set_budget(**raised).budget
     assert (budget and budget.period) == ("day" if raised else None)
     harness.advance(0)
@@ -234,7 +272,9 @@ def test_days_and_months_are_the_calendars(harness, now, month, day):
     assert acme.set_budget(cost=1, period="day").renews_at == utc(day)
 
 
-@pytest.mark.parametrize("bad", [{"tokens": 0}, {"cost": -1}, {"cost": 1, "period": "week"}])
+@pytest.mark.parametrize(
+    "bad", [{"tokens": 0}, {"cost": -1}, {"cost": 1, "period": "week"}, {"period": "day"}]
+)
 def test_a_bad_budget_is_refused(harness, bad):
     with pytest.raises(InvalidInput, match="budget is not valid"):
         harness.client.tenant("acme").set_budget(**bad)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from pydantic_ai import Agent
 
-from redraft import Checks, InvalidInput, Job, Policy, RetryLater
+from redraft import Checks, InvalidInput, Job, Policy, RetryLater, Score
 from tests.support.model_server import Failure, Message, calling, last_prompt
 from tests.support.pictures import picture
 
@@ -142,10 +142,10 @@ def test_an_export_that_cannot_be_made_says_why(harness):
         return await ctx.chat("Write.")
 
     batch = run(harness, Job(own), [{"id": "a"}], {})
-    with pytest.raises(InvalidInput, match="The row a ran without keep_calls"):
+    with pytest.raises(InvalidInput, match="1 of the passed rows ran without keep_calls"):
         batch.export("out.jsonl", form="chat")
     assert not Path("out.jsonl").exists()
-    with pytest.raises(InvalidInput, match=r"must end in \.jsonl"):
+    with pytest.raises(InvalidInput, match="only as JSON Lines"):
         batch.export("out.csv", form="chat")
 
 
@@ -192,3 +192,42 @@ def test_a_picture_is_named_in_the_calls_and_whole_in_an_example(harness):
     shown, text = exported(batch, "chat")[0]["messages"][0]["content"]
     assert shown["image_url"]["url"].startswith("data:image/png;base64,iVBOR")
     assert text == {"type": "text", "text": "Describe it."}
+
+
+def test_an_export_has_the_conversation_that_wrote_the_draft_without_its_feedback(harness, model):
+    async def careful(topic: str, ctx) -> str:
+        await ctx.chat(f"Think of {topic}.")
+        draft = await ctx.chat("Now write it.")
+        await ctx.chat(f"Is this rude? {draft}", history=False)
+        return draft.upper()[0] + draft[1:]
+
+    harness.include(job := Job(careful))
+    job.scorer(lambda topic, draft: Score(draft == "Short tagline", "Be shorter."), name="short")
+    model.script("Hm.", "a long first tagline", "No.", "Aha.", "short tagline", "No.")
+    batch = harness.client.submit_batch(job, ["tea"], policy={"keep_calls": True})
+    harness.drain()
+    lines = {}
+    for form in ("chat", "pairs"):
+        batch.export(f"{form}.jsonl", form=form)
+        lines[form] = json.loads(Path(f"{form}.jsonl").read_text())
+    said = [each["content"] for each in lines["chat"]["messages"]]
+    assert said == ["Think of tea.", "Aha.", "Now write it.", "Short tagline"]
+    assert lines["pairs"]["prompt"] == [{"role": "user", "content": "Think of tea."}]
+
+
+def test_a_long_turn_is_stored_once_however_often_it_is_sent(harness, model):
+    async def talk(text: str, ctx) -> str:
+        return [await ctx.chat(each) for each in [text, *"abcdefghi"]][-1]
+
+    result = harness.run(Job(talk), "word " * 4000, policy={"keep_calls": True})
+    assert [call.messages[0].content for call in result.calls] == [result.input] * 10
+    stored = harness.db.hgetall(f"{harness.prefix}session:{result.session_id}")
+    assert sum(map(len, stored.values())) < 3 * len(result.input)
+    assert harness.client.list()[0].calls == []
+
+
+@pytest.mark.parametrize("keep", ["keep_drafts", "keep_calls"])
+def test_a_first_draft_that_passes_is_kept_too(harness, model, keep):
+    assert (
+        harness.run("generate", {"prompt": "Say."}, policy={keep: True}).attempts[0].draft == "OK"
+    )

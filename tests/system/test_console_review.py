@@ -137,6 +137,7 @@ def test_typed_forms_a_spreadsheet_and_an_audit(fleet, url, page, tmp_path):
     click(page, "text=See the batch's report", then="People accept 50% (1% to 99%)")
 
 
+@pytest.mark.long
 def test_an_operator_runs_the_night(fleet, url, page, model):
     rows = [{"id": f"sku-{n}", "prompt": f"row {n}"} for n in range(3)]
     (file := fleet.folder / "night.jsonl").write_text(

@@ -22,6 +22,7 @@ def producer(shop, name, *arguments, **options):
     return shop.run(sys.executable, "-m", f"producers.{name}", *arguments, **options).stdout
 
 
+@pytest.mark.long
 def test_products_are_described_singly_overnight_and_for_a_backend(shop, model):
     model.reply = lambda body: (
         "Buy it." if "mug" in last_prompt(body) and body["model"] != "big" else last_prompt(body)
@@ -77,6 +78,7 @@ def teach(body):
 
 
 @pytest.mark.parametrize("kills", [{1}, pytest.param({0, 1, 2, 3}, marks=pytest.mark.long)])
+@pytest.mark.long
 def test_the_tutor_follows_the_answers_though_its_worker_is_killed(shop, model, kills):
     model.reply = teach
     session = shop.client.submit(

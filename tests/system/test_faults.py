@@ -61,6 +61,7 @@ def test_a_frozen_worker_that_wakes_cannot_commit(fleet):
     assert session.get() == result
 
 
+@pytest.mark.long
 def test_a_long_backoff_runs_once_and_on_time_though_every_worker_was_killed(fleet):
     fleet.set(lease_seconds=1)
     worker = fleet.worker()

@@ -14,6 +14,7 @@ from tests.support.deployment import kill, submit_many
 from tests.support.redis_server import leaks
 
 
+@pytest.mark.long
 def test_two_workers_finish_500_sessions_and_redis_then_holds_results_only(fleet, shared_redis):
     fleet.set(concurrency=40)
     workers = fleet.workers(2)

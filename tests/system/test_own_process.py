@@ -63,6 +63,10 @@ def test_the_manuals_notebook_runs_and_survives_edits_and_an_interrupt(notebook,
     assert calls_after("TONE = 'warm'") == 2
     scorer = "@listing.scorer\ndef liked(product, draft):\n    return {}"
     assert calls_after(scorer.format(0.9), mapping, scorer.format(0.95)) == 0
+    for check in ("Checks(max_words={})", "lambda product: Checks(max_chars={}0)"):
+        assert calls_after(f"listing.check({check.format(1)})") > 0
+        assert "replaces" in notebook.run(f"listing.check({check.format(50)})")
+        assert "2 passed" in notebook.run(mapping)
     assert "[0.95, 0.95]" in notebook.run("[row.score for row in batch.results()]")
     assert "Listing(title='A jug'" in notebook.run(
         "(await app.arun(listing, {'name': 'jug'})).output"
@@ -117,3 +121,8 @@ def test_a_fleet_takes_over_what_waits_for_a_person(fleet):
         assert fleet.client.wait(paused.session_id, 60).passed
     ran = [(attempt, int(pid) == worker.pid) for _, attempt, pid, _ in fleet.ledger.lines("start")]
     assert ran == [("1", False)] * 2 + [("2", True)] * 2
+    retyped = (
+        "from redraft import App, Job\ndef work(input) -> int: return 1\nApp().run(Job(work), 0)"
+    )
+    fleet.run(sys.executable, "-c", retyped)
+    assert fleet.client.draft_schema(paused.session_id)["type"] == "string"

@@ -103,6 +103,7 @@ def test_a_mixed_fleet_finishes_a_batch_and_a_paused_session_and_repeats_nothing
     assert Counter(Counter(map(last_prompt, model.requests)).values()) == {1: 122}
 
 
+@pytest.mark.long
 def test_after_an_upgrade_a_rerun_of_a_file_makes_no_call(mixed, model):
     model.reply = lambda body: "A steel kettle."
     (mixed.deployment.folder / "rows.csv").write_text(

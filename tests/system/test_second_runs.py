@@ -107,6 +107,7 @@ def test_a_batch_pays_only_for_what_each_change_touches(fleet_with_model, model,
     assert (batch.status().state, len(fleet.client.inbox())) == ("done", 0)
 
 
+@pytest.mark.long
 def test_a_dry_run_pays_nothing_and_a_sample_counts_towards_the_run(fleet_with_model, model):
     fleet = fleet_with_model
     model.reply = lambda body: listing(last_prompt(body))

@@ -92,6 +92,28 @@ def test_times_decimals_categories_and_odd_names_become_json(pd):
     assert stored(pd.Series(["a", None], name="text")) == ['"a"', "null"]
 
 
+def test_cells_that_json_has_no_form_for_do_not_fail_their_row(pd, tmp_path):
+    frame = pd.DataFrame(
+        {
+            "times": [pd.to_datetime(["2020-01-01"]).as_unit("ns").to_numpy()],
+            "band": pd.cut([1], [0, 2]),
+            "month": pd.period_range("2020-01", periods=1, freq="M"),
+            "ratio": [float("inf")],
+            "price": [decimal.Decimal("nan")],
+        }
+    )
+    assert [*json.loads(*stored(frame)).values()] == [
+        ["2020-01-01T00:00:00"],
+        "(0, 2]",
+        "2020-01",
+        "inf",
+        None,
+    ]
+    counted = pd.DataFrame({"name": ["a", "b"]}, index=pd.RangeIndex(5, 9, 2, name="id"))
+    counted.to_parquet(tmp_path / "counted.parquet")
+    assert stored(tmp_path / "counted.parquet") == stored(counted)
+
+
 def test_a_template_is_filled_from_a_frame(pd):
     frame = pd.DataFrame({"Name": ["mug", None], "Count": [3, None]})
     first, second = read_rows(frame, prompt="Describe {count} of {name}.")

@@ -14,7 +14,7 @@ from redraft.builtin.verdicts import GRADES, read_verdict, verdict_schema
 from redraft.errors import Conflict
 from redraft.llm.replies import UnusableReply
 from redraft.session.limits import clip
-from redraft.session.pictures import PROMPT_IMAGES, pictures_in, without_pictures
+from redraft.session.pictures import PROMPT_IMAGES, pictures_in, references, without_pictures
 from redraft.session.score import Score
 from redraft.session.setbacks import Fail
 from redraft.session.text import as_object
@@ -44,7 +44,7 @@ def judge(
     """A scorer for any job: `job.scorer(judge("Plain and specific."), weight=2)`.
 
     The task that it shows the judge is the input's `prompt` if it has one, else the whole input.
-    It sees the pictures that the generator sent or, if there were none, those in the input.
+    It sees the pictures that the generator sent, and those that the input holds.
     A draft that misses a requirement scores less than 0.5. A verdict that cannot be read is asked
     for again, twice, and then the session fails with its draft kept.
     """
@@ -58,7 +58,8 @@ def judge(
 
     async def judge(input: Any, draft: Any, ctx: Context) -> Score:
         task = without_pictures(getattr(input, "prompt", input))
-        images = ctx.images or getattr(input, PROMPT_IMAGES, None) or pictures_in(input)
+        sent = ctx.images or getattr(input, PROMPT_IMAGES, None) or ()
+        images = [*dict.fromkeys([*references(sent), *pictures_in(input)])]
         brief = {"task": task, "rubric": rubric, "requirements": dict(enumerate(wanted, 1))}
         with suppress(Conflict):  # the job has no plan
             brief["step_of_the_task"] = ctx.plan.current_step_text

@@ -277,7 +277,7 @@ class AsyncClient(AsyncPeople):
         """Run a nested workflow next."""
         move = push(name, steps, context)
         encode(move, "The workflow", self._connection.settings.max_bytes)
-        return await self._amend(id, amendments.push, move, self._connection.trusts_inputs)
+        return await self._amend(id, amendments.move, move, has_text=True)
 
     async def break_out(self, id: str) -> Result:
         """Skip the rest of a plan's current workflow."""

@@ -10,6 +10,7 @@ import weakref
 from collections.abc import AsyncIterator, Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from redraft.errors import NotFound, Unavailable
@@ -139,6 +140,10 @@ class Connection:
                     yield event
                 if log.ended(through_pauses=through_pauses):
                     return
+
+    def marked(self, change: Change, has_text: bool) -> Change:
+        """The change, with a mark if it brings text that this client does not trust."""
+        return replace(change, tainted=True) if has_text and not self.trusts_inputs else change
 
     async def amend(self, id: str, rule: Callable[[Record], Change | None]) -> Record:
         """Applies `rule` to the session as it is, again if someone else got there first."""

@@ -15,6 +15,7 @@ from redraft.client.connection import Connection
 from redraft.client.requests import AnyJob, check_limit, name_of
 from redraft.errors import BrokenChecks, InvalidInput
 from redraft.session import amendments, decisions
+from redraft.session.change import Change
 from redraft.session.decisions import Request
 from redraft.session.inbox import InboxCounts, as_in_inbox
 from redraft.session.limits import MAX_TEXT, check_key, check_name, encode
@@ -67,7 +68,15 @@ class AsyncPeople:
     ) -> Result:
         """Answer a session's question and wake it. The same answer twice is harmless."""
         stored = encode(value, "The answer", self._connection.settings.max_bytes)
-        return await self._amend(id, amendments.answer, question_id, stored, _text(by), _seen(seen))
+        return await self._amend(
+            id,
+            amendments.answer,
+            question_id,
+            stored,
+            _text(by),
+            _seen(seen),
+            has_text='"' in stored,
+        )
 
     async def approve(
         self,
@@ -185,7 +194,9 @@ class AsyncPeople:
                 broken = await rules.broken_by(edit)
             if overrule is not True and broken.keys() - {*(overrule or ())}:
                 raise BrokenChecks(broken)
-            if await sessions.amend(record, decisions.carried_out(record, fitted, (*broken,))):
+            change = decisions.carried_out(record, fitted, (*broken,))
+            has_text = bool(request.note or request.edit)
+            if await sessions.amend(record, self._connection.marked(change, has_text)):
                 return await self.get(id)
 
     async def _rules(self, record: Record) -> DraftRules:
@@ -193,9 +204,12 @@ class AsyncPeople:
 
         return await DraftRules.of(self._connection, record)
 
-    async def _amend(self, id: str, rule: Any, *arguments: Any) -> Result:
-        check_name(id, "session id")
-        return result_of(await self._connection.amend(id, lambda record: rule(record, *arguments)))
+    async def _amend(self, id: str, rule: Any, *arguments: Any, has_text: bool = False) -> Result:
+        def change_for(record: Record) -> Change | None:
+            change = rule(record, *arguments)
+            return change and self._connection.marked(change, has_text)
+
+        return result_of(await self._connection.amend(check_name(id, "session id"), change_for))
 
     def _draft(self, edit: Any) -> str | None:
         return (

@@ -53,5 +53,7 @@ async def review(
         if record.reason is Reason.STALE:
             created = await sessions.submit(new, trace)
         else:
-            created = await sessions.amend(record, amendments.supply(record, stored))
+            created = await sessions.amend(
+                record, connection.marked(amendments.supply(record, stored), True)
+            )
     return await connection.settled(id, timeout)

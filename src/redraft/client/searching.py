@@ -50,4 +50,5 @@ async def page(
         found += await sessions.read_many(ids)
         if before is None:
             break
-    return Page(items=[*map(result_of, found)], cursor=None if before is None else str(before))
+    items = [result_of(record).model_copy(update={"calls": []}) for record in found]
+    return Page(items=items, cursor=None if before is None else str(before))

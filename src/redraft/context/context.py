@@ -17,10 +17,10 @@ from redraft.context.view import SessionView
 from redraft.errors import Conflict, InvalidInput
 from redraft.jobs.code_hashes import call_site
 from redraft.jobs.functions import adapter, call, return_adapter
-from redraft.jobs.values import parse_reply, plain, typed
+from redraft.jobs.values import parse_reply, plain_with_pictures, typed
 from redraft.llm.request import NO_MODEL, Message, Request, message
 from redraft.session.identity import digest
-from redraft.session.pictures import references
+from redraft.session.pictures import references, with_bytes
 from redraft.session.setbacks import NamedFailure
 from redraft.session.status import Reason
 
@@ -92,7 +92,7 @@ class Context(SessionView):
             with Scope(key, self.candidate, scope).running(
                 session.journal, session.progress.errors, session.policy.max_errors
             ):
-                value = plain(returns, await call(fn, *args, **kwargs))
+                value = plain_with_pictures(returns, await call(fn, *args, **kwargs))
             return Checkpoint(value, event=session.event("step", name, state="finished"))
 
         try:
@@ -101,7 +101,7 @@ class Context(SessionView):
             scope.step_failed(error)
             raise
         scope.passed(key, reply=False)
-        return typed(returns, stored)
+        return with_bytes(typed(returns, stored))
 
     @overload
     async def chat(self, prompt: str | None = None, *, output: type[T], **options: Any) -> T: ...

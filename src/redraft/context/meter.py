@@ -190,12 +190,13 @@ class Meter:
     def _refused(self, request: Reservation, reply: list[Any]) -> BaseException:
         match reply:
             case ["wait", line, "spent", renews]:
+                when = renews and f", or renews at {moment(renews / 1000):%Y-%m-%d %H:%M:%S} UTC"
                 return GiveWay(
                     Reason.BUDGET,
                     line,
                     f"What is left of the budget of the tenant '{self._record.tenant}' cannot pay for a "
-                    f"call of up to {request.input + request.least_output:,} tokens. It goes when the "
-                    f"budget is raised, or renews at {moment(renews / 1000):%Y-%m-%d %H:%M:%S} UTC.",
+                    f"call of up to {request.input + request.output:,} tokens. It goes when the "
+                    f"budget is raised{when}.",
                 )
             case ["wait", line, cause, why]:
                 reason, message = _WAITS[cause]

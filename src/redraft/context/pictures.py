@@ -51,16 +51,21 @@ class Pictures:
     def check_source(self, reference: str) -> None:
         """Refuse a path or a URL that a stranger may have chosen.
 
-        Nothing tells what a job has built from its input, so that is any at all unless the input is trusted.
+        Nothing tells what a job has built from a text. So that is any at all if the input is not
+        trusted, and after later text that is not, any that is not in the input or opened already.
         """
         if reference.startswith("data:"):
             return
-        answers = (as_text(each.answer) for each in self._record.progress.interactions)
-        if not self._record.trusted or any(reference in each for each in answers):
+        record = self._record
+        is_new = record.tainted and not (
+            _name_of(reference) in self._hashes
+            or as_text([reference])[1:-1] in as_text([record.input])
+        )
+        if is_new or not record.trusted:
             raise NamedFailure(
                 Reason.INVALID_INPUT,
                 f"The picture {clip(reference, 200)} was not opened: a worker opens no path or URL "
-                "that came over HTTP or as an answer. Send the picture itself, as a data URL.",
+                "that may have come over HTTP. Send the picture itself, as a data URL.",
             )
 
     def note_shown(self, references: tuple[str, ...]) -> Update | None:
@@ -72,7 +77,10 @@ class Pictures:
 
     async def _note(self, reference: str, picture: Picture) -> None:
         """The first hash stays, or a change between two attempts would go unnoticed."""
-        name = reference if is_url(reference) else os.path.abspath(os.path.expanduser(reference))
-        if self._record.batch and name not in self._hashes:
+        if (name := _name_of(reference)) not in self._hashes:
             self._hashes[name] = picture.hash
             await self._journal.save(Update(pictures=self._hashes))
+
+
+def _name_of(reference: str) -> str:
+    return reference if is_url(reference) else os.path.abspath(os.path.expanduser(reference))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -41,6 +41,8 @@ class SessionState:
             services.store.leases, lease, claim.journal, services.settings.max_bytes
         )
         self.meter = Meter(services, lease, self.policy, self.record)
+        self.restart_timeout: Callable[[], None] = lambda: None
+        """Gives the pass its whole timeout again. An agent has that for each of its steps."""
         self._settings, self._claimed_at = services.settings, time.monotonic()
         progress = self._progress = self.record.progress.claimed(self.record.now)
         self.calls = CallReports(

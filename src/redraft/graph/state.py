@@ -71,15 +71,19 @@ class Pass:
 
     def start_clock(self) -> None:
         """Start the policy's timeout, which ends sooner if the session reaches `max_age` first."""
+        self.started, self.session.restart_timeout = time.monotonic(), self._restart_timeout
+        self._restart_timeout()
+
+    def _restart_timeout(self) -> None:
         session = self.session
-        left = session.policy.max_age - session.progress.age
+        left = session.policy.max_age - session.progress.age - self.elapsed
         self._outlives_max_age = (
             left < session.policy.time_limit and not session.record.status.final
         )
-        self.started = time.monotonic()
-        self.deadline = self.started + (
-            left if self._outlives_max_age else session.policy.time_limit
-        )
+        seconds = left if self._outlives_max_age else session.policy.time_limit
+        self.deadline = time.monotonic() + seconds
+        if self._timeout and not (self._timeout.expired() or self._interruption):
+            self._timeout.reschedule(asyncio.get_running_loop().time() + seconds)
 
     def interrupt(self, why: Suspend) -> None:
         """Stop the job's code, now or when it next starts. Writes to Redis are never cut short."""

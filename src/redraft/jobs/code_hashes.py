@@ -15,6 +15,7 @@ from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
 from pydantic import BaseModel
+from typing_extensions import Format, get_annotations
 
 from redraft.session.identity import digest
 
@@ -55,18 +56,41 @@ def wording_hash(function: FunctionType) -> str:
         named |= inspect.getclosurevars(each).nonlocals
         defaults = [*(each.__defaults__ or ()), *(each.__kwdefaults__ or {}).values()]
         named |= {f"{each.__name__} {number}": value for number, value in enumerate(defaults)}
+        named |= {f"{each.__name__} {name}": kind for name, kind in _annotations(each).items()}
         for name, value in sorted(named.items()):
             if isinstance(value, str | int | float):
                 constants[name] = value
-            elif isinstance(value, FunctionType) and value not in functions:
-                functions += [value] * (value.__globals__ is function.__globals__)
+            for found in _functions_in(value):
+                if found.__globals__ is function.__globals__ and found not in functions:
+                    functions.append(found)
     fixed = [(name, constants[name]) for name in sorted(constants.keys() - assigned)]
     return digest(f"{[_code_hash(each.__code__) for each in functions]}{fixed}", 8)
+
+
+def _annotations(function: FunctionType) -> dict[str, type]:
+    given = get_annotations(function, format=Format.FORWARDREF).items()
+    found = ((name, function.__globals__.get(k) if isinstance(k, str) else k) for name, k in given)
+    return {name: kind for name, kind in found if isinstance(kind, type)}
+
+
+def _functions_in(value: Any) -> list[FunctionType]:
+    """A function from under its decorators, or the methods of a class."""
+    members = vars(value).values() if isinstance(value, type) else [value]
+    plain = (each.fget if isinstance(each, property) else each for each in members)
+    bare = (each.__func__ if isinstance(each, classmethod) else each for each in plain)
+    found = (inspect.unwrap(each) for each in bare if callable(each))
+    return [each for each in found if isinstance(each, FunctionType)]
 
 
 def _instructions(code: CodeType) -> list[dis.Instruction]:
     inner = (_instructions(each) for each in code.co_consts if isinstance(each, CodeType))
     return [*dis.get_instructions(code), *chain.from_iterable(inner)]
+
+
+def keywords_in(function: FunctionType) -> set[str]:
+    """The names of the keyword arguments in a function's calls, among other texts."""
+    groups = (each for each in function.__code__.co_consts if isinstance(each, tuple))
+    return {name for group in groups for name in group if isinstance(name, str)}
 
 
 def names_in(function: Callable[..., Any]) -> set[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -9,12 +10,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
 
 from redraft.errors import InvalidInput
-from redraft.jobs.code_hashes import function_hash
+from redraft.jobs.code_hashes import function_hash, keywords_in
 from redraft.jobs.completion import CompletionRule
 from redraft.jobs.flow import Flow, Phase
 from redraft.jobs.functions import UserFunction
 from redraft.jobs.inputs import check_fields, fields_read
-from redraft.jobs.redefining import cell_hash, redefines
+from redraft.jobs.redefining import cell_hash, cell_run, redefines
 from redraft.jobs.rescoring import Rescorer
 from redraft.jobs.scorer import ReadyMade, Scorer, named_scorers, tidying_id
 from redraft.jobs.typed_job import DraftT, InputT, TypedJob
@@ -33,6 +34,7 @@ from redraft.tables.cells import ignored_fields
 if TYPE_CHECKING:
     from redraft.settings import Settings
 
+log = logging.getLogger("redraft.job")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -69,6 +71,7 @@ class Job(TypedJob[InputT, DraftT]):
         self.planning: dict[str, UserFunction] = {}
         self.completion_rule: CompletionRule | None = None
         self._scorers: list[Scorer | ReadyMade | Callable[[Any], ReadyMade]] = []
+        self._cell_runs: list[int | None] = []
         self._recipes: dict[tuple[object, ...], Recipe] = {}
         self.__doc__ = generator.__doc__
 
@@ -114,9 +117,17 @@ class Job(TypedJob[InputT, DraftT]):
         self._add_scoring(checks)
 
     def _add_scoring(self, entry: Scorer | ReadyMade | Callable[[Any], ReadyMade]) -> None:
-        earlier = (n for n, each in enumerate(self._scorers) if _replaces(entry, each))
-        place = next(earlier, len(self._scorers))
-        self._scorers[place : place + 1] = [entry]
+        run, kind = cell_run(), _kind_of(entry)
+        for place, (old, added_in) in enumerate(zip(self._scorers, self._cell_runs, strict=True)):
+            is_run_again = run and added_in not in (run, None) and _kind_of(old) == kind
+            if is_run_again or _replaces(entry, old):
+                if is_run_again and (not isinstance(entry, Scorer) or entry.rule or "<" in kind):
+                    log.warning("This replaces the job's earlier %s.", kind)
+                self._scorers[place], self._cell_runs[place] = entry, run
+                break
+        else:
+            self._scorers.append(entry)
+            self._cell_runs.append(run)
         self._recipes.clear()
 
     @overload
@@ -276,6 +287,16 @@ class Job(TypedJob[InputT, DraftT]):
     def scorers_for(self, input: InputT) -> list[Scorer]:
         """All of the job's scorers for this input, with its checks turned into gates."""
         return named_scorers(self.scoring_for(input))
+
+
+def _kind_of(entry: Any) -> str:
+    """What a scorer or a check has in common with itself after an edit, in words."""
+    if isinstance(entry, Scorer):
+        return f"scorer '{entry.name}'"
+    if (name := getattr(entry, "__name__", "")) not in ("", "<lambda>"):
+        return f"check '{name}'"
+    names = keywords_in(entry) if name else getattr(entry, "model_fields_set", ())
+    return f"check of {', '.join(sorted(CheckSpec.model_fields.keys() & {*names}))}"
 
 
 def _replaces(new: Any, old: Any) -> bool:

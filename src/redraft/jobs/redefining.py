@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from typing import Any
 
 from redraft.jobs.code_hashes import wording_hash
@@ -12,6 +13,15 @@ def is_interactive(fn: Any) -> bool:
     """Whether it was typed into a notebook or a prompt, whose code is in no module's file."""
     home = getattr(inspect.unwrap(fn), "__globals__", None)
     return home is not None and home.get("__name__") == "__main__" and "__file__" not in home
+
+
+def cell_run() -> int | None:
+    """The number of the run of a notebook's cell, if that cell itself is what is calling redraft."""
+    frame, ipython = inspect.currentframe(), sys.modules.get("IPython")
+    while frame and frame.f_globals.get("__name__", "").startswith("redraft."):
+        frame = frame.f_back
+    shell = ipython and ipython.get_ipython()
+    return shell.execution_count if shell and frame and frame.f_globals is shell.user_ns else None
 
 
 def cell_hash(fn: Any) -> str:

@@ -9,8 +9,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from redraft.errors import InvalidInput, explain
 from redraft.jobs.functions import UserFunction, adapter
-from redraft.jobs.values import plain, typed
-from redraft.session.pictures import pictures_in, with_bytes
+from redraft.jobs.values import plain, plain_with_pictures, typed
+from redraft.session.pictures import with_bytes
 from redraft.session.result import Result
 from redraft.session.shape import closed
 from redraft.tables.cells import fit
@@ -47,10 +47,7 @@ class TypedJob(Generic[InputT, DraftT]):
     def plain_input(self, input: InputT) -> Any:
         """The input, validated, as JSON values. Raises `InvalidInput`."""
         try:
-            checked = self.input_type.validate_python(input)
-            # As JSON, pydantic takes bytes for text. `encode` knows a picture.
-            mode: Any = "python" if pictures_in(checked) else "json"
-            return self.input_type.dump_python(checked, mode=mode, by_alias=True, round_trip=True)
+            return plain_with_pictures(self.input_type, input)
         except ValidationError as error:
             raise self._invalid_input(error) from None
 

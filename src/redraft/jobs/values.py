@@ -10,6 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 from redraft.errors import explain
 from redraft.llm.json_text import json_in
 from redraft.llm.replies import UnusableReply
+from redraft.session.pictures import pictures_in
 
 
 def plain(adapter: TypeAdapter[Any], value: Any) -> Any:
@@ -17,6 +18,13 @@ def plain(adapter: TypeAdapter[Any], value: Any) -> Any:
     return adapter.dump_python(
         adapter.validate_python(value), mode="json", by_alias=True, round_trip=True
     )
+
+
+def plain_with_pictures(adapter: TypeAdapter[Any], value: Any) -> Any:
+    """Like `plain`, but pictures stay as they are for `encode`. As JSON, pydantic takes bytes for text."""
+    checked = adapter.validate_python(value)
+    mode: Any = "python" if pictures_in(checked) else "json"
+    return adapter.dump_python(checked, mode=mode, by_alias=True, round_trip=True)
 
 
 def typed(adapter: TypeAdapter[Any], value: Any) -> Any:

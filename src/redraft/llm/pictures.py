@@ -109,11 +109,13 @@ def _decoded(content: bytes, reference: str) -> Picture:
     try:
         with Image.open(io.BytesIO(content), formats=(*_TAKEN_BY_ALL, *_CONVERTED)) as image:
             sent = io.BytesIO(content)
+            image.load()  # or a file that was cut short would be paid for
             if image.format in _CONVERTED:
                 image.convert("RGBA").save(sent := io.BytesIO(), "PNG")
             return Picture(data_url(sent.getvalue()), image.size, _hash(content))
-    except (OSError, ValueError, Image.DecompressionBombError):
-        raise _unusable(reference, "it is not a PNG, JPEG, GIF, WebP, BMP, TIFF or AVIF") from None
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+        why = "it is damaged, or not a PNG, JPEG, GIF, WebP, BMP, TIFF or AVIF"
+        raise _unusable(reference, why) from None
 
 
 def _hash(content: bytes) -> str:

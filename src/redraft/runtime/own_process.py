@@ -6,8 +6,9 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import AsyncIterable, Mapping
+from collections.abc import AsyncIterable, Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from redraft.client.asynchronous import AsyncSession
@@ -27,11 +28,11 @@ from redraft.runtime.own_worker import OwnWorker
 from redraft.runtime.run_lock import ANOTHER_RUN, RunLock
 from redraft.session.fleet import PRIVATE_QUEUE, lack_of_workers
 from redraft.session.identity import digest
-from redraft.session.limits import FIRST_WAVE, MOST_AT_ONCE, check_seconds
+from redraft.session.limits import FIRST_WAVE, MOST_AT_ONCE, RUN_DRAIN_SECONDS, check_seconds
 from redraft.session.result import Result
 from redraft.session.status import Reason, Status
 from redraft.tables.files import read_rows
-from redraft.tables.frames import as_table
+from redraft.tables.frames import as_table, plain_cell
 from redraft.tables.rows import Table
 
 if TYPE_CHECKING:
@@ -44,7 +45,9 @@ _POLL_SECONDS, _WHY_SECONDS = 0.1, 3.0
 def rereadable(rows: Any) -> Any:
     """Rows that can be gone through twice. A database cursor is read here, in its caller's thread."""
     rows = read_rows(rows) if isinstance(rows, str | os.PathLike) else as_table(rows)
-    return rows if isinstance(rows, Table | Mapping | bytes | AsyncIterable) else [*rows]
+    if isinstance(rows, Table | Mapping | bytes | AsyncIterable):
+        return rows
+    return [plain_cell(row) if type(row) is dict else row for row in rows]  # as from `to_dict`
 
 
 def check_may_block(method: str) -> None:
@@ -76,23 +79,30 @@ class OwnProcess:
         session = await self._client.submit(
             job, input, **options | {"session_id": id, "queue": queue}
         )
+        borrowed_from = None
         if not session.created:
             if (record := await sessions.read(id)).settled:
                 return await session.get()
-            if record.queue and await self._connection.lack_of_workers(record.queue):
-                await sessions.move(id, record.queue, queue)
+            if record.queue not in (queue, None) and await self._connection.lack_of_workers(
+                record.queue
+            ):
+                await sessions.move(id, borrowed_from := str(record.queue), queue)
         try:
             async with self._worker.serving(queue):
                 try:
                     return await self._settled(session, deadline)
-                except (asyncio.CancelledError, TimeoutError):
+                except (asyncio.CancelledError, TimeoutError) as stop:
                     if not named:  # nobody could find it again
                         await session.cancel()
+                        with suppress(TimeoutError):
+                            await session.wait(RUN_DRAIN_SECONDS)  # for its post steps
+                    if isinstance(stop, TimeoutError):
+                        fate = "Run it again to go on." if named else "It has been cancelled."
+                        why = str(stop).partition(" s: ")[2]
+                        stop.args = (f"Session {id} did not end in {timeout:g} s: {why} {fate}",)
                     raise
         finally:
-            with suppress(Unavailable):
-                if await self._fleet_runs(job, home):
-                    await sessions.move(id, queue, home)
+            await self._hand_over(job, partial(sessions.move, id, queue), home, borrowed_from)
 
     async def map(
         self,
@@ -112,11 +122,15 @@ class OwnProcess:
         batch = self._client.batch(options.pop("name", None) or await self._name(job, rows))
         queue = PRIVATE_QUEUE + batch.id
         options = {"first_wave": None if concurrency else FIRST_WAVE, "queue": queue} | options
+        borrowed_from = None
         with RunLock(self._client.address, batch.id) as lock:
             if not options.get("dry_run") and not lock.take():
                 say_aside(ANOTHER_RUN)
                 while not lock.take():
                     await asyncio.sleep(_POLL_SECONDS)
+            with suppress(NotFound):
+                before = (await batch.status()).queue
+                borrowed_from = None if before.startswith(PRIVATE_QUEUE) else before
             made = await self._client.submit_batch(job, rows, name=batch.name, **options)
             batch = AsyncBatch(self._connection, made.name, made.submitted, job)
             if progress:
@@ -124,7 +138,9 @@ class OwnProcess:
             if options.get("dry_run"):
                 return batch
             async with AsyncExitStack() as ending:
-                ending.push_async_callback(self._hand_over, job, batch, queue, home)
+                ending.push_async_callback(
+                    self._hand_over, job, partial(batch.move, queue), home, borrowed_from
+                )
                 most = concurrency or min(MOST_AT_ONCE, self._connection.settings.concurrency)
                 await ending.enter_async_context(self._worker.serving(queue, most))
                 ending.push_async_callback(_pause_if_cut_off, batch)
@@ -152,18 +168,20 @@ class OwnProcess:
         return await session.wait(max(0, round(left, 1)))
 
     async def _hand_over(
-        self, job: Job[Any, Any], batch: AsyncBatch, queue: str, home: str
+        self,
+        job: Job[Any, Any],
+        move: Callable[[str], Awaitable[None]],
+        home: str,
+        borrowed_from: str | None,
     ) -> None:
+        """Give a fleet its own work back, or what a person's decision may set going later."""
         with suppress(Unavailable):
-            if await self._fleet_runs(job, home):
-                await batch.move(queue, home)
-
-    async def _fleet_runs(self, job: Job[Any, Any], queue: str) -> bool:
-        """Whether workers can take over what a person's decision sets going later."""
-        if is_interactive(job.generator.fn):
-            return False
-        workers = await self._connection.store.fleet.workers()
-        return not lack_of_workers(queue, (each for each in workers if job.name in each.jobs))
+            workers = await self._connection.store.fleet.workers()
+            able = (each for each in workers if job.name in each.jobs)
+            if borrowed_from or not (
+                is_interactive(job.generator.fn) or lack_of_workers(home, able)
+            ):
+                await move(borrowed_from or home)
 
 
 def _deadline(timeout: float | None) -> float:

@@ -7,7 +7,6 @@ request has been carried out before. The store applies it only if the record is 
 from __future__ import annotations
 
 import json
-from dataclasses import replace
 from typing import Any
 
 from redraft.errors import Conflict
@@ -89,11 +88,6 @@ def move(record: Record, move: Move) -> Change:
     progress = _aged(record)
     plan = make_move(plan, move, progress, record.best_json)
     return go_on(policy, progress, plan.replace(stretch=0))
-
-
-def push(record: Record, workflow: Move, trusted: bool) -> Change:
-    """Run a caller's workflow next. Its texts may name paths, as an input may."""
-    return replace(move(record, workflow), trusted=None if trusted else False)
 
 
 def reopen(record: Record, overrides: dict[str, Any], *, new_round: bool = True) -> Change | None:

@@ -166,7 +166,9 @@ class Update:
     """A call to add to those that `keep_calls` keeps."""
     pictures: Mapping[str, str] | None = None
     shown: Sequence[str] | None = None
-    trusted: bool | None = None
+    trusted: bool = False
+    tainted: bool = False
+    """It is given text that came over HTTP, from which its job may build a path."""
     least_format: int = 1
     """The format that is needed for what comes as JSON: the checkpoints, or the session's input."""
 

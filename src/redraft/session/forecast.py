@@ -10,6 +10,7 @@ from typing import Any
 from redraft.session.attempt import Usage, no_usage
 from redraft.session.batch import Submitted
 from redraft.session.change import Change, NewInput, Queue
+from redraft.session.pictures import PROMPT_IMAGES
 from redraft.session.record import Record
 from redraft.session.rerun import Revision
 from redraft.session.status import Reason, Status
@@ -161,6 +162,8 @@ def _scaled(usage: Usage, factor: float) -> Usage:
 def _guess(input: Any) -> Usage:
     """For a row with a prompt, in a batch that has not run yet."""
     if not isinstance(input, dict) or not isinstance(input.get("prompt"), str):
+        return Usage()
+    if input.get(PROMPT_IMAGES):  # models count from 85 to over 25,000 tokens for one picture
         return Usage()
     asked = sum(len(str(input.get(name) or "")) for name in ("prompt", "system", "json_schema"))
     words = str(input.get("max_words"))

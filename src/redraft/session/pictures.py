@@ -19,8 +19,9 @@ PROMPT_IMAGES = "prompt_images"
 """The field of a built-in job's input with its pictures. One called `images` may well be data."""
 _SIGNATURES = re.compile(
     rb"(?s)(?P<png>\x89PNG\r\n)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF.{4}WEBP)"
+    rb"|(?P<bmp>BM.{4}\0{4})|(?P<tiff>II\*\0|MM\0\*)|(?P<avif>.{4}ftypavi[fs])"
 )
-_BARE_BASE64 = re.compile(r"(?=iVBORw0KGgo|[/_]9j[/_]|R0lGOD|UklGR)[\w+/=\s-]{64,}")
+_BARE_BASE64 = re.compile(r"(?a)[\w+/-]{16}[\w+/=\s-]{48,}")
 
 
 def data_url(picture: bytes) -> str:
@@ -36,9 +37,11 @@ def embedded(value: Any) -> str | None:
     if isinstance(value, str):
         if value.startswith("data:image/"):
             return value
-        return f"data:image/other;base64,{value}" if _BARE_BASE64.fullmatch(value) else None
+        is_bare = _BARE_BASE64.fullmatch(value) and _SIGNATURES.match(bytes_in(f",{value[:16]}"))
+        return f"data:image/other;base64,{value}" if is_bare else None
     if type(value).__module__.startswith("PIL."):
-        value.save(file := io.BytesIO(), "JPEG" if value.format == "JPEG" else "PNG")
+        image = value if value.mode in ("RGB", "RGBA", "L", "P") else value.convert("RGB")
+        image.save(file := io.BytesIO(), "JPEG" if value.format == "JPEG" else "PNG")
         return data_url(file.getvalue())
     return None
 
@@ -55,7 +58,7 @@ def references(images: Any) -> tuple[str, ...]:
         if url := embedded(image):
             found.append(url)
         elif isinstance(image, bytes | bytearray):
-            found.append(data_url(bytes(image)))
+            found.append(embedded(image.decode("latin-1")) or data_url(bytes(image)))  # as base64
         elif isinstance(image, str | os.PathLike):
             found.append(os.fspath(image).strip())
         elif image is not None:

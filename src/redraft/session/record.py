@@ -20,7 +20,7 @@ from redraft.session.policy import Policy, check_overrides
 from redraft.session.progress import Funds, Progress
 from redraft.session.recipe import Made
 from redraft.session.status import Reason, Status, read_reason
-from redraft.session.transcript import CALL_FIELD, ModelCall
+from redraft.session.transcript import CALL_FIELD, ModelCall, read_calls
 from redraft.session.undo import Undo
 
 ATTEMPT_SCOPE = "a/"
@@ -133,6 +133,11 @@ class Record:
     def trusted(self) -> bool:
         """Whether a worker may open paths and URLs for it. Not if its input came over HTTP."""
         return "trusted" in self._fields
+
+    @property
+    def tainted(self) -> bool:
+        """Whether it has since been given text over HTTP, such as an answer."""
+        return "tainted" in self._fields
 
     @property
     def fingerprint(self) -> str:
@@ -291,8 +296,7 @@ class Record:
     @property
     def calls(self) -> list[ModelCall]:
         """The calls that `keep_calls` has kept, oldest first."""
-        calls = map(ModelCall.model_validate_json, self._said.values())
-        return sorted(calls, key=lambda call: call.at)
+        return read_calls(self._said)
 
     @property
     def _said(self) -> dict[str, str]:
@@ -300,7 +304,7 @@ class Record:
 
     @property
     def pictures(self) -> Mapping[str, str]:
-        """The hash of each picture that a row has opened, by its path or URL."""
+        """The hash of each picture that it has opened, by its path or URL."""
         return json.loads(self._fields["pictures"]) if "pictures" in self._fields else {}
 
     @property

@@ -257,6 +257,13 @@ def _goes_on(base: Record, change: Change) -> bool:
     """Whether an open row just carries on, and so can keep its timer or its question."""
     same_step = not (base.plan and change.plan) or base.plan.position == change.plan.position
     was_open = not base.status.final and base.reason is not Reason.REVIEW
+    if (
+        base.reason is Reason.CALLER
+        and base.policy
+        and change.policy
+        and not base.policy.auto_retry
+    ):
+        was_open = was_open and not change.policy.auto_retry
     return isinstance(change.to, Queue) and was_open and same_step and not change.reopens
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from datetime import datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, ValidationError
+from pydantic import ConfigDict, Field, ValidationError, model_validator
 
 from redraft.errors import InvalidInput, explain
 from redraft.session.attempt import NANO, Usage
@@ -28,6 +28,12 @@ class TenantBudget(Frozen):
     tokens: Tokens | None = None
     cost: Money | None = None
     period: Period | None = None
+
+    @model_validator(mode="after")
+    def _has_a_cap(self) -> Self:
+        if self.period and not (self.tokens or self.cost):
+            raise ValueError("a period needs `tokens` or `cost` too, since the caps are replaced")
+        return self
 
     @classmethod
     def of(cls, **given: Any) -> TenantBudget:

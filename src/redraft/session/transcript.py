@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import operator
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, Literal
 
@@ -10,10 +12,12 @@ from pydantic import Field
 
 from redraft.session.attempt import Usage
 from redraft.session.frozen import Frozen
+from redraft.session.identity import digest, random_id
 
 Caller = Literal["generator", "scorer", "step"]
 CALL_FIELD = "said:"
-"""Starts the name of each field of a stored session that holds a call."""
+"""Starts the name of each field of a stored session that holds a call, or a long turn."""
+_TURN_FIELD, _LONG_TURN = f"{CALL_FIELD}turn:", 500
 
 
 class Turn(Frozen):
@@ -46,3 +50,28 @@ class ModelCall(Frozen):
     """When its reply was read."""
     seconds: float | None = None
     """How long the model took. None for a call in a provider's batch."""
+
+
+def stored_call(call: ModelCall) -> dict[str, str]:
+    """The fields that keep a call. Each request of an agent repeats its turns, so a long one is kept once."""
+    fields, stored = {}, call.model_dump(mode="json", exclude_defaults=True)
+    for place, turn in enumerate(call.messages):
+        if len(text := turn.model_dump_json()) > _LONG_TURN:
+            fields[name := _TURN_FIELD + digest(text, 12)] = text
+            stored["messages"][place] = name
+    return fields | {CALL_FIELD + random_id(6): json.dumps(stored, ensure_ascii=False)}
+
+
+def read_calls(fields: Mapping[str, str]) -> list[ModelCall]:
+    """The reverse of `stored_call`, oldest first."""
+    calls, turns = [], dict[str, Turn]()
+    for name, stored in fields.items():
+        if name.startswith(_TURN_FIELD):
+            turns[name] = Turn.model_validate_json(stored)
+        else:
+            calls.append(json.loads(stored))
+    for call in calls:
+        call["messages"] = [
+            turns[each] if isinstance(each, str) else each for each in call["messages"]
+        ]
+    return sorted(map(ModelCall.model_validate, calls), key=lambda call: call.at)

@@ -16,7 +16,7 @@ from redraft.session.progress import Progress
 from redraft.session.recipe import Made
 from redraft.session.record import AUDIT_ENTRY, draft_key
 from redraft.session.score import Tier
-from redraft.session.transcript import CALL_FIELD
+from redraft.session.transcript import stored_call
 from redraft.store.scripts import Argument, milliseconds
 
 
@@ -134,10 +134,9 @@ def _written(*updates: Update) -> tuple[dict[str, str], dict[str, str]]:
         if update.input:
             fields |= {"input": update.input.json, "fingerprint": update.input.fingerprint}
             fields["trusted"] = "1" * update.input.trusted
-        if update.trusted is not None:
-            fields["trusted"] = "1" * update.trusted
+        fields |= {name: "1" for name in ("trusted", "tainted") if getattr(update, name)}
         if update.said:
-            fields[CALL_FIELD + random_id(6)] = update.said.model_dump_json(exclude_defaults=True)
+            fields |= stored_call(update.said)
         if update.pictures:
             fields["pictures"] = json.dumps(update.pictures)
         if update.shown is not None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from redis.exceptions import ResponseError
 
 from redraft.session.dispatch import Dispatch
-from redraft.session.fleet import Overview, QueueInfo, WorkerInfo
+from redraft.session.fleet import PRIVATE_QUEUE, Overview, QueueInfo, WorkerInfo
 from redraft.session.recipe import Description, Recipe
 from redraft.session.shape import Shape
 from redraft.session.status import Status
@@ -58,6 +58,9 @@ class Fleet:
     ) -> None:
         """Send a worker's heartbeat, perhaps with what it says of its `jobs`. No `info` is a farewell."""
         recipes = {name: job.recipe.stored() for name, job in (jobs or {}).items()}
+        others = await self.workers() if guest and jobs else ()
+        of_fleet = (w for w in others if any(not q.startswith(PRIVATE_QUEUE) for q in w.queues))
+        taken = {job for worker in of_fleet for job in worker.jobs}
         await self._run(
             "fleet/announce",
             worker=worker,
@@ -68,6 +71,7 @@ class Fleet:
             jobs=[
                 word
                 for name, (_, posts, shape) in (jobs or {}).items()
+                if name not in taken  # a guest's job of the same name may have another type
                 for word in (
                     name,
                     recipes[name],

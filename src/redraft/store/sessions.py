@@ -8,7 +8,7 @@ from typing import Any
 
 from redraft.errors import Conflict, Unavailable, no_session
 from redraft.session.change import Change, Submission
-from redraft.session.fleet import INTERNAL_JOB, PRIVATE_QUEUE
+from redraft.session.fleet import INTERNAL_JOB
 from redraft.session.identity import random_id
 from redraft.session.inbox import InboxCounts
 from redraft.session.limits import MAX_SESSION_ATTEMPTS
@@ -106,7 +106,7 @@ class Sessions:
 
     async def move(self, id: str, from_queue: str, to_queue: str) -> None:
         """Hand a single session to another queue, if it is still on `from_queue`."""
-        queues = {"from": from_queue, "to": to_queue, "private": PRIVATE_QUEUE}
+        queues = {"from": from_queue, "to": to_queue}
         await self._scripts.run("session/move", id=id, **queues)
 
     async def purge(self, id: str, *, force: bool = False) -> bool:

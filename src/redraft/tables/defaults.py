@@ -63,8 +63,10 @@ class Defaults:
                     fields[name] = _filled(name, value, row.input) | mine
             if PROMPT_IMAGES in self._fields:
                 fields[PROMPT_IMAGES] = [*map(self._located, references(fields[PROMPT_IMAGES]))]
-                if not fields[PROMPT_IMAGES]:
-                    names = ", ".join(self._given[PROMPT_IMAGES])
+                wanted = () if loose_name(PROMPT_IMAGES) in own else self._fields[PROMPT_IMAGES]
+                blank = [each for each in wanted if each.columns and each.is_blank(row.input)]
+                if blank or not fields[PROMPT_IMAGES]:
+                    names = ", ".join(sorted({c for each in blank or wanted for c in each.columns}))
                     return replace(row, error=f"{names}: empty, so there is no picture to show.")
             if self._prompt:
                 fields["prompt"] = self._prompt.fill(row.input)

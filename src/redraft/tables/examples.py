@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from difflib import SequenceMatcher
 from typing import Any, Literal
 
 from redraft.errors import InvalidInput
@@ -11,20 +13,44 @@ from redraft.session.columns import loose_name
 from redraft.session.pictures import PROMPT_IMAGES, pictures_in, references, short_name
 from redraft.session.result import Result
 from redraft.session.text import as_text
-from redraft.session.transcript import Turn
+from redraft.session.transcript import ModelCall, Turn
 
 Form = Literal["results", "chat", "pairs"]
+Messages = list[dict[str, Any]]
+log = logging.getLogger("redraft.export")
+_COMPARED = 400
 
 
-def chat_examples(result: Result) -> Iterator[dict[str, Any]]:
+class _NotKept(Exception):
+    """A row's prompt is not known."""
+
+
+def examples(results: Iterable[Result], form: Form) -> Iterator[dict[str, Any]]:
+    """The lines of a "chat" or a "pairs" export. Rows whose prompts were not kept are left out."""
+    made = missing = 0
+    for result in results:
+        try:
+            lines = [*(_chat_examples if form == "chat" else _preference_pairs)(result)]
+        except _NotKept:
+            lines, missing = [], missing + 1
+        made += len(lines)
+        yield from lines
+    said = f"{missing:,} of the passed rows ran without keep_calls, so their prompts were not kept."
+    if missing and not made:
+        raise InvalidInput(f"{said} Run the batch with --keep-calls from its start.")
+    if missing:
+        log.warning("%s They are left out.", said)
+
+
+def _chat_examples(result: Result) -> Iterator[dict[str, Any]]:
     """A passed row as `messages` that end with its output. A plan gives one for each step."""
-    for prompt, output, _ in _tasks(result):
-        yield {"messages": [*prompt, _answer(output)]}
+    for prompt, working, output, _ in _tasks(result):
+        yield {"messages": [*prompt, *working, _answer(output)]}
 
 
-def preference_pairs(result: Result) -> Iterator[dict[str, Any]]:
+def _preference_pairs(result: Result) -> Iterator[dict[str, Any]]:
     """A `prompt` with the `chosen` output of a passed row, for each of its `rejected` drafts."""
-    for prompt, output, attempts in _tasks(result):
+    for prompt, _, output, attempts in _tasks(result):
         # A cut-off or filtered reply says nothing of what the model should prefer.
         failed = (
             as_text(each.draft)
@@ -36,39 +62,62 @@ def preference_pairs(result: Result) -> Iterator[dict[str, Any]]:
                 yield {"prompt": prompt, "chosen": [_answer(output)], "rejected": [_answer(draft)]}
 
 
-def _tasks(result: Result) -> Iterator[tuple[list[dict[str, Any]], Any, Sequence[Attempt]]]:
+def _tasks(result: Result) -> Iterator[tuple[Messages, Messages, Any, Sequence[Attempt]]]:
+    """Each output with its prompt, the turns that led from that to it, and its attempts.
+
+    The prompt is the first attempt's, which has no feedback in it.
+    """
     if not result.passed:
         return
     steps = enumerate(result.plan.steps) if result.plan else ()
     done = [(n, step.output, step.attempt) for n, step in steps if step.attempt]
+    pictures = {short_name(each): each for each in pictures_in(result.input)}
     for step, output, best in done if result.plan else [(None, result.output, result.best_attempt)]:
         attempts = [each for each in result.attempts if each.step == step]
-        if turns := _prompt(result, attempts[0].number if attempts else None, best):
-            pictures = {short_name(each): each for each in pictures_in(result.input)}
-            yield [_message(turn, pictures) for turn in turns], output, attempts
+        said = {each.number: _conversation(result, each) for each in attempts}
+        opening, working = said.get(best or 0, ((), ()))
+        opening = (attempts and said[attempts[0].number][0]) or opening or _own_prompt(result)
+        if opening:
+            prompt, rest = (
+                [_message(turn, pictures) for turn in each] for each in (opening, working)
+            )
+            yield prompt, rest, output, attempts
 
 
-def _prompt(result: Result, first: int | None, best: int | None) -> Sequence[Turn]:
-    """The first attempt's request has no feedback in it. One with earlier replies fits only its own draft."""
-    asked = {call.attempt: call.messages for call in result.calls if call.caller == "generator"}
-    turns = asked.get(first, ())
-    if not turns or any(turn.role == "assistant" for turn in turns):
-        turns = asked.get(best, turns)
-    if not turns and result.job == "generate":
-        given = {loose_name(name): cell for name, cell in result.input.items()}
-        said = [("system", given.get("system")), ("user", given["prompt"])]
-        images = tuple(map(short_name, references(result.input.get(PROMPT_IMAGES))))
-        return [
-            Turn(role=role, content=str(text), images=images * (role == "user"))
-            for role, text in said
-            if text
-        ]
-    if not turns and result.usage.calls and not result.calls:
-        raise InvalidInput(
-            f"The row {result.key or result.session_id} ran without keep_calls, so its prompt was "
-            "not kept. Run the batch with --keep-calls from its start."
-        )
-    return turns
+def _conversation(result: Result, attempt: Attempt) -> tuple[Sequence[Turn], Sequence[Turn]]:
+    """The request that opened the conversation in which a draft was written, and the turns after it.
+
+    A generator may make other calls too, so that is the one with the reply most like the draft.
+    """
+    calls = [c for c in result.calls if c.caller == "generator" and c.attempt == attempt.number]
+    if len(calls) < 2:
+        return calls[0].messages if calls else (), ()
+    draft = as_text(attempt.draft)[:_COMPARED]
+
+    def likeness(call: ModelCall) -> float:
+        replies = [call.reply, *(str(each["function"]["arguments"]) for each in call.tool_calls)]
+        ends = (part for each in replies for part in (each[:_COMPARED], each[-_COMPARED:]))
+        return max(SequenceMatcher(None, draft, each, autojunk=False).ratio() for each in ends)
+
+    turns = max(reversed(calls), key=likeness).messages
+    opening = next(c.messages for c in calls if turns[: len(c.messages)] == c.messages)
+    return opening, turns[len(opening) :]
+
+
+def _own_prompt(result: Result) -> Sequence[Turn]:
+    """For a row with no kept call. That of `generate` has its prompt in its input."""
+    if result.job != "generate":
+        if result.usage.calls and not result.calls:
+            raise _NotKept
+        return ()
+    given = {loose_name(name): cell for name, cell in result.input.items()}
+    said = [("system", given.get("system")), ("user", given["prompt"])]
+    images = tuple(map(short_name, references(result.input.get(PROMPT_IMAGES))))
+    return [
+        Turn(role=role, content=str(text), images=images * (role == "user"))
+        for role, text in said
+        if text
+    ]
 
 
 def _message(turn: Turn, pictures: dict[str, str]) -> dict[str, Any]:

@@ -9,7 +9,6 @@ import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
@@ -17,7 +16,7 @@ from redraft.errors import InvalidInput, import_extra
 from redraft.session.batch import BatchStatus
 from redraft.session.identity import random_id
 from redraft.session.result import Result
-from redraft.tables.examples import Form, chat_examples, preference_pairs
+from redraft.tables.examples import Form, examples
 from redraft.tables.result_frames import write_parquet
 from redraft.tables.result_table import result_table
 
@@ -61,7 +60,9 @@ def export(
     """Write the results in the format that the path's suffix names, and give the row count."""
     if form not in get_args(Form):
         raise InvalidInput(f"The form must be one of {', '.join(get_args(Form))}, not {form!r}.")
-    check_target(path, batch.source, FORMATS if form == "results" else _LINES)
+    if form != "results" and path.suffix.lower() not in _LINES:
+        raise InvalidInput(f"The form '{form}' is written only as JSON Lines (.jsonl).")
+    check_target(path, batch.source)
     if path.suffix.lower() in TABLES:
         style = SheetStyle("results", [len(batch.columns) or 1])
         return write_table(result_table(results, batch), path, style)
@@ -70,10 +71,7 @@ def export(
             return write_parquet(results, batch, temporary)
     lines = (result.model_dump_json() for result in results)
     if form != "results":
-        examples = chain.from_iterable(
-            map(chat_examples if form == "chat" else preference_pairs, results)
-        )
-        lines = (json.dumps(each, ensure_ascii=False) for each in examples)
+        lines = (json.dumps(each, ensure_ascii=False) for each in examples(results, form))
     with replacing(path) as temporary, temporary.open("w", encoding="utf-8") as file:
         return sum(bool(file.write(line + "\n")) for line in lines)
 

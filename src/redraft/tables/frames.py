@@ -5,8 +5,10 @@ The same table gives the same rows from each of them, so moving it between them 
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,9 @@ from redraft.tables.templated import TemplatedTable
 
 _ROWS_AT_ONCE = 500
 _EXACT = 2**53
+_TIMES = {"M": "datetime64[us]", "m": "timedelta64[us]"}
+"""In nanoseconds, NumPy would give a time as a bare number."""
+_AS_TEXT = ("Interval", "Period")
 _UNNAMED_INDEX = "__index_level_"
 """Starts the name under which Arrow keeps the row numbers of a filtered pandas frame."""
 
@@ -76,10 +81,16 @@ def parquet_rows(path: Path, name: str) -> Iterator[Row]:
     arrow, parquet = import_extra("pyarrow", "data"), import_extra("pyarrow.parquet", "data")
     try:
         with parquet.ParquetFile(path) as file:
+            # pandas stores an index that counts evenly as a range, and not as a column.
+            indexes = (file.schema_arrow.pandas_metadata or {}).get("index_columns", ())
+            ranges = [each for each in indexes if isinstance(each, dict) and each["name"]]
             parts = file.iter_batches(_ROWS_AT_ONCE)
             rows = (cells for part in parts for cells in _arrow_cells(part, name))
             for number, cells in enumerate(rows, 1):
-                yield Row(plain_cell(cells), origin=f"row {number}")
+                index = {
+                    each["name"]: each["start"] + each["step"] * (number - 1) for each in ranges
+                }
+                yield Row(index | plain_cell(cells), origin=f"row {number}")
     except (arrow.ArrowException, OSError) as error:
         raise InvalidInput(f"{name} is not a Parquet file that can be read: {error}") from None
 
@@ -92,22 +103,20 @@ def plain_cell(cell: Any) -> Any:
     if isinstance(cell, str | bytes | None):
         return cell
     if hasattr(cell, "tolist"):
-        cell = cell.tolist()
+        unit = _TIMES.get(getattr(getattr(cell, "dtype", None), "kind", ""))
+        cell = (cell.astype(unit) if unit else cell).tolist()
+    if isinstance(cell, float | Decimal) and not math.isfinite(cell):
+        return None if math.isnan(cell) else str(cell)
     if isinstance(cell, float):
-        return (
-            None
-            if cell != cell
-            else int(cell)
-            if cell.is_integer() and abs(cell) <= _EXACT
-            else cell
-        )
+        return int(cell) if cell.is_integer() and abs(cell) <= _EXACT else cell
     if isinstance(cell, list | tuple):
         return [*map(plain_cell, cell)]
     if isinstance(cell, dict):
         if cell.keys() == {"bytes", "path"}:  # how a dataset holds a picture
             return cell["bytes"] or cell["path"]
         return {str(name): plain_cell(each) for name, each in cell.items()}
-    return None if type(cell).__name__ in ("NAType", "NaTType") else cell
+    kind = type(cell).__name__
+    return None if kind in ("NAType", "NaTType") else str(cell) if kind in _AS_TEXT else cell
 
 
 def _is_dataset(rows: Any) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
 from redraft.cli import files, loading, options
 from redraft.cli.output.terminal import one_line, say, say_json, table
@@ -210,7 +211,12 @@ def reprocess(name: str, as_json: bool, **which: Any) -> None:
 )
 def export(name: str, out: Path, form: Any) -> None:
     """Write every row, in input order, with its best draft so far."""
-    say(f"Wrote {loading.connect().batch(name).export(out, form=form):,} rows to {out}.")
+    if click.get_current_context().get_parameter_source("out") is ParameterSource.DEFAULT:
+        out = out.with_stem(form)
+    written = loading.connect().batch(name).export(out, form=form)
+    say(f"Wrote {written:,} rows to {out}.")
+    if form == "pairs" and not written:
+        say("A pair needs a passed row with a failed draft, which --keep-calls keeps.", err=True)
 
 
 @batch.command()

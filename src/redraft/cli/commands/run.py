@@ -14,7 +14,6 @@ from redraft.cli.commands import services
 from redraft.cli.output.terminal import say
 from redraft.errors import InvalidInput, NotFound, Superseded
 from redraft.session.identity import random_id
-from redraft.session.limits import FIRST_WAVE, MOST_AT_ONCE, RUN_DRAIN_SECONDS
 from redraft.session.status import Status
 
 if TYPE_CHECKING:
@@ -73,6 +72,7 @@ def run(
     from redraft.report.submitted import say_submitted
     from redraft.runtime.run_lock import ANOTHER_RUN, RunLock
     from redraft.session.fleet import PRIVATE_QUEUE
+    from redraft.session.limits import FIRST_WAVE, MOST_AT_ONCE, RUN_DRAIN_SECONDS
     from redraft.tables.export import check_target
 
     app, (job, given) = loading.load_app(), files.job_given(job)

@@ -12,6 +12,7 @@ from redraft.cli.output.terminal import one_line, say, say_json, score, table
 from redraft.errors import NotFound
 from redraft.session.status import Status
 
+_NO_MESSAGES = "It has no conversation. That is kept from its first pause or wait until it ends."
 _STATUSES = click.Choice([status.value for status in Status])
 
 
@@ -74,7 +75,9 @@ def show(id: str, follow: bool, messages: bool, as_json: bool) -> None:
         return say_result(result, as_json)
     if as_json:
         return say_json(session.messages())
-    return say("\n\n".join(f"{each.role}: {each.content}" for each in session.messages()))
+    return say(
+        "\n\n".join(f"{each.role}: {each.content}" for each in session.messages()) or _NO_MESSAGES
+    )
 
 
 @click.command()

@@ -81,6 +81,7 @@ def say_summary(status: BatchStatus, before: Usage | None = None) -> None:
         say(f"{'at the provider':<21}{at_provider(each)}")
     if status.counts[Status.PAUSED]:
         say(f"To see what waits for a person: redraft inbox --batch {shlex.quote(status.name)}")
+        say("To see what waits for its caller too: redraft ls --status paused")
 
 
 def say_why_paused(status: BatchStatus, how_to_go_on: str) -> None:

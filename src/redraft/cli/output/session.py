@@ -21,7 +21,7 @@ _WAITS_FOR = {
     "outage": "the model's provider",
     "retry_later": "the time that the job asked for",
     "rate_limit": "its turn under the fleet's rate limit",
-    "budget": "calls in flight to settle, so that the budget has room",
+    "budget": "room in its budget",
     "at_provider": "its call in a provider's batch, since {since}",
     "crash": "a worker that can run it apart from other crash suspects",
     "unknown_job": "a worker that knows its job",
@@ -123,8 +123,10 @@ def _waits_for(result: Result) -> str | None:
     if result.question:
         return f"an answer: redraft answer {id} {result.question.id} VALUE --seen {result.revision}"
     if result.reason == "caller" and result.status == "paused":
+        if result.plan and not result.plan.is_open:
+            return f"the caller: redraft plan advance {id}"
         return (
-            f"the caller: redraft plan advance {id}" if result.plan else "the caller's next draft"
+            f"the caller's next draft or, without auto_retry: redraft retry | approve | reject {id}"
         )
     if result.reason == "caller":
         return "the delay that it was submitted with"

@@ -134,6 +134,8 @@ class AgentRun:
         journal = self.session.journal
         is_replayed = key in journal
         value = await journal.once(key, what, run)
+        if not is_replayed:
+            self.session.restart_timeout()
         if self._has_replayed and not is_replayed and self.session.record.crashes:
             await journal.save(Update(outlived_crash=True))
         self._has_replayed = is_replayed

@@ -9,11 +9,11 @@ for _, queue in ipairs(args.queues or {}) do serves[queue] = true end
 local owners = call('ZRANGEBYSCORE', key.dispatches, '-inf', NOW, 'LIMIT', 0, MOST_LOOKED_AT)
 for _, owner in ipairs(owners) do
   local name = key.dispatch .. owner
-  local v = call('HMGET', name, 'token', 'until', 'queue')
+  local v = call('HMGET', name, 'token', 'until', 'queue', 'orphan')
   local queue = try('HGET', key.batch .. owner, 'queue')
   queue = type(queue) == 'string' and queue or v[3]
   -- A purged batch may have had a queue of its own, which nobody serves any more.
-  local is_orphan = string.sub(owner, 1, 6) ~= 'queue:' and call('EXISTS', key.batch .. owner) == 0
+  local is_orphan = v[4] == '1' or (string.sub(owner, 1, 6) ~= 'queue:' and call('EXISTS', key.batch .. owner) == 0)
   if args.queues and not (serves[queue] or is_orphan) then
     if #owners == MOST_LOOKED_AT then call('ZADD', key.dispatches, NOW, owner) end -- let others be seen
   elseif #turns < tonumber(args.limit) and (v[1] == args.token or NOW >= number(v[2])) then

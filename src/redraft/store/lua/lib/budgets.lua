@@ -39,8 +39,8 @@ local function wait(s, line, time, cause, why)
 end
 
 -- Those that wait for the tenant's calls in flight are woken, to find the same.
-local function wait_for_renewal(s, renews)
-  local refusal = wait(s, tenants.spent_line(s.tenant), renews - NOW, 'spent', renews)
+local function wait_for_renewal(s, renews, will_help)
+  local refusal = wait(s, tenants.spent_line(s.tenant), renews - NOW, 'spent', will_help and renews)
   waiting_lines.wake('budget:tenant:' .. s.tenant, 2, true)
   return refusal
 end
@@ -59,10 +59,15 @@ local function check(s, output)
   end
   for _, a in ipairs(capped) do
     if a.max_cost and not args.priced then return { 'unpriced' } end
-    output = math.min(output, affordable(a, a.tokens, a.cost))
-    if output < tonumber(args.least_output) then
+    local left, least = affordable(a, a.tokens, a.cost), tonumber(args.least_output)
+    if renews and a ~= own and not s.wrapping then
+      -- A reply that is cut short would be paid for again, and the next period can pay for a whole one.
+      local at_best = affordable(a, 0, 0)
+      if left < (at_best >= output and output or least) then return wait_for_renewal(s, renews, at_best >= least) end
+    end
+    output = math.min(output, left)
+    if output < least then
       if a == own or s.wrapping then return { 'over', 'own' } end
-      if renews then return wait_for_renewal(s, renews) end
       if args.optional then return { 'over', 'batch' } end
       verdicts.pause_batch(s.batch, 'budget', 'What is left of the budget cannot pay for another call.')
       return { 'paused' }

@@ -28,7 +28,7 @@ local key = {
   members = NS .. ':members:',    -- zset: a tenant's sessions, by order
   tenant_of = NS .. ':tenant-of', -- hash: each listed session's tenant, for when its result has expired
   turns = NS .. ':turns:',        -- zset: the tenants with a backlog on one queue, the next first
-  last = NS .. ':last:',          -- hash: each tenant's last session in one line
+  last = NS .. ':last:',          -- hash: each tenant's last session in a line; as 'LINE TENANT', a zset of all
   outcomes = NS .. ':outcomes:',  -- hash: what a batch's or a job's attempts cost, and how many passed
   call = NS .. ':call:',          -- hash: a call that is deferred to a provider's batch
   outbox = NS .. ':outbox:',      -- zset: one owner's deferred calls that have yet to be sent
@@ -53,6 +53,8 @@ local FINAL = {
 }
 -- kombu's suffix for its lowest priority. Batch rows use it, so single sessions overtake them.
 local BULK = '\006\0229'
+-- As PRIVATE_QUEUE in session/fleet.py.
+local PRIVATE = 'redraft-run-'
 -- Two numbers share one score as `high * WORD + low`.
 local WORD = 4294967296
 

@@ -18,6 +18,7 @@ end
 local function add(owner, queue, entry)
   call('ZADD', key.outbox .. owner, NOW, entry)
   hashes.set(key.dispatch .. owner, 'queue', queue)
+  hashes.set(key.dispatch .. owner, 'orphan', 0)
   due(owner, NOW + FIRST_LOOK)
 end
 
@@ -25,6 +26,10 @@ end
 local function nudge(owner, why)
   if not call('ZSCORE', key.dispatches, owner) then return end
   hashes.set(key.dispatch .. owner, why, 1)
+  -- A private queue has only this one session, so nobody may serve it again.
+  if why == 'left' and string.find(owner, 'queue:' .. PRIVATE, 1, true) then
+    hashes.set(key.dispatch .. owner, 'orphan', 1)
+  end
   due(owner, NOW)
 end
 

@@ -116,7 +116,7 @@ local function join_tenant_backlog(s)
 end
 
 local function make_ready(s)
-  if FINAL[s.status] or not (s.batch or (s.tenant and others_wait(s.queue))) then return enqueue(s) end
+  if not ((s.batch and not FINAL[s.status]) or (s.tenant and others_wait(s.queue))) then return enqueue(s) end
   leave(s)
   if s.batch then
     call('ZADD', key.backlog .. s.batch, rank(s) * WORD + number(s.row), s.id)

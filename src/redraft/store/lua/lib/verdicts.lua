@@ -71,7 +71,8 @@ local function wipe(s)
   end
   sessions.set(s, 'unread', keeps_journal(s, checkpoints))
   if not s.unread and (#checkpoints > 0 or checkpoints.err) then call('DEL', key.journal .. s.id) end
-  if call('HEXISTS', session, 'keep_drafts') == 0 then call('DEL', key.drafts .. s.id) end
+  -- A session that ends in its first pass gets its policy in this very script, so that is not saved yet.
+  if not s.keep_drafts and call('HEXISTS', session, 'keep_drafts') == 0 then call('DEL', key.drafts .. s.id) end
   call('PEXPIRE', key.events .. s.id, EVENT_LOG_TTL)
   if not s.batch and RESULT_TTL > 0 then
     for _, prefix in ipairs({ key.session, key.attempts, key.drafts }) do
@@ -100,14 +101,14 @@ local function finish(s, status, reason, posts)
   posts = UNRUNNABLE[reason] and '0' or posts or call('HGET', key.posts, s.job)
   if posts == '1' then
     sessions.set(s, 'wrapping', 'yes')
-    places.enqueue(s, true)
+    if s.tenant then places.make_ready(s) else places.enqueue(s, true) end
   else
     wipe(s)
     -- No worker has described this job yet. Nobody waits for it, but the first worker may find
     -- post steps to run.
     if not posts and not s.batch then
       sessions.set(s, 'wrapping', 'maybe')
-      places.enqueue(s)
+      places.make_ready(s)
     end
   end
 end

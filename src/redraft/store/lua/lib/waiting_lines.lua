@@ -9,7 +9,7 @@ local tenants = require 'lib/tenants'
 local IDLE_PACE, WHOLE_WAVE, CLASS = 1000, 2000, WORD * 4096
 local SINGLES = string.format('(%.0f', CLASS)
 
--- The place in this line that the session was given earlier in its attempt.
+-- The place in this line that the session was given for the call that it has yet to make.
 local function kept_turn(s, line)
   local turn, of_line = string.match(s.turn or '', '^(%d+) (.*)$')
   return of_line == line and tonumber(turn) or nil
@@ -33,6 +33,30 @@ local function take_turn(s, line)
   return turn
 end
 
+local function of_tenant(line, tenant) return key.last .. line .. ' ' .. (tenant or '') end
+
+-- A turn is its tenant's, and goes to that tenant's oldest session in the line. Else a session's
+-- second call would wait behind the first calls of its whole backlog. Gives the session that has it.
+local function give_turn(line, id)
+  local waiting, last = key.line .. line, key.last .. line
+  local turn, tenant = call('ZSCORE', waiting, id), try('HGET', key.session .. id, 'tenant')
+  if tonumber(turn) >= CLASS or type(tenant) == 'table' then return id end
+  while true do
+    local oldest = call('ZPOPMIN', of_tenant(line, tenant))[1]
+    if not oldest or oldest == id then return id end
+    local later = call('ZSCORE', waiting, oldest)
+    if later and tonumber(later) < CLASS then
+      call('ZADD', waiting, later, id)
+      if call('HGET', last, tenant or '') == oldest then call('HSET', last, tenant or '', id) end
+      for each, place in pairs({ [id] = later, [oldest] = turn }) do
+        local record = key.session .. each
+        if call('EXISTS', record) == 1 then call('HSET', record, 'turn', string.format('%.0f %s', place, line)) end
+      end
+      return oldest
+    end
+  end
+end
+
 -- Single sessions go before a batch's rows. Those whose calls keep failing go last, so that they
 -- are not the ones to probe a model.
 local function join(s, line, wait)
@@ -40,6 +64,10 @@ local function join(s, line, wait)
   local class = 2 * math.min(number(s.stumbles), 100) + (s.batch and 1 or 0)
   local is_shared = class == 0 and (string.find(line, '^rate:') or string.find(line, '^slot:'))
   local turn = is_shared and (kept_turn(s, line) or take_turn(s, line)) or s.order
+  if is_shared and kept_turn(s, line) then
+    call('HSETNX', key.last .. line, s.tenant or '', s.id) -- the line may have been empty meanwhile
+    call('ZADD', of_tenant(line, s.tenant), s.order, s.id)
+  end
   call('ZADD', key.line .. line, class * CLASS + turn, s.id)
   due_by('l:' .. line, NOW + (wait or IDLE_PACE))
   sessions.set(s, 'line', line)
@@ -56,7 +84,10 @@ local function to_go_through(s, model)
 end
 
 local function wake(line, how_many, in_order)
-  for _, id in ipairs(call('ZRANGE', key.line .. line, 0, how_many - 1)) do
+  local heads = call('ZRANGE', key.line .. line, 0, how_many - 1)
+  local has_tenants = #heads > 0 and call('EXISTS', key.last .. line) == 1
+  for _, id in ipairs(heads) do
+    if has_tenants then id = give_turn(line, call('ZRANGE', key.line .. line, 0, 0)[1]) end
     call('ZREM', key.line .. line, id)
     local s = sessions.load(id)
     if s then
@@ -133,6 +164,7 @@ local function tend_line(line)
     due_by('l:' .. line, NOW + rest)
   else
     call('HDEL', key.pace, line)
+    for _, tenant in ipairs(call('HKEYS', key.last .. line)) do call('DEL', of_tenant(line, tenant)) end
     call('DEL', key.last .. line)
   end
 end

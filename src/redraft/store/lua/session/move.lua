@@ -12,4 +12,4 @@ if is_ready then places.leave(s) end
 sessions.set(s, 'queue', args.to)
 if is_ready then places.make_ready(s) end
 sessions.save(s, false)
-if string.find(args.from, args.private, 1, true) == 1 then call('DEL', key.broker .. args.from) end
+if string.find(args.from, PRIVATE, 1, true) == 1 then call('DEL', key.broker .. args.from) end

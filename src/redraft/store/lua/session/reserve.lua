@@ -29,6 +29,7 @@ if not args.force then
   if refusal then return refusal end
 end
 
+if s.turn then call('HDEL', key.session .. s.id, 'turn') end
 local tokens, cost = budgets.hold(s, output)
 call('HSET', key.holds .. s.id, args.hold, string.format('%.0f %.0f %s', tokens, cost, args.model))
 local crowd = args.model ~= '' and hashes.count(key.in_flight, args.model, 1) or 1
