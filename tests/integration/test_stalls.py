@@ -59,7 +59,7 @@ def counts(batch):
 
 FAULTS = {"500": (Failure(500), 10), "503": (Failure(503), 14), "drop": (DROP, 7)}
 POISONS = {"one": lambda n: n == 7, "some": lambda n: n % 20 == 0, "first": lambda n: n < 50}
-QUICK = {("500", "first"), ("503", "some"), ("drop", "one")}
+QUICK = {("503", "some"), ("drop", "one")}
 QUICK_OUTAGES = {(500, 1, 0), (503, 30, 0), (500, 30, 10)}
 
 
@@ -212,10 +212,11 @@ def test_the_breaker_stops_a_large_batch_in_which_nothing_can_pass_and_names_the
         (lambda n, call: "good" if call == 3 else f"bad {call}", {}, {"passed": 220}),
         (lambda n, call: f"bad {call}", {"policy": {"review_below": 1}}, {"paused": 220}),
         (lambda n, call: f"bad {call}", {"breaker": False}, {"exhausted": 220}),
-        (
+        pytest.param(
             lambda n, call: "good" if call == 2 else "bad",
             {"policy": {"backoff": {"initial": 3600}}},
             {"passed": 220},
+            marks=pytest.mark.long,
         ),
     ],
     ids=["late", "review", "no breaker", "long backoff"],

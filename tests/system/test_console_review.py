@@ -34,6 +34,7 @@ def click(page, target, then):
     expect(page.locator("main")).to_contain_text(then)
 
 
+@pytest.mark.long
 def test_two_reviewers_at_once_lose_no_text_and_decide_on_nothing_unseen(fleet, url, page):
     ids = run(fleet, "blurb", products("mug", "jug", "pot", "pan"))
     ana, bo = page, page.context.browser.new_page()

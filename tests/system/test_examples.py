@@ -57,6 +57,7 @@ def test_products_are_described_singly_overnight_and_for_a_backend(shop, model):
     assert len(model.requests) == calls
 
 
+@pytest.mark.long
 def test_a_post_is_reviewed_against_its_brief(shop, model):
     model.script({"issues": ["Say how long to wait."], "score": 0.5}, {"issues": [], "score": 0.7})
     shop.worker()
@@ -77,20 +78,18 @@ def teach(body):
     return "EXPLANATION" if prompt.startswith("Explain") else "QUESTION"
 
 
-@pytest.mark.parametrize("kills", [{1}, pytest.param({0, 1, 2, 3}, marks=pytest.mark.long)])
 @pytest.mark.long
-def test_the_tutor_follows_the_answers_though_its_worker_is_killed(shop, model, kills):
+def test_the_tutor_follows_the_answers_though_its_worker_is_killed(shop, model):
     model.reply = teach
     session = shop.client.submit(
         "tutor", {"concepts": {"Sums": ["carrying"], "Shapes": ["angles"]}}
     )
     shop.set(lease_seconds=2)
     asked, worker = [], shop.worker()
-    for turn, answer in enumerate(["confused", "partial", "understood", "understood"]):
+    for answer in ("confused", "partial", "understood", "understood"):
         question = session.wait(60).question
-        if turn in kills:
-            kill(worker)
-            worker = shop.worker()
+        kill(worker)
+        worker = shop.worker()
         asked.append(question.text.split())
         shop.client.answer(session.id, question.id, answer)
     result = session.wait(60)

@@ -146,6 +146,7 @@ def refused_in_time(client, **options):
     return str(caught.value)
 
 
+@pytest.mark.long
 def test_a_frozen_redis_gives_unavailable_and_submitting_again_gives_one_session(
     new_redis, new_deployment
 ):
@@ -219,7 +220,9 @@ def test_a_hung_call_ends_at_its_timeout_and_frees_its_slot(fleet):
 
 
 @pytest.mark.parametrize(
-    ("job", "input"), [("plain", 600), ("work", {"block": 600})], ids=["a thread", "the loop"]
+    ("job", "input"),
+    [pytest.param("plain", 600, marks=pytest.mark.long), ("work", {"block": 600})],
+    ids=["a thread", "the loop"],
 )
 def test_a_process_that_is_stuck_is_recycled(fleet, job, input):
     fleet.set(stuck_seconds=0.5)

@@ -78,7 +78,9 @@ def test_a_worker_takes_only_its_own_queues(fleet):
 
 
 @pytest.mark.parametrize(
-    "pool", [[], ["--pool", "threads", "--concurrency", "4"]], ids=["own pool", "threads"]
+    "pool",
+    [[], pytest.param(["--pool", "threads", "--concurrency", "4"], marks=pytest.mark.long)],
+    ids=["own pool", "threads"],
 )
 def test_the_stock_celery_command_works_and_stops_cleanly(fleet, pool):
     worker = fleet.start(
@@ -93,6 +95,7 @@ def test_the_stock_celery_command_works_and_stops_cleanly(fleet, pool):
     assert worker.wait(30) == 0
 
 
+@pytest.mark.long
 def test_redraft_runs_beside_another_celery_app_on_the_same_redis(new_redis, new_deployment):
     server = new_redis()
     fleet = new_deployment(server.url)
@@ -139,6 +142,7 @@ def test_rate_limits_hold_across_the_whole_fleet(fleet_with_model, model):
     )  # less those in flight at the start, and the burst
 
 
+@pytest.mark.long
 def test_a_schedule_ticks_once_on_two_workers_and_through_a_restart(fleet):
     (fleet.folder / "config").mkdir()
     (fleet.folder / "in.csv").write_text("id,text\n1,tea\n")

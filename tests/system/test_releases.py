@@ -162,6 +162,7 @@ def test_rows_of_the_first_release_pay_only_for_what_a_change_touches(mixed, mod
     assert (calls, [n for n in range(12) if before[n] != after[n]]) == (2, [0, 10])
 
 
+@pytest.mark.long
 def test_older_workers_leave_whatever_a_newer_release_wrote_and_run_the_rest(mixed):
     client, newest = mixed.client, mixed.worker("next")
     by_policy, by_reason = client.submit("upgraded", None), client.submit("stalls", None)

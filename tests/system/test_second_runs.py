@@ -128,6 +128,7 @@ def test_a_dry_run_pays_nothing_and_a_sample_counts_towards_the_run(fleet_with_m
     assert (len(model.requests), len(exported(fleet))) == (40, 40)
 
 
+@pytest.mark.long
 def test_a_mixed_fleet_keeps_rows_of_either_version_until_the_deploy_is_over(fleet):
     (fleet.folder / "versioned.py").write_text(
         "import os, redraft\napp = redraft.App()\n"
