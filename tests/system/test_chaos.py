@@ -10,6 +10,7 @@ from tests.support.basics import until
 from tests.support.chaos import Chaos
 from tests.support.deployment import kill
 from tests.support.hard_provider import hard_round
+from tests.support.model_server import calling
 
 SEED = int(os.environ.get("CHAOS_SEED", 1))
 
@@ -82,6 +83,41 @@ def test_a_workers_memory_stays_flat_over_100_000_sessions(fleet):
         sizes.append(worker.memory_info().rss / 2**20)
     print("MB after each 10,000:", [round(size) for size in sizes])
     assert sizes[-1] - sizes[2] < 10
+
+
+AGENT_APP = """
+import pydantic_ai, redraft
+app, agent = redraft.App(), pydantic_ai.Agent()
+
+@agent.tool_plain
+def stock(item: str) -> int:
+    return len(item)
+
+@app.job
+async def clerk(row, ctx):
+    return (await ctx.run_agent(agent, row["text"])).output
+"""
+
+
+@pytest.mark.long
+@pytest.mark.timeout(900)
+def test_a_workers_memory_stays_flat_over_4000_agents(fleet_with_model, model):
+    fleet, sizes = fleet_with_model, []
+    model.reply = lambda body: (
+        "Fine." if body["messages"][-1]["role"] == "tool" else calling(("stock", {"item": "mug"}))
+    )
+    (fleet.folder / "clerks.py").write_text(AGENT_APP)
+    fleet.set(app="clerks:app")
+    worker = fleet.worker()
+    for _ in range(10):
+        rows = ({"id": n, "text": "word " * 4000} for n in range(400))
+        batch = fleet.client.submit_batch("clerk", rows)
+        assert batch.wait(300).counts["passed"] == 400
+        batch.purge()
+        model.requests.clear()
+        sizes.append(worker.memory_info().rss / 2**20)
+    print("MB after each 400:", [round(size) for size in sizes])
+    assert sizes[-1] - sizes[3] < 30
 
 
 @pytest.mark.long

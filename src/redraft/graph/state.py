@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+import weakref
 from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -71,10 +72,13 @@ class Pass:
 
     def start_clock(self) -> None:
         """Start the policy's timeout, which ends sooner if the session reaches `max_age` first."""
-        self.started, self.session.restart_timeout = time.monotonic(), self._restart_timeout
-        self._restart_timeout()
+        self.started, run = time.monotonic(), weakref.proxy(self)
+        # Weakly, or the two would be a cycle, and every pass would stay until a full collection.
+        self.session.restart_timeout = lambda: run.restart_timeout()
+        self.restart_timeout()
 
-    def _restart_timeout(self) -> None:
+    def restart_timeout(self) -> None:
+        """Give the job's code its whole timeout from now on, within `max_age`."""
         session = self.session
         left = session.policy.max_age - session.progress.age - self.elapsed
         self._outlives_max_age = (

@@ -124,7 +124,8 @@ class Host:
         )
         # What is loaded by now lives for good, and every full collection would walk it again.
         gc.freeze()
-        gc.set_threshold(50_000)
+        # Few collections, but enough full ones: an agent's run ends as a cycle that has grown old.
+        gc.set_threshold(50_000, 1, 1)
         signals.task_revoked.connect(self._revoked)
         signals.worker_shutting_down.connect(self._shutting_down)
 
