@@ -60,7 +60,7 @@ def counts(batch):
 FAULTS = {"500": (Failure(500), 10), "503": (Failure(503), 14), "drop": (DROP, 7)}
 POISONS = {"one": lambda n: n == 7, "some": lambda n: n % 20 == 0, "first": lambda n: n < 50}
 QUICK = {("503", "some"), ("drop", "one")}
-QUICK_OUTAGES = {(500, 1, 0), (503, 30, 0), (500, 30, 10)}
+QUICK_OUTAGES = {(500, 1, 0), (503, 30, 10)}
 
 
 @pytest.mark.parametrize(

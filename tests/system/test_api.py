@@ -146,6 +146,7 @@ def test_a_batch_can_be_tried_dry_and_on_a_sample(api):
     assert api.post("/v1/batches", json=body).json()["submitted"]["kept"] == 3
 
 
+@pytest.mark.long
 def test_the_metrics_count_the_fleets_work_and_the_sample_alerts_use_only_those(fleet_with_model):
     fleet = fleet_with_model
     api = serve(fleet, prices='{"stand-in": {"input": 1000000, "output": 0}}')

@@ -166,6 +166,7 @@ def test_a_schedule_ticks_once_on_two_workers_and_through_a_restart(fleet):
     assert len(fleet.ledger.lines("start")) == 1
 
 
+@pytest.mark.long
 def test_the_pump_reports_what_it_cannot_move_and_goes_on_once_that_is_mended(fleet, shared_redis):
     batch = fleet.client.submit_batch("work", [{}])
     backlog, db = f"{fleet.namespace}:backlog:{batch.id}", shared_redis.db

@@ -51,6 +51,7 @@ def connect(fleet, provider, kind="openai"):
     fleet.set(model=MODELS[kind], app="", lease_seconds=3)
 
 
+@pytest.mark.long
 def test_a_run_is_collected_after_ctrl_c_a_redis_restart_and_a_kill_during_the_upload(
     new_deployment, new_redis, provider
 ):
