@@ -88,6 +88,8 @@ def test_after_an_outage_one_call_probes_and_then_all_go_on(fleet_with_model, mo
     fleet.workers(2)
     batch, rate = fleet.client.submit_batch("generate", rows), f"{fleet.namespace}:rate:stand-in"
     until(lambda: '"probes":2' in (shared_redis.db.hget(rate, "pace") or ""))
+    # Calls that were granted before the outage was noticed may still be on their way.
+    until(lambda: not shared_redis.db.exists(f"{fleet.namespace}:in-flight"))
     model.most_in_flight, probed = 0, len(model.requests)
     model.reply = lambda body: time.sleep(0.3) or Failure(503)
     until(lambda: len(model.requests) > probed and not model.in_flight)
