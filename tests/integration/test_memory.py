@@ -41,7 +41,6 @@ def sessions(monkeypatch):
 @pytest.mark.parametrize("generator", [plain, chat, pictures])
 def test_a_pass_that_has_ended_is_freed(new_harness, model, sessions, generator):
     harness = new_harness(base_url=model.url, model="m")
-    model.reply = lambda body: "Fine."
     harness.include(job := Job(generator))
     submitted = [
         harness.client.submit(job, n, tenant="acme", policy={"keep_calls": True}) for n in range(6)

@@ -69,19 +69,24 @@ def test_killed_workers_never_take_a_batch_past_its_budget(fleet_with_model, mod
     assert status.usage.tokens < model.tokens <= status.spent_tokens <= cap
 
 
+def memory_after_ten_batches(fleet, job, rows, passing):
+    """One worker's size in MB after each of them."""
+    worker, sizes = fleet.worker(), []
+    for _ in range(10):
+        batch = fleet.client.submit_batch(job, rows)
+        assert batch.wait(300).counts["passed"] == passing
+        batch.purge()
+        sizes.append(worker.memory_info().rss / 2**20)
+    print(f"MB after each {len(rows):,}:", [round(size) for size in sizes])
+    return sizes
+
+
 @pytest.mark.long
 @pytest.mark.timeout(900)
 def test_a_workers_memory_stays_flat_over_100_000_sessions(fleet):
     fleet.env["LEDGER"] = os.devnull
-    worker, sizes = fleet.worker(), []
-    for _ in range(10):
-        batch = fleet.client.submit_batch(
-            "work", ({"id": n, "raises": "no" if n % 500 == 0 else None} for n in range(10_000))
-        )
-        assert batch.wait(300).counts["passed"] == 9980
-        batch.purge()
-        sizes.append(worker.memory_info().rss / 2**20)
-    print("MB after each 10,000:", [round(size) for size in sizes])
+    rows = [{"id": n, "raises": "no" if n % 500 == 0 else None} for n in range(10_000)]
+    sizes = memory_after_ten_batches(fleet, "work", rows, 9980)
     assert sizes[-1] - sizes[2] < 10
 
 
@@ -102,21 +107,14 @@ async def clerk(row, ctx):
 @pytest.mark.long
 @pytest.mark.timeout(900)
 def test_a_workers_memory_stays_flat_over_4000_agents(fleet_with_model, model):
-    fleet, sizes = fleet_with_model, []
+    fleet = fleet_with_model
     model.reply = lambda body: (
         "Fine." if body["messages"][-1]["role"] == "tool" else calling(("stock", {"item": "mug"}))
     )
     (fleet.folder / "clerks.py").write_text(AGENT_APP)
     fleet.set(app="clerks:app")
-    worker = fleet.worker()
-    for _ in range(10):
-        rows = ({"id": n, "text": "word " * 4000} for n in range(400))
-        batch = fleet.client.submit_batch("clerk", rows)
-        assert batch.wait(300).counts["passed"] == 400
-        batch.purge()
-        model.requests.clear()
-        sizes.append(worker.memory_info().rss / 2**20)
-    print("MB after each 400:", [round(size) for size in sizes])
+    rows = [{"id": n, "text": "word " * 4000} for n in range(400)]
+    sizes = memory_after_ten_batches(fleet, "clerk", rows, 400)
     assert sizes[-1] - sizes[3] < 30
 
 

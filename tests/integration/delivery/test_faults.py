@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from tests.support.batch_provider import MODELS, Batch, Call
+from tests.support.batch_calls import Batch, Call
+from tests.support.batch_provider import MODELS
 from tests.support.delivery import (
     BATCH,
     answer,

@@ -5,7 +5,8 @@ import re
 import pytest
 
 from redraft import Job, judge
-from tests.support.batch_provider import MODELS, Call
+from tests.support.batch_calls import Call
+from tests.support.batch_provider import MODELS
 from tests.support.delivery import (
     BATCH,
     every_provider,
