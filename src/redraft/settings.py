@@ -48,6 +48,7 @@ class Settings(BaseSettings):
     model_config = SettingsConfigDict(
         env_prefix="REDRAFT_",
         env_file=".env",
+        env_file_encoding="utf-8-sig",
         env_ignore_empty=True,
         extra="ignore",
         frozen=True,
@@ -98,6 +99,8 @@ class Settings(BaseSettings):
                 r"(^|; )(\w+)", lambda m: f"{m[1]}REDRAFT_{m[2].upper()}", explain(error)
             )
             raise InvalidInput(f"A setting is not valid: {named}.") from None
+        except UnicodeError:
+            raise InvalidInput("Cannot read .env: it must be saved as UTF-8.") from None
         except SettingsError as error:
             name = re.search(r'"(\w+)"', str(error))
             raise InvalidInput(

@@ -120,7 +120,7 @@ def test_a_submit_that_was_cut_off_can_be_run_again(harness):
     with pytest.raises(KeyboardInterrupt):
         run(harness, job, rows(cut_at=600))
     harness.advance(1)
-    assert harness.client.batch("b").status().state == "loading"
+    assert harness.client.batch("b").status().state == "paused"
     batch = run(harness, job, rows())
     assert (counts(batch), len(job.calls), batch.submitted.kept) == ({"passed": 700}, 700, 500)
 

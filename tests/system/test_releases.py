@@ -15,6 +15,7 @@ from tests.support import releases
 from tests.support.basics import ROOT, until
 from tests.support.deployment import kill
 from tests.support.model_server import last_prompt
+from tests.support.sheets import Shown, write_sheet
 from tests.support.shop import listing, product
 
 
@@ -163,6 +164,21 @@ def test_rows_of_the_first_release_pay_only_for_what_a_change_touches(mixed, mod
 
 
 @pytest.mark.long
+@pytest.mark.long
+def test_a_row_that_the_first_release_wrote_from_an_unformatted_cell_is_kept_with_a_note(
+    mixed, model
+):
+    def run(release, *rows):
+        write_sheet(mixed.deployment.folder / "in.xlsx", [["zip", "off"], *rows])
+        return mixed.cli(release, "run", "in.xlsx", "--prompt", "{zip} has {off} off").stderr
+
+    model.reply = lambda body: "A fine offer."
+    old, new = ([Shown(zip, "00000"), Shown(0.25, "0%")] for zip in (501, 502))
+    run("first", old)
+    assert "Release 1.0 wrote 1 of the rows (the first is row 2)" in run("this", old, new)
+    assert [*map(last_prompt, model.requests)] == ["501 has 0.25 off", "00502 has 25% off"]
+
+
 def test_older_workers_leave_whatever_a_newer_release_wrote_and_run_the_rest(mixed):
     client, newest = mixed.client, mixed.worker("next")
     by_policy, by_reason = client.submit("upgraded", None), client.submit("stalls", None)

@@ -87,7 +87,7 @@ def test_a_workbook_reads_as_its_cells_show():
         "price": "0.3",
         "on": "2030-01-02",
         "new": "TRUE",
-        "zip": "501",
+        "zip": "00501",
     }
     assert row.origin == "row 6"
 
@@ -126,9 +126,7 @@ def test_a_bad_row_is_reported_with_its_line_and_the_others_are_read():
     [
         ("a,b;c\n1,2;3\n", "in.csv", "--delimiter"),
         ("a,b\n", "in.csv", "has no rows"),
-        ("Name,name \n1,2\n", "in.csv", "2 columns are named 'name'"),
         ('a,b\n1,"never closed\n2,3\n', "in.csv", "line 2: a quote opens here"),
-        ("a,b\nПривет мир,Добрый день\n".encode("cp1251"), "in.csv", "--encoding"),
         ('[{"a": 1},\n{"a": }]', "in.json", "line 2: not valid JSON"),
         ('[{"a": 1}', "in.json", "not valid JSON"),
         (b"PK\x03\x04 not really", "in.xlsx", "not a workbook"),

@@ -244,7 +244,7 @@ rerun = together(
 reading = together(
     flag("file", "--sheet", help="The sheet of an .xlsx file."),
     flag("file", "--delimiter", help="Of a CSV file, if it cannot be told."),
-    flag("file", "--encoding", help="Of a text file, if it cannot be told."),
+    flag("file", "--encoding", help="Of a text file, such as cp1250.  [default: detected]"),
 )
 image = flag(
     "pictures",

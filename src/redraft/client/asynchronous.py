@@ -25,7 +25,6 @@ from redraft.client.requests import (
 )
 from redraft.client.schedules import AsyncSchedules
 from redraft.client.tenants import AsyncTenant
-from redraft.errors import InvalidInput
 from redraft.llm.request import Message
 from redraft.session import amendments
 from redraft.session.batch import BatchOptions, BatchStatus
@@ -331,15 +330,7 @@ class AsyncClient(AsyncPeople):
             dry_run=dry_run,
             sample=sample,
         )
-        rows = as_table(rows)
-        loader = loading.Loader(self._connection, job, rows, options)
-        try:
-            async for row in rows if isinstance(rows, AsyncIterable) else loading.in_turn(rows):
-                if loader.take(row):
-                    await loader.send()
-        except InvalidInput as error:
-            raise await loader.broken_off(error) from None
-        return await loader.finish()
+        return await loading.load(self._connection, job, as_table(rows), options)
 
     def batch(self, name: str) -> AsyncBatch:
         """A handle on a batch, by its name or its id."""

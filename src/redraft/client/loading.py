@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 import random
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -17,14 +17,15 @@ from redraft.client.requests import AnyJob, name_of, queue_of
 from redraft.client.reruns import Reruns, present_pictures
 from redraft.client.row_ids import RowIds
 from redraft.client.row_reading import ReadRow, RowReader
-from redraft.errors import Conflict, InvalidInput, NotFound
+from redraft.client.unformatted_rows import UnformattedRows
+from redraft.errors import Conflict, InvalidInput, NotFound, Superseded, Unavailable
 from redraft.llm.billing import Billed
 from redraft.llm.prices import Prices
 from redraft.session.batch import BatchOptions, BatchStatus, Submitted
 from redraft.session.edition import stored_editions
 from redraft.session.forecast import Forecast, has_work_left
 from redraft.session.identity import random_id
-from redraft.session.limits import check_key
+from redraft.session.limits import check_key, clip
 from redraft.session.policy import check_overrides
 from redraft.session.record import Record
 from redraft.session.rerun import Revision
@@ -83,6 +84,7 @@ class Loader:
             )
         self._reader = RowReader(self._load, rows, options, connection.settings.max_bytes)
         self._ids, self._forecast = RowIds(), Forecast()
+        self._unformatted = UnformattedRows()
         self._reruns: Reruns | None = None
         self._epoch: int | None = None
         self._before: BatchStatus | None = None
@@ -92,6 +94,10 @@ class Loader:
         self._chunk: list[ReadRow] = []
         self._picked: list[ReadRow] = []
         self._size = self._sent = 0
+
+    async def begin(self) -> None:
+        """Find out how the job reads a row. Call it before `take`."""
+        self._reader.recipe = (await self._prepared()).recipe
 
     def take(self, item: Any) -> bool:
         """Add a row to the chunk. Says whether the chunk is now full, and should be sent."""
@@ -103,6 +109,8 @@ class Loader:
         chunk, self._chunk, self._size = self._chunk, [], 0
         if writes:
             await self._opened()
+        if self._existed and not changed:
+            chunk = await self._unformatted.put_back(chunk, self._connection.store.sessions, reruns)
         if self._existed and not self._indexed and any(not (row.key or row.error) for row in chunk):
             await self._index_rows_without_keys(reruns)
         rows = [placed for row in chunk if (placed := self._placed(row, reruns, changed=changed))]
@@ -132,15 +140,21 @@ class Loader:
             )
         return AsyncBatch(self._connection, self._load.name, await self._submitted())
 
-    async def broken_off(self, error: InvalidInput) -> InvalidInput:
-        """Pause a batch whose rows could not be read to their end, and give the error to raise."""
+    async def broken_off(self, error: BaseException) -> None:
+        """Pause a batch whose rows could not be read to their end, and say so in the error."""
         self._ids.close()
-        if self._epoch is None:
-            return error
-        await self._connection.store.batches.pause(self._load.id)
-        return InvalidInput(
-            f"{error} The first {self._sent:,} rows are in, and paused. Mend this, and submit again."
-        )
+        if self._epoch is None or isinstance(error, Superseded | Unavailable):
+            return
+        advice = f"The first {self._sent:,} rows are in, and paused. Mend this, and submit again."
+        why = self._connection.settings.redact(clip(str(error) or type(error).__name__, 1000))
+        with suppress(Unavailable):
+            await self._connection.store.batches.break_off(
+                self._load.id, self._epoch, f"Its submit broke off: {why} {advice}"
+            )
+        if type(error) is InvalidInput:
+            error.args = (f"{error} {advice}",)
+        else:
+            error.add_note(advice)
 
     def _add(self, row: ReadRow) -> bool:
         self._chunk.append(row)
@@ -308,7 +322,8 @@ class Loader:
             )
             one = await Prices(settings).cost(model, call)
             cost = one and one * unpriced.calls
-        notes = [*self._reader.notes, *([reruns.note] if reruns.note and self._ran_before else [])]
+        notes = [*self._reader.notes, *self._unformatted.notes]
+        notes += [reruns.note] if reruns.note and self._ran_before else []
         return self._forecast.submitted(cost, notes=notes, sampled=len(self._picked))
 
 
@@ -328,7 +343,20 @@ def _stored(planned: _Planned) -> StoredRow:
     )
 
 
-async def in_turn(rows: Iterable[Any]) -> AsyncIterator[Any]:
-    """Plain rows, for an `async for`."""
+async def load(connection: Connection, job: AnyJob, rows: Any, options: BatchOptions) -> AsyncBatch:
+    """Submit rows that are read on the event loop."""
+    loader = Loader(connection, job, rows, options)
+    try:
+        await loader.begin()
+        async for row in rows if isinstance(rows, AsyncIterable) else _in_turn(rows):
+            if loader.take(row):
+                await loader.send()
+    except BaseException as error:
+        await loader.broken_off(error)
+        raise
+    return await loader.finish()
+
+
+async def _in_turn(rows: Iterable[Any]) -> AsyncIterator[Any]:
     for row in rows:
         yield row

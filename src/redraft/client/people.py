@@ -160,8 +160,9 @@ class AsyncPeople:
         from redraft.client import review_sheets
         from redraft.tables.review_sheet import read_sheet
 
-        rows = await asyncio.to_thread(read_sheet, Path(path), sheet, delimiter, encoding)
-        return await review_sheets.apply(self, rows, _text(by))
+        rows, notes = await asyncio.to_thread(read_sheet, Path(path), sheet, delimiter, encoding)
+        applied = await review_sheets.apply(self, rows, _text(by))
+        return applied.model_copy(update={"notes": notes})
 
     async def get(self, id: str) -> Result:
         """The session as it is now. Raises `NotFound`."""

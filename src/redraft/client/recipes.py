@@ -66,6 +66,6 @@ def _completed(recipe: Recipe, job: str, own: Recipe | None) -> Recipe:
         return recipe
     if own and own.version == recipe.version:
         return recipe.model_copy(
-            update=own.model_dump(include={"checks", "gates", "reads", "check_fields"})
+            update=own.model_dump(include={"checks", "gates", "reads", "check_fields", "not_text"})
         )
     return recipe.model_copy(update=BUILT_IN_FIELDS.get(job, {}))

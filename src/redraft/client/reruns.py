@@ -19,6 +19,7 @@ from redraft.session.progress import Funds
 from redraft.session.recipe import Recipe
 from redraft.session.record import Record
 from redraft.session.rerun import Revision, revise
+from redraft.session.result import has_text
 from redraft.session.score import Mark
 
 _PICTURES_AT_ONCE = 32
@@ -66,9 +67,12 @@ class Reruns:
             )
         return None
 
-    async def revision(self, record: Record, row: NewInput) -> Revision:
-        """What to write to a stored row. Free checks run here, if the job is at hand."""
-        closest = min(
+    def keeps_drafts(self, record: Record, row: NewInput) -> bool:
+        """Whether a stored row has drafts, and would not be generated again for this input."""
+        return has_text(record) and not self._closest(record, row).distance[0]
+
+    def _closest(self, record: Record, row: NewInput) -> Comparison:
+        return min(
             (compare(record, row, each) for each in self._wanted),
             key=lambda each: (
                 each.distance,
@@ -76,6 +80,10 @@ class Reruns:
                 each.base.stamp != each.wanted.stamp,
             ),
         )
+
+    async def revision(self, record: Record, row: NewInput) -> Revision:
+        """What to write to a stored row. Free checks run here, if the job is at hand."""
+        closest = self._closest(record, row)
         job, base = self._job, closest.base
         is_same_job = self._own and self._own.checks == closest.wanted.recipe.checks
         if (

@@ -59,6 +59,8 @@ class Applied(BaseModel):
     """Rows with something to put right in the sheet."""
     overruled: list[RowLeft] = Field(default_factory=list)
     """Those of the approved edits that break a check."""
+    notes: list[str] = Field(default_factory=list)
+    """What was guessed or skipped in reading the file."""
 
 
 class Reviewer(Protocol):
@@ -212,7 +214,7 @@ def _action(decision: str) -> str | None:
 async def _unapplied(client: Reviewer, path: Path) -> str | None:
     """Where an earlier sheet at this path has a decision or a text that is nowhere else."""
     try:
-        rows = await asyncio.to_thread(read_sheet, path) if path.is_file() else []
+        rows, _ = await asyncio.to_thread(read_sheet, path) if path.is_file() else ([], [])
     except InvalidInput:  # it is no review sheet
         return None
     for row in (each for each in rows if each.text("session_id")):

@@ -13,15 +13,21 @@ from redraft.errors import InvalidInput
 from redraft.session.batch import BatchOptions
 from redraft.session.change import NewInput
 from redraft.session.checks import BUILT_IN_JOBS, input_format, with_text_as_data
-from redraft.session.columns import column_name
+from redraft.session.columns import column_name, loose_name
 from redraft.session.formats import format_of
 from redraft.session.identity import fingerprint, row_id
 from redraft.session.limits import check_key, clip, encode
 from redraft.session.policy import check_overrides, overrides_format
+from redraft.session.recipe import Recipe
 from redraft.store.batches import Load
 from redraft.tables.rows import Row, Table
 
 _MOST_COLUMNS = 1000
+_OTHER_ENCODING = " If the file is in another encoding, name that with --encoding."
+_TYPES_UNKNOWN = (
+    "No worker has said which of this job's fields are text, so the cells are sent without their "
+    "number formats. Name the job's app with --app, or start a worker first."
+)
 
 
 class ReadRow(NamedTuple):
@@ -35,6 +41,8 @@ class ReadRow(NamedTuple):
     error: str
     good_id: str | None = None
     """For a bad row with a key, the id of the row that it stands in for."""
+    unformatted: ReadRow | None = None
+    """The row with its cells as release 1.0 read them, if that makes a difference to the job."""
 
 
 class RowReader:
@@ -54,11 +62,14 @@ class RowReader:
         self._slips = RowSlips(self._table.templated if self._table else ())
         self._columns: dict[str, bool] = {}
         self._count = 0
+        self._notes: dict[str, None] = {}
+        self.recipe: Recipe | None = None
+        """Says which of a table's cells the job reads, and as what."""
 
     @property
     def notes(self) -> list[str]:
         """What is odd about the rows so far, but does not stop them."""
-        return self._slips.notes
+        return [*(self._table.notes if self._table else ()), *self._notes, *self._slips.notes]
 
     @property
     def headers(self) -> dict[str, str]:
@@ -77,13 +88,48 @@ class RowReader:
         row = item if isinstance(item, Row) else Row(item)
         self._count += 1
         origin = row.origin or f"row {self._count}"
+        for field, error in self._table.repeated.items() if self._table else ():
+            if field == self._key or (
+                self.recipe and loose_name(field) in (self.recipe.reads or ())
+            ):
+                raise InvalidInput(error)
         if self._job in BUILT_IN_JOBS and isinstance(row.input, dict):
             self._slips.check(row.input, origin)
-            if self._table and self._table.all_text:
-                row = replace(
-                    row, input=with_text_as_data(row.input), identity=row.identity or row.input
-                )
-        return self._encoded(row, origin)
+        if row.unformatted is None or self.recipe is None:
+            return self._encoded(self._marked(row), origin)
+        read = self._encoded(self._marked(self._as_the_job_reads(row, self.recipe)), origin)
+        before = self._encoded(self._marked(row.unformatted), origin)
+        inputs = (json.loads(each.input.json) for each in (read, before))
+        parts = {(self.recipe.source_of(each), self.recipe.checks_of(each)) for each in inputs}
+        differs = len(parts) > 1 or read.id != before.id
+        return (
+            read._replace(unformatted=before)
+            if differs and not (read.error or before.error)
+            else read
+        )
+
+    def _as_the_job_reads(self, row: Row, recipe: Recipe) -> Row:
+        """A field that is not text gets its cell's value, and a cell with a fault fails the row."""
+        reads, not_text = recipe.reads, recipe.not_text
+        fault = row.fault_in(
+            lambda name: reads is None or loose_name(name) in reads or name == self._key
+        )
+        if not_text is None and row.values:
+            self._notes[_TYPES_UNKNOWN] = None
+        values = {
+            name: value
+            for name, value in (row.values or {}).items()
+            if not_text is None or loose_name(name) in not_text
+        }
+        identity = row.identity and row.identity | values
+        return replace(row, input=row.input | values, identity=identity, error=row.error or fault)
+
+    def _marked(self, row: Row) -> Row:
+        if self._job in BUILT_IN_JOBS and self._table and self._table.all_text:
+            return replace(
+                row, input=with_text_as_data(row.input), identity=row.identity or row.input
+            )
+        return row
 
     def _encoded(self, row: Row, origin: str) -> ReadRow:
         input, key, error = "null", None, row.error
@@ -94,7 +140,10 @@ class RowReader:
             )
             key = key and check_key(key)
         except InvalidInput as problem:
-            key, error = None, error or str(problem)
+            is_misread = (
+                self._table and self._table.path and isinstance(problem.__context__, UnicodeError)
+            )
+            key, error = None, error or str(problem) + _OTHER_ENCODING * bool(is_misread)
         # Empty cells do not count, so that a new, empty column runs nothing again.
         identity = row.input if row.identity is None else row.identity
         content = fingerprint(input)

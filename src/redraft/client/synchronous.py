@@ -13,7 +13,6 @@ from redraft.client.loading import Loader
 from redraft.client.requests import AnyJob, DraftT, InputT, KnownJob, SubmitOptions
 from redraft.client.schedules import AsyncSchedules
 from redraft.client.tenants import AsyncTenant
-from redraft.errors import InvalidInput
 from redraft.session.batch import BatchOptions
 from redraft.session.result import DraftT as AnyDraftT
 from redraft.session.result import Event, Result
@@ -184,11 +183,13 @@ class Client:
         rows = as_table(rows)
         loader = Loader(self._connection, job, rows, BatchOptions.of(**options))
         try:
+            wait_for(loader.begin())
             for row in rows:
                 if loader.take(row):
                     wait_for(loader.send())
-        except InvalidInput as error:
-            raise wait_for(loader.broken_off(error)) from None
+        except BaseException as error:
+            wait_for(loader.broken_off(error))
+            raise
         return Batch(wait_for(loader.finish()))
 
     def session(self, id: str) -> Session[Any]:

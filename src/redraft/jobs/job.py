@@ -29,7 +29,7 @@ from redraft.session.recipe import Description, Recipe
 from redraft.session.record import Record
 from redraft.session.setbacks import Fail
 from redraft.session.shape import Shape
-from redraft.tables.cells import ignored_fields
+from redraft.tables.cells import fields_not_text, ignored_fields
 
 if TYPE_CHECKING:
     from redraft.settings import Settings
@@ -252,7 +252,11 @@ class Job(TypedJob[InputT, DraftT]):
             return {}
         if _is_ours(self.generator.fn) and self.name in BUILT_IN_FIELDS:
             return dict(BUILT_IN_FIELDS[self.name])
-        return {"reads": reads, "check_fields": check_fields(annotation, makers)}
+        return {
+            "reads": reads,
+            "check_fields": check_fields(annotation, makers),
+            "not_text": fields_not_text(self.input_type),
+        }
 
     def shape(self, *input: InputT) -> Shape:
         """Its draft's type and its checks as data: those for `input`, or those that all inputs share."""

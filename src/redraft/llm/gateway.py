@@ -162,7 +162,8 @@ class Gateway:
     async def _module(self, name: str) -> Any:
         """A module of this package, imported in a thread so that other passes go on."""
         if not self._imports:
-            load_dotenv(".env")  # providers read their own keys, such as OPENAI_API_KEY
+            # Providers read their own keys, such as OPENAI_API_KEY.
+            load_dotenv(".env", encoding="utf-8-sig")
         if name not in self._imports:
             importing = asyncio.to_thread(importlib.import_module, f"{__package__}.{name}")
             self._imports[name] = asyncio.ensure_future(importing)

@@ -5,6 +5,7 @@ A tick is a session like any other, so it survives crashes and waits without hol
 
 from __future__ import annotations
 
+import logging
 from contextlib import suppress
 from typing import Any
 
@@ -20,6 +21,8 @@ from redraft.session.policy import Policy
 from redraft.session.schedule import TICK_JOB, Schedule, Tick
 from redraft.session.setbacks import Fail, RetryLater
 from redraft.tables.files import read_rows
+
+log = logging.getLogger("redraft.worker")
 
 
 def tick_job() -> Job[Tick, dict[str, Any]]:
@@ -98,4 +101,7 @@ def _start(client: Client, schedule: Schedule) -> str:
     )
     options: dict[str, Any] = dict(schedule.batch_options()) | {"policy": job.policy}
     known = {each.name: each for each in builtin_jobs()}.get(schedule.job)
-    return client.submit_batch(known or schedule.job, rows, **options).name
+    batch = client.submit_batch(known or schedule.job, rows, **options)
+    for note in batch.submitted.notes:
+        log.warning("Schedule %s: %s", schedule.name, note)
+    return batch.name

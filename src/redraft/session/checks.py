@@ -106,10 +106,11 @@ BUILT_IN_FIELDS = {
     job: {
         "reads": ("prompt", other, loose_name(PROMPT_IMAGES), *CHECK_FIELDS),
         "check_fields": CHECK_FIELDS,
+        "not_text": ("maxwords", "minwords"),
     }
     for job, other in zip(BUILT_IN_JOBS, ("system", "draft"), strict=True)
 }
-"""`Recipe.reads` and `Recipe.check_fields` of each built-in job."""
+"""What the `Recipe` of each built-in job says of its fields."""
 
 
 def later_checks_in(input: Mapping[str, Any]) -> dict[str, Any]:

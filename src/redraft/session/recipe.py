@@ -65,6 +65,8 @@ class Recipe(Frozen):
     """The loose names of the input's fields that the job can see. None means all."""
     check_fields: Annotated[tuple[str, ...], Since(1)] = ()
     """Those of them that hold a row's own checks."""
+    not_text: Annotated[tuple[str, ...] | None, Since(1)] = None
+    """Those that are numbers, dates and the like, and so take a cell's value. None if that is not known."""
 
     def stamp(self, overrides: Mapping[str, Any]) -> str:
         """A hash of the version, the models and the policy, as release 1.0 takes it too."""

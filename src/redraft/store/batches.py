@@ -232,6 +232,10 @@ class Batches:
         """Let no more model calls start."""
         await self._run("batch/pause", id=id)
 
+    async def break_off(self, id: str, epoch: int, why: str) -> None:
+        """Pause a batch whose submit has failed, unless another has begun since."""
+        await self._run("batch/break_off", id=id, epoch=epoch, why=why)
+
     async def resume(self, id: str, terms: Terms) -> None:
         """Let the batch run again, under these terms."""
         outcome = await self._run(

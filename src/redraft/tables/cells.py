@@ -11,6 +11,8 @@ from pydantic import TypeAdapter
 from redraft.session.columns import loose_name
 from redraft.session.text import as_list, as_object
 
+_TIMES = ("date", "time", "date-time", "duration")
+
 
 def fit(row: Any, adapter: TypeAdapter[Any]) -> Any:
     """Match columns to fields loosely, parse list and object cells, and drop empty cells."""
@@ -47,7 +49,8 @@ def _fields(adapter: TypeAdapter[Any]) -> dict[str, tuple[str, set[str], bool]]:
             node = schema["$defs"][node["$ref"].rpartition("/")[2]]
         options = node.get("anyOf", ())
         return {kind for option in options for kind in kinds(option)} or {
-            node.get("type", "string")
+            node.get("type", "string"),
+            *(["time"] if node.get("format") in _TIMES else []),
         }
 
     return {
@@ -59,6 +62,12 @@ def _fields(adapter: TypeAdapter[Any]) -> dict[str, tuple[str, set[str], bool]]:
 def required_fields(adapter: TypeAdapter[Any]) -> set[str]:
     """The fields that the input's type cannot do without."""
     return {name for name, _, required in _fields(adapter).values() if required}
+
+
+def fields_not_text(adapter: TypeAdapter[Any]) -> tuple[str, ...]:
+    """The loose names of the fields that want a number, a truth value or a time."""
+    wanted = {"integer", "number", "boolean", "time"}
+    return tuple(sorted(name for name, (_, kinds, _) in _fields(adapter).items() if kinds & wanted))
 
 
 def ignored_fields(adapter: TypeAdapter[Any], names: Iterable[str]) -> list[str]:

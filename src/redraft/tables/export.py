@@ -1,31 +1,33 @@
-"""Writes a batch's results to a file. Cells stay text, and the file is whole or untouched."""
+"""Writes a batch's results to a file. No text becomes a formula, and the file is whole or untouched."""
 
 from __future__ import annotations
 
+import codecs
 import csv
 import json
 import os
-import re
-import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import IO, Any, NamedTuple, get_args
 
 from redraft.errors import InvalidInput, import_extra
 from redraft.session.batch import BatchStatus
-from redraft.session.identity import random_id
 from redraft.session.result import Result
 from redraft.tables.examples import Form, examples
+from redraft.tables.export_cells import Numeral, inert
+from redraft.tables.replacing import replacing
 from redraft.tables.result_frames import write_parquet
 from redraft.tables.result_table import result_table
+from redraft.tables.sheet_columns import for_a_sheet
 
 TABLES = (".csv", ".tsv", ".xlsx")
 _LINES = (".jsonl", ".ndjson")
 FORMATS = (*_LINES, *TABLES, ".parquet")
 _WRITERS = {".xlsx": ("xlsxwriter", "xlsx"), ".parquet": ("pyarrow", "data")}
-_NUMBER = re.compile(r"[+-]?\d+([.,]\d+)*")
-_XLSX_ROWS, XLSX_CELL = 1_048_576, 32_767
+_XLSX_ROWS = 1_048_576
+_TYPED_SOURCES = (".json", *_LINES, ".parquet")
 
 
 class SheetStyle(NamedTuple):
@@ -65,97 +67,87 @@ def export(
     check_target(path, batch.source)
     if path.suffix.lower() in TABLES:
         style = SheetStyle("results", [len(batch.columns) or 1])
-        return write_table(result_table(results, batch), path, style)
+        was_text = batch.source and not batch.source.lower().endswith(_TYPED_SOURCES)
+        table = for_a_sheet(
+            result_table(results, batch),
+            numerals=len(batch.columns) if was_text else 0,
+            split=path.suffix.lower() == ".xlsx",
+        )
+        return write_table(table, path, style)
     if path.suffix.lower() == ".parquet":
-        with replacing(path) as temporary:
-            return write_parquet(results, batch, temporary)
+        with replacing(path) as file:
+            return write_parquet(results, batch, file)
     lines = (result.model_dump_json() for result in results)
     if form != "results":
         lines = (json.dumps(each, ensure_ascii=False) for each in examples(results, form))
-    with replacing(path) as temporary, temporary.open("w", encoding="utf-8") as file:
-        return sum(bool(file.write(line + "\n")) for line in lines)
+    with replacing(path) as file:
+        return sum(bool(file.write(f"{line}\n".encode())) for line in lines)
 
 
 def write_table(table: Iterable[list[Any]], path: Path, style: SheetStyle) -> int:
     """Write a header and rows in one of the formats of `TABLES`, and give the row count."""
     kind = path.suffix.lower()
-    with replacing(path) as temporary:
+    with replacing(path) as file:
         if kind == ".xlsx":
-            return _write_xlsx(table, temporary, style)
-        return _write_csv(table, temporary, "," if kind == ".csv" else "\t")
+            return _write_xlsx(table, file, style)
+        return _write_csv(table, file, "," if kind == ".csv" else "\t")
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A temporary file that takes the place of `path` once it is complete and on disk."""
-    path = path.resolve()
-    temporary = path.with_name(f".{path.name[:100]}.{random_id(4)}.part")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield temporary
-        with temporary.open("rb") as file:
-            os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, temporary)
-        temporary.replace(path)
-    except OSError as error:
-        raise InvalidInput(f"Cannot write {path}: {error.strerror}.") from None
-    finally:
-        with suppress(OSError):
-            temporary.unlink()
-
-
-def _write_csv(table: Iterable[list[Any]], path: Path, delimiter: str) -> int:
+def _write_csv(table: Iterable[list[Any]], file: IO[bytes], delimiter: str) -> int:
     rows = -1
     # The byte-order mark tells Excel that this is UTF-8.
-    with path.open("w", encoding="utf-8-sig", newline="") as file:
-        writer = csv.writer(file, delimiter=delimiter, quoting=csv.QUOTE_NONNUMERIC)
-        for row in table:
-            writer.writerow([inert(cell) if isinstance(cell, str) else cell for cell in row])
-            rows += 1
+    text = codecs.getwriter("utf-8-sig")(file)
+    writer = csv.writer(text, delimiter=delimiter, quoting=csv.QUOTE_NONNUMERIC)
+    for row in table:
+        writer.writerow([inert(cell) if isinstance(cell, str) else cell for cell in row])
+        rows += 1
     return rows
 
 
-def inert(text: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula. An apostrophe makes it text."""
-    risky = text.lstrip()[:1] in tuple("=+-@＝＋－＠") or text[:1] in ("\t", "\r")
-    return f"'{text}" if risky and not _NUMBER.fullmatch(text) else text
+def _write_xlsx(table: Iterable[list[Any]], file: IO[bytes], style: SheetStyle) -> int:
+    xlsxwriter = import_extra("xlsxwriter", "xlsx")
+    # It keeps each part in a file of its own, and leaves them there after an error.
+    with tempfile.TemporaryDirectory() as parts:
+        options = {"constant_memory": True, "use_zip64": True, "tmpdir": parts}
+        book = xlsxwriter.Workbook(file, options)
+        rows = _fill_sheet(book, table, style)
+        try:
+            book.close()
+        except xlsxwriter.exceptions.FileCreateError as error:
+            raise error.args[0] from None
+    return rows
 
 
-def _write_xlsx(table: Iterable[list[Any]], path: Path, style: SheetStyle) -> int:
-    options = {"constant_memory": True, "use_zip64": True}
-    with import_extra("xlsxwriter", "xlsx").Workbook(str(path), options) as book:
-        sheet, bold = book.add_worksheet(style.name), book.add_format({"bold": True})
-        # In a cell that is marked as text, what is typed is not taken for a date or a formula.
-        typed_in = {"num_format": "@", "text_wrap": True, "valign": "top"}
-        body = book.add_format(typed_in) if style.choices else None
-        sheet.freeze_panes(1, 0)
-        number, width = 0, 0
-        for number, row in enumerate(table):
-            if number >= _XLSX_ROWS:
-                raise InvalidInput(f"A sheet holds {_XLSX_ROWS:,} rows. Export to .csv or .jsonl.")
-            if number == 0:
-                width = len(row)
-                for column in range(width) if body else style.wide:
-                    sheet.set_column(column, column, 60 if column in style.wide else 20, body)
-            for column, cell in enumerate(row):
-                if isinstance(cell, float) or (isinstance(cell, int) and abs(cell) < 10**15):
-                    sheet.write_number(number, column, cell)
-                elif cell not in (None, ""):
-                    _write_text(sheet, number, column, str(cell), body if number else bold)
-        for column, choices in style.choices.items():
-            offered = {"validate": "list", "source": [*choices], "show_error": False}
-            sheet.data_validation(1, column, max(1, number), column, offered)
-            sheet.autofilter(0, 0, number, width - 1)
+def _fill_sheet(book: Any, table: Iterable[list[Any]], style: SheetStyle) -> int:
+    sheet, bold = book.add_worksheet(style.name), book.add_format({"bold": True})
+    # In a cell that is marked as text, what is typed is not taken for a date or a formula.
+    typed_in = {"num_format": "@", "text_wrap": True, "valign": "top"}
+    body = book.add_format(typed_in) if style.choices else None
+    shown_as = cache(lambda code: book.add_format({"num_format": code}))
+    sheet.freeze_panes(1, 0)
+    number, width = 0, 0
+    for number, row in enumerate(table):
+        if number >= _XLSX_ROWS:
+            raise InvalidInput(f"A sheet holds {_XLSX_ROWS:,} rows. Export to .csv or .jsonl.")
+        if number == 0:
+            width = len(row)
+            for column in range(width) if body else style.wide:
+                sheet.set_column(column, column, 60 if column in style.wide else 20, body)
+        for column, cell in enumerate(row):
+            if isinstance(cell, Numeral):
+                sheet.write_number(number, column, cell.number, shown_as(cell.code))
+            elif isinstance(cell, float) or (isinstance(cell, int) and abs(cell) < 10**15):
+                sheet.write_number(number, column, cell)
+            elif cell not in (None, ""):
+                _write_text(sheet, number, column, str(cell), body if number else bold)
+    for column, choices in style.choices.items():
+        offered = {"validate": "list", "source": [*choices], "show_error": False}
+        sheet.data_validation(1, column, max(1, number), column, offered)
+        sheet.autofilter(0, 0, number, width - 1)
     return number
 
 
 def _write_text(sheet: Any, row: int, column: int, text: str, style: Any) -> None:
-    if len(text) > XLSX_CELL:
-        raise InvalidInput(
-            f"Row {row} has a text of {len(text):,} characters, and a cell of a sheet holds "
-            f"{XLSX_CELL:,}. Export to .csv or .jsonl."
-        )
     if text.startswith("<r>") and text.endswith("</r>"):
         # XlsxWriter would take this for its own markup, and write it into the sheet unescaped.
         sheet.write_rich_string(row, column, text[:1], text[1:2], text[2:])

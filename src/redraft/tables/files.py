@@ -7,8 +7,8 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, nullcontext
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,8 @@ from redraft.tables.decoding import open_text
 from redraft.tables.defaults import Defaults
 from redraft.tables.delimited import delimited_grid
 from redraft.tables.frames import Frame, parquet_rows
-from redraft.tables.headers import table_rows
+from redraft.tables.grid import GridRow
+from redraft.tables.grid_rows import GridRows
 from redraft.tables.json_rows import json_rows
 from redraft.tables.rows import Row, Table
 from redraft.tables.template import source_column
@@ -27,6 +28,7 @@ from redraft.tables.workbook import sheet_grid
 _WORKBOOK = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _PARQUET = b"PAR1\x15"
 _USUAL_COLUMNS = {"id", "prompt", "contains"}
+_JSON_LINES = (".jsonl", ".ndjson")
 
 
 def read_rows(
@@ -45,6 +47,7 @@ def read_rows(
     "-" is standard input. `prompt` is a template such as "Describe {name}". `defaults` are fields for
     every row that leaves them empty; their terms, `numbers_from` and rubric can name columns too.
     A table must have the columns in `require`. Without `sheet`, a workbook's `usual_sheet` is read.
+    The table's `notes` say what was guessed or skipped.
     """
     if not isinstance(path, str | os.PathLike):
         if frame := Frame.of(path, Defaults(prompt, defaults or {}), require):
@@ -76,6 +79,7 @@ class _File(TemplatedTable):
         self._sheets, self._delimiter, self._encoding = sheets, delimiter, encoding
 
     def __iter__(self) -> Iterator[Row]:
+        self.notes: list[str] = []
         try:
             with ExitStack() as files:
                 row = None
@@ -92,7 +96,6 @@ class _File(TemplatedTable):
 
     def _rows(self, files: ExitStack) -> Iterator[Row]:
         path = Path(self.path or self._copy.name)
-        wanted = self._required | {*map(source_column, self._required)} | _USUAL_COLUMNS
         suffix = Path(self._given).suffix.lower()
         with path.open("rb") as raw:
             start = raw.read(5)
@@ -104,24 +107,45 @@ class _File(TemplatedTable):
                 yield row
             return
         if start[:4] in _WORKBOOK:
-            grid = sheet_grid(path, self._name, *self._sheets)
-        else:
-            file = files.enter_context(open_text(path, self._encoding, self._name))
-            looks_like_json = file.read(4096).lstrip("\ufeff \t\r\n")[:1] in ("{", "[")
-            file.seek(0)
-            if suffix in (".json", ".jsonl", ".ndjson") or (
-                looks_like_json and suffix not in (".csv", ".tsv")
-            ):
-                yield from self._noting_fields(json_rows(file, self._name, lines=suffix != ".json"))
-                return
-            grid = delimited_grid(file, self._name, self._delimiter, wanted)
-        self.all_text = True
-        rows = table_rows(grid, self._name, wanted, self.columns)
-        first = next(rows, None)
+            sheet = sheet_grid(path, self._name, self.notes, *self._sheets)
+            yield from self._below_header(files.enter_context(closing(sheet)), is_text_file=False)
+            return
+        file = files.enter_context(open_text(path, self._encoding, self._name, self.notes))
+        looks_like_json = file.read(4096).lstrip("\ufeff \t\r\n")[:1] in ("{", "[")
+        file.seek(0)
+        if suffix in (".json", *_JSON_LINES) or (
+            looks_like_json and suffix not in (".csv", ".tsv")
+        ):
+            lines = suffix in _JSON_LINES
+            yield from self._noting_fields(
+                json_rows(file, self._name, self.notes, self._is_row, lines=lines)
+            )
+            return
+        wanted = self._required | {*map(source_column, self._required)} | _USUAL_COLUMNS
+        yield from self._below_header(
+            delimited_grid(file, self._name, self._delimiter, wanted, self.notes), is_text_file=True
+        )
+
+    def _below_header(self, grid: Iterable[GridRow], *, is_text_file: bool) -> Iterator[Row]:
+        rows = GridRows(grid, self._is_header, is_text_file=is_text_file)
+        self.all_text, self.columns = True, rows.columns
         self._check_columns()
-        if first:
-            yield first
-            yield from rows
+        self.repeated = {
+            field: f"{self._name}, {rows.header.origin}: {count} columns are named '{field}'. Rename one."
+            for field, count in rows.repeated.items()
+        }
+        for field, error in self.repeated.items():
+            if self._uses(field):
+                raise InvalidInput(error)
+        yield from rows
+        self.notes += [f"{self._name}: skipped {lines}." for lines in rows.skipped]
+
+    def _is_header(self, cells: Collection[str]) -> bool:
+        return not self._missing(cells, self._required or {"id", "prompt"})
+
+    def _is_row(self, keys: Collection[str]) -> bool:
+        """Whether the one object of a JSON file is a row, and not a wrapper around the rows."""
+        return not self._missing(keys, self._required) if self._required else len(keys) > 1
 
     def _spool(self) -> str:
         """A pipe can be read only once, and finding the encoding takes a pass of its own."""

@@ -1,40 +1,94 @@
-"""Reads JSON Lines, or one JSON array, without holding the file in memory."""
+"""Reads the rows of JSON Lines or of a JSON file, without holding the file in memory."""
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from decimal import Decimal
+from itertools import chain, count
 from typing import Any, TextIO
 
 from redraft.errors import InvalidInput
-from redraft.tables.rows import Row
+from redraft.session.limits import MAX_DEPTH
+from redraft.tables.json_events import FAULT, Event, json_events
+from redraft.tables.rows import LONGEST_ROW, TOO_LONG, Row
 
-_BLOCK = 1 << 16
-_LONGEST_ITEM = 64 << 20
-_SPACE = re.compile(r"\s*")
+_HEAD = 1 << 16
+_DEEPER = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
+_SIZE_OF_A_VALUE = 2
+_MOST_KEYS = 1000
+
+
+def json_rows(
+    file: TextIO,
+    name: str,
+    notes: list[str],
+    has_columns: Callable[[Collection[str]], bool],
+    *,
+    lines: bool,
+) -> Iterator[Row]:
+    """The rows of JSON Lines, of an array, or of the one list of objects inside an object.
+
+    A name says little: arrays are saved as .jsonl and lines as .json, so the content decides.
+    `lines` says that the name is one for JSON Lines.
+    """
+    head = file.read(_HEAD).lstrip("\ufeff \t\r\n")
+    first, *rest = re.split(r"[\r\n]+", head.strip(), maxsplit=1)
+    is_whole = _line_row(first, 1).error is None
+    if (rest and is_whole) or (lines and first.strip() != "{" and not first.startswith("[")):
+        return _line_rows(file)
+    if not first:
+        return iter(())
+    events = json_events(file, name)
+    if first.startswith("["):
+        return _array_rows(events, name)
+    if key := _key_of_rows(events, name, has_columns):
+        notes.append(
+            f"The rows of {name} are those under {key!r}. To make it one row, put it in [ ]."
+        )
+        events, depth = json_events(file, name), 0
+        while (event := next(events))[:2] != ("map_key", key) or depth != 1:
+            depth += _DEEPER.get(event.kind, 0)
+        next(events)
+        return _rows(events)
+    return _line_rows(file) if not rest and len(head) < _HEAD else _rows(json_events(file, name))
+
+
+def _repeated(name: str) -> str:
+    return f"{name}: this field is there twice."
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields = dict(pairs)
+    fields: dict[str, Any] = dict(pairs)
     if len(fields) < len(pairs):
-        names = [name for name, _ in pairs]
-        raise _Repeated(next(name for name in fields if names.count(name) > 1))
+        raise ValueError(_repeated(Counter(name for name, _ in pairs).most_common(1)[0][0]))
     return fields
 
 
-class _Repeated(ValueError):
-    def __str__(self) -> str:
-        return f"{self.args[0]}: this field is there twice."
+# Python writes a missing number as NaN.
+_LINE = json.JSONDecoder(
+    object_pairs_hook=_object, parse_constant=lambda word: None if word == "NaN" else float(word)
+)
 
 
-_STRICT = json.JSONDecoder(object_pairs_hook=_object)
-_LENIENT = json.JSONDecoder()
+def _line_rows(file: TextIO) -> Iterator[Row]:
+    file.seek(0)
+    for number in count(1):
+        if not (line := file.readline(LONGEST_ROW + 1)):
+            return
+        if len(line) > LONGEST_ROW:
+            while line and line[-1] not in "\r\n":
+                line = file.readline(LONGEST_ROW)
+            yield Row(None, origin=f"line {number}", error=TOO_LONG)
+        elif line.strip("\ufeff \t\r\n\x1a"):
+            yield _line_row(line.lstrip("\ufeff"), number)
 
 
-def _row(text: str, line: int) -> Row:
+def _line_row(text: str, line: int) -> Row:
     try:
-        return Row(_STRICT.decode(text.rstrip()), origin=f"line {line}")
+        return Row(_LINE.decode(text.rstrip()), origin=f"line {line}")
     except json.JSONDecodeError as error:
         problem = f"not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}."
     except RecursionError:
@@ -48,82 +102,83 @@ def _row(text: str, line: int) -> Row:
     )
 
 
-def json_rows(file: TextIO, name: str, *, lines: bool) -> Iterator[Row]:
-    """The rows of a JSON array, or of JSON Lines.
-
-    A name says little: arrays are saved as .jsonl and lines as .json, so the content decides.
-    """
-    head = file.read(_BLOCK).lstrip("\ufeff \t\r\n")
-    file.seek(0)
-    first, *rest = re.split(r"[\r\n]+", head.strip(), maxsplit=1)
-    if first.startswith("[") and not (rest and _row(first, 1).error is None):
-        return _Stream(file, name).array()
-    if first.strip() == "{" or (not lines and _row(first, 1).error and len(first) < _BLOCK / 2):
-        return _Stream(file, name).values()
-    numbered = ((line.lstrip("\ufeff"), number) for number, line in enumerate(file, 1))
-    return (_row(line, number) for line, number in numbered if line.strip(" \t\r\n\x1a"))
+def _array_rows(events: Iterator[Event], name: str) -> Iterator[Row]:
+    next(events)
+    yield from _rows(events)
+    for event in events:
+        raise InvalidInput(f"{name}, line {event.line}: there is more after the closing ']'.")
 
 
-class _Stream:
-    """JSON values that may span lines."""
+def _rows(events: Iterator[Event]) -> Iterator[Row]:
+    """A row for each value, up to the end of the array that they are in."""
+    for first in events:
+        if first.kind == "end_array":
+            return
+        yield _row(chain([first], events), first.line)
 
-    def __init__(self, file: TextIO, name: str) -> None:
-        self._file, self._name = file, name
-        self._text, self._at, self._line = file.read(_BLOCK).lstrip("\ufeff"), 0, 1
 
-    def array(self) -> Iterator[Row]:
-        self._peek()
-        self._move(self._at + 1)
-        while self._peek() != "]":
-            yield self._value()
-            if self._peek() == ",":
-                self._move(self._at + 1)
-            elif self._peek() != "]":
-                raise self._broken("expected ',' or ']'", self._at)
-        self._move(self._at + 1)
-        if self._peek():
-            raise self._broken("there is more after the closing ']'", self._at)
-
-    def values(self) -> Iterator[Row]:
-        while self._peek():
-            yield self._value()
-
-    def _peek(self) -> str:
-        while True:
-            self._move(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
-            if self._at < len(self._text) or not self._read_more():
-                return self._text[self._at : self._at + 1]
-
-    def _value(self) -> Row:
-        while True:
-            try:
-                _, end = _LENIENT.raw_decode(self._text, self._at)
-            except json.JSONDecodeError as error:
-                problem, where = error.msg, error.pos - self._at
-                if len(self._text) > _LONGEST_ITEM or not self._read_more():
-                    raise self._broken(problem, self._at + where) from None
-            except (RecursionError, ValueError):
-                raise self._broken("a value is too deep or too long", self._at) from None
+def _row(events: Iterator[Event], line: int) -> Row:
+    """The next value. Once it has a fault, the rest of it is passed over."""
+    top: list[Any] = []
+    holders: list[Any] = [top]
+    key, error, depth, size = "", None, 0, 0
+    for kind, value, _ in events:
+        depth += _DEEPER.get(kind, 0)
+        size += len(value) if isinstance(value, str) else _SIZE_OF_A_VALUE
+        if kind == FAULT:
+            error = error or value
+            continue
+        if error or size > LONGEST_ROW or depth > MAX_DEPTH:
+            error = error or (TOO_LONG if size > LONGEST_ROW else "it is nested too deeply.")
+        elif kind == "map_key":
+            key, error = value, _repeated(value) if value in holders[-1] else None
+        elif kind.startswith("end"):
+            holders.pop()
+        else:
+            value = {} if kind == "start_map" else [] if kind == "start_array" else value
+            value = float(value) if isinstance(value, Decimal) else value
+            if isinstance(holders[-1], dict):
+                holders[-1][key] = value
             else:
-                # A number may go on in the next block.
-                if len(self._text) - end > 32 or not self._read_more():
-                    end = _LENIENT.raw_decode(self._text, self._at)[1]
-                    row = _row(self._text[self._at : end], self._line)
-                    self._move(end)
-                    return row
+                holders[-1].append(value)
+            holders += [value] if kind.startswith("start") else []
+        if depth == 0:
+            break
+    return Row(top[0] if top and size <= LONGEST_ROW else None, origin=f"line {line}", error=error)
 
-    def _read_more(self) -> bool:
-        more = self._file.read(max(_BLOCK, len(self._text) - self._at))
-        if more:
-            self._text, self._at = self._text[self._at :] + more, 0
-        return bool(more)
 
-    def _move(self, to: int) -> None:
-        self._line += self._text.count("\n", self._at, to)
-        self._at = to
-
-    def _broken(self, problem: str, at: int) -> InvalidInput:
-        line = self._line + self._text.count("\n", self._at, at)
-        return InvalidInput(
-            f"{self._name}, line {line}: not valid JSON: {problem.removesuffix(' at')}."
+def _key_of_rows(
+    events: Iterator[Event], name: str, has_columns: Callable[[Collection[str]], bool]
+) -> str | None:
+    """Where the rows are, in a file that is one object. None if that object is a row itself."""
+    # For each key: the kind of its value, and that of the value's first part or its first key.
+    outline: dict[str, list[Any]] = {}
+    shape: list[Any] = []
+    depth = 0
+    for kind, value, _ in events:
+        if kind == "map_key" and depth == 1 and len(outline) < _MOST_KEYS:
+            shape = outline[value] = []
+        elif len(shape) < 2 and kind != FAULT:
+            shape.append(value if kind == "map_key" else kind)
+        depth += _DEEPER.get(kind, 0)
+        if depth == 0 and kind != FAULT:
+            break
+    if not outline or next(events, None):
+        return None
+    shapes = [*outline.values()]
+    if all(each == shapes[0] and each[0] == "start_map" for each in shapes) and (
+        shapes[0][1].isdecimal() or (len(shapes) > 1 and not has_columns(outline))
+    ):
+        raise InvalidInput(
+            f"{name} is one object of objects, and not a list of rows. "
+            "From pandas, write it with to_json(orient='records')."
         )
+    lists = [key for key, each in outline.items() if each == ["start_array", "start_map"]]
+    if not lists or has_columns(outline):
+        return None
+    if len(lists) > 1:
+        raise InvalidInput(
+            f"{name} has more than one list that could be its rows ({', '.join(lists[:10])}). "
+            "Save one of them as a file of its own."
+        )
+    return lists[0]

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from redraft.errors import import_extra
 from redraft.session.batch import BatchStatus
@@ -30,7 +29,7 @@ def pandas_frame(results: Iterable[Result], batch: BatchStatus) -> Any:
     )
 
 
-def write_parquet(results: Iterable[Result], batch: BatchStatus, path: Path) -> int:
+def write_parquet(results: Iterable[Result], batch: BatchStatus, file: IO[bytes]) -> int:
     """Write the results, and give the row count. A column of mixed types is written as text."""
     arrow, parquet = import_extra("pyarrow", "data"), import_extra("pyarrow.parquet", "data")
 
@@ -42,7 +41,7 @@ def write_parquet(results: Iterable[Result], batch: BatchStatus, path: Path) -> 
         return arrow.array([None if cell is None else as_text(cell) for cell in cells], "string")
 
     table = arrow.table({name: array(cells) for name, cells in _columns(results, batch).items()})
-    parquet.write_table(table, path)
+    parquet.write_table(table, file)
     return len(table)
 
 

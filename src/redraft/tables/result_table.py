@@ -12,18 +12,9 @@ from redraft.session.columns import column_name
 from redraft.session.progress import last_decision
 from redraft.session.result import Result
 from redraft.session.text import as_object, as_text
+from redraft.tables.export_cells import RESULT_COLUMNS
 
-_ALWAYS = (
-    "output",
-    "status",
-    "reason",
-    "score",
-    "attempts",
-    "cost",
-    "error",
-    "session_id",
-    "feedback",
-)
+_ALWAYS = (*RESULT_COLUMNS, "feedback")
 _OF_PEOPLE = ("decision", "reviewer", "note")
 _OF_DRAFTS = ("outdated", "outdated_output", "unscored_draft", "unusable_draft")
 _MOST_FIELDS = 200

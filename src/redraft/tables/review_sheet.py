@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from redraft.errors import InvalidInput
 from redraft.session.columns import column_name
 from redraft.session.fields import Fields
 from redraft.session.inbox import after_retry, draft_under_review, why_it_waits
@@ -14,6 +15,7 @@ from redraft.session.text import as_text
 from redraft.tables.export import TABLES, SheetStyle, check_target, write_table
 from redraft.tables.files import read_rows
 from redraft.tables.result_table import as_cell
+from redraft.tables.rows import Row
 from redraft.tables.saved_cells import as_meant, fitting
 
 _SHEET = "review"
@@ -27,6 +29,8 @@ class SheetRow(NamedTuple):
     origin: str
     cells: Mapping[str, str]
     error: str | None = None
+    faults: Mapping[str, str] = {}
+    """Why each of some columns cannot be read."""
 
     def text(self, column: str) -> str:
         """A cell, without the white space around it."""
@@ -63,8 +67,11 @@ def write_sheet(rows: Sequence[tuple[Result, Fields]], path: Path) -> None:
 
 def read_sheet(
     path: Path, sheet: str | None = None, delimiter: str | None = None, encoding: str | None = None
-) -> list[SheetRow]:
-    """The rows of a sheet, however it was saved. A workbook may have gained other sheets."""
+) -> tuple[list[SheetRow], list[str]]:
+    """The rows of a sheet, however it was saved, and the notes on reading it.
+
+    A workbook may have gained other sheets.
+    """
     table = read_rows(
         path,
         require=("session_id", "revision", "decision"),
@@ -73,18 +80,22 @@ def read_sheet(
         delimiter=delimiter,
         encoding=encoding,
     )
-    return [
-        SheetRow(
-            row.origin or "",
-            {column_name(name): as_text(cell) for name, cell in row.input.items()},
-            row.error,
-        )
-        for row in table
-    ]
+    return [_sheet_row(row, table.repeated) for row in table], [*table.notes]
+
+
+def _sheet_row(row: Row, repeated: Mapping[str, str]) -> SheetRow:
+    if not isinstance(row.input, dict):
+        return SheetRow(row.origin or "", {}, row.error or "it is no row of a sheet.")
+    # A format that a sheet has put on a cell is no edit of it.
+    given = {**row.input, **(row.values or {})}
+    cells = {column_name(name): as_text(cell) for name, cell in given.items()}
+    return SheetRow(row.origin or "", cells, row.error, {**repeated, **(row.faults or {})})
 
 
 def typed_texts(row: SheetRow, fields: Fields) -> list[str]:
     """Each field's text. What a spreadsheet does to a cell by itself is not taken for an edit."""
+    for name in row.faults.keys() & {*_columns(fields), "note"}:
+        raise InvalidInput(row.faults[name])
     return [
         as_meant(row.cells[name], field) if name in row.cells else field.text
         for name, field in zip(_columns(fields), fields, strict=True)

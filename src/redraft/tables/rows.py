@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
+
+LONGEST_ROW = 1 << 24
+"""The most characters that a row of a text file can have. A longer one is passed over unread."""
+TOO_LONG = f"it is longer than the limit of {LONGEST_ROW:,} characters."
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,10 +22,21 @@ class Row:
     origin: str | None = None
     error: str | None = None
     identity: Any = None
-    """The input as release 1.0 read it, if that differs.
+    """The input with its defaults as release 1.0 filled them in, if that differs.
 
-    The fingerprint is taken of this, so that reading a file better pays for no finished row again.
+    The fingerprint is taken of this, so that filling them in better pays for no finished row again.
     """
+    values: Mapping[str, str] | None = None
+    """The values behind the cells that a sheet shows otherwise, for the fields that are not text."""
+    faults: Mapping[str, str] | None = None
+    """What is wrong with each cell that cannot be used. It fails the row only if the job reads it."""
+    unformatted: Row | None = None
+    """The row with its cells as release 1.0 read them, if they differ."""
+
+    def fault_in(self, is_used: Callable[[str], bool]) -> str | None:
+        """What is wrong with the first of the used cells that has a fault."""
+        faults = (self.faults or {}).items()
+        return next((why for field, why in faults if is_used(field)), None)
 
 
 class Table(ABC):
@@ -35,6 +51,10 @@ class Table(ABC):
     """Its cells are text, as a spreadsheet's are. It is known once a row has been read."""
     templated: frozenset[str] = frozenset()
     """The fields that a template reads or writes."""
+    notes: Sequence[str] = ()
+    """What was guessed or skipped in reading it. Complete once the rows have been read."""
+    repeated: Mapping[str, str] = MappingProxyType({})
+    """Each field that more than one column is named for, with the error for a job that reads it."""
 
     @abstractmethod
     def __iter__(self) -> Iterator[Row]: ...

@@ -9,7 +9,7 @@ from typing import Any
 from redraft.errors import InvalidInput
 from redraft.session.fields import Field
 from redraft.session.text import unix_lines
-from redraft.tables.export import XLSX_CELL, inert
+from redraft.tables.export_cells import XLSX_CELL, inert
 
 _DATE_OR_TIME = re.compile(
     r"(?=.*9)([9 .,:/T-]|[AP]M|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}){1,30}",

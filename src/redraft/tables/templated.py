@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from redraft.errors import InvalidInput
 from redraft.session.columns import column_name, loose_name
@@ -19,17 +20,36 @@ class TemplatedTable(Table):
         self._name, self._defaults = called, defaults
         self._required = {*map(column_name, require)} | defaults.required
         self.templated = frozenset(map(source_column, defaults.used))
+        self._used = {*map(loose_name, self._required | defaults.used | self.templated)}
 
     def _filled(self, row: Row) -> Row:
-        return row if row.error else self._defaults.applied(row)
+        if row.error:
+            return row
+        if fault := row.fault_in(self._uses):
+            return replace(row, error=fault)
+        filled = self._defaults.applied(row)
+        if row.unformatted is None:
+            return filled
+        return replace(
+            filled,
+            values={k: v for k, v in (row.values or {}).items() if filled.input[k] == row.input[k]},
+            unformatted=self._filled(row.unformatted),
+        )
+
+    def _uses(self, field: str) -> bool:
+        return loose_name(field) in self._used
+
+    @staticmethod
+    def _missing(present: Iterable[str], needed: Iterable[str]) -> list[str]:
+        names = {*map(loose_name, present)}
+        return sorted(
+            column
+            for column in needed
+            if not names & {loose_name(column), loose_name(source_column(column))}
+        )
 
     def _check_columns(self) -> None:
-        present = {*map(loose_name, self.columns)}
-        missing = sorted(
-            column
-            for column in self._required
-            if not present & {loose_name(column), loose_name(source_column(column))}
-        )
+        missing = self._missing(self.columns, self._required)
         if missing and self.columns:
             hint = " Or build the prompt from columns: --prompt 'Describe {name}'." * (
                 "prompt" in missing

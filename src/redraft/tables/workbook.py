@@ -1,52 +1,48 @@
-"""Reads a sheet of an xlsx workbook as a grid of text cells."""
+"""Reads a sheet of a workbook as a grid of text cells."""
 
 from __future__ import annotations
 
-import datetime
-from collections.abc import Iterator
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Generator
 from pathlib import Path
-from typing import Any
 
 from redraft.errors import InvalidInput, import_extra
-from redraft.tables.grid import GridRow
+from redraft.tables import sheet_reader
+from redraft.tables.grid import Cell, GridRow
 
 
 def sheet_grid(
-    path: Path, name: str, sheet: str | None, usual: str | None = None
-) -> Iterator[GridRow]:
+    path: Path, name: str, notes: list[str], sheet: str | None, usual: str | None = None
+) -> Generator[GridRow, None, None]:
     """The rows of the named sheet, else of the `usual` one, else of the only visible one with data."""
-    calamine = import_extra("python_calamine", "xlsx")
-    try:
-        with path.open("rb") as file:
-            book = calamine.CalamineWorkbook.from_filelike(file)
-        visible = [
-            each.name
-            for each in book.sheets_metadata
-            if each.visible == calamine.SheetVisibleEnum.Visible
-        ]
-        if sheet is not None and sheet not in book.sheet_names:
-            raise InvalidInput(
-                f"{name} has no sheet {sheet!r}. It has: {', '.join(book.sheet_names)}."
-            )
-        sheet = sheet or (usual if usual in visible else None)
-        sheets = [book.get_sheet_by_name(each) for each in ([sheet] if sheet else visible)]
-    except calamine.CalamineError as error:
-        raise InvalidInput(f"{name} is not a workbook that can be read: {error}.") from None
-    filled = [each for each in sheets if each.height]
-    if len(filled) > 1:
-        names = ", ".join(each.name for each in filled)
-        raise InvalidInput(f"{name} has several sheets with data ({names}). Pick one with --sheet.")
-    for each in filled:
-        for number, row in enumerate(each.iter_rows(), 1):
-            yield GridRow(f"row {number}", [*map(_as_shown, row)])
-
-
-def _as_shown(cell: Any) -> str:
-    """As a CSV file of the same sheet would have it."""
-    if isinstance(cell, bool):
-        return str(cell).upper()
-    if isinstance(cell, float):
-        return str(int(cell)) if cell.is_integer() and abs(cell) < 1e21 else f"{cell:.15g}"
-    if isinstance(cell, datetime.datetime) and cell.time() == datetime.time():
-        return cell.date().isoformat()
-    return str(cell)
+    import_extra("python_calamine", "xlsx")
+    with subprocess.Popen(
+        [sys.executable, "-P", "-m", sheet_reader.__name__, path, sheet or "", usual or ""],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+    ) as reader:
+        try:
+            for line in reader.stdout or ():
+                if not line.endswith(b"\n"):
+                    break
+                match json.loads(line):
+                    case {"error": error}:
+                        raise InvalidInput(f"{name} {error}")
+                    case {"note": note}:
+                        notes.append(f"{name} {note}")
+                    case origin, cells, _, richer:
+                        yield GridRow(
+                            origin, cells, None, {int(at): Cell(*c) for at, c in richer.items()}
+                        )
+            if reader.wait():
+                raise InvalidInput(
+                    f"{name} cannot be read within {sheet_reader.MOST_MEMORY >> 20:,} MB of memory and "
+                    f"{sheet_reader.MOST_SECONDS} s. Delete any stray cell far from the table, or save it as CSV."
+                )
+        finally:
+            reader.kill()

@@ -244,13 +244,14 @@ def report(
     """Show what passed, what it cost, and what to change. Calls no model."""
     from redraft.cli.output.report import say_report
     from redraft.report.page import report_page
-    from redraft.tables.export import check_not_input, replacing
+    from redraft.tables.export import check_not_input
+    from redraft.tables.replacing import replacing
 
     made = loading.connect().batch(name).report(what_if=what_if, wanted=wanted)
     if html:
         check_not_input(html, made.batch.source)
-        with replacing(html) as temporary:
-            temporary.write_text(report_page(made), "utf-8")
+        with replacing(html) as file:
+            file.write(report_page(made).encode())
         say(f"Wrote {html}.", err=True)
     say_json(made) if as_json else say_report(made)
 

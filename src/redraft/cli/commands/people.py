@@ -202,6 +202,8 @@ def say_applied(applied: Applied) -> None:
     """Print what became of a review sheet's rows."""
     from redraft.report.formatting import applied_counts
 
+    for note in applied.notes:
+        say(f"note: {note}", err=True)
     say(applied_counts(applied))
     for title, rows in (
         ("Changed meanwhile", applied.changed),

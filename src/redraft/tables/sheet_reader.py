@@ -1,0 +1,135 @@
+"""The program that reads one sheet of a workbook, under a cap on memory and time.
+
+A small file can stand for a huge sheet, and calamine ends its whole process when memory runs out.
+So this runs by itself, for tables/workbook.py. Each line that it prints is a row, or a message.
+"""
+
+from __future__ import annotations
+
+import datetime
+import json
+import resource
+import sys
+import zipfile
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain, count, repeat
+from typing import Any
+
+from redraft.errors import InvalidInput
+from redraft.tables.grid import Cell, GridRow
+from redraft.tables.sheet_markup import Look, SheetMarkup
+
+MOST_MEMORY, MOST_SECONDS = 1536 << 20, 300
+_MOST_UNPACKED = 1 << 30
+Merged = tuple[tuple[int, int], tuple[int, int]]
+
+
+def main(path: str, sheet: str, usual: str) -> None:
+    """Print the rows of the named sheet, else of the `usual` one, else of the only one with data."""
+    for limit, most in ((resource.RLIMIT_AS, MOST_MEMORY), (resource.RLIMIT_CPU, MOST_SECONDS)):
+        with suppress(ValueError):  # the limit is lower already, or this system has none
+            resource.setrlimit(limit, (most, most))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    try:
+        for row in _rows(path, sheet, usual):
+            print(json.dumps(row))
+    except InvalidInput as error:
+        print(json.dumps({"error": str(error)}))
+    except MemoryError:
+        raise
+    except BaseException as error:  # a panic of calamine's is no Exception
+        advice = " Delete any stray cell far from the table." * ("Cell limit" in str(error))
+        print(json.dumps({"error": f"is not a workbook that can be read: {error}.{advice}"}))
+
+
+def _rows(path: str, sheet: str, usual: str) -> Iterator[GridRow | dict[str, str]]:
+    archive = zipfile.ZipFile(path) if zipfile.is_zipfile(path) else None
+    size = (
+        sum(each.file_size for each in archive.infolist() if ".xml" in each.filename)
+        if archive
+        else 0
+    )
+    if size > _MOST_UNPACKED:
+        raise InvalidInput(
+            f"unpacks to {size >> 20:,} MB, and the limit is {_MOST_UNPACKED >> 20:,}. Save it as CSV."
+        )
+    if (found := _sheet(path, sheet, usual)) is None:
+        return
+    looks: Iterator[tuple[int, dict[int, Look]]] = iter(())
+    if archive and SheetMarkup.is_in(archive):
+        looks = SheetMarkup(archive, found.name).rows()
+    else:
+        yield {
+            "note": "is read without its number formats and error cells. Save it as .xlsx for those."
+        }
+    yield from _with_merged_cells(
+        _with_looks(found, looks), found.merged_cell_ranges or [], found.start[1]
+    )
+
+
+def _sheet(path: str, sheet: str, usual: str) -> Any:
+    from python_calamine import CalamineWorkbook, SheetVisibleEnum
+
+    with open(path, "rb") as file:  # given a path, it would go by the name's ending
+        book = CalamineWorkbook.from_filelike(file)
+    visible = [
+        each.name for each in book.sheets_metadata if each.visible == SheetVisibleEnum.Visible
+    ]
+    if sheet and sheet not in book.sheet_names:
+        raise InvalidInput(f"has no sheet {sheet!r}. It has: {', '.join(book.sheet_names)}.")
+    wanted = [sheet] if sheet else [usual] if usual in visible else visible
+    filled = [each for each in map(book.get_sheet_by_name, wanted) if each.height]
+    if len(filled) > 1:
+        names = ", ".join(each.name for each in filled)
+        raise InvalidInput(f"has several sheets with data ({names}). Pick one with --sheet.")
+    return filled[0] if filled else None
+
+
+def _with_looks(sheet: Any, looks: Iterator[tuple[int, dict[int, Look]]]) -> Iterator[GridRow]:
+    """calamine's rows start at the first column with a value, and end at the last row with one."""
+    left, coming = sheet.start[1], next(looks, None)
+    for number, values in zip(count(), chain(sheet.iter_rows(), repeat(None))):
+        if values is None and (coming is None or coming[0] < number):
+            return
+        cells, richer = [*map(_stored, values or [""] * sheet.width)], {}
+        while coming and coming[0] <= number:
+            for column, (text, fault) in coming[1].items() if coming[0] == number else ():
+                if 0 <= (at := column - left) < len(cells) and (fault or text != cells[at]):
+                    richer[at] = Cell(text, cells[at], fault)
+            coming = next(looks, None)
+        yield GridRow(f"row {number + 1}", cells, None, richer)
+
+
+def _with_merged_cells(
+    rows: Iterator[GridRow], ranges: list[Merged], left: int
+) -> Iterator[GridRow]:
+    """Only the first cell of a merged range has its value stored."""
+    waiting, spread = sorted(ranges, reverse=True), list[tuple[int, range, Cell]]()
+    for number, row in enumerate(rows):
+        richer, spread = dict(row.richer), [each for each in spread if each[0] >= number]
+        for _, columns, cell in spread:
+            richer |= dict.fromkeys(columns, cell)
+        while waiting and waiting[-1][0][0] <= number:
+            (_, first), (bottom, last) = waiting.pop()
+            columns = range(first - left, min(last - left + 1, len(row.cells)))
+            if columns and columns[0] >= 0 and (row.cells[columns[0]] or columns[0] in richer):
+                cell = richer.get(columns[0]) or Cell(*[row.cells[columns[0]]] * 2)
+                spread.append((bottom, columns, cell))
+                richer |= dict.fromkeys(columns[1:], cell)
+        yield row._replace(richer=richer)
+
+
+def _stored(cell: Any) -> str:
+    """A value as text. Stored rows are compared with this, so it never changes."""
+    if isinstance(cell, bool):
+        return str(cell).upper()
+    if isinstance(cell, float):
+        return str(int(cell)) if cell.is_integer() and abs(cell) < 1e21 else f"{cell:.15g}"
+    if isinstance(cell, datetime.datetime) and cell.time() == datetime.time():
+        return cell.date().isoformat()
+    return str(cell)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
