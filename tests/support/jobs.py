@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import os
 import random
+import re
 import signal
 import time
 from functools import cache
@@ -28,6 +29,7 @@ class Orders(BaseModel):
     hang_at: int = 0
     """The attempt that waits until a file named "go" exists."""
     block: float = 0
+    holds_the_gil: bool = False
     raises: str | None = None
     kills: bool = False
     text: str = "draft"
@@ -44,6 +46,8 @@ async def work(orders: Orders, ctx: Context) -> str:
         ledger.write("stopped", ctx.session_id, time.time())
         raise
     time.sleep(orders.block)
+    if orders.holds_the_gil:
+        re.match(r"(a+)+$", "a" * 80 + "!")
     if orders.kills:
         os.kill(os.getpid(), signal.SIGKILL)
     if orders.raises:

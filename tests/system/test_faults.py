@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -236,6 +237,17 @@ def test_a_process_that_is_stuck_is_recycled(fleet, job, input):
     until(lambda: "Restarting" in fleet.logs())
     after = fleet.client.submit("work", {})
     assert after.wait(60).passed and started(fleet, after)[0][1] != first
+
+
+def test_a_process_that_hangs_with_the_gil_is_restarted_and_says_where(fleet):
+    fleet.set(stuck_seconds=0.5, lease_seconds=2)
+    fleet.start("redraft", "worker")
+    stuck = fleet.client.submit("work", {"holds_the_gil": True})
+    started(fleet, stuck)
+    stuck.cancel()
+    until(lambda: "Restarting" in fleet.logs())
+    assert re.search(r'jobs.py", line \d+ in work', fleet.logs())
+    assert fleet.client.submit("work", {}).wait(60).passed
 
 
 def test_a_session_that_kills_its_worker_fails_and_the_hundreds_beside_it_do_not(fleet):

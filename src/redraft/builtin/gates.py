@@ -7,11 +7,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal
 
-import regex
-
 from redraft.builtin.terms import count_characters, count_words, list_items, numbers_missing, occurs
 from redraft.session.checks import CheckSpec
-from redraft.session.schemas import PATTERN_SECONDS
+from redraft.session.patterns import TooSlow, search
 from redraft.session.text import as_text
 
 _LENGTHS = (
@@ -121,8 +119,8 @@ def _matches(pattern: str) -> Gate:
 
     def test(value: Any) -> str | None:
         try:
-            found = regex.search(pattern, prose(value), timeout=PATTERN_SECONDS, concurrent=True)
-        except TimeoutError:
+            found = search(pattern, prose(value))
+        except TooSlow:
             return f"Matching the regular expression {pattern} took too long on this text."
         return None if found else rule
 

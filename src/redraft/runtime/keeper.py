@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import faulthandler
 import logging
 import os
 import signal
@@ -23,6 +24,10 @@ log = logging.getLogger("redraft.worker")
 PUMP_SECONDS = 0.2
 STUCK_EXIT_CODE = 75
 _DESCRIBE_EVERY = 10
+_STANDARD_ERROR = 2
+
+# A forked child has no such thread, and would wait for it when it exits.
+os.register_at_fork(before=faulthandler.cancel_dump_traceback_later)
 
 
 class Keeper:
@@ -62,6 +67,8 @@ class Keeper:
         """End the duties, and tell the fleet that this worker has gone."""
         for duty in self._duties:
             duty.cancel()
+        if self._may_exit:
+            faulthandler.cancel_dump_traceback_later()
         await self._store.fleet.announce(self._passes.id, None)
         await self._store.close()
 
@@ -102,6 +109,11 @@ class Keeper:
     async def _watch_for_stuck_code(self) -> float:
         """Python cannot stop a thread or a blocked loop, so the whole process has to go."""
         now, patience = time.monotonic(), self._settings.stuck_seconds
+        # Code that holds the GIL stops this thread too. faulthandler's runs outside the interpreter:
+        # unless we come back in time, it prints where each thread is, and ends the process.
+        faulthandler.dump_traceback_later(
+            max(patience, self._settings.lease_seconds) + 1, file=_STANDARD_ERROR, exit=True
+        )
         for run in list(self._passes.running.values()):
             if (deadline := run.deadline) and now > deadline + patience:
                 log.critical(

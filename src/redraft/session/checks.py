@@ -19,6 +19,7 @@ from redraft.errors import InvalidInput, explain
 from redraft.session.columns import loose_name
 from redraft.session.formats import Since, marks_of
 from redraft.session.frozen import Frozen
+from redraft.session.patterns import check_pattern
 from redraft.session.pictures import PROMPT_IMAGES
 from redraft.session.schemas import check_schema
 from redraft.session.text import as_list, as_object
@@ -29,16 +30,6 @@ EXTRA_CHECKS = "extra_checks"
 """The field of such an input under which a check cannot be mistaken for a column of data."""
 # Files had columns of these names before the checks existed. Such a column holds text, or a list.
 _OWN_TYPES = {"min_chars": int, "max_chars": int, "numbers_from": str, "guards": bool}
-
-
-def _compiles(pattern: str) -> str:
-    import regex as regex_module  # a producer that sets no pattern need not load it
-
-    try:
-        regex_module.compile(pattern)
-    except (regex_module.error, RecursionError) as error:
-        raise ValueError(f"not a valid regular expression: {error}") from None
-    return pattern
 
 
 Size = Annotated[int, Field(ge=0)]
@@ -57,7 +48,7 @@ class CheckSpec(Frozen):
     excludes: Terms = Field(default_factory=list)
     min_words: Size | None = None
     max_words: Size | None = None
-    regex: Annotated[str, AfterValidator(_compiles)] | None = None
+    regex: Annotated[str, AfterValidator(check_pattern)] | None = None
     json_schema: (
         Annotated[dict[str, Any], BeforeValidator(as_object), AfterValidator(check_schema)] | None
     ) = None

@@ -1,23 +1,29 @@
-"""JSON Schema validation that fetches nothing and cannot be stalled by a `pattern`."""
+"""JSON Schema validation that fetches nothing and ends within a time limit."""
 
 from __future__ import annotations
 
 import json
 import string
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
+from itertools import islice
 from typing import Any
 from urllib.parse import quote
 
 from redraft.errors import InvalidInput
 from redraft.session.limits import clip
+from redraft.session.patterns import TooSlow, check_pattern_size
+from redraft.session.schema_limits import bounded, time_limit
 
-PATTERN_SECONDS = 1.0
+_MOST_APPLIED, _MOST_PROBLEMS = 20_000, 1000
+_REFERENCES = ("$ref", "$dynamicRef")
+_IN_PLACE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else")
 _YES_NO = {"yes": "true", "true": "true", "no": "false", "false": "false"}
 
 
 def check_schema(schema: dict[str, Any]) -> dict[str, Any]:
-    """Raises `ValueError` unless `schema` is valid and refers only to itself."""
+    """Raises `ValueError` unless `schema` is valid, refers only to itself, and can be checked in time."""
     from jsonschema import SchemaError
     from referencing import Registry
     from referencing.exceptions import Unresolvable
@@ -28,14 +34,48 @@ def check_schema(schema: dict[str, Any]) -> dict[str, Any]:
     except SchemaError as error:
         raise ValueError(f"not a valid JSON Schema: {clip(error.message, 200)}") from None
     resolver = Registry().resolver_with_root(DRAFT202012.create_resource(schema))
-    for reference in _references(schema):
-        if not reference.startswith("#"):
-            raise ValueError(f"the remote reference {clip(reference, 80)!r} is not allowed")
-        try:
-            resolver.lookup(reference)
-        except Unresolvable:
-            raise ValueError(f"the reference {clip(reference, 80)!r} points at nothing") from None
+    targets = {}
+    for name, child in _entries(schema):
+        if name in _REFERENCES and isinstance(child, str):
+            if not child.startswith("#"):
+                raise ValueError(f"the remote reference {clip(child, 80)!r} is not allowed")
+            try:
+                targets[child] = resolver.lookup(child).contents
+            except Unresolvable:
+                raise ValueError(f"the reference {clip(child, 80)!r} points at nothing") from None
+        elif name == "pattern" and isinstance(child, str):
+            check_pattern_size(child)
+        elif name == "patternProperties" and isinstance(child, dict):
+            for pattern in child:
+                check_pattern_size(pattern)
+    _check_references(targets)
     return schema
+
+
+def _check_references(targets: dict[str, Any]) -> None:
+    """Refuses references that lead in a circle or keep doubling, while the value stays the same."""
+
+    @cache
+    def applied_by(reference: str) -> int:
+        return applied(targets[reference])
+
+    def applied(node: Any) -> int:
+        if not isinstance(node, dict):
+            return sum(map(applied, node)) if isinstance(node, list) else 0
+        return (
+            1
+            + sum(applied(node[name]) for name in _IN_PLACE if name in node)
+            + sum(applied_by(node[name]) for name in _REFERENCES if isinstance(node.get(name), str))
+        )
+
+    for reference in targets:
+        with suppress(RecursionError):
+            if applied_by(reference) <= _MOST_APPLIED:
+                continue
+        raise ValueError(
+            f"the reference {clip(reference, 80)!r} applies more than {_MOST_APPLIED:,} schemas "
+            "to one value, or leads back to itself"
+        )
 
 
 def schema_problems(value: Any, schema: dict[str, Any]) -> list[str]:
@@ -48,8 +88,15 @@ def problems_by_field(value: Any, schema: dict[str, Any]) -> list[tuple[str | No
     from referencing import Registry
 
     validator = _validator(schema)(schema, registry=Registry(), format_checker=_formats())
+    try:
+        with time_limit():
+            errors = [*islice(validator.iter_errors(value), _MOST_PROBLEMS)]
+    except TooSlow as slow:
+        return [(None, clip(str(slow), 200))]
+    except RecursionError:
+        return [(None, "checking it against the schema goes too deep")]
     problems: list[tuple[str | None, str]] = []
-    for error in validator.iter_errors(value):
+    for error in errors:
         field = error.path[0] if error.path else None
         if field is None and error.validator == "required":
             field = next(
@@ -98,33 +145,14 @@ def typed_in(text: str, schema: dict[str, Any]) -> Any:
 def _validator(schema: dict[str, Any]) -> Any:
     from jsonschema import Draft202012Validator, validators
 
-    return _with_bounded_patterns(validators.validator_for(schema, Draft202012Validator))
+    return bounded(validators.validator_for(schema, Draft202012Validator))
 
 
-@cache
-def _with_bounded_patterns(dialect: Any) -> Any:
-    import regex
-    from jsonschema import ValidationError, validators
-
-    def pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Iterator[Exception]:
-        try:
-            if isinstance(value, str) and not regex.search(
-                pattern, value, timeout=PATTERN_SECONDS, concurrent=True
-            ):
-                yield ValidationError(f"{value!r} does not match {pattern!r}")
-        except TimeoutError:
-            yield ValidationError(f"matching {pattern!r} took too long")
-
-    return validators.extend(dialect, {"pattern": pattern})  # type: ignore[no-untyped-call]
-
-
-def _references(node: Any) -> Iterator[str]:
+def _entries(node: Any) -> Iterator[tuple[str, Any]]:
+    """Every name in a JSON value, at any depth, with what it holds."""
     if isinstance(node, dict):
-        for name, child in node.items():
-            if name in ("$ref", "$dynamicRef") and isinstance(child, str):
-                yield child
-            else:
-                yield from _references(child)
-    elif isinstance(node, list):
-        for child in node:
-            yield from _references(child)
+        yield from node.items()
+    for child in (
+        node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+    ):
+        yield from _entries(child)
