@@ -306,6 +306,7 @@ def collector():
         server.shutdown()
 
 
+@pytest.mark.long
 def test_one_trace_runs_from_the_submit_through_every_attempt(fleet, collector):
     endpoint, spans = collector
     fleet.env |= {"OTEL_EXPORTER_OTLP_ENDPOINT": endpoint, "OTEL_BSP_SCHEDULE_DELAY": "50"}

@@ -337,6 +337,7 @@ def test_a_plain_run_imports_no_sdk_even_when_it_is_turned_away(alone, model):
     assert "aiohttp" in imports and not re.search(r"\| +(pydantic_ai|openai)\b", imports)
 
 
+@pytest.mark.long
 def test_run_replaces_a_worker_that_dies_and_leaves_none_when_it_cannot_start(alone, model):
     assert "missing.jsonl" in alone.cli("run", "missing.jsonl", code=2).stderr
     assert left_behind(alone) == []

@@ -36,7 +36,8 @@ def test_a_killed_workers_sessions_resume_within_the_lease_plus_two_seconds(flee
     assert len(session.wait(30).attempts) == 1
 
 
-@pytest.mark.parametrize("how", ["block", pytest.param("sleep", marks=pytest.mark.long)])
+@pytest.mark.parametrize("how", ["block", "sleep"])
+@pytest.mark.long
 def test_a_call_that_outlasts_three_leases_runs_once(fleet, how):
     fleet.set(lease_seconds=2)
     fleet.workers(2)
@@ -239,6 +240,7 @@ def test_a_process_that_is_stuck_is_recycled(fleet, job, input):
     assert after.wait(60).passed and started(fleet, after)[0][1] != first
 
 
+@pytest.mark.long
 def test_a_process_that_hangs_with_the_gil_is_restarted_and_says_where(fleet):
     fleet.set(stuck_seconds=0.5, lease_seconds=2)
     fleet.start("redraft", "worker")
@@ -250,6 +252,7 @@ def test_a_process_that_hangs_with_the_gil_is_restarted_and_says_where(fleet):
     assert fleet.client.submit("work", {}).wait(60).passed
 
 
+@pytest.mark.long
 def test_a_session_that_kills_its_worker_fails_and_the_hundreds_beside_it_do_not(fleet):
     fleet.set(lease_seconds=1.5)
     innocents = submit_many(fleet, "work", [{"hang_at": 1}] * 300)
@@ -293,6 +296,7 @@ def test_sigterm_drains_and_then_hands_the_rest_back_with_no_crash_counted(fleet
     assert fleet.client.overview().total("recovered_leases") == 0
 
 
+@pytest.mark.long
 def test_workers_stop_when_their_supervisor_is_killed(fleet):
     supervisor = fleet.start("redraft", "worker", "--processes", "2")
     until(lambda: len(fleet.client.overview().workers) == 2)
@@ -301,6 +305,7 @@ def test_workers_stop_when_their_supervisor_is_killed(fleet):
     until(lambda: not any(child.is_running() and child.status() != "zombie" for child in children))
 
 
+@pytest.mark.long
 def test_a_job_that_only_newer_workers_know_waits_for_one(fleet):
     fleet.worker()
     session = fleet.client.submit("newer", None)
@@ -310,6 +315,7 @@ def test_a_job_that_only_newer_workers_know_waits_for_one(fleet):
     assert (session.wait(60).output, session.get().error) == ("from a newer worker", None)
 
 
+@pytest.mark.long
 def test_workers_with_wrong_clocks_change_nothing(fleet):
     fleet.set(concurrency=5)
     for skew in (-86400, 86400):
@@ -328,6 +334,7 @@ def test_workers_with_wrong_clocks_change_nothing(fleet):
         )
 
 
+@pytest.mark.long
 def test_a_question_and_a_post_step_survive_the_death_of_every_worker(fleet_with_model):
     fleet = fleet_with_model
     fleet.set(lease_seconds=2)

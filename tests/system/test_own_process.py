@@ -41,6 +41,7 @@ def listing_for(body):
     return json.dumps({"title": f"A {name}", "bullets": ["Good."]})
 
 
+@pytest.mark.long
 def test_the_manuals_notebook_runs_and_survives_edits_and_an_interrupt(notebook, model):
     model.reply = listing_for
     imports, job, mapping = python_examples(ROOT / "docs/notebooks.md")
@@ -108,6 +109,7 @@ def test_a_killed_script_resumes_on_the_embedded_redis(new_deployment, model):
     assert (done.stdout, len(model.requests)) == ("30\n", 33)
 
 
+@pytest.mark.long
 def test_a_fleet_takes_over_what_waits_for_a_person(fleet):
     script = (
         "from tests.support.jobs import app\n"

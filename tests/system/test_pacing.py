@@ -82,6 +82,7 @@ def test_single_sessions_sent_all_at_once_wait_in_line_and_grow_no_backoff(fleet
     assert not any(event.delay for session in sessions for event in session.events())
 
 
+@pytest.mark.long
 def test_after_an_outage_one_call_probes_and_then_all_go_on(fleet_with_model, model, shared_redis):
     model.script(Failure(503))
     fleet, rows = fleet_with_model, [{"prompt": f"{n}"} for n in range(100)]

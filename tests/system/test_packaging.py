@@ -8,6 +8,7 @@ import zipfile
 from importlib.metadata import Distribution, distribution
 
 import httpx2
+import pytest
 from packaging.requirements import Requirement
 
 from redraft import Client, Settings
@@ -122,6 +123,7 @@ def test_the_compose_file_is_valid_and_keeps_to_loopback():
     assert int(services["worker"]["stop_grace_period"][:-1]) >= Settings().drain_seconds + 10
 
 
+@pytest.mark.long
 def test_each_compose_service_runs_and_turns_healthy_as_a_local_process(new_deployment):
     here, ports = (
         new_deployment(None),
