@@ -9,7 +9,7 @@ resource.setrlimit(resource.RLIMIT_AS, (int(sys.argv[2]) << 20,) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
 try:
     print(json.dumps(eval(sys.argv[1])))
-except (redraft.InvalidInput, ValueError) as error:
+except ValueError as error:
     print(json.dumps(str(error)))
 """
 

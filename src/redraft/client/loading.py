@@ -14,11 +14,11 @@ from redraft.client.batches import AsyncBatch, batch_id
 from redraft.client.connection import Connection
 from redraft.client.recipes import recipes_for
 from redraft.client.requests import AnyJob, name_of, queue_of
-from redraft.client.reruns import Reruns, present_pictures
+from redraft.client.reruns import UNREADABLE, Reruns, present_pictures
 from redraft.client.row_ids import RowIds
 from redraft.client.row_reading import ReadRow, RowReader
 from redraft.client.unformatted_rows import UnformattedRows
-from redraft.errors import Conflict, InvalidInput, NotFound, Superseded, Unavailable
+from redraft.errors import InvalidInput, NotFound, Superseded, Unavailable
 from redraft.llm.billing import Billed
 from redraft.llm.prices import Prices
 from redraft.session.batch import BatchOptions, BatchStatus, Submitted
@@ -255,9 +255,7 @@ class Loader:
                 self._stood_in_for.add(good.id)
                 planned.append(_Planned(row, earlier=stored_editions([good.edition])))
                 continue
-            with suppress(
-                Conflict, ValueError, KeyError, IndexError
-            ):  # a damaged row starts afresh
+            with suppress(*UNREADABLE):
                 if record and record.readable().reason is not Reason.CORRUPT:
                     revision = await reruns.revision(record, replace(row.input, pictures=pictures))
             planned.append(_Planned(row, record if revision else None, revision))

@@ -10,6 +10,7 @@ from typing import Any
 
 from redraft.client.recipes import Recipes
 from redraft.client.requests import AnyJob, name_of
+from redraft.errors import Conflict
 from redraft.llm.pictures import hash_of
 from redraft.session.change import NewInput
 from redraft.session.checks import BUILT_IN_FIELDS
@@ -22,6 +23,8 @@ from redraft.session.rerun import Revision, revise
 from redraft.session.result import has_text
 from redraft.session.score import Mark
 
+UNREADABLE = (Conflict, ValueError, KeyError, IndexError)
+"""What a damaged row raises when it is compared with its input. Such a row starts afresh."""
 _PICTURES_AT_ONCE = 32
 
 

@@ -8,9 +8,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 
-from redraft.client.reruns import Reruns
+from redraft.client.reruns import UNREADABLE, Reruns
 from redraft.client.row_reading import ReadRow
-from redraft.errors import Conflict
 from redraft.store.sessions import Sessions
 
 
@@ -27,9 +26,7 @@ class UnformattedRows:
         earlier = {row.unformatted.id: row.unformatted for row in rows if row.unformatted}
         kept = set()
         for record in await sessions.read_many([*earlier], drafts=True):
-            with suppress(
-                Conflict, ValueError, KeyError, IndexError
-            ):  # a damaged row starts afresh
+            with suppress(*UNREADABLE):
                 if record.job_version is None and reruns.keeps_drafts(
                     record.readable(), earlier[record.id].input
                 ):

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-import os
 import re
 import subprocess
-import sys
 from functools import lru_cache
 from typing import Any
+
+from redraft.session.child_process import start_python
 
 PATTERN_SECONDS = 1.0
 _SURELY_SMALL, _MEGABYTES, _COMPILE_SECONDS = 50_000, 64, 2
@@ -74,10 +74,6 @@ def _size_at_most(pattern: str) -> float:
 @lru_cache(256)
 def _survives_trial(pattern: str) -> bool:
     """Compiling cannot be interrupted, so a pattern that may be large is tried in another process."""
-    trial = subprocess.run(
-        [sys.executable, "-P", "-c", _TRIAL],
-        input=pattern.encode(errors="surrogatepass"),
-        capture_output=True,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-    )
+    with start_python("-c", _TRIAL, stdin=subprocess.PIPE) as trial:
+        trial.communicate(pattern.encode(errors="surrogatepass"))
     return trial.returncode == 0

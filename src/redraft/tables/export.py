@@ -20,14 +20,14 @@ from redraft.tables.export_cells import Numeral, inert
 from redraft.tables.replacing import replacing
 from redraft.tables.result_frames import write_parquet
 from redraft.tables.result_table import result_table
+from redraft.tables.rows import JSON_LINES
 from redraft.tables.sheet_columns import for_a_sheet
 
 TABLES = (".csv", ".tsv", ".xlsx")
-_LINES = (".jsonl", ".ndjson")
-FORMATS = (*_LINES, *TABLES, ".parquet")
+FORMATS = (*JSON_LINES, *TABLES, ".parquet")
 _WRITERS = {".xlsx": ("xlsxwriter", "xlsx"), ".parquet": ("pyarrow", "data")}
 _XLSX_ROWS = 1_048_576
-_TYPED_SOURCES = (".json", *_LINES, ".parquet")
+_TYPED_SOURCES = (".json", *JSON_LINES, ".parquet")
 
 
 class SheetStyle(NamedTuple):
@@ -62,7 +62,7 @@ def export(
     """Write the results in the format that the path's suffix names, and give the row count."""
     if form not in get_args(Form):
         raise InvalidInput(f"The form must be one of {', '.join(get_args(Form))}, not {form!r}.")
-    if form != "results" and path.suffix.lower() not in _LINES:
+    if form != "results" and path.suffix.lower() not in JSON_LINES:
         raise InvalidInput(f"The form '{form}' is written only as JSON Lines (.jsonl).")
     check_target(path, batch.source)
     if path.suffix.lower() in TABLES:

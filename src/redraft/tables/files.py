@@ -20,7 +20,7 @@ from redraft.tables.frames import Frame, parquet_rows
 from redraft.tables.grid import GridRow
 from redraft.tables.grid_rows import GridRows
 from redraft.tables.json_rows import json_rows
-from redraft.tables.rows import Row, Table
+from redraft.tables.rows import JSON_LINES, Row, Table
 from redraft.tables.template import source_column
 from redraft.tables.templated import TemplatedTable
 from redraft.tables.workbook import sheet_grid
@@ -28,7 +28,6 @@ from redraft.tables.workbook import sheet_grid
 _WORKBOOK = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _PARQUET = b"PAR1\x15"
 _USUAL_COLUMNS = {"id", "prompt", "contains"}
-_JSON_LINES = (".jsonl", ".ndjson")
 
 
 def read_rows(
@@ -113,10 +112,8 @@ class _File(TemplatedTable):
         file = files.enter_context(open_text(path, self._encoding, self._name, self.notes))
         looks_like_json = file.read(4096).lstrip("\ufeff \t\r\n")[:1] in ("{", "[")
         file.seek(0)
-        if suffix in (".json", *_JSON_LINES) or (
-            looks_like_json and suffix not in (".csv", ".tsv")
-        ):
-            lines = suffix in _JSON_LINES
+        if suffix in (".json", *JSON_LINES) or (looks_like_json and suffix not in (".csv", ".tsv")):
+            lines = suffix in JSON_LINES
             yield from self._noting_fields(
                 json_rows(file, self._name, self.notes, self._is_row, lines=lines)
             )

@@ -7,8 +7,6 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TextIO
 
-import ijson
-
 from redraft.errors import InvalidInput
 from redraft.tables.rows import LONGEST_ROW, TOO_LONG
 
@@ -33,6 +31,8 @@ class Event(NamedTuple):
 
 def json_events(file: TextIO, name: str) -> Iterator[Event]:
     """The events of every value in the file. Raises `InvalidInput` where it stops being JSON."""
+    import ijson  # no other kind of file needs it
+
     file.seek(0)
     found, line = ijson.sendable_list(), 1
     parser = ijson.basic_parse_coro(found, multiple_values=True)

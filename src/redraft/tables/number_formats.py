@@ -32,9 +32,14 @@ _TOKEN = re.compile(
     r'"[^"]*"|[\\_*].|\[[^\]]*\]|general|am/pm|a/p|e[+-]|y+|m+|d+|h+|s+|.', re.IGNORECASE
 )
 _CONDITION = re.compile(r"\[(<=|>=|<>|<|>|=)\s*(-?\d+(?:\.\d+)?)\]")
-_COMPARISONS = dict(
-    zip(("<", "<=", "=", "<>", ">=", ">"), ("lt", "le", "eq", "ne", "ge", "gt"), strict=True)
-)
+_COMPARISONS = {
+    "<": operator.lt,
+    "<=": operator.le,
+    "=": operator.eq,
+    "<>": operator.ne,
+    ">=": operator.ge,
+    ">": operator.gt,
+}
 _TIME = re.compile(r"[ymdhs]+|\[(h+|m+|s+)\]|am/pm|a/p", re.IGNORECASE)
 _DIGITS = ("0", "#", "?")
 _MONTHS = "January February March April May June July August September October November December"
@@ -79,7 +84,7 @@ def _sections(code: str) -> list[_Section]:
         if token == ";":
             sections.append(_Section([], None))
         elif found := _CONDITION.fullmatch(token):
-            compare, bound = getattr(operator, _COMPARISONS[found[1]]), Decimal(found[2])
+            compare, bound = _COMPARISONS[found[1]], Decimal(found[2])
             sections[-1] = sections[-1]._replace(holds=lambda n, c=compare, b=bound: c(n, b))  # type: ignore[misc]
         else:
             sections[-1].tokens.append(token)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
+JSON_LINES = (".jsonl", ".ndjson")
 LONGEST_ROW = 1 << 24
 """The most characters that a row of a text file can have. A longer one is passed over unread."""
 TOO_LONG = f"it is longer than the limit of {LONGEST_ROW:,} characters."

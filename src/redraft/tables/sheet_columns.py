@@ -16,6 +16,9 @@ def for_a_sheet(table: Iterator[list[Any]], *, numerals: int, split: bool) -> It
     Of the first `numerals` columns, those with nothing but numbers in their text become numbers.
     With `split`, a text that no cell can hold goes on in further columns, after all the others.
     """
+    if not (numerals or split):
+        yield from table
+        return
     header = next(table)
     numbers, parts = {*range(numerals)}, dict[int, int]()
     with tempfile.TemporaryFile("w+", encoding="utf-8") as rows:

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import json
-import os
-import subprocess
-import sys
 from collections.abc import Generator
 from pathlib import Path
 
 from redraft.errors import InvalidInput, import_extra
-from redraft.tables import sheet_reader
+from redraft.session.child_process import start_python
 from redraft.tables.grid import Cell, GridRow
 
 
@@ -19,13 +16,9 @@ def sheet_grid(
 ) -> Generator[GridRow, None, None]:
     """The rows of the named sheet, else of the `usual` one, else of the only visible one with data."""
     import_extra("python_calamine", "xlsx")
-    with subprocess.Popen(
-        [sys.executable, "-P", "-m", sheet_reader.__name__, path, sheet or "", usual or ""],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-    ) as reader:
+    from redraft.tables import sheet_reader  # only a workbook needs its zip and XML libraries
+
+    with start_python("-m", sheet_reader.__name__, str(path), sheet or "", usual or "") as reader:
         try:
             for line in reader.stdout or ():
                 if not line.endswith(b"\n"):
