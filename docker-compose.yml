@@ -6,6 +6,8 @@ x-redraft: &redraft
   build: .
   init: true
   restart: unless-stopped
+  # So that a model server on the host has this name on Linux too.
+  extra_hosts: ["host.docker.internal:host-gateway"]
   env_file:
     - path: .env
       required: false

@@ -46,6 +46,10 @@ class Unavailable(RedraftError):
     """Redis is unreachable or full. Sending the same request again is safe."""
 
 
+class CannotStart(Unavailable):
+    """The embedded Redis does not start, so waiting for it will not help."""
+
+
 def no_session(id: str) -> NotFound:
     """The error for an id that names no session."""
     return NotFound(f"There is no session {id}. It may have expired or been purged.")

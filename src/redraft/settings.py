@@ -79,6 +79,7 @@ class Settings(BaseSettings):
     result_ttl: Seconds = 7 * 86400
     max_bytes: int = Field(MAX_BYTES, ge=1024, le=16 * 1024 * 1024)
     memory_high_water: float = Field(0.8, gt=0, le=1)
+    pack_rows: bool = True
     schedules: Path = Path("config/schedules.toml")
     log_format: Literal["text", "json"] = "text"
 

@@ -315,7 +315,7 @@ def test_an_export_never_replaces_the_input_and_is_whole_or_nothing(
         raise Unavailable("Redis went away.")
 
     (tmp_path / "out.csv").write_text("yesterday's")
-    monkeypatch.setattr(exported._async, "_records", cut_off)
+    monkeypatch.setattr("redraft.store.batches.Batches.rows", cut_off)
     with pytest.raises(Unavailable):
         exported.export("out.csv")
     assert (tmp_path / "out.csv").read_text() == "yesterday's"

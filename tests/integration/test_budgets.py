@@ -211,3 +211,17 @@ def test_a_candidate_whose_call_is_rejected_or_hangs_does_not_lose_the_others(
 
     model.reply = hang if fault == "hung" else lambda body: Failure(400)
     assert served.run(Job(pair), None, policy={"candidates": 2}).output == "the other"
+
+
+def test_round_amounts_are_stored_as_integers(new_harness):
+    """Redis 7.2.0 to 7.2.4 spell them as 1e+8."""
+
+    async def write(input, ctx):
+        await ctx.reserve(cost=0.10)
+        await ctx.charge(cost=0.10)
+        return "text"
+
+    harness = new_harness(result_ttl=10**5)
+    result = harness.run(Job(write), {}, policy={"max_cost": 1})
+    assert (result.status, result.usage.cost) == ("passed", 0.1)
+    assert 0 < harness.db.ttl(f"{harness.prefix}session:{result.session_id}") <= 10**5

@@ -156,7 +156,7 @@ def test_a_column_that_shares_a_new_checks_name_stays_data_in_format_1(harness, 
     harness.model.default = "A fine thing, 5 stars."
     (result,) = submit(harness, text, name).results()
     assert (result.status, result.usage.calls) == ("passed", 1)
-    assert harness.db.hget(f"{harness.prefix}session:{result.session_id}", "format") == "1"
+    assert harness.db.hget(f"{harness.prefix}session:{result.session_id}", "packed") == "1"
 
 
 @pytest.mark.parametrize(

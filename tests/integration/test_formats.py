@@ -63,7 +63,10 @@ def test_fields_that_this_release_does_not_know_are_ignored(harness):
     assert harness.client.submit_batch(job, rows, name="rows", policy=policy).submitted.kept == 1
 
 
-def test_a_reason_or_an_event_that_this_release_does_not_know_breaks_no_reader(harness, tmp_path):
+def test_a_reason_or_an_event_that_this_release_does_not_know_breaks_no_reader(
+    new_harness, tmp_path
+):
+    harness = new_harness(pack_rows=False)
     harness.include(job := scoring(1))
     batch = harness.client.submit_batch(job, [{"id": "a"}])
     harness.drain()

@@ -54,12 +54,12 @@ def test_the_counters_of_rows_that_are_saved_together_add_up(harness, rows):
     assert {stored.get(name, "0") for name in ("queued", "running", "sent", "held_tokens")} == {"0"}
 
 
-def test_a_workers_writes_wait_out_a_full_redis(new_redis):
+def test_a_workers_writes_wait_out_a_redis_that_refuses_them(new_redis):
     server = new_redis()
     leases = [Lease(id, "w:1") for id in "abc"]
     for lease in leases:
         server.db.hset(f"n:session:{lease.id}", "token", lease.token)
-    server.db.config_set("maxmemory", 1)
+    server.db.config_set("min-replicas-to-write", 1)
 
     async def save():
         store = Store(Address(server.url), Settings(namespace="n"), patient=True)
@@ -69,7 +69,7 @@ def test_a_workers_writes_wait_out_a_full_redis(new_redis):
         while store.link._failures < 2:
             assert not saving.done(), saving
             await asyncio.sleep(0.01)
-        server.db.config_set("maxmemory", 0)
+        server.db.config_set("min-replicas-to-write", 0)
         replies = await saving
         await store.close()
         return replies

@@ -149,3 +149,20 @@ def test_the_shipped_examples_are_valid_once_switched_on(tmp_path):
         "nightly",
         "sunday-second-round",
     ]
+
+
+@pytest.mark.parametrize(
+    ("typed", "stored"),
+    [("@daily", "0 0 * * *"), (" @Hourly", "0 * * * *"), ("@weekly", "0 0 * * 0")]
+    + [(each, each) for each in ("0 0 2 * * *", "*/5 * * * * *", "0 */5 * * * *", "0 45 * * * *")],
+)
+def test_a_named_cron_is_spelled_out_and_six_fields_start_with_seconds(typed, stored):
+    assert parse_schedule(HOURLY | {"cron": typed}).cron == stored
+
+
+@pytest.mark.parametrize("cron", ["0 2 * * * *", "30  2,14 * * * *"])
+def test_a_daily_cron_with_a_field_too_many_is_refused_with_both_readings(cron):
+    with pytest.raises(
+        InvalidInput, match=r"'2(,14)? \* \* \* \*' for that, or '3?0 2(,14)? \* \* \*'"
+    ):
+        parse_schedule(HOURLY | {"cron": cron})

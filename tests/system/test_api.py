@@ -67,9 +67,12 @@ def test_events_stream_and_resume_from_the_last_one_seen(api):
     assert [
         json.loads(line[6:])["type"] for line in stream.splitlines() if line.startswith("data: ")
     ] == ["score", "decision"] * 2
-    assert api.get(f"{url}/events", headers={"Last-Event-ID": "3"}).text.startswith(
-        "id: 4\nevent: decision\n"
-    )
+    last = api.get(f"{url}/events", headers={"Last-Event-ID": "3"}).text.splitlines()
+    assert {line for line in last if not line.startswith("data: ")} == {
+        "id: 4",
+        "event: decision",
+        "",
+    }
     assert api.get(f"{url}/events?after=4").status_code == 204
     assert api.get(f"{url}/wait").json()["output"] == "draft 2"
 
@@ -192,6 +195,7 @@ def test_without_a_token_other_sites_cannot_drive_it_and_size_is_limited(fleet):
     assert is_problem(
         api.post("/v1/sessions", content=iter([b" " * 5000] * 2)), 413, "at most 8,000 bytes"
     )
+    assert is_problem(api.post("/v1/sessions", content=b" " * 9000), 413, "at most 8,000 bytes")
     assert is_problem(
         api.post("/v1/sessions", json=body | {"job": "redraft.schedule"}), 422, "over HTTP"
     )

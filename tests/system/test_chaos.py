@@ -9,6 +9,8 @@ import pytest
 from tests.support.basics import until
 from tests.support.chaos import Chaos
 from tests.support.deployment import kill
+from tests.support.embedded import server_of
+from tests.support.hard_nights import HardNights
 from tests.support.hard_provider import hard_round
 from tests.support.model_server import calling
 
@@ -131,3 +133,17 @@ def test_a_run_comes_through_poison_rows_refusals_an_outage_and_a_tight_budget(
     print(
         f"{provider.replies.total()} replies, {provider.refusals} refusals, ${provider.bill:.4f} billed"
     )
+
+
+@pytest.mark.long
+@pytest.mark.timeout(1200)
+def test_a_nightly_file_comes_through_the_faults_of_its_embedded_redis(new_deployment, model):
+    nights = HardNights(new_deployment(None), model, SEED)
+    try:
+        assert [nights.night(number) for number in range(3)] == [{}] * 3
+    finally:
+        nights.allowed = float("inf")
+        if server := server_of(nights.data):
+            server.kill()
+    repeated = len(nights.replies) - len(set(nights.replies))
+    print(f"{len(nights.replies)} replies, {repeated} repeated, {nights.excused} excused")

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import base64
 import hmac
 import time
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from redraft.session.identity import digest
 from redraft.session.setbacks import Fail
 
 if TYPE_CHECKING:
     from redraft.context.context import Context
+    from redraft.session.result import Result
 
 SIGNATURE_HEADER = "Redraft-Signature"
+_STANDARD_SECRET = "whsec_"
 _SECONDS = 10
 
 
@@ -28,8 +33,12 @@ async def webhook(input: Any, ctx: Context) -> None:
     if not settings.webhook_secret:
         raise Fail("REDRAFT_WEBHOOK_URL is set, so REDRAFT_WEBHOOK_SECRET must be too.")
     body, now = ctx.result.model_dump_json().encode(), int(time.time())
-    signature = _sign(body, now, settings.webhook_secret.get_secret_value())
-    headers = {"Content-Type": "application/json", SIGNATURE_HEADER: f"t={now},v1={signature}"}
+    secret = settings.webhook_secret.get_secret_value()
+    headers = {
+        "Content-Type": "application/json",
+        SIGNATURE_HEADER: f"t={now},v1={_sign(body, now, secret)}",
+        **_standard_headers(ctx.result, body, now, secret),
+    }
     # Redirects are not followed, so a result goes nowhere but to the operator's URL.
     async with httpx2.AsyncClient(timeout=_SECONDS, follow_redirects=False) as http:
         response = await http.post(settings.webhook_url, content=body, headers=headers)
@@ -52,3 +61,18 @@ def verify_webhook(
 
 def _sign(body: bytes, sent: int, secret: str) -> str:
     return hmac.new(secret.encode(), b"%d.%b" % (sent, body), "sha256").hexdigest()
+
+
+def _standard_headers(result: Result, body: bytes, sent: int, secret: str) -> dict[str, str]:
+    """Those of Standard Webhooks. Each delivery of one result has the same id."""
+    id = f"msg_{digest(f'{result.session_id} {result.created_at} {result.revision}', 16)}"
+    key = secret.encode()
+    if secret.startswith(_STANDARD_SECRET):
+        with suppress(ValueError):
+            key = base64.b64decode(f"{secret.removeprefix(_STANDARD_SECRET)}==")
+    signature = hmac.digest(key, f"{id}.{sent}.".encode() + body, "sha256")
+    return {
+        "webhook-id": id,
+        "webhook-timestamp": str(sent),
+        "webhook-signature": f"v1,{base64.b64encode(signature).decode()}",
+    }

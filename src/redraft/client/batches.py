@@ -201,10 +201,13 @@ class AsyncBatch(Generic[DraftT]):
         below: float | None = None,
     ) -> Page[Result[DraftT]]:
         """A page of the rows' results, in input order. `status` and `below` pick as in `reprocess`."""
-        wanted, found = _RowFilter(status, below), list[Record]()
+        store, wanted, found = self._connection.store, _RowFilter(status, below), list[Record]()
         cursor, limit = check_cursor(cursor, of_rows=True), check_limit(limit)
         while True:
-            records, cursor = await self._records(cursor, limit - len(found), wanted.statuses)
+            ids, cursor = await store.batches.rows(
+                self.id, cursor, limit - len(found), wanted.statuses
+            )
+            records = await store.sessions.read_many(ids, drafts=True)
             found += records if below is None else filter(wanted.takes, _readable(records))
             if cursor is None or len(found) == limit:
                 return Page(items=[typed_result(self._job, each) for each in found], cursor=cursor)
@@ -269,6 +272,15 @@ class AsyncBatch(Generic[DraftT]):
         )
         return project(sample, [*map(result_of, records)], max(1, slots))
 
+    async def recount(self) -> BatchStatus:
+        """Rebuild the counts from the rows, as after Redis has lost a part of its data."""
+        await self.status()
+        if not await self._connection.store.batches.recount(self.id):
+            raise Conflict(
+                f"The rows of {self.name!r} changed as they were counted. Pause it, and try again."
+            )
+        return await self.status()
+
     async def move(self, from_queue: str, to_queue: str) -> None:
         """Hand the batch from a queue that served only it to another. Else this does nothing."""
         queues = (check_name(queue, "queue name") for queue in (from_queue, to_queue))
@@ -298,18 +310,12 @@ class AsyncBatch(Generic[DraftT]):
 
         return await asyncio.to_thread(use, results(), status)
 
-    async def _records(
-        self, after: str | None, limit: int, statuses: Collection[Status] = ()
-    ) -> tuple[list[Record], str | None]:
-        store = self._connection.store
-        ids, onward = await store.batches.rows(self.id, after, limit, statuses)
-        return await store.sessions.read_many(ids, drafts=True), onward
-
     async def _all_records(self) -> AsyncIterator[list[Record]]:
-        after = None
+        store, after = self._connection.store, None
         while True:
-            records, after = await self._records(after, _PAGE)
-            yield records
+            ids, after = await store.batches.rows(self.id, after, _PAGE)
+            async for records in store.sessions.in_parts(ids, drafts=True):
+                yield records
             if after is None:
                 return
 

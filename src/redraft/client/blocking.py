@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import gc
 import os
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
@@ -19,10 +20,15 @@ class _Background:
     """A forked child has none of its parent's threads, so it starts its own."""
 
     def __init__(self) -> None:
-        self.reset()
-        os.register_at_fork(after_in_child=self.reset)
+        self._reset()
+        os.register_at_fork(after_in_child=self._after_fork)
 
-    def reset(self) -> None:
+    def _after_fork(self) -> None:
+        if self._loop:
+            gc.freeze()  # collecting the parent's tasks here would close the parent's connections
+        self._reset()
+
+    def _reset(self) -> None:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._lock = threading.Lock()
 

@@ -47,6 +47,12 @@ class _Planned(NamedTuple):
     earlier: str = ""
     """For a bad row, the result of the good one that it stands in for, to show as outdated."""
 
+    @property
+    def starts(self) -> bool:
+        """Whether it is new or finished, and will now run."""
+        is_open = self.record and not self.record.status.final
+        return not is_open and has_work_left(self.record, self.revision)
+
 
 class Loader:
     """Takes one submit's rows, compares them with those that are stored, and sends them in chunks.
@@ -130,6 +136,8 @@ class Loader:
         await self._count_rows_that_leave()
         self._ids.close()
         if not self._options.dry_run:
+            if self._existed:  # counters that were damaged would keep it from ever ending
+                await self._connection.store.batches.recount(self._load.id)
             sample = await self._write_sample() if self._options.sample else None
             await self._connection.store.batches.seal(
                 self._load,
@@ -265,7 +273,8 @@ class Loader:
         """Write the rows, and give each as it was planned in the end."""
         batches, epoch = self._connection.store.batches, await self._opened()
         if planned:
-            await batches.add(self._load, epoch, self._sent, [_stored(each) for each in planned])
+            starting = sum(each.starts for each in planned)
+            await batches.add(self._load, epoch, self._sent, [*map(_stored, planned)], starting)
             self._sent += len(planned)
         done = {each.row.id: each for each in planned}
         while due := [

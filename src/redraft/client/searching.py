@@ -12,7 +12,9 @@ from redraft.session.record import Record
 from redraft.session.result import Page, Result, result_of
 from redraft.session.status import Status
 
-_MOST_FOUND, _SHORTEST_START, _AT_ONCE = 50, 6, 500
+_MOST_FOUND, _SHORTEST_START = 50, 6
+_MOST_LOOKS = 50
+"""Each looks at a thousand sessions, so a page of a rare job may be short, with a cursor."""
 
 
 async def find(connection: Connection, text: str) -> list[Record]:
@@ -23,9 +25,7 @@ async def find(connection: Connection, text: str) -> list[Record]:
         derived_id(connection.settings.namespace, job, text) for job in await store.fleet.jobs()
     ]
     ids += [row_id(batch.id, batch.job, "key", text) for batch in await store.batches.recent()]
-    found: list[Record] = []
-    for start in range(0, len(ids), _AT_ONCE):
-        found += await store.sessions.read_many(ids[start : start + _AT_ONCE], drafts=True)
+    found = await store.sessions.read_many(ids, drafts=True)
     if is_name and len(text) >= _SHORTEST_START and not found:
         ids = await store.sessions.starting_with(text, _MOST_FOUND)
         found = await store.sessions.read_many(ids, drafts=True)
@@ -45,10 +45,11 @@ async def page(
     wanted, name = check_status(status) if status else None, name_of(job) if job else None
     owner = None if tenant is None else check_name(tenant, "tenant name")
     before = int(cursor) if check_cursor(cursor) and cursor else None
-    while len(found) < check_limit(limit):
+    limit = check_limit(limit)
+    for _ in range(_MOST_LOOKS):
         ids, before = await sessions.ids(wanted, name, before, limit - len(found), owner)
         found += await sessions.read_many(ids)
-        if before is None:
+        if before is None or len(found) == limit:
             break
     items = [result_of(record).model_copy(update={"calls": []}) for record in found]
     return Page(items=items, cursor=None if before is None else str(before))

@@ -76,6 +76,7 @@ class Batch(Generic[AnyDraftT]):
     audit = blocking(AsyncBatch.audit)
     report = blocking(AsyncBatch.report)
     projection = blocking(AsyncBatch.projection)
+    recount = blocking(AsyncBatch.recount)
     move = blocking(AsyncBatch.move)
 
     def results(self) -> Iterator[Result[AnyDraftT]]:

@@ -36,6 +36,7 @@ _NOTHING_TO_RUN = {
     "batch_paused": "skipped: its batch is paused",
     "closed": "skipped: its batch has stopped",
     "newer": "left for a newer worker",
+    "full": "put off: Redis is full",
     "corrupt": "failed (corrupt)",
 }
 

@@ -50,6 +50,10 @@ class Progress(ExitStack):
             why = "The batch is still loading. If its submit was cut off, submit it again."
         elif not why and not status.queue.startswith(PRIVATE_QUEUE):
             why = lack_of_workers(status.queue, workers)
+        self.say_why(why)
+
+    def say_why(self, why: str | None) -> None:
+        """Say what the batch waits for, once."""
         if why and why not in self._told:
             self._told.add(why)
             say_aside(f"waiting: {why}")

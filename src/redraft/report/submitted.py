@@ -45,7 +45,7 @@ def say_submitted(done: Submitted) -> None:
         )
         say_aside(
             f"{done.removed:,} earlier rows are no longer in the input{edits}. "
-            "Their results are kept in case they return.",
+            "Their results are kept in case they return, for REDRAFT_RESULT_TTL (7 days by default).",
         )
 
 

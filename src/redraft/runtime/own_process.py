@@ -192,7 +192,7 @@ def _deadline(timeout: float | None) -> float:
 
 async def _follow(batch: AsyncBatch, deadline: float, progress: Progress | None) -> None:
     while True:
-        with suppress(Unavailable):
+        try:
             status = await batch.status()
             if progress:
                 progress.show(status)
@@ -200,6 +200,9 @@ async def _follow(batch: AsyncBatch, deadline: float, progress: Progress | None)
                 break
             if progress and progress.wants_a_reason:
                 progress.explain(status)
+        except Unavailable as error:
+            if progress:
+                progress.say_why(str(error))
         if time.monotonic() > deadline:
             raise TimeoutError(
                 f"The batch {batch.name!r} did not end in time, and is paused. Map it again to go on."

@@ -19,6 +19,8 @@ from redraft.session.progress import Funds
 from redraft.session.record import moment, usage_of
 from redraft.session.status import INTERRUPTED, Reason, Status
 
+NO_DISK = "Redis cannot write to its disk, which is probably full. Free some space there."
+
 
 class Submitted(Frozen):
     """What one submit did with a batch's rows or, in a dry run, would do.
@@ -41,7 +43,7 @@ class Submitted(Frozen):
     to_review: int = 0
     """Those whose text a person approved, and must now look at again."""
     removed: int = 0
-    """Stored rows that the input no longer has. They leave the export, and keep their results."""
+    """Stored rows that the input no longer has. They leave the export, and expire after `RESULT_TTL`."""
     removed_edits: int = 0
     """Those of them that a person had edited."""
     tokens: int | None = None
@@ -190,6 +192,8 @@ class BatchStatus(Frozen):
     """The provider batches that have yet to be collected, the oldest first."""
     rows: int
     counts: dict[Status, int]
+    retired: int = 0
+    """Rows that the input no longer has, and that have yet to expire. No other count includes them."""
     passed_first: int
     """Rows that passed at attempt 1."""
     active: int
@@ -283,7 +287,15 @@ def batch_status(id: str, fields: Mapping[str, str]) -> BatchStatus:
             "caller",
             "Only a sample has run. Submit it again for the rest.",
         )
+    if "refused" in fields and state == "loading" and (not active or "admits" in fields):
+        state, reason, message = (
+            "paused",
+            "invalid_input",
+            f"Its submit broke off after {count('refused'):,} rows, as Redis was near its memory "
+            "limit. Export and purge old results, or raise maxmemory, and submit again.",
+        )
     dispatch = Dispatch.model_validate_json(fields.get("dispatch", "{}"))
+    holdup = fields.get("holdup") if count("blocked") else None
     return BatchStatus(
         id=id,
         name=fields["name"],
@@ -295,10 +307,11 @@ def batch_status(id: str, fields: Mapping[str, str]) -> BatchStatus:
         message=message or None,
         on_hold=by_operator or "on_hold" in fields,
         last_error=fields.get("last_error"),
-        waiting_for=dispatch.problem or (fields.get("holdup") if count("blocked") else None),
+        waiting_for=NO_DISK if "no_disk" in fields else dispatch.problem or holdup,
         at_provider=dispatch.shown,
         rows=sum(counts.values()),
         counts=counts,
+        retired=count("retired"),
         passed_first=count("first"),
         active=active,
         usage=usage_of(fields),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
@@ -34,6 +35,16 @@ from redraft.session.status import Status
 TICK_JOB = f"{INTERNAL_JOB}schedule"
 """The job that carries out one tick of a schedule."""
 _LISTED = ("name", "cron", "timezone", "file", "reprocess", "from_file")
+_NAMED_CRONS = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+}
+_DAILY_WITH_A_FIELD_TOO_MANY = re.compile(r"(\d+ (?:(?:[01]?\d|2[0-3])\b,?)+ \* \S+ \S+) \*")
 
 
 class Schedule(Frozen):
@@ -207,7 +218,19 @@ def read_schedule(stored: str) -> Schedule:
 
 def parse_schedule(fields: dict[str, Any], where: str = "The schedule") -> Schedule:
     """A schedule from a user's fields. A bad one raises `InvalidInput`, which names `where`."""
+    if isinstance(cron := fields.get("cron"), str):
+        fields = fields | {"cron": _spelled_out(cron, where)}
     try:
         return Schedule.model_validate(fields)
     except ValidationError as error:
         raise InvalidInput(f"{where} is not valid: {explain(error)}.") from None
+
+
+def _spelled_out(cron: str, where: str) -> str:
+    """The expression as every release reads it. A sixth field is seconds, and comes first."""
+    if daily := _DAILY_WITH_A_FIELD_TOO_MANY.fullmatch(" ".join(cron.split())):
+        raise InvalidInput(
+            f"{where} is not valid: {cron!r} has six fields, so it would tick every hour. "
+            f"Write '{daily[0].partition(' ')[2]}' for that, or '{daily[1]}' to tick by the day."
+        )
+    return _NAMED_CRONS.get(cron.strip().lower(), cron)

@@ -88,19 +88,23 @@ class Batches:
             request=random_id(8),
             breaker=options.breaker,
             first_wave=options.first_wave,
+            packs=self._scripts.settings.pack_rows,
             columns=json.dumps(columns),
             **_terms_arguments(options),
         )
         _check_format(epoch)
         return int(epoch)
 
-    async def add(self, load: Load, epoch: int, start: int, rows: Sequence[StoredRow]) -> None:
-        """Add a chunk of rows. `start` is the number of those that came before."""
+    async def add(
+        self, load: Load, epoch: int, start: int, rows: Sequence[StoredRow], starting: int
+    ) -> None:
+        """Add a chunk of rows, which `start` others came before. So many of them are `starting`."""
         outcome = await self._run(
             "batch/add_rows",
             id=load.id,
             epoch=epoch,
             start=start,
+            starting=starting,
             job=load.job,
             queue=load.queue,
             overrides=json.dumps(load.overrides) if load.overrides else None,
@@ -166,6 +170,9 @@ class Batches:
                 unchanged=unchanged,
             )
             _check_current(outcome, load)
+        cursor = None
+        while cursor != "0":
+            cursor = await self._run("batch/time_retired", id=load.id, cursor=cursor or "0")
 
     async def status(self, id: str, name: str | None = None) -> BatchStatus:
         """One batch's status. Raises `NotFound`, which calls it `name`."""
@@ -223,6 +230,14 @@ class Batches:
         """Some ids of the rows that the input no longer has, and the cursor for more."""
         onward, ids = await self._run("batch/list_retired", id=id, cursor=cursor or 0)
         return ids, onward if int(onward) else None
+
+    async def recount(self, id: str) -> bool:
+        """Rebuild the counters from the rows. False if rows moved meanwhile, so that it could not."""
+        reply = await self._run("batch/recount", id=id)
+        while not isinstance(reply, str):
+            after, mark, counts = reply
+            reply = await self._run("batch/recount", id=id, after=after, mark=mark, counts=counts)
+        return reply == "done"
 
     async def note_audit(self, id: str) -> None:
         """Note the time of an audit's draw."""

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from redis.exceptions import ResponseError
 
+from redraft.errors import Unavailable
 from redraft.session.dispatch import Dispatch
 from redraft.session.fleet import PRIVATE_QUEUE, Overview, QueueInfo, WorkerInfo
 from redraft.session.recipe import Description, Recipe
 from redraft.session.shape import Shape
 from redraft.session.status import Status
+from redraft.store.connection.rights import missing_rights
 from redraft.store.runner import ScriptRunner
 from redraft.store.scripts import as_dict, milliseconds
 
-_NO_TOTALS = ("pumped_at", "leases_from", "roomy_until", "turn", "shared", "backlog")
+_NO_TOTALS = ("pumped_at", "leases_from", "roomy_until", "turn", "shared", "backlog", "size")
 _DUE_KINDS = {"b": "batch", "l": "line", "t": "schedule"}
 
 
@@ -164,12 +167,16 @@ class Fleet:
         return bool(await self._run("fleet/revoked", ticket=ticket))
 
     async def server(self) -> dict[str, str]:
-        """Redis's INFO and the settings that matter, as far as the server will tell."""
+        """Redis's INFO, the settings that matter, the user's missing rights and the room for rows."""
+        link, settings = self._scripts.link, self._scripts.settings
         facts: dict[str, str] = {}
-        try:
-            info = await self._scripts.link.send(["INFO"])
+        with suppress(ResponseError):  # hosted services turn CONFIG off, and fakeredis has no INFO
+            info = await link.send(["INFO"])
             facts |= dict(line.split(":", 1) for line in info.splitlines() if ":" in line)
-            facts |= as_dict(await self._scripts.link.send(["CONFIG", "GET", "appendfsync"]))
-        except ResponseError:
-            pass  # hosted services turn CONFIG off, and fakeredis has no INFO
+            facts |= as_dict(await link.send(["CONFIG", "GET", "appendfsync"]))
+        if missing := await missing_rights(link.address, settings.namespace):
+            facts["missing_rights"] = " ".join(missing)
+        with suppress(Unavailable):
+            if room := await self._run("fleet/read_room", high_water=settings.memory_high_water):
+                facts |= {"rows_that_fit": str(room[0]), "bytes_per_row": str(room[1])}
         return facts

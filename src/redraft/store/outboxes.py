@@ -141,9 +141,11 @@ class Outboxes:
     async def calls(self, ids: Sequence[str], *, whole: bool = False) -> list[DeferredCall]:
         """Those of these calls that are not settled. Only `whole` ones have their requests."""
         found: list[DeferredCall] = []
-        for start in range(0, len(ids), _CALLS_AT_ONCE):
-            part = ids[start : start + _CALLS_AT_ONCE]
-            found += map(_call, await self._run("dispatch/read_calls", ids=part, whole=whole))
+        start = 0
+        while part := ids[start : start + _CALLS_AT_ONCE]:
+            read, calls = await self._run("dispatch/read_calls", ids=part, whole=whole)
+            found += map(_call, calls)
+            start += read
         return found
 
     async def any_wanted(self, ids: Sequence[str]) -> bool:

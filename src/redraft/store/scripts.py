@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 LUA = Path(__file__).parent / "lua"
+_OPENING = ("prelude", "commands", "hashes", "keys")
 _REQUIRE = re.compile(r"^local (\w+) = require 'lib/\1'$", re.MULTILINE)
 
 Scalar = str | int | float
@@ -44,7 +45,7 @@ def script(name: str) -> Script:
         body = _read(f"lib/{module}")
         return f"{required_by(body)}local {module} = (function()\n{_REQUIRE.sub('', body)}end)()\n"
 
-    opening, body = (_read(f"lib/{part}") for part in ("prelude", "hashes", "keys")), _read(name)
+    opening, body = (_read(f"lib/{part}") for part in _OPENING), _read(name)
     source = (
         f"{''.join(opening)}{required_by(body)}"
         f"return hashes.close(serve(function()\n{_REQUIRE.sub('', body)}end))\n"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from redraft.errors import Conflict, Unavailable, no_session
@@ -21,8 +21,9 @@ from redraft.store.scripts import as_dict, milliseconds
 
 MEMORY_IS_SHORT = (
     "Redis is near its memory limit, so new work is refused while accepted work finishes. "
-    "Purge old results or raise maxmemory, then submit again."
+    "Export and purge old results, or raise maxmemory, then try again."
 )
+_READ_AT_ONCE = 500
 _CONFLICTS = {
     "other_input": 'has another input. Use another key, or on_change="restart" to start afresh.',
     "other_job": "belongs to another job or to a batch. Use another id.",
@@ -81,12 +82,19 @@ class Sessions:
 
     async def read_many(self, ids: Sequence[str], *, drafts: bool = False) -> list[Record]:
         """The sessions that exist, in the order given."""
-        if not ids:
-            return []
-        replies = await self._scripts.run(
-            "session/read", ids=ids, drafts=MAX_SESSION_ATTEMPTS * drafts
-        )
-        return [record_of(id, reply) for id, reply in zip(ids, replies, strict=True) if reply]
+        return [record async for part in self.in_parts(ids, drafts=drafts) for record in part]
+
+    async def in_parts(
+        self, ids: Sequence[str], *, drafts: bool = False
+    ) -> AsyncIterator[list[Record]]:
+        """The same, in parts of a few megabytes at most, so that large rows take no more memory."""
+        start = 0
+        while part := ids[start : start + _READ_AT_ONCE]:
+            replies = await self._scripts.run(
+                "session/read", ids=part, drafts=MAX_SESSION_ATTEMPTS * drafts
+            )
+            start += len(replies)
+            yield [record_of(id, reply) for id, reply in zip(part, replies, strict=False) if reply]
 
     async def amend(self, record: Record, change: Change) -> bool:
         """Apply a change. False if the session has changed since `record` was read."""
@@ -96,8 +104,11 @@ class Sessions:
             version=record.version,
             request=random_id(8),
             drafts=change.drafts,
+            high_water=self._scripts.settings.memory_high_water,
             **change_arguments(change),
         )
+        if reply == "full":
+            raise Unavailable(MEMORY_IS_SHORT)
         return bool(reply == "ok")
 
     async def cancel(self, id: str, reason: Reason = Reason.CALLER, seq: int | None = None) -> None:

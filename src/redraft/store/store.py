@@ -30,7 +30,7 @@ def locate(settings: Settings) -> Address:
         return Address(settings.redis_url)
     from redraft.store.connection import embedded
 
-    return Address(embedded.join(settings.data_dir))
+    return embedded.join(settings.data_dir)
 
 
 class Store:

@@ -16,7 +16,7 @@ from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from redraft.errors import Unavailable
-from redraft.web.problems import problem
+from redraft.web.problems import problem, too_large
 
 if TYPE_CHECKING:
     from redraft.client.asynchronous import AsyncClient
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 
 COOKIE = "redraft_console"
 SIGN_IN_SECONDS = 12 * 3600
-_BODY_FACTOR = 4
 _OPEN_PATHS = ("/health", "/sign-in", "/static/console.css")
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; style-src 'self'; script-src 'self'; "
@@ -81,21 +80,22 @@ def signed_in(request: Request, token: str) -> SignIn | None:
 
 
 class Guard:
-    """Middleware that checks the host, the origin, the token and the body's size."""
+    """Middleware that checks the host, the origin and the token."""
 
     def __init__(
         self,
         app: ASGIApp,
         settings: Settings,
         client: AsyncClient,
+        most_bytes: int,
         explain: Callable[[Request, Exception], Awaitable[Response]],
     ) -> None:
         self._app, self._client, self._explain = app, client, explain
+        self._most_bytes = most_bytes
         self._token = settings.api_token.get_secret_value() if settings.api_token else None
-        self._most_bytes = _BODY_FACTOR * settings.max_bytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Refuse the request, or pass it on with its body read."""
+        """Refuse the request, or pass it on."""
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
 
@@ -104,16 +104,8 @@ class Guard:
                 MutableHeaders(scope=message).update(_HEADERS)
             await send(message)
 
-        request = Request(scope, receive)
-        outcome = await self._refusal(request) or await self._body(request)
-        if isinstance(outcome, Response):
-            return await outcome(scope, receive, send_with_headers)
-        unread: list[Message] = [{"type": "http.request", "body": outcome}]
-
-        async def replay() -> Message:
-            return unread.pop() if unread else await receive()
-
-        return await self._app(scope, replay, send_with_headers)
+        answer = await self._refusal(Request(scope, receive)) or self._app
+        return await answer(scope, receive, send_with_headers)
 
     async def _refusal(self, request: Request) -> Response | None:
         headers, path = request.headers, request.scope["path"]
@@ -130,6 +122,11 @@ class Guard:
             )
             if foreign:
                 return problem(403, "Another web site may not send requests here.")
+        length = headers.get("content-length", "")
+        if (
+            length.isdecimal() and int(length) > self._most_bytes
+        ):  # FastAPI would say so in plain text
+            return too_large(self._most_bytes)
         if not self._token or path in _OPEN_PATHS:
             return None
         scheme, _, credentials = headers.get("authorization", "").partition(" ")
@@ -149,18 +146,6 @@ class Guard:
         return problem(
             401, "Send 'Authorization: Bearer' with the API token.", {"WWW-Authenticate": "Bearer"}
         )
-
-    async def _body(self, request: Request) -> bytes | Response:
-        body, announced = bytearray(), request.headers.get("content-length", "0")
-        if announced.isdigit() and int(announced) <= self._most_bytes:
-            while len(body) <= self._most_bytes:
-                message = await request.receive()
-                body += message.get("body", b"")
-                if message["type"] == "http.disconnect":
-                    return problem(400, "The request was cut off.")
-                if not message.get("more_body") and len(body) <= self._most_bytes:
-                    return bytes(body)
-        return problem(413, f"A request may have at most {self._most_bytes:,} bytes.")
 
 
 def _part(url: str, name: str) -> str:

@@ -49,6 +49,11 @@ def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) 
     return Response(body.model_dump_json(), status, headers, MEDIA_TYPE)
 
 
+def too_large(most_bytes: int) -> Response:
+    """The response to a body that is over the limit."""
+    return problem(413, f"A request may have at most {most_bytes:,} bytes.")
+
+
 def explained(error: Exception) -> tuple[int, str, Mapping[str, str] | None]:
     """The status, the message and the headers for one of the `HANDLED` errors."""
     if isinstance(error, HTTPException):

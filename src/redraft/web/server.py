@@ -24,12 +24,14 @@ if TYPE_CHECKING:
     from redraft.jobs.job import Job
     from redraft.settings import Settings
 
+_BODY_FACTOR = 4
 _NOT_PAGES = ("/v1/", "/health", "/metrics", "/openapi.json")
 
 
 def create_server(settings: Settings, jobs: Iterable[Job[Any, Any]] = ()) -> FastAPI:
     """The whole web app, with a client of its own. Reviewers' edits are held to the code of `jobs`."""
     client = AsyncClient(settings=settings, jobs=jobs, trust_inputs=False)
+    most_bytes = _BODY_FACTOR * settings.max_bytes
 
     @asynccontextmanager
     async def lifespan(server: FastAPI) -> AsyncIterator[None]:
@@ -44,14 +46,22 @@ def create_server(settings: Settings, jobs: Iterable[Job[Any, Any]] = ()) -> Fas
     )  # Guard checks it
     for api in (sessions, batches, tenants):
         server.include_router(
-            api.router, prefix="/v1", responses=problems.DOCUMENTED, dependencies=bearer
+            api.router,
+            prefix="/v1",
+            responses=problems.DOCUMENTED,
+            dependencies=bearer,
+            max_body_size=most_bytes,
         )
     for other in (metrics, pages, session_pages, batch_pages, reviews, sign_in):
-        server.include_router(other.router, include_in_schema=False)
+        server.include_router(other.router, include_in_schema=False, max_body_size=most_bytes)
     server.add_api_route("/health", health, responses=problems.DOCUMENTED)
     for kind in problems.HANDLED:
         server.add_exception_handler(kind, _explain)
-    server.add_middleware(Guard, settings=settings, client=client, explain=_explain)
+    server.add_exception_handler(204, lambda *_: Response(status_code=204))
+    server.add_exception_handler(413, lambda *_: problems.too_large(most_bytes))
+    server.add_middleware(
+        Guard, settings=settings, client=client, most_bytes=most_bytes, explain=_explain
+    )
     return server
 
 

@@ -171,6 +171,14 @@ def cancel(name: str, as_json: bool) -> None:
     _say_status(loading.connect().batch(name).cancel(), as_json)
 
 
+@batch.command()
+@_named
+@options.as_json
+def recount(name: str, as_json: bool) -> None:
+    """Rebuild a batch's counts from its rows."""
+    _say_status(loading.connect().batch(name).recount(), as_json)
+
+
 picking = options.together(
     click.option(
         "--status",
@@ -298,6 +306,8 @@ def _say_status(status: BatchStatus, as_json: bool) -> None:
     if status.waiting_for:
         say(f"{'waiting for':<21}{status.waiting_for}")
     progress.say_summary(status)
+    if status.retired:
+        say(f"{'retired':<21}{status.retired:,} rows have left the input, and will expire")
     if status.state == "done" and (trouble := of_batch(status)):
         say("\n".join(filter(None, [trouble.what, trouble.detail])), err=True)
         say(f"{trouble.next_step}\nNext: {trouble.command}", err=True)

@@ -53,13 +53,13 @@ async def _examine(settings: Settings, *, call: bool) -> list[Finding]:
     from redraft.client.asynchronous import AsyncClient
 
     client = AsyncClient(settings=settings)
+    findings: list[Finding] = []
     try:
-        findings = [
-            *_redis(await client.server_info(), settings),
-            *_fleet(await client.overview()),
-        ]
+        findings += _redis(await client.server_info(), settings)
+        findings += _fleet(await client.overview())
     except RedraftError as error:
-        findings = [Finding("fail", "redis", f"{error} Check REDRAFT_REDIS_URL.")]
+        advice = " Check REDRAFT_REDIS_URL." * bool(settings.redis_url and not findings)
+        findings.append(Finding("fail", "redis", f"{error}{advice}"))
     finally:
         await client.close()
     for name in dict.fromkeys([settings.model, settings.judge_model or settings.model]):
@@ -68,11 +68,18 @@ async def _examine(settings: Settings, *, call: bool) -> list[Finding]:
 
 
 def _redis(facts: Mapping[str, str], settings: Settings) -> Iterator[Finding]:
+    from redraft.session.batch import NO_DISK
+
+    if missing := facts.get("missing_rights"):
+        yield Finding(
+            "fail", "rights", f"Its user lacks some. Grant them: ACL SETUSER NAME {missing}"
+        )
     if "redis_version" not in facts:
         yield Finding(
             "warn",
             "redis",
-            "It does not answer INFO. If it is the in-memory stand-in, install redis-server.",
+            "It does not answer INFO, so submits are refused only once it is full. "
+            "If it is the in-memory stand-in, install redis-server.",
         )
         return
     version = facts["redis_version"]
@@ -88,6 +95,8 @@ def _redis(facts: Mapping[str, str], settings: Settings) -> Iterator[Finding]:
         )
     if facts.get("aof_enabled") != "1":
         yield Finding("fail", "persistence", "A restart loses sessions. Set: appendonly yes")
+    elif facts.get("aof_last_write_status", "ok") != "ok":
+        yield Finding("fail", "persistence", NO_DISK)
     elif facts.get("appendfsync") == "no":
         yield Finding("warn", "persistence", "A power cut can lose 30 s. Set: appendfsync everysec")
     else:
@@ -104,25 +113,32 @@ def _redis(facts: Mapping[str, str], settings: Settings) -> Iterator[Finding]:
         )
     else:
         yield Finding("ok", "eviction", "noeviction.")
+    yield _memory(facts, settings)
+
+
+def _memory(facts: Mapping[str, str], settings: Settings) -> Finding:
     used, limit = int(facts["used_memory"]), int(facts.get("maxmemory", 0))
-    if not limit and settings.redis_url:
-        yield Finding(
-            "warn",
-            "memory",
-            "With no limit, submits cannot be refused before memory runs out. Set maxmemory.",
-        )
-    elif limit and used > limit * settings.memory_high_water:
-        yield Finding(
+    rows, each = int(facts.get("rows_that_fit", 0)), int(facts.get("bytes_per_row", 0))
+    room = f"{used / 2**20:,.0f} MB used."
+    if each:
+        room += f" About {rows:,} more rows of {each / 1024:.1f} KB fit"
+        room += "." if limit else " in the machine's memory."
+    if limit and (used >= limit or (each and not rows)):
+        stopped = "no attempt starts" if used >= limit else "submits are refused"
+        return Finding(
             "fail",
             "memory",
-            f"{used / limit:.0%} used: submits are refused. Purge results or raise maxmemory.",
+            f"{used / limit:.0%} used, and open sessions will grow: {stopped}. "
+            "Export and purge old results, or raise maxmemory.",
         )
-    else:
-        yield Finding("ok", "memory", f"{used / 2**20:,.0f} MB used.")
+    if not limit and settings.redis_url:
+        advice = "With no limit, submits cannot be refused before memory runs out. Set maxmemory."
+        return Finding("warn", "memory", f"{room} {advice}")
+    return Finding("ok", "memory", room)
 
 
 def _fleet(overview: Overview) -> Iterator[Finding]:
-    from redraft.session.fleet import job_names
+    from redraft.session.fleet import job_names, lack_of_workers
 
     if overview.workers:
         jobs = job_names(job for each in overview.workers for job in each.jobs)
@@ -136,15 +152,9 @@ def _fleet(overview: Overview) -> Iterator[Finding]:
             f"The {subject} is due but cannot move on: {problem}. "
             "Workers try again every 5 s. Look for a key that something else has overwritten.",
         )
-    served = {queue for worker in overview.workers for queue in worker.queues}
     for queue in overview.queues:
-        if queue.depth and queue.name not in served:
-            advice = f"redraft worker --queues {queue.name}"
-            yield Finding(
-                "fail",
-                "queues",
-                f"{queue.depth:,} wait in '{queue.name}' with no worker. Start: {advice}",
-            )
+        if queue.depth and (lack := lack_of_workers(queue.name, overview.workers)):
+            yield Finding("fail", "queues", f"{queue.depth:,} wait in '{queue.name}'. {lack}")
 
 
 async def _model(settings: Settings, name: str | None, *, call: bool) -> Finding:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import sys
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -12,13 +14,14 @@ import click
 from redraft.cli import files, loading, options
 from redraft.cli.commands import services
 from redraft.cli.output.terminal import say
-from redraft.errors import InvalidInput, NotFound, Superseded
+from redraft.errors import InvalidInput, NotFound, Superseded, Unavailable
 from redraft.session.identity import random_id
 from redraft.session.status import Status
 
 if TYPE_CHECKING:
     from redraft.client.synchronous import Batch
 
+_PATIENCE_SECONDS = 10
 _SHOWN_FAILURES = 10
 
 
@@ -116,19 +119,24 @@ def run(
         concurrency=concurrency or MOST_AT_ONCE, drain_seconds=RUN_DRAIN_SECONDS
     )
     worker, is_ours = services.supervisor(1, [queue], log_level, RUN_DRAIN_SECONDS, standby), True
+    # A person can free some space while the worker holds its paid replies. A cron job cannot.
+    patience = math.inf if settings.redis_url or sys.stderr.isatty() else _PATIENCE_SECONDS
     try:
         batch = submit(name=batch.name)
         say_submitted(batch.submitted)
         # The worker starts only now, so that a file which cannot be read to its end costs nothing.
-        progress.follow(client, batch, worker.tend)
-    except Superseded:  # from another machine, whose run must not be paused
+        progress.follow(client, batch, worker.tend, patience=patience)
+    except (
+        Superseded,
+        Unavailable,
+    ):  # another machine's run must not be paused, and this cannot be
         is_ours = False
         raise
     except KeyboardInterrupt:
         interrupted = True
         say("Stopping. Calls in flight get a few seconds to finish.", err=True)
     finally:
-        with suppress(NotFound):
+        with suppress(NotFound, Unavailable):
             if is_ours and not batch.status().settled:
                 batch.pause()
         worker.stop()

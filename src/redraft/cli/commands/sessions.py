@@ -98,7 +98,7 @@ def ls(as_json: bool, **which: Any) -> None:
         for r in page.items
     ]
     table(["SESSION", "JOB", "KEY", "STATUS", "ATTEMPTS", "SCORE"], rows) if rows else say(
-        "No sessions."
+        "None among the latest sessions." if page.cursor else "No sessions."
     )
     return say(f"There are more: --cursor {page.cursor}", err=True) if page.cursor else None
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import shlex
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from redraft.cli.output.terminal import say
-from redraft.errors import Unavailable
+from redraft.errors import CannotStart, Unavailable
 from redraft.report.formatting import at_provider, lost_calls, money, overruns, share
 from redraft.report.progress import Progress
+from redraft.session.batch import NO_DISK
 from redraft.session.status import Status
 
 if TYPE_CHECKING:
@@ -25,17 +26,29 @@ def follow(
     batch: Batch,
     tend: Callable[[], None] = lambda: None,
     timeout: float | None = None,
+    patience: float = math.inf,
 ) -> BatchStatus:
-    """Show a batch until it settles: a live bar on a terminal, else a plain line now and then."""
-    started = time.monotonic()
+    """Show a batch until it settles: a live bar on a terminal, else a plain line now and then.
+
+    Raises `Unavailable` once Redis has been unable to save or to start for `patience` seconds.
+    """
+    started = worked = time.monotonic()
     with Progress() as progress:
         while True:
-            with suppress(Unavailable):
+            try:
                 progress.show(status := batch.status())
                 if status.settled:
                     return status
                 if progress.wants_a_reason:
                     progress.explain(status, client.overview().workers)
+                problem = status.waiting_for if status.waiting_for == NO_DISK else None
+            except Unavailable as error:
+                progress.say_why(str(error))
+                problem = str(error) if isinstance(error, CannotStart) else None
+            if not problem:
+                worked = time.monotonic()
+            elif time.monotonic() - worked > patience:
+                raise Unavailable(f"{problem} Then run the same command again.")
             if timeout is not None and time.monotonic() - started > timeout:
                 return batch.wait(0)
             tend()

@@ -25,35 +25,55 @@ from urllib.parse import quote
 
 import redis
 
-from redraft.errors import RedraftError, Unavailable
+from redraft.errors import CannotStart, RedraftError, Unavailable
 from redraft.session.identity import digest
+from redraft.store.connection.address import Address
+from redraft.store.connection.mending import mend
 
 log = logging.getLogger("redraft.store")
 
 _START_SECONDS = 120
-_joined: dict[Path, str] = {}
+_LEAST_FREE_BYTES = 1024 * 1024
+_joined: dict[Path, Embedded] = {}
 
 
-def join(folder: Path) -> str:
-    """The URL of the folder's Redis, which is started if it is not running."""
+class Embedded(Address):
+    """The address of a folder's Redis, which any of its users starts again if it dies."""
+
+    def __init__(self, url: str, folder: Path) -> None:
+        super().__init__(url)
+        self._folder, self._reviving = folder, threading.Thread()
+
+    def revive(self) -> None:
+        """Start the server in the background, unless it runs."""
+        if self.url.startswith("unix:") and not self._reviving.is_alive():
+            self._reviving = threading.Thread(target=self._revive, daemon=True)
+            self._reviving.start()
+
+    def _revive(self) -> None:
+        try:
+            with _one_at_a_time(self._folder):
+                if self._folder not in _joined:  # this process is ending, and may have stopped it
+                    return
+                _ = _running(self._folder) or _start(self._folder)
+            self.problem = None
+            log.warning("The embedded Redis had stopped, and was started again.")
+        except RedraftError as error:
+            self.problem = str(error)
+            time.sleep(1)
+
+
+def join(folder: Path) -> Embedded:
+    """The folder's Redis, which is started if it is not running."""
     folder = folder.resolve()
-    if folder in _joined:
-        return _joined[folder]
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        (folder / ".gitignore").write_text("*\n")
+    if folder not in _joined:
         with _one_at_a_time(folder):
+            _write_if_possible(folder / ".gitignore", "*\n")
             users = (folder / "users.lock").open("w")
             fcntl.flock(users, fcntl.LOCK_SH)
-            url = _running(folder) or _start(folder)
-    except OSError as error:
-        raise RedraftError(
-            f"Cannot keep the embedded Redis in {folder}: {error.strerror}. "
-            "Set REDRAFT_DATA_DIR or REDRAFT_REDIS_URL."
-        ) from None
-    atexit.register(_leave, folder, users, url, os.getpid())
-    _joined[folder] = url
-    return url
+            _joined[folder] = Embedded(_running(folder) or _start(folder), folder)
+        atexit.register(_leave, folder, users, os.getpid())
+    return _joined[folder]
 
 
 def server_program() -> str | None:
@@ -64,46 +84,82 @@ def server_program() -> str | None:
 
 @contextmanager
 def _one_at_a_time(folder: Path) -> Iterator[None]:
-    with (folder / "start.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with (folder / "start.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+    except OSError as error:
+        raise RedraftError(
+            f"Cannot keep the embedded Redis in {folder}: {error.strerror}. "
+            "Put that right, or set REDRAFT_DATA_DIR or REDRAFT_REDIS_URL."
+        ) from None
+
+
+def _write_if_possible(path: Path, text: str) -> None:
+    """A full disk must not stop an export of what the folder holds."""
+    with suppress(OSError):
+        path.write_text(text)
 
 
 def _running(folder: Path) -> str | None:
-    with suppress(FileNotFoundError):
-        url = (folder / "url").read_text()
-        if _answers(url):
-            return url
-    return None
+    urls = [_socket_url(folder)]
+    with suppress(FileNotFoundError, UnicodeError):
+        urls.append((folder / "url").read_text())
+    return next(filter(_answers, dict.fromkeys(urls)), None)
 
 
 def _answers(url: str) -> bool:
     """Waits while the server loads its data."""
-    with redis.Redis.from_url(url, protocol=2, socket_timeout=_START_SECONDS) as server:
+    with suppress(ValueError), _client(url) as server:
         while True:
             try:
                 return bool(server.ping())
             except redis.BusyLoadingError:
                 time.sleep(0.05)
+            except redis.ResponseError:  # it is there, but cannot save
+                return True
+            except redis.TimeoutError:  # a second server must not open the same files
+                raise Unavailable(
+                    f"The embedded Redis at {url} runs, but does not answer."
+                ) from None
             except redis.RedisError:
-                return False
+                break
+    return False
+
+
+def _client(url: str) -> redis.Redis:
+    return redis.Redis.from_url(url, protocol=2, socket_timeout=_START_SECONDS)
 
 
 def _start(folder: Path) -> str:
     program = server_program()
-    url = _start_server(program, folder) if program else _start_fake()
-    (folder / "url").write_text(url)
+    if not program:
+        url = _start_fake()
+    elif _start_server(program, folder) or (
+        mend(program, folder) and _start_server(program, folder)
+    ):
+        url = _socket_url(folder)
+    else:
+        is_full = shutil.disk_usage(folder).free < _LEAST_FREE_BYTES
+        raise CannotStart(
+            f"The embedded Redis did not start: the disk of {folder} is full. Free some space."
+            if is_full
+            else f"The embedded Redis did not start. See {folder / 'redis.log'}."
+        )
+    _write_if_possible(folder / "url", url)
     return url
 
 
-def _start_server(program: str, folder: Path) -> str:
-    path = _socket_path(folder)
+def _start_server(program: str, folder: Path) -> bool:
     options = {
         "port": 0,
-        "unixsocket": path,
+        "unixsocket": _socket_path(folder),
         "unixsocketperm": 600,
         "dir": folder,
         "appendonly": "yes",
+        # Left to itself, Redis can keep the first half of a script that was cut off.
+        "aof-load-truncated": "no",
         "save": "",
         "maxmemory-policy": "noeviction",
     }
@@ -118,13 +174,17 @@ def _start_server(program: str, folder: Path) -> str:
             start_new_session=True,
         )
     threading.Thread(target=server.wait, daemon=True).start()
-    url, deadline = f"unix://{quote(str(path))}", time.monotonic() + _START_SECONDS
-    while not _answers(url):
+    deadline = time.monotonic() + _START_SECONDS
+    while not _answers(_socket_url(folder)):
         if server.returncode is not None or time.monotonic() > deadline:
             server.kill()
-            raise Unavailable(f"The embedded Redis did not start. See {folder / 'redis.log'}.")
+            return False
         time.sleep(0.01)
-    return url
+    return True
+
+
+def _socket_url(folder: Path) -> str:
+    return f"unix://{quote(str(_socket_path(folder)))}"
 
 
 def _socket_path(folder: Path) -> Path:
@@ -153,12 +213,15 @@ def _start_fake() -> str:
     return f"redis://127.0.0.1:{server.server_address[1]}"
 
 
-def _leave(folder: Path, users: IO[str], url: str, joined_by: int) -> None:
+def _leave(folder: Path, users: IO[str], joined_by: int) -> None:
     if os.getpid() != joined_by:
         return
-    with suppress(OSError, redis.RedisError), _one_at_a_time(folder), users:
+    url = _joined.pop(folder).url
+    if not folder.exists():
+        return
+    with suppress(RedraftError, redis.RedisError), _one_at_a_time(folder), users:
         fcntl.flock(users, fcntl.LOCK_EX | fcntl.LOCK_NB)  # fails while anyone else uses it
-        (folder / "url").unlink()
+        (folder / "url").unlink(missing_ok=True)
         if url.startswith("unix:"):
-            with redis.Redis.from_url(url, protocol=2, socket_timeout=_START_SECONDS) as server:
+            with _client(url) as server:
                 server.shutdown()

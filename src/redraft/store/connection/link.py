@@ -23,8 +23,9 @@ import hiredis
 from redis import exceptions
 from redis.asyncio.connection import AbstractConnection
 
-from redraft.errors import Unavailable
+from redraft.errors import CannotStart, Unavailable
 from redraft.store.connection.address import Address
+from redraft.store.connection.refusals import explained, will_pass
 
 log = logging.getLogger("redraft.store")
 
@@ -32,8 +33,6 @@ REPLY_SECONDS = 4.0
 PATIENCE_SECONDS = 5.0
 """A producer gives up at the first failure after this long, so always within ten seconds."""
 _MOST_CALLS, _MOST_BYTES = 500, 4 * 1024 * 1024
-_FULL = "OOM command not allowed", "when used memory > 'maxmemory'"
-_PASSING = (*_FULL, "BUSY ", "MISCONF", "READONLY", "read only replica", "MASTERDOWN", "NOREPLICAS")
 pack: Callable[[Any], bytes] = hiredis.pack_command
 Word = str | int | float
 BROKEN = (exceptions.RedisError, OSError, TimeoutError)
@@ -122,48 +121,64 @@ class Link:
         return pipeline
 
     async def _exchange(self, pipeline: list[_Call]) -> None:
-        async with asyncio.timeout(REPLY_SECONDS):
+        async with asyncio.timeout(REPLY_SECONDS) as patience:
             if self._connection is None:
                 self._connection = self.address.connection()
                 await self._connection.connect()  # type: ignore[no-untyped-call]
             connection = self._connection
             groups = _grouped(pipeline)
             await connection.send_packed_command(b"".join(map(_command_of, groups)), False)
-            unloaded: list[_Call] = []
-            trouble = None
+            unserved: list[_Call] = []
+            unloaded, trouble = set(), None
             for group in groups:
                 try:
                     replies = _replies_in(await connection.read_response(), group)
                 except exceptions.NoScriptError:
-                    unloaded += group
-                    continue
+                    unloaded.add(group[0].source)
+                    replies = []
                 except exceptions.ResponseError as error:
                     replies = [error] * len(group)
-                for call, reply in zip(group, replies, strict=True):
+                unserved += group[len(replies) :]
+                if group is not groups[-1]:
+                    patience.reschedule(self._loop.time() + REPLY_SECONDS)
+                for call, reply in zip(group, replies, strict=False):
                     failed = isinstance(reply, exceptions.ResponseError)
-                    if failed and any(sign in str(reply) for sign in _PASSING):
+                    if failed and will_pass(reply):
                         trouble = reply
                     elif not call.reply.done():
-                        (call.reply.set_exception if failed else call.reply.set_result)(reply)
-            for source in {call.source for call in unloaded}:
+                        self._answer(call, reply, failed=failed)
+            for source in unloaded:
                 await connection.send_command("SCRIPT", "LOAD", source, check_health=False)
                 await connection.read_response()
         if trouble:
             raise trouble
-        self._calls.extendleft(reversed(unloaded))
+        self._calls.extendleft(reversed(unserved))
         if self._failures:
             log.log(self._level, "Redis is back.")
             self._failures = 0
 
+    def _answer(self, call: _Call, reply: Any, *, failed: bool) -> None:
+        if not failed:
+            call.reply.set_result(reply)
+        elif call.source and (why := explained(reply)):
+            call.reply.set_exception(self._unavailable(why))
+        else:
+            call.reply.set_exception(reply)
+
+    def _unavailable(self, cause: str) -> Unavailable:
+        if self.address.problem:
+            return CannotStart(self.address.problem)
+        return Unavailable(f"Redis at {self.address} is unavailable: {cause.rstrip('.')}.")
+
     async def _recover(self, error: BaseException) -> None:
         await self._drop()
-        cause = str(error) or f"no reply in {REPLY_SECONDS:g} s"
+        if isinstance(error, exceptions.ConnectionError):
+            self.address.revive()
+        cause = explained(error) or str(error) or f"no reply in {REPLY_SECONDS:g} s"
         if not self._failures:
-            log.log(self._level, "Redis at %s is unavailable (%s). Retrying.", self.address, cause)
+            log.log(self._level, "%s Retrying.", self._unavailable(cause))
         if not self._patient:
-            full = any(sign in cause for sign in _FULL)
-            hopeless = full or isinstance(error, exceptions.AuthenticationError)
-            self._give_up("it is out of memory" if full else cause, at_once=hopeless)
+            self._give_up(cause, at_once=isinstance(error, exceptions.AuthenticationError))
         self._failures += 1
         if self._failures > 1 and self._calls:
             await asyncio.sleep(min(0.02 * self._failures, 0.25))
@@ -172,8 +187,7 @@ class Link:
         cutoff = time.monotonic() - (0 if at_once else PATIENCE_SECONDS)
         for call in self._calls:
             if call.since <= cutoff and not call.reply.done():
-                message = f"Redis at {self.address} is unavailable: {cause.rstrip('.')}."
-                call.reply.set_exception(Unavailable(message))
+                call.reply.set_exception(self._unavailable(cause))
         self._calls = deque(call for call in self._calls if not call.reply.done())
 
     async def _drop(self) -> None:

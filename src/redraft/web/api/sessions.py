@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Header, Query, Response
-from fastapi.responses import StreamingResponse
+from fastapi import APIRouter, Depends, Header, HTTPException, Query, Response
+from fastapi.sse import EventSourceResponse, ServerSentEvent
 
 from redraft.errors import InvalidInput, NotFound, no_session
 from redraft.llm.request import Message
@@ -22,7 +21,6 @@ from redraft.web.api.bodies import Api, Id, Limit, Timeout
 
 router = APIRouter(tags=["sessions"])
 
-_KEEP_ALIVE_SECONDS = 15
 _STILL_OPEN: dict[int | str, dict[str, Any]] = {
     202: {"model": Result, "description": "Not settled yet."}
 }
@@ -91,44 +89,37 @@ async def wait(id: Id, client: Api, response: Response, timeout: Timeout = 30) -
         return await client.get(id)
 
 
-@router.get(
-    "/sessions/{id}/events",
-    response_class=StreamingResponse,
-    responses={
-        200: {"content": {"text/event-stream": {}}, "description": "Each event's data is JSON."},
-        204: {"description": "There is nothing more to read."},
-    },
-)
-async def events(
+async def _events_to_come(
     id: Id,
     client: Api,
     after: Annotated[int, Query(ge=0, le=2**40)] = 0,
     through_pauses: bool = False,
     last_event_id: Annotated[int | None, Header(ge=0, le=2**40)] = None,
-) -> Response:
-    """Server-sent events, from after the given one until the session is final or paused."""
+) -> AsyncIterator[Event]:
+    """A dependency, because a stream that has begun can no longer choose its status."""
     after = after if last_event_id is None else last_event_id
     log = await client.session(id).log(after)
     if not log.events and log.ended(through_pauses=through_pauses):
-        return Response(status_code=204)  # this tells an EventSource to stop reconnecting
-    stream = _server_sent(client.session(id).events(after, through_pauses=through_pauses))
-    return StreamingResponse(
-        stream, media_type="text/event-stream", headers={"X-Accel-Buffering": "no"}
-    )
+        raise HTTPException(204)  # this tells an EventSource to stop reconnecting
+    return client.session(id).events(after, through_pauses=through_pauses)
 
 
-async def _server_sent(source: AsyncIterator[Event]) -> AsyncIterator[str]:
+@router.get(
+    "/sessions/{id}/events",
+    response_class=EventSourceResponse,
+    responses={
+        200: {"description": "Each event's data is JSON."},
+        204: {"description": "There is nothing more to read."},
+    },
+)
+async def events(
+    source: Annotated[AsyncIterator[Event], Depends(_events_to_come)],
+) -> AsyncIterator[ServerSentEvent]:
+    """Server-sent events, from after the given one until the session is final or paused."""
     with suppress(NotFound):  # it was purged meanwhile
-        while True:
-            coming = asyncio.ensure_future(anext(source, None))
-            try:
-                while not (await asyncio.wait([coming], timeout=_KEEP_ALIVE_SECONDS))[0]:
-                    yield ": still here\n\n"
-            finally:
-                coming.cancel()
-            if (event := coming.result()) is None:
-                return
-            yield f"id: {event.id}\nevent: {event.type}\ndata: {event.model_dump_json(exclude_none=True)}\n\n"
+        async for event in source:
+            data = event.model_dump_json(exclude_none=True)
+            yield ServerSentEvent(id=str(event.id), event=event.type, raw_data=data)
 
 
 @router.get("/sessions/{id}/messages")

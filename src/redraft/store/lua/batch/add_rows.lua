@@ -1,12 +1,15 @@
 -- Gives rows their places in a batch, and starts those that are new. What a rerun does to the
 -- others is batch/revise_row.lua.
 -- Arguments: id, epoch, start (how many rows came before), job, queue, overrides, trace, high_water,
---   sample, trusted, #rows (id, position, origin, input, key, fingerprint, error, format, earlier, ...)
+--   starting (how many will run, new or again), sample, trusted,
+--   #rows (id, position, origin, input, key, fingerprint, error, format, earlier, ...)
 --   A row that is there already, and is to stay, has an empty input.
 -- Replies: ok, superseded, full
 local lifecycle = require 'lib/lifecycle'
 local listing = require 'lib/listing'
+local memory = require 'lib/memory'
 local places = require 'lib/places'
+local retired = require 'lib/retired'
 local sessions = require 'lib/sessions'
 local verdicts = require 'lib/verdicts'
 
@@ -14,9 +17,13 @@ local batch = key.batch .. args.id
 local state = call('HMGET', batch, 'epoch', 'loaded')
 if state[1] ~= args.epoch then return 'superseded' end
 if number(state[2]) > tonumber(args.start) then return 'ok' end -- a replay
-if lifecycle.memory_is_short() then return 'full' end
 
-local WORDS = 9
+local WORDS, size = 9, 0
+for i = 4, #args.rows, WORDS do size = size + #args.rows[i] end
+if not memory.admits(tonumber(args.starting), size, true) then
+  hashes.set(batch, 'refused', args.start)
+  return 'full'
+end
 
 local function keep(s, position, origin)
   local moved = number(s.row) ~= tonumber(position) or s.sampled ~= (args.sample or false)
@@ -34,7 +41,7 @@ for i = 1, #args.rows, WORDS do
     unpack(args.rows, i, i + WORDS - 1)
   local s = call('EXISTS', key.session .. id) == 1 and sessions.load(id)
   local listed = s and not s.retired
-  if s and s.retired then call('SREM', key.retired .. args.id, id) end
+  if s and s.retired then retired.unlist(args.id, id) end
   if input ~= '' then
     s = lifecycle.create(id, s)
     sessions.set_all(s, { 'batch', args.id, 'row', position, 'key', row_key, 'input', input,

@@ -1,5 +1,6 @@
 -- Starts loading a batch's rows, for the first time or again.
--- Arguments: id, name, source, job, queue, request, columns, breaker, first_wave, and those of batches.start
+-- Arguments: id, name, source, job, queue, request, columns, breaker, first_wave, packs,
+--   and those of batches.start
 -- Replies: the epoch under which to add the rows, or newer
 local batches = require 'lib/batches'
 
@@ -9,7 +10,7 @@ if v[1] == args.request then return tonumber(v[2]) end -- a replay after a lost 
 if number(v[3]) > FORMAT then return 'newer' end
 
 call('HSET', batch, 'name', args.name, 'source', args.source, 'job', args.job)
-call('HSET', batch, 'request', args.request, 'loaded', 0, 'columns', args.columns)
+call('HSET', batch, 'request', args.request, 'loaded', 0, 'columns', args.columns, 'packs', args.packs or 0)
 call('HSETNX', batch, 'created', NOW)
 call('HDEL', batch, 'sealed', 'deadline', 'breaker', 'first_wave', 'sample')
 if args.breaker then call('HSET', batch, 'breaker', 1) end

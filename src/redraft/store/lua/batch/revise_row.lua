@@ -5,6 +5,7 @@
 -- Replies: ok, changed, superseded
 local changes = require 'lib/changes'
 local lifecycle = require 'lib/lifecycle'
+local packing = require 'lib/packing'
 local places = require 'lib/places'
 local sessions = require 'lib/sessions'
 
@@ -29,6 +30,7 @@ local s = sessions.load(args.id)
 if s and s.request == args.request then return 'ok' end -- a replay after a lost reply
 if not s or s.version ~= args.version or s.status ~= args.was then return 'changed' end
 
+packing.spread(s)
 if args.status then
   if args.replace then s = replaced(s) elseif FINAL[s.status] then lifecycle.reopen(s) end
   changes.apply(s)

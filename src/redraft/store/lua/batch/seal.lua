@@ -1,5 +1,5 @@
 -- Ends the loading of a batch. Rows that the new input no longer has are retired: they leave the
--- counts and the export, but keep their results in case they come back.
+-- counts and the export, and lib/retired.lua says what becomes of them.
 -- Arguments: id, epoch, columns, sample (as JSON: then the other rows stay, and wait),
 --   unchanged (the share of the stored rows that the submit left as they were)
 -- Replies: sealed, more (call again), superseded

@@ -6,6 +6,7 @@ local batches = require 'lib/batches'
 local due_errors = require 'lib/due_errors'
 local lifecycle = require 'lib/lifecycle'
 local places = require 'lib/places'
+local retired = require 'lib/retired'
 local sessions = require 'lib/sessions'
 local turns = require 'lib/turns'
 local verdicts = require 'lib/verdicts'
@@ -98,6 +99,7 @@ for _, entry in ipairs(call('ZRANGEBYSCORE', key.due, '-inf', NOW, 'LIMIT', 0, M
   end
 end
 lifecycle.unlist_expired(call('ZRANGEBYSCORE', key.expiry, '-inf', NOW, 'LIMIT', 0, MOST_ENTRIES))
+retired.expire(MOST_ENTRIES)
 
 local notices = key.fenced .. args.worker
 local fenced = call('LRANGE', notices, 0, -1)

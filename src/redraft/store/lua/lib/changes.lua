@@ -1,6 +1,7 @@
 -- Carries out a Change (session/change.py), for a pass or for a person.
 -- Arguments: status, reason, delay, expires, line, score, posts, attempt, draft, event,
 -- ends_attempt, as_before, #forget, and an Update
+local memory = require 'lib/memory'
 local places = require 'lib/places'
 local sessions = require 'lib/sessions'
 local verdicts = require 'lib/verdicts'
@@ -13,6 +14,7 @@ local function record_attempt(s)
   sessions.set(s, 'tries', number(s.tries) + 1)
   sessions.count('attempts:' .. s.job .. ':' .. args.bucket)
   sessions.count('score_millionths:' .. s.job, args.millionths)
+  memory.note_draft(s, args.draft)
   sessions.emit(s, args.event)
 end
 

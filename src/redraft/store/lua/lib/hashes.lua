@@ -1,10 +1,10 @@
--- Follows the prelude in every script: `call` and `try` send a command, and `hashes` saves most of
+-- Follows lib/commands.lua in every script: `call` and `try` send a command, and `hashes` saves most of
 -- those on counters. The rows in one script all count in the same few hashes, so what `hashes`
 -- is told stays in memory until the script ends, or another command names that hash as its first key.
 local call, try
 local hashes = {}
 do
-  local redis_call, redis_pcall, open = redis.call, redis.pcall, {}
+  local open = {}
 
   local function opened(name)
     local hash = open[name]
@@ -15,8 +15,8 @@ do
     return hash
   end
 
-  local function fetch(send, name, hash, fields)
-    local found, values, added = send('HMGET', name, unpack(fields)), hash.values, hash.added
+  local function fetch(ask, name, hash, fields)
+    local found, values, added = ask('HMGET', name, unpack(fields)), hash.values, hash.added
     if found.err then return false end
     for i = 1, #fields do
       local field = fields[i]
@@ -34,24 +34,24 @@ do
     open[name] = nil
     for field in pairs(hash.added) do unread[#unread + 1] = field end
     -- A key that was overwritten with another type has no counts to keep.
-    if #unread > 0 and not fetch(redis_pcall, name, hash, unread) then return end
+    if #unread > 0 and not fetch(send, name, hash, unread) then return end
     for field in pairs(hash.changed) do
       local value = hash.values[field]
       if type(value) == 'number' and value % 1 == 0 then value = string.format('%.0f', value) end
       words[n + 1], words[n + 2], n = field, value, n + 2
     end
-    if n > 0 then redis_call('HSET', name, unpack(words)) end
+    if n > 0 then send_or_fail('HSET', name, unpack(words)) end
   end
 
   function call(command, name, ...)
     if open[name] then write(name) end
-    return redis_call(command, name, ...)
+    return send_or_fail(command, name, ...)
   end
 
   -- As `call`, but gives an error as { err }.
   function try(command, name, ...)
     if open[name] then write(name) end
-    return redis_pcall(command, name, ...)
+    return send(command, name, ...)
   end
 
   -- A table with at least these fields, each false if it is absent. It is good until the next `call`.
@@ -60,7 +60,7 @@ do
     local values = hash.values
     for i = 1, #fields do
       if values[fields[i]] == nil then
-        fetch(redis_call, name, hash, fields)
+        fetch(send_or_fail, name, hash, fields)
         break
       end
     end

@@ -3,6 +3,8 @@ local key = {
   session = NS .. ':session:',    -- hash: the record; after the wipe, the result
   attempts = NS .. ':attempts:',  -- list: one JSON record for each attempt
   drafts = NS .. ':drafts:',      -- list: the latest attempts' drafts
+  packed = NS .. ':packed:',      -- string: most of a finished row, as lib/packing.lua writes it
+  words = NS .. ':words:',        -- list: the words that a batch's packed rows share
   journal = NS .. ':journal:',    -- hash: checkpoints
   holds = NS .. ':holds:',        -- hash: budget reserved for calls in flight
   events = NS .. ':events:',      -- list: the capped event log
@@ -22,6 +24,7 @@ local key = {
   batch = NS .. ':batch:',        -- hash: settings and counters
   rows = NS .. ':rows:',          -- zset: a batch's sessions in input order
   retired = NS .. ':retired:',    -- set: rows that are no longer in the batch's input
+  leaving = NS .. ':leaving',     -- zset: when each retired row, as 'BATCH ID', is deleted
   former = NS .. ':former:',      -- zset: where a batch's rows stood before the latest submits
   backlog = NS .. ':backlog:',    -- zset: what a batch, or a tenant on one queue, has ready to run
   tenant = NS .. ':tenant:',      -- hash: budget and counters
@@ -57,6 +60,8 @@ local BULK = '\006\0229'
 local PRIVATE = 'redraft-run-'
 -- Two numbers share one score as `high * WORD + low`.
 local WORD = 4294967296
+-- How long a finished session's event log is kept as a key of its own.
+local EVENT_LOG_TTL = 3600000
 
 -- A due entry is a session's id, or 'b:', 'l:' or 't:' and a batch, a line or a schedule.
 local function due_by(entry, time) call('ZADD', key.due, 'LT', time, entry) end

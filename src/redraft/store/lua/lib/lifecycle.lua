@@ -9,7 +9,7 @@ local function remove(s)
   places.unlist(s)
   s.status = false
   sessions.update_counters(s)
-  call('DEL', key.session .. s.id, key.attempts .. s.id, key.drafts .. s.id,
+  call('DEL', key.session .. s.id, key.attempts .. s.id, key.drafts .. s.id, key.packed .. s.id,
     key.journal .. s.id, key.holds .. s.id, key.events .. s.id)
   call('ZREM', key.expiry, s.id)
   if s.tenant then tenants.unlist({ s.id }) end
@@ -61,17 +61,4 @@ local function reopen(s)
   call('ZREM', key.expiry, s.id)
 end
 
--- Refusing new work early leaves room for accepted work to finish. Asking is costly, so a recent
--- answer serves for a small input.
-local function memory_is_short(small)
-  if small and NOW < number(hashes.read(key.stats, { 'roomy_until' }).roomy_until) then return false end
-  local info = try('INFO', 'memory')
-  local limit = type(info) == 'string' and number(string.match(info, '\nmaxmemory:(%d+)')) or 0
-  local short = limit > 0 and number(string.match(info, '\nused_memory:(%d+)')) > limit * args.high_water
-  call('HSET', key.stats, 'roomy_until', short and 0 or NOW + 20)
-  return short
-end
-
-return {
-  remove = remove, unlist_expired = unlist_expired, create = create, reopen = reopen, memory_is_short = memory_is_short,
-}
+return { remove = remove, unlist_expired = unlist_expired, create = create, reopen = reopen }

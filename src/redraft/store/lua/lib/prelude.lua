@@ -29,11 +29,23 @@ local function read_request(i)
   end
 end
 
+-- Redis serves nobody else while a script runs, so one call reads only so many bytes.
+local room = 4194304
+
+-- Counts a list of texts against that, and gives it back.
+local function weighed(texts)
+  for i = 1, #texts do room = room - (texts[i] and #texts[i] or 0) end
+  return texts
+end
+
+local function has_room() return room > 0 end
+
 -- Runs a script's body for each request, so that an error in one leaves the others alone.
--- Gives { their replies, { number, error, number, error, ... } }.
+-- Gives { their replies, { number, error, number, error, ... } }. The caller sends again the
+-- requests that there was no room for.
 local function serve(body)
   local replies, errors, i = {}, {}, 5
-  while ARGV[i] do
+  while ARGV[i] and room > 0 do
     i = read_request(i)
     local worked, reply = pcall(body)
     replies[#replies + 1] = worked and reply or false

@@ -7,12 +7,14 @@
 --   backlog  its batch's feeder, or its tenant's turn   timer   the due index
 --   line     its turn at a shared resource              parked  a person, a caller or a deadline
 --   provider the last of its deferred calls
+local packing = require 'lib/packing'
 
 local CONTROL = {
   'format', 'job', 'queue', 'order', 'status', 'reason', 'place', 'seq', 'token', 'version',
   'request', 'lane', 'due', 'expires', 'line', 'woken', 'holds', 'crashes', 'alone', 'wrapping',
   'inbox', 'events', 'attempts', 'tries', 'batch', 'row', 'retired', 'fingerprint', 'logged', 'guilty',
   'rescore', 'overtaken', 'sampled', 'resumed', 'stumbles', 'failed_before', 'unread', 'tenant', 'turn',
+  'packed',
 }
 local NUMERIC = { 'format', 'order', 'seq' }
 local BLOCKING = { error = true, outage = true, rate_limit = true, budget = true, unknown_job = true }
@@ -118,6 +120,9 @@ end
 
 local function count(name, amount) hashes.add(key.stats, name, tonumber(amount or 1)) end
 
+-- A user without the right to publish must not fail a script halfway. Its readers poll instead.
+local function announce(id, news) try('PUBLISH', key.channel .. id, news) end
+
 local function emit(s, event)
   local log = key.events .. s.id
   if call('RPUSH', log, NOW_TEXT .. ' ' .. event) > EVENT_LOG_LENGTH then call('LPOP', log) end
@@ -157,6 +162,17 @@ local function update_counters(s)
   return after
 end
 
+local function is_never_packed(field)
+  return ABSENT.__index[field] == false or field == 'updated' or field == 'origin'
+end
+
+-- Packs a row that is at rest, if its batch asks for that, and otherwise spreads it.
+local function pack_or_spread(s)
+  if hashes.read(key.batch .. s.batch, { 'packs' }).packs ~= '1' then return packing.spread(s) end
+  if s.packed or s.place or s.unread or s.damaged or number(s.format) > FORMAT then return end
+  packing.pack(s, is_never_packed)
+end
+
 local written, dropped = {}, {} -- kept from one save to the next, so that they grow only once
 
 -- `updated` is the time to show as that of its last change: by default now, and with false the old one.
@@ -175,7 +191,8 @@ local function save(s, updated)
   if n > 0 then call('HSET', record, unpack(written, 1, n)) end
   if gone > 0 and not s.is_new then call('HDEL', record, unpack(dropped, 1, gone)) end
   local counters = update_counters(s)
-  if s.news then call('PUBLISH', key.channel .. s.id, s.news) end
+  if s.batch and FINAL[s.status] then pack_or_spread(s) end
+  if s.news then announce(s.id, s.news) end
   s.news, s.is_new = false, nil
   mark_saved(s, counters)
 end
@@ -193,8 +210,9 @@ local function raise_batch_format(id, needed)
 end
 
 local function raise_format(s, needed)
-  if not needed or tonumber(needed) <= number(s.format) then return end
+  if not needed or tonumber(needed) <= number(s.packed or s.format) then return end
   set(s, 'format', needed)
+  if s.packed then set(s, 'packed', needed) end
   if s.batch then raise_batch_format(s.batch, needed) end
 end
 
@@ -240,6 +258,7 @@ return {
   owns_lease = owns_lease,
   caller = caller,
   count = count,
+  announce = announce,
   emit = emit,
   update_counters = update_counters,
   save = save,
@@ -249,5 +268,7 @@ return {
   update = update,
   write_journal = write_journal,
   forget_scores = forget_scores,
+  batch_counters = batch_counters,
+  COUNTERS = COUNTERS,
   BLOCKING = BLOCKING,
 }

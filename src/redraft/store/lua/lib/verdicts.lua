@@ -3,7 +3,6 @@ local outboxes = require 'lib/outboxes'
 local places = require 'lib/places'
 local sessions = require 'lib/sessions'
 
-local EVENT_LOG_TTL = 3600000
 local UNRUNNABLE = { unknown_job = true, corrupt = true }
 local SPENT = { max_attempts = true, plateau = true, not_worth_it = true, rule = true }
 -- These fail every row alike, so one is enough to pause a batch.

@@ -1,20 +1,22 @@
 -- Takes the lease on a session for one pass.
 -- Arguments: id, seq, token, lease, drafts
--- Replies: { record, journal }, or why there is nothing to run: stale, batch_paused, closed, newer, corrupt
+-- Replies: { record, journal }, or why there is nothing to run: stale, batch_paused, closed, newer, full, corrupt
 local batches = require 'lib/batches'
+local memory = require 'lib/memory'
 local places = require 'lib/places'
 local records = require 'lib/records'
 local sessions = require 'lib/sessions'
 local turns = require 'lib/turns'
 local verdicts = require 'lib/verdicts'
 
-local NEWER_FORMAT_RETRY = 500
+local NEWER_FORMAT_RETRY, FULL_RETRY = 500, 3000
 
 local function refuse(s, why)
   sessions.save(s)
   return why
 end
 
+memory.look()
 local s = sessions.load(args.id)
 if not sessions.owns_lease(s) then -- else this is a replay after a lost reply
   if not s then return 'stale' end
@@ -38,6 +40,12 @@ if not sessions.owns_lease(s) then -- else this is a replay after a lost reply
       return refuse(s, 'batch_paused')
     end
   end
+  if is_full() and not FINAL[s.status] then
+    places.sleep(s, FULL_RETRY, 'outage')
+    sessions.set(s, 'error', memory.FULL)
+    if s.batch then hashes.set(key.batch .. s.batch, 'holdup', memory.FULL) end
+    return refuse(s, 'full')
+  end
   places.leave(s)
   sessions.set(s, 'place', 'lease')
   sessions.set(s, 'token', args.token)
@@ -53,4 +61,4 @@ if journal.err or record.damaged or type(log) == 'table' then
   verdicts.fail_as_corrupt(s)
   return refuse(s, 'corrupt')
 end
-return { record, journal }
+return { record, weighed(journal) }

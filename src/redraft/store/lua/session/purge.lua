@@ -2,6 +2,7 @@
 -- Arguments: id, force (even if it is still open)
 -- Replies: ok, missing, open
 local lifecycle = require 'lib/lifecycle'
+local retired = require 'lib/retired'
 local sessions = require 'lib/sessions'
 
 local s = sessions.load(args.id)
@@ -10,7 +11,7 @@ if not args.force and not s.damaged and (not FINAL[s.status] or s.wrapping == 'y
 lifecycle.remove(s)
 if s.batch then
   call('ZREM', key.rows .. s.batch, s.id)
-  call('SREM', key.retired .. s.batch, s.id)
+  retired.unlist(s.batch, s.id)
 end
-call('PUBLISH', key.channel .. s.id, 'settled')
+sessions.announce(s.id, 'settled')
 return 'ok'

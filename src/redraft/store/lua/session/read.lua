@@ -1,6 +1,6 @@
 -- Reads sessions.
 -- Arguments: #ids, drafts (how many of the last drafts to include)
--- Replies: a record for each, or nil
+-- Replies: a record for each, or nil, for as many as there is room for
 local records = require 'lib/records'
 
 local found = {}
@@ -12,7 +12,8 @@ for i, id in ipairs(args.ids) do
   local draft = waits and try('HGET', key.journal .. id, 'a/0/@draft')
   if type(draft) == 'string' then
     table.insert(found[i][2], 'unscored')
-    table.insert(found[i][2], draft)
+    table.insert(found[i][2], weighed({ draft })[1])
   end
+  if not has_room() then break end
 end
 return found

@@ -4,9 +4,11 @@
 --   and an Update
 -- Replies: created, existing, other_input, other_job, other_tenant, open, wrapping, full
 local lifecycle = require 'lib/lifecycle'
+local memory = require 'lib/memory'
 local places = require 'lib/places'
 local sessions = require 'lib/sessions'
 
+memory.look()
 local old = sessions.load(args.id)
 if old then
   if old.request == args.request then return 'created' end
@@ -30,7 +32,9 @@ if old then
   end
   if old.wrapping == 'yes' then return 'wrapping' end
 end
-if lifecycle.memory_is_short(#args.input < 4096 and not args.journal) then return 'full' end
+local size = #args.input
+for _, word in ipairs(args.journal or {}) do size = size + #word end
+if not memory.admits(1, size) then return 'full' end
 
 local s = lifecycle.create(args.id, old)
 for _, field in ipairs({ 'request', 'input', 'fingerprint', 'key' }) do sessions.set(s, field, args[field]) end

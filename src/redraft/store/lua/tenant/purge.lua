@@ -14,7 +14,7 @@ for _, id in ipairs(ids) do
   local s = sessions.load(id)
   if s and s.tenant == args.name then
     lifecycle.remove(s)
-    call('PUBLISH', key.channel .. id, 'settled')
+    sessions.announce(id, 'settled')
     deleted = deleted + 1
   elseif not s then
     tenants.unlist({ id })

@@ -1,0 +1,42 @@
+-- The rows that a batch's input no longer has. They keep their results for as long as a single
+-- session does, in case they come back, and are then deleted.
+local lifecycle = require 'lib/lifecycle'
+local sessions = require 'lib/sessions'
+
+local LOOK_AGAIN = 60000
+
+-- Starts the clock of some of a batch's retired rows, unless it runs. Gives the cursor for the rest.
+local function set_clocks(batch, cursor)
+  local found = call('SSCAN', key.retired .. batch, cursor, 'COUNT', 1000)
+  for _, id in ipairs(found[2]) do
+    if RESULT_TTL > 0 then
+      call('ZADD', key.leaving, 'NX', NOW + RESULT_TTL, batch .. ' ' .. id)
+    else
+      call('ZREM', key.leaving, batch .. ' ' .. id)
+    end
+  end
+  return tostring(found[1])
+end
+
+local function unlist(batch, id)
+  call('SREM', key.retired .. batch, id)
+  call('ZREM', key.leaving, batch .. ' ' .. id)
+end
+
+local function expire(most)
+  for _, entry in ipairs(call('ZRANGEBYSCORE', key.leaving, '-inf', NOW, 'LIMIT', 0, most)) do
+    local batch, id = string.match(entry, '^(%S+) (.*)$')
+    local s = sessions.load(id)
+    -- A submit that is loading may be about to take the row back, and a person may still have to decide it.
+    local is_wanted = s and s.retired
+      and (s.place or type(try('HGET', key.batch .. batch, 'sealed')) ~= 'string')
+    if is_wanted then
+      call('ZADD', key.leaving, NOW + LOOK_AGAIN, entry)
+    else
+      if s and s.retired then lifecycle.remove(s) end
+      unlist(batch, id)
+    end
+  end
+end
+
+return { set_clocks = set_clocks, unlist = unlist, expire = expire }
