@@ -46,8 +46,8 @@ class Unavailable(RedraftError):
     """Redis is unreachable or full. Sending the same request again is safe."""
 
 
-class CannotStart(Unavailable):
-    """The embedded Redis does not start, so waiting for it will not help."""
+class NeedsRepair(Unavailable):
+    """The embedded Redis cannot start or cannot save, so waiting for it will not help."""
 
 
 def no_session(id: str) -> NotFound:

@@ -80,18 +80,19 @@ def test_a_reply_that_arrives_when_redis_is_full_is_stored(own):
 
 
 @pytest.mark.parametrize(("text", "draft", "known"), [(2000, 2000, False), (50, 9000, True)])
-def test_every_row_that_is_admitted_can_finish(own, text, draft, known):
+def test_every_row_that_is_admitted_can_finish(own, text, draft, known, monkeypatch):
+    monkeypatch.setattr("redraft.client.loading._CHUNK_ROWS", 50)  # as this Redis is so small
     own.include(job := writing(draft))
     if known:
-        own.client.submit_batch(job, rows(20, text))
+        own.client.submit_batch(job, rows(100, text))
         own.drain()
-    own.db.config_set("maxmemory", limit := used(own) + 14 * 2**20)
+    own.db.config_set("maxmemory", limit := used(own) + 8 * 2**20)
     fit = int(own.client.server_info()["rows_that_fit"])
     with pytest.raises(Unavailable, match=r"The first [\d,]+ rows are in"):
         own.client.submit_batch(job, rows(20_000, text), name="big")
     own.advance(0)
     status = own.client.batch("big").status()
-    assert status.counts["passed"] == status.rows and 0.4 * fit < status.rows < 1.1 * fit
+    assert status.counts["passed"] == status.rows and 0.6 * fit < status.rows < 1.1 * fit
     assert 0.4 * limit < used(own) < limit
     assert (status.state, "near its memory limit" in status.message) == ("paused", True)
     assert own.client.batch("big").resume().state == "done"
@@ -106,3 +107,16 @@ def test_a_rerun_that_starts_nothing_is_admitted_above_the_mark_and_one_that_doe
     with pytest.raises(Unavailable, match="near its memory limit"):
         own.client.submit_batch(job, rows(5, size=7), name="b")
     assert own.client.batch("b").wait(0).counts["passed"] == 5
+
+
+def test_large_drafts_keep_small_rows_out_neither_when_few_nor_once_purged(own):
+    own.db.config_set("maxmemory", 64 * 2**20)
+    own.include(large := writing(400_000))
+    for count in (1, 30):
+        batch = own.client.submit_batch(large, rows(count))
+        own.drain()
+        if count > 1:
+            batch.purge()
+        small = own.client.submit_batch("small", rows(500))
+        assert small.submitted.started == 500
+        small.purge(force=True)

@@ -9,7 +9,7 @@ import pytest
 from redraft import InvalidInput
 from redraft.client.blocking import wait_for
 from redraft.schedules import ticks
-from redraft.session.schedule import TICK_JOB, parse_schedule
+from redraft.session.schedule import TICK_JOB, doubt_about, parse_schedule
 from redraft.tables.toml_files import read_schedules
 from tests.support.basics import ROOT
 
@@ -157,12 +157,17 @@ def test_the_shipped_examples_are_valid_once_switched_on(tmp_path):
     + [(each, each) for each in ("0 0 2 * * *", "*/5 * * * * *", "0 */5 * * * *", "0 45 * * * *")],
 )
 def test_a_named_cron_is_spelled_out_and_six_fields_start_with_seconds(typed, stored):
-    assert parse_schedule(HOURLY | {"cron": typed}).cron == stored
+    assert parse_schedule(HOURLY | {"cron": typed}).cron == stored and not doubt_about(stored)
 
 
 @pytest.mark.parametrize("cron", ["0 2 * * * *", "30  2,14 * * * *"])
-def test_a_daily_cron_with_a_field_too_many_is_refused_with_both_readings(cron):
+def test_a_daily_cron_with_a_field_too_many_is_refused_but_in_a_file_stops_no_worker(
+    harness, cron, caplog, tmp_path
+):
+    (tmp_path / "s.toml").write_text(f'[a]\ncron = "{cron}"\nreprocess = "b"')
+    harness.client.schedules.load(tmp_path / "s.toml")
+    assert "ticks every hour" in caplog.text and len(harness.client.schedules.list()) == 1
     with pytest.raises(
         InvalidInput, match=r"'2(,14)? \* \* \* \*' for that, or '3?0 2(,14)? \* \* \*'"
     ):
-        parse_schedule(HOURLY | {"cron": cron})
+        harness.client.schedules.add("b", cron, reprocess="b")

@@ -4,8 +4,9 @@ import asyncio
 
 import pytest
 
-from redraft import AsyncClient, Job, Policy
+from redraft import AsyncClient, Client, Conflict, Job, Policy
 from redraft.store.connection import link
+from redraft.store.runner import ScriptRunner
 from tests.integration.test_batches import by_script, counts, run
 from tests.integration.test_memory_limit import rows, writing
 
@@ -43,7 +44,6 @@ def test_a_packed_row_reads_as_it_did_and_can_be_spread_again(new_harness):
 
     before = everything()
     assert keys(plain, "packed") == []
-    plain.db.hset(f"{plain.prefix}batch:{batch.id}", "packs", 1)
     for harness, packed in ((packing, 7), (plain, 0)):
         assert harness.client.submit_batch(job, inputs, name="b").submitted.kept == 7
         assert len(keys(plain, "packed")) - 2 == packed  # two have left the input
@@ -169,3 +169,30 @@ def test_a_listing_by_job_looks_at_a_bounded_number_of_sessions(harness, monkeyp
     first = harness.client.list(job="rare")
     assert first.items == [] and first.cursor
     assert [r.session_id for r in harness.client.list(job="rare", cursor=first.cursor)] == [rare.id]
+
+
+def test_a_retired_row_that_is_decided_late_is_kept_for_its_whole_time(harness):
+    job = by_script(review_below=0.8, max_attempts=1)
+    (row,) = run(harness, job, [{"id": 1, "scores": [0.5]}]).results()
+    batch = run(harness, job, [{"id": 2}])
+    harness.advance(8 * DAY)
+    harness.client.approve(row.session_id)
+    for days, retired in ((6, 1), (2, 0)):
+        harness.advance(days * DAY)
+        assert batch.status().retired == retired
+
+
+def test_a_recount_writes_nothing_if_rows_moved_meanwhile(harness, monkeypatch):
+    batch = harness.client.submit_batch("nobodys", rows(600))
+    first, send = batch.page()[0].session_id, ScriptRunner.run
+
+    def with_a_move(scripts, name, /, **arguments):
+        if "mark" in arguments:
+            send(scripts, "session/cancel", id=first, reason="caller")
+        return send(scripts, name, **arguments)
+
+    harness.client.cancel(batch.page()[1].session_id)
+    monkeypatch.setattr(ScriptRunner, "run", with_a_move)
+    with Client(settings=harness.settings) as client, pytest.raises(Conflict, match="Pause it"):
+        client.batch(batch.name).recount()
+    assert counts(batch) == {"queued": 598, "cancelled": 2}

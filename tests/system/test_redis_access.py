@@ -34,7 +34,8 @@ def test_the_rights_in_the_docs_are_all_that_a_fleet_needs(as_user):
     assert (
         "1 node online" in fleet.run("celery", "-A", "tests.support.jobs:celery", "status").stdout
     )
-    assert fleet.db.acl_log() == []
+    # Redis 6 counts CLIENT SETINFO as dangerous, and Celery does without it.
+    assert {each["object"] for each in fleet.db.acl_log()} <= {"client"}
     assert "rights" not in fleet.command("doctor").stdout
 
 

@@ -282,3 +282,22 @@ print(json.dumps([recipe.stamp(overrides) for overrides in {POLICIES}]))"""
     stamps = [recipe.stamp(overrides) for overrides in POLICIES]
     assert mixed.python(release, code) == stamps
     assert len(set(stamps)) == len(POLICIES)
+
+
+@pytest.mark.long
+def test_rows_are_packed_only_with_no_older_worker_and_an_older_reader_asks_for_an_upgrade(mixed):
+    read = """
+import json, redraft
+try:
+    print(json.dumps([each.output for each in redraft.Client().batch("b").results()]))
+except redraft.RedraftError as error:
+    print(json.dumps(str(error)))
+"""
+    older = mixed.worker("first")
+    mixed.worker("this")
+    mixed.client.submit_batch("generate", [{"id": 1, "prompt": "Hi"}], name="b").wait(60)
+    assert mixed.python("first", read) == ["Hi"]
+    older.terminate()
+    until(lambda: len(mixed.client.overview().workers) == 1)
+    mixed.client.submit_batch("generate", [{"id": 1, "prompt": "Hi"}], name="b").wait(60)
+    assert "Upgrade redraft" in mixed.python("first", read)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import logging
 import os
 from contextlib import suppress
 from dataclasses import replace
@@ -13,7 +14,7 @@ from zoneinfo import ZoneInfo
 
 from redraft.client.connection import Connection
 from redraft.client.requests import submission
-from redraft.errors import Conflict, NotFound
+from redraft.errors import Conflict, InvalidInput, NotFound
 from redraft.session.change import Update
 from redraft.session.record import moment
 from redraft.session.result import result_of
@@ -23,6 +24,7 @@ from redraft.session.schedule import (
     ScheduleRun,
     ScheduleStatus,
     Tick,
+    doubt_about,
     parse_schedule,
 )
 from redraft.store.schedules import NEVER, StoredSchedule
@@ -41,7 +43,10 @@ class AsyncSchedules:
 
         `fields` are the keys of a table in a schedules file, such as `file`, `out` and `policy`.
         """
-        await _put(self._connection.store, parse_schedule({"name": name, "cron": cron, **fields}))
+        schedule = parse_schedule({"name": name, "cron": cron, **fields})
+        if doubt := doubt_about(schedule.cron):
+            raise InvalidInput(f"The schedule is not valid: {doubt}")
+        await _put(self._connection.store, schedule)
 
     async def load(self, path: str | os.PathLike[str] | None = None) -> None:
         """Make the schedules agree with a TOML file. Those that were added by `add` stay."""
@@ -111,6 +116,8 @@ async def load_file(store: Store, path: Path) -> None:
     """Store a file's schedules, and remove those that an earlier version of the file had."""
     schedules = read_schedules(path)
     for schedule in schedules:
+        if doubt := doubt_about(schedule.cron):  # refusing it would keep a worker from starting
+            logging.getLogger("redraft.schedule").warning("Schedule %s: %s", schedule.name, doubt)
         await _put(store, schedule)
     _, stored = await store.schedules.read()
     for name in stored.keys() - {schedule.name for schedule in schedules}:

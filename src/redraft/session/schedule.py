@@ -218,19 +218,18 @@ def read_schedule(stored: str) -> Schedule:
 
 def parse_schedule(fields: dict[str, Any], where: str = "The schedule") -> Schedule:
     """A schedule from a user's fields. A bad one raises `InvalidInput`, which names `where`."""
-    if isinstance(cron := fields.get("cron"), str):
-        fields = fields | {"cron": _spelled_out(cron, where)}
+    if named := _NAMED_CRONS.get(str(fields.get("cron")).strip().lower()):
+        fields = fields | {"cron": named}  # as every release reads it
     try:
         return Schedule.model_validate(fields)
     except ValidationError as error:
         raise InvalidInput(f"{where} is not valid: {explain(error)}.") from None
 
 
-def _spelled_out(cron: str, where: str) -> str:
-    """The expression as every release reads it. A sixth field is seconds, and comes first."""
-    if daily := _DAILY_WITH_A_FIELD_TOO_MANY.fullmatch(" ".join(cron.split())):
-        raise InvalidInput(
-            f"{where} is not valid: {cron!r} has six fields, so it would tick every hour. "
-            f"Write '{daily[0].partition(' ')[2]}' for that, or '{daily[1]}' to tick by the day."
-        )
-    return _NAMED_CRONS.get(cron.strip().lower(), cron)
+def doubt_about(cron: str) -> str | None:
+    """Why an expression may tick more often than its writer meant. Of six fields, seconds are the first."""
+    daily = _DAILY_WITH_A_FIELD_TOO_MANY.fullmatch(" ".join(cron.split()))
+    return daily and (
+        f"{cron!r} has six fields, so it ticks every hour. "
+        f"Write '{daily[0].partition(' ')[2]}' for that, or '{daily[1]}' to tick by the day."
+    )

@@ -117,6 +117,7 @@ def test_the_last_rounds_go_live_in_time_for_a_deadline(worker, provider, slow_t
     provider.end(provider.latest, "cancelled", after=0)
     worker.drain()
     assert batch.status().spent_cost == pytest.approx(provider.bill)
+    assert sum(each.usage.cost for each in batch.results()) == pytest.approx(provider.bill)
 
 
 def test_a_model_that_only_thinks_is_asked_again_with_more_room(worker, provider):

@@ -14,7 +14,7 @@ import click
 from redraft.cli import files, loading, options
 from redraft.cli.commands import services
 from redraft.cli.output.terminal import say
-from redraft.errors import InvalidInput, NotFound, Superseded, Unavailable
+from redraft.errors import InvalidInput, NeedsRepair, NotFound, Superseded, Unavailable
 from redraft.session.identity import random_id
 from redraft.session.status import Status
 
@@ -126,10 +126,8 @@ def run(
         say_submitted(batch.submitted)
         # The worker starts only now, so that a file which cannot be read to its end costs nothing.
         progress.follow(client, batch, worker.tend, patience=patience)
-    except (
-        Superseded,
-        Unavailable,
-    ):  # another machine's run must not be paused, and this cannot be
+    except (Superseded, NeedsRepair):
+        # Another machine's run must not be paused, and a Redis that cannot save will not be.
         is_ours = False
         raise
     except KeyboardInterrupt:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from redraft.cli.output.terminal import say
-from redraft.errors import CannotStart, Unavailable
+from redraft.errors import NeedsRepair, Unavailable
 from redraft.report.formatting import at_provider, lost_calls, money, overruns, share
 from redraft.report.progress import Progress
 from redraft.session.batch import NO_DISK
@@ -30,7 +30,7 @@ def follow(
 ) -> BatchStatus:
     """Show a batch until it settles: a live bar on a terminal, else a plain line now and then.
 
-    Raises `Unavailable` once Redis has been unable to save or to start for `patience` seconds.
+    Raises `NeedsRepair` once Redis has been unable to save or to start for `patience` seconds.
     """
     started = worked = time.monotonic()
     with Progress() as progress:
@@ -44,11 +44,11 @@ def follow(
                 problem = status.waiting_for if status.waiting_for == NO_DISK else None
             except Unavailable as error:
                 progress.say_why(str(error))
-                problem = str(error) if isinstance(error, CannotStart) else None
+                problem = str(error) if isinstance(error, NeedsRepair) else None
             if not problem:
                 worked = time.monotonic()
             elif time.monotonic() - worked > patience:
-                raise Unavailable(f"{problem} Then run the same command again.")
+                raise NeedsRepair(f"{problem} Then run the same command again.")
             if timeout is not None and time.monotonic() - started > timeout:
                 return batch.wait(0)
             tend()

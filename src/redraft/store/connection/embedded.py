@@ -25,7 +25,7 @@ from urllib.parse import quote
 
 import redis
 
-from redraft.errors import CannotStart, RedraftError, Unavailable
+from redraft.errors import NeedsRepair, RedraftError, Unavailable
 from redraft.session.identity import digest
 from redraft.store.connection.address import Address
 from redraft.store.connection.mending import mend
@@ -142,7 +142,7 @@ def _start(folder: Path) -> str:
         url = _socket_url(folder)
     else:
         is_full = shutil.disk_usage(folder).free < _LEAST_FREE_BYTES
-        raise CannotStart(
+        raise NeedsRepair(
             f"The embedded Redis did not start: the disk of {folder} is full. Free some space."
             if is_full
             else f"The embedded Redis did not start. See {folder / 'redis.log'}."

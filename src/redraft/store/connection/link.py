@@ -23,7 +23,7 @@ import hiredis
 from redis import exceptions
 from redis.asyncio.connection import AbstractConnection
 
-from redraft.errors import CannotStart, Unavailable
+from redraft.errors import NeedsRepair, Unavailable
 from redraft.store.connection.address import Address
 from redraft.store.connection.refusals import explained, will_pass
 
@@ -167,7 +167,7 @@ class Link:
 
     def _unavailable(self, cause: str) -> Unavailable:
         if self.address.problem:
-            return CannotStart(self.address.problem)
+            return NeedsRepair(self.address.problem)
         return Unavailable(f"Redis at {self.address} is unavailable: {cause.rstrip('.')}.")
 
     async def _recover(self, error: BaseException) -> None:

@@ -9,8 +9,14 @@ local v = call('HMGET', batch, 'request', 'epoch', 'format')
 if v[1] == args.request then return tonumber(v[2]) end -- a replay after a lost reply
 if number(v[3]) > FORMAT then return 'newer' end
 
+-- A worker of release 1.0, which gives no recipes of its own, could not export packed rows for a schedule.
+local packs = args.packs and 'yes' or 'no'
+for _, worker in ipairs(call('ZRANGEBYSCORE', key.alive, NOW, '+inf')) do
+  if args.packs and call('HEXISTS', key.described, worker) == 0 then packs = 'later' end
+end
+
 call('HSET', batch, 'name', args.name, 'source', args.source, 'job', args.job)
-call('HSET', batch, 'request', args.request, 'loaded', 0, 'columns', args.columns, 'packs', args.packs or 0)
+call('HSET', batch, 'request', args.request, 'loaded', 0, 'columns', args.columns, 'packs', packs)
 call('HSETNX', batch, 'created', NOW)
 call('HDEL', batch, 'sealed', 'deadline', 'breaker', 'first_wave', 'sample')
 if args.breaker then call('HSET', batch, 'breaker', 1) end

@@ -2,6 +2,7 @@
 -- Arguments: id
 -- Replies: done, more
 local lifecycle = require 'lib/lifecycle'
+local memory = require 'lib/memory'
 local retired = require 'lib/retired'
 local sessions = require 'lib/sessions'
 local verdicts = require 'lib/verdicts'
@@ -23,4 +24,5 @@ if #ids > 0 then return 'more' end
 call('DEL', batch, key.backlog .. args.id, key.former .. args.id, key.outcomes .. args.id, key.words .. args.id)
 call('ZREM', key.batches, args.id)
 call('ZREM', key.due, 'b:' .. args.id)
+if call('EXISTS', key.index .. 'open') == 0 then memory.forget_sizes() end
 return 'done'

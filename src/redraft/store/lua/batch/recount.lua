@@ -12,7 +12,7 @@ for status in pairs(FINAL) do names[#names + 1] = status end
 table.sort(names)
 
 local function marked()
-  local values = call('HMGET', batch, 'epoch', 'good', 'retried', unpack(names))
+  local values = call('HMGET', batch, 'epoch', 'moves', unpack(names))
   for i = 1, #values do values[i] = values[i] or '' end
   return table.concat(values, ' ')
 end

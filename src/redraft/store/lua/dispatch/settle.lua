@@ -6,6 +6,8 @@ local budgets = require 'lib/budgets'
 local deferred = require 'lib/deferred'
 local holds = require 'lib/holds'
 local outboxes = require 'lib/outboxes'
+local packing = require 'lib/packing'
+local sessions = require 'lib/sessions'
 
 local c = deferred.load(args.id)
 if not c or c.sent_in ~= (args.sent_in or false) then return end
@@ -16,9 +18,13 @@ if args.again and deferred.is_wanted(c) then
   return outboxes.add(args.owner, call('HGET', key.dispatch .. args.owner, 'queue'), c.entry)
 end
 
+-- Its row may have gone on without it, and been packed since.
+local row = c.session and call('HEXISTS', key.session .. c.session, 'packed') == 1 and sessions.load(c.session)
+if row then packing.spread(row) end
 local s = { id = c.session, batch = c.batch, tenant = c.tenant, job = c.job }
 holds.spend(s, tonumber(c.tokens), tonumber(c.cost), holds.billed())
 if not args.unknown then holds.count_bill(s) end
+if row then sessions.save(row, false) end
 if c.batch then
   local batch, of_model = key.batch .. c.batch, c.kind .. ':' .. string.match(c.entry, '^%S+ %S+ (.*)$')
   hashes.add(batch, 'deferred', -1)

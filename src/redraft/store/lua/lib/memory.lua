@@ -1,7 +1,8 @@
 -- Whether Redis has room for more work. Refusing it early leaves room for accepted work to finish,
 -- so what counts is the memory that is used, and what every open session has yet to grow by.
 local QUEUED_BYTES, GROWTH_OF_A_ROW, GROWTH_OF_A_SINGLE = 1100, 500, 3500 -- besides their texts
-local ALLOCATION, USUAL_TEXT, SAMPLES, FRESH_FOR = 1.25, 2048, 1000, 20
+local ALLOCATION, USUAL_TEXT, FRESH_FOR = 1.25, 2048, 20
+local SAMPLES, WEIGHT_OF_THE_USUAL = 200, 20
 local FULL = 'Redis is full, so no attempt starts. Export and purge old results, or raise maxmemory.'
 
 local function note(kind, bytes, times)
@@ -9,17 +10,21 @@ local function note(kind, bytes, times)
   hashes.add(key.stats, 'size:' .. kind .. ':count', times)
 end
 
--- The mean of what was noted, the latest counting most.
-local function mean(kind, otherwise)
+-- The mean of what was noted, the latest counting most. A few odd ones do not take it far from the usual.
+local function mean(kind, usual)
   local sum, count = 'size:' .. kind, 'size:' .. kind .. ':count'
   local known = hashes.read(key.stats, { sum, count })
-  if number(known[count]) == 0 then return otherwise end
-  local value = known[sum] / known[count]
-  if number(known[count]) > 2 * SAMPLES then
-    hashes.set(key.stats, sum, math.ceil(value * SAMPLES))
+  local bytes, times = number(known[sum]), number(known[count])
+  if times > 2 * SAMPLES then
+    hashes.set(key.stats, sum, math.ceil(bytes / times * SAMPLES))
     hashes.set(key.stats, count, SAMPLES)
   end
-  return value
+  return (bytes + usual * WEIGHT_OF_THE_USUAL) / (times + WEIGHT_OF_THE_USUAL)
+end
+
+-- Large drafts that have been purged must not keep small ones out.
+local function forget_sizes()
+  call('HDEL', key.stats, 'size:growth', 'size:growth:count', 'size:queued', 'size:queued:count')
 end
 
 local function as_queued(sessions, bytes) return sessions * QUEUED_BYTES + bytes * ALLOCATION end
@@ -78,4 +83,7 @@ local function rows_that_fit()
   return { math.max(0, math.floor(left / each)), math.ceil(each) }
 end
 
-return { look = look, note_draft = note_draft, admits = admits, rows_that_fit = rows_that_fit, FULL = FULL }
+return {
+  look = look, note_draft = note_draft, forget_sizes = forget_sizes, admits = admits, rows_that_fit = rows_that_fit,
+  FULL = FULL,
+}

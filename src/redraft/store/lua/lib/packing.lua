@@ -68,7 +68,7 @@ end
 local function pack(s, stays)
   local record, attempts = key.session .. s.id, try('LRANGE', key.attempts .. s.id, 0, -1)
   local fields = read_hash(record)
-  if attempts.err or fields.deferred then return end -- a call that is still out will add to its usage
+  if attempts.err or fields.deferred then return end -- lib/deferred.lua counts that down in the hash
   local words, names, parts, left = words_of(s.batch), {}, { false }, {}
   local function add(name, value)
     if OURS[name] then value = WHOLE[name] and words.codes[value] or shortened(value, words) end
@@ -87,7 +87,8 @@ local function pack(s, stays)
   call('SET', key.packed .. s.id, table.concat(parts))
   -- Redis never makes a large hash small again, so it is written anew.
   call('DEL', record, key.attempts .. s.id, unpack({ #log > 0 and key.events .. s.id or nil }))
-  call('HSET', record, unpack(left))
+  -- Release 1.0 would take the row for an empty one. A `progress` that is no JSON has it ask for an upgrade.
+  call('HSET', record, 'progress', '-', unpack(left))
 end
 
 -- Gives a packed row the keys and the format that it had, so that it can be changed.
@@ -95,6 +96,7 @@ local function spread(s)
   local row = s.packed and read(s.id, s.batch)
   if not row then return end
   local record, log = key.session .. s.id, key.events .. s.id
+  call('HDEL', record, 'packed', 'progress')
   for i = 1, #row.fields, 2 do call('HSETNX', record, row.fields[i], row.fields[i + 1]) end
   for _, attempt in ipairs(row.attempt) do call('RPUSH', key.attempts .. s.id, attempt) end
   if #row.event > 0 then
@@ -102,7 +104,6 @@ local function spread(s)
     call('PEXPIRE', log, EVENT_LOG_TTL)
   end
   call('HSET', record, 'format', s.packed)
-  call('HDEL', record, 'packed')
   call('DEL', key.packed .. s.id)
   s.format, s.packed = s.packed, false
 end

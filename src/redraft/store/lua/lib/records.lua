@@ -10,8 +10,11 @@ local function fields_and_attempts(id)
   if not packed then return fields, #fields > 0 and try('LRANGE', key.attempts .. id, 0, -1) end
   local row = packing.read(id, batch)
   if not row then return nil end
-  for _, word in ipairs(fields) do row.fields[#row.fields + 1] = word end
-  return row.fields, row.attempt
+  local all = row.fields
+  for i = 1, #fields, 2 do
+    if fields[i] ~= 'progress' then all[#all + 1], all[#all + 2] = fields[i], fields[i + 1] end
+  end
+  return all, row.attempt
 end
 
 local function read(id, drafts)

@@ -23,15 +23,20 @@ local function unlist(batch, id)
   call('ZREM', key.leaving, batch .. ' ' .. id)
 end
 
+-- A submit that is loading may be about to take the row back. One that a person had yet to decide
+-- gets its whole time after the decision.
+local function keeps_until(batch, s)
+  if s.place or type(try('HGET', key.batch .. batch, 'sealed')) ~= 'string' then return NOW + LOOK_AGAIN end
+  return number(call('HGET', key.session .. s.id, 'updated')) + RESULT_TTL
+end
+
 local function expire(most)
   for _, entry in ipairs(call('ZRANGEBYSCORE', key.leaving, '-inf', NOW, 'LIMIT', 0, most)) do
     local batch, id = string.match(entry, '^(%S+) (.*)$')
     local s = sessions.load(id)
-    -- A submit that is loading may be about to take the row back, and a person may still have to decide it.
-    local is_wanted = s and s.retired
-      and (s.place or type(try('HGET', key.batch .. batch, 'sealed')) ~= 'string')
-    if is_wanted then
-      call('ZADD', key.leaving, NOW + LOOK_AGAIN, entry)
+    local kept_until = s and s.retired and keeps_until(batch, s)
+    if kept_until and kept_until > NOW then
+      call('ZADD', key.leaving, kept_until, entry)
     else
       if s and s.retired then lifecycle.remove(s) end
       unlist(batch, id)

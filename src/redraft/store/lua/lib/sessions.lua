@@ -154,6 +154,7 @@ local function update_counters(s)
   if before.status ~= after.status then
     if before.status then hashes.add(batch, before.status, -1) end
     if after.status then hashes.add(batch, after.status, 1) end
+    hashes.add(batch, 'moves', 1)
   end
   for i = 1, #COUNTERS do
     local name = COUNTERS[i]
@@ -166,10 +167,11 @@ local function is_never_packed(field)
   return ABSENT.__index[field] == false or field == 'updated' or field == 'origin'
 end
 
--- Packs a row that is at rest, if its batch asks for that, and otherwise spreads it.
+-- Packs a row that is at rest, or spreads it, as its batch asks.
 local function pack_or_spread(s)
-  if hashes.read(key.batch .. s.batch, { 'packs' }).packs ~= '1' then return packing.spread(s) end
-  if s.packed or s.place or s.unread or s.damaged or number(s.format) > FORMAT then return end
+  local packs = hashes.read(key.batch .. s.batch, { 'packs' }).packs
+  if packs == 'no' then return packing.spread(s) end
+  if packs ~= 'yes' or s.packed or s.place or s.unread or s.damaged or number(s.format) > FORMAT then return end
   packing.pack(s, is_never_packed)
 end
 
