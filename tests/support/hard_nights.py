@@ -18,7 +18,7 @@ from tests.support.model_server import Failure
 FAULTS = ("kill_redis", "fill_disk", "fill_memory", "kill_run", "cut_power")
 ROWS, NEW_EACH_NIGHT, AT_ONCE = 400, 300, 8
 RUN = ("redraft", "run", "rows.csv", "--out", "out.jsonl", "--concurrency", AT_ONCE)
-RULES = ("--contains", "fine", "--backoff", "0")
+RULES = ("--contains", "fine", "--backoff", "0", "--feedback", "chat")
 
 
 class HardNights:
