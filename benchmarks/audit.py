@@ -9,7 +9,7 @@ import random
 from pathlib import Path
 from statistics import mean
 
-from redraft.session.audit import Verdict, measure
+from redraft.session.audit import Judged, measure
 
 
 def accepted_share(rows, threshold):
@@ -19,7 +19,7 @@ def accepted_share(rows, threshold):
 def audits(rows, threshold, sample, wanted, draws):
     for seed in range(draws):
         drawn = random.Random(seed).sample(rows, sample)
-        yield measure([Verdict(s, s >= threshold, accepted) for s, accepted in drawn], {}, wanted)
+        yield measure([Judged(s, s >= threshold, accepted) for s, accepted in drawn], {}, wanted)
 
 
 def main(file, draws):

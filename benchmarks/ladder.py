@@ -10,6 +10,7 @@ import argparse
 import json
 import re
 import statistics
+import sys
 import threading
 from collections import Counter
 from pathlib import Path
@@ -38,9 +39,15 @@ def best_single_cost(rows):
     return sum(cost for cost, _ in max(columns, key=lambda c: sum(v[0] == "1" for _, v in c)))
 
 
-def best_in_hindsight(rows, budget, used=()):
+def best_loop(rows, budget, attempts):
+    """The most rows that retries on any one model pass, round by round until the budget is used."""
+    alone = ([[row[model]] for row in rows] for model in range(len(rows[0])))
+    return max(best_in_hindsight(each, budget, rungs=attempts) for each in alone)
+
+
+def best_in_hindsight(rows, budget, used=(), rungs=RUNGS):
     """The most rows that any fixed ladder passes, rung by rung until the budget is used."""
-    if len(used) == RUNGS or not rows:
+    if len(used) == rungs or not rows:
         return 0
     best = 0
     for model in range(len(rows[0])):
@@ -55,7 +62,7 @@ def best_in_hindsight(rows, budget, used=()):
                 passed += 1
             else:
                 failing.append(row)
-        best = max(best, passed + best_in_hindsight(failing, left, (*used, model)))
+        best = max(best, passed + best_in_hindsight(failing, left, (*used, model), rungs))
     return best
 
 
@@ -94,6 +101,12 @@ def prompts(data):
 def measure(path, runs, attempts):
     data = json.loads(path.read_text())
     rows = samples(data)
+    for name, column in zip(data["prices"], zip(*rows, strict=True), strict=True):
+        passed, cost = sum(each[0] == "1" for _, each in column), sum(each for each, _ in column)
+        print(
+            f"One attempt on {name} passes {passed} of {len(rows)} for ${cost:.2f}.",
+            file=sys.stderr,
+        )
     with Rig() as rig, ModelServer() as server:
         rig.redis()
         rig.env |= {"REDRAFT_BASE_URL": server.url, "REDRAFT_PRICES": json.dumps(data["prices"])}
@@ -116,8 +129,9 @@ def measure(path, runs, attempts):
                     raise AssertionError(f"${replay.bill} was billed under a cap of ${budget}.")
             best, mean = best_in_hindsight(rows, budget), statistics.mean(passed)
             print(
-                f"| {path.stem} | {share:.0%} (${budget:.2f}) | {best} | {mean:.1f} ({min(passed)} to "
-                f"{max(passed)}) | {mean / best:.1%} | ${statistics.mean(spent):.2f} |",
+                f"| {path.stem} | {share:.0%} (${budget:.2f}) | {best_loop(rows, budget, attempts)} | "
+                f"{best} | {mean:.1f} ({min(passed)} to {max(passed)}) | ${statistics.mean(spent):.2f} | "
+                f"{sum(passed) / sum(spent):,.0f} |",
                 flush=True,
             )
         server.shutdown()
@@ -129,7 +143,7 @@ if __name__ == "__main__":
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--attempts", type=int, default=12)
     arguments = parser.parse_args()
-    print("| Data | Budget | Best fixed ladder | Learned | Share of the best | Spent |")
-    print("|---|---|---|---|---|---|")
+    print("| Data | Budget | Best loop | Best fixed ladder | Learned | Spent | For a dollar |")
+    print("|---|---|---|---|---|---|---|")
     for each in arguments.files:
         measure(each, arguments.runs, arguments.attempts)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol, TypedDict, TypeVar, Unpack, overload
@@ -13,7 +13,7 @@ from redraft.errors import InvalidInput
 from redraft.jobs.job import Job
 from redraft.jobs.redefining import is_interactive, redefines
 from redraft.schedules.job import tick_job
-from redraft.session.fleet import DEFAULT_QUEUE, job_names
+from redraft.session.fleet import DEFAULT_QUEUE, is_job_file, job_names
 from redraft.session.policy import Overrides, Policy
 from redraft.settings import Settings
 
@@ -178,6 +178,10 @@ class App:
         **options: Unpack[SubmitOptions],
     ) -> Result[DraftT]:
         """`run`, for async code."""
+        if is_job_file(job):
+            from redraft.client.job_files import for_input
+
+            job, input, options["policy"] = for_input(job, input, options.get("policy"))
         return await self._own_process.run(self._ready(job), input, timeout, options)
 
     def map(
@@ -186,22 +190,23 @@ class App:
         """Run every row in this process, with a progress bar, and give the batch when it has ended.
 
         `rows` are inputs, a frame, a dataset or a file's path. It takes the options of `submit_batch`.
+        The job may be the path of a job file.
         Calling it again resumes the batch, and runs only what a change touches.
         """
         from redraft.client.blocking import wait_to_the_end
         from redraft.client.synchronous import Batch
-        from redraft.runtime.own_process import check_may_block, rereadable
+        from redraft.runtime.own_process import check_may_block
 
         check_may_block("map")
-        return Batch(wait_to_the_end(self.amap(job, rereadable(rows), **options)))
+        job, rows = _plain(job, rows, options)
+        return Batch(wait_to_the_end(self.amap(job, rows, **options)))
 
     async def amap(
         self, job: Job[Any, DraftT] | str, rows: Any, **options: Unpack[MapOptions]
     ) -> AsyncBatch[DraftT]:
         """`map`, for async code."""
-        from redraft.runtime.own_process import rereadable
-
-        return await self._own_process.map(self._ready(job), rereadable(rows), **options)
+        job, rows = _plain(job, rows, options)
+        return await self._own_process.map(self._ready(job), rows, **options)
 
     @cached_property
     def _own_process(self) -> OwnProcess:
@@ -220,3 +225,14 @@ class App:
             raise InvalidInput(f"The app has no job '{job}'. It has: {job_names(self.jobs)}.")
         job.note_edits()
         return job
+
+
+def _plain(job: Any, rows: Any, options: MapOptions) -> tuple[Any, Any]:
+    """The job and rows that can be read twice. A job file's policy goes into `options`."""
+    from redraft.client.job_files import for_rows
+    from redraft.runtime.own_process import rereadable
+
+    if is_job_file(job):
+        rows = [*rows] if isinstance(rows, Iterator) else rows
+        job, (_, rows, options["policy"]) = "generate", for_rows(job, rows, options.get("policy"))
+    return job, rereadable(rows)

@@ -108,6 +108,11 @@ class Settings(BaseSettings):
                 f"REDRAFT_{name[1].upper() if name else '*'} must be JSON."
             ) from None
 
+    @property
+    def fixes_output_limit(self) -> bool:
+        """Whether the user has set `max_output_tokens`, which is then never raised."""
+        return "max_output_tokens" in self.model_fields_set
+
     def redact(self, text: str) -> str:
         """`text` without any key, token or password that this process knows."""
         given = (self.api_key, self.api_token, self.webhook_secret)

@@ -24,6 +24,7 @@ from redraft.llm.prices import Prices
 from redraft.llm.quirks import Quirks
 from redraft.llm.request import Reply, Request
 from redraft.runtime.dispatcher import Dispatcher
+from redraft.session.fleet import is_job_file
 from redraft.session.identity import random_id
 from redraft.session.result import Result
 from redraft.session.setbacks import Fail
@@ -203,7 +204,7 @@ class Harness:
             self.model.replies.append(reply)
         if isinstance(job, Job):
             self.include(job)
-        elif job not in self._jobs:
+        elif job not in self._jobs and not is_job_file(job):
             raise RedraftError(f"The harness has no job '{job}'. Pass the job itself, or its App.")
 
     async def _drain(self, *, skip_waits: bool) -> None:

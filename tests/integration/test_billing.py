@@ -8,7 +8,7 @@ from anthropic.types import Usage as AnthropicUsage
 from google.genai.types import GenerateContentResponseUsageMetadata as GeminiUsage
 from pydantic_ai.usage import RunUsage
 
-from redraft import Job
+from redraft import Job, Usage
 from redraft.llm.billing import Billed, billed_in
 from redraft.llm.gateway import Gateway
 from redraft.llm.prices import Prices
@@ -273,3 +273,7 @@ def test_a_fee_on_a_small_call_is_reserved_for_as_a_fee(price):
         return fixed + 1000 * each
 
     assert 0.005 <= asyncio.run(bound()) < 0.006
+
+
+def test_a_billed_error_adds_its_cost_though_it_is_no_call():
+    assert (Usage(calls=1, cost=1) + Usage(input_tokens=7, cost=5)).cost == 6

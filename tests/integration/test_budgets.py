@@ -4,7 +4,7 @@ import itertools
 import pytest
 
 from redraft import Job
-from redraft.session.record import draft_key
+from redraft.session.checkpoint_keys import draft_key
 from tests.support.model_server import DROP, Failure, last_prompt
 from tests.support.scripted import state
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from fastapi.testclient import TestClient
 
-from redraft import Fail, Job
+from redraft import Fail, InvalidInput, Job
 from redraft.web.server import create_server
 from tests.integration.test_schedules import add, fire
 from tests.support.model_server import Failure
@@ -150,9 +150,12 @@ def test_rows_are_filtered_page_by_page_and_picked_for_another_round(harness, mo
             page = batch.page(limit=2, cursor=page.cursor, **which)
         assert [int(each.key) for each in found] == expected
     other = harness.run(job, {"score": 0}).session_id
-    assert batch.reprocess(rows=[batch.page()[1].session_id, other]) == 1
+    assert batch.reprocess(session_ids=[batch.page()[1].session_id, other]) == 1
     batch.pause()
-    assert batch.reprocess(status="exhausted", resume=False) == 5 and batch.status().on_hold
+    assert (
+        batch.reprocess(status="exhausted", keep_paused=True) == 5
+        and batch.status().paused_by_operator
+    )
     batch.resume()
     harness.drain()
 
@@ -208,3 +211,31 @@ def test_one_damaged_row_breaks_no_page(harness, damage):
             "/",
         ):
             assert web.get(path).status_code == 200, path
+
+
+@pytest.mark.parametrize("good_rows", [600, 3])
+def test_a_submit_that_broke_off_is_trouble_with_its_cause(harness, good_rows, monkeypatch):
+    def rows():
+        yield from ({"id": n} for n in range(good_rows))
+        if good_rows > 500:
+            raise OSError("The cursor is gone.")
+
+    async def seal(*arguments):
+        raise OSError("The cursor is gone.")
+
+    monkeypatch.setattr("redraft.store.batches.Batches.seal", seal)
+    with pytest.raises(OSError):
+        harness.client.submit_batch("nobodys", rows(), name="b")
+    (trouble,) = [each for each in harness.client.troubles(batch="b") if each.batch]
+    assert "only partly submitted" in trouble.what and "The cursor is gone" in trouble.detail
+
+
+def test_a_tenants_key_is_found_with_its_tenant(harness):
+    session = harness.client.submit("generate", {"prompt": "Hi"}, key="k-1", tenant="acme")
+    assert [each.session_id for each in harness.client.find("k-1", tenant="acme")] == [session.id]
+    assert harness.client.find("k-1") == []
+
+
+def test_a_batch_is_moved_only_from_a_private_queue(harness):
+    with pytest.raises(InvalidInput, match="submit it again with that queue"):
+        harness.client.submit_batch("nobodys", [{}]).move("default", "other")

@@ -59,4 +59,4 @@ def test_a_row_without_a_key_keeps_its_edit_when_the_template_and_its_cells_chan
     assert (shop.submit().to_review, shop.results[3].output) == (1, "My own.")
     shop.rows = shop.rows[:2]
     said = shop.submit(dry_run=True)
-    assert (said.removed, said.removed_edits) == (3, 1)
+    assert (said.retired, said.retired_edits) == (3, 1)

@@ -142,6 +142,6 @@ def test_a_reader_sees_each_row_once_whatever_is_submitted_meanwhile(harness, or
 def test_a_row_that_has_turned_bad_shows_its_earlier_text(shop):
     shop.run()
     shop.rows[1]["name"] = ""
-    assert (shop.submit().bad, shop.batch.submitted.removed) == (1, 0)
+    assert (shop.submit().bad, shop.batch.submitted.retired) == (1, 0)
     bad = shop.results[1]
     assert (bad.reason, bad.output, bad.outdated) == ("invalid_input", "A thing1 for a home.", True)

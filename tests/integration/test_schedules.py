@@ -171,3 +171,17 @@ def test_a_daily_cron_with_a_field_too_many_is_refused_but_in_a_file_stops_no_wo
         InvalidInput, match=r"'2(,14)? \* \* \* \*' for that, or '3?0 2(,14)? \* \* \*'"
     ):
         harness.client.schedules.add("b", cron, reprocess="b")
+
+
+def test_a_tick_whose_file_is_gone_does_not_renew_the_budget(forgiving, tmp_path):
+    (file := tmp_path / "in.jsonl").write_text('{"prompt": "Hi"}')
+    forgiving.client.schedules.add("hourly", "@hourly", file=file, batch="b", budget_tokens=10**6)
+    batch = forgiving.client.submit_batch(
+        "generate", [{"prompt": "Old"}], name="b", budget_tokens=1
+    )
+    forgiving.drain()
+    file.unlink()
+    run = forgiving.client.schedules.run("hourly")
+    forgiving.drain()
+    assert "in.jsonl" in forgiving.client.get(run).error
+    assert (batch.status().reason, forgiving.model.requests) == ("budget", [])

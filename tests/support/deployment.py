@@ -87,7 +87,7 @@ class Deployment:
             text=True,
             capture_output=True,
         )
-        assert done.returncode == code, done.stdout + done.stderr
+        assert code in (done.returncode, None), done.stdout + done.stderr
         assert "Traceback" not in done.stderr, done.stderr
         return done
 

@@ -11,17 +11,23 @@ import redraft
 import redraft.testing
 from redraft.cli.main import cli
 from redraft.client.people import AsyncPeople
+from redraft.client.review_sheets import Applied
 from redraft.client.schedules import AsyncSchedules
 from redraft.client.synchronous import Schedules
 from redraft.context.plan_view import PlanView
 from redraft.context.view import SessionView
+from redraft.session.audit import Audit
 from redraft.session.batch import Budget, Submitted
 from redraft.session.fleet import Overview
+from redraft.session.inbox import InboxCounts
+from redraft.session.ladder_report import LadderReport
 from redraft.session.plan import Frame, Plan, PlanStep
 from redraft.session.progress import Interaction, Question
 from redraft.session.report import AttemptRow, Report, WhatIf
 from redraft.session.result import EventLog
+from redraft.session.sample import Projection
 from redraft.session.schedule import Schedule, ScheduleStatus
+from redraft.session.troubles import Trouble
 from redraft.web.server import create_server
 
 # Not exported, but reached through what is.
@@ -43,15 +49,22 @@ _RETURNED = (
     PlanView,
     Question,
     Submitted,
+    Applied,
+    Audit,
+    InboxCounts,
+    LadderReport,
+    Projection,
+    Trouble,
 )
 _FOR_THE_PASS = {
     "Job": {
         "has_post_steps",
         "input_type",
+        "makes_checks",
         "note_edits",
+        "rescorer",
         "plain_input",
         "recipe",
-        "scorers_for",
         "scoring_for",
         "shape",
         "text_as_draft",
@@ -60,7 +73,6 @@ _FOR_THE_PASS = {
         "typed_result",
     },
     "Plan": {
-        "replace",
         "moved",
         "of",
         "onward",
@@ -69,12 +81,13 @@ _FOR_THE_PASS = {
         "scored",
         "skipping",
         "stretch",
+        *("having_seen", "looked_at_again", "looks", "unapplied", "with_step"),
     },
     "PlanStep": {"cleared", "set_aside", "used"},
     "Attempt": {"assessment"},
     "Policy": {"bar", "merged", "model"},
-    "Checks": {"rules", "scorers", "tidy"},
-    "Settings": {"redact"},
+    "Checks": {"rules", "scorers", "tidy", "tidying"},
+    "Settings": {"fixes_output_limit", "redact"},
     "Schedule": {"batch_options", "needed_format", "out_at", "stored", "tick_after"},
 }
 _BUILT_BY_USERS = {

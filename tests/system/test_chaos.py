@@ -23,9 +23,12 @@ def chaos(new_redis, new_deployment):
     return lambda **env: Chaos(new_deployment(server.url), server, SEED, env)
 
 
-@pytest.mark.timeout(900)
 @pytest.mark.parametrize(
-    ("sessions", "faults"), [(240, 8), pytest.param(2000, 32, marks=pytest.mark.long)]
+    ("sessions", "faults"),
+    [
+        pytest.param(240, 8, marks=pytest.mark.timeout(900)),
+        pytest.param(20_000, 200, marks=[pytest.mark.long, pytest.mark.timeout(3600)]),
+    ],
 )
 def test_the_promises_hold_through_every_kind_of_fault(chaos, sessions, faults):
     verdict = chaos().run(sessions, faults)

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from redraft.cli.main import cli
 from tests.support.basics import ROOT, until
 from tests.support.model_server import Failure, last_prompt
 
@@ -366,3 +367,11 @@ def test_a_file_that_cannot_be_read_to_its_end_costs_no_call(alone, model):
     (alone.folder / "big.csv").write_text("prompt\n" + "Go on.\n" * 8000 + '"unclosed\n')
     assert "are in, and paused" in alone.cli("run", "big.csv", code=2).stderr
     assert model.requests == []
+
+
+def test_the_help_is_in_sections_with_the_common_entries_first(fleet):
+    commands, options = fleet.command("--help").stdout, fleet.command("run", "--help").stdout
+    assert "Run a file:\n  run " in commands and "Other commands" not in commands
+    assert options.index("Common options:\n  --job ") < options.index("Checks:")
+    flags = [each.opts[0] for each in cli.commands["run"].params[1:]]
+    assert [flag for flag in flags if f"\n  {flag} " not in options] == []

@@ -41,7 +41,8 @@ def test_links_and_flags_exist(page):
     for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
         linked = page.parent / target if target else page
         assert linked.exists()
-        assert not anchor or re.search(f"(?im)^#+ {anchor.replace('-', '.')}$", linked.read_text())
+        headings = re.findall(r"(?m)^#+ (.*)", linked.read_text().lower()) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
     flags = {line.rpartition(" ")[2] for line in surface()} | {
         "--help",
         "--scale",

@@ -17,6 +17,7 @@ from redraft.builtin.judge import judge, judge_rule, requirements_of
 from redraft.jobs.scorer import Scorer
 from redraft.llm.json_text import json_in
 from redraft.llm.replies import UnusableReply
+from redraft.llm.reply_schemas import schema_rule
 from redraft.llm.request import Message
 from redraft.session.checks import CheckSpec
 from redraft.session.columns import loose_name
@@ -182,11 +183,6 @@ class Checks(CheckSpec):
             return Score(score.value, feedback or None, {".".join(path): score.details})
 
         return of_field if path else whole
-
-
-def schema_rule(schema: dict[str, Any]) -> str:
-    """The sentence that asks for JSON of a schema."""
-    return f"Reply with JSON only, fitting this JSON Schema: {json.dumps(schema)}"
 
 
 def _rule(gate: Gate, path: Path, checks: CheckSpec) -> str:

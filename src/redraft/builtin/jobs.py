@@ -8,11 +8,12 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, ConfigDict, StringConstraints, model_validator
 
-from redraft.builtin.checks import Checks, schema_rule
+from redraft.builtin.checks import Checks
 from redraft.context.context import Context
 from redraft.errors import Conflict
 from redraft.jobs.job import Job
 from redraft.llm.json_text import json_in
+from redraft.llm.reply_schemas import schema_rule
 from redraft.session.checks import LATER_CHECKS, CheckSpec, later_checks_in
 from redraft.session.columns import loose_name
 from redraft.session.pictures import references
@@ -146,3 +147,7 @@ def _as_fields(reply: str, input: GenerateInput) -> str | dict[str, Any]:
     }
     fields = {name: given[loose_name(name)] for name in input.fields if loose_name(name) in given}
     return fields or reply
+
+
+BUILT_IN = {job.name: job for job in builtin_jobs()}
+"""For a producer, which runs their free checks itself. An `App` has its own, to add to."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from redraft.cli import options
+from redraft.cli import options, values
 from redraft.errors import InvalidInput
 
 if TYPE_CHECKING:
@@ -17,11 +17,11 @@ if TYPE_CHECKING:
 
 def checks() -> dict[str, Any]:
     """The checks that the flags give for every row."""
-    from redraft.session.checks import valid_checks
+    from redraft.session.checks import TERMS, valid_checks
     from redraft.session.text import as_list
 
     given = dict(options.collected("checks"))
-    for name in given.keys() & {"contains", "excludes"}:
+    for name in given.keys() & {*TERMS}:
         given[name] = [term for terms in given[name] for term in as_list(terms)]
     return valid_checks(given)
 
@@ -30,7 +30,7 @@ def reading() -> dict[str, Any]:
     """The flags that say how to read the file, as arguments of `read_rows`."""
     flags = dict(options.collected("file"))
     if "prompt" in flags:
-        flags["prompt"] = options.text_or_file(flags["prompt"])
+        flags["prompt"] = values.text_or_file(flags["prompt"])
     return flags
 
 
@@ -48,9 +48,7 @@ def rows_of(
     file: str, name: str, job: Job[Any, Any] | None, given: JobFile, key: str | None
 ) -> Table:
     """The file's rows, with the given prompt and checks. Flags that the job ignores are refused."""
-    from redraft.session.checks import as_row_fields
     from redraft.tables.cells import ignored_fields, required_fields
-    from redraft.tables.files import read_rows
 
     filled = [*given.defaults, *(["prompt"] if given.prompt is not None else [])]
     if job and (ignored := ignored_fields(job.input_type, filled)):
@@ -61,12 +59,8 @@ def rows_of(
             "A job of your own sets its prompt and its checks in its code."
         )
     needed = (required_fields(job.input_type) if job else set()) - {*filled}
-    return read_rows(
-        file,
-        defaults=as_row_fields(name, given.defaults),
-        require=needed | ({key} if key else set()),
-        **options.collected("file") | {"prompt": given.prompt},
-    )
+    reading = {name: each for name, each in options.collected("file").items() if name != "prompt"}
+    return given.rows(file, name, require=needed | ({key} if key else set()), **reading)
 
 
 def check_models(settings: Settings, overrides: Mapping[str, Any]) -> None:

@@ -21,13 +21,19 @@ from redraft.cli.commands import (
     sessions,
     tenant,
 )
+from redraft.cli.help import Commands
 from redraft.errors import Conflict, NotFound, RedraftError
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.group(
+    cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
 @click.version_option(package_name="redraft")
 def cli() -> None:
     """Generate, score and retry until a draft meets your quality bar.
+
+    \b
+    To start:  redraft run products.csv --prompt 'Describe {name}.' --model NAME --sample 5
 
     Settings come from flags, then REDRAFT_* variables, then .env. Without REDRAFT_REDIS_URL,
     commands share an embedded Redis whose data is in .redraft/.

@@ -4,17 +4,13 @@ from __future__ import annotations
 
 import json
 import os
-import re
-import sys
 from collections.abc import Callable
-from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import click
 
-if TYPE_CHECKING:
-    pass
+from redraft.cli.values import Deadline, Duration, Json
 
 F = TypeVar("F", bound=Callable[..., Any])
 LEVELS = click.Choice(["debug", "info", "warning", "error"])
@@ -48,63 +44,13 @@ def flag(group: str, *names: str, **options: Any) -> Callable[[F], F]:
     return click.option(*names, expose_value=False, callback=collect, **options)
 
 
-class Json(click.ParamType[Any]):
-    """A flag's value as JSON, given in place, as @FILE or on standard input."""
-
-    name = "json"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        """The value that the flag's text stands for."""
-        try:
-            return json.loads(text_or_file(value))
-        except (ValueError, RecursionError) as error:
-            self.fail(f"not valid JSON ({error}). Give JSON, or @FILE.", param, ctx)
-
-
-class Duration(click.ParamType[Any]):
-    """A flag's value as seconds, from a number with an optional unit."""
-
-    name = "duration"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        """The value that the flag's text stands for."""
-        if not (found := re.fullmatch(r"(\d*\.?\d+)\s*([smhd]?)", str(value))):
-            self.fail(f"{value!r} is not a duration, such as 90, 30m or 6h.", param, ctx)
-        return float(found[1]) * {"m": 60, "h": 3600, "d": 86400}.get(found[2], 1)
-
-
-class Deadline(Duration):
-    """A flag's value as a duration or a time."""
-
-    name = "when"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        """The value that the flag's text stands for."""
-        if "-" not in value[1:]:
-            return super().convert(value, param, ctx)
-        try:
-            return datetime.fromisoformat(value)
-        except ValueError:
-            self.fail(f"{value!r} is not a time, such as 2030-01-31T06:00.", param, ctx)
-
-
-def text_or_file(value: str) -> str:
-    """The text itself, or what "@name" (a file) or "-" (standard input) holds."""
-    try:
-        if value == "-":
-            return sys.stdin.buffer.read().decode("utf-8-sig")
-        return Path(value[1:]).read_text("utf-8-sig") if value.startswith("@") else value
-    except (OSError, UnicodeError) as error:
-        raise click.UsageError(f"Cannot read {value[1:] or 'standard input'}: {error}.") from None
-
-
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 out = click.option(
     "--out",
     type=click.Path(path_type=Path),
     default="results.jsonl",
     show_default=True,
-    help="A .jsonl, .csv, .tsv, .xlsx or .parquet file.",
+    help="Where the results go: a .jsonl, .csv, .tsv, .xlsx or .parquet file.",
 )
 redis = together(
     flag("settings", "--redis-url", metavar="URL", help="Default: REDRAFT_REDIS_URL, or embedded."),
@@ -112,7 +58,12 @@ redis = together(
 )
 app = flag("settings", "--app", metavar="MODULE:ATTR", help="Your App. Default: REDRAFT_APP.")
 models = together(
-    flag("settings", "--model", metavar="NAME", help="Such as openai:gpt-4o-mini or local:FOLDER."),
+    flag(
+        "settings",
+        "--model",
+        metavar="NAME",
+        help="The model, such as openai:gpt-4o-mini or local:FOLDER. Default: REDRAFT_MODEL.",
+    ),
     flag("settings", "--judge-model", metavar="NAME", help="The scorers' model. Default: --model."),
     flag("settings", "--base-url", metavar="URL", help="An OpenAI-compatible server."),
     flag(
@@ -120,7 +71,7 @@ models = together(
         "--max-output-tokens",
         type=int,
         metavar="N",
-        help="For each call, thinking included.  [default: 2048, raised if need be]",
+        help="The output limit of each call, thinking included.  [default: 2048, raised if need be]",
     ),
 )
 policy = together(
@@ -130,7 +81,7 @@ policy = together(
         "pool",
         multiple=True,
         metavar="NAMES",
-        help="A ladder's rungs, or the pool that it is learned from. Comma-separated.",
+        help="The models for attempt 1, 2 and so on, or the pool for --ladder learned. Comma-separated.",
     ),
     flag(
         "policy",
@@ -142,7 +93,7 @@ policy = together(
         "policy",
         "--max-cost-per-pass",
         type=float,
-        help="Give a row up when one more pass would cost more US dollars than this.",
+        help="Give a row up when one more passed row would cost more US dollars than this.",
     ),
     flag(
         "policy",
@@ -150,23 +101,31 @@ policy = together(
         type=click.Choice(["now", "flex", "batch"]),
         help="flex and batch cost half. flex takes minutes, and batch up to a day for each round.",
     ),
-    flag("policy", "--threshold", type=float, help="The score that passes."),
-    flag("policy", "--max-attempts", type=int, help="Drafts to try."),
+    flag(
+        "policy",
+        "--threshold",
+        type=float,
+        help="The score from 0 to 1 that passes.  [default: 0.8]",
+    ),
+    flag("policy", "--max-attempts", type=int, help="The most drafts to try.  [default: 3]"),
     flag(
         "policy",
         "--backoff",
         type=Duration(),
         metavar="SECONDS",
-        help="The first wait between attempts.",
+        help="The first wait between attempts.  [default: 1]",
     ),
     flag(
         "policy",
         "--feedback",
         type=click.Choice(["hint", "chat", "none", "learned"]),
-        help="How feedback is sent.",
+        help="How a retry is told what was wrong.  [default: hint]",
     ),
     flag(
-        "policy", "--review-below", type=float, help="Pause for review if the best ends under this."
+        "policy",
+        "--review-below",
+        type=float,
+        help="Send a row to the inbox if its best score ends under this.",
     ),
     flag(
         "policy",
@@ -177,8 +136,7 @@ policy = together(
     ),
     flag(
         "policy",
-        "--keep-calls",
-        flag_value=True,
+        "--keep-calls/--no-keep-calls",
         default=None,
         help="Keep every request and reply, and every draft.",
     ),
@@ -209,7 +167,12 @@ fleet_model = flag(
 terms = together(
     flag("terms", "--budget-tokens", type=int, help="A hard cap on the batch's tokens."),
     flag("terms", "--budget-cost", type=float, help="A hard cap in US dollars."),
-    flag("terms", "--deadline", type=Deadline(), help="Such as 6h or 2030-01-31T06:00."),
+    flag(
+        "terms",
+        "--deadline",
+        type=Deadline(),
+        help="When to end the open rows, such as 6h or 2030-01-31T06:00.",
+    ),
 )
 renew = flag(
     "terms",
@@ -243,8 +206,12 @@ rerun = together(
 )
 reading = together(
     flag("file", "--sheet", help="The sheet of an .xlsx file."),
-    flag("file", "--delimiter", help="Of a CSV file, if it cannot be told."),
-    flag("file", "--encoding", help="Of a text file, such as cp1250.  [default: detected]"),
+    flag("file", "--delimiter", help="The delimiter of a CSV file, if it cannot be told."),
+    flag(
+        "file",
+        "--encoding",
+        help="The encoding of a text file, such as cp1250.  [default: detected]",
+    ),
 )
 image = flag(
     "pictures",
@@ -263,23 +230,28 @@ rows = together(
     click.option(
         "--key", metavar="COLUMN", help="The column that identifies a row.  [default: id]"
     ),
-    flag("file", "--prompt", metavar="TEMPLATE", help="Such as 'Describe {name}', or @FILE."),
+    flag(
+        "file",
+        "--prompt",
+        metavar="TEMPLATE",
+        help="The prompt for each row, such as 'Describe {name}', or @FILE.",
+    ),
     flag(
         "checks",
         "--contains",
         multiple=True,
         metavar="TERMS",
-        help="Comma-separated; may use {column}.",
+        help="Terms that must occur. Comma-separated; may use {column}.",
     ),
     flag(
         "checks",
         "--excludes",
         multiple=True,
         metavar="TERMS",
-        help="Comma-separated; may use {column}.",
+        help="Terms that must not occur. Comma-separated; may use {column}.",
     ),
-    flag("checks", "--min-words", type=int, help="For rows that set none."),
-    flag("checks", "--max-words", type=int, help="For rows that set none."),
+    flag("checks", "--min-words", type=int, help="The fewest words."),
+    flag("checks", "--max-words", type=int, help="The most words."),
     flag("checks", "--min-chars", type=int, help="The fewest characters."),
     flag("checks", "--max-chars", type=int, help="The most characters."),
     flag("checks", "--items", type=int, help="The draft must be a list of this many items."),

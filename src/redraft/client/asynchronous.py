@@ -7,7 +7,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Iterable
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Generic, Self, Unpack, overload
 
-from redraft.client import loading, reviewing, searching, watching
+from redraft.client import job_files, loading, reviewing, searching, watching
 from redraft.client.batches import AsyncBatch
 from redraft.client.connection import Connection
 from redraft.client.people import AsyncPeople
@@ -28,15 +28,14 @@ from redraft.client.tenants import AsyncTenant
 from redraft.llm.request import Message
 from redraft.session import amendments
 from redraft.session.batch import BatchOptions, BatchStatus
-from redraft.session.fleet import Overview
+from redraft.session.checkpoint_keys import MESSAGES_KEY
+from redraft.session.fleet import Overview, is_job_file
 from redraft.session.limits import check_name, encode
 from redraft.session.plan import Move, push
 from redraft.session.policy import Overrides
-from redraft.session.record import MESSAGES_KEY
 from redraft.session.result import Event, EventLog, Page, Result, result_of
 from redraft.session.status import Status
 from redraft.session.troubles import Trouble
-from redraft.tables.frames import as_table
 from redraft.telemetry import submit_span
 
 if TYPE_CHECKING:
@@ -153,7 +152,10 @@ class AsyncClient(AsyncPeople):
         Another input under that key raises `Conflict`, unless `on_change="restart"`. `rerun`
         starts a finished session afresh. `policy` is laid over the job's own. `plan` is what a
         planner would give, and takes the place of one. A `tenant` has its own keys and its own turn.
+        The job may be the path of a job file, whose template is filled from `input`.
         """
+        if self._connection.trusts_inputs and is_job_file(job):
+            job, input, policy = job_files.for_input(job, input, policy)
         options = SubmitOptions(
             key=key,
             policy=policy,
@@ -178,13 +180,17 @@ class AsyncClient(AsyncPeople):
 
     def session_for(self, job: AnyJob, key: str, *, tenant: str | None = None) -> AsyncSession[Any]:
         """A handle on the session that was submitted to `job` under `key`."""
+        job = "generate" if self._connection.trusts_inputs and is_job_file(job) else job
         return AsyncSession(
             self._connection, id_of(self._connection.settings, job, key, None, tenant), job
         )
 
-    async def find(self, text: str) -> builtins.list[Result]:
-        """Up to 50 sessions that `text` names: by key, by id or its start, or by a task's id in Flower."""
-        return [*map(result_of, await searching.find(self._connection, text))]
+    async def find(self, text: str, *, tenant: str | None = None) -> builtins.list[Result]:
+        """Up to 50 sessions that `text` names: by key, by id or its start, or by a task's id in Flower.
+
+        Each tenant has keys of its own, so one of those is found only with its `tenant`.
+        """
+        return [*map(result_of, await searching.find(self._connection, text, tenant))]
 
     async def wait(self, id: str, timeout: float | None = None) -> Result:
         """Returns when the session is final or paused. Raises `TimeoutError` after `timeout`."""
@@ -330,7 +336,7 @@ class AsyncClient(AsyncPeople):
             dry_run=dry_run,
             sample=sample,
         )
-        return await loading.load(self._connection, job, as_table(rows), options)
+        return await loading.load(self._connection, job, rows, options)
 
     def batch(self, name: str) -> AsyncBatch:
         """A handle on a batch, by its name or its id."""

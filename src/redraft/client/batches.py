@@ -7,19 +7,21 @@ import os
 import random
 import re
 import time
-from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic
 
+from redraft.client.batch_rows import BatchRows, RowFilter, readable
 from redraft.client.connection import Connection
-from redraft.client.requests import AnyJob, check_cursor, check_limit, check_status, typed_result
+from redraft.client.requests import AnyJob, check_cursor, check_limit, typed_result
 from redraft.errors import Conflict, InvalidInput, Unavailable
 from redraft.session import amendments
 from redraft.session.audit import WANTED_SHARE, can_be_audited, drawn
 from redraft.session.batch import BatchStatus, Submitted, Terms
 from redraft.session.change import Change
+from redraft.session.fleet import PRIVATE_QUEUE
 from redraft.session.identity import derived_id
 from redraft.session.limits import MAX_SAMPLE, check_key, check_name
 from redraft.session.policy import Overrides, check_overrides
@@ -34,10 +36,7 @@ if TYPE_CHECKING:
     from redraft.settings import Settings
     from redraft.tables.examples import Form
 
-T = TypeVar("T")
 _ID = re.compile(r"b-[0-9a-f]{16}")
-Rule = Callable[[Record], Change | None]
-_PAGE = 200
 _POLL_SECONDS = 0.1
 
 
@@ -61,6 +60,7 @@ class AsyncBatch(Generic[DraftT]):
         self.name = name
         self.submitted = submitted or Submitted()
         self._connection, self._job = connection, job
+        self._rows = BatchRows(connection, self.id)
 
     def __repr__(self) -> str:
         return f"<AsyncBatch {self.name}>"
@@ -118,11 +118,11 @@ class AsyncBatch(Generic[DraftT]):
             return amendments.reopen(record, {}, new_round=False) if failed else None
 
         if (await self.status()).reason in FAULTS_OF_A_BATCH:
-            await self._amend(tried_again)
+            await self._rows.amend(tried_again)
         batches = self._connection.store.batches
         await batches.resume(self.id, new_terms)
         if funds := await batches.funds_to_offer(self.id):
-            await self._amend(lambda record: amendments.funded(record, funds))
+            await self._rows.amend(lambda record: amendments.funded(record, funds))
         return await self.status()
 
     async def cancel(self) -> BatchStatus:
@@ -141,19 +141,21 @@ class AsyncBatch(Generic[DraftT]):
         budget_cost: float | None = None,
         renew_budget: bool = False,
         deadline: datetime | float | None = None,
-        rows: Collection[str] | None = None,
-        resume: bool = True,
+        session_ids: Collection[str] | None = None,
+        keep_paused: bool = False,
     ) -> int:
         """Give finished rows another round, and say how many. An earlier, better draft stays best.
 
         Picks rows with the given `status`, scoring `below` the given value, or both; by default,
         those that are exhausted, failed or expired. A draft that failed a gate is below every score.
-        `rows` limits it to those session ids. Rows that a person approved are left alone.
-        Without `resume`, a paused batch stays paused, with its terms as they are.
+        `session_ids` limits it to those rows. Rows that a person approved are left alone.
+        With `keep_paused`, a paused batch stays paused, with its terms as they are.
         """
         usual = {Status.EXHAUSTED, Status.FAILED, Status.EXPIRED}
-        by_default = {*Status} if rows else usual if below is None else usual | {Status.PASSED}
-        wanted = _RowFilter(status or by_default, below)
+        by_default = (
+            {*Status} if session_ids else usual if below is None else usual | {Status.PASSED}
+        )
+        wanted = RowFilter(status or by_default, below)
         overrides = check_overrides(policy) | (
             check_overrides({"models": [model]}) if model else {}
         )
@@ -167,9 +169,9 @@ class AsyncBatch(Generic[DraftT]):
         def reopened(record: Record) -> Change | None:
             return amendments.reopen(record, overrides) if wanted.takes(record) else None
 
-        if (await self.status()).state != "paused" or resume:
+        if (await self.status()).state != "paused" or not keep_paused:
             await self._connection.store.batches.resume(self.id, new_terms)
-        return await (self._amend(reopened) if rows is None else self._amend_rows(rows, reopened))
+        return await self._rows.amend(reopened, session_ids)
 
     async def audit(self, sample: int = 50) -> int:
         """Send a random sample of the scored rows to the inbox, with their scores hidden. Gives how many.
@@ -183,14 +185,14 @@ class AsyncBatch(Generic[DraftT]):
         if (status := await self.status()).active and status.state != "paused":
             raise Conflict(f"The batch {self.name!r} is still running. Wait for it, or pause it.")
         picked: list[tuple[float, str]] = []
-        async for records in self._all_records():
+        async for records in self._rows.parts():
             picked += [
-                (random.random(), each.id) for each in _readable(records) if can_be_audited(each)
+                (random.random(), each.id) for each in readable(records) if can_be_audited(each)
             ]
             picked = sorted(picked)[:sample]
         if picked:
             await self._connection.store.batches.note_audit(self.id)
-        return await self._amend_rows([id for _, id in picked], drawn)
+        return await self._rows.amend(drawn, [id for _, id in picked])
 
     async def page(
         self,
@@ -201,21 +203,21 @@ class AsyncBatch(Generic[DraftT]):
         below: float | None = None,
     ) -> Page[Result[DraftT]]:
         """A page of the rows' results, in input order. `status` and `below` pick as in `reprocess`."""
-        store, wanted, found = self._connection.store, _RowFilter(status, below), list[Record]()
+        store, wanted, found = self._connection.store, RowFilter(status, below), list[Record]()
         cursor, limit = check_cursor(cursor, of_rows=True), check_limit(limit)
         while True:
             ids, cursor = await store.batches.rows(
                 self.id, cursor, limit - len(found), wanted.statuses
             )
             records = await store.sessions.read_many(ids, drafts=True)
-            found += records if below is None else filter(wanted.takes, _readable(records))
+            found += records if below is None else filter(wanted.takes, readable(records))
             if cursor is None or len(found) == limit:
                 return Page(items=[typed_result(self._job, each) for each in found], cursor=cursor)
 
     async def results(self) -> AsyncIterator[Result[DraftT]]:
         """Every row's result, in input order."""
         await self.status()
-        async for records in self._all_records():
+        async for records in self._rows.parts():
             for record in records:
                 yield typed_result(self._job, record)
 
@@ -227,13 +229,15 @@ class AsyncBatch(Generic[DraftT]):
         """
         from redraft.tables.export import export
 
-        return await self._in_a_thread(lambda rows, status: export(rows, Path(path), status, form))
+        status = await self.status()
+        return await self._rows.in_a_thread(lambda rows: export(rows, Path(path), status, form))
 
     async def to_pandas(self) -> Any:
         """A pandas frame with the columns of an export, in input order. Lists and objects stay whole."""
         from redraft.tables.result_frames import pandas_frame
 
-        return await self._in_a_thread(pandas_frame)
+        status = await self.status()
+        return await self._rows.in_a_thread(lambda rows: pandas_frame(rows, status))
 
     async def report(
         self, *, what_if: Sequence[str | Overrides] = (), wanted: float = WANTED_SHARE
@@ -249,7 +253,7 @@ class AsyncBatch(Generic[DraftT]):
         builder = ReportBuilder(
             await self.status(), [what_if] if isinstance(what_if, str) else what_if, wanted
         )
-        async for records in self._all_records():
+        async for records in self._rows.parts():
             for record in records:
                 builder.add(record)
         return builder.finish()
@@ -282,7 +286,9 @@ class AsyncBatch(Generic[DraftT]):
         return await self.status()
 
     async def move(self, from_queue: str, to_queue: str) -> None:
-        """Hand the batch from a queue that served only it to another. Else this does nothing."""
+        """Hand the batch from the private queue of a `redraft run` to another, if it is still there."""
+        if not from_queue.startswith(PRIVATE_QUEUE):
+            raise InvalidInput("To change a batch's queue, submit it again with that queue.")
         queues = (check_name(queue, "queue name") for queue in (from_queue, to_queue))
         await self._connection.store.batches.move(self.id, *queues)
 
@@ -294,63 +300,3 @@ class AsyncBatch(Generic[DraftT]):
                 f"The batch {self.name!r} has open rows. Cancel it first, or force the purge."
             )
         await self._connection.store.batches.purge(self.id)
-
-    async def _in_a_thread(self, use: Callable[[Iterator[Result], BatchStatus], T]) -> T:
-        """Let blocking code go through the results, which are read a page at a time."""
-        status, loop, pages = await self.status(), asyncio.get_running_loop(), self._all_records()
-
-        async def next_page() -> list[Record] | None:
-            return await anext(pages, None)
-
-        def results() -> Iterator[Result]:
-            while (
-                page := asyncio.run_coroutine_threadsafe(next_page(), loop).result()
-            ) is not None:
-                yield from map(result_of, page)
-
-        return await asyncio.to_thread(use, results(), status)
-
-    async def _all_records(self) -> AsyncIterator[list[Record]]:
-        store, after = self._connection.store, None
-        while True:
-            ids, after = await store.batches.rows(self.id, after, _PAGE)
-            async for records in store.sessions.in_parts(ids, drafts=True):
-                yield records
-            if after is None:
-                return
-
-    async def _amend(self, change_for: Rule) -> int:
-        return sum([await self._amend_all(page, change_for) async for page in self._all_records()])
-
-    async def _amend_rows(self, ids: Collection[str], change_for: Rule) -> int:
-        wanted = [check_name(id, "session id") for id in dict.fromkeys(ids)]
-        records = await self._connection.store.sessions.read_many(wanted)
-        return await self._amend_all(
-            [each for each in records if each.batch == self.id], change_for
-        )
-
-    async def _amend_all(self, records: Sequence[Record], change_for: Rule) -> int:
-        amend = self._connection.store.sessions.amend
-        changes = [(record, change_for(record)) for record in _readable(records)]
-        return sum(await asyncio.gather(*(amend(record, each) for record, each in changes if each)))
-
-
-class _RowFilter:
-    """Rows with one of some statuses, whose best draft is `below` a score."""
-
-    def __init__(self, status: Collection[Status | str] | str | None, below: float | None) -> None:
-        if below is not None and not 0 <= below <= 1:
-            raise InvalidInput(f"below must be a score from 0 to 1, not {below}.")
-        self.statuses = {*map(check_status, [status] if isinstance(status, str) else status or ())}
-        self._below = below
-
-    def takes(self, record: Record) -> bool:
-        best, below = record.progress.best, self._below
-        is_low = below is None or not best or best.merit < below
-        return is_low and (not self.statuses or record.status in self.statuses)
-
-
-def _readable(records: Sequence[Record]) -> Iterator[Record]:
-    for record in records:
-        with suppress(Conflict):
-            yield record.readable()

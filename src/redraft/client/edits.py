@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from redraft.builtin.checks import Checks
-from redraft.builtin.jobs import builtin_jobs
+from redraft.builtin.jobs import BUILT_IN
 from redraft.client.connection import Connection
 from redraft.errors import InvalidInput, explain
 from redraft.jobs.functions import UserFunction
@@ -19,8 +19,6 @@ from redraft.session.inbox import draft_under_review
 from redraft.session.record import Record
 from redraft.session.result import result_of
 from redraft.session.shape import Shape
-
-_BUILT_IN = {job.name: job for job in builtin_jobs()}
 
 
 class DraftRules:
@@ -49,7 +47,7 @@ class DraftRules:
         """The rules for a session, from the best source that the client has."""
         job = connection.jobs.get(record.job)
         described = None if job else await connection.store.fleet.shape(record.job)
-        return cls(record, job or (None if described else _BUILT_IN.get(record.job)), described)
+        return cls(record, job or (None if described else BUILT_IN.get(record.job)), described)
 
     @property
     def schema(self) -> dict[str, Any]:

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import random
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from redraft.client import job_files
 from redraft.client.batches import AsyncBatch, batch_id
 from redraft.client.connection import Connection
 from redraft.client.recipes import recipes_for
 from redraft.client.requests import AnyJob, name_of, queue_of
 from redraft.client.reruns import UNREADABLE, Reruns, present_pictures
-from redraft.client.row_ids import RowIds
+from redraft.client.row_placing import RowPlacer
 from redraft.client.row_reading import ReadRow, RowReader
 from redraft.client.unformatted_rows import UnformattedRows
 from redraft.errors import InvalidInput, NotFound, Superseded, Unavailable
@@ -23,15 +23,17 @@ from redraft.llm.billing import Billed
 from redraft.llm.prices import Prices
 from redraft.session.batch import BatchOptions, BatchStatus, Submitted
 from redraft.session.edition import stored_editions
+from redraft.session.fleet import is_job_file
 from redraft.session.forecast import Forecast, has_work_left
 from redraft.session.identity import random_id
 from redraft.session.limits import check_key, clip
 from redraft.session.policy import check_overrides
 from redraft.session.record import Record
-from redraft.session.rerun import Revision
+from redraft.session.rerun import RowUpdate
 from redraft.session.sample import Picked, Sample
 from redraft.session.status import Reason
 from redraft.store.batches import Load, StoredRow
+from redraft.tables.frames import as_table
 from redraft.tables.rows import Table
 from redraft.telemetry import submit_span
 
@@ -43,7 +45,7 @@ class _Planned(NamedTuple):
 
     row: ReadRow
     record: Record | None = None
-    revision: Revision | None = None
+    revision: RowUpdate | None = None
     earlier: str = ""
     """For a bad row, the result of the good one that it stands in for, to show as outdated."""
 
@@ -64,6 +66,11 @@ class Loader:
     def __init__(
         self, connection: Connection, job: AnyJob, rows: Any, options: BatchOptions
     ) -> None:
+        if connection.trusts_inputs and is_job_file(job):
+            job, rows, policy = job_files.for_rows(job, rows, options.policy)
+            options = options.model_copy(update={"policy": BatchOptions.of(policy=policy).policy})
+        self.rows = rows = as_table(rows)
+        """What to `take`."""
         if isinstance(rows, str | bytes | Mapping):
             raise InvalidInput(
                 "rows must be an iterable of inputs, or a frame. For a file, use read_rows(path), "
@@ -89,13 +96,12 @@ class Loader:
                 connection.trusts_inputs,
             )
         self._reader = RowReader(self._load, rows, options, connection.settings.max_bytes)
-        self._ids, self._forecast = RowIds(), Forecast()
+        self._placer, self._forecast = RowPlacer(connection, self._load), Forecast()
         self._unformatted = UnformattedRows()
         self._reruns: Reruns | None = None
         self._epoch: int | None = None
         self._before: BatchStatus | None = None
-        self._columns: list[set[str]] = []
-        self._existed = self._indexed = self._ran_before = False
+        self._existed = self._ran_before = False
         self._stood_in_for: set[str] = set()
         self._chunk: list[ReadRow] = []
         self._picked: list[ReadRow] = []
@@ -117,9 +123,14 @@ class Loader:
             await self._opened()
         if self._existed and not changed:
             chunk = await self._unformatted.put_back(chunk, self._connection.store.sessions, reruns)
-        if self._existed and not self._indexed and any(not (row.key or row.error) for row in chunk):
-            await self._index_rows_without_keys(reruns)
-        rows = [placed for row in chunk if (placed := self._placed(row, reruns, changed=changed))]
+        placer, existed = self._placer, self._existed
+        if existed and not placer.is_indexed and any(not (row.key or row.error) for row in chunk):
+            before = self._before.columns if self._before else ()
+            await placer.index(reruns.recipe, self._reader.telling_columns(before))
+        placed = (
+            placer.placed(row, reruns.recipe, existed=existed, changed=changed) for row in chunk
+        )
+        rows = [row for row in placed if row]
         planned = await self._planned(rows, reruns)
         for row, record, revision, _ in await self._write(planned, reruns) if writes else planned:
             self._forecast.add(row.input, row.error, record, revision)
@@ -129,12 +140,13 @@ class Loader:
     async def finish(self) -> AsyncBatch:
         """Send the last rows, seal the batch, and give a handle on it."""
         await self.send()
-        for row in self._ids.rows_put_off():
+        for row in self._placer.ids.rows_put_off():
             if self._add(row):
                 await self.send(changed=True)
         await self.send(changed=True)
-        await self._count_rows_that_leave()
-        self._ids.close()
+        if self._existed:
+            await self._count_rows_that_leave()
+        self._placer.ids.close()
         if not self._options.dry_run:
             if self._existed:  # counters that were damaged would keep it from ever ending
                 await self._connection.store.batches.recount(self._load.id)
@@ -146,11 +158,12 @@ class Loader:
                 sample,
                 self._forecast.unchanged,
             )
+            self._epoch = None  # nothing is left to break off
         return AsyncBatch(self._connection, self._load.name, await self._submitted())
 
     async def broken_off(self, error: BaseException) -> None:
         """Pause a batch whose rows could not be read to their end, and say so in the error."""
-        self._ids.close()
+        self._placer.ids.close()
         if self._epoch is None or isinstance(error, Superseded | Unavailable):
             return
         advice = f"The first {self._sent:,} rows are in, and paused. Mend this, and submit again."
@@ -191,56 +204,14 @@ class Loader:
             self._existed = self._epoch > 1
         return self._epoch
 
-    async def _index_rows_without_keys(self, reruns: Reruns) -> None:
-        store, self._indexed = self._connection.store, True
-        self._columns = self._reader.telling_columns(self._before.columns if self._before else ())
-
-        async def listed(id: str, cursor: str | None) -> tuple[list[str], str | None]:
-            return await store.batches.rows(id, cursor, _CHUNK_ROWS)
-
-        for listing in (listed, store.batches.retired):
-            cursor, more = None, True
-            while more:
-                ids, cursor = await listing(self._load.id, cursor)
-                more = cursor is not None
-                for record in await store.sessions.read_many(ids):
-                    with suppress(ValueError, KeyError):
-                        if record.job == self._load.job and not record.key:
-                            self._ids.note(record, reruns.recipe, self._columns)
-
-    def _placed(self, row: ReadRow, reruns: Reruns, *, changed: bool) -> ReadRow | None:
-        """The row with its final id, or None if that has to wait for the end of the input."""
-        if row.key or row.error or not self._existed:
-            id, first = self._ids.take(row.id, row.origin)
-            repeated = (
-                first
-                and row.key
-                and f"{row.origin}: the key '{row.key}' was already used at {first}."
-            )
-            return row._replace(id=id, error=row.error or repeated or "")
-        if changed:
-            input = json.loads(row.input.json)
-            found = self._ids.find_changed(row.origin, input, reruns.recipe, self._columns)
-            return row._replace(id=found or self._ids.take_unused(row.id, row.origin))
-        if same := self._ids.find(row.origin, [row.input.fingerprint]):
-            return row._replace(id=same)
-        self._ids.put_off(row)
-        return None
-
     async def _count_rows_that_leave(self) -> None:
-        store, cursor, more = self._connection.store, None, self._existed
-        while more:
-            ids, cursor = await store.batches.rows(self._load.id, cursor, _CHUNK_ROWS)
-            more = cursor is not None
-            for record in await store.sessions.read_many(
-                [id for id in ids if not self._ids.has_given(id)]
-            ):
-                with suppress(ValueError, KeyError):
-                    if (
-                        record.id not in self._stood_in_for
-                        and record.reason is not Reason.INVALID_INPUT
-                    ):
-                        self._forecast.add_removed(record)
+        async for record in self._placer.left_over():
+            with suppress(ValueError, KeyError):
+                if (
+                    record.id not in self._stood_in_for
+                    and record.reason is not Reason.INVALID_INPUT
+                ):
+                    self._forecast.add_retired(record)
 
     async def _planned(self, rows: Sequence[ReadRow], reruns: Reruns) -> list[_Planned]:
         ids = [
@@ -355,13 +326,14 @@ async def load(connection: Connection, job: AnyJob, rows: Any, options: BatchOpt
     loader = Loader(connection, job, rows, options)
     try:
         await loader.begin()
+        rows = loader.rows
         async for row in rows if isinstance(rows, AsyncIterable) else _in_turn(rows):
             if loader.take(row):
                 await loader.send()
+        return await loader.finish()
     except BaseException as error:
         await loader.broken_off(error)
         raise
-    return await loader.finish()
 
 
 async def _in_turn(rows: Iterable[Any]) -> AsyncIterator[Any]:

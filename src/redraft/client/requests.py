@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 
 from redraft.errors import InvalidInput
 from redraft.session.change import Submission, Update
+from redraft.session.checkpoint_keys import PLANNED_KEY
 from redraft.session.checks import input_format
 from redraft.session.fleet import DEFAULT_QUEUE
 from redraft.session.identity import derived_id, fingerprint, random_id
@@ -16,7 +17,7 @@ from redraft.session.limits import check_key, check_name, check_seconds, encode
 from redraft.session.plan import Plan, as_workflows
 from redraft.session.policy import Overrides, check_overrides
 from redraft.session.recipe import Recipe
-from redraft.session.record import PLANNED_KEY, Record
+from redraft.session.record import Record
 from redraft.session.result import Result, result_of
 from redraft.session.status import Status
 

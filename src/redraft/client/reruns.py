@@ -19,7 +19,7 @@ from redraft.session.policy import Policy
 from redraft.session.progress import Funds
 from redraft.session.recipe import Recipe
 from redraft.session.record import Record
-from redraft.session.rerun import Revision, revise
+from redraft.session.rerun import RowUpdate, revise
 from redraft.session.result import has_text
 from redraft.session.score import Mark
 
@@ -84,7 +84,7 @@ class Reruns:
             ),
         )
 
-    async def revision(self, record: Record, row: NewInput) -> Revision:
+    async def revision(self, record: Record, row: NewInput) -> RowUpdate:
         """What to write to a stored row. Free checks run here, if the job is at hand."""
         closest = self._closest(record, row)
         job, base = self._job, closest.base
@@ -105,7 +105,7 @@ class Reruns:
 
     async def _with_free_checks(
         self, record: Record, row: NewInput, closest: Comparison
-    ) -> Revision:
+    ) -> RowUpdate:
         job, base = self._job, closest.base
         assert not isinstance(job, str)
         given = base.input if base.fingerprint == row.fingerprint else json.loads(row.json)

@@ -16,7 +16,7 @@ from redraft.client.connection import Connection
 from redraft.client.requests import submission
 from redraft.errors import Conflict, InvalidInput, NotFound
 from redraft.session.change import Update
-from redraft.session.record import moment
+from redraft.session.record_head import moment
 from redraft.session.result import result_of
 from redraft.session.schedule import (
     TICK_JOB,
@@ -31,6 +31,8 @@ from redraft.store.schedules import NEVER, StoredSchedule
 from redraft.store.store import Store
 from redraft.tables.toml_files import read_schedules
 
+log = logging.getLogger("redraft.schedules")
+
 
 class AsyncSchedules:
     """A namespace's schedules, as `client.schedules`. The workers keep their time."""
@@ -42,7 +44,9 @@ class AsyncSchedules:
         """Add a schedule, or replace the one called `name`.
 
         `fields` are the keys of a table in a schedules file, such as `file`, `out` and `policy`.
+        Its paths are opened by the workers, from their folder.
         """
+        fields = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in fields.items()}
         schedule = parse_schedule({"name": name, "cron": cron, **fields})
         if doubt := doubt_about(schedule.cron):
             raise InvalidInput(f"The schedule is not valid: {doubt}")
@@ -117,7 +121,7 @@ async def load_file(store: Store, path: Path) -> None:
     schedules = read_schedules(path)
     for schedule in schedules:
         if doubt := doubt_about(schedule.cron):  # refusing it would keep a worker from starting
-            logging.getLogger("redraft.schedule").warning("Schedule %s: %s", schedule.name, doubt)
+            log.warning("Schedule %s: %s", schedule.name, doubt)
         await _put(store, schedule)
     _, stored = await store.schedules.read()
     for name in stored.keys() - {schedule.name for schedule in schedules}:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 
 from redraft.client.connection import Connection
-from redraft.client.requests import AnyJob, check_cursor, check_limit, check_status, name_of
-from redraft.session.identity import derived_id, row_id
-from redraft.session.limits import NAME_PATTERN, check_name
+from redraft.client.requests import AnyJob, check_cursor, check_limit, check_status, id_of, name_of
+from redraft.session.identity import row_id
+from redraft.session.limits import MAX_KEY_LENGTH, NAME_PATTERN, check_name
 from redraft.session.record import Record
 from redraft.session.result import Page, Result, result_of
 from redraft.session.status import Status
@@ -17,13 +17,13 @@ _MOST_LOOKS = 50
 """Each looks at a thousand sessions, so a page of a rare job may be short, with a cursor."""
 
 
-async def find(connection: Connection, text: str) -> list[Record]:
+async def find(connection: Connection, text: str, tenant: str | None) -> list[Record]:
     """An id follows from a key with its job or batch, so each of those is tried."""
     store, is_name = connection.store, re.fullmatch(NAME_PATTERN, text)
     ids = [each for each in (text, text.rpartition("-")[0]) if is_name and each]
-    ids += [
-        derived_id(connection.settings.namespace, job, text) for job in await store.fleet.jobs()
-    ]
+    if 0 < len(text) <= MAX_KEY_LENGTH:
+        settings = connection.settings
+        ids += [id_of(settings, job, text, None, tenant) for job in await store.fleet.jobs()]
     ids += [row_id(batch.id, batch.job, "key", text) for batch in await store.batches.recent()]
     found = await store.sessions.read_many(ids, drafts=True)
     if is_name and len(text) >= _SHORTEST_START and not found:

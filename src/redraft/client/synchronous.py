@@ -16,7 +16,6 @@ from redraft.client.tenants import AsyncTenant
 from redraft.session.batch import BatchOptions
 from redraft.session.result import DraftT as AnyDraftT
 from redraft.session.result import Event, Result
-from redraft.tables.frames import as_table
 
 if TYPE_CHECKING:
     from redraft.jobs.job import Job
@@ -181,17 +180,16 @@ class Client:
     def submit_batch(self, job: AnyJob, rows: Iterable[Any], **options: Any) -> Batch:
         """Submit inputs as one batch."""
         # The rows are read in the caller's thread: a database cursor may work in no other.
-        rows = as_table(rows)
         loader = Loader(self._connection, job, rows, BatchOptions.of(**options))
         try:
             wait_for(loader.begin())
-            for row in rows:
+            for row in loader.rows:
                 if loader.take(row):
                     wait_for(loader.send())
+            return Batch(wait_for(loader.finish()))
         except BaseException as error:
             wait_for(loader.broken_off(error))
             raise
-        return Batch(wait_for(loader.finish()))
 
     def session(self, id: str) -> Session[Any]:
         """A handle on a session that was submitted earlier."""

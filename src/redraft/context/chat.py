@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import json
-from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from redraft.context import deferring, transcript
 from redraft.context.invocation import Invocation
@@ -17,14 +15,13 @@ from redraft.context.state import SessionState
 from redraft.llm.deferred import Returned
 from redraft.llm.errors import classify_error
 from redraft.llm.gateway import Gateway
-from redraft.llm.json_text import json_in
 from redraft.llm.output_limits import HIGHEST, thinking_used_it_up, too_low
 from redraft.llm.pictures import most_tokens
 from redraft.llm.ramp import Withdrawn
 from redraft.llm.replies import Outcome, UnusableReply, outcome_of
-from redraft.llm.request import Message, Reply, Request
+from redraft.llm.request import Reply, Request
 from redraft.session.change import Update
-from redraft.session.limits import clip
+from redraft.session.limits import well_formed
 from redraft.session.setbacks import ModelDown, NamedFailure, Outage, Stumble
 from redraft.session.status import Reason
 from redraft.session.transcript import Turn
@@ -221,44 +218,6 @@ class MeteredCall:
         return reply
 
 
-def reply_schema(schema: Mapping[str, Any]) -> dict[str, Any]:
-    """The JSON Schema to ask a model for.
-
-    Providers want an object at the top, so any other type is wrapped in one.
-    """
-    inner = dict(schema)
-    if inner.get("type") == "object":
-        return inner
-    shared: dict[str, Any] = {
-        name: inner.pop(name) for name in ("$defs", "definitions") if name in inner
-    }
-    return {"type": "object", "properties": {"value": inner}, "required": ["value"], **shared}
-
-
-def native_schema(schema: Mapping[str, Any] | None) -> dict[str, Any] | None:
-    """What to hold a reply to for a caller's own schema. None if it names no type to go by."""
-    if not schema or not {"type", "properties"} & schema.keys():
-        return None
-    return reply_schema({"type": "object", **schema})
-
-
-def unwrapped(text: str, schema: Mapping[str, Any]) -> str:
-    """The reply without the object that `native_schema` put around a value of another type."""
-    if schema.get("type", "object") != "object":
-        with suppress(ValueError):
-            if isinstance(value := json_in(text), dict) and value.keys() == {"value"}:
-                return json.dumps(value["value"], ensure_ascii=False)
-    return text
-
-
-def schema_message(schema: dict[str, Any]) -> Message:
-    """The message that asks for JSON of a schema."""
-    # Also said in words: not every server enforces a schema, or shows it to the model.
-    return Message(
-        "system", f"Reply with JSON only, fitting this JSON Schema: {json.dumps(schema)}"
-    )
-
-
 def most_input_tokens(request: Request) -> int:
     """An upper bound on a request's input tokens.
 
@@ -288,7 +247,7 @@ class _TextStream:
         text, self._parts = "".join(self._parts), []
         if text:
             event = self._session.event(
-                "text", self._name, state=self._state, text=clip(text, len(text))
+                "text", self._name, state=self._state, text=well_formed(text)
             )
             self._session.journal.log(**event)
             self._state = None

@@ -18,6 +18,7 @@ from redraft.errors import Conflict, InvalidInput
 from redraft.jobs.code_hashes import call_site
 from redraft.jobs.functions import adapter, call, return_adapter
 from redraft.jobs.values import parse_reply, plain_with_pictures, typed
+from redraft.llm import reply_schemas
 from redraft.llm.request import NO_MODEL, Message, Request, message
 from redraft.session.identity import digest
 from redraft.session.pictures import references, with_bytes
@@ -147,9 +148,9 @@ class Context(SessionView):
             turns.insert(0, message("user", asked, pictures))
             self._invocation.images |= dict.fromkeys(pictures)
         shape = None if output is str else adapter(output)
-        schema = shape and chat.reply_schema(shape.json_schema())
+        schema = shape and reply_schemas.reply_schema(shape.json_schema())
         opening = [Message("system", system)] if system else []
-        opening += [chat.schema_message(schema)] if schema else []
+        opening += [reply_schemas.schema_message(schema)] if schema else []
         sent = adapter(list[Message]).validate_python([*(self.messages if history else ()), *turns])
         if not sent:
             raise InvalidInput("ctx.chat needs a prompt, or messages from the flow's steps.")
@@ -160,11 +161,11 @@ class Context(SessionView):
             [*opening, *sent],
             check_tokens(max_tokens or self.settings.max_output_tokens, "max_tokens"),
             session.policy.time_limit,
-            schema or chat.native_schema(json_schema),
+            schema or reply_schemas.native_schema(json_schema),
             self._sampling(settings, temperature),
             main_model=session.policy.model(1),
         )
-        own_limit = bool(max_tokens) or "max_output_tokens" in self.settings.model_fields_set
+        own_limit = bool(max_tokens) or self.settings.fixes_output_limit
         reply = await chat.reply_to(
             self._invocation, key, request, stream=stream, own_limit=own_limit
         )
@@ -179,7 +180,7 @@ class Context(SessionView):
         text = reply.usable_text(request.max_tokens)
         if shape:
             return parse_reply(shape, text)
-        return chat.unwrapped(text, json_schema) if json_schema else text
+        return reply_schemas.unwrapped(text, json_schema) if json_schema else text
 
     @_also_from_threads
     async def run_agent(

@@ -13,11 +13,12 @@ from redraft.context.services import Services
 from redraft.llm.deferred import BATCH
 from redraft.llm.prices import no_price
 from redraft.llm.request import Request
-from redraft.session.attempt import NANO, Usage, no_usage
+from redraft.session.attempt import NANO, Usage, cap_in_nanos, no_usage
 from redraft.session.fleet import RateLimit
 from redraft.session.policy import Policy
 from redraft.session.progress import GaveUp
-from redraft.session.record import Record, moment
+from redraft.session.record import Record
+from redraft.session.record_head import moment
 from redraft.session.setbacks import Fenced, GiveWay, ModelDown, NamedFailure, OverBudget
 from redraft.session.status import Reason
 from redraft.store.leases import Bill, Deferral, Lease, Reservation
@@ -180,7 +181,7 @@ class Meter:
             output_price=round(output_price * NANO, 6),
             priced=rates is not None,
             max_tokens=self._policy.max_tokens,
-            max_cost=self._policy.max_cost and round(self._policy.max_cost * NANO),  # type: ignore[arg-type]
+            max_cost=cap_in_nanos(self._policy.max_cost),
             request_pace=_pace(limit.requests_per_minute),
             token_pace=_pace(limit.tokens_per_minute),
             in_flight=limit.in_flight,

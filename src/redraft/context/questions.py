@@ -13,7 +13,7 @@ from redraft.session.change import Update
 from redraft.session.identity import digest
 from redraft.session.limits import check_seconds, clip, encode
 from redraft.session.progress import Interaction, Question
-from redraft.session.record import moment
+from redraft.session.record_head import moment
 from redraft.session.setbacks import Asked, Expired
 from redraft.session.status import Reason
 

@@ -21,8 +21,8 @@ from pydantic_core import to_jsonable_python
 
 from redraft.context.journal import Journal
 from redraft.session.calls import Call, slot_for
+from redraft.session.checkpoint_keys import ATTEMPT_SCOPE, SESSION_SCOPE
 from redraft.session.identity import digest
-from redraft.session.record import ATTEMPT_SCOPE, SESSION_SCOPE
 from redraft.session.setbacks import Fail, RetryLater
 
 _DATA_ERRORS = (ValueError, LookupError, TypeError, AttributeError, AssertionError, SyntaxError)

@@ -6,9 +6,9 @@ from redraft.context.invocation import Invocation
 from redraft.llm.request import Reply, Request
 from redraft.session.attempt import Usage
 from redraft.session.change import Update
-from redraft.session.limits import clip
+from redraft.session.limits import well_formed
 from redraft.session.pictures import short_name
-from redraft.session.record import moment
+from redraft.session.record_head import moment
 from redraft.session.transcript import ModelCall, Turn
 
 
@@ -19,7 +19,7 @@ def turns_of(request: Request) -> tuple[Turn, ...]:
     return tuple(
         Turn(
             role=each.role,
-            content=clip(each.content, len(each.content)),
+            content=well_formed(each.content),
             images=tuple(map(short_name, each.images)),
         )
         for each in request.messages
@@ -38,7 +38,7 @@ def kept(
         name=invocation.name.lstrip("@").partition("@")[0],
         model=model,
         messages=turns,
-        reply=clip(reply.text, len(reply.text)),
+        reply=well_formed(reply.text),
         tool_calls=reply.tool_calls,
         finish_reason=next(iter((reply.finish_reason or "").split()), None),
         usage=usage,

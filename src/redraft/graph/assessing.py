@@ -17,12 +17,12 @@ from redraft.graph.parallel import in_parallel, values_of
 from redraft.jobs.scorer import Scorer
 from redraft.jobs.values import typed
 from redraft.session.change import Update
+from redraft.session.checkpoint_keys import ATTEMPT_SCOPE
 from redraft.session.draft import Draft, Scored
 from redraft.session.formats import format_of
 from redraft.session.identity import fingerprint
 from redraft.session.limits import encode
 from redraft.session.plan import Move
-from redraft.session.record import ATTEMPT_SCOPE
 from redraft.session.score import Mark, Score, Tier, combine, faulty, passes, refused
 
 

@@ -8,10 +8,10 @@ from redraft.context.state import SessionState
 from redraft.llm.prices import WEIGHING, no_price
 from redraft.session.attempt import Attempt
 from redraft.session.change import Outcome
+from redraft.session.checkpoint_keys import ATTEMPT_SCOPE, draft_key
 from redraft.session.identity import digest
 from redraft.session.learning import Chosen, Position
 from redraft.session.odds import Tally
-from redraft.session.record import ATTEMPT_SCOPE, draft_key
 from redraft.session.setbacks import NamedFailure
 from redraft.session.status import Reason
 

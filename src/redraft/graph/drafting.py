@@ -20,9 +20,9 @@ from redraft.graph.parallel import as_setback, in_parallel, values_of
 from redraft.jobs.values import parse_reply, plain
 from redraft.llm.replies import EMPTY, UnusableReply
 from redraft.llm.request import Message
+from redraft.session.checkpoint_keys import draft_key
 from redraft.session.draft import Draft
 from redraft.session.limits import clip
-from redraft.session.record import draft_key
 from redraft.session.setbacks import Fail, OverBudget, RetryLater
 from redraft.session.status import Reason
 from redraft.session.text import as_object, as_text

@@ -24,7 +24,7 @@ from redraft.session.draft import Draft, Scored
 from redraft.session.outcomes import after_attempt, storable
 from redraft.session.plan import Move
 from redraft.session.progress import Progress
-from redraft.session.record import moment
+from redraft.session.record_head import moment
 from redraft.session.setbacks import AtProvider, Fail, GiveWay, RetryLater, Suspend, after_setback
 from redraft.session.status import Status
 

@@ -13,9 +13,9 @@ from redraft.context.services import Services
 from redraft.context.state import SessionState
 from redraft.jobs.values import plain, typed
 from redraft.session.change import Change
+from redraft.session.checkpoint_keys import ATTEMPT_SCOPE, PLANNED_KEY
 from redraft.session.outcomes import after_step, check_plan_size, go_on
 from redraft.session.plan import Plan, Workflow, as_workflows, skip_reasons
-from redraft.session.record import ATTEMPT_SCOPE, PLANNED_KEY
 
 
 def follows_plan(session: SessionState) -> bool:

@@ -16,8 +16,9 @@ from redraft.graph.steps import run_phase
 from redraft.jobs.functions import UserFunction
 from redraft.jobs.scorer import Scorer
 from redraft.session.change import Change, Finish
-from redraft.session.reconsider import StoredDraft, reconsidered
+from redraft.session.reconsider import reconsidered
 from redraft.session.score import Mark
+from redraft.session.stored_drafts import StoredDraft
 
 
 async def rescore(services: Services, session: SessionState) -> Change:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from redraft.graph.state import Pass, WorkerServices
 from redraft.session.change import Change, Queue, Update, Wait
+from redraft.session.checkpoint_keys import MESSAGES_KEY
 from redraft.session.limits import TooLarge, clip, encode
-from redraft.session.record import MESSAGES_KEY
 from redraft.session.setbacks import Fail, NamedFailure, RetryLater, Suspend
 from redraft.session.status import Reason
 

@@ -17,7 +17,7 @@ from redraft.jobs.flow import Phase, Step
 from redraft.jobs.functions import adapter
 from redraft.jobs.values import plain
 from redraft.llm.request import Message
-from redraft.session.record import ATTEMPT_SCOPE
+from redraft.session.checkpoint_keys import ATTEMPT_SCOPE
 from redraft.session.setbacks import Fail
 
 

@@ -10,7 +10,7 @@ from redraft.errors import InvalidInput
 from redraft.jobs.functions import UserFunction
 from redraft.jobs.redefining import redefines
 from redraft.llm.request import Role
-from redraft.session.record import ATTEMPT_SCOPE, SESSION_SCOPE
+from redraft.session.checkpoint_keys import ATTEMPT_SCOPE, SESSION_SCOPE
 
 Phase = Literal["pre", "init", "in", "observe", "post"]
 

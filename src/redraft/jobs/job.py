@@ -288,10 +288,6 @@ class Job(TypedJob[InputT, DraftT]):
             )
         return scoring
 
-    def scorers_for(self, input: InputT) -> list[Scorer]:
-        """All of the job's scorers for this input, with its checks turned into gates."""
-        return named_scorers(self.scoring_for(input))
-
 
 def _kind_of(entry: Any) -> str:
     """What a scorer or a check has in common with itself after an edit, in words."""

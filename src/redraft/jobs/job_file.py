@@ -5,13 +5,18 @@ from __future__ import annotations
 import difflib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from redraft.errors import InvalidInput
-from redraft.session.checks import CheckSpec, valid_checks
+from redraft.session.checks import TERMS, CheckSpec, as_row_fields, valid_checks
 from redraft.session.pictures import PROMPT_IMAGES
 from redraft.session.policy import Policy, check_overrides, overlaid
+from redraft.tables.defaults import Defaults
+from redraft.tables.files import read_rows
+from redraft.tables.frames import Frame
+from redraft.tables.rows import Table
 from redraft.tables.toml_files import read_toml
 
 _TEXTS = ("prompt", "system")
@@ -38,7 +43,7 @@ class JobFile:
     ) -> JobFile:
         """This job with a command's or a schedule's own settings over it. Terms add up."""
         merged = {**self.checks, **checks}
-        for name in self.checks.keys() & checks.keys() & {"contains", "excludes"}:
+        for name in self.checks.keys() & checks.keys() & {*TERMS}:
             merged[name] = [*dict.fromkeys([*self.checks[name], *checks[name]])]
         prompt = self.prompt if prompt is None else prompt
         return JobFile(
@@ -54,6 +59,14 @@ class JobFile:
         """The fields that it gives each row."""
         others = {"system": self.system, PROMPT_IMAGES: [*self.images]}
         return {**self.checks, **{name: value for name, value in others.items() if value}}
+
+    def rows(self, source: Any, job: str = "generate", **reading: Any) -> Table:
+        """The rows of a file, a frame or a list, filled in for `job`. `reading` is for `read_rows`."""
+        defaults = as_row_fields(job, self.defaults)
+        if isinstance(source, str | PathLike):
+            return read_rows(source, prompt=self.prompt, defaults=defaults, **reading)
+        filling = Defaults(self.prompt, defaults)
+        return Frame.of(source, filling) or Frame(source, filling, (), "The input")
 
 
 def read_job_file(path: str | Path) -> JobFile:

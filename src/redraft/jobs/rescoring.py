@@ -17,9 +17,9 @@ from redraft.llm.replies import UnusableReply
 from redraft.llm.request import Message
 from redraft.session.attempt import Attempt
 from redraft.session.identity import fingerprint
-from redraft.session.reconsider import Rescored, Scores, StoredDraft, stored_drafts
 from redraft.session.record import Record
 from redraft.session.score import Mark, Score, Tier, combine, faulty, passes
+from redraft.session.stored_drafts import Rescored, Scores, StoredDraft, stored_drafts
 from redraft.session.text import as_text
 
 Paid = Callable[[Sequence[Scorer], StoredDraft, Any], Awaitable[list[Mark]]]

@@ -1,1 +1,1 @@
-"""Calling a model: requests, providers, their errors and prices. Only providers.py imports pydantic-ai."""
+"""Calling a model: requests, providers, their errors and prices."""

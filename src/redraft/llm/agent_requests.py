@@ -11,7 +11,7 @@ from pydantic_ai.models import ModelRequestParameters
 from pydantic_core import to_json
 
 from redraft.llm.request import Message, Role
-from redraft.session.limits import clip
+from redraft.session.limits import well_formed
 from redraft.session.pictures import data_url, short_name
 from redraft.session.transcript import Turn
 
@@ -102,7 +102,7 @@ def other_tokens(history: Sequence[ai.ModelMessage], parameters: ModelRequestPar
 
 
 def _turn(role: str, content: str, **more: Any) -> Turn:
-    return Turn(role=role, content=clip(content, len(content)), **more)
+    return Turn(role=role, content=well_formed(content), **more)
 
 
 def _text(content: Any) -> str:

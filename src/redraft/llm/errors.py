@@ -17,7 +17,7 @@ from typing import Any
 from redraft.llm.billing import Billed, billed_in
 from redraft.llm.error_codes import Cause, cause_of_code
 from redraft.llm.headers import retry_after, seconds_in, used_up_for
-from redraft.llm.replies import UnusableReply
+from redraft.llm.replies import FEEDBACK, UnusableReply
 from redraft.llm.request import Request
 from redraft.session.limits import clip
 from redraft.session.setbacks import NamedFailure, Outage
@@ -204,7 +204,7 @@ def _classified(reply: ErrorReply, kinds: set[str], sent: str) -> ProviderError:
     if cause == "sample":
         text = error.get("failed_generation")
         flawed = UnusableReply(
-            "malformed", "The reply did not fit its schema.", text if isinstance(text, str) else ""
+            "malformed", FEEDBACK["malformed"], text if isinstance(text, str) else ""
         )
         return ProviderError(cause, flawed, maybe_billed=True)
     what, advice = _ADVICE[cause]

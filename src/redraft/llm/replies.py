@@ -9,7 +9,7 @@ from typing import Any
 
 from redraft.llm.request import Reply, Request
 from redraft.session.attempt import Flaw
-from redraft.session.limits import clip
+from redraft.session.limits import well_formed
 
 # Providers add words of their own, and most mean a normal end, such as "eos" or "end_turn".
 _ENDINGS: dict[Flaw, re.Pattern[str]] = {
@@ -21,7 +21,7 @@ _ENDINGS: dict[Flaw, re.Pattern[str]] = {
     ),
 }
 EMPTY = "The reply was empty."
-_FEEDBACK: dict[Flaw, str] = {
+FEEDBACK: dict[Flaw, str] = {
     "empty": EMPTY,
     "cut_off": "The reply was cut off at its limit of {limit} tokens. Write a shorter one.",
     "broken_off": "The server broke off the reply before its end.",
@@ -69,7 +69,7 @@ class Outcome:
     def usable_text(self, max_tokens: int) -> str:
         """The text, or `UnusableReply` with the flaw in words."""
         if self.flaw:
-            feedback = _FEEDBACK.get(self.flaw, _FEEDBACK["broken_off"]).format(limit=max_tokens)
+            feedback = FEEDBACK.get(self.flaw, FEEDBACK["broken_off"]).format(limit=max_tokens)
             raise UnusableReply(self.flaw, feedback, self.text)
         return self.text
 
@@ -89,7 +89,7 @@ class Outcome:
 
 def outcome_of(reply: Reply, request: Request) -> Outcome:
     """What a reply amounts to, whichever provider, stream or local model it came from."""
-    text = _without_reasoning(clip(reply.text, len(reply.text)), request)
+    text = _without_reasoning(well_formed(reply.text), request)
     if reply.reasoned or len(text) < len(reply.text):
         text = text.strip()
     ending = "length" if reply.truncated else (reply.finish_reason or "").lower()

@@ -8,7 +8,7 @@ _OPENING = Message("user", "Begin.")
 
 
 def strict_turns(messages: Sequence[Message], *, system_role: bool = True) -> list[Message]:
-    """One system message first, and then user and assistant in turn, from a user's to a user's.
+    """One system message first, and then user and assistant in turn, starting with a user's.
 
     Without `system_role`, the system's text opens the first user message.
     """

@@ -39,12 +39,12 @@ def say_submitted(done: Submitted) -> None:
         f"{rows:,} {what}" for what, rows in counts.items() if rows or what in always
     )
     say_aside(f"{done.started + done.kept + done.bad:,} rows: {listed}{_estimate(done)}.")
-    if done.removed:
-        edits = f", and a person had edited {done.removed_edits:,} of them" * bool(
-            done.removed_edits
+    if done.retired:
+        edits = f", and a person had edited {done.retired_edits:,} of them" * bool(
+            done.retired_edits
         )
         say_aside(
-            f"{done.removed:,} earlier rows are no longer in the input{edits}. "
+            f"{done.retired:,} earlier rows are no longer in the input{edits}. "
             "Their results are kept in case they return, for REDRAFT_RESULT_TTL (7 days by default).",
         )
 

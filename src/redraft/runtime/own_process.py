@@ -28,7 +28,7 @@ from redraft.runtime.own_worker import OwnWorker
 from redraft.runtime.run_lock import ANOTHER_RUN, RunLock
 from redraft.session.fleet import PRIVATE_QUEUE, lack_of_workers
 from redraft.session.identity import digest
-from redraft.session.limits import FIRST_WAVE, MOST_AT_ONCE, RUN_DRAIN_SECONDS, check_seconds
+from redraft.session.limits import MOST_AT_ONCE, RUN_DRAIN_SECONDS, RUN_FIRST_WAVE, check_seconds
 from redraft.session.result import Result
 from redraft.session.status import Reason, Status
 from redraft.tables.files import read_rows
@@ -121,7 +121,7 @@ class OwnProcess:
         rows = [row async for row in rows] if isinstance(rows, AsyncIterable) else rows
         batch = self._client.batch(options.pop("name", None) or await self._name(job, rows))
         queue = PRIVATE_QUEUE + batch.id
-        options = {"first_wave": None if concurrency else FIRST_WAVE, "queue": queue} | options
+        options = {"first_wave": None if concurrency else RUN_FIRST_WAVE, "queue": queue} | options
         borrowed_from = None
         with RunLock(self._client.address, batch.id) as lock:
             if not options.get("dry_run") and not lock.take():

@@ -18,13 +18,13 @@ from redraft.jobs.job import Job
 from redraft.runtime.engine import Engine
 from redraft.session.limits import RUN_DRAIN_SECONDS
 from redraft.session.setbacks import Fail
-from redraft.store.intake import pass_of
+from redraft.store.intake import MOST_PER_TAKE, pass_of
 
 if TYPE_CHECKING:
     from redraft.client.connection import Connection
 
 log = logging.getLogger("redraft.pass")
-_LOOK_SECONDS, _MOST_PER_POP, _MOST_TRACEBACKS = 0.05, 200, 5
+_LOOK_SECONDS, _MOST_TRACEBACKS = 0.05, 5
 
 
 @cache
@@ -117,7 +117,7 @@ class _Running:
         groups = [("", sessions, engine.concurrency)]
         groups += [(queue, [queue], most) for queue, most in self._queues.items() if most]
         for group, queues, most in groups:
-            room = min(most - before[group], _MOST_PER_POP)
+            room = min(most - before[group], MOST_PER_TAKE)
             for message in (
                 await engine.store.intake.take(queues, room) if queues and room > 0 else ()
             ):

@@ -18,13 +18,13 @@ from greenlet import getcurrent, greenlet
 
 from redraft.jobs.functions import running_loop
 from redraft.runtime.celery_internals import PASS_TASK, ConsumerLink
+from redraft.store.intake import MOST_PER_TAKE
 
 if TYPE_CHECKING:
     from redraft.runtime.engine import Engine
 
 log = logging.getLogger("redraft.worker")
 T = TypeVar("T")
-_MOST_PER_POP = 200
 _EVENT_SECONDS = 0.1
 
 
@@ -113,7 +113,7 @@ class AsyncioPool(BasePool):  # type: ignore[misc]
         engine, more = self.engine, True
         await asyncio.wait([asyncio.wrap_future(engine.kept)], timeout=5)
         while not engine.stopping:
-            room, queues = min(self.limit - len(self._tasks), _MOST_PER_POP), engine.queues()
+            room, queues = min(self.limit - len(self._tasks), MOST_PER_TAKE), engine.queues()
             if room <= 0 or not queues or not engine.passes.services.quarantine.open.is_set():
                 await self._a_change()
                 continue

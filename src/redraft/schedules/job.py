@@ -9,20 +9,19 @@ import logging
 from contextlib import suppress
 from typing import Any
 
-from redraft.builtin.jobs import builtin_jobs
+from redraft.builtin.jobs import BUILT_IN
 from redraft.client.synchronous import Client
 from redraft.context.context import Context
 from redraft.errors import InvalidInput, NotFound, Unavailable
 from redraft.jobs.job import Job
 from redraft.jobs.job_file import JobFile, read_job_file
-from redraft.session.checks import as_row_fields
 from redraft.session.limits import MAX_SECONDS
 from redraft.session.policy import Policy
 from redraft.session.schedule import TICK_JOB, Schedule, Tick
 from redraft.session.setbacks import Fail, RetryLater
-from redraft.tables.files import read_rows
+from redraft.tables.rows import Table
 
-log = logging.getLogger("redraft.worker")
+log = logging.getLogger("redraft.schedules")
 
 
 def tick_job() -> Job[Tick, dict[str, Any]]:
@@ -66,8 +65,10 @@ def _run_tick(tick: Tick, ctx: Context) -> dict[str, Any]:
 def _renew_budget(client: Client, schedule: Schedule) -> None:
     batch = client.batch(schedule.batch_name)
     with suppress(NotFound):
-        if batch.status().on_hold:
+        if batch.status().paused_by_operator:
             raise Fail("An operator has paused the batch, so this run left it alone. Resume it.")
+        if schedule.file:  # one that cannot be read must not set yesterday's rows going
+            next(iter(_job_and_rows(schedule)[1]), None)
         batch.resume(
             budget_tokens=schedule.budget_tokens,
             budget_cost=schedule.budget_cost,
@@ -87,21 +88,22 @@ def _start(client: Client, schedule: Schedule) -> str:
             deadline=schedule.deadline,
         )
         return batch.name
-    assert schedule.file is not None
+    job, rows = _job_and_rows(schedule)
+    options: dict[str, Any] = dict(schedule.batch_options()) | {"policy": job.policy}
+    batch = client.submit_batch(BUILT_IN.get(schedule.job, schedule.job), rows, **options)
+    for note in batch.submitted.notes:
+        log.warning("Schedule %s: %s", schedule.name, note)
+    return batch.name
+
+
+def _job_and_rows(schedule: Schedule) -> tuple[JobFile, Table]:
     job = read_job_file(schedule.job_file) if schedule.job_file else JobFile()
-    job = job.under(schedule.prompt, schedule.checks, schedule.policy)
-    rows = read_rows(
+    job = job.under(schedule.prompt, schedule.checks, schedule.policy, schedule.images)
+    return job, job.rows(
         schedule.file,
-        prompt=job.prompt,
-        defaults=as_row_fields(schedule.job, job.defaults),
+        schedule.job,
         require=[schedule.key] if schedule.key else [],
         sheet=schedule.sheet,
         delimiter=schedule.delimiter,
         encoding=schedule.encoding,
     )
-    options: dict[str, Any] = dict(schedule.batch_options()) | {"policy": job.policy}
-    known = {each.name: each for each in builtin_jobs()}.get(schedule.job)
-    batch = client.submit_batch(known or schedule.job, rows, **options)
-    for note in batch.submitted.notes:
-        log.warning("Schedule %s: %s", schedule.name, note)
-    return batch.name

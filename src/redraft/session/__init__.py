@@ -1,1 +1,1 @@
-"""Pure models and rules. Nothing here does I/O or reads a clock."""
+"""Models and rules. Nothing here talks to Redis or to a model."""

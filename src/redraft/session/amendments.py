@@ -15,7 +15,8 @@ from redraft.session.decisions import check_seen
 from redraft.session.outcomes import go_on, make_move
 from redraft.session.plan import Move
 from redraft.session.progress import Funds, Interaction, Progress
-from redraft.session.record import Record, draft_key, moment
+from redraft.session.record import Record
+from redraft.session.record_head import moment
 from redraft.session.schemas import check_answer
 from redraft.session.status import Reason, Status
 
@@ -124,7 +125,7 @@ def reopen(record: Record, overrides: dict[str, Any], *, new_round: bool = True)
         best=NO_DRAFT if between_steps else None,
         policy=record.policy and record.policy.merged(overrides),
         overrides=None if record.policy or not overrides else {**record.overrides, **overrides},
-        journal={draft_key(): record.unscored_json} if record.unscored_json else {},
+        journal=record.unscored_checkpoint,
     )
 
 

@@ -20,6 +20,11 @@ Flaw = Literal["empty", "cut_off", "broken_off", "filtered", "refused", "recited
 """Why a reply cannot be used, whatever the checks would say of it."""
 
 
+def cap_in_nanos(dollars: float | None) -> int | None:
+    """A cap on cost as it is stored. The least is 1, because 0 would mean that there is none."""
+    return None if dollars is None else max(1, round(dollars * NANO))
+
+
 class Usage(Frozen):
     """Model calls, their tokens, and their cost in US dollars (0 for a model with no price)."""
 
@@ -47,7 +52,7 @@ class Usage(Frozen):
         return self._plus(other, -1)
 
     def _plus(self, other: Usage, sign: int) -> Usage:
-        if not (other.calls or other.lost_calls):
+        if not any(vars(other).values()):
             return self
         if self is no_usage() and sign > 0:
             return other

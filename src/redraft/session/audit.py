@@ -59,7 +59,7 @@ class Audit(BaseModel):
     """About how many more rows that would take, if the shares stayed as they are."""
 
 
-class Verdict(NamedTuple):
+class Judged(NamedTuple):
     """One sampled row: its score, whether that passes, and whether a person accepted its draft."""
 
     score: float
@@ -116,7 +116,7 @@ class AuditBuilder:
     def __init__(self, wanted: float, drawn_at: datetime | None) -> None:
         self._drawn_at, self._newer = drawn_at, 0
         self._wanted, self._waiting, self._outdated = check_share(wanted), 0, 0
-        self._verdicts: list[tuple[str | None, Verdict]] = []
+        self._verdicts: list[tuple[str | None, Judged]] = []
         self._rows: dict[tuple[float, bool], int] = {}
         self._versions: set[str | None] = set()
 
@@ -138,7 +138,7 @@ class AuditBuilder:
             score, same_bar = then.score, then.threshold == policy.threshold
             passed = then.passed if same_bar else score >= policy.threshold
             accepted = each.kind == "approve" and each.attempt in (None, then.attempt)
-            self._verdicts.append((record.job_version, Verdict(score, passed, accepted)))
+            self._verdicts.append((record.job_version, Judged(score, passed, accepted)))
         if score is not None and self._is_newer(record):
             self._newer += 1
         elif score is not None:
@@ -162,7 +162,7 @@ class AuditBuilder:
         )
 
 
-def measure(verdicts: list[Verdict], rows: dict[tuple[float, bool], int], wanted: float) -> Audit:
+def measure(verdicts: list[Judged], rows: dict[tuple[float, bool], int], wanted: float) -> Audit:
     """What the verdicts show. `rows` counts all scored rows, by score and by whether that passes."""
 
     def at(threshold: float | None) -> Acceptance:

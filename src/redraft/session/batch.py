@@ -10,13 +10,13 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import ConfigDict, Field, ValidationError, computed_field
 
 from redraft.errors import InvalidInput, explain
-from redraft.session.attempt import NANO, Usage
+from redraft.session.attempt import NANO, Usage, cap_in_nanos
 from redraft.session.dispatch import Dispatch, ProviderBatch
 from redraft.session.frozen import AnyReason, Frozen
 from redraft.session.limits import MAX_SAMPLE, Key, Name, check_key, check_name, check_seconds
 from redraft.session.policy import Money, Policy, Seconds, Tokens, check_overrides
 from redraft.session.progress import Funds
-from redraft.session.record import moment, usage_of
+from redraft.session.record_head import moment, usage_of
 from redraft.session.status import INTERRUPTED, Reason, Status
 
 NO_DISK = "Redis cannot write to its disk, which is probably full. Free some space there."
@@ -42,9 +42,9 @@ class Submitted(Frozen):
     """Those that a worker will score again. Any that fail then are redone."""
     to_review: int = 0
     """Those whose text a person approved, and must now look at again."""
-    removed: int = 0
+    retired: int = 0
     """Stored rows that the input no longer has. They leave the export, and expire after `RESULT_TTL`."""
-    removed_edits: int = 0
+    retired_edits: int = 0
     """Those of them that a person had edited."""
     tokens: int | None = None
     """An estimate of what the batch's open rows will use, or None if nothing tells."""
@@ -101,7 +101,7 @@ class Terms(Frozen):
     @property
     def budget_nanos(self) -> int | None:
         """`budget_cost` in the unit that is stored."""
-        return None if self.budget_cost is None else max(1, round(self.budget_cost * NANO))
+        return cap_in_nanos(self.budget_cost)
 
     @classmethod
     def of(cls, **given: Any) -> Self:
@@ -182,7 +182,7 @@ class BatchStatus(Frozen):
     """
     reason: AnyReason | None = None
     message: str | None = None
-    on_hold: bool = False
+    paused_by_operator: bool = False
     """An operator has paused it, so no schedule starts it again."""
     last_error: str | None = None
     """The latest error that a row has failed with since it was started."""
@@ -305,7 +305,7 @@ def batch_status(id: str, fields: Mapping[str, str]) -> BatchStatus:
         state=state,
         reason=reason,
         message=message or None,
-        on_hold=by_operator or "on_hold" in fields,
+        paused_by_operator=by_operator or "on_hold" in fields,
         last_error=fields.get("last_error"),
         waiting_for=NO_DISK if "no_disk" in fields else dispatch.problem or holdup,
         at_provider=dispatch.shown,

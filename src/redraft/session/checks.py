@@ -26,9 +26,10 @@ from redraft.session.text import as_list, as_object
 
 BUILT_IN_JOBS = ("generate", "review")
 """The jobs whose input holds its own checks."""
+TERMS = ("contains", "excludes")
 EXTRA_CHECKS = "extra_checks"
 """The field of such an input under which a check cannot be mistaken for a column of data."""
-# Files had columns of these names before the checks existed. Such a column holds text, or a list.
+# A column of data may have one of these names. It counts as a check only if it has this type.
 _OWN_TYPES = {"min_chars": int, "max_chars": int, "numbers_from": str, "guards": bool}
 
 

@@ -13,9 +13,9 @@ from redraft.session.learning import model_of
 from redraft.session.policy import Policy
 from redraft.session.progress import Funds
 from redraft.session.recipe import Made, Recipe, stamp_of
-from redraft.session.reconsider import stored_drafts
 from redraft.session.record import Record
 from redraft.session.status import Status
+from redraft.session.stored_drafts import stored_drafts
 
 
 @dataclass(frozen=True)

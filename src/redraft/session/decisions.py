@@ -20,7 +20,8 @@ from redraft.session.outcomes import after_step, carry_out, close_step, go_on
 from redraft.session.plan import Move, Plan
 from redraft.session.policy import Policy
 from redraft.session.progress import Best, Interaction, Progress, last_decision
-from redraft.session.record import Record, moment
+from redraft.session.record import Record
+from redraft.session.record_head import moment
 from redraft.session.result import Result, result_of
 from redraft.session.score import Tier
 from redraft.session.status import DECIDABLE, Reason, Status
@@ -116,7 +117,7 @@ def carried_out(record: Record, request: Request, overruled: tuple[str, ...] = (
         edit=None if approves else json.loads(request.edit or "null"),
         audit=audited(record) if record.in_audit else None,
     )
-    progress = _afresh(record.progress) if record.status.final else record.progress
+    progress = record.progress.afresh() if record.status.final else record.progress
     if request.action == "retry":
         change = _retry(record, policy, progress, interaction)
     elif approves:
@@ -255,7 +256,7 @@ def _kept_draft(record: Record, number: int) -> tuple[Best, str]:
         choices = f" Those of attempts {', '.join(map(str, kept))} are." if kept else ""
         raise InvalidInput(f"The draft of attempt {number} is not kept.{choices}")
     attempt = kept[number]
-    best = Best(number=number, tier=attempt.tier, score=attempt.score)
+    best = Best.of(attempt)
     return best, json.dumps(attempt.draft, ensure_ascii=False)
 
 
@@ -271,10 +272,6 @@ def _check_usable(record: Record, progress: Progress, draft: str | None) -> None
 def _check_settled(record: Record) -> None:
     if record.status.final and not record.settled:
         raise Conflict(f"{_named(record)} is still running its post steps. Try again after them.")
-
-
-def _afresh(progress: Progress) -> Progress:
-    return progress.replace(age=0, errors=0, waits=0, post_tries={}, post_errors={})
 
 
 def _noted(progress: Progress, interaction: Interaction) -> Progress:

@@ -14,8 +14,8 @@ from typing import Any, Literal, Self
 
 from pydantic import Field
 
-from redraft.session.frozen import Frozen
-from redraft.session.record import moment
+from redraft.session.frozen import Frozen, Replaceable
+from redraft.session.record_head import moment
 
 MOST_CALLS = 10_000
 """In one provider batch. Providers take more, but a worker holds all of them in memory."""
@@ -39,7 +39,7 @@ class ProviderBatch(Frozen):
     """Why it cannot be reached, and what would mend that."""
 
 
-class Sent(Frozen):
+class Sent(Replaceable):
     """A provider batch as its owner's state has it, from before the upload to the last result."""
 
     name: str
@@ -63,10 +63,6 @@ class Sent(Frozen):
     detached: bool = False
     """Its sessions have gone on without it. It is kept only for its bill."""
     problem: str | None = None
-
-    def replace(self, **changes: Any) -> Self:
-        """A copy with these fields changed."""
-        return self.model_copy(update=changes)
 
     def looked_at(self, now: float, **changes: Any) -> Self:
         """A copy with its next look set. The wait grows with the time that it has taken so far."""

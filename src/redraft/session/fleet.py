@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from pathlib import PurePath
 from typing import Annotated
 
 from pydantic import ConfigDict, Field
@@ -19,7 +20,7 @@ INTERNAL_JOB = "redraft."
 
 def is_job_file(job: object) -> bool:
     """Whether what was given as a job is the path of a job file, and not a job's name."""
-    return isinstance(job, str) and job.lower().endswith(".toml")
+    return isinstance(job, str | PurePath) and str(job).lower().endswith(".toml")
 
 
 def job_names(names: Iterable[str]) -> str:

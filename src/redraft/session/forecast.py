@@ -12,7 +12,7 @@ from redraft.session.batch import Submitted
 from redraft.session.change import Change, NewInput, Queue
 from redraft.session.pictures import PROMPT_IMAGES
 from redraft.session.record import Record
-from redraft.session.rerun import Revision
+from redraft.session.rerun import RowUpdate
 from redraft.session.status import Reason, Status
 
 _CHARACTERS_A_TOKEN = 4
@@ -21,7 +21,7 @@ _USUAL_ATTEMPTS = 1.3
 _MOST_PROBLEMS = 100
 
 
-def has_work_left(record: Record | None, revision: Revision | None) -> bool:
+def has_work_left(record: Record | None, revision: RowUpdate | None) -> bool:
     """Whether a worker has to see the row once the revision is written."""
     if record is None or revision is None:
         return True
@@ -43,7 +43,7 @@ class Forecast:
         self._fates: Counter[str] = Counter()
         self._problems: list[str] = []
         self._attempted = self._touched = 0
-        self._edits = self._removed = self._removed_edits = 0
+        self._edits = self._retired = self._retired_edits = 0
         self._used, self._rows_seen = Usage(), 0
         self._priced, self._unpriced = Usage(), Usage()
         self._guessed, self._rows_guessed, self._other_maker = Usage(), 0, False
@@ -59,7 +59,7 @@ class Forecast:
         return 1 - self._touched / self._attempted if self._attempted else 1
 
     def add(
-        self, row: NewInput, error: str, record: Record | None, revision: Revision | None
+        self, row: NewInput, error: str, record: Record | None, revision: RowUpdate | None
     ) -> None:
         """Count one row. One that is there already comes with its `record` and its `revision`."""
         fate = "bad" if error else revision.fate if revision else "new"
@@ -94,12 +94,12 @@ class Forecast:
         else:
             self._unpriced += usage
 
-    def add_removed(self, record: Record) -> None:
+    def add_retired(self, record: Record) -> None:
         """Count a stored row that the input no longer has."""
-        self._removed += 1
+        self._retired += 1
         self._attempted += bool(record.attempt_count)
         self._touched += bool(record.attempt_count)
-        self._removed_edits += record.decision == "edit"
+        self._retired_edits += record.decision == "edit"
 
     @property
     def unpriced(self) -> Usage | None:
@@ -124,8 +124,8 @@ class Forecast:
             changed=fates["redone"],
             kept=fates["kept"] + fates["decided"] + fates["checked"] + fates["held"],
             edits=self._edits,
-            removed=self._removed,
-            removed_edits=self._removed_edits,
+            retired=self._retired,
+            retired_edits=self._retired_edits,
             decided=fates["decided"],
             to_check=fates["checked"],
             to_review=fates["held"],

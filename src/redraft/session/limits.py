@@ -24,7 +24,7 @@ JOURNAL_FACTOR = 16
 MAX_TEXT = 8000
 """Feedback and error messages are cut to this many characters."""
 MAX_SECONDS = 10 * 365 * 86400
-FIRST_WAVE, MOST_AT_ONCE = 16, 256
+RUN_FIRST_WAVE, MOST_AT_ONCE = 16, 256
 """The rows that `redraft run` and `app.map` have running at first, and at most."""
 RUN_DRAIN_SECONDS = 5
 """How long they let calls in flight finish when they are stopped."""
@@ -116,4 +116,9 @@ def clip(text: str, length: int = MAX_TEXT) -> str:
     """`text`, shortened to `length` characters and safe to store."""
     if len(text) > length:
         text = text[: length - 1] + "…"
+    return well_formed(text)
+
+
+def well_formed(text: str) -> str:
+    """`text` with no lone surrogate, which could not be stored or sent."""
     return text if text.isascii() else text.encode(errors="replace").decode()

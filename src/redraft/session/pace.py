@@ -6,9 +6,9 @@ has given trouble, and lua/lib/pacing.lua applies it. Times are seconds on Redis
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
-from redraft.session.frozen import Frozen
+from redraft.session.frozen import Replaceable
 
 LONGEST_WAIT = 120.0
 """A provider that asks for a longer wait than this is probed before it is over."""
@@ -57,7 +57,7 @@ class Cut(NamedTuple):
     """A first rate is the calls accepted since that count, over these seconds."""
 
 
-class Pace(Frozen):
+class Pace(Replaceable):
     """What has been learned of one model."""
 
     rate: float | None = None
@@ -104,10 +104,6 @@ class Pace(Frozen):
     def accepted(self) -> int:
         """The calls that were accepted before the latest refusal."""
         return self.highest - self.refusals
-
-    def replace(self, **changes: Any) -> Self:
-        """A copy with these fields changed."""
-        return self.model_copy(update=changes)
 
 
 def probe_delay(failures: int, failing_for: float) -> float:

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationError
 
 from redraft.errors import Conflict, InvalidInput, explain
 from redraft.session.formats import Since
-from redraft.session.frozen import Frozen
+from redraft.session.frozen import Frozen, Replaceable
 from redraft.session.limits import MAX_PLAN_STEPS, TooLarge, clip
 from redraft.session.progress import Best
 
@@ -74,7 +74,7 @@ class Move(Frozen):
     workflow: Workflow | None = None
 
 
-class Plan(Frozen):
+class Plan(Replaceable):
     """Every step of a session, and the position of the current one."""
 
     workflows: list[Workflow]
@@ -133,10 +133,6 @@ class Plan(Frozen):
     def scored(self, start: int = 0, stop: int | None = None) -> list[PlanStep]:
         """The steps between two positions that have run, and so have a draft and a score."""
         return [step for step in self.steps[start:stop] if step.score is not None]
-
-    def replace(self, **changes: Any) -> Self:
-        """A copy with these fields changed."""
-        return self.model_copy(update=changes)
 
     def recorded(self, state: StepState, **outcome: Any) -> Plan:
         """The plan with a state and an outcome on its current step."""

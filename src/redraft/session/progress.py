@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal, NamedTuple, Protocol, Self
 
 from pydantic import Field
 
-from redraft.session.attempt import Usage
+from redraft.session.attempt import Attempt, Usage
 from redraft.session.formats import Since
-from redraft.session.frozen import Frozen
+from redraft.session.frozen import Frozen, Replaceable
 from redraft.session.score import Tier
 from redraft.session.status import Reason
 from redraft.session.stumbles import Stumbles
@@ -93,6 +93,11 @@ class Best(Frozen):
         """Its score, for comparing with a limit. The share of gates that a draft kept is worth nothing."""
         return self.score if self.tier is Tier.SOUND else 0
 
+    @classmethod
+    def of(cls, attempt: Attempt) -> Self:
+        """An attempt as the best one."""
+        return cls(number=attempt.number, tier=attempt.tier, score=attempt.score)
+
 
 class Funds(NamedTuple):
     """All that a batch has ever been allowed to spend: tokens, and billionths of a dollar."""
@@ -115,7 +120,7 @@ class GaveUp(Frozen):
 Ruling = Literal["pass", "retry", "stop", "review", "policy"]
 
 
-class Progress(Frozen):
+class Progress(Replaceable):
     """Counters and notes that decide a session's next pass.
 
     A round is the run of attempts at one plan step, or since the session was (re)opened.
@@ -164,9 +169,9 @@ class Progress(Frozen):
     post_tries: dict[str, int] = Field(default_factory=dict)
     post_errors: dict[str, str] = Field(default_factory=dict)
 
-    def replace(self, **changes: Any) -> Self:
-        """A copy with these fields changed."""
-        return self.model_copy(update=changes)
+    def afresh(self) -> Self:
+        """With its errors, its waits and its age forgotten, as when it is opened again."""
+        return self.replace(age=0, errors=0, waits=0, post_tries={}, post_errors={})
 
     @property
     def note(self) -> str | None:

@@ -8,8 +8,7 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from dataclasses import replace
 
 from redraft.session.attempt import Attempt
 from redraft.session.change import NO_DRAFT, Change, Finish, Pause, Queue, back_at
@@ -23,78 +22,11 @@ from redraft.session.plan import PlanStep
 from redraft.session.policy import Policy
 from redraft.session.progress import Best, Progress, Ruling
 from redraft.session.record import Record
-from redraft.session.score import Assessment, Mark, Tier
+from redraft.session.score import Tier
 from redraft.session.status import Reason, Status
+from redraft.session.stored_drafts import Rescored, Scores, stored_drafts
 
-
-class StoredDraft(NamedTuple):
-    """A draft that a row's result shows, with the number of its attempt."""
-
-    number: int | None
-    json: str
-    decided: bool
-    """A person approved it, and perhaps wrote it."""
-    position: int | None = None
-    """Its step's place in the plan."""
-
-
-@dataclass(frozen=True, slots=True)
-class Rescored:
-    """A stored draft under the present checks."""
-
-    json: str
-    assessment: Assessment
-    flaw: str | None = None
-    new_faults: Mapping[str, str] = field(default_factory=dict)
-    """What each gate says against it, of those that it had not failed before."""
-    new_marks: tuple[Mark, ...] = ()
-    """The scores of the other scorers that are new, unless it had fallen short of them before."""
-
-    def broken_rules(self, bar: float) -> tuple[str, ...]:
-        """What it fails that it was not asked for before."""
-        low = [
-            mark
-            for mark in self.new_marks
-            if mark.score.value < bar and self.assessment.score < bar
-        ]
-        said = (
-            mark.score.feedback or f"'{mark.name}' gives it {mark.score.value:g}." for mark in low
-        )
-        return (*self.new_faults.values(), *said)
-
-
-Scores = Mapping[int | None, Rescored]
-"""New scores by the number of the attempt. A draft that is not there keeps its own."""
 Rule = Callable[[Sequence[Attempt]], Ruling]
-
-
-def stored_drafts(record: Record) -> list[StoredDraft]:
-    """The drafts that a change of the checks concerns: the best one, and that of each step."""
-    plan, best, decision = record.plan, record.progress.best, record.decision
-    if decision == "reject" or (record.rescore and record.rescore.was.status is Status.REJECTED):
-        return []
-    drafts = [
-        StoredDraft(
-            step.attempt,
-            json.dumps(step.output),
-            step.state == "approved" or bool(step.held),
-            position,
-        )
-        for position, step in enumerate(plan.steps if plan else ())
-        if step.attempt
-    ]
-    if record.best_json and (plan is None or plan.is_open):
-        decided = bool(plan.current.held if plan else decision)
-        drafts.append(
-            StoredDraft(
-                best.number if best else None,
-                record.best_json,
-                decided,
-                plan.position if plan else None,
-            )
-        )
-    refusal_of = record.progress.refusal_of  # no new score may pass a text that a person sent back
-    return [each for each in drafts if each.decided or not refusal_of(json.loads(each.json))]
 
 
 def reconsidered(
@@ -244,7 +176,7 @@ def _under(policy: Policy, record: Record, attempts: Mapping[int, Attempt]) -> P
         # What the old rules said of other drafts may no longer hold. A reviewer's note does.
         noted = progress.feedback != record.attempt(progress.total).feedback
         progress = progress.replace(
-            best=Best(number=new.number, tier=new.tier, score=new.score),
+            best=Best.of(new),
             feedback=progress.feedback if noted and progress.allowed else new.feedback,
             faults=remembered((), new.feedback),
             stale=progress.total,
@@ -274,7 +206,7 @@ def _decided(
     decision = decide(policy, progress)
     if decision.status is Status.PASSED:
         return Change(Finish(Status.PASSED, decision.reason), progress=progress)
-    fresh = progress.replace(errors=0, waits=0, age=0, post_tries={}, post_errors={})
+    fresh = progress.afresh()
     if touched and (was.status.final or decision.status is not Status.WAITING):
         return Change(Queue(), progress=fresh.new_round(faults=progress.faults), reopens=True)
     if decision.status is Status.WAITING and same_caps and _ran_out_of_budget(was, record):
@@ -369,5 +301,4 @@ def _on_plan(
 
 def _best_of(step: PlanStep, record: Record, attempts: Mapping[int, Attempt]) -> Best:
     assert step.attempt is not None
-    attempt = attempts.get(step.attempt) or record.attempt(step.attempt)
-    return Best(number=attempt.number, tier=attempt.tier, score=attempt.score)
+    return Best.of(attempts.get(step.attempt) or record.attempt(step.attempt))

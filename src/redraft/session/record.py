@@ -4,53 +4,27 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from datetime import UTC, datetime
 from functools import cached_property, lru_cache
 from itertools import takewhile
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 from redraft.errors import Conflict
-from redraft.session.attempt import NANO, Attempt, Usage, no_usage
-from redraft.session.change import Isolation
-from redraft.session.edition import EDITION_FIELDS, Edition, Rescore, Standing, read_editions
+from redraft.session.attempt import NANO, Attempt, Usage
+from redraft.session.checkpoint_keys import draft_key
+from redraft.session.edition import EDITION_FIELDS, Edition, Rescore, read_editions
 from redraft.session.formats import FORMAT
 from redraft.session.identity import digest
 from redraft.session.plan import Plan
 from redraft.session.policy import Policy, check_overrides
 from redraft.session.progress import Funds, Progress
 from redraft.session.recipe import Made
-from redraft.session.status import Reason, Status, read_reason
+from redraft.session.record_head import RecordHead, usage_of
+from redraft.session.status import Reason, Status
 from redraft.session.transcript import CALL_FIELD, ModelCall, read_calls
 from redraft.session.undo import Undo
 
-ATTEMPT_SCOPE = "a/"
-"""Starts the key of a checkpoint that is dropped when its attempt ends."""
-SESSION_SCOPE = "s/"
-"""Starts the key of a checkpoint that lasts until the wipe."""
-MESSAGES_KEY = f"{SESSION_SCOPE}@messages"
-PLANNED_KEY = f"{ATTEMPT_SCOPE}@planner"
-"""The checkpoint of the planner's output, which a caller can fill with a plan of its own."""
 AUDIT_ENTRY = "."
 """Starts the inbox entry of a row in an audit, which so sorts before those that start with a score."""
-_USAGE_FIELDS = (*Usage.model_fields,)
-
-
-def draft_key(candidate: int = 0) -> str:
-    """The key of the checkpoint that holds a candidate's draft."""
-    return f"{ATTEMPT_SCOPE}{candidate}/@draft"
-
-
-def moment(seconds: float) -> datetime:
-    """A time on Redis's clock, in UTC."""
-    return datetime.fromtimestamp(seconds, UTC)
-
-
-def usage_of(fields: Mapping[str, str]) -> Usage:
-    """The usage of a session or a batch, which count it in fields of the same names."""
-    if fields.keys().isdisjoint(("calls", "lost_calls", "input_tokens", "cost")):
-        return no_usage()
-    counts = {name: int(fields[name]) for name in _USAGE_FIELDS if name in fields}
-    return Usage(**{name: n / NANO if name.endswith("cost") else n for name, n in counts.items()})
 
 
 @lru_cache(256)
@@ -73,7 +47,7 @@ def _made(stored: str) -> Made:
     return Made.model_validate_json(stored)
 
 
-class Record:
+class Record(RecordHead):
     """A stored session, read through typed properties. docs/storage.md explains its fields.
 
     A damaged field raises `ValueError` or `KeyError` when it is read.
@@ -87,168 +61,16 @@ class Record:
         attempts: Sequence[str] = (),
         drafts: Sequence[str] = (),
     ) -> None:
-        self.id = id
-        self.now = now
-        """Redis's clock at the time of reading. No rule reads any other clock."""
-        self._fields, self._attempts, self._drafts = fields, attempts, drafts
+        super().__init__(id, now, fields)
+        self._attempts, self._drafts = attempts, drafts
 
-    # What was submitted
-
-    @property
-    def job(self) -> str:
-        """The job's name, which is "unknown" if a damaged record has lost it."""
-        return self._fields.get("job", "unknown")
-
-    @property
-    def key(self) -> str | None:
-        """The caller's key, or the row's."""
-        return self._fields.get("key")
-
-    @property
-    def batch(self) -> str | None:
-        """The id of its batch, if it is a row."""
-        return self._fields.get("batch")
-
-    @property
-    def tenant(self) -> str | None:
-        """Whose session it is."""
-        return self._fields.get("tenant")
-
-    @property
-    def queue(self) -> str | None:
-        """The queue that it was submitted to. A row runs on its batch's."""
-        return self._fields.get("queue")
-
-    @property
-    def origin(self) -> str | None:
-        """Where the row stands in its file, such as "line 7"."""
-        return self._fields.get("origin")
-
-    @property
-    def input(self) -> Any:
-        """The input, as a JSON value."""
-        return json.loads(self._fields["input"])
-
-    @property
-    def trusted(self) -> bool:
-        """Whether a worker may open paths and URLs for it. Not if its input came over HTTP."""
-        return "trusted" in self._fields
-
-    @property
-    def tainted(self) -> bool:
-        """Whether it has since been given text over HTTP, such as an answer."""
-        return "tainted" in self._fields
-
-    @property
-    def fingerprint(self) -> str:
-        """A hash of the input, which tells a repeated submit from a changed one."""
-        return self._fields["fingerprint"]
+    # What it has done
 
     @cached_property
     def overrides(self) -> Mapping[str, Any]:
         """The fields of the policy that the caller set."""
         stored = self._fields.get("overrides")
         return _overrides(stored) if stored else {}
-
-    @property
-    def supplied(self) -> str | None:
-        """The fingerprint of the caller's latest draft, or None if the job writes its own."""
-        return self._fields.get("supplied")
-
-    @property
-    def traceparent(self) -> str | None:
-        """The OpenTelemetry trace of its submit."""
-        return self._fields.get("trace")
-
-    @property
-    def order(self) -> str:
-        """Its number among all submits. A session that starts afresh gets a new one."""
-        return self._fields["order"]
-
-    # Where it stands
-
-    @property
-    def status(self) -> Status:
-        """What a caller sees."""
-        return Status(self._fields["status"])
-
-    @property
-    def reason(self) -> Reason | None:
-        """Why it has that status."""
-        return read_reason(self._fields["reason"]) if "reason" in self._fields else None
-
-    @property
-    def error(self) -> str | None:
-        """What went wrong last, with secrets removed."""
-        return self._fields.get("error")
-
-    @property
-    def standing(self) -> str:
-        """The status and the reason, for a message."""
-        status, reason = self._fields.get("status"), self._fields.get("reason")
-        return f"{status} ({reason})" if reason else str(status)
-
-    @property
-    def stands(self) -> Standing:
-        """Where it stands, in the form in which that can be put back."""
-        updated = self.updated_at and self.updated_at.timestamp()
-        return Standing(status=self.status, reason=self.reason, error=self.error, updated=updated)
-
-    @property
-    def settled(self) -> bool:
-        """There is nothing more to wait for: it is paused, or final with its post steps done."""
-        busy = self._fields.get("status") in ("queued", "running", "waiting")
-        return not busy and self._fields.get("wrapping") != "yes"
-
-    @property
-    def post_steps_unknown(self) -> bool:
-        """It finished before any worker had said whether its job has post steps."""
-        return self._fields.get("wrapping") == "maybe"
-
-    @property
-    def overdue(self) -> tuple[Status, Reason] | None:
-        """What a paused session has become by now, if its time to expire has passed."""
-        due, expires = self.due_at, self._fields.get("expires")
-        if self.status is Status.PAUSED and due and self.now >= due.timestamp() and expires:
-            return Status.EXPIRED, read_reason(expires)
-        return None
-
-    @property
-    def version(self) -> str:
-        """A mark that changes with each commit or amendment, so that two cannot cross."""
-        return self._fields["version"]
-
-    @property
-    def resumed(self) -> bool:
-        """It has come back from a pause, or from its end, and its plan has not been looked at since."""
-        return "resumed" in self._fields
-
-    @property
-    def crashes(self) -> int:
-        """How many times in a row its worker has died under it."""
-        return int(self._fields.get("crashes", 0))
-
-    @property
-    def crashed_in(self) -> Isolation | None:
-        """How isolated it was when its worker last died, if it was already a suspect then."""
-        return cast(Isolation | None, self._fields.get("guilty"))
-
-    @property
-    def created_at(self) -> datetime | None:
-        """When it was submitted."""
-        return self._time("created")
-
-    @property
-    def updated_at(self) -> datetime | None:
-        """When it was last written."""
-        return self._time("updated")
-
-    @property
-    def due_at(self) -> datetime | None:
-        """When its timer is over."""
-        return self._time("due")
-
-    # What it has done
 
     @cached_property
     def policy(self) -> Policy | None:
@@ -353,6 +175,11 @@ class Record:
     def unscored_json(self) -> str | None:
         """The checkpoint of a draft that was written but not scored when the session stopped."""
         return self._fields.get("unscored")
+
+    @property
+    def unscored_checkpoint(self) -> dict[str, str]:
+        """That draft as a journal, from which a new pass would go on."""
+        return {draft_key(): self.unscored_json} if self.unscored_json else {}
 
     @property
     def has_unread_replies(self) -> bool:
@@ -462,6 +289,3 @@ class Record:
         except (ValueError, KeyError):
             raise Conflict(f"Session {self.id} is damaged. Rerun it or purge it.") from None
         return self
-
-    def _time(self, field: str) -> datetime | None:
-        return moment(int(self._fields[field]) / 1000) if field in self._fields else None

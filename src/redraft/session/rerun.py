@@ -17,16 +17,12 @@ from redraft.session.outcomes import go_on, set_aside
 from redraft.session.plan import Plan
 from redraft.session.progress import Progress
 from redraft.session.recipe import with_timing_of
-from redraft.session.reconsider import (
-    Scores,
-    gives_up_no_longer,
-    held_step,
-    reconsidered,
-)
-from redraft.session.record import Record, draft_key
+from redraft.session.reconsider import gives_up_no_longer, held_step, reconsidered
+from redraft.session.record import Record
 from redraft.session.result import has_text, output_and_score
 from redraft.session.score import Tier
 from redraft.session.status import INTERRUPTED, Reason, Status
+from redraft.session.stored_drafts import Scores
 
 MOST_EDITIONS = 3
 """A row keeps this many earlier editions, and besides them the latest one that passed."""
@@ -39,7 +35,7 @@ _NOTHING = Update()
 
 
 @dataclass(frozen=True)
-class Revision:
+class RowUpdate:
     """What to write to a row, in one step. A plain `Update` leaves it where it is."""
 
     fate: Fate
@@ -58,7 +54,7 @@ def revise(
     closest: Comparison,
     scores: Scores | None = None,
     rules: tuple[str, ...] | None = None,
-) -> Revision:
+) -> RowUpdate:
     """What to write so that the row agrees with what is wanted.
 
     `scores` are its drafts' scores by the present `rules`, or None if only a worker can tell.
@@ -90,7 +86,7 @@ def _revise(
     closest: Comparison,
     scores: Scores | None,
     rules: tuple[str, ...] | None,
-) -> Revision:
+) -> RowUpdate:
     base = closest.base
     stopped = base.status in INTERRUPTED or base.reason is Reason.DEADLINE
     if (
@@ -107,11 +103,13 @@ def _revise(
     )
     is_changed = closest.checks or update.overrides is not None
     if base.policy is None and not stopped and not (running and is_changed):
-        return Revision("kept", None if update == _NOTHING else update)  # its first pass is to come
+        return RowUpdate(
+            "kept", None if update == _NOTHING else update
+        )  # its first pass is to come
     update = _with_recipe(update, closest, rules)
     funded = base.wants_funds(closest.wanted.funds)
     if base is record and not (closest.checks or update.policy or stopped or funded):
-        return Revision("kept", None if update == _NOTHING else update)
+        return RowUpdate("kept", None if update == _NOTHING else update)
     has_effects = base is not record and base.plan and base.plan.has_effect
     if running or base.rescore or has_effects or (closest.checks and scores is None):
         return _left_to_a_worker(record, closest, update)
@@ -145,7 +143,7 @@ def _with_recipe(update: Update, closest: Comparison, rules: tuple[str, ...] | N
     )
 
 
-def _afresh(record: Record, row: NewInput, closest: Comparison) -> Revision:
+def _afresh(record: Record, row: NewInput, closest: Comparison) -> RowUpdate:
     """New drafts or, where a person wrote the text, their decision on it."""
     wanted = closest.wanted
     start = Update(input=row, overrides=wanted.overrides, earlier=_editions(record))
@@ -154,7 +152,7 @@ def _afresh(record: Record, row: NewInput, closest: Comparison) -> Revision:
         done = (*record.progress.undone, *record.progress.interactions)
         texts = tuple(each for each in done if each.edit is not None or each.before is not None)
         change = Change(Queue(), progress=Progress(undone=texts) if texts else None)
-        return Revision(fate, _together(change, start), Edition(), closest.maker)
+        return RowUpdate(fate, _together(change, start), Edition(), closest.maker)
     why = "A person edited this text, and the row's input has changed since."
     start = replace(
         start,
@@ -169,7 +167,7 @@ def _afresh(record: Record, row: NewInput, closest: Comparison) -> Revision:
             interactions=record.progress.interactions, undone=record.progress.undone
         )
         change = Change(Pause(Reason.REVIEW), error=why, best=record.best_json, progress=progress)
-        return Revision("held", _together(change, start), Edition())
+        return RowUpdate("held", _together(change, start), Edition())
     # The plan stays, because an edit belongs to one of its steps. The other steps are written again.
     plan = set_aside(record.plan, record.progress, record.best_json)
     steps = [
@@ -179,10 +177,10 @@ def _afresh(record: Record, row: NewInput, closest: Comparison) -> Revision:
     change = go_on(
         wanted.policy, record.progress.replace(age=0), plan.replace(steps=steps, stretch=0).onward()
     )
-    return Revision("held", _together(replace(change, reopens=True), start), record.edition)
+    return RowUpdate("held", _together(replace(change, reopens=True), start), record.edition)
 
 
-def _left_to_a_worker(record: Record, closest: Comparison, update: Update) -> Revision:
+def _left_to_a_worker(record: Record, closest: Comparison, update: Update) -> RowUpdate:
     """Mark the row, so that its next pass scores it again and then decides."""
     base = closest.base
     undoes, saves = base is not record, closest.checks and has_text(base) and not base.rescore
@@ -199,17 +197,19 @@ def _left_to_a_worker(record: Record, closest: Comparison, update: Update) -> Re
         earlier=_editions(record) if saves or undoes else None,
     )
     if not undoes and record.status is Status.RUNNING and not record.rescore:
-        return Revision(
+        return RowUpdate(
             "checked", update
         )  # its pass may be paying for a call, so it is left to end
     progress = base.progress.replace(age=0, errors=0)
     if gives_up_no_longer(base, update.policy, funded=base.wants_funds(closest.wanted.funds)):
         progress = progress.replace(gave_up=None)
-    change = Change(Queue(), progress=progress, plan=_undone(record, base), journal=_unscored(base))
-    return Revision("checked", _together(change, update), base.edition if undoes else None)
+    change = Change(
+        Queue(), progress=progress, plan=_undone(record, base), journal=base.unscored_checkpoint
+    )
+    return RowUpdate("checked", _together(change, update), base.edition if undoes else None)
 
 
-def _carried_out(record: Record, closest: Comparison, change: Change) -> Revision:
+def _carried_out(record: Record, closest: Comparison, change: Change) -> RowUpdate:
     """A decision that the producer could make itself, as the least write that carries it out."""
     base, to = closest.base, change.to
     undoes = base is not record
@@ -223,7 +223,7 @@ def _carried_out(record: Record, closest: Comparison, change: Change) -> Revisio
         and change.best in (None, base.best_json)
         and (change.updated_at or _goes_on(base, change))
     ):
-        return Revision(
+        return RowUpdate(
             "kept", Update(**{each.name: getattr(change, each.name) for each in fields(Update)})
         )
     if (
@@ -248,8 +248,8 @@ def _carried_out(record: Record, closest: Comparison, change: Change) -> Revisio
         fate = "continued" if was_cut_short and not change.reopens else "redone"
     elif isinstance(to, Pause) and change.error:
         fate = "held"
-    return Revision(
-        fate, replace(change, journal=_unscored(base)), base.edition if undoes else None
+    return RowUpdate(
+        fate, replace(change, journal=base.unscored_checkpoint), base.edition if undoes else None
     )
 
 
@@ -287,10 +287,6 @@ def _undone(record: Record, base: Record) -> Plan | None:
 
 def _has_work(base: Record) -> bool:
     return bool(base.attempt_count or base.unscored_json or base.best_json or base.plan)
-
-
-def _unscored(base: Record) -> dict[str, str]:
-    return {draft_key(): base.unscored_json} if base.unscored_json else {}
 
 
 def _editions(record: Record, put_back: Record | None = None) -> list[Edition]:

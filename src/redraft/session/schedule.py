@@ -63,6 +63,7 @@ class Schedule(Frozen):
     key: str | None = None
     breaker: bool = True
     prompt: str | None = None
+    images: Annotated[tuple[str, ...], Since(2)] = ()
     checks: dict[str, Any] = Field(default_factory=dict)
     sheet: str | None = None
     delimiter: str | None = None

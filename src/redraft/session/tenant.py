@@ -13,7 +13,7 @@ from redraft.session.attempt import NANO, Usage
 from redraft.session.frozen import Frozen
 from redraft.session.limits import MAX_SECONDS
 from redraft.session.policy import Money, Tokens
-from redraft.session.record import moment, usage_of
+from redraft.session.record_head import moment, usage_of
 from redraft.session.status import OPEN, Status
 
 Period = Literal["day", "month"] | Annotated[float, Field(ge=1, le=MAX_SECONDS)]

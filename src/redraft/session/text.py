@@ -26,7 +26,7 @@ def as_list(cell: Any) -> Any:
     if cell.lstrip().startswith("["):
         try:
             return json.loads(cell)
-        except ValueError:
+        except (ValueError, RecursionError):
             pass
     return [item.strip() for item in cell.split(",") if item.strip()]
 
@@ -47,3 +47,8 @@ def is_empty(draft: Any) -> bool:
 def unix_lines(text: str) -> str:
     """The text with line feeds for the line endings that browsers and spreadsheets write."""
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def counted(count: int, thing: str) -> str:
+    """Such as "1 row" or "2,000 rows"."""
+    return f"{count:,} {thing}{'s' * (count != 1)}"

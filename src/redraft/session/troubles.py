@@ -12,6 +12,7 @@ from redraft.session.frozen import Frozen
 from redraft.session.result import Result
 from redraft.session.schedule import ScheduleStatus
 from redraft.session.status import INTERRUPTED, Reason, Status
+from redraft.session.text import counted
 
 Action = Literal["resume", "raise_budget", "pause", "rerun", "run_schedule"]
 
@@ -65,7 +66,7 @@ def of_fleet(
     served = {queue for worker in fleet.workers for queue in worker.queues}
     ready = sum(fleet.sessions[each] for each in ("queued", "running", "waiting")) + fleet.wrapping
     if not fleet.workers:
-        waits = f"{_some(ready, 'session')} cannot go on" if ready else "no schedule can run"
+        waits = f"{counted(ready, 'session')} cannot go on" if ready else "no schedule can run"
         yield Trouble(
             what=f"No worker is alive, so {waits}."
             if ready or has_schedules
@@ -77,7 +78,7 @@ def of_fleet(
     for queue in fleet.queues if fleet.workers else ():
         if queue.depth and queue.name not in served and not queue.name.startswith(PRIVATE_QUEUE):
             yield Trouble(
-                what=f"No worker serves the queue '{queue.name}', which has {_some(queue.depth, 'session')}.",
+                what=f"No worker serves the queue '{queue.name}', which has {counted(queue.depth, 'session')}.",
                 next_step="Start one for it.",
                 command="redraft worker"
                 + f" --queues {queue.name}" * (queue.name != DEFAULT_QUEUE),
@@ -128,11 +129,14 @@ def of_batch(batch: BatchStatus) -> Trouble | None:
         cause, cure = FAULTS_OF_A_BATCH[batch.reason]
         return trouble(f"has stopped: {cause}", f"{cure} Then resume it.", "resume", **resume)
     if batch.state == "paused" and batch.reason is Reason.BUDGET:
-        what = f"has reached its budget, with {_some(batch.active, 'row')} to go"
+        what = f"has reached its budget, with {counted(batch.active, 'row')} to go"
         flag = "--budget-cost" if batch.budget.cost else "--budget-tokens"
         resume["command"] = f"{resume['command']} {flag} TOTAL"
         return trouble(what, "Give it a new total to go on.", "raise_budget", **resume)
-    if batch.state == "paused" and not batch.on_hold:
+    if batch.state == "paused" and batch.reason is Reason.INVALID_INPUT:
+        step = "Put the cause right, and submit it again."
+        return trouble("was only partly submitted", step, None, detail=batch.message)
+    if batch.state == "paused" and not batch.paused_by_operator:
         return trouble("has run only a sample", "Submit it again for the rest.", None, urgent=False)
     if batch.state == "paused":
         step = "No model call starts until it is resumed."
@@ -150,7 +154,7 @@ def of_batch(batch: BatchStatus) -> Trouble | None:
     if unfinished:
         listed = " and ".join(f"{counts[each]:,} {each}" for each in unfinished)
         is_cancelled = batch.standing == "cancelled"
-        of_all = f"of its {_some(batch.rows, 'row')}"
+        of_all = f"of its {counted(batch.rows, 'row')}"
         what = f"has {listed} {of_all}"
         if is_cancelled:
             what = f"was cancelled, with {sum(counts[each] for each in unfinished):,} {of_all} unfinished"
@@ -185,7 +189,3 @@ def of_schedule(schedule: ScheduleStatus) -> Trouble | None:
         schedule=schedule.name,
         session_id=last.session_id,
     )
-
-
-def _some(count: int, thing: str) -> str:
-    return f"{count:,} {thing}{'s' * (count != 1)}"

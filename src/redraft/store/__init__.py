@@ -1,1 +1,1 @@
-"""The only code that knows Redis. Every read and write is one script in lua/."""
+"""The only code that knows Redis. Every change of state is one script in lua/."""

@@ -15,7 +15,7 @@ from redraft.session.formats import format_of
 from redraft.session.identity import random_id
 from redraft.session.progress import Funds
 from redraft.session.record import Record
-from redraft.session.rerun import Revision
+from redraft.session.rerun import RowUpdate
 from redraft.session.sample import Sample
 from redraft.session.status import Status
 from redraft.store.changes import change_arguments, update_arguments
@@ -118,7 +118,7 @@ class Batches:
             raise Unavailable(f"{MEMORY_IS_SHORT} The first {start:,} rows are in.")
         _check_current(outcome, load)
 
-    async def revise(self, load: Load, epoch: int, record: Record, revision: Revision) -> bool:
+    async def revise(self, load: Load, epoch: int, record: Record, revision: RowUpdate) -> bool:
         """Write what a rerun makes of a row. False if the row has moved on since it was read."""
         update, edition = revision.update or Update(), revision.edition
         outcome = await self._run(

@@ -7,6 +7,7 @@ from functools import lru_cache
 from pydantic_core import to_json
 
 from redraft.session.change import Change, Finish, Pause, Update, Wait, WaitInLine
+from redraft.session.checkpoint_keys import draft_key
 from redraft.session.edition import stored_editions
 from redraft.session.formats import stored_fields
 from redraft.session.identity import fingerprint, random_id
@@ -14,7 +15,7 @@ from redraft.session.limits import clip
 from redraft.session.policy import Policy
 from redraft.session.progress import Progress
 from redraft.session.recipe import Made
-from redraft.session.record import AUDIT_ENTRY, draft_key
+from redraft.session.record import AUDIT_ENTRY
 from redraft.session.score import Tier
 from redraft.session.transcript import stored_call
 from redraft.store.scripts import Argument, milliseconds

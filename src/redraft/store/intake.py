@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from redraft.store.connection.link import Link
 from redraft.store.runner import ScriptRunner
 
+MOST_PER_TAKE = 200
 _BULK = "\x06\x169"  # as in lua/lib/keys.lua
 _BLOCK_SECONDS = 0.3
 """A worker that stops has to wait this out."""

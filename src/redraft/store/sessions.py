@@ -12,7 +12,8 @@ from redraft.session.fleet import INTERNAL_JOB
 from redraft.session.identity import random_id
 from redraft.session.inbox import InboxCounts
 from redraft.session.limits import MAX_SESSION_ATTEMPTS
-from redraft.session.record import Record, moment
+from redraft.session.record import Record
+from redraft.session.record_head import moment
 from redraft.session.result import EventLog, read_event
 from redraft.session.status import OPEN, Reason, Status
 from redraft.store.changes import change_arguments, update_arguments

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from redraft.errors import Conflict
-from redraft.session.attempt import NANO
+from redraft.session.attempt import cap_in_nanos
 from redraft.session.tenant import TenantBudget, TenantStatus, tenant_status
 from redraft.store.runner import ScriptRunner
 from redraft.store.scripts import as_dict, milliseconds
@@ -27,7 +27,7 @@ class Tenants:
             "tenant/set_budget",
             name=name,
             max_tokens=budget.tokens,
-            max_cost=budget.cost and max(1, round(budget.cost * NANO)),
+            max_cost=cap_in_nanos(budget.cost),
             period=period if isinstance(period, str) else milliseconds(period),
         )
 

@@ -9,14 +9,13 @@ from dataclasses import replace
 from typing import Any
 
 from redraft.errors import InvalidInput
-from redraft.session.checks import EXTRA_CHECKS
+from redraft.session.checks import EXTRA_CHECKS, TERMS
 from redraft.session.columns import column_name, loose_name
 from redraft.session.pictures import PROMPT_IMAGES, references
 from redraft.session.text import as_list, as_object
 from redraft.tables.rows import Row
 from redraft.tables.template import Template
 
-_TERMS = ("contains", "excludes")
 # Free text may have braces of its own, so only those that name a column are filled.
 _FREE_TEXT = ("rubric", "requirements", "system")
 
@@ -77,7 +76,7 @@ class Defaults:
             return replace(row, error=f"{error.args[0]}: the template needs this field.")
         first = {
             name: self._in_format_1(name, row.input)
-            for name in (*_TERMS, *_FREE_TEXT)
+            for name in (*TERMS, *_FREE_TEXT)
             if name in self._fields and loose_name(name) not in own
         }
         differs = any(fields[name] != value for name, value in first.items())
@@ -103,7 +102,7 @@ class Defaults:
         for name, template in self._templates:
             if name != "regex":
                 template.check_syntax(
-                    row, f"The {'term' if name in _TERMS else name}", varies=name == "prompt"
+                    row, f"The {'term' if name in TERMS else name}", varies=name == "prompt"
                 )
                 continue
             for column in template.columns & {*map(column_name, row)}:
@@ -118,7 +117,7 @@ def _templates(checks: Mapping[str, Any]) -> dict[str, Any]:
     """The checks, with a `Template` in place of each text that may name a column."""
     made = dict(checks)
     for name, value in checks.items():
-        if name in _TERMS and value:
+        if name in TERMS and value:
             made[name] = [Template(str(term)) for term in as_list(value)]
         elif name == PROMPT_IMAGES:  # a bare word is a column's name
             named = [value] if isinstance(value, str) else value
@@ -156,7 +155,7 @@ def _filled(name: str, value: Any, row: Mapping[str, Any]) -> Any:
         return {key: _filled(key, each, row) for key, each in value.items()}
     if (
         isinstance(value, list)
-        and name in (*_TERMS, PROMPT_IMAGES)
+        and name in (*TERMS, PROMPT_IMAGES)
         and all(isinstance(t, Template) for t in value)
     ):
         return [term for template in value for term in template.terms(row)]

@@ -32,12 +32,14 @@ def as_table(rows: Any) -> Any:
 
 
 class Frame(TemplatedTable):
-    """A frame, a series or a dataset that is in this process."""
+    """A frame, a series, a dataset or a list of rows that is in this process."""
 
     name, path = "", None
 
-    def __init__(self, source: Any, defaults: Defaults, require: Iterable[str]) -> None:
-        super().__init__("The frame", defaults, require)
+    def __init__(
+        self, source: Any, defaults: Defaults, require: Iterable[str], called: str = "The frame"
+    ) -> None:
+        super().__init__(called, defaults, require)
         self._source = source
 
     @classmethod

@@ -41,7 +41,7 @@ class Row:
 
 
 class Table(ABC):
-    """Rows that come from a file."""
+    """Rows that come from a file or a frame."""
 
     name: str
     """The batch's default name: the file's absolute path, or a hash of what came by a pipe."""

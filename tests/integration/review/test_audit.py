@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from redraft import Conflict, Job, Policy
-from redraft.session.audit import Verdict, measure
+from redraft.session.audit import Judged, measure
 from redraft.session.intervals import exact_share
 
 ROWS = [{"id": n, "score": (0.2, 0.6, 0.9)[n % 3]} for n in range(90)]
@@ -148,5 +148,5 @@ def test_the_interval_covers_every_true_share_at_least_95_times_in_100(count):
 
 def test_a_judge_whose_scores_mean_nothing_is_seldom_given_a_threshold():
     draw = random.Random(1).random
-    samples = ([Verdict(draw(), True, draw() < 0.69) for _ in range(50)] for _ in range(300))
+    samples = ([Judged(draw(), True, draw() < 0.69) for _ in range(50)] for _ in range(300))
     assert sum(measure(each, {}, 0.7).threshold is not None for each in samples) <= 15

@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
-from redraft.cli import files, loading, options
+from redraft.cli import files, loading, options, values
+from redraft.cli.help import ManyOptions
 from redraft.cli.output.terminal import one_line, say, say_json, table
 from redraft.session.status import Status
+from redraft.session.text import counted
 
 if TYPE_CHECKING:
     from redraft.session.batch import BatchStatus
@@ -31,10 +33,12 @@ _named = options.together(click.argument("name", callback=batch_name), options.r
 
 @click.group()
 def batch() -> None:
-    """Run files on the fleet. NAME is a batch's name, its id or its file."""
+    """Hand a file to the workers, or steer, export and report on one that has run.
+
+    NAME is a batch's name, its id or its file."""
 
 
-@batch.command()
+@batch.command(cls=ManyOptions)
 @click.argument("file")
 @options.rows
 @options.image
@@ -55,15 +59,15 @@ def submit(
     name: str | None,
     queue: str | None,
     as_json: bool,
-) -> None:
+) -> int:
     """Hand FILE to the workers, and return. Submitted again, only what a change touches runs."""
-    from redraft.builtin.jobs import builtin_jobs
+    from redraft.builtin.jobs import BUILT_IN
     from redraft.cli.output import progress
-    from redraft.cli.output.projection import say_projection
+    from redraft.cli.output.projection import report_sample
     from redraft.report.submitted import say_submitted
 
     job, given = files.job_given(job)
-    known = {each.name: each for each in builtin_jobs()}.get(job)
+    known = BUILT_IN.get(job)
     if app := loading.app_at_hand():
         known = app.jobs.get(job)
     rows, overrides = files.rows_of(file, job, known, given, key), given.policy
@@ -80,18 +84,18 @@ def submit(
     )
     say_submitted(made.submitted)
     if terms.get("dry_run"):
-        return say_json(made.submitted) if as_json else None
+        if as_json:
+            say_json(made.submitted)
+        return 0
     if not any(job in worker.jobs for worker in client.overview().workers):
         say(
             f"warning: no running worker knows the job '{job}'. Start one: redraft worker", err=True
         )
     if terms.get("sample"):
-        ended = progress.follow(client, made)
-        say_json(made.projection()) if as_json else say_projection(made.projection())
-        return (
-            progress.say_why_paused(ended, "submit it again.") if ended.reason != "caller" else None
-        )
-    return say_json(made.status()) if as_json else say(made.name)
+        progress.follow(client, made)
+        return report_sample(made, None, "submit it again.", as_json=as_json)
+    say_json(made.status()) if as_json else say(made.name)
+    return 0
 
 
 @batch.command()
@@ -134,7 +138,7 @@ def status(name: str, as_json: bool) -> None:
 
 @batch.command()
 @_named
-@click.option("--timeout", type=options.Duration(), help="Give up after this long.")
+@click.option("--timeout", type=values.Duration(), help="Give up after this long.")
 @options.as_json
 def wait(name: str, timeout: float | None, as_json: bool) -> int:
     """Wait until a batch ends or pauses. Exits 0 if every row ended passed or exhausted."""
@@ -222,7 +226,7 @@ def export(name: str, out: Path, form: Any) -> None:
     if click.get_current_context().get_parameter_source("out") is ParameterSource.DEFAULT:
         out = out.with_stem(form)
     written = loading.connect().batch(name).export(out, form=form)
-    say(f"Wrote {written:,} rows to {out}.")
+    say(f"Wrote {counted(written, 'row')} to {out}.")
     if form == "pairs" and not written:
         say("A pair needs a passed row with a failed draft, which --keep-calls keeps.", err=True)
 
@@ -311,7 +315,9 @@ def _say_status(status: BatchStatus, as_json: bool) -> None:
     if status.state == "done" and (trouble := of_batch(status)):
         say("\n".join(filter(None, [trouble.what, trouble.detail])), err=True)
         say(f"{trouble.next_step}\nNext: {trouble.command}", err=True)
-    return progress.say_why_paused(status, f"run: redraft batch resume {shlex.quote(status.name)}")
+    after_a_sample = status.reason == "caller" and not status.paused_by_operator
+    resuming = f"run: redraft batch resume {shlex.quote(status.name)}"
+    return progress.say_why_paused(status, "leave out --sample." if after_a_sample else resuming)
 
 
 COMMANDS = [batch]

@@ -199,7 +199,7 @@ async def _answer(models: Models, settings: Settings, name: str) -> Finding:
         request = replace(request, max_tokens=limit, timeout=4 * _MODEL_SECONDS)
         outcome = outcome_of(reply := await models.complete(request), request)
     if thinking_used_it_up(reply, outcome):
-        if "max_output_tokens" in settings.model_fields_set:
+        if settings.fixes_output_limit:
             return Finding("fail", "model", too_low(name, limit))
         return Finding(
             "warn",

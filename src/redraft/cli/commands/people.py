@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from redraft.cli import loading, options
+from redraft.cli import loading, options, values
 from redraft.cli.commands.batch import batch_name
 from redraft.cli.output.session import standing
 from redraft.cli.output.terminal import one_line, say, say_json, score, table
+from redraft.session.text import counted
 
 if TYPE_CHECKING:
     from redraft.client.review_sheets import Applied
@@ -69,10 +70,12 @@ def inbox(out: Path | None, apply: Path | None, by: str | None, as_json: bool, *
         return int(bool(applied.changed or applied.refused))
     if out:
         rows = client.export_inbox(out, job=which["job"], batch=which["batch"])
-        say_json({"rows": rows}) if as_json else say(f"Wrote {rows:,} rows to {out}.")
+        say_json({"rows": rows}) if as_json else say(f"Wrote {counted(rows, 'row')} to {out}.")
         say(
             "Write approve, retry or reject under 'decision', and change a draft where it stands. "
-            f"Then run: redraft inbox --apply {shlex.quote(str(out))}",
+            f"Then run: redraft inbox --apply {shlex.quote(str(out))}"
+            if rows
+            else "Nothing waits for a person.",
             err=True,
         )
     else:
@@ -154,7 +157,7 @@ def approve(id: str, edit: str | None, as_json: bool, **decision: Any) -> None:
     from redraft.session.text import as_object
 
     client = loading.connect()
-    draft = edit and options.text_or_file(edit)
+    draft = edit and values.text_or_file(edit)
     if draft and not isinstance(draft_under_review(client.get(id)), str | None):
         draft = as_object(draft)  # a job with no type goes by its draft
     result = client.approve(id, edit=draft, **decision)

@@ -13,6 +13,7 @@ import click
 
 from redraft.cli import files, loading, options
 from redraft.cli.commands import services
+from redraft.cli.help import ManyOptions
 from redraft.cli.output.terminal import say
 from redraft.errors import InvalidInput, NeedsRepair, NotFound, Superseded, Unavailable
 from redraft.session.identity import random_id
@@ -21,11 +22,12 @@ from redraft.session.status import Status
 if TYPE_CHECKING:
     from redraft.client.synchronous import Batch
 
+_AGAIN = "run the same command again."
 _PATIENCE_SECONDS = 10
 _SHOWN_FAILURES = 10
 
 
-@click.command()
+@click.command(cls=ManyOptions)
 @click.argument("file")
 @options.rows
 @options.image
@@ -65,17 +67,19 @@ def run(
 
     FILE is JSON Lines, JSON, CSV, TSV, xlsx or Parquet, or - for standard input. Run it again to
     resume, or after a change: only what that touches runs.
+
     Exits 0 if every row ended passed or exhausted, 1 if any did not, 2 if it could not start.
     """
     standby = services.standby_worker()
 
     from redraft.cli.output import progress, report
+    from redraft.cli.output.projection import report_sample
     from redraft.client.synchronous import Client
     from redraft.llm.request import NO_MODEL
     from redraft.report.submitted import say_submitted
     from redraft.runtime.run_lock import ANOTHER_RUN, RunLock
     from redraft.session.fleet import PRIVATE_QUEUE
-    from redraft.session.limits import FIRST_WAVE, MOST_AT_ONCE, RUN_DRAIN_SECONDS
+    from redraft.session.limits import MOST_AT_ONCE, RUN_DRAIN_SECONDS, RUN_FIRST_WAVE
     from redraft.tables.export import check_target
 
     app, (job, given) = loading.load_app(), files.job_given(job)
@@ -101,7 +105,7 @@ def run(
         key=key or "id",
         policy=overrides,
         queue=queue,
-        first_wave=None if concurrency else FIRST_WAVE,
+        first_wave=None if concurrency else RUN_FIRST_WAVE,
         **terms,
     )
     if terms.get("dry_run"):
@@ -141,7 +145,7 @@ def run(
         if is_ours:
             batch.move(queue, recipe.queue)
     if terms.get("sample"):
-        return 130 if interrupted else _say_sample(batch, concurrency or FIRST_WAVE)
+        return 130 if interrupted else report_sample(batch, concurrency or RUN_FIRST_WAVE, _AGAIN)
     batch.export(out)
     status = batch.status()
     _say_failures(batch)
@@ -150,23 +154,10 @@ def run(
     if recipe.policy.merged(overrides).learns and (ladder := batch.report().ladder):
         say()
         report.say_ladder(ladder)
-    progress.say_why_paused(status, "run the same command again.")
+    progress.say_why_paused(status, _AGAIN)
     if status.reason in ("bad_model", "no_price") and not status.usage.calls:
         return 2
     return 130 if interrupted else progress.exit_code(status)
-
-
-def _say_sample(batch: Batch, concurrency: int) -> int:
-    from redraft.cli.output import progress
-    from redraft.cli.output.projection import say_projection
-
-    projection, status = batch.projection(concurrency=concurrency), batch.status()
-    say_projection(projection)
-    if status.reason != "caller":
-        progress.say_why_paused(status, "run the same command again.")
-    return int(
-        any(each.status not in (Status.PASSED, Status.EXHAUSTED) for each in projection.results)
-    )
 
 
 def _say_failures(batch: Batch) -> None:

@@ -10,6 +10,7 @@ import click
 
 from redraft.cli import files, loading, options
 from redraft.cli.commands.batch import batch_name, picking
+from redraft.cli.help import ManyOptions
 from redraft.cli.output.terminal import say, say_json, table
 from redraft.report.formatting import words
 
@@ -23,15 +24,16 @@ def schedule() -> None:
     """Run batches on a schedule. The workers keep the time, so one must be running."""
 
 
-@schedule.command()
+@schedule.command(cls=ManyOptions)
 @click.argument("name")
-@click.option("--cron", required=True, help="Such as '0 2 * * *'.")
+@click.option("--cron", required=True, help="When it runs, such as '0 2 * * *' or @daily.")
 @click.option("--timezone", default="UTC", show_default=True, help="Such as Europe/Paris.")
 @click.option(
     "--file", callback=_absolute, help="The file to run. Workers must be able to read it."
 )
 @click.option("--batch", help="The file's batch.  [default: the file's path]")
 @options.rows
+@options.image
 @click.option("--reprocess", metavar="BATCH", callback=batch_name, help="Instead of --file.")
 @picking
 @click.option("--out", callback=_absolute, help="Export here. May hold {date} and {time}.")
@@ -55,6 +57,7 @@ def add(**given: Any) -> None:
 
     fields = {name: value for name, value in given.items() if value is not None}
     fields |= files.reading() | options.collected("terms")
+    fields["images"] = options.collected("pictures").get("image", ())
     made = parse_schedule(fields | {"checks": files.checks(), "policy": options.policy_overrides()})
     if made.job_file:
         read_job_file(made.job_file)  # a mistake in it should show now, and not at night

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from redraft.cli import loading, options
+from redraft.cli import loading, options, values
 from redraft.cli.output.session import say_result, standing
 from redraft.cli.output.terminal import one_line, say, say_json, score, table
 from redraft.errors import NotFound
@@ -18,12 +18,12 @@ _STATUSES = click.Choice([status.value for status in Status])
 
 @click.command()
 @click.argument("job")
-@click.argument("input", type=options.Json())
+@click.argument("input", type=values.Json())
 @click.option("--key", help="The same key and input give the same session.")
 @click.option("--queue", help="[default: default]")
 @click.option("--tenant", help="Whose session it is. Tenants take turns.")
-@click.option("--plan", type=options.Json(), help="A list of steps, in place of the job's planner.")
-@click.option("--delay", type=options.Duration(), default=0, help="Start no sooner than this.")
+@click.option("--plan", type=values.Json(), help="A list of steps, in place of the job's planner.")
+@click.option("--delay", type=values.Duration(), default=0, help="Start no sooner than this.")
 @click.option(
     "--on-change",
     type=click.Choice(["conflict", "restart"]),
@@ -32,7 +32,7 @@ _STATUSES = click.Choice([status.value for status in Status])
 )
 @click.option("--rerun", is_flag=True, help="Start a finished session afresh.")
 @click.option("--wait", is_flag=True, help="Wait, and show the result.")
-@click.option("--timeout", type=options.Duration(), help="For --wait.")
+@click.option("--timeout", type=values.Duration(), help="For --wait.")
 @options.policy
 @options.fleet_model
 @options.as_json
@@ -167,7 +167,7 @@ _move("restart", "Run the plan again from its first step.")
 @click.argument("id")
 @click.argument("name")
 @click.argument("steps", nargs=-1, required=True)
-@click.option("--context", type=options.Json(), help="What the steps share.")
+@click.option("--context", type=values.Json(), help="What the steps share.")
 @options.as_json
 @options.redis
 def push(id: str, name: str, steps: tuple[str, ...], context: Any, as_json: bool) -> None:

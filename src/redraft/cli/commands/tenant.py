@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from redraft.cli import loading, options
+from redraft.cli import loading, options, values
 from redraft.cli.output.terminal import say, say_json
 from redraft.report.formatting import money
 
@@ -40,7 +40,7 @@ def budget(name: str, period: str | None, none: bool, as_json: bool, **caps: Any
     """Replace a tenant's budget."""
     if none == any(cap is not None for cap in caps.values()):
         raise click.UsageError("Give --tokens, --cost or both, or else --none.")
-    span: Any = period if period in (None, "day", "month") else options.Duration()(period)
+    span: Any = period if period in (None, "day", "month") else values.Duration()(period)
     _say_status(loading.connect().tenant(name).set_budget(period=span, **caps), as_json)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import shlex
 import time
 from collections.abc import Callable
@@ -93,8 +94,12 @@ def say_summary(status: BatchStatus, before: Usage | None = None) -> None:
     for each in status.at_provider:
         say(f"{'at the provider':<21}{at_provider(each)}")
     if status.counts[Status.PAUSED]:
-        say(f"To see what waits for a person: redraft inbox --batch {shlex.quote(status.name)}")
-        say("To see what waits for its caller too: redraft ls --status paused")
+        name = (
+            status.name.removeprefix(f"{os.getcwd()}{os.sep}")
+            if status.name == status.source
+            else status.name
+        )
+        say(f"{'to review':<21}redraft inbox --batch {shlex.quote(name)}")
 
 
 def say_why_paused(status: BatchStatus, how_to_go_on: str) -> None:

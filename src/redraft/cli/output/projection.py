@@ -5,16 +5,29 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from redraft.cli.output.terminal import one_line, say
-from redraft.report.formatting import money
+from redraft.cli.output.progress import say_why_paused
+from redraft.cli.output.terminal import one_line, say, say_json
+from redraft.report.formatting import duration, money
 from redraft.session.text import as_text
 
 if TYPE_CHECKING:
+    from redraft.client.synchronous import Batch
     from redraft.session.intervals import Range
     from redraft.session.sample import Projection
 
 
-def say_projection(projection: Projection) -> None:
+def report_sample(
+    batch: Batch, concurrency: int | None, how_to_go_on: str, *, as_json: bool = False
+) -> int:
+    """Print how a batch's sample went, and give the command's exit code."""
+    projection, status = batch.projection(concurrency=concurrency), batch.status()
+    say_json(projection) if as_json else _say_projection(projection)
+    if status.reason != "caller":
+        say_why_paused(status, how_to_go_on)
+    return int(any(each.status not in ("passed", "exhausted") for each in projection.results))
+
+
+def _say_projection(projection: Projection) -> None:
     """Print the sample's drafts, and what the whole file would come to."""
     if not projection.to_run:
         return say("No row needs a model, so there is nothing to sample. Leave out --sample.")
@@ -34,7 +47,7 @@ def say_projection(projection: Projection) -> None:
         + f" of all {projection.rows:,} rows",
         "cost": projection.cost.high and _range(projection.cost, money),
         "tokens": _range(projection.tokens, "{:,.0f}".format),
-        "time": _range(projection.seconds, _duration) + f" with {projection.concurrency:,} at once",
+        "time": _range(projection.seconds, duration) + f" with {projection.concurrency:,} at once",
     }
     for label, value in lines.items():
         if value:
@@ -44,10 +57,3 @@ def say_projection(projection: Projection) -> None:
 
 def _range(value: Range, shown: Callable[[float], str]) -> str:
     return f"{shown(value.estimate)} ({shown(value.low)} to {shown(value.high)})"
-
-
-def _duration(seconds: float) -> str:
-    for unit, length in (("h", 3600), ("min", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:,.0f} {unit}"
-    return f"{seconds:.0f} s"

@@ -78,9 +78,7 @@ class _Metered(WrapperModel):
     ) -> ModelResponse:
         run, settings = self._run, {**(self.wrapped.settings or {}), **(model_settings or {})}
         usual = run.invocation.services.settings
-        own_limit = (
-            bool(settings.get("max_tokens")) or "max_output_tokens" in usual.model_fields_set
-        )
+        own_limit = bool(settings.get("max_tokens")) or usual.fixes_output_limit
         request = await self._request(messages, settings, model_request_parameters)
         try:
             paid = await MeteredCall(run.invocation, run.request_key, False, own_limit).make(

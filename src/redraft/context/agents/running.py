@@ -16,7 +16,7 @@ from redraft.context.feedback import with_feedback
 from redraft.llm import agent_requests
 from redraft.llm.billing import Billed
 from redraft.llm.providers import reply_of
-from redraft.llm.replies import UnusableReply, outcome_of
+from redraft.llm.replies import FEEDBACK, UnusableReply, outcome_of
 from redraft.llm.request import NO_MODEL, Request
 from redraft.session.setbacks import Fail, NamedFailure, Suspend
 from redraft.session.status import Reason
@@ -102,7 +102,7 @@ def _note_if_unusable(error: BaseException, run: AgentRun) -> None:
             "cut_off", "The agent reached its usage limit with no answer. Take fewer steps."
         )
     elif isinstance(error, exceptions.ContentFilterError):
-        meant = UnusableReply("filtered", "The provider's content filter stopped the reply.")
+        meant = UnusableReply("filtered", FEEDBACK["filtered"])
     elif isinstance(error, exceptions.UnexpectedModelBehavior):
         meant = UnusableReply("malformed", f"The agent gave no usable answer: {error.message}")
     else:

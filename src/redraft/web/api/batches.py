@@ -10,7 +10,7 @@ from fastapi import APIRouter, Header, Query, Response
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
-from redraft.builtin.jobs import builtin_jobs
+from redraft.builtin.jobs import BUILT_IN
 from redraft.errors import NotFound
 from redraft.session.audit import WANTED_SHARE
 from redraft.session.batch import BatchStatus, Submitted
@@ -25,8 +25,6 @@ from redraft.web.api.sessions import key_of
 from redraft.web.downloads import MEDIA_TYPES, download, file_stem
 
 router = APIRouter(prefix="/batches", tags=["batches"])
-
-_BUILT_IN = {job.name: job for job in builtin_jobs()}
 
 
 class Accepted(BaseModel):
@@ -61,7 +59,7 @@ async def submit_batch(
     """Submit rows as one batch. Under the same name (or Idempotency-Key), only what a change touches runs."""
     given: dict[str, Any] = dict(body) | {"name": key_of(idempotency_key, body.name)}
     # With the job at hand, its free checks run here and the forecast is exact.
-    given["job"] = _BUILT_IN.get(body.job, body.job)
+    given["job"] = BUILT_IN.get(body.job, body.job)
     batch = await client.submit_batch(**given)
     if body.dry_run:
         response.status_code, status = 200, None
@@ -122,6 +120,12 @@ async def cancel_batch(id: Id, client: Api) -> BatchStatus:
     return await client.batch(id).cancel()
 
 
+@router.post("/{id}/recount")
+async def recount_batch(id: Id, client: Api) -> BatchStatus:
+    """Rebuild the counts from the rows."""
+    return await client.batch(id).recount()
+
+
 @router.post("/{id}/reprocess")
 async def reprocess_batch(id: Id, client: Api, body: bodies.Reprocess | None = None) -> Reopened:
     """Give finished rows another round."""
@@ -149,9 +153,11 @@ async def batch_results(
 
 
 @router.get("/{id}/projection")
-async def batch_projection(id: Id, client: Api) -> Projection:
+async def batch_projection(
+    id: Id, client: Api, concurrency: Annotated[int | None, Query(ge=1, le=10**6)] = None
+) -> Projection:
     """The rows of the latest `sample`, and the whole input's pass rate, cost and time, with ranges."""
-    return await client.batch(id).projection()
+    return await client.batch(id).projection(concurrency=concurrency)
 
 
 @router.get("/{id}/report")

@@ -136,8 +136,8 @@ class Reprocess(Terms):
     below: Share | None = None
     policy: Policy | None = None
     model: Key | None = None
-    rows: Annotated[list[Name], Field(max_length=MAX_PAGE)] | None = None
-    resume: bool = True
+    session_ids: Annotated[list[Name], Field(max_length=MAX_PAGE)] | None = None
+    keep_paused: bool = False
 
 
 class Budget(TenantBudget):

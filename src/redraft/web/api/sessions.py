@@ -238,6 +238,6 @@ async def overview(client: Api) -> Overview:
 
 
 @router.get("/troubles")
-async def troubles(client: Api) -> list[Trouble]:
+async def troubles(client: Api, batch: str | None = None) -> list[Trouble]:
     """What needs an operator, with the next step for each."""
-    return await client.troubles()
+    return await client.troubles(batch=batch)

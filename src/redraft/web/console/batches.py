@@ -123,10 +123,10 @@ async def rerun(
 ) -> Response:
     """Give another round to the rows that were ticked, or to all that match a filter."""
     if which == "ticked":
-        rows = await client.batch(id).reprocess(rows=row, resume=False) if row else 0
+        rows = await client.batch(id).reprocess(session_ids=row, keep_paused=True) if row else 0
     else:
         rows = await client.batch(id).reprocess(
-            status=_statuses(status), below=_score(below), resume=False
+            status=_statuses(status), below=_score(below), keep_paused=True
         )
     return back_to(url(f"/batches/{id}", did="rerun" if rows else "no_rerun", rows=rows))
 

@@ -21,7 +21,7 @@ from redraft.report.page import environment
 from redraft.session import inbox
 from redraft.session.batch import short_name
 from redraft.session.decisions import PAST_TENSE, changed_since
-from redraft.session.limits import clip
+from redraft.session.limits import clip, well_formed
 from redraft.session.progress import last_decision
 from redraft.session.text import as_text
 from redraft.session.troubles import Trouble
@@ -125,7 +125,7 @@ def plain_page(request: Request, template: str, status: int = 200, **values: Any
         path=(values.get("here") or request.url.path).partition("?")[0],
         query=request.query_params,
     )
-    return HTMLResponse(clip(html, len(html)), status)
+    return HTMLResponse(well_formed(html), status)
 
 
 def is_urgent(trouble: Trouble) -> bool:

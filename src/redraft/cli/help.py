@@ -1,0 +1,58 @@
+"""Sorts the entries of a long `--help` into sections, with the common ones first."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import click
+
+_COMMANDS = {
+    "Run a file": "run batch schedule doctor",
+    "Review drafts": "inbox show approve retry reject answer undo",
+    "Run a fleet": "worker serve flower",
+    "Single sessions": "submit ls cancel purge plan tenant graph",
+}
+_OPTIONS = {
+    "Common options": "--job --prompt --file --cron --timezone --model --out --budget-cost "
+    "--sample --dry-run --review-below",
+    "Checks": "--contains --excludes --min-words --max-words --min-chars --max-chars --items "
+    "--numbers-from --regex --json-schema --rubric --requirements --guards --tell-checks",
+    "Attempts": "--max-attempts --threshold --feedback --backoff --auto-retry --keep-drafts "
+    "--keep-calls --policy",
+    "Models": "--base-url --judge-model --models --ladder --fallback --max-output-tokens",
+    "Spending": "--delivery --budget-tokens --renew-budget --max-cost-per-pass --deadline --no-breaker",
+    "Reading the file": "--key --sheet --delimiter --encoding --image",
+    "Running it again": "--name --recheck --no-resume",
+}
+
+
+class Commands(click.Group):
+    """The top command, which lists the others by task."""
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """Write each command's first sentence, in sections."""
+        shown = (each for each in self.commands.values() if not each.hidden)
+        rows = {str(each.name): (str(each.name), each.get_short_help_str(200)) for each in shown}
+        _write(formatter, rows, _COMMANDS, "Other commands")
+
+
+class ManyOptions(click.Command):
+    """A command with too many options for one list."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """Write the options in sections."""
+        options = (each for each in self.get_params(ctx) if isinstance(each, click.Option))
+        rows = {each.opts[0]: row for each in options if (row := each.get_help_record(ctx))}
+        _write(formatter, rows, _OPTIONS, "Other options")
+
+
+def _write(
+    formatter: click.HelpFormatter,
+    rows: dict[str, tuple[str, str]],
+    sections: Mapping[str, str],
+    others: str,
+) -> None:
+    for title, names in [*sections.items(), (others, " ".join(rows))]:
+        if section := [rows.pop(name) for name in names.split() if name in rows]:
+            with formatter.section(title):
+                formatter.write_dl(section)
