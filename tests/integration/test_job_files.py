@@ -44,6 +44,7 @@ def test_one_input_is_a_dict_or_a_model(harness):
     result = harness.run("job.toml", Product(name="mug"), key="k")
     assert (result.job, *outcome([result])) == ("generate", ("exhausted", 1))
     assert harness.client.submit("job.toml", {"name": "mug"}, key="k").id == result.session_id
+    assert harness.client.submit("job.toml", pd.Series({"name": "mug"}), key="k").created is False
     assert harness.client.session_for("job.toml", "k").id == result.session_id
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from redraft import Conflict
+from redraft import Conflict, read_rows
 from tests.support.shop import Shop, product
 
 
@@ -49,3 +49,30 @@ def test_a_sample_runs_only_its_rows_and_they_count_towards_the_full_run(new_har
         "paused",
         "Only a sample",
     )
+
+
+def test_a_batch_remembers_its_key_and_a_likely_one_is_pointed_out(harness, tmp_path):
+    harness.model.default, file = "A thing.", tmp_path / "rows.csv"
+    file.write_text("SKU,prompt\nA-1,A mug?\nA-2,A pan?\n")
+    (note,) = harness.client.submit_batch("generate", read_rows(file), dry_run=True).submitted.notes
+    assert "--key sku" in note
+    harness.client.submit_batch("generate", read_rows(file), key="SKU")
+    said = harness.client.submit_batch("generate", read_rows(file)).submitted
+    assert (said.kept, said.unfinished, said.retired, said.notes) == (2, 2, 0, [])
+
+
+def test_a_sample_of_nothing_leaves_a_finished_batch_done(harness):
+    harness.model.default = "A thing."
+    for sample in (None, 5):
+        batch = harness.client.submit_batch("generate", [{"prompt": "p"}], name="b", sample=sample)
+        harness.drain()
+    assert batch.status().state == "done"
+
+
+def test_a_row_that_waits_for_review_says_that_it_has_left_the_input(harness):
+    harness.model.default, policy = "A thing.", {"review_below": 1, "max_attempts": 1}
+    for ids, errors in (("a", [False]), ("b", [True, False]), ("ab", [False, False])):
+        rows = [{"id": id, "prompt": "p", "contains": "cat"} for id in ids]
+        harness.client.submit_batch("generate", rows, name="b", policy=policy)
+        harness.drain()
+        assert ["no longer" in (each.error or "") for each in harness.client.inbox()] == errors

@@ -375,3 +375,9 @@ def test_the_help_is_in_sections_with_the_common_entries_first(fleet):
     assert options.index("Common options:\n  --job ") < options.index("Checks:")
     flags = [each.opts[0] for each in cli.commands["run"].params[1:]]
     assert [flag for flag in flags if f"\n  {flag} " not in options] == []
+
+
+def test_show_takes_a_key_and_the_inbox_knows_a_misspelt_batch(fleet):
+    session = fleet.client.submit("work", {}, key="A 1")
+    assert session.id in fleet.command("show", "A 1").stdout
+    assert "no batch 'typo'" in fleet.command("inbox", "--batch", "typo", code=1).stderr

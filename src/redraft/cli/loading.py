@@ -98,7 +98,9 @@ def job_named(app: App, name: str) -> Job[Any, Any]:
         from redraft.session.fleet import job_names
 
         known = job_names(app.jobs)
-        raise InvalidInput(
-            f"There is no job '{name}'. The jobs are: {known}. Name your app with --app."
+        is_a_file = os.path.isfile(f"{name}.toml")
+        advice = (
+            f"For the job file, write {name}.toml." if is_a_file else "Name your app with --app."
         )
+        raise InvalidInput(f"There is no job '{name}'. The jobs are: {known}. {advice}")
     return app.jobs[name]

@@ -34,7 +34,9 @@ def for_rows(
 def for_input(path: Any, input: Any, policy: Overrides | None) -> tuple[str, Any, Overrides]:
     """The same for one input, which is a dict or a model."""
     file = read_job_file(path)
-    (row,) = file.rows([input.model_dump(mode="json") if isinstance(input, BaseModel) else input])
+    if isinstance(input, BaseModel):
+        input = input.model_dump(mode="json")
+    (row,) = file.rows([dict(input) if hasattr(input, "keys") else input])  # a frame's row too
     if row.error:
         raise InvalidInput(f"The input does not fit {path}: {row.error}")
     return "generate", row.input, overlaid(file.policy, check_overrides(policy))

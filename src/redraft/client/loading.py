@@ -110,6 +110,7 @@ class Loader:
     async def begin(self) -> None:
         """Find out how the job reads a row. Call it before `take`."""
         self._reader.recipe = (await self._prepared()).recipe
+        self._reader.earlier_key = self._before.key if self._before else None
 
     def take(self, item: Any) -> bool:
         """Add a row to the chunk. Says whether the chunk is now full, and should be sent."""

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+import re
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from redraft.store.batches import Load
 from redraft.tables.rows import Row, Table
 
 _MOST_COLUMNS = 1000
+_LIKE_A_KEY = re.compile(r"sku|key|uuid|asin|ean|gtin|isbn|\w+_id")
 _OTHER_ENCODING = " If the file is in another encoding, name that with --encoding."
 _TYPES_UNKNOWN = (
     "No worker has said which of this job's fields are text, so the cells are sent without their "
@@ -65,6 +67,8 @@ class RowReader:
         self._notes: dict[str, None] = {}
         self.recipe: Recipe | None = None
         """Says which of a table's cells the job reads, and as what."""
+        self.earlier_key: str | None = None
+        """The column that an earlier submit named. It serves for rows that have no `id`."""
 
     @property
     def notes(self) -> list[str]:
@@ -88,6 +92,8 @@ class RowReader:
         row = item if isinstance(item, Row) else Row(item)
         self._count += 1
         origin = row.origin or f"row {self._count}"
+        if self._count == 1 and self._key == "id" and isinstance(row.input, dict):
+            self._choose_key(row.input)
         for field, error in self._table.repeated.items() if self._table else ():
             if field == self._key or (
                 self.recipe and loose_name(field) in (self.recipe.reads or ())
@@ -107,6 +113,17 @@ class RowReader:
             if differs and not (read.error or before.error)
             else read
         )
+
+    def _choose_key(self, first_row: Mapping[str, Any]) -> None:
+        """Without its key a changed row counts as a new one, so a forgotten key is worth a word."""
+        columns = {column_name(str(each)): each for each in first_row}
+        if "id" in columns:
+            return
+        if self.earlier_key and column_name(self.earlier_key) in columns:
+            self._key = column_name(self.earlier_key)
+        elif self._table and (likely := next(filter(_LIKE_A_KEY.fullmatch, columns), None)):
+            note = f"There is no column 'id', so rows go by their content. If '{likely}' "
+            self._notes[f"{note}identifies them, add --key {likely} from the first run on."] = None
 
     def _as_the_job_reads(self, row: Row, recipe: Recipe) -> Row:
         """A field that is not text gets its cell's value, and a cell with a fault fails the row."""

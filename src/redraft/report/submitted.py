@@ -25,8 +25,8 @@ def say_submitted(done: Submitted) -> None:
         )
     untouched = done.kept - done.edits - done.decided - done.to_check - done.to_review
     counts = {
-        "to run": done.started - done.changed,
-        "kept": untouched,
+        "to run": done.started - done.changed + done.unfinished,
+        "kept": untouched - done.unfinished,
         "to redo": done.changed,
         "to check again": done.to_check,
         "decided again at no cost": done.decided,

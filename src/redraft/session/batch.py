@@ -34,6 +34,8 @@ class Submitted(Frozen):
     """Those of them that are redone, because a change touches them."""
     kept: int = 0
     """Rows that were there already, and need no new draft as far as the submit can tell."""
+    unfinished: int = 0
+    """Those of the kept rows that had not ended, and go on."""
     edits: int = 0
     """Those of the kept rows whose text a person edited, and that stay as they are."""
     decided: int = 0
@@ -174,6 +176,8 @@ class BatchStatus(Frozen):
     job: str
     source: str | None = None
     """The file that its rows came from."""
+    key: str | None = None
+    """The column that identifies its rows, if a submit has named one other than `id`."""
     queue: str
     state: Literal["loading", "running", "waiting", "paused", "stopping", "done"]
     """`loading` until its last row is in, also when the submit was cut off.
@@ -281,7 +285,8 @@ def batch_status(id: str, fields: Mapping[str, str]) -> BatchStatus:
         state = "waiting"
     reason, message = fields.get("reason"), fields.get("message")
     by_operator = (fields["state"], reason) == ("paused", "caller") and "sample" not in fields
-    if "sample" in fields and (state in ("done", "waiting") or reason == "caller"):
+    has_more = "sample" in fields and json.loads(fields["sample"]).get("to_run")
+    if has_more and (state in ("done", "waiting") or reason == "caller"):
         state, reason, message = (
             "paused",
             "caller",
@@ -301,6 +306,7 @@ def batch_status(id: str, fields: Mapping[str, str]) -> BatchStatus:
         name=fields["name"],
         job=fields["job"],
         source=fields.get("source") or None,
+        key=fields.get("key"),
         queue=fields["queue"],
         state=state,
         reason=reason,

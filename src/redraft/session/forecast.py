@@ -43,7 +43,7 @@ class Forecast:
         self._fates: Counter[str] = Counter()
         self._problems: list[str] = []
         self._attempted = self._touched = 0
-        self._edits = self._retired = self._retired_edits = 0
+        self._unfinished = self._edits = self._retired = self._retired_edits = 0
         self._used, self._rows_seen = Usage(), 0
         self._priced, self._unpriced = Usage(), Usage()
         self._guessed, self._rows_guessed, self._other_maker = Usage(), 0, False
@@ -81,6 +81,7 @@ class Forecast:
             self._edits += fate == "kept" and record.decision == "edit" and status is Status.PASSED
             return
         self.to_run += 1
+        self._unfinished += fate == "kept"
         self._other_maker |= bool(revision and revision.other_maker)
         if fate == "checked":
             usage = _verdict_on(record, json.loads(row.json))
@@ -123,6 +124,7 @@ class Forecast:
             started=fates["new"] + fates["continued"] + fates["redone"],
             changed=fates["redone"],
             kept=fates["kept"] + fates["decided"] + fates["checked"] + fates["held"],
+            unfinished=self._unfinished,
             edits=self._edits,
             retired=self._retired,
             retired_edits=self._retired_edits,

@@ -64,6 +64,11 @@ class RecordHead:
         return self._fields.get("queue")
 
     @property
+    def retired(self) -> bool:
+        """Whether it is a row that its batch's input no longer has."""
+        return "retired" in self._fields
+
+    @property
     def origin(self) -> str | None:
         """Where the row stands in its file, such as "line 7"."""
         return self._fields.get("origin")

@@ -133,7 +133,8 @@ def _with_recipe(update: Update, closest: Comparison, rules: tuple[str, ...] | N
     made, policy = wanted.made.model_copy(update=own), wanted.policy
     if base.policy and base.stamp == wanted.stamp:  # one that a reprocess gave it holds until then
         ended = base.status.final and base.status not in INTERRUPTED
-        policy = base.policy if ended else with_timing_of(base.policy, policy)
+        may_run_again = closest.checks or base.wants_funds(wanted.funds)
+        policy = base.policy if ended and not may_run_again else with_timing_of(base.policy, policy)
     return replace(
         update,
         policy=policy if policy != base.policy else None,

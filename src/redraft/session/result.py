@@ -25,6 +25,9 @@ from redraft.session.undoing import possible_undo
 
 DraftT = TypeVar("DraftT", default=Any)
 ItemT = TypeVar("ItemT")
+_RETIRED = (
+    "This row is no longer in its batch's input, so no export will have it unless it returns."
+)
 
 
 class Result(Frozen, Generic[DraftT]):
@@ -254,7 +257,7 @@ def _read(record: Record) -> Result:
         unusable_draft=next(unusable, None) if record.best_json == "null" else None,
         usage=record.usage,
         calls=record.calls,
-        error=record.error,
+        error=_RETIRED if record.retired and status is Status.PAUSED else record.error,
         question=progress.question if status is Status.PAUSED else None,
         interactions=list(progress.interactions),
         undone=list(progress.undone),

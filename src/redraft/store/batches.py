@@ -86,6 +86,7 @@ class Batches:
             job=load.job,
             queue=load.queue,
             request=random_id(8),
+            key=None if options.key == "id" else options.key,
             breaker=options.breaker,
             first_wave=options.first_wave,
             packs=self._scripts.settings.pack_rows,

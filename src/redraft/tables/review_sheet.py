@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from redraft.errors import InvalidInput
+from redraft.session.checks import EXTRA_CHECKS
 from redraft.session.columns import column_name
 from redraft.session.fields import Fields
 from redraft.session.inbox import after_retry, draft_under_review, why_it_waits
@@ -124,6 +125,8 @@ def _input_cells(result: Result, taken: set[str]) -> dict[str, Any]:
     given = result.input if isinstance(result.input, dict) else {"input": result.input}
     cells = {}
     for field, cell in given.items():
+        if field == EXTRA_CHECKS:  # JSON, which `why` puts in words
+            continue
         name = column_name(field)
         while name in taken or name in cells or not name:
             name = f"input_{name}"

@@ -64,3 +64,12 @@ def test_calls_that_were_not_sent_follow_a_rerun_to_another_delivery(worker, pro
     worker.advance(0)
     finish(worker, provider, submit(worker, rows(4), policy={"delivery": "now"}), 4)
     assert provider.sizes == []
+
+
+@pytest.mark.parametrize(("first", "then"), [("now", "batch"), ("batch", "now")])
+def test_a_row_that_a_new_rule_sends_back_takes_the_new_delivery(worker, provider, first, then):
+    finish(worker, provider, submit(worker, rows(2, contains="row"), policy={"delivery": first}), 2)
+    provider.reply = lambda call: "A new row."
+    batch = submit(worker, rows(2, contains="new"), policy={"delivery": then})
+    finish(worker, provider, batch, 2)
+    assert [call.half_price for call in provider.billed[2:]] == [then == "batch"] * 2

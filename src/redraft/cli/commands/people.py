@@ -68,6 +68,8 @@ def inbox(out: Path | None, apply: Path | None, by: str | None, as_json: bool, *
         applied = client.apply_inbox(apply, by=by, **options.collected("file"))
         say_json(applied) if as_json else say_applied(applied)
         return int(bool(applied.changed or applied.refused))
+    if which["batch"]:
+        client.batch(which["batch"]).status()  # a misspelt name must not read as an empty inbox
     if out:
         rows = client.export_inbox(out, job=which["job"], batch=which["batch"])
         say_json({"rows": rows}) if as_json else say(f"Wrote {counted(rows, 'row')} to {out}.")
@@ -84,12 +86,14 @@ def inbox(out: Path | None, apply: Path | None, by: str | None, as_json: bool, *
 
 
 def _list(client: Client, as_json: bool, which: dict[str, Any]) -> None:
+    from redraft.session.inbox import why_it_waits
+
     page = client.inbox(**which)
     if as_json:
         return say_json(page)
     if not page.items:
         return say("Nothing waits for a person.")
-    has_reasons = any(each.error for each in page.items)
+    has_reasons = any(not each.question and why_it_waits(each) for each in page.items)
     rows = (
         [
             r.session_id,
@@ -99,7 +103,7 @@ def _list(client: Client, as_json: bool, which: dict[str, Any]) -> None:
             score(r.score),
             r.question.id if r.question else "audit" if r.audit else "review",
             one_line(r.question.text if r.question else r.output),
-            *([one_line(r.error, 100)] if has_reasons else []),
+            *(["" if r.question else one_line(why_it_waits(r), 100)] if has_reasons else []),
         ]
         for r in page.items
     )

@@ -154,6 +154,11 @@ def run(
     if recipe.policy.merged(overrides).learns and (ladder := batch.report().ladder):
         say()
         report.say_ladder(ladder)
+    if status.counts[Status.EXHAUSTED] and not status.counts[Status.PASSED]:
+        say(
+            f"No row has passed. To see which checks fail: redraft batch report {status.id}",
+            err=True,
+        )
     progress.say_why_paused(status, _AGAIN)
     if status.reason in ("bad_model", "no_price") and not status.usage.calls:
         return 2

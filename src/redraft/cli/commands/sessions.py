@@ -9,7 +9,7 @@ import click
 from redraft.cli import loading, options, values
 from redraft.cli.output.session import say_result, standing
 from redraft.cli.output.terminal import one_line, say, say_json, score, table
-from redraft.errors import NotFound
+from redraft.errors import Conflict, NotFound
 from redraft.session.status import Status
 
 _NO_MESSAGES = "It has no conversation. That is kept from its first pause or wait until it ends."
@@ -62,8 +62,12 @@ def submit(
 @options.as_json
 @options.redis
 def show(id: str, follow: bool, messages: bool, as_json: bool) -> None:
-    """Show where a session stands, and its best draft."""
-    session = loading.connect().session(id)
+    """Show where a session stands, and its best draft. ID may also be a key."""
+    client = loading.connect()
+    found = [each.session_id for each in client.find(id)]
+    if len(found) > 1 and id not in found:
+        raise Conflict(f"{id!r} names several sessions. Give one of: {', '.join(found[:10])}")
+    session = client.session(found[0] if len(found) == 1 else id)
     for event in session.events() if follow else ():
         facts = event.model_dump(mode="json", exclude={"id", "at", "type"}, exclude_none=True)
         details = " ".join(f"{name}={one_line(value)}" for name, value in facts.items())

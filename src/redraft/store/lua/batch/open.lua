@@ -1,5 +1,5 @@
 -- Starts loading a batch's rows, for the first time or again.
--- Arguments: id, name, source, job, queue, request, columns, breaker, first_wave, packs,
+-- Arguments: id, name, source, job, queue, request, columns, breaker, first_wave, packs, key,
 --   and those of batches.start
 -- Replies: the epoch under which to add the rows, or newer
 local batches = require 'lib/batches'
@@ -19,6 +19,7 @@ call('HSET', batch, 'name', args.name, 'source', args.source, 'job', args.job)
 call('HSET', batch, 'request', args.request, 'loaded', 0, 'columns', args.columns, 'packs', packs)
 call('HSETNX', batch, 'created', NOW)
 call('HDEL', batch, 'sealed', 'deadline', 'breaker', 'first_wave', 'sample')
+if args.key then call('HSET', batch, 'key', args.key) end
 if args.breaker then call('HSET', batch, 'breaker', 1) end
 if args.first_wave then call('HSET', batch, 'first_wave', args.first_wave) end
 call('ZADD', key.batches, NOW, args.id)

@@ -69,7 +69,8 @@ local function check(s, output)
     if output < least then
       if a == own or s.wrapping then return { 'over', 'own' } end
       if args.optional then return { 'over', 'batch' } end
-      verdicts.pause_batch(s.batch, 'budget', 'What is left of the budget cannot pay for another call.')
+      verdicts.pause_batch(s.batch, 'budget',
+        'What is left of the budget cannot pay for another call at its worst case, which each call reserves.')
       return { 'paused' }
     end
   end
