@@ -48,7 +48,7 @@ def embedded(value: Any) -> str | None:
 
 def bytes_in(url: str) -> bytes:
     """The reverse of `data_url`. Raises `ValueError` if it is not base64."""
-    return base64.b64decode(url.partition(",")[2] + "==", altchars=b"-_")
+    return base64.b64decode(url.partition(",")[2].replace("-", "+").replace("_", "/") + "==")
 
 
 def references(images: Any) -> tuple[str, ...]:

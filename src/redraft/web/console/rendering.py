@@ -88,6 +88,7 @@ def from_now(moment: datetime) -> str:
 _pages = environment(HERE / "templates")
 _pages.filters |= {
     "text": shown,
+    "compact": as_text,
     "readable": readable,
     "clip": clip,
     "short": short_name,
