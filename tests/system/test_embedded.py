@@ -94,9 +94,8 @@ def test_a_run_says_that_the_disk_is_full_and_the_folder_works_again(folder, mod
     assert is_complete(folder) and "Traceback" not in folder.logs()
 
 
-@pytest.mark.parametrize(
-    "ending", [b"", pytest.param(b"\0" * 4096, marks=pytest.mark.long)], ids=["cut", "zeros"]
-)
+@pytest.mark.parametrize("ending", [b"", b"\0" * 4096], ids=["cut", "zeros"])
+@pytest.mark.long
 def test_a_file_that_is_torn_inside_a_script_is_mended_at_the_first_start(folder, model, ending):
     folder.go.set()
     folder.run(*RUN)

@@ -74,7 +74,8 @@ def test_an_unknown_option_of_the_url_is_named():
         Client("redis://127.0.0.1:1/0?tls=true")
 
 
-@pytest.mark.parametrize("scheme", [pytest.param("redis", marks=pytest.mark.long), "sentinel"])
+@pytest.mark.long
+@pytest.mark.parametrize("scheme", ["redis", "sentinel"])
 def test_tls_options_reach_the_server_the_sentinels_and_celery(new_deployment, tmp_path, scheme):
     make = "req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -subj /CN=test"
     make += " -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out cert.pem"

@@ -129,7 +129,8 @@ def test_after_an_upgrade_a_rerun_of_a_file_makes_no_call(mixed, model):
     ]
 
 
-@pytest.mark.parametrize("keyed", [True, pytest.param(False, marks=pytest.mark.long)])
+@pytest.mark.parametrize("keyed", [True, False])
+@pytest.mark.long
 def test_rows_of_the_first_release_pay_only_for_what_a_change_touches(mixed, model, keyed):
     model.reply = lambda body: listing(last_prompt(body))
     rows = [product(n) if keyed else {"name": f"thing{n}", "notes": "none"} for n in range(12)]

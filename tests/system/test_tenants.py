@@ -63,6 +63,7 @@ def test_a_single_session_overtakes_a_backlog_at_a_limit(fleet_with_model, model
     assert asked.index("single") - before <= 4
 
 
+@pytest.mark.long
 def test_a_budget_is_kept_through_a_kill_and_managed_by_commands_and_http(fleet_with_model, model):
     fleet = fleet_with_model
     fleet.set(max_output_tokens=50, lease_seconds=1)
