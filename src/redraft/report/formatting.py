@@ -7,6 +7,8 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from redraft.session.text import counted
+
 if TYPE_CHECKING:
     from redraft.client.review_sheets import Applied
     from redraft.session.attempt import Usage
@@ -59,7 +61,7 @@ def ladder_flags(models: Sequence[str]) -> str:
 
 def at_provider(batch: ProviderBatch) -> str:
     """A provider batch in words: its calls, its model, and since when it has been there."""
-    calls = f"{batch.calls:,} call{'s' * (batch.calls > 1)} to {batch.model}"
+    calls = f"{counted(batch.calls, 'call')} to {batch.model}"
     state = "" if batch.state == "running" else f", {batch.state}"
     since = f"{batch.since.astimezone():%Y-%m-%d %H:%M:%S %Z}"
     return f"{calls} since {since} ({batch.id or 'no id yet'}{state})"
@@ -69,13 +71,13 @@ def lost_calls(usage: Usage) -> str:
     """The calls that may have been billed without a reply, in words. Empty if there were none."""
     if not usage.lost_calls:
         return ""
-    calls = f"{usage.lost_calls:,} call{'s' * (usage.lost_calls > 1)}"
+    calls = counted(usage.lost_calls, "call")
     return f"{calls} may have been billed: up to {usage.lost_tokens:,} more tokens, {money(usage.lost_cost)}"
 
 
 def overruns(usage: Usage) -> str:
     """The calls that used more than was reserved, in words. Empty if there were none."""
-    calls = f"{usage.overruns:,} call{'s' * (usage.overruns > 1)}"
+    calls = counted(usage.overruns, "call")
     return (
         f"{calls} used more than was reserved, which a budget cannot prevent"
         if usage.overruns

@@ -11,6 +11,7 @@ from redraft.cli.output.session import say_result, standing
 from redraft.cli.output.terminal import one_line, say, say_json, score, table
 from redraft.errors import Conflict, NotFound
 from redraft.session.status import Status
+from redraft.session.text import counted
 
 _NO_MESSAGES = "It has no conversation. That is kept from its first pause or wait until it ends."
 _STATUSES = click.Choice([status.value for status in Status])
@@ -140,9 +141,7 @@ def purge(
         purged += sum(client.purge(r.session_id, force=force) for r in page.items if not r.batch)
         if not (cursor := page.cursor):
             break
-    say_json({"purged": purged}) if as_json else say(
-        f"Purged {purged:,} session{'s' * (purged != 1)}."
-    )
+    say_json({"purged": purged}) if as_json else say(f"Purged {counted(purged, 'session')}.")
     if missing:
         raise NotFound(f"There is no session {', '.join(missing)}.")
 

@@ -9,6 +9,7 @@ import click
 from redraft.cli import loading, options, values
 from redraft.cli.output.terminal import say, say_json
 from redraft.report.formatting import money
+from redraft.session.text import counted
 
 if TYPE_CHECKING:
     from redraft.session.tenant import TenantStatus
@@ -52,7 +53,7 @@ def budget(name: str, period: str | None, none: bool, as_json: bool, **caps: Any
 def purge(name: str, force: bool, as_json: bool) -> None:
     """Delete a tenant's sessions, usage and budget."""
     purged = loading.connect().tenant(name).purge(force=force)
-    said = f"Purged the tenant {name}, with {purged:,} session{'s' * (purged != 1)}."
+    said = f"Purged the tenant {name}, with {counted(purged, 'session')}."
     say_json({"purged": purged}) if as_json else say(said)
 
 
