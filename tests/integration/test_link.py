@@ -5,6 +5,7 @@ import asyncio
 import pytest
 from redis import ResponseError
 
+from redraft import Client
 from redraft.settings import Settings
 from redraft.store.connection.address import Address
 from redraft.store.leases import Lease
@@ -52,6 +53,22 @@ def test_the_counters_of_rows_that_are_saved_together_add_up(harness, rows):
         "spent_tokens": 4 * rows,
     }
     assert {stored.get(name, "0") for name in ("queued", "running", "sent", "held_tokens")} == {"0"}
+
+
+def test_the_list_of_jobs_takes_no_other_counter_for_one(new_redis):
+    server = new_redis()
+    client = Client(server.url, namespace="n")
+    for key in "ab":
+        client.submit("describe", "a mug", key=key, tenant="acme")
+    assert {"size:queued", "backlog:default"} < {*server.db.hkeys("n:stats")}
+
+    async def jobs():
+        store = Store(Address(server.url), Settings(namespace="n"))
+        names = await store.fleet.jobs()
+        await store.close()
+        return names
+
+    assert asyncio.run(jobs()) == ["describe"]
 
 
 def test_a_workers_writes_wait_out_a_redis_that_refuses_them(new_redis):

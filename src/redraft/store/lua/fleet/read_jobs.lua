@@ -3,8 +3,11 @@
 -- Replies: { the shape, names }
 if args.job then return { call('HGET', key.recipes, args.job .. ' shape'), {} } end
 
+local NOT_OF_A_JOB = { size = true, backlog = true }
+
 local names = call('HKEYS', key.posts)
 for _, counter in ipairs(call('HKEYS', key.stats)) do
-  names[#names + 1] = string.match(counter, '^%a+:([^:]+)')
+  local kind, name = string.match(counter, '^(%a+):([^:]+)')
+  if kind and not NOT_OF_A_JOB[kind] then names[#names + 1] = name end
 end
 return { false, names }
