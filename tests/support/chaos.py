@@ -50,15 +50,26 @@ class Chaos:
             for worker in self.workers:
                 self.fleet.await_worker(worker)
             # Sessions arrive all along, so that every fault meets work in flight.
-            calls = len(self.fleet.ledger.lines("call"))
+            calls = self.calls()
             while len(self.sessions) < sessions * (number + 1) // len(plan):
                 self.submit()
-            until(lambda calls=calls: len(self.fleet.ledger.lines("call")) > calls + 10)
+            until(lambda calls=calls: self.calls() > calls + 10)
             time.sleep(self.random.uniform(0, 0.2))
             getattr(self, kind)()
-        with suppress(AssertionError):
-            until(self.all_final, patience)
+        self.settle(patience)
         return self.judge(Counter(plan))
+
+    def settle(self, patience):
+        """Waits for every session to end, or for `patience` seconds in which no call is made."""
+        calls = None
+        while calls != (calls := self.calls()):
+            with suppress(AssertionError):
+                return until(self.all_final, patience)
+
+    def calls(self):
+        """Counted without parsing, or a long round's workers would be idle when the fault came."""
+        path = self.fleet.ledger.path
+        return path.read_bytes().count(b"call ") if path.exists() else 0
 
     def submit(self):
         passes_at = self.random.randint(2, 5)
@@ -116,6 +127,8 @@ class Chaos:
             self.server.db.lpush(self.queue, *self.server.db.lrange(self.queue, 0, -1) * 2)
 
     def judge(self, faults):
+        # Results first: a session that ended after the ledger was read would seem invented.
+        results = {id: self.fleet.client.get(id) for id in self.sessions}
         verdict, calls = Verdict(len(self.sessions), faults), defaultdict(list)
         for id, attempt, name, receipt, at in self.fleet.ledger.lines("call"):
             calls[id, int(attempt), name].append((receipt, float(at)))
@@ -124,7 +137,7 @@ class Chaos:
         verdict.in_flight_at_faults = self.in_flight_at_faults()
         problems = verdict.problems
         for id, passes_at in self.sessions.items():
-            result = self.fleet.client.get(id)
+            result = results[id]
             if not result.done:
                 problems["lost"] += 1
                 continue
