@@ -64,7 +64,8 @@ class Chaos:
         calls = None
         while calls != (calls := self.calls()):
             with suppress(AssertionError):
-                return until(self.all_final, patience)
+                until(self.all_final, patience)
+                return
 
     def calls(self):
         """Counted without parsing, or a long round's workers would be idle when the fault came."""
