@@ -137,6 +137,8 @@ def long_sessions(options):
 def long_queue(options):
     """The worker's and Redis's CPU for the same sessions, with and without a million behind them."""
     with ours() as small, ours(worker=False) as large:
+        # A submit sets room aside for every row's drafts, and a million need more than the config's.
+        large.db.config_set("maxmemory", "8gb")
         for rows in (options.queued // 100, options.queued // 10, options.queued):
             large.db.flushall()
             run = large.order("fill_batch", rows)
