@@ -59,6 +59,11 @@ class Ledger:
         os.write(file, (" ".join(map(str, words)) + "\n").encode())
         os.close(file)
 
+    def count(self, event):
+        """The lines of one event. None is parsed, so that a long ledger can be polled."""
+        data = self.path.read_bytes() if self.path.exists() else b""
+        return (b"\n" + data).count(f"\n{event} ".encode())
+
     def lines(self, *prefix):
         text = self.path.read_text() if self.path.exists() else ""
         lines = [line.split() for line in text.split("\n")[:-1]]

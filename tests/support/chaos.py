@@ -50,10 +50,10 @@ class Chaos:
             for worker in self.workers:
                 self.fleet.await_worker(worker)
             # Sessions arrive all along, so that every fault meets work in flight.
-            calls = self.calls()
+            calls = self.fleet.ledger.count("call")
             while len(self.sessions) < sessions * (number + 1) // len(plan):
                 self.submit()
-            until(lambda calls=calls: self.calls() > calls + 10)
+            until(lambda calls=calls: self.fleet.ledger.count("call") > calls + 10)
             time.sleep(self.random.uniform(0, 0.2))
             getattr(self, kind)()
         self.settle(patience)
@@ -62,15 +62,10 @@ class Chaos:
     def settle(self, patience):
         """Waits for every session to end, or for `patience` seconds in which no call is made."""
         calls = None
-        while calls != (calls := self.calls()):
+        while calls != (calls := self.fleet.ledger.count("call")):
             with suppress(AssertionError):
                 until(self.all_final, patience)
                 return
-
-    def calls(self):
-        """Counted without parsing, or a long round's workers would be idle when the fault came."""
-        path = self.fleet.ledger.path
-        return path.read_bytes().count(b"call ") if path.exists() else 0
 
     def submit(self):
         passes_at = self.random.randint(2, 5)
