@@ -25,7 +25,9 @@ def served(new_harness, model):
 
 
 def rows(count):
-    return [{"id": n, "prompt": f"row {n}", "contains": "cat"} for n in range(count)]
+    return [
+        {"id": n, "prompt": f"row {n}", "contains": "cat", "guards": False} for n in range(count)
+    ]
 
 
 def test_a_batch_pauses_at_its_cap_and_goes_on_when_it_is_raised(served, model):
@@ -97,7 +99,7 @@ def test_a_sessions_own_budget_ends_it_with_its_best_draft(served, model):
 
 def test_a_reply_that_the_budget_cut_short_is_no_attempt(served, model):
     model.script("word " * 90)
-    result = served.run("generate", {"prompt": "p"}, policy={"max_tokens": 150})
+    result = served.run("generate", {"prompt": "p", "guards": False}, policy={"max_tokens": 150})
     assert (*state(result), result.attempts, len(model.requests)) == ("exhausted", "budget", [], 1)
     assert model.tokens <= 150
 

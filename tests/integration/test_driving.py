@@ -3,6 +3,7 @@
 import pytest
 
 from redraft import Checks, Conflict, InvalidInput, Job, Plateau, Policy, Score, Workflow
+from tests.support.model_server import own_words
 
 
 def scored(scores, rule=None, **policy):
@@ -74,7 +75,7 @@ def test_the_built_in_job_follows_a_plan(harness):
     )
     assert result.output == ["Once.", "Fin."]
     assert (
-        harness.model.requests[1].messages[0].content
+        own_words(harness.model.requests[1].messages[0].content)
         == "A fable.\n\nWritten so far:\n\nOnce.\n\nNow do only this step: End."
     )
 

@@ -3,7 +3,7 @@ from datetime import date
 import pytest
 from pydantic import BaseModel
 
-from redraft import Checks, judge
+from redraft import Checks, Job, judge
 from redraft.llm.request import Reply
 from tests.support.scripted import turns
 
@@ -37,12 +37,11 @@ class Product(BaseModel):
     ],
 )
 def test_feedback_reaches_the_next_attempt_in_the_chosen_style(harness, style, second_call):
-    harness.run(
-        "generate",
-        {"prompt": "Write.", "contains": "cat"},
-        replies=["dog", "cat"],
-        policy={"feedback": style, "tell_checks": False},
-    )
+    async def writes(input, ctx) -> str:
+        return await ctx.chat("Write.")
+
+    (job := Job(writes)).check(Checks(contains=["cat"]))
+    harness.run(job, None, replies=["dog", "cat"], policy={"feedback": style})
     assert turns(harness.model.requests[1]) == second_call
 
 

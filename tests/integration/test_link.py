@@ -40,7 +40,9 @@ def test_neighbours_share_a_command_and_each_has_its_own_reply_or_error(new_redi
 @pytest.mark.parametrize("rows", [1, 300])
 def test_the_counters_of_rows_that_are_saved_together_add_up(harness, rows):
     harness.model.default = "one two"
-    batch = harness.client.submit_batch("generate", [{"prompt": f"Row {n}"} for n in range(rows)])
+    batch = harness.client.submit_batch(
+        "generate", [{"prompt": f"Row {n}", "guards": False} for n in range(rows)]
+    )
     harness.drain()
     stored = harness.db.hgetall(f"{harness.prefix}batch:{batch.id}")
     counts = {

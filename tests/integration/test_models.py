@@ -34,7 +34,7 @@ def served(new_harness, model):
 
 def test_a_call_records_its_tokens_and_cost_and_always_has_an_output_limit(served, model):
     model.script("one two")
-    usage = served.run("generate", PROMPT).usage
+    usage = served.run("generate", PROMPT | {"guards": False}).usage
     assert (usage.input_tokens, usage.output_tokens, usage.calls) == (3, 2, 1)
     assert usage.cost == pytest.approx(3 * 0.15e-6 + 2 * 0.6e-6)
     assert (model.requests[0]["max_tokens"], model.requests[0]["key"]) == (

@@ -261,10 +261,13 @@ def test_a_users_job_gets_the_rules_and_its_prompt_is_left_alone(harness, app):
 @pytest.mark.parametrize("style", ["hint", "chat"])
 def test_feedback_remembers_every_fault_within_a_fixed_size(harness, style):
     terms = [f"w{'abcdefghij'[n % 10]}{'klmnopqrstuvwxyz'[n // 10]}" for n in range(150)]
-    policy = {"feedback": style, "tell_checks": False, "max_attempts": 151}
-    result = harness.run(
-        "generate", {"prompt": "p", "excludes": terms}, replies=[*terms, "ok"], policy=policy
-    )
+    policy = {"feedback": style, "max_attempts": 151}
+
+    async def writes(input, ctx) -> str:
+        return await ctx.chat("p")
+
+    (job := Job(writes)).check(Checks(excludes=terms))
+    result = harness.run(job, None, replies=[*terms, "ok"], policy=policy)
     assert state(result) == ("passed", "threshold")
     sent = [
         "\n".join(m.content for m in request.messages if m.role == "user")

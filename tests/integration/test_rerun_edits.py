@@ -31,7 +31,7 @@ def test_an_edit_that_a_change_concerns_goes_to_the_inbox_with_the_reason(shop, 
         shop.rows[3]["name"] = "thing3"
         shop.checks.pop("excludes", None)
     else:
-        getattr(shop.client, then)(id)
+        getattr(shop.client, then)(id, seen=held.revision)
     assert shop.run() == ((1, 1) if then == "retry" else (0, 0))
     if then == "undo":
         assert shop.shown[3] == before

@@ -23,7 +23,7 @@ def test_when_the_budget_runs_out_the_old_text_stays_and_an_undo_brings_it_back(
         shop.policy = {"models": ["other"]}
     assert (
         0
-        < shop.run(budget_tokens=spent + (260 if change == "word" else 200))[0]
+        < shop.run(budget_tokens=spent + (310 if change == "word" else 250))[0]
         < (4 if change == "word" else 20)
     )
     assert shop.batch.status().reason == "budget"

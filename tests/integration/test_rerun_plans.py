@@ -72,7 +72,7 @@ def test_a_plan_holds_an_edit_that_breaks_a_rule_and_still_mends_its_other_steps
             "review",
             True,
         )
-    shop.client.approve(shop.results[0].session_id, edit="My own.")
+    shop.client.approve(shop.results[0].session_id, edit="My own.", seen=shop.results[0].revision)
     shop.harness.drain()
     result = shop.results[0]
     assert (result.status, result.output[1:]) == (
@@ -91,7 +91,7 @@ def test_a_plan_under_a_new_input_keeps_its_edit_and_an_undo_puts_its_effects_ba
     assert (shop.run(), shop.results[0].status, outside) == ((0, 0), "passed", before)
     shop.rows[0]["name"] = "other0"
     shop.run()
-    shop.client.approve(shop.results[0].session_id)
+    shop.client.approve(shop.results[0].session_id, seen=shop.results[0].revision)
     shop.harness.drain()
     assert (
         shop.results[0].output

@@ -12,6 +12,7 @@ from redraft.schedules import ticks
 from redraft.session.schedule import TICK_JOB, doubt_about, parse_schedule
 from redraft.tables.toml_files import read_schedules
 from tests.support.basics import ROOT
+from tests.support.model_server import words
 
 HOURLY = {"name": "hourly", "cron": "0 * * * *", "file": "in.jsonl"}
 
@@ -91,8 +92,8 @@ def test_a_tick_is_skipped_while_the_last_run_is_going(harness):
 
 
 def test_each_tick_runs_what_changed_under_a_fresh_budget_and_exports(harness, tmp_path):
-    harness.model.default = "word " * 100
-    add(harness, budget_tokens=400, out="out/{time}.jsonl")
+    harness.model.default = words(100)
+    add(harness, budget_tokens=450, out="out/{time}.jsonl")
     for night in (1, 2, 3):
         (tmp_path / "in.jsonl").write_text(
             "".join(json.dumps({"id": n, "prompt": "p"}) + "\n" for n in range(2 * night))

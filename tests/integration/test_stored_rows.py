@@ -9,6 +9,7 @@ from redraft.store.connection import link
 from redraft.store.runner import ScriptRunner
 from tests.integration.test_batches import by_script, counts, run
 from tests.integration.test_memory_limit import rows, writing
+from tests.support.model_server import words
 
 DAY = 86400
 AWKWARD = ['\x01!\x02"', ',"number":', "12:", "é漢🙂", "a\nb", "%1", "k" * 900]
@@ -22,7 +23,7 @@ def keys(harness, kind):
 def test_a_finished_row_takes_little_more_than_its_text(new_redis, new_harness, size):
     server = new_redis()
     harness = new_harness(redis_url=server.url)
-    harness.model.default = "Some fine words. " * (size // 17)
+    harness.model.default = words(size // 5)
     inputs = [{"id": f"row-{n}", "prompt": "p" * 200, "min_words": 1} for n in range(200)]
     batch = harness.client.submit_batch("generate", inputs)
     harness.drain()

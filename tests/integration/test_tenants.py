@@ -8,7 +8,7 @@ from redraft import Conflict, InvalidInput, Job, NotFound, Policy, Status
 from redraft.client.blocking import wait_for
 from redraft.store.intake import pass_of
 
-ASK = {"prompt": "Say it."}
+ASK = {"prompt": "Say it.", "guards": False}
 
 
 def store_of(harness, use):

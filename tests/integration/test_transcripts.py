@@ -7,7 +7,7 @@ import pytest
 from pydantic_ai import Agent
 
 from redraft import Checks, InvalidInput, Job, Policy, RetryLater, Score
-from tests.support.model_server import Failure, Message, calling, last_prompt
+from tests.support.model_server import Failure, Message, calling, last_prompt, own_words
 from tests.support.pictures import picture
 
 KEEP = {"keep_calls": True}
@@ -124,7 +124,7 @@ def test_the_calls_follow_a_row_through_a_change_and_back(harness, model):
     model.reply = lambda body: last_prompt(body).upper() + " indeed"
     for prompt in ("one", "two", "one"):
         (result,) = run(harness, "generate", [{"id": 1, "prompt": prompt}]).results()
-        assert [each.messages[-1].content for each in result.calls] == [prompt]
+        assert [own_words(each.messages[-1].content) for each in result.calls] == [prompt]
     assert len(model.requests) == 2
 
 

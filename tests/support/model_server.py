@@ -1,9 +1,12 @@
 import json
+import re
 import threading
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from time import monotonic
+
+from redraft.session.checks import TEXT_ONLY
 
 
 @dataclass
@@ -97,7 +100,12 @@ def calling(*calls):
 
 
 def last_prompt(body):
-    return body["messages"][-1]["content"]
+    return own_words(body["messages"][-1]["content"])
+
+
+def own_words(prompt):
+    """A prompt without the line that `generate` adds to every one."""
+    return re.sub(rf"\n+{re.escape(TEXT_ONLY)}", "", prompt) if isinstance(prompt, str) else prompt
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -197,3 +205,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *args):
         pass
+
+
+def words(count):
+    """Filler of so many words, which is no loop."""
+    return " ".join(f"w{n:03}" for n in range(count))

@@ -8,6 +8,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from redraft import App, Job, read_rows
+from tests.support.model_server import own_words
 
 GENERATE = App().jobs["generate"]
 
@@ -90,7 +91,7 @@ class Shop:
 
     @property
     def prompts(self):
-        return [request.messages[-1].content for request in self.harness.model.requests]
+        return [own_words(each.messages[-1].content) for each in self.harness.model.requests]
 
     @property
     def results(self):
@@ -107,7 +108,7 @@ class Shop:
             {"max_attempts": 1, "review_below": 0.8},
         )
         self.run()
-        self.client.approve(self.results[3].session_id, edit=text)
+        self.client.approve(self.results[3].session_id, edit=text, overrule=True)
 
 
 def without(shown, *positions):

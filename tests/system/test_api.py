@@ -331,3 +331,12 @@ def test_one_trace_runs_from_the_submit_through_every_attempt(fleet, collector):
         (submit.trace_id, submit.span_id)
     }
     assert "PRIVATE" not in str(spans)
+
+
+def test_every_route_refuses_a_query_parameter_that_it_does_not_know(api):
+    for path, methods in api.get("/openapi.json").json()["paths"].items():
+        for method in methods if path.startswith("/v1") else ():
+            response = api.request(method, re.sub(r"{\w+}", "x", path), params={"tenent": "acme"})
+            assert is_problem(response, 422, "no query parameter 'tenent'"), (method, path)
+    assert is_problem(api.get("/v1/inbox?tenant=acme"), 422, "It takes job, batch")
+    assert api.get("/v1/inbox?limit=1").status_code == 200

@@ -98,7 +98,7 @@ def test_run_takes_a_template_and_checks_from_standard_input_and_reports_bad_row
 
 def test_run_writes_what_it_has_at_the_cap_and_goes_on_when_it_is_raised(alone, model):
     alone.set(max_output_tokens=10)
-    done = alone.cli("run", "in.jsonl", "--budget-tokens", "125", "--backoff", "0", code=1)
+    done = alone.cli("run", "in.jsonl", "--budget-tokens", "180", "--backoff", "0", code=1)
     assert "Raise --budget-tokens" in done.stderr
     assert 0 < sum(result["passed"] for result in results(alone)) < 6
     alone.cli("run", "in.jsonl", "--budget-tokens", "5000", "--backoff", "0")
@@ -381,3 +381,20 @@ def test_show_takes_a_key_and_the_inbox_knows_a_misspelt_batch(fleet):
     session = fleet.client.submit("work", {}, key="A 1")
     assert session.id in fleet.command("show", "A 1").stdout
     assert "no batch 'typo'" in fleet.command("inbox", "--batch", "typo", code=1).stderr
+
+
+def test_a_run_with_no_pass_exits_1_and_says_why_of_each_row(alone, model):
+    model.reply = lambda body: "dog"
+    ran = alone.cli("run", "in.jsonl", "--max-attempts", "1", code=1)
+    assert 'exhausted: 5: Use the word "cat".' in ran.stderr
+
+
+def test_a_run_keeps_a_copy_of_an_export_that_a_person_has_changed(alone):
+    run = ("run", "in.jsonl", "--backoff", "0", "--out", "out.csv")
+    alone.cli(*run)
+    out = alone.folder / "out.csv"
+    out.write_text(corrected := out.read_text().replace('"cat"', '"a fine cat"'))
+    said = alone.cli(*run).stderr
+    (copy,) = alone.folder.glob("out.changed-*.csv")
+    assert (copy.read_text(), str(copy) in said) == (corrected, True)
+    assert "a fine cat" not in out.read_text()

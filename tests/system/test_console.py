@@ -1,5 +1,6 @@
 from playwright.sync_api import expect
 
+from redraft.session.checks import TEXT_ONLY
 from tests.support.basics import until
 
 MARKUP = "</textarea><img src=x onerror=alert(1)><b>bold</b>"
@@ -105,7 +106,7 @@ def test_an_operator_reads_sessions_and_steers_a_batch(fleet_with_model, page):
     )
     page.goto(f"{url}/sessions/{talking.wait(30).session_id}")
     expect(page.locator("section", has_text="Messages")).to_contain_text(
-        'user Say cat. Use the word "cat". assistant OK', use_inner_text=True
+        f'user Say cat. Use the word "cat". {TEXT_ONLY} assistant OK', use_inner_text=True
     )
     page.goto(
         f"{url}/sessions/{fleet.client.submit('outline', ['first', 'second']).wait(30).session_id}"

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 
 import httpx2
 
@@ -12,7 +13,7 @@ from tests.support.pictures import picture, pictures_sent
 def test_the_commands_and_the_routes(fleet_with_model, model):
     fleet, red = fleet_with_model, picture("red")
     model.reply = lambda body: (
-        "A kettle." if "kettle" in text_of(body["messages"][-1]) else "A pot."
+        "A kettle." if re.search("kettle|better", text_of(body["messages"][-1])) else "A pot."
     )
     (fleet.folder / "red.png").write_bytes(red)
     fleet.worker(wait=False)

@@ -63,7 +63,20 @@ def test_flower_shows_each_pass_and_its_queues_and_a_revoke_cancels_the_session(
         )
     )
     (task_id,) = api.get("/api/tasks?state=STARTED").json()
-    api.post(f"/api/task/revoke/{task_id}?terminate=true").raise_for_status()
+    revoke = f"/api/task/revoke/{task_id}?terminate=true"
+    for foreign in (
+        {"Origin": "https://shop.example"},
+        {"Origin": "null"},
+        {"Sec-Fetch-Site": "same-site", "Sec-Fetch-Dest": "empty"},
+        {"Host": "shop.example"},
+    ):
+        assert api.get("/api/tasks", headers=foreign).status_code == 403
+        assert api.post(revoke, headers=foreign).status_code == 403
+    assert running.get().status == "running"
+    assert "access-control-allow-origin" not in api.get("/api/tasks").headers
+    link = {"Sec-Fetch-Site": "same-site", "Sec-Fetch-Dest": "document"}
+    assert api.get("/tasks", headers=link).status_code == 200
+    api.post(revoke, headers={"Origin": url}).raise_for_status()
     assert (*state(running.wait(30)), running.get().output) == ("cancelled", "revoked", "draft 1")
     assert all(session.wait(30).passed for session in queued)
 

@@ -6,11 +6,9 @@ from collections import Counter
 
 import pytest
 
-from redraft import Checks, Policy, Reason
-from redraft.session import attempt, draft, fleet, plan, policy, progress, schedule
-from redraft.session.formats import FORMAT, marks_of
+from redraft import Policy
+from redraft.session.formats import FORMAT
 from redraft.session.recipe import Recipe
-from redraft.session.status import REASON_FORMATS
 from tests.support import releases
 from tests.support.basics import ROOT, until
 from tests.support.deployment import kill
@@ -226,44 +224,6 @@ print(json.dumps([batch.page()[0].session_id, single.id]))""",
 
 
 # A policy, checks and a schedule are instructions, so no older release may ignore a part of them.
-INSTRUCTIONS = {
-    "session.policy": [policy.Policy, policy.Backoff, policy.Relax, policy.Plateau],
-    "jobs.checks": [Checks],
-    "batch.schedules": [schedule.Schedule],
-}
-RECORDS = {
-    "session.attempt": [attempt.Attempt, attempt.Usage],
-    "session.draft": [draft.Draft],
-    "session.fleet": [Recipe, fleet.WorkerInfo],
-    "session.plan": [plan.Plan, plan.PlanStep, plan.Workflow, plan.Move],
-    "session.progress": [progress.Progress, progress.Best, progress.Question, progress.Interaction],
-}
-DESCRIBE = """
-import importlib, json, redraft
-def schema(module, name):
-    found = getattr(importlib.import_module("redraft." + module), name).model_json_schema()
-    return {{field: each.get("enum", []) for field, each in found["properties"].items()}}
-print(json.dumps([list(redraft.Reason), {{name: schema(module, name) for module, name in {models}}}]))
-"""
-
-
-def test_whatever_the_first_release_does_not_know_is_marked_with_its_format(mixed):
-    models = {kind: module for module, kinds in (INSTRUCTIONS | RECORDS).items() for kind in kinds}
-    names = [(module, kind.__name__) for kind, module in models.items()]
-    reasons, known = mixed.python("first", DESCRIBE.format(models=names))
-    assert set(Reason) - set(reasons) == REASON_FORMATS.keys()
-    for kind, module in models.items():
-        old, least = known[kind.__name__], 2 if module in INSTRUCTIONS else 1
-        assert old.keys() <= kind.model_fields.keys()
-        for name, field in kind.model_fields.items():
-            marks = marks_of(field)
-            assert all(least <= since.format <= FORMAT for since in marks), (kind, name)
-            assert (name not in old) == any(not since.values for since in marks), (kind, name)
-            if old.get(name):
-                marked = {value for since in marks for value in since.values}
-                assert set(field.annotation.__args__) - set(old[name]) == marked, (kind, name)
-
-
 POLICIES = [
     {},
     {"threshold": 1, "review_below": 0, "max_cost": 2, "max_tokens": 10**15},

@@ -21,7 +21,10 @@ def test_the_commands_and_the_api_guard_decisions_take_sheets_and_audit(fleet):
     assert "'titel' was unexpected" in misspelt.stderr
     edit = json.dumps(mug.output | {"title": "A mug, guaranteed"})
     fleet.command("approve", mug.session_id, "--edit", edit, "--no-overrule", code=2)
-    approved = fleet.command("approve", mug.session_id, "--edit", edit, "--seen", mug.revision)
+    assert (
+        "add --overrule" in fleet.command("approve", mug.session_id, "--edit", edit, code=2).stderr
+    )
+    approved = fleet.command("approve", mug.session_id, "--edit", edit, "--overrule")
     assert "breaks excludes:guaranteed" in approved.stderr
     assert "paused (review)" in fleet.command("undo", mug.session_id).stdout
 
@@ -30,6 +33,7 @@ def test_the_commands_and_the_api_guard_decisions_take_sheets_and_audit(fleet):
 
     session = f"sessions/{jug.session_id}"
     assert post(f"{session}/reject", seen=pot.revision).status_code == 409
+    assert "excludes:guaranteed" in post(f"{session}/approve", edit=json.loads(edit)).text
     assert post(f"{session}/approve", edit=42).status_code == 422
     assert post(f"{session}/reject", seen=jug.revision).json()["status"] == "rejected"
     assert post(f"{session}/undo").json()["status"] == "paused"

@@ -16,6 +16,37 @@ def feedback(draft, **checks):
 
 
 @pytest.mark.parametrize(
+    ("draft", "checks", "holds"),
+    [
+        ("<p>risk&nbsp;<i>free</i></p>", {"excludes": ["risk free"]}, False),
+        ("<p>ch<b>eap</b></p>", {"excludes": ["cheap"]}, False),
+        ('<img src="a.png" alt="cheap bell">', {"excludes": ["cheap"]}, False),
+        ("<p>Loud</p><script>go()</script>", {"excludes": ["<script"]}, False),
+        ("<strong>Loud</strong>", {"excludes": ["strong"]}, True),
+        ("<strong>Loud</strong>", {"contains": ["strong"]}, False),
+        ("<p>Loud</p><!-- USB -->", {"contains": ["USB"]}, False),
+        ("Black &amp; Decker", {"contains": ["Black & Decker"], "max_words": 2}, True),
+        ('<a href="https://a.example/x">Shop</a>', {"contains": ["https://a.example/x"]}, True),
+        ('<p class="a b c">One</p><p>two</p>', {"min_words": 2, "max_words": 2}, True),
+        ("<h2>It&#8217;s 5 kg</h2>", {"numbers_from": "5 kg", "max_chars": 9}, True),
+        ("It weighs 2 kg.", {"numbers_from": "<h2>5 kg</h2>"}, False),
+        ("<h2>Pros</h2><ul><li><b>a</b></li><li>b</li></ul>", {"items": 2}, True),
+        ("<p>Loud</p>", {"regex": "^<p>"}, True),
+        ("Use List<b> if a < b and c > d", {"min_words": 8}, True),
+        ("1 200,50 €", {"numbers_from": "$1,200.50"}, True),
+        ("1\u202f200\u202f000 W", {"numbers_from": "1200000"}, True),
+        ("1,200 W", {"numbers_from": "1 200 W"}, True),
+        ("2 1 200 W motors", {"numbers_from": "2 of 1200 W"}, True),
+        ("1 300 W", {"numbers_from": "1,200 W"}, False),
+        ("1\u00a0200 W", {"numbers_from": "1 year, 200 W"}, False),
+        ("   ", {"min_chars": 1}, False),
+    ],
+)
+def test_checks_read_what_a_reader_sees(draft, checks, holds):
+    assert (feedback(draft, **checks) == "") is holds
+
+
+@pytest.mark.parametrize(
     ("term", "text", "starts_a_word", "is_a_word"),
     [
         ("throw", "He throws it.", True, False),

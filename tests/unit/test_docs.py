@@ -16,13 +16,18 @@ from redraft.testing import Harness
 from tests.support.basics import ROOT, python_examples
 from tests.support.surface import surface
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CONTRIBUTING.md",
+    ROOT / "CHANGELOG.md",
+    *sorted(ROOT.glob("docs/*.md")),
+]
 
 
 @pytest.mark.parametrize(
     "page",
     # tests/system/test_own_process.py runs the notebook's examples in a real kernel.
-    [page for page in PAGES[2:] if python_examples(page) and page.name != "notebooks.md"],
+    [page for page in PAGES[3:] if python_examples(page) and page.name != "notebooks.md"],
     ids=lambda page: page.name,
 )
 def test_a_pages_examples_run(page, monkeypatch):

@@ -114,7 +114,7 @@ def test_the_rows_of_a_json_object_are_its_one_list_of_objects(indent):
 @pytest.mark.parametrize(
     ("value", "cause"),
     [
-        ({"name": {"0": "Kettle", "1": "Teapot"}, "size": {"0": 2, "1": 1}}, "orient='records'"),
+        ({"name": {"A": "Kettle", "B": "Teapot"}, "size": {"A": 2, "B": 1}}, "orient='records'"),
         ({"0": {"name": "Kettle"}, "1": {"name": "Teapot"}}, "orient='records'"),
         ({"a": [{"name": "x"}], "b": [{"name": "y"}]}, r"more than one list .*\(a, b\)"),
     ],

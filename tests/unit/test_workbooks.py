@@ -56,7 +56,7 @@ def test_every_row_of_a_merged_cell_has_its_value_and_a_merged_heading_is_no_row
     rows = [["brand", "name"], ["Kitchen"], ["Acme", "kettle"], ["", "mug"], ["", "pan"]]
     table = read_rows(write_sheet("in.xlsx", rows, ["A2:B2", "A3:A4"]), prompt="{brand}/{name}")
     assert [row.input["prompt"] for row in table] == ["Acme/kettle", "Acme/mug", "/pan"]
-    assert table.notes == ["in.xlsx: skipped row 2 ('Kitchen'), as a heading across the table."]
+    assert table.notes[0] == "in.xlsx: skipped row 2 ('Kitchen'), as a heading across the table."
 
 
 def test_an_error_cell_or_an_uncalculated_formula_fails_its_row_only_if_it_is_used():

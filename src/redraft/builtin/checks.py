@@ -6,6 +6,7 @@ import asyncio
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Self
 
 import regex
@@ -34,8 +35,8 @@ Faults = list[tuple[str | None, str]]
 class Checks(CheckSpec):
     """What a draft must satisfy. `rubric` and `requirements` add a model judge.
 
-    `fields` gives each field of a typed draft checks of its own. `guards` turns away a refusal or a
-    recital of the prompt, and removes chatter such as "Sure! Here is...".
+    `fields` gives each field of a typed draft checks of its own. `guards` removes what a model
+    says around the text, and turns away a reply that is no answer, such as a refusal.
     """
 
     @model_validator(mode="after")
@@ -54,14 +55,9 @@ class Checks(CheckSpec):
         for path, checks in _each(self):
             prefix = "".join(f"{name}." for name in path)
             for gate in gates_of(checks):
-                scorers.append(
-                    self._gate(
-                        prefix + gate.name,
-                        _rule(gate, path, checks),
-                        self._tester(gate, path),
-                        slow=gate.slow,
-                    )
-                )
+                rule, tester = _rule(gate, path, checks), self._tester(gate, path)
+                scorer = self._gate(prefix + gate.name, rule, tester, slow=gate.slow)
+                scorers.append(replace(scorer, secret=gate.secret))
             if checks.json_schema is not None:
                 fits = self._schema_tester(checks.json_schema, path)
                 scorers.append(
@@ -71,8 +67,9 @@ class Checks(CheckSpec):
                 )
             if checks.rubric or checks.requirements:
                 rule = judge_rule(checks.rubric, checks.requirements)
+                asks = self._judge(checks, path)
                 scorers.append(
-                    Scorer(f"{prefix}judge", self._judge(checks, path), rule=rule, judge_model="")
+                    Scorer(f"{prefix}judge", asks, rule=rule, judge_model="", secret=rule)
                 )
         return scorers
 

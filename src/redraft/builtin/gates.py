@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Literal
 
+from redraft.builtin.markup import visible_text
 from redraft.builtin.terms import count_characters, count_words, list_items, numbers_missing, occurs
 from redraft.session.checks import CheckSpec
 from redraft.session.patterns import TooSlow, search
-from redraft.session.text import as_text
+from redraft.session.text import as_text, is_empty
 
+_MARKUP = re.compile(r"[<>=/]|&#?\w+;|\w\.[a-z]{2}|^href$")
 _LENGTHS = (
     ("min_words", "least", "words", count_words),
     ("max_words", "most", "words", count_words),
@@ -31,6 +34,8 @@ class Gate:
     """A limit on `length` holds for each item of a field's list. What is banned `anywhere` can be
     blamed on the fields that have it."""
     slow: bool = False
+    secret: str = ""
+    """The words of its feedback that would give an answer key away."""
 
 
 def gates_of(checks: CheckSpec) -> Iterator[Gate]:
@@ -48,32 +53,42 @@ def gates_of(checks: CheckSpec) -> Iterator[Gate]:
         yield _matches(checks.regex)
 
 
-def prose(value: Any) -> str:
-    """The text in a value, without the names of its fields."""
-    if isinstance(value, dict | list):
-        return "\n".join(map(prose, value.values() if isinstance(value, dict) else value))
-    return as_text(value)
+def prose(value: Any, read: Callable[[str], str] = visible_text) -> str:
+    """The text in a value as a reader sees it, without markup or the names of its fields."""
+    if isinstance(value, dict):
+        value = [*value.values()]
+    if isinstance(value, list):
+        return "\n".join(prose(each, read) for each in value)
+    return read(as_text(value))
 
 
 @lru_cache(1024)
 def _contains(term: str) -> Gate:
     rule = f'Use the word "{term}".'
-    return Gate(
-        f"contains:{term}",
-        rule,
-        lambda value: None if occurs(term, prose(value), whole=False) else rule,
-    )
+
+    def test(value: Any) -> str | None:
+        return None if _has(term, value, visible_text, whole=False) else rule
+
+    return Gate(f"contains:{term}", rule, test, secret=rule)
 
 
 @lru_cache(1024)
 def _excludes(term: str) -> Gate:
     rule = f'Do not use "{term}".'
-    return Gate(
-        f"excludes:{term}",
-        rule,
-        lambda value: rule if occurs(term, prose(value), whole=True) else None,
-        "anywhere",
-    )
+
+    def test(value: Any) -> str | None:
+        return (
+            rule if _has(term, value, partial(visible_text, with_labels=True), whole=True) else None
+        )
+
+    return Gate(f"excludes:{term}", rule, test, "anywhere", secret=rule)
+
+
+def _has(term: str, value: Any, read: Callable[[str], str], *, whole: bool) -> bool:
+    """A term that is markup itself, such as `<h2>` or a link, is looked for in the markup too."""
+    if occurs(term, prose(value, read), whole=whole):
+        return True
+    return bool(_MARKUP.search(term)) and occurs(term, prose(value, str), whole=whole)
 
 
 @lru_cache(1024)
@@ -81,7 +96,8 @@ def _length(name: str, bound: str, limit: int, noun: str, count: Callable[[str],
     rule = f"Write at {bound} {limit} {noun}"
 
     def test(value: Any) -> str | None:
-        found = count(prose(value))
+        text = prose(value)
+        found = 0 if is_empty(text) else count(text)
         broken = found < limit if bound == "least" else found > limit
         return f"{rule}; that was {found}." if broken else None
 
@@ -93,7 +109,7 @@ def _items(wanted: int) -> Gate:
 
     def test(value: Any) -> str | None:
         items = value if isinstance(value, list) else list_items(prose(value))
-        found = sum(bool(prose(item).strip()) for item in items)
+        found = sum(not is_empty(prose(item)) for item in items)
         return (
             None
             if found == len(items) == wanted
@@ -104,6 +120,7 @@ def _items(wanted: int) -> Gate:
 
 
 def _numbers_from(source: str) -> Gate:
+    source = visible_text(source)
     given = numbers_missing(source, "")
     rule = f"Use no numbers other than {', '.join(given[:50])}." if given else "Use no numbers."
 
@@ -111,7 +128,7 @@ def _numbers_from(source: str) -> Gate:
         invented = numbers_missing(prose(value), source)
         return f"Leave out {', '.join(invented[:10])}. {rule}" if invented else None
 
-    return Gate("numbers_from", rule, test, "anywhere")
+    return Gate("numbers_from", rule, test, "anywhere", secret=rule)
 
 
 def _matches(pattern: str) -> Gate:
@@ -119,9 +136,9 @@ def _matches(pattern: str) -> Gate:
 
     def test(value: Any) -> str | None:
         try:
-            found = search(pattern, prose(value))
+            found = search(pattern, prose(value, str))
         except TooSlow:
             return f"Matching the regular expression {pattern} took too long on this text."
         return None if found else rule
 
-    return Gate("regex", rule, test, slow=True)
+    return Gate("regex", rule, test, slow=True, secret=f"regular expression {pattern}")

@@ -14,7 +14,7 @@ from redraft.errors import Conflict
 from redraft.jobs.job import Job
 from redraft.llm.json_text import json_in
 from redraft.llm.reply_schemas import schema_rule
-from redraft.session.checks import LATER_CHECKS, CheckSpec, later_checks_in
+from redraft.session.checks import LATER_CHECKS, TEXT_ONLY, CheckSpec, later_checks_in
 from redraft.session.columns import loose_name
 from redraft.session.pictures import references
 from redraft.session.setbacks import Fail
@@ -62,6 +62,8 @@ async def generate(input: GenerateInput, ctx: Context) -> str | dict[str, Any]:
     lines = [line for line in rules.splitlines() if line]
     if schema is not None:  # the shape is no secret, so it is stated even without `tell_checks`
         lines.append(schema_rule(schema))
+    elif input.guards:
+        lines.append(TEXT_ONLY)
     prompt = "\n\n".join(filter(None, [input.prompt, *_step_of(ctx), "\n".join(lines)]))
     reply = await ctx.chat(
         prompt, system=input.system, json_schema=schema, images=input.prompt_images

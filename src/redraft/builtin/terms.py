@@ -28,7 +28,8 @@ _LOOKALIKES = str.maketrans("’‘ʼ‐‑‒–−", "'''-----")
 # "I" is the capital of "i" and, in Turkish, of "ı", so it is not folded and matches both.
 _CAPITAL_I = {"i": "[iI]", "ı": "[ıI]", "I": "[iıI]"}
 _BETWEEN_WORDS = r"_*(?:-|\s+)_*"
-_NUMBER = regex.compile(r"\d+(?:[.,]\d+)*")
+_NUMBER = regex.compile(r"(?:\d{1,3}(?: \d{3}(?!\d)){1,6}|\d+)(?:[.,]\d+)*")
+_GROUP_MARK = regex.compile(r"(?<=\d)[\u00a0\u2009\u202f'’](?=\d{3}(?!\d))")
 _LIST_MARK = regex.compile(r"(?m)^[ \t]*(?:[-*•+]|\d{1,2}[.)])[ \t]+")
 
 
@@ -100,27 +101,44 @@ def words_of(text: str) -> list[str]:
 
 
 def numbers_missing(text: str, source: str) -> list[str]:
-    """The numbers in `text` that are not in `source`. The numbers of a list's lines do not count."""
+    """The numbers in `text` that are not in `source`. The numbers of a list's lines do not count.
+
+    "2 750" may be one number or two, so either reading will do. With a no-break space it is one.
+    """
     known: set[Decimal] = set()
-    for number in _NUMBER.findall(unicodedata.normalize("NFKC", _RAISED.sub(" ", source))):
-        known |= _readings(number) or {*map(Decimal, regex.split("[.,]", number))}
-    written = _NUMBER.findall(
-        unicodedata.normalize("NFKC", _RAISED.sub(" ", _LIST_MARK.sub("", text)))
-    )
-    return [
-        number
-        for number in dict.fromkeys(written)
-        if not (_readings(number) & known or (not _readings(number) and number in source))
-    ]
+    for number in _numbers_in(source):
+        for part in {number, *number.split(" ")}:
+            known |= _readings(part) or {*map(Decimal, regex.findall(r"\d+", part))}
+
+    def is_known(number: str) -> bool:
+        readings = _readings(number)
+        if readings & known or (not readings and number in source):
+            return True
+        first, _, rest = number.partition(" ")
+        return bool(rest) and is_known(first) and is_known(rest)
+
+    written = dict.fromkeys(_numbers_in(list_marks_removed(text)))
+    return [number for number in written if not is_known(number)]
+
+
+def _numbers_in(text: str) -> list[str]:
+    text = _GROUP_MARK.sub("", _RAISED.sub(" ", text))
+    return _NUMBER.findall(unicodedata.normalize("NFKC", text))
 
 
 def _readings(number: str) -> set[Decimal]:
     """What a number may mean: 1,299 is 1299 in English and 1.299 in German."""
+    number = number.replace(" ", "")
     return {
         Decimal(number.replace(group, "").replace(point, "."))
         for group, point in (",.", ".,")
         if regex.fullmatch(rf"(\d+|\d{{1,3}}(\{group}\d{{3}})+)(\{point}\d+)?", number)
     }
+
+
+def list_marks_removed(text: str) -> str:
+    """The text without the bullet or the number that begins each line of a list."""
+    return _LIST_MARK.sub("", text)
 
 
 def list_items(text: str) -> list[str]:

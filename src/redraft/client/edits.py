@@ -15,7 +15,8 @@ from redraft.jobs.functions import UserFunction
 from redraft.jobs.job import Job
 from redraft.jobs.scorer import Scorer, named_scorers
 from redraft.jobs.values import plain, typed
-from redraft.session.inbox import draft_under_review
+from redraft.session.fields import Fields
+from redraft.session.inbox import best_attempt, draft_under_review
 from redraft.session.record import Record
 from redraft.session.result import result_of
 from redraft.session.shape import Shape
@@ -28,8 +29,21 @@ class DraftRules:
     is what a worker has described: the type's JSON Schema, and the checks that all inputs share.
     """
 
-    def __init__(self, record: Record, job: Job[Any, Any] | None, described: Shape | None) -> None:
-        self._draft = draft_under_review(result_of(record))
+    def __init__(
+        self,
+        record: Record,
+        job: Job[Any, Any] | None,
+        described: Shape | None,
+        attempt: int | None,
+    ) -> None:
+        result = result_of(record)
+        self._draft = draft_under_review(result)
+        best = best_attempt(result)
+        self._edited = None if best and best.flaw else self._draft
+        """The usable draft that an edit starts from."""
+        for each in result.attempts:
+            if each.number == attempt and each.draft is not None and not each.flaw:
+                self._edited = each.draft
         self._is_list = bool(record.plan and record.plan.finished)
         self._job, self._input = job, record.input if job else None
         scoring: list[Any] | None = None
@@ -43,11 +57,15 @@ class DraftRules:
         self._gates = [each for each in named_scorers(scoring) if _can_run_here(each)]
 
     @classmethod
-    async def of(cls, connection: Connection, record: Record) -> DraftRules:
+    async def of(
+        cls, connection: Connection, record: Record, attempt: int | None = None
+    ) -> DraftRules:
         """The rules for a session, from the best source that the client has."""
         job = connection.jobs.get(record.job)
         described = None if job else await connection.store.fleet.shape(record.job)
-        return cls(record, job or (None if described else BUILT_IN.get(record.job)), described)
+        return cls(
+            record, job or (None if described else BUILT_IN.get(record.job)), described, attempt
+        )
 
     @property
     def schema(self) -> dict[str, Any]:
@@ -71,18 +89,50 @@ class DraftRules:
 
     async def broken_by(self, edit: Any) -> dict[str, str]:
         """What each gate says against a fitted edit, by the gate's name."""
-        broken = {}
-        for draft in edit if self._is_list else [edit]:
-            value = self._job.typed_draft(draft) if self._job else draft
-            for gate in self._gates:
-                try:
-                    score = await gate.score(self._input, value, None)
-                except Exception as error:
-                    broken[gate.name] = f"The check '{gate.name}' could not run: {error}"
-                    continue
-                if score.value < 1:
-                    broken[gate.name] = score.feedback or f"The check '{gate.name}' failed."
+        broken: dict[str, str] = {}
+        for new, old in self._with_drafts(edit):
+            broken |= await self._faults(new) | self._emptied(new, old)
         return broken
+
+    async def newly_broken_by(self, edit: Any) -> dict[str, str]:
+        """The same, without the gates that the draft failed already."""
+        broken: dict[str, str] = {}
+        for new, old in self._with_drafts(edit):
+            failed = {} if old is None else await self._faults(old)
+            faults = await self._faults(new) | self._emptied(new, old)
+            broken |= {name: fault for name, fault in faults.items() if name not in failed}
+        return broken
+
+    def _with_drafts(self, edit: Any) -> list[tuple[Any, Any]]:
+        if self._is_list:
+            return [*zip(edit, self._draft, strict=True)]
+        return [(edit, self._edited)]
+
+    async def _faults(self, draft: Any) -> dict[str, str]:
+        faults = {}
+        for gate in self._gates:
+            try:
+                value = self._job.typed_draft(draft) if self._job else draft
+                score = await gate.score(self._input, value, None)
+            except Exception as error:
+                faults[gate.name] = f"The check '{gate.name}' could not run: {error}"
+                continue
+            if score.value < 1:
+                faults[gate.name] = score.feedback or f"The check '{gate.name}' failed."
+        return faults
+
+    def _emptied(self, edit: Any, draft: Any) -> dict[str, str]:
+        """A type lets a text be empty, but a required one that is cleared is most likely a slip."""
+        schema = self._shape.draft_schema
+        was_empty = {field.path for field in Fields(schema, draft) if field.is_missing}
+        return {
+            f"{field.name}.filled": f"{field.name}: This field is empty."
+            for field in Fields(schema, edit)
+            if field.path
+            and field.is_missing
+            and field.kind in ("text", "lines")
+            and (draft is None or field.path not in was_empty)
+        }
 
     def _fitted(self, edit: Any, draft: Any) -> Any:
         edit = self._shape.fitted(edit, draft)

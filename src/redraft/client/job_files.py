@@ -36,7 +36,7 @@ def for_input(path: Any, input: Any, policy: Overrides | None) -> tuple[str, Any
     file = read_job_file(path)
     if isinstance(input, BaseModel):
         input = input.model_dump(mode="json")
-    (row,) = file.rows([dict(input) if hasattr(input, "keys") else input])  # a frame's row too
+    row = file.row(dict(input) if hasattr(input, "keys") else input)  # a frame's row too
     if row.error:
         raise InvalidInput(f"The input does not fit {path}: {row.error}")
     return "generate", row.input, overlaid(file.policy, check_overrides(policy))

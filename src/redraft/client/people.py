@@ -31,6 +31,7 @@ class AsyncPeople:
     """Each decision takes `seen`, the `revision` of the result that the person looked at.
 
     If the session has changed since, it raises `Conflict`. Sent twice, it is carried out once.
+    Without `seen`, it raises `Conflict` if a resubmit or a rerun has replaced what first waited.
     """
 
     _connection: Connection
@@ -87,13 +88,14 @@ class AsyncPeople:
         by: str | None = None,
         seen: str | None = None,
         attempt: int | None = None,
-        overrule: bool | Collection[str] = True,
+        overrule: bool | Collection[str] | None = None,
     ) -> Result:
         """Pass a session that waits for review, with its best draft, that of `attempt`, or `edit`.
 
-        An edit that does not fit the job's type raises `InvalidInput`. The checks that it breaks are
-        recorded as overruled; with `overrule=False`, or for one that is not among those named, it
-        raises `BrokenChecks`. With `seen`, this also corrects a session that has ended.
+        An edit that does not fit the job's type raises `InvalidInput`. One that breaks a check which
+        the draft had met raises `BrokenChecks`, unless `overrule` is true or names that check; with
+        `overrule=False`, so does any broken check. With `seen`, this also corrects a session that
+        has ended.
         """
         request = Request(
             "approve", _seen(seen), _text(by), _text(note), self._draft(edit), attempt
@@ -179,7 +181,7 @@ class AsyncPeople:
                 return
 
     async def _decide(
-        self, id: str, request: Request, overrule: bool | Collection[str] = True
+        self, id: str, request: Request, overrule: bool | Collection[str] | None = None
     ) -> Result:
         sessions, most = self._connection.store.sessions, self._connection.settings.max_bytes
         while True:
@@ -189,21 +191,22 @@ class AsyncPeople:
             decisions.check_open_to(record, request)
             fitted, broken = request, {}
             if request.action == "approve" and request.edit is not None:
-                rules = await self._rules(record)
+                rules = await self._rules(record, request.attempt)
                 edit = rules.fitted(json.loads(request.edit))
                 fitted = replace(request, fitted=encode(edit, "The edit", most))
                 broken = await rules.broken_by(edit)
-            if overrule is not True and broken.keys() - {*(overrule or ())}:
-                raise BrokenChecks(broken)
+                faults = broken if overrule is False else await rules.newly_broken_by(edit)
+                if overrule is not True and faults.keys() - {*(overrule or ())}:
+                    raise BrokenChecks(broken if overrule else faults)
             change = decisions.carried_out(record, fitted, (*broken,))
             has_text = bool(request.note or request.edit)
             if await sessions.amend(record, self._connection.marked(change, has_text)):
                 return await self.get(id)
 
-    async def _rules(self, record: Record) -> DraftRules:
+    async def _rules(self, record: Record, attempt: int | None = None) -> DraftRules:
         from redraft.client.edits import DraftRules  # a producer need not load the checks
 
-        return await DraftRules.of(self._connection, record)
+        return await DraftRules.of(self._connection, record, attempt)
 
     async def _amend(self, id: str, rule: Any, *arguments: Any, has_text: bool = False) -> Result:
         def change_for(record: Record) -> Change | None:

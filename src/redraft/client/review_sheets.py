@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
@@ -14,18 +14,23 @@ from pydantic import BaseModel, Field
 from redraft.errors import BrokenChecks, Conflict, InvalidInput, NotFound
 from redraft.session.decisions import PAST_TENSE, changed_since
 from redraft.session.fields import Fields
-from redraft.session.inbox import as_in_inbox, failed_gates
+from redraft.session.inbox import as_in_inbox
 from redraft.session.result import Result
-from redraft.session.text import as_object
+from redraft.session.text import as_object, as_text
 from redraft.tables.review_sheet import (
     SheetRow,
+    check_belongs,
+    check_has_columns,
     fields_of,
     has_text_in,
     read_sheet,
+    texts_as_they_stand,
+    typed_new_draft,
     typed_texts,
     write_sheet,
 )
 
+_LONGEST_LABEL = 20
 _WORDS = {
     "approve": ("approve", "approved", "accept", "accepted", "edit", "edited", "ok", "yes", "y"),
     "overrule": ("overrule", "overruled"),
@@ -91,6 +96,7 @@ async def write(client: Reviewer, inbox: AsyncIterator[Result], path: Path) -> i
 async def apply(client: Any, rows: Sequence[SheetRow], by: str | None) -> Applied:
     """Carry out each row's decision. One that cannot be holds up no other."""
     applied, done = Applied(), Counter[str]()
+    moved = await _moved_drafts(client, rows)
     said = defaultdict(set)
     for row in rows:
         if row.text("decision"):
@@ -106,7 +112,7 @@ async def apply(client: Any, rows: Sequence[SheetRow], by: str | None) -> Applie
         try:
             if len(said[id]) > 1:
                 raise InvalidInput("The sheet has this row more than once, with different cells.")
-            outcome = await _apply_row(client, row, by)
+            outcome = await _apply_row(client, row, by, moved)
         except (Conflict, NotFound) as error:
             applied.changed.append(left(error))
         except BrokenChecks as error:
@@ -125,7 +131,21 @@ async def apply(client: Any, rows: Sequence[SheetRow], by: str | None) -> Applie
     return applied
 
 
-async def _apply_row(client: Any, row: SheetRow, by: str | None) -> Result | str:
+async def _moved_drafts(client: Reviewer, rows: Sequence[SheetRow]) -> dict[str, str]:
+    """Each draft that is gone from its own row, with that row. Labels are too alike to tell."""
+    moved = {}
+    for row in rows:
+        with suppress(NotFound, Conflict, InvalidInput):
+            id = row.text("session_id")
+            fields = fields_of(as_in_inbox(await client.get(id)), await client.draft_schema(id))
+            if len(as_text(fields.value)) > _LONGEST_LABEL and _edit(row, fields) is not None:
+                moved[repr(fields.value)] = row.origin
+    return moved
+
+
+async def _apply_row(
+    client: Any, row: SheetRow, by: str | None, moved: Mapping[str, str]
+) -> Result | str:
     """The session after the row's decision, or the name of the count that the row belongs in."""
     id, seen, note = row.text("session_id"), row.text("revision"), row.text("note") or None
     if row.error:
@@ -138,8 +158,17 @@ async def _apply_row(client: Any, row: SheetRow, by: str | None) -> Result | str
     result, schema = await client.get(id), await client.draft_schema(id)
     if result.revision != seen:
         return _after_a_change(row, result, schema, by)
-    fields = fields_of(result := as_in_inbox(result), schema)
-    edit = _edit(row, fields)
+    result = as_in_inbox(result)
+    fields = fields_of(result, schema)
+    check_belongs(row, result, fields)
+    if action:
+        check_has_columns(row, result, fields)
+    edit = _edit_in(row, result, fields, is_final=action not in ("retry", "reject"))
+    if repr(edit) in moved:
+        raise InvalidInput(
+            f"Its text is the draft of {moved[repr(edit)]}, which no longer has it. If only some columns were "
+            "sorted, take the sort back or start from a new sheet."
+        )
     if result.question:
         if edit is None and action is None:
             return "undecided"
@@ -153,8 +182,7 @@ async def _apply_row(client: Any, row: SheetRow, by: str | None) -> Result | str
         raise InvalidInput("It has an edit or a note, but no decision: approve, retry or reject.")
     given = {"edit": edit, "note": note, "by": by, "seen": seen}
     if action in ("approve", "overrule"):
-        # The sheet has said which checks the draft fails. Only others are news to the reviewer.
-        action, given["overrule"] = "approve", action == "overrule" or failed_gates(result)
+        action, given["overrule"] = "approve", True if action == "overrule" else None
     decided: Result = await getattr(client, str(action))(id, **given)
     return decided
 
@@ -166,7 +194,7 @@ def _after_a_change(row: SheetRow, result: Result, schema: dict[str, Any], by: s
         _action(row.text("decision")),
         row.text("note") or None,
     )
-    first = next((each for each in result.interactions if each.seen == seen), None)
+    first = next((each for each in result.interactions if each.revision == seen), None)
 
     def shows(value: Any, schema: dict[str, Any] = schema) -> bool:
         with suppress(InvalidInput):
@@ -184,14 +212,38 @@ def _after_a_change(row: SheetRow, result: Result, schema: dict[str, Any], by: s
         is_done = False
     elif action in ("approve", "overrule"):
         drafts = (result.output or ()) if result.plan else [result.output]
-        is_done = first.kind in ("approve", "edit") and any(map(shows, drafts))
+        is_new_draft = as_object(row.text("new_draft")) == as_object(result.output)
+        is_done = first.kind in ("approve", "edit") and (is_new_draft or any(map(shows, drafts)))
     else:
         is_done = (first.kind, first.by) == (action, by) and (
-            first.edit is None or shows(first.edit)
+            first.edit is None or shows(first.edit) or _has_all_of(row, first.edit)
         )
     if not is_done:
         raise Conflict(changed_since(result, seen))
     return "already"
+
+
+def _has_all_of(row: SheetRow, edit: Any) -> bool:
+    """Whether an edit that was kept as text, since it did not fit its type, is this row's."""
+    cells = {cell.strip() for cell in row.cells.values()}
+    parts = as_text(edit).split("\n\n")
+    return all({part.strip(), part.partition(": ")[2].strip()} & cells for part in parts)
+
+
+def _edit_in(row: SheetRow, result: Result, fields: Fields, *, is_final: bool) -> Any:
+    """The edit in the draft's columns or under `new_draft`. Only a final one has to fit its type."""
+    try:
+        edit = _edit(row, fields)
+    except InvalidInput:
+        if is_final:
+            raise
+        edit = fields.unfinished(texts_as_they_stand(row, fields))
+    rewritten = typed_new_draft(row, result)
+    if rewritten is None:
+        return edit
+    if edit is not None:
+        raise InvalidInput("Both its draft and its new_draft are edited. Keep one of the edits.")
+    return as_object(rewritten) if fields[0].path else rewritten
 
 
 def _edit(row: SheetRow, fields: Fields) -> Any:
@@ -223,9 +275,14 @@ async def _unapplied(client: Reviewer, path: Path) -> str | None:
         try:
             result, schema = await client.get(id), await client.draft_schema(id)
             if result.revision != seen:
-                by = next((each.by for each in result.interactions if each.seen == seen), None)
+                by = next((each.by for each in result.interactions if each.revision == seen), None)
                 _after_a_change(row, result, schema, by)
-            elif is_marked or _edit(row, fields_of(as_in_inbox(result), schema)) is not None:
+                continue
+            shown = as_in_inbox(result)
+            if (
+                is_marked
+                or _edit_in(row, shown, fields_of(shown, schema), is_final=True) is not None
+            ):
                 return row.origin
         except (NotFound, Conflict, InvalidInput) as error:
             if is_marked or not isinstance(error, NotFound):

@@ -101,6 +101,8 @@ class RowReader:
                 raise InvalidInput(error)
         if self._job in BUILT_IN_JOBS and isinstance(row.input, dict):
             self._slips.check(row.input, origin)
+        if row.faults and row.unformatted is None and self.recipe:
+            row = self._as_the_job_reads(row, self.recipe)
         if row.unformatted is None or self.recipe is None:
             return self._encoded(self._marked(row), origin)
         read = self._encoded(self._marked(self._as_the_job_reads(row, self.recipe)), origin)

@@ -171,10 +171,11 @@ class Context(SessionView):
         )
         scope.passed(key, reply=True)
         if converses and scope is self._invocation.scope:
+            self._note_asked(system, prompt)
             self.messages += [*turns, Message("assistant", reply.text)]
             self._invocation.model_used = reply.model or request.model
         self._invocation.replies_with_text.append(reply.flaw != "empty")
-        self._invocation.last_reply = reply.text
+        self._invocation.last_reply = reply
         if reply.flaw == "empty" and not shape:
             return ""  # it may be what the job asked for, as in "list any mistakes"
         text = reply.usable_text(request.max_tokens)
@@ -276,6 +277,15 @@ class Context(SessionView):
         await self._invocation.own_calls.charge(
             billed, usage, model, self.model or "", priced=cost is not None
         )
+
+    def _note_asked(self, system: str | None, prompt: str | None) -> None:
+        asked = self._invocation.asked
+        if not asked:
+            asked += self.messages
+        if system:
+            asked.append(Message("system", system))
+        if prompt:
+            asked.append(Message("user", prompt))
 
     def _key(self, name: str, arguments: Any, *, once: bool, shared: bool = False) -> str:
         site = f"{self._session.job.version}:{_site.get()}"

@@ -11,6 +11,7 @@ from redraft.context.scope import Scope
 from redraft.context.services import Services
 from redraft.context.state import SessionState
 from redraft.jobs.functions import event_loop, running_loop
+from redraft.llm.replies import Outcome
 from redraft.llm.request import Message
 from redraft.session.plan import Move
 from redraft.session.setbacks import Suspend
@@ -43,8 +44,10 @@ class Invocation:
         """The model that last answered in a generator's own conversation."""
         self.replies_with_text: list[bool] = []
         """For each reply that the function got as text, whether it had any."""
-        self.last_reply: str | None = None
-        """The text of the latest reply, which has its checkpoint."""
+        self.last_reply: Outcome | None = None
+        """The latest reply, which has its checkpoint."""
+        self.asked: list[Message] = []
+        """What a generator has asked in its own conversation, without the feedback."""
         self.images: dict[str, None] = {}
         """The pictures that the function has sent, in order."""
         self.agent_messages: list[Message] = []

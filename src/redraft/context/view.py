@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING, Any
 
-from redraft.context.feedback import feedback_style
+from redraft.context.feedback import feedback_style, told
 from redraft.context.invocation import Invocation
 from redraft.context.plan_view import PlanView
 from redraft.errors import Conflict
@@ -48,7 +48,7 @@ class SessionView:
         """The last score's feedback, or a reviewer's note. None if a fresh sample was chosen."""
         session = self._session
         is_fresh = session.policy.feedback == "learned" and feedback_style(session) == "none"
-        return None if is_fresh else session.progress.feedback
+        return None if is_fresh else told(session, session.progress.feedback)
 
     @property
     def rules(self) -> str:
@@ -130,4 +130,5 @@ class SessionView:
     def _with_draft(self, attempt: Attempt, draft: Any) -> Attempt:
         job = self._session.job
         draft = job.text_as_draft(draft) if attempt.flaw else draft
-        return attempt.model_copy(update={"draft": job.typed_draft(draft)})
+        feedback = told(self._session, attempt.feedback)
+        return attempt.model_copy(update={"draft": job.typed_draft(draft), "feedback": feedback})

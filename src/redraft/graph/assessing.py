@@ -56,7 +56,7 @@ class _Assessor:
 
     async def assess(self) -> Scored:
         session, draft = self._session, self._draft
-        scored = partial(Scored, self._json, self.digest, model=draft.model)
+        scored = partial(Scored, self._json, self.digest, model=draft.model, reply=draft.reply)
         if draft.fault:
             return scored(faulty(draft.fault), flaw=draft.flaw, text=draft.text)
         if refusal := session.progress.refusal_of(draft.value):

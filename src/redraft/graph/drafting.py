@@ -18,7 +18,7 @@ from redraft.errors import explain
 from redraft.graph.choosing import choose_attempt
 from redraft.graph.parallel import as_setback, in_parallel, values_of
 from redraft.jobs.values import parse_reply, plain
-from redraft.llm.replies import EMPTY, UnusableReply
+from redraft.llm.replies import FEEDBACK, UnusableReply
 from redraft.llm.request import Message
 from redraft.session.checkpoint_keys import draft_key
 from redraft.session.draft import Draft
@@ -29,7 +29,7 @@ from redraft.session.text import as_object, as_text
 
 T = TypeVar("T")
 _TEXT_SHARE = 16
-"""The text of an unusable reply is kept up to this fraction of the limit for one value."""
+"""The text of a raw or an unusable reply is kept up to this fraction of the limit for one value."""
 
 
 async def write_drafts(services: Services, session: SessionState) -> dict[int, Draft]:
@@ -72,15 +72,21 @@ async def _write(services: Services, session: SessionState, candidate: int) -> t
         async def call() -> Checkpoint:
             try:
                 value = await session.job.generator(session.input, ctx)
-                is_the_reply = isinstance(value, str) and value == invocation.last_reply
+                last = invocation.last_reply
+                is_the_reply = last is not None and isinstance(value, str) and value == last.text
                 had_text = invocation.replies_with_text
                 if not all(had_text) and (not any(had_text) or value == ""):
-                    raise UnusableReply("empty", EMPTY)
+                    raise UnusableReply("empty", FEEDBACK["empty"])
                 value = _fitted(session, value)
-                value = _with_kept_fields(session, _tidied(session, value, ctx.messages))
+                tidied = _tidied(session, value, invocation.asked or ctx.messages)
             except UnusableReply as unusable:
-                return Checkpoint(_flawed(session, unusable, invocation.writer))
-            draft = Draft(value=value, model=invocation.writer, moves=tuple(invocation.moves))
+                return Checkpoint(_flawed(session, unusable, invocation))
+            draft = Draft(
+                value=_with_kept_fields(session, tidied),
+                reply=_raw_reply(invocation, was_trimmed=_was_trimmed(value, tidied)),
+                model=invocation.writer,
+                moves=tuple(invocation.moves),
+            )
             shown = None
             if not all(scorer.free for scorer in session.scorers):
                 shown = session.pictures.note_shown((*invocation.images,))
@@ -93,7 +99,7 @@ async def _write(services: Services, session: SessionState, candidate: int) -> t
             Exception
         ) as error:  # the job's own SDK may have been told that its reply is unusable
             if isinstance(setback := as_setback(error), UnusableReply):
-                return Checkpoint(_flawed(session, setback, invocation.writer))
+                return Checkpoint(_flawed(session, setback, invocation))
             raise
         finally:
             session.note_messages([*invocation.agent_messages, *ctx.messages])
@@ -151,12 +157,25 @@ def _with_kept_fields(session: SessionState, value: Any) -> Any:
         return value
 
 
-def _flawed(session: SessionState, unusable: UnusableReply, model: str | None) -> Draft:
+def _was_trimmed(value: Any, tidied: Any) -> bool:
+    return as_text(value).strip() != as_text(tidied).strip()
+
+
+def _raw_reply(invocation: Invocation, *, was_trimmed: bool) -> str | None:
+    """The generator's last reply as it came, unless the draft says just the same."""
+    last = invocation.last_reply
+    if last is None or not (last.raw or was_trimmed):
+        return None
+    return clip(last.raw or last.text, invocation.session.journal.max_bytes // _TEXT_SHARE)
+
+
+def _flawed(session: SessionState, unusable: UnusableReply, invocation: Invocation | None) -> Draft:
     text = unusable.text and clip(unusable.text, session.journal.max_bytes // _TEXT_SHARE)
     return Draft(
         value=session.job.text_as_draft(text),
         fault=clip(str(unusable)),
         flaw=unusable.flaw,
         text=text or "",
-        model=model,
+        reply=_raw_reply(invocation, was_trimmed=False) if invocation else None,
+        model=invocation.writer if invocation else None,
     )

@@ -134,6 +134,7 @@ class RecordAttempt(Node):
             flaw=scored.flaw,
             failed_fields=assessment.failed_fields,
             draft=scored.text,
+            reply=scored.reply,
             repeated=scored.repeated,
             step=session.plan and session.plan.position,
             model=scored.model,

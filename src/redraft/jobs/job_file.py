@@ -16,7 +16,7 @@ from redraft.session.policy import Policy, check_overrides, overlaid
 from redraft.tables.defaults import Defaults
 from redraft.tables.files import read_rows
 from redraft.tables.frames import Frame
-from redraft.tables.rows import Table
+from redraft.tables.rows import Row, Table
 from redraft.tables.toml_files import read_toml
 
 _TEXTS = ("prompt", "system")
@@ -67,6 +67,11 @@ class JobFile:
             return read_rows(source, prompt=self.prompt, defaults=defaults, **reading)
         filling = Defaults(self.prompt, defaults)
         return Frame.of(source, filling) or Frame(source, filling, (), "The input")
+
+    def row(self, input: Any) -> Row:
+        """One input, filled in for `generate`."""
+        filling = Defaults(self.prompt, as_row_fields("generate", self.defaults))
+        return Frame([input], filling, (), "The input").one_row()
 
 
 def read_job_file(path: str | Path) -> JobFile:

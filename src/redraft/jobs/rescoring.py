@@ -218,7 +218,9 @@ class Rescorer:
     def _tidied(self, stored: Any) -> Any:
         """The request is not stored, so the guards go by the input's prompt, or else all of the input."""
         task = getattr(self._input, "prompt", None) or as_text(self._record.input)
+        system = getattr(self._input, "system", None) or ""
+        asked = [Message("system", str(system)), Message("user", str(task))]
         for checks in self._scoring:
             if not isinstance(checks, Scorer):
-                stored = checks.tidy(stored, [Message("user", str(task))])
+                stored = checks.tidy(stored, asked)
         return plain(self._job.generator.returns, typed(self._job.generator.returns, stored))

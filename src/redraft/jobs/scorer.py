@@ -27,6 +27,8 @@ class Scorer:
     """The model that a ready-made judge calls, where "" is the scorers' own."""
     cell: str = ""
     """A hash of its code, if that is in a notebook. It counts as `rule` does."""
+    secret: str = ""
+    """Its words that would give an answer key away, which `tell_checks=False` keeps from a retry."""
 
     async def score(self, input: Any, draft: Any, ctx: Any) -> Score:
         """Call the function, and make a `Score` of what it gives."""

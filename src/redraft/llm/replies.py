@@ -9,7 +9,8 @@ from typing import Any
 
 from redraft.llm.request import Reply, Request
 from redraft.session.attempt import Flaw
-from redraft.session.limits import well_formed
+from redraft.session.limits import clip, well_formed
+from redraft.session.text import is_empty
 
 # Providers add words of their own, and most mean a normal end, such as "eos" or "end_turn".
 _ENDINGS: dict[Flaw, re.Pattern[str]] = {
@@ -20,14 +21,21 @@ _ENDINGS: dict[Flaw, re.Pattern[str]] = {
         "error|abort|cancel|timeout|interrupt|incomplete|insufficient|malformed|failed"
     ),
 }
-EMPTY = "The reply was empty."
+ANSWER_ONLY = "Give only the answer."
+"""How feedback ends. Told that an answer fell short, a small model would discuss that instead."""
 FEEDBACK: dict[Flaw, str] = {
-    "empty": EMPTY,
+    "empty": "The reply was empty.",
     "cut_off": "The reply was cut off at its limit of {limit} tokens. Write a shorter one.",
     "broken_off": "The server broke off the reply before its end.",
     "filtered": "The provider's content filter stopped the reply.",
     "refused": "The model refused to answer.",
     "malformed": "The reply did not fit its schema.",
+    "recited": "Do not repeat the instructions or talk about them.",
+    "chatter": "The reply had a remark about the task in it. Leave that out.",
+    "no_material": "The reply asked for more material. Work with what is given.",
+    "looped": "The reply repeated one phrase over and over. Say each thing once.",
+    "unfilled": "The reply left a placeholder in the text.",
+    "untranslated": "The reply left the source untranslated. Translate all of it.",
 }
 _THINK = ("<think>", "</think>")
 _REASONING_MARKS = (
@@ -42,10 +50,28 @@ _REASONING_MARKS = (
     ("Thinking...\n", "...done thinking."),
     ("<|begin_of_thought|>", "<|end_of_thought|>"),
     ("<|channel|>analysis<|message|>", "<|channel|>final<|message|>"),
+    ("<|start|>assistant<|channel|>analysis<|message|>", "<|channel|>final<|message|>"),
+    ("<|channel>thought", "<channel|>"),
 )
 # A chat template may write the opening tag itself. A tag in quotes or between words is only spoken of.
-_LONE_CLOSING = re.compile(r"""(?<![ "'`])</(?:seed:)?think(?:ing)?>|</think>(?=[ \t]*(?:\n|\Z))""")
-_END_TOKENS = ("<|return|>", "<|im_end|>", "<|eot_id|>", "<|endoftext|>", "<end_of_turn>")
+_LONE_CLOSING = re.compile(
+    r"""(?<![ "'`])</(?:seed:)?think(?:ing)?>|</think>(?=[ \t]*(?:\n|\Z))|(?<![ "'`])<channel\|>"""
+)
+# gpt-oss, when the server has dropped its special tokens: "analysisWe need...assistantfinalText".
+_BARE_CHANNELS = re.compile(
+    r"\A\s*(?:(?:assistant)?analysis(?:.*assistant ?final|(?=[A-Z][a-z]* ).*)|assistant ?final"
+    r"|(?:<\|start\|>assistant)?<\|channel\|>final<\|message\|>)",
+    re.DOTALL,
+)
+# The end of a turn, or the start of the next one, in the common chat templates.
+_END_TOKEN = re.compile(
+    r"<\|(?:return|end|im_end|im_start|eot|eot_id|eom_id|start_header_id|endoftext|end_of_text"
+    r"|end_of_turn|END_OF_TURN_TOKEN|user)\|>"
+    r"|<(?:end_of_turn|start_of_turn|eos|turn\||\|turn|/s|｜end▁of▁sentence｜|｜User｜)>"
+)
+_SPOKEN_OF = re.compile(r"""(["'`])\1.?| (?: [a-z]|[.,].?)""", re.DOTALL)
+"""What stands on both sides of a token that is in quotes, or is a word of its sentence."""
+_LONGEST_RAW = 16_000
 _ANY_MARK = re.compile("|".join(["<", *(re.escape(opening) for opening, _ in _REASONING_MARKS)]))
 
 
@@ -65,6 +91,8 @@ class Outcome:
     flaw: Flaw | None = None
     model: str | None = None
     """The fallback that answered, if the model that was asked for did not."""
+    raw: str | None = None
+    """The reply as it came, if reasoning or an end token was removed from it."""
 
     def usable_text(self, max_tokens: int) -> str:
         """The text, or `UnusableReply` with the flaw in words."""
@@ -75,7 +103,7 @@ class Outcome:
 
     def stored(self) -> dict[str, Any]:
         """As a checkpoint. Format 1 knows only `cut`, which keeps any flawed reply from passing."""
-        later = {"flaw": self.flaw, "model": self.model}
+        later = {"flaw": self.flaw, "model": self.model, "raw": self.raw}
         return {"text": self.text, "cut": bool(self.flaw)} | {
             name: value for name, value in later.items() if value
         }
@@ -84,17 +112,20 @@ class Outcome:
     def read(cls, stored: dict[str, Any]) -> Outcome:
         """The reverse of `stored`."""
         flaw: Flaw | None = stored.get("flaw") or ("cut_off" if stored["cut"] else None)
-        return cls(stored["text"], flaw, stored.get("model"))
+        return cls(stored["text"], flaw, stored.get("model"), stored.get("raw"))
 
 
 def outcome_of(reply: Reply, request: Request) -> Outcome:
     """What a reply amounts to, whichever provider, stream or local model it came from."""
-    text = _without_reasoning(well_formed(reply.text), request)
-    if reply.reasoned or len(text) < len(reply.text):
+    text = _before_end_token(_without_reasoning(well_formed(reply.text), request), request)
+    raw = clip(reply.text, _LONGEST_RAW) if len(text) < len(reply.text) else None
+    if reply.reasoned or raw:
         text = text.strip()
     ending = "length" if reply.truncated else (reply.finish_reason or "").lower()
-    says_anything = reply.tool_calls or text.strip(" \t\r\n\xa0\u200b\ufeff")
-    return Outcome(text, _flaw_of(ending) or (None if says_anything else "empty"))
+    flaw = _flaw_of(ending)
+    if not flaw and not reply.tool_calls and is_empty(text):
+        flaw = "empty"
+    return Outcome(text, flaw, raw=raw)
 
 
 @lru_cache(64)
@@ -107,23 +138,33 @@ def _without_reasoning(text: str, request: Request) -> str:
 
     A mark that the request speaks of is the job's own format, and is left for the job to read.
     """
-
+    text = _BARE_CHANNELS.sub("", text)
     if not _ANY_MARK.search(text):
         return text
-
-    def is_named(*marks: str) -> bool:
-        return any(mark in message.content for mark in marks for message in request.messages)
-
     for opening, closing in _REASONING_MARKS:
-        if opening in text and ((opening, closing) == _THINK or not is_named(opening, closing)):
+        if opening not in text:
+            continue
+        if (opening, closing) == _THINK or not _is_named(request, opening, closing):
             text = _without_blocks(text, opening, closing)
-    if (lone := [*_LONE_CLOSING.finditer(text)]) and not is_named(
-        lone[-1][0], lone[-1][0].replace("/", "")
-    ):
+    lone = [*_LONE_CLOSING.finditer(text)]
+    if lone and not _is_named(request, lone[-1][0], lone[-1][0].replace("/", "")):
         text = text[lone[-1].end() :]
-    for token in _END_TOKENS:
-        text = text.removesuffix(token)
     return text
+
+
+def _before_end_token(text: str, request: Request) -> str:
+    """A server with the wrong chat template lets an end token through, and the model goes on."""
+    for token in _END_TOKEN.finditer(text):
+        before, after = text[: token.start()], text[token.end() :]
+        is_spoken_of = _SPOKEN_OF.fullmatch(before[-1:] + after[:2])
+        is_html = token[0] == "</s>" and "<s>" in before
+        if not (is_spoken_of or is_html or _is_named(request, token[0])):
+            return before
+    return text
+
+
+def _is_named(request: Request, *marks: str) -> bool:
+    return any(mark in message.content for mark in marks for message in request.messages)
 
 
 def _without_blocks(text: str, opening: str, closing: str) -> str:

@@ -1,18 +1,56 @@
-"""Starts stock Flower on an app's broker."""
+"""Starts Flower on an app's broker, closed to other web sites."""
 
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import click
+import flower.command
 from celery import Celery
 from celery.bin.base import CLIContext
 from celery.bin.celery import celery as celery_command
-from flower.command import flower
+from flower.app import Flower
+from tornado.httputil import HTTPHeaders, HTTPServerRequest
+from tornado.web import ErrorHandler, OutputTransform
 
+from redraft.session.origins import is_from_another_site, url_part
+
+_PUBLIC_NAME = re.compile(r".*\.(?!localhost$)[a-z][^.]*\.?")
 _COLUMNS = "name,args,state,result,received,runtime,worker,uuid"
+
+
+class _WithoutCors(OutputTransform):
+    def transform_first_chunk(
+        self, status_code: int, headers: HTTPHeaders, chunk: bytes, finishing: bool
+    ) -> tuple[int, HTTPHeaders, bytes]:
+        headers.pop("Access-Control-Allow-Origin", None)
+        return status_code, headers, chunk
+
+
+class _ClosedFlower(Flower):  # type: ignore[misc]
+    """With no password, Flower would let any page that an operator visits list and revoke tasks."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.add_transform(_WithoutCors)
+
+    def find_handler(self, request: HTTPServerRequest, **more: Any) -> Any:
+        if self._refuses(request):
+            return self.get_handler_delegate(request, ErrorHandler, {"status_code": 403})
+        return super().find_handler(request, **more)
+
+    def _refuses(self, request: HTTPServerRequest) -> bool:
+        if self.options.basic_auth or self.options.auth:  # it then guards itself
+            return False
+        # A page elsewhere can point its own name at this machine, and then counts as this site.
+        if _PUBLIC_NAME.fullmatch(url_part(f"//{request.host}", "hostname")):
+            return True
+        is_link = request.method == "GET" and request.headers.get("sec-fetch-dest") == "document"
+        return is_from_another_site(request.headers) and not is_link
 
 
 def run_flower(
@@ -29,4 +67,7 @@ def run_flower(
     celery.set_current()
     context = CLIContext(app=celery, no_color=True, workdir=None, quiet=False)
     parent = click.Context(celery_command, obj=context)
-    flower.main([*arguments, *more], "redraft flower", standalone_mode=False, parent=parent)
+    flower.command.Flower = _ClosedFlower
+    flower.command.flower.main(
+        [*arguments, *more], "redraft flower", standalone_mode=False, parent=parent
+    )

@@ -55,7 +55,8 @@ def answer(
         question=question.text,
         answer=parsed,
         by=by,
-        seen=record.revision,
+        seen=seen,
+        revision=record.revision,
         at=moment(record.now),
     )
     return Change(
@@ -64,6 +65,7 @@ def answer(
             interactions=(*progress.interactions, said), question=None, answer_key=None
         ),
         journal={progress.answer_key: value},
+        waited=record.waited_after_a_person,
     )
 
 
@@ -126,6 +128,7 @@ def reopen(record: Record, overrides: dict[str, Any], *, new_round: bool = True)
         policy=record.policy and record.policy.merged(overrides),
         overrides=None if record.policy or not overrides else {**record.overrides, **overrides},
         journal=record.unscored_checkpoint,
+        waited=record.waited_after_a_rerun(),
     )
 
 

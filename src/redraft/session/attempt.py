@@ -16,7 +16,20 @@ from redraft.session.score import Assessment, Tier
 NANO = 10**9
 """Redis counts money in whole billionths, so that sums are exact."""
 
-Flaw = Literal["empty", "cut_off", "broken_off", "filtered", "refused", "recited", "malformed"]
+Flaw = Literal[
+    "empty",
+    "cut_off",
+    "broken_off",
+    "filtered",
+    "refused",
+    "malformed",
+    "recited",
+    "chatter",
+    "no_material",
+    "looped",
+    "unfilled",
+    "untranslated",
+]
 """Why a reply cannot be used, whatever the checks would say of it."""
 
 
@@ -90,7 +103,7 @@ class Attempt(Frozen):
     tier: Tier = Tier.SOUND
     """2 when every gate held, 1 when one failed, 0 when the reply was not usable."""
     flaw: Annotated[str | None, Since(1)] = Field(None, exclude_if=operator.not_)
-    """Why the reply was not usable: empty, cut_off, broken_off, filtered, refused, recited or malformed."""
+    """Why the reply was not usable, such as `cut_off` or `refused`."""
     failed_fields: Annotated[tuple[str, ...], Since(1)] = Field((), exclude_if=operator.not_)
     """The fields of the draft that failed their checks, if nothing else failed."""
     repeated: bool = False
@@ -109,6 +122,8 @@ class Attempt(Frozen):
 
     For an attempt with a `flaw` it is the reply's text, and is always kept.
     """
+    reply: str | None = Field(None, exclude_if=operator.not_, repr=False)
+    """The model's reply as it came, if something was removed from it. It is always kept."""
 
     @property
     def passed(self) -> bool:

@@ -169,6 +169,8 @@ class Update:
     trusted: bool = False
     tainted: bool = False
     """It is given text that came over HTTP, from which its job may build a path."""
+    waited: str | None = None
+    """See `Record.was_replaced`."""
     least_format: int = 1
     """The format that is needed for what comes as JSON: the checkpoints, or the session's input."""
 

@@ -26,6 +26,8 @@ from redraft.session.text import as_list, as_object
 
 BUILT_IN_JOBS = ("generate", "review")
 """The jobs whose input holds its own checks."""
+TEXT_ONLY = "Reply with the text only, without any remarks."
+"""The line with which `generate` ends a prompt, under its guards."""
 TERMS = ("contains", "excludes")
 EXTRA_CHECKS = "extra_checks"
 """The field of such an input under which a check cannot be mistaken for a column of data."""

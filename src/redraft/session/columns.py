@@ -14,3 +14,8 @@ def column_name(header: str) -> str:
 def loose_name(header: str) -> str:
     """For matching a column to a field, where 'maxWords' agrees with those too."""
     return column_name(header).replace("_", "")
+
+
+def source_column(placeholder: str) -> str:
+    """The column that a placeholder such as `spec.colour` or `tags[0]` reaches into."""
+    return re.split(r"[.\[]", placeholder)[0]

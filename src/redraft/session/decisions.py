@@ -74,7 +74,7 @@ def check_seen(record: Record, seen: str | None) -> None:
 def changed_since(result: Result, seen: str) -> str:
     """What has become of a session since someone saw it, in words that name the row and the person."""
     for each in result.interactions:
-        if each.seen == seen:
+        if each.revision == seen:
             return (
                 f"{_named(result)} was {PAST_TENSE[each.kind]}{_by(each)}, after you had read it."
             )
@@ -92,6 +92,11 @@ def check_open_to(record: Record, request: Request) -> None:
     waits = record.status is Status.PAUSED and (record.reason is Reason.REVIEW or _is_paced(record))
     is_over = record.status in DECIDABLE
     if record.policy and (waits or record.in_audit or (is_over and request.seen)):
+        if request.seen is None and record.was_replaced:
+            raise Conflict(
+                f"{_named(record)} has got another input or draft since it first waited for a person. "
+                "Read it as it is now, and give its revision as `seen`."
+            )
         return _check_settled(record)
     last = last_decision(record.progress)
     raise Conflict(
@@ -110,7 +115,8 @@ def carried_out(record: Record, request: Request, overruled: tuple[str, ...] = (
         note=request.note,
         by=request.by,
         at=moment(record.now),
-        seen=record.revision,
+        seen=request.seen,
+        revision=record.revision,
         request=request.id,
         attempt=request.attempt,
         overruled=overruled,
@@ -125,7 +131,7 @@ def carried_out(record: Record, request: Request, overruled: tuple[str, ...] = (
     else:
         rejected = Finish(Status.REJECTED, Reason.REVIEW, record.status is Status.REJECTED)
         change = Change(rejected, progress=_noted(progress, interaction), rescore=False)
-    return replace(change, undo=undo_for(record, change))
+    return replace(change, undo=undo_for(record, change), waited=record.waited_after_a_person)
 
 
 def undo(record: Record, seen: str | None) -> Change:

@@ -23,6 +23,8 @@ class Draft(Frozen):
     flaw: Annotated[str | None, Since(1)] = None
     text: Annotated[str | None, Since(1)] = None
     """What there was of a reply that was not usable."""
+    reply: str | None = None
+    """The reply as it came, if something was removed from it."""
     model: str | None = None
     moves: tuple[Move, ...] = ()
     """Moves that the generator asked for. A replay skips the generator, so they are kept here."""
@@ -40,3 +42,4 @@ class Scored:
     moves: tuple[Move, ...] = ()
     flaw: str | None = None
     text: str | None = None
+    reply: str | None = None

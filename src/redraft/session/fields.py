@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from redraft.errors import InvalidInput
-from redraft.session.text import as_object, as_text, unix_lines
+from redraft.session.text import as_object, as_text, is_empty, unix_lines
 
 Kind = Literal["text", "lines", "choice", "choices", "integer", "number", "json"]
 _MOST_DEPTH = 4
@@ -54,6 +54,11 @@ class Field:
     def name(self) -> str:
         """Its path as people read it, such as "size.width". Items count from 1."""
         return ".".join(part if isinstance(part, str) else str(part + 1) for part in self.path)
+
+    @property
+    def is_missing(self) -> bool:
+        """Whether it is required and has no text. White space is none."""
+        return self.required and not self.nullable and is_empty(self.text)
 
     @property
     def hint(self) -> str:
@@ -130,6 +135,15 @@ class Fields(list[Field]):
         ]
         value = self._with(changed) if changed else self.value
         return None if value == self.value else value
+
+    def unfinished(self, texts: Sequence[str]) -> Any:
+        """What to keep of an edit that is not approved. One that does not fit is kept as text."""
+        try:
+            return self.edited(texts)
+        except InvalidInput:
+            return "\n\n".join(
+                f"{each.name}: {text}" for each, text in zip(self, texts, strict=True)
+            )
 
     def filled(self, texts: Sequence[str]) -> Any:
         """The value that these texts make up, as for an answer."""

@@ -66,10 +66,26 @@ def why_it_waits(result: Result) -> str | None:
     if result.question:
         return result.question.text
     best = best_attempt(result)
-    said = best.feedback if best else None
-    if best and not (said or best.passed):
-        said = f"Its score, {best.score:.2f}, is under {best.threshold:g}."
+    said = _fault_of(best) if best else None
     return "\n".join(filter(None, [result.error, said])) or None
+
+
+def why_not_passed(result: Result) -> str | None:
+    """What is wrong with the draft that a result shows, which need not be the last one."""
+    if result.passed:
+        return None
+    shown = result.attempts
+    if result.unusable_draft is not None:
+        shown = [each for each in shown if each.flaw and each.draft]
+    elif result.best_attempt:
+        shown = shown[: result.best_attempt]
+    return (_fault_of(shown[-1]) if shown else None) or result.feedback
+
+
+def _fault_of(attempt: Attempt) -> str | None:
+    if attempt.feedback or attempt.passed:
+        return attempt.feedback
+    return f"Its score, {attempt.score:.2f}, is under {attempt.threshold:g}."
 
 
 def failed_gates(result: Result) -> list[str]:

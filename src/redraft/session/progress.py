@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Annotated, Any, Literal, NamedTuple, Protocol, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from redraft.session.attempt import Attempt, Usage
 from redraft.session.formats import Since
@@ -52,6 +52,8 @@ class Interaction(Frozen):
     by: str | None = None
     at: datetime
     seen: Annotated[str | None, Since(1)] = Field(None, exclude_if=_is_none)
+    """The revision that the person said they had looked at, if they did."""
+    revision: str | None = Field(None, exclude_if=_is_none)
     """The revision that it was made on."""
     request: Annotated[str | None, Since(1)] = Field(None, exclude_if=_is_none, repr=False)
     """Tells a request that is sent twice from a new one."""
@@ -64,6 +66,15 @@ class Interaction(Frozen):
     before: Annotated[Any, Since(1)] = Field(None, exclude_if=_is_none)
     """The approved or passing draft that they sent back."""
     audit: Annotated[Audited | None, Since(1)] = Field(None, exclude_if=_is_none)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_2(cls, stored: Any) -> Any:
+        """That has the revision as `seen`, given or not. Only a decision that gave it has a `request`."""
+        if not isinstance(stored, dict) or "revision" in stored or "seen" not in stored:
+            return stored
+        seen = stored["seen"]
+        return stored | {"revision": seen, "seen": seen if stored.get("request") else None}
 
 
 class _Reviewed(Protocol):

@@ -237,6 +237,33 @@ class Record(RecordHead):
             "\0".join([self.id, *shown, *self._attempts, repr((people, question))]), 6
         )
 
+    @property
+    def was_replaced(self) -> bool:
+        """Whether a resubmit or a rerun has changed its input or its draft since it first waited.
+
+        The field `waited` is "yes" from its first time in the inbox. A rerun puts a hash of what a
+        person may have seen there, and a fresh start "replaced", which matches nothing.
+        """
+        return self._fields.get("waited", "yes") not in ("yes", self._shown)
+
+    def waited_after_a_rerun(self, *, afresh: bool = False) -> str | None:
+        """The field `waited` for a rerun to write. None if no person can have seen the row."""
+        waited = self._fields.get("waited")
+        if not (waited or self._fields.get("inbox") or self.decision):
+            return None
+        if afresh:
+            return "replaced"
+        return waited if self.was_replaced else self._shown
+
+    @property
+    def waited_after_a_person(self) -> str | None:
+        """The same for a person's action. What that itself brings about is no rerun's doing."""
+        return "yes" if self._fields.get("waited") == self._shown else None
+
+    @property
+    def _shown(self) -> str:
+        return digest("\0".join(self._fields.get(name, "") for name in ("fingerprint", "best")), 6)
+
     @cached_property
     def decision(self) -> Literal["edit", "approve", "reject"] | None:
         """What a person made of the draft, unless they then asked for another.

@@ -62,6 +62,9 @@ def revise(
     revision = _revise(record, row, closest, scores, rules)
     if closest.source or closest.checks or _asks_otherwise(closest):
         revision = replace(revision, other_outcome=True)
+    if revision.update:
+        waited = record.waited_after_a_rerun(afresh=revision.edition is not None)
+        revision = replace(revision, update=replace(revision.update, waited=waited))
     update = revision.update or _NOTHING
     editions = (
         [each.edition for each in record.earlier] if update.earlier is None else update.earlier

@@ -12,6 +12,7 @@ from importlib import import_module
 from typing import Any
 
 from redraft.session.patterns import TooSlow, search
+from redraft.session.text import is_empty
 
 SCHEMA_SECONDS = 3.0
 _deadline: ContextVar[float | None] = ContextVar("deadline", default=None)
@@ -35,7 +36,8 @@ def bounded(dialect: Any) -> Any:
     # Four keywords match patterns, some deep in helpers that no keyword of ours could replace.
     for name in ("_keywords", "_legacy_keywords", "_utils"):
         vars(import_module(f"jsonschema.{name}"))["re"] = _Patterns()
-    validator = validators.extend(dialect, {"uniqueItems": _unique_items})  # type: ignore[no-untyped-call]
+    keywords = {"uniqueItems": _unique_items, "minLength": _min_length}
+    validator = validators.extend(dialect, keywords)  # type: ignore[no-untyped-call]
     evolve = validator.evolve
 
     def evolve_in_time(self: Any, **changes: Any) -> Any:
@@ -73,6 +75,18 @@ def _unique_items(validator: Any, wanted: bool, value: Any, schema: Any) -> Iter
 
     if wanted and isinstance(value, list) and len({*map(_hashable, value)}) < len(value):
         yield ValidationError(f"{value!r} has non-unique elements")
+
+
+def _min_length(validator: Any, least: int, value: Any, schema: Any) -> Iterator[Exception]:
+    """White space is no text, so it does not fill a field."""
+    from jsonschema import ValidationError
+
+    if not isinstance(value, str) or not least:
+        return
+    if is_empty(value):
+        yield ValidationError(f"{value!r} should be non-empty")
+    elif len(value) < least:
+        yield ValidationError(f"{value!r} is too short")
 
 
 def _hashable(value: Any) -> object:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import json
 import string
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from typing import Any
 from urllib.parse import quote
 
 from redraft.errors import InvalidInput
+from redraft.session.fields import Fields
 from redraft.session.limits import clip
 from redraft.session.patterns import TooSlow, check_pattern_size
 from redraft.session.schema_limits import bounded, time_limit
@@ -29,6 +31,8 @@ def check_schema(schema: dict[str, Any]) -> dict[str, Any]:
     from referencing.exceptions import Unresolvable
     from referencing.jsonschema import DRAFT202012
 
+    if _subschemas(schema) > _MOST_APPLIED:
+        raise ValueError(f"it has more than {_MOST_APPLIED:,} subschemas, which is the limit")
     try:
         _validator(schema).check_schema(schema)
     except SchemaError as error:
@@ -50,6 +54,17 @@ def check_schema(schema: dict[str, Any]) -> dict[str, Any]:
                 check_pattern_size(pattern)
     _check_references(targets)
     return schema
+
+
+def _subschemas(schema: Any) -> int:
+    from referencing.jsonschema import DRAFT202012
+
+    count, level = 0, [schema]
+    with suppress(AttributeError, TypeError):  # it is no valid schema, and that is said next
+        while level and count <= _MOST_APPLIED:
+            level = [inner for each in level for inner in DRAFT202012.subresources_of(each)]
+            count += len(level)
+    return count
 
 
 def _check_references(targets: dict[str, Any]) -> None:
@@ -99,9 +114,7 @@ def problems_by_field(value: Any, schema: dict[str, Any]) -> list[tuple[str | No
     for error in errors:
         field = error.path[0] if error.path else None
         if field is None and error.validator == "required":
-            field = next(
-                (name for name in error.validator_value if repr(name) in error.message), None
-            )
+            field = ast.literal_eval(error.message.removesuffix(" is a required property"))
         where = f"{error.json_path}: " if error.path else ""
         problems.append(
             (field if isinstance(field, str) else None, where + clip(error.message, 200))
@@ -130,6 +143,9 @@ def check_answer(value: Any, schema: dict[str, Any]) -> None:
     """Raises `InvalidInput` unless the answer fits its question's schema."""
     if problems := schema_problems(value, schema):
         raise InvalidInput(f"The answer does not fit the question: {'; '.join(problems[:5])}.")
+    for field in Fields(schema, value):
+        if field.kind == "text" and field.is_missing:
+            raise InvalidInput(f"The answer{f' {field.name!r}' if field.path else ''} is empty.")
 
 
 def typed_in(text: str, schema: dict[str, Any]) -> Any:

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_BLANK = re.compile(r"[\s\u00ad\u200b-\u200f\u2060\u2800\u3164\ufeff]*")
 
 
 def printable(text: str) -> str:
@@ -41,7 +42,7 @@ def as_object(cell: Any) -> Any:
 
 def is_empty(draft: Any) -> bool:
     """Whether a draft is nothing, or only white space. An empty list can be a true answer."""
-    return draft is None or (isinstance(draft, str) and not draft.strip())
+    return draft is None or (isinstance(draft, str) and bool(_BLANK.fullmatch(draft)))
 
 
 def unix_lines(text: str) -> str:

@@ -154,6 +154,8 @@ def _written(*updates: Update) -> tuple[dict[str, str], dict[str, str]]:
             fields["job_version"] = update.job_version
         if update.stamp:
             fields["stamp"] = update.stamp
+        if update.waited:
+            fields["waited"] = update.waited
         if update.looked_again:
             fields["resumed"] = ""
         if update.outlived_crash:

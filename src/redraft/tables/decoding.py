@@ -5,16 +5,21 @@ from __future__ import annotations
 import codecs
 import io
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from redraft.errors import InvalidInput
+from redraft.session.limits import clip
 
-# In a short file, the other one-byte encodings cannot be told from Windows-1252.
 _ENCODINGS = (
-    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"),
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp874"),
     *("cp932", "cp949", "gb18030", "big5"),
 )
-_BLOCK = 4096
+_MOST_LINES, _LONGEST_LINE = 200, 16_384
+_LEAST_CONFIDENCE = 0.01
+# How near to the best reading another may come. Windows-1252 is the commonest, so it needs less lead.
+_NEAR, _NEAR_THE_COMMONEST = 0.6, 0.9
 
 
 def open_text(path: Path, encoding: str | None, name: str, notes: list[str]) -> io.TextIOWrapper:
@@ -22,7 +27,7 @@ def open_text(path: Path, encoding: str | None, name: str, notes: list[str]) -> 
 
     Bytes that do not decode come through as lone surrogates, and fail only their own row.
     """
-    found = encoding or _detected(path)
+    found = encoding or _detected(path, name)
     if not encoding and not codecs.lookup(found).name.startswith("utf-8"):
         notes.append(
             f"{name} is read as {found}. If it is in another encoding, name that with --encoding."
@@ -33,13 +38,47 @@ def open_text(path: Path, encoding: str | None, name: str, notes: list[str]) -> 
         raise InvalidInput(f"There is no encoding named {encoding!r}.") from None
 
 
-def _detected(path: Path) -> str:
-    """What chardet makes of the first part that is more than plain ASCII, however late that comes."""
+def _detected(path: Path, name: str) -> str:
+    """The encoding that chardet finds. Raises `InvalidInput` if it is unsure."""
+    # chardet scores only the start of its data, so lines that read alike everywhere stay out.
     with path.open("rb") as file:
-        for block in iter(partial(file.read, _BLOCK), b""):
-            if not block.isascii() or b"\0" in block:
-                import chardet
+        lines = iter(partial(file.readline, _LONGEST_LINE), b"")
+        telling = (line for line in lines if not line.isascii() or b"\0" in line)
+        data = b"".join(islice(telling, _MOST_LINES))
+    if not data:
+        return "utf-8"
+    import chardet
 
-                sample = block + file.read(_BLOCK)
-                return chardet.detect(sample, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
-    return "utf-8"
+    found = chardet.detect_all(
+        data, ignore_threshold=True, max_bytes=len(data), include_encodings=_ENCODINGS
+    )
+    best, confidence = found[0]["encoding"] or "utf-8", found[0]["confidence"]
+    text = data.decode(best, "replace")
+    near = _NEAR_THE_COMMONEST if text == data.decode("cp1252", "replace") else _NEAR
+    rivals = [
+        each["encoding"]
+        for each in found[1:]
+        if each["encoding"] and each["confidence"] > near * confidence
+    ]
+    rivals = [each for each in rivals if data.decode(each, "replace") != text]
+    if rivals or confidence < _LEAST_CONFIDENCE:
+        raise InvalidInput(_doubt(name, data, [best, *rivals[:2]]))
+    return best
+
+
+def _doubt(name: str, data: bytes, encodings: list[str]) -> str:
+    """A message with a line that tells the encodings apart, as each of them reads it."""
+    lines = data.splitlines()
+    differing = (
+        line for line in lines if len({line.decode(each, "replace") for each in encodings}) > 1
+    )
+    line = next(differing, lines[0])
+    start = next((at for at, byte in enumerate(line) if byte > 127), 0)
+    part = line[max(0, start - 30) :]
+    readings = "; ".join(
+        f"as {each} it reads {clip(part.decode(each, 'replace'), 80)!r}" for each in encodings
+    )
+    return (
+        f"The encoding of {name} is not clear. Of one line, {readings}. "
+        "Name the right one with --encoding, or save the file as UTF-8."
+    )

@@ -39,10 +39,11 @@ class Defaults:
             c for name, each in found if name not in (*_FREE_TEXT, "regex") for c in each.columns
         }
         """The placeholders that every row must be able to fill."""
-        self.used = {c for _, each in found for c in each.columns} | (
+        self.used = {c for _, each in found for c in each.possible_columns} | (
             {"prompt"} if self._prompt else set()
         )
         """The columns that are read or written here, and so are no checks."""
+        self.has_placeholders = bool(self._prompt and self._prompt.possible_columns)
         self._columns_seen: set[str] = set()
 
     def applied(self, row: Row) -> Row:
@@ -70,7 +71,7 @@ class Defaults:
             if self._prompt:
                 fields["prompt"] = self._prompt.fill(row.input)
                 if self._prompt.is_blank(row.input):  # a row of totals or of units, most likely
-                    names = ", ".join(sorted(self._prompt.columns))
+                    names = ", ".join(sorted(self._prompt.blanks_in(row.input)))
                     return replace(row, error=f"{names}: empty, so there is nothing to ask about.")
         except KeyError as error:
             return replace(row, error=f"{error.args[0]}: the template needs this field.")
@@ -81,6 +82,15 @@ class Defaults:
         }
         differs = any(fields[name] != value for name, value in first.items())
         return replace(row, input=fields, identity=fields | first if differs else None)
+
+    def blanks_in(self, row: Row) -> dict[str, bool]:
+        """For each column that the prompt uses, whether it is empty in this row."""
+        if self._prompt is None or not isinstance(row.input, dict):
+            return {}
+        try:
+            return self._prompt.blanks_in(row.input)
+        except KeyError:  # `applied` says which it lacks
+            return {}
 
     def _located(self, picture: str) -> str:
         """A worker runs in another folder, so a path is made absolute."""
@@ -99,13 +109,16 @@ class Defaults:
         if self._columns_seen.issuperset(row):
             return
         self._columns_seen.update(row)
+        known = {*map(column_name, row)}
+        any_fills = any(each.possible_columns & known for _, each in self._templates)
         for name, template in self._templates:
             if name != "regex":
-                template.check_syntax(
-                    row, f"The {'term' if name in TERMS else name}", varies=name == "prompt"
-                )
+                what, is_prompt = f"The {'term' if name in TERMS else name}", name == "prompt"
+                # A prompt with no placeholder at all is a slip, whatever the checks have.
+                fills = bool(template.possible_columns & known) if is_prompt else any_fills
+                template.check_syntax(row, what, varies=is_prompt, may_escape=fills)
                 continue
-            for column in template.columns & {*map(column_name, row)}:
+            for column in template.columns & known:
                 if len(column) > 2 and not column.isdecimal():  # not \p{L} or x{3}
                     raise InvalidInput(
                         f"The regex has {{{column}}}, but a regex is not filled from columns. "

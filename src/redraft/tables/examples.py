@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from difflib import SequenceMatcher
 from typing import Any, Literal
 
 from redraft.errors import InvalidInput
 from redraft.session.attempt import Attempt
+from redraft.session.checks import TEXT_ONLY
 from redraft.session.columns import loose_name
 from redraft.session.pictures import PROMPT_IMAGES, pictures_in, references, short_name
 from redraft.session.result import Result
@@ -55,7 +57,7 @@ def _preference_pairs(result: Result) -> Iterator[dict[str, Any]]:
         failed = (
             as_text(each.draft)
             for each in attempts
-            if not each.passed and each.flaw in (None, "refused", "recited", "malformed")
+            if not each.passed and each.flaw not in ("empty", "cut_off", "broken_off", "filtered")
         )
         for draft in dict.fromkeys(failed):
             if draft.strip() and draft != as_text(output):
@@ -122,11 +124,13 @@ def _own_prompt(result: Result) -> Sequence[Turn]:
 
 def _message(turn: Turn, pictures: dict[str, str]) -> dict[str, Any]:
     message = turn.model_dump(exclude={"images"})
+    if turn.role == "user":  # a model that learns from this should need no such reminder
+        message["content"] = re.sub(rf"\n+{re.escape(TEXT_ONLY)}$", "", turn.content)
     if turn.images:
         shown = [
             {"type": "image_url", "image_url": {"url": pictures.get(n, n)}} for n in turn.images
         ]
-        message["content"] = [*shown, {"type": "text", "text": turn.content}]
+        message["content"] = [*shown, {"type": "text", "text": message["content"]}]
     return message
 
 

@@ -19,14 +19,14 @@ from redraft.tables.examples import Form, examples
 from redraft.tables.export_cells import Numeral, inert
 from redraft.tables.replacing import replacing
 from redraft.tables.result_frames import write_parquet
-from redraft.tables.result_table import result_table
+from redraft.tables.result_table import OWN_COLUMNS, result_table
 from redraft.tables.rows import JSON_LINES
 from redraft.tables.sheet_columns import for_a_sheet
 
 TABLES = (".csv", ".tsv", ".xlsx")
 FORMATS = (*JSON_LINES, *TABLES, ".parquet")
 _WRITERS = {".xlsx": ("xlsxwriter", "xlsx"), ".parquet": ("pyarrow", "data")}
-_XLSX_ROWS = 1_048_576
+_XLSX_ROWS, _XLSX_COLUMNS = 1_048_576, 16_384
 _TYPED_SOURCES = (".json", *JSON_LINES, ".parquet")
 
 
@@ -54,6 +54,20 @@ def check_target(path: Path, source: str | None, formats: Sequence[str] = FORMAT
     folder = next(parent for parent in path.resolve().parents if parent.exists())
     if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
         raise InvalidInput(f"Cannot write {path}: it is a folder, or its folder is not writable.")
+
+
+def check_width(path: Path, input_columns: int) -> None:
+    """Raises now if a sheet will have no room for the results beside the input."""
+    if path.suffix.lower() == ".xlsx":
+        _check_sheet_width(input_columns + len(OWN_COLUMNS))
+
+
+def _check_sheet_width(columns: int) -> None:
+    if columns > _XLSX_COLUMNS:
+        raise InvalidInput(
+            f"A sheet holds {_XLSX_COLUMNS:,} columns, and this one needs {columns:,}. "
+            "Export to .csv or .jsonl."
+        )
 
 
 def export(
@@ -131,6 +145,7 @@ def _fill_sheet(book: Any, table: Iterable[list[Any]], style: SheetStyle) -> int
             raise InvalidInput(f"A sheet holds {_XLSX_ROWS:,} rows. Export to .csv or .jsonl.")
         if number == 0:
             width = len(row)
+            _check_sheet_width(width)
             for column in range(width) if body else style.wide:
                 sheet.set_column(column, column, 60 if column in style.wide else 20, body)
         for column, cell in enumerate(row):

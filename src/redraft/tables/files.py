@@ -13,15 +13,17 @@ from pathlib import Path
 from typing import Any
 
 from redraft.errors import InvalidInput
+from redraft.session.columns import source_column
+from redraft.tables.blank_columns import with_material
 from redraft.tables.decoding import open_text
 from redraft.tables.defaults import Defaults
 from redraft.tables.delimited import delimited_grid
 from redraft.tables.frames import Frame, parquet_rows
 from redraft.tables.grid import GridRow
 from redraft.tables.grid_rows import GridRows
+from redraft.tables.headers import missing_columns
 from redraft.tables.json_rows import json_rows
 from redraft.tables.rows import JSON_LINES, Row, Table
-from redraft.tables.template import source_column
 from redraft.tables.templated import TemplatedTable
 from redraft.tables.workbook import sheet_grid
 
@@ -82,7 +84,7 @@ class _File(TemplatedTable):
         try:
             with ExitStack() as files:
                 row = None
-                for row in self._rows(files):
+                for row in with_material(self._rows(files), self._defaults, self._name, self.notes):
                     yield self._filled(row)
             if row is None:  # a failed export must not empty the batch that it was meant for
                 raise InvalidInput(f"{self._name} has no rows.")
@@ -106,7 +108,7 @@ class _File(TemplatedTable):
                 yield row
             return
         if start[:4] in _WORKBOOK:
-            sheet = sheet_grid(path, self._name, self.notes, *self._sheets)
+            sheet = sheet_grid(path, self._name, self.notes, *self._sheets, self._required)
             yield from self._below_header(files.enter_context(closing(sheet)), is_text_file=False)
             return
         file = files.enter_context(open_text(path, self._encoding, self._name, self.notes))
@@ -125,6 +127,8 @@ class _File(TemplatedTable):
 
     def _below_header(self, grid: Iterable[GridRow], *, is_text_file: bool) -> Iterator[Row]:
         rows = GridRows(grid, self._is_header, is_text_file=is_text_file)
+        if rows.header.error:
+            raise InvalidInput(f"{self._name}, {rows.header.origin}: {rows.header.error}")
         self.all_text, self.columns = True, rows.columns
         self._check_columns()
         self.repeated = {
@@ -138,11 +142,11 @@ class _File(TemplatedTable):
         self.notes += [f"{self._name}: skipped {lines}." for lines in rows.skipped]
 
     def _is_header(self, cells: Collection[str]) -> bool:
-        return not self._missing(cells, self._required or {"id", "prompt"})
+        return not missing_columns(cells, self._required or {"id", "prompt"})
 
     def _is_row(self, keys: Collection[str]) -> bool:
         """Whether the one object of a JSON file is a row, and not a wrapper around the rows."""
-        return not self._missing(keys, self._required) if self._required else len(keys) > 1
+        return not missing_columns(keys, self._required) if self._required else len(keys) > 1
 
     def _spool(self) -> str:
         """A pipe can be read only once, and finding the encoding takes a pass of its own."""

@@ -5,7 +5,10 @@ The same table gives the same rows from each of them, so moving it between them 
 
 from __future__ import annotations
 
+import base64
 import math
+import re
+import struct
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
@@ -13,6 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from redraft.errors import InvalidInput, import_extra
+from redraft.session.pictures import embedded
+from redraft.tables.blank_columns import with_material
 from redraft.tables.defaults import Defaults
 from redraft.tables.rows import Row, Table
 from redraft.tables.templated import TemplatedTable
@@ -60,17 +65,27 @@ class Frame(TemplatedTable):
         return cls(frame, defaults, require) if is_frame else None
 
     def __iter__(self) -> Iterator[Row]:
+        self.notes: list[str] = []
+        for row in with_material(self._rows(), self._defaults, self._name, self.notes):
+            yield self._filled(row)
+
+    def one_row(self) -> Row:
+        """Its only row. A blank cell there is no blank column."""
+        (row,) = self._rows()
+        return self._filled(row)
+
+    def _rows(self) -> Iterator[Row]:
         for number, cells in enumerate(self._cells(), 1):
-            row = Row(plain_cell(cells), origin=f"row {number}")
+            row = _row(plain_cell(cells), number)
             if number == 1 and isinstance(row.input, dict):
                 self.columns = {column: column for column in row.input}
                 self._check_columns()
-            yield self._filled(row)
+            yield row
 
     def _cells(self) -> Iterator[Any]:
         source = self._source
         if not _is_dataset(source):
-            yield from source.iter_rows(named=True) if hasattr(source, "iter_rows") else source
+            yield from _frame_cells(source) if hasattr(source, "iter_rows") else source
         elif getattr(source, "format", {}).get("type") == "custom":  # its own transform must run
             yield from source
         else:  # as Arrow, so that pictures are not decoded
@@ -92,7 +107,7 @@ def parquet_rows(path: Path, name: str) -> Iterator[Row]:
                 index = {
                     each["name"]: each["start"] + each["step"] * (number - 1) for each in ranges
                 }
-                yield Row(index | plain_cell(cells), origin=f"row {number}")
+                yield _row(index | plain_cell(cells), number)
     except (arrow.ArrowException, OSError) as error:
         raise InvalidInput(f"{name} is not a Parquet file that can be read: {error}") from None
 
@@ -121,6 +136,55 @@ def plain_cell(cell: Any) -> Any:
     return None if kind in ("NAType", "NaTType") else str(cell) if kind in _AS_TEXT else cell
 
 
+def _row(cells: Any, number: int) -> Row:
+    """Bytes that are neither text nor a picture are kept as base64, and fail a row that reads them."""
+    faults = {}
+    for column, cell in cells.items() if isinstance(cells, dict) else ():
+        if isinstance(cell, bytes | list | dict) and (kept := _without_bytes(cell)) != cell:
+            cells[column] = kept
+            faults[column] = f"{column}: the cell holds bytes that are neither text nor a picture."
+    return Row(cells, origin=f"row {number}", faults=faults or None)
+
+
+def _without_bytes(cell: Any) -> Any:
+    if isinstance(cell, list):
+        return [_without_bytes(each) for each in cell]
+    if isinstance(cell, dict):
+        return {name: _without_bytes(each) for name, each in cell.items()}
+    if isinstance(cell, bytes) and not embedded(cell):
+        try:
+            cell.decode()
+        except UnicodeDecodeError:
+            return base64.b64encode(cell).decode()
+    return cell
+
+
+def _frame_cells(frame: Any) -> Iterator[dict[str, Any]]:
+    single = [name for name, kind in frame.schema.items() if _is_single_precision(kind)]
+    for cells in frame.iter_rows(named=True):
+        yield cells | {name: _as_written(plain_cell(cells[name])) for name in single}
+
+
+def _is_single_precision(kind: object) -> bool:
+    """Whether a column's type, of Arrow or of narwhals, has floats of 32 bits and no others."""
+    return bool(re.search(r"\b(float|Float32)\b", str(kind))) and not re.search(
+        r"\b(double|Float64)\b", str(kind)
+    )
+
+
+def _as_written(cell: Any) -> Any:
+    """A float of 32 bits with no more digits than it has: 1.1, and not 1.100000023841858."""
+    if isinstance(cell, list):
+        return [_as_written(each) for each in cell]
+    if isinstance(cell, dict):
+        return {name: _as_written(each) for name, each in cell.items()}
+    for digits in range(6, 10) if isinstance(cell, float) else ():
+        short = float(f"{cell:.{digits}g}")
+        if struct.pack("f", short) == struct.pack("f", cell):
+            return short
+    return cell
+
+
 def _is_dataset(rows: Any) -> bool:
     return hasattr(rows, "with_format") and hasattr(rows, "features")
 
@@ -140,6 +204,10 @@ def _arrow_cells(part: Any, name: str) -> list[dict[str, Any]]:
         raise _repeated_columns(columns, name)
     wanted = [column for column in columns if not column.startswith(_UNNAMED_INDEX)]
     rows: list[dict[str, Any]] = part.select(wanted).to_pylist(maps_as_pydicts="lossy")
+    for column in wanted:
+        if _is_single_precision(part.schema.field(column).type):
+            for row in rows:
+                row[column] = _as_written(row[column])
     return rows
 
 

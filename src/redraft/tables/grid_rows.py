@@ -50,6 +50,8 @@ class GridRows:
             if len(top) == REACH or size > LONGEST_ROW:
                 break
         at = header_position(top, has_columns) if top else 0
+        if top and top[0].error and not has_columns(top[at].cells):
+            at = 0  # most likely it is the header that cannot be read
         self.header = top[at] if top else GridRow("", [])
         for line in top[:at]:
             self._skip(line, f"above the header in {self.header.origin}")

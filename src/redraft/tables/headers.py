@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
-from redraft.session.columns import column_name
+from redraft.session.columns import column_name, loose_name, source_column
 from redraft.tables.grid import GridRow, commonest
 
 REACH = 50
@@ -16,6 +16,16 @@ def header_position(top: Sequence[GridRow], has_columns: Callable[[list[str]], b
     """The first line that is no title. If that lacks a needed column, the first that has them all."""
     first = _first_full_line(top)
     return next((at for at in (first, *range(len(top))) if has_columns(top[at].cells)), first)
+
+
+def missing_columns(present: Iterable[str], needed: Iterable[str]) -> list[str]:
+    """Those of the `needed` columns or placeholders that none of the `present` headers serves."""
+    names = {*map(loose_name, present)}
+    return sorted(
+        column
+        for column in needed
+        if not names & {loose_name(column), loose_name(source_column(column))}
+    )
 
 
 def _first_full_line(top: Sequence[GridRow]) -> int:

@@ -44,7 +44,11 @@ def json_rows(
     events = json_events(file, name)
     if first.startswith("["):
         return _array_rows(events, name)
-    if key := _key_of_rows(events, name, has_columns):
+    outline = _outline(events)
+    if _is_by_columns(outline):
+        notes.append(f"{name} is read as a table by columns. To make it one row, put it in [ ].")
+        return _column_rows(_row(json_events(file, name), 1), name)
+    if key := _key_of_rows(outline, name, has_columns):
         notes.append(
             f"The rows of {name} are those under {key!r}. To make it one row, put it in [ ]."
         )
@@ -147,11 +151,10 @@ def _row(events: Iterator[Event], line: int) -> Row:
     return Row(top[0] if top and size <= LONGEST_ROW else None, origin=f"line {line}", error=error)
 
 
-def _key_of_rows(
-    events: Iterator[Event], name: str, has_columns: Callable[[Collection[str]], bool]
-) -> str | None:
-    """Where the rows are, in a file that is one object. None if that object is a row itself."""
-    # For each key: the kind of its value, and that of the value's first part or its first key.
+def _outline(events: Iterator[Event]) -> dict[str, list[Any]]:
+    """For each key of a file that is one object: the kind of its value, and of that value's first
+    part or its first key.
+    """
     outline: dict[str, list[Any]] = {}
     shape: list[Any] = []
     depth = 0
@@ -163,15 +166,55 @@ def _key_of_rows(
         depth += _DEEPER.get(kind, 0)
         if depth == 0 and kind != FAULT:
             break
-    if not outline or next(events, None):
-        return None
+    return {} if next(events, None) else outline
+
+
+def _is_by_columns(outline: dict[str, list[Any]]) -> bool:
+    """Whether each key holds a list of cells or, as pandas writes it, cells by their row's number."""
     shapes = [*outline.values()]
-    if all(each == shapes[0] and each[0] == "start_map" for each in shapes) and (
-        shapes[0][1].isdecimal() or (len(shapes) > 1 and not has_columns(outline))
-    ):
+    if not shapes or any(key.isdecimal() for key in outline):
+        return False
+    if all(each[0] == "start_array" for each in shapes):
+        firsts = {each[1] for each in shapes}
+        return "start_map" not in firsts and firsts != {"end_array"}
+    return all(
+        each == shapes[0] and each[0] == "start_map" and each[1].isdecimal() for each in shapes
+    )
+
+
+def _column_rows(whole: Row, name: str) -> Iterator[Row]:
+    if whole.error:
         raise InvalidInput(
-            f"{name} is one object of objects, and not a list of rows. "
-            "From pandas, write it with to_json(orient='records')."
+            f"{name} is a table by columns, and {whole.error} Save it as JSON Lines."
+        )
+    columns = {
+        column: cells if isinstance(cells, dict) else dict(enumerate(cells))
+        for column, cells in whole.input.items()
+    }
+    first, *others = columns
+    for column in others:
+        if columns[column].keys() != columns[first].keys():
+            raise InvalidInput(
+                f"{name} looks like a table by columns, but {first!r} has {len(columns[first]):,} "
+                f"cells and {column!r} has {len(columns[column]):,}, or others. "
+                "If it is one row, put it in [ ]."
+            )
+    for number, label in enumerate(columns[first], 1):
+        yield Row(
+            {column: cells[label] for column, cells in columns.items()}, origin=f"row {number}"
+        )
+
+
+def _key_of_rows(
+    outline: dict[str, list[Any]], name: str, has_columns: Callable[[Collection[str]], bool]
+) -> str | None:
+    """Where the rows are, in a file that is one object. None if that object is a row itself."""
+    shapes = [*outline.values()]
+    is_alike = bool(shapes) and all(each == shapes[0] and each[0] == "start_map" for each in shapes)
+    if is_alike and (len(shapes) > 1 or next(iter(outline)).isdecimal()):
+        raise InvalidInput(
+            f"{name} is one object of objects, and not a list of rows. From pandas, write it with "
+            "to_json(orient='records'). If it is one row, put it in [ ]."
         )
     lists = [key for key, each in outline.items() if each == ["start_array", "start_map"]]
     if not lists or has_columns(outline):

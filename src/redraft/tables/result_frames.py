@@ -36,13 +36,23 @@ def write_parquet(results: Iterable[Result], batch: BatchStatus, file: IO[bytes]
     def array(cells: Sequence[Any]) -> Any:
         with suppress(arrow.ArrowException, OverflowError, TypeError):
             made = arrow.array(cells)
-            if made.null_count < len(made) and "struct<>" not in str(made.type):
+            # Among floats, Arrow would make 1.0 of True.
+            is_same = _truth_values(cells) == _truth_values(made.to_pylist())
+            if is_same and made.null_count < len(made) and "struct<>" not in str(made.type):
                 return made
         return arrow.array([None if cell is None else as_text(cell) for cell in cells], "string")
 
     table = arrow.table({name: array(cells) for name, cells in _columns(results, batch).items()})
     parquet.write_table(table, file)
     return len(table)
+
+
+def _truth_values(value: Any) -> int:
+    if isinstance(value, dict):
+        value = [*value.values()]
+    if isinstance(value, list):
+        return sum(map(_truth_values, value))
+    return int(isinstance(value, bool))
 
 
 def _columns(results: Iterable[Result], batch: BatchStatus) -> dict[str, list[Any]]:

@@ -9,12 +9,13 @@ from typing import Any
 
 from redraft.session.batch import BatchStatus
 from redraft.session.columns import column_name
+from redraft.session.inbox import why_not_passed
 from redraft.session.progress import last_decision
 from redraft.session.result import Result
 from redraft.session.text import as_object, as_text
 from redraft.tables.export_cells import RESULT_COLUMNS
 
-_ALWAYS = (*RESULT_COLUMNS, "feedback")
+OWN_COLUMNS = (*RESULT_COLUMNS, "feedback")
 _OF_PEOPLE = ("decision", "reviewer", "note")
 _OF_DRAFTS = ("outdated", "outdated_output", "unscored_draft", "unusable_draft")
 _MOST_FIELDS = 200
@@ -50,7 +51,7 @@ def result_table(
             [*fields][:_MOST_FIELDS],
             [name for name in (*_OF_PEOPLE, *_OF_DRAFTS) if name in used],
         )
-        yield _header([*columns.values()], [*_ALWAYS, *names, *extras])
+        yield _header([*columns.values()], [*OWN_COLUMNS, *names, *extras])
         rows.seek(0)
         for cells, parts, drafts in map(json.loads, rows):
             cells += [_as_lines(parts.get(name)) if flat else parts.get(name) for name in names]
@@ -84,7 +85,7 @@ def _own_cells(result: Result) -> list[Any]:
         result.usage.cost,
         result.error,
         result.session_id,
-        None if result.passed else _feedback(result),
+        why_not_passed(result),
     ]
 
 
@@ -92,16 +93,6 @@ def _of_people(result: Result) -> dict[str, Any]:
     last = last_decision(result)
     cells = (result.decision or last.kind, last.by, last.note) if last else ()
     return dict(zip(_OF_PEOPLE, cells, strict=False))
-
-
-def _feedback(result: Result) -> str | None:
-    """What is wrong with the draft that the row shows, which need not be the last one."""
-    shown = result.attempts
-    if result.best_attempt and result.unusable_draft is None:
-        shown = shown[: result.best_attempt]
-    elif result.unusable_draft is not None:
-        shown = [each for each in shown if each.flaw and each.draft]
-    return (shown[-1].feedback if shown else None) or result.feedback
 
 
 def _fields_of(output: Any) -> dict[str, Any]:

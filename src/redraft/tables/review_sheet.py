@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 from redraft.errors import InvalidInput
 from redraft.session.checks import EXTRA_CHECKS
 from redraft.session.columns import column_name
-from redraft.session.fields import Fields
+from redraft.session.fields import Field, Fields
 from redraft.session.inbox import after_retry, draft_under_review, why_it_waits
+from redraft.session.limits import clip
 from redraft.session.result import Result
 from redraft.session.text import as_text
 from redraft.tables.export import TABLES, SheetStyle, check_target, write_table
 from redraft.tables.files import read_rows
 from redraft.tables.result_table import as_cell
 from redraft.tables.rows import Row
-from redraft.tables.saved_cells import as_meant, fitting
+from redraft.tables.saved_cells import as_meant, fitting, is_as_written
 
 _SHEET = "review"
 _OWN = ("why", "new_draft", "decision", "note", "score", "key", "job", "session_id", "revision")
@@ -49,8 +50,8 @@ def write_sheet(rows: Sequence[tuple[Result, Fields]], path: Path) -> None:
     """Write a row for each session: its input, its draft by field, and empty cells to decide in."""
     check_target(path, None, TABLES)
     drafts = [dict(zip(_columns(fields), fields, strict=True)) for _, fields in rows]
-    edited = [*dict.fromkeys(["output", *(name for each in drafts for name in each)])]
-    inputs = [_input_cells(result, {*_OWN, *edited}) for result, _ in rows]
+    edited = [*dict.fromkeys(name for each in drafts for name in each)] or ["output"]
+    inputs = [_input_cells(result, {*_OWN, "output", *edited}) for result, _ in rows]
     own = [name for name in _OWN if name != "new_draft" or any(_new_draft(r) for r, _ in rows)]
     header = [*dict.fromkeys(name for each in inputs for name in each), *edited, *own]
 
@@ -61,8 +62,6 @@ def write_sheet(rows: Sequence[tuple[Result, Fields]], path: Path) -> None:
             yield [fitting(as_cell(cells.get(name))) for name in header]
 
     wide = [header.index(name) for name in (*edited, "why", "new_draft", "note") if name in header]
-    used = {header.index(name) for draft in drafts for name in draft}
-    wide = [at for at in wide if at in used or header[at] != "output"]
     write_table(table(), path, SheetStyle(_SHEET, wide, {header.index("decision"): _CHOICES}))
 
 
@@ -103,6 +102,51 @@ def typed_texts(row: SheetRow, fields: Fields) -> list[str]:
     ]
 
 
+def texts_as_they_stand(row: SheetRow, fields: Fields) -> list[str]:
+    """Each field's cell, whatever the sheet may have done to it."""
+    columns = zip(_columns(fields), fields, strict=True)
+    return [row.cells.get(name, field.text) for name, field in columns]
+
+
+def check_belongs(row: SheetRow, result: Result, fields: Fields) -> None:
+    """Raises `InvalidInput` unless the row's key and input are those of its session."""
+    advice = "If only some columns were sorted, take the sort back or start from a new sheet."
+    if "key" in row.cells and not is_as_written(row.cells["key"], result.key or ""):
+        raise InvalidInput(
+            f"Its key is {row.text('key')!r}, but its session_id is that of {result.key!r}. {advice}"
+        )
+    for column, cell in _input_columns(row, result, fields).items():
+        given = as_text(as_cell(cell))
+        if column not in row.faults and not is_as_written(row.cells[column], given):
+            raise InvalidInput(
+                f"Its {column!r} is {clip(row.text(column), 60)!r}, but the draft was written for "
+                f"{clip(given, 60)!r}. A sheet cannot change the input: do that in the input file. "
+                f"{advice}"
+            )
+
+
+def check_has_columns(row: SheetRow, result: Result, fields: Fields) -> None:
+    """Raises `InvalidInput` if a column for the reviewer's text seems to have been renamed."""
+    own = [*_columns(fields), "note"]
+    known = {*_OWN, *own, "output", *_input_columns(row, result, fields)}
+    missing = [name for name in own if name not in row.cells]
+    others = [name for name in row.cells if name not in known and row.text(name)]
+    if missing and others and not (fields[0].path and row.text("output")):
+        raise InvalidInput(
+            f"The sheet has no column {missing[0]!r}, so what is in {others[0]!r} would be lost. "
+            "Give the column its name back."
+        )
+
+
+def typed_new_draft(row: SheetRow, result: Result) -> Any:
+    """What stands under `new_draft`, if a person has changed that."""
+    cell, given = row.cells.get("new_draft", ""), _new_draft(result)
+    if not cell.strip():
+        return None
+    text = as_meant(cell, Field((), "text", as_text(given)))
+    return None if text == as_text(given) else text
+
+
 def has_text_in(row: SheetRow, fields: Fields) -> bool:
     """Whether anything stands in the columns of these fields."""
     return any(map(row.text, ["output", *_columns(fields)]))
@@ -133,6 +177,18 @@ def _input_cells(result: Result, taken: set[str]) -> dict[str, Any]:
         cells[name] = cell
     plan = result.plan
     return cells | ({"input_step": plan.current.text} if plan and not plan.finished else {})
+
+
+def _input_columns(row: SheetRow, result: Result, fields: Fields) -> dict[str, Any]:
+    """The input's cells that the row still has. Another row's field may have taken a cell's name."""
+    cells = _input_cells(result, {*_OWN, "output", *_columns(fields)})
+    found = {}
+    for name, cell in cells.items():
+        while f"input_{name}" in row.cells and f"input_{name}" not in cells:
+            name = f"input_{name}"
+        if name in row.cells:
+            found[name] = cell
+    return found
 
 
 def _own_cells(result: Result) -> dict[str, Any]:

@@ -53,6 +53,14 @@ def as_meant(cell: str, field: Field) -> str:
     return cell
 
 
+def is_as_written(cell: str, text: str) -> bool:
+    """Whether a cell that nobody should edit is still `text`, or what a sheet makes of that."""
+    try:
+        return as_meant(cell, Field((), "text", text)) == text
+    except InvalidInput:
+        return True
+
+
 def _same(cell: str, given: str) -> bool:
     """A sheet trims text, drops control characters, and writes numbers and TRUE in its own way."""
     cell, given = (

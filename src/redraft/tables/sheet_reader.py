@@ -11,13 +11,14 @@ import json
 import resource
 import sys
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import chain, count, repeat
+from itertools import chain, count, islice, repeat
 from typing import Any
 
 from redraft.errors import InvalidInput
 from redraft.tables.grid import Cell, GridRow
+from redraft.tables.headers import REACH, missing_columns
 from redraft.tables.sheet_markup import Look, SheetMarkup
 
 MOST_MEMORY, MOST_SECONDS = 1536 << 20, 300
@@ -25,14 +26,14 @@ _MOST_UNPACKED = 1 << 30
 Merged = tuple[tuple[int, int], tuple[int, int]]
 
 
-def main(path: str, sheet: str, usual: str) -> None:
-    """Print the rows of the named sheet, else of the `usual` one, else of the only one with data."""
+def main(path: str, sheet: str, usual: str, *columns: str) -> None:
+    """Print the rows of the named sheet, else of the `usual` one, else of the one with these `columns`."""
     for limit, most in ((resource.RLIMIT_AS, MOST_MEMORY), (resource.RLIMIT_CPU, MOST_SECONDS)):
         with suppress(ValueError):  # the limit is lower already, or this system has none
             resource.setrlimit(limit, (most, most))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     try:
-        for row in _rows(path, sheet, usual):
+        for row in _rows(path, sheet, usual, columns):
             print(json.dumps(row))
     except InvalidInput as error:
         print(json.dumps({"error": str(error)}))
@@ -43,7 +44,9 @@ def main(path: str, sheet: str, usual: str) -> None:
         print(json.dumps({"error": f"is not a workbook that can be read: {error}.{advice}"}))
 
 
-def _rows(path: str, sheet: str, usual: str) -> Iterator[GridRow | dict[str, str]]:
+def _rows(
+    path: str, sheet: str, usual: str, columns: Sequence[str]
+) -> Iterator[GridRow | dict[str, str]]:
     archive = zipfile.ZipFile(path) if zipfile.is_zipfile(path) else None
     size = (
         sum(each.file_size for each in archive.infolist() if ".xml" in each.filename)
@@ -54,8 +57,15 @@ def _rows(path: str, sheet: str, usual: str) -> Iterator[GridRow | dict[str, str
         raise InvalidInput(
             f"unpacks to {size >> 20:,} MB, and the limit is {_MOST_UNPACKED >> 20:,}. Save it as CSV."
         )
-    if (found := _sheet(path, sheet, usual)) is None:
+    sheets = _sheets(path, sheet, usual)
+    if not sheets:
         return
+    found = sheets[0]
+    if len(sheets) > 1:
+        found = _the_one_with(columns, sheets)
+        yield {
+            "note": f"is read from the sheet {found.name!r}, which has the columns that are needed."
+        }
     looks: Iterator[tuple[int, dict[int, Look]]] = iter(())
     if archive and SheetMarkup.is_in(archive):
         looks = SheetMarkup(archive, found.name).rows()
@@ -68,7 +78,7 @@ def _rows(path: str, sheet: str, usual: str) -> Iterator[GridRow | dict[str, str
     )
 
 
-def _sheet(path: str, sheet: str, usual: str) -> Any:
+def _sheets(path: str, sheet: str, usual: str) -> list[Any]:
     from python_calamine import CalamineWorkbook, SheetVisibleEnum
 
     with open(path, "rb") as file:  # given a path, it would go by the name's ending
@@ -79,11 +89,19 @@ def _sheet(path: str, sheet: str, usual: str) -> Any:
     if sheet and sheet not in book.sheet_names:
         raise InvalidInput(f"has no sheet {sheet!r}. It has: {', '.join(book.sheet_names)}.")
     wanted = [sheet] if sheet else [usual] if usual in visible else visible
-    filled = [each for each in map(book.get_sheet_by_name, wanted) if each.height]
-    if len(filled) > 1:
-        names = ", ".join(each.name for each in filled)
+    return [each for each in map(book.get_sheet_by_name, wanted) if each.height]
+
+
+def _the_one_with(columns: Sequence[str], sheets: list[Any]) -> Any:
+    def has_header(sheet: Any) -> bool:
+        lines = (line for line in sheet.iter_rows() if any(line))
+        return any(not missing_columns(map(str, line), columns) for line in islice(lines, REACH))
+
+    fitting = [each for each in sheets if has_header(each)]
+    if len(fitting) != 1:
+        names = ", ".join(each.name for each in fitting or sheets)
         raise InvalidInput(f"has several sheets with data ({names}). Pick one with --sheet.")
-    return filled[0] if filled else None
+    return fitting[0]
 
 
 def _with_looks(sheet: Any, looks: Iterator[tuple[int, dict[int, Look]]]) -> Iterator[GridRow]:

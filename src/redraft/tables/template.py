@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
 from typing import Any
+
+from pydantic_core import to_jsonable_python
 
 from redraft.errors import InvalidInput
 from redraft.session.columns import column_name
-from redraft.session.text import as_object, as_text
+from redraft.session.text import as_object, as_text, is_empty
 
-# Braces around anything but a plain name are left alone, so a JSON example needs no escaping.
-_PART = re.compile(r"""\{\{|\}\}|\{((?=[^{}\w]*+\w)[^{}"':\n]++)\}""")
+_PART = re.compile(r"\{\{|\}\}|\{([^{}]++)\}")
+# Other braces are filled only if they hold a column's name, so a JSON example needs no escaping.
+_PLAIN_NAME = re.compile(r"""(?=[^\w]*+\w)[^"':\n]++""")
+_ESCAPED = re.compile(r"\{\{(\S(?:[^{}]*\S)?)\}\}")
 _NAME = r"(\w[\w .-]{0,80}?)"
 _OTHER_SYNTAX = re.compile(
     rf"\{{\{{\s*(?:(?:row|item)\.)?{_NAME}\s*+(?:\|[^{{}}]*)?\}}\}}"  # Jinja
@@ -29,15 +34,22 @@ class Template:
 
     def __init__(self, text: str) -> None:
         self.text = text
-        self.columns = {column_name(part[1]) for part in _PART.finditer(text) if part[1]}
+        named = [part[1] for part in _PART.finditer(text) if part[1]]
+        self.columns = {column_name(each) for each in named if _PLAIN_NAME.fullmatch(each)}
+        self.possible_columns = {*map(column_name, named)}
+        """Those and the others, such as `Size (EU): men`, which count where a row has them."""
         self._escapes = "{{" in text
+
+    def blanks_in(self, row: Mapping[str, Any]) -> dict[str, bool]:
+        """For each column that it names, whether that is empty in this row."""
+        cells = _by_name(row)
+        named = self.columns | (self.possible_columns & cells.keys())
+        return {name: is_empty(_shown(_cell(cells, name))) for name in named}
 
     def is_blank(self, row: Mapping[str, Any]) -> bool:
         """Whether every column that it names is empty in this row."""
-        cells = _by_name(row)
-        return bool(self.columns) and not any(
-            _shown(_cell(cells, name)).strip() for name in self.columns
-        )
+        blanks = self.blanks_in(row)
+        return bool(blanks) and all(blanks.values())
 
     def fill(self, row: Mapping[str, Any]) -> str:
         """The text for one row. Raises `KeyError` with the name of a column that the row lacks."""
@@ -46,7 +58,10 @@ class Template:
         def part(match: re.Match[str]) -> str:
             if not match[1]:
                 return match[0][0] if self._escapes else match[0]
-            return _shown(_cell(cells, column_name(match[1])))
+            name = column_name(match[1])
+            if name in self.columns or name in cells:
+                return _shown(_cell(cells, name))
+            return match[0]
 
         return _PART.sub(part, self.text)
 
@@ -55,41 +70,55 @@ class Template:
         cells = _by_name(row)
 
         def part(match: re.Match[str]) -> str:
+            escaped, named = match.groups()
+            if escaped and column_name(escaped) in cells:
+                return f"{{{escaped}}}"
             try:
-                return _shown(_cell(cells, column_name(match[1]))) if match[1] else match[0]
+                return _shown(_cell(cells, column_name(named))) if named else match[0]
             except KeyError:
                 return match[0]
 
-        return _PART.sub(part, self.text)
+        return re.sub(f"{_ESCAPED.pattern}|{_PART.pattern}", part, self.text)
 
     def terms(self, row: Mapping[str, Any]) -> list[str]:
         """The template as one term, or as several if all of it stands for a cell with a list."""
-        if (whole := _PART.fullmatch(self.text.strip())) and whole[1]:
-            cell = as_object(_cell(_by_name(row), column_name(whole[1])))
+        whole, cells = _PART.fullmatch(self.text.strip()), _by_name(row)
+        if whole and whole[1] and (self.columns or column_name(whole[1]) in cells):
+            cell = as_object(_cell(cells, column_name(whole[1])))
             if isinstance(cell, list):
-                return [term for each in cell if (term := as_text(each).strip())]
+                return [term for each in cell if (term := _shown(each).strip())]
         term = self.fill(row).strip()
-        return [term] if term or not self.columns else []
+        return [term] if term or not self.possible_columns else []
 
-    def check_syntax(self, columns: Iterable[str], what: str, *, varies: bool = False) -> None:
+    def check_syntax(
+        self, columns: Iterable[str], what: str, *, varies: bool = False, may_escape: bool = False
+    ) -> None:
         """Refuse what looks like a placeholder for one of `columns`, but would not be filled.
 
-        `varies` says that the text is meant to differ from row to row, as a prompt is.
+        `varies` says that the text is meant to differ from row to row, as a prompt is. With
+        `may_escape`, its writer is known to use single braces, so `{{name}}` is no slip.
         """
         known = {*map(column_name, columns)}
-        patterns = [_OTHER_SYNTAX, *([_LOOSE_SYNTAX] if varies and not self.columns else [])]
+        patterns = [_OTHER_SYNTAX]
+        if varies and not (self.columns or self.possible_columns & known):
+            patterns.append(_LOOSE_SYNTAX)
         for match in (each for pattern in patterns for each in pattern.finditer(self.text)):
-            name = next(filter(None, match.groups()))
+            name, escaped = next(filter(None, match.groups())), _ESCAPED.fullmatch(match[0])
+            is_literal = may_escape and escaped and escaped[1] == name
+            if is_literal or column_name(match[0][1:-1]) in known & self.possible_columns:
+                continue
             if known & {column_name(name), column_name(name.partition(".")[0])}:
                 raise InvalidInput(
                     f"{what} has {match[0]}, which looks like a column but would not be filled. "
                     f"Write {{{name}}}, or rename the column if it is meant as plain text."
                 )
-
-
-def source_column(placeholder: str) -> str:
-    """The column that a placeholder such as `spec.colour` or `tags[0]` reaches into."""
-    return re.split(r"[.\[]", placeholder)[0]
+        punctuated = [each for each in known if not _PLAIN_NAME.fullmatch(each)]
+        for name in self.possible_columns - self.columns - known:
+            for meant in get_close_matches(name, punctuated, n=1, cutoff=0.8):
+                raise InvalidInput(
+                    f"{what} has {{{name}}}, which looks like a column but would not be filled. "
+                    f"The column's name is {meant!r}."
+                )
 
 
 def _by_name(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -113,6 +142,10 @@ def _cell(cells: Mapping[str, Any], name: str) -> Any:
 
 
 def _shown(value: Any) -> str:
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")  # what is no text fails its row
+    if not isinstance(value, str):  # a frame has decimals, dates and times
+        value = to_jsonable_python(value, bytes_mode="base64", fallback=str)
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return ", ".join(value)
     return as_text(value)

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from redraft.errors import InvalidInput
-from redraft.session.columns import column_name, loose_name
+from redraft.session.columns import column_name, loose_name, source_column
 from redraft.tables.defaults import Defaults
+from redraft.tables.headers import missing_columns
 from redraft.tables.rows import Row, Table
-from redraft.tables.template import source_column
 
 
 class TemplatedTable(Table):
@@ -39,17 +39,8 @@ class TemplatedTable(Table):
     def _uses(self, field: str) -> bool:
         return loose_name(field) in self._used
 
-    @staticmethod
-    def _missing(present: Iterable[str], needed: Iterable[str]) -> list[str]:
-        names = {*map(loose_name, present)}
-        return sorted(
-            column
-            for column in needed
-            if not names & {loose_name(column), loose_name(source_column(column))}
-        )
-
     def _check_columns(self) -> None:
-        missing = self._missing(self.columns, self._required)
+        missing = missing_columns(self.columns, self._required)
         if missing and self.columns:
             hint = " Or build the prompt from columns: --prompt 'Describe {name}'." * (
                 "prompt" in missing

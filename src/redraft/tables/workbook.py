@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Generator
+from collections.abc import Collection, Generator
 from pathlib import Path
 
 from redraft.errors import InvalidInput, import_extra
@@ -12,13 +12,19 @@ from redraft.tables.grid import Cell, GridRow
 
 
 def sheet_grid(
-    path: Path, name: str, notes: list[str], sheet: str | None, usual: str | None = None
+    path: Path,
+    name: str,
+    notes: list[str],
+    sheet: str | None,
+    usual: str | None,
+    columns: Collection[str],
 ) -> Generator[GridRow, None, None]:
-    """The rows of the named sheet, else of the `usual` one, else of the only visible one with data."""
+    """The rows of the named sheet, else of the `usual` one, else of the one with these `columns`."""
     import_extra("python_calamine", "xlsx")
     from redraft.tables import sheet_reader  # only a workbook needs its zip and XML libraries
 
-    with start_python("-m", sheet_reader.__name__, str(path), sheet or "", usual or "") as reader:
+    arguments = (str(path), sheet or "", usual or "", *columns)
+    with start_python("-m", sheet_reader.__name__, *arguments) as reader:
         try:
             for line in reader.stdout or ():
                 if not line.endswith(b"\n"):

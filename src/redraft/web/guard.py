@@ -8,7 +8,7 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, NamedTuple
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
 from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
@@ -16,6 +16,7 @@ from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from redraft.errors import Unavailable
+from redraft.session.origins import is_from_another_site, url_part
 from redraft.web.problems import problem, too_large
 
 if TYPE_CHECKING:
@@ -111,17 +112,10 @@ class Guard:
         headers, path = request.headers, request.scope["path"]
         host = headers.get("host", "")
         # A page elsewhere can point its own name at 127.0.0.1, and then counts as this site.
-        if not self._token and not is_loopback(_part(f"//{host}", "hostname")):
+        if not self._token and not is_loopback(url_part(f"//{host}", "hostname")):
             return problem(403, "Without REDRAFT_API_TOKEN, this server answers only to localhost.")
-        if request.method not in ("GET", "HEAD"):
-            site, origin = headers.get("sec-fetch-site"), headers.get("origin")
-            foreign = (
-                site not in ("same-origin", "none")
-                if site
-                else origin and _part(origin, "netloc") != host
-            )
-            if foreign:
-                return problem(403, "Another web site may not send requests here.")
+        if request.method not in ("GET", "HEAD") and is_from_another_site(headers):
+            return problem(403, "Another web site may not send requests here.")
         length = headers.get("content-length", "")
         if (
             length.isdecimal() and int(length) > self._most_bytes
@@ -141,15 +135,8 @@ class Guard:
         if "text/html" in headers.get("accept", "") and not path.startswith("/v1/"):
             # After a form, it is the page with that form, where the typed text is put back.
             back = str(request.url) if request.method == "GET" else headers.get("referer", "/")
-            onward = f"{_part(back, 'path')}?{_part(back, 'query')}".rstrip("?")
+            onward = f"{url_part(back, 'path')}?{url_part(back, 'query')}".rstrip("?")
             return RedirectResponse(f"/sign-in?next={quote(onward)}", 303)
         return problem(
             401, "Send 'Authorization: Bearer' with the API token.", {"WWW-Authenticate": "Bearer"}
         )
-
-
-def _part(url: str, name: str) -> str:
-    try:
-        return getattr(urlsplit(url), name) or ""
-    except ValueError:
-        return ""

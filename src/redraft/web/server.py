@@ -6,11 +6,13 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any
 
-from fastapi import FastAPI, Request, Response, Security
+from fastapi import Depends, FastAPI, Request, Response, Security
+from fastapi.dependencies.utils import get_flat_params
+from fastapi.params import Query
 from fastapi.security import HTTPBearer
 
 from redraft.client.asynchronous import AsyncClient
-from redraft.errors import Unavailable
+from redraft.errors import InvalidInput, Unavailable
 from redraft.web import metrics, problems
 from redraft.web.api import batches, sessions, tenants
 from redraft.web.api.bodies import Api
@@ -49,7 +51,7 @@ def create_server(settings: Settings, jobs: Iterable[Job[Any, Any]] = ()) -> Fas
             api.router,
             prefix="/v1",
             responses=problems.DOCUMENTED,
-            dependencies=bearer,
+            dependencies=[*bearer, Depends(_refuse_unknown_query)],
             max_body_size=most_bytes,
         )
     for other in (metrics, pages, session_pages, batch_pages, reviews, sign_in):
@@ -72,6 +74,19 @@ async def health(client: Api) -> dict[str, str]:
     except Unavailable:
         raise Unavailable("Redis is unavailable.") from None  # its address is not for strangers
     return {"status": "ok"}
+
+
+async def _refuse_unknown_query(request: Request) -> None:
+    """A filter that was ignored would give rows that the caller has not asked for."""
+    if not request.query_params:
+        return
+    taken = get_flat_params(request.scope["route"].dependant)
+    known = [each.alias for each in taken if isinstance(each.field_info, Query)]
+    for name in request.query_params:
+        if name not in known:
+            raise InvalidInput(
+                f"There is no query parameter {name!r} here. It takes {', '.join(known) or 'none'}."
+            )
 
 
 async def _explain(request: Request, error: Exception) -> Response:

@@ -17,6 +17,7 @@ from tests.support.delivery import (
     submit,
     wait_until,
 )
+from tests.support.model_server import words
 from tests.support.scripted import state
 
 
@@ -81,9 +82,7 @@ def test_a_reply_that_is_blamed_for_an_error_is_asked_for_anew(worker, provider)
 
 
 def test_a_budget_far_below_the_upper_bounds_is_used_in_a_few_waves(worker, provider):
-    provider.reply = lambda call: (
-        f"cat {number(call)}" + " word" * (200 if number(call) == 150 else 30)
-    )
+    provider.reply = lambda call: f"cat {number(call)} " + words(200 if number(call) == 150 else 30)
     budget = 200 * 2048 * 0.3e-6 / 40
     batch = submit(worker, rows(200), budget_cost=budget)
     worker.drain()

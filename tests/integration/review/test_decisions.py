@@ -8,6 +8,7 @@ from redraft import Checks, Conflict, InvalidInput, Job, Policy, RetryLater, rea
 from redraft.llm.request import Reply
 from redraft.session.inbox import kept_drafts
 from tests.support.listings import blurb, products
+from tests.support.model_server import own_words
 from tests.support.scripted import state
 
 DECISIONS = ["approve", "retry", "reject"]
@@ -170,7 +171,7 @@ def test_the_same_draft_again_does_not_pass_after_a_person_has_sent_it_back(shop
     passed = shop.run("generate", {"prompt": "Write."}, policy={"feedback": "none"})
     shop.client.retry(passed.session_id, note="No dogs.", seen=passed.revision)
     shop.drain()
-    assert shop.model.requests[-1].messages[-1].content.startswith("Write.\n\nNo dogs.")
+    assert own_words(shop.model.requests[-1].messages[-1].content).startswith("Write.\n\nNo dogs.")
     assert state(shop.client.get(passed.session_id)) == ("paused", "review")
 
 
@@ -249,7 +250,9 @@ def test_without_feedback_only_a_reviewers_note_is_sent(shop):
     for note in ("Be brief.", None):
         shop.client.retry(id, note=note)
         shop.drain()
-    asked = [each.messages[-1].content.partition("\nGive")[0] for each in shop.model.requests]
+    asked = [
+        own_words(each.messages[-1].content).partition("\nGive")[0] for each in shop.model.requests
+    ]
     assert asked == ["Write.", "Write.", "Write.\n\nBe brief.", "Write."]
 
 

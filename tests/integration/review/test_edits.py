@@ -56,7 +56,7 @@ def test_with_the_code_the_validators_and_the_checks_of_this_input_apply(shop):
     id = shop.run(listing, {"name": "mug"}).session_id
     with pytest.raises(InvalidInput, match=r"title: .*capitals"):
         shop.client.approve(id, edit=GOOD | {"title": "A MUG"})
-    approved = shop.client.approve(id, edit=json.dumps(GOOD | {"title": "A jug"}))
+    approved = shop.client.approve(id, edit=json.dumps(GOOD | {"title": "A jug"}), overrule=True)
     assert (approved.output["tone"], approved.interactions[0].overruled) == (
         "plain",
         ("contains:mug",),

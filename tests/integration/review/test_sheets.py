@@ -210,3 +210,90 @@ def test_a_file_that_is_no_review_sheet_says_what_it_lacks(shop):
     Path("other.csv").write_text("id,decision\n1,approve\n")
     with pytest.raises(InvalidInput, match="no column named 'revision', 'session_id'"):
         shop.client.apply_inbox("other.csv")
+
+
+def refusals(shop, rows):
+    applied = shop.client.apply_inbox(save([*rows.values()], "back.xlsx"))
+    return {each.key: each.why for each in applied.refused}, applied.done
+
+
+@pytest.mark.parametrize(
+    "sorted_apart", [["id", "name", "output"], ["key"], ["session_id", "revision"], ["output"]]
+)
+def test_no_text_is_approved_onto_another_row_after_a_partial_sort(shop, run, sheet, sorted_apart):
+    run("blurb", products("a kettle of steel", "a teapot of china"))
+    rows = sheet()
+    first, second = rows.values()
+    for column in sorted_apart:
+        first[column], second[column] = second[column], first[column]
+    first["decision"] = second["decision"] = "overrule"
+    refused, done = refusals(shop, rows)
+    assert (done, ["sorted" in why for why in refused.values()]) == ({}, [True, True])
+
+
+def test_a_changed_input_cell_is_reported_with_or_without_a_decision(shop, run, sheet):
+    run("blurb", products("a", "b", "007"))
+    rows = sheet()
+    rows["a"] |= {"name": "A large one", "decision": "approve"}
+    rows["b"]["name"] = "bee"
+    rows["007"] |= {"id": "7", "name": "7", "key": "7", "decision": "approve"}
+    refused, done = refusals(shop, rows)
+    assert (refused.keys(), done) == ({"a", "b"}, {"approved": 1})
+    assert "cannot change the input" in refused["b"]
+
+
+def test_an_edit_under_new_draft_is_the_one_that_is_published(shop, run, sheet):
+    before = run("blurb", products("a", "b", "c", grades=(0.3, 0.5, 0.1)))
+    for result in before.values():
+        shop.client.retry(result.session_id)
+    shop.drain()
+    rows = sheet()
+    rows["a"] |= {"new_draft": "a, take 3, mended.", "decision": "approve"}
+    rows["b"] |= {"new_draft": "b, one way.", "output": "b, another.", "decision": "approve"}
+    rows["c"]["new_draft"] = "c, with no decision."
+    refused, done = refusals(shop, rows)
+    assert (refused.keys(), done) == ({"b", "c"}, {"edited and approved": 1})
+    assert shop.client.get(before["a"].session_id).output == "a, take 3, mended."
+    assert shop.client.apply_inbox("back.xlsx").already == 1
+
+
+@pytest.mark.parametrize(("job", "column"), [("blurb", "output"), ("listing", "title")])
+def test_an_edit_in_a_renamed_column_is_reported(shop, run, sheet, job, column):
+    run(job, products("a"))
+    rows = sheet()
+    del rows["a"][column]
+    rows["a"] |= {"final text": "a, mended", "decision": "approve"}
+    refused, done = refusals(shop, rows)
+    assert (done, f"no column '{column}'" in refused["a"]) == ({}, True)
+
+
+def test_a_typed_sheet_refuses_a_cleared_field_and_rejects_a_draft_with_a_bad_number(
+    shop, run, sheet
+):
+    before = run("listing", products("a", "b", "c"))
+    rows = sheet()
+    assert "output" not in rows["a"]
+    rows["a"] |= {"title": "", "bullets": "a", "decision": "approve"}
+    rows["b"] |= {"title": " \n", "bullets": "b", "decision": "approve"}
+    rows["c"] |= {"stars": "many", "decision": "reject"}
+    refused, done = refusals(shop, rows)
+    assert ["title: This field is empty" in why for why in refused.values()] == [True, True]
+    assert done == {"rejected": 1}
+    assert "stars: many" in shop.client.get(before["c"].session_id).interactions[-1].edit
+    assert shop.client.apply_inbox("back.xlsx").already == 1
+
+
+def test_an_export_keeps_a_copy_of_a_sheet_with_decisions_and_of_nothing_else(
+    shop, run, sheet, caplog
+):
+    before = run("blurb", products("a", "b"))
+    batch = shop.client.batch("b")
+    batch.export("review.csv")
+    shop.client.approve(before["a"].session_id)
+    batch.export("review.csv")
+    rows = sheet()
+    assert [each.name for each in Path().iterdir()] == ["review.csv"]
+    decided = Path(save([rows["b"] | {"decision": "reject"}], "review.csv")).read_bytes()
+    batch.export("review.csv")
+    (copy,) = Path().glob("review.changed-*.csv")
+    assert (copy.read_bytes(), copy.name in caplog.text) == (decided, True)

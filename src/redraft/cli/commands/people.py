@@ -14,6 +14,7 @@ from redraft.cli import loading, options, values
 from redraft.cli.commands.batch import batch_name
 from redraft.cli.output.session import standing
 from redraft.cli.output.terminal import one_line, say, say_json, score, table
+from redraft.errors import BrokenChecks, InvalidInput
 from redraft.session.text import counted
 
 if TYPE_CHECKING:
@@ -150,8 +151,8 @@ def answer(id: str, question_id: str, value: str, as_json: bool, **who: Any) -> 
 @click.option("--attempt", type=int, help="Pass the draft of this attempt instead.")
 @click.option(
     "--overrule/--no-overrule",
-    default=True,
-    help="Whether an edit may break the job's checks.  [default: it may, with a warning]",
+    default=None,
+    help="Whether an edit may break checks.  [default: only those that the draft fails]",
 )
 @_note
 @_deciding
@@ -164,7 +165,10 @@ def approve(id: str, edit: str | None, as_json: bool, **decision: Any) -> None:
     draft = edit and values.text_or_file(edit)
     if draft and not isinstance(draft_under_review(client.get(id)), str | None):
         draft = as_object(draft)  # a job with no type goes by its draft
-    result = client.approve(id, edit=draft, **decision)
+    try:
+        result = client.approve(id, edit=draft, **decision)
+    except BrokenChecks as error:
+        raise InvalidInput(f"{error} To approve it all the same, add --overrule.") from None
     if draft and (broken := result.interactions[-1].overruled):
         say(
             f"warning: the edit breaks {', '.join(broken)}. To take it back: redraft undo {id}",

@@ -6,6 +6,7 @@ import math
 import sys
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,7 @@ import click
 from redraft.cli import files, loading, options
 from redraft.cli.commands import services
 from redraft.cli.help import ManyOptions
-from redraft.cli.output.terminal import say
+from redraft.cli.output.terminal import one_line, say
 from redraft.errors import InvalidInput, NeedsRepair, NotFound, Superseded, Unavailable
 from redraft.session.identity import random_id
 from redraft.session.status import Status
@@ -68,7 +69,8 @@ def run(
     FILE is JSON Lines, JSON, CSV, TSV, xlsx or Parquet, or - for standard input. Run it again to
     resume, or after a change: only what that touches runs.
 
-    Exits 0 if every row ended passed or exhausted, 1 if any did not, 2 if it could not start.
+    Exits 0 if every row ended passed or exhausted, 1 if any did not or none passed, 2 if it could
+    not start.
     """
     standby = services.standby_worker()
 
@@ -80,7 +82,7 @@ def run(
     from redraft.runtime.run_lock import ANOTHER_RUN, RunLock
     from redraft.session.fleet import PRIVATE_QUEUE
     from redraft.session.limits import MOST_AT_ONCE, RUN_DRAIN_SECONDS, RUN_FIRST_WAVE
-    from redraft.tables.export import check_target
+    from redraft.tables.export import check_target, check_width
 
     app, (job, given) = loading.load_app(), files.job_given(job)
     overrides = given.policy
@@ -93,6 +95,7 @@ def run(
         raise InvalidInput(NO_MODEL)
     files.check_models(settings, overrides)
     next(iter(rows))  # a file that cannot be read must stop us before --no-resume deletes anything
+    check_width(out, len(rows.columns))
 
     client = click.get_current_context().with_resource(Client(settings=settings))
     batch, before, terms = client.batch(name or rows.name), None, options.collected("terms")
@@ -149,6 +152,7 @@ def run(
     batch.export(out)
     status = batch.status()
     _say_failures(batch)
+    _say_exhausted(batch)
     progress.say_summary(status, before)
     say(f"{'results':<21}{out}")
     if recipe.policy.merged(overrides).learns and (ladder := batch.report().ladder):
@@ -180,6 +184,24 @@ def _say_failures(batch: Batch) -> None:
                 break
     for error, row in errors.items():
         say(f"failed: {row}: {error}", err=True)
+
+
+def _say_exhausted(batch: Batch) -> None:
+    """Why the first few rows that ran out of attempts did not pass."""
+    from redraft.session.inbox import why_not_passed
+
+    count = batch.status().counts[Status.EXHAUSTED]
+    if not count:
+        return
+    exhausted = (each for each in batch.results() if each.status is Status.EXHAUSTED)
+    for result in islice(exhausted, min(count, _SHOWN_FAILURES)):
+        row, why = (
+            one_line(result.key or result.session_id, 60),
+            one_line(why_not_passed(result) or result.reason, 200),
+        )
+        say(f"exhausted: {row}: {why}", err=True)
+    if count > _SHOWN_FAILURES:
+        say(f"...and {count - _SHOWN_FAILURES:,} more. The export says why of each.", err=True)
 
 
 COMMANDS = [run]

@@ -117,6 +117,7 @@ def say_why_paused(status: BatchStatus, how_to_go_on: str) -> None:
 
 
 def exit_code(status: BatchStatus) -> int:
-    """0 if every row ended passed or exhausted, else 1."""
-    ended = status.counts[Status.PASSED] + status.counts[Status.EXHAUSTED]
-    return int(ended < status.rows or status.state == "paused")
+    """0 if every row ended passed or exhausted and at least one passed, else 1."""
+    passed = status.counts[Status.PASSED]
+    ended = passed + status.counts[Status.EXHAUSTED]
+    return int(ended < status.rows or passed == 0 < status.rows or status.state == "paused")

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 from redraft.cli.output.progress import say_why_paused
 from redraft.cli.output.terminal import one_line, say, say_json
 from redraft.report.formatting import duration, money
+from redraft.session.inbox import why_not_passed
+from redraft.session.status import Status
 from redraft.session.text import as_text
 
 if TYPE_CHECKING:
@@ -24,7 +26,8 @@ def report_sample(
     say_json(projection) if as_json else _say_projection(projection)
     if status.reason != "caller":
         say_why_paused(status, how_to_go_on)
-    return int(any(each.status not in ("passed", "exhausted") for each in projection.results))
+    ended = {each.status for each in projection.results}
+    return int(bool(ended - {Status.PASSED, Status.EXHAUSTED}) or ended == {Status.EXHAUSTED})
 
 
 def _say_projection(projection: Projection) -> None:
@@ -35,7 +38,7 @@ def _say_projection(projection: Projection) -> None:
         reason = f" ({result.reason})" if result.reason and not result.passed else ""
         say(f"--- {one_line(result.key or result.session_id, 60)}: {result.status}{reason}")
         say(as_text(result.output, indent=2, none="(no draft)"))
-        if not result.passed and (why := result.error or result.feedback):
+        if not result.passed and (why := result.error or why_not_passed(result)):
             say(f"why: {one_line(why, 200)}")
     if not (projection.pass_rate and projection.tokens and projection.cost and projection.seconds):
         return say("No row of the sample has ended, so there is nothing to project.")

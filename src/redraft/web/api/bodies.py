@@ -99,7 +99,7 @@ class Approval(Decision):
     """An approval, perhaps of an edited draft."""
 
     attempt: int | None = None
-    overrule: bool | list[str] = True
+    overrule: bool | list[str] | None = None
 
 
 class Push(_Body):

@@ -10,7 +10,7 @@ from typing import Any
 from starlette.datastructures import FormData
 
 from redraft.client.asynchronous import AsyncClient
-from redraft.errors import BrokenChecks, Conflict, InvalidInput
+from redraft.errors import BrokenChecks, Conflict
 from redraft.session.fields import Field, Fields
 from redraft.session.identity import digest
 from redraft.session.inbox import (
@@ -103,16 +103,6 @@ class ReviewForm:
             "edit": edit,
             "attempt": picked.attempt.number if picked.attempt and is_other else None,
         }
-
-    def unfinished_edit(self, sent: FormData) -> Any:
-        """What to keep of an edit that is not approved. One that does not fit is kept as text."""
-        texts = self.texts(sent)
-        try:
-            return self.fields.edited(texts)
-        except InvalidInput:
-            return "\n\n".join(
-                f"{f.name}: {text}" for f, text in zip(self.fields, texts, strict=True)
-            )
 
 
 def note_in(sent: FormData) -> str:

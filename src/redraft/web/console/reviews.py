@@ -150,7 +150,7 @@ async def _carry_out(client: AsyncClient, id: str, sent: FormData, by: str) -> N
         shown = [*map(str, sent.getlist("broken"))] if action == "overrule" else False
         await client.approve(id, **form.approval(sent), note=note, by=by, seen=seen, overrule=shown)
     elif action in ("retry", "reject"):
-        edit = form.unfinished_edit(sent)
+        edit = form.fields.unfinished(form.texts(sent))
         await getattr(client, str(action))(id, edit=edit, note=note, by=by, seen=seen)
     else:
         raise InvalidInput("The form did not say whether to approve, retry or reject.")
@@ -162,9 +162,9 @@ async def undo(
 ) -> Response:
     """Take back the decision that was made `on` a revision, if it is still the last."""
     result = await client.get(id)
-    if (last := last_decision(result)) and last.seen == on:
+    if (last := last_decision(result)) and last.revision == on:
         result = await client.undo(id, seen=result.revision)
-    elif not any(each.seen == on for each in result.undone):
+    elif not any(each.revision == on for each in result.undone):
         raise Conflict("Another decision has followed that one, so it cannot be taken back.")
     if page == "session" or not waits_for_person(result):
         return back_to(url(f"/sessions/{id}", did="undo"))

@@ -26,6 +26,7 @@ end
 
 local function create(id, old)
   local failed_before = old and verdicts.failed_by_itself(old)
+  local has_waited = old and (old.waited or old.inbox)
   if old then remove(old) end
   -- The previous result under this id may have expired before the pump unlisted it.
   if not old and call('ZREM', key.expiry, id) == 1 then unlist_expired({ id }) end
@@ -44,6 +45,7 @@ local function create(id, old)
   sessions.set(s, 'status', 'queued')
   sessions.set(s, 'trace', args.trace)
   sessions.set(s, 'failed_before', failed_before)
+  sessions.set(s, 'waited', has_waited and 'replaced')
   sessions.set(s, 'tenant', args.tenant)
   if s.tenant then tenants.enlist(s) end
   return s

@@ -21,6 +21,7 @@ end
 -- Entries sort as text: by `rank`, then oldest first. The session's next move takes it out again.
 local function list_in_inbox(s, rank)
   unlist(s)
+  if not s.waited then sessions.set(s, 'waited', 'yes') end
   sessions.set(s, 'inbox', string.format('%s:%015.0f:%s', rank, number(s.order), s.id))
   for _, inbox in ipairs(inboxes(s)) do call('ZADD', inbox, 0, s.inbox) end
 end

@@ -1,0 +1,218 @@
+"""Finds what a model says to its requester, before or after the text that it was asked for.
+
+A phrase alone proves nothing: "Here is the sound of summer" is good copy. A remark also has to be
+about the task, and must not be something that the prompt asks for or that its source says.
+"""
+
+from __future__ import annotations
+
+import re
+from difflib import SequenceMatcher
+
+from redraft.builtin.guards import wording
+from redraft.builtin.guards.task import Task, lines_of, sentences_of, stems_of
+from redraft.builtin.terms import words_of
+from redraft.llm.replies import ANSWER_ONLY
+from redraft.session.checks import TEXT_ONLY
+
+_QUOTED = r'"[^"]{1,200}"|“[^“”]{1,200}”|«[^«»]{1,200}»|「[^「」]{1,200}」'
+# A full stop in quotes, in "P.S." or before a small letter ends no sentence.
+_STOP = r"(?:[!?]+|(?<!\b\w)\.+(?! [a-z:]))[*_)]*(?:\s+|$)|[。！？]\s*|$"
+_SENTENCE = re.compile(rf"(?:{_QUOTED}|.)+?(?:{_STOP})")
+_UP_TO_COLON = re.compile(rf"(?:{_QUOTED}|.)+?(?::[*_]*\s+|：[*_]*)")
+_PUNCTUATION = re.compile(r"""[^\w"“„«「'<\[(¡¿`]*""")
+_LABEL = re.compile(r"[*_#\s]*([^\n:：.!?]{2,40}?)[*_ ]*(?::[*_]*(?:\s+|$)|：[*_]*\s*)")
+_PRESENTED = re.compile(rf"([^\n:：]{{1,200}})[:：][*_\s]*(?:{_QUOTED})\.?")
+_COLONS = (":", "：")
+_LONGEST_LINE = 1000
+
+
+def preface_of(text: str, task: Task) -> str:
+    """The start of the text's first line that speaks to the requester. Empty if none does."""
+    line, _, below = text.partition("\n")
+    line = line[:_LONGEST_LINE]
+    assent = _assent_in(line)
+    first, *others = _SENTENCE.findall(line[len(assent) :]) or [""]
+    up_to_colon = _UP_TO_COLON.match(first)
+    if up_to_colon and not ends_in_colon(first):
+        first, others = up_to_colon[0], []
+    if _announces(first, task, agreed=bool(assent), below=below):
+        preface = assent + first
+        for sentence in others:
+            if not (wording.find("report", sentence) or wording.opens("announce", sentence)):
+                break
+            preface += sentence
+    elif assent and _is_only_assent(assent, line, task):
+        preface = assent
+    else:
+        return ""
+    return "" if _is_the_tasks_own_preface(preface, text, task) else preface
+
+
+def is_announced_with_assent(preface: str) -> bool:
+    """Whether a preface is as plain as "Sure! Here is your title:", wherever it stands."""
+    return (
+        ends_in_colon(preface) and bool(_assent_in(preface)) and bool(wording.find("work", preface))
+    )
+
+
+def label_of(text: str, task: Task) -> str:
+    """A label before a translation, such as "German:", unless the source has one too."""
+    label = _LABEL.match(text)
+    if not label or not task.translation:
+        return ""
+    instruction, source = task.translation
+    if _LABEL.match(source) and _colons_in(text) <= _colons_in(source):
+        return ""
+    words = words_of(label[1])
+    is_named = set(words) <= set(words_of(instruction))
+    is_known = wording.find("translation", label[1]) or wording.opens("names", label[1])
+    if is_named or (is_known and len(words) <= 6):
+        return label[0]
+    return ""
+
+
+def is_sign_off(ending: str, text: str, task: Task) -> bool:
+    """Whether the text's last line or sentence offers more help, or reports on the work."""
+    if len(ending) > _LONGEST_LINE:
+        return False
+    if ending.strip() in (TEXT_ONLY, ANSWER_ONLY):
+        return True
+    if task.translation and _is_translators_note(ending, text, task):
+        return True
+    first = sentences_of(ending)[0]
+    note = wording.opens("note", first)
+    said = first[note.end() :] if note else first
+    is_report = bool(wording.opens("report", said))
+    if not is_report and not wording.opens("offer", said):
+        return False
+    if _is_the_tasks_own_ending(first, text, task):
+        return False
+    if wording.find("draft", said) or (is_report and wording.find("wording", said)):
+        return True
+    # "Let me know if you need anything else" may well be meant for whoever reads the text.
+    if task.speaks_to_someone or wording.opens("greeting", text):
+        return False
+    return not is_report or bool(wording.find("as_asked", said))
+
+
+def presents_a_quote(text: str, task: Task) -> bool:
+    """Whether the text is in quotes behind the task's own words: `A slogan for rain: "Stay dry"`."""
+    presented = _PRESENTED.fullmatch(text)
+    if not presented or task.translation or task.asks_for("quotes"):
+        return False
+    lead = presented[1]
+    is_no_speaker = len(words_of(lead)) > 2 or bool(wording.find("work", lead))
+    return is_no_speaker and task.is_restated_by(lead)
+
+
+def explains_a_translation(text: str, task: Task) -> bool:
+    """Whether a translation comes inside a sentence about it: `The translation of "Hi" is "Hola"`."""
+    source = task.translation.source if task.translation else ""
+    has_source = bool(source) and source.strip('"“”.') in text
+    return has_source and _speaks_of_translating(text, source)
+
+
+def ends_in_colon(sentence: str) -> bool:
+    """Whether a sentence leads into what follows it."""
+    return sentence.rstrip(" \t\r*_").endswith(_COLONS)
+
+
+def _assent_in(line: str) -> str:
+    end = 0
+    while found := wording.opens("assent", line[end:]):
+        after = _PUNCTUATION.match(line, end + found.end())
+        if not after or (after.end() < len(line) and not _is_a_break(after[0], found[0])):
+            break  # "Sure to please" goes on
+        end = after.end()
+    return line[:end]
+
+
+def _is_a_break(gap: str, phrase: str) -> bool:
+    """Punctuation is one. So is a space, in a script that has none between its words."""
+    return bool(gap.strip()) or (bool(gap) and "ぁ" <= phrase[-1] <= "鿿")
+
+
+def _announces(sentence: str, task: Task, *, agreed: bool, below: str) -> bool:
+    """Whether a sentence hands the work over, as "Here is a poem about rain:" does."""
+    if not wording.opens("announce", sentence):
+        return False
+    if task.speaks_to_someone:  # "Here is your tracking number:" is meant for the reader
+        return bool(wording.find("draft", sentence) or wording.opens("greeting", below))
+    signs = [ends_in_colon(sentence), wording.find("work", sentence), task.is_restated_by(sentence)]
+    return agreed or sum(map(bool, signs)) >= 2
+
+
+def _is_only_assent(assent: str, line: str, task: Task) -> bool:
+    if task.speaks_to_someone or task.is_question:
+        return False
+    filler = wording.opens("filler", assent)
+    if filler and not words_of(assent[filler.end() :]):
+        return False
+    return assent == line or not assent.rstrip().endswith((",", "，", "、"))
+
+
+def _is_the_tasks_own_preface(preface: str, text: str, task: Task) -> bool:
+    if task.asks_for("preface") or task.has(preface):
+        return True
+    if task.translation:
+        source = task.translation.source
+        if _speaks_of_translating(preface, source):
+            return False
+        is_alike = _assent_in(source) or wording.opens("announce", source)
+        has_its_colon = ends_in_colon(preface) and 0 < _colons_in(text) <= _colons_in(source)
+        if (is_alike and not _has_more_sentences(text, source)) or has_its_colon:
+            return True
+        return len(lines_of(text)) <= len(lines_of(source))
+    # A text that is proofread comes back with small changes.
+    plain = wording.folded(preface).strip()
+    return any(
+        SequenceMatcher(None, plain, wording.folded(line.strip())).ratio() > 0.9
+        for line in task.prompt.splitlines()[1:]
+        if abs(len(line) - len(plain)) < 20
+    )
+
+
+def _is_the_tasks_own_ending(sentence: str, text: str, task: Task) -> bool:
+    if task.asks_for("sign_off") or task.has(sentence):
+        return True
+    if task.translation:
+        source = task.translation.source
+        has_more_lines = len(lines_of(text)) > len(lines_of(source))
+        is_alike = any(_has_a_sign_off(each) for each in sentences_of(source)[-2:])
+        return not has_more_lines or (is_alike and not _has_more_sentences(text, source))
+    # A text that is rewritten keeps its own offer, in other words.
+    stems = stems_of(sentence)
+    return any(
+        _has_a_sign_off(each) and 3 * len(stems & stems_of(each)) >= len(stems)
+        for each in task.sentences
+    )
+
+
+def _has_a_sign_off(sentence: str) -> bool:
+    return bool(wording.find("offer", sentence) or wording.find("report", sentence))
+
+
+def _is_translators_note(ending: str, text: str, task: Task) -> bool:
+    source = task.translation.source if task.translation else ""
+    if not _has_more_sentences(text, source):
+        return False
+    if _speaks_of_translating(ending, source):
+        return True
+    is_extra = len(lines_of(text)) > len(lines_of(source)) or ending.startswith(("(", "（"))
+    source_has_one = any(wording.opens("note", each) for each in sentences_of(source))
+    return is_extra and bool(wording.opens("note", ending)) and not source_has_one
+
+
+def _speaks_of_translating(remark: str, source: str) -> bool:
+    return bool(wording.find("translation", remark)) and not wording.find("translation", source)
+
+
+def _has_more_sentences(text: str, source: str) -> bool:
+    return len(sentences_of(text)) + _colons_in(text) > len(sentences_of(source)) + _colons_in(
+        source
+    )
+
+
+def _colons_in(text: str) -> int:
+    return sum(map(text.count, _COLONS))
