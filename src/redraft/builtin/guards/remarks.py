@@ -24,7 +24,9 @@ _PUNCTUATION = re.compile(r"""[^\w"“„«「'<\[(¡¿`]*""")
 _LABEL = re.compile(r"[*_#\s]*([^\n:：.!?]{2,40}?)[*_ ]*(?::[*_]*(?:\s+|$)|：[*_]*\s*)")
 _PRESENTED = re.compile(rf"([^\n:：]{{1,200}})[:：][*_\s]*(?:{_QUOTED})\.?")
 _COLONS = (":", "：")
+_BRACKETS = ("(", "（")
 _LONGEST_LINE = 1000
+_FEW_SENTENCES = 4
 
 
 def preface_of(text: str, task: Task) -> str:
@@ -86,7 +88,7 @@ def is_sign_off(ending: str, text: str, task: Task) -> bool:
     is_report = bool(wording.opens("report", said))
     if not is_report and not wording.opens("offer", said):
         return False
-    if _is_the_tasks_own_ending(first, text, task):
+    if _is_the_tasks_own_ending(first, text, task) or wording.find("ours", ending):
         return False
     if wording.find("draft", said) or (is_report and wording.find("wording", said)):
         return True
@@ -109,8 +111,12 @@ def presents_a_quote(text: str, task: Task) -> bool:
 def explains_a_translation(text: str, task: Task) -> bool:
     """Whether a translation comes inside a sentence about it: `The translation of "Hi" is "Hola"`."""
     source = task.translation.source if task.translation else ""
-    has_source = bool(source) and source.strip('"“”.') in text
-    return has_source and _speaks_of_translating(text, source)
+    said = source.strip('"“”.')
+    if not said or said not in text or task.asks_for("original"):
+        return False
+    quotes_it = any(said in each for each in re.findall(_QUOTED, text))
+    has_more = len(words_of(text)) > len(words_of(source)) + 1
+    return _speaks_of_translating(text, source) or (quotes_it and has_more)
 
 
 def ends_in_colon(sentence: str) -> bool:
@@ -139,15 +145,27 @@ def _announces(sentence: str, task: Task, *, agreed: bool, below: str) -> bool:
         return False
     if task.speaks_to_someone:  # "Here is your tracking number:" is meant for the reader
         return bool(wording.find("draft", sentence) or wording.opens("greeting", below))
-    signs = [ends_in_colon(sentence), wording.find("work", sentence), task.is_restated_by(sentence)]
-    return agreed or sum(map(bool, signs)) >= 2
+    if agreed and not task.is_question:
+        return True
+    names_work, restates = bool(wording.find("work", sentence)), task.is_restated_by(sentence)
+    if restates and (names_work or agreed):
+        return True
+    if wording.find("ours", sentence):
+        return False
+    if restates:
+        return ends_in_colon(sentence)
+    # A longer line about some "version" or "text" may be about one that the reader knows.
+    is_short = len(words_of(sentence)) <= 6
+    shares_a_word = bool(stems_of(sentence) & stems_of(" ".join(task.sentences)))
+    is_about_it = agreed or is_short or shares_a_word or bool(wording.find("draft", sentence))
+    return names_work and is_about_it and (agreed or ends_in_colon(sentence))
 
 
 def _is_only_assent(assent: str, line: str, task: Task) -> bool:
     if task.speaks_to_someone or task.is_question:
         return False
     filler = wording.opens("filler", assent)
-    if filler and not words_of(assent[filler.end() :]):
+    if filler and not _assent_in(assent[filler.end() :].lstrip(" ,.!，、。！")):
         return False
     return assent == line or not assent.rstrip().endswith((",", "，", "、"))
 
@@ -168,7 +186,7 @@ def _is_the_tasks_own_preface(preface: str, text: str, task: Task) -> bool:
     plain = wording.folded(preface).strip()
     return any(
         SequenceMatcher(None, plain, wording.folded(line.strip())).ratio() > 0.9
-        for line in task.prompt.splitlines()[1:]
+        for line in re.split(r"\n|: ", task.prompt)[1:]
         if abs(len(line) - len(plain)) < 20
     )
 
@@ -180,7 +198,10 @@ def _is_the_tasks_own_ending(sentence: str, text: str, task: Task) -> bool:
         source = task.translation.source
         has_more_lines = len(lines_of(text)) > len(lines_of(source))
         is_alike = any(_has_a_sign_off(each) for each in sentences_of(source)[-2:])
-        return not has_more_lines or (is_alike and not _has_more_sentences(text, source))
+        # In a long text, sentences are joined and split too often to go by their number.
+        is_short = len(sentences_of(source)) <= _FEW_SENTENCES
+        has_no_more = len(sentences_of(text)) <= len(sentences_of(source))
+        return not has_more_lines or (has_no_more and (is_alike or is_short))
     # A text that is rewritten keeps its own offer, in other words.
     stems = stems_of(sentence)
     return any(
@@ -195,13 +216,16 @@ def _has_a_sign_off(sentence: str) -> bool:
 
 def _is_translators_note(ending: str, text: str, task: Task) -> bool:
     source = task.translation.source if task.translation else ""
-    if not _has_more_sentences(text, source):
-        return False
+    has_more_lines = len(lines_of(text)) > len(lines_of(source))
+    has_more_sentences = len(sentences_of(text)) > len(sentences_of(source))
     if _speaks_of_translating(ending, source):
-        return True
-    is_extra = len(lines_of(text)) > len(lines_of(source)) or ending.startswith(("(", "（"))
+        return has_more_sentences or has_more_lines
+    if len(sentences_of(source)) <= _FEW_SENTENCES and not has_more_sentences:
+        return False
+    if ending.lstrip("*_ ").startswith(_BRACKETS) and not any(map(source.count, _BRACKETS)):
+        return has_more_lines or bool(wording.opens("note", ending))
     source_has_one = any(wording.opens("note", each) for each in sentences_of(source))
-    return is_extra and bool(wording.opens("note", ending)) and not source_has_one
+    return has_more_lines and bool(wording.opens("note", ending)) and not source_has_one
 
 
 def _speaks_of_translating(remark: str, source: str) -> bool:

@@ -23,7 +23,7 @@ _SLOT = re.compile(
     r"(?:\[\[?[^\[\]\n]{1,60}\]\]?(?![(\[])|\{\{?[\w ]{2,40}\}\}?|<\w+(?: \w+){1,4}>|［[^］\n]{1,20}］)"
 )
 _FILLER = re.compile(r"(?i)\blorem ipsum\b|[〇○]{2}(?![〇○])")
-_CODE = re.compile(r"`[^`\n]+`|^(?:    |\t).*$|^.*(?:\w\(|=|;$).*$", re.MULTILINE)
+_CODE = re.compile(r"`[^`\n]+`|^(?:    |\t).*$|^.*(?:\w\(|=|;$| --?[a-z]+ ).*$", re.MULTILINE)
 _FENCED = re.compile(r"```.*?```", re.DOTALL)
 _SMALL_WORD = re.compile(r"(?<!\S)[^\W\d_]+(?=[,.!?]?(?:\s|$))")
 _UNSPACED_LETTER = re.compile("[\u0e00-\u0eff\u3040-\u9fff]")

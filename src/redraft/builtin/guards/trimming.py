@@ -24,6 +24,7 @@ _CLOSING_QUOTES = {
     "»": "«",
     "「": "」",
 }
+_EMPHASISED = re.compile(r"(\*{1,2})([^*]+)\1")
 _APOSTROPHE = re.compile(r"(?<=\w)['’](?=\w)")
 _MATERIAL_START = re.compile(r"""[:：](?=\s*["'“‘„«»「])|\n""")
 _MOST_REMARKS = 3
@@ -81,6 +82,9 @@ def _without_fence(text: str, task: Task) -> str:
 
 
 def _without_quotes(text: str, task: Task) -> str:
+    emphasised = _EMPHASISED.fullmatch(text)
+    if emphasised and (bare := _without_quotes(emphasised[2], task)) != emphasised[2]:
+        return bare
     is_left_open = text.startswith(('"', "“")) and not any(mark in text[1:] for mark in '"“”')
     if (
         not (_is_quoted(text) or is_left_open)

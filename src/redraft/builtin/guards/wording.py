@@ -62,7 +62,8 @@ def folded(text: str) -> str:
 
 @cache
 def _pattern(kind: str, start: str, code: str | None = None) -> re.Pattern[str]:
-    return re.compile(start + _phrases(kind, code) + _EDGE)
+    phrases = _phrases(kind, code).replace("<language>", _phrases("names"))
+    return re.compile(start + phrases + _EDGE)
 
 
 @cache
