@@ -208,9 +208,9 @@ def test_a_provider_that_fails_midway_is_waited_for(harness, model, agent, ran, 
     assert (model.requests[0]["key"] == "Bearer own-key") is own
 
 
-def test_a_bad_key_fails_at_once(harness, model, agent):
-    model.script(Failure(401))
-    assert (harness.run(job_of(agent), "Hi").reason, len(model.requests)) == ("bad_key", 1)
+def test_a_refused_key_is_waited_out(harness, model, agent):
+    model.script(Failure(401), "Hello.")
+    assert harness.run(job_of(agent), "Hi").output == "Hello."
 
 
 @pytest.mark.parametrize("kind", ["policy", "model", "capability"])

@@ -56,6 +56,15 @@ def own_cost(body):
     return Message("OK", usage=chat_usage(100, 100, cost=cost)), cost
 
 
+def cost_in_ticks(body):
+    return Message("OK", usage=chat_usage(100, 100, cost_in_usd_ticks=2_000_000)), 0.0002
+
+
+def thinking_beyond_the_limit(body):
+    usage = chat_usage(100, 10, 3110, completion_tokens_details={"reasoning_tokens": 3000})
+    return Message("OK", usage=usage), 100 * 0.3e-6 + 3010 * 0.5e-6
+
+
 def cost_in_a_header(body):
     return Message(
         "OK", usage=chat_usage(100, 100), headers={"x-litellm-response-cost": "0.0002"}
@@ -71,6 +80,8 @@ def cost_in_a_header(body):
         ("gpt-4o-mini", priority, 0.004),
         ("gpt-4o-mini", own_cost, 0.004),
         ("gpt-4o-mini", cost_in_a_header, 0.004),
+        ("gpt-4o-mini", cost_in_ticks, 0.004),
+        ("grok-3-mini", thinking_beyond_the_limit, 0.02),
     ],
 )
 def test_a_budget_holds_by_the_servers_own_bill(new_harness, model, name, provider, cap, stream):
@@ -277,3 +288,30 @@ def test_a_fee_on_a_small_call_is_reserved_for_as_a_fee(price):
 
 def test_a_billed_error_adds_its_cost_though_it_is_no_call():
     assert (Usage(calls=1, cost=1) + Usage(input_tokens=7, cost=5)).cost == 6
+
+
+@pytest.mark.parametrize(
+    ("name", "tier", "factor"),
+    [
+        ("google:gemini-2.5-flash", "flex", 0.5),
+        ("google:gemini-2.5-flash", "priority", 1.8),
+        ("openai:gpt-5", "flex", 0.5),
+    ],
+)
+def test_a_tier_has_its_own_price(name, tier, factor):
+    prices = Prices(Settings())
+    usual, in_tier = (
+        asyncio.run(Prices.cost(prices, name, Billed(1000, 1000, tier=each)))
+        for each in (None, tier)
+    )
+    assert in_tier == pytest.approx(factor * usual)
+
+
+def test_a_price_from_the_settings_makes_a_write_to_the_cache_dearer():
+    prices = Prices(Settings(prices={"m": {"input": 1, "output": 1}}))
+    assert asyncio.run(prices.cost("m", Billed(10**6, 0, cache_write=10**6))) == pytest.approx(1.25)
+
+
+def test_vertex_keeps_its_price_for_a_model_that_the_gemini_api_has_replaced():
+    cost = asyncio.run(Prices(Settings()).cost("google-vertex:gemini-2.5-pro", Billed(1000, 1000)))
+    assert cost == pytest.approx((1.25 + 10) / 1000)

@@ -1,11 +1,13 @@
 import asyncio
 import itertools
+import time
+from collections import Counter, defaultdict
 
 import pytest
 
 from redraft import Job
 from redraft.session.checkpoint_keys import draft_key
-from tests.support.model_server import DROP, Failure, last_prompt
+from tests.support.model_server import DROP, Failure, last_prompt, words
 from tests.support.scripted import state
 
 PRICES = {"m": {"input": 1000, "output": 2000}}
@@ -119,18 +121,6 @@ def test_a_call_whose_reply_was_lost_counts_in_full_and_a_refused_one_not_at_all
     )
 
 
-def test_a_bad_key_pauses_the_batch_and_resume_runs_the_failed_rows_again(served, model):
-    model.script(Failure(401))
-    batch = served.client.submit_batch("generate", rows(300))
-    served.drain()
-    assert (batch.status().state, batch.status().reason) == ("paused", "bad_key")
-    assert len(model.requests) <= 50
-    model.script("cat")
-    batch.resume()
-    served.drain()
-    assert batch.status().counts["passed"] == 300
-
-
 def test_an_outage_does_not_touch_every_row(served, model):
     model.script(Failure(503))
     batch = served.client.submit_batch("generate", rows(1000))
@@ -227,3 +217,62 @@ def test_round_amounts_are_stored_as_integers(new_harness):
     result = harness.run(Job(write), {}, policy={"max_cost": 1})
     assert (result.status, result.usage.cost) == ("passed", 0.1)
     assert 0 < harness.db.ttl(f"{harness.prefix}session:{result.session_id}") <= 10**5
+
+
+class Shop:
+    """Replies of 40 words, and of 600 for one row in fifty. It keeps its own bill."""
+
+    def __init__(self, model):
+        self.limits, self.finished = defaultdict(list), Counter()
+        model.reply = self.reply
+
+    def reply(self, body):
+        row = int(body["messages"][0]["content"].split()[1])
+        length = 600 if row % 50 == 49 else 40
+        self.limits[row].append(body["max_tokens"])
+        self.finished[row] += body["max_tokens"] >= length
+        return words(length)
+
+
+def run_shop(new_harness, model, settings=None, **budget):
+    shop, prices = Shop(model), {"m": {"input": 0.15, "output": 0.6}}
+    harness = new_harness(model="m", base_url=model.url, prices=prices, **settings or {})
+    asked = [{"id": n, "prompt": f"row {n} ."} for n in range(150)]
+    batch = harness.client.submit_batch("generate", asked, first_wave=10, **budget)
+    harness.drain()
+    assert all(each.passed and len(each.attempts) == 1 for each in batch.results())
+    assert set(shop.finished.values()) == {1} and batch.status().usage.tokens == model.tokens
+    return shop
+
+
+@pytest.mark.usefixtures("either_client")
+@pytest.mark.parametrize("budget", [{"budget_cost": 0.06}, {"budget_tokens": 100_000}], ids=str)
+def test_under_a_budget_the_limit_fits_the_replies_and_a_long_one_costs_no_attempt(
+    new_harness, model, budget
+):
+    limits = run_shop(new_harness, model, **budget).limits
+    assert limits[0] == [2048] and limits[45][0] < 150
+    assert limits[49][0] < 150 and limits[49][1:] == [2048]
+
+
+@pytest.mark.parametrize(
+    ("settings", "budget"),
+    [({}, {}), ({}, {"budget_cost": 100}), ({"max_output_tokens": 2048}, {"budget_cost": 0.06})],
+    ids=["no budget", "a large budget", "the user's limit"],
+)
+def test_otherwise_the_limit_stays_as_it_is(new_harness, model, settings, budget):
+    limits = run_shop(new_harness, model, settings, **budget).limits
+    assert {tuple(each) for each in limits.values()} == {(2048,)}
+
+
+@pytest.mark.parametrize("owner", ["batch", "tenant"])
+def test_calls_in_flight_hold_only_a_share_of_what_is_left(served, model, owner):
+    model.reply = lambda body: time.sleep(0.05) or "cat"
+    if owner == "batch":
+        served.client.submit_batch("generate", rows(40), budget_tokens=5000)
+    else:
+        served.client.tenant("acme").set_budget(tokens=5000)
+        for row in rows(40):
+            served.client.submit("generate", {"prompt": row["prompt"]}, tenant="acme")
+    served.drain()
+    assert len(model.requests) == 40 and 3 <= model.most_in_flight <= 6

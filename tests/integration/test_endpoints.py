@@ -54,7 +54,7 @@ def test_a_writer_and_a_judge_each_get_only_their_own_key(both, model, spare):
 
 
 def test_an_endpoints_key_is_hidden_and_a_missing_one_is_named(both, spare, monkeypatch):
-    spare.script(Failure(401, message="Not spare-secret."))
+    spare.script(Failure(400, message="Not spare-secret."))
     assert (
         "spare-secret"
         not in both().run("generate", PROMPT, policy={"models": ["spare:x"]}).model_dump_json()
@@ -289,4 +289,5 @@ def test_a_row_that_fails_on_the_fallback_too_ends(both, model, spare, fault):
     batch = harness.client.submit_batch("generate", rows, policy={"fallback": ["spare:s"]})
     harness.drain()
     assert (batch.status().counts["failed"], batch.status().counts["passed"]) == (1, 29)
-    assert len(model.requests) + len(spare.requests) <= 29 + 10
+    assert harness._clock.offset < 100
+    assert batch.status().usage.lost_calls <= 16

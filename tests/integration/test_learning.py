@@ -9,6 +9,7 @@ from redraft import Job
 from redraft.llm.request import Reply
 from redraft.report.page import report_page
 from redraft.session.setbacks import Outage
+from tests.support.model_server import Failure
 
 PRICES = {
     "small": {"input": 0, "output": 100},
@@ -207,3 +208,16 @@ def test_a_pool_with_a_model_that_has_no_price_pays_for_nothing(pool):
     batch = run(pool, policy=POOL | {"models": ["small", "mystery"]})
     assert (batch.status().reason, batch.calls) == ("no_price", [])
     assert "'mystery' has none" in batch.status().message
+
+
+def test_a_row_that_one_model_of_the_pool_rejects_goes_to_another(new_harness, model):
+    too_long = Failure(400, "context_length_exceeded")
+    model.reply = lambda body: (
+        too_long if body["model"] == "small" or "row 0" in str(body) else "cat"
+    )
+    harness = new_harness(prices=PRICES, max_output_tokens=10, model="small", base_url=model.url)
+    batch = harness.client.submit_batch("generate", rows(6), policy=POOL)
+    harness.drain()
+    first, *others = batch.results()
+    assert first.reason == "bad_request" and all(each.passed for each in others)
+    assert "small" not in {each.attempts[0].model for each in others}

@@ -96,18 +96,20 @@ def test_retry_after_is_honoured_and_holds_back_every_other_session(served, mode
     [
         (
             Failure(401, "invalid_api_key", "Wrong key: sk-very-secret"),
-            "bad_key",
+            "outage",
             "refused the API key",
         ),
-        (Failure(429, "insufficient_quota"), "quota", "quota or credit"),
-        (Failure(404, "model_not_found"), "bad_model", "no such model"),
+        (Failure(429, "insufficient_quota"), "outage", "quota or credit"),
+        (Failure(404, "model_not_found"), "outage", "no such model"),
         (Failure(400, "context_length_exceeded", "Too long."), "bad_request", "Too long."),
     ],
 )
-def test_what_can_never_work_fails_at_once_and_names_the_cause(served, model, fault, reason, cause):
+def test_a_refusal_names_its_cause_at_once(served, model, fault, reason, cause):
     model.script(fault)
-    result = served.run("generate", PROMPT)
-    assert (*state(result), len(model.requests)) == ("failed", reason, 1)
+    session = served.client.submit("generate", PROMPT)
+    served.advance(0)
+    result = session.get()
+    assert (result.reason, len(model.requests)) == (reason, 1)
     assert cause in result.error
     assert "sk-very-secret" not in result.model_dump_json()
 
@@ -220,12 +222,12 @@ def test_a_plain_sdk_call_is_counted_and_its_errors_are_understood(served, model
         Failure(429, headers={"Retry-After": "90"}),
         DROP,
         "hello",
-        Failure(429, "insufficient_quota"),
+        Failure(400, "context_length_exceeded"),
     )
     result = served.run(Job(with_sdk), None, policy={"max_errors": 1})
     assert (result.output, result.usage.tokens, result.usage.cost) == ("hello", 2, 0.25)
     assert (result.updated_at - result.created_at).total_seconds() >= 90
-    assert state(served.run(Job(with_sdk), None)) == ("failed", "quota")
+    assert state(served.run(Job(with_sdk), None)) == ("failed", "bad_request")
 
 
 def test_the_users_own_graph_is_a_generator_whose_calls_are_checkpointed(served, model):

@@ -25,15 +25,13 @@ def troubles(harness, **which):
     return [each for each in harness.client.troubles(**which) if "No worker" not in each.what]
 
 
-def test_a_small_batch_whose_key_is_refused_has_failed_and_resume_mends_it(served, model):
+def test_a_batch_whose_key_is_refused_says_so_until_the_key_works(served, model):
     model.script(BAD_KEY)
     batch = served.client.submit_batch("generate", ROWS[:1], name="b")
-    served.drain()
+    served.advance(0)
     (trouble,) = troubles(served)
-    assert (batch.status().standing, trouble.action) == ("failed", "resume")
-    assert "refused the API key" in trouble.what
+    assert "refused the API key" in trouble.detail
     model.script("OK")
-    batch.resume()
     served.drain()
     assert (batch.status().standing, troubles(served)) == ("done", [])
 

@@ -13,8 +13,9 @@ from pydantic_ai.providers.openai_compatible import OpenAICompatibleProvider
 from redraft import Job
 from redraft.cli.commands import doctor
 from redraft.llm.gateway import Gateway
+from redraft.llm.headers import used_up_for
 from redraft.settings import Settings
-from tests.support.model_server import Message, Raw
+from tests.support.model_server import Message, ModelServer, Raw
 from tests.support.providers import BEHAVIOURS
 from tests.support.scripted import state
 
@@ -60,22 +61,26 @@ def first_outcome(harness, job, input=None):
     return result
 
 
+SAYS = {
+    "rate_limit": "limiting our rate",
+    "outage": "is unavailable",
+    "crowded": "has no room",
+    "bad_request": "not retried",
+    "bad_key": "refused the API key",
+    "quota": "credit is used up",
+    "bad_model": "no such model",
+}
+
+
 def mistakes(behaviour, result):
     """What is wrong with how a session took a behaviour."""
-    expected = {
-        "rate_limit": ("waiting", "outage"),
-        "outage": ("waiting", "outage"),
-        "sample": ("exhausted", "max_attempts"),
-    }
-    if state(result) != expected.get(behaviour.expected, ("failed", behaviour.expected)):
+    ends = {"sample": ("exhausted", "max_attempts"), "bad_request": ("failed", "bad_request")}
+    if state(result) != ends.get(behaviour.expected, ("waiting", "outage")):
         return [f"{behaviour}: {state(result)} {result.error}"]
     if behaviour.expected == "sample":
         return [] if result.attempts[0].flaw == "malformed" else [f"{behaviour}: no flaw"]
-    is_readable = ("again" in result.error or "not retried" in result.error) and not set(
-        "{<"
-    ) & set(result.error)
-    is_told_apart = ("limiting our rate" in result.error) == (behaviour.expected == "rate_limit")
-    return [] if is_readable and is_told_apart else [f"{behaviour}: {result.error}"]
+    is_right = SAYS[behaviour.expected] in result.error and not set("{<") & set(result.error)
+    return [] if is_right else [f"{behaviour}: {result.error}"]
 
 
 @pytest.mark.parametrize(
@@ -175,6 +180,31 @@ def test_a_wait_of_a_day_is_probed_and_then_everything_goes_on(new_harness, mode
     assert len(model.requests) == 1 and "Slow down" in others[0].get().error
     harness.drain()
     assert all(each.get().passed for each in (first, *others)) and harness._clock.offset < 35
+
+
+@pytest.mark.usefixtures("either_client")
+def test_a_redirect_is_followed_on_the_same_server_and_else_named(new_harness, model):
+    harness = new_harness(model="m", base_url=model.url, api_key="sk-own")
+    model.script(Raw(308, "", {"Location": "/v2/chat/completions"}), "fine")
+    assert harness.run("generate", {"prompt": "Go."}).passed
+    assert [(each["path"], each["key"]) for each in model.requests][1] == (
+        "/v2/chat/completions",
+        "Bearer sk-own",
+    )
+    with ModelServer() as other:
+        model.script(Raw(308, "", {"Location": f"{other.url}/chat/completions?key=hidden"}))
+        error = first_outcome(harness, "generate", {"prompt": "Go."}).error
+        other.shutdown()
+    assert other.url in error and "hidden" not in error and other.requests == []
+
+
+def test_each_allowance_in_the_headers_is_compared_with_what_it_counts():
+    def wait(kind, left):
+        name = f"anthropic-ratelimit-{kind}"
+        return used_up_for({f"{name}-remaining": str(left), f"{name}-reset": "5s"}, 9000, 100)
+
+    assert [wait("output-tokens", 2000), wait("input-tokens", 9050)] == [None, None]
+    assert [wait("output-tokens", 50), wait("input-tokens", 2000), wait("tokens", 9050)] == [5] * 3
 
 
 def test_openai_is_told_to_keep_no_reply_unless_the_job_asks_it_to(new_harness, model, monkeypatch):

@@ -7,7 +7,9 @@ import pytest
 from pydantic import BaseModel, Field
 
 from redraft import Checks, Job
-from tests.support.model_server import Failure, Message, last_prompt
+from redraft.llm.gateway import Gateway
+from tests.support.model_server import Failure, Message, Raw, last_prompt, words
+from tests.support.providers import choice
 from tests.support.scripted import state
 
 PROMPT, GOOD = "Describe a steel kettle.", "A steel kettle that boils fast."
@@ -66,9 +68,111 @@ def test_a_stream_that_ends_without_its_last_event_does_not_pass(served, model):
 
 
 @pytest.mark.parametrize("ending", ["eos", "end_turn", None])
-def test_an_ending_that_is_only_unfamiliar_passes(served, model, ending):
+def test_each_ending_of_a_whole_reply_passes(served, model, ending):
     model.script(Message(GOOD, ending))
-    assert served.run("generate", {"prompt": PROMPT}).passed
+    assert all(served.run("generate", {"prompt": PROMPT}).passed for _ in range(3))
+
+
+@pytest.mark.parametrize("ending", ["OTHER", "max_messages", "unload", None])
+def test_any_other_ending_is_broken_off_and_so_is_none_from_a_server_that_names_them(
+    served, model, ending
+):
+    model.script(GOOD, Message("A steel kettle that", ending), GOOD)
+    served.run("generate", {"prompt": PROMPT})
+    result = served.run("generate", {"prompt": PROMPT})
+    assert [result.attempts[0].flaw, result.output] == ["broken_off", GOOD]
+
+
+@pytest.mark.parametrize(
+    ("name", "variable", "body"),
+    [
+        (
+            "google:gemini-2.5-flash",
+            "GOOGLE_GEMINI_BASE_URL",
+            {
+                "candidates": [
+                    {
+                        "content": {"role": "model", "parts": [{"text": "A steel"}]},
+                        "finishReason": "OTHER",
+                    }
+                ]
+            },
+        ),
+        (
+            "openai:gpt-4o-mini",
+            "OPENAI_BASE_URL",
+            {
+                "id": "r",
+                "created_at": 1,
+                "model": "gpt-4o-mini",
+                "object": "response",
+                "status": "incomplete",
+                "incomplete_details": {"reason": "max_messages"},
+                "output": [
+                    {
+                        "type": "message",
+                        "id": "m",
+                        "role": "assistant",
+                        "status": "incomplete",
+                        "content": [{"type": "output_text", "text": "A steel", "annotations": []}],
+                    }
+                ],
+            },
+        ),
+    ],
+    ids=["gemini", "openai"],
+)
+def test_so_it_is_in_a_providers_own_protocol(
+    new_harness, model, monkeypatch, name, variable, body
+):
+    monkeypatch.setenv(variable, model.url)
+    harness = new_harness(model=name, api_key="sk-own")
+    harness.model = Gateway(harness.settings)
+    model.script(Raw(200, body))
+    result = harness.run("generate", {"prompt": PROMPT}, policy={"max_attempts": 1})
+    assert (result.passed, result.attempts[0].flaw) == (False, "broken_off")
+
+
+def test_a_filtered_choice_with_no_message_is_filtered(served, model):
+    model.script(choice(finish_reason="content_filter"), GOOD)
+    result = served.run("generate", {"prompt": PROMPT})
+    assert (result.attempts[0].flaw, result.output, len(model.requests)) == ("filtered", GOOD, 2)
+
+
+def read(tokens, **more):
+    usage = {"prompt_tokens": tokens, "completion_tokens": 7, "total_tokens": tokens + 7}
+    return Message(GOOD, usage=usage | more)
+
+
+@pytest.mark.parametrize(
+    "prompt", [words(15_000), "鋼のやかんを説明する。" * 3000], ids=["English", "Japanese"]
+)
+def test_a_reply_to_a_prompt_that_the_server_cut_fails_and_names_the_setting(served, model, prompt):
+    model.script(read(2050))
+    result = served.run("generate", {"prompt": prompt})
+    assert (*state(result), len(model.requests), result.usage.calls) == (
+        "failed",
+        "bad_request",
+        1,
+        1,
+    )
+    assert "2,050 tokens" in result.error and "num_ctx" in result.error
+
+
+@pytest.mark.parametrize(
+    ("prompt", "reply"),
+    [
+        (words(15_000), read(900, prompt_tokens_details={"cached_tokens": 14_500})),
+        (words(15_000), read(12)),
+        ("Достопримечательности государственного заповедника. " * 1000, read(3500)),
+        ("อธิบายกาต้มน้ำเหล็ก" * 1000, read(5000)),
+        (("A kettle." + " " * 200 + "-" * 200 + "\n") * 300, read(2000)),
+    ],
+    ids=["cached", "only the uncached", "long words", "Thai", "padding"],
+)
+def test_a_low_count_for_another_reason_passes(served, model, prompt, reply):
+    model.script(reply)
+    assert served.run("generate", {"prompt": prompt, "guards": False}).passed
 
 
 @pytest.mark.parametrize("job", ["generate", Job(streaming)], ids=["whole", "streamed"])

@@ -8,7 +8,6 @@ import openai
 import pytest
 
 from redraft import Fail, Job
-from redraft.session.stumbles import stumbled
 from tests.support.model_server import DROP, Failure, last_prompt
 from tests.support.scripted import state
 
@@ -36,28 +35,11 @@ def served(new_harness, model):
     return new_harness(model="m", base_url=model.url, max_output_tokens=50)
 
 
-@pytest.fixture
-def excused(monkeypatch):
-    """The repeated failures that came while the model was down, which count against no row.
-
-    A block of bad rows can make a model look down, and timing decides which calls meet that.
-    """
-    found = []
-
-    def noting(before, *others, down):
-        if before and down:
-            found.append(before)
-        return stumbled(before, *others, down=down)
-
-    monkeypatch.setattr("redraft.context.call_reports.stumbled", noting)
-    return found
-
-
 def counts(batch):
     return {status.value: n for status, n in batch.status().counts.items() if n}
 
 
-FAULTS = {"500": (Failure(500), 10), "503": (Failure(503), 14), "drop": (DROP, 7)}
+FAULTS = {"500": (Failure(500), 30), "503": (Failure(503), 30), "drop": (DROP, 15)}
 POISONS = {"one": lambda n: n == 7, "some": lambda n: n % 20 == 0, "first": lambda n: n < 50}
 QUICK = {("503", "some"), ("drop", "one")}
 QUICK_OUTAGES = {(500, 1, 0), (503, 30, 10)}
@@ -77,14 +59,15 @@ QUICK_OUTAGES = {(500, 1, 0), (503, 30, 10)}
     ],
 )
 def test_rows_that_always_fail_end_and_the_others_get_all_their_attempts(
-    served, model, excused, fault, most, poison
+    served, model, fault, most, poison
 ):
     model.reply = poisoned(fault, calls := Counter())
     batch = served.client.submit_batch("generate", rows(160, poison), budget_tokens=10**6)
     served.drain()
     bad = sum(map(poison, range(160)))
     assert counts(batch) == {"passed": 160 - bad, "failed": bad}
-    assert sum(max(0, made - most) for made in calls.values()) <= len(excused) <= bad
+    del calls["Say OK."]
+    assert max(calls.values()) <= most
     assert served._clock.offset < 120
     assert "while others were answered" in next(
         each.error for each in batch.results() if not each.passed
@@ -144,7 +127,9 @@ def test_an_outage_that_never_ends_expires_its_sessions(served, model):
 
 
 def test_a_call_that_always_times_out_ends_and_shows_what_it_may_have_cost(served, model, time_out):
-    model.reply = lambda body: time_out() or model.hang(body)
+    model.reply = lambda body: (
+        "OK" if last_prompt(body) != "poison" else time_out() or model.hang(body)
+    )
     result = served.run("generate", {"prompt": "poison"})
     assert (*state(result), result.usage.lost_calls) == ("failed", "max_errors", 3)
     assert "timed out 3 times" in result.error and result.usage.lost_tokens > 150

@@ -82,9 +82,9 @@ def test_a_replay_keeps_no_call_twice_and_a_failure_loses_none(harness, model):
             raise waits.pop()
         return await ctx.chat("Two.")
 
-    model.script("1", Failure(401))
+    model.script("1", Failure(400, "context_length_exceeded"))
     result = harness.run(Job(twice, policy=Policy(**KEEP)), None)
-    assert (result.reason, [each.reply for each in result.calls]) == ("bad_key", ["1"])
+    assert (result.reason, [each.reply for each in result.calls]) == ("bad_request", ["1"])
 
 
 def test_passed_rows_become_examples_and_their_failed_drafts_pairs(harness, model):

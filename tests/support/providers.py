@@ -1,7 +1,8 @@
 """How providers fail, in the shapes and words that their docs, source and users' reports show.
 
 Each row has what redraft should make of it: `rate_limit` and `outage` are waits, `sample` spends an
-attempt, `bad_request` fails the row, and the rest are faults of the account.
+attempt, `bad_request` fails the row, `crowded` is tried with fewer calls at once, and the rest are
+faults of the account, which wait too.
 """
 
 from typing import NamedTuple
@@ -46,6 +47,12 @@ def listed(response):
 
 def numbered(status, code, message, **more):
     return Raw(status, {"error": {"code": code, "message": message, **more}})
+
+
+def choice(**fields):
+    """A completion whose only choice has no message."""
+    common = {"id": "1", "created": 1, "model": "m", "object": "chat.completion"}
+    return Raw(200, common | {"choices": [{"index": 0, **fields}]})
 
 
 def _quota(id):
@@ -180,6 +187,16 @@ _TABLE = {
         ("key", _GEMINI_KEY, "bad_key"),
         ("minute", _GEMINI_MINUTE, "rate_limit", 14),
         ("day", _GEMINI_DAY, "quota"),
+        (
+            "prepaid",
+            google(
+                429,
+                "RESOURCE_EXHAUSTED",
+                "Your prepayment credits are depleted. Please go to AI Studio.",
+            ),
+            "quota",
+        ),
+        ("cancelled", google(499, "CANCELLED", "The operation was cancelled."), "outage"),
         ("overloaded", google(503, "UNAVAILABLE", "The model is overloaded."), "outage"),
     ],
     "gemini-compatible": [
@@ -192,11 +209,67 @@ _TABLE = {
         ("rate-in-200", numbered(200, 429, "Temporarily rate-limited upstream."), "rate_limit"),
         ("credit", numbered(402, 402, "Insufficient credits."), "quota"),
         (
+            "in-flight",
+            Raw(
+                402,
+                {
+                    "error": {
+                        "code": 402,
+                        "message": "This request would exceed your available credits.",
+                        "metadata": {"limit_source": "in_flight_budget"},
+                    }
+                },
+                {"Retry-After": "3"},
+            ),
+            "rate_limit",
+            3,
+        ),
+        (
+            "error-as-choice",
+            choice(finish_reason="error", error={"code": 502, "message": "Upstream failed."}),
+            "outage",
+        ),
+        (
             "moderation",
             numbered(403, 403, "This model requires moderation and your input was flagged."),
             "bad_request",
         ),
         ("model", numbered(400, 400, "x/y is not a valid model ID"), "bad_model"),
+    ],
+    "xai": [
+        (
+            "guidelines",
+            Raw(
+                403,
+                {
+                    "code": "The caller does not have permission",
+                    "error": "Content violates usage guidelines.",
+                },
+            ),
+            "bad_request",
+        ),
+        (
+            "credit",
+            Raw(
+                403,
+                {
+                    "code": "The caller does not have permission",
+                    "error": "Your team has reached its monthly spending limit.",
+                },
+            ),
+            "quota",
+        ),
+    ],
+    "alibaba": [
+        (
+            "minute",
+            openai(
+                429,
+                "Allocated quota exceeded, please increase your quota limit.",
+                "insufficient_quota",
+            ),
+            "rate_limit",
+        ),
     ],
     "groq": [
         (
@@ -270,7 +343,7 @@ _TABLE = {
         (
             "context-500",
             numbered(500, 500, "Context size has been exceeded.", type="server_error"),
-            "bad_request",
+            "crowded",
         ),
         ("loading", numbered(503, 503, "Loading model", type="unavailable_error"), "outage"),
     ],

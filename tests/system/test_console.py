@@ -1,3 +1,5 @@
+import csv
+
 from playwright.sync_api import expect
 
 from redraft.session.checks import TEXT_ONLY
@@ -140,3 +142,25 @@ def test_an_operator_reads_sessions_and_steers_a_batch(fleet_with_model, page):
     expect(main).to_contain_text("No worker serves the queue 'nobody'")
     page.click("text=Pause")
     expect(main).to_contain_text("No model call starts")
+
+
+def test_a_model_with_no_price_never_shows_an_amount(fleet_with_model, page):
+    fleet = fleet_with_model
+    (fleet.folder / "rows.csv").write_text("prompt\nOne.\nTwo.\n")
+    run = fleet.cli("run", "rows.csv", "--name", "b", "--out", "out.csv")
+    batch = fleet.client.batch("b")
+    row = next(batch.results()).session_id
+    shown = [
+        run.stdout,
+        *(
+            fleet.command(*each).stdout
+            for each in (("batch", "ls"), ("batch", "report", "b"), ("show", row))
+        ),
+    ]
+    url = fleet.server("redraft", "serve")
+    for path in ("/", "/batches", f"/batches/{batch.id}", f"/sessions/{row}"):
+        page.goto(url + path)
+        shown.append(page.locator("main").inner_text())
+    assert [each for each in shown if "no price" not in each or "$0" in each] == []
+    with (fleet.folder / "out.csv").open(encoding="utf-8-sig") as file:
+        assert [line["cost"] for line in csv.DictReader(file)] == ["", ""]

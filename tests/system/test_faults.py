@@ -359,7 +359,7 @@ def test_no_user_content_reaches_celery_and_no_key_reaches_a_log(
 ):
     fleet, heard = fleet_with_model, []
     fleet.set(api_key="sk-very-secret", log_format="json")
-    model.script(Failure(401, message="Bad key sk-very-secret"))
+    model.script(Failure(400, message="Bad key sk-very-secret"))
     listener = shared_redis.db.pubsub()
     listener.psubscribe(
         **{f"{fleet.namespace}:celery:*": lambda message: heard.append(message["data"])}

@@ -10,7 +10,7 @@ _COMMANDS = {
     "Run a file": "run batch schedule doctor",
     "Review drafts": "inbox show approve retry reject answer undo",
     "Run a fleet": "worker serve flower",
-    "Single sessions": "submit ls cancel purge plan tenant graph",
+    "Single sessions": "submit ls cancel retry-failed purge plan tenant graph",
 }
 _OPTIONS = {
     "Common options": "--job --prompt --file --cron --timezone --model --out --budget-cost "

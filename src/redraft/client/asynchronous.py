@@ -150,8 +150,9 @@ class AsyncClient(AsyncPeople):
         """Start a session, or find the one with the same job, `key` and input.
 
         Another input under that key raises `Conflict`, unless `on_change="restart"`. `rerun`
-        starts a finished session afresh. `policy` is laid over the job's own. `plan` is what a
-        planner would give, and takes the place of one. A `tenant` has its own keys and its own turn.
+        starts a finished session afresh, and one that failed through no fault of its own goes on.
+        `policy` is laid over the job's own. `plan` is what a planner would give, and takes the place
+        of one. A `tenant` has its own keys and its own turn.
         The job may be the path of a job file, whose template is filled from `input`.
         """
         if self._connection.trusts_inputs and is_job_file(job):
@@ -217,6 +218,18 @@ class AsyncClient(AsyncPeople):
     ) -> Page[Result]:
         """A page of sessions, newest first."""
         return await searching.page(self._connection, status, job, tenant, limit, cursor)
+
+    async def retry_failed(self, *, job: AnyJob | None = None, tenant: str | None = None) -> int:
+        """Give the failed sessions outside batches the attempts that they have left. Gives how many.
+
+        So it does those that expired while they waited for a provider.
+        """
+        sessions, reopened = self._connection.store.sessions, 0
+        for status in (Status.FAILED, Status.EXPIRED):
+            async for record in searching.every(self._connection, status, job, tenant):
+                if not record.batch and (change := amendments.try_again(record)):
+                    reopened += await sessions.amend(record, change)
+        return reopened
 
     def tenant(self, name: str) -> AsyncTenant:
         """A handle on a tenant: its usage, its budget and its sessions."""

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
-from contextlib import suppress
 from typing import TypeVar
 
 from redraft.client.connection import Connection
 from redraft.client.requests import check_status
-from redraft.errors import Conflict, InvalidInput
+from redraft.errors import InvalidInput
 from redraft.session.change import Change
 from redraft.session.limits import check_name
-from redraft.session.record import Record
+from redraft.session.record import Record, readable
 from redraft.session.result import Result, result_of
 from redraft.session.status import Status
 
@@ -82,10 +81,3 @@ class RowFilter:
         best, below = record.progress.best, self._below
         is_low = below is None or not best or best.merit < below
         return is_low and (not self.statuses or record.status in self.statuses)
-
-
-def readable(records: Sequence[Record]) -> Iterator[Record]:
-    """Those that this release may change."""
-    for record in records:
-        with suppress(Conflict):
-            yield record.readable()

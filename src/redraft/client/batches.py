@@ -13,7 +13,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic
 
-from redraft.client.batch_rows import BatchRows, RowFilter, readable
+from redraft.client.batch_rows import BatchRows, RowFilter
 from redraft.client.connection import Connection
 from redraft.client.requests import AnyJob, check_cursor, check_limit, typed_result
 from redraft.errors import Conflict, InvalidInput, Unavailable
@@ -25,7 +25,7 @@ from redraft.session.fleet import PRIVATE_QUEUE
 from redraft.session.identity import derived_id
 from redraft.session.limits import MAX_SAMPLE, check_key, check_name
 from redraft.session.policy import Overrides, check_overrides
-from redraft.session.record import Record
+from redraft.session.record import Record, readable
 from redraft.session.result import DraftT, Page, Result, result_of
 from redraft.session.status import Status
 from redraft.session.troubles import FAULTS_OF_A_BATCH
@@ -113,12 +113,8 @@ class AsyncBatch(Generic[DraftT]):
             renew_budget=renew_budget,
         )
 
-        def tried_again(record: Record) -> Change | None:
-            failed = record.status is Status.FAILED
-            return amendments.reopen(record, {}, new_round=False) if failed else None
-
         if (await self.status()).reason in FAULTS_OF_A_BATCH:
-            await self._rows.amend(tried_again)
+            await self._rows.amend(amendments.try_again)
         batches = self._connection.store.batches
         await batches.resume(self.id, new_terms)
         if funds := await batches.funds_to_offer(self.id):

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import re
+from collections.abc import AsyncIterator
 
 from redraft.client.connection import Connection
 from redraft.client.requests import AnyJob, check_cursor, check_limit, check_status, id_of, name_of
 from redraft.session.identity import row_id
 from redraft.session.limits import MAX_KEY_LENGTH, NAME_PATTERN, check_name
-from redraft.session.record import Record
+from redraft.session.record import Record, readable
 from redraft.session.result import Page, Result, result_of
 from redraft.session.status import Status
 
-_MOST_FOUND, _SHORTEST_START = 50, 6
+_MOST_FOUND, _SHORTEST_START, _AT_ONCE = 50, 6, 200
 _MOST_LOOKS = 50
 """Each looks at a thousand sessions, so a page of a rare job may be short, with a cursor."""
 
@@ -53,3 +54,18 @@ async def page(
             break
     items = [result_of(record).model_copy(update={"calls": []}) for record in found]
     return Page(items=items, cursor=None if before is None else str(before))
+
+
+async def every(
+    connection: Connection, status: Status, job: AnyJob | None, tenant: str | None
+) -> AsyncIterator[Record]:
+    """All the sessions with a status, and with any job and tenant that are given."""
+    sessions, before = connection.store.sessions, None
+    name = name_of(job) if job else None
+    owner = None if tenant is None else check_name(tenant, "tenant name")
+    while True:
+        ids, before = await sessions.ids(status, name, before, _AT_ONCE, owner)
+        for record in readable(await sessions.read_many(ids)):
+            yield record
+        if before is None:
+            return

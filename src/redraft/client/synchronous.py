@@ -218,6 +218,7 @@ class Client:
     is_signed_out = blocking(AsyncClient.is_signed_out)
     ping = blocking(AsyncClient.ping)
     server_info = blocking(AsyncClient.server_info)
+    retry_failed = blocking(AsyncClient.retry_failed)
     troubles = blocking(AsyncClient.troubles)
     overview = blocking(AsyncClient.overview)
     review = blocking(AsyncClient.review)

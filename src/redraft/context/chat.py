@@ -5,13 +5,16 @@ from __future__ import annotations
 import asyncio
 import json
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from redraft.context import deferring, transcript
+from redraft.context.canary import ask_canary
 from redraft.context.invocation import Invocation
-from redraft.context.journal import Checkpoint
+from redraft.context.journal import CUT_AT, Checkpoint
 from redraft.context.meter import Hold
 from redraft.context.state import SessionState
+from redraft.llm.cut_prompts import cut_prompt
 from redraft.llm.deferred import Returned
 from redraft.llm.errors import classify_error
 from redraft.llm.gateway import Gateway
@@ -64,6 +67,7 @@ class _Answer(NamedTuple):
     reply: Reply
     granted: int
     bill: Bill | None = None
+    is_capped: bool = False
 
 
 def _read(returned: Returned) -> _Answer:
@@ -86,18 +90,44 @@ class MeteredCall:
     """What a provider's batch has given for it, until that has been looked at."""
     turns: tuple[Turn, ...] = ()
     """The request as `keep_calls` keeps it."""
+    cut_at: int = 0
+    """The output limit at which a budget has cut its reply short, if one has."""
 
     async def make(self, request: Request) -> Paid:
-        """Ask the request's model or, while that is down, the policy's fallbacks in turn."""
-        session = self.invocation.session
+        """Ask the request's model. If that is one of a learned pool and rejects it, ask the others."""
+        session, asked_for = self.invocation.session, request.model
         if session.policy.keep_calls:
             self.turns = transcript.turns_of(request)
         if any(each.images for each in request.messages):
             request = await session.pictures.filled_in(request)
+        if self.key + CUT_AT in session.journal:
+            self.cut_at = session.journal[self.key + CUT_AT]
         self.returned = deferring.returned_for(self.invocation, self.key, request)
-        asked_for = request.model
         if self.returned:  # a rerun may have changed the rung, or a deploy the setting
             request = replace(request, model=self.returned.terms.model)
+        others = self._rest_of_the_pool(asked_for, request.model)
+        while True:
+            try:
+                model, paid = await self._ask_or_fall_back(request)
+                break
+            except NamedFailure as failure:
+                if failure.reason is not Reason.BAD_REQUEST or not others:
+                    raise
+                request = request.to(others.pop(0))
+        if model == asked_for:
+            return paid
+        return paid._replace(outcome=replace(paid.outcome, model=model))
+
+    def _rest_of_the_pool(self, first: str, present: str) -> list[str]:
+        policy = self.invocation.session.policy
+        if policy.ladder != "learned" or self.invocation.caller != "generator":
+            return []
+        pool = list(dict.fromkeys([first, *policy.models]))
+        return pool[pool.index(present) + 1 :] if first in policy.models and present in pool else []
+
+    async def _ask_or_fall_back(self, request: Request) -> tuple[str, Paid]:
+        """Ask the request's model or, while that is down, the policy's fallbacks in turn."""
+        session = self.invocation.session
         models = list(dict.fromkeys([request.model, *session.policy.fallback]))
         if (slow := session.calls.last_failed_on(self.key)) in models and not self.returned:
             models.append(models.pop(models.index(slow)))
@@ -112,9 +142,7 @@ class MeteredCall:
                 # In one model's line, it would not notice another's return.
                 raise Stumble(str(setback), _RECHECK_SECONDS) from None
             break
-        if model == asked_for:
-            return paid
-        return paid._replace(outcome=replace(paid.outcome, model=model))
+        return model, paid
 
     async def _ask(self, request: Request) -> Paid:
         session, services, model = self.invocation.session, self.invocation.services, request.model
@@ -128,7 +156,7 @@ class MeteredCall:
             if returned:
                 limit, ceiling = returned.terms.limit, returned.terms.ceiling
             is_raised = limit > request.max_tokens
-            needed = min(limit, max(least, request.max_tokens if is_raised else 0))
+            needed = min(limit, max(least, 2 * self.cut_at, request.max_tokens if is_raised else 0))
             try:
                 answer = (
                     _read(returned)
@@ -144,17 +172,37 @@ class MeteredCall:
                 continue
             if answer is None:
                 continue
-            reply, granted, bill = answer
+            reply, granted, bill, is_capped = answer
             outcome, kept = outcome_of(reply, request), await self._kept(model, reply)
+            if why := cut_prompt(request, reply):
+                await session.journal.save(kept, bill=bill)
+                raise NamedFailure(Reason.BAD_REQUEST, why)
             starved = thinking_used_it_up(reply, outcome)
-            if outcome.flaw == "cut_off" and granted < limit:
-                least = limit  # the budget cut it short, not the model. Asking for more stops at the cap
-            elif not (starved and limit < ceiling and limits.raise_above(model, limit)):
-                if not limits.is_too_low(model, limit, starved=starved):
-                    return Paid(outcome, reply, bill, kept)
+            fills_its_limit = not reply.finish_reason and reply.usage.output >= granted
+            if granted < limit and (outcome.flaw == "cut_off" or fills_its_limit):
+                # The budget cut it short, not the model. Asking for more stops at the cap.
+                await self._ask_for_more_than(limit if returned else granted, kept, bill)
+            elif starved and limit < ceiling and limits.raise_above(model, limit):
+                await session.journal.save(kept, bill=bill)
+            elif limits.is_too_low(model, limit, starved=starved):
                 await session.journal.save(kept, bill=bill)
                 raise NamedFailure(Reason.OUTPUT_LIMIT, too_low(model, limit))
-            await session.journal.save(kept, bill=bill)
+            else:
+                if bill and is_capped and reply.usage.output and not outcome.flaw:
+                    bill = bill._replace(kind=self.invocation.kind)
+                return Paid(outcome, reply, bill, kept)
+
+    async def _ask_for_more_than(self, limit: int, kept: Update | None, bill: Bill | None) -> None:
+        """The limit is stored with the bill, so that no later pass pays for the same cut reply."""
+        self.cut_at = limit
+        entries = {self.key + CUT_AT: str(limit)}
+        await self.invocation.session.journal.save(kept, entries=entries, bill=bill)
+
+    def _may_be_fitted(self, request: Request) -> bool:
+        """A stream would show the cut reply, and some limits must be above a budget for thinking."""
+        if self.own_limit or self.stream or self.cut_at:
+            return False
+        return not any("think" in name or "reasoning" in name for name in request.settings)
 
     async def _kept(self, model: str, reply: Reply) -> Update | None:
         if not self.turns:
@@ -169,10 +217,12 @@ class MeteredCall:
         session, model, input = self.invocation.session, request.model, most_input_tokens(request)
         delivery = await deferring.delivery_of(self.invocation, request)
         if delivery == "batch" and not request.of_agent:
-            limits = limit, needed, ceiling
-            await deferring.defer(self.invocation, self.key, request, limits, input)
+            await deferring.defer(
+                self.invocation, self.key, request, (limit, needed, ceiling), input
+            )
         elif delivery == "flex":
             request = replace(request, settings={"service_tier": "flex", **request.settings})
+        limits = self.invocation.services.experience.output_limits
         hold = await session.meter.reserve(
             model,
             input,
@@ -180,12 +230,22 @@ class MeteredCall:
             least_output=needed,
             settings=request.settings,
             has_fallback=bool(session.policy.fallback),
+            kind=self.invocation.kind if self._may_be_fitted(request) else None,
+            reasoning=limits.beyond(model),
         )
-        if (reply := await self._send(request, hold)) is None:
+        try:
+            reply = await self._send(request, hold)
+        except UnusableReply:  # Groq gives an error for JSON that has reached the limit
+            if hold.output_tokens == limit or self.cut_at:
+                raise
+            await self._ask_for_more_than(hold.output_tokens, None, None)
             return None
+        if reply is None:
+            return None
+        limits.note(model, reply.usage, hold.output_tokens)
         usage = await self.invocation.services.prices.usage(model, reply.usage)
         bill = session.meter.bill(hold, usage, unknown=not usage.tokens)
-        return _Answer(reply, hold.output_tokens, bill)
+        return _Answer(reply, hold.output_tokens, bill, hold.is_capped)
 
     async def _send(self, request: Request, hold: Hold) -> Reply | None:
         """The reply, or None if the call has to get in line again."""
@@ -196,7 +256,12 @@ class MeteredCall:
             request = replace(
                 request, max_tokens=hold.output_tokens, delay=hold.delay, on_text=on_text
             )
-        session.calls.sent(hold, self.key)
+        await session.calls.wait_to_be_alone(hold, self.key)
+        has_own_model = request.of_agent and request.of_agent.model
+        if isinstance(self.invocation.services.models, Gateway) and not has_own_model:
+            session.calls.sent(hold, self.key, partial(ask_canary, self.invocation, request))
+        else:
+            session.calls.sent(hold, self.key)
         try:
             reply = await self.invocation.services.models.complete(request)
         except Withdrawn:

@@ -80,11 +80,10 @@ async def defer(
     deferral = Deferral(
         request=stored_request(request),
         terms=json.dumps(Terms(limit, ceiling, session.policy.max_errors, request.model, asked)),
-        kind=f"{invocation.caller}:{invocation.name.partition('@')[0]}",
         key=key + DEFERRED,
         journal=marks | session.journal.call_entry(key),
     )
-    if await session.meter.defer(id, request, input, limit, least, deferral):
+    if await session.meter.defer(id, request, input, limit, least, invocation.kind, deferral):
         session.journal.note_deferred(marks)
         raise AtProvider
 

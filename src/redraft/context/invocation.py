@@ -59,6 +59,11 @@ class Invocation:
         self._suspension: Suspend | None = None
 
     @property
+    def kind(self) -> str:
+        """The same for the calls of one function, whose replies are of a like length."""
+        return f"{self.caller}:{self.name.partition('@')[0]}"
+
+    @property
     def writer(self) -> str | None:
         """The model that a generator's draft came from."""
         return self.model_used or self.agent_model

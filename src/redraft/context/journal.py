@@ -21,6 +21,8 @@ DEFERRED = "@deferred"
 """Ends the key of the entry that follows a call through a provider's batch."""
 DOUBTED = "@doubted"
 """Ends the key of the entry that says that a rerun has changed the rules since it was deferred."""
+CUT_AT = "@cut_at"
+"""Ends the key of the entry that has the output limit at which a budget cut a call's reply short."""
 
 
 class Checkpoint(NamedTuple):
@@ -51,7 +53,9 @@ class Journal:
         """Checkpoints that were left for the commit."""
         self._leases, self._lease, self._entries = leases, lease, entries
         values = [
-            value for key, value in entries.items() if not key.endswith((_CALL, DEFERRED, DOUBTED))
+            value
+            for key, value in entries.items()
+            if not key.endswith((_CALL, DEFERRED, DOUBTED, CUT_AT))
         ]
         self._count, self._size = len(values), sum(map(len, values))
         self._calls: dict[str, dict[int, Call | None]] | None = None

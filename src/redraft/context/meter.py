@@ -29,7 +29,7 @@ _NO_LIMIT = RateLimit.model_construct()
 _WAITS = {
     "budget": (
         Reason.BUDGET,
-        "Calls in flight hold the rest of the budget. This one goes when they have ended.",
+        "Calls in flight hold as much of the budget as they may. This one goes when one has ended.",
     ),
     "width": (
         Reason.RATE_LIMIT,
@@ -65,6 +65,8 @@ class Hold(NamedTuple):
     """The seconds until its turn."""
     review: bool
     """The model's pace should be reviewed when this call is answered."""
+    is_capped: bool
+    """Its batch or its tenant has a budget."""
 
 
 class Meter:
@@ -106,22 +108,32 @@ class Meter:
         force: bool = False,
         stay: bool = False,
         has_fallback: bool = False,
+        out_of_turn: bool = False,
+        kind: str | None = None,
+        reasoning: int = 0,
     ) -> Hold:
         """Take a hold for one call. Near a cap, it may allow as few as `least_output` tokens.
 
-        `force` checks nothing. With `stay`, a wait for its turn happens here, within the pass.
+        So it may if replies of its `kind` are short. `reasoning` is billed on top of the output limit.
+        `force` checks nothing, and `out_of_turn` only the budgets. With `stay`, a wait for its turn
+        happens here, within the pass.
         """
         rates = (
             (cost, 0.0)
             if cost is not None
             else await self._prices.bound(model, input_tokens, settings)
         )
+        if reasoning:
+            input_tokens += reasoning
+            rates = rates and (rates[0] + reasoning * rates[1], rates[1])
         request = self._reservation(
             str(next(self._numbers)), model, input_tokens, output_tokens, least_output, rates
-        )._replace(force=force, has_fallback=has_fallback)
+        )._replace(
+            force=force, has_fallback=has_fallback, out_of_turn=out_of_turn, stay=stay, kind=kind
+        )
         while True:
             match await self._leases.reserve(self._lease, request):
-                case ["ok", granted, now, crowd, number, delay, review]:
+                case ["ok", granted, now, crowd, number, delay, review, capped]:
                     self.has_admitted = True
                     return Hold(
                         request.hold,
@@ -136,6 +148,7 @@ class Meter:
                         number=number,
                         delay=delay / 1000,
                         review=bool(review),
+                        is_capped=bool(capped),
                     )
                 case ["wait", line, "down", why]:
                     raise ModelDown(Reason.OUTAGE, line, why)
@@ -145,11 +158,18 @@ class Meter:
                     raise self._refused(request, refusal)
 
     async def defer(
-        self, id: str, call: Request, input: int, output: int, least: int, deferral: Deferral
+        self,
+        id: str,
+        call: Request,
+        input: int,
+        output: int,
+        least: int,
+        kind: str,
+        deferral: Deferral,
     ) -> bool:
         """Take a hold at the batch price, and store the call with it. False if it must be made now."""
         rates = await self._prices.bound(call.model, input, call.settings, tier=BATCH)
-        request = self._reservation(id, call.model, input, output, least, rates)
+        request = self._reservation(id, call.model, input, output, least, rates)._replace(kind=kind)
         match await self._leases.defer(self._lease, request, deferral):
             case ["deferred"]:
                 self.has_admitted = True
@@ -243,6 +263,7 @@ class Meter:
             withdrawn=withdrawn,
             beyond_hold=more_tokens or more_cost,
             overruns=1 if overran else None,
+            unpriced_calls=usage.unpriced_calls or None,
         )
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from redraft.errors import InvalidInput
 from redraft.llm.billing import Billed, billed_in
 from redraft.llm.errors import classify_error
+from redraft.llm.prices import usage_of
 from redraft.session.attempt import Usage
 from redraft.session.setbacks import GiveWay, OverBudget
 
@@ -82,9 +83,7 @@ class OwnCalls:
             else getattr(reported, "requests", None)
         )
         calls = requests or int(bool(billed.input or billed.output or cost))
-        used = Usage(
-            input_tokens=billed.input, output_tokens=billed.output, cost=cost or 0, calls=calls
-        )
+        used = usage_of(billed, cost, calls)
         was_over = session.meter.over_budget
         await session.journal.save(bill=session.meter.bill(hold, used))
         await session.calls.answered(hold)

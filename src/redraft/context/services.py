@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -16,12 +17,22 @@ if TYPE_CHECKING:
     from redraft.store.store import Store
 
 
+@dataclass
+class Canary:
+    """What a process's latest canary to one model met, and until when that counts."""
+
+    met: str | None = None
+    stands_until: float = 0
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
 @dataclass(frozen=True)
 class Experience:
     """What a process has learned from its own calls, by model."""
 
     output_limits: OutputLimits = field(default_factory=OutputLimits)
     latency: defaultdict[str, Latency] = field(default_factory=lambda: defaultdict(Latency))
+    canaries: defaultdict[str, Canary] = field(default_factory=lambda: defaultdict(Canary))
     excess: dict[tuple[str, str], tuple[int, float]] = field(default_factory=dict)
     """By job and model, the most tokens and dollars that a job's own call has used beyond its reserve."""
 

@@ -45,9 +45,7 @@ class SessionState:
         """Gives the pass its whole timeout again. An agent has that for each of its steps."""
         self._settings, self._claimed_at = services.settings, time.monotonic()
         progress = self._progress = self.record.progress.claimed(self.record.now)
-        self.calls = CallReports(
-            services, self.meter, self.journal, self.policy, lease.id, progress.stumbles
-        )
+        self.calls = CallReports(services, self.meter, self.journal, self.policy, self.record)
         self._input, self._plan = self.record.input, self.record.plan
         self._findings: Any = None
         self._is_pausing = False

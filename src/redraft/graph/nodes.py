@@ -14,7 +14,7 @@ from redraft.graph.drafting import write_drafts
 from redraft.graph.loading import load
 from redraft.graph.planning import before_pause, follows_plan, tend_plan
 from redraft.graph.rescoring import rescore
-from redraft.graph.saving import describe, named, save, summary
+from redraft.graph.saving import describe, named, save, stop_for_a_fault, summary
 from redraft.graph.state import Outcome, Pass, WorkerServices
 from redraft.graph.steps import run_phase
 from redraft.session.attempt import Attempt
@@ -210,6 +210,7 @@ class CheckSetback(Node):
             stumbles=session.calls.stumbles,
         )
         text = describe(setback, ctx.deps.settings)
+        setback = await stop_for_a_fault(ctx.deps, session, setback, text)
         change = after_setback(
             setback,
             text,

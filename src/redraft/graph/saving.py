@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 from redraft.graph.state import Pass, WorkerServices
 from redraft.session.change import Change, Queue, Update, Wait
 from redraft.session.checkpoint_keys import MESSAGES_KEY
+from redraft.session.fleet import PRIVATE_QUEUE
 from redraft.session.limits import TooLarge, clip, encode
-from redraft.session.setbacks import Fail, NamedFailure, RetryLater, Suspend
+from redraft.session.setbacks import Fail, NamedFailure, Outage, RetryLater, Suspend
 from redraft.session.status import Reason
 
 if TYPE_CHECKING:
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from redraft.settings import Settings
 
 _SHOWN_MESSAGES = 50
+_MOST_WAITS = 4
+"""For a call of the job's own that was not reserved, of which no more is known."""
 
 
 async def save(
@@ -50,6 +53,29 @@ def named(setback: BaseException) -> BaseException:
     return (
         NamedFailure(Reason.TOO_LARGE, str(setback)) if isinstance(setback, TooLarge) else setback
     )
+
+
+async def stop_for_a_fault(
+    services: WorkerServices, session: SessionState, setback: BaseException, text: str
+) -> BaseException:
+    """Stop for a lasting fault of the account where waiting would not do, and give the setback.
+
+    A run in its caller's own process has read its key once, and someone is waiting for it. A fleet
+    waits for the cure, but pauses a batch before its rows reach `max_age`.
+    """
+    if not (isinstance(setback, Outage) and setback.fault):
+        return setback
+    if not (setback.lasted or session.progress.waits >= _MOST_WAITS):
+        return setback
+    batches, batch = services.store.batches, session.record.batch
+    queue = (await batches.status(batch)).queue if batch else session.record.queue
+    is_late = max(setback.lasted, session.progress.age) > session.policy.max_age / 2
+    if not (str(queue).startswith(PRIVATE_QUEUE) or (batch and is_late)):
+        return setback
+    if not batch:
+        return NamedFailure(setback.fault, text)
+    await batches.pause(batch, setback.fault, text)
+    return setback
 
 
 def describe(setback: BaseException, settings: Settings) -> str:

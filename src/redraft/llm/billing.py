@@ -100,7 +100,8 @@ def dollars(value: Any) -> float | None:
 def _reported_cost(usage: Any) -> float | None:
     cost = _at(usage, "logfire_ai_gateway.cost") or _at(usage, "cost")
     if cost is None:
-        return None
+        ticks = _at(usage, "cost_in_usd_ticks")  # xAI's
+        return dollars(ticks / 10**10) if isinstance(ticks, int) else None
     total = dollars(_at(cost, "total_cost") or cost)  # Perplexity itemises it
     if total is not None and _at(usage, "is_byok"):  # OpenRouter's own part is then only a fee
         total += dollars(_at(usage, "cost_details.upstream_inference_cost")) or 0

@@ -18,6 +18,7 @@ import aiohttp
 from redraft.llm.errors import NoReply
 
 _MOST_TO_A_SERVER, _CONNECT_SECONDS = 1000, 10
+_MOST_REDIRECTS = 5
 _IDLE_SECONDS = 4
 """Many servers close an idle connection after five, and a call sent just then would count as billed."""
 
@@ -49,16 +50,23 @@ class Connections:
                 max_field_size=2**16,
                 max_headers=1000,
             )
-        return await self._session.request(
-            method,
-            url,
-            headers=headers,
-            data=body,
-            ssl=await self._trusted() if url.startswith("https") else True,
-            timeout=_timeouts(timeout),
-            allow_redirects=False,
-            auto_decompress=decompress,
-        )
+        for _ in range(_MOST_REDIRECTS):
+            response = await self._session.request(
+                method,
+                url,
+                headers=headers,
+                data=body,
+                ssl=await self._trusted() if url.startswith("https") else True,
+                timeout=_timeouts(timeout),
+                allow_redirects=False,
+                auto_decompress=decompress,
+            )
+            onward = _redirected(response, headers) if 300 < response.status < 400 else None
+            if onward is None:
+                break
+            response.release()
+            url, headers = onward
+        return response
 
     async def close(self) -> None:
         """Close every connection. A later request opens new ones."""
@@ -72,6 +80,22 @@ class Connections:
                 asyncio.to_thread(lambda: importlib.import_module("httpx2").create_ssl_context())
             )
         return await asyncio.shield(self._trust)
+
+
+def _redirected(
+    response: aiohttp.ClientResponse, headers: Mapping[str, str]
+) -> tuple[str, Mapping[str, str]] | None:
+    """The URL and the headers to go on with. Neither a key nor a prompt goes to another server."""
+    here, is_download = response.url, response.method == "GET"
+    try:
+        there = here.join(type(here)(response.headers["location"], encoded=True))
+    except (KeyError, ValueError):
+        return None
+    is_upgrade = (here.port, there.port, there.scheme) == (80, 443, "https")
+    is_same = here.host == there.host and (here.port == there.port or is_upgrade)
+    if is_same and (is_download or response.status in (307, 308)):
+        return str(there), {name: each for name, each in headers.items() if name.lower() != "host"}
+    return (str(there), {}) if is_download else None
 
 
 @lru_cache(64)

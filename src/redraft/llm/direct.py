@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 from redraft.llm.billing import billed_in, with_charges
+from redraft.llm.choices import first_choice, has_only_an_ending
 from redraft.llm.connections import Connections, no_reply
 from redraft.llm.errors import ErrorReply
 from redraft.llm.headers import used_up_for
@@ -147,8 +148,9 @@ def _is_strict(schema: Any) -> bool:
 
 
 def _reply(body: Any, headers: Mapping[str, str]) -> Reply:
-    choice = body["choices"][0]
-    message, billed = choice["message"], billed_in(body.get("usage"))
+    choice = first_choice(body, headers)
+    message = {} if has_only_an_ending(choice) else choice["message"]
+    billed = billed_in(body.get("usage"))
     text, refusal = message.get("content") or "", message.get("refusal")
     reasoned = bool(message.get("reasoning") or message.get("reasoning_content"))
     if isinstance(text, list):  # of parts, as from Mistral
@@ -165,5 +167,5 @@ def _reply(body: Any, headers: Mapping[str, str]) -> Reply:
         finish_reason="refusal" if refusal else str(choice.get("finish_reason") or ""),
         reasoned=reasoned,
         billed=billed,
-        used_up_for=used_up_for(headers, billed.input + billed.output),
+        used_up_for=used_up_for(headers, billed.input, billed.output),
     )

@@ -1,4 +1,7 @@
-"""Classes a provider's error, once: as a wait, or as a fault of this sample, this row or this account.
+"""Reads a provider's error: its words, its wait, and a first guess at its cause.
+
+The guess is only a hint, because wordings change faster than any table. context/call_reports.py
+goes by what happens to other calls.
 
 It knows the errors of pydantic-ai and of the providers' own SDKs, so a job that brings its own
 agent or client is treated like one that uses `ctx.chat`. It goes by class names, because importing
@@ -12,75 +15,81 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from redraft.llm.billing import Billed, billed_in
-from redraft.llm.error_codes import Cause, cause_of_code
 from redraft.llm.headers import retry_after, seconds_in, used_up_for
 from redraft.llm.replies import FEEDBACK, UnusableReply
 from redraft.llm.request import Request
+from redraft.session.identity import digest
 from redraft.session.limits import clip
 from redraft.session.setbacks import NamedFailure, Outage
 from redraft.session.status import Reason
+from redraft.session.stumbles import Kind
 
+Cause = Literal[
+    "rate_limit",
+    "outage",
+    "crowded",
+    "sample",
+    "too_long",
+    "bad_request",
+    "bad_key",
+    "quota",
+    "bad_model",
+]
 _LIBRARIES = ("pydantic_ai", "openai", "anthropic", "groq", "google.genai")
 _NO_REPLY = {"ModelConnectionError", "ModelRequestTimeout", "APIConnectionError"}
 _UNSENT = ("ConnectError", "ConnectTimeout", "PoolTimeout")
 _GARBLED = {"ModelEmptyResponseError", "ModelInvalidResponseError"}
-_CAUSE_OF_KIND: dict[str, Cause] = {
-    "ModelQuotaExceededError": "quota",
-    "ModelAuthenticationError": "bad_key",
-    "ModelNotFoundError": "bad_model",
-    "ModelContextWindowExceededError": "too_long",
-    "ModelRateLimitError": "rate_limit",
-    "ModelUnavailableError": "outage",
-}
 _CAUSE_OF_STATUS: dict[int, Cause] = {
-    401: "bad_key",
+    **dict.fromkeys((301, 302, 303, 307, 308, 404), "bad_model"),
+    **dict.fromkeys((401, 403), "bad_key"),
+    **dict.fromkeys((408, 409, 425, 498, 499), "outage"),
     402: "quota",
-    403: "bad_key",
-    404: "bad_model",
     413: "too_long",
     429: "rate_limit",
-    **dict.fromkeys((408, 409, 425, 498), "outage"),
 }
-# What pydantic-ai does not know, or knows for only one provider's client. tests/support/providers.py
-# has each provider's own words.
+# Where the status misleads. tests/support/providers.py has each provider's own words.
 _WORDING: dict[Cause, str] = {
     "sample": "json_validate_failed|tool_use_failed|output_parse_failed",
-    "quota": "credit balance is too low|insufficient.(balance|credits|funds)|budget.(has been |limit )?exceeded"
-    "|exceeded ?budget|blocked_api_access|spend(ing)? (limit|cap)|reached your specified .*usage limits",
-    "too_long": "request too large|exceed_context_size|context size|context.?window.?exceeded|prompt is too long"
-    "|longer than the maximum model length|exceeds the context length",
-    "bad_key": "api key (is )?(not valid|expired)|pass a valid api key|incorrect api key",
-    "bad_model": "not a valid model|invalid model name|model_decommissioned|requires more system memory",
-    "bad_request": "input was flagged|roles must alternate|jinja exception|system role not supported",
+    "crowded": "context size has been exceeded|kv cache is full",
+    "too_long": "request too large|context.?(size|window|length).?exceeded|exceed_context_size|prompt is too long"
+    "|max(imum)? (context|model) length|exceeds the (context length|maximum number of tokens)",
+    "rate_limit": "in_flight_budget|allocated quota exceeded",
+    "quota": "credit.balance|credits are depleted|insufficient.(balance|credits|funds|quota)|blocked_api_access"
+    "|budget.(has been |limit )?exceeded|exceeded ?budget|(billing.hard|spend(ing)?|usage).(limit|cap)"
+    "|exceeded_current_quota|enable billing|perday",
+    "bad_key": "api.key.(is )?(not valid|invalid|expired)|(invalid|incorrect).api.key",
+    "bad_model": "not a valid model|invalid model name|model_(decommissioned|not_found)"
+    "|requires more system memory",
+    "bad_request": "flagged|violates usage guidelines|content.(filter|policy|management)"
+    "|roles must alternate|jinja exception|system role not supported",
 }
 _SAID_WAIT = re.compile(
     r"(?:try again|retry) (?:in|after) (\d[\d.hms]*?)(?:\.?$|\.? )", re.IGNORECASE
 )
+NOT_RETRIED = "It is not retried. Change the input or the job."
 _ADVICE: dict[Cause, tuple[str, str]] = {
     "rate_limit": ("The provider is limiting our rate", "redraft slows down and tries again."),
     "outage": ("The provider is unavailable", "redraft waits and tries again."),
+    "crowded": ("The server has no room for this call", "redraft tries again with fewer at once."),
     "too_long": (
         "The request is too large for the model or the account",
         "It is not retried. Shorten the input, or lower --max-output-tokens.",
     ),
     "bad_request": (
         "The provider rejected the request",
-        "It is not retried. Change the input or the job.",
+        NOT_RETRIED,
     ),
-    "bad_key": (
-        "The provider refused the API key",
-        "It is not retried. Correct the key, and run it again.",
-    ),
+    "bad_key": ("The provider refused the API key", "Correct the key, and the calls go out again."),
     "quota": (
         "The provider's quota or credit is used up",
-        "It is not retried. Add credit or raise the limit there, and run it again.",
+        "Add credit or raise the limit there, and the calls go out again.",
     ),
     "bad_model": (
         "The provider has no such model or address",
-        "It is not retried. Check the model's name and the server's URL, and run it again.",
+        "Correct the model's name or the server's URL, and the calls go out again.",
     ),
 }
 
@@ -124,7 +133,10 @@ class ErrorReply(Exception):
         )
 
     def __str__(self) -> str:
-        return ": ".join(filter(None, (f"HTTP {self.status}" if self.status else "", self.message)))
+        moved = self.headers.get("location", "").partition("?")[0]
+        status = f"HTTP {self.status}" if self.status else ""
+        parts = (status, moved and f"moved to {moved}", self.message)
+        return ": ".join(filter(None, parts))
 
 
 class NoReply(Exception):
@@ -142,10 +154,16 @@ class ProviderError:
     cause: Cause
     setback: Outage | NamedFailure | UnusableReply
     maybe_billed: bool
-    could_be_the_input: bool = False
-    """It is an outage of a kind that one input can cause, such as a 500."""
+    kind: Kind | None = None
+    """How it counts as evidence. None if it is plainly this request's own fault."""
+    timed_out: bool = False
     billed: Billed | None = None
     """What the error itself says that the call has used."""
+
+    @property
+    def digest(self) -> str:
+        """The same for errors that differ only in their ids and counts."""
+        return digest(re.sub(r"(?<!HTTP)\s\S*\d\S*", "", str(self.setback)), 8)
 
 
 def classify_error(error: BaseException, request: Request | None = None) -> ProviderError | None:
@@ -163,7 +181,7 @@ def classify_error(error: BaseException, request: Request | None = None) -> Prov
     if isinstance(error, ErrorReply):
         billed = billed_in(error.body.get("usage") if isinstance(error.body, Mapping) else None)
         has_bill = billed.input or billed.output or billed.cost
-        return replace(_classified(error, set(), sent), billed=billed if has_bill else None)
+        return replace(_classified(error, sent), billed=billed if has_bill else None)
     kinds = {
         kind.__name__ for kind in type(error).__mro__ if kind.__module__.startswith(_LIBRARIES)
     }
@@ -186,21 +204,28 @@ def classify_error(error: BaseException, request: Request | None = None) -> Prov
         {name.lower(): value for name, value in (headers or {}).items()},
         midway=bool(getattr(error, "in_stream", False)),
     )
-    return _classified(reply, kinds, sent)
+    return _classified(reply, sent)
+
+
+def providers_words(message: str) -> str:
+    """What an error's message quotes, without redraft's guess at the cause and its advice."""
+    return message.partition(" (")[2].rpartition("). ")[0] or message
 
 
 def _unanswered(detail: str, *, sent: bool) -> ProviderError:
     """The outage of a call that got no answer at all."""
     advice = "" if sent else " If this goes on, check that the server runs, and its URL."
     text = f"The provider did not answer ({clip(detail, 200).rstrip('.')}). redraft waits and tries again.{advice}"
-    return ProviderError("outage", Outage(text), maybe_billed=sent, could_be_the_input=sent)
+    timed_out = bool(re.search("time.?out|timed out", detail, re.IGNORECASE))
+    return ProviderError("outage", Outage(text), sent, "lost" if sent else "unavailable", timed_out)
 
 
-def _classified(reply: ErrorReply, kinds: set[str], sent: str) -> ProviderError:
+def _classified(reply: ErrorReply, sent: str) -> ProviderError:
     error = reply.error
-    if (reply.status or 0) < 400 and str(error.get("code")).isdecimal():  # an error within a 200
+    if (reply.status or 200) == 200 and str(error.get("code")).isdecimal():  # an error within a 200
         reply = replace(reply, status=int(error["code"]))
-    cause = _cause(reply, kinds, sent)
+    named = _named_cause(reply, sent)
+    cause = named or _cause_of_status(reply)
     if cause == "sample":
         text = error.get("failed_generation")
         flawed = UnusableReply(
@@ -209,32 +234,44 @@ def _classified(reply: ErrorReply, kinds: set[str], sent: str) -> ProviderError:
         return ProviderError(cause, flawed, maybe_billed=True)
     what, advice = _ADVICE[cause]
     text = f"{what} ({reply}). {advice}"
-    if cause not in ("rate_limit", "outage"):
-        reason = Reason.BAD_REQUEST if cause == "too_long" else Reason(cause)
-        return ProviderError(cause, NamedFailure(reason, text), maybe_billed=reply.midway)
+    if cause in ("too_long", "bad_request"):
+        is_plain = cause == "too_long" or named
+        rejected = NamedFailure(Reason.BAD_REQUEST, text)
+        return ProviderError(cause, rejected, reply.midway, None if is_plain else "rejected")
     # A gateway's timeout says nothing about what the model behind it did.
     timed_out = reply.status in (408, 504, 524)
-    return ProviderError(
-        cause,
-        Outage(text, _wait(reply)),
-        maybe_billed=reply.midway or timed_out,
-        could_be_the_input=cause == "outage" and (timed_out or reply.status in (None, 200, 500)),
-    )
+    maybe_billed = reply.midway or timed_out
+    fault = Reason(cause) if cause in ("bad_key", "quota", "bad_model") else None
+    kind: Kind = "unavailable"
+    if cause == "rate_limit":
+        kind = "refused"
+    elif cause == "crowded":
+        kind = "crowded"
+    elif not named and reply.status in (403, 404):
+        kind = "denied"
+    elif not named and (timed_out or reply.status in (None, 200, 500)):
+        kind = "lost" if maybe_billed else "crash"
+    return ProviderError(cause, Outage(text, _wait(reply), fault), maybe_billed, kind, timed_out)
 
 
-def _cause(reply: ErrorReply, kinds: set[str], sent: str) -> Cause:
+def _named_cause(reply: ErrorReply, sent: str) -> Cause | None:
     error = reply.error
-    said = f"{error.get('code')} {error.get('type')} {reply.message}".lower()
+    more = json.dumps([error.get("details"), error.get("metadata")], default=str)
+    said = f"{error.get('code')} {error.get('type')} {reply.message} {more}".lower()
     for cause, wording in _WORDING.items():
         if any(not _is_echo(found, sent) for found in re.finditer(wording, said)):
-            return cause
-    by_code = cause_of_code(error, reply.message, reply.status)
-    for kind, cause in _CAUSE_OF_KIND.items():
-        if kind in kinds or cause == by_code:
-            return cause
-    status = reply.status or 500
-    by_status = _CAUSE_OF_STATUS.get(status, "bad_request" if 400 <= status < 500 else "outage")
-    return by_code or by_status
+            # An empty account does not say when to come back.
+            return "rate_limit" if cause == "quota" and "retry-after" in reply.headers else cause
+    return None
+
+
+def _cause_of_status(reply: ErrorReply) -> Cause:
+    status = reply.status or 200
+    if status == 402 and "retry-after" in reply.headers:
+        return "rate_limit"
+    if status == 200 and "rate_limit" in str(reply.error):
+        return "rate_limit"
+    return _CAUSE_OF_STATUS.get(status, "bad_request" if 400 <= status < 500 else "outage")
 
 
 def _is_echo(found: re.Match[str], sent: str) -> bool:

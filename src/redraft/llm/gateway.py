@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import importlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
@@ -45,6 +45,7 @@ class Gateway:
         self._imports: dict[str, asyncio.Future[Any]] = {}
         self._ramps: defaultdict[str, Ramp] = defaultdict(Ramp)
         self._quirks: defaultdict[str, Quirks] = defaultdict(Quirks)
+        self._endings: Counter[tuple[str, bool]] = Counter()
         self._local: dict[str, LocalModel] = {}
         self._direct: dict[Route, DirectClient] = {}
         self._providers: Providers | None = None
@@ -71,7 +72,8 @@ class Gateway:
             raise
         if reply.used_up_for:
             ramp.refused()
-        return replace(reply, seconds=monotonic() - began)
+        ending = self._ending_of(reply, request.model)
+        return replace(reply, seconds=monotonic() - began, finish_reason=ending)
 
     async def batches(self, request: Request) -> ProviderBatches:
         """The batch API of a request's model. Raises `NamedFailure` if it has none."""
@@ -101,6 +103,14 @@ class Gateway:
         """Close the connections to the servers."""
         if "_connections" in vars(self):
             await self._connections.close()
+
+    def _ending_of(self, reply: Reply, model: str) -> str | None:
+        """No ending means a broken reply, but only from a server that usually names one."""
+        named, missing = self._endings[model, True], self._endings[model, False]
+        self._endings[model, bool(reply.finish_reason)] += 1
+        if not reply.finish_reason and missing < 3 * named:
+            return "missing"
+        return reply.finish_reason
 
     async def _learning_quirks(self, request: Request) -> Reply:
         while True:

@@ -22,13 +22,15 @@ def retry_after(headers: Mapping[str, str]) -> float | None:
     return seconds_in(f"{precise}ms" if precise else headers.get("retry-after", ""))
 
 
-def used_up_for(headers: Mapping[str, str], call_tokens: int = 1) -> float | None:
+def used_up_for(headers: Mapping[str, str], input: int = 0, output: int = 0) -> float | None:
     """The seconds until the rate limit has room again, if it has none for one more such call."""
+    needs = {"input": input, "output": output, "tokens": input + output}
     waits = []
     for name, left in headers.items():
-        is_count = "ratelimit" in name and "remaining" in name and left.isdecimal()
-        if is_count and int(left) < (max(1, call_tokens) if "tokens" in name else 1):
-            waits.append(seconds_in(headers.get(name.replace("remaining", "reset"), "")))
+        if "ratelimit" in name and "remaining" in name and left.isdecimal():
+            needed = next((tokens for kind, tokens in needs.items() if kind in name), 1)
+            if int(left) < max(1, needed):
+                waits.append(seconds_in(headers.get(name.replace("remaining", "reset"), "")))
     return max(filter(None, waits), default=None)
 
 

@@ -1,15 +1,17 @@
-"""Finds the output limit that a reasoning model needs. Its thinking counts towards that limit."""
+"""Finds the output limit that a reasoning model needs. Its thinking mostly counts towards that limit."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter
 
+from redraft.llm.billing import Billed
 from redraft.llm.replies import Outcome
 from redraft.llm.request import Reply
 
 HIGHEST = 32_768
 _FACTOR, _FEW = 4, 3
+_THINKS_BEYOND_THE_LIMIT, _UNTIL_IT_IS_SEEN = re.compile("grok|^xai:"), 8192
 _NAMES_THE_LIMIT = re.compile("max_?(completion|output|new)?_?tokens", re.IGNORECASE)
 _NAMES_THE_INPUT = re.compile("context|prompt|input tokens|messages", re.IGNORECASE)
 
@@ -38,12 +40,26 @@ class OutputLimits:
     def __init__(self) -> None:
         self._needed: dict[str, int] = {}
         self._highest: dict[str, int] = {}
+        self._beyond: dict[str, int] = {}
         self._starved: Counter[tuple[str, int]] = Counter()
         self._answered: Counter[tuple[str, int]] = Counter()
 
     def start(self, model: str, default: int) -> int:
         """The limit for a call that has set none of its own."""
         return max(default, min(self._needed.get(model, 0), self._highest.get(model, HIGHEST)))
+
+    def beyond(self, model: str) -> int:
+        """The tokens to reserve on top of the limit, for a provider whose limit leaves out thinking."""
+        if model in self._beyond:
+            return 2 * self._beyond[model]
+        return _UNTIL_IT_IS_SEEN if _THINKS_BEYOND_THE_LIMIT.search(model) else 0
+
+    def note(self, model: str, usage: Billed, limit: int) -> None:
+        """Learn from a reply how far the model's thinking may go beyond its limit."""
+        if usage.output > limit or model in self._beyond or _THINKS_BEYOND_THE_LIMIT.search(model):
+            self._beyond[model] = max(
+                self._beyond.get(model, 0), usage.reasoning, usage.output - limit
+            )
 
     def raise_above(self, model: str, limit: int) -> bool:
         """Give this model's calls more than `limit` from now on. False if there is no more to give."""

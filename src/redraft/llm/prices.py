@@ -8,6 +8,7 @@ import math
 import re
 import time
 from collections.abc import Mapping
+from datetime import datetime, timedelta
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -32,6 +33,18 @@ _STEP = 1000
 """Rates rise with the input's length, at multiples of this many tokens."""
 _HALF_PRICE = ("batch", "flex")
 _AT_MOST_STANDARD = {"default", "flex", "standard_only", "on_demand"}
+_TIERS = {
+    **{(provider, "batch"): 0.5 for provider in ("openai", "anthropic", "google")},
+    ("openai", "flex"): 0.5,
+    ("openai", "priority"): 2,
+    ("google", "flex"): 0.5,
+    ("google", "priority"): 1.8,
+}
+"""What a tier usually costs, against the standard price."""
+_WRITE, _WRITE_1H = 1.25, 2
+"""What a write to the cache usually costs, against input, where a provider bills one."""
+_VERTEX = re.compile(r"^google-(vertex|cloud):|aiplatform\.googleapis\.com")
+_REROUTED = re.compile(r"From (\d{4}-\d\d-\d\d) the Gemini API routes")
 
 
 class Rates(NamedTuple):
@@ -43,6 +56,10 @@ class Rates(NamedTuple):
     cache_write: float = 0
     cache_write_1h: float = 0
     output: float = 0
+
+    def times(self, factor: float) -> Rates:
+        """Each of them, multiplied."""
+        return Rates(*(each * factor for each in self))
 
     def cost(self, billed: Billed) -> float:
         """What these tokens come to."""
@@ -64,6 +81,8 @@ class _Listing(NamedTuple):
 
     provider: str
     name: str
+    as_of: datetime | None = None
+    """The time whose price holds for it, if that is not now."""
 
 
 class Prices:
@@ -89,9 +108,8 @@ class Prices:
         return billed.cost
 
     async def usage(self, model: str, billed: Billed, *, calls: int = 1) -> Usage:
-        """What a bill adds to a session's usage. Its cost is 0 if the model has no price."""
-        cost = await self.cost(model, billed) or 0
-        return Usage(input_tokens=billed.input, output_tokens=billed.output, cost=cost, calls=calls)
+        """What a bill adds to a session's usage."""
+        return usage_of(billed, await self.cost(model, billed), calls)
 
     async def of_a_token(self, model: str, delivery: str) -> tuple[float, float] | None:
         """The usual price of an input token and of an output token, or None if there is none."""
@@ -137,17 +155,21 @@ class Prices:
 
     async def _rates(self, model: str, input_tokens: int, tier: str | None) -> Rates | None:
         if price := self._settings.prices.get(model):
-            read, write = (
-                price.input if each is None else each
-                for each in (price.cache_read, price.cache_write)
-            )
-            share = 0.5 if tier in _HALF_PRICE else 1
-            return Rates(
-                *(share * each / 1e6 for each in (0, price.input, read, write, write, price.output))
-            )
+            read = price.input if price.cache_read is None else price.cache_read
+            write = _WRITE * price.input if price.cache_write is None else price.cache_write
+            given = Rates(0, price.input, read, write, write * _WRITE_1H / _WRITE, price.output)
+            return given.times(0.5e-6 if tier in _HALF_PRICE else 1e-6)
         if model.startswith(LOCAL):
             return Rates()
-        return await self._listed(model, input_tokens, tier)
+        rates = await self._listed(model, input_tokens, tier)
+        if rates is None or tier is None:
+            return rates
+        listing = self._listings[model].result()
+        factor = listing and _TIERS.get((listing.provider, tier))
+        # genai-prices gives the standard price for a tier that it lacks.
+        if factor and rates == await self._listed(model, input_tokens, None):
+            return rates.times(factor)
+        return rates
 
     async def _listed(self, model: str, input_tokens: int, tier: str | None) -> Rates | None:
         if model not in self._listings:
@@ -166,13 +188,28 @@ class Prices:
             name, server = name or model, {"provider_id": provider}
         for where in (server, {}) if _CLOSED_WEIGHTS.search(name) else (server,):
             try:
-                return _Listing(
-                    library.calc_price(library.Usage(input_tokens=1), name, **where).provider.id,
-                    name,
-                )
+                found = library.calc_price(library.Usage(input_tokens=1), name, **where)
             except LookupError:
                 continue
+            # genai-prices has one price for both, but Vertex goes on serving a model that the
+            # Gemini API has replaced with another.
+            rerouted = _REROUTED.search(found.model.price_comments or "")
+            if rerouted and _VERTEX.search(str(route.base_url or model)):
+                day_before = datetime.fromisoformat(f"{rerouted[1]}T00:00Z") - timedelta(days=1)
+                return _Listing(found.provider.id, name, day_before)
+            return _Listing(found.provider.id, name)
         return None
+
+
+def usage_of(billed: Billed, cost: float | None, calls: int) -> Usage:
+    """The usage of so many calls. With no `cost`, they count as having no price."""
+    return Usage(
+        input_tokens=billed.input,
+        output_tokens=billed.output,
+        cost=cost or 0,
+        calls=calls,
+        unpriced_calls=calls if cost is None else 0,
+    )
 
 
 @lru_cache(256)
@@ -190,7 +227,11 @@ def _listed_rates(listing: _Listing, size: int, tier: str | None, minute: int) -
     def price(input_tokens: int = size, **tokens: int) -> float:
         usage = library.Usage(input_tokens=input_tokens, **tokens)
         found = library.calc_price(
-            usage, listing.name, provider_id=listing.provider, price_context=tier and context
+            usage,
+            listing.name,
+            provider_id=listing.provider,
+            price_context=tier and context,
+            genai_request_timestamp=listing.as_of,
         )
         return found.total_price  # type: ignore[no-any-return]
 

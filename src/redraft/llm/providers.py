@@ -21,6 +21,7 @@ from pydantic_ai.settings import ModelSettings
 from redraft.llm import transport, wire
 from redraft.llm.agent_requests import tool_calls_in
 from redraft.llm.billing import Billed, billed_in, with_charges
+from redraft.llm.choices import first_choice, has_only_an_ending
 from redraft.llm.connections import Connections
 from redraft.llm.errors import ErrorReply
 from redraft.llm.headers import used_up_for
@@ -30,6 +31,8 @@ from redraft.llm.routes import Route
 from redraft.llm.turns import strict_turns
 from redraft.session.setbacks import NamedFailure
 from redraft.session.status import Reason
+
+_VERTEX_TIERS = {"ON_DEMAND_FLEX": "flex", "ON_DEMAND_PRIORITY": "priority"}
 
 
 @dataclass
@@ -113,35 +116,45 @@ async def _call(client: SdkClient, request: Request, quirks: Quirks) -> Reply:
         try:
             response = await _response(client, request, quirks)
         except (exceptions.ModelAPIError, exceptions.UnexpectedModelBehavior) as error:
+            if heard.status and 300 < heard.status < 400:  # pydantic-ai drops the address
+                raise ErrorReply(heard.status, "", heard.headers) from error
             # The SDK takes an error within a 200 for a reply of the wrong shape.
             if heard.status == 200 and (body := heard.last_with("error")):
                 raise ErrorReply(
                     200, body, heard.headers, midway=request.on_text is not None
                 ) from error
-            raise
-    chat, streamed = isinstance(client.model, OpenAIChatModel), request.on_text is not None
-    # pydantic-ai takes a chat stream that just stops for one that has finished.
-    has_no_end = "finish_reason" not in (response.provider_details or {})
-    unfinished = streamed and has_no_end and (chat or not response.finish_reason)
+            choice = first_choice(heard.last_with("choices"), heard.headers)
+            if heard.status != 200 or request.on_text or not has_only_an_ending(choice):
+                raise
+            billed = billed_in(heard.last_with("usage").get("usage"))
+            return Reply("", finish_reason=str(choice["finish_reason"]), billed=billed)
+    chat, details = isinstance(client.model, OpenAIChatModel), response.provider_details or {}
+    choice = first_choice(heard.last_with("choices"), heard.headers) if chat else {}
+    ending = None
+    # pydantic-ai takes a chat that names no ending, or a stream that just stops, for a finished one.
+    if request.on_text and "finish_reason" not in details and (chat or not response.finish_reason):
+        ending = "incomplete"
+    elif choice and not request.on_text:
+        ending = str(choice.get("finish_reason") or "")
     billed = _billed(response, heard, chat=chat)
-    wait = used_up_for(heard.headers, billed.input + billed.output)
-    return reply_of(response, billed, unfinished=unfinished, wait=wait)
+    wait = used_up_for(heard.headers, billed.input, billed.output)
+    return reply_of(response, billed, ending=ending, wait=wait)
 
 
 def reply_of(
     response: messages.ModelResponse,
     billed: Billed,
     *,
-    unfinished: bool = False,
+    ending: str | None = None,
     wait: float | None = None,
 ) -> Reply:
     """pydantic-ai's response as a reply. `wait` is for how long the rate limit is used up."""
     details = response.provider_details or {}
-    ending = f"{response.finish_reason or ''} {details.get('finish_reason', '')}"
-    if refusal := details.get("refusal"):
+    refusal = details.get("refusal")
+    if refusal:
         ending = "refusal"
-    elif unfinished:
-        ending = "incomplete"
+    elif ending is None:
+        ending = f"{response.finish_reason or ''} {details.get('finish_reason') or ''}".strip()
     return Reply(
         text=response.text or str(refusal or ""),
         input_tokens=billed.input,
@@ -212,6 +225,7 @@ def _billed(response: messages.ModelResponse, heard: wire.Wire, *, chat: bool) -
     tier = (
         details.get("speed") or details.get("service_tier") or body.get("service_tier") or sent.tier
     )
+    tier = tier or _VERTEX_TIERS.get(details.get("traffic_type", ""))
     return with_charges(billed, tier, heard.headers)
 
 

@@ -12,14 +12,26 @@ from redraft.session.attempt import Flaw
 from redraft.session.limits import clip, well_formed
 from redraft.session.text import is_empty
 
-# Providers add words of their own, and most mean a normal end, such as "eos" or "end_turn".
+_FINISHED = {
+    *(
+        "stop",
+        "stop_sequence",
+        "stop_word",
+        "eos",
+        "eos_token",
+        "eot",
+        "end",
+        "end_turn",
+        "end_of_turn",
+    ),
+    *("complete", "completed", "finish", "finished", "normal", "success"),
+    *("tool_call", "tool_calls", "tool_use", "function_call"),
+}
+"""The endings of a whole reply. Any other is `broken_off`, unless it is one of these:"""
 _ENDINGS: dict[Flaw, re.Pattern[str]] = {
     "cut_off": re.compile("length|max_(output_)?tokens|context_window"),
     "refused": re.compile("refusal"),
     "filtered": re.compile("filter|safety|guardrail|recitation|block|prohibited|sensitive|spii"),
-    "broken_off": re.compile(
-        "error|abort|cancel|timeout|interrupt|incomplete|insufficient|malformed|failed"
-    ),
 }
 ANSWER_ONLY = "Give only the answer."
 """How feedback ends. Told that an answer fell short, a small model would discuss that instead."""
@@ -130,7 +142,10 @@ def outcome_of(reply: Reply, request: Request) -> Outcome:
 
 @lru_cache(64)
 def _flaw_of(ending: str) -> Flaw | None:
-    return next((flaw for flaw, words in _ENDINGS.items() if words.search(ending)), None)
+    """An ending may be two words: pydantic-ai's, and the provider's own."""
+    if _FINISHED.issuperset(ending.split()):
+        return None
+    return next((flaw for flaw, words in _ENDINGS.items() if words.search(ending)), "broken_off")
 
 
 def _without_reasoning(text: str, request: Request) -> str:

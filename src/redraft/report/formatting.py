@@ -25,6 +25,23 @@ def money(dollars: float | None) -> str:
     return f"${dollars:,.{max(2, two_digits)}f}"
 
 
+def cost_of(usage: Usage, dollars: float | None = None) -> str:
+    """What some calls cost, or `dollars` that follow from that. With no price, no amount is true."""
+    amount = money(usage.cost if dollars is None else dollars)
+    if not usage.unpriced_calls:
+        return amount
+    if not usage.cost:
+        return "no price"
+    return f"{amount}, and {counted(usage.unpriced_calls, 'call')} with no price"
+
+
+def tokens_and_cost(tokens: int, dollars: float) -> str:
+    """An amount that is reserved or lost. A model with no price has only the tokens."""
+    if not dollars:
+        return f"{tokens:,} tokens"
+    return f"{tokens:,} tokens and {money(dollars)}"
+
+
 def share(part: float, whole: float = 1) -> str:
     """A percentage that never rounds up to 100%, or down to 0%."""
     if not whole:
@@ -72,7 +89,7 @@ def lost_calls(usage: Usage) -> str:
     if not usage.lost_calls:
         return ""
     calls = counted(usage.lost_calls, "call")
-    return f"{calls} may have been billed: up to {usage.lost_tokens:,} more tokens, {money(usage.lost_cost)}"
+    return f"{calls} may have been billed: up to {tokens_and_cost(usage.lost_tokens, usage.lost_cost)} more"
 
 
 def overruns(usage: Usage) -> str:
@@ -93,7 +110,7 @@ def words(name: str) -> str:
 def outside_attempts(report: Report) -> str:
     """Where the rest of a batch's cost went, if its attempts do not add up to it."""
     parts = [
-        f"{money(usage.cost)} ({usage.tokens:,} tokens) {where}"
+        f"{usage.tokens:,} tokens ({cost_of(usage)}) {where}"
         for usage, where in (
             (report.replaced, "went into rows that a rerun has since redone or removed"),
             (report.unscored, "went into attempts that were cut short or are under way"),

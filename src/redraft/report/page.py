@@ -24,6 +24,7 @@ def environment(*more_templates: Path) -> Environment:
     )
     pages.filters |= {
         "money": formatting.money,
+        "cost": formatting.cost_of,
         "share": formatting.share,
         "duration": formatting.duration,
         "options": formatting.options,

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from redraft.llm.errors import classify_error
+from redraft.llm.errors import classify_error, providers_words
 from redraft.llm.replies import UnusableReply
 from redraft.llm.request import Reply
 from redraft.runtime.tending import OF_THE_ACCOUNT, PROVIDER_SECONDS, Tending, request_of, terms_of
@@ -125,7 +125,7 @@ async def _out_of_reach(
         await tending.save(tending.state.without(sent))
         return tending.tell(sent, "was written off")
     if is_the_key:
-        said = why.partition(" It is not retried.")[0]
+        said = providers_words(why).rstrip(".") + "."
         why = _OUT_OF_REACH.format(id=sent.shown.id or "", model=sent.model, why=said)
     sent = sent.looked_at(tending.now, problem=why)
     pause = (Reason.BAD_KEY, why) if is_the_key else None

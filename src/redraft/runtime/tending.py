@@ -17,7 +17,7 @@ from redraft.llm.request import Request
 from redraft.session.attempt import Usage
 from redraft.session.dispatch import Dispatch, Sent
 from redraft.session.limits import clip
-from redraft.session.setbacks import NamedFailure
+from redraft.session.setbacks import NamedFailure, Outage
 from redraft.session.status import Reason
 from redraft.store.outboxes import DeferredCall, Turn
 
@@ -104,10 +104,12 @@ class Tending:
     def explain(
         self, error: Exception, request: Request | None = None
     ) -> tuple[Reason | None, str]:
-        """The reason to fail for, or None if the error may pass, and words that are safe to store."""
+        """The fault, or None if the error may pass by itself, and words that are safe to store."""
         known = classify_error(error, request)
         setback = known.setback if known else error
         reason = setback.reason if isinstance(setback, NamedFailure) else None
+        if isinstance(setback, Outage):
+            reason = setback.fault
         said = str(setback) if known or reason else f"{type(error).__name__}: {error}"
         return reason, clip(self.services.settings.redact(said), 1000)
 

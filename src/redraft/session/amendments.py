@@ -20,6 +20,14 @@ from redraft.session.record_head import moment
 from redraft.session.schemas import check_answer
 from redraft.session.status import Reason, Status
 
+_FAULTS_OF_ALL = (
+    Reason.BAD_KEY,
+    Reason.QUOTA,
+    Reason.BAD_MODEL,
+    Reason.NO_PRICE,
+    Reason.OUTPUT_LIMIT,
+)
+
 
 def answer(
     record: Record, question_id: str, value: str, by: str | None, seen: str | None = None
@@ -130,6 +138,20 @@ def reopen(record: Record, overrides: dict[str, Any], *, new_round: bool = True)
         journal=record.unscored_checkpoint,
         waited=record.waited_after_a_rerun(),
     )
+
+
+def try_again(record: Record) -> Change | None:
+    """Give a session that has failed, or has waited for a provider in vain, the attempts that it has left."""
+    if record.status is Status.FAILED or was_blameless(record):
+        return reopen(record, {}, new_round=False)
+    return None
+
+
+def was_blameless(record: Record) -> bool:
+    """Whether it ended for a fault of the provider, the account or the workers' settings."""
+    if record.status is Status.EXPIRED and record.reason is Reason.MAX_AGE:
+        return bool(record.progress.stumbles or record.progress.aged_until)
+    return record.status is Status.FAILED and record.reason in _FAULTS_OF_ALL
 
 
 def funded(record: Record, funds: Funds) -> Change | None:

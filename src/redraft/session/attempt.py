@@ -39,12 +39,14 @@ def cap_in_nanos(dollars: float | None) -> int | None:
 
 
 class Usage(Frozen):
-    """Model calls, their tokens, and their cost in US dollars (0 for a model with no price)."""
+    """Model calls, their tokens, and their cost in US dollars."""
 
     input_tokens: int = 0
     output_tokens: int = 0
     cost: float = 0
     calls: int = 0
+    unpriced_calls: int = Field(0, exclude_if=operator.not_)
+    """Those of the calls whose model has no price. `cost` has nothing for them."""
     lost_calls: Annotated[int, Since(1)] = Field(0, exclude_if=operator.not_)
     """Calls that may have been billed, but whose usage never came: timed out, cut off or not charged."""
     lost_tokens: Annotated[int, Since(1)] = Field(0, exclude_if=operator.not_)

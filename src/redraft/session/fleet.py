@@ -8,6 +8,7 @@ from typing import Annotated
 
 from pydantic import ConfigDict, Field
 
+from redraft.session.attempt import NANO, Usage
 from redraft.session.dispatch import ProviderBatch
 from redraft.session.frozen import Frozen
 
@@ -72,6 +73,14 @@ class Overview(Frozen):
             value
             for name, value in self.counters.items()
             if name.split(":")[0] == what and (label is None or name.endswith(f":{label}"))
+        )
+
+    @property
+    def usage(self) -> Usage:
+        """The calls of all jobs."""
+        counts = ("calls", "unpriced_calls", "input_tokens", "output_tokens")
+        return Usage(
+            cost=self.total("cost") / NANO, **{name: int(self.total(name)) for name in counts}
         )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections import Counter
 from functools import lru_cache
 from typing import Any
@@ -158,6 +159,7 @@ def _scaled(usage: Usage, factor: float) -> Usage:
         output_tokens=round(usage.output_tokens * factor),
         cost=usage.cost * factor,
         calls=max(round(usage.calls * factor), min(usage.calls, 1)),
+        unpriced_calls=math.ceil(usage.unpriced_calls * factor),
     )
 
 

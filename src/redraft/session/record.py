@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from itertools import takewhile
 from typing import Any, Literal
@@ -316,3 +317,10 @@ class Record(RecordHead):
         except (ValueError, KeyError):
             raise Conflict(f"Session {self.id} is damaged. Rerun it or purge it.") from None
         return self
+
+
+def readable(records: Iterable[Record]) -> Iterator[Record]:
+    """Those that this release may change."""
+    for record in records:
+        with suppress(Conflict):
+            yield record.readable()

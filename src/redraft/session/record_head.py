@@ -59,6 +59,11 @@ class RecordHead:
         return self._fields.get("tenant")
 
     @property
+    def failed_before(self) -> bool:
+        """Whether it is a row that failed in an earlier run, for a cause of its own."""
+        return "failed_before" in self._fields
+
+    @property
     def queue(self) -> str | None:
         """The queue that it was submitted to. A row runs on its batch's."""
         return self._fields.get("queue")

@@ -46,7 +46,7 @@ class RetryLater(Exception):
 
 
 class NamedFailure(Fail):
-    """A failure that redraft has a `Reason` for, such as a bad key. It is not retried."""
+    """A failure that redraft has a `Reason` for, such as a rejected request. It is not retried."""
 
     def __init__(self, reason: Reason, message: str) -> None:
         super().__init__(message)
@@ -54,9 +54,17 @@ class NamedFailure(Fail):
 
 
 class Outage(RetryLater):
-    """A provider is down or is limiting our rate."""
+    """A provider is down, is limiting our rate, or refuses the account for some `fault`."""
 
     reason = Reason.OUTAGE
+
+    def __init__(
+        self, message: str, after: float | None = None, fault: Reason | None = None
+    ) -> None:
+        super().__init__(message, after)
+        self.fault = fault
+        self.lasted = 0.0
+        """The seconds for which it has gone on, once it is clear that it is no blip."""
 
 
 class Stumble(Outage):

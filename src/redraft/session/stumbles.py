@@ -1,33 +1,43 @@
-"""Tells a row that a model always fails on from a model that is down.
+"""Tells a fault of one row from a fault of the server or the account, by evidence.
 
-An outage must cost a session nothing, however long it lasts. But some inputs make a server crash
-or hang every time, and those must end. The neighbours decide: a failure counts against the row
-only if the model has been answering others.
+An outage must cost a session nothing, however long it lasts. But some inputs make a server crash,
+hang or refuse every time, and those must end. So a failure counts against the row only if the
+model has answered another call since the last one. Where there are no others, a canary stands in.
 """
 
 from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-from redraft.session.frozen import Frozen
-from redraft.session.pace import Traffic
+from redraft.session.frozen import Replaceable
+from redraft.session.pace import Pace, Traffic
 
-Kind = Literal["unavailable", "crash", "lost", "timeout", "refused"]
+Kind = Literal[
+    "unavailable", "crash", "lost", "timeout", "crowded", "denied", "rejected", "refused"
+]
 """How a call failed: as only a server does (503), as an input can cause (500), the same with a
-reply that may have been billed, by outlasting its pass, or at a rate limit."""
+reply that may have been billed, by outlasting its pass, for lack of room beside other calls, with
+a 403 or 404 that gives no reason, with such a 400, or at a rate limit."""
 
 MOST_STRIKES: dict[Kind, int] = {
     "unavailable": 12,
     "crash": 8,
     "lost": 5,
     "timeout": 3,
+    "crowded": 3,
+    "denied": 3,
+    "rejected": 1,
     "refused": 12,
 }
-_MOST_TIMEOUTS, _FEW_ROWS, _FEW_REFUSALS = 6, 3, 3
-_NEARBY_SECONDS, _LONGEST_DOUBT = 10, 600
+ANSWERED, SILENT = "answered", "silent"
+"""What a canary can meet, besides an error that an input could cause."""
+SHORT_DOUBT, _USUAL_DOUBT, _LONGEST_DOUBT = 5, 60, 600
+_CANARY_STRIKES = 3
+_MOST_TIMEOUTS, _FEW_REFUSALS = 6, 3
+_WAIT_TO_BE_ALONE = 60
 
 
-class Stumbles(Frozen):
+class Stumbles(Replaceable):
     """The failures in a row of one of a session's model calls."""
 
     call: str
@@ -35,6 +45,8 @@ class Stumbles(Frozen):
     since: float
     at: float
     count: int = 0
+    error: str = ""
+    """The last one's `Failure.error`."""
     strikes: int = 0
     """Those that count against the input."""
     proofs: int = 0
@@ -42,19 +54,12 @@ class Stumbles(Frozen):
     timeouts: int = 0
     refusals: int = 0
     """The times that a rate limit turned it away again, though others had been answered meanwhile."""
-    at_tail: bool = False
-    """Nearly all the other rows of its batch have been answered."""
     suspect: bool = False
     """Its failures are likely its own, so they do not show that the model is down."""
-
-
-class Neighbours(NamedTuple):
-    """The other rows of a session's batch."""
-
-    answered: int
-    stumbling: int
-    failed_before: bool
-    """This row failed in an earlier run of the batch."""
+    crowd: int = 0
+    """The calls in flight at the last one."""
+    alone_until: float = 0
+    """Until then, its last try waits for a moment with no other call in flight."""
 
 
 class Failure(NamedTuple):
@@ -66,53 +71,85 @@ class Failure(NamedTuple):
     began: float
     crowd: int
     """The calls in flight to the model when it began, itself included."""
+    error: str = ""
+    """A digest of the provider's words, which is the same for the same error."""
+
+
+def needs_canary(
+    before: Stumbles | None, failure: Failure, pace: Pace, traffic: Traffic, *, failed_before: bool
+) -> bool:
+    """Whether other calls show too little to judge a failure, and it is time to find out.
+
+    A server in trouble may answer a canary and nothing else, so it is given time to recover. It gets
+    the most if the trouble began for several rows at once, and no later call has been answered.
+    """
+    before = _so_far(before, failure, traffic)
+    if _has_proof(before, failure, traffic) or failure.kind == "crowded":
+        return False
+    if failure.kind == "rejected":
+        return True
+    if failure.kind == "timeout":
+        return before.count > 0
+    if before.proofs or failed_before or failure.kind == "denied":
+        patience = SHORT_DOUBT
+    elif pace.down and traffic.answered_from < before.since:
+        patience = _LONGEST_DOUBT
+    else:
+        patience = _USUAL_DOUBT
+    return failing_for(before, pace, traffic) >= patience
+
+
+def failing_for(stumbles: Stumbles, pace: Pace, traffic: Traffic) -> float:
+    """The seconds for which this call has been failing or, if that is longer, its model has been down."""
+    since = min(stumbles.since, pace.failing_since) if pace.down else stumbles.since
+    return traffic.now - since
 
 
 def stumbled(
-    before: Stumbles | None,
-    failure: Failure,
-    traffic: Traffic,
-    batch: Neighbours | None,
-    *,
-    down: bool,
+    before: Stumbles | None, failure: Failure, traffic: Traffic, *, down: bool, canary: str | None
 ) -> Stumbles:
-    """The stumbles with one more, given whether the model is known to be `down`."""
+    """The stumbles with one more, given whether the model is `down`, and what any `canary` met."""
     before = _so_far(before, failure, traffic)
-    timed_out = failure.kind == "timeout"
-    proof = not down and traffic.answered_from > (failure.began if timed_out else before.at)
-    proofs = before.proofs + proof
-    suspect, at_tail = proofs >= 2, False
-    if batch:
-        # A batch's other rows may all be done by now, so what they have shown still counts.
-        nearby = before.strikes or traffic.answered_at > before.since - _NEARBY_SECONDS
-        at_tail = (
-            failure.kind != "unavailable" and bool(nearby) and 3 * batch.stumbling <= batch.answered
-        )
-        # Many rows that began to fail together, with no answer since, have more likely met an outage.
-        stands_out = traffic.answered_from > before.since or batch.stumbling < _FEW_ROWS
-        failed_before = batch.failed_before and failure.kind != "unavailable"
-        suspect = bool(proofs) or failed_before or (at_tail and stands_out)
-    alone = timed_out and failure.crowd == 1
-    return before.model_copy(
-        update={
-            "model": failure.model,
-            "at": traffic.now,
-            "count": before.count + 1,
-            "strikes": before.strikes + (proof or alone or bool(batch and suspect and not down)),
-            "proofs": proofs,
-            "timeouts": before.timeouts + timed_out,
-            "suspect": suspect,
-            "at_tail": at_tail,
-        }
+    after = before.replace(
+        model=failure.model,
+        at=traffic.now,
+        count=before.count + 1,
+        error=failure.error,
+        crowd=max(failure.crowd, traffic.in_flight + 1),
     )
+    # A server that gives the row one error every time, and the canary another, does tell them apart.
+    is_told_apart = failure.error == before.error and canary not in (failure.error, SILENT)
+    if canary not in (None, ANSWERED) and not is_told_apart:
+        return after.replace(strikes=0, proofs=0, timeouts=0, suspect=False, alone_until=0)
+
+    if failure.kind in ("timeout", "crowded"):  # other calls may be the cause of these
+        proof = canary is None and not down and _has_proof(before, failure, traffic)
+        strikes = int(proof or after.crowd == 1)
+    elif canary:
+        proof, strikes = True, _CANARY_STRIKES
+    else:
+        proof = not down and _has_proof(before, failure, traffic)
+        strikes = int(proof)
+    after = after.replace(
+        strikes=before.strikes + strikes,
+        proofs=before.proofs + proof,
+        timeouts=before.timeouts + (failure.kind == "timeout"),
+        suspect=before.suspect or proof or failure.kind == "crowded",
+    )
+    is_out = after.strikes >= MOST_STRIKES[failure.kind]
+    if after.crowd == 1:
+        return after.replace(alone_until=0)
+    if is_out and failure.kind in ("crash", "crowded") and not after.alone_until:
+        return after.replace(alone_until=traffic.now + _WAIT_TO_BE_ALONE)
+    return after
 
 
 def turned_away(
     before: Stumbles | None,
     failure: Failure,
     traffic: Traffic,
-    batch: Neighbours | None,
     *,
+    is_row: bool,
     probing: bool,
     for_long: bool,
 ) -> Stumbles:
@@ -125,26 +162,30 @@ def turned_away(
     refusals = before.refusals + (not is_first and traffic.answered_from > before.at)
     went_last = before.count >= (1 if for_long else 2)
     suspect = not probing and refusals >= (1 if went_last else _FEW_REFUSALS)
-    return before.model_copy(
-        update={
-            "at": traffic.now,
-            "count": before.count + (for_long or suspect or bool(batch and not is_first)),
-            "strikes": before.strikes + suspect,
-            "refusals": refusals,
-            "suspect": suspect,
-        }
+    return before.replace(
+        at=traffic.now,
+        count=before.count + (for_long or suspect or (is_row and not is_first)),
+        strikes=before.strikes + suspect,
+        refusals=refusals,
+        suspect=suspect,
     )
 
 
 def is_hopeless(stumbles: Stumbles, kind: Kind) -> bool:
     """Whether the session should end, after a last failure of this kind."""
-    is_likely = kind != "refused" and (stumbles.proofs >= 2 or stumbles.at_tail)
-    in_doubt_too_long = is_likely and stumbles.at - stumbles.since > _LONGEST_DOUBT
-    return (
-        stumbles.strikes >= MOST_STRIKES[kind]
-        or stumbles.timeouts >= _MOST_TIMEOUTS
-        or in_doubt_too_long
-    )
+    if stumbles.at < stumbles.alone_until:
+        return False
+    return stumbles.strikes >= MOST_STRIKES[kind] or stumbles.timeouts >= _MOST_TIMEOUTS
+
+
+def has_stood_out_long(stumbles: Stumbles) -> bool:
+    """What is left to go by for a call of the job's own, to whose server no canary can be sent."""
+    return stumbles.proofs > 0 and stumbles.at - stumbles.since > _LONGEST_DOUBT
+
+
+def _has_proof(before: Stumbles, failure: Failure, traffic: Traffic) -> bool:
+    """Whether a call that began after the last failure has been answered, or has overtaken this one."""
+    return traffic.answered_from > (failure.began if failure.kind == "timeout" else before.at)
 
 
 def _so_far(before: Stumbles | None, failure: Failure, traffic: Traffic) -> Stumbles:

@@ -18,7 +18,7 @@ Action = Literal["resume", "raise_budget", "pause", "rerun", "run_schedule"]
 
 FAULTS_OF_A_BATCH = {
     Reason.BAD_KEY: (
-        "the provider refused the API key",
+        "the provider refused the API key or the account",
         "Put the workers' key right, and restart them.",
     ),
     Reason.QUOTA: (
@@ -96,6 +96,7 @@ def of_fleet(
 
 
 def _of_singles(latest: Result, reason: Reason) -> Trouble:
+    command = "redraft doctor"
     if reason is Reason.OUTAGE:
         what, step = (
             "Sessions are waiting for a provider.",
@@ -105,12 +106,13 @@ def _of_singles(latest: Result, reason: Reason) -> Trouble:
         what, step = f"No worker knows the job '{latest.job}'.", "Start one with its app."
     else:
         cause, cure = FAULTS_OF_A_BATCH[reason]
-        what, step = f"Sessions have failed: {cause}.", f"{cure} Then submit them with rerun=True."
+        what, step = f"Sessions have failed: {cause}.", f"{cure} Then try them again."
+        command = "redraft retry-failed"
     return Trouble(
         what=what,
         next_step=step,
         detail=latest.error,
-        command="redraft doctor",
+        command=command,
         statuses=(latest.status,),
     )
 

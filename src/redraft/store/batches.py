@@ -17,7 +17,7 @@ from redraft.session.progress import Funds
 from redraft.session.record import Record
 from redraft.session.rerun import RowUpdate
 from redraft.session.sample import Sample
-from redraft.session.status import Status
+from redraft.session.status import Reason, Status
 from redraft.store.changes import change_arguments, update_arguments
 from redraft.store.runner import ScriptRunner
 from redraft.store.scripts import Argument, as_dict, milliseconds
@@ -244,9 +244,9 @@ class Batches:
         """Note the time of an audit's draw."""
         await self._run("batch/note_audit", id=id)
 
-    async def pause(self, id: str) -> None:
-        """Let no more model calls start."""
-        await self._run("batch/pause", id=id)
+    async def pause(self, id: str, reason: Reason | None = None, why: str | None = None) -> None:
+        """Let no more model calls start. Without a `reason`, it is an operator's wish."""
+        await self._run("batch/pause", id=id, reason=reason and reason.value, why=why)
 
     async def break_off(self, id: str, epoch: int, why: str) -> None:
         """Pause a batch whose submit has failed, unless another has begun since."""

@@ -65,7 +65,11 @@ class Reservation(NamedTuple):
     in_flight: int | None
     force: bool = False
     has_fallback: bool = False
+    out_of_turn: bool = False
+    stay: bool = False
     optional: bool = False
+    kind: str | None = None
+    """Calls of one kind have replies of a like length. Without it, the output limit is not fitted."""
 
 
 class Deferral(NamedTuple):
@@ -73,7 +77,6 @@ class Deferral(NamedTuple):
 
     request: str
     terms: str
-    kind: str
     key: str
     journal: Mapping[str, str]
 
@@ -94,6 +97,9 @@ class Bill(NamedTuple):
     """The call was never sent."""
     beyond_hold: bool = False
     overruns: int | None = None
+    unpriced_calls: int | None = None
+    kind: str | None = None
+    """That of the call, if later limits are to be fitted to this reply."""
 
 
 class Leases:

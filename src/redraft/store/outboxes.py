@@ -171,6 +171,7 @@ class Outboxes:
             "output_tokens": used.output_tokens,
             "cost": round(used.cost * NANO),
             "overruns": used.overruns or None,
+            "unpriced_calls": used.unpriced_calls or None,
         }
         return self._run(
             "dispatch/settle",

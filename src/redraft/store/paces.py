@@ -5,21 +5,10 @@ from __future__ import annotations
 import asyncio
 from collections import defaultdict
 from collections.abc import Callable
-from typing import NamedTuple
 
 from redraft.session.pace import Mark, Pace, Traffic
-from redraft.session.stumbles import Neighbours
 from redraft.store.runner import ScriptRunner
 from redraft.store.scripts import as_dict, milliseconds
-
-
-class ModelState(NamedTuple):
-    """One model as Redis has it."""
-
-    pace: Pace
-    traffic: Traffic
-    neighbours: Neighbours | None
-    """Those of the session that was asked about, if it is a batch's row."""
 
 
 class Paces:
@@ -29,21 +18,22 @@ class Paces:
         self._run = scripts.run
         self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    async def revise(
-        self, model: str, rule: Callable[[ModelState], Pace], session: str | None = None
-    ) -> Pace:
-        """Store what `rule` makes of the model's state. It runs again if another worker was quicker."""
+    async def read(self, model: str) -> tuple[Pace, Traffic]:
+        """The model as it stands."""
+        _, pace, traffic = await self._read(model)
+        return pace, traffic
+
+    async def revise(self, model: str, rule: Callable[[Pace, Traffic], Pace]) -> Pace:
+        """Store what `rule` makes of the model's pace. It runs again if another worker was quicker."""
         async with self._turns[model]:
             while True:
-                stored, state = await self._read(model, session)
-                pace = rule(state)
-                if pace == state.pace or await self._write(model, stored, state.pace, pace):
+                stored, before, traffic = await self._read(model)
+                pace = rule(before, traffic)
+                if pace == before or await self._write(model, stored, before, pace):
                     return pace
 
-    async def _read(self, model: str, session: str | None) -> tuple[str, ModelState]:
-        now, flat, in_flight, waiting, row = await self._run(
-            "fleet/read_pace", model=model, id=session
-        )
+    async def _read(self, model: str) -> tuple[str, Pace, Traffic]:
+        now, flat, in_flight, waiting = await self._run("fleet/read_pace", model=model)
         fields = as_dict(flat)
         at, sent = fields.get("lately", f"{now} 0").split()
         traffic = Traffic(
@@ -57,9 +47,7 @@ class Paces:
         )
         stored = fields.get("pace", "")
         pace = Pace.model_validate_json(stored) if stored else Pace()
-        return stored, ModelState(
-            pace, traffic, Neighbours(row[0], row[1], bool(row[2])) if row else None
-        )
+        return stored, pace, traffic
 
     async def _write(self, model: str, stored: str, before: Pace, pace: Pace) -> bool:
         applied = {

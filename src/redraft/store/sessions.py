@@ -7,12 +7,13 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from redraft.errors import Conflict, Unavailable, no_session
+from redraft.session.amendments import try_again, was_blameless
 from redraft.session.change import Change, Submission
 from redraft.session.fleet import INTERNAL_JOB
 from redraft.session.identity import random_id
 from redraft.session.inbox import InboxCounts
 from redraft.session.limits import MAX_SESSION_ATTEMPTS
-from redraft.session.record import Record
+from redraft.session.record import Record, readable
 from redraft.session.record_head import moment
 from redraft.session.result import EventLog, read_event
 from redraft.session.status import OPEN, Reason, Status
@@ -72,7 +73,14 @@ class Sessions:
         if reply in _CONFLICTS:
             named = f"The session with key {new.key!r}" if new.key else f"Session {new.id}"
             raise Conflict(f"{named} {_CONFLICTS[reply]}")
+        if reply == "failed":
+            await self._resume_if_blameless(new.id)
         return bool(reply == "created")
+
+    async def _resume_if_blameless(self, id: str) -> None:
+        for record in readable(await self.read_many([id])):
+            if was_blameless(record) and (change := try_again(record)):
+                await self.amend(record, change)
 
     async def read(self, id: str, *, drafts: bool = False) -> Record:
         """One session. Raises `NotFound`."""

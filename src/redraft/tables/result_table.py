@@ -82,7 +82,7 @@ def _own_cells(result: Result) -> list[Any]:
         result.reason and result.reason.value,
         result.score,
         len(result.attempts),
-        result.usage.cost,
+        None if result.usage.unpriced_calls else result.usage.cost,
         result.error,
         result.session_id,
         why_not_passed(result),

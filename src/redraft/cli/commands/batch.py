@@ -103,7 +103,7 @@ def submit(
 @options.redis
 def ls(as_json: bool) -> None:
     """List the most recent batches."""
-    from redraft.report.formatting import money, words
+    from redraft.report.formatting import cost_of, words
 
     found = loading.connect().batches()
     if as_json:
@@ -116,7 +116,7 @@ def ls(as_json: bool) -> None:
             words(b.standing),
             f"{b.finished:,}/{b.rows:,}",
             f"{b.counts[Status.PASSED]:,}",
-            money(b.usage.cost),
+            cost_of(b.usage),
             f"{(b.started_at or b.created_at).astimezone():%Y-%m-%d %H:%M}",
         ]
         for b in found

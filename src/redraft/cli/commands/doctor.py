@@ -182,7 +182,7 @@ async def _model(settings: Settings, name: str | None, *, call: bool) -> Finding
     finally:
         await gateway.close()
     priced = await Prices(settings).bound(name, 1) is not None
-    note = "" if priced else " It has no price, so costs show as 0: set REDRAFT_PRICES."
+    note = "" if priced else " It has no price, so no cost is shown: set REDRAFT_PRICES."
     return finding._replace(message=finding.message + note)
 
 

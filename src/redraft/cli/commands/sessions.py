@@ -118,6 +118,20 @@ def cancel(id: str, as_json: bool) -> None:
     say_json(result) if as_json else say(f"{id}: {standing(result)}")
 
 
+@click.command("retry-failed")
+@click.option("--job", help="Only those of this job.")
+@click.option("--tenant", help="Only those of this tenant.")
+@options.as_json
+@options.redis
+def retry_failed(job: str | None, tenant: str | None, as_json: bool) -> None:
+    """Try the failed sessions outside batches again."""
+    reopened = loading.connect().retry_failed(job=job, tenant=tenant)
+    if as_json:
+        say_json({"reopened": reopened})
+    else:
+        say(f"{counted(reopened, 'session')} will run again.")
+
+
 @click.command()
 @click.argument("ids", nargs=-1)
 @click.option(
@@ -178,4 +192,4 @@ def push(id: str, name: str, steps: tuple[str, ...], context: Any, as_json: bool
     say_result(loading.connect().push(id, name, steps, context), as_json)
 
 
-COMMANDS = [submit, show, ls, cancel, purge, plan]
+COMMANDS = [submit, show, ls, cancel, retry_failed, purge, plan]

@@ -8,7 +8,7 @@ import click
 
 from redraft.cli import loading, options, values
 from redraft.cli.output.terminal import say, say_json
-from redraft.report.formatting import money
+from redraft.report.formatting import cost_of, money
 from redraft.session.text import counted
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ def _say_status(status: TenantStatus, as_json: bool) -> None:
         "sessions": f"{status.sessions:,}{open}",
         "calls": f"{usage.calls:,}",
         "tokens": f"{usage.tokens:,}",
-        "cost": money(usage.cost),
+        "cost": cost_of(usage),
         "token budget": caps and caps.tokens and f"{status.spent_tokens:,} of {caps.tokens:,}",
         "money budget": caps and caps.cost and f"{money(status.spent_cost)} of {money(caps.cost)}",
         "renews": status.renews_at and f"{status.renews_at.astimezone():%Y-%m-%d %H:%M:%S}",

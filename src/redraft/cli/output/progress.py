@@ -11,7 +11,15 @@ from typing import TYPE_CHECKING
 
 from redraft.cli.output.terminal import say
 from redraft.errors import NeedsRepair, Unavailable
-from redraft.report.formatting import at_provider, lost_calls, money, overruns, share
+from redraft.report.formatting import (
+    at_provider,
+    cost_of,
+    lost_calls,
+    money,
+    overruns,
+    share,
+    tokens_and_cost,
+)
 from redraft.report.progress import Progress
 from redraft.session.batch import NO_DISK
 from redraft.session.status import Status
@@ -78,9 +86,9 @@ def say_summary(status: BatchStatus, before: Usage | None = None) -> None:
         if now
         else f"{usage.calls:,}",
         "tokens": f"{usage.tokens:,} ({usage.input_tokens:,} in, {usage.output_tokens:,} out)",
-        "cost": money(usage.cost),
+        "cost": cost_of(usage),
         "reserved": status.reserved_tokens
-        and f"{status.reserved_tokens:,} tokens, {money(status.reserved_cost)}, for calls in flight",
+        and f"{tokens_and_cost(status.reserved_tokens, status.reserved_cost)} for calls in flight",
         "lost replies": lost_calls(usage),
         "over their reserve": overruns(usage),
         "token budget": status.budget.tokens

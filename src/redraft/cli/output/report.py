@@ -7,6 +7,7 @@ from redraft.cli.output.terminal import one_line, say, table
 from redraft.report.formatting import (
     accepted,
     audit_findings,
+    cost_of,
     ladder_flags,
     money,
     options,
@@ -24,9 +25,8 @@ def say_report(report: Report) -> None:
     """Print a batch's report as tables."""
     say_summary(report.batch)
     if report.tokens_per_passed is not None:
-        say(
-            f"{'per passed row':<21}{money(report.cost_per_passed)}, {report.tokens_per_passed:,.0f} tokens"
-        )
+        cost = cost_of(report.batch.usage, report.cost_per_passed)
+        say(f"{'per passed row':<21}{cost}, {report.tokens_per_passed:,.0f} tokens")
     if report.by_attempt:
         say()
         table(
@@ -38,7 +38,7 @@ def say_report(report: Report) -> None:
                     f"{r.passed:,}",
                     share(r.pass_rate),
                     f"{r.usage.tokens:,}",
-                    money(r.usage.cost),
+                    cost_of(r.usage),
                 ]
                 for r in report.by_attempt
             ),
@@ -83,8 +83,8 @@ def say_ladder(ladder: LadderReport) -> None:
             [
                 row.model,
                 *(f"{n:,}" for n in (row.attempts, row.passed, row.rescued)),
-                money(row.usage.cost),
-                money(row.usage.cost / row.passed if row.passed else None),
+                cost_of(row.usage),
+                cost_of(row.usage, row.usage.cost / row.passed) if row.passed else money(None),
             ]
             for row in ladder.by_model
         ),
@@ -118,7 +118,7 @@ def _say_audit(audit: Audit) -> None:
 def _say_what_if(report: Report) -> None:
     rows = []
     for case in report.what_if:
-        spend = (f"{case.attempts:,}", f"{case.usage.tokens:,}", money(case.usage.cost))
+        spend = (f"{case.attempts:,}", f"{case.usage.tokens:,}", cost_of(case.usage))
         counts = (f"{n:,}" for n in (case.passed, case.not_passed, case.unknown))
         rows.append(
             [options(case.policy), *counts, *("≥ " * bool(case.unknown) + each for each in spend)]

@@ -7,7 +7,7 @@ import textwrap
 from typing import TYPE_CHECKING, Any
 
 from redraft.cli.output.terminal import one_line, say, say_json, score, table
-from redraft.report.formatting import lost_calls, money, overruns
+from redraft.report.formatting import cost_of, lost_calls, overruns
 from redraft.session.text import as_text
 
 if TYPE_CHECKING:
@@ -60,8 +60,7 @@ def say_result(result: Result, as_json: bool) -> None:
         "outdated": result.outdated and "the output is from before the row or its rules changed",
         "was before": result.outdated_output and one_line(result.outdated_output, 300),
         "input": one_line(result.input, 300),
-        "usage": usage.calls
-        and f"{usage.calls} calls, {usage.tokens:,} tokens, {money(usage.cost)}",
+        "usage": usage.calls and f"{usage.calls} calls, {usage.tokens:,} tokens, {cost_of(usage)}",
         "lost": lost_calls(usage),
         "overruns": overruns(usage),
     }

@@ -37,12 +37,6 @@ class Accepted(BaseModel):
     submitted: Submitted
 
 
-class Reopened(BaseModel):
-    """How many rows will run again."""
-
-    reopened: int
-
-
 class Drawn(BaseModel):
     """How many rows have gone to the inbox."""
 
@@ -127,9 +121,11 @@ async def recount_batch(id: Id, client: Api) -> BatchStatus:
 
 
 @router.post("/{id}/reprocess")
-async def reprocess_batch(id: Id, client: Api, body: bodies.Reprocess | None = None) -> Reopened:
+async def reprocess_batch(
+    id: Id, client: Api, body: bodies.Reprocess | None = None
+) -> bodies.Reopened:
     """Give finished rows another round."""
-    return Reopened(reopened=await client.batch(id).reprocess(**dict(body or {})))
+    return bodies.Reopened(reopened=await client.batch(id).reprocess(**dict(body or {})))
 
 
 @router.post("/{id}/audit")

@@ -140,6 +140,19 @@ class Reprocess(Terms):
     keep_paused: bool = False
 
 
+class RetryFailed(_Body):
+    """Which failed sessions to try again. By default, all that are outside batches."""
+
+    job: Name | None = None
+    tenant: Name | None = None
+
+
+class Reopened(BaseModel):
+    """How many rows or sessions will run again."""
+
+    reopened: int
+
+
 class Budget(TenantBudget):
     """A tenant's budget."""
 

@@ -66,6 +66,12 @@ async def list_sessions(
     return await client.list(status=status, job=job, tenant=tenant, limit=limit, cursor=cursor)
 
 
+@router.post("/sessions/retry-failed")
+async def retry_failed(client: Api, body: bodies.RetryFailed | None = None) -> bodies.Reopened:
+    """Give the failed sessions outside batches the attempts that they have left."""
+    return bodies.Reopened(reopened=await client.retry_failed(**dict(body or {})))
+
+
 @router.get("/sessions/{id}")
 async def get(id: Id, client: Api) -> Result:
     """The session as it is now."""

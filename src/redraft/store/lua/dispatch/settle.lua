@@ -1,7 +1,7 @@
 -- Ends one deferred call: its bill, its result and its session's wake-up are one step, which
 -- happens once. With `again` it goes back to the outbox, and with `detach` only its session goes on.
 -- Arguments: owner, id, sent_in (the provider batch, if it is in one), result, again, failed (count
---   that against it), detach, and a bill: calls, input_tokens, output_tokens, cost, overruns, unknown
+--   that against it), detach, and a bill: calls, input_tokens, output_tokens, cost, overruns, unpriced_calls, unknown
 local budgets = require 'lib/budgets'
 local deferred = require 'lib/deferred'
 local holds = require 'lib/holds'
@@ -25,17 +25,12 @@ local s = { id = c.session, batch = c.batch, tenant = c.tenant, job = c.job }
 holds.spend(s, tonumber(c.tokens), tonumber(c.cost), holds.billed())
 if not args.unknown then holds.count_bill(s) end
 if row then sessions.save(row, false) end
+if c.tenant then hashes.add(key.tenant .. c.tenant, 'deferred', -1) end
 if c.batch then
-  local batch, of_model = key.batch .. c.batch, c.kind .. ':' .. string.match(c.entry, '^%S+ %S+ (.*)$')
+  local batch, model = key.batch .. c.batch, string.match(c.entry, '^%S+ %S+ (.*)$')
   hashes.add(batch, 'deferred', -1)
   hashes.set(batch, 'freed', 1)
-  if number(args.output_tokens) > 0 then
-    hashes.add(batch, 'replies:' .. of_model, 1)
-    for _, field in ipairs({ 'longest:' .. c.kind, 'longest:' .. of_model }) do
-      local known = number(hashes.read(batch, { field })[field])
-      hashes.set(batch, field, math.max(known, tonumber(args.output_tokens)))
-    end
-  end
+  if number(args.output_tokens) > 0 then budgets.note_reply(batch, c.kind, model, 1) end
   if args.overruns then budgets.pause_if_passed(c.batch) end
 end
 

@@ -2,7 +2,7 @@
 -- `slot` names the model among whose calls in flight it counts.
 local sessions = require 'lib/sessions'
 
-local USAGE = { 'calls', 'input_tokens', 'output_tokens', 'cost', 'overruns' }
+local USAGE = { 'calls', 'input_tokens', 'output_tokens', 'cost', 'overruns', 'unpriced_calls' }
 
 -- A deferred call may have outlived its session, whose id is then false.
 local function accounts(s)
@@ -21,7 +21,7 @@ local function count(s, field, amount)
   hashes.add(key.stats, field .. ':' .. s.job, amount)
 end
 
--- The bill among the arguments: calls, input_tokens, output_tokens, cost, overruns, unknown.
+-- The bill among the arguments: calls, input_tokens, output_tokens, cost, overruns, unpriced_calls, unknown.
 -- Gives its tokens and its cost, or nil if they are not known.
 local function billed()
   if args.unknown then return nil end

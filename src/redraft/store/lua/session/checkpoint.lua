@@ -1,8 +1,8 @@
 -- Saves work in the middle of a pass: journal entries, events, and the bill for a model call.
 -- A reply and its bill are saved together, so neither can exist without the other.
 -- Arguments: id, token, request, #events, an Update; to settle a hold: hold, model,
---   calls, input_tokens, output_tokens, cost, overruns, unknown (keep the whole hold), beyond_hold,
---   began, withdrawn (it was never sent), token_pace
+--   calls, input_tokens, output_tokens, cost, overruns, unpriced_calls, unknown (keep the whole hold), beyond_hold,
+--   began, withdrawn (it was never sent), token_pace, kind (of a whole reply whose length is to be noted)
 -- Replies: ok, fenced
 local budgets = require 'lib/budgets'
 local holds = require 'lib/holds'
@@ -10,11 +10,16 @@ local pacing = require 'lib/pacing'
 local sessions = require 'lib/sessions'
 local waiting_lines = require 'lib/waiting_lines'
 
+local FADING = 0.99
+
 local function settle(s)
   local lines, spare = holds.release(s, args.hold, holds.billed())
   if not lines then return {} end
   holds.count_bill(s)
   if s.batch and args.beyond_hold then budgets.pause_if_passed(s.batch) end
+  if args.kind then
+    budgets.note_reply(s.batch and key.batch .. s.batch or key.tenant .. s.tenant, args.kind, args.model, FADING)
+  end
   pacing.settle(args.model, spare)
   return lines
 end

@@ -1,14 +1,11 @@
 -- Admits one model call under the budgets, and leaves it in an outbox for a provider's batch.
 -- Its hold is kept with the call, so it outlives the lease.
 -- Arguments: id, token, hold (the call's id), model, those of lib/budgets.lua, request, terms,
---   kind (calls of one kind have replies of a like length), key (the checkpoint that its result
---   fills), #journal (what marks it as sent)
+--   key (the checkpoint that its result fills), #journal (what marks it as sent)
 -- Replies: { deferred }, { live } (the deadline is too near), or a refusal as from reserve.lua
 local budgets = require 'lib/budgets'
 local outboxes = require 'lib/outboxes'
 local sessions = require 'lib/sessions'
-
-local HEADROOM = 2
 
 local s = sessions.caller()
 if not s then return { 'fenced' } end
@@ -17,22 +14,12 @@ if call('EXISTS', stored) == 1 then return { 'deferred' } end -- a replay after 
 local own = call('HMGET', record, 'order', 'queue')
 s.queue = own[2]
 
--- Holds that are far above what replies cost would take hundreds of waves to use a budget. The
--- fewer replies there have been, the more room is left above the longest.
-local function enough_output(batch)
-  local of_model = args.kind .. ':' .. args.model
-  local v = call('HMGET', batch, 'replies:' .. of_model, 'longest:' .. of_model, 'longest:' .. args.kind)
-  local replies, longest = number(v[1]), tonumber(v[2] or v[3] or '')
-  if not longest then return math.huge end
-  local headroom = replies > 0 and HEADROOM + 6 / replies or 2 * HEADROOM
-  return math.max(math.ceil(headroom * longest), tonumber(args.least_output))
-end
-
 local output, created = tonumber(args.output), ''
 if s.batch then
   local v = call('HMGET', key.batch .. s.batch, 'created', 'deadline', 'live_at', 'in_waves')
   if v[2] and v[3] and NOW >= tonumber(v[3]) then return { 'live' } end
-  if v[4] then output = math.min(output, enough_output(key.batch .. s.batch)) end
+  -- Holds that are far above what replies cost would take hundreds of waves to use a budget.
+  if v[4] then output = math.min(output, budgets.fitted(key.batch .. s.batch, 0)) end
   created = v[1] or ''
 end
 if s.tenant then created = hashes.read(key.tenant .. s.tenant, { 'created' }).created or '' end
@@ -51,5 +38,6 @@ if s.tenant then call('HSET', stored, 'tenant', s.tenant) end
 sessions.write_journal()
 hashes.add(record, 'deferred', 1)
 if s.batch then hashes.add(key.batch .. s.batch, 'deferred', 1) end
+if s.tenant then hashes.add(key.tenant .. s.tenant, 'deferred', 1) end
 outboxes.add(outboxes.owner_of(s), s.queue, entry)
 return { 'deferred' }

@@ -1,7 +1,9 @@
 -- Admits one model call under the budgets and the fleet's rate limits, and holds its highest cost.
 -- Arguments: id, token, hold, model, those of lib/budgets.lua, request_pace, token_pace, in_flight,
---   force, has_fallback (it will not wait for a model that is down)
--- Replies: { ok, output tokens granted, now, calls in flight, its number, time until its turn, review },
+--   force, has_fallback (it will not wait for a model that is down), out_of_turn (only the caps count),
+--   stay (it waits within its pass, which may have other holds)
+-- Replies: { ok, output tokens granted, now, calls in flight, its number, time until its turn, review,
+--   whether a batch or a tenant has a cap },
 --   { wait, line, cause, why }, { over, whose budget }, { paused }, { unpriced }, { fenced }
 local budgets = require 'lib/budgets'
 local pacing = require 'lib/pacing'
@@ -11,7 +13,7 @@ local waiting_lines = require 'lib/waiting_lines'
 local s, input = sessions.caller(), tonumber(args.input)
 if not s then return { 'fenced' } end
 local earlier = call('HGET', key.holds .. s.id, args.hold)
-if earlier then return { 'ok', string.match(earlier, '^%d+') - input, NOW, 1, 0, 0, 1 } end
+if earlier then return { 'ok', string.match(earlier, '^%d+') - input, NOW, 1, 0, 0, 1, 0 } end
 
 local function check_pace(tokens)
   local line, time, cause, why = pacing.refusal(args.model, tokens)
@@ -21,11 +23,11 @@ local function check_pace(tokens)
   return budgets.wait(s, line, time, cause, why)
 end
 
-local output = tonumber(args.output)
+local output, capped = tonumber(args.output), false
 if not args.force then
   local refusal
-  refusal, output = budgets.check(s, output)
-  refusal = refusal or check_pace(input + output)
+  refusal, output, capped = budgets.check(s, output, not (args.stay or args.out_of_turn))
+  if not (refusal or args.out_of_turn) then refusal = check_pace(input + output) end
   if refusal then return refusal end
 end
 
@@ -34,4 +36,5 @@ local tokens, cost = budgets.hold(s, output)
 call('HSET', key.holds .. s.id, args.hold, string.format('%.0f %.0f %s', tokens, cost, args.model))
 local crowd = args.model ~= '' and hashes.count(key.in_flight, args.model, 1) or 1
 hashes.set(key.session .. s.id, 'holds', '1')
-return { 'ok', output, NOW, crowd, pacing.admit(args.model, tokens) }
+local place, delay, review = pacing.admit(args.model, tokens)
+return { 'ok', output, NOW, crowd, place, delay, review, capped and 1 or 0 }

@@ -2,7 +2,8 @@
 -- Arguments: id, job, queue, request, input, fingerprint, key, tenant, trace, delay, supplied,
 --   restart, rerun, high_water, internal (what starts the names of jobs that no message lists),
 --   and an Update
--- Replies: created, existing, other_input, other_job, other_tenant, open, wrapping, full
+-- Replies: created, existing, failed (it exists, and has failed or expired),
+--   other_input, other_job, other_tenant, open, wrapping, full
 local lifecycle = require 'lib/lifecycle'
 local memory = require 'lib/memory'
 local places = require 'lib/places'
@@ -26,7 +27,7 @@ if old then
         -- One that has only just begun is as fresh as a rerun, and a draft that is handed in goes on.
         return 'open'
       end
-      return 'existing'
+      return (old.status == 'failed' or old.status == 'expired') and 'failed' or 'existing'
     end
     if not args.restart then return old.job == args.job and 'other_input' or 'other_job' end
   end
