@@ -41,7 +41,8 @@ class BatchProvider(ThreadingHTTPServer):
             "GOOGLE_GEMINI_BASE_URL": self.url,
         } | dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "GOOGLE_API_KEY"), "ours-1")
         self.reply, self.on_create = (lambda call: "OK"), (lambda batch: None)
-        self.holds = self.slow_to_cancel = False
+        self.holds = self.slow_to_cancel = self.redirects = False
+        self.asked = []
         self.batches, self.files, self.billed, self.numbers = {}, {}, [], itertools.count(1)
         self.lock = threading.RLock()
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()

@@ -19,6 +19,9 @@ class Handler(BaseHTTPRequestHandler):
         keys = (self.headers[name] for name in ("X-Api-Key", "X-Goog-Api-Key", "Authorization"))
         self.account = next(filter(None, keys), "").removeprefix("Bearer ").partition("-")[0]
         path = self.path.partition("?")[0]
+        self.server.asked.append(f"{self.command} {path}")
+        if self.server.redirects and path.endswith(":download") and "signed" not in self.path:
+            return self.send(302, "", [("Location", f"{path}?signed=1")])
         for dialect in (_OpenAI, _Anthropic, _Google):
             for route, name in dialect.routes.items():
                 if found := re.fullmatch(route, f"{self.command} {path}"):
@@ -150,6 +153,8 @@ class _OpenAI(_Dialect):
     def content(self, name):
         kind, _, id = name.partition("-")
         if kind == "file":
+            if name not in self.server.files:
+                raise _Refused(Failure(404, "not_found_error", f"No such File object: {name}"))
             return self.server.files[name]
         calls = [each for each in reversed(self.found(id).calls) if each.outcome is not None]
         return _lines(
@@ -312,7 +317,11 @@ class _Google(_Dialect):
         has_results = state != "RUNNING" and any(not call.ending for call in batch.calls)
         output = {"output": {"responsesFile": f"files/out{batch.id[8:]}"}} if has_results else {}
         facts = {"model": f"models/{batch.calls[0].model}", "createTime": _time(batch.created)}
-        return {"name": batch.id, "metadata": facts | output | {"state": f"BATCH_STATE_{state}"}}
+        ending = {"done": True, "error": batch.errors[0]} if batch.errors else {}
+        return {
+            "name": batch.id,
+            "metadata": facts | output | {"state": f"BATCH_STATE_{state}"},
+        } | ending
 
     def response(self, call):
         (text, cut), (asked, said) = call.said, call.tokens

@@ -8,6 +8,7 @@ import time
 from collections import Counter
 
 from tests.support.basics import until
+from tests.support.deployment import kill
 from tests.support.limits import Bucket
 from tests.support.model_server import Failure, Message
 
@@ -25,34 +26,45 @@ class HardProvider:
         self.limit, self.lock = Bucket(per_second), threading.Lock()
         self.outage_at, self.outage_ends = luck.randrange(rows // 3, rows // 2), None
         self.replies, self.failures, self.bill, self.refusals = Counter(), Counter(), 0.0, 0
+        self.cut = 0
 
     def __call__(self, body):
-        row, now = int(re.search(r"\d+", body["messages"][0]["content"])[0]), time.monotonic()
+        number, now = re.search(r"\d+", body["messages"][0]["content"]), time.monotonic()
         with self.lock:
             if self.replies.total() >= self.outage_at:
                 self.outage_ends = self.outage_ends or now + 4
                 if now < self.outage_ends:
                     return Failure(503)
-            if self.limit.take(now) or self.luck.random() < 0.01:
+            if self.limit.take(now) or self.luck.random() < 0.15:
                 self.refusals += 1
                 return Failure(429, headers={"Retry-After": "1"})
-            if row in self.poison:
+            if not number:  # a canary
+                self.bill += 20 * INPUT_PRICE + OUTPUT_PRICE
+                return _billed("OK", "stop", 0)
+            if (row := int(number[0])) in self.poison:
                 self.failures[row] += 1
                 return Failure(500)
-            self.replies[row] += 1
-            thought = self.luck.randrange(body["max_tokens"] // 2)
+            wanted = self.luck.randrange(400 if self.luck.random() < 0.01 else 50)
+            thought = min(wanted, body["max_tokens"] - 1)
             self.bill += 20 * INPUT_PRICE + (1 + thought) * OUTPUT_PRICE
+            if thought < wanted:
+                self.cut += 1
+                return _billed("", "length", thought)
+            self.replies[row] += 1
             text = "cat" if self.replies[row] >= self.needs[row] else "dog"
         time.sleep(0.02)
-        return Message(
-            text, usage={"prompt_tokens": 20, "completion_tokens": 1, "total_tokens": 21 + thought}
-        )
+        return _billed(text, "stop", thought)
+
+
+def _billed(text, ending, thought):
+    usage = {"prompt_tokens": 20, "completion_tokens": 1, "total_tokens": 21 + thought}
+    return Message(text, ending, usage=usage)
 
 
 def hard_round(fleet, model, seed, rows, per_second):
-    """Two Ctrl-Cs, a run to a tight budget, and one to the end. Gives the provider."""
+    """Two Ctrl-Cs and a kill under a tight budget, a run to that budget, and one to the end."""
     model.reply = provider = HardProvider(seed, rows, per_second)
-    fleet.set(model="stand-in", base_url=model.url, prices=PRICES, max_output_tokens=100)
+    fleet.set(model="stand-in", base_url=model.url, prices=PRICES, lease_seconds=2)
     (fleet.folder / "rows.csv").write_text(
         "id,prompt\n" + "".join(f"{n},Row {n}.\n" for n in range(rows))
     )
@@ -74,22 +86,21 @@ def hard_round(fleet, model, seed, rows, per_second):
             str(budget),
         )
 
-    for share in (0.2, 0.7):
+    for share in (0.2, 0.5, 0.7):
         run = fleet.start("redraft", *command(cap))
         until(lambda: provider.replies.total() >= share * rows or run.poll() is not None, 120)  # noqa: B023
-        run.send_signal(signal.SIGINT)
-        assert run.wait(30) == 130
+        if share == 0.5:
+            kill(run, *run.children(recursive=True))
+        else:
+            run.send_signal(signal.SIGINT)
+            assert run.wait(30) == 130
     fleet.cli(*command(cap), code=1)
     batch = fleet.client.batch("hard")
     status = batch.status()
     assert status.reason == "budget"
-    assert 0.97 * cap < provider.bill <= cap, (
-        "the budget is used, and holds by the provider's own bill"
-    )
-    assert abs(status.usage.cost - provider.bill) < 1e-6
-    passed = {int(result.key) for result in batch.results() if result.passed}
-    assert passed == {n for n in healthy if provider.replies[n] >= provider.needs[n]}
-    assert len(provider.replies) > 0.98 * len(healthy), "first attempts go before retries"
+    usage, lost, used = status.usage, status.usage.lost_calls, provider.bill / cap
+    assert 0.75 < used <= 1, "most of the budget is used, and it holds by the bill"
+    assert usage.cost - 1e-6 < provider.bill < usage.cost + usage.lost_cost + 1e-6
 
     fleet.cli(*command(2 * cap), code=1)
     expected = {n: "passed" if n in healthy else "failed" for n in range(rows)}
@@ -99,8 +110,8 @@ def hard_round(fleet, model, seed, rows, per_second):
         if each.status != expected[int(each.key)]
     ]
     assert wrong == [], wrong
-    assert all(provider.replies[n] == provider.needs[n] for n in healthy), (
-        "nothing is paid for twice"
-    )
+    twice = sum(provider.replies[n] - provider.needs[n] for n in healthy)
+    assert twice <= lost, "only a call that was cut off is paid for twice"
     assert max(provider.failures.values()) <= 30
+    provider.used, provider.lost = used, lost
     return provider

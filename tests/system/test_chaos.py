@@ -134,7 +134,8 @@ def test_a_run_comes_through_poison_rows_refusals_an_outage_and_a_tight_budget(
 ):
     provider = hard_round(fleet, model, seed, rows, per_second=100)
     print(
-        f"{provider.replies.total()} replies, {provider.refusals} refusals, ${provider.bill:.4f} billed"
+        f"{provider.replies.total()} replies, {provider.cut} cut, {provider.refusals} refusals, "
+        f"{provider.lost} lost, {provider.used:.0%} of the cap billed"
     )
 
 

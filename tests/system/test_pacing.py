@@ -3,6 +3,7 @@
 How much of a limit they use depends on the machine's speed, so that is measured by `make chaos`.
 """
 
+import random
 import threading
 import time
 
@@ -67,6 +68,40 @@ def test_a_fleet_uses_most_of_a_hidden_limit(
     )
     assert status.counts["passed"] == calls
     assert used >= 0.85 and refusals < 0.2
+
+
+def timed_run(fleet, model, name, refuses, rows=1000):
+    """The seconds from the first call of `redraft run` to the last, on a model that takes 0.3 s."""
+
+    def reply(body):
+        if refusal := refuses(time.monotonic() - model.requests[0]["at"]):
+            return refusal
+        time.sleep(0.3)
+        return "OK"
+
+    model.requests.clear()
+    model.reply = reply
+    (fleet.folder / "rows.csv").write_text("prompt\n" + "".join(f"Row {n}.\n" for n in range(rows)))
+    fleet.cli("run", "rows.csv", "--name", name, "--model", name)
+    assert fleet.client.batch(name).status().counts["passed"] == rows
+    return model.requests[-1]["at"] - model.requests[0]["at"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("headers", [{}, {"Retry-After": 1}], ids=str)
+def test_refusals_that_are_no_rate_limit_cost_little_time(fleet_with_model, model, headers):
+    refusal, luck = Failure(429, headers=headers), random.Random(1)
+    clean, at_random, at_first, midway = (
+        timed_run(fleet_with_model, model, name, refuses, rows=2000)
+        for name, refuses in {
+            "clean": lambda time: None,
+            "random": lambda time: luck.random() < 0.15 and refusal,
+            "first": lambda time: time < 10 and refusal,
+            "midway": lambda time: 2 < time < 12 and refusal,
+        }.items()
+    )
+    print(f"\n{headers}: {clean=:.1f} s, {at_random=:.1f} s, {at_first=:.1f} s, {midway=:.1f} s")
+    assert at_random < 2 * clean and max(at_first, midway) < 10 + 15 + clean
 
 
 @pytest.mark.long

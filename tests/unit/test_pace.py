@@ -4,23 +4,26 @@ import heapq
 import itertools
 import math
 import random
+from copy import copy
 
 import pytest
 
+from redraft.llm.ramp import Ramp
 from redraft.session import pace as rules
 from redraft.session.pace import Mark, Pace, Traffic
 from tests.support.limits import Bucket, Fixed, Random, Sliding
 
 
-def simulate(limiter, seconds, *, retry_after, latency=0.3, sizes=(1,), change=None):
-    """A fleet that always has work. It admits calls as lua/lib/pacing.lua does.
+def simulate(limiter, seconds, *, retry_after, latency=0.3, sizes=(1,), change=None, log=None):
+    """A fleet that always has work, for 300 calls a second. It admits them as lua/lib/pacing.lua does.
 
-    Gives the amount that was accepted, and the numbers of replies and refusals.
+    Gives the amount that was accepted, and the numbers of replies and refusals. `log` gets the time
+    of each call, and whether it was refused.
     """
     pace, luck, order, events = Pace(), random.Random(1), itertools.count(), []
     start = now = next_call = 1000.4
     sent = amount = replies = refusals = answered_at = 0
-    lately = [Mark(now, 0)] * 2
+    lately, ramp = [Mark(now, 0)] * 2, Ramp()
     while (now := now + 0.002) < start + seconds:
         limiter = (change and change(now - start)) or limiter
         if now - lately[1].at > 2:
@@ -31,12 +34,15 @@ def simulate(limiter, seconds, *, retry_after, latency=0.3, sizes=(1,), change=N
             traffic = Traffic(now, sent, lately[0], answered_at, waiting=9)
             if wait:
                 said = {"exact": wait, "whole": math.ceil(wait), "none": None}[retry_after]
-                pace = rules.refused(pace, traffic, call, began=began, wait=said, why="")
+                ramp.refused(call.calls)
+                pace = rules.refused(
+                    pace, traffic, call, began=began, wait=said, why="", in_a_run=ramp.is_overrun
+                )
             elif pace.review_at is not None and now >= pace.review_at:
                 pace = rules.answered(pace, traffic, began=began, prompt=True)
-        while now >= pace.closed_until and next_call - now <= (0.1 if pace.rate else 0):
+        while now >= pace.closed_until and next_call - now <= (0.1 if pace.rate_at(now) else 0):
             call = Mark(max(next_call, now), sent := sent + 1)
-            next_call = call.at + 1 / min(pace.rate or 300, 300)
+            next_call = call.at + 1 / min(pace.rate_at(now) or 300, 300)
             if pace.probing:
                 pace = pace.replace(closed_until=now + 10)
             size = luck.choice(sizes)
@@ -46,6 +52,8 @@ def simulate(limiter, seconds, *, retry_after, latency=0.3, sizes=(1,), change=N
                 replies + (not wait),
                 refusals + bool(wait),
             )
+            if log is not None:
+                log.append((call.at - start, bool(wait)))
             heapq.heappush(
                 events, (call.at + (0.02 if wait else latency), next(order), now, call, wait)
             )
@@ -79,10 +87,36 @@ def test_so_it_does_of_a_limit_for_each_minute(kind):
     assert replies >= 0.85 * 800 and refusals / replies < 0.2
 
 
+@pytest.mark.parametrize("share", [0.03, 0.15])
 @pytest.mark.parametrize("retry_after", ["exact", "whole"])
-def test_refusals_at_random_do_not_wear_the_rate_down(retry_after):
-    _, replies, _ = simulate(Random(0.05), 60, retry_after=retry_after)
-    assert replies > 0.5 * 300 * 60
+@pytest.mark.parametrize("seconds", [5, 60])
+def test_refusals_at_random_do_not_wear_the_rate_down(share, retry_after, seconds):
+    clean = simulate(Random(0), seconds, retry_after=retry_after)[1]
+    for seed in range(3):
+        assert simulate(Random(share, seed), seconds, retry_after=retry_after)[1] > 0.7 * clean
+
+
+@pytest.mark.parametrize("retry_after", ["whole", "none"])
+@pytest.mark.parametrize(
+    ("before", "begins", "ends"),
+    [(Random(0), 0, 10), (Random(0), 5, 15), (Random(0), 5, 200), (Bucket(2), 20, 20)],
+    ids=["from the start", "midway", "for minutes", "a limit is lifted"],
+)
+def test_the_pace_is_back_within_15_seconds_of_the_last_refusal(before, begins, ends, retry_after):
+    def change(time):
+        return Random(0) if time > ends else time > begins and Random(1)
+
+    simulate(copy(before), ends + 20, retry_after=retry_after, change=change, log=(log := []))
+    last = max(time for time, refused in log if refused)
+    assert sum(last + 15 <= time < last + 16 for time, _ in log) >= 245
+
+
+def test_random_refusals_after_a_stop_do_not_keep_the_rate_down():
+    for seed in range(1, 4):
+        noise = Random(0.15, seed)
+        change = lambda time: noise if time > 15 else time > 5 and Random(1)  # noqa: B023, E731
+        simulate(Random(0), 50, retry_after="whole", change=change, log=(log := []))
+        assert sum(time > 45 for time, _ in log) > 1000
 
 
 def test_a_limit_that_is_lowered_is_found():

@@ -12,6 +12,7 @@ from redraft.context.journal import Journal
 from redraft.context.meter import Hold, Meter
 from redraft.context.services import Services
 from redraft.llm.errors import NOT_RETRIED, ProviderError, providers_words
+from redraft.llm.gateway import Gateway
 from redraft.llm.request import Reply
 from redraft.session import pace as rules
 from redraft.session.attempt import Usage, no_usage
@@ -191,9 +192,14 @@ class CallReports:
         self, hold: Hold, failure: Failure, why: str, wait: float | None
     ) -> Exception | None:
         sent, found = Mark(hold.began + hold.delay, hold.number), list[Stumbles]()
+        models = self._services.models
+        ramp = models.ramp(hold.model) if isinstance(models, Gateway) else None
+        in_a_run = bool(ramp and ramp.is_overrun)
 
         def revised(pace: Pace, traffic: Traffic) -> Pace:
-            after = rules.refused(pace, traffic, sent, began=hold.began, wait=wait, why=why)
+            after = rules.refused(
+                pace, traffic, sent, began=hold.began, wait=wait, why=why, in_a_run=in_a_run
+            )
             found.append(
                 turned_away(
                     self.stumbles,
@@ -208,6 +214,8 @@ class CallReports:
 
         pace = await self._services.store.paces.revise(hold.model, revised)
         self.stumbles = stumbles = found[-1]
+        if ramp and pace.closed_until > hold.began:
+            ramp.stop()
         if stumbles.suspect:
             if is_hopeless(stumbles, "refused"):
                 return _given_up(stumbles, "refused", why)

@@ -46,8 +46,7 @@ async def reply_to(
 
     async def call() -> Checkpoint:
         paid = await MeteredCall(invocation, key, stream, own_limit).make(request)
-        beside = deferring.cleared(invocation, key)
-        return Checkpoint(paid.outcome.stored(), paid.bill, update=paid.kept, beside=beside)
+        return Checkpoint(paid.outcome.stored(), paid.bill, update=paid.kept, beside=paid.beside)
 
     return Outcome.read(await invocation.session.journal.once(key, "The model's reply", call))
 
@@ -59,6 +58,7 @@ class Paid(NamedTuple):
     reply: Reply | None = None
     bill: Bill | None = None
     kept: Update | None = None
+    beside: dict[str, str] | None = None
 
 
 class _Answer(NamedTuple):
@@ -102,6 +102,9 @@ class MeteredCall:
             request = await session.pictures.filled_in(request)
         if self.key + CUT_AT in session.journal:
             self.cut_at = session.journal[self.key + CUT_AT]
+        beside = deferring.cleared(self.invocation, self.key, request)
+        if outcome := deferring.read_before(self.invocation, self.key, request):
+            return Paid(outcome, beside=beside)
         self.returned = deferring.returned_for(self.invocation, self.key, request)
         if self.returned:  # a rerun may have changed the rung, or a deploy the setting
             request = replace(request, model=self.returned.terms.model)
@@ -114,9 +117,9 @@ class MeteredCall:
                 if failure.reason is not Reason.BAD_REQUEST or not others:
                     raise
                 request = request.to(others.pop(0))
-        if model == asked_for:
-            return paid
-        return paid._replace(outcome=replace(paid.outcome, model=model))
+        if model != asked_for:
+            paid = paid._replace(outcome=replace(paid.outcome, model=model))
+        return paid._replace(beside=beside) if beside else paid
 
     def _rest_of_the_pool(self, first: str, present: str) -> list[str]:
         policy = self.invocation.session.policy

@@ -9,10 +9,11 @@ from __future__ import annotations
 import json
 
 from redraft.context.invocation import Invocation
-from redraft.context.journal import DEFERRED, DOUBTED
+from redraft.context.journal import ASKED, DEFERRED, DOUBTED, SPARE
 from redraft.llm.deferred import Returned, Terms, stored_request
 from redraft.llm.delivery import refusal
 from redraft.llm.gateway import Gateway
+from redraft.llm.replies import Outcome
 from redraft.llm.request import Request
 from redraft.session.identity import digest, random_id
 from redraft.session.setbacks import AtProvider, NamedFailure
@@ -48,7 +49,10 @@ def returned_for(invocation: Invocation, key: str, request: Request) -> Returned
     """
     session = invocation.session
     if (stored := session.journal.read_deferred(key)) is None:
-        return None
+        spare = _spare(invocation, key, request)
+        stored = spare and session.journal[spare]
+        is_a_reply = isinstance(stored, dict) and "terms" in stored and "failure" not in stored
+        return Returned.model_validate(stored) if is_a_reply else None
     returned = None if isinstance(stored, str) else Returned.model_validate(stored)
     asked, _, rung = (returned.terms.asked if returned else stored.partition(" ")[2]).partition(" ")
     is_doubted = key + DOUBTED in session.journal and session.journal[key + DOUBTED]
@@ -59,10 +63,21 @@ def returned_for(invocation: Invocation, key: str, request: Request) -> Returned
     return returned
 
 
-def cleared(invocation: Invocation, key: str) -> dict[str, str] | None:
+def read_before(invocation: Invocation, key: str, request: Request) -> Outcome | None:
+    """The reply to the same request that the row had read, before a rerun took it elsewhere and back."""
+    spare = _spare(invocation, key, request)
+    stored = spare and invocation.session.journal[spare]
+    return Outcome.read(stored["read"]) if isinstance(stored, dict) and "read" in stored else None
+
+
+def cleared(invocation: Invocation, key: str, request: Request) -> dict[str, str] | None:
     """Forgets what came back, so that a reply which is blamed for an error is asked for anew."""
-    is_there = key + DEFERRED in invocation.session.journal
-    return {key + DEFERRED: "null"} if is_there else None
+    names = [key + DEFERRED] if key + DEFERRED in invocation.session.journal else []
+    if spare := _spare(invocation, key, request):
+        names.append(spare)
+    if not names:
+        return None
+    return dict.fromkeys(names, "null") | {key + ASKED: json.dumps(_digest(request))}
 
 
 async def defer(
@@ -77,16 +92,30 @@ async def defer(
     asked = f"{_digest(request)} {request.model * (request.model in session.policy.models)}"
     marks = {key + DEFERRED: json.dumps(f"{id} {asked}")}
     marks |= {key + DOUBTED: "false"} if key + DOUBTED in session.journal else {}
+    spare = _spare(invocation, key, request)
     deferral = Deferral(
         request=stored_request(request),
         terms=json.dumps(Terms(limit, ceiling, session.policy.max_errors, request.model, asked)),
         key=key + DEFERRED,
         journal=marks | session.journal.call_entry(key),
+        spare=spare if spare and isinstance(session.journal[spare], str) else None,
     )
     if await session.meter.defer(id, request, input, limit, least, invocation.kind, deferral):
         session.journal.note_deferred(marks)
         raise AtProvider
 
 
+def _spare(invocation: Invocation, key: str, request: Request) -> str | None:
+    """The key of the same call from before a rerun, if the row has kept one."""
+    journal = invocation.session.journal
+    if not journal.ending_in(SPARE):
+        return None
+    spare = f"{_digest(request)}/{key}{SPARE}"
+    return spare if spare in journal else None
+
+
 def _digest(request: Request) -> str:
-    return digest(json.dumps([request.model, repr(request.messages), request.schema]), 8)
+    asked: list[object] = [request.model, repr(request.messages), request.schema]
+    if request.settings:
+        asked.append(repr(sorted(request.settings.items())))
+    return digest(json.dumps(asked), 8)

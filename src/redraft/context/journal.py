@@ -21,6 +21,10 @@ DEFERRED = "@deferred"
 """Ends the key of the entry that follows a call through a provider's batch."""
 DOUBTED = "@doubted"
 """Ends the key of the entry that says that a rerun has changed the rules since it was deferred."""
+SPARE = "@spare"
+"""Ends the key of a deferred call from before a rerun, which is kept in case its request returns."""
+ASKED = "@asked"
+"""Ends the key of the entry with the hash of the request for a deferred reply that has been read."""
 CUT_AT = "@cut_at"
 """Ends the key of the entry that has the output limit at which a budget cut a call's reply short."""
 
@@ -55,7 +59,7 @@ class Journal:
         values = [
             value
             for key, value in entries.items()
-            if not key.endswith((_CALL, DEFERRED, DOUBTED, CUT_AT))
+            if not key.endswith((_CALL, DEFERRED, DOUBTED, SPARE, ASKED, CUT_AT))
         ]
         self._count, self._size = len(values), sum(map(len, values))
         self._calls: dict[str, dict[int, Call | None]] | None = None
@@ -72,6 +76,10 @@ class Journal:
     def has_any(self, prefix: str) -> bool:
         """Whether any checkpoint's key starts like this."""
         return any(key.startswith(prefix) for key in self._entries)
+
+    def ending_in(self, suffix: str) -> list[str]:
+        """The keys that end like this."""
+        return [key for key in self._entries if key.endswith(suffix)]
 
     def calls(self, name: str) -> Mapping[int, Call | None]:
         """The checkpoints `name#1`, `name#2`... that the pass began with, and the call of each."""

@@ -58,6 +58,14 @@ class Returned(Frozen):
         return json.dumps(self.model_dump(exclude_defaults=True))
 
 
+def could_be_too_large(refusal: str, most_tokens: int) -> bool:
+    """Whether one call of up to so many tokens may be more than the queue that refused it can ever take."""
+    if not re.search("enqueued|token_limit", refusal, re.IGNORECASE):
+        return False
+    limit = re.search(r"limit: (\d[\d,]*)", refusal, re.IGNORECASE)
+    return not limit or most_tokens > int(limit[1].replace(",", ""))
+
+
 def stored_request(request: Request) -> str:
     """A request as JSON, so that any worker can send it."""
     fields = {name: getattr(request, name) for name in _STORED}

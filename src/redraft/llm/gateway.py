@@ -62,18 +62,22 @@ class Gateway:
     async def complete(self, request: Request) -> Reply:
         """Make one call, when it is its turn. A provider's error is raised for `classify_error`."""
         ramp = self._ramps[request.model]
-        await ramp.turn(request.delay)
+        number = await ramp.turn(request.delay)
         began = monotonic()
         try:
             reply = await self._learning_quirks(request)
         except Exception as error:
             if (known := classify_error(error)) and known.cause == "rate_limit":
-                ramp.refused()
+                ramp.refused(number)
             raise
         if reply.used_up_for:
-            ramp.refused()
+            ramp.stop()
         ending = self._ending_of(reply, request.model)
         return replace(reply, seconds=monotonic() - began, finish_reason=ending)
+
+    def ramp(self, model: str) -> Ramp:
+        """The turns of this process's calls to a model."""
+        return self._ramps[model]
 
     async def batches(self, request: Request) -> ProviderBatches:
         """The batch API of a request's model. Raises `NamedFailure` if it has none."""

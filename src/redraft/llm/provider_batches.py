@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -12,8 +13,10 @@ from pydantic_ai import exceptions
 from pydantic_ai.direct import _break_special_tokens
 from pydantic_ai.models.batch import Batch, BatchRequest, BatchResult, EncodedBatchRequest
 
+from redraft.llm import wire
 from redraft.llm.billing import billed_in
 from redraft.llm.deferred import BATCH, QUEUE_IS_FULL
+from redraft.llm.errors import ErrorReply, classify_error
 from redraft.llm.providers import SdkClient, prepared, reply_of
 from redraft.llm.quirks import Quirks
 from redraft.llm.request import Reply, Request
@@ -26,16 +29,33 @@ _HANDLE = TypeAdapter(Batch)
 _LINE_BREAKS = {each: f"\\u{each:04x}" for each in (0x85, 0x2028, 0x2029)}
 _CLOCKS_MAY_DIFFER_BY = 3600
 _GOOGLE_CANCELLED, _GOOGLE_EXPIRED = 499, 504
+_STATUS_OF_RPC_CODE = {3: 400, 5: 404, 7: 403, 8: 429, 9: 400, 16: 401}
+_OUR_ENDPOINT, _OUR_NAME = "/v1/responses", "pydantic-ai-batch"
+_RUNNING = re.compile(
+    "validating|in_progress|finalizing|cancel+ing|pending|queued|running", re.IGNORECASE
+)
 
 
 class Results(NamedTuple):
     """What an ended batch holds, by the ids of its requests."""
 
     by_id: Mapping[str, BatchResult]
-    others: Literal["expired", "canceled", "not run"] | Exception = "expired"
+    others: Literal["expired", "canceled", "not run"] = "expired"
     """What became of the requests that it does not list. "not run" is for the fault of another."""
     queue_was_full: str | None = None
     """The provider's words, if it ran none of them for that reason."""
+    failure: Exception | None = None
+    """Why it ran none of them, if it names no request as the cause."""
+
+
+class _Listed(NamedTuple):
+    """A batch in the account's list. Its size is 0 if that is not known."""
+
+    id: str
+    created: datetime
+    size: int
+    state: str
+    could_be_ours: bool = True
 
 
 class ProviderBatches:
@@ -80,23 +100,26 @@ class ProviderBatches:
         except exceptions.ModelHTTPError as error:
             if type(error).__name__ != "BatchJobError":  # Google's, for a job with no results
                 raise
-            ended: dict[int, Literal["expired", "canceled"]] = {
-                _GOOGLE_CANCELLED: "canceled",
-                _GOOGLE_EXPIRED: "expired",
-            }
-            full = str(error) if error.status_code == 429 else None
-            return Results({}, ended.get(error.status_code, error), full)
-        errors = details.get("errors", ()) if details.get("status") == "failed" else ()
+            if error.status_code == _GOOGLE_CANCELLED:
+                return Results({}, "canceled")
+            if error.status_code == _GOOGLE_EXPIRED:
+                return Results({}, "expired")
+            failure = await self._why_it_failed(batch) or error
+            known = classify_error(failure)
+            if known and known.cause == "rate_limit":
+                return Results({}, queue_was_full=str(failure))
+            return Results({}, failure=failure)
+        errors = details.get("errors") or () if details.get("status") == "failed" else ()
         full = next((each for each in errors if QUEUE_IS_FULL.search(str(each))), None)
         if full:
             return Results(by_id, queue_was_full=str(full.get("message") or full))
-        lines = {each.get("line") for each in errors}
-        if (
-            errors and None not in lines
-        ):  # it ran none, and each request is given the others' errors
-            return Results(
-                {id: each for n, (id, each) in enumerate(by_id.items(), 1) if n in lines}, "not run"
-            )
+        # A failed batch has run none, and pydantic-ai gives each request the others' errors.
+        if lines := {each.get("line") for each in errors} - {None}:
+            named = {id: each for n, (id, each) in enumerate(by_id.items(), 1) if n in lines}
+            return Results(named, "not run")
+        if details.get("status") == "failed":
+            said = errors[0] if errors else "It gave no reason."
+            return Results(by_id, failure=ErrorReply(400, {"error": said}))
         cancelled = details.get("state") == "JOB_STATE_CANCELLED"
         return Results(by_id, "canceled" if cancelled else "expired")
 
@@ -108,39 +131,70 @@ class ProviderBatches:
         return reply_of(response, billed_in(response.usage)._replace(cost=None, tier=BATCH))
 
     async def made_since(self, seconds: float, group: str, calls: int) -> list[Handle]:
-        """The account's batches that may be one of so many `calls`, sent at about that time."""
+        """The account's batches that may be one of so many `calls`, sent at about that time.
+
+        One that has failed is left out. It ran nothing, so it does not matter whose it was.
+        """
         found = []
-        async for id, created, count in self._listed():
-            if created.timestamp() < seconds - _CLOCKS_MAY_DIFFER_BY:
-                break
-            if count in (calls, 0):
+        async for each in self._listed(seconds - _CLOCKS_MAY_DIFFER_BY):
+            if (
+                each.could_be_ours
+                and each.size in (calls, 0)
+                and "failed" not in each.state.lower()
+            ):
                 batch = Batch(
-                    id=id,
+                    id=each.id,
                     model_name=self._model.model_name,
                     provider_name=self._model.system,
                     group=group,
                     status="in_progress",
-                    created_at=created,
+                    created_at=each.created,
                     request_count=calls,
                 )
                 found.append(_stored(batch))
         return sorted(found, key=lambda each: abs(_created(each) - seconds))
 
-    async def _listed(self) -> AsyncIterator[tuple[str, datetime, int]]:
-        """Each batch's id, time and size (0 if unknown), newest first. Only the SDKs can list them."""
+    async def any_running(self, since: float) -> bool:
+        """Whether any batch that the account has made since then still takes room in its queue."""
+        async for each in self._listed(since):
+            if _RUNNING.search(each.state):
+                return True
+        return False
+
+    async def _why_it_failed(self, batch: Batch) -> ErrorReply | None:
+        """Google's SDK drops the error of a job, so it is read from the response itself."""
+        with wire.listening() as heard:
+            await self._model.batch_status(batch)
+        if not isinstance(error := heard.last_with("error").get("error"), dict):
+            return None
+        return ErrorReply(_STATUS_OF_RPC_CODE.get(error.get("code", 0), 500), {"error": error})
+
+    async def _listed(self, since: float) -> AsyncIterator[_Listed]:
+        async for each in self._newest_first():
+            if each.created.timestamp() < since:
+                return
+            yield each
+
+    async def _newest_first(self) -> AsyncIterator[_Listed]:
+        """Only the SDKs can list batches."""
         client: Any = getattr(self._model, "client")  # noqa: B009
         kind = type(client).__module__.partition(".")[0]
         if kind == "anthropic":
             async for each in client.beta.messages.batches.list(limit=100):
-                yield each.id, each.created_at, sum(_counts(each.request_counts))
+                size = sum(_counts(each.request_counts))
+                yield _Listed(each.id, each.created_at, size, each.processing_status)
         elif kind == "google":
             async for each in await client.aio.batches.list(config={"page_size": 100}):
                 if (each.model or "").endswith(self._model.model_name):
-                    yield each.name, each.create_time or datetime.now(UTC), 0
+                    created = each.create_time or datetime.now(UTC)
+                    is_named_so = each.display_name in (None, _OUR_NAME)
+                    yield _Listed(each.name, created, 0, str(each.state), is_named_so)
         else:
             async for each in client.batches.list(limit=100):
-                total = each.request_counts.total if each.request_counts else 0
-                yield each.id, datetime.fromtimestamp(each.created_at, UTC), total
+                size = each.request_counts.total if each.request_counts else 0
+                created = datetime.fromtimestamp(each.created_at, UTC)
+                is_made_so = each.endpoint in (None, _OUR_ENDPOINT) and not each.metadata
+                yield _Listed(each.id, created, size, str(each.status), is_made_so)
 
     def _request(self, id: str, request: Request, quirks: Quirks) -> BatchRequest:
         history, settings, parameters = prepared(self._model, request, quirks)

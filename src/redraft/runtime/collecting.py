@@ -96,8 +96,8 @@ async def _find(
         if (handle := await api.status(listed))["status"] != "ended":
             undecided.append(handle)
             continue
-        results = await api.results(handle)
-        if any(id.startswith(sent.name) for id in results.by_id):
+        results = await _results_if_readable(api, handle)
+        if results and any(id.startswith(sent.name) for id in results.by_id):
             return await _hand_out(tending, api, sent.replace(handle=handle), ids, results)
         sent = sent.replace(not_ours=(*sent.not_ours, handle["id"]))
     if undecided:
@@ -110,6 +110,19 @@ async def _find(
         return await tending.save(tending.state.with_sent(sent))
     await tending.each(ids, sent, again=True)
     return await tending.save(tending.state.without(sent))
+
+
+async def _results_if_readable(api: ProviderBatches, handle: Handle) -> Results | None:
+    """Another tool may have deleted its batch's files, or have written them in another form."""
+    try:
+        return await api.results(handle)
+    except Exception as error:
+        known = classify_error(error)
+        if isinstance(error, ValueError | LookupError) or (
+            known and known.kind in ("denied", "rejected")
+        ):
+            return None
+        raise
 
 
 async def _out_of_reach(
@@ -137,16 +150,20 @@ async def _hand_out(
     tending: Tending, api: ProviderBatches, sent: Sent, ids: Sequence[str], results: Results
 ) -> None:
     if why := results.queue_was_full:
-        await tending.each(ids, sent, again=True)
         why = f"The provider's queue for '{sent.model}' is full ({why}) The calls wait for room."
-        state = tending.state.refused(sent, why, tending.now, is_full=True)
-        await tending.save(state)
+        await tending.found_no_room(api, sent, ids, why)
         return tending.tell(sent, "found the queue full")
+    if results.failure:
+        await tending.failed_whole(sent, ids, results.failure)
+        return tending.tell(sent, "has failed")
     handout = _Handout(tending, api, sent, results)
     for start in range(0, len(ids), _CALLS_AT_ONCE):
         calls = await tending.outboxes.calls(ids[start : start + _CALLS_AT_ONCE], whole=True)
         await asyncio.gather(*map(handout.end, calls))
     state = tending.state.without(sent).accepted(sent.model)
+    if handout.pause and not tending.terms.is_batch:  # single sessions try on, with growing waits
+        state = tending.state.refused(sent, handout.pause[1], tending.now, is_full=False)
+        handout.pause = None
     await tending.save(state, pause=handout.pause)
     counts = ", ".join(f"{n:,} {fate}" for fate, n in handout.fates.items())
     return tending.tell(sent, f"has ended: {counts}")
@@ -162,14 +179,13 @@ class _Handout:
         self.pause: tuple[Reason, str] | None = None
         self._tending, self._api, self._sent, self._results = tending, api, sent, results
         self._quirks = tending.gateway.quirks(sent.model)
+        self._has_replies = any(each.status == "succeeded" for each in results.by_id.values())
 
     async def end(self, call: DeferredCall) -> None:
         sent, results = self._sent, self._results
         result = results.by_id.get(f"{sent.name}-{call.id}")
         fate = result.status if result else results.others
-        self.fates["errored" if isinstance(fate, Exception) else fate] += 1
-        if isinstance(fate, Exception):
-            return await self._failed(call, fate, was_run=False)
+        self.fates[fate] += 1
         if result and fate in ("succeeded", "errored"):
             try:
                 reply = self._api.reply(result, request_of(call), self._quirks)
@@ -211,7 +227,10 @@ class _Handout:
             )
         if was_run:
             return await self._settle(call, unknown=True, flaw="broken_off")
-        if reason in OF_THE_ACCOUNT and tending.terms.is_batch:
+        # A 403 or 404 for one call, which gives no reason, is that call's if others were answered.
+        if known and known.kind == "denied" and self._has_replies:
+            return await self._settle(call, failure=Reason.BAD_REQUEST, text=providers_words(why))
+        if reason in OF_THE_ACCOUNT and not tending.is_attended:
             self.pause = reason, why
             return await self._again(call, None)
         if reason and not tending.gateway.learn(error, request, self._quirks):

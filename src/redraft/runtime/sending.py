@@ -79,7 +79,7 @@ async def _send(tending: Tending, model: str, calls: Sequence[DeferredCall]) -> 
     try:
         api = await tending.api_for(calls[0])
     except NamedFailure as failure:
-        return await _turned_away(tending, calls, None, *tending.explain(failure))
+        return await _cannot_send(tending, calls, *tending.explain(failure))
     name, by_id, encoded = random_id(8), {}, []
     for count, call in enumerate(calls):
         by_id[id := f"{name}-{call.id}"] = call
@@ -130,7 +130,7 @@ async def _upload(
         async with asyncio.timeout(PROVIDER_SECONDS):
             handle = await api.create(requests)
     except Exception as error:
-        return await _failed(tending, sent, calls, error)
+        return await _failed(tending, api, sent, calls, error)
     sent = sent.looked_at(tending.now, handle=handle)
     try:
         await tending.save(tending.state.with_sent(sent))
@@ -144,39 +144,35 @@ async def _upload(
 
 
 async def _failed(
-    tending: Tending, sent: Sent, calls: Sequence[DeferredCall], error: Exception
+    tending: Tending,
+    api: ProviderBatches,
+    sent: Sent,
+    calls: Sequence[DeferredCall],
+    error: Exception,
 ) -> None:
     (reason, why), known = tending.explain(error), classify_error(error)
+    ids = [each.id for each in calls]
     is_full = known is not None and (
         known.cause == "rate_limit"
         or (known.cause == "too_long" and len(calls) > 1)
         or bool(QUEUE_IS_FULL.search(why))
     )
-    if reason and not is_full:
-        return await _turned_away(tending, calls, sent, reason, why)
-    state = tending.state.refused(sent, why, tending.now, is_full=is_full)
-    if not is_full:  # the provider may have made it before the error, so it is looked for
-        return await tending.save(state.with_sent(sent.replace(next_look=tending.now + 1)))
-    await tending.each([each.id for each in calls], sent, again=True)
-    return await tending.save(state)
+    if is_full:
+        await tending.found_no_room(api, sent, ids, why)
+    elif reason:
+        await tending.failed_whole(sent, ids, error)
+    else:  # the provider may have made it before the error, so it is looked for
+        state = tending.state.refused(sent, why, tending.now, is_full=False)
+        await tending.save(state.with_sent(sent.replace(next_look=tending.now + 1)))
 
 
-async def _turned_away(
-    tending: Tending,
-    calls: Sequence[DeferredCall],
-    sent: Sent | None,
-    reason: Reason | None,
-    why: str,
+async def _cannot_send(
+    tending: Tending, calls: Sequence[DeferredCall], reason: Reason | None, why: str
 ) -> None:
-    """A fault of the account pauses a batch, whose calls then wait. Otherwise the calls fail."""
-    pauses = tending.terms.is_batch and reason in OF_THE_ACCOUNT
-    if not pauses:
+    """This worker has no client for the model. That pauses a batch, and fails single sessions."""
+    if tending.terms.is_batch and reason in OF_THE_ACCOUNT:
+        await tending.save(tending.state, pause=(reason, why))
+    else:
         await asyncio.gather(
-            *(tending.settle(each, sent, failure=reason, text=why) for each in calls)
+            *(tending.settle(each, None, failure=reason, text=why) for each in calls)
         )
-    elif sent:
-        await tending.each([each.id for each in calls], sent, again=True)
-    await tending.save(
-        tending.state.without(sent) if sent else tending.state,
-        pause=(reason, why) if pauses else None,
-    )

@@ -82,7 +82,7 @@ class Sent(Replaceable):
         )
 
 
-class Refusal(Frozen):
+class Refusal(Replaceable):
     """The latest of the times in a row that a provider would not take a batch for one model."""
 
     at: float
@@ -90,6 +90,10 @@ class Refusal(Frozen):
     why: str
     room: int | None = None
     """The input tokens that its queue had room for, if that was the cause."""
+    is_split: bool = False
+    """Its batches fail as a whole, and `room` only serves to find the call that is to blame."""
+    has_run_others: bool = False
+    """A part of the calls that were split has been run."""
 
     @property
     def until(self) -> float:
@@ -121,14 +125,37 @@ class Dispatch(Frozen):
         rest, last = self.without(sent), self.refusals.get(sent.model)
         room = (rest.tokens_out(sent.model) or sent.tokens // 2) if is_full else last and last.room
         refusal = Refusal(at=now, times=last.times + 1 if last else 1, why=why, room=room)
-        return rest.model_copy(update={"refusals": self.refusals | {sent.model: refusal}})
+        return self._with_refusal(sent.model, refusal).without(sent)
+
+    def failed_whole(self, sent: Sent, why: str, now: float) -> Dispatch:
+        """After a batch has failed with no call named. If that happens again, half of it goes at a time."""
+        last = self.refusals.get(sent.model)
+        last = last if last and last.is_split else None
+        refusal = Refusal(
+            at=now,
+            times=last.times + 1 if last else 1,
+            why=why,
+            room=sent.tokens // 2 if last else None,
+            is_split=True,
+            has_run_others=bool(last and last.has_run_others),
+        )
+        return self._with_refusal(sent.model, refusal).without(sent)
 
     def accepted(self, model: str) -> Dispatch:
-        """After the provider has run a batch. What it had room for is still known."""
+        """After the provider has run a batch. What its queue had room for is still known."""
         if not (last := self.refusals.get(model)):
             return self
-        eased = last.model_copy(update={"times": 0, "why": ""})
-        return self.model_copy(update={"refusals": self.refusals | {model: eased}})
+        room = None if last.is_split else last.room
+        eased = last.replace(times=0, why="", room=room, has_run_others=True)
+        return self._with_refusal(model, eased)
+
+    def afresh(self, model: str) -> Dispatch:
+        """Without the model's refusals, whose cause has been found or is left to a person."""
+        others = {name: each for name, each in self.refusals.items() if name != model}
+        return self.model_copy(update={"refusals": others})
+
+    def _with_refusal(self, model: str, refusal: Refusal) -> Dispatch:
+        return self.model_copy(update={"refusals": self.refusals | {model: refusal}})
 
     def tokens_out(self, model: str) -> int:
         """The input tokens that the provider's queue holds for us."""

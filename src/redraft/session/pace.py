@@ -6,19 +6,25 @@ has given trouble, and lua/lib/pacing.lua applies it. Times are seconds on Redis
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from redraft.session.frozen import Replaceable
 
 LONGEST_WAIT = 120.0
 """A provider that asks for a longer wait than this is probed before it is over."""
+_LONGEST_OWN_WAIT = 5.0
+"""A longer wait holds back every call to the model, and not only the one that was refused."""
+RECOVERY, _DOUBLED_AFTER, _LEVEL_FOR = 15.0, 8.4, 4.0
+"""A rate grows from its last cut, slowly at first, and is dropped after `RECOVERY` seconds."""
 
-_FIRST_LONG_PROBE, _LAST_LONG_PROBE = 30.0, 300.0
+_FIRST_LONG_PROBE, _LAST_LONG_PROBE, _LONGEST_RATE_PROBE = 30.0, 300.0, 5.0
 _FAILURES_TO_CLOSE, _PROBES_TO_BE_DOWN = 3, 4
-_SLOWEST, _FASTEST, _WIDEST = 1 / 60, 5000.0, 2000
-_REVIEW_SECONDS, _QUIET_SECONDS = 0.25, 30
+_SLOWEST, _WIDEST = 0.2, 2000
+_REVIEW_SECONDS = 0.25
 # Providers also turn calls away at random. A rate that was cut for each would sink to nothing.
-_TOLERANCE, _MOST_TOLERANCE, _FUTILE_CUTS = 0.08, 1.0, 3
+_TOLERANCE, _FIRST_TOLERANCE, _FUTILE_CUTS = 0.08, 0.5, 3
+_MOST_MARKS = 16
 
 
 class Mark(NamedTuple):
@@ -47,11 +53,12 @@ class Cut(NamedTuple):
     """The last cut of a rate, with the counts of calls as they stood."""
 
     at: float = 0
-    before: float | None = None
     accepted: int = 0
     refusals: int = 0
+    defied: int = 0
+    """The refusals so soon after it that the rate had hardly grown."""
     futile: int = 0
-    """The cuts in a row after which refusals went on as before."""
+    """How many more of the cuts before it were defied than were not."""
     guessed_from: int = 0
     guessed_over: float = 0
     """A first rate is the calls accepted since that count, over these seconds."""
@@ -61,7 +68,8 @@ class Pace(Replaceable):
     """What has been learned of one model."""
 
     rate: float | None = None
-    """Calls a second."""
+    """Calls a second, as they stood at `grows_from`."""
+    grows_from: float = 0
     width: int | None = None
     """Calls in flight."""
     closed_until: float = 0
@@ -87,9 +95,6 @@ class Pace(Replaceable):
     tolerance: float = _TOLERANCE
     """The refusals that one accepted call makes up for."""
     cut: Cut = Cut()
-    climbs: int = 0
-    """Since the last cut. Each is steeper than the one before."""
-    climbed_at: float = 0
 
     failures: int = 0
     """In a row, with no answer between them."""
@@ -105,6 +110,13 @@ class Pace(Replaceable):
         """The calls that were accepted before the latest refusal."""
         return self.highest - self.refusals
 
+    def rate_at(self, now: float) -> float | None:
+        """The rate with its growth, which finds out whether a limit has risen or gone."""
+        age = max(0, now - self.grows_from)
+        if not self.rate or age >= RECOVERY:
+            return None
+        return self.rate * math.pow(2, (age / _DOUBLED_AFTER) ** 4)
+
 
 def probe_delay(failures: int, failing_for: float) -> float:
     """The wait before the next try. It stays short, so that the end of an outage is soon noticed."""
@@ -112,11 +124,19 @@ def probe_delay(failures: int, failing_for: float) -> float:
 
 
 def refused(
-    pace: Pace, traffic: Traffic, call: Mark, *, began: float, wait: float | None, why: str
+    pace: Pace,
+    traffic: Traffic,
+    call: Mark,
+    *,
+    began: float,
+    wait: float | None,
+    why: str,
+    in_a_run: bool = False,
 ) -> Pace:
     """The pace after a rate limit turned away a `call` that was admitted at `began`, and asked for a `wait`.
 
-    `call` is when it was sent, and the calls sent by then.
+    `call` is when it was sent, and the calls sent by then. With `in_a_run`, its worker has had so many
+    refusals in a row that it is no chance.
     """
     now = traffic.now
     pace = recounted(
@@ -130,33 +150,36 @@ def refused(
         probe = min(wait, _FIRST_LONG_PROBE * 2 ** min(pace.failures - 1, 9), _LAST_LONG_PROBE)
         return _closed(pace, now + probe, why, down=True)
 
-    # A short wait holds back the whole fleet only when its pace is far off. Else that call alone waits.
+    # A short wait holds back the whole fleet only if its pace is far off, or no other call gets through.
     wait, is_short = 1 if wait is None else wait, wait is None or wait <= 1
     until = max(pace.closed_until, now + wait)
     if began < (pace.failed_at if pace.probing else pace.cut.at):  # it was on its way already
         return pace if is_short else pace.replace(closed_until=until)
 
-    is_far_off = not pace.rate and now - pace.failed_at > _QUIET_SECONDS
+    if not (pace.probing or pace.rate_at(now)):
+        pace = pace.replace(rate=None)
     # Calls that have long been below the limit would measure too little. A used-up window may be a minute long.
-    memory = 65 if pace.probes and traffic.waiting else max(2, 4 / (pace.rate or 2))
+    memory = 65 if pace.probes and traffic.waiting else RECOVERY if pace.rate else 2
     if now - max(pace.failed_at, pace.closed_until) > memory:
         pace = pace.replace(marks=(), probes=0)
     pace = _one_more_failure(pace, traffic)
     if not pace.probing:
         pace = _with_refusal(pace, call)
         is_stuck = pace.run_length >= 3 and call.at - pace.run_began > 0.5
-        bearable = 1.5 + pace.tolerance * (12 + min(pace.rate or 0, 50))
-        is_first_guess = not pace.rate and call.calls - traffic.lately.calls > 2
-        if (pace.debt > bearable or is_first_guess) and pace.cut.at <= pace.run_began:
+        is_too_many = pace.debt > _bearable_debt(pace, traffic) or (in_a_run and not pace.rate)
+        is_far_off = is_too_many and not pace.rate and len(pace.marks) < _MOST_MARKS
+        if is_too_many and pace.cut.at <= pace.run_began:
             pace = _cut(pace, traffic, call)
-            is_far_off = not pace.cut.before
         if not is_stuck:
-            return pace.replace(closed_until=until) if is_far_off or not is_short else pace
+            is_alone = not (pace.rate or traffic.in_flight or traffic.waiting)
+            is_believed = is_alone or wait > _LONGEST_OWN_WAIT or (pace.rate and not is_short)
+            return pace.replace(closed_until=until) if is_far_off or is_believed else pace
     # Nothing gets through: a window is used up, and only time helps.
     probes = pace.probes + 1 if pace.probing else 1
-    down, delay = probes >= _PROBES_TO_BE_DOWN, probe_delay(probes, now - pace.failing_since)
+    down = probes >= _PROBES_TO_BE_DOWN
+    delay = min(probe_delay(probes, now - pace.failing_since), _LONGEST_RATE_PROBE)
     return _closed(
-        pace.replace(probes=probes, cut=pace.cut._replace(futile=0), tolerance=_TOLERANCE),
+        pace.replace(probes=probes),
         now + (max(wait, delay) if is_short or down else wait),
         why,
         down=down,
@@ -223,31 +246,26 @@ def used_up(pace: Pace, traffic: Traffic, *, wait: float) -> Pace:
 
 
 def answered(pace: Pace, traffic: Traffic, *, began: float, prompt: bool) -> Pace:
-    """The pace after an answer: open again if it was a probe's, a little faster and, if it was `prompt`, wider."""
+    """The pace after an answer: open again if it was a probe's and, if it was `prompt`, wider."""
     now = traffic.now
     if pace.probing:
         if began < pace.failed_at:
             return pace
-        if pace.rate and pace.cut.guessed_over and pace.marks and not pace.climbs:
+        if pace.rate and pace.cut.guessed_over and pace.marks:
             # The allowance that the first rate was guessed from had to last until now.
             cut = pace.cut._replace(guessed_over=pace.cut.guessed_over + began - pace.cut.at)
-            pace = pace.replace(rate=min(pace.rate, 1.2 * _guess(pace, cut, traffic)))
-        pace = pace.replace(probing=False, down=False, closed_until=now, failures=0, climbed_at=now)
+            lasting = max(1.2 * _guess(pace, cut, traffic), pace.rate / 12)
+            pace = pace.replace(rate=min(pace.rate, lasting))
+        if pace.rate and pace.accepted <= pace.cut.guessed_from:  # it was guessed from nothing
+            pace = pace.replace(rate=None)
+        grows_from = max(pace.failed_at, now - _LONGEST_RATE_PROBE)
+        pace = pace.replace(
+            probing=False, down=False, closed_until=now, failures=0, grows_from=grows_from
+        )
     if pace.width and prompt and traffic.waiting and began >= pace.resized_at:
         width = pace.width + 1 + pace.width // 3
         pace = pace.replace(width=width if width < _WIDEST else None, resized_at=now)
-    # A rate that nobody is waiting for has not been put to the test, so it does not grow.
-    calls = 4 if pace.climbs or pace.cut.guessed_over else 25  # a measured rate is kept for a while
-    if (
-        pace.rate
-        and traffic.waiting
-        and now - pace.climbed_at >= max(1, min(calls / pace.rate, 60))
-    ):
-        rate = pace.rate * (1 + min(0.3, 0.02 * 1.5 ** min(pace.climbs, 9)))
-        pace = pace.replace(
-            rate=rate if rate < _FASTEST else None, climbs=pace.climbs + 1, climbed_at=now
-        )
-    return pace.replace(review_at=now + _REVIEW_SECONDS if pace.rate or pace.width else None)
+    return pace.replace(review_at=now + _REVIEW_SECONDS if pace.width else None)
 
 
 def _one_more_failure(pace: Pace, traffic: Traffic) -> Pace:
@@ -266,47 +284,80 @@ def _closed(pace: Pace, until: float, why: str, *, down: bool) -> Pace:
 def _with_refusal(pace: Pace, call: Mark) -> Pace:
     mark, marks = Mark(call.at, pace.accepted), pace.marks
     goes_on = bool(marks) and mark.calls <= marks[-1].calls
+    # Until refusals have gone on for some seconds, only a great many of them are worth slowing down for.
+    is_early = not pace.rate and len(marks) < _MOST_MARKS
+    tolerance = max(pace.tolerance, _FIRST_TOLERANCE) if is_early else pace.tolerance
+    is_close = len(marks) > 1 and mark.at - marks[-2].at < 0.5
+    is_defiant = pace.cut.at + 0.5 < call.at < pace.grows_from + _LEVEL_FOR
     return pace.replace(
-        debt=max(0, pace.debt - pace.tolerance * max(0, mark.calls - pace.debt_from)) + 1,
+        cut=pace.cut._replace(defied=pace.cut.defied + is_defiant),
+        debt=max(0, pace.debt - tolerance * max(0, mark.calls - pace.debt_from)) + 1,
         debt_from=mark.calls,
-        marks=(
-            *(marks[:-1] if len(marks) > 1 and mark.at - marks[-2].at < 0.5 else marks[-15:]),
-            mark,
-        ),
+        marks=(*(marks[:-1] if is_close else marks[1 - _MOST_MARKS :]), mark),
         run_began=pace.run_began if goes_on else call.at,
         run_length=pace.run_length + 1 if goes_on else 1,
     )
 
 
+def _bearable_debt(pace: Pace, traffic: Traffic) -> float:
+    """The more calls there are, the more refusals come together by chance."""
+    if pace.rate:
+        return 0.5 + pace.tolerance * (9 + min(pace.rate, 60))
+    return 12 + traffic.in_flight / 3  # calls that left together are refused in any order
+
+
 def _cut(pace: Pace, traffic: Traffic, call: Mark) -> Pace:
     """The pace after too many refusals. If cut after cut has not ended them, the rate is not their cause."""
-    now, last = traffic.now, pace.cut
-    fell = bool(pace.rate and last.before and pace.rate < 0.97 * last.before)
+    now, last, present = traffic.now, pace.cut, pace.rate_at(traffic.now)
+    accepted, refusals = pace.accepted - last.accepted, pace.refusals - last.refusals
     # A rate that is truly too high has a far greater share refused than chance does.
-    is_mild = pace.accepted - last.accepted > 1.5 * (pace.refusals - last.refusals)
-    futile = last.futile + 1 if fell and is_mild and now - last.at >= 0.5 else 0
-    if futile >= _FUTILE_CUTS and pace.tolerance < _MOST_TOLERANCE:
+    is_futile = last.defied and accepted > 1.5 * refusals
+    futile = last.futile + 1 if is_futile else max(0, last.futile - 1)
+    if present and is_futile and futile >= _FUTILE_CUTS:
         return pace.replace(
-            tolerance=2 * pace.tolerance, cut=last._replace(futile=1), debt=0, climbs=4
+            tolerance=max(_FIRST_TOLERANCE, 2.5 * refusals / accepted),
+            cut=last._replace(futile=0, defied=0),
+            debt=0,
+            grows_from=now - _DOUBLED_AFTER,
         )
-    cut = Cut(now, pace.rate, pace.accepted, pace.refusals, futile)
-    if pace.rate:
-        rate = min(_measured_limit(pace) or _backed_off(pace, pace.rate), 0.97 * pace.rate)
-        if pace.marks[0].at < pace.closed_until:  # the wait may have been longer than it had to be
-            rate = max(rate, min(1.25 * rate, 0.85 * pace.rate), pace.rate / 4)
+    cut, grows_from = Cut(now, pace.accepted, pace.refusals, futile=futile), now
+    if pace.rate and present:
+        rate = min(_next_rate(pace, pace.rate, present), 0.97 * present)
+        if last.guessed_over and now - last.at < _LEVEL_FOR and rate < 0.6 * pace.rate:
+            grows_from -= _LEVEL_FOR + 1  # so short a time may measure too little
     else:  # this is too high if the provider had saved up an allowance. The next refusals will tell
-        start = traffic.lately.calls - pace.refusals + round(pace.debt)
+        start = max(0, traffic.lately.calls - pace.refusals + round(pace.debt))
         cut = cut._replace(
             guessed_from=start, guessed_over=max(1, call.at - traffic.lately.at - 0.5)
         )
         rate = _guess(pace, cut, traffic)
     return pace.replace(
-        rate=max(_SLOWEST, rate), cut=cut, climbs=0, climbed_at=now, debt=0, review_at=now
+        rate=max(_SLOWEST, rate), grows_from=grows_from, cut=cut, debt=0, tolerance=_TOLERANCE
     )
 
 
+def _next_rate(pace: Pace, before: float, present: float) -> float:
+    """What was measured since the cut to the rate `before`, raised where that is likely too little."""
+    rate = _measured_limit(pace) or _backed_off(pace, before)
+    if pace.marks[-2:][0].at < pace.closed_until:  # the wait may have been longer than it had to be
+        rate = max(1.25 * rate, before / 4)
+    elif rate > before:  # a window's allowance was partly unused
+        rate += (rate - before) / 2
+    if present > 2 * before:  # it has had to grow far, so the average says little
+        rate = max(rate, min(present / 2, 4 * before))
+    if (
+        pace.run_length < 2 and pace.cut.guessed_over and rate > 0.75 * before
+    ):  # the guess was close
+        rate = max(rate, 0.92 * before)
+    if (
+        pace.probes and pace.run_length < 3
+    ):  # most calls get through, so the stop before says little
+        rate = max(rate, 0.6 * before)
+    return rate
+
+
 def _guess(pace: Pace, cut: Cut, traffic: Traffic) -> float:
-    return max(1, traffic.sent - pace.refusals - cut.guessed_from) / cut.guessed_over
+    return max(_SLOWEST, max(1, traffic.sent - pace.refusals - cut.guessed_from) / cut.guessed_over)
 
 
 def _measured_limit(pace: Pace) -> float | None:
@@ -320,7 +371,7 @@ def _measured_limit(pace: Pace) -> float | None:
     if not (spans := [span for span in spans if span[0] >= 0.9 and span[1] > 0]):
         return None
     seconds, calls = next((span for span in spans if span[0] >= 1.9 and span[1] >= 8), spans[-1])
-    return 0.99 * calls / seconds
+    return (0.99 * calls + 0.3) / seconds  # part of a call's allowance was left each time
 
 
 def _backed_off(pace: Pace, rate: float) -> float:

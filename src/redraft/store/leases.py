@@ -79,6 +79,7 @@ class Deferral(NamedTuple):
     terms: str
     key: str
     journal: Mapping[str, str]
+    spare: str | None = None
 
 
 class Bill(NamedTuple):

@@ -53,6 +53,7 @@ class Paces:
         applied = {
             "pace": pace.model_dump_json(exclude_defaults=True),
             "gap": 1000 / pace.rate if pace.rate else None,
+            "grows_from": milliseconds(pace.grows_from) if pace.rate else None,
             "width": pace.width,
             "probing": 1 if pace.probing else None,
             "down": 1 if pace.down else None,

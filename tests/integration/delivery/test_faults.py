@@ -152,14 +152,15 @@ def test_a_batch_that_is_out_of_reach_is_written_off_by_a_cancel(worker, provide
     assert (batch.status().usage.lost_calls, batch.status().counts["passed"]) == (4, 4)
 
 
-def test_a_refused_key_pauses_a_batch_with_its_calls_kept_and_fails_a_single(worker, provider):
+def test_a_refused_key_pauses_a_batch_with_its_calls_kept_and_a_single_waits(worker, provider):
     provider.on_create = lambda batch: Failure(401, "invalid_api_key", "Incorrect API key.")
-    assert state(worker.run("generate", rows(1)[0], policy=BATCH)) == ("failed", "bad_key")
+    single = worker.client.submit("generate", rows(9)[8], policy=BATCH)
     batch = submit(worker, rows(4))
     wait_until(worker, lambda: batch.status().reason == "bad_key")
     provider.on_create = lambda batch: None
     batch.resume()
-    finish(worker, provider, batch, 4)
+    worker.drain()
+    assert single.get().passed and batch.status().counts["passed"] == 4
 
 
 def test_rows_that_fail_a_round_before_the_others_pass_do_not_trip_the_breaker(worker, provider):
@@ -175,3 +176,95 @@ def test_a_schema_that_the_model_rejects_is_left_out_of_the_next_batch(worker, p
     row = {"prompt": "An object.", "json_schema": {"type": "object"}}
     assert worker.run("generate", row, policy=BATCH).passed
     assert provider.sizes == [1, 1]
+
+
+@pytest.mark.parametrize("ending", ["failed", "cancelled"])
+@pytest.mark.parametrize("file", [None, "not json"], ids=["deleted", "garbled"])
+def test_another_tools_batch_holds_up_nothing_and_is_left_alone(worker, provider, ending, file):
+    fates = iter([Failure(503)])
+    provider.on_create = lambda batch: next(fates, None)
+    others = [Call(f"c{n}", "gpt-4o-mini", {}) for n in range(4)]
+    provider.batches["batch_0"] = Batch("batch_0", "ours", others, "file-0", ending)
+    provider.files |= {"file-0": file} if file else {}
+    finish(worker, provider, submit(worker, rows(4, contains="row")), 4)
+    touched = [each for each in provider.asked if each.endswith(("file-0", "batch_0/cancel"))]
+    assert touched == [] and ("GET /v1/batches/batch_0" in provider.asked) == (ending != "failed")
+
+
+def fail_whole(provider, batch, **error):
+    batch.errors = [error]
+    provider.end(batch, "failed", after=0)
+
+
+def test_a_call_that_is_larger_than_the_whole_queue_fails_and_the_others_go(worker, provider):
+    said = "Enqueued token limit reached for gpt-4o-mini. Limit: 500 enqueued tokens."
+
+    def limited(batch):
+        if sum(len(call.text.split()) for call in batch.calls) > 500:
+            fail_whole(provider, batch, code="token_limit_exceeded", message=said)
+
+    provider.on_create, given = limited, rows(5, contains="row")
+    given[2]["prompt"] += " long" * 600
+    batch = submit(worker, given)
+    finish(worker, provider, batch, 4)
+    result = list(batch.results())[2]
+    assert (*state(result), "Limit: 500" in result.error) == ("failed", "bad_request", True)
+    assert len(provider.sizes) < 12
+
+
+def test_a_small_call_waits_for_a_queue_that_others_have_filled(worker, provider):
+    said = "Enqueued token limit reached for gpt-4o-mini. Limit: 90,000 enqueued tokens."
+    provider.on_create = lambda batch: (
+        fail_whole(provider, batch, code="token_limit_exceeded", message=said)
+        if len(provider.sizes) < 9
+        else None
+    )
+    finish(worker, provider, submit(worker, rows(1)), 1)
+
+
+ERRORS = {"openai": {"code": "invalid_request", "line": None}, "google": {"code": 3}}
+
+
+@pytest.mark.parametrize("kind", ERRORS)
+def test_a_failure_that_names_no_call_fails_no_row_and_its_reason_is_shown(worker, provider, kind):
+    provider.on_create = lambda batch: fail_whole(
+        provider, batch, message="Region closed.", **ERRORS[kind]
+    )
+    batch = submit(worker, rows(8))
+    worker.drain()
+    status = batch.status()
+    assert (status.state, status.active, "Region closed." in status.message) == ("paused", 8, True)
+    provider.on_create = lambda batch: None
+    batch.resume()
+    finish(worker, provider, batch, 8)
+
+
+@pytest.mark.parametrize("kind", ERRORS)
+def test_the_one_call_that_makes_every_batch_fail_is_found(worker, provider, kind):
+    def check(batch):
+        if any(number(call) == 5 for call in batch.calls):
+            fail_whole(provider, batch, message="Bad input.", **ERRORS[kind])
+
+    provider.on_create = check
+    batch = submit(worker, rows(16, contains="row"))
+    finish(worker, provider, batch, 15)
+    assert state(list(batch.results())[5]) == ("failed", "bad_request")
+
+
+@pytest.mark.parametrize("kind", ["google"])
+def test_a_gemini_job_that_fails_for_an_empty_account_pauses_at_once(worker, provider):
+    said = "Your prepayment credits are depleted."
+    provider.on_create = lambda batch: fail_whole(provider, batch, code=8, message=said)
+    batch = submit(worker, rows(3))
+    worker.drain()
+    assert (batch.status().reason, said in batch.status().message, provider.sizes) == (
+        "quota",
+        True,
+        [3],
+    )
+
+
+@pytest.mark.parametrize("kind", ["google"])
+def test_a_redirect_of_the_download_is_followed(worker, provider):
+    provider.redirects = True
+    finish(worker, provider, submit(worker, rows(2)), 2)

@@ -73,3 +73,25 @@ def test_a_row_that_a_new_rule_sends_back_takes_the_new_delivery(worker, provide
     batch = submit(worker, rows(2, contains="new"), policy={"delivery": then})
     finish(worker, provider, batch, 2)
     assert [call.half_price for call in provider.billed[2:]] == [then == "batch"] * 2
+
+
+@pytest.mark.parametrize("when", ["still there", "come back", "being judged"])
+def test_going_back_to_a_prompt_buys_none_of_its_replies_again(worker, provider, when):
+    first = rows(3, contains="row", rubric="Plain.")
+    second = [row | {"prompt": f"Again: {row['prompt']}"} for row in first]
+    batch = sent(worker, provider, first)
+    provider.slow_to_cancel, ours = True, provider.latest
+    if when == "being judged":
+        provider.end(ours)
+        wait_until(worker, lambda: provider.latest is not ours)
+        ours = provider.latest
+    submit(worker, second)
+    wait_until(worker, lambda: provider.latest is not ours)
+    if when == "come back":
+        provider.end(ours)
+        wait_until(worker, lambda: len(batch.status().at_provider) == 1)
+    submit(worker, first)
+    worker.advance(5)
+    for each in provider.batches.values():
+        provider.end(each)
+    finish(worker, provider, batch, 3)

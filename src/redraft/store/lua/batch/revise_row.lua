@@ -4,6 +4,7 @@
 --   To start from another edition: replace, job, queue, trace, #edition (fields), #attempts, #drafts
 -- Replies: ok, changed, superseded
 local changes = require 'lib/changes'
+local deferred = require 'lib/deferred'
 local lifecycle = require 'lib/lifecycle'
 local packing = require 'lib/packing'
 local places = require 'lib/places'
@@ -12,7 +13,9 @@ local sessions = require 'lib/sessions'
 local function replaced(old)
   local own = { 'batch', 'row', 'key', 'origin', 'created', 'sampled' }
   local values = call('HMGET', key.session .. old.id, unpack(own))
+  local spares = deferred.spares_of(old.id)
   local s = lifecycle.create(old.id, old)
+  for name, value in pairs(spares) do call('HSET', key.journal .. s.id, name, value) end
   for i, field in ipairs(own) do sessions.set(s, field, values[i]) end
   sessions.raise_format(s, old.format)
   sessions.set_all(s, args.edition)

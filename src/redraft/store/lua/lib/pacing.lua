@@ -8,12 +8,21 @@ local BURST = 250
 local PROBE_TIME, REVIEW_TIME, MARK_TIME, LOOK_AGAIN = 10000, 250, 2000, 100
 -- The time between two wake-ups when a model opens again.
 local OPEN_PACE = 0.2
+-- As in session/pace.py.
+local RECOVERY, DOUBLED_AFTER = 15000, 8400
 local FIELDS = {
   'cool_until', 'probing', 'down', 'why', 'width', 'gap', 'review_at', 'requests_at', 'tokens_at', 'next_at',
-  'sent', 'marked_at', 'marked', 'answered_from',
+  'sent', 'marked_at', 'marked', 'answered_from', 'grows_from',
 }
 
 local function load(model) return hashes.read(key.rate .. model, FIELDS) end
+
+-- The time between two calls, as `Pace.rate_at` has it. Nil if there is no learned rate any more.
+local function gap_of(p)
+  local age = math.max(0, NOW - number(p.grows_from))
+  if not p.gap or age >= RECOVERY then return nil end
+  return p.gap / 2 ^ ((age / DOUBLED_AFTER) ^ 4)
+end
 
 -- Gives the line to wait in, when to look at it again, the cause and any message, or nil if the call may go.
 -- Each limit on a rate is a clock that a call pushes forward.
@@ -47,9 +56,10 @@ local function admit(model, tokens)
   end
   if args.request_pace then push('requests_at', tonumber(args.request_pace)) end
   if args.token_pace then push('tokens_at', args.token_pace * tokens) end
-  if p.gap then
+  local gap = gap_of(p)
+  if gap then
     delay = math.max(0, math.floor(number(p.next_at) - NOW))
-    push('next_at', tonumber(p.gap))
+    push('next_at', gap)
   end
   local since_mark = NOW - number(p.marked_at)
   if since_mark > MARK_TIME then
@@ -94,10 +104,11 @@ local function room(kind, model)
   end
   if number(p.cool_until) > NOW then return p.cool_until - NOW, 0 end
   if p.probing then return LOOK_AGAIN * 10, 1 end
-  if not p.gap then return nil end
+  local gap = gap_of(p)
+  if not gap then return nil end
   local early = math.max(NOW, number(p.next_at), number(p.requests_at), number(p.tokens_at)) - NOW - BURST
   if early > 0 then return math.ceil(early), 0 end
-  return LOOK_AGAIN, math.floor(-early / p.gap) + 1
+  return LOOK_AGAIN, math.floor(-early / gap) + 1
 end
 
 return {

@@ -28,7 +28,12 @@ else
   changes.apply(s)
 end
 if s.batch and s.status == 'waiting' and sessions.BLOCKING[s.reason] and s.error then
-  call('HSET', key.batch .. s.batch, 'holdup', s.error)
+  -- To wait for a call in flight is the usual way under a budget, and shows that nothing else is amiss.
+  if s.reason == 'budget' then
+    call('HDEL', key.batch .. s.batch, 'holdup')
+  else
+    call('HSET', key.batch .. s.batch, 'holdup', s.error)
+  end
 end
 sessions.set(s, 'version', args.token)
 sessions.save(s, args.updated_at)

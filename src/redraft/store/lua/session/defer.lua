@@ -1,9 +1,11 @@
 -- Admits one model call under the budgets, and leaves it in an outbox for a provider's batch.
 -- Its hold is kept with the call, so it outlives the lease.
 -- Arguments: id, token, hold (the call's id), model, those of lib/budgets.lua, request, terms,
---   key (the checkpoint that its result fills), #journal (what marks it as sent)
+--   key (the checkpoint that its result fills), #journal (what marks it as sent), spare (the
+--   journal's entry for the same request from before a rerun)
 -- Replies: { deferred }, { live } (the deadline is too near), or a refusal as from reserve.lua
 local budgets = require 'lib/budgets'
+local deferred = require 'lib/deferred'
 local outboxes = require 'lib/outboxes'
 local sessions = require 'lib/sessions'
 
@@ -13,6 +15,7 @@ local record, stored = key.session .. s.id, key.call .. args.hold
 if call('EXISTS', stored) == 1 then return { 'deferred' } end -- a replay after a lost reply
 local own = call('HMGET', record, 'order', 'queue')
 s.queue = own[2]
+if args.spare and deferred.adopt(s, args.spare, args.key, own[1]) then return { 'deferred' } end
 
 local output, created = tonumber(args.output), ''
 if s.batch then
