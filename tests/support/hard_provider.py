@@ -99,7 +99,7 @@ def hard_round(fleet, model, seed, rows, per_second):
     status = batch.status()
     assert status.reason == "budget"
     usage, lost, used = status.usage, status.usage.lost_calls, provider.bill / cap
-    assert 0.75 < used <= 1, "most of the budget is used, and it holds by the bill"
+    assert 0.9 < used <= 1, "most of the budget is used, and it holds by the bill"
     assert usage.cost - 1e-6 < provider.bill < usage.cost + usage.lost_cost + 1e-6
 
     fleet.cli(*command(2 * cap), code=1)

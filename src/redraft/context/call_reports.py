@@ -156,7 +156,7 @@ class CallReports:
             outcome = await self._stumbled(failure, Outage(why, fault=Reason.BAD_KEY), call.canary)
             return outcome if isinstance(outcome, Stumble) else setback
         if kind == "refused":
-            return await self._refused(hold, failure, why, setback.after)
+            return await self._refused(hold, failure._replace(error="refused"), why, setback.after)
         is_plain = setback.fault and kind == "unavailable"
         outage = Outage(why, setback.after, setback.fault)
         return await self._stumbled(failure, outage, None if is_plain else call.canary)
@@ -219,7 +219,8 @@ class CallReports:
         if stumbles.suspect:
             if is_hopeless(stumbles, "refused"):
                 return _given_up(stumbles, "refused", why)
-            return Stumble(why, max(min(wait or 0, LONGEST_WAIT), min(2**stumbles.strikes / 2, 60)))
+            own_wait = min(2 ** min(stumbles.strikes, stumbles.refusals) / 2, 60)
+            return Stumble(why, max(min(wait or 0, LONGEST_WAIT), own_wait))
         if pace.closed_until <= hold.began:  # the wait is short, and this call's alone
             await asyncio.sleep(_SHORT_WAIT if wait is None else wait)
         return None

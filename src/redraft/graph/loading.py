@@ -41,7 +41,7 @@ async def load(run: Pass, services: WorkerServices, claim: Claim) -> Change | No
         return Change(Finish(Status.EXPIRED, Reason.MAX_AGE))
     if not quarantine.suspected(record, session.policy.max_crashes):
         await services.quarantine.admit(run)
-    elif services.quarantine.occupied:
+    elif not services.quarantine.has_room_for(record):
         return Change(WaitInLine(Reason.CRASH, quarantine.LINE))
     else:
         isolation = await services.quarantine.isolate(run, record)

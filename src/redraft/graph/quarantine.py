@@ -1,7 +1,7 @@
 """Finds the session that kills its process, without failing those that died with it.
 
 A crash counts against every session in the process. One that is on its last chance runs apart
-from other suspects, and is failed only after a crash in which nothing else was running.
+from most other suspects, and is failed only after a crash in which nothing else was running.
 """
 
 from __future__ import annotations
@@ -12,7 +12,8 @@ from redraft.session.change import Isolation
 from redraft.session.record import Record
 
 LINE = "suspects"
-"""The line in which a suspect waits for a process that has no other suspect."""
+"""The line in which a suspect waits for a process that has room for it."""
+_MOST_SUSPECTS = 32
 
 
 def convicted(record: Record, max_crashes: int) -> bool:
@@ -33,13 +34,16 @@ class Quarantine:
         """Clear while a suspect has, or waits for, the process to itself."""
         self.open.set()
         self._running: set[object] = set()
-        self._suspect: object | None = None
+        self._suspects: set[object] = set()
+        self._solo: object | None = None
+        self._room = 1
+        """One more for each suspect that has done no harm, because a kill from outside makes hundreds."""
         self._empty = asyncio.Event()
 
-    @property
-    def occupied(self) -> bool:
-        """Whether a suspect is running here."""
-        return self._suspect is not None
+    def has_room_for(self, record: Record) -> bool:
+        """Whether this suspect may run here now."""
+        room = 1 if record.crashed_in or self._solo else self._room
+        return len(self._suspects) < room
 
     async def admit(self, run: object) -> None:
         """Wait until a pass that is no suspect may run."""
@@ -52,10 +56,11 @@ class Quarantine:
 
         Draining a busy process is costly, so that waits until the suspect has crashed it once.
         """
-        self._suspect = run
-        if self._running and record.crashed_in is None:
+        self._suspects.add(run)
+        if (self._running or self._room > 1) and record.crashed_in is None:
             self._running.add(run)
             return "shared"
+        self._solo = run
         self.open.clear()
         while self._running:
             self._empty.clear()
@@ -67,6 +72,9 @@ class Quarantine:
         self._running.discard(run)
         if not self._running:
             self._empty.set()
-        if run is self._suspect:
-            self._suspect = None
+        if run in self._suspects:
+            self._suspects.remove(run)
+            self._room = min(self._room + 1, _MOST_SUSPECTS)
+        if run is self._solo:
+            self._solo = None
             self.open.set()

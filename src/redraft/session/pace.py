@@ -311,7 +311,9 @@ def _cut(pace: Pace, traffic: Traffic, call: Mark) -> Pace:
     now, last, present = traffic.now, pace.cut, pace.rate_at(traffic.now)
     accepted, refusals = pace.accepted - last.accepted, pace.refusals - last.refusals
     # A rate that is truly too high has a far greater share refused than chance does.
-    is_futile = last.defied and accepted > 1.5 * refusals
+    level_for = min(now, pace.grows_from + _LEVEL_FOR) - last.at - 0.5
+    is_defied = last.defied > max(0, _TOLERANCE * (pace.rate or 0) * level_for)
+    is_futile = is_defied and accepted > 1.5 * refusals
     futile = last.futile + 1 if is_futile else max(0, last.futile - 1)
     if present and is_futile and futile >= _FUTILE_CUTS:
         return pace.replace(
@@ -341,7 +343,7 @@ def _next_rate(pace: Pace, before: float, present: float) -> float:
     rate = _measured_limit(pace) or _backed_off(pace, before)
     if pace.marks[-2:][0].at < pace.closed_until:  # the wait may have been longer than it had to be
         rate = max(1.25 * rate, before / 4)
-    elif rate > before:  # a window's allowance was partly unused
+    elif rate > 1.06 * before:  # a window's allowance was partly unused
         rate += (rate - before) / 2
     if present > 2 * before:  # it has had to grow far, so the average says little
         rate = max(rate, min(present / 2, 4 * before))
@@ -371,7 +373,7 @@ def _measured_limit(pace: Pace) -> float | None:
     if not (spans := [span for span in spans if span[0] >= 0.9 and span[1] > 0]):
         return None
     seconds, calls = next((span for span in spans if span[0] >= 1.9 and span[1] >= 8), spans[-1])
-    return (0.99 * calls + 0.3) / seconds  # part of a call's allowance was left each time
+    return (0.98 * calls + 0.3) / seconds  # part of a call's allowance was left each time
 
 
 def _backed_off(pace: Pace, rate: float) -> float:

@@ -115,6 +115,7 @@ def stumbled(
         at=traffic.now,
         count=before.count + 1,
         error=failure.error,
+        refusals=0,
         crowd=max(failure.crowd, traffic.in_flight + 1),
     )
     # A server that gives the row one error every time, and the canary another, does tell them apart.
@@ -157,13 +158,14 @@ def turned_away(
 
     A call that stops the model `for_long`, or a row that is refused twice, goes to the back of its line.
     """
-    is_first = before is None or before.call != failure.call
     before = _so_far(before, failure, traffic)
+    is_first = before.error != failure.error
     refusals = before.refusals + (not is_first and traffic.answered_from > before.at)
     went_last = before.count >= (1 if for_long else 2)
     suspect = not probing and refusals >= (1 if went_last else _FEW_REFUSALS)
     return before.replace(
         at=traffic.now,
+        error=failure.error,
         count=before.count + (for_long or suspect or (is_row and not is_first)),
         strikes=before.strikes + suspect,
         refusals=refusals,

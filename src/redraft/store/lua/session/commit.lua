@@ -37,5 +37,5 @@ if s.batch and s.status == 'waiting' and sessions.BLOCKING[s.reason] and s.error
 end
 sessions.set(s, 'version', args.token)
 sessions.save(s, args.updated_at)
-if was_alone then waiting_lines.wake('suspects', 1) end
+if was_alone then waiting_lines.wake('suspects', 2) end
 return 'ok'
