@@ -1,14 +1,15 @@
-"""An interruption, or a server that hangs, takes little of a budget."""
+"""An interruption, a hanging server or a wrong key takes little of a budget, and no row."""
 
 import signal
 import threading
 import time
 
+import httpx2
 import pytest
 
 from tests.support.basics import until
 from tests.support.deployment import kill
-from tests.support.model_server import DROP, Message, words
+from tests.support.model_server import DROP, Failure, Message, words
 
 ROWS, EACH = 1000, (30 * 0.15 + 64 * 0.6) / 1e6
 RUN = ("run", "rows.csv", "--name", "b", "--budget-cost", round(10 * ROWS * EACH, 2))
@@ -73,3 +74,28 @@ def test_and_a_server_that_hangs(fleet, model):
     provider.awake.set()
     assert run.wait(120) == 0
     provider.check(fleet)
+
+
+def test_a_run_with_a_wrong_key_stops_soon_and_the_same_command_goes_on(fleet_with_model, model):
+    fleet = fleet_with_model
+    (fleet.folder / "rows.csv").write_text("prompt\nOne.\nTwo.\nThree.\nFour.\n")
+    model.script(Failure(401, "invalid_api_key", "Incorrect API key."))
+    stopped = fleet.cli("run", "rows.csv", "--name", "b", code=1)
+    assert "Incorrect API key" in stopped.stdout + stopped.stderr
+    assert fleet.client.batch("b").status().counts["failed"] == 0
+    model.script("OK")
+    assert "4 (100%)" in fleet.cli("run", "rows.csv", "--name", "b").stdout
+
+
+def test_failed_sessions_are_retried_from_the_terminal_and_over_http(fleet_with_model, model):
+    fleet = fleet_with_model
+    fleet.worker()
+    model.script(Failure(400, "context_length_exceeded"))
+    session = fleet.client.submit("generate", {"prompt": "Go."})
+    assert session.wait(30).status == "failed"
+    assert "1 session will run again" in fleet.command("retry-failed", "--job", "generate").stdout
+    assert session.wait(30).status == "failed"
+    model.script("OK")
+    url = f"{fleet.server('redraft', 'serve')}/v1/sessions/retry-failed"
+    assert httpx2.post(url, json={}).json() == {"reopened": 1}
+    assert session.wait(30).passed

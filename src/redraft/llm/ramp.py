@@ -73,6 +73,6 @@ class Ramp:
             return 0
         if (now := monotonic()) < self._widens_at:
             return self._widens_at - now
-        self._allowed += max(_FIRST_WAVE // 2, self._allowed - 3 * len(self._refused))
+        self._allowed += max(2, self._allowed - 3 * len(self._refused))
         self._widens_at = now + _REST
         return 0

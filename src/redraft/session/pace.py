@@ -21,10 +21,10 @@ RECOVERY, _DOUBLED_AFTER, _LEVEL_FOR = 15.0, 8.4, 4.0
 _FIRST_LONG_PROBE, _LAST_LONG_PROBE, _LONGEST_RATE_PROBE = 30.0, 300.0, 5.0
 _FAILURES_TO_CLOSE, _PROBES_TO_BE_DOWN = 3, 4
 _SLOWEST, _WIDEST = 0.2, 2000
-_REVIEW_SECONDS = 0.25
+_REVIEW_SECONDS, _RECOUNT_SECONDS = 0.25, 0.5
 # Providers also turn calls away at random. A rate that was cut for each would sink to nothing.
 _TOLERANCE, _FIRST_TOLERANCE, _FUTILE_CUTS = 0.08, 0.5, 3
-_MOST_MARKS = 16
+_MOST_MARKS, _FEW_A_SECOND = 16, 8
 
 
 class Mark(NamedTuple):
@@ -170,6 +170,9 @@ def refused(
         is_far_off = is_too_many and not pace.rate and len(pace.marks) < _MOST_MARKS
         if is_too_many and pace.cut.at <= pace.run_began:
             pace = _cut(pace, traffic, call)
+        # The first rate is right only once the calls that were withdrawn are counted.
+        if is_far_off:
+            until = max(until, now + _RECOUNT_SECONDS)
         if not is_stuck:
             is_alone = not (pace.rate or traffic.in_flight or traffic.waiting)
             is_believed = is_alone or wait > _LONGEST_OWN_WAIT or (pace.rate and not is_short)
@@ -239,7 +242,8 @@ def crowded(pace: Pace, traffic: Traffic, *, began: float, crowd: int) -> Pace:
 
 def used_up(pace: Pace, traffic: Traffic, *, wait: float) -> Pace:
     """The pace after a reply's headers said that nothing is left for `wait` seconds."""
-    if pace.rate or pace.probing:  # a rate that is known spends the allowance as it comes in
+    # A rate that is known spends the allowance as it comes in.
+    if pace.rate_at(traffic.now) or pace.probing:
         return pace
     why = "The provider says that its rate limit is used up. redraft goes on when there is room."
     return pace.replace(closed_until=max(pace.closed_until, traffic.now + min(wait, 60)), why=why)
@@ -302,6 +306,10 @@ def _with_refusal(pace: Pace, call: Mark) -> Pace:
 def _bearable_debt(pace: Pace, traffic: Traffic) -> float:
     """The more calls there are, the more refusals come together by chance."""
     if pace.rate:
+        has_grown = (pace.rate_at(traffic.now) or 0) > 1.1 * pace.rate
+        has_seen_chance = pace.cut.defied or pace.tolerance != _TOLERANCE
+        if has_grown and pace.rate < _FEW_A_SECOND and not has_seen_chance:
+            return 0  # its growth explains the refusal, and each is a large share of so few calls
         return 0.5 + pace.tolerance * (9 + min(pace.rate, 60))
     return 12 + traffic.in_flight / 3  # calls that left together are refused in any order
 
@@ -342,18 +350,16 @@ def _next_rate(pace: Pace, before: float, present: float) -> float:
     """What was measured since the cut to the rate `before`, raised where that is likely too little."""
     rate = _measured_limit(pace) or _backed_off(pace, before)
     if pace.marks[-2:][0].at < pace.closed_until:  # the wait may have been longer than it had to be
-        rate = max(1.25 * rate, before / 4)
+        rate = max(rate, min(1.25 * rate, 0.85 * before), before / 4)
     elif rate > 1.06 * before:  # a window's allowance was partly unused
         rate += (rate - before) / 2
     if present > 2 * before:  # it has had to grow far, so the average says little
         rate = max(rate, min(present / 2, 4 * before))
-    if (
-        pace.run_length < 2 and pace.cut.guessed_over and rate > 0.75 * before
-    ):  # the guess was close
+    was_a_close_guess = pace.cut.guessed_over and rate > 0.75 * before
+    if was_a_close_guess and pace.run_length < 2:
         rate = max(rate, 0.92 * before)
-    if (
-        pace.probes and pace.run_length < 3
-    ):  # most calls get through, so the stop before says little
+    # If most calls get through, a stop before them says little.
+    if pace.probes and pace.run_length < 3:
         rate = max(rate, 0.6 * before)
     return rate
 
