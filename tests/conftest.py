@@ -10,11 +10,14 @@ from redraft.client.blocking import wait_for
 from redraft.graph.state import Pass
 from redraft.llm.direct import DirectClient
 from redraft.llm.gateway import Gateway
-from redraft.session.identity import random_id
 from redraft.testing import Harness
+from tests.support.basics import new_namespace
+from tests.support.browser import browser_page
 from tests.support.deployment import Deployment
 from tests.support.model_server import ModelServer
 from tests.support.redis_server import RedisServer, leaks
+from tests.support.scripted import use_real_models
+from tests.support.shop import Shop
 
 for _name in [
     name
@@ -25,6 +28,22 @@ for _name in [
 
 # A shell's background job ignores SIGINT, and so would each process that a test stops with it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+_MARKERS = {
+    "shared_redis": "redis",
+    "new_redis": "redis",
+    "new_deployment": "processes",
+    "page": "browser",
+}
+
+
+def pytest_itemcollected(item):
+    """Marks each test with what its fixtures need, for `-m "not processes"` and the like."""
+    for fixture in _MARKERS.keys() & {*item.fixturenames}:
+        is_a_parameter = fixture in getattr(getattr(item, "callspec", None), "params", ())
+        if not is_a_parameter:
+            item.add_marker(_MARKERS[fixture])
 
 
 def pytest_collection_finish():
@@ -72,11 +91,11 @@ def new_harness(shared_redis):
 
     def make(**settings):
         made.append(
-            Harness(**{"redis_url": shared_redis.url, "namespace": f"t{random_id(4)}"} | settings)
+            Harness(**{"redis_url": shared_redis.url, "namespace": new_namespace()} | settings)
         )
         made[-1].db, made[-1].prefix = shared_redis.db, f"{made[-1].settings.namespace}:"
         if "base_url" in settings:
-            made[-1].model = Gateway(made[-1].settings)
+            use_real_models(made[-1])
         return made[-1]
 
     yield make
@@ -165,3 +184,15 @@ def fleet(new_deployment, shared_redis):
 def fleet_with_model(fleet, model):
     fleet.set(model="stand-in", base_url=model.url)
     return fleet
+
+
+@pytest.fixture(params=["at hand", "by name"])
+def shop(request, harness):
+    return Shop(harness, request.param == "at hand")
+
+
+@pytest.fixture
+def page():
+    with browser_page() as page:
+        yield page
+    assert (page.errors, len(page.hosts)) == ([], 1)

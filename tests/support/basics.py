@@ -1,6 +1,7 @@
 import os
 import random
 import re
+import secrets
 import shutil
 import socket
 import time
@@ -19,6 +20,10 @@ def until(condition, seconds=60, what=None):
         assert time.monotonic() < deadline, f"Timed out waiting for {what or condition}"
         time.sleep(0.02)
     return value
+
+
+def new_namespace():
+    return f"t{secrets.token_hex(4)}"
 
 
 def free_port():

@@ -6,8 +6,8 @@ import re
 import pytest
 
 from redraft.client.blocking import wait_for
-from redraft.llm.gateway import Gateway
 from tests.support.batch_provider import MODELS
+from tests.support.scripted import use_real_models
 
 BATCH = {"delivery": "batch"}
 VERDICT = json.dumps({"issues": [], "grade": "excellent", "score": 1})
@@ -62,4 +62,4 @@ def change_key(worker, monkeypatch, key):
     for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "GOOGLE_API_KEY"):
         monkeypatch.setenv(name, key)
     wait_for(worker.model.close())
-    worker.model = Gateway(worker.settings)
+    use_real_models(worker)

@@ -9,15 +9,14 @@ import psutil
 
 from redraft import Client, Settings
 from redraft.cli.main import execute
-from redraft.session.identity import random_id
-from tests.support.basics import ROOT, Ledger, free_port, listening, until
+from tests.support.basics import ROOT, Ledger, free_port, listening, new_namespace, until
 
 
 class Deployment:
     """Real redraft processes in one folder and one namespace."""
 
     def __init__(self, folder, url):
-        self.folder, self.namespace = folder, f"t{random_id(4)}"
+        self.folder, self.namespace = folder, new_namespace()
         self.ledger = Ledger(folder / "ledger")
         self.env = {
             "PATH": f"{os.path.dirname(sys.executable)}{os.pathsep}{os.environ['PATH']}",

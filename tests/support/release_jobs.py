@@ -3,7 +3,7 @@
 import os
 
 import redraft
-from redraft import App, Backoff, Policy, Reason, RetryLater
+from redraft import App, Backoff, Checks, Policy, judge
 from tests.support.basics import Ledger
 
 app = App()
@@ -30,19 +30,10 @@ async def interview(topic, ctx):
     return await ctx.chat(f"{opening}, {first}, {second}", history=False)
 
 
-@app.job(policy=Policy(**({"novel": True} if RELEASE == "next" else {})))
-async def upgraded(input, ctx):
-    """In the next release, its own policy uses the new field."""
-    answer = await ctx.ask("Go on?")
-    return f"{RELEASE}: {answer}"
-
-
 @app.job
-async def stalls(input, ctx):
-    """In the next release, it waits for a reason that is new."""
-    if RELEASE == "next" and not ledger.lines("stalled"):
-        ledger.write("stalled")
-        wait = RetryLater(0.1)
-        wait.reason = Reason.NOVEL
-        raise wait
-    return RELEASE
+async def judged(row, ctx):
+    return await ctx.chat(f"Describe {row['id']}.")
+
+
+judged.check(lambda row: Checks(contains=row["id"]))
+judged.scorer(judge("Plain."))

@@ -1,20 +1,17 @@
-"""Other releases of redraft, installed apart, for the tests of upgrades and mixed fleets."""
+"""Earlier releases of redraft, installed apart, for the tests of upgrades."""
 
 import io
 import os
-import re
-import shutil
 import subprocess
 import sys
 import tarfile
 
 import pytest
 
-from redraft.session.formats import FORMAT
 from tests.support.basics import ROOT
 
-FORMAT_1 = "79ec630"
-"""The commit of the release that stored format 1."""
+COMMITS = {"1.0": "79ec630", "1.1": "4c95ac3"}
+"""The releases that stored formats 1 and 2."""
 
 
 def install(commit, folder):
@@ -30,29 +27,3 @@ def install(commit, folder):
         [*pip, "--no-build-isolation", "--target", folder / "site", folder / "source"], check=True
     )
     return folder / "site"
-
-
-def make_next(folder):
-    """This release with a new policy field, check and reason, added as docs/storage.md says."""
-    package = shutil.copytree(ROOT / "src/redraft", folder / "redraft")
-    new = FORMAT + 1
-    for file, pattern, replacement in [
-        ("formats", r"(?m)^FORMAT = \d+", f"FORMAT = {new}"),
-        (
-            "policy",
-            r"(?m)^(?=    threshold:)",
-            f"    novel: Annotated[bool, Since({new})] = False\n",
-        ),
-        (
-            "checks",
-            r"(?m)^(?=    contains:)",
-            f"    novel: Annotated[int, Since({new})] | None = None\n",
-        ),
-        ("status", r"(?m)^(?=    THRESHOLD =)", '    NOVEL = "novel"\n'),
-        ("status", r"\Z", f"REASON_FORMATS[Reason.NOVEL] = {new}\n"),
-    ]:
-        path = package / "session" / f"{file}.py"
-        text, count = re.subn(pattern, replacement, path.read_text())
-        assert count == 1, f"{pattern} no longer fits {file}.py"
-        path.write_text(text)
-    return folder

@@ -1,4 +1,5 @@
 from redraft import Job, Policy, Score
+from redraft.llm.gateway import Gateway
 
 
 def scoring(*scores, name="scored", **policy):
@@ -36,3 +37,8 @@ def turns(request):
 
 def state(result):
     return result.status, result.reason
+
+
+def use_real_models(harness):
+    """Has a harness call its models as a worker does, in place of the scripted one."""
+    harness.model = Gateway(harness.settings)

@@ -2,7 +2,12 @@
 
 import dataclasses
 import enum
+import importlib
 import inspect
+import pkgutil
+import re
+from functools import cache
+from pathlib import Path
 
 import click
 from pydantic import BaseModel
@@ -10,52 +15,12 @@ from pydantic import BaseModel
 import redraft
 import redraft.testing
 from redraft.cli.main import cli
-from redraft.client.people import AsyncPeople
-from redraft.client.review_sheets import Applied
-from redraft.client.schedules import AsyncSchedules
-from redraft.client.synchronous import Schedules
-from redraft.context.plan_view import PlanView
-from redraft.context.view import SessionView
-from redraft.session.audit import Audit
-from redraft.session.batch import Budget, Submitted
-from redraft.session.fleet import Overview
-from redraft.session.inbox import InboxCounts
-from redraft.session.ladder_report import LadderReport
-from redraft.session.plan import Frame, Plan, PlanStep
-from redraft.session.progress import Interaction, Question
-from redraft.session.report import AttemptRow, Report, WhatIf
-from redraft.session.result import EventLog
-from redraft.session.sample import Projection
-from redraft.session.schedule import Schedule, ScheduleStatus
-from redraft.session.troubles import Trouble
 from redraft.web.server import create_server
 
 # Not exported, but reached through what is.
-_RETURNED = (
-    AsyncSchedules,
-    Schedules,
-    ScheduleStatus,
-    Schedule,
-    EventLog,
-    Report,
-    AttemptRow,
-    WhatIf,
-    Budget,
-    Frame,
-    Interaction,
-    Overview,
-    Plan,
-    PlanStep,
-    PlanView,
-    Question,
-    Submitted,
-    Applied,
-    Audit,
-    InboxCounts,
-    LadderReport,
-    Projection,
-    Trouble,
-)
+_RETURNED = """AsyncSchedules Schedules ScheduleStatus Schedule EventLog Report AttemptRow WhatIf Budget
+Frame Interaction Overview Plan PlanStep PlanView Question Submitted Applied Audit InboxCounts
+LadderReport Projection Trouble""".split()  # noqa: SIM905
 _FOR_THE_PASS = {
     "Job": {
         "has_post_steps",
@@ -127,9 +92,10 @@ def _members(kind):
             if dataclasses.is_dataclass(kind)
             else fields
         )
-        half = next((each for each in (AsyncPeople, SessionView) if issubclass(kind, each)), None)
-        inherited = vars(half) if half else {}
-        members = dict.fromkeys(fields) | dict(inherited) | dict(vars(kind))
+        members = dict.fromkeys(fields)
+        for base in kind.__mro__[::-1]:
+            if base is kind or base.__name__ in ("AsyncPeople", "SessionView"):
+                members |= vars(base)
     for member, value in members.items():
         if not member.startswith(("_", "model_config")) and member not in _FOR_THE_PASS.get(
             name, ()
@@ -164,12 +130,25 @@ def _routes():
                     yield from (f"{route} body:{field}" for field in body["properties"])
 
 
+def _returned():
+    """Finds those classes by name, wherever they are defined."""
+    found = {}
+    for module in pkgutil.walk_packages(redraft.__path__, "redraft."):
+        source = Path(module.module_finder.find_spec(module.name).origin).read_text()
+        for name in {*re.findall(r"(?m)^class (\w+)", source)} & {*_RETURNED}:
+            if not module.name.startswith(("redraft.web", "redraft.store")):
+                assert name not in found, f"Two classes are named {name}."
+                found[name] = getattr(importlib.import_module(module.name), name)
+    return [found[name] for name in _RETURNED]
+
+
+@cache
 def surface():
     exported = [
         getattr(module, name) for module in (redraft, redraft.testing) for name in module.__all__
     ]
     lines = {*_commands(cli, "redraft"), *_routes()}
-    for each in [*exported, *_RETURNED]:
+    for each in [*exported, *_returned()]:
         lines.update(_members(each) if inspect.isclass(each) else _arguments(each.__name__, each))
     return sorted(lines)
 

@@ -15,7 +15,7 @@ from redraft.session.pictures import PROMPT_IMAGES
 from redraft.session.policy import Policy, check_overrides, overlaid
 from redraft.tables.defaults import Defaults
 from redraft.tables.files import read_rows
-from redraft.tables.frames import Frame
+from redraft.tables.frames import FrameTable
 from redraft.tables.rows import Row, Table
 from redraft.tables.toml_files import read_toml
 
@@ -66,12 +66,12 @@ class JobFile:
         if isinstance(source, str | PathLike):
             return read_rows(source, prompt=self.prompt, defaults=defaults, **reading)
         filling = Defaults(self.prompt, defaults)
-        return Frame.of(source, filling) or Frame(source, filling, (), "The input")
+        return FrameTable.of(source, filling) or FrameTable(source, filling, (), "The input")
 
     def row(self, input: Any) -> Row:
         """One input, filled in for `generate`."""
         filling = Defaults(self.prompt, as_row_fields("generate", self.defaults))
-        return Frame([input], filling, (), "The input").one_row()
+        return FrameTable([input], filling, (), "The input").one_row()
 
 
 def read_job_file(path: str | Path) -> JobFile:

@@ -1,4 +1,4 @@
-"""Every use of a private part of Celery or kombu. tests/unit/test_celery_internals.py pins them.
+"""Every use of a private part of Celery or kombu.
 
 Celery's own consumer takes one message for each round trip, in another thread than the passes.
 So the pool takes messages itself, many at a time, and gives each to Celery's handler for its

@@ -18,7 +18,7 @@ from redraft.tables.blank_columns import with_material
 from redraft.tables.decoding import open_text
 from redraft.tables.defaults import Defaults
 from redraft.tables.delimited import delimited_grid
-from redraft.tables.frames import Frame, parquet_rows
+from redraft.tables.frames import FrameTable, parquet_rows
 from redraft.tables.grid import GridRow
 from redraft.tables.grid_rows import GridRows
 from redraft.tables.headers import missing_columns
@@ -51,7 +51,7 @@ def read_rows(
     The table's `notes` say what was guessed or skipped.
     """
     if not isinstance(path, str | os.PathLike):
-        if frame := Frame.of(path, Defaults(prompt, defaults or {}), require):
+        if frame := FrameTable.of(path, Defaults(prompt, defaults or {}), require):
             return frame
         raise InvalidInput(f"read_rows takes a path or a frame, not {type(path).__name__}.")
     if delimiter is not None and len(delimiter := delimiter.replace("\\t", "\t")) != 1:

@@ -33,10 +33,10 @@ _UNNAMED_INDEX = "__index_level_"
 
 def as_table(rows: Any) -> Any:
     """A frame as a `Table`, and anything else as it is. To loop over a frame gives no rows."""
-    return Frame.of(rows, Defaults(None, {})) or rows
+    return FrameTable.of(rows, Defaults(None, {})) or rows
 
 
-class Frame(TemplatedTable):
+class FrameTable(TemplatedTable):
     """A frame, a series, a dataset or a list of rows that is in this process."""
 
     name, path = "", None
@@ -48,7 +48,7 @@ class Frame(TemplatedTable):
         self._source = source
 
     @classmethod
-    def of(cls, rows: Any, defaults: Defaults, require: Iterable[str] = ()) -> Frame | None:
+    def of(cls, rows: Any, defaults: Defaults, require: Iterable[str] = ()) -> FrameTable | None:
         """None if `rows` is no frame."""
         if isinstance(rows, Sequence | Mapping | Iterator | Table):
             return None

@@ -1,0 +1,105 @@
+"""The manual's examples run, and it agrees with the code."""
+
+import ast
+import inspect
+import re
+import sys
+import types
+
+import pytest
+
+import redraft
+from redraft import Policy, Reason, Settings
+from redraft.cli.main import cli
+from redraft.store.scripts import LUA
+from redraft.testing import Harness
+from tests.support.basics import ROOT, python_examples
+from tests.support.surface import surface
+
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CONTRIBUTING.md",
+    ROOT / "CHANGELOG.md",
+    *sorted(ROOT.glob("docs/*.md")),
+]
+
+
+@pytest.mark.parametrize(
+    "page",
+    # tests/worker/test_notebooks.py runs the notebook's examples in a real kernel.
+    [page for page in PAGES[3:] if python_examples(page) and page.name != "notebooks.md"],
+    ids=lambda page: page.name,
+)
+def test_a_pages_examples_run(page, monkeypatch):
+    monkeypatch.setitem(sys.modules, "example", module := types.ModuleType("example"))
+    exec(compile("\n".join(python_examples(page)), page, "exec"), vars(module))
+    tests = [value for name, value in vars(module).items() if name.startswith("test_")]
+    assert tests
+    for test in tests:
+        with Harness() as harness:
+            test(harness)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_flags_exist(page):
+    text = page.read_text()
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
+        linked = page.parent / target if target else page
+        assert linked.exists()
+        headings = re.findall(r"(?m)^#+ (.*)", linked.read_text().lower()) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+    flags = {line.rpartition(" ")[2] for line in surface()} | {
+        "--help",
+        "--scale",
+        "--rows",
+        "--strict",
+        "--instant",
+    }
+    assert set(re.findall(r"(?<![\w-])--[a-z][\w-]+", text)) <= flags
+
+
+def test_the_reference_names_every_reason_setting_command_and_policy_field():
+    reference = (ROOT / "docs/reference.md").read_text() + (ROOT / "docs/policies.md").read_text()
+    commands = [name for name, command in cli.commands.items() if not command.hidden]
+    for name in [*Reason, *map(str.upper, Settings.model_fields), *commands, *Policy.model_fields]:
+        assert f"`{name}`" in reference
+
+
+def test_the_files_that_the_architecture_names_exist():
+    named = re.findall(r"`([\w/]+(?:\.py|\.lua|/))`", (ROOT / "docs/architecture.md").read_text())
+    files = [
+        f"{path}/" if path.is_dir() else str(path)
+        for top in ("src", "tests")
+        for path in (ROOT / top).rglob("*")
+    ]
+    assert len(named) > 50
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
+
+
+def test_every_control_field_is_explained():
+    control = re.search(r"(?s)local CONTROL = {(.*?)}", (LUA / "lib/sessions.lua").read_text())
+    page = (ROOT / "docs/storage.md").read_text()
+    assert [name for name in re.findall(r"'(\w+)'", control[1]) if f"`{name}`" not in page] == []
+
+
+def test_nothing_public_has_disappeared_and_nothing_new_is_unlisted():
+    listed, found = (
+        set((ROOT / "tests/fixtures/public-surface.txt").read_text().splitlines()),
+        set(surface()),
+    )
+    assert listed - found == set(), "Programs written against a release rely on these."
+    assert found - listed == set(), (
+        "Add these to the list, if they are meant to be public for good."
+    )
+
+
+def test_type_checkers_see_the_same_exports_as_programs():
+    imports = [
+        node
+        for node in ast.walk(ast.parse(inspect.getsource(redraft)))
+        if isinstance(node, ast.ImportFrom)
+    ]
+    assert (
+        sorted(alias.asname for node in imports for alias in node.names if alias.asname)
+        == redraft.__all__
+    )
