@@ -4,7 +4,7 @@ std = 'lua51'
 max_line_length = 120
 read_globals = {
   'redis', 'ARGV',
-  'call', 'try', 'hashes', 'args', 'NS', 'NOW', 'FORMAT', 'RESULT_TTL', 'number', 'read_hash',
+  'call', 'try', 'hashes', 'args', 'NS', 'NOW', 'RESULT_TTL', 'number', 'read_hash',
   'weighed', 'has_room', 'send', 'send_or_fail', 'is_full', 'cannot_save',
   'key', 'FINAL', 'BULK', 'PRIVATE', 'WORD', 'EVENT_LOG_TTL', 'due_by',
 }

@@ -53,7 +53,7 @@ _FOR_THE_PASS = {
     "Policy": {"bar", "merged", "model"},
     "Checks": {"rules", "scorers", "tidy", "tidying"},
     "Settings": {"fixes_output_limit", "redact"},
-    "Schedule": {"batch_options", "needed_format", "out_at", "stored", "tick_after"},
+    "Schedule": {"batch_options", "out_at", "tick_after"},
 }
 _BUILT_BY_USERS = {
     "App",

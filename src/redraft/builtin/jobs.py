@@ -14,7 +14,7 @@ from redraft.errors import Conflict
 from redraft.jobs.job import Job
 from redraft.llm.json_text import json_in
 from redraft.llm.reply_schemas import schema_rule
-from redraft.session.checks import LATER_CHECKS, TEXT_ONLY, CheckSpec, later_checks_in
+from redraft.session.checks import EXTRA_CHECK_NAMES, TEXT_ONLY, CheckSpec, extra_checks_in
 from redraft.session.columns import loose_name
 from redraft.session.pictures import references
 from redraft.session.setbacks import Fail
@@ -31,10 +31,12 @@ class _Input(Checks):
     def _tell_checks_from_data(cls, input: Any) -> Any:
         if not isinstance(input, dict):
             return input
-        later = later_checks_in(input)
-        if unknown := later.keys() - CheckSpec.model_fields.keys():
+        extra = extra_checks_in(input)
+        if unknown := extra.keys() - CheckSpec.model_fields.keys():
             raise ValueError(f"there is no check named '{min(unknown)}'")
-        return {name: value for name, value in input.items() if name not in LATER_CHECKS} | later
+        return {
+            name: value for name, value in input.items() if name not in EXTRA_CHECK_NAMES
+        } | extra
 
 
 class GenerateInput(_Input):

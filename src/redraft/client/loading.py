@@ -317,7 +317,6 @@ def _stored(planned: _Planned) -> StoredRow:
         row.key,
         row.input.fingerprint,
         row.error,
-        row.input.format,
         planned.earlier,
     )
 

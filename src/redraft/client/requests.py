@@ -10,7 +10,6 @@ from pydantic import TypeAdapter
 from redraft.errors import InvalidInput
 from redraft.session.change import Submission, Update
 from redraft.session.checkpoint_keys import PLANNED_KEY
-from redraft.session.checks import input_format
 from redraft.session.fleet import DEFAULT_QUEUE
 from redraft.session.identity import derived_id, fingerprint, random_id
 from redraft.session.limits import check_key, check_name, check_seconds, encode
@@ -125,7 +124,7 @@ def submission(
         # JSON is stored as it was given, so that a submit by name has the same fingerprint.
         input = input if isinstance(input, dict) else checked
     stored = encode(input, "The input", settings.max_bytes)
-    plan, needed = options.get("plan"), input_format(name, input)
+    plan = options.get("plan")
     planned = {} if plan is None else {PLANNED_KEY: _stored_plan(plan, settings)}
     tenant = options.get("tenant")
     return Submission(
@@ -138,7 +137,6 @@ def submission(
         key=options.get("key"),
         start=Update(
             overrides=check_overrides(options.get("policy")),
-            least_format=2 if planned or tenant else needed,
             journal=planned,
             trusted=trusted,
         ),

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from redraft.client.recipes import Recipes
 from redraft.client.requests import AnyJob, name_of
 from redraft.errors import Conflict
 from redraft.llm.pictures import hash_of
@@ -39,7 +38,7 @@ class Reruns:
         self,
         job: AnyJob,
         own: Recipe | None,
-        recipes: Recipes,
+        recipes: Sequence[Recipe],
         overrides: Mapping[str, Any],
         *,
         recheck: bool,
@@ -47,12 +46,12 @@ class Reruns:
     ) -> None:
         self._job, self._own, self._recipes = job, own, recipes
         self._recheck = recheck
-        self.recipe = next(iter(recipes.known), own) or Recipe(
+        self.recipe = next(iter(recipes), own) or Recipe(
             version="1", policy=Policy(), **BUILT_IN_FIELDS.get(name_of(job), {})
         )
         """One that says which fields the job reads, also when no worker has described the job."""
-        self._wanted = [Wanted(each, overrides, recheck, funds) for each in recipes.known]
-        if recipes.partly or not recipes.known:
+        self._wanted = [Wanted(each, overrides, recheck, funds) for each in recipes]
+        if not recipes:
             self._wanted.append(Wanted(self.recipe, overrides, recheck, funds, inputs_only=True))
         self.delivery = self._wanted[0].policy.delivery
         self.model = self._wanted[0].made.model(1)
@@ -61,7 +60,7 @@ class Reruns:
     @property
     def note(self) -> str | None:
         """What a submitter should know, if the rows cannot be held to one recipe."""
-        if not self._recipes.known:
+        if not self._recipes:
             return "No worker has described this job yet, so only the rows' inputs were compared."
         if len(self._wanted) > 1:
             return (

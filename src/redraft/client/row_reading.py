@@ -13,12 +13,10 @@ from redraft.client.row_slips import RowSlips
 from redraft.errors import InvalidInput
 from redraft.session.batch import BatchOptions
 from redraft.session.change import NewInput
-from redraft.session.checks import BUILT_IN_JOBS, input_format, with_text_as_data
+from redraft.session.checks import BUILT_IN_JOBS, with_text_as_data
 from redraft.session.columns import column_name, loose_name
-from redraft.session.formats import format_of
 from redraft.session.identity import fingerprint, row_id
 from redraft.session.limits import check_key, clip, encode
-from redraft.session.policy import check_overrides, overrides_format
 from redraft.session.recipe import Recipe
 from redraft.store.batches import Load
 from redraft.tables.rows import Row, Table
@@ -55,12 +53,6 @@ class RowReader:
         self._max_bytes = max_bytes
         self._table = source if isinstance(source, Table) else None
         self._key = options.key and column_name(options.key)
-        # An older worker would not count a sample's rows as they end.
-        self._format = max(
-            overrides_format(check_overrides(options.policy)),
-            format_of(options),
-            2 if options.sample else 1,
-        )
         self._slips = RowSlips(self._table.templated if self._table else ())
         self._columns: dict[str, bool] = {}
         self._count = 0
@@ -176,13 +168,12 @@ class RowReader:
         kind, name = ("bad", content) if error else ("key", key) if key else ("content", content)
         id = row_id(self._batch, self._job, kind, name)
         fault = clip(f"{origin}: {error}") if error else ""
-        needed = max(self._format, input_format(self._job, row.input))
         return ReadRow(
             id,
             self._count - 1,
             origin,
             key or "",
-            NewInput(input, content, needed, self._trusted),
+            NewInput(input, content, self._trusted),
             fault,
             row_id(self._batch, self._job, "key", key) if key and error else None,
         )

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from redraft.errors import InvalidInput
-from redraft.session.checks import EXTRA_CHECKS, LATER_CHECKS, check_named
+from redraft.session.checks import EXTRA_CHECK_NAMES, EXTRA_CHECKS, check_named
 from redraft.session.columns import column_name, loose_name
 from redraft.tables.template import Template
 
@@ -48,7 +48,7 @@ class RowSlips:
                     f"""'{EXTRA_CHECKS}' with cells such as {{"{check}": 70}}."""
                 )
         elif name not in self._templated | _NO_SLIP and (
-            check not in LATER_CHECKS or (is_limit and type(cell) is int)
+            check not in EXTRA_CHECK_NAMES or (is_limit and type(cell) is int)
         ):
             raise InvalidInput(
                 f"The column '{column}' looks like the check '{check}', misspelt, and would be "

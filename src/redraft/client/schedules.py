@@ -6,7 +6,6 @@ import builtins
 import logging
 import os
 from contextlib import suppress
-from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,6 @@ from zoneinfo import ZoneInfo
 from redraft.client.connection import Connection
 from redraft.client.requests import submission
 from redraft.errors import Conflict, InvalidInput, NotFound
-from redraft.session.change import Update
 from redraft.session.record_head import moment
 from redraft.session.result import result_of
 from redraft.session.schedule import (
@@ -111,8 +109,6 @@ class AsyncSchedules:
         now, stored = await self._connection.store.schedules.read()
         if (found := stored.get(name)) is None:
             raise _not_found(name)
-        if found.newer:
-            raise Conflict(f"The schedule {name!r} is stored in a newer format. Upgrade redraft.")
         return now, found
 
 
@@ -125,7 +121,7 @@ async def load_file(store: Store, path: Path) -> None:
         await _put(store, schedule)
     _, stored = await store.schedules.read()
     for name in stored.keys() - {schedule.name for schedule in schedules}:
-        if not stored[name].newer and stored[name].schedule.from_file:
+        if stored[name].schedule.from_file:
             await store.schedules.remove(name)
 
 
@@ -144,7 +140,6 @@ async def submit_tick(store: Store, schedule: Schedule, time: float) -> str:
     tick = Tick(schedule=schedule, time=time).model_dump(mode="json", exclude_defaults=True)
     key = f"{schedule.name}@{moment(time):%Y-%m-%dT%H:%M:%SZ}"
     new = submission(store.settings, TICK_JOB, tick, {"key": key, "queue": schedule.queue})
-    new = replace(new, start=Update(least_format=schedule.needed_format()))
     with suppress(Conflict):  # this tick has run, under an earlier definition of the schedule
         await store.sessions.submit(new)
     return new.id

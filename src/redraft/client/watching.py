@@ -9,7 +9,6 @@ from redraft.client.connection import Connection
 from redraft.client.schedules import AsyncSchedules
 from redraft.session import troubles as rules
 from redraft.session.batch import BatchStatus
-from redraft.session.formats import FORMAT
 from redraft.session.result import Result, result_of
 from redraft.session.status import Status
 from redraft.session.troubles import Trouble
@@ -51,7 +50,7 @@ async def _singles(connection: Connection) -> list[Result]:
     for status in (Status.WAITING, Status.FAILED):
         ids, _ = await sessions.ids(status, None, None, _LOOKED_AT)
         for record in await sessions.read_many(ids):
-            if record.batch or record.format > FORMAT:
+            if record.batch:
                 continue
             at = (result := result_of(record)).updated_at
             if not result.done or (at and record.now - at.timestamp() < _FAILED_LATELY):

@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 
 from redraft.session.calls import Call
 from redraft.session.change import Update
-from redraft.session.formats import format_of
 from redraft.session.frozen import Frozen
 from redraft.session.limits import JOURNAL_FACTOR, MAX_CHECKPOINTS, TooLarge, encode
 from redraft.session.setbacks import Fenced
 from redraft.store.leases import Bill, Lease, Leases
 
 _CALL = "@call"
-"""Ends the key of the entry that says which call made a checkpoint. Format 1 ignores it."""
+"""Ends the key of the entry that says which call made a checkpoint."""
 DEFERRED = "@deferred"
 """Ends the key of the entry that follows a call through a provider's batch."""
 DOUBTED = "@doubted"
@@ -174,12 +173,8 @@ class Journal:
         except ValueError:
             await self.save(bill=made.bill)  # the call was paid for, though its value is refused
             raise
-        entries, needed = (
-            {key: stored, **self.call_entry(key), **(made.beside or {})},
-            format_of(made.value),
-        )
+        entries = {key: stored, **self.call_entry(key), **(made.beside or {})}
         updates = [made.update] if made.update else []
-        updates += [Update(least_format=needed)] if needed > 1 else []
         if made.can_wait and not updates:
             self.unsaved |= entries
         else:

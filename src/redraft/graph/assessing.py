@@ -16,10 +16,8 @@ from redraft.graph.drafting import survivors
 from redraft.graph.parallel import in_parallel, values_of
 from redraft.jobs.scorer import Scorer
 from redraft.jobs.values import typed
-from redraft.session.change import Update
 from redraft.session.checkpoint_keys import ATTEMPT_SCOPE
 from redraft.session.draft import Draft, Scored
-from redraft.session.formats import format_of
 from redraft.session.identity import fingerprint
 from redraft.session.limits import encode
 from redraft.session.plan import Move
@@ -122,8 +120,7 @@ async def paid_mark(
             if score.details
             else None
         )
-        stored = [score.value, score.feedback, details, invocation.moves]
-        return Checkpoint(stored, update=Update(least_format=format_of(invocation.moves)))
+        return Checkpoint([score.value, score.feedback, details, invocation.moves])
 
     run = partial(invocation.run, call)
     *parts, moves = (

@@ -35,7 +35,6 @@ _NOTHING_TO_RUN = {
     "stale": "skipped: the session has moved on",
     "batch_paused": "skipped: its batch is paused",
     "closed": "skipped: its batch has stopped",
-    "newer": "left for a newer worker",
     "full": "put off: Redis is full",
     "corrupt": "failed (corrupt)",
 }

@@ -114,16 +114,14 @@ class Outcome:
         return self.text
 
     def stored(self) -> dict[str, Any]:
-        """As a checkpoint. Format 1 knows only `cut`, which keeps any flawed reply from passing."""
-        later = {"flaw": self.flaw, "model": self.model, "raw": self.raw}
-        return {"text": self.text, "cut": bool(self.flaw)} | {
-            name: value for name, value in later.items() if value
-        }
+        """As a checkpoint."""
+        details = {"flaw": self.flaw, "model": self.model, "raw": self.raw}
+        return {"text": self.text} | {name: value for name, value in details.items() if value}
 
     @classmethod
     def read(cls, stored: dict[str, Any]) -> Outcome:
-        """The reverse of `stored`."""
-        flaw: Flaw | None = stored.get("flaw") or ("cut_off" if stored["cut"] else None)
+        """The reverse of `stored`. Format 1 has `cut` in place of a flaw."""
+        flaw: Flaw | None = stored.get("flaw") or ("cut_off" if stored.get("cut") else None)
         return cls(stored["text"], flaw, stored.get("model"), stored.get("raw"))
 
 

@@ -28,8 +28,6 @@ async def fire(store: Store, name: str) -> None:
     now, stored = await store.schedules.read()
     if name not in stored or stored[name].next_tick > now:
         return
-    if stored[name].newer:
-        return  # its entry comes due again, for a worker that can run it
     found, run = stored[name], None
     schedule, time = found.schedule, found.next_tick
     if await still_going(store, found.last_session):

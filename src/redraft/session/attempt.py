@@ -5,11 +5,10 @@ from __future__ import annotations
 import operator
 from datetime import datetime
 from functools import cache
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
-from redraft.session.formats import Since
 from redraft.session.frozen import Frozen
 from redraft.session.score import Assessment, Tier
 
@@ -47,12 +46,12 @@ class Usage(Frozen):
     calls: int = 0
     unpriced_calls: int = Field(0, exclude_if=operator.not_)
     """Those of the calls whose model has no price. `cost` has nothing for them."""
-    lost_calls: Annotated[int, Since(1)] = Field(0, exclude_if=operator.not_)
+    lost_calls: int = Field(0, exclude_if=operator.not_)
     """Calls that may have been billed, but whose usage never came: timed out, cut off or not charged."""
-    lost_tokens: Annotated[int, Since(1)] = Field(0, exclude_if=operator.not_)
-    lost_cost: Annotated[float, Since(1)] = Field(0, exclude_if=operator.not_)
+    lost_tokens: int = Field(0, exclude_if=operator.not_)
+    lost_cost: float = Field(0, exclude_if=operator.not_)
     """What was reserved for those. Budgets count it as spent, but `tokens` and `cost` do not have it."""
-    overruns: Annotated[int, Since(1)] = Field(0, exclude_if=operator.not_)
+    overruns: int = Field(0, exclude_if=operator.not_)
     """Calls that used more than was reserved for them, and so may have passed a budget."""
 
     @property
@@ -104,16 +103,16 @@ class Attempt(Frozen):
     """Each scorer's and each check's own value, by name."""
     tier: Tier = Tier.SOUND
     """2 when every gate held, 1 when one failed, 0 when the reply was not usable."""
-    flaw: Annotated[str | None, Since(1)] = Field(None, exclude_if=operator.not_)
+    flaw: str | None = Field(None, exclude_if=operator.not_)
     """Why the reply was not usable, such as `cut_off` or `refused`."""
-    failed_fields: Annotated[tuple[str, ...], Since(1)] = Field((), exclude_if=operator.not_)
+    failed_fields: tuple[str, ...] = Field((), exclude_if=operator.not_)
     """The fields of the draft that failed their checks, if nothing else failed."""
     repeated: bool = False
     """The draft was the same as an earlier one, whose score it took."""
     step: int | None = None
     """The position of its step in the plan, from 0."""
     model: str | None = None
-    choice: Annotated[Choice | None, Since(1)] = Field(None, exclude_if=operator.not_)
+    choice: Choice | None = Field(None, exclude_if=operator.not_)
     """There if the policy learns its ladder or its feedback."""
     usage: Usage = Field(default_factory=Usage)
     started_at: datetime

@@ -12,7 +12,7 @@ from pydantic import ConfigDict, Field, ValidationError, computed_field
 from redraft.errors import InvalidInput, explain
 from redraft.session.attempt import NANO, Usage, cap_in_nanos
 from redraft.session.dispatch import Dispatch, ProviderBatch
-from redraft.session.frozen import AnyReason, Frozen
+from redraft.session.frozen import Frozen
 from redraft.session.limits import MAX_SAMPLE, Key, Name, check_key, check_name, check_seconds
 from redraft.session.policy import Money, Policy, Seconds, Tokens, check_overrides
 from redraft.session.progress import Funds
@@ -184,7 +184,7 @@ class BatchStatus(Frozen):
 
     `waiting` when every open row waits for a person or a caller.
     """
-    reason: AnyReason | None = None
+    reason: Reason | None = None
     message: str | None = None
     paused_by_operator: bool = False
     """An operator has paused it, so no schedule starts it again."""

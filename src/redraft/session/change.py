@@ -6,13 +6,12 @@ from typing import Any, ClassVar, Literal
 
 from redraft.session.attempt import Attempt
 from redraft.session.edition import Edition, Rescore, Standing
-from redraft.session.formats import format_of
 from redraft.session.odds import Situation, Tally
 from redraft.session.plan import Plan
-from redraft.session.policy import Policy, overrides_format
+from redraft.session.policy import Policy
 from redraft.session.progress import Progress
 from redraft.session.recipe import Made
-from redraft.session.status import REASON_FORMATS, Reason, Status
+from redraft.session.status import Reason, Status
 from redraft.session.transcript import ModelCall
 from redraft.session.undo import Undo
 
@@ -123,11 +122,10 @@ class Outcome:
 
 @dataclass(frozen=True, slots=True)
 class NewInput:
-    """A row's input as JSON, with its fingerprint and the oldest format that can express it."""
+    """A row's input as JSON, with its fingerprint."""
 
     json: str
     fingerprint: str
-    format: int = 1
     trusted: bool = False
     """A worker may open the paths and URLs in it."""
     pictures: Mapping[str, str] = field(default_factory=dict)
@@ -171,21 +169,6 @@ class Update:
     """It is given text that came over HTTP, from which its job may build a path."""
     waited: str | None = None
     """See `Record.was_replaced`."""
-    least_format: int = 1
-    """The format that is needed for what comes as JSON: the checkpoints, or the session's input."""
-
-    @property
-    def format(self) -> int:
-        """The oldest format that can express all that this writes."""
-        models = (self.progress, self.plan, self.policy)
-        marked = 2 if self.rescore else 1  # an older worker would go on by the old scores
-        return max(
-            self.least_format,
-            marked,
-            self.input.format if self.input else 1,
-            format_of(models),
-            overrides_format(self.overrides),
-        )
 
 
 @dataclass(frozen=True)
@@ -213,17 +196,6 @@ class Change(Update):
     """The latest attempts' drafts as JSON, to put back if the wipe has taken them."""
     audit: bool = False
     """List it in the inbox for an audit, whatever its status."""
-
-    @property
-    def format(self) -> int:
-        """The oldest format that can express all that this writes, its reasons included."""
-        timer = self.to.timer if isinstance(self.to, Wait | WaitInLine | Pause) else None
-        reasons = (self.to.reason, timer.expires if timer else None)
-        return max(
-            super().format,
-            format_of(self.attempt and self.attempt.attempt),
-            *(REASON_FORMATS.get(reason, 1) for reason in reasons if reason),
-        )
 
 
 @dataclass(frozen=True, slots=True)

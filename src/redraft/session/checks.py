@@ -17,7 +17,6 @@ from pydantic import (
 
 from redraft.errors import InvalidInput, explain
 from redraft.session.columns import loose_name
-from redraft.session.formats import Since, marks_of
 from redraft.session.frozen import Frozen
 from redraft.session.patterns import check_pattern
 from redraft.session.pictures import PROMPT_IMAGES
@@ -57,14 +56,12 @@ class CheckSpec(Frozen):
     ) = None
     rubric: str | None = None
     requirements: str | list[str] | None = None
-    min_chars: Annotated[Size | None, Since(2)] = None
-    max_chars: Annotated[Size | None, Since(2)] = None
-    items: Annotated[Size | None, Since(2)] = None
-    numbers_from: Annotated[str | None, Since(2)] = None
-    fields: Annotated[dict[Term, CheckSpec], Since(2), Field(max_length=200)] = Field(
-        default_factory=dict
-    )
-    guards: Annotated[bool, Since(2)] = False
+    min_chars: Size | None = None
+    max_chars: Size | None = None
+    items: Size | None = None
+    numbers_from: str | None = None
+    fields: Annotated[dict[Term, CheckSpec], Field(max_length=200)] = Field(default_factory=dict)
+    guards: bool = False
 
     @model_validator(mode="after")
     def _can_be_met(self) -> Self:
@@ -85,12 +82,17 @@ def valid_checks(checks: Mapping[str, Any]) -> dict[str, Any]:
         raise InvalidInput(f"A check is not valid: {explain(error)}.") from None
 
 
-LATER_CHECKS = {
-    name: since.format
-    for name, field in CheckSpec.model_fields.items()
-    for since in marks_of(field)
-}
-"""The checks that format 1 does not have, each with the format that added it."""
+_COLUMN_CHECKS = (
+    *TERMS,
+    "min_words",
+    "max_words",
+    "regex",
+    "json_schema",
+    "rubric",
+    "requirements",
+)
+EXTRA_CHECK_NAMES = CheckSpec.model_fields.keys() - {*_COLUMN_CHECKS}
+"""The checks whose names a column of data may well have, so that such a column is not the check."""
 
 
 CHECK_FIELDS = tuple(sorted(map(loose_name, (*CheckSpec.model_fields, EXTRA_CHECKS))))
@@ -107,15 +109,15 @@ BUILT_IN_FIELDS = {
 """What the `Recipe` of each built-in job says of its fields."""
 
 
-def later_checks_in(input: Mapping[str, Any]) -> dict[str, Any]:
-    """The later checks that a built-in job's input asks for.
+def extra_checks_in(input: Mapping[str, Any]) -> dict[str, Any]:
+    """The extra checks that a built-in job's input asks for.
 
     A field of the input counts only if it can mean nothing else: it has the check's own JSON
     type, and for `items` there is a schema of a list.
     """
     extra = as_object(input.get(EXTRA_CHECKS))
     found = dict(extra) if isinstance(extra, dict) else {}
-    for name in LATER_CHECKS.keys() & input.keys():
+    for name in EXTRA_CHECK_NAMES & input.keys():
         value, schema = input[name], input.get("json_schema")
         if name == "items":
             meant = (
@@ -124,7 +126,7 @@ def later_checks_in(input: Mapping[str, Any]) -> dict[str, Any]:
         elif name == "fields":
             meant = isinstance(value, dict) and all(map(_are_checks, value.values()))
         else:
-            meant = type(value) is _OWN_TYPES.get(name, type(value))
+            meant = type(value) is _OWN_TYPES.get(name)
         if meant and value not in ("", {}) and not (name == "numbers_from" and name in found):
             found[name] = value
     return {name: value for name, value in found.items() if value is not None}
@@ -133,7 +135,7 @@ def later_checks_in(input: Mapping[str, Any]) -> dict[str, Any]:
 def with_text_as_data(row: Mapping[str, Any]) -> dict[str, Any]:
     """A spreadsheet's row, marked so that a column called `numbers_from` is not taken for the check.
 
-    It is the one later check whose own type is text.
+    It is the one extra check whose own type is text.
     """
     extra = as_object(row.get(EXTRA_CHECKS) or {})
     if "numbers_from" not in row or not isinstance(extra, dict):
@@ -157,20 +159,9 @@ def check_named(name: str) -> str | None:
     return None
 
 
-def input_format(job: str, input: Any) -> int:
-    """The oldest format whose workers know every check in the input of a built-in job.
-
-    An older one would ignore a check or a picture, and pass a draft that does not fit it.
-    """
-    if job not in BUILT_IN_JOBS or not isinstance(input, dict):
-        return 1
-    least = 2 if input.get(PROMPT_IMAGES) else 1
-    return max((LATER_CHECKS.get(name, 2) for name in later_checks_in(input)), default=least)
-
-
 def as_row_fields(job: str, checks: Mapping[str, Any]) -> dict[str, Any]:
     """Checks for all rows as fields of a job's input, in a place where no column can collide."""
-    later = {name: value for name, value in checks.items() if name in LATER_CHECKS}
-    if job not in BUILT_IN_JOBS or not later:
+    extra = {name: value for name, value in checks.items() if name in EXTRA_CHECK_NAMES}
+    if job not in BUILT_IN_JOBS or not extra:
         return dict(checks)
-    return {name: checks[name] for name in checks if name not in later} | {EXTRA_CHECKS: later}
+    return {name: checks[name] for name in checks if name not in extra} | {EXTRA_CHECKS: extra}

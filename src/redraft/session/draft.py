@@ -1,11 +1,10 @@
 """A draft as it is checkpointed, between being written and being assessed."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Any
 
 from pydantic import ConfigDict
 
-from redraft.session.formats import Since
 from redraft.session.frozen import Frozen
 from redraft.session.plan import Move
 from redraft.session.score import Assessment
@@ -20,8 +19,8 @@ class Draft(Frozen):
     value: Any = None
     fault: str | None = None
     """Why it cannot pass, in words, when the reply was not usable."""
-    flaw: Annotated[str | None, Since(1)] = None
-    text: Annotated[str | None, Since(1)] = None
+    flaw: str | None = None
+    text: str | None = None
     """What there was of a reply that was not usable."""
     reply: str | None = None
     """The reply as it came, if something was removed from it."""

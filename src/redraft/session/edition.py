@@ -6,8 +6,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from redraft.session.frozen import AnyReason, Frozen
-from redraft.session.status import Status
+from redraft.session.frozen import Frozen
+from redraft.session.status import Reason, Status
 
 EDITION_FIELDS = (
     *("input", "fingerprint", "status", "reason", "error", "updated", "best", "unscored"),
@@ -41,7 +41,7 @@ class Standing(Frozen):
     """Where a row stood before a rerun. It goes back there if the change does not touch it."""
 
     status: Status
-    reason: AnyReason | None = None
+    reason: Reason | None = None
     error: str | None = None
     updated: float | None = None
 

@@ -13,7 +13,6 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, ValidationError
 
 from redraft.errors import Conflict, InvalidInput, explain
-from redraft.session.formats import Since
 from redraft.session.frozen import Frozen, Replaceable
 from redraft.session.limits import MAX_PLAN_STEPS, TooLarge, clip
 from redraft.session.progress import Best
@@ -53,13 +52,13 @@ class PlanStep(Frozen):
     set_aside: Best | None = Field(None, repr=False)
     used: int = Field(0, repr=False)
     """Its best attempt and the attempts that it had used, when another step went ahead."""
-    seen_done: Annotated[bool, Since(1)] = Field(False, repr=False, exclude_if=operator.not_)
+    seen_done: bool = Field(False, repr=False, exclude_if=operator.not_)
     """The job's progress check last found its work there."""
-    feedback: Annotated[str | None, Since(1)] = Field(None, repr=False, exclude_if=operator.not_)
+    feedback: str | None = Field(None, repr=False, exclude_if=operator.not_)
     """What a rerun found wrong with the draft that is set aside."""
-    held: Annotated[str | None, Since(2)] = Field(None, repr=False, exclude_if=operator.not_)
+    held: str | None = Field(None, repr=False, exclude_if=operator.not_)
     """Why a person must look again at its text, which they had approved before a rerun."""
-    applied: Annotated[bool, Since(1)] = Field(False, repr=False, exclude_if=operator.not_)
+    applied: bool = Field(False, repr=False, exclude_if=operator.not_)
     """The job's effect has run on its output."""
 
     def cleared(self) -> PlanStep:
@@ -84,9 +83,9 @@ class Plan(Replaceable):
     """The first `planned` workflows are the planner's. The rest were pushed."""
     stretch: int = 0
     """Steps run since the last pause for `max_steps`."""
-    looks: Annotated[int, Since(1)] = Field(0, repr=False, exclude_if=operator.not_)
+    looks: int = Field(0, repr=False, exclude_if=operator.not_)
     """How often it has resumed from a pause."""
-    has_effect: Annotated[bool, Since(2)] = Field(False, repr=False, exclude_if=operator.not_)
+    has_effect: bool = Field(False, repr=False, exclude_if=operator.not_)
     """The job has an effect, so a worker must see each step that passes before the plan goes on."""
 
     @classmethod

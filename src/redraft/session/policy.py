@@ -9,7 +9,6 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field, ValidationError
 
 from redraft.errors import InvalidInput, explain
-from redraft.session.formats import Since, format_of
 from redraft.session.frozen import Frozen
 from redraft.session.limits import MAX_ATTEMPTS, MAX_CANDIDATES, MAX_SECONDS
 
@@ -73,7 +72,7 @@ class Policy(_Options):
     timeout: Span = _USUAL_TIMEOUT
     max_errors: Count = 5
     max_crashes: Count = 3
-    feedback: Annotated[Literal["hint", "chat", "none", "learned"], Since(2, "learned")] = "hint"
+    feedback: Literal["hint", "chat", "none", "learned"] = "hint"
     keep_drafts: bool = False
     relax: Relax | None = None
     plateau: Plateau | None = None
@@ -86,13 +85,13 @@ class Policy(_Options):
     max_age: Span = 86400
     auto_advance: bool = True
     max_steps: Count | None = None
-    tell_checks: Annotated[bool, Since(2)] = True
-    fallback: Annotated[ModelNames, Since(2)] = ()
-    ladder: Annotated[Literal["fixed", "learned"], Since(2)] = "fixed"
-    max_cost_per_pass: Annotated[Money | None, Since(2)] = None
-    delivery: Annotated[Literal["now", "flex", "batch"], Since(2)] = "now"
-    keep_calls: Annotated[bool, Since(2)] = False
-    auto_retry: Annotated[bool, Since(2)] = True
+    tell_checks: bool = True
+    fallback: ModelNames = ()
+    ladder: Literal["fixed", "learned"] = "fixed"
+    max_cost_per_pass: Money | None = None
+    delivery: Literal["now", "flex", "batch"] = "now"
+    keep_calls: bool = False
+    auto_retry: bool = True
 
     @property
     def time_limit(self) -> float:
@@ -151,11 +150,6 @@ def check_overrides(overrides: Overrides | None) -> dict[str, Any]:
         return Policy.model_validate(overrides).model_dump(mode="json", exclude_unset=True)
     except ValidationError as error:
         raise InvalidInput(f"The policy is not valid: {explain(error)}.") from None
-
-
-def overrides_format(overrides: Mapping[str, Any] | None) -> int:
-    """The oldest format whose workers understand these overrides."""
-    return format_of(Policy.model_validate(overrides), as_given=True) if overrides else 1
 
 
 def exact(number: float) -> Decimal:

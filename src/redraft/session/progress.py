@@ -5,12 +5,11 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from datetime import datetime
-from typing import Annotated, Any, Literal, NamedTuple, Protocol, Self
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 from pydantic import Field, model_validator
 
 from redraft.session.attempt import Attempt, Usage
-from redraft.session.formats import Since
 from redraft.session.frozen import Frozen, Replaceable
 from redraft.session.score import Tier
 from redraft.session.status import Reason
@@ -51,21 +50,21 @@ class Interaction(Frozen):
     note: str | None = None
     by: str | None = None
     at: datetime
-    seen: Annotated[str | None, Since(1)] = Field(None, exclude_if=_is_none)
+    seen: str | None = Field(None, exclude_if=_is_none)
     """The revision that the person said they had looked at, if they did."""
     revision: str | None = Field(None, exclude_if=_is_none)
     """The revision that it was made on."""
-    request: Annotated[str | None, Since(1)] = Field(None, exclude_if=_is_none, repr=False)
+    request: str | None = Field(None, exclude_if=_is_none, repr=False)
     """Tells a request that is sent twice from a new one."""
-    attempt: Annotated[int | None, Since(1)] = Field(None, exclude_if=_is_none)
+    attempt: int | None = Field(None, exclude_if=_is_none)
     """The attempt whose draft they picked."""
-    overruled: Annotated[tuple[str, ...], Since(1)] = Field((), exclude_if=operator.not_)
+    overruled: tuple[str, ...] = Field((), exclude_if=operator.not_)
     """The checks that their edit breaks."""
-    edit: Annotated[Any, Since(1)] = Field(None, exclude_if=_is_none)
+    edit: Any = Field(None, exclude_if=_is_none)
     """A draft that they typed, and that is not the output."""
-    before: Annotated[Any, Since(1)] = Field(None, exclude_if=_is_none)
+    before: Any = Field(None, exclude_if=_is_none)
     """The approved or passing draft that they sent back."""
-    audit: Annotated[Audited | None, Since(1)] = Field(None, exclude_if=_is_none)
+    audit: Audited | None = Field(None, exclude_if=_is_none)
 
     @model_validator(mode="before")
     @classmethod
@@ -146,26 +145,26 @@ class Progress(Replaceable):
     trail: tuple[float, ...] = ()
     """The best rank after each of the last few attempts, for `Plateau`."""
     feedback: str | None = None
-    faults: Annotated[tuple[str, ...], Since(1)] = ()
+    faults: tuple[str, ...] = ()
     """Each line of this round's feedback, oldest first, within a fixed size."""
-    stale: Annotated[int, Since(1)] = 0
+    stale: int = 0
     """This many attempts were scored by earlier rules, so a draft that repeats one is scored anew."""
-    overruled: Annotated[tuple[str, ...], Since(1)] = ()
+    overruled: tuple[str, ...] = ()
     """The gates for which a person's text has been sent back to them, and need not be again."""
-    gave_up: Annotated[GaveUp | None, Since(2)] = None
-    ruled: Annotated[Ruling | None, Since(2)] = None
+    gave_up: GaveUp | None = None
+    ruled: Ruling | None = None
     """What the job's completion rule makes of this round's attempts. None if the job has no rule."""
-    sent_back: Annotated[bool, Since(1)] = False
+    sent_back: bool = False
     """A person has sent it back after its end, so they see the outcome unless a new draft passes."""
     repeated: bool = False
     timed_out: bool = False
     """The last pass ran out of time."""
     errors: int = 0
     waits: int = 0
-    stumbles: Annotated[Stumbles | None, Since(1)] = None
+    stumbles: Stumbles | None = None
     age: float = 0
     """Seconds that count towards `max_age`."""
-    aged_until: Annotated[float | None, Since(1)] = None
+    aged_until: float | None = None
     """`age` includes a wait in line up to this time, which may end sooner."""
     unknown_since: float | None = None
     """When a pass first found that no live worker knows the job."""
@@ -175,7 +174,7 @@ class Progress(Replaceable):
     answer_key: str | None = None
     """The checkpoint that the answer to `question` fills."""
     interactions: tuple[Interaction, ...] = ()
-    undone: Annotated[tuple[Interaction, ...], Since(1)] = ()
+    undone: tuple[Interaction, ...] = ()
     """The decisions that were taken back, and those with a text that a rerun has made void."""
     post_tries: dict[str, int] = Field(default_factory=dict)
     post_errors: dict[str, str] = Field(default_factory=dict)

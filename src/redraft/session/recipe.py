@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import lru_cache
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from pydantic import ValidationError
 from pydantic_core import to_json
 
 from redraft.session.columns import loose_name
-from redraft.session.formats import Since, field_format, stored_fields
 from redraft.session.frozen import Frozen
 from redraft.session.identity import digest, fingerprint
 from redraft.session.policy import Policy
@@ -57,19 +54,19 @@ class Recipe(Frozen):
     policy: Policy
     model: str | None = None
     judge_model: str | None = None
-    checks: Annotated[str | None, Since(1)] = None
+    checks: str | None = None
     """A hash of the job's own checks and scorers. None if a worker of release 1.0 described it."""
-    gates: Annotated[tuple[str, ...], Since(1)] = ()
+    gates: tuple[str, ...] = ()
     """The names of the gates that every row has."""
-    reads: Annotated[tuple[str, ...] | None, Since(1)] = None
+    reads: tuple[str, ...] | None = None
     """The loose names of the input's fields that the job can see. None means all."""
-    check_fields: Annotated[tuple[str, ...], Since(1)] = ()
+    check_fields: tuple[str, ...] = ()
     """Those of them that hold a row's own checks."""
-    not_text: Annotated[tuple[str, ...] | None, Since(1)] = None
+    not_text: tuple[str, ...] | None = None
     """Those that are numbers, dates and the like, and so take a cell's value. None if that is not known."""
 
     def stamp(self, overrides: Mapping[str, Any]) -> str:
-        """A hash of the version, the models and the policy, as release 1.0 takes it too."""
+        """A hash of the version, the models and the policy."""
         policy = self.policy.merged(overrides)
         return stamp_of(self.version, policy, self.model, self.judge_model)
 
@@ -103,29 +100,12 @@ class Recipe(Frozen):
         cells = _cells(input) if isinstance(input, dict) else ()
         return _hash([cell for cell in cells if cell[0] in self.check_fields])
 
-    def stored(self) -> str:
-        """The recipe as JSON that producers of every release can read.
-
-        Format 1 refuses a policy with anything that it does not know, so that stands beside it.
-        """
-        policy = stored_fields(self.policy)
-        later = {
-            name: policy.pop(name) for name in list(policy) if field_format(self.policy, name) > 1
-        }
-        fields = (
-            stored_fields(self) | {"policy": policy} | ({"later_policy": later} if later else {})
-        )
-        return to_json(fields).decode()
-
     @classmethod
     def read(cls, stored: str) -> Recipe:
-        """The reverse of `stored`, without whatever only a newer release knows."""
+        """From its JSON. Format 2 has a part of the policy apart, as `later_policy`."""
         fields = json.loads(stored)
-        for name, value in fields.pop("later_policy", {}).items():
-            with suppress(ValidationError):
-                Policy.model_validate({name: value}, extra="ignore")
-                fields["policy"][name] = value
-        return cls.model_validate(fields, extra="ignore")
+        fields["policy"] |= fields.pop("later_policy", {})
+        return cls.model_validate(fields)
 
 
 class Description(NamedTuple):
@@ -147,7 +127,9 @@ def stamp_of(version: str, policy: Policy, model: str | None, judge_model: str |
         else fields[name]
         for name, parts in _STAMPED.items()
     }
-    stamped |= {name: fields[name] for name in _STAMPED_IF_SET if field_format(policy, name) > 1}
+    for name in _STAMPED_IF_SET:
+        if fields[name] != Policy.model_fields[name].default:
+            stamped[name] = fields[name]
     models = policy.models or (model,)
     return digest(f"{version}|{models}|{judge_model}|{to_json(stamped).decode()}", 8)
 

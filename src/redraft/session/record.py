@@ -13,7 +13,6 @@ from redraft.errors import Conflict
 from redraft.session.attempt import NANO, Attempt, Usage
 from redraft.session.checkpoint_keys import draft_key
 from redraft.session.edition import EDITION_FIELDS, Edition, Rescore, read_editions
-from redraft.session.formats import FORMAT
 from redraft.session.identity import digest
 from redraft.session.plan import Plan
 from redraft.session.policy import Policy, check_overrides
@@ -30,7 +29,7 @@ AUDIT_ENTRY = "."
 
 @lru_cache(256)
 def _policy(stored: str) -> Policy:
-    return Policy.model_validate_json(stored, extra="ignore")
+    return Policy.model_validate_json(stored)
 
 
 @lru_cache(256)
@@ -298,20 +297,10 @@ class Record(RecordHead):
     def undo(self) -> Undo | None:
         """What it was before its last decision. session/undoing.py says whether that still holds."""
         stored = self._fields.get("undo")
-        return Undo.model_validate_json(stored, extra="ignore") if stored else None
-
-    # Whether this release can use it
-
-    @property
-    def format(self) -> int:
-        """The format that it is stored in."""
-        stored = self._fields.get("format", "")
-        return int(stored) if stored.isdecimal() else 1
+        return Undo.model_validate_json(stored) if stored else None
 
     def readable(self) -> Record:
-        """Itself, if this release may change it. Otherwise raises `Conflict`."""
-        if self.format > FORMAT:
-            raise Conflict(f"Session {self.id} is stored in a newer format. Upgrade redraft.")
+        """Itself, unless it is damaged. Then it raises `Conflict`."""
         try:
             _ = self.status, self.reason, self.policy, self.progress, self.plan, self.version
         except (ValueError, KeyError):
@@ -320,7 +309,7 @@ class Record(RecordHead):
 
 
 def readable(records: Iterable[Record]) -> Iterator[Record]:
-    """Those that this release may change."""
+    """Those that are not damaged."""
     for record in records:
         with suppress(Conflict):
             yield record.readable()

@@ -10,7 +10,7 @@ from typing import Any, cast
 from redraft.session.attempt import NANO, Usage, no_usage
 from redraft.session.change import Isolation
 from redraft.session.edition import Standing
-from redraft.session.status import Reason, Status, read_reason
+from redraft.session.status import Reason, Status
 
 _USAGE_FIELDS = (*Usage.model_fields,)
 
@@ -123,7 +123,7 @@ class RecordHead:
     @property
     def reason(self) -> Reason | None:
         """Why it has that status."""
-        return read_reason(self._fields["reason"]) if "reason" in self._fields else None
+        return Reason(self._fields["reason"]) if "reason" in self._fields else None
 
     @property
     def error(self) -> str | None:
@@ -158,7 +158,7 @@ class RecordHead:
         """What a paused session has become by now, if its time to expire has passed."""
         due, expires = self.due_at, self._fields.get("expires")
         if self.status is Status.PAUSED and due and self.now >= due.timestamp() and expires:
-            return Status.EXPIRED, read_reason(expires)
+            return Status.EXPIRED, Reason(expires)
         return None
 
     @property

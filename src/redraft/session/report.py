@@ -119,7 +119,7 @@ class ReportBuilder:
         )
 
     def add(self, record: Record) -> None:
-        """Count one row. One that is damaged, or in a newer format, is left out."""
+        """Count one row. One that is damaged is left out."""
         try:
             attempts, score = record.readable().attempts(), output_and_score(record)[1]
         except (Conflict, ValueError):

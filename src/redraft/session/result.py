@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, Generic, Literal
 
-from pydantic import Field, ValidationError, computed_field
+from pydantic import Field, computed_field
 from typing_extensions import TypeVar
 
-from redraft.errors import RedraftError
 from redraft.session.attempt import Attempt, Usage
 from redraft.session.decide import attempts_left
-from redraft.session.formats import FORMAT
-from redraft.session.frozen import AnyReason, Frozen
+from redraft.session.frozen import Frozen
 from redraft.session.plan import Plan
 from redraft.session.progress import Interaction, Question
 from redraft.session.record import Record
@@ -45,7 +44,7 @@ class Result(Frozen, Generic[DraftT]):
     """Changes whenever anything does that a person decides on. Give it to a decision as `seen`."""
     input: Any = None
     status: Status
-    reason: AnyReason | None = None
+    reason: Reason | None = None
     output: DraftT | None = None
     """The best draft. For a plan, a list of each step's best draft."""
     outdated: bool = False
@@ -139,16 +138,8 @@ class Event(Frozen):
     text: str | None = None
     score: float | None = None
     status: Status | None = None
-    reason: AnyReason | None = None
+    reason: Reason | None = None
     delay: float | None = None
-
-
-def read_event(number: int, at: datetime, stored: str) -> Event | None:
-    """An entry of the event log, or None if it is of a kind that only a newer release knows."""
-    try:
-        return Event.model_validate(json.loads(stored) | {"id": number, "at": at})
-    except ValidationError:
-        return None
 
 
 class EventLog(Frozen):
@@ -166,14 +157,8 @@ class EventLog(Frozen):
 
 def result_of(record: Record) -> Result:
     """A record as a caller sees it. A damaged one gives a failed result, and breaks no listing."""
-    try:
+    with suppress(ValueError, KeyError, TypeError):
         return _read(record)
-    except (ValueError, KeyError, TypeError):
-        if record.format > FORMAT:
-            raise RedraftError(
-                f"Session {record.id} is stored in format {record.format}, and this release "
-                f"reads up to format {FORMAT}. Upgrade redraft."
-            ) from None
     return Result(
         session_id=record.id,
         job=record.job,

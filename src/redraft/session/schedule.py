@@ -2,39 +2,33 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from datetime import UTC, datetime
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 from zoneinfo import ZoneInfo
 
 from cronsim import CronSim, CronSimError
 from pydantic import ConfigDict, Field, ValidationError, field_validator, model_validator
-from pydantic_core import to_json
 
 from redraft.errors import InvalidInput, explain
 from redraft.session.batch import BatchOptions, BatchStanding, standing_at_end
-from redraft.session.checks import CheckSpec, valid_checks
+from redraft.session.checks import valid_checks
 from redraft.session.fleet import INTERNAL_JOB, is_job_file
-from redraft.session.formats import FORMAT, Since, format_of
 from redraft.session.frozen import Frozen
 from redraft.session.limits import Name
 from redraft.session.policy import (
     Money,
-    Policy,
     Share,
     Span,
     Tokens,
     check_overrides,
-    overrides_format,
 )
 from redraft.session.result import Result
 from redraft.session.status import Status
 
 TICK_JOB = f"{INTERNAL_JOB}schedule"
 """The job that carries out one tick of a schedule."""
-_LISTED = ("name", "cron", "timezone", "file", "reprocess", "from_file")
 _NAMED_CRONS = {
     "@hourly": "0 * * * *",
     "@daily": "0 0 * * *",
@@ -58,12 +52,12 @@ class Schedule(Frozen):
     missed: Literal["once", "skip"] = "once"
     file: str | None = None
     job: Name = "generate"
-    job_file: Annotated[str | None, Since(2)] = None
+    job_file: str | None = None
     batch: str | None = None
     key: str | None = None
     breaker: bool = True
     prompt: str | None = None
-    images: Annotated[tuple[str, ...], Since(2)] = ()
+    images: tuple[str, ...] = ()
     checks: dict[str, Any] = Field(default_factory=dict)
     sheet: str | None = None
     delimiter: str | None = None
@@ -118,20 +112,6 @@ class Schedule(Frozen):
     def batch_name(self) -> str:
         """The batch that its ticks run."""
         return self.reprocess or self.batch or os.path.realpath(self.file or "")
-
-    def stored(self) -> str:
-        """The definition as JSON, with its format if that is not the first."""
-        fields = self.model_dump(mode="json", exclude_defaults=True)
-        needed = self.needed_format()
-        return to_json(fields | ({"format": needed} if needed > 1 else {})).decode()
-
-    def needed_format(self) -> int:
-        """The oldest format whose workers can carry it out."""
-        return max(
-            format_of(self),
-            overrides_format(self.policy),
-            format_of(CheckSpec(**self.checks), as_given=True),
-        )
 
     def tick_after(self, moment: float) -> float:
         """The time of the first tick after `moment`.
@@ -200,27 +180,11 @@ class Tick(Frozen):
     schedule: Schedule
     time: float
 
-    @field_validator("schedule", mode="before")
-    @classmethod
-    def _as_stored(cls, schedule: Any) -> Any:
-        return read_schedule(json.dumps(schedule)) if isinstance(schedule, dict) else schedule
-
-
-def read_schedule(stored: str) -> Schedule:
-    """A stored definition, without whatever only a newer release knows."""
-    fields = json.loads(stored)
-    if fields.get("format", 1) > FORMAT:  # it is only listed, never run
-        fields = {name: value for name, value in fields.items() if name in _LISTED}
-    for name, kind in (("policy", Policy), ("checks", CheckSpec)):
-        known = kind.model_validate(fields.get(name, {}), extra="ignore")
-        fields[name] = known.model_dump(mode="json", exclude_unset=True)
-    return Schedule.model_validate(fields, extra="ignore")
-
 
 def parse_schedule(fields: dict[str, Any], where: str = "The schedule") -> Schedule:
     """A schedule from a user's fields. A bad one raises `InvalidInput`, which names `where`."""
     if named := _NAMED_CRONS.get(str(fields.get("cron")).strip().lower()):
-        fields = fields | {"cron": named}  # as every release reads it
+        fields = fields | {"cron": named}
     try:
         return Schedule.model_validate(fields)
     except ValidationError as error:

@@ -1,7 +1,6 @@
 """Where a session stands, and why."""
 
 from enum import StrEnum
-from typing import Any
 
 
 class Status(StrEnum):
@@ -51,7 +50,7 @@ class Reason(StrEnum):
     AT_PROVIDER = "at_provider"
     CRASH = "crash"
     UNKNOWN_JOB = "unknown_job"
-    NEWER_FORMAT = "newer_format"
+    NEWER_FORMAT = "newer_format"  # only workers of release 1.0 stored this
     REVIEW = "review"
     QUESTION = "question"
     CALLER = "caller"
@@ -73,22 +72,3 @@ class Reason(StrEnum):
     MAX_AGE = "max_age"
     UNANSWERED = "unanswered"
     BREAKER = "breaker"
-
-    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return read_reason, (self.value,)
-
-
-REASON_FORMATS: dict[Reason, int] = dict.fromkeys(
-    (Reason.OUTPUT_LIMIT, Reason.NOT_WORTH_IT, Reason.AT_PROVIDER, Reason.RULE), 2
-)
-"""The reasons that format 1 does not have, each with the format that added it."""
-
-
-def read_reason(stored: str) -> Reason:
-    """A stored reason. One that only a newer release knows keeps its word, and equals no member."""
-    try:
-        return Reason(stored)
-    except ValueError:
-        unknown = str.__new__(Reason, stored)
-        unknown._name_, unknown._value_ = stored.upper(), stored
-        return unknown

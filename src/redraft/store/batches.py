@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from redraft.errors import Conflict, NotFound, Superseded, Unavailable
 from redraft.session.batch import BatchOptions, BatchStatus, Terms, batch_status, funds_of
 from redraft.session.change import Change, Update
-from redraft.session.formats import format_of
 from redraft.session.identity import random_id
 from redraft.session.progress import Funds
 from redraft.session.record import Record
@@ -35,7 +34,6 @@ def _terms_arguments(terms: Terms) -> dict[str, Argument]:
         "deadline_at": milliseconds(at),
         "deadline_in": milliseconds(within),
         "renew_budget": terms.renew_budget,
-        "format": format_of(terms),
     }
 
 
@@ -65,7 +63,6 @@ class StoredRow(NamedTuple):
     key: str
     fingerprint: str
     error: str
-    format: int
     earlier: str
 
 
@@ -93,7 +90,6 @@ class Batches:
             columns=json.dumps(columns),
             **_terms_arguments(options),
         )
-        _check_format(epoch)
         return int(epoch)
 
     async def add(
@@ -257,7 +253,6 @@ class Batches:
         outcome = await self._run(
             "batch/resume", id=id, request=random_id(8), **_terms_arguments(terms)
         )
-        _check_format(outcome)
         if outcome == "stopping":
             raise Conflict("The batch is being stopped. Wait for that, then submit it again.")
 
@@ -275,11 +270,6 @@ class Batches:
         """Delete the batch and its rows."""
         while await self._run("batch/purge", id=id) == "more":
             pass
-
-
-def _check_format(outcome: str | int) -> None:
-    if outcome == "newer":
-        raise Conflict("The batch is stored in a newer format. Upgrade redraft to run it again.")
 
 
 def _check_current(outcome: str, load: Load) -> None:

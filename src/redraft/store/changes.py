@@ -4,12 +4,9 @@ import json
 import math
 from functools import lru_cache
 
-from pydantic_core import to_json
-
 from redraft.session.change import Change, Finish, Pause, Update, Wait, WaitInLine
 from redraft.session.checkpoint_keys import draft_key
 from redraft.session.edition import stored_editions
-from redraft.session.formats import stored_fields
 from redraft.session.identity import fingerprint, random_id
 from redraft.session.limits import clip
 from redraft.session.policy import Policy
@@ -22,7 +19,7 @@ from redraft.store.scripts import Argument, milliseconds
 
 
 def update_arguments(*updates: Update) -> dict[str, Argument]:
-    """The `fields` and the `journal` that the updates write, and their `format`. A later one wins."""
+    """The `fields` and the `journal` that the updates write. A later one wins."""
     if not updates:
         return {}
     fields, journal = _written(*updates)
@@ -30,7 +27,6 @@ def update_arguments(*updates: Update) -> dict[str, Argument]:
         "fields": fields,
         "journal": journal,
         **_rescoring(*updates),
-        "format": _format(*updates),
     }
 
 
@@ -62,7 +58,6 @@ def change_arguments(change: Change, *updates: Update) -> dict[str, Argument]:
         "audit": change.audit and f"{AUDIT_ENTRY}{random_id(4)}",
         "as_before": isinstance(to, Finish) and to.as_before,
         "updated_at": milliseconds(change.updated_at),
-        "format": _format(change, *updates),
     }
     if change.attempt:
         attempt = change.attempt.attempt
@@ -97,14 +92,9 @@ def _rescoring(*updates: Update) -> dict[str, Argument]:
     }
 
 
-def _format(*updates: Update) -> int | None:
-    needed = max((update.format for update in updates), default=1)
-    return needed if needed > 1 else None
-
-
 @lru_cache(256)
 def _stored_policy(policy: Policy) -> str:
-    return to_json(stored_fields(policy)).decode()
+    return policy.model_dump_json()
 
 
 @lru_cache(256)

@@ -35,10 +35,10 @@ def pump_errors(flat: Sequence[str]) -> dict[str, str]:
 
 
 class JobWorker(NamedTuple):
-    """A live worker's word on one job. One of release 1.0 gives no `recipe` of its own."""
+    """What a live worker has said of one job."""
 
     name: str
-    recipe: Recipe | None
+    recipe: Recipe
     alive_until: float
     """Each heartbeat moves this on."""
     seconds_left: float
@@ -60,7 +60,7 @@ class Fleet:
         guest: bool = False,
     ) -> None:
         """Send a worker's heartbeat, perhaps with what it says of its `jobs`. No `info` is a farewell."""
-        recipes = {name: job.recipe.stored() for name, job in (jobs or {}).items()}
+        recipes = {name: job.recipe.model_dump_json() for name, job in (jobs or {}).items()}
         others = await self.workers() if guest and jobs else ()
         of_fleet = (w for w in others if any(not q.startswith(PRIVATE_QUEUE) for q in w.queues))
         taken = {job for worker in of_fleet for job in worker.jobs}
@@ -87,7 +87,7 @@ class Fleet:
     async def shape(self, job: str) -> Shape | None:
         """A job's shape as the last worker gave it, or None if none has."""
         stored, _ = await self._run("fleet/read_jobs", job=job)
-        return Shape.model_validate_json(stored, extra="ignore") if stored else None
+        return Shape.model_validate_json(stored) if stored else None
 
     async def jobs(self) -> list[str]:
         """Every job that a worker has described, or that anything has been submitted to."""
@@ -106,16 +106,10 @@ class Fleet:
         found = []
         for stored, (until, own) in zip(workers, described, strict=True):
             info = WorkerInfo.model_validate_json(stored) if stored else None
-            if info and job in info.jobs and queue in info.queues:
-                recipe = json.loads(own or "{}").get(job)
-                found.append(
-                    JobWorker(
-                        info.name,
-                        recipe and Recipe.read(recipe),
-                        int(until) / 1000,
-                        (int(until) - now) / 1000,
-                    )
-                )
+            recipe = json.loads(own or "{}").get(job)
+            if info and recipe and queue in info.queues:
+                left = (int(until) - now) / 1000
+                found.append(JobWorker(info.name, Recipe.read(recipe), int(until) / 1000, left))
         return Recipe.read(last) if last else None, found
 
     async def overview(self) -> Overview:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 from typing import TYPE_CHECKING, Any
 
-from redraft.session.formats import FORMAT
 from redraft.store.connection.link import Link
 from redraft.store.scripts import Argument, milliseconds, script, spell
 
@@ -29,5 +28,5 @@ class ScriptRunner:
     def run(self, name: str, /, **arguments: Argument) -> asyncio.Future[Any]:
         """Send one script. It is on its way whether or not the caller waits for the reply."""
         source, sha = script(name)
-        common = (self.settings.namespace, int(self._clock.offset * 1000), self._ttl, FORMAT)
+        common = (self.settings.namespace, int(self._clock.offset * 1000), self._ttl)
         return self.link.send(("EVALSHA", sha, 0, *common), source, spell(arguments))

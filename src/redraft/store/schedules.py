@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import json
 from typing import NamedTuple
 
-from redraft.session.formats import FORMAT
-from redraft.session.schedule import Schedule, read_schedule
+from redraft.session.schedule import Schedule
 from redraft.store.runner import ScriptRunner
 from redraft.store.scripts import as_dict, milliseconds
 
@@ -25,18 +23,14 @@ class StoredSchedule(NamedTuple):
 
     @property
     def paused(self) -> bool:
-        """A paused schedule's next tick never comes, which workers of every release understand."""
+        """A paused schedule's next tick never comes."""
         return self.next_tick >= NEVER
 
     @property
     def schedule(self) -> Schedule:
         """The definition. It is parsed only now, so that a damaged one troubles no other."""
-        return read_schedule(self.definition)
-
-    @property
-    def newer(self) -> bool:
-        """Whether only a newer release can carry it out."""
-        return bool(json.loads(self.definition).get("format", 1) > FORMAT)
+        # Format 2 has its own number among the fields.
+        return Schedule.model_validate_json(self.definition, extra="ignore")
 
 
 class Schedules:
@@ -57,15 +51,11 @@ class Schedules:
 
     async def put(self, schedule: Schedule, first_tick: float) -> None:
         """Store a schedule. Storing the same one again leaves its next tick alone."""
-        definition, first = (
-            schedule.stored(),
-            milliseconds(first_tick),
-        )
         await self._run(
             "schedule/put",
             name=schedule.name,
-            definition=definition,
-            next=first,
+            definition=schedule.model_dump_json(exclude_defaults=True),
+            next=milliseconds(first_tick),
             never=NEVER * 1000,
         )
 

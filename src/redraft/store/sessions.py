@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from redraft.errors import Conflict, Unavailable, no_session
@@ -15,7 +16,7 @@ from redraft.session.inbox import InboxCounts
 from redraft.session.limits import MAX_SESSION_ATTEMPTS
 from redraft.session.record import Record, readable
 from redraft.session.record_head import moment
-from redraft.session.result import EventLog, read_event
+from redraft.session.result import Event, EventLog
 from redraft.session.status import OPEN, Reason, Status
 from redraft.store.changes import change_arguments, update_arguments
 from redraft.store.runner import ScriptRunner
@@ -195,8 +196,8 @@ class Sessions:
         events = []
         for number, line in enumerate(lines, first):
             at, _, body = line.partition(" ")
-            if event := read_event(number, moment(int(at) / 1000), body):
-                events.append(event)
+            with suppress(ValueError):  # a damaged entry must not hide the others
+                events.append(Event(**json.loads(body), id=number, at=moment(int(at) / 1000)))
         record = Record(id, 0, {"status": status, "wrapping": wrapping})
         return EventLog(events=events, settled=record.settled, final=status not in OPEN)
 

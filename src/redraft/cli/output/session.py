@@ -25,7 +25,6 @@ _WAITS_FOR = {
     "at_provider": "its call in a provider's batch, since {since}",
     "crash": "a worker that can run it apart from other crash suspects",
     "unknown_job": "a worker that knows its job",
-    "newer_format": "a worker of a newer release",
 }
 
 

@@ -2,7 +2,7 @@
 -- others is batch/revise_row.lua.
 -- Arguments: id, epoch, start (how many rows came before), job, queue, overrides, trace, high_water,
 --   starting (how many will run, new or again), sample, trusted,
---   #rows (id, position, origin, input, key, fingerprint, error, format, earlier, ...)
+--   #rows (id, position, origin, input, key, fingerprint, error, earlier, ...)
 --   A row that is there already, and is to stay, has an empty input.
 -- Replies: ok, superseded, full
 local lifecycle = require 'lib/lifecycle'
@@ -18,7 +18,7 @@ local state = call('HMGET', batch, 'epoch', 'loaded')
 if state[1] ~= args.epoch then return 'superseded' end
 if number(state[2]) > tonumber(args.start) then return 'ok' end -- a replay
 
-local WORDS, size = 9, 0
+local WORDS, size = 8, 0
 for i = 4, #args.rows, WORDS do size = size + #args.rows[i] end
 if not memory.admits(tonumber(args.starting), size, true) then
   hashes.set(batch, 'refused', args.start)
@@ -37,8 +37,7 @@ local function keep(s, position, origin)
 end
 
 for i = 1, #args.rows, WORDS do
-  local id, position, origin, input, row_key, fingerprint, problem, format, earlier =
-    unpack(args.rows, i, i + WORDS - 1)
+  local id, position, origin, input, row_key, fingerprint, problem, earlier = unpack(args.rows, i, i + WORDS - 1)
   local s = call('EXISTS', key.session .. id) == 1 and sessions.load(id)
   local listed = s and not s.retired
   if s and s.retired then retired.unlist(args.id, id) end
@@ -50,10 +49,8 @@ for i = 1, #args.rows, WORDS do
     sessions.set(s, 'trusted', args.trusted)
     sessions.set(s, 'sampled', args.sample)
     if problem == '' then places.make_ready(s) else verdicts.finish(s, 'failed', 'invalid_input', '0') end
-    sessions.raise_format(s, format)
     sessions.save(s)
   elseif s then
-    sessions.raise_format(s, format)
     keep(s, position, origin)
   end
   -- A sample leaves the order of the rows as it is.

@@ -1,20 +1,14 @@
 -- Starts loading a batch's rows, for the first time or again.
 -- Arguments: id, name, source, job, queue, request, columns, breaker, first_wave, packs, key,
 --   and those of batches.start
--- Replies: the epoch under which to add the rows, or newer
+-- Replies: the epoch under which to add the rows
 local batches = require 'lib/batches'
 
 local batch = key.batch .. args.id
-local v = call('HMGET', batch, 'request', 'epoch', 'format')
+local v = call('HMGET', batch, 'request', 'epoch')
 if v[1] == args.request then return tonumber(v[2]) end -- a replay after a lost reply
-if number(v[3]) > FORMAT then return 'newer' end
 
--- A worker of release 1.0, which gives no recipes of its own, could not export packed rows for a schedule.
 local packs = args.packs and 'yes' or 'no'
-for _, worker in ipairs(call('ZRANGEBYSCORE', key.alive, NOW, '+inf')) do
-  if args.packs and call('HEXISTS', key.described, worker) == 0 then packs = 'later' end
-end
-
 call('HSET', batch, 'name', args.name, 'source', args.source, 'job', args.job)
 call('HSET', batch, 'request', args.request, 'loaded', 0, 'columns', args.columns, 'packs', packs)
 call('HSETNX', batch, 'created', NOW)

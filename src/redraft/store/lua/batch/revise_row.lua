@@ -17,7 +17,6 @@ local function replaced(old)
   local s = lifecycle.create(old.id, old)
   for name, value in pairs(spares) do call('HSET', key.journal .. s.id, name, value) end
   for i, field in ipairs(own) do sessions.set(s, field, values[i]) end
-  sessions.raise_format(s, old.format)
   sessions.set_all(s, args.edition)
   sessions.set_all(s, { 'status', 'queued', 'unscored', '' }) -- such a draft comes as a checkpoint
   for _, attempt in ipairs(args.attempts or {}) do call('RPUSH', key.attempts .. s.id, attempt) end

@@ -80,7 +80,6 @@ local function start(id)
     local margin = math.ceil(math.min(span / 2, math.max(span / 4, HALF_AN_HOUR)))
     call('HSET', batch, 'deadline', NOW + span, 'live_at', NOW + span - margin)
   end
-  sessions.raise_batch_format(id, args.format)
   if args.renew_budget then call('HDEL', batch, 'spent_tokens', 'spent_cost') end
   call('HSET', batch, 'state', 'running', 'started', NOW)
   call('HINCRBY', batch, 'starts', 1)

@@ -33,7 +33,6 @@ local function create(id, old)
   local s = sessions.blank(id)
   s.is_new = true -- so it has no fields to delete
   sessions.mark_saved(s)
-  sessions.set(s, 'format', 1)
   sessions.set(s, 'job', args.job)
   sessions.set(s, 'queue', args.queue)
   sessions.set(s, 'created', NOW)

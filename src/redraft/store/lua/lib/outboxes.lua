@@ -1,6 +1,5 @@
 -- An outbox holds the calls that wait to go into a provider's batch. Its owner is a batch, or for
 -- single sessions a queue. One worker at a time tends an owner's outbox and provider batches.
--- They have an index of their own, because release 1.0 drops the due entries that it does not know.
 local FIRST_LOOK = 500
 
 local function owner_of(s) return s.batch or 'queue:' .. s.queue end

@@ -4,7 +4,7 @@
 -- The string is a run of parts, each `LENGTH:TEXT`. The first has the names of the others, each as
 -- `,"NAME":`. In that part and in redraft's own JSON, a word that every row repeats is two bytes,
 -- which give its place in the batch's list of words. Users' text is stored as it is.
-local FORMAT_OF_A_PACK, MOST_EVENT_BYTES = 2, 1024
+local MOST_EVENT_BYTES = 1024
 local CODES, MOST_WORDS = 94, 188
 local WHOLE = { policy = true, overrides = true }
 local OURS = { policy = true, overrides = true, progress = true, made = true, attempt = true, event = true }
@@ -74,8 +74,7 @@ local function pack(s, stays)
     if OURS[name] then value = WHOLE[name] and words.codes[value] or shortened(value, words) end
     names[#names + 1], parts[#parts + 1] = ',"' .. name .. '":', #value .. ':' .. value
   end
-  s.packed, s.format = fields.format, math.max(s.format, FORMAT_OF_A_PACK)
-  fields.packed, fields.format = s.packed, s.format
+  s.packed, fields.packed = '1', '1'
   for name, value in pairs(fields) do
     if stays(name) then left[#left + 1], left[#left + 2] = name, value else add(name, value) end
   end
@@ -87,25 +86,23 @@ local function pack(s, stays)
   call('SET', key.packed .. s.id, table.concat(parts))
   -- Redis never makes a large hash small again, so it is written anew.
   call('DEL', record, key.attempts .. s.id, unpack({ #log > 0 and key.events .. s.id or nil }))
-  -- Release 1.0 would take the row for an empty one. A `progress` that is no JSON has it ask for an upgrade.
-  call('HSET', record, 'progress', '-', unpack(left))
+  call('HSET', record, unpack(left))
 end
 
--- Gives a packed row the keys and the format that it had, so that it can be changed.
+-- Gives a packed row the keys that it had, so that it can be changed.
 local function spread(s)
   local row = s.packed and read(s.id, s.batch)
   if not row then return end
   local record, log = key.session .. s.id, key.events .. s.id
-  call('HDEL', record, 'packed', 'progress')
+  call('HDEL', record, 'packed', 'progress') -- format 2 has a stand-in for `progress` there
   for i = 1, #row.fields, 2 do call('HSETNX', record, row.fields[i], row.fields[i + 1]) end
   for _, attempt in ipairs(row.attempt) do call('RPUSH', key.attempts .. s.id, attempt) end
   if #row.event > 0 then
     call('RPUSH', log, unpack(row.event))
     call('PEXPIRE', log, EVENT_LOG_TTL)
   end
-  call('HSET', record, 'format', s.packed)
   call('DEL', key.packed .. s.id)
-  s.format, s.packed = s.packed, false
+  s.packed = false
 end
 
 return { read = read, pack = pack, spread = spread }

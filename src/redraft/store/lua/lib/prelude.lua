@@ -1,8 +1,8 @@
 -- Opens every script: the namespace, Redis's clock, and the named arguments.
--- ARGV is: namespace, clock offset (tests skip ahead with it), result TTL, the caller's format
--- version, then one or more requests. Each is name/value pairs, and ends with '.'.
+-- ARGV is: namespace, clock offset (tests skip ahead with it), result TTL,
+-- then one or more requests. Each is name/value pairs, and ends with '.'.
 -- A name that starts with '#' is followed by a count and that many values. Times are milliseconds.
-local NS, RESULT_TTL, FORMAT = ARGV[1], tonumber(ARGV[3]), tonumber(ARGV[4])
+local NS, RESULT_TTL = ARGV[1], tonumber(ARGV[3])
 local clock = redis.call('TIME')
 local NOW = clock[1] * 1000 + math.floor(clock[2] / 1000) + ARGV[2]
 -- Each use of a global would be a search of Redis's guarded table of them.
@@ -44,7 +44,7 @@ local function has_room() return room > 0 end
 -- Gives { their replies, { number, error, number, error, ... } }. The caller sends again the
 -- requests that there was no room for.
 local function serve(body)
-  local replies, errors, i = {}, {}, 5
+  local replies, errors, i = {}, {}, 4
   while ARGV[i] and room > 0 do
     i = read_request(i)
     local worked, reply = pcall(body)

@@ -10,13 +10,13 @@
 local packing = require 'lib/packing'
 
 local CONTROL = {
-  'format', 'job', 'queue', 'order', 'status', 'reason', 'place', 'seq', 'token', 'version',
+  'job', 'queue', 'order', 'status', 'reason', 'place', 'seq', 'token', 'version',
   'request', 'lane', 'due', 'expires', 'line', 'woken', 'holds', 'crashes', 'alone', 'wrapping',
   'inbox', 'events', 'attempts', 'tries', 'batch', 'row', 'retired', 'fingerprint', 'logged', 'guilty',
   'rescore', 'overtaken', 'sampled', 'resumed', 'stumbles', 'failed_before', 'unread', 'tenant', 'turn',
   'packed', 'waited',
 }
-local NUMERIC = { 'format', 'order', 'seq' }
+local NUMERIC = { 'order', 'seq' }
 local BLOCKING = { error = true, outage = true, rate_limit = true, budget = true, unknown_job = true }
 local OPEN = { queued = true, running = true, waiting = true, paused = true }
 local EVENT_LOG_LENGTH, NOW_TEXT = 1000, string.format('%.0f', NOW)
@@ -32,7 +32,7 @@ for _, field in ipairs(CONTROL) do ABSENT.__index[field] = false end
 local function blank(id)
   return setmetatable({
     id = id, changed = false, saved_status = false, saved_wrapping = false, saved_counters = false, news = false,
-    format = false, job = false, queue = false, order = false, status = false, place = false, seq = false,
+    job = false, queue = false, order = false, status = false, place = false, seq = false,
     version = false, batch = false, row = false, fingerprint = false,
   }, ABSENT)
 end
@@ -90,7 +90,6 @@ local function load(id)
     if not s.status and call('EXISTS', key.session .. id) == 0 then return nil end
   end
   mark_saved(s)
-  if number(s.format) > FORMAT and s.status then return s end -- not ours to judge
   for _, field in ipairs(NUMERIC) do
     if not tonumber(s[field] or '') then s.damaged = true; set(s, field, 1) end
   end
@@ -171,7 +170,7 @@ end
 local function pack_or_spread(s)
   local packs = hashes.read(key.batch .. s.batch, { 'packs' }).packs
   if packs == 'no' then return packing.spread(s) end
-  if packs ~= 'yes' or s.packed or s.place or s.unread or s.damaged or number(s.format) > FORMAT then return end
+  if packs ~= 'yes' or s.packed or s.place or s.unread or s.damaged then return end
   packing.pack(s, is_never_packed)
 end
 
@@ -204,20 +203,6 @@ local function set_all(s, flat)
   for i = 1, flat and #flat or 0, 2 do set(s, flat[i], flat[i + 1] ~= '' and flat[i + 1]) end
 end
 
--- A format never falls. A batch has the highest of its rows', so an older client can leave it alone.
-local function raise_batch_format(id, needed)
-  if number(needed) > math.max(1, number(hashes.read(key.batch .. id, { 'format' }).format)) then
-    hashes.set(key.batch .. id, 'format', needed)
-  end
-end
-
-local function raise_format(s, needed)
-  if not needed or tonumber(needed) <= number(s.packed or s.format) then return end
-  set(s, 'format', needed)
-  if s.packed then set(s, 'packed', needed) end
-  if s.batch then raise_batch_format(s.batch, needed) end
-end
-
 -- Drops the scorers' checkpoints on the present attempt's draft, which new rules have made void.
 -- A deferred call may be hours of waiting, and is kept in case the new rules make the same.
 local function forget_scores(s)
@@ -240,7 +225,7 @@ local function write_journal()
   for i = 1, #journal, 200 do call('HSET', key.journal .. args.id, unpack(journal, i, math.min(i + 199, #journal))) end
 end
 
--- Writes an Update (session/change.py). Arguments: #fields, #journal, #rescored, forget_scores, format
+-- Writes an Update (session/change.py). Arguments: #fields, #journal, #rescored, forget_scores
 local function update(s)
   set_all(s, args.fields)
   if args.forget_scores then forget_scores(s) end
@@ -248,7 +233,6 @@ local function update(s)
   for i = 1, args.rescored and #args.rescored or 0, 2 do
     call('LSET', key.attempts .. s.id, args.rescored[i], args.rescored[i + 1])
   end
-  raise_format(s, args.format)
 end
 
 return {
@@ -265,8 +249,6 @@ return {
   update_counters = update_counters,
   save = save,
   set_all = set_all,
-  raise_batch_format = raise_batch_format,
-  raise_format = raise_format,
   update = update,
   write_journal = write_journal,
   forget_scores = forget_scores,

@@ -25,7 +25,7 @@ local function settle(s)
 end
 
 -- Most checkpoints change no field of the record, and need not load it.
-local changes_record = args.fields or args.events or args.format or args.rescored or args.forget_scores
+local changes_record = args.fields or args.events or args.rescored or args.forget_scores
 local s
 if changes_record then
   s = sessions.load(args.id)

@@ -1,6 +1,6 @@
 -- Takes the lease on a session for one pass.
 -- Arguments: id, seq, token, lease, drafts
--- Replies: { record, journal }, or why there is nothing to run: stale, batch_paused, closed, newer, full, corrupt
+-- Replies: { record, journal }, or why there is nothing to run: stale, batch_paused, closed, full, corrupt
 local batches = require 'lib/batches'
 local memory = require 'lib/memory'
 local places = require 'lib/places'
@@ -9,7 +9,7 @@ local sessions = require 'lib/sessions'
 local turns = require 'lib/turns'
 local verdicts = require 'lib/verdicts'
 
-local NEWER_FORMAT_RETRY, FULL_RETRY = 500, 3000
+local FULL_RETRY = 3000
 
 local function refuse(s, why)
   sessions.save(s)
@@ -20,11 +20,6 @@ memory.look()
 local s = sessions.load(args.id)
 if not sessions.owns_lease(s) then -- else this is a replay after a lost reply
   if not s then return 'stale' end
-  if number(s.format) > FORMAT then
-    if s.place ~= 'queue' then return 'stale' end
-    places.sleep(s, NEWER_FORMAT_RETRY, 'newer_format')
-    return refuse(s, 'newer')
-  end
   if s.damaged and not FINAL[s.status] then
     verdicts.fail_as_corrupt(s)
     return refuse(s, 'corrupt')

@@ -5,7 +5,7 @@ local places = require 'lib/places'
 local sessions = require 'lib/sessions'
 
 local s = sessions.load(args.id)
-if not s or s.batch or s.queue ~= args.from or s.queue == args.to or number(s.format) > FORMAT then return end
+if not s or s.batch or s.queue ~= args.from or s.queue == args.to then return end
 if call('HEXISTS', key.session .. s.id, 'deferred') == 1 then return end
 local is_ready = s.place == 'queue' or s.place == 'backlog'
 if is_ready then places.leave(s) end
