@@ -9,7 +9,7 @@ import random
 from pathlib import Path
 from statistics import mean
 
-from redraft.session.audit import Judged, measure
+from redraft.review.audit import Judged, measure
 
 
 def accepted_share(rows, threshold):

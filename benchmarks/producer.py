@@ -4,7 +4,7 @@ import asyncio
 
 from benchmarks import stand_in, workload
 from redraft import AsyncClient, Client
-from redraft.client.blocking import wait_for
+from redraft.client.synchronous import wait_for
 
 client, concurrent = Client(), AsyncClient()
 

@@ -6,11 +6,11 @@ import signal
 import pytest
 
 from redraft import App
-from redraft.client.blocking import wait_for
-from redraft.graph.state import Pass
+from redraft.client.synchronous import wait_for
 from redraft.llm.direct import DirectClient
 from redraft.llm.gateway import Gateway
 from redraft.testing import Harness
+from redraft.worker.run import Pass
 from tests.support.basics import new_namespace
 from tests.support.browser import browser_page
 from tests.support.deployment import Deployment

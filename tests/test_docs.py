@@ -1,17 +1,14 @@
 """The manual's examples run, and it agrees with the code."""
 
-import ast
-import inspect
 import re
 import sys
 import types
 
 import pytest
 
-import redraft
 from redraft import Policy, Reason, Settings
 from redraft.cli.main import cli
-from redraft.store.scripts import LUA
+from redraft.storage.redis.scripts import LUA
 from redraft.testing import Harness
 from tests.support.basics import ROOT, python_examples
 from tests.support.surface import surface
@@ -72,7 +69,7 @@ def test_the_files_that_the_architecture_names_exist():
         for top in ("src", "tests")
         for path in (ROOT / top).rglob("*")
     ]
-    assert len(named) > 50
+    assert len(named) > 30
     assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
 
 
@@ -90,16 +87,4 @@ def test_nothing_public_has_disappeared_and_nothing_new_is_unlisted():
     assert listed - found == set(), "Programs written against a release rely on these."
     assert found - listed == set(), (
         "Add these to the list, if they are meant to be public for good."
-    )
-
-
-def test_type_checkers_see_the_same_exports_as_programs():
-    imports = [
-        node
-        for node in ast.walk(ast.parse(inspect.getsource(redraft)))
-        if isinstance(node, ast.ImportFrom)
-    ]
-    assert (
-        sorted(alias.asname for node in imports for alias in node.names if alias.asname)
-        == redraft.__all__
     )

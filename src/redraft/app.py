@@ -8,23 +8,23 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol, TypedDict, TypeVar, Unpack, overload
 
 from redraft.builtin.jobs import builtin_jobs
-from redraft.context.context import Context
-from redraft.errors import InvalidInput
+from redraft.core.errors import InvalidInput
+from redraft.core.fleet import DEFAULT_QUEUE, is_job_file, job_names
+from redraft.core.policy import Overrides, Policy
+from redraft.core.settings import Settings
+from redraft.engine.context import Context
+from redraft.jobs.code_hashes import is_interactive, redefines
 from redraft.jobs.job import Job
-from redraft.jobs.redefining import is_interactive, redefines
-from redraft.schedules.job import tick_job
-from redraft.session.fleet import DEFAULT_QUEUE, is_job_file, job_names
-from redraft.session.policy import Overrides, Policy
-from redraft.settings import Settings
+from redraft.worker.scheduled_job import tick_job
 
 if TYPE_CHECKING:
     from celery import Celery
 
     from redraft.client.batches import AsyncBatch
-    from redraft.client.requests import SubmitOptions
     from redraft.client.synchronous import Batch
-    from redraft.runtime.own_process import OwnProcess
-    from redraft.session.result import Result
+    from redraft.core.result import Result
+    from redraft.jobs.requests import SubmitOptions
+    from redraft.worker.local import OwnProcess
 
 InputT = TypeVar("InputT")
 DraftT = TypeVar("DraftT")
@@ -90,7 +90,7 @@ class App:
     @cached_property
     def celery(self) -> Celery:
         """For stock Celery tools: `celery -A workers.app:celery worker`."""
-        from redraft.runtime.celery_app import Host
+        from redraft.worker.celery_app import Host
 
         return Host(self.jobs, lambda: self.settings).celery
 
@@ -163,8 +163,8 @@ class App:
         It takes the options of `Client.submit`. With a `key`, calling it again resumes the session
         or gives its result. Without one, Ctrl-C or the `timeout` cancels the session.
         """
-        from redraft.client.blocking import wait_to_the_end
-        from redraft.runtime.own_process import check_may_block
+        from redraft.client.synchronous import wait_to_the_end
+        from redraft.worker.local import check_may_block
 
         check_may_block("run")
         return wait_to_the_end(self.arun(job, input, timeout=timeout, **options))
@@ -179,7 +179,7 @@ class App:
     ) -> Result[DraftT]:
         """`run`, for async code."""
         if is_job_file(job):
-            from redraft.client.job_files import for_input
+            from redraft.jobs.job_file import for_input
 
             job, input, options["policy"] = for_input(job, input, options.get("policy"))
         return await self._own_process.run(self._ready(job), input, timeout, options)
@@ -193,9 +193,8 @@ class App:
         The job may be the path of a job file.
         Calling it again resumes the batch, and runs only what a change touches.
         """
-        from redraft.client.blocking import wait_to_the_end
-        from redraft.client.synchronous import Batch
-        from redraft.runtime.own_process import check_may_block
+        from redraft.client.synchronous import Batch, wait_to_the_end
+        from redraft.worker.local import check_may_block
 
         check_may_block("map")
         job, rows = _plain(job, rows, options)
@@ -210,7 +209,7 @@ class App:
 
     @cached_property
     def _own_process(self) -> OwnProcess:
-        from redraft.runtime.own_process import OwnProcess
+        from redraft.worker.local import OwnProcess
 
         return OwnProcess(self.jobs, self.settings)
 
@@ -229,10 +228,11 @@ class App:
 
 def _plain(job: Any, rows: Any, options: MapOptions) -> tuple[Any, Any]:
     """The job and rows that can be read twice. A job file's policy goes into `options`."""
-    from redraft.client.job_files import for_rows
-    from redraft.runtime.own_process import rereadable
+    from redraft.jobs.job_file import for_rows
+    from redraft.worker.local import rereadable
 
     if is_job_file(job):
         rows = [*rows] if isinstance(rows, Iterator) else rows
-        job, (_, rows, options["policy"]) = "generate", for_rows(job, rows, options.get("policy"))
+        rows, options["policy"] = for_rows(job, rows, options.get("policy"))
+        job = "generate"
     return job, rereadable(rows)

@@ -9,32 +9,34 @@ from typing import Any, Self, Unpack, overload
 from pydantic_core import to_json
 
 from redraft.app import App
-from redraft.client.blocking import wait_for
-from redraft.client.connection import Connection
-from redraft.client.requests import DraftT, InputT, KnownJob, SubmitOptions
-from redraft.client.synchronous import Client
-from redraft.context.services import Experience
-from redraft.errors import RedraftError
-from redraft.graph.parallel import in_parallel
-from redraft.graph.run import run_pass
-from redraft.graph.state import Pass, WorkerServices
+from redraft.batches.store import BatchStore
+from redraft.client.synchronous import Client, wait_for
+from redraft.core.errors import RedraftError
+from redraft.core.fleet import is_job_file
+from redraft.core.ids import random_id
+from redraft.core.interruptions import Fail
+from redraft.core.result import Result
+from redraft.core.settings import Settings
+from redraft.core.status import Reason, Status
+from redraft.delivery.dispatcher import Dispatcher
+from redraft.engine.parallel import in_parallel
+from redraft.engine.services import Experience
 from redraft.jobs.job import Job, described
+from redraft.jobs.requests import DraftT, InputT, SubmitOptions
 from redraft.llm.gateway import Gateway
 from redraft.llm.prices import Prices
 from redraft.llm.quirks import Quirks
 from redraft.llm.request import Reply, Request
-from redraft.runtime.dispatcher import Dispatcher
-from redraft.session.fleet import is_job_file
-from redraft.session.identity import random_id
-from redraft.session.result import Result
-from redraft.session.setbacks import Fail
-from redraft.session.status import Reason, Status
-from redraft.settings import Settings
-from redraft.store.connection.address import Address
-from redraft.store.connection.memory import MemoryAddress
-from redraft.store.intake import pass_of
-from redraft.store.leases import Lease
-from redraft.store.runner import Clock
+from redraft.reports.overview import read_overview
+from redraft.storage.connection import Connection
+from redraft.storage.redis.address import Address
+from redraft.storage.redis.intake import pass_of
+from redraft.storage.redis.leases import Lease
+from redraft.storage.redis.memory import MemoryAddress
+from redraft.storage.redis.scripts import Clock
+from redraft.worker.graph import run_pass
+from redraft.worker.heartbeat import run_due
+from redraft.worker.run import Pass, WorkerServices
 
 __all__ = ["Harness", "ScriptedModel"]
 
@@ -130,7 +132,7 @@ class Harness:
     @overload
     def run(
         self,
-        job: KnownJob[InputT, DraftT],
+        job: Job[InputT, DraftT],
         input: InputT,
         *,
         replies: Iterable[Any] = (),
@@ -222,7 +224,7 @@ class Harness:
         models: Any = self.model
         dispatcher = Dispatcher(services, models, tuple) if isinstance(models, Gateway) else None
         while skips < _MOST_SKIPS:
-            pumped = await store.pump("harness")
+            pumped = await run_due(store, "harness")
             if messages := await store.intake.take((), 50):
                 await self._run(services, messages)
                 continue
@@ -256,7 +258,7 @@ class Harness:
     async def _has_work(self, next_due: float | None) -> bool:
         """Whether anything waits for a timer or a provider. A pause's deadline or a schedule does not count."""
         store = self._connection.store
-        overview, batches = await store.fleet.overview(), await store.batches.recent(1000)
+        overview, batches = await read_overview(store), await store.of(BatchStore).recent(1000)
         waiting = overview.sessions["waiting"]
         if next_due is None:  # a paused batch sends no deferred call
             waiting -= sum(each.counts[Status.WAITING] for each in batches if each.settled)

@@ -16,7 +16,7 @@ from pydantic_ai.providers.openai import OpenAIProvider
 from pydantic_ai.toolsets import FunctionToolset
 
 from redraft import Job, Policy, RetryLater, Score
-from redraft.graph.state import Pass
+from redraft.worker.run import Pass
 from tests.support.model_server import Failure, Message, calling, last_prompt
 
 PRICES = {name: {"input": 1000, "output": 1000} for name in ("m", "own", "spare")}

@@ -7,7 +7,7 @@ from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.durable_exec.conformance import DurableEngineSuite, EngineRun
 
 from redraft import Job
-from redraft.context.agents.durability import Durability
+from redraft.agents.running import Durability
 
 
 class AddedByRunAgent(AbstractCapability):

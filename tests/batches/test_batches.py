@@ -7,8 +7,8 @@ import pytest
 from python_calamine import CalamineWorkbook
 
 from redraft import Conflict, Fail, InvalidInput, Job, NotFound, Policy, Unavailable, read_rows
-from redraft.report.page import report_page
-from redraft.session.report import parse_what_if
+from redraft.reports.page import report_page
+from redraft.reports.report import parse_what_if
 from tests.support.scripted import state
 
 
@@ -315,7 +315,7 @@ def test_an_export_never_replaces_the_input_and_is_whole_or_nothing(
         raise Unavailable("Redis went away.")
 
     (tmp_path / "out.csv").write_text("yesterday's")
-    monkeypatch.setattr("redraft.store.batches.Batches.rows", cut_off)
+    monkeypatch.setattr("redraft.batches.store.BatchStore.rows", cut_off)
     with pytest.raises(Unavailable):
         exported.export("out.csv")
     assert (tmp_path / "out.csv").read_text() == "yesterday's"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from redraft.session.feeding import FIRST_WAVE, Counts, Trip, next_step
+from redraft.batches.feeding import FIRST_WAVE, Counts, Trip, next_step
 
 ATTEMPTS = 3
 

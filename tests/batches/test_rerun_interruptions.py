@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from redraft import Fail
-from redraft.graph import nodes
+from redraft.worker import graph
 from tests.support.shop import Shop, kinds_of
 
 
@@ -106,14 +106,14 @@ def test_a_crash_while_scoring_again_repeats_no_call(shop, monkeypatch):
 
     shop.rows = shop.rows[:1]
     shop.run()
-    original = nodes.Rescore.run
+    original = graph.Rescore.run
 
     async def crashing(self, ctx):
-        monkeypatch.setattr(nodes.Rescore, "run", original)
+        monkeypatch.setattr(graph.Rescore, "run", original)
         await original(self, ctx)
         raise Crash
 
-    monkeypatch.setattr(nodes.Rescore, "run", crashing)
+    monkeypatch.setattr(graph.Rescore, "run", crashing)
     shop.checks = {"rubric": "Bold."}
     with pytest.raises(Crash):
         shop.run()

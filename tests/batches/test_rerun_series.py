@@ -2,8 +2,7 @@
 
 import json
 
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, given, settings, strategies as st
 
 from redraft import Policy
 from tests.support.shop import Shop, listing, product

@@ -6,9 +6,9 @@ import jsonschema
 import pytest
 
 from redraft import Checks
-from redraft.session import schema_limits
-from redraft.session.patterns import TooSlow, search
-from redraft.session.schemas import check_schema, schema_problems
+from redraft.checks import schemas as schema_limits
+from redraft.checks.patterns import TooSlow, search
+from redraft.checks.schemas import check_schema, schema_problems
 from tests.support.capped import run_capped
 
 BACKTRACKS, TRAP = r"^(\w+\s?)+$", "a" * 60 + "!"

@@ -1,12 +1,11 @@
 import asyncio
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from pydantic import BaseModel, ValidationError
 
 from redraft import Checks
-from redraft.builtin.terms import count_words, occurs, words_of
+from redraft.checks.prose import count_words, occurs, words_of
 
 
 def feedback(draft, **checks):

@@ -8,8 +8,8 @@ import pytest
 from pydantic import BaseModel
 
 from redraft import Checks, InvalidInput, Job, read_rows
+from redraft.checks.spec import as_row_fields
 from redraft.jobs.job_file import read_job_file
-from redraft.session.checks import as_row_fields
 from tests.support.basics import ROOT
 
 GOOD = {"title": "Norvik kettle", "bullets": ["Steel", "1.7 litres"], "description": "It boils."}

@@ -4,12 +4,11 @@ from enum import Enum
 from typing import Literal
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from pydantic import BaseModel, TypeAdapter
 
 from redraft import InvalidInput
-from redraft.session.fields import Fields
+from redraft.checks.fields import Fields
 
 
 class Colour(Enum):

@@ -6,7 +6,7 @@ from importlib.resources import files
 import pytest
 
 from redraft import Checks, Message
-from redraft.builtin.guards import wording
+from redraft.checks.guards import wording
 from redraft.llm.replies import UnusableReply
 
 
@@ -129,7 +129,7 @@ def test_a_translation_keeps_whatever_its_source_says(code):
 
 
 def test_every_phrase_is_a_pattern_of_a_kind_that_the_english_file_explains():
-    folder = files("redraft.builtin.guards") / "languages"
+    folder = files("redraft.checks.guards") / "languages"
     kinds = {each.name: tomllib.loads(each.read_text("utf-8")) for each in folder.iterdir()}
     assert kinds.keys() == {f"{code}.toml" for code in LANGUAGES}
     assert {kind for each in kinds.values() for kind in each} == kinds["en.toml"].keys()

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from redraft import Checks, Job
+from redraft.checks.spec import TEXT_ONLY
 from redraft.llm.replies import ANSWER_ONLY
-from redraft.session.checks import TEXT_ONLY
 
 WALLET = {"prompt": "Describe a leather wallet.", "contains": ["wallet"], "max_words": 60}
 WORDS = {

@@ -5,8 +5,7 @@ import math
 import multiprocessing
 
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, given, settings, strategies as st
 
 from redraft import (
     AsyncBatch,
@@ -22,8 +21,8 @@ from redraft import (
     Score,
     Session,
 )
-from redraft.client.schedules import AsyncSchedules
 from redraft.client.synchronous import Schedules
+from redraft.schedules.api import AsyncSchedules
 from tests.support.scripted import failing, scoring, state
 
 

@@ -2,14 +2,13 @@ from dataclasses import FrozenInstanceError
 from fractions import Fraction
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from redraft import Backoff, Plateau, Policy, Reason, Relax, Score, Status
-from redraft.session.change import Change, Finish, NewAttempt, Queue, Timer, Wipe
-from redraft.session.decide import decide, tally
-from redraft.session.progress import Progress
-from redraft.session.score import Assessment, Mark, Tier, combine
+from redraft.core.change import Change, Finish, NewAttempt, Queue, Timer, Wipe
+from redraft.core.decide import decide, tally
+from redraft.core.progress import Progress
+from redraft.core.score import Assessment, Mark, Tier, combine
 
 shares = st.integers(0, 100).map(lambda n: n / 100)
 policies = st.builds(

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from redraft import Job, Policy, RetryLater
-from redraft.session.checkpoint_keys import draft_key
+from redraft.core.ids import draft_key
 from tests.support.scripted import failing, scoring, state
 
 

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from redraft import Fail, InvalidInput, Job, Message, Policy
-from redraft.graph.diagram import flow_diagram, pass_diagram
+from redraft.worker.diagram import flow_diagram, pass_diagram
 from tests.support.scripted import failing, scoring, state, turns
 
 

@@ -9,7 +9,7 @@ import weakref
 import pytest
 
 from redraft import Job
-from redraft.context.state import SessionState
+from redraft.engine.state import SessionState
 from tests.support.basics import until
 from tests.support.pictures import picture
 

@@ -6,7 +6,7 @@ import pytest
 from pydantic import BaseModel, ConfigDict, Field
 
 from redraft import Fail, InvalidInput, Job, Policy, RetryLater, Score
-from redraft.graph import run as running
+from redraft.worker import graph as running
 from tests.support.scripted import failing, scoring, state
 
 

@@ -91,7 +91,7 @@ def test_a_killed_export_leaves_the_old_file_and_nothing_else():
     Path("out.csv").write_text("old")
     code = """
 import os, pathlib, signal
-from redraft.tables.replacing import replacing
+from redraft.files.replacing import replacing
 with replacing(pathlib.Path("out.csv")) as file:
     file.write(b"new" * 100_000)
     os.kill(os.getpid(), signal.SIGKILL)

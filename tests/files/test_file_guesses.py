@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from redraft import InvalidInput, Settings, read_rows
-from redraft.tables.rows import LONGEST_ROW
+from redraft.files.rows import LONGEST_ROW
 from tests.support.capped import run_capped
 
 

@@ -9,7 +9,7 @@ import pytest
 from pydantic import BaseModel
 
 from redraft import InvalidInput, Job, read_rows
-from redraft.session.limits import encode
+from redraft.core.validation import encode
 from tests.support.pictures import picture
 
 ROWS = [

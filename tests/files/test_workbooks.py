@@ -3,7 +3,7 @@ import zipfile
 import pytest
 
 from redraft import read_rows
-from redraft.tables.number_formats import shown
+from redraft.files.number_formats import shown
 from tests.support.capped import run_capped
 from tests.support.sheets import Formula, Shown, write_sheet
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from redraft.jobs.redefining import cell_hash
+from redraft.jobs.code_hashes import cell_hash
 
 CELL = """
 import functools

@@ -5,8 +5,8 @@ from collections import Counter, deque
 
 import pytest
 
-from redraft.session.ladder import Price, Prospects, Purse, Stop, choose, frontier, share_of
-from redraft.session.odds import Odds, Situation, Tally
+from redraft.ladder.odds import Odds, Situation, Tally
+from redraft.ladder.rules import Price, Prospects, Purse, Stop, choose, frontier, share_of
 
 COSTS = {"small": 1, "useless": 2, "middle": 5, "large": 30}
 SKILL = {"small": 0.5, "useless": -6, "middle": 1.5, "large": 3}

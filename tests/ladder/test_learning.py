@@ -6,9 +6,9 @@ from collections import Counter
 import pytest
 
 from redraft import Job
+from redraft.core.interruptions import Outage
 from redraft.llm.request import Reply
-from redraft.report.page import report_page
-from redraft.session.setbacks import Outage
+from redraft.reports.page import report_page
 from tests.support.model_server import Failure
 
 PRICES = {

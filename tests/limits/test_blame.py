@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from redraft import App, Job
-from redraft.context import canary
+from redraft.engine import chat as canary
 from tests.support.basics import new_namespace
 from tests.support.model_server import DROP, Failure, Raw, last_prompt
 from tests.support.scripted import state

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 import pytest
 
 from redraft import Job
-from redraft.session.checkpoint_keys import draft_key
+from redraft.core.ids import draft_key
 from tests.support.model_server import DROP, Failure, last_prompt, words
 from tests.support.scripted import state
 

@@ -8,9 +8,9 @@ from copy import copy
 
 import pytest
 
-from redraft.llm.ramp import Ramp
-from redraft.session import pace as rules
-from redraft.session.pace import Mark, Pace, Traffic
+from redraft.limits import pace as rules
+from redraft.limits.pace import Mark, Pace, Traffic
+from redraft.llm.gateway import Ramp
 from tests.support.limits import Bucket, Fixed, Random, Sliding
 
 

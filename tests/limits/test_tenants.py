@@ -5,8 +5,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from redraft import Conflict, InvalidInput, Job, NotFound, Policy, Status
-from redraft.client.blocking import wait_for
-from redraft.store.intake import pass_of
+from redraft.client.synchronous import wait_for
+from redraft.storage.redis.intake import pass_of
 
 ASK = {"prompt": "Say it.", "guards": False}
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from pydantic_ai._special_tokens import _LITERAL_TOKEN_TAILS
 
 from redraft import Job
-from redraft.builtin.verdicts import verdict_schema
+from redraft.checks.judge import verdict_schema
 from redraft.llm.direct import DirectClient
 from tests.support.basics import free_port, program
 from tests.support.model_server import DROP, Message, ModelServer, Raw

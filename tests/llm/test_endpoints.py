@@ -3,15 +3,14 @@
 import asyncio
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from redraft import InvalidInput, Job, Settings
 from redraft.cli.commands import doctor
 from redraft.llm import request
 from redraft.llm.gateway import Gateway
+from redraft.llm.quirks import strict_turns
 from redraft.llm.routes import route_to
-from redraft.llm.turns import strict_turns
 from tests.support.model_server import Failure, Message, ModelServer
 from tests.support.scripted import state, use_real_models
 

@@ -12,7 +12,7 @@ from pydantic_ai.providers.openai_compatible import OpenAICompatibleProvider
 
 from redraft import Job, Settings
 from redraft.cli.commands import doctor
-from redraft.llm.headers import used_up_for
+from redraft.llm.errors import used_up_for
 from tests.support.model_server import Message, ModelServer, Raw
 from tests.support.providers import BEHAVIOURS
 from tests.support.scripted import state, use_real_models

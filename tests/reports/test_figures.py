@@ -9,13 +9,12 @@ from pathlib import Path
 
 import pytest
 from fastapi.testclient import TestClient
-from hypothesis import HealthCheck, example, given, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, example, given, settings, strategies as st
 
 from redraft import Conflict, NotFound, read_rows
 from redraft.cli.main import execute
 from redraft.llm.request import Reply
-from redraft.report.formatting import money, share
+from redraft.reports.formatting import money, share
 from redraft.web.server import create_server
 
 STEPS = [

@@ -132,7 +132,7 @@ def test_a_paused_schedule_starts_no_tick_even_when_it_is_stored_again(harness):
 
 
 def test_rows_are_filtered_page_by_page_and_picked_for_another_round(harness, monkeypatch):
-    monkeypatch.setattr("redraft.store.batches._FILTER_REACH", 4)
+    monkeypatch.setattr("redraft.batches.store._FILTER_REACH", 4)
     job = Job(lambda input: "x", name="graded")
     job.scorer(lambda input: input["score"])
     harness.include(job)
@@ -221,7 +221,7 @@ def test_a_submit_that_broke_off_is_trouble_with_its_cause(harness, good_rows, m
     async def seal(*arguments):
         raise OSError("The cursor is gone.")
 
-    monkeypatch.setattr("redraft.store.batches.Batches.seal", seal)
+    monkeypatch.setattr("redraft.batches.store.BatchStore.seal", seal)
     with pytest.raises(OSError):
         harness.client.submit_batch("nobodys", rows(), name="b")
     (trouble,) = [each for each in harness.client.troubles(batch="b") if each.batch]

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from redraft import Conflict, Job, Policy
-from redraft.session.audit import Judged, measure
-from redraft.session.intervals import exact_share
+from redraft.batches.sample import exact_share
+from redraft.review.audit import Judged, measure
 
 ROWS = [{"id": n, "score": (0.2, 0.6, 0.9)[n % 3]} for n in range(90)]
 

@@ -6,7 +6,7 @@ import pytest
 
 from redraft import Checks, Conflict, InvalidInput, Job, Policy, RetryLater, read_rows
 from redraft.llm.request import Reply
-from redraft.session.inbox import kept_drafts
+from redraft.review.inbox import kept_drafts
 from tests.support.listings import blurb, products
 from tests.support.model_server import own_words
 from tests.support.scripted import state

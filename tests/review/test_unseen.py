@@ -3,7 +3,7 @@
 import pytest
 
 from redraft import BrokenChecks, Conflict, InvalidInput, Job
-from redraft.session.progress import Interaction
+from redraft.core.progress import Interaction
 from tests.support.listings import products
 
 REVIEWED = {"max_attempts": 1, "review_below": 1}

@@ -7,10 +7,10 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from redraft import InvalidInput
-from redraft.client.blocking import wait_for
-from redraft.schedules import ticks
-from redraft.session.schedule import TICK_JOB, doubt_about, parse_schedule
-from redraft.tables.toml_files import read_schedules
+from redraft.client.synchronous import wait_for
+from redraft.schedules import api
+from redraft.schedules.api import read_schedules
+from redraft.schedules.models import TICK_JOB, doubt_about, parse_schedule
 from tests.support.basics import ROOT
 from tests.support.model_server import words
 
@@ -28,7 +28,7 @@ def fire(harness, hours=0, workers=1):
     harness._clock.offset += hours * 3600
 
     async def all_at_once(store):
-        await asyncio.gather(*(ticks.fire(store, "hourly") for _ in range(workers)))
+        await asyncio.gather(*(api.fire(store, "hourly") for _ in range(workers)))
 
     on_store(harness, all_at_once)
     return len(harness.client.list(job=TICK_JOB))

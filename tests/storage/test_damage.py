@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from redraft import Job, Policy
-from redraft.graph.run import NODES
+from redraft.worker.graph import NODES
 from tests.support.scripted import scoring, state
 
 
@@ -109,7 +109,7 @@ def test_a_draft_that_is_its_reply_is_kept_though_a_check_raises(forgiving, monk
     def broken(term, text, whole):
         raise RuntimeError("The check is broken.")
 
-    monkeypatch.setattr("redraft.builtin.gates.occurs", broken)
+    monkeypatch.setattr("redraft.checks.gates.occurs", broken)
     result = forgiving.run("generate", {"prompt": "Go.", "contains": "tea"}, replies=["Paid for."])
     assert (*state(result), result.unscored_draft) == ("failed", "max_errors", "Paid for.")
     assert len(forgiving.model.requests) == 1
@@ -123,7 +123,7 @@ def test_and_is_not_paid_for_again_after_a_crash_before_its_commit(harness, monk
     harness.model.replies.append("Paid for.")
     session = harness.client.submit("generate", {"prompt": "Go."})
     with monkeypatch.context() as patch, pytest.raises(Crash):
-        patch.setattr(f"redraft.graph.nodes.{node}.run", crashing)
+        patch.setattr(f"redraft.worker.graph.{node}.run", crashing)
         harness.advance(0)
     for seconds in (16, 1.6):  # the lease, and the grace after a silence
         harness.advance(seconds)

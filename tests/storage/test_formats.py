@@ -5,7 +5,7 @@ import json
 import pytest
 
 from redraft import Policy
-from redraft.session.recipe import Recipe
+from redraft.core.job_spec import Recipe
 from tests.support import format_1
 from tests.support.basics import ROOT
 from tests.support.scripted import scoring

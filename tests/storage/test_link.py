@@ -6,9 +6,9 @@ import pytest
 from redis import ResponseError
 
 from redraft import Client, Settings
-from redraft.store.connection.address import Address
-from redraft.store.leases import Lease
-from redraft.store.store import Store
+from redraft.storage.redis.address import Address
+from redraft.storage.redis.leases import Lease
+from redraft.storage.redis.store import Store
 
 
 def scripts_run(db):

@@ -4,11 +4,11 @@ import re
 
 import pytest
 
-from redraft.store.scripts import LUA
+from redraft.storage.redis.scripts import LUA, PACKAGE
 
 
 @pytest.mark.parametrize(
-    "path", sorted(LUA.rglob("*.lua")), ids=lambda p: f"{p.parent.name}/{p.stem}"
+    "path", sorted(PACKAGE.rglob("*.lua")), ids=lambda p: str(p.relative_to(PACKAGE))
 )
 def test_a_script_uses_only_what_its_modules_return(path):
     code = re.sub(r"--.*", "", path.read_text())

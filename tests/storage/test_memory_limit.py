@@ -81,7 +81,7 @@ def test_a_reply_that_arrives_when_redis_is_full_is_stored(own):
 
 @pytest.mark.parametrize(("text", "draft", "known"), [(2000, 2000, False), (50, 9000, True)])
 def test_every_row_that_is_admitted_can_finish(own, text, draft, known, monkeypatch):
-    monkeypatch.setattr("redraft.client.loading._CHUNK_ROWS", 50)  # as this Redis is so small
+    monkeypatch.setattr("redraft.batches.loading._CHUNK_ROWS", 50)  # as this Redis is so small
     own.include(job := writing(draft))
     if known:
         own.client.submit_batch(job, rows(100, text))

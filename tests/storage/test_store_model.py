@@ -4,8 +4,7 @@ import asyncio
 import json
 
 import pytest
-from hypothesis import HealthCheck, Phase, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, Phase, settings, strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
     invariant,
@@ -15,13 +14,15 @@ from hypothesis.stateful import (
 )
 
 from redraft import Conflict, Reason, Settings, Status
-from redraft.session.change import Change, Finish, Pause, Queue, Submission, Timer, Update, Wait
-from redraft.session.identity import random_id
-from redraft.store.connection.address import Address
-from redraft.store.connection.memory import MemoryAddress
-from redraft.store.leases import Lease
-from redraft.store.runner import Clock
-from redraft.store.store import Store
+from redraft.core.change import Change, Finish, Pause, Queue, Submission, Timer, Update, Wait
+from redraft.core.ids import random_id
+from redraft.reports.overview import read_overview
+from redraft.storage.redis.address import Address
+from redraft.storage.redis.leases import Lease
+from redraft.storage.redis.memory import MemoryAddress
+from redraft.storage.redis.scripts import Clock
+from redraft.storage.redis.store import Store
+from redraft.worker.heartbeat import run_due
 from tests.support.basics import new_namespace
 from tests.support.redis_server import leaks
 
@@ -177,7 +178,7 @@ class Machine(RuleBasedStateMachine):
     def let_every_lease_and_timer_run_out(self):
         for seconds in (0, 2 * LEASE, 1.6):
             self.clock.offset += seconds
-            self.do(self.store.pump("w"))
+            self.do(run_due(self.store, "w"))
         for session in self.model.values():
             if session["status"] in (Status.RUNNING, Status.WAITING):
                 session |= {"status": Status.QUEUED, "token": None}
@@ -187,7 +188,7 @@ class Machine(RuleBasedStateMachine):
         records = self.do(self.store.sessions.read_many(["a", "b"]))
         stored = {r.id: (r.status, str(r.input), r.best_json) for r in records}
         assert stored == {id: (s["status"], s["input"], s["best"]) for id, s in self.model.items()}
-        counted = self.do(self.store.fleet.overview()).sessions
+        counted = self.do(read_overview(self.store)).sessions
         assert counted == {
             status: [s["status"] for s in self.model.values()].count(status) for status in Status
         }
@@ -202,7 +203,7 @@ class Machine(RuleBasedStateMachine):
         assert Status.QUEUED not in [session["status"] for session in self.model.values()]
         for id in self.model:
             self.cancel(id)
-        self.do(self.store.pump("w"))
+        self.do(run_due(self.store, "w"))
         assert not self.server or leaks(self.server.db, self.namespace) == []
         self.do(self.store.close())
         self.loop.close()

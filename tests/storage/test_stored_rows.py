@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from redraft import AsyncClient, Client, Conflict, Job, Policy
-from redraft.store.connection import link
-from redraft.store.runner import ScriptRunner
+from redraft.storage.redis import link
+from redraft.storage.redis.scripts import ScriptRunner
 from tests.batches.test_batches import by_script, counts, run
 from tests.storage.test_memory_limit import rows, writing
 from tests.support.model_server import words

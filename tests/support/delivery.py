@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from redraft.client.blocking import wait_for
+from redraft.client.synchronous import wait_for
 from tests.support.batch_provider import MODELS
 from tests.support.scripted import use_real_models
 

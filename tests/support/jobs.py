@@ -13,8 +13,8 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from redraft import App, Backoff, Context, Policy, Score
-from redraft.store import runner
-from redraft.store.scripts import Script
+from redraft.storage.redis import scripts
+from redraft.storage.redis.scripts import Script
 from tests.support.basics import Ledger
 
 app = App()
@@ -155,8 +155,8 @@ if sabotage := os.environ.get("SABOTAGE"):  # to show that the chaos suite can f
     }[sabotage]
 
     @cache
-    def sabotaged(name, whole=runner.script):
+    def sabotaged(name, whole=scripts.script):
         source = whole(name).source.replace(old, new)
         return Script(source, hashlib.sha1(source.encode()).hexdigest())
 
-    runner.script = sabotaged
+    scripts.script = sabotaged

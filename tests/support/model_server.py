@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from time import monotonic
 
-from redraft.session.checks import TEXT_ONLY
+from redraft.checks.spec import TEXT_ONLY
 
 
 @dataclass

@@ -27,7 +27,6 @@ _FOR_THE_PASS = {
         "input_type",
         "makes_checks",
         "note_edits",
-        "rescorer",
         "plain_input",
         "recipe",
         "scoring_for",
@@ -94,7 +93,7 @@ def _members(kind):
         )
         members = dict.fromkeys(fields)
         for base in kind.__mro__[::-1]:
-            if base is kind or base.__name__ in ("AsyncPeople", "SessionView"):
+            if base is kind or base.__name__ == "AsyncPeople":
                 members |= vars(base)
     for member, value in members.items():
         if not member.startswith(("_", "model_config")) and member not in _FOR_THE_PASS.get(
@@ -136,7 +135,7 @@ def _returned():
     for module in pkgutil.walk_packages(redraft.__path__, "redraft."):
         source = Path(module.module_finder.find_spec(module.name).origin).read_text()
         for name in {*re.findall(r"(?m)^class (\w+)", source)} & {*_RETURNED}:
-            if not module.name.startswith(("redraft.web", "redraft.store")):
+            if not module.name.startswith(("redraft.web", "redraft.storage")):
                 assert name not in found, f"Two classes are named {name}."
                 found[name] = getattr(importlib.import_module(module.name), name)
     return [found[name] for name in _RETURNED]

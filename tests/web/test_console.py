@@ -2,7 +2,7 @@ import csv
 
 from playwright.sync_api import expect
 
-from redraft.session.checks import TEXT_ONLY
+from redraft.checks.spec import TEXT_ONLY
 from tests.support.basics import until
 
 MARKUP = "</textarea><img src=x onerror=alert(1)><b>bold</b>"

@@ -53,7 +53,7 @@ def test_a_wait_holds_no_slot(fleet):
 
 
 def test_wait_and_events_are_pushed_not_polled(fleet, shared_redis, monkeypatch):
-    monkeypatch.setattr("redraft.store.connection.watch.RECHECK_SECONDS", 600)
+    monkeypatch.setattr("redraft.storage.redis.watch.RECHECK_SECONDS", 600)
     fleet.worker()
 
     async def follow():

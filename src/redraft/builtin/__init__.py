@@ -1,1 +1,1 @@
-"""Ready-made jobs, checks and steps. They use only what a user's own job could use."""
+"""The ready-made jobs and post steps. They use only what a user's job could."""

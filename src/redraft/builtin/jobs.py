@@ -8,17 +8,15 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, ConfigDict, StringConstraints, model_validator
 
-from redraft.builtin.checks import Checks
-from redraft.context.context import Context
-from redraft.errors import Conflict
+from redraft.checks.checks import Checks
+from redraft.checks.spec import EXTRA_CHECK_NAMES, TEXT_ONLY, CheckSpec, extra_checks_in
+from redraft.core.errors import Conflict
+from redraft.core.images import references
+from redraft.core.interruptions import Fail
+from redraft.core.text import as_text, loose_name
+from redraft.engine.context import Context
 from redraft.jobs.job import Job
-from redraft.llm.json_text import json_in
-from redraft.llm.reply_schemas import schema_rule
-from redraft.session.checks import EXTRA_CHECK_NAMES, TEXT_ONLY, CheckSpec, extra_checks_in
-from redraft.session.columns import loose_name
-from redraft.session.pictures import references
-from redraft.session.setbacks import Fail
-from redraft.session.text import as_text
+from redraft.llm.json_replies import json_in, schema_rule
 
 
 class _Input(Checks):

@@ -8,12 +8,12 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from redraft.session.identity import digest
-from redraft.session.setbacks import Fail
+from redraft.core.ids import digest
+from redraft.core.interruptions import Fail
 
 if TYPE_CHECKING:
-    from redraft.context.context import Context
-    from redraft.session.result import Result
+    from redraft.core.result import Result
+    from redraft.engine.context import Context
 
 SIGNATURE_HEADER = "Redraft-Signature"
 _STANDARD_SECRET = "whsec_"

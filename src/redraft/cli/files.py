@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from redraft.cli import options, values
-from redraft.errors import InvalidInput
+from redraft.cli import options, options as values
+from redraft.core.errors import InvalidInput
 
 if TYPE_CHECKING:
+    from redraft.core.settings import Settings
+    from redraft.files.rows import Table
     from redraft.jobs.job import Job
     from redraft.jobs.job_file import JobFile
-    from redraft.settings import Settings
-    from redraft.tables.rows import Table
 
 
 def checks() -> dict[str, Any]:
     """The checks that the flags give for every row."""
-    from redraft.session.checks import TERMS, valid_checks
-    from redraft.session.text import as_list
+    from redraft.checks.spec import TERMS, valid_checks
+    from redraft.core.text import as_list
 
     given = dict(options.collected("checks"))
     for name in given.keys() & {*TERMS}:
@@ -36,8 +36,8 @@ def reading() -> dict[str, Any]:
 
 def job_given(job: str) -> tuple[str, JobFile]:
     """The name of the job that --job means, and what a job file and the flags say of it together."""
+    from redraft.core.fleet import is_job_file
     from redraft.jobs.job_file import JobFile, read_job_file
-    from redraft.session.fleet import is_job_file
 
     name, file = ("generate", read_job_file(job)) if is_job_file(job) else (job, JobFile())
     images = options.collected("pictures").get("image", ())
@@ -48,7 +48,7 @@ def rows_of(
     file: str, name: str, job: Job[Any, Any] | None, given: JobFile, key: str | None
 ) -> Table:
     """The file's rows, with the given prompt and checks. Flags that the job ignores are refused."""
-    from redraft.tables.cells import ignored_fields, required_fields
+    from redraft.jobs.inputs import ignored_fields, required_fields
 
     filled = [*given.defaults, *(["prompt"] if given.prompt is not None else [])]
     if job and (ignored := ignored_fields(job.input_type, filled)):

@@ -12,18 +12,18 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from redraft.cli.options import collected, settings_flags
-from redraft.errors import InvalidInput, RedraftError
+from redraft.core.errors import InvalidInput, RedraftError
 
 if TYPE_CHECKING:
     from redraft.app import App
     from redraft.client.synchronous import Client
+    from redraft.core.settings import Settings
     from redraft.jobs.job import Job
-    from redraft.settings import Settings
 
 
 def load_settings() -> Settings:
     """The command's settings: the app's if there is one, with the flags over them."""
-    from redraft.settings import Settings
+    from redraft.core.settings import Settings
 
     app = app_at_hand()
     return app.settings if app else Settings.load(**settings_flags())
@@ -34,7 +34,7 @@ def app_at_hand() -> App | None:
 
     The App may name its own Redis or namespace. A producer's machine need not have its code.
     """
-    from redraft.settings import Settings
+    from redraft.core.settings import Settings
 
     try:
         return load_app() if Settings.load(**settings_flags()).app else None
@@ -65,7 +65,7 @@ def connect() -> Client:
 def load_app() -> App:
     """The user's App, or one with only the built-in jobs. Flags win over its own settings."""
     from redraft.app import App
-    from redraft.settings import Settings
+    from redraft.core.settings import Settings
 
     name = Settings.load(**settings_flags()).app
     found = _import(name) if name else App()
@@ -95,7 +95,7 @@ def _import(name: str) -> Any:
 def job_named(app: App, name: str) -> Job[Any, Any]:
     """One of the app's jobs, or an error that lists them."""
     if name not in app.jobs:
-        from redraft.session.fleet import job_names
+        from redraft.core.fleet import job_names
 
         known = job_names(app.jobs)
         is_a_file = os.path.isfile(f"{name}.toml")

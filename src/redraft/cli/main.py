@@ -22,7 +22,7 @@ from redraft.cli.commands import (
     tenant,
 )
 from redraft.cli.help import Commands
-from redraft.errors import Conflict, NotFound, RedraftError
+from redraft.core.errors import Conflict, NotFound, RedraftError
 
 
 @click.group(

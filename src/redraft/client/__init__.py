@@ -1,1 +1,1 @@
-"""What producers and people use. `AsyncClient` is the implementation; `Client` waits on it."""
+"""The clients and their handles: a thin facade over the features."""

@@ -1,4 +1,4 @@
-"""`AsyncClient`, and its handle on one session."""
+"""`AsyncClient`, and its handles on one session and on one tenant."""
 
 from __future__ import annotations
 
@@ -7,15 +7,26 @@ from collections.abc import AsyncIterable, AsyncIterator, Iterable
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Generic, Self, Unpack, overload
 
-from redraft.client import job_files, loading, reviewing, searching, watching
+from redraft.batches import loading
+from redraft.batches.models import BatchStatus
+from redraft.batches.options import BatchOptions
+from redraft.batches.store import BatchStore
+from redraft.client import searching
 from redraft.client.batches import AsyncBatch
-from redraft.client.connection import Connection
-from redraft.client.people import AsyncPeople
-from redraft.client.requests import (
+from redraft.core import amendments
+from redraft.core.attempt import Usage
+from redraft.core.fleet import is_job_file
+from redraft.core.ids import MESSAGES_KEY
+from redraft.core.plan import Move, push
+from redraft.core.policy import Overrides
+from redraft.core.result import Event, EventLog, Page, Result, result_of
+from redraft.core.status import Status
+from redraft.core.validation import check_name, encode
+from redraft.jobs import job_file
+from redraft.jobs.requests import (
     AnyJob,
     DraftT,
     InputT,
-    KnownJob,
     OnChange,
     SubmitOptions,
     check_limit,
@@ -23,24 +34,20 @@ from redraft.client.requests import (
     submission,
     typed_result,
 )
-from redraft.client.schedules import AsyncSchedules
-from redraft.client.tenants import AsyncTenant
+from redraft.limits.tenants import Period, TenantBudget, TenantStatus, TenantStore
 from redraft.llm.request import Message
-from redraft.session import amendments
-from redraft.session.batch import BatchOptions, BatchStatus
-from redraft.session.checkpoint_keys import MESSAGES_KEY
-from redraft.session.fleet import Overview, is_job_file
-from redraft.session.limits import check_name, encode
-from redraft.session.plan import Move, push
-from redraft.session.policy import Overrides
-from redraft.session.result import Event, EventLog, Page, Result, result_of
-from redraft.session.status import Status
-from redraft.session.troubles import Trouble
+from redraft.reports import troubles
+from redraft.reports.overview import Overview, read_overview
+from redraft.reports.troubles import Trouble
+from redraft.review import api
+from redraft.review.api import AsyncPeople
+from redraft.schedules.api import AsyncSchedules
+from redraft.storage.connection import Connection
 from redraft.telemetry import submit_span
 
 if TYPE_CHECKING:
+    from redraft.core.settings import Settings
     from redraft.jobs.job import Job
-    from redraft.settings import Settings
 
 
 class AsyncSession(Generic[DraftT]):
@@ -126,7 +133,7 @@ class AsyncClient(AsyncPeople):
 
     @overload
     async def submit(
-        self, job: KnownJob[InputT, DraftT], input: InputT, **options: Unpack[SubmitOptions]
+        self, job: Job[InputT, DraftT], input: InputT, **options: Unpack[SubmitOptions]
     ) -> AsyncSession[DraftT]: ...
     @overload
     async def submit(
@@ -156,7 +163,7 @@ class AsyncClient(AsyncPeople):
         The job may be the path of a job file, whose template is filled from `input`.
         """
         if self._connection.trusts_inputs and is_job_file(job):
-            job, input, policy = job_files.for_input(job, input, policy)
+            job, input, policy = job_file.for_input(job, input, policy)
         options = SubmitOptions(
             key=key,
             policy=policy,
@@ -237,11 +244,11 @@ class AsyncClient(AsyncPeople):
 
     async def overview(self) -> Overview:
         """Counts of sessions, the queues, the live workers and the running totals."""
-        return await self._connection.store.fleet.overview()
+        return await read_overview(self._connection.store)
 
     async def troubles(self, *, batch: str | None = None) -> builtins.list[Trouble]:
         """What needs an operator, with the next step for each: everything, or what concerns `batch`."""
-        return await watching.troubles(self._connection, batch)
+        return await troubles.troubles(self._connection, batch)
 
     async def sign_out(self, ticket: str, seconds: float) -> None:
         """End a sign-in to the console on every server, for the `seconds` that it had left."""
@@ -280,7 +287,7 @@ class AsyncClient(AsyncPeople):
         options = SubmitOptions(
             key=key, policy=policy, queue=queue, on_change=on_change, rerun=rerun, tenant=tenant
         )
-        record = await reviewing.review(self._connection, job, draft, input, options, timeout)
+        record = await api.review(self._connection, job, draft, input, options, timeout)
         return typed_result(job, record)
 
     async def advance(self, id: str) -> Result:
@@ -349,7 +356,8 @@ class AsyncClient(AsyncPeople):
             dry_run=dry_run,
             sample=sample,
         )
-        return await loading.load(self._connection, job, rows, options)
+        name, submitted = await loading.load(self._connection, job, rows, options)
+        return AsyncBatch(self._connection, name, submitted)
 
     def batch(self, name: str) -> AsyncBatch:
         """A handle on a batch, by its name or its id."""
@@ -357,4 +365,50 @@ class AsyncClient(AsyncPeople):
 
     async def batches(self, *, limit: int = 50) -> builtins.list[BatchStatus]:
         """The most recently submitted batches."""
-        return await self._connection.store.batches.recent(check_limit(limit))
+        return await self._connection.store.of(BatchStore).recent(check_limit(limit))
+
+
+class AsyncTenant:
+    """A handle on one tenant. A tenant needs no setting up: a submit or a budget makes it."""
+
+    def __init__(self, connection: Connection, name: str) -> None:
+        self.name = check_name(name, "tenant name")
+        self._connection = connection
+
+    def __repr__(self) -> str:
+        return f"<AsyncTenant {self.name}>"
+
+    async def status(self) -> TenantStatus:
+        """Its open sessions, its usage, and how much of its budget is spent."""
+        return await self._connection.store.of(TenantStore).status(self.name)
+
+    async def usage(self) -> Usage:
+        """What all of its model calls have used."""
+        return (await self.status()).usage
+
+    async def set_budget(
+        self, *, tokens: int | None = None, cost: float | None = None, period: Period | None = None
+    ) -> TenantStatus:
+        """Cap its `tokens`, its `cost` in dollars or both, for each period. With neither, lift the cap.
+
+        `period` is "day", "month" or seconds. It stays as it was if left out, and is a month at first.
+        The count starts with the first budget, and again when the period changes.
+        """
+        budget = TenantBudget.of(tokens=tokens, cost=cost, period=period)
+        await self._connection.store.of(TenantStore).set_budget(self.name, budget)
+        return await self.status()
+
+    async def list(
+        self,
+        *,
+        status: Status | str | None = None,
+        job: AnyJob | None = None,
+        limit: int = 50,
+        cursor: str | None = None,
+    ) -> Page[Result]:
+        """A page of its sessions, newest first."""
+        return await searching.page(self._connection, status, job, self.name, limit, cursor)
+
+    async def purge(self, *, force: bool = False) -> int:
+        """Delete its sessions, usage and budget. Open sessions need `force`. Gives how many sessions."""
+        return await self._connection.store.of(TenantStore).purge(self.name, force=force)

@@ -5,45 +5,40 @@ from __future__ import annotations
 import asyncio
 import os
 import random
-import re
 import time
-from collections.abc import AsyncIterator, Collection, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from redraft.client.batch_rows import BatchRows, RowFilter
-from redraft.client.connection import Connection
-from redraft.client.requests import AnyJob, check_cursor, check_limit, typed_result
-from redraft.errors import Conflict, InvalidInput, Unavailable
-from redraft.session import amendments
-from redraft.session.audit import WANTED_SHARE, can_be_audited, drawn
-from redraft.session.batch import BatchStatus, Submitted, Terms
-from redraft.session.change import Change
-from redraft.session.fleet import PRIVATE_QUEUE
-from redraft.session.identity import derived_id
-from redraft.session.limits import MAX_SAMPLE, check_key, check_name
-from redraft.session.policy import Overrides, check_overrides
-from redraft.session.record import Record, readable
-from redraft.session.result import DraftT, Page, Result, result_of
-from redraft.session.status import Status
-from redraft.session.troubles import FAULTS_OF_A_BATCH
+from redraft.batches.models import BatchStatus, Submitted, batch_id
+from redraft.batches.options import Terms
+from redraft.batches.store import BatchStore
+from redraft.core import amendments
+from redraft.core.change import Change
+from redraft.core.errors import Conflict, InvalidInput, Unavailable
+from redraft.core.fleet import PRIVATE_QUEUE
+from redraft.core.policy import Overrides, check_overrides
+from redraft.core.record import Record, readable
+from redraft.core.result import DraftT, Page, Result, result_of
+from redraft.core.status import Status
+from redraft.core.validation import MAX_SAMPLE, check_name
+from redraft.jobs.requests import AnyJob, check_cursor, check_limit, check_status, typed_result
+from redraft.reports.troubles import FAULTS_OF_A_BATCH
+from redraft.review.audit import WANTED_SHARE, can_be_audited, drawn
+from redraft.storage.connection import Connection
 
 if TYPE_CHECKING:
-    from redraft.session.report import Report
-    from redraft.session.sample import Projection
-    from redraft.settings import Settings
-    from redraft.tables.examples import Form
+    from redraft.batches.sample import Projection
+    from redraft.files.training_data import Form
+    from redraft.reports.report import Report
 
-_ID = re.compile(r"b-[0-9a-f]{16}")
 _POLL_SECONDS = 0.1
 
-
-def batch_id(settings: Settings, name: str) -> str:
-    """The id of the batch with this name. An id stands for itself."""
-    check_key(name, "batch name")
-    return name if _ID.fullmatch(name) else f"b-{derived_id(settings.namespace, name)[:16]}"
+T = TypeVar("T")
+Rule = Callable[[Record], Change | None]
+_PAGE = 200
 
 
 class AsyncBatch(Generic[DraftT]):
@@ -67,7 +62,7 @@ class AsyncBatch(Generic[DraftT]):
 
     async def status(self) -> BatchStatus:
         """Progress and spend. Raises `NotFound`."""
-        return await self._connection.store.batches.status(self.id, self.name)
+        return await self._connection.store.of(BatchStore).status(self.id, self.name)
 
     async def wait(self, timeout: float | None = None) -> BatchStatus:
         """Returns when no row needs a worker, or the batch is paused. Else `TimeoutError`."""
@@ -90,7 +85,7 @@ class AsyncBatch(Generic[DraftT]):
 
     async def pause(self) -> BatchStatus:
         """Start no more model calls. Those in flight finish and are kept."""
-        await self._connection.store.batches.pause(self.id)
+        await self._connection.store.of(BatchStore).pause(self.id)
         return await self.status()
 
     async def resume(
@@ -115,7 +110,7 @@ class AsyncBatch(Generic[DraftT]):
 
         if (await self.status()).reason in FAULTS_OF_A_BATCH:
             await self._rows.amend(amendments.try_again)
-        batches = self._connection.store.batches
+        batches = self._connection.store.of(BatchStore)
         await batches.resume(self.id, new_terms)
         if funds := await batches.funds_to_offer(self.id):
             await self._rows.amend(lambda record: amendments.funded(record, funds))
@@ -123,7 +118,7 @@ class AsyncBatch(Generic[DraftT]):
 
     async def cancel(self) -> BatchStatus:
         """Cancel every open row. Each keeps its best draft."""
-        await self._connection.store.batches.cancel(self.id)
+        await self._connection.store.of(BatchStore).cancel(self.id)
         return await self.status()
 
     async def reprocess(
@@ -166,7 +161,7 @@ class AsyncBatch(Generic[DraftT]):
             return amendments.reopen(record, overrides) if wanted.takes(record) else None
 
         if (await self.status()).state != "paused" or not keep_paused:
-            await self._connection.store.batches.resume(self.id, new_terms)
+            await self._connection.store.of(BatchStore).resume(self.id, new_terms)
         return await self._rows.amend(reopened, session_ids)
 
     async def audit(self, sample: int = 50) -> int:
@@ -187,7 +182,7 @@ class AsyncBatch(Generic[DraftT]):
             ]
             picked = sorted(picked)[:sample]
         if picked:
-            await self._connection.store.batches.note_audit(self.id)
+            await self._connection.store.of(BatchStore).note_audit(self.id)
         return await self._rows.amend(drawn, [id for _, id in picked])
 
     async def page(
@@ -202,7 +197,7 @@ class AsyncBatch(Generic[DraftT]):
         store, wanted, found = self._connection.store, RowFilter(status, below), list[Record]()
         cursor, limit = check_cursor(cursor, of_rows=True), check_limit(limit)
         while True:
-            ids, cursor = await store.batches.rows(
+            ids, cursor = await store.of(BatchStore).rows(
                 self.id, cursor, limit - len(found), wanted.statuses
             )
             records = await store.sessions.read_many(ids, drafts=True)
@@ -223,14 +218,14 @@ class AsyncBatch(Generic[DraftT]):
         With `keep_calls`, the form "chat" writes the passed rows as chat examples, and "pairs"
         writes their passed and failed drafts as preference pairs, both as JSON Lines.
         """
-        from redraft.tables.export import export
+        from redraft.files.export import export
 
         status = await self.status()
         return await self._rows.in_a_thread(lambda rows: export(rows, Path(path), status, form))
 
     async def to_pandas(self) -> Any:
         """A pandas frame with the columns of an export, in input order. Lists and objects stay whole."""
-        from redraft.tables.result_frames import pandas_frame
+        from redraft.files.result_table import pandas_frame
 
         status = await self.status()
         return await self._rows.in_a_thread(lambda rows: pandas_frame(rows, status))
@@ -244,7 +239,7 @@ class AsyncBatch(Generic[DraftT]):
         or "threshold=0.7,max_attempts=2". After an audit, it gives the lowest threshold at which
         people accept the `wanted` share of the passed rows.
         """
-        from redraft.session.report import ReportBuilder
+        from redraft.reports.report import ReportBuilder
 
         builder = ReportBuilder(
             await self.status(), [what_if] if isinstance(what_if, str) else what_if, wanted
@@ -259,10 +254,10 @@ class AsyncBatch(Generic[DraftT]):
 
         Call it after `wait`. The time is for `concurrency` rows at once, by default the live workers'.
         """
-        from redraft.session.sample import project
+        from redraft.batches.sample import project
 
         store, status = self._connection.store, await self.status()
-        if (sample := await store.batches.sample(self.id)) is None:
+        if (sample := await store.of(BatchStore).sample(self.id)) is None:
             raise Conflict(
                 f"The latest submit of {self.name!r} was of no sample. Submit it with sample=N."
             )
@@ -275,7 +270,7 @@ class AsyncBatch(Generic[DraftT]):
     async def recount(self) -> BatchStatus:
         """Rebuild the counts from the rows, as after Redis has lost a part of its data."""
         await self.status()
-        if not await self._connection.store.batches.recount(self.id):
+        if not await self._connection.store.of(BatchStore).recount(self.id):
             raise Conflict(
                 f"The rows of {self.name!r} changed as they were counted. Pause it, and try again."
             )
@@ -286,7 +281,7 @@ class AsyncBatch(Generic[DraftT]):
         if not from_queue.startswith(PRIVATE_QUEUE):
             raise InvalidInput("To change a batch's queue, submit it again with that queue.")
         queues = (check_name(queue, "queue name") for queue in (from_queue, to_queue))
-        await self._connection.store.batches.move(self.id, *queues)
+        await self._connection.store.of(BatchStore).move(self.id, *queues)
 
     async def purge(self, *, force: bool = False) -> None:
         """Delete the batch and its results. One with open rows needs `force`."""
@@ -295,4 +290,67 @@ class AsyncBatch(Generic[DraftT]):
             raise Conflict(
                 f"The batch {self.name!r} has open rows. Cancel it first, or force the purge."
             )
-        await self._connection.store.batches.purge(self.id)
+        await self._connection.store.of(BatchStore).purge(self.id)
+
+
+class BatchRows:
+    """The rows of one batch, in input order."""
+
+    def __init__(self, connection: Connection, batch: str) -> None:
+        self._connection, self._batch = connection, batch
+
+    async def parts(self) -> AsyncIterator[list[Record]]:
+        """Every row, in parts that are bounded in rows and in bytes."""
+        store, after = self._connection.store, None
+        while True:
+            ids, after = await store.of(BatchStore).rows(self._batch, after, _PAGE)
+            async for records in store.sessions.in_parts(ids, drafts=True):
+                yield records
+            if after is None:
+                return
+
+    async def in_a_thread(self, use: Callable[[Iterator[Result]], T]) -> T:
+        """Let blocking code go through the results."""
+        loop, parts = asyncio.get_running_loop(), self.parts()
+
+        async def next_part() -> list[Record] | None:
+            return await anext(parts, None)
+
+        def results() -> Iterator[Result]:
+            while (
+                part := asyncio.run_coroutine_threadsafe(next_part(), loop).result()
+            ) is not None:
+                yield from map(result_of, part)
+
+        return await asyncio.to_thread(use, results())
+
+    async def amend(self, change_for: Rule, ids: Collection[str] | None = None) -> int:
+        """Apply a rule to every row, or to those with these `ids`. Gives how many it changed."""
+        if ids is None:
+            return sum([await self._amend_all(part, change_for) async for part in self.parts()])
+        wanted = [check_name(id, "session id") for id in dict.fromkeys(ids)]
+        records = await self._connection.store.sessions.read_many(wanted)
+        return await self._amend_all(
+            [each for each in records if each.batch == self._batch], change_for
+        )
+
+    async def _amend_all(self, records: Sequence[Record], change_for: Rule) -> int:
+        amend = self._connection.store.sessions.amend
+        changes = [(record, change_for(record)) for record in readable(records)]
+        return sum(await asyncio.gather(*(amend(record, each) for record, each in changes if each)))
+
+
+class RowFilter:
+    """Rows with one of some statuses, whose best draft is `below` a score."""
+
+    def __init__(self, status: Collection[Status | str] | str | None, below: float | None) -> None:
+        if below is not None and not 0 <= below <= 1:
+            raise InvalidInput(f"below must be a score from 0 to 1, not {below}.")
+        self.statuses = {*map(check_status, [status] if isinstance(status, str) else status or ())}
+        self._below = below
+
+    def takes(self, record: Record) -> bool:
+        """Whether the row is one of them."""
+        best, below = record.progress.best, self._below
+        is_low = below is None or not best or best.merit < below
+        return is_low and (not self.statuses or record.status in self.statuses)

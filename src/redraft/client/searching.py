@@ -5,13 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import AsyncIterator
 
-from redraft.client.connection import Connection
-from redraft.client.requests import AnyJob, check_cursor, check_limit, check_status, id_of, name_of
-from redraft.session.identity import row_id
-from redraft.session.limits import MAX_KEY_LENGTH, NAME_PATTERN, check_name
-from redraft.session.record import Record, readable
-from redraft.session.result import Page, Result, result_of
-from redraft.session.status import Status
+from redraft.batches.store import BatchStore
+from redraft.core.ids import row_id
+from redraft.core.record import Record, readable
+from redraft.core.result import Page, Result, result_of
+from redraft.core.status import Status
+from redraft.core.validation import MAX_KEY_LENGTH, NAME_PATTERN, check_name
+from redraft.jobs.requests import AnyJob, check_cursor, check_limit, check_status, id_of, name_of
+from redraft.storage.connection import Connection
 
 _MOST_FOUND, _SHORTEST_START, _AT_ONCE = 50, 6, 200
 _MOST_LOOKS = 50
@@ -25,7 +26,9 @@ async def find(connection: Connection, text: str, tenant: str | None) -> list[Re
     if 0 < len(text) <= MAX_KEY_LENGTH:
         settings = connection.settings
         ids += [id_of(settings, job, text, None, tenant) for job in await store.fleet.jobs()]
-    ids += [row_id(batch.id, batch.job, "key", text) for batch in await store.batches.recent()]
+    ids += [
+        row_id(batch.id, batch.job, "key", text) for batch in await store.of(BatchStore).recent()
+    ]
     found = await store.sessions.read_many(ids, drafts=True)
     if is_name and len(text) >= _SHORTEST_START and not found:
         ids = await store.sessions.starting_with(text, _MOST_FOUND)

@@ -1,25 +1,134 @@
-"""`Client`, `Session` and `Batch`: the async classes' methods, without `await`."""
+"""`Client`, `Session` and `Batch`: the async classes' methods, run on a background event loop."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, Generic, Self, Unpack, overload
+import asyncio
+import functools
+import gc
+import os
+import threading
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    ParamSpec,
+    Self,
+    TypeVar,
+    Unpack,
+    cast,
+    overload,
+)
 
-from redraft.client.asynchronous import AsyncClient, AsyncSession
+from redraft.batches.loading import Loader
+from redraft.batches.options import BatchOptions
+from redraft.client.asynchronous import AsyncClient, AsyncSession, AsyncTenant
 from redraft.client.batches import AsyncBatch
-from redraft.client.blocking import blocking, documented_as, iterate, takes_arguments_of, wait_for
-from redraft.client.connection import Connection
-from redraft.client.loading import Loader
-from redraft.client.requests import AnyJob, DraftT, InputT, KnownJob, SubmitOptions
-from redraft.client.schedules import AsyncSchedules
-from redraft.client.tenants import AsyncTenant
-from redraft.session.batch import BatchOptions
-from redraft.session.result import DraftT as AnyDraftT
-from redraft.session.result import Event, Result
+from redraft.core.result import DraftT as AnyDraftT, Event, Result
+from redraft.jobs.requests import AnyJob, DraftT, InputT, SubmitOptions
+from redraft.schedules.api import AsyncSchedules
+from redraft.storage.connection import Connection
 
 if TYPE_CHECKING:
+    from redraft.core.settings import Settings
     from redraft.jobs.job import Job
-    from redraft.settings import Settings
+
+P = ParamSpec("P")
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+_END: Any = object()
+
+
+class _Background:
+    """A forked child has none of its parent's threads, so it starts its own."""
+
+    def __init__(self) -> None:
+        self._reset()
+        os.register_at_fork(after_in_child=self._after_fork)
+
+    def _after_fork(self) -> None:
+        if self._loop:
+            gc.freeze()  # collecting the parent's tasks here would close the parent's connections
+        self._reset()
+
+    def _reset(self) -> None:
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._lock = threading.Lock()
+
+    def loop(self) -> asyncio.AbstractEventLoop:
+        with self._lock:
+            if self._loop is None:
+                self._loop = asyncio.new_event_loop()
+                threading.Thread(
+                    target=self._loop.run_forever, name="redraft-client", daemon=True
+                ).start()
+            return self._loop
+
+
+_background = _Background()
+
+
+def wait_for(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine on the background loop, and give its value."""
+    future = asyncio.run_coroutine_threadsafe(coroutine, _background.loop())
+    try:
+        return future.result()
+    except BaseException:  # Ctrl-C must not leave the call running
+        future.cancel()
+        raise
+
+
+def wait_to_the_end(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Like `wait_for`, but after Ctrl-C it lets the coroutine tidy up. A second Ctrl-C does not wait."""
+    begun, ended = threading.Event(), threading.Event()
+
+    async def noting_its_end() -> T:
+        begun.set()
+        try:
+            return await coroutine
+        finally:
+            ended.set()
+
+    try:
+        return wait_for(noting_its_end())
+    finally:
+        if begun.is_set():
+            ended.wait()
+
+
+def blocking(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Any, P], T]:
+    """The same method, for a class that keeps the async object as `_async`."""
+
+    @functools.wraps(method)
+    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return wait_for(method(self._async, *args, **kwargs))
+
+    return call
+
+
+def documented_as(method: Callable[..., Any]) -> Callable[[F], F]:
+    """A decorator with which `help` shows the async method's arguments and docstring."""
+    return cast(Callable[[F], F], functools.wraps(method, assigned=["__doc__"]))
+
+
+def takes_arguments_of(
+    method: Callable[Concatenate[Any, P], Any],
+) -> Callable[[Callable[..., T]], Callable[Concatenate[Any, P], T]]:
+    """Like `documented_as`, and type checkers also see the async method's arguments."""
+    return documented_as(method)
+
+
+def iterate(items: AsyncIterator[T]) -> Iterator[T]:
+    """An async iterator's items, for plain code."""
+
+    async def step() -> T:
+        return await anext(items, _END)
+
+    while (item := wait_for(step())) is not _END:
+        yield item
 
 
 class Session(Generic[DraftT]):
@@ -167,7 +276,7 @@ class Client:
 
     @overload
     def submit(
-        self, job: KnownJob[InputT, DraftT], input: InputT, **options: Unpack[SubmitOptions]
+        self, job: Job[InputT, DraftT], input: InputT, **options: Unpack[SubmitOptions]
     ) -> Session[DraftT]: ...
     @overload
     def submit(self, job: str, input: Any, **options: Unpack[SubmitOptions]) -> Session[Any]: ...
@@ -186,7 +295,7 @@ class Client:
             for row in loader.rows:
                 if loader.take(row):
                     wait_for(loader.send())
-            return Batch(wait_for(loader.finish()))
+            return Batch(AsyncBatch(self._connection, *wait_for(loader.finish())))
         except BaseException as error:
             wait_for(loader.broken_off(error))
             raise

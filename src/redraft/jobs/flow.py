@@ -1,16 +1,22 @@
-"""A job's steps, their phases, and who waits for whom."""
+"""A job's steps and their order, the conversation that they build, and its completion rule."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import inspect
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
-from redraft.errors import InvalidInput
+from redraft.core.attempt import Attempt
+from redraft.core.errors import InvalidInput
+from redraft.core.ids import ATTEMPT_SCOPE, SESSION_SCOPE
+from redraft.core.interruptions import Fail
+from redraft.core.progress import Ruling
+from redraft.core.text import as_text
+from redraft.core.validation import Frozen
+from redraft.jobs.code_hashes import redefines
 from redraft.jobs.functions import UserFunction
-from redraft.jobs.redefining import redefines
-from redraft.llm.request import Role
-from redraft.session.checkpoint_keys import ATTEMPT_SCOPE, SESSION_SCOPE
+from redraft.llm.request import Message, Role
 
 Phase = Literal["pre", "init", "in", "observe", "post"]
 
@@ -18,6 +24,13 @@ _ORDER: dict[Phase, int] = {"pre": 0, "init": 1, "in": 2, "observe": 2, "post": 
 _ROLES: dict[Phase, tuple[Role, ...]] = {
     "init": ("user", "system"),
     "observe": ("system", "user"),
+}
+
+_SAYS: dict[Any, Ruling] = {
+    **{word: word for word in ("pass", "retry", "stop", "review")},
+    True: "pass",
+    False: "retry",
+    None: "policy",
 }
 
 
@@ -109,3 +122,58 @@ class Flow:
                     f"Step '{step.name}' ({step.phase}) cannot wait for '{other}', "
                     f"which runs in a later phase ({self.steps[other].phase})."
                 )
+
+
+class StepOutput(Frozen):
+    """A step's checkpoint: what it returned, and what it did to the history."""
+
+    value: Any = None
+    added: tuple[Message, ...] = ()
+    replaced: bool = False
+    """`added` takes the place of all the messages that the step was given."""
+
+
+def conversation(
+    steps: Iterable[Step], outputs: Mapping[str, StepOutput], seen: Collection[str]
+) -> list[Message]:
+    """The messages for a caller that has waited for the steps named in `seen`.
+
+    It follows the order in which the steps were declared, not that in which they finished.
+    """
+    turns: list[tuple[str, Message]] = []
+    for step in steps:
+        if step.name not in seen or step.phase in ("pre", "post") or step.name not in outputs:
+            continue
+        output = outputs[step.name]
+        added = [(step.name, message) for message in output.added]
+        if output.replaced:
+            turns = added + [turn for turn in turns if turn[0] not in step.sees]
+        else:
+            turns += added
+        if text := as_text(output.value):
+            prefix = f"[Observation from {step.name}]: " if step.phase == "observe" else ""
+            turns.append((step.name, Message(step.role, prefix + text)))
+    return [message for _, message in turns]
+
+
+class CompletionRule:
+    """Asks the user's function, and holds it to the answers that the rules know."""
+
+    def __init__(self, fn: Callable[[list[Attempt]], Any]) -> None:
+        if inspect.iscoroutinefunction(fn):
+            raise InvalidInput(
+                "A completion rule is a plain function: it reads scores and awaits nothing."
+            )
+        self.fn = fn
+
+    def __call__(self, attempts: Sequence[Attempt]) -> Ruling:
+        """Drafts are left out, because a rerun asks again when they have been wiped."""
+        try:
+            said = self.fn([each.model_copy(update={"draft": None}) for each in attempts])
+        except Exception as error:
+            raise Fail(f"The completion rule raised {type(error).__name__}: {error}") from error
+        if not (isinstance(said, str | bool | None) and said in _SAYS):
+            raise Fail(
+                f"The completion rule gave {said!r}. It must give 'pass', 'retry', 'stop', 'review' or None."
+            )
+        return _SAYS[said]

@@ -6,6 +6,7 @@ import asyncio
 import contextvars
 import functools
 import inspect
+import json
 import sys
 import threading
 import typing
@@ -13,10 +14,13 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 from typing_extensions import Format, get_annotations
 
-from redraft.errors import InvalidInput
+from redraft.core.errors import InvalidInput, explain
+from redraft.core.images import pictures_in
+from redraft.llm.json_replies import json_in
+from redraft.llm.replies import UnusableReply
 
 event_loop: contextvars.ContextVar[asyncio.AbstractEventLoop] = contextvars.ContextVar("event_loop")
 """Set in the thread of a plain function: the loop that its pass runs on."""
@@ -164,3 +168,46 @@ def adapter(annotation: Any) -> TypeAdapter[Any]:
             del _adapters[next(iter(_adapters))]
         _adapters[key] = built
     return built
+
+
+def plain(adapter: TypeAdapter[Any], value: Any) -> Any:
+    """`value` as JSON types. Raises `ValidationError` if it does not fit."""
+    return adapter.dump_python(
+        adapter.validate_python(value), mode="json", by_alias=True, round_trip=True
+    )
+
+
+def plain_with_pictures(adapter: TypeAdapter[Any], value: Any) -> Any:
+    """Like `plain`, but pictures stay as they are for `encode`. As JSON, pydantic takes bytes for text."""
+    checked = adapter.validate_python(value)
+    mode: Any = "python" if pictures_in(checked) else "json"
+    return adapter.dump_python(checked, mode=mode, by_alias=True, round_trip=True)
+
+
+def typed(adapter: TypeAdapter[Any], value: Any) -> Any:
+    """The reverse of `plain`. It goes through JSON so that strict types accept their own dumps."""
+    if isinstance(value, str) and adapter.core_schema["type"] in ("str", "any"):
+        return adapter.validate_python(value)
+    return adapter.validate_json(json.dumps(value), by_alias=True, by_name=True)
+
+
+def parse_reply(adapter: TypeAdapter[Any], text: str) -> Any:
+    """A typed value from a model's text. One that is not an object may come as {"value": ...}."""
+    try:
+        value = json_in(text)
+    except ValueError as error:
+        value, fault = text.strip(), f"The reply is not valid JSON: {error}."
+    else:
+        fault = ""
+    try:
+        return typed(adapter, value)
+    except ValidationError as error:
+        problem = error
+    if isinstance(value, dict) and value.keys() == {"value"}:
+        try:
+            return typed(adapter, value["value"])
+        except ValidationError as error:
+            problem = error
+    raise UnusableReply(
+        "malformed", fault or f"The reply does not fit the required type: {explain(problem)}.", text
+    )

@@ -1,4 +1,4 @@
-"""`Job`: a named recipe of a generator, scorers and a policy."""
+"""`Job`: a generator with its types, its scorers, its steps and its policy."""
 
 from __future__ import annotations
 
@@ -7,32 +7,34 @@ import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar, Unpack, cast, overload
 
-from redraft.errors import InvalidInput
-from redraft.jobs.code_hashes import function_hash, keywords_in
-from redraft.jobs.completion import CompletionRule
-from redraft.jobs.flow import Flow, Phase
-from redraft.jobs.functions import UserFunction
-from redraft.jobs.inputs import check_fields, fields_read
-from redraft.jobs.redefining import cell_hash, cell_run, redefines
-from redraft.jobs.rescoring import Rescorer
-from redraft.jobs.scorer import ReadyMade, Scorer, named_scorers, tidying_id
-from redraft.jobs.typed_job import DraftT, InputT, TypedJob
+from pydantic import TypeAdapter, ValidationError
+
+from redraft.checks.draft_schema import Shape, closed
+from redraft.checks.scorer import ReadyMade, Scorer, named_scorers, tidying_id
+from redraft.checks.spec import BUILT_IN_FIELDS, CheckSpec
+from redraft.core.errors import InvalidInput, explain
+from redraft.core.fleet import DEFAULT_QUEUE
+from redraft.core.ids import digest
+from redraft.core.images import with_bytes
+from redraft.core.interruptions import Fail
+from redraft.core.job_spec import Description, Recipe
+from redraft.core.policy import Policy
+from redraft.core.result import Result
+from redraft.core.validation import check_name
+from redraft.jobs.code_hashes import cell_hash, cell_run, function_hash, keywords_in, redefines
+from redraft.jobs.flow import CompletionRule, Flow, Phase
+from redraft.jobs.functions import UserFunction, adapter, plain, plain_with_pictures, typed
+from redraft.jobs.inputs import check_fields, fields_not_text, fields_read, fit, ignored_fields
 from redraft.llm.request import Role
-from redraft.session.checks import BUILT_IN_FIELDS, CheckSpec
-from redraft.session.fleet import DEFAULT_QUEUE
-from redraft.session.identity import digest
-from redraft.session.limits import check_name
-from redraft.session.policy import Policy
-from redraft.session.recipe import Description, Recipe
-from redraft.session.record import Record
-from redraft.session.setbacks import Fail
-from redraft.session.shape import Shape
-from redraft.tables.cells import fields_not_text, ignored_fields
 
 if TYPE_CHECKING:
-    from redraft.settings import Settings
+    from redraft.core.settings import Settings
+
+InputT = TypeVar("InputT")
+DraftT = TypeVar("DraftT")
 
 log = logging.getLogger("redraft.job")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -50,7 +52,7 @@ class StepOptions(TypedDict, total=False):
     tries: int | None
 
 
-class Job(TypedJob[InputT, DraftT]):
+class Job(Generic[InputT, DraftT]):
     """A generator with its scorers, checks, steps and policy. `@app.job` makes one."""
 
     def __init__(
@@ -206,6 +208,58 @@ class Job(TypedJob[InputT, DraftT]):
 
     # The rest is for the pass and the client.
 
+    @cached_property
+    def input_type(self) -> TypeAdapter[InputT]:
+        """The type of the job's input."""
+        return adapter(self.generator.input_type)
+
+    @cached_property
+    def _draft_schema(self) -> dict[str, Any]:
+        try:
+            return closed(self.generator.returns.json_schema())
+        except Exception:  # a type with no JSON Schema allows any edit
+            return {}
+
+    def text_as_draft(self, text: Any) -> Any:
+        """The text of a reply that was not usable, if the job's drafts are text. Else None."""
+        try:
+            return plain(self.generator.returns, text) if text else None
+        except ValidationError:
+            return None
+
+    def plain_input(self, input: InputT) -> Any:
+        """The input, validated, as JSON values. Raises `InvalidInput`."""
+        try:
+            return plain_with_pictures(self.input_type, input)
+        except ValidationError as error:
+            raise self._invalid_input(error) from None
+
+    def typed_input(self, stored: Any, *, row: bool) -> InputT:
+        """A stored input in the job's own type. A `row`'s cells are fitted to the fields first."""
+        try:
+            value: InputT = typed(self.input_type, fit(stored, self.input_type) if row else stored)
+        except ValidationError as error:
+            raise self._invalid_input(error) from None
+        return cast(InputT, with_bytes(value))
+
+    def typed_draft(self, stored: Any) -> Any:
+        """A stored draft in the job's own type. One from before the type changed stays as it is."""
+        try:
+            return None if stored is None else typed(self.generator.returns, stored)
+        except ValidationError:
+            return stored
+
+    def typed_result(self, result: Result) -> Result[DraftT]:
+        """The result with its output in the job's own type."""
+        if result.plan:
+            return result.model_copy(
+                update={"output": [*map(self.typed_draft, result.output or ())]}
+            )
+        return result.model_copy(update={"output": self.typed_draft(result.output)})
+
+    def _invalid_input(self, error: ValidationError) -> InvalidInput:
+        return InvalidInput(f"The input does not fit the job '{self.name}': {explain(error)}.")
+
     @property
     def has_post_steps(self) -> bool:
         """Whether anything runs after the verdict."""
@@ -272,12 +326,6 @@ class Job(TypedJob[InputT, DraftT]):
         """Whether a function of the user's makes its checks, so that only running that shows them."""
         return any(callable(entry) and not _is_ours(entry) for entry in self._scorers)
 
-    def rescorer(
-        self, record: Record, input: Any, judge_model: str | None, *, everything: bool
-    ) -> Rescorer:
-        """What scores a row's stored drafts again, under `input` and the job's present checks."""
-        return Rescorer(self, record, input, judge_model, everything=everything)
-
     def scoring_for(self, input: InputT) -> list[Scorer | ReadyMade]:
         """The job's scorers and checks for this input, in the order in which they were added."""
         scoring = [entry(input) if callable(entry) else entry for entry in self._scorers]
@@ -311,12 +359,14 @@ def _is_ours(function: object) -> bool:
 
 
 def described(jobs: Mapping[str, Job[Any, Any]], settings: Settings) -> dict[str, Description]:
-    """What a worker tells the fleet of each job. Every client knows the shapes of the built-in ones."""
+    """What a worker tells the fleet of each job."""
     return {
         name: Description(
             job.recipe(settings),
             job.has_post_steps,
-            None if _is_ours(job.generator.fn) else job.shape(),
+            ""
+            if _is_ours(job.generator.fn)
+            else job.shape().model_dump_json(exclude_defaults=True),
         )
         for name, job in jobs.items()
     }

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Collection, Mapping, Sequence
+import os
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from redraft.errors import InvalidInput
-from redraft.session.checks import TERMS, CheckSpec, as_row_fields, valid_checks
-from redraft.session.pictures import PROMPT_IMAGES
-from redraft.session.policy import Policy, check_overrides, overlaid
-from redraft.tables.defaults import Defaults
-from redraft.tables.files import read_rows
-from redraft.tables.frames import FrameTable
-from redraft.tables.rows import Row, Table
-from redraft.tables.toml_files import read_toml
+from pydantic import BaseModel
+
+from redraft.checks.spec import TERMS, CheckSpec, as_row_fields, valid_checks
+from redraft.core.errors import InvalidInput
+from redraft.core.images import PROMPT_IMAGES
+from redraft.core.policy import Overrides, Policy, check_overrides, overlaid
+from redraft.files.decoding import read_toml
+from redraft.files.frames import FrameTable
+from redraft.files.read import read_rows
+from redraft.files.rows import Row, Table
+from redraft.files.templates import Defaults
 
 _TEXTS = ("prompt", "system")
 _PICTURES = ("image", "images")
@@ -116,3 +119,28 @@ def _check_known(table: Mapping[str, Any], known: Collection[str], where: str) -
         else:
             advice = f"The keys are: {', '.join(known)}."
         raise InvalidInput(f"There is no key '{key}'{where}. {advice}")
+
+
+if TYPE_CHECKING:
+    pass
+
+
+def for_rows(path: Any, rows: Any, policy: Overrides | None) -> tuple[Table, Overrides]:
+    """The rows and the policy to submit to `generate`. `rows` is a file's path, a frame or some dicts."""
+    if isinstance(rows, Table | Mapping | bytes) or not isinstance(rows, Iterable | os.PathLike):
+        raise InvalidInput(
+            "With a job file, give the rows as a file's path, a frame or a list of dicts."
+        )
+    file = read_job_file(path)
+    return file.rows(rows), overlaid(file.policy, check_overrides(policy))
+
+
+def for_input(path: Any, input: Any, policy: Overrides | None) -> tuple[str, Any, Overrides]:
+    """The same for one input, which is a dict or a model."""
+    file = read_job_file(path)
+    if isinstance(input, BaseModel):
+        input = input.model_dump(mode="json")
+    row = file.row(dict(input) if hasattr(input, "keys") else input)  # a frame's row too
+    if row.error:
+        raise InvalidInput(f"The input does not fit {path}: {row.error}")
+    return "generate", row.input, overlaid(file.policy, check_overrides(policy))

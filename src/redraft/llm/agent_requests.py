@@ -10,10 +10,10 @@ from pydantic_ai import messages as ai
 from pydantic_ai.models import ModelRequestParameters
 from pydantic_core import to_json
 
+from redraft.core.calls import Turn
+from redraft.core.images import data_url, short_name
+from redraft.core.validation import well_formed
 from redraft.llm.request import Message, Role
-from redraft.session.limits import well_formed
-from redraft.session.pictures import data_url, short_name
-from redraft.session.transcript import Turn
 
 _TOOL_PREAMBLE = 1000
 """A provider puts a prompt of its own around the tools. Anthropic's is the longest."""

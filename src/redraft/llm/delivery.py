@@ -1,15 +1,88 @@
-"""Whether a model can take calls at half price, as far as that shows without calling it."""
+"""Half-price delivery: which models offer it, and a deferred call and its result as they are stored."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import json
+import re
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
 
+from pydantic_core import to_jsonable_python
+
+from redraft.core.attempt import Flaw
+from redraft.core.status import Reason
+from redraft.core.validation import Frozen
+from redraft.llm.billing import Billed
 from redraft.llm.prices import Prices
-from redraft.llm.request import LOCAL
+from redraft.llm.request import LOCAL, Reply, Request, message
 from redraft.llm.routes import route_to
 
 if TYPE_CHECKING:
-    from redraft.settings import Settings
+    from redraft.core.settings import Settings
+
+BATCH = "batch"
+"""The tier that such a call is billed in."""
+QUEUE_IS_FULL = re.compile("token_limit_exceeded|request_limit_exceeded|enqueued", re.IGNORECASE)
+"""How a provider says that it has too much of an account's work waiting."""
+_STORED = ("model", "max_tokens", "timeout", "schema", "settings", "main_model")
+
+
+class Terms(NamedTuple):
+    """What a call was asked with: its output limits, how often it may fail, and its model."""
+
+    limit: int
+    ceiling: int
+    most_failures: int
+    model: str
+    asked: str
+    """A hash of the request and, if it is one of the ladder's, its model."""
+
+
+class Returned(Frozen):
+    """What came back for a call: a reply, a flaw that left no reply, or a failure with its message."""
+
+    terms: Terms
+    granted: int
+    """The output limit that it was sent with."""
+    text: str = ""
+    finish_reason: str | None = None
+    reasoned: bool = False
+    billed: Billed = Billed()
+    flaw: Flaw | None = None
+    failure: Reason | None = None
+
+    @property
+    def reply(self) -> Reply:
+        """The reply, as a call that was made at once would have given it."""
+        return Reply(
+            self.text, finish_reason=self.finish_reason, reasoned=self.reasoned, billed=self.billed
+        )
+
+    def stored(self) -> str:
+        """As JSON. Its text may hold half a surrogate pair, which pydantic would refuse."""
+        return json.dumps(self.model_dump(exclude_defaults=True))
+
+
+def could_be_too_large(refusal: str, most_tokens: int) -> bool:
+    """Whether one call of up to so many tokens may be more than the queue that refused it can ever take."""
+    if not re.search("enqueued|token_limit", refusal, re.IGNORECASE):
+        return False
+    limit = re.search(r"limit: (\d[\d,]*)", refusal, re.IGNORECASE)
+    return not limit or most_tokens > int(limit[1].replace(",", ""))
+
+
+def stored_request(request: Request) -> str:
+    """A request as JSON, so that any worker can send it."""
+    fields = {name: getattr(request, name) for name in _STORED}
+    turns = [(each.role, each.content, each.images) for each in request.messages]
+    return json.dumps(fields | {"messages": turns}, default=to_jsonable_python)
+
+
+def read_request(stored: str, max_tokens: int) -> Request:
+    """The reverse of `stored_request`, with the output limit that the call was granted."""
+    fields = json.loads(stored)
+    messages = [message(*each) for each in fields.pop("messages")]
+    return replace(Request(messages=messages, **fields), max_tokens=max_tokens)
 
 
 def no_batch_api(model: str) -> str:

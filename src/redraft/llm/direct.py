@@ -15,16 +15,13 @@ from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
+from redraft.core.validation import clip
 from redraft.llm.billing import billed_in, with_charges
-from redraft.llm.choices import first_choice, has_only_an_ending
 from redraft.llm.connections import Connections, no_reply
-from redraft.llm.errors import ErrorReply
-from redraft.llm.headers import used_up_for
-from redraft.llm.quirks import Quirks
+from redraft.llm.errors import ErrorReply, first_choice, has_only_an_ending, used_up_for
+from redraft.llm.quirks import Quirks, strict_turns
 from redraft.llm.request import Message, Reply, Request
 from redraft.llm.routes import Route
-from redraft.llm.turns import strict_turns
-from redraft.session.limits import clip
 
 _JSON = json.JSONEncoder(ensure_ascii=False)
 _SETTINGS = {"temperature", "top_p", "seed", "presence_penalty", "frequency_penalty"}

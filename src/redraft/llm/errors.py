@@ -1,6 +1,6 @@
 """Reads a provider's error: its words, its wait, and a first guess at its cause.
 
-The guess is only a hint, because wordings change faster than any table. context/call_reports.py
+The guess is only a hint, because wordings change faster than any table. engine/call_reports.py
 goes by what happens to other calls.
 
 It knows the errors of pydantic-ai and of the providers' own SDKs, so a job that brings its own
@@ -12,20 +12,28 @@ from __future__ import annotations
 
 import json
 import re
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from datetime import datetime
+from email.utils import parsedate_to_datetime
 from typing import Any, Literal
 
+from redraft.core.ids import digest
+from redraft.core.interruptions import NamedFailure, Outage
+from redraft.core.status import Reason
+from redraft.core.validation import MAX_SECONDS, clip
 from redraft.llm.billing import Billed, billed_in
-from redraft.llm.headers import retry_after, seconds_in, used_up_for
 from redraft.llm.replies import FEEDBACK, UnusableReply
 from redraft.llm.request import Request
-from redraft.session.identity import digest
-from redraft.session.limits import clip
-from redraft.session.setbacks import NamedFailure, Outage
-from redraft.session.status import Reason
-from redraft.session.stumbles import Kind
+
+Kind = Literal[
+    "unavailable", "crash", "lost", "timeout", "crowded", "denied", "rejected", "refused"
+]
+"""How a call failed: as only a server does (503), as an input can cause (500), the same with a
+reply that may have been billed, by outlasting its pass, for lack of room beside other calls, with
+a 403 or 404 that gives no reason, with such a 400, or at a rate limit."""
 
 Cause = Literal[
     "rate_limit",
@@ -92,6 +100,10 @@ _ADVICE: dict[Cause, tuple[str, str]] = {
         "Correct the model's name or the server's URL, and the calls go out again.",
     ),
 }
+
+_SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+_SPAN = re.compile(r"(\d+(?:\.\d+)?)(ms|s|m|h)")
+_EPOCH = 10**9
 
 
 @dataclass(eq=False)
@@ -294,3 +306,54 @@ def _wait(reply: ErrorReply) -> float | None:
     said = [*filter(None, delays), *_SAID_WAIT.findall(reply.message), ""]
     waits = (retry_after(reply.headers), seconds_in(str(said[0])), used_up_for(reply.headers))
     return next((wait for wait in waits if wait is not None), None)
+
+
+def retry_after(headers: Mapping[str, str]) -> float | None:
+    """The seconds that a provider asks us to wait. Names are in lower case."""
+    precise = headers.get("retry-after-ms")
+    return seconds_in(f"{precise}ms" if precise else headers.get("retry-after", ""))
+
+
+def used_up_for(headers: Mapping[str, str], input: int = 0, output: int = 0) -> float | None:
+    """The seconds until the rate limit has room again, if it has none for one more such call."""
+    needs = {"input": input, "output": output, "tokens": input + output}
+    waits = []
+    for name, left in headers.items():
+        if "ratelimit" in name and "remaining" in name and left.isdecimal():
+            needed = next((tokens for kind, tokens in needs.items() if kind in name), 1)
+            if int(left) < max(1, needed):
+                waits.append(seconds_in(headers.get(name.replace("remaining", "reset"), "")))
+    return max(filter(None, waits), default=None)
+
+
+def seconds_in(text: str) -> float | None:
+    """A wait as providers write it: "20", "6m0s", a date, or a time since 1970."""
+    seconds = None
+    if re.fullmatch(r"\d+(\.\d+)?", text := text.strip()):
+        seconds = float(text)
+        if seconds > _EPOCH:
+            seconds = (seconds / 1000 if seconds > 1000 * _EPOCH else seconds) - time.time()
+    elif text and not _SPAN.sub("", text):
+        seconds = sum(float(amount) * _SECONDS_IN[unit] for amount, unit in _SPAN.findall(text))
+    elif text:
+        for parse in (datetime.fromisoformat, parsedate_to_datetime):
+            with suppress(ValueError):
+                seconds = parse(text).timestamp() - time.time()
+    return None if seconds is None else min(max(0.0, seconds), MAX_SECONDS)
+
+
+def first_choice(body: Any, headers: Mapping[str, str]) -> Mapping[str, Any]:
+    """The choice, or nothing. Raises `ErrorReply` if it is an error, as OpenRouter's can be."""
+    choices = body.get("choices") if isinstance(body, Mapping) else None
+    choice = choices[0] if isinstance(choices, list) and choices else None
+    if not isinstance(choice, Mapping):
+        return {}
+    if choice.get("error"):
+        error = {"error": choice["error"], "usage": body.get("usage")}
+        raise ErrorReply(200, error, headers, midway=True)
+    return choice
+
+
+def has_only_an_ending(choice: Mapping[str, Any]) -> bool:
+    """Whether it says why it ended and has no message, as a filtered one may."""
+    return bool(choice.get("finish_reason")) and not choice.get("message") and "text" not in choice

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import asyncio
 import importlib
-from collections import Counter, defaultdict
+import math
+from collections import Counter, defaultdict, deque
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
@@ -16,25 +17,29 @@ from typing import TYPE_CHECKING, Any
 
 from dotenv import load_dotenv
 
-from redraft.errors import RedraftError
+from redraft.core.errors import RedraftError
+from redraft.core.interruptions import NamedFailure
+from redraft.core.status import Reason
 from redraft.llm.delivery import no_batch_api
 from redraft.llm.errors import classify_error
 from redraft.llm.quirks import Quirks
-from redraft.llm.ramp import Ramp
 from redraft.llm.request import LOCAL, Reply, Request
 from redraft.llm.routes import Route, route_to
-from redraft.session.setbacks import NamedFailure
-from redraft.session.status import Reason
 
 if TYPE_CHECKING:
     from pydantic_ai.models import Model
 
+    from redraft.core.settings import Settings
     from redraft.llm.connections import Connections
     from redraft.llm.direct import DirectClient
     from redraft.llm.local import LocalModel
     from redraft.llm.provider_batches import ProviderBatches
     from redraft.llm.providers import Providers, SdkClient
-    from redraft.settings import Settings
+
+_FIRST_WAVE, _IDLE_SECONDS = 6, 15
+_FIRST_REST, _REST = 0.25, 0.08
+"""The first wave has to connect, too."""
+_SHORTEST_RUN, _LONGEST_RUN = 4, 10
 
 
 class Gateway:
@@ -183,3 +188,68 @@ class Gateway:
             self._imports[name] = asyncio.ensure_future(importing)
         module = self._imports[name]
         return module.result() if module.done() else await asyncio.shield(module)
+
+
+class Withdrawn(Exception):
+    """A call was not sent, because the provider refused others while it waited for its turn."""
+
+
+class Ramp:
+    """The turns of one process's calls to one model.
+
+    They go out in growing waves. A provider's limit shows only in its refusals, and hundreds of
+    calls sent at once would nearly all be refused before the first of those came back.
+    """
+
+    def __init__(self) -> None:
+        self.is_overrun = False
+        """The latest refusal was one of a run that chance does not explain."""
+        self._used = self._widens_at = -math.inf
+        self._allowed = self._sent = self._stops = 0
+        self._refused: deque[int] = deque(maxlen=10 * _LONGEST_RUN)
+
+    async def turn(self, delay: float) -> int:
+        """Wait for this call's turn, and for at least `delay` seconds. Gives its number, or raises `Withdrawn`."""
+        stops = self._stops
+        if monotonic() - self._used > _IDLE_SECONDS:
+            self._allowed, self._sent, self._widens_at = _FIRST_WAVE, 0, monotonic() + _FIRST_REST
+            self._refused.clear()
+        self._used = monotonic()
+        if delay:
+            await asyncio.sleep(delay)
+        while wait := self._time_to_room():
+            await asyncio.sleep(wait)
+            if self._stops != stops:
+                raise Withdrawn
+        self._sent += 1
+        return self._sent
+
+    def refused(self, number: int) -> None:
+        """Note a refusal. The more calls there have been, the longer the runs that come by chance."""
+        self._refused.append(number)
+        run = min(_SHORTEST_RUN + number // 12, _LONGEST_RUN)
+        self.is_overrun = (
+            self._most_within(run, number) >= run or self._most_within(run + 2, number) > run
+        )
+        if self.is_overrun:
+            self.stop()
+
+    def stop(self) -> None:
+        """Withdraw the calls that are waiting for their wave. The fleet's pace takes over from here."""
+        self._stops += 1
+
+    def _most_within(self, calls: int, number: int) -> int:
+        """The most refusals among any so many calls in a row that include this one."""
+        refused = {each for each in self._refused if abs(each - number) < calls}
+        starts = range(number - calls + 1, number + 1)
+        return max(len(refused.intersection(range(first, first + calls))) for first in starts)
+
+    def _time_to_room(self) -> float:
+        """Each rest counts from when its wave really left, so a busy process does not skip any."""
+        if self._sent < self._allowed:
+            return 0
+        if (now := monotonic()) < self._widens_at:
+            return self._widens_at - now
+        self._allowed += max(2, self._allowed - 3 * len(self._refused))
+        self._widens_at = now + _REST
+        return 0

@@ -10,11 +10,11 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from redraft.errors import import_extra
+from redraft.core.errors import import_extra
+from redraft.core.interruptions import NamedFailure
+from redraft.core.status import Reason
+from redraft.llm.quirks import strict_turns
 from redraft.llm.request import Reply, Request
-from redraft.llm.turns import strict_turns
-from redraft.session.setbacks import NamedFailure
-from redraft.session.status import Reason
 
 _BATCH_SIZE = 8
 _GATHER_SECONDS = 0.05

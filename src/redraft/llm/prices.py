@@ -12,13 +12,13 @@ from datetime import datetime, timedelta
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from redraft.core.attempt import Usage
 from redraft.llm.billing import Billed
 from redraft.llm.request import LOCAL
 from redraft.llm.routes import route_to
-from redraft.session.attempt import Usage
 
 if TYPE_CHECKING:
-    from redraft.settings import Settings
+    from redraft.core.settings import Settings
 
 # Any other model on an unknown server may be someone's own copy, though a company sells it by that name.
 _CLOSED_WEIGHTS = re.compile(

@@ -13,9 +13,9 @@ from pydantic_ai import exceptions
 from pydantic_ai.direct import _break_special_tokens
 from pydantic_ai.models.batch import Batch, BatchRequest, BatchResult, EncodedBatchRequest
 
-from redraft.llm import wire
+from redraft.llm import sdk_transport
 from redraft.llm.billing import billed_in
-from redraft.llm.deferred import BATCH, QUEUE_IS_FULL
+from redraft.llm.delivery import BATCH, QUEUE_IS_FULL
 from redraft.llm.errors import ErrorReply, classify_error
 from redraft.llm.providers import SdkClient, prepared, reply_of
 from redraft.llm.quirks import Quirks
@@ -163,7 +163,7 @@ class ProviderBatches:
 
     async def _why_it_failed(self, batch: Batch) -> ErrorReply | None:
         """Google's SDK drops the error of a job, so it is read from the response itself."""
-        with wire.listening() as heard:
+        with sdk_transport.listening() as heard:
             await self._model.batch_status(batch)
         if not isinstance(error := heard.last_with("error").get("error"), dict):
             return None

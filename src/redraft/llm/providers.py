@@ -18,19 +18,16 @@ from pydantic_ai.providers import Provider, infer_provider, infer_provider_class
 from pydantic_ai.providers.openai_compatible import OpenAICompatibleProvider
 from pydantic_ai.settings import ModelSettings
 
-from redraft.llm import transport, wire
+from redraft.core.interruptions import NamedFailure
+from redraft.core.status import Reason
+from redraft.llm import sdk_transport
 from redraft.llm.agent_requests import tool_calls_in
 from redraft.llm.billing import Billed, billed_in, with_charges
-from redraft.llm.choices import first_choice, has_only_an_ending
 from redraft.llm.connections import Connections
-from redraft.llm.errors import ErrorReply
-from redraft.llm.headers import used_up_for
-from redraft.llm.quirks import Quirks
+from redraft.llm.errors import ErrorReply, first_choice, has_only_an_ending, used_up_for
+from redraft.llm.quirks import Quirks, strict_turns
 from redraft.llm.request import Message, Reply, Request
 from redraft.llm.routes import Route
-from redraft.llm.turns import strict_turns
-from redraft.session.setbacks import NamedFailure
-from redraft.session.status import Reason
 
 _VERTEX_TIERS = {"ON_DEMAND_FLEX": "flex", "ON_DEMAND_PRIORITY": "priority"}
 
@@ -76,8 +73,8 @@ class Providers:
                 raise NamedFailure(Reason.BAD_MODEL, message) from None
             # A provider has no public way to reach its HTTP client.
             if http := getattr(model.provider, "_own_http_client", None):
-                wire.tap(http)
-                transport.reroute(http, self._connections)
+                sdk_transport.tap(http)
+                sdk_transport.reroute(http, self._connections)
             if isinstance(model, OpenAIChatModel):
                 _ = model.client.chat.completions  # the SDK takes a while to import these
             self._clients[key] = SdkClient(model)
@@ -112,7 +109,7 @@ def _named(route: Route) -> Model:
 
 
 async def _call(client: SdkClient, request: Request, quirks: Quirks) -> Reply:
-    with wire.listening() as heard:
+    with sdk_transport.listening() as heard:
         try:
             response = await _response(client, request, quirks)
         except (exceptions.ModelAPIError, exceptions.UnexpectedModelBehavior) as error:
@@ -216,7 +213,7 @@ async def _response(client: SdkClient, request: Request, quirks: Quirks) -> mess
         return stream.get()
 
 
-def _billed(response: messages.ModelResponse, heard: wire.Wire, *, chat: bool) -> Billed:
+def _billed(response: messages.ModelResponse, heard: sdk_transport.Wire, *, chat: bool) -> Billed:
     """Compatible servers each add to the usage in their own way, so theirs is read as it was sent."""
     body, details = heard.last_with("usage"), response.provider_details or {}
     sent = billed_in(body.get("usage"))

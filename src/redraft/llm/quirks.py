@@ -1,20 +1,23 @@
-"""The ways in which servers differ that only a rejection shows. Each is learnt once for a model."""
+"""The ways in which servers differ, such as strict chat templates. Each is learnt once for a model."""
 
 from __future__ import annotations
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from redraft.core.ids import digest
 from redraft.llm.errors import classify_error
-from redraft.llm.request import Request
-from redraft.session.identity import digest
+from redraft.llm.request import Message, Request, message
 
 _ABOUT_THE_SCHEMA = re.compile("schema|response_format|grammar|structured output", re.IGNORECASE)
 _ABOUT_THE_SYSTEM_ROLE = re.compile(
     "system role not supported|developer instruction is not enabled|roles must alternate",
     re.IGNORECASE,
 )
+
+_OPENING = Message("user", "Begin.")
 
 
 @dataclass(frozen=True)
@@ -60,3 +63,23 @@ def _is_misuse(error: BaseException) -> bool:
 
 def _schema_id(request: Request) -> str:
     return digest(json.dumps(request.schema))
+
+
+def strict_turns(messages: Sequence[Message], *, system_role: bool = True) -> list[Message]:
+    """One system message first, and then user and assistant in turn, starting with a user's.
+
+    Without `system_role`, the system's text opens the first user message.
+    """
+    said = [each for each in messages if each.content.strip() or each.images]
+    system = "\n\n".join(each.content for each in said if each.role == "system")
+    others = [each for each in said if each.role != "system"]
+    if system and not (system_role and others):
+        system, others = "", [Message("user", system), *others]
+    turns = [] if others and others[0].role == "user" else [_OPENING]
+    for each in others:
+        if turns and (last := turns[-1]).role == each.role:
+            text = "\n\n".join(filter(None, [last.content, each.content]))
+            turns[-1] = message(each.role, text, last.images + each.images)
+        else:
+            turns.append(each)
+    return [Message("system", system), *turns] if system else turns

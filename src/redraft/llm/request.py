@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from pydantic_ai.messages import ModelMessage, ModelResponse
     from pydantic_ai.models import Model, ModelRequestParameters
 
-    from redraft.session.transcript import Turn
+    from redraft.core.calls import Turn
 
 Role = Literal["system", "user", "assistant"]
 LOCAL = "local:"

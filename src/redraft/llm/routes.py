@@ -6,11 +6,11 @@ import os
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from redraft.session.setbacks import NamedFailure
-from redraft.session.status import Reason
+from redraft.core.interruptions import NamedFailure
+from redraft.core.status import Reason
 
 if TYPE_CHECKING:
-    from redraft.settings import Settings
+    from redraft.core.settings import Settings
 
 
 @dataclass(frozen=True, slots=True)

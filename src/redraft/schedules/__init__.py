@@ -1,1 +1,1 @@
-"""What workers do for schedules: start each tick that comes due, and carry it out."""
+"""Batches that run on a cron schedule."""

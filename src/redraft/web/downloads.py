@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 from fastapi.responses import StreamingResponse
 
-from redraft.session.batch import short_name
+from redraft.batches.models import short_name
 
 MEDIA_TYPES = {
     "jsonl": "application/x-ndjson",

@@ -15,13 +15,13 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from redraft.errors import Unavailable
-from redraft.session.origins import is_from_another_site, url_part
+from redraft.core.errors import Unavailable
+from redraft.web.origins import is_from_another_site, url_part
 from redraft.web.problems import problem, too_large
 
 if TYPE_CHECKING:
     from redraft.client.asynchronous import AsyncClient
-    from redraft.settings import Settings
+    from redraft.core.settings import Settings
 
 COOKIE = "redraft_console"
 SIGN_IN_SECONDS = 12 * 3600

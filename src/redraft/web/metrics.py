@@ -13,8 +13,8 @@ from prometheus_client.core import (
     Metric,
 )
 
-from redraft.session.attempt import NANO
-from redraft.session.fleet import Overview
+from redraft.core.attempt import NANO
+from redraft.reports.overview import Overview
 from redraft.web.api.bodies import Api
 
 router = APIRouter()

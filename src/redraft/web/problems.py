@@ -11,8 +11,8 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from redraft.errors import Conflict, InvalidInput, NotFound, RedraftError, Unavailable
-from redraft.session.limits import TooLarge, clip
+from redraft.core.errors import Conflict, InvalidInput, NotFound, RedraftError, Unavailable
+from redraft.core.validation import TooLarge, clip
 
 MEDIA_TYPE = "application/problem+json"
 HANDLED = (RedraftError, RequestValidationError, HTTPException)

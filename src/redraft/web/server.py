@@ -12,19 +12,23 @@ from fastapi.params import Query
 from fastapi.security import HTTPBearer
 
 from redraft.client.asynchronous import AsyncClient
-from redraft.errors import InvalidInput, Unavailable
+from redraft.core.errors import InvalidInput, Unavailable
 from redraft.web import metrics, problems
 from redraft.web.api import batches, sessions, tenants
 from redraft.web.api.bodies import Api
-from redraft.web.console import batches as batch_pages
-from redraft.web.console import pages, reviews, sign_in
-from redraft.web.console import sessions as session_pages
+from redraft.web.console import (
+    batches as batch_pages,
+    pages,
+    reviews,
+    sessions as session_pages,
+    sign_in,
+)
 from redraft.web.console.rendering import plain_page
 from redraft.web.guard import Guard
 
 if TYPE_CHECKING:
+    from redraft.core.settings import Settings
     from redraft.jobs.job import Job
-    from redraft.settings import Settings
 
 _BODY_FACTOR = 4
 _NOT_PAGES = ("/v1/", "/health", "/metrics", "/openapi.json")

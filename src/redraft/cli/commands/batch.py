@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
-from redraft.cli import files, loading, options, values
+from redraft.cli import files, loading, options, options as values
 from redraft.cli.help import ManyOptions
 from redraft.cli.output.terminal import one_line, say, say_json, table
-from redraft.session.status import Status
-from redraft.session.text import counted
+from redraft.core.status import Status
+from redraft.core.text import counted
 
 if TYPE_CHECKING:
-    from redraft.session.batch import BatchStatus
+    from redraft.batches.models import BatchStatus
 
 
 def batch_name(ctx: click.Context, parameter: click.Parameter, name: str | None) -> str | None:
@@ -62,9 +62,9 @@ def submit(
 ) -> int:
     """Hand FILE to the workers, and return. Submitted again, only what a change touches runs."""
     from redraft.builtin.jobs import BUILT_IN
-    from redraft.cli.output import progress
-    from redraft.cli.output.projection import report_sample
-    from redraft.report.submitted import say_submitted
+    from redraft.cli.output import batch as progress
+    from redraft.cli.output.batch import report_sample
+    from redraft.reports.progress import say_submitted
 
     job, given = files.job_given(job)
     known = BUILT_IN.get(job)
@@ -103,7 +103,7 @@ def submit(
 @options.redis
 def ls(as_json: bool) -> None:
     """List the most recent batches."""
-    from redraft.report.formatting import cost_of, words
+    from redraft.reports.formatting import cost_of, words
 
     found = loading.connect().batches()
     if as_json:
@@ -142,7 +142,7 @@ def status(name: str, as_json: bool) -> None:
 @options.as_json
 def wait(name: str, timeout: float | None, as_json: bool) -> int:
     """Wait until a batch ends or pauses. Exits 0 if every row ended passed or exhausted."""
-    from redraft.cli.output import progress
+    from redraft.cli.output import batch as progress
 
     client = loading.connect()
     _say_status(ended := progress.follow(client, client.batch(name), timeout=timeout), as_json)
@@ -254,10 +254,10 @@ def report(
     name: str, html: Path | None, what_if: tuple[str, ...], wanted: float, as_json: bool
 ) -> None:
     """Show what passed, what it cost, and what to change. Calls no model."""
-    from redraft.cli.output.report import say_report
-    from redraft.report.page import report_page
-    from redraft.tables.export import check_not_input
-    from redraft.tables.replacing import replacing
+    from redraft.cli.output.batch import say_report
+    from redraft.files.export import check_not_input
+    from redraft.files.replacing import replacing
+    from redraft.reports.page import report_page
 
     made = loading.connect().batch(name).report(what_if=what_if, wanted=wanted)
     if html:
@@ -298,9 +298,9 @@ def purge(name: str, force: bool) -> None:
 
 
 def _say_status(status: BatchStatus, as_json: bool) -> None:
-    from redraft.cli.output import progress
-    from redraft.report.formatting import words
-    from redraft.session.troubles import of_batch
+    from redraft.cli.output import batch as progress
+    from redraft.reports.formatting import words
+    from redraft.reports.troubles import of_batch
 
     if as_json:
         return say_json(status)

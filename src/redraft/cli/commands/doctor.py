@@ -10,12 +10,12 @@ import click
 
 from redraft.cli import loading, options
 from redraft.cli.output.terminal import say, say_json
-from redraft.errors import RedraftError
+from redraft.core.errors import RedraftError
 
 if TYPE_CHECKING:
+    from redraft.core.settings import Settings
     from redraft.llm.request import Models
-    from redraft.session.fleet import Overview
-    from redraft.settings import Settings
+    from redraft.reports.overview import Overview
 
 _OLDEST_REDIS = (6, 2)
 _MODEL_SECONDS = 30
@@ -68,7 +68,7 @@ async def _examine(settings: Settings, *, call: bool) -> list[Finding]:
 
 
 def _redis(facts: Mapping[str, str], settings: Settings) -> Iterator[Finding]:
-    from redraft.session.batch import NO_DISK
+    from redraft.batches.models import NO_DISK
 
     if missing := facts.get("missing_rights"):
         yield Finding(
@@ -138,7 +138,7 @@ def _memory(facts: Mapping[str, str], settings: Settings) -> Finding:
 
 
 def _fleet(overview: Overview) -> Iterator[Finding]:
-    from redraft.session.fleet import job_names, lack_of_workers
+    from redraft.core.fleet import job_names, lack_of_workers
 
     if overview.workers:
         jobs = job_names(job for each in overview.workers for job in each.jobs)

@@ -13,7 +13,7 @@ from redraft.cli.output.terminal import say
 @options.app
 def graph(job: str | None) -> None:
     """Print Mermaid of the pass, or of JOB's flow."""
-    from redraft.graph.diagram import flow_diagram, pass_diagram
+    from redraft.worker.diagram import flow_diagram, pass_diagram
 
     say(flow_diagram(loading.job_named(loading.load_app(), job)) if job else pass_diagram())
 

@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from redraft.cli import loading, options, values
+from redraft.cli import loading, options, options as values
 from redraft.cli.commands.batch import batch_name
 from redraft.cli.output.session import standing
 from redraft.cli.output.terminal import one_line, say, say_json, score, table
-from redraft.errors import BrokenChecks, InvalidInput
-from redraft.session.text import counted
+from redraft.core.errors import BrokenChecks, InvalidInput
+from redraft.core.text import counted
 
 if TYPE_CHECKING:
-    from redraft.client.review_sheets import Applied
     from redraft.client.synchronous import Client
-    from redraft.session.result import Result
+    from redraft.core.result import Result
+    from redraft.review.sheets import Applied
 
 
 def _login() -> str | None:
@@ -87,7 +87,7 @@ def inbox(out: Path | None, apply: Path | None, by: str | None, as_json: bool, *
 
 
 def _list(client: Client, as_json: bool, which: dict[str, Any]) -> None:
-    from redraft.session.inbox import why_it_waits
+    from redraft.review.inbox import why_it_waits
 
     page = client.inbox(**which)
     if as_json:
@@ -136,7 +136,7 @@ def _list(client: Client, as_json: bool, which: dict[str, Any]) -> None:
 @_deciding
 def answer(id: str, question_id: str, value: str, as_json: bool, **who: Any) -> None:
     """Answer a session's question. VALUE is text, or JSON if the question wants another type."""
-    from redraft.session.schemas import typed_in
+    from redraft.checks.schemas import typed_in
 
     client = loading.connect()
     result = client.get(id)
@@ -158,8 +158,8 @@ def answer(id: str, question_id: str, value: str, as_json: bool, **who: Any) -> 
 @_deciding
 def approve(id: str, edit: str | None, as_json: bool, **decision: Any) -> None:
     """Pass a session that waits for review or, with --seen, correct one that has ended."""
-    from redraft.session.inbox import draft_under_review
-    from redraft.session.text import as_object
+    from redraft.core.text import as_object
+    from redraft.review.inbox import draft_under_review
 
     client = loading.connect()
     draft = edit and values.text_or_file(edit)
@@ -211,7 +211,7 @@ def _say(result: Result, as_json: bool) -> None:
 
 def say_applied(applied: Applied) -> None:
     """Print what became of a review sheet's rows."""
-    from redraft.report.formatting import applied_counts
+    from redraft.review.sheets import applied_counts
 
     for note in applied.notes:
         say(f"note: {note}", err=True)

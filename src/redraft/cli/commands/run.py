@@ -16,9 +16,9 @@ from redraft.cli import files, loading, options
 from redraft.cli.commands import services
 from redraft.cli.help import ManyOptions
 from redraft.cli.output.terminal import one_line, say
-from redraft.errors import InvalidInput, NeedsRepair, NotFound, Superseded, Unavailable
-from redraft.session.identity import random_id
-from redraft.session.status import Status
+from redraft.core.errors import InvalidInput, NeedsRepair, NotFound, Superseded, Unavailable
+from redraft.core.ids import random_id
+from redraft.core.status import Status
 
 if TYPE_CHECKING:
     from redraft.client.synchronous import Batch
@@ -74,15 +74,15 @@ def run(
     """
     standby = services.standby_worker()
 
-    from redraft.cli.output import progress, report
-    from redraft.cli.output.projection import report_sample
+    from redraft.cli.output import batch as progress, batch as report
+    from redraft.cli.output.batch import report_sample
     from redraft.client.synchronous import Client
+    from redraft.core.fleet import PRIVATE_QUEUE
+    from redraft.core.validation import MOST_AT_ONCE, RUN_DRAIN_SECONDS, RUN_FIRST_WAVE
+    from redraft.files.export import check_target, check_width
     from redraft.llm.request import NO_MODEL
-    from redraft.report.submitted import say_submitted
-    from redraft.runtime.run_lock import ANOTHER_RUN, RunLock
-    from redraft.session.fleet import PRIVATE_QUEUE
-    from redraft.session.limits import MOST_AT_ONCE, RUN_DRAIN_SECONDS, RUN_FIRST_WAVE
-    from redraft.tables.export import check_target, check_width
+    from redraft.reports.progress import say_submitted
+    from redraft.worker.local import ANOTHER_RUN, RunLock
 
     app, (job, given) = loading.load_app(), files.job_given(job)
     overrides = given.policy
@@ -188,7 +188,7 @@ def _say_failures(batch: Batch) -> None:
 
 def _say_exhausted(batch: Batch) -> None:
     """Why the first few rows that ran out of attempts did not pass."""
-    from redraft.session.inbox import why_not_passed
+    from redraft.core.result import why_not_passed
 
     count = batch.status().counts[Status.EXHAUSTED]
     if not count:

@@ -12,7 +12,7 @@ from redraft.cli import files, loading, options
 from redraft.cli.commands.batch import batch_name, picking
 from redraft.cli.help import ManyOptions
 from redraft.cli.output.terminal import say, say_json, table
-from redraft.report.formatting import words
+from redraft.reports.formatting import words
 
 
 def _absolute(ctx: click.Context, parameter: click.Parameter, path: str | None) -> str | None:
@@ -51,9 +51,9 @@ def schedule() -> None:
 @options.redis
 def add(**given: Any) -> None:
     """Add a schedule, or replace the one called NAME. Each tick has the whole budget."""
+    from redraft.files.export import check_target
     from redraft.jobs.job_file import read_job_file
-    from redraft.session.schedule import parse_schedule
-    from redraft.tables.export import check_target
+    from redraft.schedules.models import parse_schedule
 
     fields = {name: value for name, value in given.items() if value is not None}
     fields |= files.reading() | options.collected("terms")

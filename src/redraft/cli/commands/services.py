@@ -16,18 +16,17 @@ import click
 
 from redraft.cli import loading, options
 from redraft.cli.output.terminal import say
-from redraft.errors import InvalidInput, RedraftError, import_extra
+from redraft.core.errors import InvalidInput, RedraftError, import_extra
 
 if TYPE_CHECKING:
-    from redraft.runtime.standby import Standby
-    from redraft.runtime.supervisor import Supervisor
+    from redraft.worker.supervisor import Standby, Supervisor
 
 _FLOWER_SETTINGS = Path("config/flower.py")
 _SHARED_MODULES = ("redraft.app", "genai_prices.data")
 _WORKER_MODULES = (
-    "redraft.runtime.process",
-    "redraft.runtime.celery_app",
-    "redraft.runtime.engine",
+    "redraft.worker.celery_app",
+    "redraft.worker.celery_app",
+    "redraft.worker.engine",
     "redraft.llm.direct",
     "celery.apps.worker",
 )
@@ -41,7 +40,7 @@ def supervisor(
     standby: Standby | None = None,
 ) -> Supervisor:
     """A supervisor of worker processes that have this command's settings."""
-    from redraft.runtime.supervisor import Supervisor
+    from redraft.worker.supervisor import Supervisor
 
     flags = {options.INHERITED_FLAGS: json.dumps(options.settings_flags())}
     arguments = ["worker-process", log_level, *queues]
@@ -50,7 +49,7 @@ def supervisor(
 
 def standby_worker() -> Standby | None:
     """A worker process that gets ready while this command does. Call it before loading the app."""
-    from redraft.runtime.standby import fork
+    from redraft.worker.supervisor import fork
 
     context = click.get_current_context()
     for module in _SHARED_MODULES:
@@ -88,10 +87,10 @@ def standby_worker() -> Standby | None:
 def worker(processes: int, queues: tuple[str, ...], log_level: str) -> None:
     """Run workers, and restart any that dies. SIGTERM or Ctrl-C drains them."""
     from redraft.client.synchronous import Client
-    from redraft.runtime import logs
-    from redraft.session.fleet import job_names
-    from redraft.session.limits import check_name
-    from redraft.tables.toml_files import read_schedules
+    from redraft.core.fleet import job_names
+    from redraft.core.validation import check_name
+    from redraft.schedules.api import read_schedules
+    from redraft.worker import logs
 
     app = loading.load_app()
     names = [
@@ -121,7 +120,7 @@ def worker(processes: int, queues: tuple[str, ...], log_level: str) -> None:
 @click.argument("queues", nargs=-1)
 def worker_process(log_level: str, queues: tuple[str, ...]) -> None:
     """Run one worker process. Its supervisor starts it with this command."""
-    from redraft.runtime.process import work
+    from redraft.worker.celery_app import work
 
     app = loading.load_app()
     work(app.celery, app.settings, queues, log_level)
@@ -136,7 +135,7 @@ def worker_process(log_level: str, queues: tuple[str, ...]) -> None:
 def flower(port: int | None, host: str, flower_options: tuple[str, ...]) -> None:
     """Start Flower, with the settings in config/flower.py. Other options go to Flower itself."""
     from redraft.app import App
-    from redraft.runtime.flower import run_flower
+    from redraft.web.flower import run_flower
 
     celery = App(**dict(loading.load_settings())).celery
     try:
@@ -164,9 +163,9 @@ def serve(port: int, host: str) -> None:
     )
     from redraft import telemetry
     from redraft.client.synchronous import Client
-    from redraft.runtime import logs
     from redraft.web.guard import is_loopback
     from redraft.web.server import create_server
+    from redraft.worker import logs
 
     settings = loading.load_settings()
     if not is_loopback(host) and not settings.api_token:

@@ -6,12 +6,12 @@ from typing import Any
 
 import click
 
-from redraft.cli import loading, options, values
+from redraft.cli import loading, options, options as values
 from redraft.cli.output.session import say_result, standing
 from redraft.cli.output.terminal import one_line, say, say_json, score, table
-from redraft.errors import Conflict, NotFound
-from redraft.session.status import Status
-from redraft.session.text import counted
+from redraft.core.errors import Conflict, NotFound
+from redraft.core.status import Status
+from redraft.core.text import counted
 
 _NO_MESSAGES = "It has no conversation. That is kept from its first pause or wait until it ends."
 _STATUSES = click.Choice([status.value for status in Status])

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from redraft.cli import loading, options, values
+from redraft.cli import loading, options, options as values
 from redraft.cli.output.terminal import say, say_json
-from redraft.report.formatting import cost_of, money
-from redraft.session.text import counted
+from redraft.core.text import counted
+from redraft.reports.formatting import cost_of, money
 
 if TYPE_CHECKING:
-    from redraft.session.tenant import TenantStatus
+    from redraft.limits.tenants import TenantStatus
 
 
 @click.group()

@@ -7,11 +7,11 @@ import textwrap
 from typing import TYPE_CHECKING, Any
 
 from redraft.cli.output.terminal import one_line, say, say_json, score, table
-from redraft.report.formatting import cost_of, lost_calls, overruns
-from redraft.session.text import as_text
+from redraft.core.text import as_text
+from redraft.reports.formatting import cost_of, lost_calls, overruns
 
 if TYPE_CHECKING:
-    from redraft.session.result import Result
+    from redraft.core.result import Result
 
 _WAITS_FOR = {
     "review": "a reviewer: redraft approve | retry | reject {id} --seen {revision}",
@@ -37,7 +37,7 @@ def say_result(result: Result, as_json: bool) -> None:
     """Print all that a result holds."""
     if as_json:
         return say_json(result)
-    from redraft.session.inbox import as_in_inbox, draft_under_review, kept_drafts
+    from redraft.review.inbox import as_in_inbox, draft_under_review, kept_drafts
 
     result = as_in_inbox(result)
     usage, plan = result.usage, result.plan

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from redraft.session.text import as_text, printable
+from redraft.core.text import as_text, printable
 
 
 def say(text: str = "", *, err: bool = False) -> None:

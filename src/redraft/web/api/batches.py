@@ -10,15 +10,15 @@ from fastapi import APIRouter, Header, Query, Response
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
+from redraft.batches.models import BatchStatus, Submitted
+from redraft.batches.sample import Projection
 from redraft.builtin.jobs import BUILT_IN
-from redraft.errors import NotFound
-from redraft.session.audit import WANTED_SHARE
-from redraft.session.batch import BatchStatus, Submitted
-from redraft.session.policy import Share
-from redraft.session.report import Report
-from redraft.session.result import Page, Result
-from redraft.session.sample import Projection
-from redraft.session.status import Status
+from redraft.core.errors import NotFound
+from redraft.core.policy import Share
+from redraft.core.result import Page, Result
+from redraft.core.status import Status
+from redraft.reports.report import Report
+from redraft.review.audit import WANTED_SHARE
 from redraft.web.api import bodies
 from redraft.web.api.bodies import Api, Id, Limit, Timeout
 from redraft.web.api.sessions import key_of

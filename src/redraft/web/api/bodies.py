@@ -7,15 +7,15 @@ from typing import Annotated, Any, Literal
 from fastapi import Depends, Path, Query, Request
 from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field
 
+from redraft.batches import options
 from redraft.client.asynchronous import AsyncClient
-from redraft.client.requests import MAX_PAGE
-from redraft.session import batch
-from redraft.session.fleet import INTERNAL_JOB
-from redraft.session.limits import MAX_SAMPLE, MAX_TEXT, NAME_PATTERN, Key, Name
-from redraft.session.plan import Workflow
-from redraft.session.policy import Policy, Seconds, Share
-from redraft.session.status import Status
-from redraft.session.tenant import TenantBudget
+from redraft.core.fleet import INTERNAL_JOB
+from redraft.core.plan import Workflow
+from redraft.core.policy import Policy, Seconds, Share
+from redraft.core.status import Status
+from redraft.core.validation import MAX_SAMPLE, MAX_TEXT, NAME_PATTERN, Key, Name
+from redraft.jobs.requests import MAX_PAGE
+from redraft.limits.tenants import TenantBudget
 
 
 async def _client(request: Request) -> AsyncClient:
@@ -110,7 +110,7 @@ class Push(_Body):
     context: Any = None
 
 
-class Terms(batch.Terms):
+class Terms(options.Terms):
     """A batch's budget and deadline. Over HTTP, a time must name its zone."""
 
     model_config = ConfigDict(defer_build=False)
@@ -120,7 +120,7 @@ class Terms(batch.Terms):
     )
 
 
-class SubmitBatch(Terms, batch.BatchOptions):
+class SubmitBatch(Terms, options.BatchOptions):
     """A batch's job, its rows and its options."""
 
     model_config = ConfigDict(defer_build=False)

@@ -9,13 +9,13 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Header, HTTPException, Query, Response
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 
-from redraft.errors import InvalidInput, NotFound, no_session
+from redraft.core.errors import InvalidInput, NotFound, no_session
+from redraft.core.result import Event, Page, Result
+from redraft.core.status import Status
 from redraft.llm.request import Message
-from redraft.session.fleet import Overview
-from redraft.session.inbox import InboxCounts
-from redraft.session.result import Event, Page, Result
-from redraft.session.status import Status
-from redraft.session.troubles import Trouble
+from redraft.reports.overview import Overview
+from redraft.reports.troubles import Trouble
+from redraft.review.inbox import InboxCounts
 from redraft.web.api import bodies
 from redraft.web.api.bodies import Api, Id, Limit, Timeout
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fastapi import APIRouter
 
-from redraft.session.tenant import TenantStatus
+from redraft.limits.tenants import TenantStatus
 from redraft.web.api import bodies
 from redraft.web.api.bodies import Api, Id
 

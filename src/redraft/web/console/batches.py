@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, Form, Query, Request, Response
 
-from redraft.errors import InvalidInput
-from redraft.session.audit import WANTED_SHARE
+from redraft.core.errors import InvalidInput
+from redraft.review.audit import WANTED_SHARE
 from redraft.web.api.bodies import Api, Id
 from redraft.web.console.rendering import any_trouble, back_to, page, url
 from redraft.web.downloads import download, file_stem

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, Form, Request, Response
 
-from redraft.report.page import TEMPLATES
+from redraft.reports.page import TEMPLATES
 from redraft.web.api.bodies import Api, Id
 from redraft.web.console.rendering import HERE, any_trouble, back_to, page, url
 

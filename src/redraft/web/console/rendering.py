@@ -14,18 +14,30 @@ from urllib.parse import urlencode
 from fastapi import Request
 from fastapi.responses import HTMLResponse, RedirectResponse
 
+from redraft.batches.models import short_name
 from redraft.client.asynchronous import AsyncClient
-from redraft.errors import InvalidInput, NotFound
-from redraft.report import formatting
-from redraft.report.page import environment
-from redraft.session import inbox
-from redraft.session.batch import short_name
-from redraft.session.decisions import PAST_TENSE, changed_since
-from redraft.session.limits import clip, well_formed
-from redraft.session.progress import last_decision
-from redraft.session.text import as_text
-from redraft.session.troubles import Trouble
-from redraft.web.console.verdicts import verdict
+from redraft.core.errors import InvalidInput, NotFound
+from redraft.core.progress import last_decision
+from redraft.core.result import Result
+from redraft.core.status import Reason, Status
+from redraft.core.text import as_text
+from redraft.core.validation import clip, well_formed
+from redraft.reports import formatting
+from redraft.reports.page import environment
+from redraft.reports.troubles import Trouble
+from redraft.review import inbox
+from redraft.review.decisions import PAST_TENSE, changed_since
+from redraft.review.inbox import best_attempt, failed_gates
+from redraft.review.sheets import applied_counts
+
+_STOPPED = {
+    Reason.MAX_ATTEMPTS: "It used all its attempts.",
+    Reason.PLATEAU: "Its scores had stopped rising.",
+    Reason.BUDGET: "Its own budget could not pay for another call.",
+    Reason.NOT_WORTH_IT: "Another attempt was not worth its price.",
+    Reason.DEADLINE: "Its batch reached its deadline.",
+    Reason.MOVED_ON: "The plan moved on from a step that had not passed.",
+}
 
 HERE = Path(__file__).parent
 _MOST_DIFF_WORDS = 4000
@@ -39,6 +51,38 @@ _CONFIRMATIONS = {
     "audit": "Rows drawn at random: {rows}. Judge each as it stands. The batch's report has the outcome.",
     "no_audit": "No row is left that has a score, kept its gates, and has not been seen by a person.",
 }
+
+
+def verdict(result: Result) -> str:
+    """Who or what decided, and on which grounds. It is empty while nothing has been decided."""
+    last = last_decision(result)
+    if result.decision and last and result.done:
+        said = [
+            f"{last.by or 'A reviewer'} {PAST_TENSE[last.kind]} it on {last.at:%Y-%m-%d at %H:%M %Z}."
+        ]
+        if result.decision == "edit" and not result.plan:
+            said.append("A person wrote this output.")
+        if last.overruled:
+            said.append(f"It breaks {', '.join(last.overruled)}, which they overruled.")
+        return " ".join([*said, _grounds(result)]).strip()
+    if result.passed and result.plan:
+        return "Each step that ran reached the bar."
+    if result.status is Status.PAUSED and result.reason is Reason.REVIEW:
+        return f"It waits for a reviewer. {_grounds(result)}".strip()
+    if result.status in (Status.PASSED, Status.EXHAUSTED) and result.reason:
+        return f"{_STOPPED.get(result.reason, '')} {_grounds(result)}".strip()
+    return ""
+
+
+def _grounds(result: Result) -> str:
+    best = None if result.plan and result.plan.finished else best_attempt(result)
+    if best is None:
+        return ""
+    if best.flaw:
+        return "No attempt gave a usable reply."
+    if gates := failed_gates(result):
+        return f"Attempt {best.number} fails {', '.join(gates)}."
+    return f"Attempt {best.number} scored {best.score:.2f}, and its bar was {best.threshold:.2f}."
 
 
 def shown(value: Any) -> str:
@@ -102,7 +146,7 @@ _pages.globals |= {
     "inbox": inbox,
     "last_decision": last_decision,
     "past_tense": PAST_TENSE,
-    "applied_counts": formatting.applied_counts,
+    "applied_counts": applied_counts,
 }
 
 

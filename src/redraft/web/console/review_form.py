@@ -9,11 +9,13 @@ from typing import Any
 
 from starlette.datastructures import FormData
 
+from redraft.checks.fields import Field, Fields
 from redraft.client.asynchronous import AsyncClient
-from redraft.errors import BrokenChecks, Conflict
-from redraft.session.fields import Field, Fields
-from redraft.session.identity import digest
-from redraft.session.inbox import (
+from redraft.core.errors import BrokenChecks, Conflict
+from redraft.core.ids import digest
+from redraft.core.result import Result
+from redraft.core.text import unix_lines
+from redraft.review.inbox import (
     KeptDraft,
     after_retry,
     as_in_inbox,
@@ -21,8 +23,6 @@ from redraft.session.inbox import (
     draft_under_review,
     kept_drafts,
 )
-from redraft.session.result import Result
-from redraft.session.text import unix_lines
 from redraft.web.problems import explained
 
 

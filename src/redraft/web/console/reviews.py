@@ -13,11 +13,11 @@ from fastapi import APIRouter, Depends, Form, Request, Response, UploadFile
 from starlette.datastructures import FormData
 
 from redraft.client.asynchronous import AsyncClient
-from redraft.errors import Conflict, InvalidInput, NotFound
-from redraft.session.decisions import changed_since
-from redraft.session.inbox import as_in_inbox, waits_for_person
-from redraft.session.progress import last_decision
-from redraft.session.result import Page, Result
+from redraft.core.errors import Conflict, InvalidInput, NotFound
+from redraft.core.progress import last_decision
+from redraft.core.result import Page, Result
+from redraft.review.decisions import changed_since
+from redraft.review.inbox import as_in_inbox, waits_for_person
 from redraft.web.api.bodies import Api, Id
 from redraft.web.console.rendering import back_to, page, stops_all_work, url
 from redraft.web.console.review_form import Refusal, ReviewForm, is_second_tap, note_in

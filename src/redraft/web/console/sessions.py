@@ -8,11 +8,11 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from redraft.client.asynchronous import AsyncClient
-from redraft.client.requests import MAX_PAGE
-from redraft.session.fleet import INTERNAL_JOB
-from redraft.session.inbox import waits_for_person
-from redraft.session.result import Event
-from redraft.session.status import DECIDABLE, Status
+from redraft.core.fleet import INTERNAL_JOB
+from redraft.core.result import Event
+from redraft.core.status import DECIDABLE, Status
+from redraft.jobs.requests import MAX_PAGE
+from redraft.review.inbox import waits_for_person
 from redraft.web.api.bodies import Api, Id
 from redraft.web.console.rendering import any_trouble, back_to, page, stops_all_work, url
 from redraft.web.console.review_form import Refusal, ReviewForm

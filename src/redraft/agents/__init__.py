@@ -1,0 +1,1 @@
+"""`ctx.run_agent`: pydantic-ai's agents, with checkpoints and budgets."""

@@ -1,0 +1,209 @@
+"""Which of a batch's rows may start now, and when a batch should stop by itself.
+
+`next_step` is the rule over a batch's counters, and lua/feed.lua applies it. It gives ceilings and
+not amounts, so two workers that feed one batch at once do no harm.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from typing import Literal
+
+from redraft.batches.store import BatchStore
+from redraft.core.attempt import Attempt
+from redraft.core.status import Status
+from redraft.core.validation import clip
+from redraft.delivery.rules import MOST_CALLS, Owner
+from redraft.storage.redis.store import Store
+
+FIRST_WAVE = 40
+_MOST_SENT, _MOST_BLOCKED, _SPARE = 500, 200, 2
+_MOST_DEFERRED = 10 * MOST_CALLS
+_BREAKER_FAILURES, _BREAKER_ROWS = 20, 500
+_LARGE_BATCH, _FEWEST_SCOUTS, _MOST_SCOUTS, _SCOUTING_SECONDS = 200, 30, 100, 60
+
+_ROWS_TO_READ = 200
+
+
+@dataclass(frozen=True, slots=True)
+class Counts:
+    """A running batch's counters. docs/storage.md explains each."""
+
+    rows: int = 0
+    sent: int = 0
+    running: int = 0
+    blocked: int = 0
+    stumbled: int = 0
+    fresh: int = 0
+    late: int = 0
+    passed: int = 0
+    paused: int = 0
+    good: int = 0
+    bad: int = 0
+    retried: int = 0
+    spent: int = 0
+    first_wave: int = 0
+    deferred: int = 0
+    breaker: bool = False
+    sealed: bool = False
+    has_budget: bool = False
+    sample_only: bool = False
+    in_rounds: bool = False
+    """Its calls go into provider batches."""
+    seconds: float = 0
+    """Since it was last started or resumed."""
+
+    @classmethod
+    def of(cls, stored: Mapping[str, str], now: float) -> Counts:
+        """From a batch's stored fields."""
+        numbers = {
+            each.name: max(0, int(stored.get(each.name, 0)))
+            for each in fields(cls)
+            if each.type == "int"
+        }
+        return cls(
+            **numbers | {"rows": sum(int(stored.get(status, 0)) for status in Status)},
+            breaker="breaker" in stored,
+            sealed="sealed" in stored,
+            has_budget="max_tokens" in stored or "max_cost" in stored,
+            sample_only=stored.get("admits") == "sample",
+            in_rounds="deferred" in stored and now < Owner.of(stored, has_backlog=True).live_at,
+            seconds=now - int(stored.get("started", 0)) / 1000,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Feed:
+    """Let rows in, until `most_sent` are queued or `most_out` are queued, running or held up."""
+
+    rows: Literal["sample", "first_attempts", "retries", "retries_first", "any", "last"]
+    """Which rows, and in what order. `any` puts first attempts first, and `last` takes them from the end."""
+    most_sent: int
+    most_out: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Trip:
+    """Pause the batch: its rows mostly fail, or none can pass."""
+
+    why: Literal["failing", "hopeless"]
+
+
+def next_step(counts: Counts) -> Feed | Trip:
+    """What to do with a running batch now."""
+    c = counts
+    failures, watched = _BREAKER_FAILURES, _BREAKER_ROWS
+    scouts = min(_MOST_SCOUTS, max(_FEWEST_SCOUTS, c.rows // 10))
+    # Rows that fail end a round before those that pass, so all of a wave must count.
+    if c.in_rounds:
+        scouts = min(c.rows, MOST_CALLS)
+        failures, watched = max(failures, scouts // 2 + 1), 2 * MOST_CALLS
+    if c.breaker and c.bad >= failures and c.bad > c.good and c.bad + c.good <= watched:
+        return Trip("failing")
+    unproven = c.breaker and c.rows >= _LARGE_BATCH and not (c.passed or c.paused or c.sample_only)
+    if unproven and c.spent >= scouts:
+        return Trip("hopeless")
+
+    most_sent = _MOST_SENT if c.blocked - c.stumbled < _MOST_BLOCKED else 0
+    # Start small and widen with each answer, so that the breaker has something left to save.
+    first_wave = c.first_wave or (FIRST_WAVE if c.breaker else 0)
+    window = first_wave + 2 * (c.good + c.retried) if first_wave else None
+    out = c.sent + c.running + c.blocked
+    if c.in_rounds:  # an answer takes hours, so the first wave is a whole provider batch
+        widened = MOST_CALLS + 2 * (c.good + c.retried) if c.breaker else _MOST_DEFERRED
+        window, unproven = max(0, min(widened, _MOST_DEFERRED) - c.deferred) + c.blocked, False
+    if c.sample_only:
+        return Feed("sample", most_sent, window)
+    if (
+        window
+        and not c.in_rounds
+        and out >= window
+        and out - c.stumbled < _SPARE
+        and c.stumbled < window + FIRST_WAVE
+    ):
+        # Only rows that keep failing are out. Some from far away show whether it is they or the model.
+        return Feed("last", most_sent, c.stumbled + _SPARE)
+    if unproven:  # the early rows use all their attempts first, to show whether any can pass
+        enough = c.good >= scouts and c.seconds < _SCOUTING_SECONDS
+        return Feed("retries" if enough else "retries_first", most_sent, window)
+    # A budget that runs out should leave a draft for every row, and not three for some.
+    first_attempts_remain = c.fresh > c.late or not c.sealed
+    return Feed(
+        "first_attempts" if c.has_budget and first_attempts_remain else "any", most_sent, window
+    )
+
+
+def failing_message(counts: Counts, last_error: str) -> str:
+    """Why a batch whose rows mostly fail is paused."""
+    return (
+        f"{counts.bad} of the first {counts.bad + counts.good} rows failed. The last: {last_error}"
+    )
+
+
+def hopeless_message(counts: Counts, best_attempts: Iterable[Attempt]) -> str:
+    """Why a batch in which nothing passes is paused, with the check that most of these attempts fail."""
+    attempts = list(best_attempts)
+    failed = Counter(name for each in attempts for name in _failed_checks(each))
+    message = f"None of the first {counts.spent} rows passed with all its attempts."
+    for name, rows in failed.most_common(1):
+        said = next(
+            (each.feedback for each in attempts if name in _failed_checks(each) and each.feedback),
+            "",
+        )
+        message += f" {rows} of {len(attempts)} fail '{name}'." + (
+            f" For example: {clip(said, 300)}" if said else ""
+        )
+    return f"{message}\nChange the prompt, the check or the model, or submit it with --no-breaker."
+
+
+def _failed_checks(attempt: Attempt) -> list[str]:
+    if attempt.flaw:
+        return [f"usable reply ({attempt.flaw})"]
+    lowest = min(attempt.scores.values(), default=1)
+    names = [
+        name
+        for name, score in attempt.scores.items()
+        if score < 1 and (score < attempt.threshold or score == lowest)
+    ]
+    # Where each row has its own terms, as in "contains:cat", only the kind of check is common to them.
+    return list(dict.fromkeys([*names, *(name.partition(":")[0] for name in names)]))
+
+
+async def feed(store: Store, id: str, fields: Mapping[str, str], now: float) -> str | None:
+    """Take the next step for a batch that has these stored fields. Gives an error that is news."""
+    try:
+        await _step(store, id, fields, now)
+    except Exception as error:  # one damaged batch must not hold up the others
+        if await store.scripts.run("batches/note_feed_error", id=id, message=str(error)):
+            return str(error)
+    return None
+
+
+async def _step(store: Store, id: str, fields: Mapping[str, str], now: float) -> None:
+    counts = Counts.of(fields, now)
+    step, starts = next_step(counts), fields.get("starts")
+    if isinstance(step, Feed):
+        await store.scripts.run(
+            "batches/feed",
+            id=id,
+            starts=starts,
+            rows=step.rows,
+            most_sent=step.most_sent,
+            most_out=step.most_out,
+        )
+        return
+    if step.why == "failing":
+        message = failing_message(counts, fields.get("last_error", ""))
+    else:
+        message = hopeless_message(counts, await _best_of_early_rows(store, id))
+    await store.scripts.run("batches/feed", id=id, starts=starts, trip=message)
+
+
+async def _best_of_early_rows(store: Store, id: str) -> list[Attempt]:
+    ids, _ = await store.of(BatchStore).rows(id, None, _ROWS_TO_READ)
+    ended = (
+        each for each in await store.sessions.read_many(ids) if each.status is Status.EXHAUSTED
+    )
+    return [each.attempt(best.number) for each in ended if (best := each.progress.best)]

@@ -1,0 +1,43 @@
+-- Carries out a Feed or a Trip (batches/feeding.py), unless the batch was stopped or started again
+-- since its counters were read.
+-- Arguments: id, starts (as read), and rows, most_sent and most_out, or trip (the message)
+-- Replies: the number of rows that were let in
+local due_errors = require 'lib/due_errors'
+local places = require 'lib/places'
+local sessions = require 'lib/sessions'
+local verdicts = require 'lib/verdicts'
+
+local b = call('HMGET', key.batch .. args.id, 'state', 'admits', 'starts', 'sent', 'running', 'blocked')
+if b[1] ~= 'running' or b[2] == 'none' or number(b[3]) ~= number(args.starts) then return 0 end
+if args.trip then
+  verdicts.pause_batch(args.id, 'breaker', args.trip)
+  return 0
+end
+
+local room = args.most_sent - number(b[4])
+if args.most_out then room = math.min(room, args.most_out - number(b[4]) - number(b[5]) - number(b[6])) end
+local backlog, fed = key.backlog .. args.id, 0
+
+local function let_in(command, from, to)
+  if fed >= room then return end
+  for _, row in ipairs(call(command, backlog, from, to, 'LIMIT', 0, room - fed)) do
+    local s = sessions.load(row)
+    local listed = s and s.place == 'backlog' and s.batch == args.id -- else `enqueue` leaves the entry
+    if s then places.enqueue(s); sessions.save(s) end
+    if not listed then call('ZREM', backlog, row) end
+    fed = fed + 1
+  end
+end
+
+local FORWARD = 'ZRANGEBYSCORE'
+if args.rows == 'sample' then
+  let_in(FORWARD, '-inf', (places.SAMPLE_RANK + 1) * WORD - 1)
+elseif args.rows == 'first_attempts' then
+  let_in(FORWARD, '-inf', WORD - 1)
+else
+  if args.rows == 'last' then let_in('ZREVRANGEBYSCORE', WORD / 2 - 1, '-inf') end
+  if args.rows == 'retries' or args.rows == 'retries_first' then let_in('ZREVRANGEBYSCORE', '+inf', WORD) end
+  let_in(FORWARD, '-inf', args.rows == 'retries' and -1 or '+inf')
+end
+due_errors.forget('b:' .. args.id)
+return fed

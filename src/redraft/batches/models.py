@@ -1,0 +1,275 @@
+"""A batch's id, its budget and its status, and what a submit did with its rows."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from datetime import datetime
+from typing import TYPE_CHECKING, Literal
+
+from pydantic import Field, computed_field
+
+from redraft.batches.options import Terms
+from redraft.core.attempt import NANO, Usage
+from redraft.core.ids import derived_id
+from redraft.core.policy import Money, Tokens
+from redraft.core.progress import Funds
+from redraft.core.record import moment, usage_of
+from redraft.core.status import INTERRUPTED, Reason, Status
+from redraft.core.validation import Frozen, check_key
+from redraft.delivery.rules import Dispatch, ProviderBatch
+
+if TYPE_CHECKING:
+    from redraft.core.settings import Settings
+
+NO_DISK = "Redis cannot write to its disk, which is probably full. Free some space there."
+
+_ID = re.compile(r"b-[0-9a-f]{16}")
+
+
+class Submitted(Frozen):
+    """What one submit did with a batch's rows or, in a dry run, would do.
+
+    Each row is counted in one of `started`, `kept` and `bad`.
+    """
+
+    started: int = 0
+    """Rows that will be given attempts."""
+    changed: int = 0
+    """Those of them that are redone, because a change touches them."""
+    kept: int = 0
+    """Rows that were there already, and need no new draft as far as the submit can tell."""
+    unfinished: int = 0
+    """Those of the kept rows that had not ended, and go on."""
+    edits: int = 0
+    """Those of the kept rows whose text a person edited, and that stay as they are."""
+    decided: int = 0
+    """Those that got another verdict, or an earlier result back, at no cost."""
+    to_check: int = 0
+    """Those that a worker will score again. Any that fail then are redone."""
+    to_review: int = 0
+    """Those whose text a person approved, and must now look at again."""
+    retired: int = 0
+    """Stored rows that the input no longer has. They leave the export, and expire after `RESULT_TTL`."""
+    retired_edits: int = 0
+    """Those of them that a person had edited."""
+    tokens: int | None = None
+    """An estimate of what the batch's open rows will use, or None if nothing tells."""
+    cost: float | None = None
+    """The same in US dollars, or None if the model has no price either."""
+    sampled: int = 0
+    """With `sample`, how many rows were picked. The other counts are then those of a dry run."""
+    bad: int = 0
+    problems: list[str] = Field(default_factory=list)
+    """What is wrong with the first hundred bad rows."""
+    notes: list[str] = Field(default_factory=list)
+    """What else the submitter should know about how the rows were read."""
+
+
+class Budget(Frozen):
+    """Caps on a batch's spend. None leaves a cap as it is."""
+
+    tokens: Tokens | None = None
+    cost: Money | None = None
+
+
+BatchStanding = Literal[
+    "loading",
+    "running",
+    "held_up",
+    "in_review",
+    "paused",
+    "stopping",
+    "needs_attention",
+    "cancelled",
+    "failed",
+    "done",
+]
+
+
+def standing_at_end(counts: Mapping[Status, int]) -> BatchStanding:
+    """How rows with these statuses have done, once none needs a worker."""
+    rows = sum(counts.values())
+    if unfinished := sum(counts.get(each, 0) for each in INTERRUPTED):
+        return "failed" if unfinished == rows else "needs_attention"
+    if counts.get(Status.PAUSED):
+        return "in_review"
+    return "done" if counts.get(Status.PASSED) or not rows else "needs_attention"
+
+
+def short_name(name: str) -> str:
+    """A batch's name without its folder, if it is a file's path."""
+    return name.rpartition("/")[2] or name if name.startswith("/") else name
+
+
+class BatchStatus(Frozen):
+    """A batch's progress and spend. It is read from counters, in constant time."""
+
+    id: str
+    name: str
+    job: str
+    source: str | None = None
+    """The file that its rows came from."""
+    key: str | None = None
+    """The column that identifies its rows, if a submit has named one other than `id`."""
+    queue: str
+    state: Literal["loading", "running", "waiting", "paused", "stopping", "done"]
+    """`loading` until its last row is in, also when the submit was cut off.
+
+    `waiting` when every open row waits for a person or a caller.
+    """
+    reason: Reason | None = None
+    message: str | None = None
+    paused_by_operator: bool = False
+    """An operator has paused it, so no schedule starts it again."""
+    last_error: str | None = None
+    """The latest error that a row has failed with since it was started."""
+    waiting_for: str | None = None
+    """The latest outage or error, while rows are held up."""
+    at_provider: list[ProviderBatch] = Field(default_factory=list)
+    """The provider batches that have yet to be collected, the oldest first."""
+    rows: int
+    counts: dict[Status, int]
+    retired: int = 0
+    """Rows that the input no longer has, and that have yet to expire. No other count includes them."""
+    passed_first: int
+    """Rows that passed at attempt 1."""
+    active: int
+    """Rows that still need a worker: neither final nor paused."""
+    usage: Usage
+    spent_tokens: int
+    spent_cost: float
+    """What counts against the budget: usage, and in full every call whose reply was lost."""
+    reserved_tokens: int = 0
+    reserved_cost: float = 0
+    """Set aside for the calls in flight."""
+    budget: Budget
+    deadline: datetime | None = None
+    created_at: datetime
+    started_at: datetime | None = None
+    """When it was last submitted or resumed."""
+    audited_at: datetime | None = None
+    """When an audit last drew from its rows."""
+    columns: dict[str, str]
+    """Each input field, with the header that it had in the file."""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def finished(self) -> int:
+        """The number of rows with a final status."""
+        return sum(count for status, count in self.counts.items() if status.final)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def pass_rate(self) -> float:
+        """The share of all its rows that have passed."""
+        return self.counts[Status.PASSED] / max(1, self.rows)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def standing(self) -> BatchStanding:
+        """Its `state` as an operator needs it. `done` only if rows passed, and none failed or was stopped."""
+        if self.state == "paused":
+            return "paused" if self.reason is Reason.CALLER else "needs_attention"
+        if self.state == "done" and self.reason is Reason.CALLER and self.counts[Status.CANCELLED]:
+            return "cancelled"
+        if self.state == "done" or self.state == "waiting":
+            return standing_at_end(self.counts)
+        return "held_up" if self.waiting_for else self.state
+
+    @property
+    def settled(self) -> bool:
+        """Nothing more happens until someone acts."""
+        paused = self.state == "paused" and not self.counts[Status.RUNNING]
+        return paused or self.state in ("waiting", "done")
+
+
+def funds_of(fields: Mapping[str, str], terms: Terms | None = None) -> Funds:
+    """A batch's funds, from its stored fields. With `terms`, as they will be under those."""
+
+    def funds(unit: str, used: tuple[str, ...], new_cap: int | None) -> int:
+        cap, ever = (
+            new_cap or int(fields.get(f"max_{unit}", 0)),
+            sum(int(fields.get(name, 0)) for name in (*used, f"lost_{unit}")),
+        )
+        counted = 0 if terms and terms.renew_budget else int(fields.get(f"spent_{unit}", 0))
+        return cap and cap + ever - counted
+
+    tokens, cost = (terms.budget_tokens, terms.budget_nanos) if terms else (None, None)
+    return Funds(
+        funds("tokens", ("input_tokens", "output_tokens"), tokens), funds("cost", ("cost",), cost)
+    )
+
+
+def batch_status(id: str, fields: Mapping[str, str]) -> BatchStatus:
+    """A batch's status, from its stored fields."""
+
+    def count(name: str) -> int:
+        return int(fields.get(name, 0))
+
+    counts = {status: count(status) for status in Status}
+    open_rows = sum(rows for status, rows in counts.items() if not status.final)
+    active = open_rows - counts[Status.PAUSED] + count("wrapping")
+    state = fields["state"]
+    if "sealed" not in fields and state == "running":
+        state = "loading"
+    elif not open_rows and not active:
+        state = "done"
+    elif state == "running" and not active:
+        state = "waiting"
+    reason, message = fields.get("reason"), fields.get("message")
+    by_operator = (fields["state"], reason) == ("paused", "caller") and "sample" not in fields
+    has_more = "sample" in fields and json.loads(fields["sample"]).get("to_run")
+    if has_more and (state in ("done", "waiting") or reason == "caller"):
+        state, reason, message = (
+            "paused",
+            "caller",
+            "Only a sample has run. Submit it again for the rest.",
+        )
+    if "refused" in fields and state == "loading" and (not active or "admits" in fields):
+        state, reason, message = (
+            "paused",
+            "invalid_input",
+            f"Its submit broke off after {count('refused'):,} rows, as Redis was near its memory "
+            "limit. Export and purge old results, or raise maxmemory, and submit again.",
+        )
+    dispatch = Dispatch.model_validate_json(fields.get("dispatch", "{}"))
+    holdup = fields.get("holdup") if count("blocked") else None
+    return BatchStatus(
+        id=id,
+        name=fields["name"],
+        job=fields["job"],
+        source=fields.get("source") or None,
+        key=fields.get("key"),
+        queue=fields["queue"],
+        state=state,
+        reason=reason,
+        message=message or None,
+        paused_by_operator=by_operator or "on_hold" in fields,
+        last_error=fields.get("last_error"),
+        waiting_for=NO_DISK if "no_disk" in fields else dispatch.problem or holdup,
+        at_provider=dispatch.shown,
+        rows=sum(counts.values()),
+        counts=counts,
+        retired=count("retired"),
+        passed_first=count("first"),
+        active=active,
+        usage=usage_of(fields),
+        spent_tokens=count("spent_tokens"),
+        spent_cost=count("spent_cost") / NANO,
+        reserved_tokens=count("held_tokens"),
+        reserved_cost=count("held_cost") / NANO,
+        started_at=moment(count("started") / 1000) if "started" in fields else None,
+        audited_at=moment(count("audited") / 1000) if "audited" in fields else None,
+        budget=Budget(tokens=count("max_tokens") or None, cost=count("max_cost") / NANO or None),
+        deadline=moment(count("deadline") / 1000) if "deadline" in fields else None,
+        created_at=moment(count("created") / 1000),
+        columns=json.loads(fields.get("columns", "{}")),
+    )
+
+
+def batch_id(settings: Settings, name: str) -> str:
+    """The id of the batch with this name. An id stands for itself."""
+    check_key(name, "batch name")
+    return name if _ID.fullmatch(name) else f"b-{derived_id(settings.namespace, name)[:16]}"

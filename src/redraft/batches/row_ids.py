@@ -1,0 +1,197 @@
+"""Gives each row of a submit its session id.
+
+A row with a key keeps its id whatever changes. One without is known by its content, so after a
+change it has to be found again by the part of its content that has stayed.
+"""
+
+from __future__ import annotations
+
+import json
+import pickle
+import sqlite3
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Sequence, Set
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from redraft.batches.rows import ReadRow
+from redraft.batches.store import BatchStore, Load
+from redraft.core.ids import digest, fingerprint
+from redraft.core.job_spec import Recipe
+from redraft.core.record import Record
+from redraft.core.status import Reason
+from redraft.storage.connection import Connection
+
+_PAGE = 500
+_Listing = Callable[[str | None], Awaitable[tuple[list[str], str | None]]]
+
+
+class RowIds:
+    """The ids that one submit has given out. They are kept in a temporary file, so memory stays flat."""
+
+    def __init__(self) -> None:
+        self._db = sqlite3.connect("", check_same_thread=False)
+        self._db.execute(
+            "CREATE TABLE given (id TEXT PRIMARY KEY, origin TEXT, repeats INT) WITHOUT ROWID"
+        )
+        self._db.execute("CREATE TABLE stored (trait TEXT, id TEXT, UNIQUE (trait, id))")
+        self._db.execute("CREATE INDEX in_order ON stored (trait)")
+        self._db.execute("CREATE TABLE later (row BLOB)")
+
+    def close(self) -> None:
+        """Delete the temporary file."""
+        self._db.close()
+
+    def take(self, id: str, origin: str) -> tuple[str, str | None]:
+        """The id or, if a row has it already, a numbered one, with where that row stands."""
+        if self._give(id, origin):
+            return id, None
+        first, repeats = self._db.execute(
+            "SELECT origin, repeats FROM given WHERE id = ?", (id,)
+        ).fetchone()
+        repeats += 1
+        while not self._give(f"{id}-{repeats}", origin):
+            repeats += 1
+        self._db.execute("UPDATE given SET repeats = ? WHERE id = ?", (repeats, id))
+        return f"{id}-{repeats}", first
+
+    def note(self, record: Record, recipe: Recipe, columns: Sequence[Set[str]]) -> None:
+        """Remember a stored row that has no key, so that its id can be found."""
+        if record.reason is Reason.INVALID_INPUT and not record.policy and not record.earlier:
+            return  # a bad row has nothing to pass on
+        traits = [
+            record.id,
+            record.fingerprint,
+            *_traits(record.input, recipe, columns),
+        ]
+        traits += [
+            f"once {trait}"
+            for each in record.earlier
+            for trait in _traits(each.input, recipe, columns)
+        ]
+        self._db.executemany(
+            "INSERT OR IGNORE INTO stored VALUES (?, ?)", [(each, record.id) for each in traits]
+        )
+
+    def find_changed(
+        self, origin: str, input: Any, recipe: Recipe, columns: Sequence[Set[str]]
+    ) -> str | None:
+        """The id of the stored row that is most like this input, as it is now or as it once was."""
+        traits = _traits(input, recipe, columns)
+        return self.find(origin, [*traits, *(f"once {trait}" for trait in traits)])
+
+    def find(self, origin: str, traits: Collection[str]) -> str | None:
+        """The id of the first stored row that shares a trait and has not been given out."""
+        for trait in traits:
+            while found := self._first_with(trait):
+                self._db.execute("DELETE FROM stored WHERE rowid = ?", found[:1])
+                if self._give(found[1], origin):
+                    return found[1]
+        return None
+
+    def take_unused(self, id: str, origin: str) -> str:
+        """Like `take`, but never the id of a stored row, whose content has changed since it got it."""
+        while self._first_with(new := self.take(id, origin)[0]):
+            self._db.execute("DELETE FROM given WHERE id = ?", (new,))
+            id = digest(id)
+        return new
+
+    def has_given(self, id: str) -> bool:
+        """Whether a row of this submit has the id."""
+        return bool(self._db.execute("SELECT 1 FROM given WHERE id = ?", (id,)).fetchone())
+
+    def put_off(self, row: object) -> None:
+        """Keep a changed row until those that have not changed have had their own ids."""
+        self._db.execute("INSERT INTO later VALUES (?)", (pickle.dumps(row),))
+
+    def rows_put_off(self) -> Iterator[Any]:
+        """Those rows, in the order in which they came."""
+        for (stored,) in self._db.execute("SELECT row FROM later ORDER BY rowid"):
+            yield pickle.loads(stored)
+
+    def _first_with(self, trait: str) -> tuple[int, str] | None:
+        query = "SELECT rowid, id FROM stored WHERE trait = ? ORDER BY rowid LIMIT 1"
+        found: tuple[int, str] | None = self._db.execute(query, (trait,)).fetchone()
+        return found
+
+    def _give(self, id: str, origin: str) -> bool:
+        return bool(
+            self._db.execute("INSERT OR IGNORE INTO given VALUES (?, ?, 1)", (id, origin)).rowcount
+        )
+
+
+def _traits(input: Any, recipe: Recipe, columns: Sequence[Set[str]]) -> list[str]:
+    """What a changed row with no key is recognised by, the surest first.
+
+    Each of `columns` is a set of its own cells, which tell it even under another template.
+    """
+    source = recipe.source_of(input)
+    traits = [f"all that is read {source} {recipe.checks_of(input)}"]
+    for number, names in enumerate(columns if isinstance(input, dict) else ()):
+        if cells := {
+            name: input[name] for name in names - {"prompt", "system"} if input.get(name, "") != ""
+        }:
+            traits.append(f"cells {number} {fingerprint(json.dumps(cells))}")
+    return [*traits[:2], f"source {source}", *traits[2:]]
+
+
+class RowPlacer:
+    """Gives rows their final ids. A row with no key goes by its content, so it needs an `index` first."""
+
+    def __init__(self, connection: Connection, load: Load) -> None:
+        self._connection, self._load = connection, load
+        self.ids = RowIds()
+        self._columns: list[set[str]] | None = None
+
+    @property
+    def is_indexed(self) -> bool:
+        """Whether `index` has run."""
+        return self._columns is not None
+
+    async def index(self, recipe: Recipe, columns: list[set[str]]) -> None:
+        """Note the stored rows that have no key, the retired ones too. `columns` tell rows apart."""
+        store, self._columns = self._connection.store, columns
+        for listing in (self._listed, partial(store.of(BatchStore).retired, self._load.id)):
+            async for record in self._records(listing, lambda id: True):
+                with suppress(ValueError, KeyError):
+                    if record.job == self._load.job and not record.key:
+                        self.ids.note(record, recipe, columns)
+
+    def placed(
+        self, row: ReadRow, recipe: Recipe, *, existed: bool, changed: bool
+    ) -> ReadRow | None:
+        """The row with its final id, or None if that has to wait for the end of the input."""
+        if row.key or row.error or not existed:
+            id, first = self.ids.take(row.id, row.origin)
+            repeated = (
+                first
+                and row.key
+                and f"{row.origin}: the key '{row.key}' was already used at {first}."
+            )
+            return row._replace(id=id, error=row.error or repeated or "")
+        if changed:
+            input = json.loads(row.input.json)
+            found = self.ids.find_changed(row.origin, input, recipe, self._columns or [])
+            return row._replace(id=found or self.ids.take_unused(row.id, row.origin))
+        if same := self.ids.find(row.origin, [row.input.fingerprint]):
+            return row._replace(id=same)
+        self.ids.put_off(row)
+        return None
+
+    def left_over(self) -> AsyncIterator[Record]:
+        """The batch's rows that no row of this submit has turned out to be."""
+        return self._records(self._listed, lambda id: not self.ids.has_given(id))
+
+    async def _listed(self, cursor: str | None) -> tuple[list[str], str | None]:
+        return await self._connection.store.of(BatchStore).rows(self._load.id, cursor, _PAGE)
+
+    async def _records(
+        self, listing: _Listing, wanted: Callable[[str], bool]
+    ) -> AsyncIterator[Record]:
+        cursor, more = None, True
+        while more:
+            ids, cursor = await listing(cursor)
+            more = cursor is not None
+            async for part in self._connection.store.sessions.in_parts([*filter(wanted, ids)]):
+                for record in part:
+                    yield record

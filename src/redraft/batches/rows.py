@@ -1,0 +1,292 @@
+"""Turns the items of one submit into rows that can be stored, or into bad rows that say why not."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from redraft.batches.options import BatchOptions
+from redraft.batches.store import Load
+from redraft.checks.spec import (
+    BUILT_IN_JOBS,
+    EXTRA_CHECK_NAMES,
+    EXTRA_CHECKS,
+    check_named,
+    with_text_as_data,
+)
+from redraft.core.change import NewInput
+from redraft.core.errors import InvalidInput
+from redraft.core.ids import fingerprint, row_id
+from redraft.core.job_spec import Recipe
+from redraft.core.text import column_name, loose_name
+from redraft.core.validation import check_key, clip, encode
+from redraft.files.rows import Row, Table
+from redraft.files.templates import Template
+from redraft.reruns.submit import UNREADABLE, Reruns
+from redraft.storage.redis.sessions import Sessions
+
+_MOST_COLUMNS = 1000
+_LIKE_A_KEY = re.compile(r"sku|key|uuid|asin|ean|gtin|isbn|\w+_id")
+_OTHER_ENCODING = " If the file is in another encoding, name that with --encoding."
+_TYPES_UNKNOWN = (
+    "No worker has said which of this job's fields are text, so the cells are sent without their "
+    "number formats. Name the job's app with --app, or start a worker first."
+)
+
+# Real words that are one letter away from the name of a check.
+_NO_SLIP = {"excluded", "rubrik", "rubrica", "regen"}
+
+
+class ReadRow(NamedTuple):
+    """One row of a submit. Its `id` is the one that its key or its content suggests."""
+
+    id: str
+    position: int
+    origin: str
+    key: str
+    input: NewInput
+    error: str
+    good_id: str | None = None
+    """For a bad row with a key, the id of the row that it stands in for."""
+    unformatted: ReadRow | None = None
+    """The row with its cells as release 1.0 read them, if that makes a difference to the job."""
+
+
+class RowReader:
+    """Reads one submit's items in turn."""
+
+    def __init__(self, load: Load, source: Any, options: BatchOptions, max_bytes: int) -> None:
+        self._batch, self._job, self._trusted = load.id, load.job, load.trusted
+        self._max_bytes = max_bytes
+        self._table = source if isinstance(source, Table) else None
+        self._key = options.key and column_name(options.key)
+        self._slips = RowSlips(self._table.templated if self._table else ())
+        self._columns: dict[str, bool] = {}
+        self._count = 0
+        self._notes: dict[str, None] = {}
+        self.recipe: Recipe | None = None
+        """Says which of a table's cells the job reads, and as what."""
+        self.earlier_key: str | None = None
+        """The column that an earlier submit named. It serves for rows that have no `id`."""
+
+    @property
+    def notes(self) -> list[str]:
+        """What is odd about the rows so far, but does not stop them."""
+        return [*(self._table.notes if self._table else ()), *self._notes, *self._slips.notes]
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """Each field so far, with the header that it had in the file."""
+        return (self._table and self._table.columns) or {column: column for column in self._columns}
+
+    def telling_columns(self, earlier: Collection[str]) -> list[set[str]]:
+        """Under a template: the columns that an `earlier` input had too, and those of them that it names."""
+        if not (self._table and "prompt" in self._table.templated):
+            return []
+        shared = self.headers.keys() & earlier
+        return [shared, {name for name in shared if column_name(name) in self._table.templated}]
+
+    def read(self, item: Any) -> ReadRow:
+        """The next row. Raises `InvalidInput` for a slip that would spoil every row."""
+        row = item if isinstance(item, Row) else Row(item)
+        self._count += 1
+        origin = row.origin or f"row {self._count}"
+        if self._count == 1 and self._key == "id" and isinstance(row.input, dict):
+            self._choose_key(row.input)
+        for field, error in self._table.repeated.items() if self._table else ():
+            if field == self._key or (
+                self.recipe and loose_name(field) in (self.recipe.reads or ())
+            ):
+                raise InvalidInput(error)
+        if self._job in BUILT_IN_JOBS and isinstance(row.input, dict):
+            self._slips.check(row.input, origin)
+        if row.faults and row.unformatted is None and self.recipe:
+            row = self._as_the_job_reads(row, self.recipe)
+        if row.unformatted is None or self.recipe is None:
+            return self._encoded(self._marked(row), origin)
+        read = self._encoded(self._marked(self._as_the_job_reads(row, self.recipe)), origin)
+        before = self._encoded(self._marked(row.unformatted), origin)
+        inputs = (json.loads(each.input.json) for each in (read, before))
+        parts = {(self.recipe.source_of(each), self.recipe.checks_of(each)) for each in inputs}
+        differs = len(parts) > 1 or read.id != before.id
+        return (
+            read._replace(unformatted=before)
+            if differs and not (read.error or before.error)
+            else read
+        )
+
+    def _choose_key(self, first_row: Mapping[str, Any]) -> None:
+        """Without its key a changed row counts as a new one, so a forgotten key is worth a word."""
+        columns = {column_name(str(each)): each for each in first_row}
+        if "id" in columns:
+            return
+        if self.earlier_key and column_name(self.earlier_key) in columns:
+            self._key = column_name(self.earlier_key)
+        elif self._table and (likely := next(filter(_LIKE_A_KEY.fullmatch, columns), None)):
+            note = f"There is no column 'id', so rows go by their content. If '{likely}' "
+            self._notes[f"{note}identifies them, add --key {likely} from the first run on."] = None
+
+    def _as_the_job_reads(self, row: Row, recipe: Recipe) -> Row:
+        """A field that is not text gets its cell's value, and a cell with a fault fails the row."""
+        reads, not_text = recipe.reads, recipe.not_text
+        fault = row.fault_in(
+            lambda name: reads is None or loose_name(name) in reads or name == self._key
+        )
+        if not_text is None and row.values:
+            self._notes[_TYPES_UNKNOWN] = None
+        values = {
+            name: value
+            for name, value in (row.values or {}).items()
+            if not_text is None or loose_name(name) in not_text
+        }
+        identity = row.identity and row.identity | values
+        return replace(row, input=row.input | values, identity=identity, error=row.error or fault)
+
+    def _marked(self, row: Row) -> Row:
+        if self._job in BUILT_IN_JOBS and self._table and self._table.all_text:
+            return replace(
+                row, input=with_text_as_data(row.input), identity=row.identity or row.input
+            )
+        return row
+
+    def _encoded(self, row: Row, origin: str) -> ReadRow:
+        input, key, error = "null", None, row.error
+        try:
+            input = encode(row.input, "The row", self._max_bytes)
+            key = row.key or self._key_of(
+                row.input if isinstance(row.input, dict) else json.loads(input)
+            )
+            key = key and check_key(key)
+        except InvalidInput as problem:
+            is_misread = (
+                self._table and self._table.path and isinstance(problem.__context__, UnicodeError)
+            )
+            key, error = None, error or str(problem) + _OTHER_ENCODING * bool(is_misread)
+        # Empty cells do not count, so that a new, empty column runs nothing again.
+        identity = row.input if row.identity is None else row.identity
+        content = fingerprint(input)
+        if (
+            not error
+            and isinstance(identity, dict)
+            and (identity != row.input or "" in identity.values())
+        ):
+            content = fingerprint(encode(_without_gaps(identity), "The row", sys.maxsize))
+        # A bad row has an id of its own, so that it does not take the place of a good result.
+        kind, name = ("bad", content) if error else ("key", key) if key else ("content", content)
+        id = row_id(self._batch, self._job, kind, name)
+        fault = clip(f"{origin}: {error}") if error else ""
+        return ReadRow(
+            id,
+            self._count - 1,
+            origin,
+            key or "",
+            NewInput(input, content, self._trusted),
+            fault,
+            row_id(self._batch, self._job, "key", key) if key and error else None,
+        )
+
+    def _key_of(self, fields: Any) -> str | None:
+        if not isinstance(fields, dict):
+            return None
+        key = None
+        for column, value in fields.items():
+            is_key = self._columns.get(column)
+            if is_key is None:
+                is_key = column_name(str(column)) == self._key
+                if len(self._columns) < _MOST_COLUMNS:
+                    self._columns[column] = is_key
+            if is_key and value is not None:
+                if isinstance(value, dict | list):
+                    raise InvalidInput(f"{column}: a key must be text or a number.")
+                key = str(value).strip()
+        return key or None
+
+
+def _without_gaps(row: dict[str, Any]) -> dict[str, Any]:
+    return {column: cell for column, cell in row.items() if cell != ""}
+
+
+class RowSlips:
+    """Looks at each row of one submit. `notes` are for what is odd but need not stop it."""
+
+    def __init__(self, templated: Collection[str]) -> None:
+        self.notes: list[str] = []
+        self._templated = {*map(loose_name, templated)}
+        self._seen: set[str] = set()
+
+    def check(self, row: Mapping[str, Any], origin: str) -> None:
+        """Raises `InvalidInput` for a misspelt check, or a prompt with a column's placeholder."""
+        for column in row.keys() - self._seen:
+            self._seen.add(column)
+            self._check_name(str(column), row[column])
+        prompt = row.get("prompt")
+        if isinstance(prompt, str) and "{" in prompt and "prompt" not in self._templated:
+            others = {column_name(str(column)) for column in row} - {"id", "prompt"}
+            for column in sorted(Template(prompt).columns & others):
+                raise InvalidInput(
+                    f"{origin}: the prompt has {{{column}}}, but a prompt in a row is not filled in. "
+                    "Give the template with --prompt, or send it as it is with --prompt '{prompt}'."
+                )
+
+    def _check_name(self, column: str, cell: Any) -> None:
+        name, check = loose_name(column), check_named(column)
+        if check is None:
+            return
+        is_limit = check.endswith("_chars")
+        if name == loose_name(check):
+            if is_limit and isinstance(cell, str):
+                self.notes.append(
+                    f"The column '{column}' is read as data. For a limit in each row, add a column "
+                    f"""'{EXTRA_CHECKS}' with cells such as {{"{check}": 70}}."""
+                )
+        elif name not in self._templated | _NO_SLIP and (
+            check not in EXTRA_CHECK_NAMES or (is_limit and type(cell) is int)
+        ):
+            raise InvalidInput(
+                f"The column '{column}' looks like the check '{check}', misspelt, and would be "
+                f"ignored. Name it '{check}' or, if it is only data, something less alike."
+            )
+
+
+class UnformattedRows:
+    """Keeps the rows that release 1.0 finished from cells which it read without their formats.
+
+    Today's reading gives such a row another input, so it would be paid for again.
+    """
+
+    def __init__(self) -> None:
+        self._kept, self._first = 0, ""
+
+    async def put_back(
+        self, rows: Sequence[ReadRow], sessions: Sessions, reruns: Reruns
+    ) -> list[ReadRow]:
+        """The rows, with each that is stored in its earlier reading in that reading."""
+        earlier = {row.unformatted.id: row.unformatted for row in rows if row.unformatted}
+        kept = set()
+        for record in await sessions.read_many([*earlier], drafts=True):
+            with suppress(*UNREADABLE):
+                if record.job_version is None and reruns.keeps_drafts(
+                    record.readable(), earlier[record.id].input
+                ):
+                    kept.add(record.id)
+        found = [
+            row.unformatted if row.unformatted and row.unformatted.id in kept else row
+            for row in rows
+        ]
+        for row in (new for new, old in zip(found, rows, strict=True) if new is not old):
+            self._kept, self._first = self._kept + 1, self._first or row.origin
+        return found
+
+    @property
+    def notes(self) -> list[str]:
+        """What the submitter should know of them."""
+        return [
+            f"Release 1.0 wrote {self._kept:,} of the rows (the first is {self._first}) from cells as the file "
+            "stores them, such as 0.25 for 25%, and not as the sheet shows them. They are kept. "
+            "To pay for them again, purge those rows, or the batch."
+        ] * bool(self._kept)

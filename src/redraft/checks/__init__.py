@@ -1,0 +1,1 @@
+"""What a draft must satisfy: checks, guards, schemas and the judge."""

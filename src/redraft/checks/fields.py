@@ -1,0 +1,253 @@
+"""A value as fields of text that a person can fill in, and the value that the texts then mean.
+
+The console's forms and the review sheet both use these, so a draft reads the same in either.
+"""
+
+from __future__ import annotations
+
+import copy
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from redraft.core.errors import InvalidInput
+from redraft.core.text import as_object, as_text, is_empty, unix_lines
+
+Kind = Literal["text", "lines", "choice", "choices", "integer", "number", "json"]
+_MOST_DEPTH = 4
+_YES_NO = {"yes": True, "true": True, "no": False, "false": False}
+_TYPES = {
+    bool: "boolean",
+    str: "string",
+    list: "array",
+    dict: "object",
+    int: "number",
+    float: "number",
+}
+_BOUNDS = {
+    "minimum": "at least {}",
+    "exclusiveMinimum": "above {}",
+    "maximum": "at most {}",
+    "exclusiveMaximum": "below {}",
+    "maxLength": "at most {} characters",
+    "minItems": "at least {} items",
+    "maxItems": "at most {} items",
+}
+_LEFT_OUT = object()
+
+
+@dataclass(frozen=True)
+class Field:
+    """One part of a value. The value itself has an empty `path`."""
+
+    path: tuple[str | int, ...]
+    kind: Kind
+    text: str
+    schema: Mapping[str, Any] = field(default_factory=dict)
+    choices: Mapping[str, Any] = field(default_factory=dict)
+    """The values that it can take, each by its text."""
+    required: bool = True
+    nullable: bool = False
+
+    @property
+    def name(self) -> str:
+        """Its path as people read it, such as "size.width". Items count from 1."""
+        return ".".join(part if isinstance(part, str) else str(part + 1) for part in self.path)
+
+    @property
+    def is_missing(self) -> bool:
+        """Whether it is required and has no text. White space is none."""
+        return self.required and not self.nullable and is_empty(self.text)
+
+    @property
+    def hint(self) -> str:
+        """What it takes, in words. It is empty for plain text."""
+        get = self.schema.get
+        if self.choices:
+            some = "one or more lines, each " if self.kind == "choices" else ""
+            return f"{some}one of {', '.join(self.choices)}"
+        kinds = {
+            "integer": "a whole number",
+            "number": "a number",
+            "json": "JSON",
+            "lines": "one item on each line",
+        }
+        bounds = (
+            f"{words.format(get(name))}" for name, words in _BOUNDS.items() if get(name) is not None
+        )
+        return ", ".join(filter(None, [kinds.get(self.kind), *bounds]))
+
+    def value(self, text: str) -> Any:
+        """What a person means by `text`. Raises `InvalidInput`, which names the field."""
+        lines = [line.strip() for line in text.split("\n") if line.strip()]
+        if self.kind in ("lines", "choices"):
+            return [*map(self._choice, lines)] if self.choices else lines
+        if not lines and (self.nullable or not self.required):
+            return None if self.nullable else _LEFT_OUT
+        if self.kind == "text":
+            return text
+        if self.kind == "choice":
+            return self._choice(text)
+        try:
+            return json.loads(text)
+        except (ValueError, RecursionError) as error:
+            if self.kind == "json":
+                raise self._wrong(f"must be JSON ({error})") from None
+        try:
+            return float(text)  # such as ".5" or "007", which JSON does not allow
+        except ValueError:
+            raise self._wrong("must be a number, with a point for decimals") from None
+
+    def _choice(self, text: str) -> Any:
+        if text in self.choices:
+            return self.choices[text]
+        typed = text.strip().casefold()
+        meant = [
+            value
+            for name, value in self.choices.items()
+            if name.strip().casefold() == typed or value is _YES_NO.get(typed, _LEFT_OUT)
+        ]
+        if len(meant) != 1:
+            raise self._wrong(f"must be one of {', '.join(self.choices)}")
+        return meant[0]
+
+    def _wrong(self, rule: str) -> InvalidInput:
+        return InvalidInput(f"{f'The field {self.name!r}' if self.path else 'It'} {rule}.")
+
+
+class Fields(list[Field]):
+    """The fields of `value`, by its JSON Schema. Where that is silent, the value shows its type."""
+
+    def __init__(self, schema: Mapping[str, Any], value: Any = None) -> None:
+        self._root = schema
+        if isinstance(value, str) and self._resolved(schema, value)[0].get("type") != "string":
+            value = as_object(value)  # a draft may be JSON in a text
+        self.value = value
+        super().__init__(self._of(schema, value, (), required=True))
+
+    def edited(self, texts: Sequence[str]) -> Any:
+        """The value with a text for each field, or None if the texts are as they were given."""
+        changed = [
+            (each, typed)
+            for each, text in zip(self, texts, strict=True)
+            if (typed := unix_lines(text)) != unix_lines(each.text).replace("\0", "\ufffd")
+        ]
+        value = self._with(changed) if changed else self.value
+        return None if value == self.value else value
+
+    def unfinished(self, texts: Sequence[str]) -> Any:
+        """What to keep of an edit that is not approved. One that does not fit is kept as text."""
+        try:
+            return self.edited(texts)
+        except InvalidInput:
+            return "\n\n".join(
+                f"{each.name}: {text}" for each, text in zip(self, texts, strict=True)
+            )
+
+    def filled(self, texts: Sequence[str]) -> Any:
+        """The value that these texts make up, as for an answer."""
+        typed = zip(self, map(unix_lines, texts), strict=True)
+        given = [(each, text) for each, text in typed if each.required or text != each.text]
+        return self._with(given) if given else {}
+
+    def _with(self, texts: Sequence[tuple[Field, str]]) -> Any:
+        top = {"": copy.deepcopy(self.value)}
+        for each, text in texts:
+            *outer, last = ("", *each.path)
+            holder: Any = top
+            for part in outer:
+                if isinstance(part, str) and not isinstance(holder.get(part), dict | list):
+                    holder[part] = {}
+                holder = holder[part]
+            holder[last] = each.value(text)
+            if holder[last] is _LEFT_OUT:
+                del holder[last]
+        return top[""]
+
+    def _of(
+        self, schema: Any, value: Any, path: tuple[str | int, ...], *, required: bool
+    ) -> Iterator[Field]:
+        schema, nullable = self._resolved(schema, value)
+        kind, items = schema.get("type"), self._resolved(schema.get("items", {}), None)[0]
+        inner = self._parts(schema, value, items) if len(path) < _MOST_DEPTH else {}
+        if inner and (value is not None or (required and not nullable)):
+            for name, (part, held) in inner.items():
+                needed = name in schema.get("required", ()) or "properties" not in schema
+                yield from self._of(part, held, (*path, name), required=needed)
+            return
+        listed = isinstance(value, list | None) and "prefixItems" not in schema
+        text, choices = as_text(value, indent=2), _choices(items if kind == "array" else schema)
+        if kind == "array" and listed and (choices or _are_lines(value, items)):
+            kind, text = "choices" if choices else "lines", "\n".join(map(_label, value or ()))
+        elif choices and kind != "array":
+            kind, text = "choice", "" if value is None else _label(value)
+        elif kind == "string" and isinstance(value, str | None):
+            kind = "text"
+        elif kind not in ("integer", "number"):
+            kind, text = (
+                "json",
+                "" if value is None else json.dumps(value, ensure_ascii=False, indent=2),
+            )
+        yield Field(path, kind, text, schema, choices, required, nullable)
+
+    def _parts(
+        self, schema: Mapping[str, Any], value: Any, items: Any
+    ) -> dict[Any, tuple[Any, Any]]:
+        """The schema and the value of each part that gets fields of its own."""
+        if schema.get("type") == "array" and isinstance(value, list):
+            is_plain = _choices(items) or all(isinstance(each, int | float) for each in value)
+            is_split = "prefixItems" in schema or not (is_plain or _are_lines(value, items))
+            shapes = schema.get("prefixItems") or [items] * len(value)
+            return dict(enumerate(zip(shapes, value, strict=False))) if is_split else {}
+        if schema.get("type") != "object" or not isinstance(value, dict | None):
+            return {}
+        named = schema.get("properties", {})
+        if value is None:
+            value = {
+                name: each.get("default") for name, each in named.items() if isinstance(each, dict)
+            }
+        others = schema.get("additionalProperties", {})
+        return {name: (named.get(name, others), value.get(name)) for name in {**named, **value}}
+
+    def _resolved(self, schema: Any, value: Any, depth: int = 0) -> tuple[dict[str, Any], bool]:
+        """A schema with one `type`, without references, and whether it allows null."""
+        schema = dict(schema) if isinstance(schema, Mapping) and depth < 2 * _MOST_DEPTH else {}
+        own = _TYPES.get(type(value), "object" if "properties" in schema else "string")
+        if (reference := schema.pop("$ref", "")).startswith("#/$defs/"):
+            found = self._root.get("$defs", {}).get(reference.removeprefix("#/$defs/"), {})
+            return self._resolved({**found, **schema}, value, depth + 1)
+        kinds = schema.get("type")
+        options = schema.pop("anyOf", None) or schema.pop("oneOf", None)
+        options = options or [{"type": each} for each in (kinds if isinstance(kinds, list) else ())]
+        found = [self._resolved(each, value, depth + 1)[0] for each in options]
+        others = [each for each in found if each.get("type") != "null"]
+        nullable = len(others) < len(found)
+        if len(others) > 1 and all(map(_choices, others)):
+            return schema | {
+                "enum": [v for each in others for v in _choices(each).values()]
+            }, nullable
+        fitting = [each for each in others if len(others) == 1 or each.get("type") == own]
+        if len(fitting) > 1 and own == "string":
+            fitting = [{"type": "string"}]
+        if found:
+            return schema | (fitting[0] if len(fitting) == 1 else {"type": None}), nullable
+        return {"type": own} | schema, False
+
+
+def _choices(schema: Mapping[str, Any]) -> dict[str, Any]:
+    values = [schema["const"]] if "const" in schema else schema.get("enum", ())
+    if schema.get("type") == "boolean" and not values:
+        values = [True, False]
+    return {_label(each): each for each in values}
+
+
+def _label(value: Any) -> str:
+    return ("yes" if value else "no") if isinstance(value, bool) else as_text(value, none="null")
+
+
+def _are_lines(value: Any, items: Mapping[str, Any]) -> bool:
+    """Whether a list comes back the same from one line for each item."""
+    return items.get("type") == "string" and all(
+        isinstance(each, str) and each.strip().splitlines() == [each] for each in value or ()
+    )

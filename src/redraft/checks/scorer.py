@@ -1,0 +1,92 @@
+"""A scorer as the pass runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from redraft.core.ids import digest
+from redraft.core.score import Score
+from redraft.llm.request import Message
+
+
+@dataclass(frozen=True, slots=True)
+class Scorer:
+    """A function that scores drafts, with its weight and whether it is a gate."""
+
+    name: str
+    function: Callable[[Any, Any, Any], Awaitable[Any]]
+    weight: float = 1
+    gate: bool = False
+    free: bool = False
+    """It costs nothing to run again, so it is not checkpointed, and gets no `ctx`."""
+    rule: str = ""
+    """What a ready-made scorer asks. A stored score holds for as long as this stays the same."""
+    judge_model: str | None = None
+    """The model that a ready-made judge calls, where "" is the scorers' own."""
+    cell: str = ""
+    """A hash of its code, if that is in a notebook. It counts as `rule` does."""
+    secret: str = ""
+    """Its words that would give an answer key away, which `tell_checks=False` keeps from a retry."""
+
+    async def score(self, input: Any, draft: Any, ctx: Any) -> Score:
+        """Call the function, and make a `Score` of what it gives."""
+        value = await self.function(input, draft, ctx)
+        try:
+            return value if isinstance(value, Score) else Score(value)
+        except ValueError as error:
+            raise ValueError(f"The scorer '{self.name}' gave no usable score. {error}") from None
+
+
+class ReadyMade(Protocol):
+    """What `Job.check` takes: a set of ready-made scorers, such as `Checks`."""
+
+    @property
+    def fields(self) -> Mapping[str, Any]:
+        """The fields of the draft that have checks of their own."""
+
+    @property
+    def tidying(self) -> str:
+        """The settings that `tidy` goes by. Empty if it changes nothing."""
+
+    def scorers(self) -> list[Scorer]:
+        """The scorers to add to the job."""
+
+    def rules(self) -> list[str]:
+        """What they ask of a draft, in sentences for a prompt."""
+
+    def tidy(self, draft: Any, asked: Sequence[Message]) -> Any:
+        """The draft as it should be checked and published. Raises `UnusableReply` if it is none."""
+
+
+def named_scorers(scoring: Iterable[Scorer | ReadyMade]) -> list[Scorer]:
+    """Every scorer of a job, with its checks turned into gates.
+
+    Checkpoints and scores go by a scorer's name, so repeated names are numbered.
+    """
+    named: dict[str, Scorer] = {}
+    for entry in scoring:
+        for scorer in [entry] if isinstance(entry, Scorer) else entry.scorers():
+            if scorer.name in named:
+                scorer = replace(scorer, name=f"{scorer.name}#{len(named) + 1}")
+            named[scorer.name] = scorer
+    return list(named.values())
+
+
+def rule_id(scorer: Scorer, judge_model: str | None) -> str:
+    """A short hash of all that a scorer's score depends on, apart from the draft and its own code."""
+    rule = digest(f"{scorer.name}|{scorer.rule}{scorer.cell}", 4)
+    return rule if scorer.free else f"{rule}@{digest(str(judge_model), 3)}"
+
+
+def tidying_id(scoring: Iterable[Scorer | ReadyMade]) -> str:
+    """The same for what a job's checks do to a draft before it is scored."""
+    return digest("".join(each.tidying for each in scoring if not isinstance(each, Scorer)), 4)
+
+
+def rules_of(
+    scoring: Sequence[Scorer | ReadyMade], scorers: Sequence[Scorer], judge_model: str | None
+) -> tuple[str, ...]:
+    """`Made.rules` for a row that these have scored."""
+    return (tidying_id(scoring), *(rule_id(each, judge_model) for each in scorers))

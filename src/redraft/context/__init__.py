@@ -1,1 +1,0 @@
-"""What `ctx` does during a pass: checkpoints, model calls, metering, questions and plans."""

@@ -1,0 +1,219 @@
+"""What a rule asks the store to do to a session, all of it in one step."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, ClassVar, Literal
+
+from redraft.core.attempt import Attempt
+from redraft.core.calls import ModelCall
+from redraft.core.history import Edition, Rescore, Standing, Undo
+from redraft.core.job_spec import Made
+from redraft.core.plan import Plan
+from redraft.core.policy import Policy
+from redraft.core.progress import Progress
+from redraft.core.status import Reason, Status
+
+Isolation = Literal["shared", "solo"]
+"""How a crash suspect ran: beside sessions that are no suspects, or with nothing else at all."""
+
+NO_DRAFT = ""
+"""As a change's `best`, this drops the present best draft."""
+
+
+@dataclass(frozen=True, slots=True)
+class Timer:
+    """A time from now. When it is over the session wakes or, with `expires`, ends for that reason."""
+
+    seconds: float
+    expires: Reason | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Queue:
+    """Run again as soon as a worker is free."""
+
+    status: ClassVar[Status] = Status.QUEUED
+    reason: ClassVar[None] = None
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """Run again when the timer is over, or at once if there is none.
+
+    With the reason `at_provider`, run again when the session's deferred calls have come back.
+    """
+
+    status: ClassVar[Status] = Status.WAITING
+    reason: Reason | None
+    timer: Timer | None
+
+
+@dataclass(frozen=True, slots=True)
+class WaitInLine:
+    """Run again when it is this session's turn at a shared resource, such as a budget."""
+
+    status: ClassVar[Status] = Status.WAITING
+    reason: Reason | None
+    line: str
+    timer: Timer | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Pause:
+    """Stay put until a person or a caller acts, or until the timer is over."""
+
+    status: ClassVar[Status] = Status.PAUSED
+    reason: Reason
+    timer: Timer | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Finish:
+    """End with a verdict. The job's post steps follow, and then the wipe."""
+
+    status: Status
+    reason: Reason
+    as_before: bool = False
+    """It had this very result before, so it is not counted again, and no post step runs."""
+
+    def __post_init__(self) -> None:
+        _check_final(self.status)
+
+
+@dataclass(frozen=True, slots=True)
+class Wipe:
+    """Delete the working state of a session that has its verdict and is done with its post steps."""
+
+    status: Status
+    reason: ClassVar[None] = None
+
+    def __post_init__(self) -> None:
+        _check_final(self.status)
+
+
+Destination = Queue | Wait | WaitInLine | Pause | Finish | Wipe
+"""Where a change sends a session. Each kind has only the details that make sense for it."""
+
+
+def back_at(was: Standing, *, as_before: bool = True) -> Finish | Pause:
+    """The destination that puts a session where it stood when it was last at rest."""
+    assert was.reason is not None
+    return Finish(was.status, was.reason, as_before) if was.status.final else Pause(was.reason)
+
+
+@dataclass(frozen=True, slots=True)
+class NewAttempt:
+    """An attempt to record, with its draft as JSON."""
+
+    attempt: Attempt
+    draft: str
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """An attempt to count among those that a batch or a job, its `scope`, learns from."""
+
+    scope: str
+    situation: tuple[str | int, ...]
+    tally: tuple[float, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class NewInput:
+    """A row's input as JSON, with its fingerprint."""
+
+    json: str
+    fingerprint: str
+    trusted: bool = False
+    """A worker may open the paths and URLs in it."""
+    pictures: Mapping[str, str] = field(default_factory=dict)
+    """The hash that each picture has now, of those that the stored row has opened."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Update:
+    """Parts of a session to write without moving it. None leaves a part as it is."""
+
+    progress: Progress | None = None
+    plan: Plan | None = None
+    policy: Policy | None = None
+    overrides: Mapping[str, Any] | None = None
+    job_version: str | None = None
+    stamp: str | None = None
+    made: Made | None = None
+    input: NewInput | None = None
+    rescore: Rescore | Literal[False] | None = None
+    """False says that the scores are by the present rules again."""
+    earlier: Sequence[Edition] | None = None
+    forgets_scores: bool = False
+    """Drop the scorers' checkpoints on the present attempt, which new rules have made void."""
+    rescored: Sequence[Attempt] = ()
+    """Attempts with new scores. Each takes the place of the stored one of its number."""
+    looked_again: bool = False
+    """The plan has been looked at since the session resumed."""
+    isolation: Isolation | None = None
+    outlived_crash: bool = False
+    """It has come further than when its worker died, so its count of crashes starts again."""
+    supplied: str | None = None
+    """A draft from the caller, as JSON. It takes the place of the generator's checkpoint."""
+    journal: Mapping[str, str] = field(default_factory=dict)
+    """Checkpoints to write, as JSON by key."""
+    said: ModelCall | None = None
+    """A call to add to those that `keep_calls` keeps."""
+    pictures: Mapping[str, str] | None = None
+    shown: Sequence[str] | None = None
+    trusted: bool = False
+    tainted: bool = False
+    """It is given text that came over HTTP, from which its job may build a path."""
+    waited: str | None = None
+    """See `Record.was_replaced`."""
+
+
+@dataclass(frozen=True)
+class Change(Update):
+    """An update that also moves the session: a pass's commit, or a person's amendment."""
+
+    to: Destination
+    _: KW_ONLY
+    error: str | None = None
+    attempt: NewAttempt | None = None
+    outcome: Outcome | None = None
+    best: str | None = None
+    """The new best draft as JSON, or `NO_DRAFT`."""
+    forget: Sequence[str] = ()
+    """Checkpoints to drop, by key."""
+    ends_attempt: bool = False
+    """Drop the present attempt's checkpoints. Recording an attempt does so too."""
+    reopens: bool = False
+    """A finished row starts a new round, and so takes its turn with the first attempts."""
+    updated_at: float | None = None
+    """The time to show as that of its last change, if not now."""
+    undo: Undo | Literal[False] | None = None
+    """What takes a person's decision back. False drops it."""
+    drafts: Sequence[str] = ()
+    """The latest attempts' drafts as JSON, to put back if the wipe has taken them."""
+    audit: bool = False
+    """List it in the inbox for an audit, whatever its status."""
+
+
+@dataclass(frozen=True, slots=True)
+class Submission:
+    """A new session, validated and encoded."""
+
+    id: str
+    job: str
+    input: str
+    fingerprint: str
+    queue: str
+    key: str | None = None
+    tenant: str | None = None
+    delay: float = 0
+    restart: bool = False
+    rerun: bool = False
+    start: Update = field(default_factory=Update)
+    """What it starts with: the caller's overrides, and perhaps a draft or a plan."""
+
+
+def _check_final(status: Status) -> None:
+    if not status.final:
+        raise ValueError(f"'{status}' is not a final status.")

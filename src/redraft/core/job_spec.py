@@ -1,0 +1,150 @@
+"""What a job makes its rows with, and what a stored row was made with."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from pydantic_core import to_json
+
+from redraft.core.ids import digest, fingerprint
+from redraft.core.policy import Policy
+from redraft.core.text import loose_name
+from redraft.core.validation import Frozen
+
+# Every stored row carries a hash of these fields, which shape its drafts or its verdict. A change
+# to this table, or to its order, would make an upgrade pay for every finished row again.
+_STAMPED: dict[str, tuple[str, ...]] = {
+    "threshold": (),
+    "max_attempts": (),
+    "feedback": (),
+    "relax": ("step", "floor"),
+    "plateau": ("min_gain", "patience"),
+    "review_below": (),
+    "candidates": (),
+    "max_tokens": (),
+    "max_cost": (),
+}
+_STAMPED_IF_SET = ("ladder", "max_cost_per_pass")
+
+
+class Made(Frozen):
+    """What a row's drafts were written with, and what they were scored by."""
+
+    version: str
+    models: tuple[str | None, ...]
+    judge: str | None = None
+    checks: str | None = None
+    """The job's `Recipe.checks`."""
+    rules: tuple[str, ...] | None = None
+    """The id of each scorer that its scores are from. None if release 1.0 scored it."""
+
+    def model(self, attempt: int) -> str | None:
+        """This attempt's rung on the ladder of models."""
+        return self.models[min(attempt, len(self.models)) - 1]
+
+
+class Recipe(Frozen):
+    """What, besides its input, decides a session's result."""
+
+    version: str
+    policy: Policy
+    model: str | None = None
+    judge_model: str | None = None
+    checks: str | None = None
+    """A hash of the job's own checks and scorers. None if a worker of release 1.0 described it."""
+    gates: tuple[str, ...] = ()
+    """The names of the gates that every row has."""
+    reads: tuple[str, ...] | None = None
+    """The loose names of the input's fields that the job can see. None means all."""
+    check_fields: tuple[str, ...] = ()
+    """Those of them that hold a row's own checks."""
+    not_text: tuple[str, ...] | None = None
+    """Those that are numbers, dates and the like, and so take a cell's value. None if that is not known."""
+
+    def stamp(self, overrides: Mapping[str, Any]) -> str:
+        """A hash of the version, the models and the policy."""
+        policy = self.policy.merged(overrides)
+        return stamp_of(self.version, policy, self.model, self.judge_model)
+
+    def made(self, policy: Policy, rules: tuple[str, ...] | None = None) -> Made:
+        """What a row is made with when it runs under `policy`."""
+        return Made(
+            version=self.version,
+            models=policy.models or (self.model,),
+            judge=self.judge_under(policy),
+            checks=self.checks,
+            rules=rules,
+        )
+
+    def judge_under(self, policy: Policy) -> str | None:
+        """The model that scorers call."""
+        return self.judge_model or self.model or policy.model(1)
+
+    def source_of(self, input: Any) -> str:
+        """A hash of the part of an input that drafts are generated from."""
+        if not isinstance(input, dict):
+            return _hash(input)
+        reads, checks = self.reads, self.check_fields
+        if reads is None:
+            return _hash(
+                {k: v for k, v in input.items() if v != "" and loose_name(k) not in checks}
+            )
+        return _hash([cell for cell in _cells(input) if cell[0] in reads and cell[0] not in checks])
+
+    def checks_of(self, input: Any) -> str:
+        """A hash of the part of an input that holds its own checks."""
+        cells = _cells(input) if isinstance(input, dict) else ()
+        return _hash([cell for cell in cells if cell[0] in self.check_fields])
+
+    @classmethod
+    def read(cls, stored: str) -> Recipe:
+        """From its JSON. Format 2 has a part of the policy apart, as `later_policy`."""
+        fields = json.loads(stored)
+        fields["policy"] |= fields.pop("later_policy", {})
+        return cls.model_validate(fields)
+
+
+class Description(NamedTuple):
+    """What a worker tells the fleet of one job."""
+
+    recipe: Recipe
+    has_post_steps: bool
+    shape: str = ""
+    """Its `Shape` as JSON. Empty for a built-in job, which every client knows."""
+
+
+@lru_cache(256)
+def stamp_of(version: str, policy: Policy, model: str | None, judge_model: str | None) -> str:
+    """The hash by which a rerun tells whether a finished row ran under these."""
+    # Validated again, so that the default 1 and a given 1.0 are written alike.
+    fields = Policy.model_validate(policy.model_dump()).model_dump(mode="json")
+    stamped = {
+        name: {part: fields[name][part] for part in parts}
+        if parts and fields[name]
+        else fields[name]
+        for name, parts in _STAMPED.items()
+    }
+    for name in _STAMPED_IF_SET:
+        if fields[name] != Policy.model_fields[name].default:
+            stamped[name] = fields[name]
+    models = policy.models or (model,)
+    return digest(f"{version}|{models}|{judge_model}|{to_json(stamped).decode()}", 8)
+
+
+def with_timing_of(policy: Policy, other: Policy) -> Policy:
+    """A policy, with those fields of another that shape neither a draft nor a verdict."""
+    timing = Policy.model_fields.keys() - {*_STAMPED, *_STAMPED_IF_SET, "models"}
+    return policy.model_copy(update={name: getattr(other, name) for name in timing})
+
+
+def _cells(input: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """The cells that are not empty, in the order of their loose names."""
+    cells = ((loose_name(name), cell) for name, cell in input.items() if cell != "")
+    return sorted(cells, key=lambda cell: cell[0])
+
+
+def _hash(value: Any) -> str:
+    return fingerprint(json.dumps(value))

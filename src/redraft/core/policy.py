@@ -1,0 +1,156 @@
+"""What a job's author or a caller may ask of a session."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field, ValidationError
+
+from redraft.core.errors import InvalidInput, explain
+from redraft.core.validation import MAX_ATTEMPTS, MAX_CANDIDATES, MAX_SECONDS, Frozen
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Seconds = Annotated[float, Field(ge=0, le=MAX_SECONDS)]
+Span = Annotated[float, Field(gt=0, le=MAX_SECONDS)]
+Count = Annotated[int, Field(ge=1, le=MAX_ATTEMPTS)]
+Tokens = Annotated[int, Field(ge=1, le=10**15)]
+Money = Annotated[float, Field(gt=0, le=9_000_000)]
+ModelNames = Annotated[
+    tuple[Annotated[str, Field(min_length=1, max_length=512)], ...], Field(max_length=32)
+]
+_USUAL_TIMEOUT, _FLEX_TIMEOUT = 120, 900
+
+
+class _Options(Frozen):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Backoff(_Options):
+    """Seconds between attempts: `initial`, times `factor` each time, ± `jitter`.
+
+    The wait stops growing at `max`, and is never shorter than `initial`.
+    """
+
+    initial: Seconds = 1
+    factor: Annotated[float, Field(ge=1, le=1000)] = 2
+    max: Seconds = 60
+    jitter: Share = 0.1
+
+    def delay(self, failures: int, luck: float = 0.5) -> float:
+        """The wait after this many failures. `luck`, from 0 to 1, places it within the jitter."""
+        ceiling = max(self.max, self.initial)
+        try:
+            wait = min(self.initial * self.factor ** (failures - 1), ceiling)
+        except OverflowError:
+            wait = ceiling if self.initial else 0
+        return wait * (1 + self.jitter * (2 * luck - 1))
+
+
+class Relax(_Options):
+    """Lower the bar by `step` for each attempt after the first, down to `floor`."""
+
+    step: Share = 0.05
+    floor: Share = 0.5
+
+
+class Plateau(_Options):
+    """Stop once the last `patience` attempts raised the best score by less than `min_gain`."""
+
+    min_gain: Share = 0.02
+    patience: Count = 1
+
+
+class Policy(_Options):
+    """When a session passes, retries, pauses or stops. Times are seconds."""
+
+    threshold: Share = 0.8
+    max_attempts: Count = 3
+    backoff: Backoff = Field(default_factory=Backoff)
+    timeout: Span = _USUAL_TIMEOUT
+    max_errors: Count = 5
+    max_crashes: Count = 3
+    feedback: Literal["hint", "chat", "none", "learned"] = "hint"
+    keep_drafts: bool = False
+    relax: Relax | None = None
+    plateau: Plateau | None = None
+    review_below: Share | None = None
+    candidates: Annotated[int, Field(ge=1, le=MAX_CANDIDATES)] = 1
+    models: ModelNames = ()
+    max_tokens: Tokens | None = None
+    max_cost: Money | None = None
+    stale_after: Span = 3600
+    max_age: Span = 86400
+    auto_advance: bool = True
+    max_steps: Count | None = None
+    tell_checks: bool = True
+    fallback: ModelNames = ()
+    ladder: Literal["fixed", "learned"] = "fixed"
+    max_cost_per_pass: Money | None = None
+    delivery: Literal["now", "flex", "batch"] = "now"
+    keep_calls: bool = False
+    auto_retry: bool = True
+
+    @property
+    def time_limit(self) -> float:
+        """The seconds that one pass may take. The flex tier is slow, so its default is longer."""
+        is_default = self.timeout == _USUAL_TIMEOUT
+        return _FLEX_TIMEOUT if self.delivery == "flex" and is_default else self.timeout
+
+    @property
+    def may_give_up(self) -> bool:
+        """Whether a session may stop with attempts left, because another is not worth its cost."""
+        return self.ladder == "learned" or self.max_cost_per_pass is not None
+
+    @property
+    def learns(self) -> bool:
+        """Whether each attempt is chosen by the outcomes of earlier ones."""
+        return self.may_give_up or self.feedback == "learned"
+
+    def bar(self, attempt: int) -> float:
+        """The score that passes at this attempt."""
+        if self.relax is None:
+            return self.threshold
+        lowered = exact(self.threshold) - exact(self.relax.step) * (attempt - 1)
+        return min(self.threshold, max(self.relax.floor, float(lowered)))
+
+    def model(self, attempt: int) -> str | None:
+        """This attempt's rung on the ladder of models. The last rung repeats."""
+        return self.models[min(attempt, len(self.models)) - 1] if self.models else None
+
+    def merged(self, overrides: Mapping[str, Any]) -> Policy:
+        """This policy with `overrides` laid over it, nested options field by field."""
+        if not overrides:
+            return self
+        try:
+            return Policy.model_validate(overlaid(self.model_dump(), overrides))
+        except ValidationError as error:
+            raise InvalidInput(f"The policy is not valid: {explain(error)}.") from None
+
+
+Overrides = Policy | Mapping[str, Any]
+
+
+def overlaid(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A policy's fields with others laid over them, nested options field by field."""
+    fields = dict(base)
+    for name, value in overrides.items():
+        nested = isinstance(fields.get(name), Mapping) and isinstance(value, Mapping)
+        fields[name] = {**fields[name], **value} if nested else value
+    return fields
+
+
+def check_overrides(overrides: Overrides | None) -> dict[str, Any]:
+    """Only the fields that the caller set, validated, as plain JSON values."""
+    if overrides is None:
+        return {}
+    try:
+        return Policy.model_validate(overrides).model_dump(mode="json", exclude_unset=True)
+    except ValidationError as error:
+        raise InvalidInput(f"The policy is not valid: {explain(error)}.") from None
+
+
+def exact(number: float) -> Decimal:
+    """The number as it was typed, so that 0.8 - 2 * 0.05 is 0.7."""
+    return Decimal(repr(number))

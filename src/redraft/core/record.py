@@ -1,0 +1,473 @@
+"""A session as it was read from the store. Each part is parsed when it is first needed."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import cached_property, lru_cache
+from itertools import takewhile
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, Field, SkipValidation
+
+from redraft.core.attempt import NANO, Attempt, Usage, no_usage
+from redraft.core.calls import CALL_FIELD, ModelCall, read_calls
+from redraft.core.change import Change
+from redraft.core.errors import Conflict
+from redraft.core.history import EDITION_FIELDS, Edition, Rescore, Standing, Undo, read_editions
+from redraft.core.ids import digest, draft_key
+from redraft.core.job_spec import Made
+from redraft.core.plan import Plan
+from redraft.core.policy import Policy, check_overrides
+from redraft.core.progress import Funds, Progress
+from redraft.core.status import Reason, Status
+
+_USAGE_FIELDS = (*Usage.model_fields,)
+
+AUDIT_ENTRY = "."
+"""Starts the inbox entry of a row in an audit, which so sorts before those that start with a score."""
+
+_DRAFTS_KEPT = 10
+
+
+def moment(seconds: float) -> datetime:
+    """A time on Redis's clock, in UTC."""
+    return datetime.fromtimestamp(seconds, UTC)
+
+
+def usage_of(fields: Mapping[str, str]) -> Usage:
+    """The usage of a session or a batch, which count it in fields of the same names."""
+    if fields.keys().isdisjoint(("calls", "lost_calls", "input_tokens", "cost")):
+        return no_usage()
+    counts = {name: int(fields[name]) for name in _USAGE_FIELDS if name in fields}
+    return Usage(**{name: n / NANO if name.endswith("cost") else n for name, n in counts.items()})
+
+
+@lru_cache(256)
+def _policy(stored: str) -> Policy:
+    return Policy.model_validate_json(stored)
+
+
+@lru_cache(256)
+def _overrides(stored: str) -> Mapping[str, Any]:
+    return check_overrides(_policy(stored))
+
+
+@lru_cache(256)
+def _merged(policy: Policy, overrides: str) -> Policy:
+    return policy.merged(_overrides(overrides))
+
+
+@lru_cache(256)
+def _made(stored: str) -> Made:
+    return Made.model_validate_json(stored)
+
+
+Flag = Annotated[bool, BeforeValidator(bool)]
+"""A field that is true if it is there at all."""
+
+
+class Record(BaseModel, frozen=True, defer_build=True):
+    """A stored session. docs/storage.md explains its fields.
+
+    Those that can be damaged are properties, which raise `ValueError` or `KeyError` when they are read.
+    """
+
+    id: str
+    now: float
+    """Redis's clock at the time of reading. No rule reads any other clock."""
+    stored: SkipValidation[Edition]
+    job: str = "unknown"
+    job_version: str | None = None
+    """None before its first pass, or if release 1.0 ran it."""
+    key: str | None = None
+    batch: str | None = None
+    tenant: str | None = None
+    queue: str | None = None
+    """The queue that it was submitted to. A row runs on its batch's."""
+    origin: str | None = None
+    error: str | None = None
+    stamp: str | None = None
+    supplied: str | None = None
+    traceparent: str | None = Field(None, alias="trace")
+    best_json: str | None = Field(None, alias="best")
+    unscored_json: str | None = Field(None, alias="unscored")
+    crashed_in: str | None = Field(None, alias="guilty")
+    has_unread_replies: Flag = Field(False, alias="unread")
+    failed_before: Flag = False
+    retired: Flag = False
+    resumed: Flag = False
+    trusted: Flag = False
+    tainted: Flag = False
+
+    @classmethod
+    def of(cls, id: str, now: float, stored: Edition) -> Record:
+        """From a session's hash, its attempts and its drafts."""
+        return cls.model_validate({**stored.fields, "id": id, "now": now, "stored": stored})
+
+    # Where it stands
+
+    @property
+    def input(self) -> Any:
+        """The input, as a JSON value."""
+        return json.loads(self.stored.fields["input"])
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the input, which tells a repeated submit from a changed one."""
+        return self.stored.fields["fingerprint"]
+
+    @property
+    def order(self) -> str:
+        """Its number among all submits. A session that starts afresh gets a new one."""
+        return self.stored.fields["order"]
+
+    @property
+    def status(self) -> Status:
+        """What a caller sees."""
+        return Status(self.stored.fields["status"])
+
+    @property
+    def reason(self) -> Reason | None:
+        """Why it has that status."""
+        return Reason(self.stored.fields["reason"]) if "reason" in self.stored.fields else None
+
+    @property
+    def standing(self) -> str:
+        """The status and the reason, for a message."""
+        status, reason = self.stored.fields.get("status"), self.stored.fields.get("reason")
+        return f"{status} ({reason})" if reason else str(status)
+
+    @property
+    def stands(self) -> Standing:
+        """Where it stands, in the form in which that can be put back."""
+        updated = self.updated_at and self.updated_at.timestamp()
+        return Standing(status=self.status, reason=self.reason, error=self.error, updated=updated)
+
+    @property
+    def settled(self) -> bool:
+        """There is nothing more to wait for: it is paused, or final with its post steps done."""
+        busy = self.stored.fields.get("status") in ("queued", "running", "waiting")
+        return not busy and self.stored.fields.get("wrapping") != "yes"
+
+    @property
+    def post_steps_unknown(self) -> bool:
+        """It finished before any worker had said whether its job has post steps."""
+        return self.stored.fields.get("wrapping") == "maybe"
+
+    @property
+    def overdue(self) -> tuple[Status, Reason] | None:
+        """What a paused session has become by now, if its time to expire has passed."""
+        due, expires = self.due_at, self.stored.fields.get("expires")
+        if self.status is Status.PAUSED and due and self.now >= due.timestamp() and expires:
+            return Status.EXPIRED, Reason(expires)
+        return None
+
+    @property
+    def version(self) -> str:
+        """A mark that changes with each commit or amendment, so that two cannot cross."""
+        return self.stored.fields["version"]
+
+    @property
+    def crashes(self) -> int:
+        """How many times in a row its worker has died under it."""
+        return int(self.stored.fields.get("crashes", 0))
+
+    @property
+    def created_at(self) -> datetime | None:
+        """When it was submitted."""
+        return self._time("created")
+
+    @property
+    def updated_at(self) -> datetime | None:
+        """When it was last written."""
+        return self._time("updated")
+
+    @property
+    def due_at(self) -> datetime | None:
+        """When its timer is over."""
+        return self._time("due")
+
+    def _time(self, field: str) -> datetime | None:
+        return (
+            moment(int(self.stored.fields[field]) / 1000) if field in self.stored.fields else None
+        )
+
+    # What it has done
+
+    @cached_property
+    def overrides(self) -> Mapping[str, Any]:
+        """The fields of the policy that the caller set."""
+        stored = self.stored.fields.get("overrides")
+        return _overrides(stored) if stored else {}
+
+    @cached_property
+    def policy(self) -> Policy | None:
+        """The policy that it runs under. None until the first pass has fixed it."""
+        return _policy(self.stored.fields["policy"]) if "policy" in self.stored.fields else None
+
+    def policy_under(self, jobs_own: Policy) -> Policy:
+        """Its policy or, before its first pass, the job's with the caller's overrides."""
+        overrides = self.stored.fields.get("overrides")
+        return self.policy or (_merged(jobs_own, overrides) if overrides else jobs_own)
+
+    @property
+    def made(self) -> Made | None:
+        """What a row was made with. None before its first pass, or if release 1.0 ran it."""
+        return _made(self.stored.fields["made"]) if "made" in self.stored.fields else None
+
+    @cached_property
+    def rescore(self) -> Rescore | None:
+        """There while its scores are by rules that have since changed."""
+        stored = self.stored.fields.get("rescore")
+        return Rescore.model_validate_json(stored) if stored else None
+
+    @cached_property
+    def earlier(self) -> list[Record]:
+        """What a row was before reruns changed it, the latest first."""
+        editions = read_editions(self.stored.fields.get("earlier", ""))
+        return [Record.of(self.id, self.now, edition) for edition in editions]
+
+    @property
+    def edition(self) -> Edition:
+        """Its result as it is now, in the form in which an earlier one is kept."""
+        fields = {
+            name: self.stored.fields[name] for name in EDITION_FIELDS if name in self.stored.fields
+        }
+        return Edition(fields | self._said, self.stored.attempts, self.stored.drafts)
+
+    @property
+    def calls(self) -> list[ModelCall]:
+        """The calls that `keep_calls` has kept, oldest first."""
+        return read_calls(self._said)
+
+    @property
+    def _said(self) -> dict[str, str]:
+        return {
+            name: each for name, each in self.stored.fields.items() if name.startswith(CALL_FIELD)
+        }
+
+    @property
+    def pictures(self) -> Mapping[str, str]:
+        """The hash of each picture that it has opened, by its path or URL."""
+        return (
+            json.loads(self.stored.fields["pictures"]) if "pictures" in self.stored.fields else {}
+        )
+
+    @property
+    def shown(self) -> tuple[str, ...]:
+        """The pictures that the generator sent for the latest draft, if a scorer may want them."""
+        return tuple(json.loads(self.stored.fields.get("shown", "[]")))
+
+    @cached_property
+    def progress(self) -> Progress:
+        """What one pass hands to the next."""
+        return Progress.model_validate_json(self.stored.fields.get("progress", "{}"))
+
+    def wants_funds(self, funds: Funds) -> bool:
+        """Whether it gave up for its batch's budget, and the batch now has more `funds`."""
+        gave_up = self.progress.gave_up
+        return bool(gave_up and funds.exceed(gave_up.funds) and not self.decision)
+
+    @cached_property
+    def plan(self) -> Plan | None:
+        """Its plan, once it has one."""
+        return (
+            Plan.model_validate_json(self.stored.fields["plan"])
+            if "plan" in self.stored.fields
+            else None
+        )
+
+    @property
+    def usage(self) -> Usage:
+        """What its model calls have used."""
+        return usage_of(self.stored.fields)
+
+    @property
+    def spent(self) -> tuple[int, float]:
+        """The tokens and the dollars that count against the session's own budget."""
+        return int(self.stored.fields.get("spent_tokens", 0)), int(
+            self.stored.fields.get("spent_cost", 0)
+        ) / NANO
+
+    @property
+    def best_draft(self) -> Any:
+        """The best draft, as a JSON value."""
+        return json.loads(self.best_json or "null")
+
+    @property
+    def unscored_checkpoint(self) -> dict[str, str]:
+        """That draft as a journal, from which a new pass would go on."""
+        return {draft_key(): self.unscored_json} if self.unscored_json else {}
+
+    @property
+    def attempt_count(self) -> int:
+        """How many attempts are stored."""
+        return len(self.stored.attempts)
+
+    def attempts(self, last: int | None = None) -> list[Attempt]:
+        """Every attempt, or the `last` few. Those whose drafts were loaded carry them."""
+        first_draft = len(self.stored.attempts) - len(self.stored.drafts)
+        start = 0 if last is None else len(self.stored.attempts) - last
+        attempts = []
+        for index in range(max(start, 0), len(self.stored.attempts)):
+            attempt = Attempt.model_validate_json(self.stored.attempts[index])
+            if index >= first_draft and attempt.flaw is None:
+                draft = json.loads(self.stored.drafts[index - first_draft])
+                attempt = attempt.model_copy(update={"draft": draft})
+            attempts.append(attempt)
+        return attempts
+
+    def attempt(self, number: int) -> Attempt:
+        """One attempt as it is stored, with no draft unless that has a flaw."""
+        return Attempt.model_validate_json(self.stored.attempts[number - 1])
+
+    def attempt_with_draft(self, digest: str) -> Attempt | None:
+        """The attempt of this round whose draft has this digest. The others are not parsed."""
+        progress = self.progress
+        for stored in self.stored.attempts[
+            max(progress.total - progress.attempts, progress.stale) :
+        ]:
+            if digest in stored and (same := Attempt.model_validate_json(stored)).digest == digest:
+                return same
+        return None
+
+    # What people have seen and done
+
+    @property
+    def revision(self) -> str:
+        """A hash of all that a person decides on. It starts with a letter, so a sheet keeps it as text.
+
+        Unlike `version`, it stays the same through a write that changes nothing that they see.
+        """
+        progress, get = self.progress, self.stored.fields.get
+        people = (
+            len(progress.interactions),
+            len(progress.undone),
+            progress.answer_key,
+            self.in_audit,
+        )
+        question = progress.question and progress.question.id
+        shown = [get(name, "") for name in ("input", "status", "reason", "best", "plan")]
+        return "r" + digest(
+            "\0".join([self.id, *shown, *self.stored.attempts, repr((people, question))]), 6
+        )
+
+    @property
+    def was_replaced(self) -> bool:
+        """Whether a resubmit or a rerun has changed its input or its draft since it first waited.
+
+        The field `waited` is "yes" from its first time in the inbox. A rerun puts a hash of what a
+        person may have seen there, and a fresh start "replaced", which matches nothing.
+        """
+        return self.stored.fields.get("waited", "yes") not in ("yes", self._shown)
+
+    def waited_after_a_rerun(self, *, afresh: bool = False) -> str | None:
+        """The field `waited` for a rerun to write. None if no person can have seen the row."""
+        waited = self.stored.fields.get("waited")
+        if not (waited or self.stored.fields.get("inbox") or self.decision):
+            return None
+        if afresh:
+            return "replaced"
+        return waited if self.was_replaced else self._shown
+
+    @property
+    def waited_after_a_person(self) -> str | None:
+        """The same for a person's action. What that itself brings about is no rerun's doing."""
+        return "yes" if self.stored.fields.get("waited") == self._shown else None
+
+    @property
+    def _shown(self) -> str:
+        return digest(
+            "\0".join(self.stored.fields.get(name, "") for name in ("fingerprint", "best")), 6
+        )
+
+    @cached_property
+    def decision(self) -> Literal["edit", "approve", "reject"] | None:
+        """What a person made of the draft, unless they then asked for another.
+
+        An edit stays one when it is approved again, and on a plan when later steps have run.
+        """
+        if self.status is Status.REJECTED:
+            return "reject"
+        done = self.progress.interactions[::-1]
+        latest = [*takewhile(lambda each: each.kind in ("approve", "edit", "reject"), done)]
+        wrote = next((each for each in latest if each.kind == "edit" or each.attempt), None)
+        steps = self.plan.steps if self.plan else ()
+        stands = done if any(step.state == "approved" or step.held for step in steps) else [wrote]
+        if any(each and each.kind == "edit" for each in stands):
+            return "edit"
+        return "approve" if latest and latest[0].kind != "reject" else None
+
+    @property
+    def held(self) -> bool:
+        """Whether a rerun has sent a text that a person approved back to the inbox."""
+        if self.plan:
+            return any(step.held for step in self.plan.steps)
+        return bool(self.decision) and self.reason is Reason.REVIEW
+
+    @property
+    def in_audit(self) -> bool:
+        """Whether it waits in the inbox as one of a random sample."""
+        return self.stored.fields.get("inbox", "").startswith(AUDIT_ENTRY)
+
+    @property
+    def undo(self) -> Undo | None:
+        """What it was before its last decision. core/record.py says whether that still holds."""
+        stored = self.stored.fields.get("undo")
+        return Undo.model_validate_json(stored) if stored else None
+
+    def readable(self) -> Record:
+        """Itself, unless it is damaged. Then it raises `Conflict`."""
+        try:
+            _ = self.status, self.reason, self.policy, self.progress, self.plan, self.version
+        except (ValueError, KeyError):
+            raise Conflict(f"Session {self.id} is damaged. Rerun it or purge it.") from None
+        return self
+
+
+def readable(records: Iterable[Record]) -> Iterator[Record]:
+    """Those that are not damaged."""
+    for record in records:
+        with suppress(Conflict):
+            yield record.readable()
+
+
+def undo_for(record: Record, decision: Change) -> Undo:
+    """What to store with a decision on this record."""
+    return Undo(
+        was=record.stands,
+        progress=record.progress.replace(interactions=(), undone=()),
+        plan=record.plan,
+        best=record.best_json,
+        drafts=tuple(record.edition.drafts[-_DRAFTS_KEPT:]),
+        calls=record.usage.calls,
+        led_to=decision.to.status,
+        left=_mark(record, decision),
+    )
+
+
+def possible_undo(record: Record) -> Undo | None:
+    """What would take the last decision back, unless the session has moved on since."""
+    if (undo := record.undo) is None:
+        return None
+    status = record.status
+    stands = status is undo.led_to if undo.led_to.final else not status.final
+    may_be_acting = status is Status.RUNNING and record.plan and record.plan.has_effect
+    has_paid = not status.final and record.usage.calls > undo.calls
+    return (
+        undo if stands and not (may_be_acting or has_paid) and undo.left == _mark(record) else None
+    )
+
+
+def _mark(record: Record, change: Change | None = None) -> str:
+    """A hash of a session's input, its rules and its work: as they are, or after `change`."""
+    progress = (change and change.progress) or record.progress
+    plan = (change and change.plan) or record.plan
+    best = change.best if change and change.best is not None else record.best_json
+    steps = plan and ([(each.state, each.output) for each in plan.steps], plan.unapplied)
+    rules = record.fingerprint, record.supplied, record.stamp, record.edition.fields.get("made")
+    work = best or None, steps, record.attempt_count, len(progress.interactions)
+    return digest(repr([rules, work]), 6)

@@ -1,0 +1,1 @@
+"""Calls that go through a provider's batch, at half price."""

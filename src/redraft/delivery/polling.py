@@ -1,0 +1,579 @@
+"""One worker's turn at one owner's deferred calls.
+
+It collects the provider batches that are out, and sends the outbox once its round has gathered.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import logging
+import math
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from redraft.core.attempt import Usage
+from redraft.core.fleet import PRIVATE_QUEUE
+from redraft.core.ids import random_id
+from redraft.core.interruptions import Fenced, NamedFailure, Outage
+from redraft.core.status import Reason
+from redraft.core.validation import clip
+from redraft.delivery.rules import MOST_CALLS, SECOND_LOOK, Dispatch, Sent
+from redraft.delivery.store import DeferredCall, Entry, OutboxStore, Turn
+from redraft.engine.services import Services
+from redraft.llm.delivery import QUEUE_IS_FULL, Returned, Terms, could_be_too_large, read_request
+from redraft.llm.errors import classify_error, providers_words
+from redraft.llm.gateway import Gateway
+from redraft.llm.replies import UnusableReply
+from redraft.llm.request import Reply, Request
+
+if TYPE_CHECKING:
+    from pydantic_ai.models.batch import EncodedBatchRequest
+
+    from redraft.llm.provider_batches import Handle, ProviderBatches, Results
+
+log = logging.getLogger("redraft.worker")
+
+Observer = Callable[[Sent, str, str | None], None]
+"""Is told of a provider batch and its owner at each look, and at the last of how it ended."""
+
+OF_THE_ACCOUNT = (Reason.BAD_KEY, Reason.QUOTA, Reason.BAD_MODEL)
+PROVIDER_SECONDS = 900
+"""The longest wait for one answer of a batch API. An upload can be hundreds of megabytes."""
+_LONGEST_REST, _LONGEST_BATCH = 300.0, 48 * 3600
+_TRIES_IN_AN_EMPTY_QUEUE, _MOST_FAILED_BATCHES = 4, 6
+_TOO_LARGE = (
+    "The call is too large for the provider's batch queue, even when that is empty. Shorten the input, "
+    "or send it with --delivery now. The provider said: {}"
+)
+
+_MOST_ENTRIES = 10 * MOST_CALLS
+_GATHERING_SECONDS, _NO_ROOM_SECONDS = 0.3, 60.0
+_BETWEEN_YIELDS = 50
+
+_CALLS_AT_ONCE = 200
+_OUT_OF_REACH = (
+    "The batch {id} of '{model}' cannot be reached with the present key and address: {why} "
+    "Its results are not lost. Put back a key of the account that sent it and go on, or cancel its "
+    "sessions to write it off."
+)
+_CANCELLED_THERE = (
+    "The batch {id} of '{model}' was cancelled at the provider. What it had finished is kept, and "
+    "the rest is sent again when you go on."
+)
+
+
+class Tending:
+    """The owner's state during one turn. Each write of it needs the turn's token."""
+
+    def __init__(
+        self, services: Services, gateway: Gateway, turn: Turn, observer: Observer
+    ) -> None:
+        self.services, self.gateway, self.turn = services, gateway, turn
+        self.outboxes, self.state, self.terms = (
+            services.store.of(OutboxStore),
+            turn.state,
+            turn.terms,
+        )
+        self.has_paused = False
+        self._observer, self._began = observer, time.monotonic()
+
+    @property
+    def now(self) -> float:
+        """Redis's clock, carried forward from the claim."""
+        return self.turn.now + time.monotonic() - self._began
+
+    @property
+    def is_live(self) -> bool:
+        """Whether the deadline is too near for a provider's batch."""
+        return self.now >= self.terms.live_at
+
+    @property
+    def is_attended(self) -> bool:
+        """Whether it is the one session of `app.run`, whose caller is waiting."""
+        return self.turn.owner.startswith(f"queue:{PRIVATE_QUEUE}")
+
+    def rest(self, until_sending: float) -> float:
+        """The seconds until the next turn."""
+        times = [each.next_look for each in self.state.sent.values()]
+        times += [at for at in (self.terms.live_at, self.terms.give_up_at) if at > self.turn.now]
+        return max(0, min(until_sending, _LONGEST_REST, *(at - self.now for at in times)))
+
+    async def save(self, state: Dispatch, **more: Any) -> None:
+        """Store the state, with `more` as for `Outboxes.save`. Raises `Fenced`."""
+        ended = [*self.state.sent.keys() - state.sent.keys()]
+        await self.outboxes.save(self.turn, state, ended=ended, **more)
+        self.state, self.has_paused = state, self.has_paused or bool(more.get("pause"))
+
+    def tell(self, sent: Sent, ending: str | None = None) -> None:
+        """Let the log and Flower know how a provider batch stands."""
+        if ending:
+            log.info("The batch %s of '%s' %s.", sent.shown.id or "", sent.model, ending)
+        self._observer(sent, self.turn.owner, ending)
+
+    async def api_for(self, call: DeferredCall) -> ProviderBatches:
+        """The batch API of a whole call's model."""
+        return await self.gateway.batches(request_of(call))
+
+    def settle(
+        self,
+        call: DeferredCall,
+        sent: Sent | None,
+        used: Usage | None = None,
+        *,
+        unknown: bool = False,
+        **result: Any,
+    ) -> asyncio.Future[Any]:
+        """End a call. `result` are fields of `Returned`. With none, its session asks afresh."""
+        stored = None
+        if result:
+            stored = Returned(terms=terms_of(call), granted=call.output, **result).stored()
+        name = sent.name if sent else None
+        return self.outboxes.settle(self.turn.owner, call.id, name, stored, used, unknown=unknown)
+
+    async def each(self, ids: Sequence[str], sent: Sent, **how: bool) -> None:
+        """Settle every call of a provider batch in one way, as for `Outboxes.settle`."""
+        owner = self.turn.owner
+        await asyncio.gather(
+            *(self.outboxes.settle(owner, id, sent.name, None, None, **how) for id in ids)
+        )
+
+    async def found_no_room(
+        self, api: ProviderBatches, sent: Sent, ids: Sequence[str], why: str
+    ) -> None:
+        """Let calls wait for room in the provider's queue, unless one is too large for the whole of it."""
+        state = self.state.refused(sent, why, self.now, is_full=True)
+        is_suspect = len(ids) == 1 and could_be_too_large(why, sent.tokens)
+        if is_suspect and not await api.any_running(time.time() - _LONGEST_BATCH):
+            calls = await self.outboxes.calls(ids, whole=True)
+            if any(each.failures + 1 >= _TRIES_IN_AN_EMPTY_QUEUE for each in calls):
+                return await self._fail(sent, ids, Reason.BAD_REQUEST, _TOO_LARGE.format(why))
+            await self.each(ids, sent, again=True, failed=True)
+        else:
+            await self.each(ids, sent, again=True)
+        return await self.save(state)
+
+    async def failed_whole(self, sent: Sent, ids: Sequence[str], error: Exception) -> None:
+        """Deal with a batch that the provider would not run, and for which it blames no call.
+
+        A call fails only if it fails alone, and the error or the other calls show that it is the cause.
+        """
+        (reason, why), known = self.explain(error), classify_error(error)
+        if reason not in OF_THE_ACCOUNT:
+            why = f"The provider would not run a batch for '{sent.model}' ({providers_words(why)})."
+        state = self.state.failed_whole(sent, why, self.now)
+        refusal = state.refusals[sent.model]
+        is_plain = known is not None and known.kind is None
+        is_the_cause = len(ids) == 1 and (
+            is_plain or (refusal.has_run_others and refusal.times >= 3)
+        )
+        stop = Reason.CALLER if refusal.times >= _MOST_FAILED_BATCHES else None
+        if reason in OF_THE_ACCOUNT:
+            stop = reason
+        elif is_the_cause:
+            return await self._fail(sent, ids, Reason.BAD_REQUEST, why)
+        if stop and self.is_attended:
+            return await self._fail(sent, ids, reason or Reason.MAX_ERRORS, why)
+        await self.each(ids, sent, again=True)
+        if stop and self.terms.is_batch:
+            return await self.save(self.state.without(sent).afresh(sent.model), pause=(stop, why))
+        return await self.save(state)
+
+    async def _fail(self, sent: Sent, ids: Sequence[str], reason: Reason, why: str) -> None:
+        calls = await self.outboxes.calls(ids, whole=True)
+        await asyncio.gather(*(self.settle(each, sent, failure=reason, text=why) for each in calls))
+        await self.save(self.state.without(sent).afresh(sent.model))
+
+    def explain(
+        self, error: Exception, request: Request | None = None
+    ) -> tuple[Reason | None, str]:
+        """The fault, or None if the error may pass by itself, and words that are safe to store."""
+        known = classify_error(error, request)
+        setback = known.setback if known else error
+        reason = setback.reason if isinstance(setback, NamedFailure) else None
+        if isinstance(setback, Outage):
+            reason = setback.fault
+        said = str(setback) if known or reason else f"{type(error).__name__}: {error}"
+        return reason, clip(self.services.settings.redact(said), 1000)
+
+
+def request_of(call: DeferredCall) -> Request:
+    """A whole call's request."""
+    return read_request(call.request, call.output)
+
+
+def terms_of(call: DeferredCall) -> Terms:
+    """What a whole call was asked with."""
+    return Terms(*json.loads(call.terms))
+
+
+async def send(tending: Tending) -> float:
+    """Send what is ready and has room. Gives the seconds until there may be more to send."""
+    outboxes, owner, terms = tending.outboxes, tending.turn.owner, tending.terms
+    if tending.turn.left or tending.is_live:
+        await _clear(tending)
+    oldest, newest, _ = await outboxes.outbox(owner, 0)
+    if not newest or terms.paused or tending.has_paused:
+        return math.inf
+    if tending.is_live or not terms.is_gathered(oldest, newest, tending.now):
+        return _GATHERING_SECONDS
+    by_model: defaultdict[str, list[Entry]] = defaultdict(list)
+    for entry in (await outboxes.outbox(owner, _MOST_ENTRIES)).entries:
+        by_model[entry.model].append(entry)
+    waits = []
+    for model, entries in by_model.items():
+        if not tending.has_paused and (ids := _with_room(tending, model, entries)):
+            await _send(tending, model, await outboxes.calls(ids, whole=True))
+            waits.append(0.0)
+        elif refusal := tending.state.refusals.get(model):
+            waits.append(max(0, refusal.until - tending.now) or _NO_ROOM_SECONDS)
+    return min(waits, default=math.inf)
+
+
+async def _clear(tending: Tending) -> None:
+    """Drop the calls that nobody waits for or, near the deadline, hand all of them back."""
+    entries = (await tending.outboxes.outbox(tending.turn.owner, _MOST_ENTRIES)).entries
+    calls = await tending.outboxes.calls([each.id for each in entries])
+    await asyncio.gather(
+        *(tending.settle(each, None) for each in calls if tending.is_live or not each.wanted)
+    )
+
+
+def _with_room(tending: Tending, model: str, entries: Sequence[Entry]) -> list[str]:
+    room, ids = tending.state.room(model, tending.now), list[str]()
+    goes_alone = room > 0 and not tending.state.tokens_out(model)
+    for entry in entries[:MOST_CALLS]:
+        room -= entry.tokens
+        if room < 0 and (ids or not goes_alone):
+            break
+        ids.append(entry.id)
+    return ids
+
+
+async def _send(tending: Tending, model: str, calls: Sequence[DeferredCall]) -> None:
+    await asyncio.gather(*(tending.settle(each, None) for each in calls if not each.wanted))
+    if not (calls := [each for each in calls if each.wanted]):
+        return None
+    try:
+        api = await tending.api_for(calls[0])
+    except NamedFailure as failure:
+        return await _cannot_send(tending, calls, *tending.explain(failure))
+    name, by_id, encoded = random_id(8), {}, []
+    for count, call in enumerate(calls):
+        by_id[id := f"{name}-{call.id}"] = call
+        if request := await _encoded(tending, api, id, call):
+            encoded.append(request)
+        if count % _BETWEEN_YIELDS == 0:
+            await asyncio.sleep(0)
+    if not encoded:
+        return None
+    requests = api.first_batch(encoded)
+    calls = [by_id[each.custom_id] for each in requests]
+    sent = Sent(
+        name=name,
+        model=model,
+        group=requests[0].group,
+        calls=len(calls),
+        tokens=sum(Entry.read(each.entry).tokens for each in calls),
+        since=tending.now,
+        wall_clock=time.time(),
+    )
+    await tending.save(tending.state.with_sent(sent), name=name, calls=calls)
+    return await _upload(tending, api, sent, calls, requests)
+
+
+async def _encoded(
+    tending: Tending, api: ProviderBatches, id: str, call: DeferredCall
+) -> EncodedBatchRequest | None:
+    request = request_of(call)
+    while True:
+        quirks = tending.gateway.quirks(request.model)
+        try:
+            return await api.encode(id, request, quirks)
+        except Exception as error:
+            if not tending.gateway.learn(error, request, quirks):
+                why = f"The call cannot go in a batch. {tending.explain(error, request)[1]}"
+                await tending.settle(call, None, failure=Reason.BAD_REQUEST, text=why)
+                return None
+
+
+async def _upload(
+    tending: Tending,
+    api: ProviderBatches,
+    sent: Sent,
+    calls: Sequence[DeferredCall],
+    requests: Sequence[EncodedBatchRequest],
+) -> None:
+    try:
+        async with asyncio.timeout(PROVIDER_SECONDS):
+            handle = await api.create(requests)
+    except Exception as error:
+        return await _failed(tending, api, sent, calls, error)
+    sent = sent.looked_at(tending.now, handle=handle)
+    try:
+        await tending.save(tending.state.with_sent(sent))
+    except Fenced:
+        # Another worker has the turn, and finds this batch unless it has sent the calls again.
+        if not await tending.outboxes.ids_in(sent.name):
+            with suppress(Exception):
+                await api.cancel(handle)
+        raise
+    return tending.tell(sent)
+
+
+async def _failed(
+    tending: Tending,
+    api: ProviderBatches,
+    sent: Sent,
+    calls: Sequence[DeferredCall],
+    error: Exception,
+) -> None:
+    (reason, why), known = tending.explain(error), classify_error(error)
+    ids = [each.id for each in calls]
+    is_full = known is not None and (
+        known.cause == "rate_limit"
+        or (known.cause == "too_long" and len(calls) > 1)
+        or bool(QUEUE_IS_FULL.search(why))
+    )
+    if is_full:
+        await tending.found_no_room(api, sent, ids, why)
+    elif reason:
+        await tending.failed_whole(sent, ids, error)
+    else:  # the provider may have made it before the error, so it is looked for
+        state = tending.state.refused(sent, why, tending.now, is_full=False)
+        await tending.save(state.with_sent(sent.replace(next_look=tending.now + 1)))
+
+
+async def _cannot_send(
+    tending: Tending, calls: Sequence[DeferredCall], reason: Reason | None, why: str
+) -> None:
+    """This worker has no client for the model. That pauses a batch, and fails single sessions."""
+    if tending.terms.is_batch and reason in OF_THE_ACCOUNT:
+        await tending.save(tending.state, pause=(reason, why))
+    else:
+        await asyncio.gather(
+            *(tending.settle(each, None, failure=reason, text=why) for each in calls)
+        )
+
+
+class _OtherKey(Exception):
+    """This worker's key is not the one that a batch was sent with."""
+
+
+async def collect(tending: Tending, sent: Sent) -> None:
+    """Do whatever is due for one provider batch."""
+    turn, now = tending.turn, tending.now
+    is_due = now >= sent.next_look or ((turn.resumed or turn.cancelled) and sent.problem)
+    is_late = now >= tending.terms.give_up_at and not sent.detached
+    must_end = (
+        tending.is_live and turn.now < sent.next_look and not (sent.cancelled_at or sent.problem)
+    )
+    if not (is_due or is_late or must_end or turn.left):
+        return
+    ids = await tending.outboxes.ids_in(sent.name)
+    if is_late:
+        await tending.each(ids, sent, detach=True)
+        await tending.save(tending.state.with_sent(sent := sent.replace(detached=True)))
+    is_wanted = await tending.outboxes.any_wanted(ids)
+    cancels = (tending.is_live or not is_wanted) and not sent.cancelled_at
+    if not (is_due or (cancels and (sent.handle or sent.problem))):
+        return
+    try:
+        async with asyncio.timeout(PROVIDER_SECONDS):
+            await _look(tending, sent, ids, cancels=cancels)
+    except Exception as error:
+        is_wanted = is_wanted and not turn.cancelled
+        await _out_of_reach(tending, tending.state.sent[sent.name], ids, error, is_wanted=is_wanted)
+
+
+async def _look(tending: Tending, sent: Sent, ids: Sequence[str], *, cancels: bool) -> None:
+    if not (
+        unsettled := await tending.outboxes.calls(ids[-1:]) or await tending.outboxes.calls(ids)
+    ):
+        return await tending.save(tending.state.without(sent))
+    [call] = await tending.outboxes.calls([unsettled[0].id], whole=True)
+    api = await tending.api_for(call)
+    if sent.handle is None:
+        return await _find(tending, api, sent, ids, call)
+    handle = await api.status(sent.handle)
+    if handle["status"] == "ended":
+        return await _hand_out(
+            tending, api, sent.replace(handle=handle), ids, await api.results(handle)
+        )
+    if cancels:
+        # Stored first, so that its results are never taken for those of another's cancel.
+        await tending.save(tending.state.with_sent(sent.replace(cancel_asked=True)))
+        if handle["status"] == "in_progress":
+            handle = await api.cancel(handle)
+        sent = sent.replace(cancel_asked=True, cancelled_at=tending.now)
+    await tending.save(tending.state.with_sent(sent := sent.looked_at(tending.now, handle=handle)))
+    return tending.tell(sent)
+
+
+async def _find(
+    tending: Tending, api: ProviderBatches, sent: Sent, ids: Sequence[str], call: DeferredCall
+) -> None:
+    """Look for a batch whose upload got no answer. It can be told only by the ids in its results."""
+    others = {*sent.not_ours, *(each.shown.id for each in tending.state.sent.values())}
+    undecided: list[Handle] = []
+    for listed in await api.made_since(sent.wall_clock, sent.group, sent.calls):
+        if listed["id"] in others:
+            continue
+        if (handle := await api.status(listed))["status"] != "ended":
+            undecided.append(handle)
+            continue
+        results = await _results_if_readable(api, handle)
+        if results and any(id.startswith(sent.name) for id in results.by_id):
+            return await _hand_out(tending, api, sent.replace(handle=handle), ids, results)
+        sent = sent.replace(not_ours=(*sent.not_ours, handle["id"]))
+    if undecided:
+        return await tending.save(tending.state.with_sent(sent.looked_at(tending.now)))
+    request = request_of(call)
+    if (await api.encode("id", request, tending.gateway.quirks(sent.model))).group != sent.group:
+        raise _OtherKey("It was being sent with another key.")
+    if not sent.missed:
+        sent = sent.replace(missed=True, next_look=tending.now + SECOND_LOOK, problem=None)
+        return await tending.save(tending.state.with_sent(sent))
+    await tending.each(ids, sent, again=True)
+    return await tending.save(tending.state.without(sent))
+
+
+async def _results_if_readable(api: ProviderBatches, handle: Handle) -> Results | None:
+    """Another tool may have deleted its batch's files, or have written them in another form."""
+    try:
+        return await api.results(handle)
+    except Exception as error:
+        known = classify_error(error)
+        if isinstance(error, ValueError | LookupError) or (
+            known and known.kind in ("denied", "rejected")
+        ):
+            return None
+        raise
+
+
+async def _out_of_reach(
+    tending: Tending, sent: Sent, ids: Sequence[str], error: Exception, *, is_wanted: bool
+) -> None:
+    reason, why = tending.explain(error)
+    is_the_key = reason in (Reason.BAD_KEY, Reason.BAD_MODEL) or type(error).__name__ in (
+        "UserError",
+        _OtherKey.__name__,
+    )
+    if is_the_key and not is_wanted:
+        await tending.each(ids, sent, unknown=True)
+        await tending.save(tending.state.without(sent))
+        return tending.tell(sent, "was written off")
+    if is_the_key:
+        said = providers_words(why).rstrip(".") + "."
+        why = _OUT_OF_REACH.format(id=sent.shown.id or "", model=sent.model, why=said)
+    sent = sent.looked_at(tending.now, problem=why)
+    pause = (Reason.BAD_KEY, why) if is_the_key else None
+    await tending.save(tending.state.with_sent(sent), pause=pause)
+    return tending.tell(sent)
+
+
+async def _hand_out(
+    tending: Tending, api: ProviderBatches, sent: Sent, ids: Sequence[str], results: Results
+) -> None:
+    if why := results.queue_was_full:
+        why = f"The provider's queue for '{sent.model}' is full ({why}) The calls wait for room."
+        await tending.found_no_room(api, sent, ids, why)
+        return tending.tell(sent, "found the queue full")
+    if results.failure:
+        await tending.failed_whole(sent, ids, results.failure)
+        return tending.tell(sent, "has failed")
+    handout = _Handout(tending, api, sent, results)
+    for start in range(0, len(ids), _CALLS_AT_ONCE):
+        calls = await tending.outboxes.calls(ids[start : start + _CALLS_AT_ONCE], whole=True)
+        await asyncio.gather(*map(handout.end, calls))
+    state = tending.state.without(sent).accepted(sent.model)
+    if handout.pause and not tending.terms.is_batch:  # single sessions try on, with growing waits
+        state = tending.state.refused(sent, handout.pause[1], tending.now, is_full=False)
+        handout.pause = None
+    await tending.save(state, pause=handout.pause)
+    counts = ", ".join(f"{n:,} {fate}" for fate, n in handout.fates.items())
+    return tending.tell(sent, f"has ended: {counts}")
+
+
+class _Handout:
+    """Gives each call of an ended batch its result and its bill, or sends it again."""
+
+    def __init__(
+        self, tending: Tending, api: ProviderBatches, sent: Sent, results: Results
+    ) -> None:
+        self.fates: Counter[str] = Counter()
+        self.pause: tuple[Reason, str] | None = None
+        self._tending, self._api, self._sent, self._results = tending, api, sent, results
+        self._quirks = tending.gateway.quirks(sent.model)
+        self._has_replies = any(each.status == "succeeded" for each in results.by_id.values())
+
+    async def end(self, call: DeferredCall) -> None:
+        sent, results = self._sent, self._results
+        result = results.by_id.get(f"{sent.name}-{call.id}")
+        fate = result.status if result else results.others
+        self.fates[fate] += 1
+        if result and fate in ("succeeded", "errored"):
+            try:
+                reply = self._api.reply(result, request_of(call), self._quirks)
+            except Exception as error:
+                return await self._failed(call, error, was_run=fate == "succeeded")
+            return await self._answered(call, reply)
+        if fate == "expired":
+            return await self._again(call, "The provider's batch ended before it ran the call.")
+        if fate == "canceled" and not sent.cancel_asked:
+            why = _CANCELLED_THERE.format(id=sent.shown.id, model=sent.model)
+            if not self._tending.terms.is_batch:
+                why = why.partition(" What")[0]
+                return await self._settle(call, failure=Reason.REVOKED, text=why)
+            self.pause = self.pause or (Reason.CALLER, why)
+        return await self._again(call, None)
+
+    async def _answered(self, call: DeferredCall, reply: Reply) -> None:
+        billed = reply.usage
+        used = await self._tending.services.prices.usage(self._sent.model, billed)
+        if used.tokens > call.tokens or round(used.cost, 9) > call.cost > 0:
+            used = used.model_copy(update={"overruns": 1})
+        await self._tending.settle(
+            call,
+            self._sent,
+            used,
+            unknown=not used.tokens,
+            text=reply.text,
+            finish_reason=reply.finish_reason,
+            reasoned=reply.reasoned,
+            billed=billed,
+        )
+
+    async def _failed(self, call: DeferredCall, error: Exception, *, was_run: bool) -> None:
+        tending, request = self._tending, request_of(call)
+        (reason, why), known = tending.explain(error, request), classify_error(error, request)
+        if known and isinstance(unusable := known.setback, UnusableReply):
+            return await self._settle(
+                call, unknown=True, flaw=unusable.flaw, text=unusable.text or ""
+            )
+        if was_run:
+            return await self._settle(call, unknown=True, flaw="broken_off")
+        # A 403 or 404 for one call, which gives no reason, is that call's if others were answered.
+        if known and known.kind == "denied" and self._has_replies:
+            return await self._settle(call, failure=Reason.BAD_REQUEST, text=providers_words(why))
+        if reason in OF_THE_ACCOUNT and not tending.is_attended:
+            self.pause = reason, why
+            return await self._again(call, None)
+        if reason and not tending.gateway.learn(error, request, self._quirks):
+            return await self._settle(call, failure=reason, text=why)
+        return await self._again(call, why.partition(" redraft ")[0])
+
+    async def _again(self, call: DeferredCall, failure: str | None) -> None:
+        if failure and call.failures + 1 >= terms_of(call).most_failures:
+            why = f"The call failed in {call.failures + 1} batches. The last time: {failure}"
+            return await self._settle(call, failure=Reason.MAX_ERRORS, text=why)
+        await self._tending.outboxes.settle(
+            self._tending.turn.owner, call.id, self._sent.name, again=True, failed=bool(failure)
+        )
+        return None
+
+    async def _settle(self, call: DeferredCall, *, unknown: bool = False, **result: object) -> None:
+        await self._tending.settle(call, self._sent, None, unknown=unknown, **result)

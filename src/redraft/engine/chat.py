@@ -1,0 +1,409 @@
+"""One metered, checkpointed model call."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+from redraft.core.attempt import Usage, no_usage
+from redraft.core.calls import ModelCall, Turn
+from redraft.core.change import Update
+from redraft.core.images import short_name
+from redraft.core.interruptions import GiveWay, ModelDown, NamedFailure, Outage, OverBudget, Stumble
+from redraft.core.record import moment
+from redraft.core.status import Reason
+from redraft.core.validation import well_formed
+from redraft.engine import deferring
+from redraft.engine.checkpoints import CUT_AT, Checkpoint
+from redraft.engine.invocation import Invocation
+from redraft.engine.state import SessionState
+from redraft.limits.blame import ANSWERED, SILENT
+from redraft.limits.meter import Hold
+from redraft.llm.delivery import Returned
+from redraft.llm.errors import classify_error
+from redraft.llm.gateway import Gateway, Withdrawn
+from redraft.llm.images import most_tokens
+from redraft.llm.output_limits import HIGHEST, thinking_used_it_up, too_low
+from redraft.llm.replies import Outcome, UnusableReply, cut_prompt, outcome_of
+from redraft.llm.request import Message, Reply, Request
+from redraft.storage.redis.leases import Bill
+
+_LEAST_OUTPUT = 64
+_TEMPLATE_TOKENS, _TURN_TOKENS = 64, 8
+_FLUSH_SECONDS = 0.05
+_RECHECK_SECONDS = 2.0
+
+_PROMPT, _INPUT_TOKENS, _OUTPUT_TOKENS = Message("user", "Say OK."), 80, 16
+_SECONDS = 10.0
+"""How long it may take, and how long its failure stands for the next."""
+
+
+async def reply_to(
+    invocation: Invocation, key: str, request: Request, *, stream: bool, own_limit: bool
+) -> Outcome:
+    """The outcome of a call, which is made only if `key` has no checkpoint.
+
+    Unless the caller has set its `own_limit` on the output, that is raised for a model that thinks.
+    """
+
+    async def call() -> Checkpoint:
+        paid = await MeteredCall(invocation, key, stream, own_limit).make(request)
+        return Checkpoint(paid.outcome.stored(), paid.bill, update=paid.kept, beside=paid.beside)
+
+    return Outcome.read(await invocation.session.journal.once(key, "The model's reply", call))
+
+
+class Paid(NamedTuple):
+    """What a call came to, with the writes that must be made in the same step as its checkpoint."""
+
+    outcome: Outcome
+    reply: Reply | None = None
+    bill: Bill | None = None
+    kept: Update | None = None
+    beside: dict[str, str] | None = None
+
+
+class _Answer(NamedTuple):
+    """A reply, the output limit that it had, and its bill unless that is settled already."""
+
+    reply: Reply
+    granted: int
+    bill: Bill | None = None
+    is_capped: bool = False
+
+
+def _read(returned: Returned) -> _Answer:
+    if returned.failure:
+        raise NamedFailure(returned.failure, returned.text)
+    if returned.flaw:
+        raise UnusableReply(returned.flaw, "", returned.text)
+    return _Answer(returned.reply, returned.granted)
+
+
+@dataclass
+class MeteredCall:
+    """The requests that it takes to get one reply, each reserved, paced and counted."""
+
+    invocation: Invocation
+    key: str
+    stream: bool
+    own_limit: bool
+    returned: Returned | None = None
+    """What a provider's batch has given for it, until that has been looked at."""
+    turns: tuple[Turn, ...] = ()
+    """The request as `keep_calls` keeps it."""
+    cut_at: int = 0
+    """The output limit at which a budget has cut its reply short, if one has."""
+
+    async def make(self, request: Request) -> Paid:
+        """Ask the request's model. If that is one of a learned pool and rejects it, ask the others."""
+        session, asked_for = self.invocation.session, request.model
+        if session.policy.keep_calls:
+            self.turns = turns_of(request)
+        if any(each.images for each in request.messages):
+            request = await session.pictures.filled_in(request)
+        if self.key + CUT_AT in session.journal:
+            self.cut_at = session.journal[self.key + CUT_AT]
+        beside = deferring.cleared(self.invocation, self.key, request)
+        if outcome := deferring.read_before(self.invocation, self.key, request):
+            return Paid(outcome, beside=beside)
+        self.returned = deferring.returned_for(self.invocation, self.key, request)
+        if self.returned:  # a rerun may have changed the rung, or a deploy the setting
+            request = replace(request, model=self.returned.terms.model)
+        others = self._rest_of_the_pool(asked_for, request.model)
+        while True:
+            try:
+                model, paid = await self._ask_or_fall_back(request)
+                break
+            except NamedFailure as failure:
+                if failure.reason is not Reason.BAD_REQUEST or not others:
+                    raise
+                request = request.to(others.pop(0))
+        if model != asked_for:
+            paid = paid._replace(outcome=replace(paid.outcome, model=model))
+        return paid._replace(beside=beside) if beside else paid
+
+    def _rest_of_the_pool(self, first: str, present: str) -> list[str]:
+        policy = self.invocation.session.policy
+        if policy.ladder != "learned" or self.invocation.caller != "generator":
+            return []
+        pool = list(dict.fromkeys([first, *policy.models]))
+        return pool[pool.index(present) + 1 :] if first in policy.models and present in pool else []
+
+    async def _ask_or_fall_back(self, request: Request) -> tuple[str, Paid]:
+        """Ask the request's model or, while that is down, the policy's fallbacks in turn."""
+        session = self.invocation.session
+        models = list(dict.fromkeys([request.model, *session.policy.fallback]))
+        if (slow := session.calls.last_failed_on(self.key)) in models and not self.returned:
+            models.append(models.pop(models.index(slow)))
+        for model in models:
+            try:
+                paid = await self._ask(request if model == request.model else request.to(model))
+            except (Stumble, ModelDown) as setback:
+                if model != models[-1]:
+                    continue
+                if len(models) == 1 or isinstance(setback, Stumble):
+                    raise
+                # In one model's line, it would not notice another's return.
+                raise Stumble(str(setback), _RECHECK_SECONDS) from None
+            break
+        return model, paid
+
+    async def _ask(self, request: Request) -> Paid:
+        session, services, model = self.invocation.session, self.invocation.services, request.model
+        limits, least = services.experience.output_limits, min(request.max_tokens, _LEAST_OUTPUT)
+        if isinstance(services.models, Gateway):
+            await services.models.load(request)
+        ceiling = request.max_tokens if self.own_limit else max(HIGHEST, request.max_tokens)
+        while True:
+            returned, self.returned = self.returned, None
+            limit = min(ceiling, limits.start(model, request.max_tokens))
+            if returned:
+                limit, ceiling = returned.terms.limit, returned.terms.ceiling
+            is_raised = limit > request.max_tokens
+            needed = min(limit, max(least, 2 * self.cut_at, request.max_tokens if is_raised else 0))
+            try:
+                answer = (
+                    _read(returned)
+                    if returned
+                    else await self._answer(request, limit, needed, ceiling)
+                )
+            except UnusableReply as unusable:
+                return Paid(Outcome(unusable.text or "", unusable.flaw))
+            except NamedFailure as failure:
+                if not (is_raised and failure.reason is Reason.BAD_REQUEST):
+                    raise
+                ceiling = max(request.max_tokens, limits.rejected(model, limit, str(failure)))
+                continue
+            if answer is None:
+                continue
+            reply, granted, bill, is_capped = answer
+            outcome, kept = outcome_of(reply, request), await self._kept(model, reply)
+            if why := cut_prompt(request, reply):
+                await session.journal.save(kept, bill=bill)
+                raise NamedFailure(Reason.BAD_REQUEST, why)
+            starved = thinking_used_it_up(reply, outcome)
+            fills_its_limit = not reply.finish_reason and reply.usage.output >= granted
+            if granted < limit and (outcome.flaw == "cut_off" or fills_its_limit):
+                # The budget cut it short, not the model. Asking for more stops at the cap.
+                await self._ask_for_more_than(limit if returned else granted, kept, bill)
+            elif starved and limit < ceiling and limits.raise_above(model, limit):
+                await session.journal.save(kept, bill=bill)
+            elif limits.is_too_low(model, limit, starved=starved):
+                await session.journal.save(kept, bill=bill)
+                raise NamedFailure(Reason.OUTPUT_LIMIT, too_low(model, limit))
+            else:
+                if bill and is_capped and reply.usage.output and not outcome.flaw:
+                    bill = bill._replace(kind=self.invocation.kind)
+                return Paid(outcome, reply, bill, kept)
+
+    async def _ask_for_more_than(self, limit: int, kept: Update | None, bill: Bill | None) -> None:
+        """The limit is stored with the bill, so that no later pass pays for the same cut reply."""
+        self.cut_at = limit
+        entries = {self.key + CUT_AT: str(limit)}
+        await self.invocation.session.journal.save(kept, entries=entries, bill=bill)
+
+    def _may_be_fitted(self, request: Request) -> bool:
+        """A stream would show the cut reply, and some limits must be above a budget for thinking."""
+        if self.own_limit or self.stream or self.cut_at:
+            return False
+        return not any("think" in name or "reasoning" in name for name in request.settings)
+
+    async def _kept(self, model: str, reply: Reply) -> Update | None:
+        if not self.turns:
+            return None
+        usage = await self.invocation.services.prices.usage(model, reply.usage)
+        return kept(self.invocation, model, self.turns, reply, usage)
+
+    async def _answer(
+        self, request: Request, limit: int, needed: int, ceiling: int
+    ) -> _Answer | None:
+        """Make one request with up to `limit` output tokens. None if it has to get in line again."""
+        session, model, input = self.invocation.session, request.model, most_input_tokens(request)
+        delivery = await deferring.delivery_of(self.invocation, request)
+        if delivery == "batch" and not request.of_agent:
+            await deferring.defer(
+                self.invocation, self.key, request, (limit, needed, ceiling), input
+            )
+        elif delivery == "flex":
+            request = replace(request, settings={"service_tier": "flex", **request.settings})
+        limits = self.invocation.services.experience.output_limits
+        hold = await session.meter.reserve(
+            model,
+            input,
+            limit,
+            least_output=needed,
+            settings=request.settings,
+            has_fallback=bool(session.policy.fallback),
+            kind=self.invocation.kind if self._may_be_fitted(request) else None,
+            reasoning=limits.beyond(model),
+        )
+        try:
+            reply = await self._send(request, hold)
+        except UnusableReply:  # Groq gives an error for JSON that has reached the limit
+            if hold.output_tokens == limit or self.cut_at:
+                raise
+            await self._ask_for_more_than(hold.output_tokens, None, None)
+            return None
+        if reply is None:
+            return None
+        limits.note(model, reply.usage, hold.output_tokens)
+        usage = await self.invocation.services.prices.usage(model, reply.usage)
+        bill = session.meter.bill(hold, usage, unknown=not usage.tokens)
+        return _Answer(reply, hold.output_tokens, bill, hold.is_capped)
+
+    async def _send(self, request: Request, hold: Hold) -> Reply | None:
+        """The reply, or None if the call has to get in line again."""
+        session = self.invocation.session
+        stream = _TextStream(session, self.invocation.name) if self.stream else None
+        if stream or hold.delay or hold.output_tokens != request.max_tokens:
+            on_text = stream.add if stream else None
+            request = replace(
+                request, max_tokens=hold.output_tokens, delay=hold.delay, on_text=on_text
+            )
+        await session.calls.wait_to_be_alone(hold, self.key)
+        has_own_model = request.of_agent and request.of_agent.model
+        if isinstance(self.invocation.services.models, Gateway) and not has_own_model:
+            session.calls.sent(hold, self.key, partial(ask_canary, self.invocation, request))
+        else:
+            session.calls.sent(hold, self.key)
+        try:
+            reply = await self.invocation.services.models.complete(request)
+        except Withdrawn:
+            await session.calls.withdrawn(hold)
+            return None
+        except Exception as error:
+            if known := classify_error(error, request):
+                if setback := await session.calls.failed(hold, known):
+                    raise setback from error
+                return None
+            await session.calls.dropped(
+                hold, maybe_billed=not isinstance(error, NamedFailure | Outage)
+            )
+            raise
+        finally:
+            if stream:
+                stream.flush()
+        await session.calls.answered(hold, reply)
+        return reply
+
+
+def most_input_tokens(request: Request) -> int:
+    """An upper bound on a request's input tokens.
+
+    A token is at least one byte. Chat templates add a few for each turn.
+    """
+    text = sum(len(m.content.encode(errors="replace")) + _TURN_TOKENS for m in request.messages)
+    schema = len(json.dumps(request.schema)) if request.schema else 0
+    pictures = sum(most_tokens(request.model, size) for size in request.picture_sizes)
+    tools = request.of_agent.other_tokens if request.of_agent else 0
+    return _TEMPLATE_TOKENS + text + schema + pictures + tools
+
+
+class _TextStream:
+    """Logs a model's text as it arrives, a few tokens to an event."""
+
+    def __init__(self, session: SessionState, name: str) -> None:
+        self._session, self._name = session, name
+        self._parts: list[str] = []
+        self._state: str | None = "started"
+
+    def add(self, text: str) -> None:
+        if not self._parts:
+            asyncio.get_running_loop().call_later(_FLUSH_SECONDS, self.flush)
+        self._parts.append(text)
+
+    def flush(self) -> None:
+        text, self._parts = "".join(self._parts), []
+        if text:
+            event = self._session.event(
+                "text", self._name, state=self._state, text=well_formed(text)
+            )
+            self._session.journal.log(**event)
+            self._state = None
+
+
+async def ask_canary(invocation: Invocation, failed: Request, has_timed_out: bool) -> str | None:
+    """What a canary meets at the model of a call that has just failed. None if that says nothing.
+
+    The calls of a process that fail together share one.
+    """
+    session, latest = invocation.session, invocation.services.experience.canaries[failed.model]
+    asked_at = session.now
+    session.restart_timeout()
+    seconds = _SECONDS if has_timed_out else min(_SECONDS, session.policy.time_limit / 2)
+    async with latest.lock:
+        if latest.stands_until < asked_at:
+            request = Request(
+                failed.model, [_PROMPT], _OUTPUT_TOKENS, seconds, main_model=failed.main_model
+            )
+            latest.met = await _met(invocation, request)
+            latest.stands_until = session.now + (0 if latest.met == ANSWERED else _SECONDS)
+        return latest.met
+
+
+async def _met(invocation: Invocation, request: Request) -> str | None:
+    session, services = invocation.session, invocation.services
+    try:
+        hold = await session.meter.reserve(
+            request.model, _INPUT_TOKENS, _OUTPUT_TOKENS, out_of_turn=True
+        )
+    except (GiveWay, OverBudget):
+        return None
+    try:
+        reply = await asyncio.wait_for(services.models.complete(request), request.timeout)
+    except Withdrawn:
+        await session.calls.withdrawn(hold)
+        return None
+    except Exception as error:
+        known = classify_error(error)
+        maybe_billed = known.maybe_billed if known else True
+        await session.journal.save(bill=session.meter.bill(hold, no_usage(), unknown=maybe_billed))
+        if known and known.cause == "rate_limit":
+            return None
+        if known and known.kind in ("crash", "lost", "denied", "rejected") and not known.timed_out:
+            return known.digest
+        return SILENT
+    usage = await services.prices.usage(request.model, reply.usage)
+    await session.journal.save(bill=session.meter.bill(hold, usage, unknown=not usage.tokens))
+    await session.calls.answered(hold)
+    return ANSWERED
+
+
+def turns_of(request: Request) -> tuple[Turn, ...]:
+    """A request's messages, with its pictures named and not copied."""
+    if request.of_agent:
+        return request.of_agent.turns
+    return tuple(
+        Turn(
+            role=each.role,
+            content=well_formed(each.content),
+            images=tuple(map(short_name, each.images)),
+        )
+        for each in request.messages
+    )
+
+
+def kept(
+    invocation: Invocation, model: str, turns: tuple[Turn, ...], reply: Reply, usage: Usage
+) -> Update:
+    """The write that keeps one call. It goes with the call's bill."""
+    session = invocation.session
+    is_apart = session.record.status.final or session.record.rescore
+    call = ModelCall(
+        attempt=None if is_apart else session.progress.total + 1,
+        caller=invocation.caller,
+        name=invocation.name.lstrip("@").partition("@")[0],
+        model=model,
+        messages=turns,
+        reply=well_formed(reply.text),
+        tool_calls=reply.tool_calls,
+        finish_reason=next(iter((reply.finish_reason or "").split()), None),
+        usage=usage,
+        at=moment(session.now),
+        seconds=round(reply.seconds, 3) if reply.seconds else None,
+    )
+    return Update(said=call)

@@ -1,0 +1,120 @@
+"""A call's way through a provider's batch, as its session sees it.
+
+Beside the call's checkpoint stands one more. It names the call while that is away, then holds what
+came back, and is cleared when the reply has its own checkpoint.
+"""
+
+from __future__ import annotations
+
+import json
+
+from redraft.core.ids import digest, random_id
+from redraft.core.interruptions import AtProvider, NamedFailure
+from redraft.core.status import Reason
+from redraft.engine.checkpoints import ASKED, DEFERRED, DOUBTED, SPARE
+from redraft.engine.invocation import Invocation
+from redraft.llm.delivery import Returned, Terms, refusal, stored_request
+from redraft.llm.gateway import Gateway
+from redraft.llm.replies import Outcome
+from redraft.llm.request import Request
+from redraft.storage.redis.leases import Deferral
+
+
+async def delivery_of(invocation: Invocation, request: Request) -> str:
+    """How this call is to be made. Raises `NamedFailure` if a model of its session cannot do that.
+
+    A test's scripted model always answers at once.
+    """
+    session, services = invocation.session, invocation.services
+    policy, settings = session.policy, services.settings
+    if policy.delivery == "now" or not (session.can_wait and isinstance(services.models, Gateway)):
+        return "now"
+    judge = session.job.recipe(settings).judge_under(policy)
+    judges = [each.judge_model or judge for each in session.scorers if each.judge_model is not None]
+    fallback = policy.fallback if policy.delivery == "flex" else ()
+    for model in dict.fromkeys(filter(None, [request.model, *policy.models, *judges, *fallback])):
+        if why := await refusal(settings, services.prices, model, policy.delivery):
+            raise NamedFailure(Reason.BAD_MODEL, why)
+        if policy.delivery == "batch":
+            await services.models.batches(Request(model, (), 1, 1, main_model=request.main_model))
+    return policy.delivery
+
+
+def returned_for(invocation: Invocation, key: str, request: Request) -> Returned | None:
+    """What came back for a call, if it was deferred. Raises `AtProvider` while it is still away.
+
+    A prompt may hold the time, so the request need not be the very same. It must be once a rerun
+    has changed the rules, and its model must not have left the ladder.
+    """
+    session = invocation.session
+    if (stored := session.journal.read_deferred(key)) is None:
+        spare = _spare(invocation, key, request)
+        stored = spare and session.journal[spare]
+        is_a_reply = isinstance(stored, dict) and "terms" in stored and "failure" not in stored
+        return Returned.model_validate(stored) if is_a_reply else None
+    returned = None if isinstance(stored, str) else Returned.model_validate(stored)
+    asked, _, rung = (returned.terms.asked if returned else stored.partition(" ")[2]).partition(" ")
+    is_doubted = key + DOUBTED in session.journal and session.journal[key + DOUBTED]
+    if (is_doubted and asked != _digest(request)) or (rung and rung not in session.policy.models):
+        return None
+    if returned is None:
+        raise AtProvider
+    return returned
+
+
+def read_before(invocation: Invocation, key: str, request: Request) -> Outcome | None:
+    """The reply to the same request that the row had read, before a rerun took it elsewhere and back."""
+    spare = _spare(invocation, key, request)
+    stored = spare and invocation.session.journal[spare]
+    return Outcome.read(stored["read"]) if isinstance(stored, dict) and "read" in stored else None
+
+
+def cleared(invocation: Invocation, key: str, request: Request) -> dict[str, str] | None:
+    """Forgets what came back, so that a reply which is blamed for an error is asked for anew."""
+    names = [key + DEFERRED] if key + DEFERRED in invocation.session.journal else []
+    if spare := _spare(invocation, key, request):
+        names.append(spare)
+    if not names:
+        return None
+    return dict.fromkeys(names, "null") | {key + ASKED: json.dumps(_digest(request))}
+
+
+async def defer(
+    invocation: Invocation, key: str, request: Request, limits: tuple[int, int, int], input: int
+) -> None:
+    """Leave the call for a provider's batch, and raise `AtProvider`. Returns if it must be made now.
+
+    `limits` are on its output: the one that is wanted, the least that will do, and the highest to
+    which it may be raised. `input` is the most tokens that its input can have.
+    """
+    session, id, (limit, least, ceiling) = invocation.session, random_id(8), limits
+    asked = f"{_digest(request)} {request.model * (request.model in session.policy.models)}"
+    marks = {key + DEFERRED: json.dumps(f"{id} {asked}")}
+    marks |= {key + DOUBTED: "false"} if key + DOUBTED in session.journal else {}
+    spare = _spare(invocation, key, request)
+    deferral = Deferral(
+        request=stored_request(request),
+        terms=json.dumps(Terms(limit, ceiling, session.policy.max_errors, request.model, asked)),
+        key=key + DEFERRED,
+        journal=marks | session.journal.call_entry(key),
+        spare=spare if spare and isinstance(session.journal[spare], str) else None,
+    )
+    if await session.meter.defer(id, request, input, limit, least, invocation.kind, deferral):
+        session.journal.note_deferred(marks)
+        raise AtProvider
+
+
+def _spare(invocation: Invocation, key: str, request: Request) -> str | None:
+    """The key of the same call from before a rerun, if the row has kept one."""
+    journal = invocation.session.journal
+    if not journal.ending_in(SPARE):
+        return None
+    spare = f"{_digest(request)}/{key}{SPARE}"
+    return spare if spare in journal else None
+
+
+def _digest(request: Request) -> str:
+    asked: list[object] = [request.model, repr(request.messages), request.schema]
+    if request.settings:
+        asked.append(repr(sorted(request.settings.items())))
+    return digest(json.dumps(asked), 8)

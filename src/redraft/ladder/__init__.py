@@ -1,0 +1,1 @@
+"""Learning which model to try when."""

@@ -1,0 +1,160 @@
+"""Chooses an attempt's model and feedback where the policy leaves them to be learned."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from redraft.core.attempt import Attempt, Choice, Chosen, model_of
+from redraft.core.change import Outcome
+from redraft.core.decide import attempts_left
+from redraft.core.ids import ATTEMPT_SCOPE, digest, draft_key
+from redraft.core.interruptions import NamedFailure, OverBudget
+from redraft.core.policy import Policy
+from redraft.core.progress import GaveUp, Progress
+from redraft.core.record import Record
+from redraft.core.status import Reason
+from redraft.engine.checkpoints import Checkpoint
+from redraft.engine.services import Services
+from redraft.engine.state import SessionState
+from redraft.ladder.odds import Odds, Tally
+from redraft.ladder.rules import IN_TOKENS, Price, Prospects, Purse, Stop, choose
+from redraft.ladder.store import BatchMeans, OutcomeStore
+from redraft.llm.prices import WEIGHING, no_price
+
+FEEDBACK_TO_LEARN = ("hint", "none")
+
+
+@dataclass(frozen=True)
+class Position:
+    """A session before an attempt, with all that its choice depends on."""
+
+    record: Record
+    policy: Policy
+    progress: Progress
+    models: Sequence[str]
+    """The pool, or the fixed ladder."""
+    prices: Mapping[str, tuple[float, float] | None]
+    odds: Odds
+    batch: BatchMeans
+    steps_left: int = 1
+
+    def choice(self) -> Chosen:
+        """The attempt to make. Raises `OverBudget` if the session should make no more."""
+        progress = self.progress
+        luck = random.Random(f"{self.record.id} {progress.total} {self.batch.funds}")
+        must = not (progress.attempts and self.batch.complete) or self._asked_by_a_reviewer
+        rung = choose(self._prospects(), luck, must=must or not self.policy.may_give_up)
+        if isinstance(rung, Stop):
+            raise self._stopped(rung)
+        model, style = rung.situation.model, rung.situation.feedback
+        choice = Choice(model=model, feedback=style or None, chance=round(rung.chance, 3))
+        return Chosen(choice=choice, situation=rung.situation)
+
+    @property
+    def at_the_cap(self) -> GaveUp | None:
+        """How it ends if its batch cannot pay for a call. None if the batch should pause instead."""
+        is_optional = self.policy.ladder == "learned" and self.progress.attempts
+        if not is_optional or self._asked_by_a_reviewer:
+            return None
+        return GaveUp(reason=Reason.BUDGET, funds=self.batch.funds)
+
+    @property
+    def _asked_by_a_reviewer(self) -> bool:
+        progress = self.progress
+        last = progress.interactions[-1].kind if progress.interactions else None
+        return last == "retry" and progress.allowed == progress.attempts + 1
+
+    @property
+    def _in_dollars(self) -> bool:
+        return any(price and any(price) for price in self.prices.values())
+
+    def _prospects(self) -> Prospects:
+        policy, progress, batch = self.policy, self.progress, self.batch
+        failed = self.record.attempts(progress.attempts)
+        tokens, cost = self.record.spent
+        if self._in_dollars:
+            prices = {model: Price(*price or (0, 0)) for model, price in self.prices.items()}
+            left, own = batch.cost, (policy.max_cost or math.inf) - cost
+            used = sum(each.usage.cost for each in failed)
+        else:
+            prices = dict.fromkeys(self.prices, IN_TOKENS)
+            left, own = batch.tokens, (policy.max_tokens or math.inf) - tokens
+            used = sum(each.usage.tokens for each in failed)
+        is_learned = policy.ladder == "learned"
+        styles = FEEDBACK_TO_LEARN if policy.feedback == "learned" else (policy.feedback,)
+        return Prospects(
+            self.odds,
+            prices,
+            attempts_left(policy, progress),
+            styles[:1] if self._asked_by_a_reviewer else styles,
+            Counter(model_of(each) or self.models[0] for each in failed),
+            used,
+            fixed=() if is_learned else self.models[progress.attempts :] or self.models[-1:],
+            worth=policy.max_cost_per_pass if self._in_dollars else None,
+            purse=Purse(
+                left / self.steps_left, batch.rows, batch.fresh, min(left, own / self.steps_left)
+            )
+            if is_learned
+            else Purse(),
+        )
+
+    def _stopped(self, stop: Stop) -> OverBudget:
+        amount = "${:.2g}".format if self._in_dollars else "{:,.0f} tokens".format
+        price = f"One more pass would cost about {amount(stop.price)}"
+        if stop.for_budget:
+            own = " or the policy's max_cost" if self.policy.max_cost else ""
+            return OverBudget(
+                f"{price}, and the budget{own} does not reach that far. Raise it, and this goes on.",
+                GaveUp(reason=Reason.BUDGET, funds=self.batch.funds),
+            )
+        return OverBudget(
+            f"{price}, and one is worth {amount(stop.worth)}. Raise max_cost_per_pass to go on.",
+            GaveUp(reason=Reason.NOT_WORTH_IT),
+        )
+
+
+async def choose_attempt(services: Services, session: SessionState) -> None:
+    """Make and checkpoint the choice, or find the one that an earlier pass made.
+
+    Raises `OverBudget` if no attempt is worth making.
+    """
+    policy, plan, journal = session.policy, session.plan, session.journal
+    models = policy.models or (services.settings.model or "",)
+    # By the models, so that a rerun which changes them does not find a choice from among the old.
+    key = f"{ATTEMPT_SCOPE}@choice~{digest(repr(sorted(models)), 8)}"
+    if draft_key() in journal and key not in journal:
+        return
+    prices = {model: await services.prices.of_a_token(model, policy.delivery) for model in models}
+    is_choice_by_price = policy.ladder == "learned" and len(prices) > 1
+    for model, price in prices.items():
+        if price is None and (is_choice_by_price or policy.max_cost_per_pass):
+            raise NamedFailure(Reason.NO_PRICE, no_price(model, WEIGHING))
+    odds, means = await services.store.of(OutcomeStore).read(_scope(session), session.record.batch)
+    steps_left = max(1, sum(step.state == "todo" for step in plan.steps)) if plan else 1
+    position = Position(
+        session.record, policy, session.progress, models, prices, odds, means, steps_left
+    )
+
+    async def choice() -> Checkpoint:
+        return Checkpoint(position.choice())
+
+    session.meter.at_the_cap = position.at_the_cap
+    is_new = key not in journal
+    chosen = Chosen.model_validate(await journal.once(key, "The choice", choice))
+    session.note_choice(chosen, key if is_new else None)
+
+
+def outcome_of(session: SessionState, attempt: Attempt, *, passed: bool) -> Outcome | None:
+    """What to count of an attempt. Nothing, if another model than the chosen one answered."""
+    chosen = session.chosen
+    if chosen is None or attempt.model not in (None, chosen.choice.model):
+        return None
+    return Outcome(_scope(session), chosen.situation, Tally.of(attempt.usage, passed=passed))
+
+
+def _scope(session: SessionState) -> str:
+    return session.record.batch or f"{session.job.name}:{session.job.version}"

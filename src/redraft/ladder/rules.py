@@ -1,0 +1,293 @@
+"""The learned ladder: which model a row tries next, with what feedback, and when it should stop.
+
+For the attempts that a row has left, it draws up several ladders, from thrifty to lavish. It takes
+the one that passes most often within the row's share of the budget, and makes that ladder's most
+economical attempt. The next attempt is planned afresh. All of it is a function of counts.
+"""
+
+from __future__ import annotations
+
+import math
+import random
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
+from itertools import pairwise
+from typing import NamedTuple
+
+from redraft.ladder.odds import Odds, Situation, Tally
+
+USUAL_WORTH = 20
+"""Without `max_cost_per_pass`, a pass is worth this many attempts on the dearest model."""
+_HORIZON = 12
+_DARING, _BENEFIT_OF_THE_DOUBT = 0.6, 1.0
+_USUAL_TOKENS = Tally(1, input_tokens=300, output_tokens=150)
+_LEAST_COST = 1e-12
+
+Hope = Callable[[tuple[str, str]], float]
+"""By model and feedback, how many standard errors to add to a chance."""
+
+
+class Price(NamedTuple):
+    """What one token costs, in dollars or, where no model has a price, in tokens."""
+
+    input: float
+    output: float
+
+
+IN_TOKENS = Price(1, 1)
+
+
+class Rung(NamedTuple):
+    """One attempt of a ladder, with its chance of a pass and its expected cost."""
+
+    situation: Situation
+    chance: float
+    cost: float
+
+
+class Ladder(NamedTuple):
+    """Attempts to make until one passes, with the expected cost and the chance that any does."""
+
+    cost: float = 0
+    chance: float = 0
+    rungs: tuple[Rung, ...] = ()
+
+    def then(self, rung: Rung) -> Ladder:
+        """This ladder with one more attempt at its end."""
+        reached = 1 - self.chance
+        return Ladder(
+            self.cost + reached * rung.cost,
+            self.chance + reached * rung.chance,
+            (*self.rungs, rung),
+        )
+
+
+class Stop(NamedTuple):
+    """Make no more attempts. One more pass would cost about `price`."""
+
+    for_budget: bool
+    price: float
+    worth: float
+
+
+class Purse(NamedTuple):
+    """What is left of a budget, and the open rows that share it."""
+
+    left: float = math.inf
+    rows: int = 1
+    fresh: int = 0
+    """Those of them that have yet to make an attempt."""
+    most: float = math.inf
+    """What this row can spend at the most."""
+
+
+@dataclass(frozen=True)
+class Prospects:
+    """One row's position: what it may try, what it has failed, and what it may spend."""
+
+    odds: Odds
+    prices: Mapping[str, Price]
+    attempts_left: int
+    feedback: Sequence[str]
+    """The ways of sending feedback to choose from."""
+    failures: Mapping[str, int] = field(default_factory=dict)
+    used: float = 0
+    """What those failures cost. It tells a long row from a short one."""
+    fixed: Sequence[str] = ()
+    """The rungs that are left, if the ladder is a fixed one. The last repeats."""
+    worth: float | None = None
+    purse: Purse = field(default_factory=Purse)
+
+    @cached_property
+    def model_costs(self) -> dict[str, float]:
+        """What an attempt costs on each model. One that was never tried is taken to be brief."""
+        seen = [each for (_, style), each in self.odds.used.items() if style is None]
+        brief = min(seen or [_USUAL_TOKENS], key=lambda each: each.output_tokens / each.attempts)
+        return {
+            model: _cost(self.odds.used.get((model, None)), brief, price)
+            for model, price in sorted(self.prices.items())
+        }
+
+    @cached_property
+    def costs(self) -> dict[tuple[str, str], float]:
+        """What an attempt at this row costs, by model and feedback."""
+        usual = sum(self.model_costs.get(model, 0) * n for model, n in self.failures.items())
+        size = math.sqrt(self.used / usual) if self.used and usual else 1
+        costs = {}
+        for model, cost in self.model_costs.items():
+            for style in ("", *self.feedback):
+                seen = self.odds.used.get((model, style), Tally())
+                total = (
+                    _cost(seen, seen, self.prices[model]) * seen.attempts if seen.attempts else 0
+                )
+                costs[model, style] = size * (cost + total) / (1 + seen.attempts)
+        return costs
+
+    @property
+    def pass_worth(self) -> float:
+        """The most that one more pass may cost."""
+        return self.worth or USUAL_WORTH * max(self.costs.values())
+
+
+def _cost(seen: Tally | None, brief: Tally, price: Price) -> float:
+    if seen and seen.cost and price is not IN_TOKENS:
+        return seen.cost / seen.attempts
+    like = seen or brief
+    listed = like.input_tokens * price.input + like.output_tokens * price.output
+    return max(_LEAST_COST, listed / like.attempts)
+
+
+def choose(row: Prospects, luck: random.Random, *, must: bool) -> Rung | Stop:
+    """The row's next attempt. Unless it `must` make one, it may stop instead.
+
+    Each chance is drawn from the range that the counts leave open, so a model is tried about as
+    often as it might be the best. A row stops only if even hopeful chances do not justify it.
+    """
+    hopes = {arm: luck.gauss(0, _DARING) for arm in row.costs}
+    now = _rungs(row, row.failures, 0, hopes.__getitem__)
+    if not row.odds.used:  # with no cost known, nothing says that a dear model fits the budget
+        return _as_likely(row, max(now, key=_yield))
+    ladders = frontier(row, hopes.__getitem__)
+    if len(ladders) == 1:
+        ladders = frontier(row, lambda arm: _BENEFIT_OF_THE_DOUBT)
+    ladder = _within(ladders, share_of(row, ladders), luck.random())
+    if not ladder.rungs and not must:
+        rung = next_pass(row)
+        for_budget = len(ladders) > 1 or rung.cost > row.purse.most
+        return Stop(for_budget, rung.cost / rung.chance, row.pass_worth)
+    planned = {(rung.situation.model, rung.situation.feedback) for rung in ladder.rungs}
+    if not row.failures:
+        planned = {(model, "") for model, _ in planned}
+    within = [rung for rung in now if (rung.situation.model, rung.situation.feedback) in planned]
+    return _as_likely(row, max(within or now, key=_yield))
+
+
+def _as_likely(row: Prospects, rung: Rung) -> Rung:
+    return rung._replace(chance=row.odds.chance(rung.situation))
+
+
+def next_pass(row: Prospects) -> Rung:
+    """The attempt that would give this row a pass at the least cost, by the likeliest chances."""
+    return max(_rungs(row, row.failures, 0, lambda arm: 0), key=_yield)
+
+
+def recommended(row: Prospects, share: float) -> Ladder | None:
+    """The fixed ladder that passes most often for `share`, or else the cheapest.
+
+    It is picked by doubtful chances, so that one does not win only because it was seldom tried.
+    """
+    ladders = [
+        reduce(Ladder.then, (_as_likely(row, rung) for rung in each.rungs), Ladder())
+        for each in frontier(row, lambda arm: -_BENEFIT_OF_THE_DOUBT)[1:]
+    ]
+    return next((each for each in reversed(ladders) if each.cost <= share), None) or next(
+        iter(ladders), None
+    )
+
+
+def frontier(row: Prospects, hope: Hope) -> list[Ladder]:
+    """The ladders that are worth their cost, from the empty one to the dearest.
+
+    Each buys its further passes at a higher price than the one before.
+    """
+    costs = sorted(row.model_costs.values())
+    # An attempt is scarce too. The higher its toll, the sooner a ladder moves to a strong model.
+    tolls = () if row.fixed else {*(cost / 3 for cost in costs[1:]), 3 * costs[-1]}
+    found = _climb(row, hope, 0)
+    stocks = {_models(_climb(row, hope, toll)) for toll in tolls} - {_models(found)}
+    for stock in sorted(stocks):  # those attempts cost least if the most economical go first
+        found += _climb(row, hope, 0, Counter(stock))
+    kept = [Ladder()]
+    for ladder in sorted(found):
+        if ladder.chance <= kept[-1].chance:
+            continue
+        while len(kept) > 1 and _price(kept[-2], kept[-1]) >= _price(kept[-1], ladder):
+            kept.pop()
+        kept.append(ladder)
+    while len(kept) > 1 and _price(kept[-2], kept[-1]) > row.pass_worth:
+        kept.pop()
+    return kept
+
+
+def share_of(row: Prospects, ladders: Sequence[Ladder]) -> float:
+    """What a row with these `ladders` may expect to spend.
+
+    Rows that are yet to start need another amount than this one. So both kinds move up their
+    ladders, the cheaper pass first, until the budget is used.
+    """
+    left, rows, fresh, _ = row.purse
+    if not (fresh and row.failures) or left == math.inf:
+        return left / max(1, rows)
+    attempts, alike = row.attempts_left + sum(row.failures.values()), max(1, rows - fresh)
+    start = frontier(replace(row, failures={}, used=0, attempts_left=attempts), lambda arm: 0)
+    steps = [(_price(*each), True, each[1].cost - each[0].cost) for each in pairwise(ladders)]
+    steps += [(_price(*each), False, each[1].cost - each[0].cost) for each in pairwise(start)]
+    left, share = left - fresh * min(row.model_costs.values()), 0.0
+    paid = min(row.model_costs.values())  # each of them makes one attempt, whatever it costs
+    for _, is_own, cost in sorted(steps):
+        if is_own:
+            share += max(0.0, min(cost, left / alike))
+            left -= cost * alike
+        else:
+            left, paid = left - fresh * max(0.0, cost - paid), max(0.0, paid - cost)
+    return share if left < 0 else math.inf
+
+
+def _within(ladders: Sequence[Ladder], share: float, luck: float) -> Ladder:
+    """One of the two ladders on either side of `share`, so that on average it is just spent."""
+    for thrifty, lavish in pairwise(ladders):
+        if lavish.cost > share:
+            return lavish if thrifty.cost + luck * (lavish.cost - thrifty.cost) < share else thrifty
+    return ladders[-1]
+
+
+def _climb(
+    row: Prospects, hope: Hope, toll: float, stock: Counter[str] | None = None
+) -> list[Ladder]:
+    """A ladder that always takes the most passes for its cost and `toll`, and each of its beginnings.
+
+    With a `stock`, it has only so many attempts on each model.
+    """
+    failures, ladders, left = Counter(row.failures), [Ladder()], row.purse.most
+    for step in range(min(row.attempts_left, _HORIZON)):
+        models = None if stock is None else [*stock - (failures - Counter(row.failures))]
+        rungs = [rung for rung in _rungs(row, failures, step, hope, models) if rung.cost <= left]
+        if not rungs:
+            break
+        rung = max(rungs, key=lambda each: each.chance / (each.cost + toll))
+        ladders.append(ladders[-1].then(rung))
+        failures[rung.situation.model] += 1
+        left -= rung.cost
+    return ladders[1:]
+
+
+def _models(beginnings: Sequence[Ladder]) -> tuple[str, ...]:
+    return tuple(sorted(each.rungs[-1].situation.model for each in beginnings))
+
+
+def _rungs(
+    row: Prospects,
+    failures: Mapping[str, int],
+    step: int,
+    hope: Hope,
+    models: Iterable[str] | None = None,
+) -> list[Rung]:
+    if models is None:
+        models = [row.fixed[min(step, len(row.fixed) - 1)]] if row.fixed else row.model_costs
+    rungs = []
+    for model in models:
+        for style in row.feedback if failures else ("",):
+            situation = Situation.of(model, style, failures, row.model_costs)
+            chance = row.odds.chance(situation, hope((model, style)))
+            rungs.append(Rung(situation, chance, row.costs[model, style]))
+    return rungs
+
+
+def _yield(rung: Rung) -> float:
+    return rung.chance / rung.cost
+
+
+def _price(thrifty: Ladder, lavish: Ladder) -> float:
+    return (lavish.cost - thrifty.cost) / (lavish.chance - thrifty.chance)

@@ -1,0 +1,1 @@
+"""Budgets, each model's pace, outages and tenants."""

@@ -1,0 +1,1 @@
+"""Sessions that write several things in turn."""

@@ -1,0 +1,1 @@
+"""What operators are shown: reports, progress, the overview and troubles."""

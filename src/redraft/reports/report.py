@@ -1,0 +1,206 @@
+"""What a batch achieved and cost, and what another policy would have made of the same scores."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from redraft.batches.models import BatchStatus
+from redraft.core.attempt import Attempt, Usage
+from redraft.core.decide import decide, tally
+from redraft.core.errors import Conflict, InvalidInput
+from redraft.core.policy import Overrides, Policy, check_overrides
+from redraft.core.progress import Progress
+from redraft.core.record import Record
+from redraft.core.result import output_and_score
+from redraft.core.score import Tier
+from redraft.core.status import Reason, Status
+from redraft.ladder.report import LadderReport, LadderReportBuilder
+from redraft.review.audit import WANTED_SHARE, Audit, AuditBuilder
+
+_REPLAYABLE = ("threshold", "max_attempts", "plateau", "relax")
+_MOST_CHECKS = 10
+
+
+class AttemptRow(BaseModel):
+    """One attempt number, over all rows."""
+
+    number: int
+    reached: int = 0
+    passed: int = 0
+    pass_rate: float = 0
+    """The share of all rows that had passed by this attempt."""
+    usage: Usage = Field(default_factory=Usage)
+
+
+class WhatIf(BaseModel):
+    """What another policy would have made of a batch's recorded scores.
+
+    `unknown` rows would need an attempt that was never made, or ran on a plan.
+    """
+
+    policy: dict[str, Any]
+    passed: int = 0
+    not_passed: int = 0
+    unknown: int = 0
+    attempts: int = 0
+    usage: Usage = Field(default_factory=Usage)
+
+
+class Report(BaseModel):
+    """What a batch achieved and cost, attempt by attempt."""
+
+    batch: BatchStatus
+    by_attempt: list[AttemptRow] = Field(default_factory=list)
+    scores: list[int] = Field(default_factory=lambda: [0] * 10)
+    """How many rows' best scores fall in each tenth of the range. 1 counts to the last."""
+    failed_checks: list[tuple[str, int]] = Field(default_factory=list)
+    cost_per_passed: float | None = None
+    tokens_per_passed: float | None = None
+    ladder: LadderReport | None = None
+    """There if more than one model wrote drafts, or the policy learns."""
+    what_if: list[WhatIf] = Field(default_factory=list)
+    replaced: Usage = Field(default_factory=Usage)
+    """The part of the batch's usage that went into rows which a rerun has since redone or removed."""
+    unscored: Usage = Field(default_factory=Usage)
+    """The part that is in no attempt of the present rows: an attempt was cut short, or is under way.
+
+    With `replaced` and the usage in `by_attempt`, it adds up to the batch's.
+    """
+    audit: Audit | None = None
+
+
+def parse_what_if(case: str | Overrides) -> dict[str, Any]:
+    """The policy fields to replay, from a policy, JSON, or text such as "plateau.patience=1"."""
+    overrides: dict[str, Any] = {}
+    try:
+        if not isinstance(case, str):
+            overrides = check_overrides(case) if isinstance(case, Policy) else dict(case)
+        elif case.lstrip().startswith("{"):
+            overrides = json.loads(case)
+        else:
+            for part in case.replace(",", " ").split():
+                name, value = part.split("=")
+                outer, _, inner = name.replace("-", "_").partition(".")
+                nested = {**(overrides.get(outer) or {}), inner: value} if inner else value
+                overrides[outer] = None if value in ("off", "none") else nested
+    except (ValueError, TypeError):
+        overrides = {}
+    if not overrides or overrides.keys() - _REPLAYABLE:
+        raise InvalidInput(
+            f"A what-if can change {', '.join(_REPLAYABLE)}, as in threshold=0.7,max_attempts=2 "
+            "or plateau.min_gain=0.05."
+        )
+    return check_overrides(overrides)
+
+
+class ReportBuilder:
+    """Adds up a batch's rows, one at a time, into its `Report`."""
+
+    def __init__(
+        self,
+        batch: BatchStatus,
+        what_if: Sequence[str | Overrides] = (),
+        wanted: float = WANTED_SHARE,
+    ) -> None:
+        self._report = Report(
+            batch=batch, what_if=[WhatIf(policy=parse_what_if(p)) for p in what_if]
+        )
+        self._failed: Counter[str] = Counter()
+        self._ladder, self._audit, self._used = (
+            LadderReportBuilder(),
+            AuditBuilder(wanted, batch.audited_at),
+            Usage(),
+        )
+
+    def add(self, record: Record) -> None:
+        """Count one row. One that is damaged is left out."""
+        try:
+            attempts, score = record.readable().attempts(), output_and_score(record)[1]
+        except (Conflict, ValueError):
+            return
+        _count(self._report, record, attempts, score)
+        self._used += record.usage
+        self._audit.add(record)
+        if record.policy:
+            self._ladder.add(record.policy, record.status, attempts)
+        self._failed.update(name for attempt in attempts for name in _failed_checks(attempt))
+        for scenario in self._report.what_if:
+            _replay(scenario, record, attempts)
+
+    def finish(self) -> Report:
+        """The report on the rows that were added."""
+        report, passed = self._report, 0
+        for row in report.by_attempt:
+            passed += row.passed
+            row.pass_rate = passed / max(1, report.batch.rows)
+        scored = sum((row.usage for row in report.by_attempt), Usage())
+        # Rows are read after the batch's counters, so in a running batch they can be ahead of them.
+        used = min(self._used, report.batch.usage, key=lambda usage: usage.calls)
+        report.replaced = report.batch.usage - used
+        report.unscored = used - scored if used.calls >= scored.calls else Usage()
+        report.audit = self._audit.finish()
+        report.ladder = self._ladder.finish(report.batch)
+        report.failed_checks = self._failed.most_common(_MOST_CHECKS)
+        if passed := report.batch.counts[Status.PASSED]:
+            report.cost_per_passed = report.batch.usage.cost / passed
+            report.tokens_per_passed = report.batch.usage.tokens / passed
+        return report
+
+
+def _count(
+    report: Report, record: Record, attempts: Sequence[Attempt], score: float | None
+) -> None:
+    for attempt in attempts:
+        if attempt.number > len(report.by_attempt):
+            report.by_attempt.append(AttemptRow(number=attempt.number))
+        row = report.by_attempt[attempt.number - 1]
+        row.reached += 1
+        row.usage += attempt.usage
+        row.passed += attempt is attempts[-1] and record.reason is Reason.THRESHOLD
+    if score is not None:
+        report.scores[min(9, int(round(score * 10, 9)))] += 1
+
+
+def _failed_checks(attempt: Attempt) -> list[str]:
+    bar = attempt.threshold if attempt.tier is Tier.SOUND else 1
+    failed = [name for name, score in attempt.scores.items() if score < bar]
+    # Terms often differ from row to row, so each kind of term is counted as a whole too.
+    return [*{f"{name.partition(':')[0]} (any term)" for name in failed if ":" in name}, *failed]
+
+
+def _replay(scenario: WhatIf, record: Record, attempts: Sequence[Attempt]) -> None:
+    """A row that was reprocessed or retried keeps its further rounds, unless the limits are replayed."""
+    if record.policy is None or record.plan:
+        scenario.unknown += record.reason is not Reason.INVALID_INPUT
+        return
+    policy, progress, present = record.policy.merged(scenario.policy), Progress(), record.progress
+    keeps_rounds = scenario.policy.keys().isdisjoint(("max_attempts", "plateau"))
+    last_round = present.total - present.attempts + 1
+    for attempt in attempts:
+        if attempt.number == last_round and keeps_rounds:
+            progress = progress.new_round(allowed=present.allowed)
+        scenario.attempts += 1
+        scenario.usage += attempt.usage
+        assessment = attempt.assessment
+        if attempt.number <= present.stale and not (
+            present.best and present.best.number == attempt.number
+        ):
+            assessment = replace(
+                assessment, tier=min(attempt.tier, Tier.GATE_FAILED)
+            )  # by old rules
+        progress = tally(policy, progress, assessment)
+        status = decide(policy, progress).status
+        if status is Status.WAITING:
+            continue
+        if status is Status.PASSED or not keeps_rounds or attempt is attempts[-1]:
+            scenario.passed += status is Status.PASSED
+            scenario.not_passed += status is not Status.PASSED
+            return
+        progress = progress.new_round() if attempt.number < last_round else progress
+    scenario.unknown += record.reason is not Reason.INVALID_INPUT

@@ -1,0 +1,241 @@
+"""What needs an operator, each thing with its next step."""
+
+from __future__ import annotations
+
+import asyncio
+import shlex
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+from redraft.batches.models import BatchStatus, batch_id, short_name
+from redraft.batches.store import BatchStore
+from redraft.core.fleet import DEFAULT_QUEUE, PRIVATE_QUEUE
+from redraft.core.result import Result, result_of
+from redraft.core.status import INTERRUPTED, Reason, Status
+from redraft.core.text import counted
+from redraft.core.validation import Frozen
+from redraft.reports.overview import Overview, read_overview
+from redraft.schedules.api import AsyncSchedules
+from redraft.schedules.models import ScheduleStatus
+from redraft.schedules.store import ScheduleStore
+from redraft.storage.connection import Connection
+
+Action = Literal["resume", "raise_budget", "pause", "rerun", "run_schedule"]
+
+FAULTS_OF_A_BATCH = {
+    Reason.BAD_KEY: (
+        "the provider refused the API key or the account",
+        "Put the workers' key right, and restart them.",
+    ),
+    Reason.QUOTA: (
+        "the provider's account is out of credit",
+        "Add credit, or raise the account's limit.",
+    ),
+    Reason.BAD_MODEL: ("the provider does not know the model", "Put the model's name right."),
+    Reason.NO_PRICE: (
+        "its model has no price",
+        "Set the price in REDRAFT_PRICES, and restart the workers.",
+    ),
+    Reason.OUTPUT_LIMIT: (
+        "the model runs out of output tokens",
+        "Raise REDRAFT_MAX_OUTPUT_TOKENS, and restart the workers.",
+    ),
+    Reason.BREAKER: ("its first rows show that it would waste its money", "Put the cause right."),
+}
+"""The reasons for which a batch pauses itself until something is mended, and what to do for each."""
+
+_LOOKED_AT, _FAILED_LATELY, _ENDED_LATELY = 20, 3600, 2 * 86400
+
+
+class Trouble(Frozen):
+    """One thing that needs an operator. Without a `batch` or a `schedule`, it concerns all work."""
+
+    what: str
+    next_step: str
+    detail: str | None = None
+    """The error behind it."""
+    urgent: bool = True
+    """Work has stopped or failed, and nobody asked for that."""
+    command: str | None = None
+    """The next step, for a terminal."""
+    action: Action | None = None
+    """The next step, if a client can take it."""
+    statuses: tuple[Status, ...] = ()
+    """The statuses of the rows or sessions that it is about."""
+    batch: BatchStatus | None = None
+    schedule: str | None = None
+    session_id: str | None = None
+
+
+def of_fleet(
+    fleet: Overview, singles: Sequence[Result], *, has_schedules: bool
+) -> Iterator[Trouble]:
+    """`singles` are the latest sessions outside batches that wait, or have failed lately."""
+    served = {queue for worker in fleet.workers for queue in worker.queues}
+    ready = sum(fleet.sessions[each] for each in ("queued", "running", "waiting")) + fleet.wrapping
+    if not fleet.workers:
+        waits = f"{counted(ready, 'session')} cannot go on" if ready else "no schedule can run"
+        yield Trouble(
+            what=f"No worker is alive, so {waits}."
+            if ready or has_schedules
+            else "No worker is alive.",
+            next_step="Start one.",
+            command="redraft worker",
+            urgent=bool(ready or has_schedules),
+        )
+    for queue in fleet.queues if fleet.workers else ():
+        if queue.depth and queue.name not in served and not queue.name.startswith(PRIVATE_QUEUE):
+            yield Trouble(
+                what=f"No worker serves the queue '{queue.name}', which has {counted(queue.depth, 'session')}.",
+                next_step="Start one for it.",
+                command="redraft worker"
+                + f" --queues {queue.name}" * (queue.name != DEFAULT_QUEUE),
+            )
+    for name, error in fleet.pump_errors.items():
+        yield Trouble(
+            what=f"The workers cannot move the {name}.",
+            detail=error,
+            next_step="Something else may have written to its keys.",
+            command="redraft doctor",
+        )
+    for reason in (Reason.OUTAGE, Reason.UNKNOWN_JOB, *FAULTS_OF_A_BATCH):
+        if latest := next((each for each in singles if each.reason is reason), None):
+            yield _of_singles(latest, reason)
+
+
+def _of_singles(latest: Result, reason: Reason) -> Trouble:
+    command = "redraft doctor"
+    if reason is Reason.OUTAGE:
+        what, step = (
+            "Sessions are waiting for a provider.",
+            "They go on by themselves when it answers.",
+        )
+    elif reason is Reason.UNKNOWN_JOB:
+        what, step = f"No worker knows the job '{latest.job}'.", "Start one with its app."
+    else:
+        cause, cure = FAULTS_OF_A_BATCH[reason]
+        what, step = f"Sessions have failed: {cause}.", f"{cure} Then try them again."
+        command = "redraft retry-failed"
+    return Trouble(
+        what=what,
+        next_step=step,
+        detail=latest.error,
+        command=command,
+        statuses=(latest.status,),
+    )
+
+
+def of_batch(batch: BatchStatus) -> Trouble | None:
+    """What keeps a batch from a good end, if anything does."""
+    name, given, counts = short_name(batch.name), shlex.quote(batch.name), batch.counts
+
+    def trouble(what: str, step: str, action: Action | None, **more: object) -> Trouble:
+        fields = {"what": f"The batch {name} {what}.", "next_step": step, "action": action}
+        return Trouble.model_validate({"batch": batch} | fields | more)
+
+    resume = {"command": f"redraft batch resume {given}", "detail": batch.message}
+    is_stopped = batch.state == "paused" or (batch.state == "done" and counts[Status.FAILED])
+    if is_stopped and batch.reason in FAULTS_OF_A_BATCH:
+        cause, cure = FAULTS_OF_A_BATCH[batch.reason]
+        return trouble(f"has stopped: {cause}", f"{cure} Then resume it.", "resume", **resume)
+    if batch.state == "paused" and batch.reason is Reason.BUDGET:
+        what = f"has reached its budget, with {counted(batch.active, 'row')} to go"
+        flag = "--budget-cost" if batch.budget.cost else "--budget-tokens"
+        resume["command"] = f"{resume['command']} {flag} TOTAL"
+        return trouble(what, "Give it a new total to go on.", "raise_budget", **resume)
+    if batch.state == "paused" and batch.reason is Reason.INVALID_INPUT:
+        step = "Put the cause right, and submit it again."
+        return trouble("was only partly submitted", step, None, detail=batch.message)
+    if batch.state == "paused" and not batch.paused_by_operator:
+        return trouble("has run only a sample", "Submit it again for the rest.", None, urgent=False)
+    if batch.state == "paused":
+        step = "No model call starts until it is resumed."
+        return trouble("is paused", step, "resume", urgent=False, **resume)
+    if batch.waiting_for:
+        step = "They go on by themselves when the cause has gone. Pause it to stop trying."
+        return trouble("has rows that are held up", step, "pause", detail=batch.waiting_for)
+    if batch.state == "loading" and not batch.active:
+        step = "If its submit was cut off, submit it again."
+        return trouble("is still loading", step, None, urgent=False)
+    if batch.state not in ("done", "waiting"):
+        return None
+    unfinished = tuple(s for s in INTERRUPTED if counts[s])
+    command = f"redraft batch reprocess {given} --status {','.join(unfinished)}"
+    if unfinished:
+        listed = " and ".join(f"{counts[each]:,} {each}" for each in unfinished)
+        is_cancelled = batch.standing == "cancelled"
+        of_all = f"of its {counted(batch.rows, 'row')}"
+        what = f"has {listed} {of_all}"
+        if is_cancelled:
+            what = f"was cancelled, with {sum(counts[each] for each in unfinished):,} {of_all} unfinished"
+        step = (
+            "Each keeps its best draft, and can be run again."
+            if is_cancelled
+            else "See why, and run them again."
+        )
+        detail = batch.last_error if counts[Status.FAILED] else None
+        more = {"statuses": unfinished, "command": command, "urgent": not is_cancelled}
+        return trouble(what, step, "rerun", detail=detail, **more)
+    if batch.standing == "needs_attention":
+        step = "Its report shows the checks that they fail."
+        command = f"redraft batch report {given}"
+        return trouble("has ended, and none of its rows passed", step, None, command=command)
+    return None
+
+
+def of_schedule(schedule: ScheduleStatus) -> Trouble | None:
+    """A schedule's last run, if that has gone wrong."""
+    last = schedule.runs[0] if schedule.runs and not schedule.paused else None
+    if last is None or last.standing not in ("failed", "needs_attention"):
+        return None
+    ended = "failed" if last.standing == "failed" else "needs attention"
+    rows = ", ".join(f"{count:,} {status}" for status, count in last.rows.items())
+    return Trouble(
+        what=f"The last run of the schedule {schedule.name} {ended}.",
+        detail=last.error or f"Its rows: {rows}.",
+        next_step="Put the cause right, and run it again.",
+        command=f"redraft schedule run {schedule.name}",
+        action="run_schedule",
+        schedule=schedule.name,
+        session_id=last.session_id,
+    )
+
+
+async def troubles(connection: Connection, batch: str | None) -> list[Trouble]:
+    """What concerns one batch or, with none, everything that is not long over. The urgent first."""
+    store, settings = connection.store, connection.settings
+    fleet, schedules = await asyncio.gather(read_overview(store), AsyncSchedules(connection).list())
+    has_schedules = any(not each.paused for each in schedules)
+    if batch:
+        batches = [await store.of(BatchStore).status(id := batch_id(settings, batch), batch)]
+        schedules = [each for each in schedules if batch_id(settings, each.batch_name) == id]
+        singles: list[Result] = []
+    else:
+        recent, singles, (now, _) = await asyncio.gather(
+            store.of(BatchStore).recent(), _singles(connection), store.of(ScheduleStore).read()
+        )
+        batches = [each for each in recent if _is_current(each, now)]
+    found = [
+        *of_fleet(fleet, singles, has_schedules=has_schedules),
+        *map(of_batch, batches),
+        *map(of_schedule, schedules),
+    ]
+    return sorted(filter(None, found), key=lambda each: not each.urgent)
+
+
+def _is_current(batch: BatchStatus, now: float) -> bool:
+    is_recent = now - (batch.started_at or batch.created_at).timestamp() < _ENDED_LATELY
+    return batch.state != "done" or (is_recent and batch.standing != "cancelled")
+
+
+async def _singles(connection: Connection) -> list[Result]:
+    sessions, found = connection.store.sessions, []
+    for status in (Status.WAITING, Status.FAILED):
+        ids, _ = await sessions.ids(status, None, None, _LOOKED_AT)
+        for record in await sessions.read_many(ids):
+            if record.batch:
+                continue
+            at = (result := result_of(record)).updated_at
+            if not result.done or (at and record.now - at.timestamp() < _FAILED_LATELY):
+                found.append(result)
+    return found

@@ -1,0 +1,1 @@
+"""What a second submit does to the rows that are there already."""

@@ -1,0 +1,144 @@
+"""How a stored row differs from what a submit wants, and which of its editions is the closest."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from redraft.core.attempt import model_of
+from redraft.core.change import NewInput
+from redraft.core.job_spec import Made, Recipe, stamp_of
+from redraft.core.policy import Policy
+from redraft.core.progress import Funds
+from redraft.core.record import Record
+from redraft.core.status import Status
+from redraft.reruns.reconsider import stored_drafts
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What one submit asks of every row."""
+
+    recipe: Recipe
+    overrides: Mapping[str, Any]
+    recheck: bool = False
+    funds: Funds = field(default_factory=Funds)
+    """The batch's, under this submit."""
+    inputs_only: bool = False
+    """Nobody has said what the fleet runs, so the recipe tells only which fields the job reads."""
+
+    @cached_property
+    def policy(self) -> Policy:
+        """The job's policy with the submit's over it."""
+        return self.recipe.policy.merged(self.overrides)
+
+    @cached_property
+    def made(self) -> Made:
+        """What a row that ran now would be made with."""
+        return self.recipe.made(self.policy)
+
+    @cached_property
+    def stamp(self) -> str:
+        """The stamp of a row that ran now."""
+        return self.recipe.stamp(self.overrides)
+
+
+class Comparison(NamedTuple):
+    """How an edition of a row differs from what is wanted. Of several, the least is the closest."""
+
+    source: bool
+    """Something that the job reads has changed."""
+    maker: bool
+    """The job's version has changed, or a model that wrote its drafts."""
+    checks: bool
+    base: Record
+    made: Made | None
+    wanted: Wanted
+
+    @property
+    def distance(self) -> tuple[bool, bool]:
+        """Whether it needs new drafts, and whether it needs new scores."""
+        return self.source or self.maker, self.checks
+
+    @property
+    def judge(self) -> str | None:
+        """The model that scorers call now."""
+        return (self.made if self.made and self.wanted.inputs_only else self.wanted.made).judge
+
+
+def compare(record: Record, row: NewInput, wanted: Wanted) -> Comparison:
+    """The row's closest edition: the present one, unless a change is being undone."""
+    present = _compared(record, row, wanted)
+    if not any(present.distance):
+        return present
+    earlier = record.earlier
+    if record.decision:  # nothing may take back what a person did since
+        earlier = [
+            each for each in earlier if each.progress.interactions == record.progress.interactions
+        ]
+    earlier = [each for each in earlier if not record.progress.refusal_of(each.best_draft)]
+    found = [_compared(each, row, wanted) for each in earlier]
+    if not present.distance[0] and record.status is Status.PASSED:
+        found = [each for each in found if each.base.status is Status.PASSED]
+    return min(
+        [*found, present] if record.held else [present, *found], key=lambda each: each.distance
+    )
+
+
+def _compared(base: Record, row: NewInput, wanted: Wanted) -> Comparison:
+    recipe, source, checks = wanted.recipe, False, wanted.recheck
+    if base.fingerprint != row.fingerprint:
+        old, new = base.input, json.loads(row.json)
+        source = recipe.source_of(old) != recipe.source_of(new)
+        checks = checks or recipe.checks_of(old) != recipe.checks_of(new)
+    source = source or any(
+        row.pictures.get(name, was) != was for name, was in base.pictures.items()
+    )
+    if wanted.inputs_only:
+        return Comparison(source, False, checks, base, base.made, wanted)
+    made, now, maker = _made(base, wanted), wanted.made, False
+    if base.policy and made is None:
+        maker = True
+    elif made:
+        maker = made.version != now.version or _other_models(base, made, wanted)
+        checks = checks or made.judge != now.judge or now.checks not in (None, made.checks)
+    return Comparison(source, maker and not base.decision, checks, base, made, wanted)
+
+
+def _other_models(base: Record, made: Made, wanted: Wanted) -> bool:
+    """Whether a rung that the row used has changed or, in a pool, its draft's model has left."""
+    now, best = wanted.made, base.progress.best
+    if "learned" in (wanted.policy.ladder, base.policy and base.policy.ladder):
+        numbers = [each.number for each in stored_drafts(base) if each.number]
+        writers = {model_of(base.attempt(n)) or made.model(n) for n in numbers}
+        return bool(writers & {*made.models} - {*now.models})
+    used = best.number if best and base.status is Status.PASSED else base.progress.total
+    return any(made.model(n) != now.model(n) for n in range(1, max(used, 1) + 1))
+
+
+def _made(base: Record, wanted: Wanted) -> Made | None:
+    """What a row was made with. Release 1.0 kept only a hash, so that is found by trying."""
+    recipe = wanted.recipe
+    if base.made or base.policy is None:
+        return base.made
+    found = next(
+        (
+            recipe.model_copy(update={"judge_model": judge}).made(policy)
+            # A reprocess replaces the stored policy, and leaves the stamp.
+            for policy in (wanted.policy, base.policy, recipe.policy.merged(base.overrides))
+            for judge in (recipe.judge_model, None)
+            if base.stamp in (None, stamp_of(recipe.version, policy, recipe.model, judge))
+        ),
+        wanted.made if base.decision else None,
+    )
+    scored = (
+        [each.scores for each in base.attempts() if "format" not in each.scores]
+        if recipe.gates
+        else []
+    )
+    if found and scored and not scored[-1].keys() >= {*recipe.gates}:
+        return found.model_copy(update={"checks": ""})
+    return found

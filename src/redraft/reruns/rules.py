@@ -1,0 +1,313 @@
+"""What a second submit does to a row that is there already.
+
+Drafts are what was paid for, and scores and verdicts follow from them. So a row is generated
+again only if what it is generated from has changed, and whatever that replaces is kept as an
+earlier edition. reruns/comparison.py finds the edition to go on from, and `revise` gives the write.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields, replace
+from typing import Literal
+
+from redraft.core.change import Change, Finish, NewInput, Pause, Queue, Update
+from redraft.core.decide import go_on, set_aside
+from redraft.core.history import Edition, Rescore
+from redraft.core.job_spec import with_timing_of
+from redraft.core.plan import Plan
+from redraft.core.progress import Progress
+from redraft.core.record import Record
+from redraft.core.result import has_text, output_and_score
+from redraft.core.score import Tier
+from redraft.core.status import INTERRUPTED, Reason, Status
+from redraft.reruns.comparison import Comparison
+from redraft.reruns.reconsider import Scores, gives_up_no_longer, held_step, reconsidered
+
+MOST_EDITIONS = 3
+"""A row keeps this many earlier editions, and besides them the latest one that passed."""
+
+Fate = Literal["kept", "decided", "checked", "held", "continued", "redone"]
+"""What a rerun means for a row: nothing, another verdict at no cost, scoring by a worker, the
+inbox, more attempts under the same rules, or new drafts because of a change."""
+
+_NOTHING = Update()
+
+
+@dataclass(frozen=True)
+class RowUpdate:
+    """What to write to a row, in one step. A plain `Update` leaves it where it is."""
+
+    fate: Fate
+    update: Update | None = None
+    edition: Edition | None = None
+    """What takes the place of the row's present result first. An empty one starts it afresh."""
+    other_maker: bool = False
+    """What it cost before says little of what it will cost now."""
+    other_outcome: bool = False
+    """Its attempts would end otherwise now, so a ladder should not go on learning from them."""
+
+
+def revise(
+    record: Record,
+    row: NewInput,
+    closest: Comparison,
+    scores: Scores | None = None,
+    rules: tuple[str, ...] | None = None,
+) -> RowUpdate:
+    """What to write so that the row agrees with what is wanted.
+
+    `scores` are its drafts' scores by the present `rules`, or None if only a worker can tell.
+    """
+    revision = _revise(record, row, closest, scores, rules)
+    if closest.source or closest.checks or _asks_otherwise(closest):
+        revision = replace(revision, other_outcome=True)
+    if revision.update:
+        waited = record.waited_after_a_rerun(afresh=revision.edition is not None)
+        revision = replace(revision, update=replace(revision.update, waited=waited))
+    update = revision.update or _NOTHING
+    editions = (
+        [each.edition for each in record.earlier] if update.earlier is None else update.earlier
+    )
+    if not (closest.wanted.recheck and editions):
+        return revision
+    # A scorer's code has changed, so an earlier result must be scored again if it ever comes back.
+    marked = [_marked(Record.of(record.id, record.now, each)) for each in editions]
+    return replace(revision, update=replace(update, earlier=marked))
+
+
+def _asks_otherwise(closest: Comparison) -> bool:
+    made, old, wanted = closest.made, closest.base.policy, closest.wanted
+    if wanted.inputs_only or not (made and old):
+        return False
+    return (made.version, old.threshold) != (wanted.made.version, wanted.policy.threshold)
+
+
+def _revise(
+    record: Record,
+    row: NewInput,
+    closest: Comparison,
+    scores: Scores | None,
+    rules: tuple[str, ...] | None,
+) -> RowUpdate:
+    base = closest.base
+    stopped = base.status in INTERRUPTED or base.reason is Reason.DEADLINE
+    if (
+        closest.source
+        or closest.maker
+        or (stopped and not (_has_work(base) or base.has_unread_replies))
+    ):
+        return _afresh(record, row, closest)
+    running = base is record and record.status is Status.RUNNING
+    update = Update(
+        input=row if base.fingerprint != row.fingerprint else None,
+        overrides=closest.wanted.overrides if base.overrides != closest.wanted.overrides else None,
+        forgets_scores=closest.checks,
+    )
+    is_changed = closest.checks or update.overrides is not None
+    if base.policy is None and not stopped and not (running and is_changed):
+        return RowUpdate(
+            "kept", None if update == _NOTHING else update
+        )  # its first pass is to come
+    update = _with_recipe(update, closest, rules)
+    funded = base.wants_funds(closest.wanted.funds)
+    if base is record and not (closest.checks or update.policy or stopped or funded):
+        return RowUpdate("kept", None if update == _NOTHING else update)
+    has_effects = base is not record and base.plan and base.plan.has_effect
+    if running or base.rescore or has_effects or (closest.checks and scores is None):
+        return _left_to_a_worker(record, closest, update)
+    policy = update.policy or base.policy or closest.wanted.policy
+    change = reconsidered(base, policy, base.stands, scores or {}, funded=funded)
+    return _carried_out(record, closest, _together(change, update))
+
+
+def _with_recipe(update: Update, closest: Comparison, rules: tuple[str, ...] | None) -> Update:
+    """A row that is not generated again counts as made by the present recipe, but for its version."""
+    base, wanted = closest.base, closest.wanted
+    if wanted.inputs_only and base.policy:
+        made = base.made and rules and base.made.model_copy(update={"rules": rules})
+        return replace(update, overrides=None, made=made if made and made != base.made else None)
+    old = closest.made or wanted.made
+    own = {
+        "version": old.version,
+        "checks": wanted.made.checks or old.checks,
+        "rules": rules or old.rules,
+    }
+    made, policy = wanted.made.model_copy(update=own), wanted.policy
+    if base.policy and base.stamp == wanted.stamp:  # one that a reprocess gave it holds until then
+        ended = base.status.final and base.status not in INTERRUPTED
+        may_run_again = closest.checks or base.wants_funds(wanted.funds)
+        policy = base.policy if ended and not may_run_again else with_timing_of(base.policy, policy)
+    return replace(
+        update,
+        policy=policy if policy != base.policy else None,
+        stamp=wanted.stamp if base.stamp != wanted.stamp else None,
+        made=made if made != base.made else None,
+        job_version=None if base.policy else made.version,
+    )
+
+
+def _afresh(record: Record, row: NewInput, closest: Comparison) -> RowUpdate:
+    """New drafts or, where a person wrote the text, their decision on it."""
+    wanted = closest.wanted
+    start = Update(input=row, overrides=wanted.overrides, earlier=_editions(record))
+    if record.decision != "edit":
+        fate: Fate = "redone" if closest.source or closest.maker else "continued"
+        done = (*record.progress.undone, *record.progress.interactions)
+        texts = tuple(each for each in done if each.edit is not None or each.before is not None)
+        change = Change(Queue(), progress=Progress(undone=texts) if texts else None)
+        return RowUpdate(fate, _together(change, start), Edition(), closest.maker)
+    why = "A person edited this text, and the row's input has changed since."
+    start = replace(
+        start,
+        policy=wanted.policy,
+        stamp=wanted.stamp,
+        job_version=wanted.made.version,
+        made=wanted.made,
+        rescore=False,
+    )
+    if record.plan is None:
+        progress = Progress(
+            interactions=record.progress.interactions, undone=record.progress.undone
+        )
+        change = Change(Pause(Reason.REVIEW), error=why, best=record.best_json, progress=progress)
+        return RowUpdate("held", _together(change, start), Edition())
+    # The plan stays, because an edit belongs to one of its steps. The other steps are written again.
+    plan = set_aside(record.plan, record.progress, record.best_json)
+    steps = [
+        held_step(record, step, why) if step.state == "approved" or step.held else step.cleared()
+        for step in plan.steps
+    ]
+    change = go_on(
+        wanted.policy, record.progress.replace(age=0), plan.replace(steps=steps, stretch=0).onward()
+    )
+    return RowUpdate("held", _together(replace(change, reopens=True), start), record.edition)
+
+
+def _left_to_a_worker(record: Record, closest: Comparison, update: Update) -> RowUpdate:
+    """Mark the row, so that its next pass scores it again and then decides."""
+    base = closest.base
+    undoes, saves = base is not record, closest.checks and has_text(base) and not base.rescore
+    mark = base.rescore or Rescore(
+        was=base.stands,
+        saved=saves and not undoes,
+        scored_input=base.input
+        if base.decision or (closest.made and closest.made.rules is None)
+        else None,
+    )
+    update = replace(
+        update,
+        rescore=mark.model_copy(update={"everything": mark.everything or closest.wanted.recheck}),
+        earlier=_editions(record) if saves or undoes else None,
+    )
+    if not undoes and record.status is Status.RUNNING and not record.rescore:
+        return RowUpdate(
+            "checked", update
+        )  # its pass may be paying for a call, so it is left to end
+    progress = base.progress.replace(age=0, errors=0)
+    if gives_up_no_longer(base, update.policy, funded=base.wants_funds(closest.wanted.funds)):
+        progress = progress.replace(gave_up=None)
+    change = Change(
+        Queue(), progress=progress, plan=_undone(record, base), journal=base.unscored_checkpoint
+    )
+    return RowUpdate("checked", _together(change, update), base.edition if undoes else None)
+
+
+def _carried_out(record: Record, closest: Comparison, change: Change) -> RowUpdate:
+    """A decision that the producer could make itself, as the least write that carries it out."""
+    base, to = closest.base, change.to
+    undoes = base is not record
+    stands = (
+        to.as_before
+        if isinstance(to, Finish)
+        else isinstance(to, Pause) and to.reason is base.reason
+    )
+    if (
+        not undoes
+        and change.best in (None, base.best_json)
+        and (change.updated_at or _goes_on(base, change))
+    ):
+        return RowUpdate(
+            "kept", Update(**{each.name: getattr(change, each.name) for each in fields(Update)})
+        )
+    if (
+        undoes and isinstance(to, Finish) and record.status.final
+    ):  # its post steps have seen another
+        change = replace(change, to=Finish(to.status, to.reason))
+    if undoes or (closest.checks and not stands):
+        change = replace(change, earlier=_editions(record, put_back=base if stands else None))
+    # If only the rows that keep their verdict stayed in an audit, it would be no random sample.
+    best = (change.progress or base.progress).best
+    if (
+        record.in_audit
+        and not undoes
+        and isinstance(to, Finish | Pause)
+        and best
+        and best.tier is Tier.SOUND
+    ):
+        change = replace(change, audit=True)
+    fate: Fate = "kept" if stands and not undoes else "decided"
+    if isinstance(to, Queue):
+        was_cut_short = base.status in INTERRUPTED or base.progress.gave_up
+        fate = "continued" if was_cut_short and not change.reopens else "redone"
+    elif isinstance(to, Pause) and change.error:
+        fate = "held"
+    return RowUpdate(
+        fate, replace(change, journal=base.unscored_checkpoint), base.edition if undoes else None
+    )
+
+
+def _goes_on(base: Record, change: Change) -> bool:
+    """Whether an open row just carries on, and so can keep its timer or its question."""
+    same_step = not (base.plan and change.plan) or base.plan.position == change.plan.position
+    was_open = not base.status.final and base.reason is not Reason.REVIEW
+    if (
+        base.reason is Reason.CALLER
+        and base.policy
+        and change.policy
+        and not base.policy.auto_retry
+    ):
+        was_open = was_open and not change.policy.auto_retry
+    return isinstance(change.to, Queue) and was_open and same_step and not change.reopens
+
+
+def _marked(edition: Record) -> Edition:
+    mark = (edition.rescore or Rescore(was=edition.stands)).model_copy(
+        update={"everything": True, "saved": False}
+    )
+    return edition.edition._replace(
+        fields={**edition.edition.fields, "rescore": mark.model_dump_json()}
+    )
+
+
+def _undone(record: Record, base: Record) -> Plan | None:
+    """An earlier plan, whose effects must run again where the present one has put other text."""
+    plan, now = base.plan, [step.output for step in record.plan.steps] if record.plan else []
+    for position, step in enumerate(plan.steps if plan and base is not record else ()):
+        if plan and now[position : position + 1] != [step.output]:
+            plan = plan.with_step(position, applied=False)
+    return plan
+
+
+def _has_work(base: Record) -> bool:
+    return bool(base.attempt_count or base.unscored_json or base.best_json or base.plan)
+
+
+def _editions(record: Record, put_back: Record | None = None) -> list[Edition]:
+    """The earlier editions once the present one has joined them, without one that is put back."""
+    is_copy = (record.held and record.earlier and not record.plan) or (
+        record.rescore and record.rescore.saved
+    )
+    present = [record] if _has_work(record) and not is_copy else []
+    editions = [*present, *(each for each in record.earlier if each is not put_back)]
+    passed = [i for i, each in enumerate(editions) if each.status is Status.PASSED][:1]
+    # Where there is no room, a text that is kept anyway goes before one that would be lost.
+    texts = [repr(output_and_score(each)[0]) for each in editions]
+    ranked = sorted(range(len(editions)), key=lambda i: texts[i] in texts[:i])[:MOST_EDITIONS]
+    return [each.edition for i, each in enumerate(editions) if i in ranked or i in passed]
+
+
+def _together(change: Change, update: Update) -> Change:
+    """The change, with those parts of an update that it does not set itself."""
+    names = [each.name for each in fields(Update)]
+    unset = [name for name in names if getattr(change, name) == getattr(_NOTHING, name)]
+    return replace(change, **{name: getattr(update, name) for name in unset})

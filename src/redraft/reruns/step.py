@@ -1,0 +1,74 @@
+"""The pass over a row whose rules a rerun has changed: it scores the stored drafts again."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from redraft.checks.scorer import Scorer
+from redraft.core.change import Change, Finish
+from redraft.core.score import Mark
+from redraft.engine.attempts import paid_mark
+from redraft.engine.parallel import in_parallel, values_of
+from redraft.engine.services import Services
+from redraft.engine.state import SessionState
+from redraft.engine.steps import run_phase
+from redraft.jobs.functions import UserFunction
+from redraft.reruns.reconsider import StoredDraft, reconsidered
+from redraft.reruns.rescoring import Rescorer
+
+
+async def rescore(services: Services, session: SessionState) -> Change:
+    """The change that follows from the row's new scores, with its mark taken off."""
+    record, mark = session.record, session.record.rescore
+    assert mark is not None
+    now = session.job.recipe(services.settings).made(session.policy)
+    rescorer = Rescorer(session.job, record, session.input, now.judge, everything=mark.everything)
+    asked: list[Scorer] = []
+
+    async def paid(scorers: Sequence[Scorer], draft: StoredDraft, value: Any) -> list[Mark]:
+        asked.extend(scorers)
+        with (
+            session.back_at(record.attempt(draft.number), draft.position)
+            if draft.number
+            else nullcontext()
+        ):
+            if any(map(_may_read_steps, scorers)):  # their outputs were wiped with the verdict
+                for phases in (["pre"], ["init"], ["in", "observe"]):
+                    await run_phase(services, session, *phases)  # type: ignore[arg-type]
+            score = partial(paid_mark, services, session, value=value, about=f"@{draft.number}")
+            marks = values_of(await in_parallel([partial(score, each) for each in scorers]))
+        return [each for each, _ in marks]
+
+    scores, rule = await rescorer.scores(paid), session.job.completion_rule
+    change = reconsidered(record, session.policy, mark.was, scores, rule=rule)
+    untouched = isinstance(change.to, Finish) and change.to.as_before and not asked
+    made = (record.made or now).model_copy(
+        update={"checks": now.checks, "judge": now.judge, "rules": rescorer.rules}
+    )
+    return replace(
+        _with_usage(change, session),
+        rescore=False,
+        made=made,
+        forgets_scores=True,
+        earlier=[each.edition for each in record.earlier[1:]] if untouched and mark.saved else None,
+    )
+
+
+def _may_read_steps(scorer: Scorer) -> bool:
+    function = scorer.function
+    return isinstance(function, UserFunction) and function.arity == 3 and not scorer.rule
+
+
+def _with_usage(change: Change, session: SessionState) -> Change:
+    """What the scorers used is added to the attempt that they scored, and not to the next one."""
+    billed, usage = session.progress.billed, session.usage
+    unbilled = usage - billed if billed else usage
+    if not (unbilled.calls and change.rescored and change.progress):
+        return change
+    *others, last = change.rescored
+    rescored = [*others, last.model_copy(update={"usage": last.usage + unbilled})]
+    return replace(change, rescored=rescored, progress=change.progress.replace(billed=usage))

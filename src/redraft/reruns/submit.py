@@ -1,0 +1,193 @@
+"""Works out what a submit does to each row that is there already, by the rules in reruns/rules.py."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from redraft.checks.spec import BUILT_IN_FIELDS
+from redraft.core.change import NewInput
+from redraft.core.errors import Conflict
+from redraft.core.fleet import PRIVATE_QUEUE
+from redraft.core.job_spec import Recipe
+from redraft.core.policy import Policy
+from redraft.core.progress import Funds
+from redraft.core.record import Record
+from redraft.core.result import has_text
+from redraft.core.score import Mark
+from redraft.jobs.requests import AnyJob, name_of
+from redraft.llm.images import hash_of
+from redraft.reruns.comparison import Comparison, Wanted, compare
+from redraft.reruns.rules import RowUpdate, revise
+from redraft.storage.connection import Connection
+from redraft.storage.redis.fleet import JobWorker
+
+UNREADABLE = (Conflict, ValueError, KeyError, IndexError)
+"""What a damaged row raises when it is compared with its input. Such a row starts afresh."""
+_PICTURES_AT_ONCE = 32
+
+_POLL_SECONDS = 0.1
+
+
+class _NeedsWorker(Exception):
+    """A scorer that is not free, or a completion rule, has to run."""
+
+
+class Reruns:
+    """One submit's view of its job: the recipes, and the job's own code if that is at hand."""
+
+    def __init__(
+        self,
+        job: AnyJob,
+        own: Recipe | None,
+        recipes: Sequence[Recipe],
+        overrides: Mapping[str, Any],
+        *,
+        recheck: bool,
+        funds: Funds,
+    ) -> None:
+        self._job, self._own, self._recipes = job, own, recipes
+        self._recheck = recheck
+        self.recipe = next(iter(recipes), own) or Recipe(
+            version="1", policy=Policy(), **BUILT_IN_FIELDS.get(name_of(job), {})
+        )
+        """One that says which fields the job reads, also when no worker has described the job."""
+        self._wanted = [Wanted(each, overrides, recheck, funds) for each in recipes]
+        if not recipes:
+            self._wanted.append(Wanted(self.recipe, overrides, recheck, funds, inputs_only=True))
+        self.delivery = self._wanted[0].policy.delivery
+        self.model = self._wanted[0].made.model(1)
+        """The model of a first attempt. A policy that does not fit the job's has raised by now."""
+
+    @property
+    def note(self) -> str | None:
+        """What a submitter should know, if the rows cannot be held to one recipe."""
+        if not self._recipes:
+            return "No worker has described this job yet, so only the rows' inputs were compared."
+        if len(self._wanted) > 1:
+            return (
+                "The workers do not all run the same version, model, policy or checks. A row that "
+                "agrees with any of them is kept, so submit again once the deploy is over."
+            )
+        return None
+
+    def keeps_drafts(self, record: Record, row: NewInput) -> bool:
+        """Whether a stored row has drafts, and would not be generated again for this input."""
+        return has_text(record) and not self._closest(record, row).distance[0]
+
+    def _closest(self, record: Record, row: NewInput) -> Comparison:
+        return min(
+            (compare(record, row, each) for each in self._wanted),
+            key=lambda each: (
+                each.distance,
+                each.wanted.inputs_only,
+                each.base.stamp != each.wanted.stamp,
+            ),
+        )
+
+    async def revision(self, record: Record, row: NewInput) -> RowUpdate:
+        """What to write to a stored row. Free checks run here, if the job is at hand."""
+        closest = self._closest(record, row)
+        job, base = self._job, closest.base
+        is_same_job = self._own and self._own.checks == closest.wanted.recipe.checks
+        if (
+            isinstance(job, str)
+            or not is_same_job
+            or closest.distance[0]
+            or base.rescore
+            or not base.policy
+        ):
+            return revise(record, row, closest)
+        # No hash vouches for these, so the checks are made for each row and compared.
+        unsure = job.makes_checks or (base.made is None and job.name not in BUILT_IN_FIELDS)
+        if closest.checks or unsure:
+            return await self._with_free_checks(record, row, closest)
+        return revise(record, row, closest)
+
+    async def _with_free_checks(
+        self, record: Record, row: NewInput, closest: Comparison
+    ) -> RowUpdate:
+        from redraft.reruns.rescoring import Rescorer  # a producer with no job code needs none
+
+        job, base = self._job, closest.base
+        assert not isinstance(job, str)
+        given = base.input if base.fingerprint == row.fingerprint else json.loads(row.json)
+        try:
+            input = job.typed_input(given, row=True)
+            rescorer = Rescorer(job, base, input, closest.judge, everything=self._recheck)
+            closest = closest._replace(checks=closest.checks or rescorer.has_other_rules)
+            if job.completion_rule and closest.checks:
+                raise _NeedsWorker
+            scores = await rescorer.scores(_refuse) if closest.checks else None
+        except Exception:  # the worker runs what is not free, and reports what is wrong with a row
+            return revise(record, row, closest)
+        return revise(record, row, closest, scores, rescorer.rules)
+
+
+async def present_pictures(records: Iterable[Record]) -> dict[str, str]:
+    """The hash that each of these rows' pictures has now. One that cannot be read is left out."""
+    opened: dict[str, str] = {}
+    for record in records:
+        with suppress(ValueError, TypeError):  # a damaged row starts afresh
+            for edition in (record, *record.earlier):
+                opened |= edition.pictures
+    names, found = [*opened], dict[str, str]()
+    for start in range(0, len(names), _PICTURES_AT_ONCE):
+        some = names[start : start + _PICTURES_AT_ONCE]
+        hashes = await asyncio.gather(*map(hash_of, some))
+        found |= {name: hash for name, hash in zip(some, hashes, strict=True) if hash}
+    return found
+
+
+async def _refuse(scorers: Sequence[Any], draft: Any, value: Any) -> list[Mark]:
+    raise _NeedsWorker
+
+
+async def recipes_for(
+    connection: Connection, job: AnyJob, queue: str, *, settle: bool
+) -> list[Recipe]:
+    """The recipes that may run a batch: the workers' or, for a local run, that of the job at hand.
+
+    With `settle`, workers that disagree are given a heartbeat's time to show that they are alive.
+    """
+    name, fleet = name_of(job), connection.store.fleet
+    own = None if isinstance(job, str) else job.recipe(connection.settings)
+    if own and queue.startswith(PRIVATE_QUEUE):
+        return [own]
+    last, workers = await fleet.recipes(name, queue)
+    if settle and len({each.recipe for each in workers}) > 1:
+        workers = await _still_beating(connection, name, queue, workers)
+    if workers:
+        return [*dict.fromkeys(each.recipe for each in workers)]
+    return [_completed(last, name, own)] if last else []
+
+
+async def _still_beating(
+    connection: Connection, job: str, queue: str, workers: list[JobWorker]
+) -> list[JobWorker]:
+    """A dead worker stays listed until its heartbeat expires, so wait for the next one."""
+    seen = {each.name: each.alive_until for each in workers}
+    deadline = time.monotonic() + max(each.seconds_left for each in workers) / 3 + 0.5
+    while True:
+        await asyncio.sleep(_POLL_SECONDS)
+        _, workers = await connection.store.fleet.recipes(job, queue)
+        beating = [each for each in workers if each.alive_until != seen.get(each.name)]
+        if {each.recipe for each in beating} == {
+            each.recipe for each in workers
+        } or time.monotonic() > deadline:
+            return beating or workers
+
+
+def _completed(recipe: Recipe, job: str, own: Recipe | None) -> Recipe:
+    """Release 1.0 did not say which fields a job reads, but the job at hand may."""
+    if recipe.checks is not None:
+        return recipe
+    if own and own.version == recipe.version:
+        return recipe.model_copy(
+            update=own.model_dump(include={"checks", "gates", "reads", "check_fields", "not_text"})
+        )
+    return recipe.model_copy(update=BUILT_IN_FIELDS.get(job, {}))

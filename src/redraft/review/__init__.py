@@ -1,0 +1,1 @@
+"""What people do: the inbox, decisions, edits, audits and review sheets."""

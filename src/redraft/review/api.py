@@ -1,0 +1,286 @@
+"""The part of `AsyncClient` that acts for people: the inbox, answers, decisions and supplied drafts."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+from collections.abc import AsyncIterator, Collection
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from redraft.batches.models import batch_id
+from redraft.core import amendments
+from redraft.core.change import Change, Finish
+from redraft.core.errors import BrokenChecks, Conflict, InvalidInput, NotFound
+from redraft.core.ids import fingerprint
+from redraft.core.record import Record
+from redraft.core.result import Page, Result, result_of
+from redraft.core.status import Reason
+from redraft.core.validation import MAX_TEXT, check_key, check_name, encode
+from redraft.jobs.requests import AnyJob, SubmitOptions, check_limit, id_of, name_of, submission
+from redraft.review import decisions
+from redraft.review.decisions import Request, answer
+from redraft.review.inbox import InboxCounts, as_in_inbox
+from redraft.storage.connection import Connection
+from redraft.telemetry import submit_span
+
+if TYPE_CHECKING:
+    from redraft.review.edits import DraftRules
+    from redraft.review.sheets import Applied
+
+
+class AsyncPeople:
+    """Each decision takes `seen`, the `revision` of the result that the person looked at.
+
+    If the session has changed since, it raises `Conflict`. Sent twice, it is carried out once.
+    Without `seen`, it raises `Conflict` if a resubmit or a rerun has replaced what first waited.
+    """
+
+    _connection: Connection
+
+    async def inbox(
+        self,
+        *,
+        job: AnyJob | None = None,
+        batch: str | None = None,
+        limit: int = 50,
+        cursor: str | None = None,
+    ) -> Page[Result]:
+        """A page of the sessions that wait for a person: an audit's rows, and then the worst first."""
+        connection, name = self._connection, name_of(job) if job else None
+        within = batch and batch_id(connection.settings, batch)
+        after = cursor and check_key(cursor, "cursor")
+        members = await connection.store.scripts.run(
+            "review/list_inbox", job=name, batch=within, after=after, limit=check_limit(limit) + 1
+        )
+        ids = [member.split(":", 2)[2] for member in members[:limit]]
+        onward = members[limit - 1] if len(members) > limit else None
+        results = map(result_of, await connection.store.sessions.read_many(ids, drafts=True))
+        items = [as_in_inbox(each) for each in results if name in (None, each.job)]
+        return Page(items=items, cursor=onward)
+
+    async def inbox_counts(self) -> InboxCounts:
+        """How many sessions wait for a person: in all, by job and by batch."""
+        store = self._connection.store
+        jobs = await store.fleet.jobs()
+        total, by_job, batches = await store.scripts.run("review/count_inbox", jobs=jobs)
+        counts = {job: count for job, count in zip(jobs, by_job, strict=True) if count}
+        return InboxCounts(total=total, jobs=counts, batches=dict(batches))
+
+    async def answer(
+        self,
+        id: str,
+        question_id: str,
+        value: Any,
+        *,
+        by: str | None = None,
+        seen: str | None = None,
+    ) -> Result:
+        """Answer a session's question and wake it. The same answer twice is harmless."""
+        stored = encode(value, "The answer", self._connection.settings.max_bytes)
+        return await self._amend(
+            id,
+            answer,
+            question_id,
+            stored,
+            _text(by),
+            _seen(seen),
+            has_text='"' in stored,
+        )
+
+    async def approve(
+        self,
+        id: str,
+        *,
+        edit: Any = None,
+        note: str | None = None,
+        by: str | None = None,
+        seen: str | None = None,
+        attempt: int | None = None,
+        overrule: bool | Collection[str] | None = None,
+    ) -> Result:
+        """Pass a session that waits for review, with its best draft, that of `attempt`, or `edit`.
+
+        An edit that does not fit the job's type raises `InvalidInput`. One that breaks a check which
+        the draft had met raises `BrokenChecks`, unless `overrule` is true or names that check; with
+        `overrule=False`, so does any broken check. With `seen`, this also corrects a session that
+        has ended.
+        """
+        request = Request(
+            "approve", _seen(seen), _text(by), _text(note), self._draft(edit), attempt
+        )
+        return await self._decide(id, request, overrule)
+
+    async def retry(
+        self,
+        id: str,
+        *,
+        note: str | None = None,
+        by: str | None = None,
+        seen: str | None = None,
+        edit: Any = None,
+    ) -> Result:
+        """Grant one more attempt to a session that waits for review. `note` is its feedback.
+
+        An unfinished `edit` is kept for later. With `seen`, this also sends back one that has ended.
+        Without `auto_retry`, it starts the next attempt of a session that waits for its caller.
+        """
+        request = Request("retry", _seen(seen), _text(by), _text(note), self._draft(edit))
+        return await self._decide(id, request)
+
+    async def reject(
+        self,
+        id: str,
+        *,
+        note: str | None = None,
+        by: str | None = None,
+        seen: str | None = None,
+        edit: Any = None,
+    ) -> Result:
+        """End a session that waits for review as `rejected`. With `seen`, also one that has ended."""
+        request = Request("reject", _seen(seen), _text(by), _text(note), self._draft(edit))
+        return await self._decide(id, request)
+
+    async def undo(self, id: str, *, seen: str | None = None) -> Result:
+        """Take back the last decision on a session, unless an attempt or a rerun has followed it."""
+        return await self._amend(id, decisions.undo, _seen(seen))
+
+    async def draft_schema(self, id: str) -> dict[str, Any]:
+        """The JSON Schema that an edit of this session must fit. It is empty if the job has no type."""
+        record = await self._connection.store.sessions.read(check_name(id, "session id"))
+        return (await self._rules(record.readable())).schema
+
+    async def export_inbox(
+        self, path: str | os.PathLike[str], *, job: AnyJob | None = None, batch: str | None = None
+    ) -> int:
+        """Write all that waits to a .xlsx, .csv or .tsv file for a reviewer. Gives the row count."""
+        from redraft.review import sheets
+
+        return await sheets.write(self, self._whole_inbox(job, batch), Path(path))
+
+    async def apply_inbox(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        by: str | None = None,
+        sheet: str | None = None,
+        delimiter: str | None = None,
+        encoding: str | None = None,
+    ) -> Applied:
+        """Carry out the decisions in a file from `export_inbox`, and say what became of each row."""
+        from redraft.review import sheets
+        from redraft.review.sheet_format import read_sheet
+
+        rows, notes = await asyncio.to_thread(read_sheet, Path(path), sheet, delimiter, encoding)
+        applied = await sheets.apply(self, rows, _text(by))
+        return applied.model_copy(update={"notes": notes})
+
+    async def get(self, id: str) -> Result:
+        """The session as it is now. Raises `NotFound`."""
+        sessions = self._connection.store.sessions
+        return result_of(await sessions.read(check_name(id, "session id"), drafts=True))
+
+    async def _whole_inbox(self, job: AnyJob | None, batch: str | None) -> AsyncIterator[Result]:
+        cursor = None
+        while True:
+            page = await self.inbox(job=job, batch=batch, limit=200, cursor=cursor)
+            for result in page:
+                yield result
+            if (cursor := page.cursor) is None:
+                return
+
+    async def _decide(
+        self, id: str, request: Request, overrule: bool | Collection[str] | None = None
+    ) -> Result:
+        sessions, most = self._connection.store.sessions, self._connection.settings.max_bytes
+        while True:
+            record = (await sessions.read(check_name(id, "session id"), drafts=True)).readable()
+            if decisions.was_carried_out(record, request):
+                return result_of(record)
+            decisions.check_open_to(record, request)
+            fitted, broken = request, {}
+            if request.action == "approve" and request.edit is not None:
+                rules = await self._rules(record, request.attempt)
+                edit = rules.fitted(json.loads(request.edit))
+                fitted = replace(request, fitted=encode(edit, "The edit", most))
+                broken = await rules.broken_by(edit)
+                faults = broken if overrule is False else await rules.newly_broken_by(edit)
+                if overrule is not True and faults.keys() - {*(overrule or ())}:
+                    raise BrokenChecks(broken if overrule else faults)
+            change = decisions.carried_out(record, fitted, (*broken,))
+            has_text = bool(request.note or request.edit)
+            if await sessions.amend(record, self._connection.marked(change, has_text)):
+                return await self.get(id)
+
+    async def _rules(self, record: Record, attempt: int | None = None) -> DraftRules:
+        from redraft.review.edits import DraftRules  # a producer need not load the checks
+
+        return await DraftRules.of(self._connection, record, attempt)
+
+    async def _amend(self, id: str, rule: Any, *arguments: Any, has_text: bool = False) -> Result:
+        def change_for(record: Record) -> Change | None:
+            change = rule(record, *arguments)
+            return change and self._connection.marked(change, has_text)
+
+        return result_of(await self._connection.amend(check_name(id, "session id"), change_for))
+
+    def _draft(self, edit: Any) -> str | None:
+        return (
+            None if edit is None else encode(edit, "The edit", self._connection.settings.max_bytes)
+        )
+
+
+def _text(text: str | None) -> str | None:
+    if text is not None and (not isinstance(text, str) or len(text) > MAX_TEXT):
+        raise InvalidInput(f"A note or a name must be text of at most {MAX_TEXT:,} characters.")
+    encode(text, "The note or name")
+    return text or None
+
+
+def _seen(seen: str | None) -> str | None:
+    """An empty one must not pass for none, or a caller's slip would turn the guard off."""
+    return None if seen is None else check_name(seen, "revision")
+
+
+async def review(
+    connection: Connection,
+    job: AnyJob,
+    draft: Any,
+    input: Any,
+    options: SubmitOptions,
+    timeout: float | None,
+) -> Record:
+    """Hand in a draft, starting the session if need be, and wait until it has been scored."""
+    settings, sessions = connection.settings, connection.store.sessions
+    stored = encode(draft, "The draft", settings.max_bytes)
+    id, earlier = id_of(settings, job, options["key"], None, options["tenant"]), None
+    with suppress(NotFound):
+        earlier = await sessions.read(id)
+    if input is None:
+        if earlier is None:
+            raise InvalidInput(f"The first review under the key {options['key']!r} needs an input.")
+        input = earlier.input
+    if earlier and earlier.overdue:  # no worker has noticed yet
+        await sessions.amend(earlier, Change(Finish(*earlier.overdue)))
+    new = submission(settings, job, input, options, trusted=connection.trusts_inputs)
+    new = replace(new, start=replace(new.start, supplied=stored))
+    with submit_span(new.job) as trace:
+        created = await sessions.submit(new, trace)
+    while not created:
+        record = (await connection.settled(id, timeout)).readable()
+        if not record.supplied:
+            raise Conflict(
+                f"The session with key {new.key!r} writes its own drafts. Use another key."
+            )
+        if record.supplied == fingerprint(stored):
+            return record
+        if record.reason is Reason.STALE:
+            created = await sessions.submit(new, trace)
+        else:
+            created = await sessions.amend(
+                record, connection.marked(amendments.supply(record, stored), True)
+            )
+    return await connection.settled(id, timeout)

@@ -1,1 +1,0 @@
-"""The worker: Celery's app, pool and task, the event loop, and the duties that run beside it."""

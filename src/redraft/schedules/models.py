@@ -1,0 +1,194 @@
+"""What a schedule is, and when it ticks."""
+
+from __future__ import annotations
+
+import os
+import re
+from datetime import UTC, datetime
+from typing import Any, Literal, Self
+from zoneinfo import ZoneInfo
+
+from cronsim import CronSim, CronSimError
+from pydantic import ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from redraft.batches.models import BatchStanding, standing_at_end
+from redraft.batches.options import BatchOptions
+from redraft.checks.spec import valid_checks
+from redraft.core.errors import InvalidInput, explain
+from redraft.core.fleet import INTERNAL_JOB, is_job_file
+from redraft.core.policy import Money, Share, Span, Tokens, check_overrides
+from redraft.core.result import Result
+from redraft.core.status import Status
+from redraft.core.validation import Frozen, Name
+
+TICK_JOB = f"{INTERNAL_JOB}schedule"
+"""The job that carries out one tick of a schedule."""
+_NAMED_CRONS = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+}
+_DAILY_WITH_A_FIELD_TOO_MANY = re.compile(r"(\d+ (?:(?:[01]?\d|2[0-3])\b,?)+ \* \S+ \S+) \*")
+
+
+class Schedule(Frozen):
+    """Runs a `file`, or reprocesses a batch, at each tick of `cron`, and then exports."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    name: Name
+    cron: str
+    timezone: str = "UTC"
+    missed: Literal["once", "skip"] = "once"
+    file: str | None = None
+    job: Name = "generate"
+    job_file: str | None = None
+    batch: str | None = None
+    key: str | None = None
+    breaker: bool = True
+    prompt: str | None = None
+    images: tuple[str, ...] = ()
+    checks: dict[str, Any] = Field(default_factory=dict)
+    sheet: str | None = None
+    delimiter: str | None = None
+    encoding: str | None = None
+    reprocess: str | None = None
+    status: list[Status] = Field(default_factory=list)
+    below: Share | None = None
+    policy: dict[str, Any] = Field(default_factory=dict)
+    budget_tokens: Tokens | None = None
+    budget_cost: Money | None = None
+    deadline: Span | None = None
+    queue: Name | None = None
+    out: str | None = None
+    from_file: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _job_may_be_a_file(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and is_job_file(job := fields.get("job")):
+            return fields | {"job": "generate", "job_file": job}
+        return fields
+
+    @field_validator("policy")
+    @classmethod
+    def _valid_policy(cls, policy: dict[str, Any]) -> dict[str, Any]:
+        return check_overrides(policy)
+
+    @field_validator("checks")
+    @classmethod
+    def _valid_checks(cls, checks: dict[str, Any]) -> dict[str, Any]:
+        return valid_checks(checks)
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if (self.file is None) == (self.reprocess is None):
+            raise ValueError("give either a file to run or a batch to reprocess")
+        try:
+            zone = ZoneInfo(self.timezone)
+        except (KeyError, ValueError, OSError):
+            raise ValueError(
+                f"{self.timezone!r} is not a time zone, such as Europe/Paris"
+            ) from None
+        try:
+            next(CronSim(self.cron, datetime(2024, 1, 1, tzinfo=zone)))
+        except (CronSimError, StopIteration) as error:
+            raise ValueError(
+                f"{self.cron!r} is not a cron expression: {error or 'it never ticks'}"
+            ) from None
+        return self
+
+    @property
+    def batch_name(self) -> str:
+        """The batch that its ticks run."""
+        return self.reprocess or self.batch or os.path.realpath(self.file or "")
+
+    def tick_after(self, moment: float) -> float:
+        """The time of the first tick after `moment`.
+
+        As in Debian's cron, a fixed time that the clocks skip or repeat still ticks once.
+        """
+        start = datetime.fromtimestamp(moment, ZoneInfo(self.timezone))
+        # From inside a repeated hour, cronsim can offer that hour's first passing again.
+        return next(t for tick in CronSim(self.cron, start) if (t := tick.timestamp()) > moment)
+
+    def batch_options(self) -> BatchOptions:
+        """What each tick submits its file with."""
+        shared = (self.model_fields_set & BatchOptions.model_fields.keys()) - {"name", "key"}
+        given = {name: getattr(self, name) for name in shared}
+        return BatchOptions.of(name=self.batch, key=self.key or "id", **given)
+
+    def out_at(self, moment: float) -> str | None:
+        """The path that the tick at `moment` exports to."""
+        local = datetime.fromtimestamp(moment, ZoneInfo(self.timezone))
+        return self.out and self.out.replace("{date}", f"{local:%Y-%m-%d}").replace(
+            "{time}", f"{local:%H%M%S}"
+        )
+
+
+class ScheduleRun(Frozen):
+    """One run of a schedule. `rows` are its batch's as it left them, by status."""
+
+    session_id: str
+    at: datetime
+    standing: BatchStanding
+    error: str | None = None
+    rows: dict[Status, int] = Field(default_factory=dict)
+    out: str | None = None
+
+    @classmethod
+    def of(cls, run: Result) -> ScheduleRun:
+        """From the result of a tick's session."""
+        output = run.output if run.passed and isinstance(run.output, dict) else {}
+        rows = {Status(name): count for name, count in output.get("rows", {}).items()}
+        ended = "cancelled" if run.status is Status.CANCELLED else "failed"
+        return cls(
+            session_id=run.session_id,
+            at=run.created_at or datetime.fromtimestamp(0, UTC),
+            standing=standing_at_end(rows) if run.passed else ended if run.done else "running",
+            error=run.error if run.done else None,
+            rows=rows,
+            out=output.get("out"),
+        )
+
+
+class ScheduleStatus(Schedule):
+    """A stored schedule, with its next tick and its latest runs."""
+
+    next_tick: datetime | None
+    """None while it is paused."""
+    paused: bool = False
+    last_session: str | None = None
+    last_status: Status | None = None
+    runs: list[ScheduleRun] = Field(default_factory=list)
+    """The latest first, as far as their results have not expired."""
+
+
+class Tick(Frozen):
+    """The input of the session that carries out a schedule once."""
+
+    schedule: Schedule
+    time: float
+
+
+def parse_schedule(fields: dict[str, Any], where: str = "The schedule") -> Schedule:
+    """A schedule from a user's fields. A bad one raises `InvalidInput`, which names `where`."""
+    if named := _NAMED_CRONS.get(str(fields.get("cron")).strip().lower()):
+        fields = fields | {"cron": named}
+    try:
+        return Schedule.model_validate(fields)
+    except ValidationError as error:
+        raise InvalidInput(f"{where} is not valid: {explain(error)}.") from None
+
+
+def doubt_about(cron: str) -> str | None:
+    """Why an expression may tick more often than its writer meant. Of six fields, seconds are the first."""
+    daily = _DAILY_WITH_A_FIELD_TOO_MANY.fullmatch(" ".join(cron.split()))
+    return daily and (
+        f"{cron!r} has six fields, so it ticks every hour. "
+        f"Write '{daily[0].partition(' ')[2]}' for that, or '{daily[1]}' to tick by the day."
+    )

@@ -1,1 +1,0 @@
-"""Models and rules. Nothing here talks to Redis or to a model."""

@@ -1,0 +1,157 @@
+"""Spells an `Update` or a `Change` as the arguments of lua/lib/changes.lua."""
+
+import json
+import math
+from functools import lru_cache
+
+from redraft.core.calls import stored_call
+from redraft.core.change import Change, Finish, Pause, Update, Wait, WaitInLine
+from redraft.core.history import stored_editions
+from redraft.core.ids import draft_key, fingerprint, random_id
+from redraft.core.job_spec import Made
+from redraft.core.policy import Policy
+from redraft.core.progress import Progress
+from redraft.core.record import AUDIT_ENTRY
+from redraft.core.score import Tier
+from redraft.core.validation import clip
+from redraft.storage.redis.scripts import Argument, milliseconds
+
+
+def update_arguments(*updates: Update) -> dict[str, Argument]:
+    """The `fields` and the `journal` that the updates write. A later one wins."""
+    if not updates:
+        return {}
+    fields, journal = _written(*updates)
+    return {
+        "fields": fields,
+        "journal": journal,
+        **_rescoring(*updates),
+    }
+
+
+def change_arguments(change: Change, *updates: Update) -> dict[str, Argument]:
+    """Everything that the change does, with any more updates to write in the same step."""
+    fields, journal = _written(change, *updates)
+    fields["error"] = clip(change.error or "")
+    if change.best is not None:
+        fields["best"] = change.best
+    if change.reopens:
+        fields |= {"tries": "0", "spent_tokens": "", "spent_cost": ""}  # a round has a whole budget
+    if change.undo is not None:
+        fields["undo"] = change.undo.model_dump_json(exclude_defaults=True) if change.undo else ""
+    to, progress = change.to, change.progress
+    timer = to.timer if isinstance(to, Wait | WaitInLine | Pause) else None
+    arguments: dict[str, Argument] = {
+        "status": to.status.value,
+        "reason": to.reason and to.reason.value,
+        "delay": milliseconds(timer.seconds) if timer else None,
+        "expires": timer.expires.value if timer and timer.expires else None,
+        "line": to.line if isinstance(to, WaitInLine) else None,
+        "score": _inbox_rank(progress) if isinstance(to, Pause) else None,
+        "ends_attempt": change.ends_attempt or change.attempt is not None,
+        "fields": fields,
+        "journal": journal,
+        "forget": change.forget,
+        **_rescoring(change, *updates),
+        "short_of_funds": bool(progress and progress.gave_up and any(progress.gave_up.funds)),
+        "audit": change.audit and f"{AUDIT_ENTRY}{random_id(4)}",
+        "as_before": isinstance(to, Finish) and to.as_before,
+        "updated_at": milliseconds(change.updated_at),
+    }
+    if change.attempt:
+        attempt = change.attempt.attempt
+        arguments |= {
+            "attempt": attempt.model_dump_json(exclude_defaults=True),
+            "draft": change.attempt.draft,
+            "event": f'{{"type":"score","attempt":{attempt.number},"score":{attempt.score}}}',
+            "bucket": math.ceil(round(attempt.score * 10, 9)),
+            "millionths": round(attempt.score * 1e6),
+        }
+    if outcome := change.outcome:
+        situation = json.dumps(outcome.situation)
+        arguments |= {"scope": outcome.scope, "situation": situation, "tally": outcome.tally}
+    return arguments
+
+
+def _inbox_rank(progress: Progress | None) -> float | None:
+    """A draft that failed a gate comes before every one that did not."""
+    best = progress and progress.best
+    return best.score + (best.tier is Tier.SOUND) if best else None
+
+
+def _rescoring(*updates: Update) -> dict[str, Argument]:
+    """Each attempt that is rewritten, by its index in the stored list."""
+    return {
+        "rescored": {
+            str(each.number - 1): each.model_dump_json(exclude_defaults=True)
+            for update in updates
+            for each in update.rescored
+        },
+        "forget_scores": any(update.forgets_scores for update in updates),
+    }
+
+
+@lru_cache(256)
+def _stored_policy(policy: Policy) -> str:
+    return policy.model_dump_json()
+
+
+@lru_cache(256)
+def _stored_made(made: Made) -> str:
+    return made.model_dump_json(exclude_defaults=True)
+
+
+def _written(*updates: Update) -> tuple[dict[str, str], dict[str, str]]:
+    """The record's fields and the checkpoints, by name. An empty value deletes a field."""
+    fields: dict[str, str] = {}
+    journal: dict[str, str] = {}
+    for update in updates:
+        journal |= update.journal
+        if update.progress:
+            fields["progress"] = update.progress.model_dump_json(exclude_defaults=True)
+            stumbles = update.progress.stumbles
+            failures = stumbles.count + stumbles.timeouts if stumbles else 0
+            # The job's own waits hold up a batch's retries just as its failed calls would.
+            fields["stumbles"] = str(failures or max(0, update.progress.waits - 1) or "")
+        if update.plan:
+            fields["plan"] = update.plan.model_dump_json(exclude_defaults=True)
+        if update.policy:
+            fields["policy"] = _stored_policy(update.policy)
+            # The wipe runs in Lua, and needs this without parsing the policy.
+            fields["keep_drafts"] = "1" * (update.policy.keep_drafts or update.policy.keep_calls)
+        if update.overrides is not None:
+            fields["overrides"] = json.dumps(update.overrides) if update.overrides else ""
+        if update.input:
+            fields |= {"input": update.input.json, "fingerprint": update.input.fingerprint}
+            fields["trusted"] = "1" * update.input.trusted
+        fields |= {name: "1" for name in ("trusted", "tainted") if getattr(update, name)}
+        if update.said:
+            fields |= stored_call(update.said)
+        if update.pictures:
+            fields["pictures"] = json.dumps(update.pictures)
+        if update.shown is not None:
+            fields["shown"] = json.dumps(update.shown) if update.shown else ""
+        if update.made:
+            fields["made"] = _stored_made(update.made)
+        if update.rescore is not None:
+            fields["rescore"] = (
+                update.rescore.model_dump_json(exclude_defaults=True) if update.rescore else ""
+            )
+        if update.earlier is not None:
+            fields["earlier"] = stored_editions(update.earlier)
+        if update.job_version:
+            fields["job_version"] = update.job_version
+        if update.stamp:
+            fields["stamp"] = update.stamp
+        if update.waited:
+            fields["waited"] = update.waited
+        if update.looked_again:
+            fields["resumed"] = ""
+        if update.outlived_crash:
+            fields |= {"crashes": "", "guilty": ""}
+        if update.isolation:
+            fields["alone"] = update.isolation
+        if update.supplied is not None:
+            fields["supplied"] = fingerprint(update.supplied)
+            journal[draft_key()] = f'{{"value":{update.supplied}}}'
+    return fields, journal

@@ -1,0 +1,131 @@
+"""Workers' heartbeats, what they say of their jobs, and the state of the server."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from redis.exceptions import ResponseError
+
+from redraft.core.errors import Unavailable
+from redraft.core.fleet import PRIVATE_QUEUE, WorkerInfo
+from redraft.core.job_spec import Description, Recipe
+from redraft.storage.redis.rights import missing_rights
+from redraft.storage.redis.scripts import ScriptRunner, as_dict, milliseconds
+
+_DUE_KINDS = {"b": "batch", "l": "line", "t": "schedule"}
+
+
+def pump_errors(flat: Sequence[str]) -> dict[str, str]:
+    """The pump's errors, each by what its due entry stands for, such as "batch b-12"."""
+    errors = {}
+    for entry, message in as_dict(flat).items():
+        kind, _, name = entry.partition(":")
+        errors[
+            f"{_DUE_KINDS[kind]} {name}" if kind in _DUE_KINDS and name else f"session {entry}"
+        ] = message
+    return errors
+
+
+class JobWorker(NamedTuple):
+    """What a live worker has said of one job."""
+
+    name: str
+    recipe: Recipe
+    alive_until: float
+    """Each heartbeat moves this on."""
+    seconds_left: float
+
+
+class Fleet:
+    """What workers announce, and the counts of the whole namespace."""
+
+    def __init__(self, scripts: ScriptRunner) -> None:
+        self._scripts = scripts
+        self._run = scripts.run
+
+    async def announce(
+        self,
+        worker: str,
+        info: WorkerInfo | None,
+        jobs: Mapping[str, Description] | None = None,
+        *,
+        guest: bool = False,
+    ) -> None:
+        """Send a worker's heartbeat, perhaps with what it says of its `jobs`. No `info` is a farewell."""
+        recipes = {name: job.recipe.model_dump_json() for name, job in (jobs or {}).items()}
+        others = await self.workers() if guest and jobs else ()
+        of_fleet = (w for w in others if any(not q.startswith(PRIVATE_QUEUE) for q in w.queues))
+        taken = {job for worker in of_fleet for job in worker.jobs}
+        await self._run(
+            "fleet/announce",
+            worker=worker,
+            info=info.model_dump_json() if info else None,
+            lease=milliseconds(self._scripts.settings.lease_seconds),
+            guest=guest,
+            described=json.dumps(recipes) if recipes else None,
+            jobs=[
+                word
+                for name, (_, posts, shape) in (jobs or {}).items()
+                if name not in taken  # a guest's job of the same name may have another type
+                for word in (
+                    name,
+                    recipes[name],
+                    int(posts),
+                    shape,
+                )
+            ],
+        )
+
+    async def shape(self, job: str) -> str:
+        """A job's `Description.shape` as the last worker gave it. It is empty if none has."""
+        stored, _ = await self._run("fleet/read_jobs", job=job)
+        return str(stored or "")
+
+    async def jobs(self) -> list[str]:
+        """Every job that a worker has described, or that anything has been submitted to."""
+        _, names = await self._run("fleet/read_jobs")
+        return sorted({*names})
+
+    async def workers(self) -> list[WorkerInfo]:
+        """The live workers, by name."""
+        workers, *_ = await self._run("fleet/read")
+        found = (WorkerInfo.model_validate_json(each) for each in workers if each)
+        return sorted(found, key=lambda worker: worker.name)
+
+    async def recipes(self, job: str, queue: str) -> tuple[Recipe | None, list[JobWorker]]:
+        """A job's recipe as the last worker gave it, and the live workers that run it from a queue."""
+        workers, last, described, now = await self._run("fleet/read", job=job)
+        found = []
+        for stored, (until, own) in zip(workers, described, strict=True):
+            info = WorkerInfo.model_validate_json(stored) if stored else None
+            recipe = json.loads(own or "{}").get(job)
+            if info and recipe and queue in info.queues:
+                left = (int(until) - now) / 1000
+                found.append(JobWorker(info.name, Recipe.read(recipe), int(until) / 1000, left))
+        return Recipe.read(last) if last else None, found
+
+    async def revoke(self, ticket: str, seconds: float) -> None:
+        """Remember for so long that a sign-in has been ended."""
+        await self._run("fleet/revoked", ticket=ticket, keep=milliseconds(seconds))
+
+    async def is_revoked(self, ticket: str) -> bool:
+        """Whether a sign-in has been ended."""
+        return bool(await self._run("fleet/revoked", ticket=ticket))
+
+    async def server(self) -> dict[str, str]:
+        """Redis's INFO, the settings that matter, the user's missing rights and the room for rows."""
+        link, settings = self._scripts.link, self._scripts.settings
+        facts: dict[str, str] = {}
+        with suppress(ResponseError):  # hosted services turn CONFIG off, and fakeredis has no INFO
+            info = await link.send(["INFO"])
+            facts |= dict(line.split(":", 1) for line in info.splitlines() if ":" in line)
+            facts |= as_dict(await link.send(["CONFIG", "GET", "appendfsync"]))
+        if missing := await missing_rights(link.address, settings.namespace):
+            facts["missing_rights"] = " ".join(missing)
+        with suppress(Unavailable):
+            if room := await self._run("fleet/read_room", high_water=settings.memory_high_water):
+                facts |= {"rows_that_fit": str(room[0]), "bytes_per_row": str(room[1])}
+        return facts

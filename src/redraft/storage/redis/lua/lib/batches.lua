@@ -1,0 +1,105 @@
+-- A batch's rows wait in its backlog, and the feeder lets a few at a time into the queue. That is
+-- what makes pausing instant, puts first attempts first, and keeps an outage from touching all rows.
+-- The feeder's rules are batches/feeding.py.
+local outboxes = require 'lib/outboxes'
+local sessions = require 'lib/sessions'
+local verdicts = require 'lib/verdicts'
+
+local FEED_PACE, SWEEP_ROWS = 50, 500
+local HALF_AN_HOUR = 1800000
+
+local function past_deadline(b) return b.deadline and NOW >= tonumber(b.deadline) end
+
+-- Ends one row of a batch that was cancelled or has reached its deadline.
+local function close_row(s, reason)
+  if FINAL[s.status] then return end
+  if reason ~= 'deadline' then
+    verdicts.finish(s, 'cancelled', 'caller')
+  elseif s.reason ~= 'review' then
+    verdicts.finish(s, number(s.attempts) > 0 and 'exhausted' or 'expired', 'deadline')
+  end
+end
+
+local function begin_stop(id, reason)
+  call('HSET', key.batch .. id, 'state', 'stopping', 'reason', reason, 'swept', -1, 'sealed', 1)
+  call('HDEL', key.batch .. id, 'message', 'deadline', 'admits', 'on_hold')
+  -- A submit that is still adding rows sees the new epoch and gives up.
+  call('HINCRBY', key.batch .. id, 'epoch', 1)
+  due_by('b:' .. id, NOW)
+end
+
+local function sweep(id, b)
+  local rows = call('ZRANGEBYSCORE', key.rows .. id, '(' .. b.swept, '+inf', 'WITHSCORES', 'LIMIT', 0, SWEEP_ROWS)
+  for i = 1, #rows, 2 do
+    local s = sessions.load(rows[i])
+    if s and not FINAL[s.status] then
+      close_row(s, b.reason)
+      sessions.save(s)
+    end
+  end
+  if #rows == 0 then return call('HSET', key.batch .. id, 'state', 'running') end
+  call('HSET', key.batch .. id, 'swept', rows[#rows])
+  due_by('b:' .. id, NOW)
+end
+
+local function open_rows(b)
+  return number(b.queued) + number(b.running) + number(b.waiting) + number(b.paused)
+end
+
+-- Gives true if the batch should be fed now.
+local function tend(id)
+  local b = read_hash(key.batch .. id)
+  if b.state == 'stopping' then
+    sweep(id, b)
+    return nil
+  end
+  if past_deadline(b) then
+    call('HDEL', key.batch .. id, 'deadline')
+    if open_rows(b) > 0 or not b.sealed then begin_stop(id, 'deadline') end
+    return nil
+  end
+  if b.deadline then due_by('b:' .. id, b.deadline) end
+  if b.admits == 'sample' and number(b.sampling) == 0 and open_rows(b) > number(b.paused) then
+    verdicts.pause_batch(id, 'caller')
+    return nil
+  end
+  if b.state ~= 'running' or b.admits == 'none' then return nil end
+  if call('EXISTS', key.backlog .. id) == 1 then due_by('b:' .. id, NOW + FEED_PACE) end
+  return true
+end
+
+-- Lets the batch run, with any new caps, deadline or queue among the arguments.
+local function start(id)
+  local batch = key.batch .. id
+  for _, field in ipairs({ 'max_tokens', 'max_cost', 'queue' }) do
+    if args[field] then call('HSET', batch, field, args[field]) end
+  end
+  if args.deadline_at or args.deadline_in then
+    local span = args.deadline_at and args.deadline_at - NOW or tonumber(args.deadline_in)
+    -- From `live_at` on, calls no longer go into a provider's batch.
+    local margin = math.ceil(math.min(span / 2, math.max(span / 4, HALF_AN_HOUR)))
+    call('HSET', batch, 'deadline', NOW + span, 'live_at', NOW + span - margin)
+  end
+  if args.renew_budget then call('HDEL', batch, 'spent_tokens', 'spent_cost') end
+  call('HSET', batch, 'state', 'running', 'started', NOW)
+  call('HINCRBY', batch, 'starts', 1)
+  call('HDEL', batch, 'reason', 'message', 'good', 'retried', 'bad', 'spent', 'last_error')
+  call('HDEL', batch, 'admits', 'on_hold', 'refused')
+  if call('HGET', batch, 'deferred') == '0' then call('HDEL', batch, 'deferred') end
+  if call('HEXISTS', batch, 'in_waves') == 1 and (args.max_tokens or args.max_cost or args.renew_budget) then
+    call('HDEL', batch, 'in_waves')
+    call('HSET', batch, 'freed', 1)
+  end
+  outboxes.nudge(id, 'resumed')
+  due_by('b:' .. id, NOW)
+end
+
+return {
+  past_deadline = past_deadline,
+  close_row = close_row,
+  begin_stop = begin_stop,
+  open_rows = open_rows,
+  tend = tend,
+  start = start,
+  SWEEP_ROWS = SWEEP_ROWS,
+}

@@ -1,0 +1,258 @@
+-- Loads a session's control fields, and saves them. Saving keeps every counter and index in step
+-- with the record, so no transition has to remember to.
+--
+-- docs/storage.md explains each field. `status` is what a caller sees.
+-- `place` is what will move the session next:
+--   queue    a Celery message, watched by a ticket      lease   a worker, until the lease runs out
+--   backlog  its batch's feeder, or its tenant's turn   timer   the due index
+--   line     its turn at a shared resource              parked  a person, a caller or a deadline
+--   provider the last of its deferred calls
+local packing = require 'lib/packing'
+
+local CONTROL = {
+  'job', 'queue', 'order', 'status', 'reason', 'place', 'seq', 'token', 'version',
+  'request', 'lane', 'due', 'expires', 'line', 'woken', 'holds', 'crashes', 'alone', 'wrapping',
+  'inbox', 'events', 'attempts', 'tries', 'batch', 'row', 'retired', 'fingerprint', 'logged', 'guilty',
+  'rescore', 'overtaken', 'sampled', 'resumed', 'stumbles', 'failed_before', 'unread', 'tenant', 'turn',
+  'packed', 'waited',
+}
+local NUMERIC = { 'order', 'seq' }
+local BLOCKING = { error = true, outage = true, rate_limit = true, budget = true, unknown_job = true }
+local OPEN = { queued = true, running = true, waiting = true, paused = true }
+local EVENT_LOG_LENGTH, NOW_TEXT = 1000, string.format('%.0f', NOW)
+
+local function index_of(status)
+  return key.index .. ((FINAL[status] or status == 'paused') and status or 'open')
+end
+
+-- Most control fields are absent, and a table of the others alone is quicker to fill.
+local ABSENT = { __index = {} }
+for _, field in ipairs(CONTROL) do ABSENT.__index[field] = false end
+
+local function blank(id)
+  return setmetatable({
+    id = id, changed = false, saved_status = false, saved_wrapping = false, saved_counters = false, news = false,
+    job = false, queue = false, order = false, status = false, place = false, seq = false,
+    version = false, batch = false, row = false, fingerprint = false,
+  }, ABSENT)
+end
+
+local COUNTERS = { 'wrapping', 'sent', 'first', 'blocked', 'fresh', 'late', 'stumbled', 'sampling' }
+local UNCOUNTED = {}
+
+-- The batch counters that include this session: that of its status, and each of COUNTERS that is true.
+local function batch_counters(s)
+  local status = s.status
+  if not s.batch or s.retired or not status then return UNCOUNTED end
+  local at_rest = FINAL[status] or status == 'paused'
+  local idle = at_rest or s.reason == 'retry_later'
+  local fresh = not idle and number(s.tries) == 0
+  return {
+    status = status,
+    wrapping = s.wrapping,
+    sent = s.place == 'queue',
+    first = status == 'passed' and s.reason == 'threshold' and number(s.attempts) == 1,
+    blocked = status == 'waiting' and BLOCKING[s.reason],
+    fresh = fresh,
+    late = fresh and (number(s.stumbles) > 1 or s.failed_before),
+    stumbled = s.stumbles and not idle and s.place ~= 'backlog',
+    sampling = s.sampled and not at_rest,
+  }
+end
+
+local function mark_saved(s, counters)
+  s.changed, s.saved_status, s.saved_wrapping = {}, s.status, s.wrapping == 'yes'
+  s.saved_counters = counters or batch_counters(s)
+end
+
+local function set(s, field, value)
+  value = value or false
+  if s[field] ~= value then s[field], s.changed[field] = value, true end
+end
+
+local valid_names = {}
+
+local function is_name(text)
+  if text and not valid_names[text] then valid_names[text] = string.find(text, '^[%w_.-]+$') end
+  return valid_names[text]
+end
+
+-- Gives nil if there is no such session. A damaged one is patched just enough to be failed.
+local function load(id)
+  local values = try('HMGET', key.session .. id, unpack(CONTROL))
+  local s = blank(id)
+  if values.err then
+    call('DEL', key.session .. id)
+  else
+    for i = 1, #CONTROL do
+      if values[i] then s[CONTROL[i]] = values[i] end
+    end
+    if not s.status and call('EXISTS', key.session .. id) == 0 then return nil end
+  end
+  mark_saved(s)
+  for _, field in ipairs(NUMERIC) do
+    if not tonumber(s[field] or '') then s.damaged = true; set(s, field, 1) end
+  end
+  if not is_name(s.job) then s.damaged = true; set(s, 'job', 'unknown') end
+  if not is_name(s.queue) then s.damaged = true; set(s, 'queue', 'default') end
+  if not (OPEN[s.status] or FINAL[s.status]) or (OPEN[s.status] and not s.place) then
+    s.damaged = true
+    set(s, 'status', 'queued')
+  end
+  return s
+end
+
+local function owns_lease(s) return s and s.place == 'lease' and s.token == args.token end
+
+local OF_A_CALL = {
+  'token', 'job', 'batch', 'wrapping', 'held_tokens', 'held_cost', 'spent_tokens', 'spent_cost', 'tenant', 'turn',
+}
+
+-- What a model call needs to know of a session, or nil if the lease is lost. It cannot be saved.
+local function caller()
+  local readable, s = pcall(hashes.read, key.session .. args.id, OF_A_CALL)
+  if not readable or s.token ~= args.token then return nil end
+  return {
+    id = args.id, job = s.job or 'unknown', batch = s.batch, wrapping = s.wrapping, tenant = s.tenant, turn = s.turn,
+  }
+end
+
+local function count(name, amount) hashes.add(key.stats, name, tonumber(amount or 1)) end
+
+-- A user without the right to publish must not fail a script halfway. Its readers poll instead.
+local function announce(id, news) try('PUBLISH', key.channel .. id, news) end
+
+local function emit(s, event)
+  local log = key.events .. s.id
+  if call('RPUSH', log, NOW_TEXT .. ' ' .. event) > EVENT_LOG_LENGTH then call('LPOP', log) end
+  set(s, 'events', number(s.events) + 1)
+  s.news = s.news or 'event'
+end
+
+-- Gives the batch counters that now include it.
+local function update_counters(s)
+  local was, status = s.saved_status, s.status
+  if was ~= status then
+    if was == 'running' or was == 'waiting' then count(was, -1) end
+    if status == 'running' or status == 'waiting' then count(status) end
+    if s.tenant and OPEN[was] then hashes.add(key.tenant .. s.tenant, was, -1) end
+    if s.tenant and OPEN[status] then hashes.add(key.tenant .. s.tenant, status, 1) end
+    local from, to = was and index_of(was), status and index_of(status)
+    if from ~= to then
+      if from then call('ZREM', from, s.id) end
+      if to then call('ZADD', to, s.order, s.id) end
+    end
+  end
+  local wrapping = status and s.wrapping == 'yes'
+  if wrapping ~= s.saved_wrapping then
+    count('wrapping', wrapping and 1 or -1)
+    if s.tenant then hashes.add(key.tenant .. s.tenant, 'wrapping', wrapping and 1 or -1) end
+  end
+  if not s.batch then return end
+  local batch, before, after = key.batch .. s.batch, s.saved_counters, batch_counters(s)
+  if before.status ~= after.status then
+    if before.status then hashes.add(batch, before.status, -1) end
+    if after.status then hashes.add(batch, after.status, 1) end
+    hashes.add(batch, 'moves', 1)
+  end
+  for i = 1, #COUNTERS do
+    local name = COUNTERS[i]
+    if (not before[name]) ~= (not after[name]) then hashes.add(batch, name, after[name] and 1 or -1) end
+  end
+  return after
+end
+
+local function is_never_packed(field)
+  return ABSENT.__index[field] == false or field == 'updated' or field == 'origin'
+end
+
+-- Packs a row that is at rest, or spreads it, as its batch asks.
+local function pack_or_spread(s)
+  local packs = hashes.read(key.batch .. s.batch, { 'packs' }).packs
+  if packs == 'no' then return packing.spread(s) end
+  if packs ~= 'yes' or s.packed or s.place or s.unread or s.damaged then return end
+  packing.pack(s, is_never_packed)
+end
+
+local written, dropped = {}, {} -- kept from one save to the next, so that they grow only once
+
+-- `updated` is the time to show as that of its last change: by default now, and with false the old one.
+local function save(s, updated)
+  local n, gone = 0, 0
+  if updated ~= false then written[1], written[2], n = 'updated', updated or NOW_TEXT, 2 end
+  for field in pairs(s.changed) do
+    local value = s[field]
+    if value then
+      written[n + 1], written[n + 2], n = field, value, n + 2
+    else
+      dropped[gone + 1], gone = field, gone + 1
+    end
+  end
+  local record = key.session .. s.id
+  if n > 0 then call('HSET', record, unpack(written, 1, n)) end
+  if gone > 0 and not s.is_new then call('HDEL', record, unpack(dropped, 1, gone)) end
+  local counters = update_counters(s)
+  if s.batch and FINAL[s.status] then pack_or_spread(s) end
+  if s.news then announce(s.id, s.news) end
+  s.news, s.is_new = false, nil
+  mark_saved(s, counters)
+end
+
+-- Sets fields from a flat list of names and values. An empty value deletes the field.
+local function set_all(s, flat)
+  for i = 1, flat and #flat or 0, 2 do set(s, flat[i], flat[i + 1] ~= '' and flat[i + 1]) end
+end
+
+-- Drops the scorers' checkpoints on the present attempt's draft, which new rules have made void.
+-- A deferred call may be hours of waiting, and is kept in case the new rules make the same.
+local function forget_scores(s)
+  local journal = key.journal .. s.id
+  for _, name in ipairs(call('HKEYS', journal)) do
+    if string.find(name, '^a/%d+/@score/') or string.find(name, '^a/%d+/scorer:') then
+      local deferred = string.match(name, '^(.*)@deferred$')
+      if deferred then
+        call('HSET', journal, deferred .. '@doubted', 'true')
+      elseif not string.find(name, '@doubted$') then
+        call('HDEL', journal, name)
+      end
+    end
+  end
+end
+
+local function write_journal()
+  local journal = args.journal
+  if not journal then return end
+  for i = 1, #journal, 200 do call('HSET', key.journal .. args.id, unpack(journal, i, math.min(i + 199, #journal))) end
+end
+
+-- Writes an Update (core/change.py). Arguments: #fields, #journal, #rescored, forget_scores
+local function update(s)
+  set_all(s, args.fields)
+  if args.forget_scores then forget_scores(s) end
+  write_journal()
+  for i = 1, args.rescored and #args.rescored or 0, 2 do
+    call('LSET', key.attempts .. s.id, args.rescored[i], args.rescored[i + 1])
+  end
+end
+
+return {
+  index_of = index_of,
+  blank = blank,
+  mark_saved = mark_saved,
+  set = set,
+  load = load,
+  owns_lease = owns_lease,
+  caller = caller,
+  count = count,
+  announce = announce,
+  emit = emit,
+  update_counters = update_counters,
+  save = save,
+  set_all = set_all,
+  update = update,
+  write_journal = write_journal,
+  forget_scores = forget_scores,
+  batch_counters = batch_counters,
+  COUNTERS = COUNTERS,
+  BLOCKING = BLOCKING,
+}

@@ -1,1 +1,0 @@
-"""The only code that knows Redis. Every change of state is one script in lua/."""

@@ -1,1 +1,0 @@
-"""Reaching Redis: its address, the shared connections, and the embedded server."""

@@ -1,0 +1,157 @@
+"""A worker's background duties. They have a thread of their own, so no job can hold them up."""
+
+from __future__ import annotations
+
+import asyncio
+import faulthandler
+import logging
+import os
+import signal
+import time
+from collections.abc import Awaitable, Callable
+
+from redraft.batches.feeding import feed
+from redraft.core.errors import Unavailable
+from redraft.core.fleet import WorkerInfo
+from redraft.delivery.dispatcher import Dispatcher
+from redraft.delivery.store import OutboxStore
+from redraft.jobs.functions import threads
+from redraft.jobs.job import described
+from redraft.schedules import api
+from redraft.storage.redis.leases import Pumped
+from redraft.storage.redis.store import Store
+from redraft.worker.runs import Passes
+
+log = logging.getLogger("redraft.worker")
+
+PUMP_SECONDS = 0.2
+STUCK_EXIT_CODE = 75
+_DESCRIBE_EVERY = 10
+_STANDARD_ERROR = 2
+
+# A forked child has no such thread, and would wait for it when it exits.
+os.register_at_fork(before=faulthandler.cancel_dump_traceback_later)
+
+
+class Keeper:
+    """Pumps the due index, renews leases, sends the heartbeat and watches for stuck code."""
+
+    def __init__(
+        self,
+        store: Store,
+        passes: Passes,
+        dispatcher: Dispatcher,
+        pass_loop: asyncio.AbstractEventLoop,
+        describe: Callable[[], WorkerInfo],
+        *,
+        guest: bool,
+        may_exit: bool,
+    ) -> None:
+        self._store, self._passes, self._pass_loop = store, passes, pass_loop
+        self._dispatcher, self._describe, self._guest = dispatcher, describe, guest
+        self._settings, self._may_exit = store.settings, may_exit
+        self._beats = 0
+        self._abandoned_at: dict[object, float] = {}
+        self._recycling = False
+        self._duties: list[asyncio.Task[None]] = []
+
+    async def start(self) -> None:
+        """Announce the worker, and start every duty."""
+        await self._heartbeat()
+        duties = [
+            self._pump,
+            self._renew,
+            self._heartbeat,
+            *[self._watch_for_stuck_code] * self._may_exit,
+        ]
+        self._duties = [asyncio.create_task(_repeat(duty)) for duty in duties]
+
+    async def stop(self) -> None:
+        """End the duties, and tell the fleet that this worker has gone."""
+        for duty in self._duties:
+            duty.cancel()
+        if self._may_exit:
+            faulthandler.cancel_dump_traceback_later()
+        await self._store.fleet.announce(self._passes.id, None)
+        await self._store.close()
+
+    async def _pump(self) -> float:
+        pumped = await run_due(self._store, self._passes.id)
+        self._fence(pumped.fenced)
+        for subject, problem in pumped.errors.items():
+            log.error(
+                "The %s is due but cannot move on, and will be tried again: %s", subject, problem
+            )
+        for name in pumped.schedules:
+            try:
+                await api.fire(self._store, name)
+            except (Unavailable, ValueError) as error:
+                log.error("Schedule %s cannot start, and will be tried again: %s", name, error)
+        return (
+            PUMP_SECONDS if pumped.next_due is None else min(PUMP_SECONDS, pumped.next_due + 0.002)
+        )
+
+    async def _renew(self) -> float:
+        running = list(self._passes.running.values())
+        claimed = {run.lease.token for run in running if run.claimed}
+        lost = await self._store.leases.renew([run.lease for run in running])
+        self._fence(list(claimed.intersection(lost)))
+        await asyncio.gather(
+            *map(self._store.of(OutboxStore).renew, list(self._dispatcher.turns.values()))
+        )
+        return self._settings.lease_seconds / 4
+
+    async def _heartbeat(self) -> float:
+        jobs = None
+        if self._beats % _DESCRIBE_EVERY == 0:  # again now and then, in case Redis lost them
+            jobs = described(self._passes.services.jobs, self._settings)
+        self._beats += 1
+        await self._store.fleet.announce(self._passes.id, self._describe(), jobs, guest=self._guest)
+        return self._settings.lease_seconds / 4
+
+    async def _watch_for_stuck_code(self) -> float:
+        """Python cannot stop a thread or a blocked loop, so the whole process has to go."""
+        now, patience = time.monotonic(), self._settings.stuck_seconds
+        # Code that holds the GIL stops this thread too. faulthandler's runs outside the interpreter:
+        # unless we come back in time, it prints where each thread is, and ends the process.
+        faulthandler.dump_traceback_later(
+            max(patience, self._settings.lease_seconds) + 1, file=_STANDARD_ERROR, exit=True
+        )
+        for run in list(self._passes.running.values()):
+            if (deadline := run.deadline) and now > deadline + patience:
+                log.critical(
+                    "Session %s ignores its timeout. Exiting, to be restarted.", run.lease.id
+                )
+                os._exit(STUCK_EXIT_CODE)
+        self._abandoned_at = {
+            call: self._abandoned_at.get(call, now) for call in threads.abandoned.copy()
+        }
+        if not self._recycling and now > min(self._abandoned_at.values(), default=now) + patience:
+            log.error("A plain function is stuck past its timeout. Draining, to be restarted.")
+            self._recycling = True
+            os.kill(os.getpid(), signal.SIGTERM)
+        return 1
+
+    def _fence(self, tokens: list[str]) -> None:
+        if tokens:
+            self._pass_loop.call_soon_threadsafe(self._passes.fence, tokens)
+
+
+async def _repeat(duty: Callable[[], Awaitable[float]]) -> None:
+    """A duty says how long to rest after each round. One that fails is tried again."""
+    while True:
+        try:
+            rest = await duty()
+        except Exception:
+            log.exception("A background duty failed.")
+            rest = 1
+        await asyncio.sleep(rest)
+
+
+async def run_due(store: Store, worker: str) -> Pumped:
+    """Do whatever has come due, and feed the batches that have room."""
+    pumped = await store.leases.pump(worker)
+    for id, fields in pumped.batches.items():
+        if error := await feed(store, id, fields, pumped.now):
+            pumped.errors[f"batch {id}"] = error
+    return pumped
