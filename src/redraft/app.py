@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from redraft.client.synchronous import Batch
     from redraft.core.result import Result
     from redraft.jobs.requests import SubmitOptions
-    from redraft.worker.local import OwnProcess
+    from redraft.worker.local import LocalRunner
 
 InputT = TypeVar("InputT")
 DraftT = TypeVar("DraftT")
@@ -79,7 +79,7 @@ class App:
     def configure(self, **settings: Any) -> None:
         """Lay settings over those that the app was made with, as a command's flags do."""
         self._given |= settings
-        for derived in ("settings", "_own_process"):
+        for derived in ("settings", "_runner"):
             self.__dict__.pop(derived, None)
 
     @cached_property
@@ -182,7 +182,7 @@ class App:
             from redraft.jobs.job_file import for_input
 
             job, input, options["policy"] = for_input(job, input, options.get("policy"))
-        return await self._own_process.run(self._ready(job), input, timeout, options)
+        return await self._runner.run(self._ready(job), input, timeout, options)
 
     def map(
         self, job: Job[Any, DraftT] | str, rows: Any, **options: Unpack[MapOptions]
@@ -205,13 +205,14 @@ class App:
     ) -> AsyncBatch[DraftT]:
         """`map`, for async code."""
         job, rows = _plain(job, rows, options)
-        return await self._own_process.map(self._ready(job), rows, **options)
+        return await self._runner.map(self._ready(job), rows, **options)
 
     @cached_property
-    def _own_process(self) -> OwnProcess:
-        from redraft.worker.local import OwnProcess
+    def _runner(self) -> LocalRunner:
+        from redraft.worker.local import LocalRunner
+        from redraft.worker.local_workers import InProcessWorker
 
-        return OwnProcess(self.jobs, self.settings)
+        return LocalRunner(self.settings, InProcessWorker(self.jobs, self.settings))
 
     def _ready(self, job: Job[Any, Any] | str) -> Job[Any, Any]:
         if isinstance(job, Job):

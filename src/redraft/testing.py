@@ -30,9 +30,9 @@ from redraft.llm.request import Reply, Request
 from redraft.reports.overview import read_overview
 from redraft.storage.connection import Connection
 from redraft.storage.redis.address import Address
-from redraft.storage.redis.intake import pass_of
 from redraft.storage.redis.leases import Lease
 from redraft.storage.redis.memory import MemoryAddress
+from redraft.storage.redis.queues import pass_of
 from redraft.storage.redis.scripts import Clock
 from redraft.worker.graph import run_pass
 from redraft.worker.heartbeat import run_due
@@ -225,7 +225,7 @@ class Harness:
         dispatcher = Dispatcher(services, models, tuple) if isinstance(models, Gateway) else None
         while skips < _MOST_SKIPS:
             pumped = await run_due(store, "harness")
-            if messages := await store.intake.take((), 50):
+            if messages := await store.queues.take((), 50):
                 await self._run(services, messages)
                 continue
             tended, rest = await dispatcher.step() if dispatcher else (False, None)

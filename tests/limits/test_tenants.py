@@ -6,7 +6,7 @@ import pytest
 
 from redraft import Conflict, InvalidInput, Job, NotFound, Policy, Status
 from redraft.client.synchronous import wait_for
-from redraft.storage.redis.intake import pass_of
+from redraft.storage.redis.queues import pass_of
 
 ASK = {"prompt": "Say it.", "guards": False}
 
@@ -22,7 +22,7 @@ def taken(harness, slots, times):
     """The tenant of each message that a worker with so many free slots would get."""
     owners = []
     for _ in range(times):
-        for message in store_of(harness, lambda store: store.intake.take(["default"], slots)):
+        for message in store_of(harness, lambda store: store.queues.take(["default"], slots)):
             owners.append(harness.client.get(pass_of(message)[1]).tenant)
     return owners
 

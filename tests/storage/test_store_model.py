@@ -92,7 +92,7 @@ class Machine(RuleBasedStateMachine):
     def pop(self):
         self.messages += [
             json.loads(json.loads(m)["body"])[0][1:]
-            for m in self.do(self.store.intake.take(["q"], 999))
+            for m in self.do(self.store.queues.take(["q"], 999))
         ]
 
     @precondition(lambda self: self.messages)

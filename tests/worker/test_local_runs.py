@@ -127,7 +127,7 @@ def test_a_fault_in_every_row_is_shown_once_and_without_secrets(app, caplog, cap
 
 
 def test_a_timeout_cancels_a_session_unless_it_has_a_key(app, client, monkeypatch):
-    monkeypatch.setattr("redraft.worker.local.RUN_DRAIN_SECONDS", 0.1)
+    monkeypatch.setattr("redraft.worker.local_workers.RUN_DRAIN_SECONDS", 0.1)
     may_end = threading.Event()
 
     @app.job
@@ -159,7 +159,7 @@ def test_a_wait_says_when_no_worker_serves_the_queue_and_run_takes_over(app, lis
 
 
 def test_a_cancelled_run_does_its_post_steps_and_borrowed_work_goes_back(app, client, monkeypatch):
-    monkeypatch.setattr("redraft.worker.local.RUN_DRAIN_SECONDS", 0.1)
+    monkeypatch.setattr("redraft.worker.local_workers.RUN_DRAIN_SECONDS", 0.1)
     told = []
 
     @app.job

@@ -169,7 +169,10 @@ class Loader:
         if self._epoch is None or isinstance(error, Superseded | Unavailable):
             return
         advice = f"The first {self._sent:,} rows are in, and paused. Mend this, and submit again."
-        why = self._connection.settings.redact(clip(str(error) or type(error).__name__, 1000))
+        cause = str(error) or type(error).__name__
+        if not isinstance(error, Exception):
+            cause = "It was interrupted."
+        why = self._connection.settings.redact(clip(cause, 1000))
         with suppress(Unavailable):
             await self._connection.store.of(BatchStore).break_off(
                 self._load.id, self._epoch, f"Its submit broke off: {why} {advice}"

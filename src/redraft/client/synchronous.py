@@ -79,8 +79,13 @@ def wait_for(coroutine: Coroutine[Any, Any, T]) -> T:
         raise
 
 
-def wait_to_the_end(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Like `wait_for`, but after Ctrl-C it lets the coroutine tidy up. A second Ctrl-C does not wait."""
+def wait_to_the_end(
+    coroutine: Coroutine[Any, Any, T], hurry: Callable[[], None] | None = None
+) -> T:
+    """Like `wait_for`, but after Ctrl-C it lets the coroutine tidy up.
+
+    A second Ctrl-C does not wait, unless there is a way to `hurry` it.
+    """
     begun, ended = threading.Event(), threading.Event()
 
     async def noting_its_end() -> T:
@@ -93,8 +98,14 @@ def wait_to_the_end(coroutine: Coroutine[Any, Any, T]) -> T:
     try:
         return wait_for(noting_its_end())
     finally:
-        if begun.is_set():
-            ended.wait()
+        try:
+            if begun.is_set():
+                ended.wait()
+        except KeyboardInterrupt:
+            if hurry:
+                hurry()
+                ended.wait()
+            raise
 
 
 def blocking(

@@ -32,11 +32,14 @@ def say_aside(text: str) -> None:
 class Progress(ExitStack):
     """The display of one batch. Give `show` each status, and `explain` one if it `wants_a_reason`."""
 
-    def __init__(self) -> None:
+    def __init__(self, shown: bool) -> None:
         super().__init__()
         self._asked, self._told = time.monotonic(), set[str]()
         ipython = sys.modules.get("IPython")
-        if ipython and hasattr(ipython.get_ipython(), "kernel"):
+        self._is_shown = shown
+        if not shown:
+            self.show: Show = lambda status: None
+        elif ipython and hasattr(ipython.get_ipython(), "kernel"):
             self.show = _cell_output(sys.modules["IPython.display"])
         else:
             self.show = _bar(self) if sys.stderr.isatty() else _plain_lines()
@@ -44,9 +47,10 @@ class Progress(ExitStack):
     @property
     def wants_a_reason(self) -> bool:
         """Whether it is time to look for what holds the batch up."""
-        return time.monotonic() - self._asked > _WHY_SECONDS and len(self._told) < _MOST_REASONS
+        is_time = time.monotonic() - self._asked > _WHY_SECONDS
+        return self._is_shown and is_time and len(self._told) < _MOST_REASONS
 
-    def explain(self, status: BatchStatus, workers: Sequence[WorkerInfo] = ()) -> None:
+    def explain(self, status: BatchStatus, workers: Sequence[WorkerInfo]) -> None:
         """Rows wait out an outage or a missing worker in silence, which would look like a hang."""
         self._asked, why = time.monotonic(), status.waiting_for
         if not why and status.state == "loading" and not status.active:
@@ -57,7 +61,7 @@ class Progress(ExitStack):
 
     def say_why(self, why: str | None) -> None:
         """Say what the batch waits for, once."""
-        if why and why not in self._told:
+        if self._is_shown and why and why not in self._told:
             self._told.add(why)
             say_aside(f"waiting: {why}")
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
-import gc
 import os
 import socket
 import sys
@@ -25,7 +23,7 @@ from redraft.storage.redis.store import locate
 from redraft.worker import logs
 from redraft.worker.celery_internals import PASS_TASK, ConsumerLink, OwnCelery
 from redraft.worker.pool import AsyncioPool, wait_in_task
-from redraft.worker.supervisor import CANNOT_START, stop_with_parent
+from redraft.worker.supervisor import CANNOT_START
 
 if TYPE_CHECKING:
     from redraft.core.settings import Settings
@@ -68,10 +66,10 @@ class Host:
                 host._start(worker)
 
             def stop(self, worker: Any) -> None:
-                host._stop(worker, host.engine.settings.drain_seconds)
+                host.engine.drain(host.engine.settings.drain_seconds, host._flush_events)
 
             def terminate(self, worker: Any) -> None:
-                host._stop(worker, 0)
+                host.engine.drain(0, host._flush_events)
 
         class TakeMessages(bootsteps.StartStopStep):  # type: ignore[misc]
             requires = ("celery.worker.consumer.tasks:Tasks",)
@@ -111,8 +109,6 @@ class Host:
         }
 
     def _start(self, worker: Any) -> None:
-        from redraft import telemetry
-        from redraft.worker import logs
         from redraft.worker.engine import Engine
 
         if type(worker.pool).__module__.rpartition(".")[2] in ("prefork", "gevent", "eventlet"):
@@ -124,15 +120,10 @@ class Host:
         self.engine = Engine(
             self._jobs,
             settings,
-            locate(settings),
             name=worker.hostname,
             concurrency=worker.pool.limit,
-            queues=self._current_queues,
+            limits=self._current_queues,
         )
-        # What is loaded by now lives for good, and every full collection would walk it again.
-        gc.freeze()
-        # Few collections, but enough full ones: an agent's run ends as a cycle that has grown old.
-        gc.set_threshold(50_000, 1, 1)
         signals.task_revoked.connect(self._revoked)
         signals.worker_shutting_down.connect(self._shutting_down)
 
@@ -158,33 +149,24 @@ class Host:
             else {"timestamp": sent.wall_clock},
         )
 
-    def _current_queues(self) -> list[str]:
+    def _current_queues(self) -> dict[str, None]:
         if self._link and (queues := self._link.queues()) is not None:
             self._queues = queues
-        return self._queues
+        return dict.fromkeys(self._queues)
 
     def _revoked(self, request: Any, **details: Any) -> None:
         """Dropping the message alone would change nothing: the pump would send another."""
         if request.task == PASS_TASK:
             _, session_id, seq = request.args
             cancel = self.engine.store.sessions.cancel(session_id, Reason.REVOKED, seq)
-            asyncio.run_coroutine_threadsafe(cancel, self.engine.main.loop)
+            self.engine.main.start(cancel)
 
     def _shutting_down(self, **details: Any) -> None:
-        self.engine.stopping = True
+        self.engine.intake.stopping = True
 
-    def _stop(self, worker: Any, grace: float) -> None:
-        from redraft import telemetry
-        from redraft.jobs.functions import threads
-
-        pool, running = worker.pool, self.engine.passes.running
-        self.engine.drain(grace, lambda: bool(running) or getattr(pool, "busy", False))
+    def _flush_events(self) -> None:
         if self._link:
             self._link.flush_events_now()
-        telemetry.flush()
-        if threads.abandoned:  # Python would wait for them for ever
-            sys.stdout.flush()
-            os._exit(0)
 
 
 def work(celery: Celery, settings: Settings, queues: Sequence[str], log_level: str) -> None:
@@ -193,8 +175,6 @@ def work(celery: Celery, settings: Settings, queues: Sequence[str], log_level: s
     def set_up_logging(**details: Any) -> None:
         logs.configure(settings, log_level)
 
-    stop_with_parent()
-    telemetry.configure()  # a missing extra should stop the start, not crash it over and over
     signals.setup_logging.connect(set_up_logging, weak=False)
     warnings.simplefilter("ignore", SecurityWarning)  # about running as root, as containers do
     # Celery writes its shutdown notices here. Jobs still print through sys.stdout.

@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import logging
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Coroutine, Mapping
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from redraft import telemetry
 from redraft.core.fleet import PRIVATE_QUEUE, WorkerInfo
 from redraft.delivery.dispatcher import Dispatcher
+from redraft.jobs.functions import threads
 from redraft.jobs.job import Job
 from redraft.llm.gateway import Gateway
 from redraft.llm.prices import Prices
-from redraft.schedules import api
-from redraft.storage.redis.address import Address
-from redraft.storage.redis.store import Store
+from redraft.schedules.api import load_configured
+from redraft.storage.redis.store import Store, locate
 from redraft.worker.heartbeat import Keeper
+from redraft.worker.intake import Intake, Limits
 from redraft.worker.run import WorkerServices
 from redraft.worker.runs import Passes, log_error
 
@@ -39,9 +44,13 @@ class LoopThread:
         self.loop = asyncio.new_event_loop()
         threading.Thread(target=self._run, name=name, daemon=True).start()
 
+    def start(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        """Start a coroutine on the loop from another thread."""
+        return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
+
     def wait_for(self, coroutine: Coroutine[Any, Any, T], timeout: float | None = None) -> T:
         """Run a coroutine on the loop from another thread, and give its value."""
-        return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result(timeout)
+        return self.start(coroutine).result(timeout)
 
     def _run(self) -> None:
         asyncio.set_event_loop(self.loop)
@@ -67,18 +76,18 @@ class Engine:
         self,
         jobs: Mapping[str, Job[Any, Any]],
         settings: Settings,
-        address: Address,
         *,
         name: str,
         concurrency: int,
-        queues: Callable[[], list[str]],
+        limits: Callable[[], Limits],
         on_error: Callable[[BaseException], None] = log_error,
         owns_the_process: bool = True,
     ) -> None:
-        self.settings, self.concurrency, self.queues = settings, concurrency, queues
-        self.stopping = False
-        self._name = name
+        self.settings, self._concurrency, self._limits = settings, concurrency, limits
+        self._name, self._owns_the_process = name, owns_the_process
         self.main, self._beside = loops(os.getpid())
+
+        address = locate(settings)
 
         async def open_store() -> Store:
             return Store(address, settings, patient=True)
@@ -94,9 +103,10 @@ class Engine:
             on_error=on_error,
         )
         self.passes = Passes(services)
-        self.dispatcher = Dispatcher(services, self._gateway, queues)
-        self._dispatching = asyncio.run_coroutine_threadsafe(self.dispatcher.run(), self.main.loop)
-        self._guest = all(queue.startswith(PRIVATE_QUEUE) for queue in queues())
+        self.intake = Intake(self.passes, concurrency, limits, blocks=owns_the_process)
+        self.dispatcher = Dispatcher(services, self._gateway, self._queues)
+        self._dispatching = self.main.start(self.dispatcher.run())
+        self._guest = all(queue.startswith(PRIVATE_QUEUE) for queue in limits())
         self._keeper_store = self._beside.wait_for(open_store())
         self._keeper = Keeper(
             self._keeper_store,
@@ -107,14 +117,40 @@ class Engine:
             guest=self._guest,
             may_exit=owns_the_process,
         )
-        self.kept = asyncio.run_coroutine_threadsafe(self._keep(), self._beside.loop)
-        """Done once the fleet has been told of this worker's jobs."""
+        self._announced = self._beside.start(self._keep())
+        if owns_the_process:
+            # What is loaded by now lives for good, and every full collection would walk it again.
+            gc.freeze()
+            # Few collections, but enough full ones: an agent's run ends as a cycle that has grown old.
+            gc.set_threshold(50_000, 1, 1)
 
-    def drain(self, grace: float, busy: Callable[[], bool]) -> None:
-        """Let passes finish for `grace` seconds, then hand the rest back."""
-        self.stopping = True
+    def take_messages(self, deliver: Callable[[str], None] | None = None) -> None:
+        """Start the intake loop, once the fleet has been told of this worker's jobs."""
+
+        async def take() -> None:
+            await asyncio.wait([asyncio.wrap_future(self._announced)], timeout=5)
+            await self.intake.run(deliver)
+
+        self._taking = self.main.start(take())
+
+    def wake(self) -> None:
+        """Have the intake loop look again, as after a change to the queues."""
+        self.main.loop.call_soon_threadsafe(self.intake.changed.set)
+
+    def drain(self, grace: float, last_words: Callable[[], None] = lambda: None) -> None:
+        """Let passes finish for `grace` seconds, then hand the rest back.
+
+        If a job's thread is stuck, a process that the engine owns exits after `last_words`.
+        """
+
+        def busy() -> bool:
+            return self.intake.busy or bool(self.passes.running)
+
+        self.intake.stopping = True
+        self.wake()
+        wait([self._announced], timeout=1)
         deadline = time.monotonic() + grace
-        last_turns = asyncio.run_coroutine_threadsafe(self.dispatcher.stop(grace), self.main.loop)
+        last_turns = self.main.start(self.dispatcher.stop(grace))
         while (busy() or not last_turns.done()) and time.monotonic() < deadline:
             time.sleep(0.02)
         try:
@@ -126,17 +162,30 @@ class Engine:
             self.main.wait_for(self._gateway.close(), 1)
         except TimeoutError:
             log.warning("Could not hand everything back. The rest resumes when its leases run out.")
+        last_words()
+        if self._owns_the_process:
+            telemetry.flush()
+            if threads.abandoned:  # Python would wait for them for ever
+                sys.stdout.flush()
+                os._exit(0)
+        else:
+            self._taking.cancel()
+            self._announced.cancel()
+            self.main.start(self.store.close())
+
+    def _queues(self) -> list[str]:
+        return list(self._limits())
 
     async def _keep(self) -> None:
         await self._keeper.start()
         if not self._guest:
-            await api.load_configured(self._keeper_store)
+            await load_configured(self._keeper_store)
 
     def _info(self) -> WorkerInfo:
         return WorkerInfo(
             name=self._name,
             jobs=sorted(self.passes.services.jobs),
-            queues=self.queues(),
-            concurrency=self.concurrency,
+            queues=self._queues(),
+            concurrency=self._concurrency,
             active=len(self.passes.running),
         )

@@ -1,31 +1,34 @@
-"""What `app.run` and `app.map` do: submit to a private queue, and serve it in this process."""
+"""The local runner behind `app.run`, `app.map` and `redraft run`.
+
+It submits to a private queue, and has a worker of its own serve that. A fleet on the same Redis may
+run other code, or another model.
+"""
 
 from __future__ import annotations
 
 import asyncio
-import fcntl
+import itertools
 import logging
+import math
 import os
-import socket
 import tempfile
 import time
-import traceback
-from collections import Counter
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, suppress
-from functools import cache, partial
+from collections.abc import AsyncIterable, Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from filelock import BaseFileLock, FileLock, Timeout
 
 from redraft.batches.names import sources_of, usual_name
 from redraft.client.asynchronous import AsyncSession
 from redraft.client.batches import AsyncBatch
+from redraft.client.following import follow
 from redraft.client.synchronous import SharingClient
 from redraft.core.errors import InvalidInput, NotFound, Unavailable
 from redraft.core.fleet import PRIVATE_QUEUE, lack_of_workers
 from redraft.core.ids import digest
-from redraft.core.interruptions import Fail
 from redraft.core.result import Result
 from redraft.core.status import Reason, Status
 from redraft.core.validation import MOST_AT_ONCE, RUN_DRAIN_SECONDS, RUN_FIRST_WAVE, check_seconds
@@ -36,20 +39,16 @@ from redraft.jobs.code_hashes import is_interactive
 from redraft.jobs.functions import running_loop
 from redraft.jobs.job import Job
 from redraft.jobs.requests import SubmitOptions, id_of
-from redraft.reports.progress import Progress, say_aside, say_submitted
+from redraft.reports.progress import say_aside, say_submitted
 from redraft.storage.connection import Connection
-from redraft.storage.redis.intake import MOST_PER_TAKE, pass_of
-from redraft.worker.engine import Engine, loops
+from redraft.worker.engine import loops
+from redraft.worker.local_workers import ChildWorker, InProcessWorker
 
 if TYPE_CHECKING:
     from redraft.core.settings import Settings
 
 log = logging.getLogger("redraft.pass")
 _POLL_SECONDS, _WHY_SECONDS = 0.1, 3.0
-
-_LOOK_SECONDS, _MOST_TRACEBACKS = 0.05, 5
-
-ANOTHER_RUN = "Another run of this batch is under way. Waiting for it to end."
 
 
 def rereadable(rows: Any) -> Any:
@@ -66,15 +65,17 @@ def check_may_block(method: str) -> None:
         raise InvalidInput(f"In an async job, use `await app.a{method}(...)`, not app.{method}.")
 
 
-class OwnProcess:
-    """An app's client and worker for the calls that run in this process."""
+class LocalRunner:
+    """A client, and the worker that serves what it submits."""
 
-    def __init__(self, jobs: Mapping[str, Job[Any, Any]], settings: Settings) -> None:
+    def __init__(self, settings: Settings, worker: InProcessWorker | ChildWorker) -> None:
         self._connection = Connection(settings)
-        self._client, self._worker = (
-            SharingClient(self._connection),
-            OwnWorker(jobs, self._connection),
-        )
+        self._client = SharingClient(self._connection)
+        self._worker = worker
+
+    async def close(self) -> None:
+        """Close the connections."""
+        await self._client.close()
 
     async def run(
         self, job: Job[Any, Any], input: Any, timeout: float | None, options: SubmitOptions
@@ -83,20 +84,19 @@ class OwnProcess:
         deadline, named = _deadline(timeout), options.get("key") or options.get("session_id")
         ids = options.get("key"), options.get("session_id"), options.get("tenant")
         id = id_of(self._connection.settings, job, *ids)
-        # A queue of its own: a fleet on the same Redis may run other code, or another model.
         queue, home = PRIVATE_QUEUE + digest(id, 8), options.get("queue") or job.queue
         sessions = self._connection.store.sessions
         session = await self._client.submit(
             job, input, **options | {"session_id": id, "queue": queue}
         )
-        borrowed_from = None
+        owed_to = None
         if not session.created:
             if (record := await sessions.read(id)).settled:
                 return await session.get()
             if record.queue not in (queue, None) and await self._connection.lack_of_workers(
                 record.queue
             ):
-                await sessions.move(id, borrowed_from := str(record.queue), queue)
+                await sessions.move(id, owed_to := str(record.queue), queue)
         try:
             async with self._worker.serving(queue):
                 try:
@@ -112,52 +112,104 @@ class OwnProcess:
                         stop.args = (f"Session {id} did not end in {timeout:g} s: {why} {fate}",)
                     raise
         finally:
-            await self._hand_over(job, partial(sessions.move, id, queue), home, borrowed_from)
+            await self._hand_over(job, partial(sessions.move, id, queue), home, owed_to)
 
     async def map(
+        self, job: Job[Any, Any], rows: Any, *, progress: bool = True, **options: Any
+    ) -> AsyncBatch:
+        """`run_batch` for a caller in Python, who is told in the log if it has paused."""
+        if isinstance(rows, AsyncIterable):
+            rows = [row async for row in rows]
+        name = options.pop("name", None) or await self._name(job, rows)
+        batch = await self.run_batch(job, rows, name, progress=progress, **options)
+        if options.get("dry_run"):
+            return batch
+        status = await batch.status()
+        failed, bad = status.counts[Status.FAILED], batch.submitted.bad
+        if status.state == "paused" and status.reason is not Reason.CALLER:
+            cure = "Raise the budget" if status.reason is Reason.BUDGET else "Put that right"
+            log.warning(
+                "Paused (%s). %s %s, and map it again.", status.reason, status.message, cure
+            )
+        elif progress and failed > bad:
+            page = await batch.page(status=Status.FAILED, limit=min(1000, bad + 1))
+            say_aside(f"{failed:,} failed, such as: {page.items[-1].error}")
+        return batch
+
+    async def run_batch(
         self,
         job: Job[Any, Any],
         rows: Any,
+        name: str,
         *,
         concurrency: int | None = None,
         progress: bool = True,
         timeout: float | None = None,
+        patience: float = math.inf,
+        prepare: Callable[[AsyncBatch], Awaitable[None]] | None = None,
         **options: Any,
     ) -> AsyncBatch:
-        """Run a batch until no row needs a worker, or it is paused."""
+        """Run a batch until no row needs a worker. If this is cut off, it pauses the batch.
+
+        `prepare` gets the batch before the submit, when no other run on this machine has it.
+        """
         if concurrency is not None and concurrency < 1:
             raise InvalidInput(f"The concurrency must be 1 or more, not {concurrency}.")
-        deadline, home = _deadline(timeout), options.pop("queue", None) or job.queue
-        rows = [row async for row in rows] if isinstance(rows, AsyncIterable) else rows
-        batch = self._client.batch(options.pop("name", None) or await self._name(job, rows))
-        queue = PRIVATE_QUEUE + batch.id
-        options = {"first_wave": None if concurrency else RUN_FIRST_WAVE, "queue": queue} | options
-        borrowed_from = None
-        with RunLock(self._client.address, batch.id) as lock:
-            if not options.get("dry_run") and not lock.take():
-                say_aside(ANOTHER_RUN)
-                while not lock.take():
-                    await asyncio.sleep(_POLL_SECONDS)
+        deadline = _deadline(timeout)
+        batch = self._client.batch(name)
+        queue, home = PRIVATE_QUEUE + batch.id, options.pop("queue", None) or job.queue
+        options.setdefault("first_wave", None if concurrency else RUN_FIRST_WAVE)
+        is_dry_run = options.get("dry_run")
+        async with AsyncExitStack() as ending:
+            if not is_dry_run:
+                ending.callback((await self._lock(batch)).release)
+                if prepare:
+                    await prepare(batch)
+            # A command's job is in a file, so a worker can be started for it later.
+            owed_to = home if isinstance(self._worker, ChildWorker) else None
             with suppress(NotFound):
                 before = (await batch.status()).queue
-                borrowed_from = None if before.startswith(PRIVATE_QUEUE) else before
-            made = await self._client.submit_batch(job, rows, name=batch.name, **options)
-            batch = AsyncBatch(self._connection, made.name, made.submitted, job)
+                if not before.startswith(PRIVATE_QUEUE):
+                    owed_to = before
+            made = await self._client.submit_batch(job, rows, name=name, queue=queue, **options)
+            batch = AsyncBatch(self._connection, name, made.submitted, job)
             if progress:
                 say_submitted(batch.submitted)
-            if options.get("dry_run"):
+            if is_dry_run:
                 return batch
-            async with AsyncExitStack() as ending:
-                ending.push_async_callback(
-                    self._hand_over, job, partial(batch.move, queue), home, borrowed_from
-                )
-                most = concurrency or min(MOST_AT_ONCE, self._connection.settings.concurrency)
-                await ending.enter_async_context(self._worker.serving(queue, most))
-                ending.push_async_callback(_pause_if_cut_off, batch)
-                await _follow(
-                    batch, deadline, ending.enter_context(Progress()) if progress else None
+            ending.push_async_callback(
+                self._hand_over, job, partial(batch.move, queue), home, owed_to
+            )
+            # The worker starts only now, so that rows which cannot be read to their end cost nothing.
+            most = concurrency or min(MOST_AT_ONCE, self._connection.settings.concurrency)
+            await ending.enter_async_context(self._worker.serving(queue, most))
+            ending.push_async_callback(_pause_if_cut_off, batch)
+            status = await follow(
+                self._client,
+                batch,
+                shown=progress,
+                deadline=deadline,
+                patience=patience,
+                each_turn=self._worker.restart_if_dead,
+            )
+            if status is None:
+                raise TimeoutError(
+                    f"The batch {name!r} did not end in time, and is paused. Map it again to go on."
                 )
         return batch
+
+    async def _lock(self, batch: AsyncBatch) -> BaseFileLock:
+        """Two runs of one batch would share a queue, and each would stop the other's rows."""
+        name = f"redraft-{os.getuid()}-{digest(self._client.address + batch.id, 8)}.lock"
+        lock = FileLock(Path(tempfile.gettempdir()) / name, blocking=False, thread_local=False)
+        for tries in itertools.count():
+            with suppress(Timeout):
+                lock.acquire()
+                break
+            if not tries:
+                say_aside("Another run of this batch is under way. Waiting for it to end.")
+            await asyncio.sleep(_POLL_SECONDS)
+        return lock
 
     async def _name(self, job: Job[Any, Any], rows: Any) -> str:
         recipe = job.recipe(self._connection.settings)
@@ -182,184 +234,23 @@ class OwnProcess:
         job: Job[Any, Any],
         move: Callable[[str], Awaitable[None]],
         home: str,
-        borrowed_from: str | None,
+        owed_to: str | None,
     ) -> None:
         """Give a fleet its own work back, or what a person's decision may set going later."""
         with suppress(Unavailable):
             workers = await self._connection.store.fleet.workers()
             able = (each for each in workers if job.name in each.jobs)
-            if borrowed_from or not (
-                is_interactive(job.generator.fn) or lack_of_workers(home, able)
-            ):
-                await move(borrowed_from or home)
+            if owed_to or not (is_interactive(job.generator.fn) or lack_of_workers(home, able)):
+                await move(owed_to or home)
 
 
 def _deadline(timeout: float | None) -> float:
-    return time.monotonic() + (
-        float("inf") if timeout is None else check_seconds(timeout, "timeout")
-    )
-
-
-async def _follow(batch: AsyncBatch, deadline: float, progress: Progress | None) -> None:
-    while True:
-        try:
-            status = await batch.status()
-            if progress:
-                progress.show(status)
-            if status.settled:
-                break
-            if progress and progress.wants_a_reason:
-                progress.explain(status)
-        except Unavailable as error:
-            if progress:
-                progress.say_why(str(error))
-        if time.monotonic() > deadline:
-            raise TimeoutError(
-                f"The batch {batch.name!r} did not end in time, and is paused. Map it again to go on."
-            )
-        await asyncio.sleep(_POLL_SECONDS)
-    if status.state == "paused" and status.reason is not Reason.CALLER:
-        cure = "Raise the budget" if status.reason is Reason.BUDGET else "Put that right"
-        log.warning("Paused (%s). %s %s, and map it again.", status.reason, status.message, cure)
-    elif progress and status.counts[Status.FAILED] > batch.submitted.bad:
-        failed = await batch.page(status=Status.FAILED, limit=min(1000, batch.submitted.bad + 1))
-        say_aside(f"{status.counts[Status.FAILED]:,} failed, such as: {failed.items[-1].error}")
+    if timeout is None:
+        return math.inf
+    return time.monotonic() + check_seconds(timeout, "timeout")
 
 
 async def _pause_if_cut_off(batch: AsyncBatch) -> None:
     with suppress(NotFound, Unavailable):
         if not (await batch.status()).settled:
             await batch.pause()
-
-
-@cache
-def _in_turn(pid: int) -> ThreadPoolExecutor:
-    """Starts and stops block, and must happen in the order in which they were asked for."""
-    return ThreadPoolExecutor(1, "redraft-own-worker")
-
-
-class OwnWorker:
-    """Takes the messages of private queues, with no Celery. Calls that overlap share one engine."""
-
-    def __init__(self, jobs: Mapping[str, Job[Any, Any]], connection: Connection) -> None:
-        self._jobs, self._connection = jobs, connection
-        self._served: dict[object, tuple[str, int | None]] = {}
-        self._running: _Running | None = None
-
-    @asynccontextmanager
-    async def serving(self, queue: str, concurrency: int | None = None) -> AsyncIterator[None]:
-        """Serve a queue for the length of a block, with at most so many of its passes at once."""
-        call, turns = object(), _in_turn(os.getpid())
-        try:
-            await asyncio.wrap_future(turns.submit(self._join, call, (queue, concurrency)))
-            yield
-        finally:
-            await asyncio.shield(asyncio.wrap_future(turns.submit(self._leave, call)))
-
-    def _join(self, call: object, served: tuple[str, int | None]) -> None:
-        self._running = self._running or _Running(self._jobs, self._connection)
-        self._served[call] = served
-        self._running.serve(dict(self._served.values()))
-
-    def _leave(self, call: object) -> None:
-        self._served.pop(call, None)
-        if self._running and self._served:
-            self._running.serve(dict(self._served.values()))
-        elif running := self._running:
-            self._running = None
-            running.stop()
-
-
-class _Running:
-    """An engine, and the loop that feeds it."""
-
-    def __init__(self, jobs: Mapping[str, Job[Any, Any]], connection: Connection) -> None:
-        self._queues: Mapping[str, int | None] = {}
-        self._tasks: dict[asyncio.Task[Any], str] = {}
-        self._changed, self._shown = asyncio.Event(), set[object]()
-        self._engine = Engine(
-            jobs,
-            connection.settings,
-            connection.address,
-            name=f"python-{os.getpid()}@{socket.gethostname()}",
-            concurrency=connection.settings.concurrency,
-            queues=lambda: [*self._queues],
-            on_error=self._show_once,
-            owns_the_process=False,
-        )
-        self._intake = asyncio.run_coroutine_threadsafe(self._feed(), self._engine.main.loop)
-
-    def serve(self, queues: Mapping[str, int | None]) -> None:
-        self._queues = queues
-        self._engine.main.loop.call_soon_threadsafe(self._changed.set)
-
-    def stop(self) -> None:
-        engine, engine.stopping = self._engine, True
-        engine.main.loop.call_soon_threadsafe(self._changed.set)
-        with suppress(TimeoutError):
-            engine.kept.result(1)
-        engine.drain(RUN_DRAIN_SECONDS, lambda: bool(self._tasks) or not self._intake.done())
-        self._intake.cancel()
-        engine.kept.cancel()
-        asyncio.run_coroutine_threadsafe(engine.store.close(), engine.main.loop)
-
-    async def _feed(self) -> None:
-        while not self._engine.stopping:
-            self._changed.clear()
-            try:
-                if self._engine.passes.services.quarantine.open.is_set() and await self._take():
-                    continue
-            except Exception:
-                log.exception("Could not take messages from the queue.")
-                await asyncio.sleep(1)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_LOOK_SECONDS):
-                    await self._changed.wait()
-
-    async def _take(self) -> bool:
-        engine, before, taken = self._engine, Counter(self._tasks.values()), False
-        sessions = [queue for queue, most in self._queues.items() if most is None]
-        groups = [("", sessions, engine.concurrency)]
-        groups += [(queue, [queue], most) for queue, most in self._queues.items() if most]
-        for group, queues, most in groups:
-            room = min(most - before[group], MOST_PER_TAKE)
-            for message in (
-                await engine.store.intake.take(queues, room) if queues and room > 0 else ()
-            ):
-                task, taken = asyncio.create_task(engine.passes.run(*pass_of(message))), True
-                self._tasks[task] = group
-                task.add_done_callback(self._ended)
-        return taken
-
-    def _ended(self, task: asyncio.Task[Any]) -> None:
-        del self._tasks[task]
-        self._changed.set()
-
-    def _show_once(self, error: BaseException) -> None:
-        """A fault that every row has would otherwise fill a notebook with one traceback."""
-        frames = traceback.extract_tb(error.__traceback__)
-        place = (type(error), *((each.filename, each.lineno) for each in frames))
-        if isinstance(error, Fail) or place in self._shown or len(self._shown) >= _MOST_TRACEBACKS:
-            return
-        self._shown.add(place)
-        shown = "".join(traceback.format_exception(error)).rstrip()
-        log.warning("The job raised an error.\n%s", self._engine.settings.redact(shown))
-
-
-class RunLock(AbstractContextManager["RunLock"]):
-    """Two runs of one batch would share a queue, and each would stop the other's rows."""
-
-    def __init__(self, address: str, batch: str) -> None:
-        name = f"redraft-{os.getuid()}-{digest(address + batch, 8)}.lock"
-        self._file = (Path(tempfile.gettempdir()) / name).open("a")
-
-    def take(self, *, wait: bool = False) -> bool:
-        """Says whether this run now has the lock."""
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except BlockingIOError:
-            return False
-        return True
-
-    def __exit__(self, *exception: object) -> None:
-        self._file.close()

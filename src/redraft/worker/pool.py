@@ -7,7 +7,6 @@ event loop awaits the pass, so a waiting pass costs no thread.
 from __future__ import annotations
 
 import asyncio
-import logging
 import os
 import time
 from collections.abc import Callable, Coroutine
@@ -17,13 +16,11 @@ from celery.concurrency.base import BasePool
 from greenlet import getcurrent, greenlet
 
 from redraft.jobs.functions import running_loop
-from redraft.storage.redis.intake import MOST_PER_TAKE
 from redraft.worker.celery_internals import PASS_TASK, ConsumerLink
 
 if TYPE_CHECKING:
     from redraft.worker.engine import Engine
 
-log = logging.getLogger("redraft.worker")
 T = TypeVar("T")
 _EVENT_SECONDS = 0.1
 
@@ -41,33 +38,21 @@ def wait_in_task(engine: Engine, coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 class AsyncioPool(BasePool):  # type: ignore[misc]
-    """The pool. It also takes the messages from Redis, as many as it has free slots."""
+    """The pool. Its messages come from the engine's intake loop, and not from Celery's consumer."""
 
     signal_safe = False
     engine: Engine
 
     def on_start(self) -> None:
         """Called by Celery as the pool starts."""
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._slot_freed = asyncio.Event()
         self._link: ConsumerLink | None = None
-        self._intake: asyncio.Task[None] | None = None
         self._flush_is_due = False
-
-    @property
-    def busy(self) -> bool:
-        """Whether a task is running, or messages are still being taken."""
-        return bool(self._tasks) or bool(self._intake and not self._intake.done())
 
     def consume(self, engine: Engine, link: ConsumerLink) -> None:
         """Start taking messages, unless that has begun."""
-
-        def begin() -> None:
-            self._intake = engine.main.loop.create_task(self._take_messages(link))
-
         if self._link is None:
             self.engine, self._link = engine, link
-            engine.main.loop.call_soon_threadsafe(begin)
+            engine.take_messages(link.deliver)
 
     def on_apply(
         self,
@@ -94,13 +79,7 @@ class AsyncioPool(BasePool):  # type: ignore[misc]
         """Does nothing: a revoke cancels the session, and that stops its pass."""
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
-        task = self.engine.main.loop.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._ended)
-
-    def _ended(self, task: asyncio.Task[None]) -> None:
-        self._tasks.discard(task)
-        self._slot_freed.set()
+        self.engine.intake.start(work).add_done_callback(lambda task: self._flush_events_soon())
         self._flush_events_soon()
 
     async def _trace_pass(self, traced: Callable[[], None]) -> None:
@@ -108,33 +87,6 @@ class AsyncioPool(BasePool):  # type: ignore[misc]
         awaited = tracer.switch()
         while not tracer.dead:
             awaited = tracer.switch(await awaited)
-
-    async def _take_messages(self, link: ConsumerLink) -> None:
-        engine, more = self.engine, True
-        await asyncio.wait([asyncio.wrap_future(engine.kept)], timeout=5)
-        while not engine.stopping:
-            room, queues = min(self.limit - len(self._tasks), MOST_PER_TAKE), engine.queues()
-            if room <= 0 or not queues or not engine.passes.services.quarantine.open.is_set():
-                await self._a_change()
-                continue
-            try:
-                intake = engine.store.intake
-                messages = await (intake.take(queues, room) if more else intake.wait(queues))
-            except Exception:
-                log.exception("Could not take messages from the queue.")
-                await asyncio.sleep(1)
-                continue
-            more = bool(messages)
-            for message in messages:
-                link.deliver(message)
-            if messages:
-                self._flush_events_soon()
-
-    async def _a_change(self) -> None:
-        self._slot_freed.clear()
-        timer = self.engine.main.loop.call_later(0.2, self._slot_freed.set)
-        await self._slot_freed.wait()
-        timer.cancel()
 
     def _flush_events_soon(self) -> None:
         def flush() -> None:

@@ -155,14 +155,19 @@ class Supervisor:
         try:
             _wait(processes, self._drain + 10)
         except KeyboardInterrupt:
-            for process in processes:
-                process.send_signal(signal.SIGQUIT)
+            self.hurry()
             _wait(processes, 8)
         finally:
             for process in processes:
                 process.kill()
                 process.wait()
                 _close(process)
+
+    def hurry(self) -> None:
+        """Have the processes hand their passes back at once."""
+        for child in self._children:
+            if child.process:
+                child.process.send_signal(signal.SIGQUIT)
 
     def _start(self) -> _Process:
         standby, self._standby = self._standby, None

@@ -62,7 +62,7 @@ def submit(
 ) -> int:
     """Hand FILE to the workers, and return. Submitted again, only what a change touches runs."""
     from redraft.builtin.jobs import BUILT_IN
-    from redraft.cli.output import batch as progress
+    from redraft.cli.output import batch as output
     from redraft.cli.output.batch import report_sample
     from redraft.reports.progress import say_submitted
 
@@ -92,7 +92,7 @@ def submit(
             f"warning: no running worker knows the job '{job}'. Start one: redraft worker", err=True
         )
     if terms.get("sample"):
-        progress.follow(client, made)
+        output.wait_for_batch(loading.load_settings(), made.name)
         return report_sample(made, None, "submit it again.", as_json=as_json)
     say_json(made.status()) if as_json else say(made.name)
     return 0
@@ -142,11 +142,11 @@ def status(name: str, as_json: bool) -> None:
 @options.as_json
 def wait(name: str, timeout: float | None, as_json: bool) -> int:
     """Wait until a batch ends or pauses. Exits 0 if every row ended passed or exhausted."""
-    from redraft.cli.output import batch as progress
+    from redraft.cli.output import batch as output
 
-    client = loading.connect()
-    _say_status(ended := progress.follow(client, client.batch(name), timeout=timeout), as_json)
-    return progress.exit_code(ended)
+    ended = output.wait_for_batch(loading.load_settings(), name, timeout)
+    _say_status(ended, as_json)
+    return output.exit_code(ended)
 
 
 @batch.command()
@@ -298,7 +298,7 @@ def purge(name: str, force: bool) -> None:
 
 
 def _say_status(status: BatchStatus, as_json: bool) -> None:
-    from redraft.cli.output import batch as progress
+    from redraft.cli.output import batch as output
     from redraft.reports.formatting import words
     from redraft.reports.troubles import of_batch
 
@@ -309,7 +309,7 @@ def _say_status(status: BatchStatus, as_json: bool) -> None:
     say(f"{'state':<21}{state}" + (f" ({status.reason})" if status.reason else ""))
     if status.waiting_for:
         say(f"{'waiting for':<21}{status.waiting_for}")
-    progress.say_summary(status)
+    output.say_summary(status)
     if status.retired:
         say(f"{'retired':<21}{status.retired:,} rows have left the input, and will expire")
     if status.state == "done" and (trouble := of_batch(status)):
@@ -317,7 +317,7 @@ def _say_status(status: BatchStatus, as_json: bool) -> None:
         say(f"{trouble.next_step}\nNext: {trouble.command}", err=True)
     after_a_sample = status.reason == "caller" and not status.paused_by_operator
     resuming = f"run: redraft batch resume {shlex.quote(status.name)}"
-    return progress.say_why_paused(status, "leave out --sample." if after_a_sample else resuming)
+    return output.say_why_paused(status, "leave out --sample." if after_a_sample else resuming)
 
 
 COMMANDS = [batch]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import sys
 from contextlib import suppress
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,12 +15,14 @@ from redraft.cli import files, loading, options
 from redraft.cli.commands import services
 from redraft.cli.help import ManyOptions
 from redraft.cli.output.terminal import one_line, say
-from redraft.core.errors import InvalidInput, NeedsRepair, NotFound, Superseded, Unavailable
+from redraft.core.errors import InvalidInput, NotFound
 from redraft.core.ids import random_id
 from redraft.core.status import Status
 
 if TYPE_CHECKING:
+    from redraft.client.batches import AsyncBatch
     from redraft.client.synchronous import Batch
+    from redraft.core.attempt import Usage
 
 _AGAIN = "run the same command again."
 _PATIENCE_SECONDS = 10
@@ -74,15 +75,15 @@ def run(
     """
     standby = services.standby_worker()
 
-    from redraft.cli.output import batch as progress, batch as report
+    from redraft.cli.output import batch as output
     from redraft.cli.output.batch import report_sample
-    from redraft.client.synchronous import Client
+    from redraft.client.synchronous import Batch, Client, wait_for, wait_to_the_end
     from redraft.core.fleet import PRIVATE_QUEUE
     from redraft.core.validation import MOST_AT_ONCE, RUN_DRAIN_SECONDS, RUN_FIRST_WAVE
     from redraft.files.export import check_target, check_width
     from redraft.llm.request import NO_MODEL
-    from redraft.reports.progress import say_submitted
-    from redraft.worker.local import ANOTHER_RUN, RunLock
+    from redraft.worker.local import LocalRunner
+    from redraft.worker.local_workers import ChildWorker
 
     app, (job, given) = loading.load_app(), files.job_given(job)
     overrides = given.policy
@@ -98,75 +99,62 @@ def run(
     check_width(out, len(rows.columns))
 
     client = click.get_current_context().with_resource(Client(settings=settings))
-    batch, before, terms = client.batch(name or rows.name), None, options.collected("terms")
-    # A queue of its own: a fleet on the same Redis may run other code, or another model.
-    queue, interrupted = PRIVATE_QUEUE + batch.id, False
-    submit = partial(
-        client.submit_batch,
-        recipe,
-        rows,
-        key=key or "id",
-        policy=overrides,
-        queue=queue,
-        first_wave=None if concurrency else RUN_FIRST_WAVE,
-        **terms,
-    )
-    if terms.get("dry_run"):
-        say_submitted(submit(name=f"unused-{random_id(8)}" if no_resume else batch.name).submitted)
-        return 0
-    lock = click.get_current_context().with_resource(RunLock(client.address, batch.id))
-    if not lock.take():
-        say(ANOTHER_RUN, err=True)
-        lock.take(wait=True)
-    with suppress(NotFound):
-        if no_resume:
-            batch.purge(force=True)
-        before = batch.status().usage
-    options.collected("settings").update(
-        concurrency=concurrency or MOST_AT_ONCE, drain_seconds=RUN_DRAIN_SECONDS
-    )
-    worker, is_ours = services.supervisor(1, [queue], log_level, RUN_DRAIN_SECONDS, standby), True
+    batch, terms = client.batch(name or rows.name), options.collected("terms")
+    before: Usage | None = None
+
+    async def prepare(stored: AsyncBatch) -> None:
+        nonlocal before
+        with suppress(NotFound):
+            if no_resume:
+                await stored.purge(force=True)
+            before = (await stored.status()).usage
+
+    options.collected("settings")["concurrency"] = concurrency or MOST_AT_ONCE
+    queues = [PRIVATE_QUEUE + batch.id]
+    supervisor = services.supervisor(1, queues, log_level, RUN_DRAIN_SECONDS, standby)
+    runner = LocalRunner(settings, ChildWorker(supervisor))
     # A person can free some space while the worker holds its paid replies. A cron job cannot.
     patience = math.inf if settings.redis_url or sys.stderr.isatty() else _PATIENCE_SECONDS
+    running = runner.run_batch(
+        recipe,
+        rows,
+        f"unused-{random_id(8)}" if no_resume and terms.get("dry_run") else batch.name,
+        concurrency=concurrency,
+        patience=patience,
+        prepare=prepare,
+        key=key or "id",
+        policy=overrides,
+        **terms,
+    )
+    interrupted = False
     try:
-        batch = submit(name=batch.name)
-        say_submitted(batch.submitted)
-        # The worker starts only now, so that a file which cannot be read to its end costs nothing.
-        progress.follow(client, batch, worker.tend, patience=patience)
-    except (Superseded, NeedsRepair):
-        # Another machine's run must not be paused, and a Redis that cannot save will not be.
-        is_ours = False
-        raise
+        batch = Batch(wait_to_the_end(running, supervisor.hurry))
     except KeyboardInterrupt:
         interrupted = True
-        say("Stopping. Calls in flight get a few seconds to finish.", err=True)
     finally:
-        with suppress(NotFound, Unavailable):
-            if is_ours and not batch.status().settled:
-                batch.pause()
-        worker.stop()
-        if is_ours:
-            batch.move(queue, recipe.queue)
+        wait_for(runner.close())
+    if terms.get("dry_run"):
+        return 130 if interrupted else 0
     if terms.get("sample"):
         return 130 if interrupted else report_sample(batch, concurrency or RUN_FIRST_WAVE, _AGAIN)
     batch.export(out)
     status = batch.status()
     _say_failures(batch)
     _say_exhausted(batch)
-    progress.say_summary(status, before)
+    output.say_summary(status, before)
     say(f"{'results':<21}{out}")
     if recipe.policy.merged(overrides).learns and (ladder := batch.report().ladder):
         say()
-        report.say_ladder(ladder)
+        output.say_ladder(ladder)
     if status.counts[Status.EXHAUSTED] and not status.counts[Status.PASSED]:
         say(
             f"No row has passed. To see which checks fail: redraft batch report {status.id}",
             err=True,
         )
-    progress.say_why_paused(status, _AGAIN)
+    output.say_why_paused(status, _AGAIN)
     if status.reason in ("bad_model", "no_price") and not status.usage.calls:
         return 2
-    return 130 if interrupted else progress.exit_code(status)
+    return 130 if interrupted else output.exit_code(status)
 
 
 def _say_failures(batch: Batch) -> None:

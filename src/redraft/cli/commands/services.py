@@ -22,14 +22,8 @@ if TYPE_CHECKING:
     from redraft.worker.supervisor import Standby, Supervisor
 
 _FLOWER_SETTINGS = Path("config/flower.py")
-_SHARED_MODULES = ("redraft.app", "genai_prices.data")
-_WORKER_MODULES = (
-    "redraft.worker.celery_app",
-    "redraft.worker.celery_app",
-    "redraft.worker.engine",
-    "redraft.llm.direct",
-    "celery.apps.worker",
-)
+_SHARED_MODULES = ("redraft.app", "redraft.worker.local_workers", "genai_prices.data")
+_WORKER_MODULES = ("redraft.llm.direct",)
 
 
 def supervisor(
@@ -120,10 +114,23 @@ def worker(processes: int, queues: tuple[str, ...], log_level: str) -> None:
 @click.argument("queues", nargs=-1)
 def worker_process(log_level: str, queues: tuple[str, ...]) -> None:
     """Run one worker process. Its supervisor starts it with this command."""
-    from redraft.worker.celery_app import work
+    from redraft import telemetry
+    from redraft.core.fleet import PRIVATE_QUEUE
+    from redraft.worker import logs
+    from redraft.worker.supervisor import stop_with_parent
 
     app = loading.load_app()
-    work(app.celery, app.settings, queues, log_level)
+    stop_with_parent()
+    telemetry.configure()  # a missing extra should stop the start, not crash it over and over
+    if len(queues) == 1 and queues[0].startswith(PRIVATE_QUEUE):
+        from redraft.worker.local_workers import serve_alone
+
+        logs.configure(app.settings, log_level)
+        serve_alone(app.jobs, app.settings, queues[0])
+    else:
+        from redraft.worker.celery_app import work
+
+        work(app.celery, app.settings, queues, log_level)
 
 
 @click.command(context_settings={"ignore_unknown_options": True})

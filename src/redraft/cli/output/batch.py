@@ -9,10 +9,12 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from redraft.batches.models import NO_DISK
 from redraft.cli.output.terminal import one_line, say, say_json, table
-from redraft.core.errors import NeedsRepair, Unavailable
+from redraft.client.asynchronous import AsyncClient
+from redraft.client.following import follow
+from redraft.client.synchronous import wait_for
 from redraft.core.result import why_not_passed
+from redraft.core.settings import Settings
 from redraft.core.status import Status
 from redraft.core.text import as_text
 from redraft.ladder.report import LadderReport
@@ -31,51 +33,28 @@ from redraft.reports.formatting import (
     share,
     tokens_and_cost,
 )
-from redraft.reports.progress import Progress
 from redraft.reports.report import Report
 from redraft.review.audit import Audit
 
 if TYPE_CHECKING:
     from redraft.batches.models import BatchStatus
     from redraft.batches.sample import Projection, Range
-    from redraft.client.synchronous import Batch, Client
+    from redraft.client.synchronous import Batch
     from redraft.core.attempt import Usage
 
 _BAR = 30
 
 
-def follow(
-    client: Client,
-    batch: Batch,
-    tend: Callable[[], None] = lambda: None,
-    timeout: float | None = None,
-    patience: float = math.inf,
-) -> BatchStatus:
-    """Show a batch until it settles: a live bar on a terminal, else a plain line now and then.
+def wait_for_batch(settings: Settings, name: str, timeout: float | None = None) -> BatchStatus:
+    """Show a batch until it settles. Raises `TimeoutError`, which says what it waits for."""
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
 
-    Raises `NeedsRepair` once Redis has been unable to save or to start for `patience` seconds.
-    """
-    started = worked = time.monotonic()
-    with Progress() as progress:
-        while True:
-            try:
-                progress.show(status := batch.status())
-                if status.settled:
-                    return status
-                if progress.wants_a_reason:
-                    progress.explain(status, client.overview().workers)
-                problem = status.waiting_for if status.waiting_for == NO_DISK else None
-            except Unavailable as error:
-                progress.say_why(str(error))
-                problem = str(error) if isinstance(error, NeedsRepair) else None
-            if not problem:
-                worked = time.monotonic()
-            elif time.monotonic() - worked > patience:
-                raise NeedsRepair(f"{problem} Then run the same command again.")
-            if timeout is not None and time.monotonic() - started > timeout:
-                return batch.wait(0)
-            tend()
-            time.sleep(0.1)
+    async def wait() -> BatchStatus:
+        async with AsyncClient(settings=settings) as client:
+            batch = client.batch(name)
+            return await follow(client, batch, deadline=deadline) or await batch.wait(0)
+
+    return wait_for(wait())
 
 
 def say_summary(status: BatchStatus, before: Usage | None = None) -> None:

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from redraft.storage.redis.address import Address
 from redraft.storage.redis.fleet import Fleet
-from redraft.storage.redis.intake import Intake
 from redraft.storage.redis.leases import Leases
 from redraft.storage.redis.link import Link
+from redraft.storage.redis.queues import Queues
 from redraft.storage.redis.scripts import Clock, ScriptRunner
 from redraft.storage.redis.sessions import Sessions
 from redraft.storage.redis.watch import Watcher
@@ -47,7 +47,7 @@ class Store:
         self.sessions = Sessions(scripts)
         self.leases = Leases(scripts)
         self.fleet = Fleet(scripts)
-        self.intake = Intake(scripts)
+        self.queues = Queues(scripts)
         self._features: dict[object, Any] = {}
 
     def of(self, feature: Callable[[ScriptRunner], T]) -> T:
@@ -60,5 +60,5 @@ class Store:
     async def close(self) -> None:
         """Close every connection."""
         await self.watcher.close()
-        await self.intake.close()
+        await self.queues.close()
         await self.link.close()

@@ -20,7 +20,7 @@ def pass_of(message: str) -> tuple[str, str, int]:
     return job, session_id, seq
 
 
-class Intake:
+class Queues:
     """Takes Celery's messages from Redis.
 
     A message that is lost after it was taken is sent again by the pump.
