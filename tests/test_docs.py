@@ -10,6 +10,7 @@ from redraft import Policy, Reason, Settings
 from redraft.cli.main import cli
 from redraft.storage.redis.scripts import LUA
 from redraft.testing import Harness
+from scripts import reference as reference_table
 from tests.support.basics import ROOT, python_examples
 from tests.support.surface import surface
 
@@ -66,7 +67,7 @@ def test_the_files_that_the_architecture_names_exist():
     named = re.findall(r"`([\w/]+(?:\.py|\.lua|/))`", (ROOT / "docs/architecture.md").read_text())
     files = [
         f"{path}/" if path.is_dir() else str(path)
-        for top in ("src", "tests")
+        for top in ("src", "tests", "scripts")
         for path in (ROOT / top).rglob("*")
     ]
     assert len(named) > 30
@@ -88,3 +89,9 @@ def test_nothing_public_has_disappeared_and_nothing_new_is_unlisted():
     assert found - listed == set(), (
         "Add these to the list, if they are meant to be public for good."
     )
+
+
+def test_the_reference_has_the_batch_options_as_their_model_does():
+    page = reference_table.PAGE.read_text()
+    assert "| `budget_cost` |" in page
+    assert page == reference_table.updated(page), "Run: python scripts/reference.py"

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Coroutine, Iterator
-from datetime import datetime
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Protocol, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, Unpack, overload
 
 from redraft.builtin.jobs import builtin_jobs
 from redraft.core.errors import InvalidInput
 from redraft.core.fleet import DEFAULT_QUEUE, is_job_file, job_names
-from redraft.core.policy import Overrides, Policy
+from redraft.core.policy import Policy
 from redraft.core.settings import Settings
 from redraft.engine.context import Context
 from redraft.jobs.code_hashes import is_interactive, redefines
@@ -29,28 +28,6 @@ if TYPE_CHECKING:
 InputT = TypeVar("InputT")
 DraftT = TypeVar("DraftT")
 Async = Coroutine[Any, Any, DraftT]
-
-
-class MapOptions(TypedDict, total=False):
-    """The keyword arguments of `App.map`. The first three are its own."""
-
-    concurrency: int | None
-    """Rows at once. By default 16 at first, and then as many as the model takes."""
-    progress: bool
-    timeout: float | None
-    name: str | None
-    key: str | None
-    policy: Overrides | None
-    queue: str | None
-    budget_tokens: int | None
-    budget_cost: float | None
-    renew_budget: bool
-    deadline: datetime | float | None
-    breaker: bool
-    first_wave: int | None
-    recheck: bool
-    dry_run: bool
-    sample: int | None
 
 
 class JobDecorator(Protocol):
@@ -184,13 +161,11 @@ class App:
             job, input, options["policy"] = for_input(job, input, options.get("policy"))
         return await self._runner.run(self._ready(job), input, timeout, options)
 
-    def map(
-        self, job: Job[Any, DraftT] | str, rows: Any, **options: Unpack[MapOptions]
-    ) -> Batch[DraftT]:
+    def map(self, job: Job[Any, DraftT] | str, rows: Any, **options: Any) -> Batch[DraftT]:
         """Run every row in this process, with a progress bar, and give the batch when it has ended.
 
-        `rows` are inputs, a frame, a dataset or a file's path. It takes the options of `submit_batch`.
-        The job may be the path of a job file.
+        `rows` are inputs, a frame, a dataset or a file's path, and the job may be a job file's path.
+        It takes the options of `submit_batch`, and also `concurrency`, `progress` and `timeout`.
         Calling it again resumes the batch, and runs only what a change touches.
         """
         from redraft.client.synchronous import Batch, wait_to_the_end
@@ -201,7 +176,7 @@ class App:
         return Batch(wait_to_the_end(self.amap(job, rows, **options)))
 
     async def amap(
-        self, job: Job[Any, DraftT] | str, rows: Any, **options: Unpack[MapOptions]
+        self, job: Job[Any, DraftT] | str, rows: Any, **options: Any
     ) -> AsyncBatch[DraftT]:
         """`map`, for async code."""
         job, rows = _plain(job, rows, options)
@@ -227,7 +202,7 @@ class App:
         return job
 
 
-def _plain(job: Any, rows: Any, options: MapOptions) -> tuple[Any, Any]:
+def _plain(job: Any, rows: Any, options: dict[str, Any]) -> tuple[Any, Any]:
     """The job and rows that can be read twice. A job file's policy goes into `options`."""
     from redraft.jobs.job_file import for_rows
     from redraft.worker.local import rereadable

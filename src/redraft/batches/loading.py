@@ -69,7 +69,7 @@ class Loader:
 
             rows, policy = job_file.for_rows(job, rows, options.policy)
             job = BUILT_IN["generate"]
-            options = options.model_copy(update={"policy": BatchOptions.of(policy=policy).policy})
+            options = options.model_copy(update={"policy": policy})
         self.rows = rows = as_table(rows)
         """What to `take`."""
         if isinstance(rows, str | bytes | Mapping):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Literal
 from pydantic import Field, computed_field
 
 from redraft.batches.options import Terms
-from redraft.core.attempt import NANO, Usage
+from redraft.core.attempt import NANO, Usage, cap_in_nanos
 from redraft.core.ids import derived_id
 from redraft.core.policy import Money, Tokens
 from redraft.core.progress import Funds
@@ -196,7 +196,7 @@ def funds_of(fields: Mapping[str, str], terms: Terms | None = None) -> Funds:
         counted = 0 if terms and terms.renew_budget else int(fields.get(f"spent_{unit}", 0))
         return cap and cap + ever - counted
 
-    tokens, cost = (terms.budget_tokens, terms.budget_nanos) if terms else (None, None)
+    tokens, cost = (terms.budget_tokens, cap_in_nanos(terms.budget_cost)) if terms else (None, None)
     return Funds(
         funds("tokens", ("input_tokens", "output_tokens"), tokens), funds("cost", ("cost",), cost)
     )

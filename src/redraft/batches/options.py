@@ -1,16 +1,20 @@
-"""A batch's options."""
+"""A batch's options. Each is declared here once.
+
+From these models come the client's arguments, the flags, the HTTP bodies, the fields of a schedule,
+and the table in docs/reference.md, which `python scripts/reference.py` writes.
+"""
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from datetime import datetime
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
-from pydantic import ConfigDict, Field, ValidationError
+from pydantic import ConfigDict, Field, PlainValidator, ValidationError
 
-from redraft.core.attempt import cap_in_nanos
 from redraft.core.errors import InvalidInput, explain
-from redraft.core.policy import Money, Policy, Seconds, Tokens, check_overrides
+from redraft.core.policy import Money, Overrides, Policy, Seconds, Tokens, check_overrides
 from redraft.core.validation import (
     MAX_SAMPLE,
     Frozen,
@@ -21,73 +25,109 @@ from redraft.core.validation import (
     check_seconds,
 )
 
-
-def _deadline(given: Any) -> Any:
-    """Seconds that are out of range must not be read as a time instead."""
-    return (
-        given if given is None or isinstance(given, datetime) else check_seconds(given, "deadline")
-    )
+F = TypeVar("F", bound=Callable[..., Any])
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
-_ARGUMENT_CHECKS: dict[str, Callable[[Any], Any]] = {
-    "deadline": _deadline,
-    "renew_budget": bool,
-    "breaker": bool,
-    "recheck": bool,
-    "dry_run": bool,
-    "name": lambda name: check_key(name, "batch name") if name else None,
-    "key": lambda key: key or None,
-    "queue": lambda queue: check_name(queue, "queue name") if queue else None,
-    "policy": check_overrides,
-}
+def _fields_set(policy: Any) -> dict[str, Any]:
+    return Policy.model_validate(policy or {}).model_dump(mode="json", exclude_unset=True)
 
 
-class Terms(Frozen):
+_GivenPolicy = Annotated[
+    Overrides | None, PlainValidator(_fields_set, json_schema_input_type=Policy | None)
+]
+
+
+class Limits(Frozen):
     """The budget and the deadline that a batch runs under. None leaves one as it is."""
 
     model_config = ConfigDict(extra="forbid")
 
-    budget_tokens: Tokens | None = None
-    budget_cost: Money | None = None
-    renew_budget: bool = False
-    """Count the budget from zero again."""
-    deadline: Seconds | datetime | None = Field(None, union_mode="left_to_right")
-    """Seconds from now, or a time."""
-
-    @property
-    def budget_nanos(self) -> int | None:
-        """`budget_cost` in the unit that is stored."""
-        return cap_in_nanos(self.budget_cost)
+    budget_tokens: Tokens | None = Field(default=None, description="A hard cap on its tokens.")
+    budget_cost: Money | None = Field(default=None, description="A hard cap in US dollars.")
+    deadline: Seconds | datetime | None = Field(
+        default=None,
+        union_mode="left_to_right",
+        description="When to end the open rows: at a time, or after seconds. A flag also takes 6h.",
+    )
 
     @classmethod
     def of(cls, **given: Any) -> Self:
         """From a caller's arguments. A bad value raises `InvalidInput`."""
         if unknown := given.keys() - cls.model_fields.keys():
             raise TypeError(f"Unexpected keyword argument {min(unknown)!r}.")
-        for name, check in _ARGUMENT_CHECKS.items():
-            if name in given:
-                given[name] = check(given[name])
+        for name, value in list(given.items()):
+            if cls.model_fields[name].annotation is bool:
+                given[name] = bool(value)
+            elif value is None or (value == "" and name in ("name", "key", "queue")):
+                given[name] = None
+            elif name == "deadline" and not isinstance(value, datetime):
+                check_seconds(value, "deadline")  # too many seconds must not be read as a time
+            elif name == "name":
+                check_key(value, "batch name")
+            elif name == "queue":
+                check_name(value, "queue name")
+            elif name == "policy":
+                check_overrides(value)
         try:
             return cls(**given)
         except ValidationError as error:
             raise InvalidInput(f"An option of the batch is not valid: {explain(error)}.") from None
 
 
-class BatchOptions(Terms):
+class Terms(Limits):
+    """What a resume or a reprocess can change."""
+
+    renew_budget: bool = Field(default=False, description="Count the budget from zero again.")
+
+
+class StandingOptions(Limits):
+    """What a schedule takes too. A new option belongs here, unless it is about one submit only."""
+
+    key: Key | None = Field(default="id", description="The column that identifies a row.")
+    policy: _GivenPolicy = Field(default=None, description="Fields to lay over the job's policy.")
+    queue: Name | None = Field(default=None, description="The workers' queue, if not the job's.")
+    breaker: bool = Field(
+        default=True, description="Pause if the early rows mostly fail, or none passes."
+    )
+
+
+class BatchOptions(StandingOptions, Terms):
     """Everything that a submit says of a batch, besides its job and its rows."""
 
-    name: Key | None = None
-    key: Key | None = "id"
-    """The field that identifies a row."""
-    policy: Policy | None = None
-    """Only the fields that were set count. They are laid over the job's own policy."""
-    queue: Name | None = None
-    breaker: bool = True
-    first_wave: Annotated[int, Field(ge=1, le=10**6)] | None = None
-    """The rows that run before any has been answered. Each answer then lets two more run at once."""
-    recheck: bool = False
-    """Score every stored draft again, as after a change to a scorer's code."""
-    dry_run: bool = False
-    """Only say what the submit would do."""
-    sample: Annotated[int, Field(ge=1, le=MAX_SAMPLE)] | None = None
-    """Run only this many rows, picked at random from those that have work to do."""
+    name: Key | None = Field(default=None, description="The batch's name, if not the file's path.")
+    first_wave: Annotated[int, Field(ge=1, le=10**6)] | None = Field(
+        default=None, description="How many rows run before any is answered."
+    )
+    recheck: bool = Field(default=False, description="Run every scorer again on the stored drafts.")
+    dry_run: bool = Field(
+        default=False, description="Say what would run and what it would cost, and stop."
+    )
+    sample: Annotated[int, Field(ge=1, le=MAX_SAMPLE)] | None = Field(
+        default=None,
+        description="Run only this many random rows, and project the whole. They count towards it.",
+    )
+
+
+def takes_fields_of(model: type[Limits]) -> Callable[[F], F]:
+    """A decorator with which `help` shows the model's fields in place of a method's `**options`."""
+
+    def decorate(method: F) -> F:
+        signature = inspect.signature(method)
+        *own, _ = signature.parameters.values()
+        fields = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default)
+            for name, field in model.model_fields.items()
+        ]
+        vars(method)["__signature__"] = signature.replace(parameters=[*own, *fields])
+        return method
+
+    return decorate
+
+
+def typed_by(
+    model: Callable[P, Limits],
+) -> Callable[[Callable[..., T]], Callable[Concatenate[Any, Any, Any, P], T]]:
+    """Shows type checkers the same, for a method of a job and its rows."""
+    return lambda method: cast(Any, method)

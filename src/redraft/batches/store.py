@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from redraft.batches.models import BatchStatus, batch_status, funds_of
 from redraft.batches.options import BatchOptions, Terms
 from redraft.batches.sample import Sample
+from redraft.core.attempt import cap_in_nanos
 from redraft.core.change import Change, Update
 from redraft.core.errors import Conflict, NotFound, Superseded, Unavailable
 from redraft.core.ids import random_id
@@ -30,7 +31,7 @@ def _terms_arguments(terms: Terms) -> dict[str, Argument]:
     within = None if isinstance(terms.deadline, datetime) else terms.deadline
     return {
         "max_tokens": terms.budget_tokens,
-        "max_cost": terms.budget_nanos,
+        "max_cost": cap_in_nanos(terms.budget_cost),
         "deadline_at": milliseconds(at),
         "deadline_in": milliseconds(within),
         "renew_budget": terms.renew_budget,

@@ -41,26 +41,41 @@ Terms = Annotated[
 
 
 class CheckSpec(Frozen):
-    """The fields of `Checks`, which a producer can validate without loading any job code."""
+    """The fields of `Checks`, which a producer can validate without loading any job code.
+
+    A field with a description is also a flag.
+    """
 
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
-    contains: Terms = Field(default_factory=list)
-    excludes: Terms = Field(default_factory=list)
-    min_words: Size | None = None
-    max_words: Size | None = None
-    regex: Annotated[str, AfterValidator(check_pattern)] | None = None
+    contains: Terms = Field(
+        default_factory=list, description="Terms that must occur. A flag may use {column}."
+    )
+    excludes: Terms = Field(default_factory=list, description="Terms that must not occur.")
+    min_words: Size | None = Field(default=None, description="The fewest words.")
+    max_words: Size | None = Field(default=None, description="The most words.")
+    regex: Annotated[str, AfterValidator(check_pattern)] | None = Field(
+        default=None, description="A pattern that must match."
+    )
     json_schema: (
         Annotated[dict[str, Any], BeforeValidator(as_object), AfterValidator(check_schema)] | None
-    ) = None
-    rubric: str | None = None
-    requirements: str | list[str] | None = None
-    min_chars: Size | None = None
-    max_chars: Size | None = None
-    items: Size | None = None
-    numbers_from: str | None = None
+    ) = Field(default=None, description="A schema that the draft must fit.")
+    rubric: str | None = Field(default=None, description="What a judge model should look for.")
+    requirements: str | list[str] | None = Field(
+        default=None, description="What a judge model should hold the draft to."
+    )
+    min_chars: Size | None = Field(default=None, description="The fewest characters.")
+    max_chars: Size | None = Field(default=None, description="The most characters.")
+    items: Size | None = Field(default=None, description="The length of the list to write.")
+    numbers_from: str | None = Field(
+        default=None,
+        description="A text with every number that the draft may use, such as '{specs}'.",
+    )
     fields: Annotated[dict[Term, CheckSpec], Field(max_length=200)] = Field(default_factory=dict)
-    guards: bool = False
+    guards: bool = Field(
+        default=False,
+        description="Turn away refusals and recitals, and remove chatter. On for generate.",
+    )
 
     @model_validator(mode="after")
     def _can_be_met(self) -> Self:

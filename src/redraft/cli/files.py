@@ -17,13 +17,9 @@ if TYPE_CHECKING:
 
 def checks() -> dict[str, Any]:
     """The checks that the flags give for every row."""
-    from redraft.checks.spec import TERMS, valid_checks
-    from redraft.core.text import as_list
+    from redraft.checks.spec import valid_checks
 
-    given = dict(options.collected("checks"))
-    for name in given.keys() & {*TERMS}:
-        given[name] = [term for terms in given[name] for term in as_list(terms)]
-    return valid_checks(given)
+    return valid_checks(options.collected("checks"))
 
 
 def reading() -> dict[str, Any]:
@@ -44,9 +40,7 @@ def job_given(job: str) -> tuple[str, JobFile]:
     return name, file.under(reading().get("prompt"), checks(), options.policy_overrides(), images)
 
 
-def rows_of(
-    file: str, name: str, job: Job[Any, Any] | None, given: JobFile, key: str | None
-) -> Table:
+def rows_of(file: str, name: str, job: Job[Any, Any] | None, given: JobFile) -> Table:
     """The file's rows, with the given prompt and checks. Flags that the job ignores are refused."""
     from redraft.jobs.inputs import ignored_fields, required_fields
 
@@ -60,7 +54,9 @@ def rows_of(
         )
     needed = (required_fields(job.input_type) if job else set()) - {*filled}
     reading = {name: each for name, each in options.collected("file").items() if name != "prompt"}
-    return given.rows(file, name, require=needed | ({key} if key else set()), **reading)
+    if key := options.collected("terms").get("key"):
+        needed.add(key)
+    return given.rows(file, name, require=needed, **reading)
 
 
 def check_models(settings: Settings, overrides: Mapping[str, Any]) -> None:

@@ -1,8 +1,11 @@
-"""Sorts the entries of a long `--help` into sections, with the common ones first."""
+"""The classes of commands with a long `--help`, which they sort into sections."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pkgutil import resolve_name
+from typing import Any
 
 import click
 
@@ -15,12 +18,11 @@ _COMMANDS = {
 _OPTIONS = {
     "Common options": "--job --prompt --file --cron --timezone --model --out --budget-cost "
     "--sample --dry-run --review-below",
-    "Checks": "--contains --excludes --min-words --max-words --min-chars --max-chars --items "
-    "--numbers-from --regex --json-schema --rubric --requirements --guards --tell-checks",
+    "Checks": "--tell-checks",
     "Attempts": "--max-attempts --threshold --feedback --backoff --auto-retry --keep-drafts "
     "--keep-calls --policy",
     "Models": "--base-url --judge-model --models --ladder --fallback --max-output-tokens",
-    "Spending": "--delivery --budget-tokens --renew-budget --max-cost-per-pass --deadline --no-breaker",
+    "Spending": "--delivery --budget-tokens --renew-budget --max-cost-per-pass --deadline --breaker",
     "Reading the file": "--key --sheet --delimiter --encoding --image",
     "Running it again": "--name --recheck --no-resume",
 }
@@ -37,13 +39,31 @@ class Commands(click.Group):
 
 
 class ManyOptions(click.Command):
-    """A command with too many options for one list."""
+    """A command with flags that come from `models`, and too many for one list."""
+
+    def __init__(self, *arguments: Any, models: Sequence[tuple[str, str]], **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._own = vars(self).pop("params")
+        self._models = models
+
+    @cached_property
+    def params(self) -> list[click.Parameter]:  # type: ignore[override]
+        """Made when the command is used, so that `redraft --help` need not import pydantic."""
+        return [*self._own, *(flag for flags in self._generated.values() for flag in flags)]
+
+    @cached_property
+    def _generated(self) -> dict[str, list[click.Option]]:
+        from redraft.cli.model_flags import flags_of
+
+        return {group: flags_of(resolve_name(model), group) for model, group in self._models}
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         """Write the options in sections."""
         options = (each for each in self.get_params(ctx) if isinstance(each, click.Option))
         rows = {each.opts[0]: row for each in options if (row := each.get_help_record(ctx))}
-        _write(formatter, rows, _OPTIONS, "Other options")
+        checks = [flag.opts[0] for flag in self._generated.get("checks", ())]
+        sections = _OPTIONS | {"Checks": " ".join([*checks, _OPTIONS["Checks"]])}
+        _write(formatter, rows, sections, "Other options")
 
 
 def _write(

@@ -13,9 +13,18 @@ from typing import Any, TypeVar
 
 import click
 
+from redraft.core.text import as_list
+
 F = TypeVar("F", bound=Callable[..., Any])
 LEVELS = click.Choice(["debug", "info", "warning", "error"])
 INHERITED_FLAGS = "_REDRAFT_FLAGS"
+LIST = "A,B,..."
+# The models that `ManyOptions` makes flags of, each with the group that its flags go into.
+POLICY = ("redraft.core.policy:Policy", "policy")
+CHECKS = ("redraft.checks.spec:CheckSpec", "checks")
+TERMS = ("redraft.batches.options:Terms", "terms")
+STANDING_OPTIONS = ("redraft.batches.options:StandingOptions", "terms")
+BATCH_OPTIONS = ("redraft.batches.options:BatchOptions", "terms")
 
 
 class Json(click.ParamType[Any]):
@@ -85,14 +94,21 @@ def collected(group: str) -> dict[str, Any]:
     return flags
 
 
-def flag(group: str, *names: str, **options: Any) -> Callable[[F], F]:
-    """An option that goes into `collected(group)`, not into the command's arguments."""
+def collector(group: str) -> Callable[..., None]:
+    """The callback of an option that goes into `collected(group)`."""
 
     def collect(ctx: click.Context, parameter: click.Parameter, value: Any) -> None:
+        if parameter.metavar == LIST:
+            value = tuple(item for given in value for item in as_list(given))
         if value is not None and value != ():
             ctx.meta.setdefault(group, {})[parameter.name] = value
 
-    return click.option(*names, expose_value=False, callback=collect, **options)
+    return collect
+
+
+def flag(group: str, *names: str, **options: Any) -> Callable[[F], F]:
+    """An option that goes into `collected(group)`, not into the command's arguments."""
+    return click.option(*names, expose_value=False, callback=collector(group), **options)
 
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -125,135 +141,9 @@ models = together(
         help="The output limit of each call, thinking included.  [default: 2048, raised if need be]",
     ),
 )
-policy = together(
-    flag(
-        "policy",
-        "--models",
-        "pool",
-        multiple=True,
-        metavar="NAMES",
-        help="The models for attempt 1, 2 and so on, or the pool for --ladder learned. Comma-separated.",
-    ),
-    flag(
-        "policy",
-        "--ladder",
-        type=click.Choice(["fixed", "learned"]),
-        help="Try --models in their order, or learn which to try when.",
-    ),
-    flag(
-        "policy",
-        "--max-cost-per-pass",
-        type=float,
-        help="Give a row up when one more passed row would cost more US dollars than this.",
-    ),
-    flag(
-        "policy",
-        "--delivery",
-        type=click.Choice(["now", "flex", "batch"]),
-        help="flex and batch cost half. flex takes minutes, and batch up to a day for each round.",
-    ),
-    flag(
-        "policy",
-        "--threshold",
-        type=float,
-        help="The score from 0 to 1 that passes.  [default: 0.8]",
-    ),
-    flag("policy", "--max-attempts", type=int, help="The most drafts to try.  [default: 3]"),
-    flag(
-        "policy",
-        "--backoff",
-        type=Duration(),
-        metavar="SECONDS",
-        help="The first wait between attempts.  [default: 1]",
-    ),
-    flag(
-        "policy",
-        "--feedback",
-        type=click.Choice(["hint", "chat", "none", "learned"]),
-        help="How a retry is told what was wrong.  [default: hint]",
-    ),
-    flag(
-        "policy",
-        "--review-below",
-        type=float,
-        help="Send a row to the inbox if its best score ends under this.",
-    ),
-    flag(
-        "policy",
-        "--keep-drafts",
-        flag_value=True,
-        default=None,
-        help="Keep every draft, not only the best.",
-    ),
-    flag(
-        "policy",
-        "--keep-calls/--no-keep-calls",
-        default=None,
-        help="Keep every request and reply, and every draft.",
-    ),
-    flag(
-        "policy",
-        "--auto-retry/--no-auto-retry",
-        default=None,
-        help="Turn it off to start each further attempt yourself.",
-    ),
-    flag(
-        "policy",
-        "--tell-checks/--no-tell-checks",
-        default=None,
-        help="State the checks in the first request. Turn it off if they are an answer key.",
-    ),
-    flag(
-        "policy",
-        "--fallback",
-        multiple=True,
-        metavar="NAMES",
-        help="Models to call during an outage, in this order. Comma-separated.",
-    ),
-    flag("policy", "--policy", type=Json(), help="Any other fields of the policy."),
-)
+policy = flag("policy", "--policy", type=Json(), help="Any other fields of the policy.")
 fleet_model = flag(
-    "policy", "--model", "models", multiple=True, metavar="NAME", help="Repeat it for a ladder."
-)
-terms = together(
-    flag("terms", "--budget-tokens", type=int, help="A hard cap on the batch's tokens."),
-    flag("terms", "--budget-cost", type=float, help="A hard cap in US dollars."),
-    flag(
-        "terms",
-        "--deadline",
-        type=Deadline(),
-        help="When to end the open rows, such as 6h or 2030-01-31T06:00.",
-    ),
-)
-renew = flag(
-    "terms",
-    "--renew-budget",
-    flag_value=True,
-    default=None,
-    help="Count the budget from zero again.",
-)
-rerun = together(
-    flag(
-        "terms",
-        "--recheck",
-        flag_value=True,
-        default=None,
-        help="Run every scorer again on the stored drafts.",
-    ),
-    flag(
-        "terms",
-        "--dry-run",
-        flag_value=True,
-        default=None,
-        help="Say what would run and what it would cost, and stop.",
-    ),
-    flag(
-        "terms",
-        "--sample",
-        type=int,
-        metavar="N",
-        help="Run N random rows, show them, and project the whole file. They count towards the full run.",
-    ),
+    "policy", "--model", multiple=True, metavar="NAME", help="Repeat it for a ladder."
 )
 reading = together(
     flag("file", "--sheet", help="The sheet of an .xlsx file."),
@@ -278,59 +168,11 @@ rows = together(
         show_default=True,
         help="The job to run on each row: a name, or a job file such as listing.toml.",
     ),
-    click.option(
-        "--key", metavar="COLUMN", help="The column that identifies a row.  [default: id]"
-    ),
     flag(
         "file",
         "--prompt",
         metavar="TEMPLATE",
         help="The prompt for each row, such as 'Describe {name}', or @FILE.",
-    ),
-    flag(
-        "checks",
-        "--contains",
-        multiple=True,
-        metavar="TERMS",
-        help="Terms that must occur. Comma-separated; may use {column}.",
-    ),
-    flag(
-        "checks",
-        "--excludes",
-        multiple=True,
-        metavar="TERMS",
-        help="Terms that must not occur. Comma-separated; may use {column}.",
-    ),
-    flag("checks", "--min-words", type=int, help="The fewest words."),
-    flag("checks", "--max-words", type=int, help="The most words."),
-    flag("checks", "--min-chars", type=int, help="The fewest characters."),
-    flag("checks", "--max-chars", type=int, help="The most characters."),
-    flag("checks", "--items", type=int, help="The draft must be a list of this many items."),
-    flag(
-        "checks",
-        "--numbers-from",
-        metavar="TEMPLATE",
-        help="Each number in the draft must occur here, such as in '{specs}'.",
-    ),
-    flag(
-        "checks",
-        "--guards/--no-guards",
-        default=None,
-        help="Turn away refusals and recitals, and remove chatter.  [default: on for generate]",
-    ),
-    flag("checks", "--regex", help="A pattern that must match."),
-    flag(
-        "checks", "--json-schema", type=Json(), help="A schema that the draft must fit, or @FILE."
-    ),
-    flag("checks", "--rubric", help="What a judge model should look for."),
-    flag("checks", "--requirements", help="What a judge model should hold the draft to."),
-    flag(
-        "terms",
-        "--no-breaker",
-        "breaker",
-        flag_value=False,
-        default=None,
-        help="Go on even if the early rows mostly fail, or none passes.",
     ),
     reading,
 )
@@ -348,12 +190,10 @@ def policy_overrides() -> dict[str, Any]:
 
     flags = dict(collected("policy"))
     others = check_overrides(flags.pop("policy", None))
-    for name in flags.keys() & {"pool", "fallback"}:
-        flags[name] = [each.strip() for names in flags[name] for each in names.split(",")]
-    if "pool" in flags:
+    if "model" in flags:
         if "models" in flags:
             raise click.UsageError("Give the models with --models or with --model, not with both.")
-        flags["models"] = flags.pop("pool")
+        flags["models"] = flags.pop("model")
     if "backoff" in flags:
         flags["backoff"] = others.get("backoff", {}) | {"initial": flags["backoff"]}
     return check_overrides(others | flags)

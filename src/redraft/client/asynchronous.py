@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import AsyncIterable, AsyncIterator, Iterable
-from datetime import datetime
 from typing import TYPE_CHECKING, Any, Generic, Self, Unpack, overload
 
 from redraft.batches import loading
 from redraft.batches.models import BatchStatus
-from redraft.batches.options import BatchOptions
+from redraft.batches.options import BatchOptions, takes_fields_of, typed_by
 from redraft.batches.store import BatchStore
 from redraft.client import searching
 from redraft.client.batches import AsyncBatch
@@ -312,51 +311,20 @@ class AsyncClient(AsyncPeople):
         """Run a plan again from its first step."""
         return await self._amend(id, amendments.move, Move(kind="restart"))
 
+    @typed_by(BatchOptions)
+    @takes_fields_of(BatchOptions)
     async def submit_batch(
-        self,
-        job: AnyJob,
-        rows: Iterable[Any] | AsyncIterable[Any],
-        *,
-        name: str | None = None,
-        key: str | None = "id",
-        policy: Overrides | None = None,
-        queue: str | None = None,
-        budget_tokens: int | None = None,
-        budget_cost: float | None = None,
-        renew_budget: bool = False,
-        deadline: datetime | float | None = None,
-        breaker: bool = True,
-        first_wave: int | None = None,
-        recheck: bool = False,
-        dry_run: bool = False,
-        sample: int | None = None,
+        self, job: AnyJob, rows: Iterable[Any] | AsyncIterable[Any], **options: Any
     ) -> AsyncBatch:
         """Submit inputs, or a frame's rows, as one batch. Under the same `name` again, only changes run.
 
-        `key` is the field that identifies a row; a row without it goes by its content. A budget
-        covers the batch's whole life, unless `renew_budget` starts its count again. `deadline` is
-        a time, or seconds from now. `first_wave` rows run before any is answered, and more after.
-
-        The handle's `submitted` says what will run and about what it costs; a `dry_run` stops there.
-        `sample` runs only that many rows, for `Batch.projection`. `recheck` runs every scorer again
-        on the stored drafts.
+        A row without a `key` goes by its content. A budget covers the batch's whole life, unless it
+        is renewed. The handle's `submitted` says what will run, and about what it costs.
+        docs/reference.md explains each option.
         """
-        options = BatchOptions.of(
-            name=name,
-            key=key,
-            policy=policy,
-            queue=queue,
-            budget_tokens=budget_tokens,
-            budget_cost=budget_cost,
-            renew_budget=renew_budget,
-            deadline=deadline,
-            breaker=breaker,
-            first_wave=first_wave,
-            recheck=recheck,
-            dry_run=dry_run,
-            sample=sample,
+        name, submitted = await loading.load(
+            self._connection, job, rows, BatchOptions.of(**options)
         )
-        name, submitted = await loading.load(self._connection, job, rows, options)
         return AsyncBatch(self._connection, name, submitted)
 
     def batch(self, name: str) -> AsyncBatch:

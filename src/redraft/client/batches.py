@@ -8,12 +8,11 @@ import random
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
 from contextlib import suppress
-from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from redraft.batches.models import BatchStatus, Submitted, batch_id
-from redraft.batches.options import Terms
+from redraft.batches.options import Terms, takes_fields_of
 from redraft.batches.store import BatchStore
 from redraft.core import amendments
 from redraft.core.change import Change
@@ -88,26 +87,14 @@ class AsyncBatch(Generic[DraftT]):
         await self._connection.store.of(BatchStore).pause(self.id)
         return await self.status()
 
-    async def resume(
-        self,
-        *,
-        budget_tokens: int | None = None,
-        budget_cost: float | None = None,
-        renew_budget: bool = False,
-        deadline: datetime | float | None = None,
-    ) -> BatchStatus:
+    @takes_fields_of(Terms)
+    async def resume(self, /, **terms: Any) -> BatchStatus:
         """Go on, under new caps if given.
 
         After the breaker, failed rows get the attempts that they have left. So do the rows that a
         learned ladder gave up on, if the budget is raised.
         """
-        new_terms = Terms.of(
-            budget_tokens=budget_tokens,
-            budget_cost=budget_cost,
-            deadline=deadline,
-            renew_budget=renew_budget,
-        )
-
+        new_terms = Terms.of(**terms)
         if (await self.status()).reason in FAULTS_OF_A_BATCH:
             await self._rows.amend(amendments.try_again)
         batches = self._connection.store.of(BatchStore)
@@ -121,19 +108,18 @@ class AsyncBatch(Generic[DraftT]):
         await self._connection.store.of(BatchStore).cancel(self.id)
         return await self.status()
 
+    @takes_fields_of(Terms)
     async def reprocess(
         self,
+        /,
         *,
         status: Collection[Status | str] | str | None = None,
         below: float | None = None,
         policy: Overrides | None = None,
         model: str | None = None,
-        budget_tokens: int | None = None,
-        budget_cost: float | None = None,
-        renew_budget: bool = False,
-        deadline: datetime | float | None = None,
         session_ids: Collection[str] | None = None,
         keep_paused: bool = False,
+        **terms: Any,
     ) -> int:
         """Give finished rows another round, and say how many. An earlier, better draft stays best.
 
@@ -150,12 +136,7 @@ class AsyncBatch(Generic[DraftT]):
         overrides = check_overrides(policy) | (
             check_overrides({"models": [model]}) if model else {}
         )
-        new_terms = Terms.of(
-            budget_tokens=budget_tokens,
-            budget_cost=budget_cost,
-            deadline=deadline,
-            renew_budget=renew_budget,
-        )
+        new_terms = Terms.of(**terms)
 
         def reopened(record: Record) -> Change | None:
             return amendments.reopen(record, overrides) if wanted.takes(record) else None

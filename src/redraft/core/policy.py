@@ -63,34 +63,58 @@ class Plateau(_Options):
 
 
 class Policy(_Options):
-    """When a session passes, retries, pauses or stops. Times are seconds."""
+    """When a session passes, retries, pauses or stops. Times are seconds.
 
-    threshold: Share = 0.8
-    max_attempts: Count = 3
-    backoff: Backoff = Field(default_factory=Backoff)
+    A field with a description is also a flag.
+    """
+
+    threshold: Share = Field(default=0.8, description="The score from 0 to 1 that passes.")
+    max_attempts: Count = Field(default=3, description="The most drafts to try.")
+    backoff: Backoff = Field(
+        default_factory=Backoff, description="The first wait between attempts."
+    )
     timeout: Span = _USUAL_TIMEOUT
     max_errors: Count = 5
     max_crashes: Count = 3
-    feedback: Literal["hint", "chat", "none", "learned"] = "hint"
-    keep_drafts: bool = False
+    feedback: Literal["hint", "chat", "none", "learned"] = Field(
+        default="hint", description="How a retry is told what was wrong."
+    )
+    keep_drafts: bool = Field(default=False, description="Keep every draft, not only the best.")
     relax: Relax | None = None
     plateau: Plateau | None = None
-    review_below: Share | None = None
+    review_below: Share | None = Field(
+        default=None, description="Send a row to the inbox if its best score ends under this."
+    )
     candidates: Annotated[int, Field(ge=1, le=MAX_CANDIDATES)] = 1
-    models: ModelNames = ()
+    models: ModelNames = Field(
+        default=(), description="The models for attempt 1, 2 and so on, or a pool to learn from."
+    )
     max_tokens: Tokens | None = None
     max_cost: Money | None = None
     stale_after: Span = 3600
     max_age: Span = 86400
     auto_advance: bool = True
     max_steps: Count | None = None
-    tell_checks: bool = True
-    fallback: ModelNames = ()
-    ladder: Literal["fixed", "learned"] = "fixed"
-    max_cost_per_pass: Money | None = None
-    delivery: Literal["now", "flex", "batch"] = "now"
-    keep_calls: bool = False
-    auto_retry: bool = True
+    tell_checks: bool = Field(
+        default=True, description="State the checks to the model. Turn it off for an answer key."
+    )
+    fallback: ModelNames = Field(
+        default=(), description="Models to call during an outage, in this order."
+    )
+    ladder: Literal["fixed", "learned"] = Field(
+        default="fixed", description="Try the models in their order, or learn which to try when."
+    )
+    max_cost_per_pass: Money | None = Field(
+        default=None, description="Give a row up if its passing would cost more US dollars."
+    )
+    delivery: Literal["now", "flex", "batch"] = Field(
+        default="now",
+        description="flex and batch cost half. flex takes minutes, and batch up to a day a round.",
+    )
+    keep_calls: bool = Field(default=False, description="Keep every request, reply and draft.")
+    auto_retry: bool = Field(
+        default=True, description="Turn it off to start each further attempt yourself."
+    )
 
     @property
     def time_limit(self) -> float:

@@ -9,14 +9,14 @@ from typing import Any, Literal, Self
 from zoneinfo import ZoneInfo
 
 from cronsim import CronSim, CronSimError
-from pydantic import ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import Field, ValidationError, field_validator, model_validator
 
 from redraft.batches.models import BatchStanding, standing_at_end
-from redraft.batches.options import BatchOptions
+from redraft.batches.options import StandingOptions
 from redraft.checks.spec import valid_checks
 from redraft.core.errors import InvalidInput, explain
 from redraft.core.fleet import INTERNAL_JOB, is_job_file
-from redraft.core.policy import Money, Share, Span, Tokens, check_overrides
+from redraft.core.policy import Share, Span, check_overrides
 from redraft.core.result import Result
 from redraft.core.status import Status
 from redraft.core.validation import Frozen, Name
@@ -35,10 +35,8 @@ _NAMED_CRONS = {
 _DAILY_WITH_A_FIELD_TOO_MANY = re.compile(r"(\d+ (?:(?:[01]?\d|2[0-3])\b,?)+ \* \S+ \S+) \*")
 
 
-class Schedule(Frozen):
+class Schedule(StandingOptions):
     """Runs a `file`, or reprocesses a batch, at each tick of `cron`, and then exports."""
-
-    model_config = ConfigDict(extra="forbid")
 
     name: Name
     cron: str
@@ -49,7 +47,6 @@ class Schedule(Frozen):
     job_file: str | None = None
     batch: str | None = None
     key: str | None = None
-    breaker: bool = True
     prompt: str | None = None
     images: tuple[str, ...] = ()
     checks: dict[str, Any] = Field(default_factory=dict)
@@ -60,10 +57,7 @@ class Schedule(Frozen):
     status: list[Status] = Field(default_factory=list)
     below: Share | None = None
     policy: dict[str, Any] = Field(default_factory=dict)
-    budget_tokens: Tokens | None = None
-    budget_cost: Money | None = None
     deadline: Span | None = None
-    queue: Name | None = None
     out: str | None = None
     from_file: bool = False
 
@@ -116,11 +110,10 @@ class Schedule(Frozen):
         # From inside a repeated hour, cronsim can offer that hour's first passing again.
         return next(t for tick in CronSim(self.cron, start) if (t := tick.timestamp()) > moment)
 
-    def batch_options(self) -> BatchOptions:
+    def batch_options(self) -> dict[str, Any]:
         """What each tick submits its file with."""
-        shared = (self.model_fields_set & BatchOptions.model_fields.keys()) - {"name", "key"}
-        given = {name: getattr(self, name) for name in shared}
-        return BatchOptions.of(name=self.batch, key=self.key or "id", **given)
+        options = {name: getattr(self, name) for name in StandingOptions.model_fields}
+        return options | {"name": self.batch, "key": self.key or "id"}
 
     def out_at(self, moment: float) -> str | None:
         """The path that the tick at `moment` exports to."""

@@ -5,11 +5,12 @@ from __future__ import annotations
 import hmac
 import ipaddress
 import secrets
-import time
 from collections.abc import Awaitable, Callable
+from hashlib import sha256
 from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import quote
 
+from itsdangerous import BadData, URLSafeTimedSerializer
 from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
@@ -53,31 +54,27 @@ class SignIn(NamedTuple):
     """What a valid cookie says. `ticket` tells this sign-in from every other."""
 
     name: str
-    until: int
     ticket: str
 
 
-def sign_in_cookie(token: str, name: str, until: int | None = None, ticket: str = "") -> str:
+def sign_in_cookie(token: str, name: str) -> str:
     """The cookie of someone who has signed in.
 
     It proves knowledge of the token without holding it, and ends when the token changes.
     """
-    until, ticket = until or int(time.time()) + SIGN_IN_SECONDS, ticket or secrets.token_hex(8)
-    signed = f"{until}.{name.encode().hex()}.{ticket}"
-    return f"{signed}.{hmac.new(token.encode(), signed.encode(), 'sha256').hexdigest()}"
+    return _signer(token).dumps([name, secrets.token_hex(8)])
 
 
 def signed_in(request: Request, token: str) -> SignIn | None:
     """What the request's cookie says, if that is genuine and has not expired."""
-    cookie = request.cookies.get(COOKIE, "")
     try:
-        until, name, ticket, _ = cookie.split(".")
-        found = SignIn(bytes.fromhex(name).decode(), int(until), ticket)
-    except ValueError:
+        return SignIn(*_signer(token).loads(request.cookies.get(COOKIE, ""), SIGN_IN_SECONDS))
+    except BadData:
         return None
-    return (
-        found if found.until > time.time() and same(cookie, sign_in_cookie(token, *found)) else None
-    )
+
+
+def _signer(token: str) -> URLSafeTimedSerializer:
+    return URLSafeTimedSerializer(token, salt=COOKIE, signer_kwargs={"digest_method": sha256})
 
 
 class Guard:

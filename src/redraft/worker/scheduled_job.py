@@ -89,7 +89,7 @@ def _start(client: Client, schedule: Schedule) -> str:
         )
         return batch.name
     job, rows = _job_and_rows(schedule)
-    options: dict[str, Any] = dict(schedule.batch_options()) | {"policy": job.policy}
+    options = schedule.batch_options() | {"policy": job.policy}
     batch = client.submit_batch(BUILT_IN.get(schedule.job, schedule.job), rows, **options)
     for note in batch.submitted.notes:
         log.warning("Schedule %s: %s", schedule.name, note)

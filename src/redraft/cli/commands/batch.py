@@ -38,28 +38,16 @@ def batch() -> None:
     NAME is a batch's name, its id or its file."""
 
 
-@batch.command(cls=ManyOptions)
+@batch.command(cls=ManyOptions, models=[options.POLICY, options.CHECKS, options.BATCH_OPTIONS])
 @click.argument("file")
 @options.rows
 @options.image
-@click.option("--name", help="The batch's name.  [default: the file's path]")
-@click.option("--queue", help="[default: the job's with --app, else default]")
 @options.fleet_model
 @options.policy
-@options.terms
-@options.renew
-@options.rerun
 @options.as_json
 @options.app
 @options.redis
-def submit(
-    file: str,
-    job: str,
-    key: str | None,
-    name: str | None,
-    queue: str | None,
-    as_json: bool,
-) -> int:
+def submit(file: str, job: str, as_json: bool) -> int:
     """Hand FILE to the workers, and return. Submitted again, only what a change touches runs."""
     from redraft.builtin.jobs import BUILT_IN
     from redraft.cli.output import batch as output
@@ -70,18 +58,10 @@ def submit(
     known = BUILT_IN.get(job)
     if app := loading.app_at_hand():
         known = app.jobs.get(job)
-    rows, overrides = files.rows_of(file, job, known, given, key), given.policy
+    rows, overrides = files.rows_of(file, job, known, given), given.policy
     files.check_models(loading.load_settings(), overrides)
     client, terms = loading.connect(), options.collected("terms")
-    made = client.submit_batch(
-        known or job,
-        rows,
-        name=name,
-        key=key or "id",
-        policy=overrides,
-        queue=queue,
-        **terms,
-    )
+    made = client.submit_batch(known or job, rows, policy=overrides, **terms)
     say_submitted(made.submitted)
     if terms.get("dry_run"):
         if as_json:
@@ -157,10 +137,8 @@ def pause(name: str, as_json: bool) -> None:
     _say_status(loading.connect().batch(name).pause(), as_json)
 
 
-@batch.command()
+@batch.command(cls=ManyOptions, models=[options.TERMS])
 @_named
-@options.terms
-@options.renew
 @options.as_json
 def resume(name: str, as_json: bool) -> None:
     """Go on with a paused batch, under new caps if given."""
@@ -195,13 +173,11 @@ picking = options.together(
 )
 
 
-@batch.command()
+@batch.command(cls=ManyOptions, models=[options.POLICY, options.TERMS])
 @_named
 @picking
 @options.fleet_model
 @options.policy
-@options.terms
-@options.renew
 @options.as_json
 def reprocess(name: str, as_json: bool, **which: Any) -> None:
     """Give finished rows another round. An earlier, better draft stays the best."""

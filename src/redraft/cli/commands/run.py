@@ -29,12 +29,11 @@ _PATIENCE_SECONDS = 10
 _SHOWN_FAILURES = 10
 
 
-@click.command(cls=ManyOptions)
+@click.command(cls=ManyOptions, models=[options.POLICY, options.CHECKS, options.BATCH_OPTIONS])
 @click.argument("file")
 @options.rows
 @options.image
 @options.out
-@click.option("--name", help="The batch's name.  [default: the file's path]")
 @click.option("--no-resume", is_flag=True, help="Delete earlier results of this batch first.")
 @click.option(
     "--concurrency",
@@ -50,20 +49,10 @@ _SHOWN_FAILURES = 10
 )
 @options.models
 @options.policy
-@options.terms
-@options.renew
-@options.rerun
 @options.app
 @options.redis
 def run(
-    file: str,
-    job: str,
-    key: str | None,
-    out: Path,
-    name: str | None,
-    no_resume: bool,
-    concurrency: int | None,
-    log_level: str,
+    file: str, job: str, out: Path, no_resume: bool, concurrency: int | None, log_level: str
 ) -> int:
     """Run every row of FILE here, and write the results.
 
@@ -88,7 +77,7 @@ def run(
     app, (job, given) = loading.load_app(), files.job_given(job)
     overrides = given.policy
     recipe, settings = loading.job_named(app, job), app.settings
-    rows = files.rows_of(file, job, recipe, given, key)
+    rows = files.rows_of(file, job, recipe, given)
     check_target(out, rows.path)
     if job == "generate" and not (
         settings.model or overrides.get("models") or recipe.policy.models
@@ -99,7 +88,8 @@ def run(
     check_width(out, len(rows.columns))
 
     client = click.get_current_context().with_resource(Client(settings=settings))
-    batch, terms = client.batch(name or rows.name), options.collected("terms")
+    terms = options.collected("terms")
+    batch = client.batch(terms.pop("name", None) or rows.name)
     before: Usage | None = None
 
     async def prepare(stored: AsyncBatch) -> None:
@@ -122,7 +112,6 @@ def run(
         concurrency=concurrency,
         patience=patience,
         prepare=prepare,
-        key=key or "id",
         policy=overrides,
         **terms,
     )

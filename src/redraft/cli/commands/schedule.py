@@ -24,7 +24,9 @@ def schedule() -> None:
     """Run batches on a schedule. The workers keep the time, so one must be running."""
 
 
-@schedule.command(cls=ManyOptions)
+@schedule.command(
+    cls=ManyOptions, models=[options.POLICY, options.CHECKS, options.STANDING_OPTIONS]
+)
 @click.argument("name")
 @click.option("--cron", required=True, help="When it runs, such as '0 2 * * *' or @daily.")
 @click.option("--timezone", default="UTC", show_default=True, help="Such as Europe/Paris.")
@@ -44,10 +46,8 @@ def schedule() -> None:
     show_default=True,
     help="What to do about ticks that no worker was up for.",
 )
-@click.option("--queue", help="[default: default]")
 @options.fleet_model
 @options.policy
-@options.terms
 @options.redis
 def add(**given: Any) -> None:
     """Add a schedule, or replace the one called NAME. Each tick has the whole budget."""

@@ -166,7 +166,8 @@ def flower(port: int | None, host: str, flower_options: tuple[str, ...]) -> None
 def serve(port: int, host: str) -> None:
     """Serve the HTTP API, the console and /metrics."""
     uvicorn, *_ = (
-        import_extra(name, "web") for name in ("uvicorn", "fastapi", "prometheus_client")
+        import_extra(name, "web")
+        for name in ("uvicorn", "fastapi", "itsdangerous", "prometheus_client")
     )
     from redraft import telemetry
     from redraft.client.synchronous import Client

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from redraft.cli import loading, options, options as values
+from redraft.cli.help import ManyOptions
 from redraft.cli.output.session import say_result, standing
 from redraft.cli.output.terminal import one_line, say, say_json, score, table
 from redraft.core.errors import Conflict, NotFound
@@ -17,7 +18,7 @@ _NO_MESSAGES = "It has no conversation. That is kept from its first pause or wai
 _STATUSES = click.Choice([status.value for status in Status])
 
 
-@click.command()
+@click.command(cls=ManyOptions, models=[options.POLICY])
 @click.argument("job")
 @click.argument("input", type=values.Json())
 @click.option("--key", help="The same key and input give the same session.")

@@ -53,8 +53,8 @@ async def submit_batch(
     """Submit rows as one batch. Under the same name (or Idempotency-Key), only what a change touches runs."""
     given: dict[str, Any] = dict(body) | {"name": key_of(idempotency_key, body.name)}
     # With the job at hand, its free checks run here and the forecast is exact.
-    given["job"] = BUILT_IN.get(body.job, body.job)
-    batch = await client.submit_batch(**given)
+    job = BUILT_IN.get(given.pop("job"), body.job)
+    batch = await client.submit_batch(job, given.pop("rows"), **given)
     if body.dry_run:
         response.status_code, status = 200, None
         with suppress(NotFound):

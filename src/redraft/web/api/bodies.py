@@ -116,7 +116,7 @@ class Terms(options.Terms):
     model_config = ConfigDict(defer_build=False)
 
     deadline: Seconds | AwareDatetime | None = Field(
-        None, description="A time, or seconds from now."
+        default=None, description="A time, or seconds from now."
     )
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from typing import Annotated
 from urllib.parse import quote, unquote
 
@@ -63,7 +62,7 @@ async def sign_out(request: Request, client: Api) -> Response:
     """End the sign-in, so that a copy of its cookie is of no use either."""
     token = request.app.state.settings.api_token
     if found := token and signed_in(request, token.get_secret_value()):
-        await client.sign_out(found.ticket, max(1, found.until - time.time()))
+        await client.sign_out(found.ticket, SIGN_IN_SECONDS)
     response = back_to("/sign-in")
     response.delete_cookie(COOKIE)
     return response
