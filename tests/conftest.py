@@ -10,7 +10,7 @@ from redraft.client.synchronous import wait_for
 from redraft.llm.direct import DirectClient
 from redraft.llm.gateway import Gateway
 from redraft.testing import Harness
-from redraft.worker.run import Pass
+from redraft.worker.run import Run
 from tests.support.basics import new_namespace
 from tests.support.browser import browser_page
 from tests.support.deployment import Deployment
@@ -134,14 +134,14 @@ def time_out(monkeypatch):
 
     A short real timeout races with the machine: on a busy one, it cuts the pass somewhere else.
     """
-    passes, start_clock = [], Pass.start_clock
+    passes, start_clock = [], Run.start_clock
 
     def note(run):
         start_clock(run)
         passes.append((run, asyncio.get_running_loop()))
 
     async def end(run, after):
-        while after and after not in run.session.journal:
+        while after and after not in run.session.checkpoints:
             await asyncio.sleep(0.01)
         run._timeout.reschedule(-1)
 
@@ -149,7 +149,7 @@ def time_out(monkeypatch):
         run, loop = passes[-1]
         asyncio.run_coroutine_threadsafe(end(run, after), loop)
 
-    monkeypatch.setattr(Pass, "start_clock", note)
+    monkeypatch.setattr(Run, "start_clock", note)
     return ask
 
 

@@ -11,6 +11,7 @@ from redraft.cli.main import cli
 from redraft.storage.redis.scripts import LUA
 from redraft.testing import Harness
 from scripts import reference as reference_table
+from tests.support import releases
 from tests.support.basics import ROOT, python_examples
 from tests.support.surface import surface
 
@@ -29,6 +30,18 @@ PAGES = [
     ids=lambda page: page.name,
 )
 def test_a_pages_examples_run(page, monkeypatch):
+    run_examples(page, monkeypatch)
+
+
+def test_the_examples_of_the_latest_release_run(tmp_path, monkeypatch):
+    pages = sorted(releases.checkout(releases.COMMITS["1.1"], tmp_path).glob("docs/*.md"))
+    pages = [page for page in pages if python_examples(page) and page.name != "notebooks.md"]
+    assert len(pages) > 10
+    for page in pages:
+        run_examples(page, monkeypatch)
+
+
+def run_examples(page, monkeypatch):
     monkeypatch.setitem(sys.modules, "example", module := types.ModuleType("example"))
     exec(compile("\n".join(python_examples(page)), page, "exec"), vars(module))
     tests = [value for name, value in vars(module).items() if name.startswith("test_")]

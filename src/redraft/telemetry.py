@@ -1,4 +1,4 @@
-"""OpenTelemetry traces of submits and passes. Without a tracer, nothing of it is imported."""
+"""OpenTelemetry traces of submits and runs. Without a tracer, nothing of it is imported."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def tracer() -> Any:
 
 @contextmanager
 def submit_span(job: str) -> Iterator[str | None]:
-    """The span of a submit. It gives the `traceparent` that the session's passes continue."""
+    """The span of a submit. It gives the `traceparent` that the session's runs continue."""
     if (spans := tracer()) is None:
         yield None
         return
@@ -38,8 +38,8 @@ def submit_span(job: str) -> Iterator[str | None]:
         yield carrier.get("traceparent")
 
 
-def start_pass_span(job: str, traceparent: str | None, attributes: Mapping[str, Any]) -> Any:
-    """The span of a pass, joined to the trace of its submit. None without a tracer."""
+def start_run_span(job: str, traceparent: str | None, attributes: Mapping[str, Any]) -> Any:
+    """The span of a run, joined to the trace of its submit. None without a tracer."""
     if (spans := tracer()) is None:
         return None
     from opentelemetry import propagate
@@ -48,8 +48,8 @@ def start_pass_span(job: str, traceparent: str | None, attributes: Mapping[str, 
     return spans.start_span(f"redraft.pass {job}", parent, attributes=attributes)
 
 
-def end_pass_span(span: Any, summary: str | None, *, failed: bool) -> None:
-    """End what `start_pass_span` gave."""
+def end_run_span(span: Any, summary: str | None, *, failed: bool) -> None:
+    """End what `start_run_span` gave."""
     if span is None:
         return
     from opentelemetry.trace import StatusCode

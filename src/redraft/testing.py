@@ -32,11 +32,11 @@ from redraft.storage.connection import Connection
 from redraft.storage.redis.address import Address
 from redraft.storage.redis.leases import Lease
 from redraft.storage.redis.memory import MemoryAddress
-from redraft.storage.redis.queues import pass_of
+from redraft.storage.redis.queues import run_of
 from redraft.storage.redis.scripts import Clock
-from redraft.worker.graph import run_pass
+from redraft.worker.graph import run_session
 from redraft.worker.heartbeat import run_due
-from redraft.worker.run import Pass, WorkerServices
+from redraft.worker.run import Run, WorkerServices
 
 __all__ = ["Harness", "ScriptedModel"]
 
@@ -178,7 +178,7 @@ class Harness:
     def review(
         self, job: Any, draft: Any, *, replies: Iterable[Any] = (), **options: Any
     ) -> Result:
-        """`Client.review`, with the pass run here."""
+        """`Client.review`, with the scoring done here."""
         self._prepare(job, replies)
         while True:
             try:
@@ -224,15 +224,15 @@ class Harness:
         models: Any = self.model
         dispatcher = Dispatcher(services, models, tuple) if isinstance(models, Gateway) else None
         while skips < _MOST_SKIPS:
-            pumped = await run_due(store, "harness")
+            work = await run_due(store, "harness")
             if messages := await store.queues.take((), 50):
                 await self._run(services, messages)
                 continue
-            tended, rest = await dispatcher.step() if dispatcher else (False, None)
-            due = min((each for each in (pumped.next_due, rest) if each is not None), default=None)
-            if tended or pumped.next_due == 0:
+            polled, rest = await dispatcher.step() if dispatcher else (False, None)
+            due = min((each for each in (work.next_due, rest) if each is not None), default=None)
+            if polled or work.next_due == 0:
                 continue
-            if not (skip_waits and due is not None and await self._has_work(pumped.next_due)):
+            if not (skip_waits and due is not None and await self._has_work(work.next_due)):
                 return
             self._clock.offset += due + 0.001
             skips += 1
@@ -244,13 +244,13 @@ class Harness:
         )
 
     async def _run(self, services: WorkerServices, messages: list[str]) -> None:
-        def pass_for(message: str) -> Callable[[], Any]:
-            job, session_id, seq = pass_of(message)
-            return lambda: run_pass(
-                Pass(job, Lease(session_id, f"harness:{random_id(6)}"), seq), services
+        def run_for(message: str) -> Callable[[], Any]:
+            job, session_id, seq = run_of(message)
+            return lambda: run_session(
+                Run(job, Lease(session_id, f"harness:{random_id(6)}"), seq), services
             )
 
-        outcomes = await in_parallel([*map(pass_for, messages)])
+        outcomes = await in_parallel([*map(run_for, messages)])
         errors, self._errors = self._errors, []
         for error in [*(each for each in outcomes if isinstance(each, BaseException)), *errors]:
             raise error
@@ -258,7 +258,8 @@ class Harness:
     async def _has_work(self, next_due: float | None) -> bool:
         """Whether anything waits for a timer or a provider. A pause's deadline or a schedule does not count."""
         store = self._connection.store
-        overview, batches = await read_overview(store), await store.of(BatchStore).recent(1000)
+        overview = await read_overview(store)
+        batches = await store.of(BatchStore).recent(1000)
         waiting = overview.sessions["waiting"]
         if next_due is None:  # a paused batch sends no deferred call
             waiting -= sum(each.counts[Status.WAITING] for each in batches if each.settled)

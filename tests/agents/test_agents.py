@@ -16,7 +16,7 @@ from pydantic_ai.providers.openai import OpenAIProvider
 from pydantic_ai.toolsets import FunctionToolset
 
 from redraft import Job, Policy, RetryLater, Score
-from redraft.worker.run import Pass
+from redraft.worker.run import Run
 from tests.support.model_server import Failure, Message, calling, last_prompt
 
 PRICES = {name: {"input": 1000, "output": 1000} for name in ("m", "own", "spare")}
@@ -354,8 +354,8 @@ def test_the_harness_scripts_an_agent_unless_it_has_a_model(new_harness):
 
 
 def test_the_timeout_is_for_each_step_and_not_the_whole_run(harness, model, monkeypatch):
-    passes, start_clock, timeouts = [], Pass.start_clock, []
-    monkeypatch.setattr(Pass, "start_clock", lambda run: (passes.append(run), start_clock(run)))
+    passes, start_clock, timeouts = [], Run.start_clock, []
+    monkeypatch.setattr(Run, "start_clock", lambda run: (passes.append(run), start_clock(run)))
     agent = Agent()
 
     @agent.tool_plain

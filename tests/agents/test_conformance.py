@@ -43,7 +43,7 @@ class Engine:
                 run.output = (await ctx.run_agent(agent, prompt)).output
             except Exception as error:
                 run.output = error
-            entries = ctx._session.journal._entries
+            entries = ctx._session.checkpoints._entries
             run.units = [*journal, *(key for key in entries if key not in journal)]
             self.runs[ctx.session_id] = agent, prompt, dict(entries)
             return "over"

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from redraft import Fail, InvalidInput, Job, Message, Policy
-from redraft.worker.diagram import flow_diagram, pass_diagram
+from redraft.worker.diagram import flow_diagram, graph_diagram
 from tests.support.scripted import failing, scoring, state, turns
 
 
@@ -209,7 +209,7 @@ def test_the_event_log_is_capped_and_keeps_its_numbers(harness):
 
 
 def test_diagrams_show_the_nodes_and_each_steps_phase():
-    assert "Assess --> " in pass_diagram()
+    assert "Assess --> " in graph_diagram()
     job = scoring(1)
     for name, options in (
         ("a", {"phase": "pre"}),

@@ -284,7 +284,7 @@ def test_the_librarys_runner_takes_the_same_path_as_stepping(new_harness, monkey
             visited.append(type(self).__name__)
             return await original(self, ctx)
 
-        running.pass_graph()  # built from the real annotations first
+        running.build_graph()  # built from the real annotations first
         monkeypatch.setattr(node, "run", recording)
 
     def path():
@@ -296,7 +296,7 @@ def test_the_librarys_runner_takes_the_same_path_as_stepping(new_harness, monkey
 
     async def through_runner(run, services):
         first = running.NODES[0]()
-        return await running.pass_graph().run(state=run, deps=services, inputs=first)
+        return await running.build_graph().run(state=run, deps=services, inputs=first)
 
     stepped = path()
     monkeypatch.setattr(running, "step_by_step", through_runner)

@@ -5,12 +5,12 @@ from collections import Counter, deque
 
 import pytest
 
-from redraft.ladder.odds import Odds, Situation, Tally
-from redraft.ladder.rules import Price, Prospects, Purse, Stop, choose, frontier, share_of
+from redraft.ladder.pass_rates import PassRates, Situation, Tally
+from redraft.ladder.rules import ModelCost, Prospects, Purse, Stop, choose, frontier, share_of
 
 COSTS = {"small": 1, "useless": 2, "middle": 5, "large": 30}
 SKILL = {"small": 0.5, "useless": -6, "middle": 1.5, "large": 3}
-PRICES = {model: Price(0, cost) for model, cost in COSTS.items()}
+PRICES = {model: ModelCost(0, cost) for model, cost in COSTS.items()}
 
 
 def world(seed, rows=300):
@@ -32,7 +32,7 @@ def learned(rows, budget, *, attempts=6, at_once=20, worth=None):
     luck, counts, left, passed, made = random.Random(1), {}, budget, 0, Counter()
     line = deque((row, Counter()) for row in rows)
     while line:
-        odds, open_rows, wave = Odds(counts), len(line), []
+        odds, open_rows, wave = PassRates(counts), len(line), []
         for row, failures in (line.popleft() for _ in range(min(at_once, len(line)))):
             prospects = Prospects(
                 odds,
@@ -99,7 +99,7 @@ def test_a_lower_worth_of_a_pass_stops_rows_sooner():
 
 
 def odds_of(**cells):
-    return Odds({Situation(model): Tally(*tally) for model, tally in cells.items()})
+    return PassRates({Situation(model): Tally(*tally) for model, tally in cells.items()})
 
 
 def test_the_choice_depends_on_the_counts_and_not_on_the_order_of_the_pool():
@@ -114,8 +114,8 @@ def test_the_choice_depends_on_the_counts_and_not_on_the_order_of_the_pool():
 def test_retries_that_never_help_are_not_expected_to_on_a_model_that_has_had_none():
     first = {Situation("small"): Tally(200, 120), Situation("large"): Tally(20, 15)}
     retry = Situation("large", retries=1, feedback="hint")
-    without = Odds(first | {Situation("small", retries=1, feedback="hint"): Tally(80, 0)})
-    assert without.chance(retry) < Odds(first).chance(retry) / 3
+    without = PassRates(first | {Situation("small", retries=1, feedback="hint"): Tally(80, 0)})
+    assert without.chance(retry) < PassRates(first).chance(retry) / 3
     assert without.chance(retry, -1) < without.chance(retry) < without.chance(retry, 1)
 
 

@@ -9,7 +9,7 @@ from copy import copy
 import pytest
 
 from redraft.limits import pace as rules
-from redraft.limits.pace import Mark, Pace, Traffic
+from redraft.limits.pace import CallCount, Pace, Traffic
 from redraft.llm.gateway import Ramp
 from tests.support.limits import Bucket, Fixed, Random, Sliding
 
@@ -23,11 +23,11 @@ def simulate(limiter, seconds, *, retry_after, latency=0.3, sizes=(1,), change=N
     pace, luck, order, events = Pace(), random.Random(1), itertools.count(), []
     start = now = next_call = 1000.4
     sent = amount = replies = refusals = answered_at = 0
-    lately, ramp = [Mark(now, 0)] * 2, Ramp()
+    lately, ramp = [CallCount(now, 0)] * 2, Ramp()
     while (now := now + 0.002) < start + seconds:
         limiter = (change and change(now - start)) or limiter
         if now - lately[1].at > 2:
-            lately = [lately[1], Mark(now, sent)]
+            lately = [lately[1], CallCount(now, sent)]
         while events and events[0][0] <= now:
             _, _, began, call, wait = heapq.heappop(events)
             answered_at = answered_at if wait else now
@@ -41,7 +41,7 @@ def simulate(limiter, seconds, *, retry_after, latency=0.3, sizes=(1,), change=N
             elif pace.review_at is not None and now >= pace.review_at:
                 pace = rules.answered(pace, traffic, began=began, prompt=True)
         while now >= pace.closed_until and next_call - now <= (0.1 if pace.rate_at(now) else 0):
-            call = Mark(max(next_call, now), sent := sent + 1)
+            call = CallCount(max(next_call, now), sent := sent + 1)
             next_call = call.at + 1 / min(pace.rate_at(now) or 300, 300)
             if pace.probing:
                 pace = pace.replace(closed_until=now + 10)
@@ -151,7 +151,7 @@ def test_an_outage_closes_a_model_only_if_several_sessions_meet_it():
 def test_a_wait_of_a_day_is_probed_within_minutes():
     pace, now, waits = Pace(), 0, []
     for _ in range(6):
-        pace = rules.refused(pace, Traffic(now), Mark(now, 1), began=now, wait=86400, why="")
+        pace = rules.refused(pace, Traffic(now), CallCount(now, 1), began=now, wait=86400, why="")
         waits.append(pace.closed_until - now)
         now = pace.closed_until
     assert waits == [30, 60, 120, 240, 300, 300]

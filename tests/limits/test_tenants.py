@@ -6,7 +6,7 @@ import pytest
 
 from redraft import Conflict, InvalidInput, Job, NotFound, Policy, Status
 from redraft.client.synchronous import wait_for
-from redraft.storage.redis.queues import pass_of
+from redraft.storage.redis.queues import run_of
 
 ASK = {"prompt": "Say it.", "guards": False}
 
@@ -23,7 +23,7 @@ def taken(harness, slots, times):
     owners = []
     for _ in range(times):
         for message in store_of(harness, lambda store: store.queues.take(["default"], slots)):
-            owners.append(harness.client.get(pass_of(message)[1]).tenant)
+            owners.append(harness.client.get(run_of(message)[1]).tenant)
     return owners
 
 

@@ -43,7 +43,7 @@ def eventful(calls):
 @pytest.mark.parametrize("visit", [1, 2])
 def test_a_crash_at_any_boundary_between_nodes_repeats_no_call(harness, monkeypatch, node, visit):
     calls, visits, original = Counter(), Counter(), node.run
-    only_once = node.__name__ in ("CheckSetback", "RunPostSteps")
+    only_once = node.__name__ in ("HandleInterruption", "RunPostSteps")
 
     async def crashing(self, ctx):
         if (visits.update([node]) or visits[node]) != (1 if only_once else visit):

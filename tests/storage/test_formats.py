@@ -5,7 +5,7 @@ import json
 import pytest
 
 from redraft import Policy
-from redraft.core.job_spec import Recipe
+from redraft.core.job_spec import JobSpec
 from tests.support import format_1
 from tests.support.basics import ROOT
 from tests.support.scripted import scoring
@@ -45,7 +45,7 @@ def test_data_stored_in_format_1_opens_whole_and_its_open_sessions_finish(new_ha
     ],
 )
 def test_a_rows_stamp_is_the_one_that_earlier_releases_gave_it(policy, stamp):
-    assert Recipe(version="1", policy=Policy(), model="m").stamp(policy) == stamp
+    assert JobSpec(version="1", policy=Policy(), model="m").stamp(policy) == stamp
 
 
 def test_a_schedule_and_a_job_that_format_2_stored_are_read_whole(harness):
@@ -54,7 +54,7 @@ def test_a_schedule_and_a_job_that_format_2_stored_are_read_whole(harness):
     add_to_json(harness.db, f"{harness.prefix}schedules", "nightly", **later)
     assert harness.client.schedules.list()[0].policy == {"keep_calls": True}
     stored = {"version": "1", "policy": {"threshold": 0.5}, "later_policy": {"ladder": "learned"}}
-    assert Recipe.read(json.dumps(stored)).policy == Policy(threshold=0.5, ladder="learned")
+    assert JobSpec.read(json.dumps(stored)).policy == Policy(threshold=0.5, ladder="learned")
 
 
 def test_a_session_that_an_old_worker_left_for_a_new_one_runs(harness):

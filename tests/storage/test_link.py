@@ -82,7 +82,7 @@ def test_a_workers_writes_wait_out_a_redis_that_refuses_them(new_redis):
     async def save():
         store = Store(Address(server.url), Settings(namespace="n"), patient=True)
         saving = asyncio.gather(
-            *(store.leases.checkpoint(each, journal={"k": "1"}) for each in leases)
+            *(store.leases.checkpoint(each, checkpoints={"k": "1"}) for each in leases)
         )
         while store.link._failures < 2:
             assert not saving.done(), saving

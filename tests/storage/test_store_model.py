@@ -104,7 +104,7 @@ class Machine(RuleBasedStateMachine):
         if not isinstance(claim, str):
             assert (self.model[id]["status"], self.model[id]["journal"]) == (
                 Status.QUEUED,
-                claim.journal,
+                claim.checkpoints,
             )
             self.model[id] |= {"status": Status.RUNNING, "token": lease.token}
             self.leases.append(lease)
@@ -121,7 +121,9 @@ class Machine(RuleBasedStateMachine):
         lease = self.leases[-1 - pick % len(self.leases)]
 
         async def write():
-            return await self.store.leases.checkpoint(lease, Update(journal={name: lease.token}))
+            return await self.store.leases.checkpoint(
+                lease, Update(checkpoints={name: lease.token})
+            )
 
         assert (self.do(write()) == "ok") == self.owns(lease)
         if self.owns(lease):

@@ -48,7 +48,7 @@ def test_flower_shows_each_pass_and_its_queues_and_a_revoke_cancels_the_session(
     ]
     assert tasks(asking) == [("asks", "SUCCESS", "'attempt 1: paused (question)'")]
     assert tasks(raising) == [
-        ("work", "FAILURE", "PassFailed('attempt 1: ValueError, failed (max_errors)')")
+        ("work", "FAILURE", "RunFailed('attempt 1: ValueError, failed (max_errors)')")
     ]
     assert "PRIVATE" not in api.get("/api/tasks").text
 

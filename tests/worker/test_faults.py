@@ -217,7 +217,7 @@ def test_a_hung_call_ends_at_its_timeout_and_frees_its_slot(fleet):
     assert (*state(hung.wait(30)), hung.get().error) == (
         "failed",
         "max_errors",
-        "TimeoutError: The pass ran past the timeout of 0.3 s.",
+        "TimeoutError: The attempt ran past the timeout of 0.3 s.",
     )
 
 

@@ -76,7 +76,8 @@ class _Metered(WrapperModel):
         model_settings: ModelSettings | None,
         model_request_parameters: ModelRequestParameters,
     ) -> ModelResponse:
-        run, settings = self._run, {**(self.wrapped.settings or {}), **(model_settings or {})}
+        run = self._run
+        settings = {**(self.wrapped.settings or {}), **(model_settings or {})}
         usual = run.invocation.services.settings
         own_limit = bool(settings.get("max_tokens")) or usual.fixes_output_limit
         request = await self._request(messages, settings, model_request_parameters)
@@ -84,17 +85,18 @@ class _Metered(WrapperModel):
             paid = await MeteredCall(run.invocation, run.request_key, False, own_limit).make(
                 request
             )
-        except (Outage, ModelDown, NamedFailure) as setback:
+        except (Outage, ModelDown, NamedFailure) as interruption:
             # The agent's own fallbacks go by pydantic-ai's errors.
-            error = setback.__cause__
+            error = interruption.__cause__
             if not isinstance(error, ModelAPIError):
-                error = ModelAPIError(request.model, str(setback))
-            run.setbacks.append((error, setback))
+                error = ModelAPIError(request.model, str(interruption))
+            run.interruptions.append((error, interruption))
             raise error from None
         await run.note_paid(paid, paid.outcome.model or request.model)
         if paid.reply and paid.reply.response:
             return paid.reply.response
-        text, used = paid.outcome.usable_text(request.max_tokens), paid.reply and paid.reply.usage
+        text = paid.outcome.usable_text(request.max_tokens)
+        used = paid.reply and paid.reply.usage
         usage = (
             RequestUsage(input_tokens=used.input, output_tokens=used.output)
             if used
@@ -123,10 +125,8 @@ class _Metered(WrapperModel):
         parameters: ModelRequestParameters,
     ) -> Request:
         session, usual = self._run.session, self._run.invocation.services.settings
-        turns, others = (
-            agent_requests.turns_in(history),
-            agent_requests.other_tokens(history, parameters),
-        )
+        turns = agent_requests.turns_in(history)
+        others = agent_requests.other_tokens(history, parameters)
         model = None if isinstance(self.wrapped, Named) else self.wrapped
         return Request(
             self._name(),
@@ -135,7 +135,7 @@ class _Metered(WrapperModel):
             session.policy.time_limit,
             settings=settings,
             main_model=session.policy.model(1),
-            picture_sizes=await self._picture_sizes(history),
+            image_sizes=await self._image_sizes(history),
             of_agent=AgentRequest(history, parameters, model, turns, others),
         )
 
@@ -148,12 +148,12 @@ class _Metered(WrapperModel):
         is_bare = model.model_id not in listed and (settings.base_url or model.model_name in listed)
         return model.model_name if is_bare else model.model_id
 
-    async def _picture_sizes(self, history: list[ModelMessage]) -> list[tuple[int, int]]:
-        pictures, sizes = self._run.session.pictures, []
+    async def _image_sizes(self, history: list[ModelMessage]) -> list[tuple[int, int]]:
+        images, sizes = self._run.session.images, []
         for file in agent_requests.files_in(history):
             if not isinstance(file, BinaryContent):
-                pictures.check_source(file.url)  # pydantic-ai fetches it for some providers
-                sizes += [LARGEST] * isinstance(file, ImageUrl)
+                images.check_source(file.url)  # pydantic-ai fetches it for some providers
+                sizes += [LARGEST] if isinstance(file, ImageUrl) else []
             elif file.is_image:
-                sizes.append((await pictures.open(agent_requests.reference_of(file))).size)
+                sizes.append((await images.open(agent_requests.reference_of(file))).size)
         return sizes

@@ -69,11 +69,11 @@ async def run_agent(
 
 
 async def _prompt_for(run: AgentRun, prompt: Any, images: Sequence[str], *, feedback: bool) -> Any:
-    """The user's prompt, after its pictures and before the feedback on the last attempt."""
+    """The user's prompt, after its images and before the feedback on the last attempt."""
     hint = [each.content for each in with_feedback(run.session, None)[-1:] if feedback]
     if not images and isinstance(prompt, str | None):
         return "\n\n".join(filter(None, [prompt, *hint])) or prompt
-    opened = [await run.session.pictures.open(each) for each in images]
+    opened = [await run.session.images.open(each) for each in images]
     own = [prompt] if isinstance(prompt, str) else [*(prompt or ())]
     shown = [each for each in own if isinstance(each, BinaryContent) and each.is_image]
     run.invocation.images |= dict.fromkeys([*images, *map(agent_requests.reference_of, shown)])
@@ -100,8 +100,8 @@ async def _run(
             result = await agent.run(prompt, **options)
         run.history = result.all_messages()
     except (Exception, BaseExceptionGroup) as error:
-        if setback := _setback_in(error, run):
-            raise setback from None
+        if interruption := _interruption_in(error, run):
+            raise interruption from None
         _note_if_unusable(error, run)
         raise
     finally:
@@ -131,11 +131,15 @@ def _with_toolsets(
     return agent.override(toolsets=toolsets) if named or extra else nullcontext()
 
 
-def _setback_in(error: BaseException, run: AgentRun) -> BaseException | None:
+def _interruption_in(error: BaseException, run: AgentRun) -> BaseException | None:
     """The pause, wait or failure that an error stands for. Of a fallback's errors, one that may pass."""
     errors = [*_leaves(error)]
     found: list[BaseException] = [each for each in errors if isinstance(each, Suspend)]
-    found += [setback for given, setback in run.setbacks if any(given is each for each in errors)]
+    found += [
+        interruption
+        for given, interruption in run.interruptions
+        if any(given is each for each in errors)
+    ]
     if isinstance(error, exceptions.UserError):
         found.append(Fail(f"The agent cannot run as it is: {error}"))
     return min(found, key=lambda each: isinstance(each, Fail), default=None)
@@ -207,7 +211,7 @@ class Durability(BaseDurabilityCapability[Any]):
 
     @property
     def in_durable_context(self) -> bool:
-        """Always, because it is made within a pass."""
+        """Always, because it is made within a run."""
         return True
 
     def get_durable_operation_backend(self) -> _Backend:

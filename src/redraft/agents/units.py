@@ -36,8 +36,8 @@ class AgentRun:
         """The conversation, as of the latest request or pause."""
         self.model: str | None = None
         """The name of the model that answered last."""
-        self.setbacks: list[tuple[BaseException, BaseException]] = []
-        """Each error that the agent was given, with the setback that it stands for."""
+        self.interruptions: list[tuple[BaseException, BaseException]] = []
+        """Each error that the agent was given, with the interruption that it stands for."""
         self.is_requesting = self._has_replayed = False
         self._scope, self._key, self._turn = scope, key, "start"
         self._taken: Counter[str] = Counter()
@@ -51,23 +51,23 @@ class AgentRun:
 
     async def request(self, body: Body) -> object:
         """The model's next response, which `body` asks for unless it has a checkpoint."""
-        journal, key = self.session.journal, self.request_key
+        checkpoints, key = self.session.checkpoints, self.request_key
 
         async def run() -> Checkpoint:
             self.is_requesting = True
             try:
                 response = await body()
             except Exception:
-                await self._save_bill()
+                await self._save_charge()
                 raise
             finally:
                 self.is_requesting = False
             paid, self._unsaved = self._unsaved, None
             return Checkpoint(
                 [response, self.model],
-                paid and paid.bill,
+                paid and paid.charge,
                 update=paid and paid.kept,
-                beside=journal.call_entry(self._key),
+                beside=checkpoints.call_entry(self._key),
             )
 
         response, self.model = await self._once(key, "The model's reply", run)
@@ -77,7 +77,7 @@ class AgentRun:
 
     async def note_paid(self, paid: Paid, model: str) -> None:
         """Keep a call's bill, to be saved in one step with the response."""
-        await self._save_bill()
+        await self._save_charge()
         self._unsaved, self.model = paid, model
 
     async def step(self, name: str, call_id: str | None, tool: str | None, body: Body) -> object:
@@ -86,7 +86,7 @@ class AgentRun:
 
         async def run() -> Checkpoint:
             with Scope(key, self._scope.candidate, self._scope).running(
-                session.journal, session.progress.errors, session.policy.max_errors
+                session.checkpoints, session.progress.errors, session.policy.max_errors
             ):
                 value = await body()
             return Checkpoint(
@@ -128,15 +128,15 @@ class AgentRun:
     async def _once(self, key: str, what: str, run: Callable[[], Awaitable[Checkpoint]]) -> Any:
         """An agent has many steps, and only crashes at the same one should count against it.
 
-        Without a replayed step, a new one proves nothing: its keys may differ in every pass.
+        Without a replayed step, a new one proves nothing: its keys may differ in every run.
         """
-        journal = self.session.journal
-        is_replayed = key in journal
-        value = await journal.once(key, what, run)
+        checkpoints = self.session.checkpoints
+        is_replayed = key in checkpoints
+        value = await checkpoints.once(key, what, run)
         if not is_replayed:
             self.session.restart_timeout()
         if self._has_replayed and not is_replayed and self.session.record.crashes:
-            await journal.save(Update(outlived_crash=True))
+            await checkpoints.save(Update(outlived_crash=True))
         self._has_replayed = is_replayed
         return value
 
@@ -145,7 +145,7 @@ class AgentRun:
         self._taken[base] += 1
         return f"{base}#{self._taken[base]}"
 
-    async def _save_bill(self) -> None:
+    async def _save_charge(self) -> None:
         paid, self._unsaved = self._unsaved, None
         if paid:
-            await self.session.journal.save(paid.kept, bill=paid.bill)
+            await self.session.checkpoints.save(paid.kept, charge=paid.charge)

@@ -87,10 +87,8 @@ class Forecast:
         if fate == "checked":
             usage = _verdict_on(record, json.loads(row.json))
         if usage is None:
-            self._guessed, self._rows_guessed = (
-                self._guessed + _guess(json.loads(row.json)),
-                self._rows_guessed + 1,
-            )
+            self._guessed = self._guessed + _guess(json.loads(row.json))
+            self._rows_guessed = self._rows_guessed + 1
         elif usage.cost and not self._other_maker:
             self._priced += usage
         else:
@@ -167,7 +165,7 @@ def _guess(input: Any) -> Usage:
     """For a row with a prompt, in a batch that has not run yet."""
     if not isinstance(input, dict) or not isinstance(input.get("prompt"), str):
         return Usage()
-    if input.get(PROMPT_IMAGES):  # models count from 85 to over 25,000 tokens for one picture
+    if input.get(PROMPT_IMAGES):  # models count from 85 to over 25,000 tokens for one image
         return Usage()
     asked = sum(len(str(input.get(name) or "")) for name in ("prompt", "system", "json_schema"))
     words = str(input.get("max_words"))

@@ -31,7 +31,7 @@ from redraft.jobs.requests import AnyJob, name_of, queue_of
 from redraft.llm.billing import Billed
 from redraft.llm.prices import Prices
 from redraft.reruns.rules import RowUpdate
-from redraft.reruns.submit import UNREADABLE, Reruns, present_pictures, recipes_for
+from redraft.reruns.submit import UNREADABLE, Reruns, present_images, specs_for
 from redraft.storage.connection import Connection
 from redraft.telemetry import submit_span
 
@@ -84,7 +84,8 @@ class Loader:
         )
         id, overrides = batch_id(connection.settings, name), check_overrides(options.policy)
         with submit_span(name_of(job)) as trace:
-            queue, path = queue_of(job, options.queue), table.path if table else None
+            queue = queue_of(job, options.queue)
+            path = table.path if table else None
             self._load = Load(
                 id,
                 name,
@@ -110,7 +111,7 @@ class Loader:
 
     async def begin(self) -> None:
         """Find out how the job reads a row. Call it before `take`."""
-        self._reader.recipe = (await self._prepared()).recipe
+        self._reader.spec = (await self._prepared()).spec
         self._reader.earlier_key = self._before.key if self._before else None
 
     def take(self, item: Any) -> bool:
@@ -119,7 +120,8 @@ class Loader:
 
     async def send(self, *, changed: bool = False) -> None:
         """Send the rows taken so far. `changed` ones have no key, and no stored row's content."""
-        reruns, writes = await self._prepared(), not (self._options.dry_run or self._options.sample)
+        reruns = await self._prepared()
+        writes = not (self._options.dry_run or self._options.sample)
         chunk, self._chunk, self._size = self._chunk, [], 0
         if writes:
             await self._opened()
@@ -128,9 +130,9 @@ class Loader:
         placer, existed = self._placer, self._existed
         if existed and not placer.is_indexed and any(not (row.key or row.error) for row in chunk):
             before = self._before.columns if self._before else ()
-            await placer.index(reruns.recipe, self._reader.telling_columns(before))
+            await placer.index(reruns.spec, self._reader.telling_columns(before))
         placed = (
-            placer.placed(row, reruns.recipe, existed=existed, changed=changed) for row in chunk
+            placer.placed(row, reruns.spec, existed=existed, changed=changed) for row in chunk
         )
         rows = [row for row in placed if row]
         planned = await self._planned(rows, reruns)
@@ -193,11 +195,11 @@ class Loader:
             with suppress(NotFound):
                 self._before = await connection.store.of(BatchStore).status(load.id)
                 self._existed = True
-            recipes = await recipes_for(connection, job, load.queue, settle=self._existed)
-            own = None if isinstance(job, str) else job.recipe(connection.settings)
+            specs = await specs_for(connection, job, load.queue, settle=self._existed)
+            own = None if isinstance(job, str) else job.spec(connection.settings)
             funds = await connection.store.of(BatchStore).funds(load.id, self._options)
             self._reruns = Reruns(
-                job, own, recipes, load.overrides, recheck=self._options.recheck, funds=funds
+                job, own, specs, load.overrides, recheck=self._options.recheck, funds=funds
             )
         return self._reruns
 
@@ -229,10 +231,8 @@ class Loader:
             for each in await self._connection.store.sessions.read_many(ids, drafts=True)
         }
         self._ran_before |= any(each.stamp for each in records.values())
-        planned, pictures = (
-            [],
-            await present_pictures(records.values() if self._load.trusted else ()),
-        )
+        planned = []
+        images = await present_images(records.values() if self._load.trusted else ())
         for row in rows:
             record, revision = records.get(row.id), None
             if good := records.get(row.good_id or ""):
@@ -241,13 +241,14 @@ class Loader:
                 continue
             with suppress(*UNREADABLE):
                 if record and record.readable().reason is not Reason.CORRUPT:
-                    revision = await reruns.revision(record, replace(row.input, pictures=pictures))
+                    revision = await reruns.revision(record, replace(row.input, images=images))
             planned.append(_Planned(row, record if revision else None, revision))
         return planned
 
     async def _write(self, planned: list[_Planned], reruns: Reruns) -> list[_Planned]:
         """Write the rows, and give each as it was planned in the end."""
-        batches, epoch = self._connection.store.of(BatchStore), await self._opened()
+        batches = self._connection.store.of(BatchStore)
+        epoch = await self._opened()
         if planned:
             starting = sum(each.starts for each in planned)
             await batches.add(self._load, epoch, self._sent, [*map(_stored, planned)], starting)
@@ -274,7 +275,8 @@ class Loader:
             self._picked[slot] = row
 
     async def _write_sample(self) -> Sample:
-        reruns, forecast = await self._prepared(), self._forecast
+        reruns = await self._prepared()
+        forecast = self._forecast
         await self._opened()
         rows = sorted(self._picked, key=lambda row: row.position)
         picked = []
@@ -293,8 +295,10 @@ class Loader:
         )
 
     async def _submitted(self) -> Submitted:
-        reruns, settings = await self._prepared(), self._connection.settings
-        model, unpriced = reruns.model or settings.model, self._forecast.unpriced
+        reruns = await self._prepared()
+        settings = self._connection.settings
+        model = reruns.model or settings.model
+        unpriced = self._forecast.unpriced
         cost = None
         if unpriced and unpriced.calls and model:
             # Priced for one call, because a long input can cost more for each token.

@@ -189,10 +189,8 @@ def funds_of(fields: Mapping[str, str], terms: Terms | None = None) -> Funds:
     """A batch's funds, from its stored fields. With `terms`, as they will be under those."""
 
     def funds(unit: str, used: tuple[str, ...], new_cap: int | None) -> int:
-        cap, ever = (
-            new_cap or int(fields.get(f"max_{unit}", 0)),
-            sum(int(fields.get(name, 0)) for name in (*used, f"lost_{unit}")),
-        )
+        cap = new_cap or int(fields.get(f"max_{unit}", 0))
+        ever = sum(int(fields.get(name, 0)) for name in (*used, f"lost_{unit}"))
         counted = 0 if terms and terms.renew_budget else int(fields.get(f"spent_{unit}", 0))
         return cap and cap + ever - counted
 
@@ -222,17 +220,15 @@ def batch_status(id: str, fields: Mapping[str, str]) -> BatchStatus:
     by_operator = (fields["state"], reason) == ("paused", "caller") and "sample" not in fields
     has_more = "sample" in fields and json.loads(fields["sample"]).get("to_run")
     if has_more and (state in ("done", "waiting") or reason == "caller"):
-        state, reason, message = (
-            "paused",
-            "caller",
-            "Only a sample has run. Submit it again for the rest.",
-        )
+        state = "paused"
+        reason = "caller"
+        message = "Only a sample has run. Submit it again for the rest."
     if "refused" in fields and state == "loading" and (not active or "admits" in fields):
-        state, reason, message = (
-            "paused",
-            "invalid_input",
+        state = "paused"
+        reason = "invalid_input"
+        message = (
             f"Its submit broke off after {count('refused'):,} rows, as Redis was near its memory "
-            "limit. Export and purge old results, or raise maxmemory, and submit again.",
+            "limit. Export and purge old results, or raise maxmemory, and submit again."
         )
     dispatch = Dispatch.model_validate_json(fields.get("dispatch", "{}"))
     holdup = fields.get("holdup") if count("blocked") else None

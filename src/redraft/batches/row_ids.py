@@ -17,7 +17,7 @@ from typing import Any
 from redraft.batches.rows import ReadRow
 from redraft.batches.store import BatchStore, Load
 from redraft.core.ids import digest, fingerprint
-from redraft.core.job_spec import Recipe
+from redraft.core.job_spec import JobSpec
 from redraft.core.record import Record
 from redraft.core.status import Reason
 from redraft.storage.connection import Connection
@@ -55,29 +55,29 @@ class RowIds:
         self._db.execute("UPDATE given SET repeats = ? WHERE id = ?", (repeats, id))
         return f"{id}-{repeats}", first
 
-    def note(self, record: Record, recipe: Recipe, columns: Sequence[Set[str]]) -> None:
+    def note(self, record: Record, spec: JobSpec, columns: Sequence[Set[str]]) -> None:
         """Remember a stored row that has no key, so that its id can be found."""
         if record.reason is Reason.INVALID_INPUT and not record.policy and not record.earlier:
             return  # a bad row has nothing to pass on
         traits = [
             record.id,
             record.fingerprint,
-            *_traits(record.input, recipe, columns),
+            *_traits(record.input, spec, columns),
         ]
         traits += [
             f"once {trait}"
             for each in record.earlier
-            for trait in _traits(each.input, recipe, columns)
+            for trait in _traits(each.input, spec, columns)
         ]
         self._db.executemany(
             "INSERT OR IGNORE INTO stored VALUES (?, ?)", [(each, record.id) for each in traits]
         )
 
     def find_changed(
-        self, origin: str, input: Any, recipe: Recipe, columns: Sequence[Set[str]]
+        self, origin: str, input: Any, spec: JobSpec, columns: Sequence[Set[str]]
     ) -> str | None:
         """The id of the stored row that is most like this input, as it is now or as it once was."""
-        traits = _traits(input, recipe, columns)
+        traits = _traits(input, spec, columns)
         return self.find(origin, [*traits, *(f"once {trait}" for trait in traits)])
 
     def find(self, origin: str, traits: Collection[str]) -> str | None:
@@ -120,13 +120,13 @@ class RowIds:
         )
 
 
-def _traits(input: Any, recipe: Recipe, columns: Sequence[Set[str]]) -> list[str]:
+def _traits(input: Any, spec: JobSpec, columns: Sequence[Set[str]]) -> list[str]:
     """What a changed row with no key is recognised by, the surest first.
 
     Each of `columns` is a set of its own cells, which tell it even under another template.
     """
-    source = recipe.source_of(input)
-    traits = [f"all that is read {source} {recipe.checks_of(input)}"]
+    source = spec.source_of(input)
+    traits = [f"all that is read {source} {spec.checks_of(input)}"]
     for number, names in enumerate(columns if isinstance(input, dict) else ()):
         if cells := {
             name: input[name] for name in names - {"prompt", "system"} if input.get(name, "") != ""
@@ -148,17 +148,17 @@ class RowPlacer:
         """Whether `index` has run."""
         return self._columns is not None
 
-    async def index(self, recipe: Recipe, columns: list[set[str]]) -> None:
+    async def index(self, spec: JobSpec, columns: list[set[str]]) -> None:
         """Note the stored rows that have no key, the retired ones too. `columns` tell rows apart."""
         store, self._columns = self._connection.store, columns
         for listing in (self._listed, partial(store.of(BatchStore).retired, self._load.id)):
             async for record in self._records(listing, lambda id: True):
                 with suppress(ValueError, KeyError):
                     if record.job == self._load.job and not record.key:
-                        self.ids.note(record, recipe, columns)
+                        self.ids.note(record, spec, columns)
 
     def placed(
-        self, row: ReadRow, recipe: Recipe, *, existed: bool, changed: bool
+        self, row: ReadRow, spec: JobSpec, *, existed: bool, changed: bool
     ) -> ReadRow | None:
         """The row with its final id, or None if that has to wait for the end of the input."""
         if row.key or row.error or not existed:
@@ -171,7 +171,7 @@ class RowPlacer:
             return row._replace(id=id, error=row.error or repeated or "")
         if changed:
             input = json.loads(row.input.json)
-            found = self.ids.find_changed(row.origin, input, recipe, self._columns or [])
+            found = self.ids.find_changed(row.origin, input, spec, self._columns or [])
             return row._replace(id=found or self.ids.take_unused(row.id, row.origin))
         if same := self.ids.find(row.origin, [row.input.fingerprint]):
             return row._replace(id=same)

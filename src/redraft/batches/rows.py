@@ -22,7 +22,7 @@ from redraft.checks.spec import (
 from redraft.core.change import NewInput
 from redraft.core.errors import InvalidInput
 from redraft.core.ids import fingerprint, row_id
-from redraft.core.job_spec import Recipe
+from redraft.core.job_spec import JobSpec
 from redraft.core.text import column_name, loose_name
 from redraft.core.validation import check_key, clip, encode
 from redraft.files.rows import Row, Table
@@ -39,7 +39,7 @@ _TYPES_UNKNOWN = (
 )
 
 # Real words that are one letter away from the name of a check.
-_NO_SLIP = {"excluded", "rubrik", "rubrica", "regen"}
+_REAL_WORDS = {"excluded", "rubrik", "rubrica", "regen"}
 
 
 class ReadRow(NamedTuple):
@@ -65,11 +65,11 @@ class RowReader:
         self._max_bytes = max_bytes
         self._table = source if isinstance(source, Table) else None
         self._key = options.key and column_name(options.key)
-        self._slips = RowSlips(self._table.templated if self._table else ())
+        self._warnings = InputWarnings(self._table.templated if self._table else ())
         self._columns: dict[str, bool] = {}
         self._count = 0
         self._notes: dict[str, None] = {}
-        self.recipe: Recipe | None = None
+        self.spec: JobSpec | None = None
         """Says which of a table's cells the job reads, and as what."""
         self.earlier_key: str | None = None
         """The column that an earlier submit named. It serves for rows that have no `id`."""
@@ -77,7 +77,7 @@ class RowReader:
     @property
     def notes(self) -> list[str]:
         """What is odd about the rows so far, but does not stop them."""
-        return [*(self._table.notes if self._table else ()), *self._notes, *self._slips.notes]
+        return [*(self._table.notes if self._table else ()), *self._notes, *self._warnings.notes]
 
     @property
     def headers(self) -> dict[str, str]:
@@ -99,20 +99,18 @@ class RowReader:
         if self._count == 1 and self._key == "id" and isinstance(row.input, dict):
             self._choose_key(row.input)
         for field, error in self._table.repeated.items() if self._table else ():
-            if field == self._key or (
-                self.recipe and loose_name(field) in (self.recipe.reads or ())
-            ):
+            if field == self._key or (self.spec and loose_name(field) in (self.spec.reads or ())):
                 raise InvalidInput(error)
         if self._job in BUILT_IN_JOBS and isinstance(row.input, dict):
-            self._slips.check(row.input, origin)
-        if row.faults and row.unformatted is None and self.recipe:
-            row = self._as_the_job_reads(row, self.recipe)
-        if row.unformatted is None or self.recipe is None:
+            self._warnings.check(row.input, origin)
+        if row.faults and row.unformatted is None and self.spec:
+            row = self._as_the_job_reads(row, self.spec)
+        if row.unformatted is None or self.spec is None:
             return self._encoded(self._marked(row), origin)
-        read = self._encoded(self._marked(self._as_the_job_reads(row, self.recipe)), origin)
+        read = self._encoded(self._marked(self._as_the_job_reads(row, self.spec)), origin)
         before = self._encoded(self._marked(row.unformatted), origin)
         inputs = (json.loads(each.input.json) for each in (read, before))
-        parts = {(self.recipe.source_of(each), self.recipe.checks_of(each)) for each in inputs}
+        parts = {(self.spec.source_of(each), self.spec.checks_of(each)) for each in inputs}
         differs = len(parts) > 1 or read.id != before.id
         return (
             read._replace(unformatted=before)
@@ -131,9 +129,9 @@ class RowReader:
             note = f"There is no column 'id', so rows go by their content. If '{likely}' "
             self._notes[f"{note}identifies them, add --key {likely} from the first run on."] = None
 
-    def _as_the_job_reads(self, row: Row, recipe: Recipe) -> Row:
+    def _as_the_job_reads(self, row: Row, spec: JobSpec) -> Row:
         """A field that is not text gets its cell's value, and a cell with a fault fails the row."""
-        reads, not_text = recipe.reads, recipe.not_text
+        reads, not_text = spec.reads, spec.not_text
         fault = row.fault_in(
             lambda name: reads is None or loose_name(name) in reads or name == self._key
         )
@@ -166,7 +164,8 @@ class RowReader:
             is_misread = (
                 self._table and self._table.path and isinstance(problem.__context__, UnicodeError)
             )
-            key, error = None, error or str(problem) + _OTHER_ENCODING * bool(is_misread)
+            key = None
+            error = error or str(problem) + (_OTHER_ENCODING if is_misread else "")
         # Empty cells do not count, so that a new, empty column runs nothing again.
         identity = row.input if row.identity is None else row.identity
         content = fingerprint(input)
@@ -211,7 +210,7 @@ def _without_gaps(row: dict[str, Any]) -> dict[str, Any]:
     return {column: cell for column, cell in row.items() if cell != ""}
 
 
-class RowSlips:
+class InputWarnings:
     """Looks at each row of one submit. `notes` are for what is odd but need not stop it."""
 
     def __init__(self, templated: Collection[str]) -> None:
@@ -244,7 +243,7 @@ class RowSlips:
                     f"The column '{column}' is read as data. For a limit in each row, add a column "
                     f"""'{EXTRA_CHECKS}' with cells such as {{"{check}": 70}}."""
                 )
-        elif name not in self._templated | _NO_SLIP and (
+        elif name not in self._templated | _REAL_WORDS and (
             check not in EXTRA_CHECK_NAMES or (is_limit and type(cell) is int)
         ):
             raise InvalidInput(
@@ -279,14 +278,17 @@ class UnformattedRows:
             for row in rows
         ]
         for row in (new for new, old in zip(found, rows, strict=True) if new is not old):
-            self._kept, self._first = self._kept + 1, self._first or row.origin
+            self._kept = self._kept + 1
+            self._first = self._first or row.origin
         return found
 
     @property
     def notes(self) -> list[str]:
         """What the submitter should know of them."""
+        if not self._kept:
+            return []
         return [
             f"Release 1.0 wrote {self._kept:,} of the rows (the first is {self._first}) from cells as the file "
             "stores them, such as 0.25 for 25%, and not as the sheet shows them. They are kept. "
             "To pay for them again, purge those rows, or the batch."
-        ] * bool(self._kept)
+        ]

@@ -118,7 +118,8 @@ class BatchStore:
 
     async def revise(self, load: Load, epoch: int, record: Record, revision: RowUpdate) -> bool:
         """Write what a rerun makes of a row. False if the row has moved on since it was read."""
-        update, edition = revision.update or Update(), revision.edition
+        update = revision.update or Update()
+        edition = revision.edition
         outcome = await self._run(
             "batches/revise_row",
             id=record.id,
@@ -153,11 +154,9 @@ class BatchStore:
 
         What the batch has learned counts only as far as its stored rows are `unchanged`.
         """
-        outcome, headers, picked = (
-            "more",
-            json.dumps(columns),
-            sample.model_dump_json() if sample else None,
-        )
+        outcome = "more"
+        headers = json.dumps(columns)
+        picked = sample.model_dump_json() if sample else None
         while outcome == "more":
             outcome = await self._run(
                 "batches/seal",

@@ -109,7 +109,7 @@ class Checks(CheckSpec):
     @property
     def tidying(self) -> str:
         """The settings that `tidy` goes by. Empty if it changes nothing."""
-        return "guards " * self.guards + "json " * self._expects_json
+        return ("guards " if self.guards else "") + ("json " if self._expects_json else "")
 
     @property
     def _expects_json(self) -> bool:
@@ -197,7 +197,8 @@ def _at(value: Any, path: Path) -> tuple[str | None, list[Any] | None]:
 
     A path through a list of objects leads to one value for each.
     """
-    field, values = path[0] if path else None, [value]
+    field = path[0] if path else None
+    values = [value]
     for depth, name in enumerate(path):
         holders = [each for part in values for each in (part if isinstance(part, list) else [part])]
         values = []

@@ -17,21 +17,21 @@ from redraft.core.validation import Frozen
 _LOOSE_FORMATS = ("date-time", "time", "duration")
 
 
-class Shape(Frozen):
+class DraftSchema(Frozen):
     """The JSON Schema of a job's drafts, and its checks. An empty schema allows anything."""
 
     returns: dict[str, Any] = Field(default_factory=dict)
     checks: tuple[CheckSpec, ...] = ()
 
     @property
-    def draft_schema(self) -> dict[str, Any]:
+    def edit_schema(self) -> dict[str, Any]:
         """The type that an edit must have. A job that writes JSON as text has it in its checks."""
         asked = [each.json_schema for each in self.checks if each.json_schema is not None]
         return asked[0] if asked and self._allows("") else self.returns
 
     def fitted(self, edit: Any, draft: Any) -> Any:
         """An edit of `draft` in the form that the job's own drafts have. Raises `InvalidInput`."""
-        schema = self.draft_schema
+        schema = self.edit_schema
         value = as_object(edit) if isinstance(edit, str) and _problems(edit, schema) else edit
         if is_empty(value) or (value != draft and _has_only_empty_fields(value)):
             raise InvalidInput("The edit is empty. Write a draft, or reject it.")

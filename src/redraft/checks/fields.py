@@ -177,18 +177,19 @@ class Fields(list[Field]):
                 yield from self._of(part, held, (*path, name), required=needed)
             return
         listed = isinstance(value, list | None) and "prefixItems" not in schema
-        text, choices = as_text(value, indent=2), _choices(items if kind == "array" else schema)
+        text = as_text(value, indent=2)
+        choices = _choices(items if kind == "array" else schema)
         if kind == "array" and listed and (choices or _are_lines(value, items)):
-            kind, text = "choices" if choices else "lines", "\n".join(map(_label, value or ()))
+            kind = "choices" if choices else "lines"
+            text = "\n".join(map(_label, value or ()))
         elif choices and kind != "array":
-            kind, text = "choice", "" if value is None else _label(value)
+            kind = "choice"
+            text = "" if value is None else _label(value)
         elif kind == "string" and isinstance(value, str | None):
             kind = "text"
         elif kind not in ("integer", "number"):
-            kind, text = (
-                "json",
-                "" if value is None else json.dumps(value, ensure_ascii=False, indent=2),
-            )
+            kind = "json"
+            text = "" if value is None else json.dumps(value, ensure_ascii=False, indent=2)
         yield Field(path, kind, text, schema, choices, required, nullable)
 
     def _parts(

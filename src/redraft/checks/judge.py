@@ -14,7 +14,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from redraft.core.errors import Conflict
-from redraft.core.images import PROMPT_IMAGES, pictures_in, references, without_pictures
+from redraft.core.images import PROMPT_IMAGES, images_in, references, without_images
 from redraft.core.interruptions import Fail
 from redraft.core.score import Score
 from redraft.core.text import as_object, as_text
@@ -67,22 +67,22 @@ def judge(
     """A scorer for any job: `job.scorer(judge("Plain and specific."), weight=2)`.
 
     The task that it shows the judge is the input's `prompt` if it has one, else the whole input.
-    It sees the pictures that the generator sent, and those that the input holds.
+    It sees the images that the generator sent, and those that the input holds.
     A draft that misses a requirement scores less than 0.5. A verdict that cannot be read is asked
     for again, twice, and then the session fails with its draft kept.
     """
     wanted = requirements_of(requirements)
     schema = verdict_schema(len(wanted))
     instructions = _INSTRUCTIONS.format(
-        requirements=_EACH_REQUIREMENT * bool(wanted),
+        requirements=(_EACH_REQUIREMENT if wanted else ""),
         grades=", ".join(GRADES),
         schema=json.dumps(schema),
     )
 
     async def judge(input: Any, draft: Any, ctx: Any) -> Score:
-        task = without_pictures(getattr(input, "prompt", input))
+        task = without_images(getattr(input, "prompt", input))
         sent = ctx.images or getattr(input, PROMPT_IMAGES, None) or ()
-        images = [*dict.fromkeys([*references(sent), *pictures_in(input)])]
+        images = [*dict.fromkeys([*references(sent), *images_in(input)])]
         brief = {"task": task, "rubric": rubric, "requirements": dict(enumerate(wanted, 1))}
         with suppress(Conflict):  # the job has no plan
             brief["step_of_the_task"] = ctx.plan.current_step_text
@@ -225,10 +225,8 @@ def _met(given: Any, requirements: Sequence[str]) -> dict[str, bool]:
     )
     for which, answer in entries:
         if isinstance(answer, dict):
-            which, answer = (
-                answer.get("number", answer.get("requirement", which)),
-                answer.get("met"),
-            )
+            which = answer.get("number", answer.get("requirement", which))
+            answer = answer.get("met")
         answers[str(which)] = _YES_NO.get(str(answer).strip().lower())
     first = 0 if "0" in answers else 1
     met = {}

@@ -79,7 +79,7 @@ def _pattern(term: str, whole: bool) -> tuple[regex.Pattern[str], str]:
     body = _literal(first)
     for gap, word in zip(rest[::2], rest[1::2], strict=True):
         if gap != "-":
-            body += rf"(?:{_BETWEEN_WORDS})" + "?" * _is_measure(body, word)
+            body += rf"(?:{_BETWEEN_WORDS})" + ("?" if _is_measure(body, word) else "")
         else:  # 1-2 is neither 12 nor 1 2
             body += (
                 "-" if body[-1].isdecimal() and word[0].isdecimal() else f"(?:{_BETWEEN_WORDS})?"
@@ -97,7 +97,7 @@ def _pattern(term: str, whole: bool) -> tuple[regex.Pattern[str], str]:
 def _literal(word: str) -> str:
     pairs = zip(f" {word}", word, strict=False)
     return "".join(
-        " ?" * _is_measure(before, each) + (_CAPITAL_I.get(each) or regex.escape(each))
+        (" ?" if _is_measure(before, each) else "") + (_CAPITAL_I.get(each) or regex.escape(each))
         for before, each in pairs
     )
 

@@ -215,7 +215,8 @@ def bounded(dialect: Any) -> Any:
 
 
 def _look_at_the_time() -> None:
-    if (deadline := _deadline.get()) and time.thread_time() > deadline:
+    deadline = _deadline.get()
+    if deadline and time.thread_time() > deadline:
         raise TooSlow(f"checking it against the schema took more than {SCHEMA_SECONDS:g} s")
 
 

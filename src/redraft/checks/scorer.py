@@ -1,4 +1,4 @@
-"""A scorer as the pass runs it."""
+"""A scorer as a run calls it."""
 
 from __future__ import annotations
 
@@ -88,5 +88,5 @@ def tidying_id(scoring: Iterable[Scorer | ReadyMade]) -> str:
 def rules_of(
     scoring: Sequence[Scorer | ReadyMade], scorers: Sequence[Scorer], judge_model: str | None
 ) -> tuple[str, ...]:
-    """`Made.rules` for a row that these have scored."""
+    """`MadeWith.rules` for a row that these have scored."""
     return (tidying_id(scoring), *(rule_id(each, judge_model) for each in scorers))

@@ -120,7 +120,7 @@ BUILT_IN_FIELDS = {
     }
     for job, other in zip(BUILT_IN_JOBS, ("system", "draft"), strict=True)
 }
-"""What the `Recipe` of each built-in job says of its fields."""
+"""What the `JobSpec` of each built-in job says of its fields."""
 
 
 def extra_checks_in(input: Mapping[str, Any]) -> dict[str, Any]:

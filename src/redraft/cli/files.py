@@ -36,7 +36,7 @@ def job_given(job: str) -> tuple[str, JobFile]:
     from redraft.jobs.job_file import JobFile, read_job_file
 
     name, file = ("generate", read_job_file(job)) if is_job_file(job) else (job, JobFile())
-    images = options.collected("pictures").get("image", ())
+    images = options.collected("images").get("image", ())
     return name, file.under(reading().get("prompt"), checks(), options.policy_overrides(), images)
 
 
@@ -66,7 +66,8 @@ def check_models(settings: Settings, overrides: Mapping[str, Any]) -> None:
     from redraft.llm.delivery import refusal
     from redraft.llm.prices import BUDGETING, WEIGHING, Prices, no_price
 
-    models, needed = overrides.get("models") or [settings.model], {}
+    models = overrides.get("models") or [settings.model]
+    needed = {}
     for model in filter(None, models if (delivery := overrides.get("delivery")) else ()):
         if why := asyncio.run(refusal(settings, Prices(settings), model, str(delivery))):
             raise InvalidInput(why)

@@ -123,6 +123,7 @@ redis = together(
     flag("settings", "--redis-url", metavar="URL", help="Default: REDRAFT_REDIS_URL, or embedded."),
     flag("settings", "--namespace", metavar="NAME", help="Keeps deployments apart in one Redis."),
 )
+json_and_redis = together(as_json, redis)
 app = flag("settings", "--app", metavar="MODULE:ATTR", help="Your App. Default: REDRAFT_APP.")
 models = together(
     flag(
@@ -155,7 +156,7 @@ reading = together(
     ),
 )
 image = flag(
-    "pictures",
+    "images",
     "--image",
     multiple=True,
     metavar="COLUMN",

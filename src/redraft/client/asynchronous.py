@@ -12,7 +12,7 @@ from redraft.batches.options import BatchOptions, takes_fields_of, typed_by
 from redraft.batches.store import BatchStore
 from redraft.client import searching
 from redraft.client.batches import AsyncBatch
-from redraft.core import amendments
+from redraft.core import client_actions
 from redraft.core.attempt import Usage
 from redraft.core.fleet import is_job_file
 from redraft.core.ids import MESSAGES_KEY
@@ -86,7 +86,7 @@ class AsyncSession(Generic[DraftT]):
         return await self._connection.store.sessions.events(self.id, after)
 
     async def messages(self) -> builtins.list[Message]:
-        """The generator's conversation in the latest pass. It is wiped when the session ends."""
+        """The generator's conversation in the latest run. It is wiped when the session ends."""
         turns = await self._connection.store.sessions.checkpoint(self.id, MESSAGES_KEY)
         return [Message(turn["role"], turn["content"]) for turn in turns or ()]
 
@@ -96,7 +96,7 @@ class AsyncClient(AsyncPeople):
 
     Without `url` it uses `REDRAFT_REDIS_URL`, and without that the embedded Redis. With `jobs`,
     a reviewer's edit is also held to their validators and gates. Without `trust_inputs`, no worker
-    opens a path or a URL as a picture for what this client submits.
+    opens a path or a URL as an image for what this client submits.
     """
 
     def __init__(
@@ -233,7 +233,7 @@ class AsyncClient(AsyncPeople):
         sessions, reopened = self._connection.store.sessions, 0
         for status in (Status.FAILED, Status.EXPIRED):
             async for record in searching.every(self._connection, status, job, tenant):
-                if not record.batch and (change := amendments.try_again(record)):
+                if not record.batch and (change := client_actions.try_again(record)):
                     reopened += await sessions.amend(record, change)
         return reopened
 
@@ -291,25 +291,25 @@ class AsyncClient(AsyncPeople):
 
     async def advance(self, id: str) -> Result:
         """Move a plan to its next step."""
-        return await self._amend(id, amendments.move, Move(kind="advance"))
+        return await self._amend(id, client_actions.move, Move(kind="advance"))
 
     async def back(self, id: str) -> Result:
         """Move a plan to its previous step, which runs again."""
-        return await self._amend(id, amendments.move, Move(kind="back"))
+        return await self._amend(id, client_actions.move, Move(kind="back"))
 
     async def push(self, id: str, name: str, steps: Iterable[str], context: Any = None) -> Result:
         """Run a nested workflow next."""
         move = push(name, steps, context)
         encode(move, "The workflow", self._connection.settings.max_bytes)
-        return await self._amend(id, amendments.move, move, has_text=True)
+        return await self._amend(id, client_actions.move, move, has_text=True)
 
     async def break_out(self, id: str) -> Result:
         """Skip the rest of a plan's current workflow."""
-        return await self._amend(id, amendments.move, Move(kind="break_out"))
+        return await self._amend(id, client_actions.move, Move(kind="break_out"))
 
     async def restart(self, id: str) -> Result:
         """Run a plan again from its first step."""
-        return await self._amend(id, amendments.move, Move(kind="restart"))
+        return await self._amend(id, client_actions.move, Move(kind="restart"))
 
     @typed_by(BatchOptions)
     @takes_fields_of(BatchOptions)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from redraft.batches.models import BatchStatus, Submitted, batch_id
 from redraft.batches.options import Terms, takes_fields_of
 from redraft.batches.store import BatchStore
-from redraft.core import amendments
+from redraft.core import client_actions
 from redraft.core.change import Change
 from redraft.core.errors import Conflict, InvalidInput, Unavailable
 from redraft.core.fleet import PRIVATE_QUEUE
@@ -96,11 +96,11 @@ class AsyncBatch(Generic[DraftT]):
         """
         new_terms = Terms.of(**terms)
         if (await self.status()).reason in FAULTS_OF_A_BATCH:
-            await self._rows.amend(amendments.try_again)
+            await self._rows.amend(client_actions.try_again)
         batches = self._connection.store.of(BatchStore)
         await batches.resume(self.id, new_terms)
         if funds := await batches.funds_to_offer(self.id):
-            await self._rows.amend(lambda record: amendments.funded(record, funds))
+            await self._rows.amend(lambda record: client_actions.funded(record, funds))
         return await self.status()
 
     async def cancel(self) -> BatchStatus:
@@ -139,7 +139,7 @@ class AsyncBatch(Generic[DraftT]):
         new_terms = Terms.of(**terms)
 
         def reopened(record: Record) -> Change | None:
-            return amendments.reopen(record, overrides) if wanted.takes(record) else None
+            return client_actions.reopen(record, overrides) if wanted.takes(record) else None
 
         if (await self.status()).state != "paused" or not keep_paused:
             await self._connection.store.of(BatchStore).resume(self.id, new_terms)
@@ -154,7 +154,8 @@ class AsyncBatch(Generic[DraftT]):
         if not 1 <= sample <= MAX_SAMPLE:
             raise InvalidInput(f"The sample must be from 1 to {MAX_SAMPLE:,} rows, not {sample}.")
         # The rows that end first are the easy ones, so they are no sample of the batch.
-        if (status := await self.status()).active and status.state != "paused":
+        status = await self.status()
+        if status.active and status.state != "paused":
             raise Conflict(f"The batch {self.name!r} is still running. Wait for it, or pause it.")
         picked: list[tuple[float, str]] = []
         async for records in self._rows.parts():
@@ -175,7 +176,9 @@ class AsyncBatch(Generic[DraftT]):
         below: float | None = None,
     ) -> Page[Result[DraftT]]:
         """A page of the rows' results, in input order. `status` and `below` pick as in `reprocess`."""
-        store, wanted, found = self._connection.store, RowFilter(status, below), list[Record]()
+        store = self._connection.store
+        wanted = RowFilter(status, below)
+        found = list[Record]()
         cursor, limit = check_cursor(cursor, of_rows=True), check_limit(limit)
         while True:
             ids, cursor = await store.of(BatchStore).rows(
@@ -237,7 +240,8 @@ class AsyncBatch(Generic[DraftT]):
         """
         from redraft.batches.sample import project
 
-        store, status = self._connection.store, await self.status()
+        store = self._connection.store
+        status = await self.status()
         if (sample := await store.of(BatchStore).sample(self.id)) is None:
             raise Conflict(
                 f"The latest submit of {self.name!r} was of no sample. Submit it with sample=N."

@@ -11,7 +11,7 @@ from redraft.batches.models import NO_DISK, BatchStatus
 from redraft.client.asynchronous import AsyncClient
 from redraft.client.batches import AsyncBatch
 from redraft.core.errors import NeedsRepair, Unavailable
-from redraft.reports.progress import Progress
+from redraft.reports.progress import ProgressDisplay
 
 _POLL_SECONDS = 0.1
 
@@ -30,7 +30,7 @@ async def follow(
     Raises `NeedsRepair` once Redis has been unable to save or to start for `patience` seconds.
     """
     worked_at = time.monotonic()
-    with Progress(shown) as progress:
+    with ProgressDisplay(shown) as progress:
         while True:
             problem = None
             try:

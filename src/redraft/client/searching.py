@@ -46,7 +46,8 @@ async def page(
 ) -> Page[Result]:
     """A page of the sessions that have whichever of a status, a job and a tenant are given."""
     sessions, found = connection.store.sessions, list[Record]()
-    wanted, name = check_status(status) if status else None, name_of(job) if job else None
+    wanted = check_status(status) if status else None
+    name = name_of(job) if job else None
     owner = None if tenant is None else check_name(tenant, "tenant name")
     before = int(cursor) if check_cursor(cursor) and cursor else None
     limit = check_limit(limit)

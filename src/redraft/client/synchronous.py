@@ -251,7 +251,7 @@ class Client:
 
     Without `url` it uses `REDRAFT_REDIS_URL`, and without that the embedded Redis. One client can
     serve many threads, and survives a fork. With `jobs`, a reviewer's edit is also held to their
-    validators and gates. Without `trust_inputs`, no worker opens a path or a URL as a picture for
+    validators and gates. Without `trust_inputs`, no worker opens a path or a URL as an image for
     what this client submits.
     """
 

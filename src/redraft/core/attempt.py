@@ -78,7 +78,7 @@ class Usage(Frozen):
 
 @cache
 def no_usage() -> Usage:
-    """The usage of no calls. It is shared, because most passes would build it several times."""
+    """The usage of no calls. It is shared, because most runs would build it several times."""
     return Usage()
 
 

@@ -26,7 +26,7 @@ class Turn(Frozen):
     role: str
     content: str
     images: tuple[str, ...] = Field((), exclude_if=operator.not_)
-    """Each picture's path or URL. One that was given as bytes is named by its hash."""
+    """Each image's path or URL. One that was given as bytes is named by its hash."""
     tool_calls: tuple[dict[str, Any], ...] = Field((), exclude_if=operator.not_)
     tool_call_id: str | None = Field(None, exclude_if=operator.not_)
 

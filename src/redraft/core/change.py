@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 from redraft.core.attempt import Attempt
 from redraft.core.calls import ModelCall
 from redraft.core.history import Edition, Rescore, Standing, Undo
-from redraft.core.job_spec import Made
+from redraft.core.job_spec import MadeWith
 from redraft.core.plan import Plan
 from redraft.core.policy import Policy
 from redraft.core.progress import Progress
@@ -49,12 +49,12 @@ class Wait:
 
 
 @dataclass(frozen=True, slots=True)
-class WaitInLine:
+class WaitInQueue:
     """Run again when it is this session's turn at a shared resource, such as a budget."""
 
     status: ClassVar[Status] = Status.WAITING
     reason: Reason | None
-    line: str
+    wait_queue: str
     timer: Timer | None = None
 
 
@@ -91,7 +91,7 @@ class Wipe:
         _check_final(self.status)
 
 
-Destination = Queue | Wait | WaitInLine | Pause | Finish | Wipe
+Destination = Queue | Wait | WaitInQueue | Pause | Finish | Wipe
 """Where a change sends a session. Each kind has only the details that make sense for it."""
 
 
@@ -110,7 +110,7 @@ class NewAttempt:
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class LadderOutcome:
     """An attempt to count among those that a batch or a job, its `scope`, learns from."""
 
     scope: str
@@ -126,8 +126,8 @@ class NewInput:
     fingerprint: str
     trusted: bool = False
     """A worker may open the paths and URLs in it."""
-    pictures: Mapping[str, str] = field(default_factory=dict)
-    """The hash that each picture has now, of those that the stored row has opened."""
+    images: Mapping[str, str] = field(default_factory=dict)
+    """The hash that each image has now, of those that the stored row has opened."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -140,7 +140,7 @@ class Update:
     overrides: Mapping[str, Any] | None = None
     job_version: str | None = None
     stamp: str | None = None
-    made: Made | None = None
+    made: MadeWith | None = None
     input: NewInput | None = None
     rescore: Rescore | Literal[False] | None = None
     """False says that the scores are by the present rules again."""
@@ -156,11 +156,11 @@ class Update:
     """It has come further than when its worker died, so its count of crashes starts again."""
     supplied: str | None = None
     """A draft from the caller, as JSON. It takes the place of the generator's checkpoint."""
-    journal: Mapping[str, str] = field(default_factory=dict)
+    checkpoints: Mapping[str, str] = field(default_factory=dict)
     """Checkpoints to write, as JSON by key."""
     said: ModelCall | None = None
     """A call to add to those that `keep_calls` keeps."""
-    pictures: Mapping[str, str] | None = None
+    images: Mapping[str, str] | None = None
     shown: Sequence[str] | None = None
     trusted: bool = False
     tainted: bool = False
@@ -171,13 +171,13 @@ class Update:
 
 @dataclass(frozen=True)
 class Change(Update):
-    """An update that also moves the session: a pass's commit, or a person's amendment."""
+    """An update that also moves the session: a run's commit, or a person's client action."""
 
     to: Destination
     _: KW_ONLY
     error: str | None = None
     attempt: NewAttempt | None = None
-    outcome: Outcome | None = None
+    outcome: LadderOutcome | None = None
     best: str | None = None
     """The new best draft as JSON, or `NO_DRAFT`."""
     forget: Sequence[str] = ()

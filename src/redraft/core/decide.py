@@ -24,7 +24,7 @@ from redraft.core.policy import Policy, exact
 from redraft.core.progress import Best, Progress, remembered
 from redraft.core.score import Assessment, Tier
 from redraft.core.status import Reason, Status
-from redraft.core.validation import JOURNAL_FACTOR, MAX_SESSION_ATTEMPTS, encode
+from redraft.core.validation import CHECKPOINTS_FACTOR, MAX_SESSION_ATTEMPTS, encode
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +52,7 @@ def tally(
         faults=remembered(progress.faults, progress.feedback, assessment.feedback),
         errors=0,
         waits=0,
-        stumbles=None,
+        failed_calls=None,
         gave_up=None,
         timed_out=False,
         **changes,
@@ -146,7 +146,8 @@ def carry_out(
         to = Pause(reason)
     elif decision.delay:
         timer = Timer(min(decision.delay, left), Reason.MAX_AGE if decision.delay >= left else None)
-        to, progress = Wait(reason, timer), progress.replace(age=progress.age + timer.seconds)
+        to = Wait(reason, timer)
+        progress = progress.replace(age=progress.age + timer.seconds)
     else:
         to = Wait(reason, None)
     return Change(to, progress=progress, error=error, **more)
@@ -205,7 +206,9 @@ def _after_step_attempt(
 def check_plan_size(plan: Plan, max_bytes: int) -> None:
     """Raises `InvalidInput` if the plan cannot be stored. `max_bytes` is the limit for one value."""
     fields = plan.model_dump(mode="json", exclude_defaults=True)
-    encode(fields, "The plan, with its steps' drafts,", JOURNAL_FACTOR * max_bytes, wrapped=True)
+    encode(
+        fields, "The plan, with its steps' drafts,", CHECKPOINTS_FACTOR * max_bytes, wrapped=True
+    )
 
 
 def storable(change: Change, max_bytes: int) -> Change:
@@ -266,10 +269,8 @@ def go_on(policy: Policy, progress: Progress, plan: Plan) -> Change:
     progress = progress.new_round(best=None, feedback=None)
     if (step := plan.current).set_aside:
         allowed = max(1, policy.max_attempts - step.used)
-        progress, best = (
-            progress.replace(best=step.set_aside, allowed=allowed, feedback=step.feedback),
-            json.dumps(step.output),
-        )
+        progress = progress.replace(best=step.set_aside, allowed=allowed, feedback=step.feedback)
+        best = json.dumps(step.output)
         plan = plan.recorded(
             "todo", set_aside=None, feedback=None, output=None, score=None, attempt=None
         )

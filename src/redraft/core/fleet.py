@@ -43,5 +43,5 @@ def lack_of_workers(queue: str, workers: Iterable[WorkerInfo]) -> str:
             "No worker serves its queue, which is that of an `app.run`, `app.map` or `redraft run` "
             "that has stopped. Run that again."
         )
-    flag = f" --queues {queue}" * (queue != DEFAULT_QUEUE)
+    flag = f" --queues {queue}" if queue != DEFAULT_QUEUE else ""
     return f"No worker serves the queue '{queue}'. Start one: redraft worker{flag}"

@@ -49,7 +49,7 @@ class Standing(Frozen):
 
 
 class Rescore(Frozen):
-    """Asks the next pass to score the stored drafts again, before it does anything else."""
+    """Asks the next run to score the stored drafts again, before it does anything else."""
 
     was: Standing
     everything: bool = False

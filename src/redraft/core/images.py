@@ -1,4 +1,4 @@
-"""A picture as text, which is how it is stored: a path, a URL, or its bytes as a data URL."""
+"""An image as text, which is how it is stored: a path, a URL, or its bytes as a data URL."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from redraft.core.errors import InvalidInput
 from redraft.core.ids import digest
 
 PROMPT_IMAGES = "prompt_images"
-"""The field of a built-in job's input with its pictures. One called `images` may well be data."""
+"""The field of a built-in job's input with its images. One called `images` may well be data."""
 _SIGNATURES = re.compile(
     rb"(?s)(?P<png>\x89PNG\r\n)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF.{4}WEBP)"
     rb"|(?P<bmp>BM.{4}\0{4})|(?P<tiff>II\*\0|MM\0\*)|(?P<avif>.{4}ftypavi[fs])"
@@ -24,14 +24,14 @@ _SIGNATURES = re.compile(
 _BARE_BASE64 = re.compile(r"(?a)[\w+/-]{16}[\w+/=\s-]{48,}")
 
 
-def data_url(picture: bytes) -> str:
-    """A picture's bytes as text."""
-    kind = _SIGNATURES.match(picture)
-    return f"data:image/{kind.lastgroup if kind else 'other'};base64,{base64.b64encode(picture).decode()}"
+def data_url(image: bytes) -> str:
+    """An image's bytes as text."""
+    kind = _SIGNATURES.match(image)
+    return f"data:image/{kind.lastgroup if kind else 'other'};base64,{base64.b64encode(image).decode()}"
 
 
 def embedded(value: Any) -> str | None:
-    """The data URL of a value that holds a picture itself: bytes, base64 or a Pillow image."""
+    """The data URL of a value that holds an image itself: bytes, base64 or a Pillow image."""
     if isinstance(value, bytes | bytearray | memoryview):
         return data_url(bytes(value)) if _SIGNATURES.match(value) else None
     if isinstance(value, str):
@@ -52,7 +52,7 @@ def bytes_in(url: str) -> bytes:
 
 
 def references(images: Any) -> tuple[str, ...]:
-    """What a job has given as one picture or several, as text."""
+    """What a job has given as one image or several, as text."""
     found = []
     for image in images if isinstance(images, list | tuple) else [images]:
         if url := embedded(image):
@@ -73,16 +73,16 @@ def short_name(reference: str) -> str:
     return f"picture:{digest(reference, 8)}" if reference.startswith("data:") else reference
 
 
-def pictures_in(value: Any) -> list[str]:
-    """The data URL of each picture that a value holds, at any depth."""
+def images_in(value: Any) -> list[str]:
+    """The data URL of each image that a value holds, at any depth."""
     found: list[str] = []
     _replaced(value, found.append)
     return found
 
 
-def without_pictures(value: Any) -> Any:
-    """A value with a few words in place of each picture that it holds, to be put in a prompt."""
-    return _replaced(value, lambda _: "(a picture)") if pictures_in(value) else value
+def without_images(value: Any) -> Any:
+    """A value with a few words in place of each image that it holds, to be put in a prompt."""
+    return _replaced(value, lambda _: "(a picture)") if images_in(value) else value
 
 
 def _replaced(value: Any, by: Callable[[str], Any]) -> Any:
@@ -98,7 +98,7 @@ def _replaced(value: Any, by: Callable[[str], Any]) -> Any:
 
 
 def with_bytes(value: Any) -> Any:
-    """A typed input whose `bytes` fields have their pictures back, which were stored as data URLs."""
+    """A typed input whose `bytes` fields have their images back, which were stored as data URLs."""
     if isinstance(value, bytes) and value.startswith(b"data:image/"):
         return bytes_in(value.decode())
     if type(value) in (list, tuple):

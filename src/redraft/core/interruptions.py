@@ -1,11 +1,11 @@
-"""Setbacks: the ways in which a pass can end without a scored draft, and what each leads to."""
+"""Interruptions: the ways in which a run can end without a scored draft, and what each leads to."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from redraft.core.change import Change, Finish, Pause, Queue, Timer, Wait, WaitInLine
+from redraft.core.change import Change, Finish, Pause, Queue, Timer, Wait, WaitInQueue
 from redraft.core.decide import Decision, carry_out, decide
 from redraft.core.policy import Backoff, Policy
 from redraft.core.progress import GaveUp, Progress, Question
@@ -66,7 +66,7 @@ class Outage(RetryLater):
         """The seconds for which it has gone on, once it is clear that it is no blip."""
 
 
-class Stumble(Outage):
+class CallFailed(Outage):
     """An outage whose wait, `after`, has been worked out from the model's state, and does not double."""
 
 
@@ -82,13 +82,13 @@ class Asked(Suspend):
 
 
 class GiveWay(Suspend):
-    """Go back to the queue, or wait in `line`, at no cost to any counter."""
+    """Go back to the queue, or wait in `wait_queue`, at no cost to any counter."""
 
     def __init__(
-        self, reason: Reason | None = None, line: str | None = None, message: str = ""
+        self, reason: Reason | None = None, wait_queue: str | None = None, message: str = ""
     ) -> None:
         super().__init__(message)
-        self.reason, self.line = reason, line
+        self.reason, self.wait_queue = reason, wait_queue
 
 
 class ModelDown(GiveWay):
@@ -111,7 +111,7 @@ class OverBudget(Suspend):
 
 
 class Fenced(Suspend):
-    """This pass no longer holds the session's lease."""
+    """This run no longer holds the session's lease."""
 
 
 class Expired(Suspend):
@@ -129,8 +129,8 @@ def outage_delay(waits: int, random_share: float) -> float:
     return Backoff(initial=0.5, jitter=0.2).delay(waits, random_share)
 
 
-def after_setback(
-    setback: BaseException,
+def after_interruption(
+    interruption: BaseException,
     text: str,
     policy: Policy,
     progress: Progress,
@@ -139,34 +139,34 @@ def after_setback(
     random_share: float,
     blamed: Sequence[str] = (),
 ) -> Change:
-    """The change that follows a setback, which `text` describes with secrets removed.
+    """The change that follows an interruption, which `text` describes with secrets removed.
 
     `blamed` are the checkpoints that may have caused it. A mere wait keeps them.
     """
-    change = _consequence(setback, text, policy, progress, now, random_share)
+    change = _consequence(interruption, text, policy, progress, now, random_share)
     return (
         change
-        if isinstance(setback, RetryLater | GiveWay | AtProvider)
+        if isinstance(interruption, RetryLater | GiveWay | AtProvider)
         else replace(change, forget=blamed)
     )
 
 
 def _consequence(
-    setback: BaseException,
+    interruption: BaseException,
     text: str,
     policy: Policy,
     progress: Progress,
     now: float,
     random_share: float,
 ) -> Change:
-    match setback:
+    match interruption:
         case Asked(question=question, key=key):
             timer = (
                 Timer(max(0, question.deadline.timestamp() - now)) if question.deadline else None
             )
             progress = progress.replace(question=question, answer_key=key, errors=0, waits=0)
             return Change(Pause(Reason.QUESTION, timer), progress=progress)
-        case ModelDown(reason=reason, line=str(line)):
+        case ModelDown(reason=reason, wait_queue=str(wait_queue)):
             left = max(0.0, policy.max_age - progress.age)
             timer = (
                 Timer(left, Reason.MAX_AGE)
@@ -176,10 +176,12 @@ def _consequence(
             progress = progress.replace(
                 age=progress.age + timer.seconds, aged_until=now + timer.seconds
             )
-            return Change(WaitInLine(reason, line, timer), progress=progress, error=text)
-        case GiveWay(reason=reason, line=line):
+            return Change(WaitInQueue(reason, wait_queue, timer), progress=progress, error=text)
+        case GiveWay(reason=reason, wait_queue=wait_queue):
             return Change(
-                WaitInLine(reason, line) if line else Queue(), progress=progress, error=text
+                WaitInQueue(reason, wait_queue) if wait_queue else Queue(),
+                progress=progress,
+                error=text,
             )
         case AtProvider(lost_its_way=True) if progress.waits:  # a deploy can explain it once
             failed = Finish(Status.FAILED, Reason.JOB_FAILED)
@@ -196,9 +198,11 @@ def _consequence(
             return Change(Finish(Status.EXPIRED, reason), progress=progress)
         case Fail(reason=reason):
             return Change(
-                Finish(Status.FAILED, reason), progress=progress.replace(stumbles=None), error=text
+                Finish(Status.FAILED, reason),
+                progress=progress.replace(failed_calls=None),
+                error=text,
             )
-        case Stumble(reason=reason, after=after):
+        case CallFailed(reason=reason, after=after):
             delay = (after or 0) * (1 + random_share / 10)
             return carry_out(Decision(Status.WAITING, reason, delay), policy, progress, text)
         case RetryLater(reason=reason, after=after):

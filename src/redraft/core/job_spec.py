@@ -30,14 +30,14 @@ _STAMPED: dict[str, tuple[str, ...]] = {
 _STAMPED_IF_SET = ("ladder", "max_cost_per_pass")
 
 
-class Made(Frozen):
+class MadeWith(Frozen):
     """What a row's drafts were written with, and what they were scored by."""
 
     version: str
     models: tuple[str | None, ...]
     judge: str | None = None
     checks: str | None = None
-    """The job's `Recipe.checks`."""
+    """The job's `JobSpec.checks`."""
     rules: tuple[str, ...] | None = None
     """The id of each scorer that its scores are from. None if release 1.0 scored it."""
 
@@ -46,7 +46,7 @@ class Made(Frozen):
         return self.models[min(attempt, len(self.models)) - 1]
 
 
-class Recipe(Frozen):
+class JobSpec(Frozen):
     """What, besides its input, decides a session's result."""
 
     version: str
@@ -69,9 +69,9 @@ class Recipe(Frozen):
         policy = self.policy.merged(overrides)
         return stamp_of(self.version, policy, self.model, self.judge_model)
 
-    def made(self, policy: Policy, rules: tuple[str, ...] | None = None) -> Made:
+    def made(self, policy: Policy, rules: tuple[str, ...] | None = None) -> MadeWith:
         """What a row is made with when it runs under `policy`."""
-        return Made(
+        return MadeWith(
             version=self.version,
             models=policy.models or (self.model,),
             judge=self.judge_under(policy),
@@ -100,7 +100,7 @@ class Recipe(Frozen):
         return _hash([cell for cell in cells if cell[0] in self.check_fields])
 
     @classmethod
-    def read(cls, stored: str) -> Recipe:
+    def read(cls, stored: str) -> JobSpec:
         """From its JSON. Format 2 has a part of the policy apart, as `later_policy`."""
         fields = json.loads(stored)
         fields["policy"] |= fields.pop("later_policy", {})
@@ -110,9 +110,9 @@ class Recipe(Frozen):
 class Description(NamedTuple):
     """What a worker tells the fleet of one job."""
 
-    recipe: Recipe
+    spec: JobSpec
     has_post_steps: bool
-    shape: str = ""
+    draft_schema: str = ""
     """Its `Shape` as JSON. Empty for a built-in job, which every client knows."""
 
 

@@ -118,7 +118,7 @@ class Policy(_Options):
 
     @property
     def time_limit(self) -> float:
-        """The seconds that one pass may take. The flex tier is slow, so its default is longer."""
+        """The seconds that one run may take. The flex tier is slow, so its default is longer."""
         is_default = self.timeout == _USUAL_TIMEOUT
         return _FLEX_TIMEOUT if self.delivery == "flex" and is_default else self.timeout
 

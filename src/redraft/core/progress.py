@@ -1,4 +1,4 @@
-"""The small state that one pass hands to the next. Its size does not grow with the attempts."""
+"""The small state that one run hands to the next. Its size does not grow with the attempts."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any, Literal, NamedTuple, Protocol, Self
 
-from pydantic import Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from redraft.core.attempt import Attempt, Usage
 from redraft.core.score import Tier
@@ -20,7 +20,7 @@ _LONGEST_LINE = 400
 _MEASURE = re.compile(r"; that was \d+\.$")
 
 
-class Stumbles(Replaceable):
+class FailedCalls(Replaceable):
     """The failures in a row of one of a session's model calls."""
 
     call: str
@@ -160,10 +160,12 @@ Ruling = Literal["pass", "retry", "stop", "review", "policy"]
 
 
 class Progress(Replaceable):
-    """Counters and notes that decide a session's next pass.
+    """Counters and notes that decide a session's next run.
 
     A round is the run of attempts at one plan step, or since the session was (re)opened.
     """
+
+    model_config = ConfigDict(serialize_by_alias=True, validate_by_name=True)
 
     total: int = 0
     attempts: int = 0
@@ -187,16 +189,16 @@ class Progress(Replaceable):
     """A person has sent it back after its end, so they see the outcome unless a new draft passes."""
     repeated: bool = False
     timed_out: bool = False
-    """The last pass ran out of time."""
+    """The last run ran out of time."""
     errors: int = 0
     waits: int = 0
-    stumbles: Stumbles | None = None
+    failed_calls: FailedCalls | None = Field(default=None, alias="stumbles")
     age: float = 0
     """Seconds that count towards `max_age`."""
     aged_until: float | None = None
     """`age` includes a wait in line up to this time, which may end sooner."""
     unknown_since: float | None = None
-    """When a pass first found that no live worker knows the job."""
+    """When a run first found that no live worker knows the job."""
     billed: Usage | None = None
     """The usage that earlier attempts account for."""
     question: Question | None = None
@@ -231,7 +233,7 @@ class Progress(Replaceable):
         )
 
     def claimed(self, now: float) -> Self:
-        """A copy for a pass that starts now, with a worker that knows the job."""
+        """A copy for a run that starts now, with a worker that knows the job."""
         if not (self.unknown_since or self.aged_until):
             return self
         unspent = max(0.0, (self.aged_until or 0) - now)
@@ -250,7 +252,7 @@ class Progress(Replaceable):
             "ruled": self.ruled and "policy",
             "sent_back": False,
         }
-        fresh |= {"waits": 0, "timed_out": False, "unknown_since": None, "stumbles": None}
+        fresh |= {"waits": 0, "timed_out": False, "unknown_since": None, "failed_calls": None}
         return self.replace(**fresh | changes, question=None, answer_key=None)
 
 

@@ -18,7 +18,7 @@ from redraft.core.change import Change
 from redraft.core.errors import Conflict
 from redraft.core.history import EDITION_FIELDS, Edition, Rescore, Standing, Undo, read_editions
 from redraft.core.ids import digest, draft_key
-from redraft.core.job_spec import Made
+from redraft.core.job_spec import MadeWith
 from redraft.core.plan import Plan
 from redraft.core.policy import Policy, check_overrides
 from redraft.core.progress import Funds, Progress
@@ -61,8 +61,8 @@ def _merged(policy: Policy, overrides: str) -> Policy:
 
 
 @lru_cache(256)
-def _made(stored: str) -> Made:
-    return Made.model_validate_json(stored)
+def _made(stored: str) -> MadeWith:
+    return MadeWith.model_validate_json(stored)
 
 
 Flag = Annotated[bool, BeforeValidator(bool)]
@@ -81,7 +81,7 @@ class Record(BaseModel, frozen=True, defer_build=True):
     stored: SkipValidation[Edition]
     job: str = "unknown"
     job_version: str | None = None
-    """None before its first pass, or if release 1.0 ran it."""
+    """None before its first run, or if release 1.0 ran it."""
     key: str | None = None
     batch: str | None = None
     tenant: str | None = None
@@ -167,7 +167,7 @@ class Record(BaseModel, frozen=True, defer_build=True):
 
     @property
     def version(self) -> str:
-        """A mark that changes with each commit or amendment, so that two cannot cross."""
+        """A mark that changes with each commit or client action, so that two cannot cross."""
         return self.stored.fields["version"]
 
     @property
@@ -205,17 +205,17 @@ class Record(BaseModel, frozen=True, defer_build=True):
 
     @cached_property
     def policy(self) -> Policy | None:
-        """The policy that it runs under. None until the first pass has fixed it."""
+        """The policy that it runs under. None until the first run has fixed it."""
         return _policy(self.stored.fields["policy"]) if "policy" in self.stored.fields else None
 
     def policy_under(self, jobs_own: Policy) -> Policy:
-        """Its policy or, before its first pass, the job's with the caller's overrides."""
+        """Its policy or, before its first run, the job's with the caller's overrides."""
         overrides = self.stored.fields.get("overrides")
         return self.policy or (_merged(jobs_own, overrides) if overrides else jobs_own)
 
     @property
-    def made(self) -> Made | None:
-        """What a row was made with. None before its first pass, or if release 1.0 ran it."""
+    def made(self) -> MadeWith | None:
+        """What a row was made with. None before its first run, or if release 1.0 ran it."""
         return _made(self.stored.fields["made"]) if "made" in self.stored.fields else None
 
     @cached_property
@@ -250,20 +250,20 @@ class Record(BaseModel, frozen=True, defer_build=True):
         }
 
     @property
-    def pictures(self) -> Mapping[str, str]:
-        """The hash of each picture that it has opened, by its path or URL."""
+    def images(self) -> Mapping[str, str]:
+        """The hash of each image that it has opened, by its path or URL."""
         return (
             json.loads(self.stored.fields["pictures"]) if "pictures" in self.stored.fields else {}
         )
 
     @property
     def shown(self) -> tuple[str, ...]:
-        """The pictures that the generator sent for the latest draft, if a scorer may want them."""
+        """The images that the generator sent for the latest draft, if a scorer may want them."""
         return tuple(json.loads(self.stored.fields.get("shown", "[]")))
 
     @cached_property
     def progress(self) -> Progress:
-        """What one pass hands to the next."""
+        """What one run hands to the next."""
         return Progress.model_validate_json(self.stored.fields.get("progress", "{}"))
 
     def wants_funds(self, funds: Funds) -> bool:
@@ -299,7 +299,7 @@ class Record(BaseModel, frozen=True, defer_build=True):
 
     @property
     def unscored_checkpoint(self) -> dict[str, str]:
-        """That draft as a journal, from which a new pass would go on."""
+        """That draft as a checkpoint, from which a new run would go on."""
         return {draft_key(): self.unscored_json} if self.unscored_json else {}
 
     @property

@@ -175,7 +175,8 @@ def result_of(record: Record) -> Result:
 def output_and_score(record: Record) -> tuple[Any, float | None]:
     """A session's best draft and its score. For a plan, each step's best and the lowest score."""
     best, plan = record.progress.best, record.plan
-    output, score = record.best_draft, best.score if best else None
+    output = record.best_draft
+    score = best.score if best else None
     if plan is None:
         return output, score
     steps = plan.steps
@@ -217,7 +218,8 @@ def _read(record: Record) -> Result:
     progress, status, plan = record.progress, record.status, record.plan
     best = progress.best
     output, score = output_and_score(record)
-    attempts, unscored = record.attempts(), json.loads(record.unscored_json or "{}")
+    attempts = record.attempts()
+    unscored = json.loads(record.unscored_json or "{}")
     this_round = attempts[len(attempts) - progress.attempts :] if plan else attempts
     unusable = (each.draft for each in reversed(this_round) if each.flaw and each.draft)
     result: Result = Result(

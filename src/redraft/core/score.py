@@ -97,7 +97,8 @@ def combine(gates: Sequence[Mark], others: Sequence[Mark], *, has_others: bool) 
     """
     failed = [gate for gate in gates if not passes(gate)]
     if failed:
-        tier, score = Tier.GATE_FAILED, 0.0 if has_others else 1 - len(failed) / len(gates)
+        tier = Tier.GATE_FAILED
+        score = 0.0 if has_others else 1 - len(failed) / len(gates)
         advice = [gate.score.feedback or f"The check '{gate.name}' failed." for gate in failed]
     else:
         tier, score = Tier.SOUND, _weighted_mean(others)

@@ -19,7 +19,7 @@ MAX_CANDIDATES = 32
 MAX_PLAN_STEPS = 1000
 MAX_SAMPLE = 1000
 MAX_CHECKPOINTS = 10_000
-JOURNAL_FACTOR = 16
+CHECKPOINTS_FACTOR = 16
 """A journal or a plan may hold this many times the limit for one value."""
 MAX_TEXT = 8000
 """Feedback and error messages are cut to this many characters."""

@@ -10,8 +10,8 @@ from contextlib import suppress
 
 from redraft.core.ids import random_id
 from redraft.core.interruptions import Fenced
-from redraft.delivery.polling import Observer, Tending, collect, send
-from redraft.delivery.store import OutboxStore, Turn
+from redraft.delivery.polling import Observer, Polling, collect, send
+from redraft.delivery.store import OutboxLease, OutboxStore
 from redraft.engine.services import Services
 from redraft.llm.gateway import Gateway
 
@@ -27,8 +27,8 @@ class Dispatcher:
     def __init__(
         self, services: Services, gateway: Gateway, queues: Callable[[], Sequence[str]]
     ) -> None:
-        self.turns: dict[asyncio.Task[None], Turn] = {}
-        """Those under way. The keeper's thread renews them."""
+        self.turns: dict[asyncio.Task[None], OutboxLease] = {}
+        """Those under way. The heartbeat thread's thread renews them."""
         self.observer: Observer = lambda sent, owner, ending: None
         self._services, self._gateway, self._queues = services, gateway, queues
         self._id, self._numbers = random_id(6), itertools.count(1)
@@ -73,12 +73,12 @@ class Dispatcher:
             task.add_done_callback(self.turns.pop)
         return rest
 
-    async def _take(self, turn: Turn) -> None:
-        tending, rest = Tending(self._services, self._gateway, turn, self.observer), 0.0
+    async def _take(self, turn: OutboxLease) -> None:
+        polling, rest = Polling(self._services, self._gateway, turn, self.observer), 0.0
         try:
             for sent in [*turn.state.sent.values()]:
-                await collect(tending, sent)
-            rest = tending.rest(await send(tending))
+                await collect(polling, sent)
+            rest = polling.rest(await send(polling))
         except Fenced:
             pass
         except Exception:

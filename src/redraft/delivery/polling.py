@@ -22,9 +22,15 @@ from redraft.core.interruptions import Fenced, NamedFailure, Outage
 from redraft.core.status import Reason
 from redraft.core.validation import clip
 from redraft.delivery.rules import MOST_CALLS, SECOND_LOOK, Dispatch, Sent
-from redraft.delivery.store import DeferredCall, Entry, OutboxStore, Turn
+from redraft.delivery.store import DeferredCall, Entry, OutboxLease, OutboxStore
 from redraft.engine.services import Services
-from redraft.llm.delivery import QUEUE_IS_FULL, Returned, Terms, could_be_too_large, read_request
+from redraft.llm.delivery import (
+    QUEUE_IS_FULL,
+    CallTerms,
+    Returned,
+    could_be_too_large,
+    read_request,
+)
 from redraft.llm.errors import classify_error, providers_words
 from redraft.llm.gateway import Gateway
 from redraft.llm.replies import UnusableReply
@@ -66,18 +72,16 @@ _CANCELLED_THERE = (
 )
 
 
-class Tending:
+class Polling:
     """The owner's state during one turn. Each write of it needs the turn's token."""
 
     def __init__(
-        self, services: Services, gateway: Gateway, turn: Turn, observer: Observer
+        self, services: Services, gateway: Gateway, turn: OutboxLease, observer: Observer
     ) -> None:
         self.services, self.gateway, self.turn = services, gateway, turn
-        self.outboxes, self.state, self.terms = (
-            services.store.of(OutboxStore),
-            turn.state,
-            turn.terms,
-        )
+        self.outboxes = services.store.of(OutboxStore)
+        self.state = turn.state
+        self.terms = turn.terms
         self.has_paused = False
         self._observer, self._began = observer, time.monotonic()
 
@@ -106,7 +110,8 @@ class Tending:
         """Store the state, with `more` as for `Outboxes.save`. Raises `Fenced`."""
         ended = [*self.state.sent.keys() - state.sent.keys()]
         await self.outboxes.save(self.turn, state, ended=ended, **more)
-        self.state, self.has_paused = state, self.has_paused or bool(more.get("pause"))
+        self.state = state
+        self.has_paused = self.has_paused or bool(more.get("pause"))
 
     def tell(self, sent: Sent, ending: str | None = None) -> None:
         """Let the log and Flower know how a provider batch stands."""
@@ -192,11 +197,11 @@ class Tending:
     ) -> tuple[Reason | None, str]:
         """The fault, or None if the error may pass by itself, and words that are safe to store."""
         known = classify_error(error, request)
-        setback = known.setback if known else error
-        reason = setback.reason if isinstance(setback, NamedFailure) else None
-        if isinstance(setback, Outage):
-            reason = setback.fault
-        said = str(setback) if known or reason else f"{type(error).__name__}: {error}"
+        interruption = known.interruption if known else error
+        reason = interruption.reason if isinstance(interruption, NamedFailure) else None
+        if isinstance(interruption, Outage):
+            reason = interruption.fault
+        said = str(interruption) if known or reason else f"{type(error).__name__}: {error}"
         return reason, clip(self.services.settings.redact(said), 1000)
 
 
@@ -205,46 +210,46 @@ def request_of(call: DeferredCall) -> Request:
     return read_request(call.request, call.output)
 
 
-def terms_of(call: DeferredCall) -> Terms:
+def terms_of(call: DeferredCall) -> CallTerms:
     """What a whole call was asked with."""
-    return Terms(*json.loads(call.terms))
+    return CallTerms(*json.loads(call.terms))
 
 
-async def send(tending: Tending) -> float:
+async def send(polling: Polling) -> float:
     """Send what is ready and has room. Gives the seconds until there may be more to send."""
-    outboxes, owner, terms = tending.outboxes, tending.turn.owner, tending.terms
-    if tending.turn.left or tending.is_live:
-        await _clear(tending)
+    outboxes, owner, terms = polling.outboxes, polling.turn.owner, polling.terms
+    if polling.turn.left or polling.is_live:
+        await _clear(polling)
     oldest, newest, _ = await outboxes.outbox(owner, 0)
-    if not newest or terms.paused or tending.has_paused:
+    if not newest or terms.paused or polling.has_paused:
         return math.inf
-    if tending.is_live or not terms.is_gathered(oldest, newest, tending.now):
+    if polling.is_live or not terms.is_gathered(oldest, newest, polling.now):
         return _GATHERING_SECONDS
     by_model: defaultdict[str, list[Entry]] = defaultdict(list)
     for entry in (await outboxes.outbox(owner, _MOST_ENTRIES)).entries:
         by_model[entry.model].append(entry)
     waits = []
     for model, entries in by_model.items():
-        if not tending.has_paused and (ids := _with_room(tending, model, entries)):
-            await _send(tending, model, await outboxes.calls(ids, whole=True))
+        if not polling.has_paused and (ids := _with_room(polling, model, entries)):
+            await _send(polling, model, await outboxes.calls(ids, whole=True))
             waits.append(0.0)
-        elif refusal := tending.state.refusals.get(model):
-            waits.append(max(0, refusal.until - tending.now) or _NO_ROOM_SECONDS)
+        elif refusal := polling.state.refusals.get(model):
+            waits.append(max(0, refusal.until - polling.now) or _NO_ROOM_SECONDS)
     return min(waits, default=math.inf)
 
 
-async def _clear(tending: Tending) -> None:
+async def _clear(polling: Polling) -> None:
     """Drop the calls that nobody waits for or, near the deadline, hand all of them back."""
-    entries = (await tending.outboxes.outbox(tending.turn.owner, _MOST_ENTRIES)).entries
-    calls = await tending.outboxes.calls([each.id for each in entries])
+    entries = (await polling.outboxes.outbox(polling.turn.owner, _MOST_ENTRIES)).entries
+    calls = await polling.outboxes.calls([each.id for each in entries])
     await asyncio.gather(
-        *(tending.settle(each, None) for each in calls if tending.is_live or not each.wanted)
+        *(polling.settle(each, None) for each in calls if polling.is_live or not each.wanted)
     )
 
 
-def _with_room(tending: Tending, model: str, entries: Sequence[Entry]) -> list[str]:
-    room, ids = tending.state.room(model, tending.now), list[str]()
-    goes_alone = room > 0 and not tending.state.tokens_out(model)
+def _with_room(polling: Polling, model: str, entries: Sequence[Entry]) -> list[str]:
+    room, ids = polling.state.room(model, polling.now), list[str]()
+    goes_alone = room > 0 and not polling.state.tokens_out(model)
     for entry in entries[:MOST_CALLS]:
         room -= entry.tokens
         if room < 0 and (ids or not goes_alone):
@@ -253,18 +258,18 @@ def _with_room(tending: Tending, model: str, entries: Sequence[Entry]) -> list[s
     return ids
 
 
-async def _send(tending: Tending, model: str, calls: Sequence[DeferredCall]) -> None:
-    await asyncio.gather(*(tending.settle(each, None) for each in calls if not each.wanted))
+async def _send(polling: Polling, model: str, calls: Sequence[DeferredCall]) -> None:
+    await asyncio.gather(*(polling.settle(each, None) for each in calls if not each.wanted))
     if not (calls := [each for each in calls if each.wanted]):
         return None
     try:
-        api = await tending.api_for(calls[0])
+        api = await polling.api_for(calls[0])
     except NamedFailure as failure:
-        return await _cannot_send(tending, calls, *tending.explain(failure))
+        return await _cannot_send(polling, calls, *polling.explain(failure))
     name, by_id, encoded = random_id(8), {}, []
     for count, call in enumerate(calls):
         by_id[id := f"{name}-{call.id}"] = call
-        if request := await _encoded(tending, api, id, call):
+        if request := await _encoded(polling, api, id, call):
             encoded.append(request)
         if count % _BETWEEN_YIELDS == 0:
             await asyncio.sleep(0)
@@ -278,30 +283,30 @@ async def _send(tending: Tending, model: str, calls: Sequence[DeferredCall]) -> 
         group=requests[0].group,
         calls=len(calls),
         tokens=sum(Entry.read(each.entry).tokens for each in calls),
-        since=tending.now,
+        since=polling.now,
         wall_clock=time.time(),
     )
-    await tending.save(tending.state.with_sent(sent), name=name, calls=calls)
-    return await _upload(tending, api, sent, calls, requests)
+    await polling.save(polling.state.with_sent(sent), name=name, calls=calls)
+    return await _upload(polling, api, sent, calls, requests)
 
 
 async def _encoded(
-    tending: Tending, api: ProviderBatches, id: str, call: DeferredCall
+    polling: Polling, api: ProviderBatches, id: str, call: DeferredCall
 ) -> EncodedBatchRequest | None:
     request = request_of(call)
     while True:
-        quirks = tending.gateway.quirks(request.model)
+        quirks = polling.gateway.quirks(request.model)
         try:
             return await api.encode(id, request, quirks)
         except Exception as error:
-            if not tending.gateway.learn(error, request, quirks):
-                why = f"The call cannot go in a batch. {tending.explain(error, request)[1]}"
-                await tending.settle(call, None, failure=Reason.BAD_REQUEST, text=why)
+            if not polling.gateway.learn(error, request, quirks):
+                why = f"The call cannot go in a batch. {polling.explain(error, request)[1]}"
+                await polling.settle(call, None, failure=Reason.BAD_REQUEST, text=why)
                 return None
 
 
 async def _upload(
-    tending: Tending,
+    polling: Polling,
     api: ProviderBatches,
     sent: Sent,
     calls: Sequence[DeferredCall],
@@ -311,27 +316,27 @@ async def _upload(
         async with asyncio.timeout(PROVIDER_SECONDS):
             handle = await api.create(requests)
     except Exception as error:
-        return await _failed(tending, api, sent, calls, error)
-    sent = sent.looked_at(tending.now, handle=handle)
+        return await _failed(polling, api, sent, calls, error)
+    sent = sent.looked_at(polling.now, handle=handle)
     try:
-        await tending.save(tending.state.with_sent(sent))
+        await polling.save(polling.state.with_sent(sent))
     except Fenced:
         # Another worker has the turn, and finds this batch unless it has sent the calls again.
-        if not await tending.outboxes.ids_in(sent.name):
+        if not await polling.outboxes.ids_in(sent.name):
             with suppress(Exception):
                 await api.cancel(handle)
         raise
-    return tending.tell(sent)
+    return polling.tell(sent)
 
 
 async def _failed(
-    tending: Tending,
+    polling: Polling,
     api: ProviderBatches,
     sent: Sent,
     calls: Sequence[DeferredCall],
     error: Exception,
 ) -> None:
-    (reason, why), known = tending.explain(error), classify_error(error)
+    (reason, why), known = polling.explain(error), classify_error(error)
     ids = [each.id for each in calls]
     is_full = known is not None and (
         known.cause == "rate_limit"
@@ -339,23 +344,23 @@ async def _failed(
         or bool(QUEUE_IS_FULL.search(why))
     )
     if is_full:
-        await tending.found_no_room(api, sent, ids, why)
+        await polling.found_no_room(api, sent, ids, why)
     elif reason:
-        await tending.failed_whole(sent, ids, error)
+        await polling.failed_whole(sent, ids, error)
     else:  # the provider may have made it before the error, so it is looked for
-        state = tending.state.refused(sent, why, tending.now, is_full=False)
-        await tending.save(state.with_sent(sent.replace(next_look=tending.now + 1)))
+        state = polling.state.refused(sent, why, polling.now, is_full=False)
+        await polling.save(state.with_sent(sent.replace(next_look=polling.now + 1)))
 
 
 async def _cannot_send(
-    tending: Tending, calls: Sequence[DeferredCall], reason: Reason | None, why: str
+    polling: Polling, calls: Sequence[DeferredCall], reason: Reason | None, why: str
 ) -> None:
     """This worker has no client for the model. That pauses a batch, and fails single sessions."""
-    if tending.terms.is_batch and reason in OF_THE_ACCOUNT:
-        await tending.save(tending.state, pause=(reason, why))
+    if polling.terms.is_batch and reason in OF_THE_ACCOUNT:
+        await polling.save(polling.state, pause=(reason, why))
     else:
         await asyncio.gather(
-            *(tending.settle(each, None, failure=reason, text=why) for each in calls)
+            *(polling.settle(each, None, failure=reason, text=why) for each in calls)
         )
 
 
@@ -363,61 +368,61 @@ class _OtherKey(Exception):
     """This worker's key is not the one that a batch was sent with."""
 
 
-async def collect(tending: Tending, sent: Sent) -> None:
+async def collect(polling: Polling, sent: Sent) -> None:
     """Do whatever is due for one provider batch."""
-    turn, now = tending.turn, tending.now
+    turn, now = polling.turn, polling.now
     is_due = now >= sent.next_look or ((turn.resumed or turn.cancelled) and sent.problem)
-    is_late = now >= tending.terms.give_up_at and not sent.detached
+    is_late = now >= polling.terms.give_up_at and not sent.detached
     must_end = (
-        tending.is_live and turn.now < sent.next_look and not (sent.cancelled_at or sent.problem)
+        polling.is_live and turn.now < sent.next_look and not (sent.cancelled_at or sent.problem)
     )
     if not (is_due or is_late or must_end or turn.left):
         return
-    ids = await tending.outboxes.ids_in(sent.name)
+    ids = await polling.outboxes.ids_in(sent.name)
     if is_late:
-        await tending.each(ids, sent, detach=True)
-        await tending.save(tending.state.with_sent(sent := sent.replace(detached=True)))
-    is_wanted = await tending.outboxes.any_wanted(ids)
-    cancels = (tending.is_live or not is_wanted) and not sent.cancelled_at
+        await polling.each(ids, sent, detach=True)
+        await polling.save(polling.state.with_sent(sent := sent.replace(detached=True)))
+    is_wanted = await polling.outboxes.any_wanted(ids)
+    cancels = (polling.is_live or not is_wanted) and not sent.cancelled_at
     if not (is_due or (cancels and (sent.handle or sent.problem))):
         return
     try:
         async with asyncio.timeout(PROVIDER_SECONDS):
-            await _look(tending, sent, ids, cancels=cancels)
+            await _look(polling, sent, ids, cancels=cancels)
     except Exception as error:
         is_wanted = is_wanted and not turn.cancelled
-        await _out_of_reach(tending, tending.state.sent[sent.name], ids, error, is_wanted=is_wanted)
+        await _out_of_reach(polling, polling.state.sent[sent.name], ids, error, is_wanted=is_wanted)
 
 
-async def _look(tending: Tending, sent: Sent, ids: Sequence[str], *, cancels: bool) -> None:
+async def _look(polling: Polling, sent: Sent, ids: Sequence[str], *, cancels: bool) -> None:
     if not (
-        unsettled := await tending.outboxes.calls(ids[-1:]) or await tending.outboxes.calls(ids)
+        unsettled := await polling.outboxes.calls(ids[-1:]) or await polling.outboxes.calls(ids)
     ):
-        return await tending.save(tending.state.without(sent))
-    [call] = await tending.outboxes.calls([unsettled[0].id], whole=True)
-    api = await tending.api_for(call)
+        return await polling.save(polling.state.without(sent))
+    [call] = await polling.outboxes.calls([unsettled[0].id], whole=True)
+    api = await polling.api_for(call)
     if sent.handle is None:
-        return await _find(tending, api, sent, ids, call)
+        return await _find(polling, api, sent, ids, call)
     handle = await api.status(sent.handle)
     if handle["status"] == "ended":
         return await _hand_out(
-            tending, api, sent.replace(handle=handle), ids, await api.results(handle)
+            polling, api, sent.replace(handle=handle), ids, await api.results(handle)
         )
     if cancels:
         # Stored first, so that its results are never taken for those of another's cancel.
-        await tending.save(tending.state.with_sent(sent.replace(cancel_asked=True)))
+        await polling.save(polling.state.with_sent(sent.replace(cancel_asked=True)))
         if handle["status"] == "in_progress":
             handle = await api.cancel(handle)
-        sent = sent.replace(cancel_asked=True, cancelled_at=tending.now)
-    await tending.save(tending.state.with_sent(sent := sent.looked_at(tending.now, handle=handle)))
-    return tending.tell(sent)
+        sent = sent.replace(cancel_asked=True, cancelled_at=polling.now)
+    await polling.save(polling.state.with_sent(sent := sent.looked_at(polling.now, handle=handle)))
+    return polling.tell(sent)
 
 
 async def _find(
-    tending: Tending, api: ProviderBatches, sent: Sent, ids: Sequence[str], call: DeferredCall
+    polling: Polling, api: ProviderBatches, sent: Sent, ids: Sequence[str], call: DeferredCall
 ) -> None:
     """Look for a batch whose upload got no answer. It can be told only by the ids in its results."""
-    others = {*sent.not_ours, *(each.shown.id for each in tending.state.sent.values())}
+    others = {*sent.not_ours, *(each.shown.id for each in polling.state.sent.values())}
     undecided: list[Handle] = []
     for listed in await api.made_since(sent.wall_clock, sent.group, sent.calls):
         if listed["id"] in others:
@@ -427,18 +432,18 @@ async def _find(
             continue
         results = await _results_if_readable(api, handle)
         if results and any(id.startswith(sent.name) for id in results.by_id):
-            return await _hand_out(tending, api, sent.replace(handle=handle), ids, results)
+            return await _hand_out(polling, api, sent.replace(handle=handle), ids, results)
         sent = sent.replace(not_ours=(*sent.not_ours, handle["id"]))
     if undecided:
-        return await tending.save(tending.state.with_sent(sent.looked_at(tending.now)))
+        return await polling.save(polling.state.with_sent(sent.looked_at(polling.now)))
     request = request_of(call)
-    if (await api.encode("id", request, tending.gateway.quirks(sent.model))).group != sent.group:
+    if (await api.encode("id", request, polling.gateway.quirks(sent.model))).group != sent.group:
         raise _OtherKey("It was being sent with another key.")
     if not sent.missed:
-        sent = sent.replace(missed=True, next_look=tending.now + SECOND_LOOK, problem=None)
-        return await tending.save(tending.state.with_sent(sent))
-    await tending.each(ids, sent, again=True)
-    return await tending.save(tending.state.without(sent))
+        sent = sent.replace(missed=True, next_look=polling.now + SECOND_LOOK, problem=None)
+        return await polling.save(polling.state.with_sent(sent))
+    await polling.each(ids, sent, again=True)
+    return await polling.save(polling.state.without(sent))
 
 
 async def _results_if_readable(api: ProviderBatches, handle: Handle) -> Results | None:
@@ -455,59 +460,59 @@ async def _results_if_readable(api: ProviderBatches, handle: Handle) -> Results 
 
 
 async def _out_of_reach(
-    tending: Tending, sent: Sent, ids: Sequence[str], error: Exception, *, is_wanted: bool
+    polling: Polling, sent: Sent, ids: Sequence[str], error: Exception, *, is_wanted: bool
 ) -> None:
-    reason, why = tending.explain(error)
+    reason, why = polling.explain(error)
     is_the_key = reason in (Reason.BAD_KEY, Reason.BAD_MODEL) or type(error).__name__ in (
         "UserError",
         _OtherKey.__name__,
     )
     if is_the_key and not is_wanted:
-        await tending.each(ids, sent, unknown=True)
-        await tending.save(tending.state.without(sent))
-        return tending.tell(sent, "was written off")
+        await polling.each(ids, sent, unknown=True)
+        await polling.save(polling.state.without(sent))
+        return polling.tell(sent, "was written off")
     if is_the_key:
         said = providers_words(why).rstrip(".") + "."
         why = _OUT_OF_REACH.format(id=sent.shown.id or "", model=sent.model, why=said)
-    sent = sent.looked_at(tending.now, problem=why)
+    sent = sent.looked_at(polling.now, problem=why)
     pause = (Reason.BAD_KEY, why) if is_the_key else None
-    await tending.save(tending.state.with_sent(sent), pause=pause)
-    return tending.tell(sent)
+    await polling.save(polling.state.with_sent(sent), pause=pause)
+    return polling.tell(sent)
 
 
 async def _hand_out(
-    tending: Tending, api: ProviderBatches, sent: Sent, ids: Sequence[str], results: Results
+    polling: Polling, api: ProviderBatches, sent: Sent, ids: Sequence[str], results: Results
 ) -> None:
     if why := results.queue_was_full:
         why = f"The provider's queue for '{sent.model}' is full ({why}) The calls wait for room."
-        await tending.found_no_room(api, sent, ids, why)
-        return tending.tell(sent, "found the queue full")
+        await polling.found_no_room(api, sent, ids, why)
+        return polling.tell(sent, "found the queue full")
     if results.failure:
-        await tending.failed_whole(sent, ids, results.failure)
-        return tending.tell(sent, "has failed")
-    handout = _Handout(tending, api, sent, results)
+        await polling.failed_whole(sent, ids, results.failure)
+        return polling.tell(sent, "has failed")
+    handout = _Handout(polling, api, sent, results)
     for start in range(0, len(ids), _CALLS_AT_ONCE):
-        calls = await tending.outboxes.calls(ids[start : start + _CALLS_AT_ONCE], whole=True)
+        calls = await polling.outboxes.calls(ids[start : start + _CALLS_AT_ONCE], whole=True)
         await asyncio.gather(*map(handout.end, calls))
-    state = tending.state.without(sent).accepted(sent.model)
-    if handout.pause and not tending.terms.is_batch:  # single sessions try on, with growing waits
-        state = tending.state.refused(sent, handout.pause[1], tending.now, is_full=False)
+    state = polling.state.without(sent).accepted(sent.model)
+    if handout.pause and not polling.terms.is_batch:  # single sessions try on, with growing waits
+        state = polling.state.refused(sent, handout.pause[1], polling.now, is_full=False)
         handout.pause = None
-    await tending.save(state, pause=handout.pause)
+    await polling.save(state, pause=handout.pause)
     counts = ", ".join(f"{n:,} {fate}" for fate, n in handout.fates.items())
-    return tending.tell(sent, f"has ended: {counts}")
+    return polling.tell(sent, f"has ended: {counts}")
 
 
 class _Handout:
     """Gives each call of an ended batch its result and its bill, or sends it again."""
 
     def __init__(
-        self, tending: Tending, api: ProviderBatches, sent: Sent, results: Results
+        self, polling: Polling, api: ProviderBatches, sent: Sent, results: Results
     ) -> None:
         self.fates: Counter[str] = Counter()
         self.pause: tuple[Reason, str] | None = None
-        self._tending, self._api, self._sent, self._results = tending, api, sent, results
-        self._quirks = tending.gateway.quirks(sent.model)
+        self._polling, self._api, self._sent, self._results = polling, api, sent, results
+        self._quirks = polling.gateway.quirks(sent.model)
         self._has_replies = any(each.status == "succeeded" for each in results.by_id.values())
 
     async def end(self, call: DeferredCall) -> None:
@@ -525,7 +530,7 @@ class _Handout:
             return await self._again(call, "The provider's batch ended before it ran the call.")
         if fate == "canceled" and not sent.cancel_asked:
             why = _CANCELLED_THERE.format(id=sent.shown.id, model=sent.model)
-            if not self._tending.terms.is_batch:
+            if not self._polling.terms.is_batch:
                 why = why.partition(" What")[0]
                 return await self._settle(call, failure=Reason.REVOKED, text=why)
             self.pause = self.pause or (Reason.CALLER, why)
@@ -533,10 +538,10 @@ class _Handout:
 
     async def _answered(self, call: DeferredCall, reply: Reply) -> None:
         billed = reply.usage
-        used = await self._tending.services.prices.usage(self._sent.model, billed)
+        used = await self._polling.services.prices.usage(self._sent.model, billed)
         if used.tokens > call.tokens or round(used.cost, 9) > call.cost > 0:
             used = used.model_copy(update={"overruns": 1})
-        await self._tending.settle(
+        await self._polling.settle(
             call,
             self._sent,
             used,
@@ -548,9 +553,10 @@ class _Handout:
         )
 
     async def _failed(self, call: DeferredCall, error: Exception, *, was_run: bool) -> None:
-        tending, request = self._tending, request_of(call)
-        (reason, why), known = tending.explain(error, request), classify_error(error, request)
-        if known and isinstance(unusable := known.setback, UnusableReply):
+        polling, request = self._polling, request_of(call)
+        (reason, why) = polling.explain(error, request)
+        known = classify_error(error, request)
+        if known and isinstance(unusable := known.interruption, UnusableReply):
             return await self._settle(
                 call, unknown=True, flaw=unusable.flaw, text=unusable.text or ""
             )
@@ -559,10 +565,10 @@ class _Handout:
         # A 403 or 404 for one call, which gives no reason, is that call's if others were answered.
         if known and known.kind == "denied" and self._has_replies:
             return await self._settle(call, failure=Reason.BAD_REQUEST, text=providers_words(why))
-        if reason in OF_THE_ACCOUNT and not tending.is_attended:
+        if reason in OF_THE_ACCOUNT and not polling.is_attended:
             self.pause = reason, why
             return await self._again(call, None)
-        if reason and not tending.gateway.learn(error, request, self._quirks):
+        if reason and not polling.gateway.learn(error, request, self._quirks):
             return await self._settle(call, failure=reason, text=why)
         return await self._again(call, why.partition(" redraft ")[0])
 
@@ -570,10 +576,10 @@ class _Handout:
         if failure and call.failures + 1 >= terms_of(call).most_failures:
             why = f"The call failed in {call.failures + 1} batches. The last time: {failure}"
             return await self._settle(call, failure=Reason.MAX_ERRORS, text=why)
-        await self._tending.outboxes.settle(
-            self._tending.turn.owner, call.id, self._sent.name, again=True, failed=bool(failure)
+        await self._polling.outboxes.settle(
+            self._polling.turn.owner, call.id, self._sent.name, again=True, failed=bool(failure)
         )
         return None
 
     async def _settle(self, call: DeferredCall, *, unknown: bool = False, **result: object) -> None:
-        await self._tending.settle(call, self._sent, None, unknown=unknown, **result)
+        await self._polling.settle(call, self._sent, None, unknown=unknown, **result)

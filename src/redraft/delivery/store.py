@@ -15,7 +15,7 @@ from redraft.storage.redis.scripts import ScriptRunner, as_dict, milliseconds
 _CALLS_AT_ONCE = 200
 
 
-class Turn(NamedTuple):
+class OutboxLease(NamedTuple):
     """One worker's right to tend one owner, and what it found."""
 
     owner: str
@@ -53,7 +53,7 @@ class Outbox(NamedTuple):
 
 
 class DeferredCall(NamedTuple):
-    """A call that is in an outbox or at a provider, with its hold."""
+    """A call that is in an outbox or at a provider, with its reservation."""
 
     id: str
     wanted: bool
@@ -63,7 +63,7 @@ class DeferredCall(NamedTuple):
     request: str = ""
     terms: str = ""
     output: int = 0
-    """The output limit that its hold allows."""
+    """The output limit that its reservation allows."""
     failures: int = 0
 
 
@@ -76,7 +76,7 @@ class OutboxStore:
 
     async def claim(
         self, queues: Sequence[str], token: str, limit: int
-    ) -> tuple[list[Turn], float | None]:
+    ) -> tuple[list[OutboxLease], float | None]:
         """Take a turn at the owners that are due. Also gives the seconds until any next is."""
         soonest, now, found = await self._run(
             "delivery/claim", queues=queues, token=token, lease=self._span, limit=limit
@@ -86,16 +86,16 @@ class OutboxStore:
             fields, terms = as_dict(stored), Owner.of(as_dict(batch), has_backlog=bool(backlog))
             state = Dispatch.model_validate_json(fields.get("state", "{}"))
             news = (name in fields for name in ("left", "resumed", "cancelled"))
-            turns.append(Turn(owner, token, now / 1000, state, terms, *news))
+            turns.append(OutboxLease(owner, token, now / 1000, state, terms, *news))
         return turns, soonest / 1000 if soonest >= 0 else None
 
-    async def renew(self, turn: Turn) -> None:
+    async def renew(self, turn: OutboxLease) -> None:
         """Extend a turn, unless it has been lost."""
         await self._run("delivery/renew", owner=turn.owner, token=turn.token, lease=self._span)
 
     async def save(
         self,
-        turn: Turn,
+        turn: OutboxLease,
         state: Dispatch,
         *,
         name: str | None = None,
@@ -119,7 +119,7 @@ class OutboxStore:
         if reply != "ok":
             raise Fenced
 
-    async def release(self, turn: Turn, rest: float) -> None:
+    async def release(self, turn: OutboxLease, rest: float) -> None:
         """End a turn. The next is due after `rest` seconds."""
         await self._run(
             "delivery/release",
@@ -164,7 +164,7 @@ class OutboxStore:
         **how: bool,
     ) -> asyncio.Future[Any]:
         """End a call with its result and its bill. lua/settle.lua says what `how` can be."""
-        bill = used and {
+        charge = used and {
             "calls": used.calls,
             "input_tokens": used.input_tokens,
             "output_tokens": used.output_tokens,
@@ -178,7 +178,7 @@ class OutboxStore:
             id=id,
             sent_in=sent_in,
             result=result,
-            **bill or {},
+            **charge or {},
             **how,
         )
 

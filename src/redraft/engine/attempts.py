@@ -23,7 +23,7 @@ from redraft.core.validation import Frozen, clip, encode
 from redraft.engine.checkpoints import Checkpoint
 from redraft.engine.context import Context
 from redraft.engine.invocation import Invocation
-from redraft.engine.parallel import as_setback, in_parallel, values_of
+from redraft.engine.parallel import as_interruption, in_parallel, values_of
 from redraft.engine.services import Services
 from redraft.engine.state import SessionState
 from redraft.jobs.functions import parse_reply, plain, typed
@@ -38,7 +38,7 @@ _TEXT_SHARE = 16
 class Draft(Frozen):
     """What a generator wrote, as JSON values."""
 
-    # NaN must reach the journal, which refuses it, and not turn into null on the way.
+    # NaN must reach the checkpoint, which refuses it, and not turn into null on the way.
     model_config = ConfigDict(ser_json_inf_nan="constants")
 
     value: Any = None
@@ -70,9 +70,9 @@ class Scored:
 
 
 async def write_drafts(services: Services, session: SessionState) -> dict[int, Draft]:
-    """The drafts by candidate. One that the caller supplied is already in the journal."""
+    """The drafts by candidate. One that the caller supplied is already in the checkpoints."""
     candidates: Sequence[int] = range(1 if session.record.supplied else session.policy.candidates)
-    written = [candidate for candidate in candidates if draft_key(candidate) in session.journal]
+    written = [candidate for candidate in candidates if draft_key(candidate) in session.checkpoints]
     if written and (session.progress.errors or session.progress.timed_out):
         candidates = written  # the others hung or failed once already
     outcomes = await in_parallel(
@@ -124,7 +124,7 @@ async def _write(services: Services, session: SessionState, candidate: int) -> t
             )
             shown = None
             if not all(scorer.free for scorer in session.scorers):
-                shown = session.pictures.note_shown((*invocation.images,))
+                shown = session.images.note_shown((*invocation.images,))
             can_wait = is_the_reply and _commit_is_next(session)
             return Checkpoint(draft, update=shown, can_wait=can_wait)
 
@@ -133,15 +133,15 @@ async def _write(services: Services, session: SessionState, candidate: int) -> t
         except (
             Exception
         ) as error:  # the job's own SDK may have been told that its reply is unusable
-            if isinstance(setback := as_setback(error), UnusableReply):
-                return Checkpoint(_flawed(session, setback, invocation))
+            if isinstance(interruption := as_interruption(error), UnusableReply):
+                return Checkpoint(_flawed(session, interruption, invocation))
             raise
         finally:
-            session.note_messages([*invocation.agent_messages, *ctx.messages])
+            session.messages = session.messages or [*invocation.agent_messages, *ctx.messages]
 
     key = draft_key(candidate)
-    from_caller = session.record.supplied and key in session.journal
-    draft = Draft.model_validate(await session.journal.once(key, "The draft", generate))
+    from_caller = session.record.supplied and key in session.checkpoints
+    draft = Draft.model_validate(await session.checkpoints.once(key, "The draft", generate))
     if not from_caller:
         return candidate, draft
     try:
@@ -201,11 +201,11 @@ def _raw_reply(invocation: Invocation, *, was_trimmed: bool) -> str | None:
     last = invocation.last_reply
     if last is None or not (last.raw or was_trimmed):
         return None
-    return clip(last.raw or last.text, invocation.session.journal.max_bytes // _TEXT_SHARE)
+    return clip(last.raw or last.text, invocation.session.checkpoints.max_bytes // _TEXT_SHARE)
 
 
 def _flawed(session: SessionState, unusable: UnusableReply, invocation: Invocation | None) -> Draft:
-    text = unusable.text and clip(unusable.text, session.journal.max_bytes // _TEXT_SHARE)
+    text = unusable.text and clip(unusable.text, session.checkpoints.max_bytes // _TEXT_SHARE)
     return Draft(
         value=session.job.text_as_draft(text),
         fault=clip(str(unusable)),
@@ -240,7 +240,7 @@ class _Assessor:
     ) -> None:
         self._services = services
         self._session, self._candidate, self._draft, self._alone = session, candidate, draft, alone
-        self._json = encode(draft.value, "The draft", session.journal.max_bytes)
+        self._json = encode(draft.value, "The draft", session.checkpoints.max_bytes)
         self.digest = fingerprint(self._json)
         self._moves: dict[str, list[Move]] = {}
 
@@ -301,14 +301,14 @@ async def paid_mark(
 
     With `keep` it is checkpointed. `about` tells its checkpoints from those on another draft.
     """
-    journal, name = session.journal, scorer.name + about
+    checkpoints, name = session.checkpoints, scorer.name + about
     key, what = f"{ATTEMPT_SCOPE}{candidate}/@score/{name}", f"The score of '{scorer.name}'"
     invocation = Invocation(services, session, "scorer", name, candidate=candidate)
 
     async def call() -> Checkpoint:
         score = await scorer.score(session.input, value, Context(invocation))
         details = (
-            json.loads(encode(dict(score.details), what, journal.max_bytes // 16))
+            json.loads(encode(dict(score.details), what, checkpoints.max_bytes // 16))
             if score.details
             else None
         )
@@ -316,7 +316,9 @@ async def paid_mark(
 
     run = partial(invocation.run, call)
     *parts, moves = (
-        await journal.once(key, what, run) if keep or key in journal else (await run()).value
+        await checkpoints.once(key, what, run)
+        if keep or key in checkpoints
+        else (await run()).value
     )
     return Mark(scorer.name, Score(*parts), scorer.weight), [
         Move.model_validate(move) for move in moves

@@ -12,7 +12,14 @@ from redraft.core.attempt import Usage, no_usage
 from redraft.core.calls import ModelCall, Turn
 from redraft.core.change import Update
 from redraft.core.images import short_name
-from redraft.core.interruptions import GiveWay, ModelDown, NamedFailure, Outage, OverBudget, Stumble
+from redraft.core.interruptions import (
+    CallFailed,
+    GiveWay,
+    ModelDown,
+    NamedFailure,
+    Outage,
+    OverBudget,
+)
 from redraft.core.record import moment
 from redraft.core.status import Reason
 from redraft.core.validation import well_formed
@@ -21,15 +28,15 @@ from redraft.engine.checkpoints import CUT_AT, Checkpoint
 from redraft.engine.invocation import Invocation
 from redraft.engine.state import SessionState
 from redraft.limits.blame import ANSWERED, SILENT
-from redraft.limits.meter import Hold
+from redraft.limits.meter import Reservation
 from redraft.llm.delivery import Returned
 from redraft.llm.errors import classify_error
 from redraft.llm.gateway import Gateway, Withdrawn
 from redraft.llm.images import most_tokens
 from redraft.llm.output_limits import HIGHEST, thinking_used_it_up, too_low
-from redraft.llm.replies import Outcome, UnusableReply, cut_prompt, outcome_of
+from redraft.llm.replies import ModelOutput, UnusableReply, cut_prompt, outcome_of
 from redraft.llm.request import Message, Reply, Request
-from redraft.storage.redis.leases import Bill
+from redraft.storage.redis.leases import Charge
 
 _LEAST_OUTPUT = 64
 _TEMPLATE_TOKENS, _TURN_TOKENS = 64, 8
@@ -43,7 +50,7 @@ _SECONDS = 10.0
 
 async def reply_to(
     invocation: Invocation, key: str, request: Request, *, stream: bool, own_limit: bool
-) -> Outcome:
+) -> ModelOutput:
     """The outcome of a call, which is made only if `key` has no checkpoint.
 
     Unless the caller has set its `own_limit` on the output, that is raised for a model that thinks.
@@ -51,17 +58,19 @@ async def reply_to(
 
     async def call() -> Checkpoint:
         paid = await MeteredCall(invocation, key, stream, own_limit).make(request)
-        return Checkpoint(paid.outcome.stored(), paid.bill, update=paid.kept, beside=paid.beside)
+        return Checkpoint(paid.outcome.stored(), paid.charge, update=paid.kept, beside=paid.beside)
 
-    return Outcome.read(await invocation.session.journal.once(key, "The model's reply", call))
+    return ModelOutput.read(
+        await invocation.session.checkpoints.once(key, "The model's reply", call)
+    )
 
 
 class Paid(NamedTuple):
     """What a call came to, with the writes that must be made in the same step as its checkpoint."""
 
-    outcome: Outcome
+    outcome: ModelOutput
     reply: Reply | None = None
-    bill: Bill | None = None
+    charge: Charge | None = None
     kept: Update | None = None
     beside: dict[str, str] | None = None
 
@@ -71,7 +80,7 @@ class _Answer(NamedTuple):
 
     reply: Reply
     granted: int
-    bill: Bill | None = None
+    charge: Charge | None = None
     is_capped: bool = False
 
 
@@ -104,9 +113,9 @@ class MeteredCall:
         if session.policy.keep_calls:
             self.turns = turns_of(request)
         if any(each.images for each in request.messages):
-            request = await session.pictures.filled_in(request)
-        if self.key + CUT_AT in session.journal:
-            self.cut_at = session.journal[self.key + CUT_AT]
+            request = await session.images.filled_in(request)
+        if self.key + CUT_AT in session.checkpoints:
+            self.cut_at = session.checkpoints[self.key + CUT_AT]
         beside = deferring.cleared(self.invocation, self.key, request)
         if outcome := deferring.read_before(self.invocation, self.key, request):
             return Paid(outcome, beside=beside)
@@ -137,18 +146,19 @@ class MeteredCall:
         """Ask the request's model or, while that is down, the policy's fallbacks in turn."""
         session = self.invocation.session
         models = list(dict.fromkeys([request.model, *session.policy.fallback]))
-        if (slow := session.calls.last_failed_on(self.key)) in models and not self.returned:
+        slow = session.calls.last_failed_on(self.key)
+        if slow in models and not self.returned:
             models.append(models.pop(models.index(slow)))
         for model in models:
             try:
                 paid = await self._ask(request if model == request.model else request.to(model))
-            except (Stumble, ModelDown) as setback:
+            except (CallFailed, ModelDown) as interruption:
                 if model != models[-1]:
                     continue
-                if len(models) == 1 or isinstance(setback, Stumble):
+                if len(models) == 1 or isinstance(interruption, CallFailed):
                     raise
                 # In one model's line, it would not notice another's return.
-                raise Stumble(str(setback), _RECHECK_SECONDS) from None
+                raise CallFailed(str(interruption), _RECHECK_SECONDS) from None
             break
         return model, paid
 
@@ -172,7 +182,7 @@ class MeteredCall:
                     else await self._answer(request, limit, needed, ceiling)
                 )
             except UnusableReply as unusable:
-                return Paid(Outcome(unusable.text or "", unusable.flaw))
+                return Paid(ModelOutput(unusable.text or "", unusable.flaw))
             except NamedFailure as failure:
                 if not (is_raised and failure.reason is Reason.BAD_REQUEST):
                     raise
@@ -180,31 +190,34 @@ class MeteredCall:
                 continue
             if answer is None:
                 continue
-            reply, granted, bill, is_capped = answer
-            outcome, kept = outcome_of(reply, request), await self._kept(model, reply)
+            reply, granted, charge, is_capped = answer
+            outcome = outcome_of(reply, request)
+            kept = await self._kept(model, reply)
             if why := cut_prompt(request, reply):
-                await session.journal.save(kept, bill=bill)
+                await session.checkpoints.save(kept, charge=charge)
                 raise NamedFailure(Reason.BAD_REQUEST, why)
             starved = thinking_used_it_up(reply, outcome)
             fills_its_limit = not reply.finish_reason and reply.usage.output >= granted
             if granted < limit and (outcome.flaw == "cut_off" or fills_its_limit):
                 # The budget cut it short, not the model. Asking for more stops at the cap.
-                await self._ask_for_more_than(limit if returned else granted, kept, bill)
+                await self._ask_for_more_than(limit if returned else granted, kept, charge)
             elif starved and limit < ceiling and limits.raise_above(model, limit):
-                await session.journal.save(kept, bill=bill)
+                await session.checkpoints.save(kept, charge=charge)
             elif limits.is_too_low(model, limit, starved=starved):
-                await session.journal.save(kept, bill=bill)
+                await session.checkpoints.save(kept, charge=charge)
                 raise NamedFailure(Reason.OUTPUT_LIMIT, too_low(model, limit))
             else:
-                if bill and is_capped and reply.usage.output and not outcome.flaw:
-                    bill = bill._replace(kind=self.invocation.kind)
-                return Paid(outcome, reply, bill, kept)
+                if charge and is_capped and reply.usage.output and not outcome.flaw:
+                    charge = charge._replace(kind=self.invocation.kind)
+                return Paid(outcome, reply, charge, kept)
 
-    async def _ask_for_more_than(self, limit: int, kept: Update | None, bill: Bill | None) -> None:
-        """The limit is stored with the bill, so that no later pass pays for the same cut reply."""
+    async def _ask_for_more_than(
+        self, limit: int, kept: Update | None, charge: Charge | None
+    ) -> None:
+        """The limit is stored with the charge, so that no later run pays for the same cut reply."""
         self.cut_at = limit
         entries = {self.key + CUT_AT: str(limit)}
-        await self.invocation.session.journal.save(kept, entries=entries, bill=bill)
+        await self.invocation.session.checkpoints.save(kept, entries=entries, charge=charge)
 
     def _may_be_fitted(self, request: Request) -> bool:
         """A stream would show the cut reply, and some limits must be above a budget for thinking."""
@@ -231,7 +244,7 @@ class MeteredCall:
         elif delivery == "flex":
             request = replace(request, settings={"service_tier": "flex", **request.settings})
         limits = self.invocation.services.experience.output_limits
-        hold = await session.meter.reserve(
+        reservation = await session.meter.reserve(
             model,
             input,
             limit,
@@ -242,52 +255,55 @@ class MeteredCall:
             reasoning=limits.beyond(model),
         )
         try:
-            reply = await self._send(request, hold)
+            reply = await self._send(request, reservation)
         except UnusableReply:  # Groq gives an error for JSON that has reached the limit
-            if hold.output_tokens == limit or self.cut_at:
+            if reservation.output_tokens == limit or self.cut_at:
                 raise
-            await self._ask_for_more_than(hold.output_tokens, None, None)
+            await self._ask_for_more_than(reservation.output_tokens, None, None)
             return None
         if reply is None:
             return None
-        limits.note(model, reply.usage, hold.output_tokens)
+        limits.note(model, reply.usage, reservation.output_tokens)
         usage = await self.invocation.services.prices.usage(model, reply.usage)
-        bill = session.meter.bill(hold, usage, unknown=not usage.tokens)
-        return _Answer(reply, hold.output_tokens, bill, hold.is_capped)
+        charge = session.meter.charge(reservation, usage, unknown=not usage.tokens)
+        return _Answer(reply, reservation.output_tokens, charge, reservation.is_capped)
 
-    async def _send(self, request: Request, hold: Hold) -> Reply | None:
+    async def _send(self, request: Request, reservation: Reservation) -> Reply | None:
         """The reply, or None if the call has to get in line again."""
         session = self.invocation.session
         stream = _TextStream(session, self.invocation.name) if self.stream else None
-        if stream or hold.delay or hold.output_tokens != request.max_tokens:
+        if stream or reservation.delay or reservation.output_tokens != request.max_tokens:
             on_text = stream.add if stream else None
             request = replace(
-                request, max_tokens=hold.output_tokens, delay=hold.delay, on_text=on_text
+                request,
+                max_tokens=reservation.output_tokens,
+                delay=reservation.delay,
+                on_text=on_text,
             )
-        await session.calls.wait_to_be_alone(hold, self.key)
+        await session.calls.wait_to_be_alone(reservation, self.key)
         has_own_model = request.of_agent and request.of_agent.model
         if isinstance(self.invocation.services.models, Gateway) and not has_own_model:
-            session.calls.sent(hold, self.key, partial(ask_canary, self.invocation, request))
+            session.calls.sent(reservation, self.key, partial(ask_canary, self.invocation, request))
         else:
-            session.calls.sent(hold, self.key)
+            session.calls.sent(reservation, self.key)
         try:
             reply = await self.invocation.services.models.complete(request)
         except Withdrawn:
-            await session.calls.withdrawn(hold)
+            await session.calls.withdrawn(reservation)
             return None
         except Exception as error:
             if known := classify_error(error, request):
-                if setback := await session.calls.failed(hold, known):
-                    raise setback from error
+                if interruption := await session.calls.failed(reservation, known):
+                    raise interruption from error
                 return None
             await session.calls.dropped(
-                hold, maybe_billed=not isinstance(error, NamedFailure | Outage)
+                reservation, maybe_billed=not isinstance(error, NamedFailure | Outage)
             )
             raise
         finally:
             if stream:
                 stream.flush()
-        await session.calls.answered(hold, reply)
+        await session.calls.answered(reservation, reply)
         return reply
 
 
@@ -298,9 +314,9 @@ def most_input_tokens(request: Request) -> int:
     """
     text = sum(len(m.content.encode(errors="replace")) + _TURN_TOKENS for m in request.messages)
     schema = len(json.dumps(request.schema)) if request.schema else 0
-    pictures = sum(most_tokens(request.model, size) for size in request.picture_sizes)
+    images = sum(most_tokens(request.model, size) for size in request.image_sizes)
     tools = request.of_agent.other_tokens if request.of_agent else 0
-    return _TEMPLATE_TOKENS + text + schema + pictures + tools
+    return _TEMPLATE_TOKENS + text + schema + images + tools
 
 
 class _TextStream:
@@ -322,7 +338,7 @@ class _TextStream:
             event = self._session.event(
                 "text", self._name, state=self._state, text=well_formed(text)
             )
-            self._session.journal.log(**event)
+            self._session.checkpoints.log(**event)
             self._state = None
 
 
@@ -348,7 +364,7 @@ async def ask_canary(invocation: Invocation, failed: Request, has_timed_out: boo
 async def _met(invocation: Invocation, request: Request) -> str | None:
     session, services = invocation.session, invocation.services
     try:
-        hold = await session.meter.reserve(
+        reservation = await session.meter.reserve(
             request.model, _INPUT_TOKENS, _OUTPUT_TOKENS, out_of_turn=True
         )
     except (GiveWay, OverBudget):
@@ -356,25 +372,29 @@ async def _met(invocation: Invocation, request: Request) -> str | None:
     try:
         reply = await asyncio.wait_for(services.models.complete(request), request.timeout)
     except Withdrawn:
-        await session.calls.withdrawn(hold)
+        await session.calls.withdrawn(reservation)
         return None
     except Exception as error:
         known = classify_error(error)
         maybe_billed = known.maybe_billed if known else True
-        await session.journal.save(bill=session.meter.bill(hold, no_usage(), unknown=maybe_billed))
+        await session.checkpoints.save(
+            charge=session.meter.charge(reservation, no_usage(), unknown=maybe_billed)
+        )
         if known and known.cause == "rate_limit":
             return None
         if known and known.kind in ("crash", "lost", "denied", "rejected") and not known.timed_out:
             return known.digest
         return SILENT
     usage = await services.prices.usage(request.model, reply.usage)
-    await session.journal.save(bill=session.meter.bill(hold, usage, unknown=not usage.tokens))
-    await session.calls.answered(hold)
+    await session.checkpoints.save(
+        charge=session.meter.charge(reservation, usage, unknown=not usage.tokens)
+    )
+    await session.calls.answered(reservation)
     return ANSWERED
 
 
 def turns_of(request: Request) -> tuple[Turn, ...]:
-    """A request's messages, with its pictures named and not copied."""
+    """A request's messages, with its images named and not copied."""
     if request.of_agent:
         return request.of_agent.turns
     return tuple(

@@ -23,8 +23,8 @@ from pydantic_core import to_jsonable_python
 from redraft.core.change import Update
 from redraft.core.ids import ATTEMPT_SCOPE, SESSION_SCOPE, digest
 from redraft.core.interruptions import Fail, Fenced, RetryLater
-from redraft.core.validation import JOURNAL_FACTOR, MAX_CHECKPOINTS, Frozen, TooLarge, encode
-from redraft.storage.redis.leases import Bill, Lease, Leases
+from redraft.core.validation import CHECKPOINTS_FACTOR, MAX_CHECKPOINTS, Frozen, TooLarge, encode
+from redraft.storage.redis.leases import Charge, Lease, Leases
 
 _CALL = "@call"
 """Ends the key of the entry that says which call made a checkpoint."""
@@ -48,26 +48,26 @@ class Checkpoint(NamedTuple):
     """A value to store, with whatever must be written in the same step as it."""
 
     value: Any
-    bill: Bill | None = None
+    charge: Charge | None = None
     event: Mapping[str, Any] | None = None
     update: Update | None = None
     can_wait: bool = False
-    """It follows from other checkpoints at no cost, so it may be left for the pass's commit."""
+    """It follows from other checkpoints at no cost, so it may be left for the run's commit."""
     beside: Mapping[str, str] | None = None
     """More entries, as JSON by key."""
 
 
-class Journal:
-    """The checkpoints of one session by key, as one pass sees them. Each write needs the lease."""
+class Checkpoints:
+    """The checkpoints of one session by key, as one run sees them. Each write needs the lease."""
 
     def __init__(
         self, leases: Leases, lease: Lease, entries: dict[str, str], max_bytes: int
     ) -> None:
         self.max_bytes = max_bytes
         self.blamed: list[str] = []
-        """Checkpoints that may have caused an error, and are dropped when the pass commits."""
+        """Checkpoints that may have caused an error, and are dropped when the run commits."""
         self.has_grown = False
-        """This pass has stored a checkpoint."""
+        """This run has stored a checkpoint."""
         self.unsaved: dict[str, str] = {}
         """Checkpoints that were left for the commit."""
         self._leases, self._lease, self._entries = leases, lease, entries
@@ -97,7 +97,7 @@ class Journal:
         return [key for key in self._entries if key.endswith(suffix)]
 
     def calls(self, name: str) -> Mapping[int, Call | None]:
-        """The checkpoints `name#1`, `name#2`... that the pass began with, and the call of each."""
+        """The checkpoints `name#1`, `name#2`... that the run began with, and the call of each."""
         if self._calls is None:
             self._calls = {}
             # A question that has no answer yet has its place too.
@@ -132,7 +132,7 @@ class Journal:
 
     @property
     def lost_its_way(self) -> bool:
-        """Whether this pass has deferred new calls, and asked for none of those that came back."""
+        """Whether this run has deferred new calls, and asked for none of those that came back."""
         if self._has_read or not self._has_deferred:
             return False
         return any(
@@ -142,7 +142,7 @@ class Journal:
     async def once(self, key: str, what: str, run: Callable[[], Awaitable[Checkpoint]]) -> Any:
         """The JSON value under `key`. If there is none yet, `run` makes it and it is stored first.
 
-        The first pass and a replay both get the stored value, so they cannot differ. Parallel
+        The first run and a replay both get the stored value, so they cannot differ. Parallel
         callers of one key take turns, and only the first runs it. Errors call the value `what`.
         """
         while key in self._running:
@@ -164,13 +164,13 @@ class Journal:
         self,
         *updates: Update | None,
         entries: Mapping[str, str] | None = None,
-        bill: Bill | None = None,
+        charge: Charge | None = None,
         event: Mapping[str, Any] | None = None,
     ) -> None:
-        """Write to the session in the middle of its pass. Raises `Fenced` if the lease is lost."""
+        """Write to the session in the middle of its run. Raises `Fenced` if the lease is lost."""
         events = [json.dumps(event)] if event else ()
         saving = self._leases.checkpoint(
-            self._lease, *filter(None, updates), journal=entries, events=events, bill=bill
+            self._lease, *filter(None, updates), checkpoints=entries, events=events, charge=charge
         )
         if await saving != "ok":
             raise Fenced
@@ -187,18 +187,20 @@ class Journal:
             stored = encode(value, what, self.max_bytes, wrapped=True)
             self._make_room(stored)
         except ValueError:
-            await self.save(bill=made.bill)  # the call was paid for, though its value is refused
+            await self.save(
+                charge=made.charge
+            )  # the call was paid for, though its value is refused
             raise
         entries = {key: stored, **self.call_entry(key), **(made.beside or {})}
         updates = [made.update] if made.update else []
         if made.can_wait and not updates:
             self.unsaved |= entries
         else:
-            await self.save(*updates, entries=entries, bill=made.bill, event=made.event)
+            await self.save(*updates, entries=entries, charge=made.charge, event=made.event)
         self._entries[key], self.has_grown = stored, True
 
     def _make_room(self, stored: str) -> None:
-        most = JOURNAL_FACTOR * self.max_bytes
+        most = CHECKPOINTS_FACTOR * self.max_bytes
         if self._count >= MAX_CHECKPOINTS or self._size + len(stored) > most:
             raise TooLarge(
                 f"The session's checkpoints are over the limit of {MAX_CHECKPOINTS:,} entries "
@@ -228,7 +230,7 @@ class Scope:
 
     def key(
         self,
-        journal: Journal,
+        checkpoints: Checkpoints,
         name: str,
         arguments: Any,
         site: str,
@@ -236,7 +238,7 @@ class Scope:
         once: bool,
         shared: bool = False,
     ) -> str:
-        """The key of the checkpoint for one call, which no other call of this pass gets.
+        """The key of the checkpoint for one call, which no other call of this run gets.
 
         Calls from parallel tasks can come in another order on a replay, so their names hold their
         arguments. A `once` checkpoint belongs to its caller, unless it is `shared` because the
@@ -250,8 +252,8 @@ class Scope:
         taken = self._taken.setdefault(base, set())
         slot = len(taken) + 1
         if not (once and shared):
-            slot = slot_for(call, slot, journal.calls(base), taken)
-            journal.note_call(f"{base}#{slot}", call)
+            slot = slot_for(call, slot, checkpoints.calls(base), taken)
+            checkpoints.note_call(f"{base}#{slot}", call)
         taken.add(slot)
         return f"{base}#{slot}"
 
@@ -269,7 +271,7 @@ class Scope:
         self._step_error = error
 
     @contextmanager
-    def running(self, journal: Journal, errors: int, max_errors: int) -> Iterator[None]:
+    def running(self, checkpoints: Checkpoints, errors: int, max_errors: int) -> Iterator[None]:
         """Blames an error that looks like bad data on the last reply, so that the retry asks again.
 
         Each further error in a row looks one checkpoint further back. An error of the outside
@@ -286,7 +288,7 @@ class Scope:
             if isinstance(error, _DATA_ERRORS) or (is_unclear and errors + 2 >= max_errors):
                 recent = self.trail[-errors - 1 :]
                 first = next((i for i, (_, reply) in enumerate(recent) if reply), len(recent))
-                journal.blamed += [key for key, _ in recent[first:]]
+                checkpoints.blamed += [key for key, _ in recent[first:]]
             raise
         finally:
             _current.reset(token)
@@ -336,7 +338,7 @@ def slot_for(
 ) -> int:
     """The number of the checkpoint that a call gets: one that it made before, or else a free one.
 
-    `position` counts this pass's calls of its kind, and `taken` are their checkpoints. A stored
+    `position` counts this run's calls of its kind, and `taken` are their checkpoints. A stored
     checkpoint has None if release 1.0 made it, and then its position is all that is known.
 
     The same arguments mean the same call, wherever it now stands. So does the same place in

@@ -26,7 +26,7 @@ from redraft.jobs.functions import (
     adapter,
     call,
     parse_reply,
-    plain_with_pictures,
+    plain_with_images,
     return_adapter,
     typed,
 )
@@ -147,12 +147,12 @@ class Context:
 
     @property
     def session_id(self) -> str:
-        """The id of the session that this pass runs."""
+        """The id of the session."""
         return self._session.record.id
 
     @property
     def settings(self) -> Settings:
-        """The settings of the worker that runs this pass."""
+        """The settings of the worker."""
         return self._invocation.services.settings
 
     @property
@@ -182,8 +182,8 @@ class Context:
 
     @property
     def images(self) -> list[str]:
-        """In a scorer, the pictures that the generator sent for this draft. `chat` takes them as they are."""
-        return [*self._session.pictures.shown]
+        """In a scorer, the images that the generator sent for this draft. `chat` takes them as they are."""
+        return [*self._session.images.shown]
 
     @property
     def history(self) -> list[Attempt]:
@@ -272,22 +272,20 @@ class Context:
 
         A replay of this attempt gets the stored value. With `once`, so does every later attempt.
         """
-        session, scope, returns = (
-            self._session,
-            self._invocation.scope.innermost(),
-            return_adapter(fn),
-        )
+        session = self._session
+        scope = self._invocation.scope.innermost()
+        returns = return_adapter(fn)
         key = self._key(f"step:{name}", (args, kwargs), once=once, shared=True)
 
         async def run() -> Checkpoint:
             with Scope(key, self.candidate, scope).running(
-                session.journal, session.progress.errors, session.policy.max_errors
+                session.checkpoints, session.progress.errors, session.policy.max_errors
             ):
-                value = plain_with_pictures(returns, await call(fn, *args, **kwargs))
+                value = plain_with_images(returns, await call(fn, *args, **kwargs))
             return Checkpoint(value, event=session.event("step", name, state="finished"))
 
         try:
-            stored = await session.journal.once(key, f"The output of step '{name}'", run)
+            stored = await session.checkpoints.once(key, f"The output of step '{name}'", run)
         except Exception as error:
             scope.step_failed(error)
             raise
@@ -327,16 +325,16 @@ class Context:
         which in a generator spends the attempt. An empty reply gives "", but cannot make a draft.
         """
         session, scope = self._session, self._invocation.scope.innermost()
-        pictures = references(images)
-        key = self._key("chat", (prompt, system, model, *pictures), once=once)
+        images = references(images)
+        key = self._key("chat", (prompt, system, model, *images), once=once)
         converses = history and self._invocation.caller == "generator"
         turns = [] if prompt is None else [Message("user", prompt)]
         if converses and self._invocation.model_used is None:
             turns = with_feedback(session, prompt)
-        if pictures:
+        if images:
             asked = "" if prompt is None else turns.pop(0).content
-            turns.insert(0, message("user", asked, pictures))
-            self._invocation.images |= dict.fromkeys(pictures)
+            turns.insert(0, message("user", asked, images))
+            self._invocation.images |= dict.fromkeys(images)
         shape = None if output is str else adapter(output)
         schema = shape and json_replies.reply_schema(shape.json_schema())
         opening = [Message("system", system)] if system else []
@@ -389,10 +387,10 @@ class Context:
         checkpointed, and one that needs approval pauses for a person. An agent with no model uses
         `model`. In a generator the prompt carries the last `feedback`.
         """
-        pictures = references(images)
-        key = self._key("agent", (agent.name, prompt, *pictures), once=False)
+        images = references(images)
+        key = self._key("agent", (agent.name, prompt, *images), once=False)
         result: AgentRunResult[T] = await self._invocation.services.run_agent(
-            self._invocation, key, agent, prompt, pictures, self.model, feedback, options
+            self._invocation, key, agent, prompt, images, self.model, feedback, options
         )
         return result
 
@@ -436,10 +434,11 @@ class Context:
     ) -> None:
         """Hold the most that your own model call can use, under the budgets and rate limits.
 
-        If it does not fit, the session waits or stops here. Follow the call with `charge`: a hold
+        If it does not fit, the session waits or stops here. Follow the call with `charge`: a reservation
         that is never charged counts as fully spent.
         """
-        scope, chosen = self._invocation.scope.innermost(), model or self.model or ""
+        scope = self._invocation.scope.innermost()
+        chosen = model or self.model or ""
         await self._invocation.own_calls.reserve(scope, chosen, input_tokens, output_tokens, cost)
 
     @_also_from_threads
@@ -474,7 +473,7 @@ class Context:
     def _key(self, name: str, arguments: Any, *, once: bool, shared: bool = False) -> str:
         site = f"{self._session.job.version}:{_site.get()}"
         scope = self._invocation.scope.innermost()
-        return scope.key(self._session.journal, name, arguments, site, once=once, shared=shared)
+        return scope.key(self._session.checkpoints, name, arguments, site, once=once, shared=shared)
 
     def _chosen(self, model: str | None) -> str:
         if chosen := model or self.model:

@@ -13,9 +13,9 @@ from redraft.core.interruptions import AtProvider, NamedFailure
 from redraft.core.status import Reason
 from redraft.engine.checkpoints import ASKED, DEFERRED, DOUBTED, SPARE
 from redraft.engine.invocation import Invocation
-from redraft.llm.delivery import Returned, Terms, refusal, stored_request
+from redraft.llm.delivery import CallTerms, Returned, refusal, stored_request
 from redraft.llm.gateway import Gateway
-from redraft.llm.replies import Outcome
+from redraft.llm.replies import ModelOutput
 from redraft.llm.request import Request
 from redraft.storage.redis.leases import Deferral
 
@@ -29,7 +29,7 @@ async def delivery_of(invocation: Invocation, request: Request) -> str:
     policy, settings = session.policy, services.settings
     if policy.delivery == "now" or not (session.can_wait and isinstance(services.models, Gateway)):
         return "now"
-    judge = session.job.recipe(settings).judge_under(policy)
+    judge = session.job.spec(settings).judge_under(policy)
     judges = [each.judge_model or judge for each in session.scorers if each.judge_model is not None]
     fallback = policy.fallback if policy.delivery == "flex" else ()
     for model in dict.fromkeys(filter(None, [request.model, *policy.models, *judges, *fallback])):
@@ -47,14 +47,14 @@ def returned_for(invocation: Invocation, key: str, request: Request) -> Returned
     has changed the rules, and its model must not have left the ladder.
     """
     session = invocation.session
-    if (stored := session.journal.read_deferred(key)) is None:
+    if (stored := session.checkpoints.read_deferred(key)) is None:
         spare = _spare(invocation, key, request)
-        stored = spare and session.journal[spare]
+        stored = spare and session.checkpoints[spare]
         is_a_reply = isinstance(stored, dict) and "terms" in stored and "failure" not in stored
         return Returned.model_validate(stored) if is_a_reply else None
     returned = None if isinstance(stored, str) else Returned.model_validate(stored)
     asked, _, rung = (returned.terms.asked if returned else stored.partition(" ")[2]).partition(" ")
-    is_doubted = key + DOUBTED in session.journal and session.journal[key + DOUBTED]
+    is_doubted = key + DOUBTED in session.checkpoints and session.checkpoints[key + DOUBTED]
     if (is_doubted and asked != _digest(request)) or (rung and rung not in session.policy.models):
         return None
     if returned is None:
@@ -62,16 +62,18 @@ def returned_for(invocation: Invocation, key: str, request: Request) -> Returned
     return returned
 
 
-def read_before(invocation: Invocation, key: str, request: Request) -> Outcome | None:
+def read_before(invocation: Invocation, key: str, request: Request) -> ModelOutput | None:
     """The reply to the same request that the row had read, before a rerun took it elsewhere and back."""
     spare = _spare(invocation, key, request)
-    stored = spare and invocation.session.journal[spare]
-    return Outcome.read(stored["read"]) if isinstance(stored, dict) and "read" in stored else None
+    stored = spare and invocation.session.checkpoints[spare]
+    return (
+        ModelOutput.read(stored["read"]) if isinstance(stored, dict) and "read" in stored else None
+    )
 
 
 def cleared(invocation: Invocation, key: str, request: Request) -> dict[str, str] | None:
     """Forgets what came back, so that a reply which is blamed for an error is asked for anew."""
-    names = [key + DEFERRED] if key + DEFERRED in invocation.session.journal else []
+    names = [key + DEFERRED] if key + DEFERRED in invocation.session.checkpoints else []
     if spare := _spare(invocation, key, request):
         names.append(spare)
     if not names:
@@ -90,27 +92,29 @@ async def defer(
     session, id, (limit, least, ceiling) = invocation.session, random_id(8), limits
     asked = f"{_digest(request)} {request.model * (request.model in session.policy.models)}"
     marks = {key + DEFERRED: json.dumps(f"{id} {asked}")}
-    marks |= {key + DOUBTED: "false"} if key + DOUBTED in session.journal else {}
+    marks |= {key + DOUBTED: "false"} if key + DOUBTED in session.checkpoints else {}
     spare = _spare(invocation, key, request)
     deferral = Deferral(
         request=stored_request(request),
-        terms=json.dumps(Terms(limit, ceiling, session.policy.max_errors, request.model, asked)),
+        terms=json.dumps(
+            CallTerms(limit, ceiling, session.policy.max_errors, request.model, asked)
+        ),
         key=key + DEFERRED,
-        journal=marks | session.journal.call_entry(key),
-        spare=spare if spare and isinstance(session.journal[spare], str) else None,
+        checkpoints=marks | session.checkpoints.call_entry(key),
+        spare=spare if spare and isinstance(session.checkpoints[spare], str) else None,
     )
     if await session.meter.defer(id, request, input, limit, least, invocation.kind, deferral):
-        session.journal.note_deferred(marks)
+        session.checkpoints.note_deferred(marks)
         raise AtProvider
 
 
 def _spare(invocation: Invocation, key: str, request: Request) -> str | None:
     """The key of the same call from before a rerun, if the row has kept one."""
-    journal = invocation.session.journal
-    if not journal.ending_in(SPARE):
+    checkpoints = invocation.session.checkpoints
+    if not checkpoints.ending_in(SPARE):
         return None
     spare = f"{_digest(request)}/{key}{SPARE}"
-    return spare if spare in journal else None
+    return spare if spare in checkpoints else None
 
 
 def _digest(request: Request) -> str:

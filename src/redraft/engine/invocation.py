@@ -1,4 +1,4 @@
-"""`Invocation`: one call of one of a job's functions, as the pass sees it."""
+"""`Invocation`: one call of one of a job's functions, as the run sees it."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from redraft.engine.own_calls import OwnCalls
 from redraft.engine.services import Services
 from redraft.engine.state import SessionState
 from redraft.jobs.functions import event_loop, running_loop
-from redraft.llm.replies import Outcome
+from redraft.llm.replies import ModelOutput
 from redraft.llm.request import Message
 
 T = TypeVar("T")
 
 
 class Invocation:
-    """The state behind one `Context`. The job sees the `Context`, and the pass sees this."""
+    """The state behind one `Context`. The job sees the `Context`, and the run sees this."""
 
     def __init__(
         self,
@@ -44,12 +44,12 @@ class Invocation:
         """The model that last answered in a generator's own conversation."""
         self.replies_with_text: list[bool] = []
         """For each reply that the function got as text, whether it had any."""
-        self.last_reply: Outcome | None = None
+        self.last_reply: ModelOutput | None = None
         """The latest reply, which has its checkpoint."""
         self.asked: list[Message] = []
         """What a generator has asked in its own conversation, without the feedback."""
         self.images: dict[str, None] = {}
-        """The pictures that the function has sent, in order."""
+        """The images that the function has sent, in order."""
         self.agent_messages: list[Message] = []
         """What its agents have said and been told."""
         self.agent_model: str | None = None
@@ -73,7 +73,9 @@ class Invocation:
         self.scope.owner = asyncio.current_task()
         try:
             with self.scope.running(
-                self.session.journal, self.session.progress.errors, self.session.policy.max_errors
+                self.session.checkpoints,
+                self.session.progress.errors,
+                self.session.policy.max_errors,
             ):
                 value = await self._metered(function)
         except (Exception, BaseExceptionGroup):
@@ -84,7 +86,7 @@ class Invocation:
         return value
 
     def on_loop(self, work: Coroutine[Any, Any, Any]) -> Any:
-        """Run a method of `Context` on the pass's loop, from wherever the job called it.
+        """Run a method of `Context` on the run's loop, from wherever the job called it.
 
         Async code gets something to await. A plain `def`, in its thread, blocks and gets the value.
         """
@@ -100,11 +102,11 @@ class Invocation:
             value = await function()
         except Exception as error:
             meant = next((meant for raised, meant in self.meanings if raised is error), error)
-            setback = await self.own_calls.failed(meant)
+            interruption = await self.own_calls.failed(meant)
             self.own_calls.forget()
-            if setback is error:
+            if interruption is error:
                 raise
-            raise setback from error
+            raise interruption from error
         await self.own_calls.returned()
         return value
 

@@ -19,22 +19,22 @@ if TYPE_CHECKING:
     from redraft.engine.checkpoints import Scope
     from redraft.engine.services import Services
     from redraft.engine.state import SessionState
-    from redraft.limits.meter import Hold
+    from redraft.limits.meter import Reservation
 
 
 class OwnCalls:
-    """One caller's open holds. A charge settles the latest one of its own task."""
+    """One caller's open reservations. A charge settles the latest one of its own task."""
 
     def __init__(self, session: SessionState, services: Services, caller: str) -> None:
         self._session, self._services, self._caller = session, services, caller
-        self._holds: list[tuple[object, Hold]] = []
-        self._asked: dict[Hold, tuple[int, float]] = {}
+        self._reservations: list[tuple[object, Reservation]] = []
+        self._asked: dict[Reservation, tuple[int, float]] = {}
         self._numbers = itertools.count(1)
 
     async def reserve(
         self, scope: Scope, model: str, input_tokens: int, output_tokens: int, cost: float | None
     ) -> None:
-        """Take a hold for a call that the job is about to make, with what such calls have used on top."""
+        """Take a reservation for a call that the job is about to make, with what such calls have used on top."""
         session = self._session
         more_tokens, more_cost = 0, 0.0
         # One session's excess must not make another's own budget too small for any call.
@@ -42,32 +42,38 @@ class OwnCalls:
             more_tokens, more_cost = self._services.experience.excess.get(
                 (session.job.name, model), (0, 0)
             )
-        hold = await session.meter.reserve(
+        reservation = await session.meter.reserve(
             model,
             check_tokens(input_tokens, "input_tokens"),
             check_tokens(output_tokens, "output_tokens") + more_tokens,
             cost=None if cost is None else _check_cost(cost) + more_cost,
             # Giving way now would replay the function, and pay for its earlier call again.
-            stay=scope.has_reserved and not self._holds,
+            stay=scope.has_reserved and not self._reservations,
         )
         scope.has_reserved = True
-        self._asked[hold] = input_tokens + output_tokens, cost or 0
-        self._holds.append((asyncio.current_task(), hold))
-        session.calls.sent(hold, f"{self._caller}#{next(self._numbers)}")
-        if hold.delay:
-            await asyncio.sleep(hold.delay)
+        self._asked[reservation] = input_tokens + output_tokens, cost or 0
+        self._reservations.append((asyncio.current_task(), reservation))
+        session.calls.sent(reservation, f"{self._caller}#{next(self._numbers)}")
+        if reservation.delay:
+            await asyncio.sleep(reservation.delay)
 
     async def charge(
         self, billed: Billed, reported: Any, model: str | None, usual_model: str, *, priced: bool
     ) -> None:
-        """Settle a hold with what the call used. Raises `OverBudget` if it came after the cap was passed."""
+        """Settle a reservation with what the call used. Raises `OverBudget` if the cap is passed."""
         session, task = self._session, asyncio.current_task()
-        if mine := [entry for entry in self._holds if entry[0] is task] or self._holds:
-            self._holds.remove(mine[-1])
-            hold = mine[-1][1]
+        if (
+            mine := [entry for entry in self._reservations if entry[0] is task]
+            or self._reservations
+        ):
+            self._reservations.remove(mine[-1])
+            reservation = mine[-1][1]
         else:
-            hold = await session.meter.reserve(model or usual_model, 0, 0, cost=0, force=True)
-        model, cost = model or hold.model, billed.cost
+            reservation = await session.meter.reserve(
+                model or usual_model, 0, 0, cost=0, force=True
+            )
+        model = model or reservation.model
+        cost = billed.cost
         if not priced:
             # pydantic-ai's cost is mostly its own estimate, which must not overrule the `prices` setting.
             is_estimate = (
@@ -85,37 +91,37 @@ class OwnCalls:
         calls = requests or int(bool(billed.input or billed.output or cost))
         used = usage_of(billed, cost, calls)
         was_over = session.meter.over_budget
-        await session.journal.save(bill=session.meter.bill(hold, used))
-        await session.calls.answered(hold)
-        self._learn_excess(hold, used)
+        await session.checkpoints.save(charge=session.meter.charge(reservation, used))
+        await session.calls.answered(reservation)
+        self._learn_excess(reservation, used)
         if was_over and not mine:
             raise OverBudget(
                 "The job's own calls have passed the budget. Use ctx.reserve before each."
             )
 
     async def failed(self, error: BaseException) -> BaseException:
-        """Report a provider's error that ended the function before its charge. Gives the setback."""
-        if not (self._holds and (known := classify_error(error))):
+        """Report a provider's error that ended the function before its charge. Gives the interruption."""
+        if not (self._reservations and (known := classify_error(error))):
             return error
         if type(error).__module__.startswith("pydantic_ai"):
             # An agent makes many requests under one reserve, and may have paid for the earlier ones.
             known = replace(known, maybe_billed=True)
-        return await self._session.calls.failed(self._holds.pop()[1], known) or GiveWay()
+        return await self._session.calls.failed(self._reservations.pop()[1], known) or GiveWay()
 
     async def returned(self) -> None:
         """The function has returned, so its uncharged calls were answered. They still count as spent."""
-        for _, hold in self._holds:
-            await self._session.calls.answered(hold)
+        for _, reservation in self._reservations:
+            await self._session.calls.answered(reservation)
 
     def forget(self) -> None:
         """The function has raised, so its uncharged calls are not under way. They still count as spent."""
-        for _, hold in self._holds:
-            self._session.calls.ended(hold)
+        for _, reservation in self._reservations:
+            self._session.calls.ended(reservation)
 
-    def _learn_excess(self, hold: Hold, used: Usage) -> None:
-        excess, key = self._services.experience.excess, (self._session.job.name, hold.model)
+    def _learn_excess(self, reservation: Reservation, used: Usage) -> None:
+        excess, key = self._services.experience.excess, (self._session.job.name, reservation.model)
         tokens, cost = excess.get(key, (0, 0))
-        asked_tokens, asked_cost = self._asked.pop(hold, (0, 0))
+        asked_tokens, asked_cost = self._asked.pop(reservation, (0, 0))
         more_tokens = max(0, used.tokens - asked_tokens) if asked_tokens else 0
         more_cost = max(0, used.cost - asked_cost) if asked_cost else 0
         if more_tokens or more_cost:

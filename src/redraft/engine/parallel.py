@@ -16,9 +16,9 @@ Branch = Callable[[], Awaitable[T]]
 
 
 async def in_parallel(branches: Sequence[Branch[T]]) -> list[T | BaseException]:
-    """Each branch's value or setback, in the order given.
+    """Each branch's value or interruption, in the order given.
 
-    The graph would cancel a failing branch's siblings, which are being paid for. So a setback
+    The graph would cancel a failing branch's siblings, which are being paid for. So an interruption
     travels to the join as a value.
     """
     if len(branches) < 2:
@@ -28,14 +28,14 @@ async def in_parallel(branches: Sequence[Branch[T]]) -> list[T | BaseException]:
 
 
 def values_of(outcomes: Sequence[T | BaseException]) -> list[T]:
-    """The branches' values. Raises the setback that matters most, if there is any."""
-    setbacks = [outcome for outcome in outcomes if isinstance(outcome, BaseException)]
-    if setbacks:
-        raise min(setbacks, key=_precedence)
+    """The branches' values. Raises the interruption that matters most, if there is any."""
+    interruptions = [outcome for outcome in outcomes if isinstance(outcome, BaseException)]
+    if interruptions:
+        raise min(interruptions, key=_precedence)
     return [outcome for outcome in outcomes if not isinstance(outcome, BaseException)]
 
 
-def as_setback(error: BaseException) -> BaseException:
+def as_interruption(error: BaseException) -> BaseException:
     """What an exception from a job means for its session.
 
     A provider's error from the job's own SDK means the same as one from `ctx.chat`.
@@ -43,19 +43,19 @@ def as_setback(error: BaseException) -> BaseException:
     while isinstance(error, BaseExceptionGroup):  # from a task group: the first says what happened
         error = error.exceptions[0]
     fault = classify_error(error)
-    return fault.setback if fault else error
+    return fault.interruption if fault else error
 
 
-def _precedence(setback: BaseException) -> int:
+def _precedence(interruption: BaseException) -> int:
     kinds = (Fenced, Fail, Asked, AtProvider, Suspend, RetryLater, BaseException)
-    return next(rank for rank, kind in enumerate(kinds) if isinstance(setback, kind))
+    return next(rank for rank, kind in enumerate(kinds) if isinstance(interruption, kind))
 
 
 async def _settled(branch: Branch[T]) -> T | BaseException:
     try:
         return await branch()
     except (Exception, Suspend, BaseExceptionGroup) as error:
-        return as_setback(error)
+        return as_interruption(error)
 
 
 @cache

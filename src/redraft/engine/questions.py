@@ -34,23 +34,23 @@ async def answer_to(
     """The stored answer. Without one, this raises `Asked`, which parks the session."""
     if default is not NO_DEFAULT:
         default = plain(adapter, default)
-    encode(text, "The question", session.journal.max_bytes)
+    encode(text, "The question", session.checkpoints.max_bytes)
     progress, now = session.progress, session.now
-    if key not in session.journal and progress.question and progress.answer_key == key:
+    if key not in session.checkpoints and progress.question and progress.answer_key == key:
         question = progress.question
         if question.deadline is None or now < question.deadline.timestamp():
             raise Asked(question, key)
         if default is NO_DEFAULT:
             raise Expired(Reason.UNANSWERED)
         await _take_default(session, key, question, default)
-    if key in session.journal:
+    if key in session.checkpoints:
         try:
-            return typed(adapter, session.journal[key])
+            return typed(adapter, session.checkpoints[key])
         except ValidationError as error:
             # A validator of the type's own can be stricter than its JSON Schema.
             text = f"{text}\n(The last answer did not fit: {clip(explain(error), 500)}.)"
-            session.journal.blamed.append(key)
-    await session.journal.save(Update(journal=session.journal.call_entry(key)))
+            session.checkpoints.blamed.append(key)
+    await session.checkpoints.save(Update(checkpoints=session.checkpoints.call_entry(key)))
     deadline = None if timeout is None else moment(now + check_seconds(timeout, "timeout"))
     # The id differs in each generation, so that an old answer cannot land in a new one.
     id = f"q{len(progress.interactions) + 1}-{digest(session.record.order + key, 3)}"
@@ -72,4 +72,4 @@ async def _take_default(session: SessionState, key: str, question: Question, def
         session.note_default(taken)
         return Checkpoint(default, update=Update(progress=session.progress))
 
-    await session.journal.once(key, "The default answer", take)
+    await session.checkpoints.once(key, "The default answer", take)

@@ -1,4 +1,4 @@
-"""`Services`: what a worker process offers to every pass."""
+"""`Services`: what a worker process offers to every run."""
 
 from __future__ import annotations
 

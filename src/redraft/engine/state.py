@@ -1,4 +1,4 @@
-"""`SessionState`: one claimed session, as the functions of its job share it during a pass."""
+"""`SessionState`: one claimed session, as the functions of its job share it during a run."""
 
 from __future__ import annotations
 
@@ -17,24 +17,24 @@ from redraft.core.errors import InvalidInput
 from redraft.core.interruptions import NamedFailure
 from redraft.core.job_spec import stamp_of
 from redraft.core.plan import Plan
-from redraft.core.progress import Interaction, Progress
+from redraft.core.progress import Interaction
 from redraft.core.record import Record
 from redraft.core.status import Reason
 from redraft.core.text import as_object, as_text
 from redraft.core.validation import clip
 from redraft.engine.call_reports import CallReports
-from redraft.engine.checkpoints import Journal
+from redraft.engine.checkpoints import Checkpoints
 from redraft.engine.services import Services
 from redraft.jobs.flow import StepOutput, conversation
 from redraft.jobs.job import Job
 from redraft.limits.meter import Meter
-from redraft.llm.images import Picture, is_url, open_picture
+from redraft.llm.images import OpenedImage, is_url, open_image
 from redraft.llm.request import Message, Request, message
 from redraft.storage.redis.leases import RECENT_DRAFTS, Claim, Lease
 
 
 class SessionState:
-    """The record as it was claimed, and what the pass has added. Only its own methods change it.
+    """The record as it was claimed, and what the run has added.
 
     A damaged record raises `ValueError`, `KeyError` or `TypeError` as this is built.
     """
@@ -42,69 +42,37 @@ class SessionState:
     def __init__(self, services: Services, job: Job[Any, Any], lease: Lease, claim: Claim) -> None:
         self.job, self.record = job, claim.record
         self.policy = self.record.policy_under(job.policy)
-        self.journal = Journal(
-            services.store.leases, lease, claim.journal, services.settings.max_bytes
+        self.checkpoints = Checkpoints(
+            services.store.leases, lease, claim.checkpoints, services.settings.max_bytes
         )
         self.meter = Meter(services.store, services.prices, lease, self.policy, self.record)
         self.restart_timeout: Callable[[], None] = lambda: None
-        """Gives the pass its whole timeout again. An agent has that for each of its steps."""
+        """Gives the run its whole timeout again. An agent has that for each of its steps."""
         self._settings, self._claimed_at = services.settings, time.monotonic()
-        progress = self._progress = self.record.progress.claimed(self.record.now)
-        self.calls = CallReports(services, self.meter, self.journal, self.policy, self.record)
-        self._input, self._plan = self.record.input, self.record.plan
-        self._findings: Any = None
-        self._is_pausing = False
-        self._chosen: Chosen | None = None
+        progress = self.progress = self.record.progress.claimed(self.record.now)
+        self.calls = CallReports(services, self.meter, self.checkpoints, self.policy, self.record)
+        self.plan = self.record.plan
+        self.input = self.record.input
+        """A JSON value until `type_input` has succeeded, then of the job's own type."""
+        self.findings: Any = None
+        self.is_pausing = False
+        self.chosen: Chosen | None = None
         self._choice_key: str | None = None
-        self._steps: dict[str, StepOutput] = {}
-        self._messages: list[Message] = []
+        self.steps: dict[str, StepOutput] = {}
+        self.messages: list[Message] = []
+        """The first candidate's conversation, which is kept for the console."""
         if progress.total != self.record.attempt_count:
             raise ValueError("attempts are missing")
 
     @property
-    def input(self) -> Any:
-        """The input: a JSON value until `type_input` has succeeded, then of the job's own type."""
-        return self._input
-
-    @property
-    def progress(self) -> Progress:
-        """The progress before this pass's attempt."""
-        return self._progress
-
-    @property
-    def plan(self) -> Plan | None:
-        """The plan, once there is one."""
-        return self._plan
-
-    @property
-    def findings(self) -> Any:
-        """What the job's inspector returned, in the pass that makes the plan."""
-        return self._findings
-
-    @property
     def can_wait(self) -> bool:
         """Whether a call may take its time. Not once the verdict or a pause has been decided."""
-        return not (self._is_pausing or self.record.status.final)
-
-    @property
-    def chosen(self) -> Chosen | None:
-        """What has been chosen for this attempt, if the policy learns."""
-        return self._chosen
+        return not (self.is_pausing or self.record.status.final)
 
     @property
     def unused_choice(self) -> list[str]:
         """The key of a choice that no call has acted on. After a wait, more will be known."""
         return [self._choice_key] if self._choice_key and not self.meter.has_admitted else []
-
-    @property
-    def steps(self) -> Mapping[str, StepOutput]:
-        """The outputs of the flow's steps that have ended, by name."""
-        return self._steps
-
-    @property
-    def messages(self) -> list[Message]:
-        """The generator's conversation, which is kept for the console."""
-        return self._messages
 
     @property
     def now(self) -> float:
@@ -117,14 +85,14 @@ class SessionState:
         return self.record.usage + self.meter.used
 
     @cached_property
-    def pictures(self) -> Pictures:
-        """What opens its pictures."""
-        return Pictures(self.record, self.journal)
+    def images(self) -> SessionImages:
+        """What opens its images."""
+        return SessionImages(self.record, self.checkpoints)
 
     @cached_property
     def scoring(self) -> list[Scorer | ReadyMade]:
         """The job's scorers and checks for this input."""
-        return self.job.scoring_for(self._input)
+        return self.job.scoring_for(self.input)
 
     @cached_property
     def scorers(self) -> list[Scorer]:
@@ -142,7 +110,7 @@ class SessionState:
 
         A reviewer's note may be about any field, so after one nothing is kept.
         """
-        progress, record = self._progress, self.record
+        progress, record = self.progress, self.record
         if not progress.best or not any(checks.fields for checks in self.checks):
             return {}
         recent = record.attempts(min(progress.attempts, RECENT_DRAFTS))
@@ -159,61 +127,47 @@ class SessionState:
 
     def type_input(self) -> None:
         """Validate the input by the job's annotation. The job's validators may raise anything."""
-        self._input = self.job.typed_input(self._input, row=self.record.batch is not None)
+        self.input = self.job.typed_input(self.input, row=self.record.batch is not None)
 
     def note_default(self, taken: Interaction) -> None:
         """Close the open question, because its default has stood in for an answer."""
-        interactions = (*self._progress.interactions, taken)
-        self._progress = self._progress.replace(
+        interactions = (*self.progress.interactions, taken)
+        self.progress = self.progress.replace(
             question=None, answer_key=None, interactions=interactions
         )
 
-    def note_findings(self, findings: Any) -> None:
-        """Keep the inspector's findings for the planner and the progress check."""
-        self._findings = findings
-
     def note_choice(self, chosen: Chosen, new_key: str | None) -> None:
         """Keep the model and the feedback that this attempt is to use, and their key if they are new."""
-        self._chosen, self._choice_key = chosen, new_key
-
-    def note_pause(self) -> None:
-        """Say that the pass is about to commit a pause."""
-        self._is_pausing = True
-
-    def note_step(self, name: str, output: StepOutput) -> None:
-        """Keep a flow step's output for those that come after it."""
-        self._steps[name] = output
-
-    def note_messages(self, messages: list[Message]) -> None:
-        """Keep a generator's conversation. Of several candidates, the first to end is kept."""
-        self._messages = self._messages or messages
+        self.chosen, self._choice_key = chosen, new_key
 
     @contextmanager
     def back_at(self, attempt: Attempt, position: int | None) -> Iterator[None]:
         """Show a function the session as it stood at an earlier attempt, at this step of its plan."""
-        progress, plan = self._progress, self._plan
+        progress, plan = self.progress, self.plan
         before = sum(
             each.step == attempt.step for each in self.record.attempts()[: attempt.number - 1]
         )
-        self._progress = progress.replace(attempts=before)
-        self._plan = plan.replace(position=position) if plan else None
+        self.progress = progress.replace(attempts=before)
+        self.plan = plan.replace(position=position) if plan else None
         try:
             yield
         finally:
-            self._progress, self._plan = progress, plan
+            self.progress, self.plan = progress, plan
 
     async def save_plan(self, plan: Plan, *, looked_again: bool = False) -> None:
         """Store the plan, and stand at its current step."""
-        self._plan = plan
-        await self.journal.save(Update(plan=plan, looked_again=looked_again), self.recipe_update())
+        self.plan = plan
+        await self.checkpoints.save(
+            Update(plan=plan, looked_again=looked_again), self.spec_update()
+        )
 
     def opening_messages(self, seen: frozenset[str] | None = None) -> list[Message]:
         """The conversation that the flow's steps have built: all of them, or those in `seen`."""
         steps = self.job.flow.steps
-        return conversation(steps.values(), self._steps, steps if seen is None else seen)
+        return conversation(steps.values(), self.steps, steps if seen is None else seen)
 
-    def recipe_update(self) -> Update:
-        """What a session's first pass fixes, and for a row what it has been made with so far."""
+    def spec_update(self) -> Update:
+        """What a session's first run fixes, and for a row what it has been made with so far."""
         record, made, policy = self.record, self.record.made, self.policy
         if (
             not record.batch
@@ -224,23 +178,21 @@ class SessionState:
             return (
                 Update() if record.policy else Update(policy=policy, job_version=self.job.version)
             )
-        recipe = self.job.recipe(self._settings)
-        judge = recipe.judge_under(policy)
+        spec = self.job.spec(self._settings)
+        judge = spec.judge_under(policy)
         rules = rules_of(self.scoring, self.scorers, judge) if "scorers" in vars(self) else None
         if not record.policy or made is None:
             return Update(
                 policy=policy,
                 job_version=self.job.version,
-                stamp=stamp_of(recipe.version, policy, recipe.model, recipe.judge_model),
-                made=recipe.made(policy, rules or ()),
+                stamp=stamp_of(spec.version, policy, spec.model, spec.judge_model),
+                made=spec.made(policy, rules or ()),
             )
         if rules is None or made.rules in (None, rules):
             return Update()
         if not record.attempt_count:
             return Update(
-                made=made.model_copy(
-                    update={"checks": recipe.checks, "judge": judge, "rules": rules}
-                )
+                made=made.model_copy(update={"checks": spec.checks, "judge": judge, "rules": rules})
             )
         # A deploy came between two attempts, so a rerun can count only on the rules that both had.
         shared = tuple(rule for rule in rules if rule in (made.rules or ()))
@@ -248,39 +200,39 @@ class SessionState:
 
     def event(self, type: str, name: str, **more: Any) -> dict[str, Any]:
         """An entry for the event log, with the number of the attempt that it belongs to."""
-        number = None if self.record.status.final else self._progress.total + 1
+        number = None if self.record.status.final else self.progress.total + 1
         return {"type": type, "name": name, "attempt": number, **more}
 
 
-class Pictures:
-    """Opens each picture once, and stores its hash, by which a rerun tells that it has changed."""
+class SessionImages:
+    """Opens each image once, and stores its hash, by which a rerun tells that it has changed."""
 
-    def __init__(self, record: Record, journal: Journal) -> None:
+    def __init__(self, record: Record, checkpoints: Checkpoints) -> None:
         self.shown = record.shown
-        """The pictures that the generator sent for its latest draft."""
-        self._record, self._journal = record, journal
-        self._hashes = dict(record.pictures)
-        self._open: dict[str, Picture] = {}
+        """The images that the generator sent for its latest draft."""
+        self._record, self._checkpoints = record, checkpoints
+        self._hashes = dict(record.images)
+        self._open: dict[str, OpenedImage] = {}
 
     async def filled_in(self, request: Request) -> Request:
-        """The request with each picture's bytes in place of its name."""
-        messages, sizes = [], [*request.picture_sizes]
+        """The request with each image's bytes in place of its name."""
+        messages, sizes = [], [*request.image_sizes]
         for turn in request.messages:
-            pictures = [await self.open(each) for each in turn.images]
-            messages.append(message(turn.role, turn.content, [each.url for each in pictures]))
-            sizes += [each.size for each in pictures]
-        return replace(request, messages=messages, picture_sizes=sizes)
+            images = [await self.open(each) for each in turn.images]
+            messages.append(message(turn.role, turn.content, [each.url for each in images]))
+            sizes += [each.size for each in images]
+        return replace(request, messages=messages, image_sizes=sizes)
 
-    async def open(self, reference: str) -> Picture:
-        """The picture. One that cannot be used fails the session."""
+    async def open(self, reference: str) -> OpenedImage:
+        """The image. One that cannot be used fails the session."""
         if reference not in self._open:
             self.check_source(reference)
             try:
-                picture = self._open[reference] = await open_picture(reference)
+                image = self._open[reference] = await open_image(reference)
             except InvalidInput as error:
                 raise NamedFailure(Reason.INVALID_INPUT, str(error)) from None
             if not reference.startswith("data:"):
-                await self._note(reference, picture)
+                await self._note(reference, image)
         return self._open[reference]
 
     def check_source(self, reference: str) -> None:
@@ -304,17 +256,17 @@ class Pictures:
             )
 
     def note_shown(self, references: tuple[str, ...]) -> Update | None:
-        """Keep a draft's pictures for its judge. Gives what to store, for a judge in a later pass."""
+        """Keep a draft's images for its judge. Gives what to store, for a judge in a later run."""
         self.shown = references
-        fits = sum(map(len, references)) <= self._journal.max_bytes
+        fits = sum(map(len, references)) <= self._checkpoints.max_bytes
         stored = references if fits else ()
         return None if stored == self._record.shown else Update(shown=stored)
 
-    async def _note(self, reference: str, picture: Picture) -> None:
+    async def _note(self, reference: str, image: OpenedImage) -> None:
         """The first hash stays, or a change between two attempts would go unnoticed."""
         if (name := _name_of(reference)) not in self._hashes:
-            self._hashes[name] = picture.hash
-            await self._journal.save(Update(pictures=self._hashes))
+            self._hashes[name] = image.hash
+            await self._checkpoints.save(Update(images=self._hashes))
 
 
 def _name_of(reference: str) -> str:

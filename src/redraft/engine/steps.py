@@ -10,7 +10,7 @@ import random
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from redraft.core.change import Change, Timer, Wait, WaitInLine, Wipe
+from redraft.core.change import Change, Timer, Wait, WaitInQueue, Wipe
 from redraft.core.ids import ATTEMPT_SCOPE
 from redraft.core.interruptions import Fail, GiveWay, OverBudget, RetryLater, outage_delay
 from redraft.core.validation import clip
@@ -26,14 +26,14 @@ from redraft.llm.request import Message
 
 
 async def run_phase(services: Services, session: SessionState, *phases: Phase) -> None:
-    """Run the steps of these phases, and raise the setback that matters most, if there is any."""
+    """Run the steps of these phases, and raise the interruption that matters most, if there is any."""
     values_of(await run_steps(services, session, session.job.flow.phase(*phases)))
 
 
 async def run_steps(
     services: Services, session: SessionState, steps: Sequence[Step]
 ) -> list[BaseException | None]:
-    """Run the steps, and give each one's setback or None. One whose input failed does not run."""
+    """Run the steps, and give each one's interruption or None. One whose input failed does not run."""
     restore(session, steps)
     ended = {step.name: asyncio.Event() for step in steps if step.name not in session.steps}
 
@@ -54,11 +54,11 @@ async def run_steps(
 
 
 def restore(session: SessionState, steps: Sequence[Step]) -> None:
-    """Take the outputs of those steps that have already ended from the journal."""
+    """Take the outputs of those steps that have already ended from the checkpoints."""
     for step in steps:
         for key in (step.key, _gave_up_key(step)):
-            if key in session.journal:
-                session.note_step(step.name, StepOutput.model_validate(session.journal[key]))
+            if key in session.checkpoints:
+                session.steps[step.name] = StepOutput.model_validate(session.checkpoints[key])
 
 
 class _GaveUp(Exception):
@@ -66,7 +66,7 @@ class _GaveUp(Exception):
 
 
 async def _run_step(services: Services, session: SessionState, step: Step) -> None:
-    journal, given = session.journal, session.opening_messages(step.sees)
+    checkpoints, given = session.checkpoints, session.opening_messages(step.sees)
     invocation = Invocation(services, session, "step", step.name, sees=step.sees)
     ctx = Context(invocation, list(given))
     event = partial(session.event, "step", step.name, phase=step.phase)
@@ -80,13 +80,13 @@ async def _run_step(services: Services, session: SessionState, step: Step) -> No
         )
 
     async def run() -> Checkpoint:
-        journal.log(**event(state="started"))
+        checkpoints.log(**event(state="started"))
         try:
             return Checkpoint(await invocation.run(call), event=event(state="finished"))
         except Exception as error:
             if step.optional and not isinstance(error, Fail):
                 raise _GaveUp from error
-            journal.log(**event(state="failed"))
+            checkpoints.log(**event(state="failed"))
             raise
 
     async def nothing() -> Checkpoint:
@@ -94,10 +94,10 @@ async def _run_step(services: Services, session: SessionState, step: Step) -> No
 
     what = f"The output of step '{step.name}'"
     try:
-        stored = await journal.once(step.key, what, run)
+        stored = await checkpoints.once(step.key, what, run)
     except _GaveUp:
-        stored = await journal.once(_gave_up_key(step), what, nothing)
-    session.note_step(step.name, StepOutput.model_validate(stored))
+        stored = await checkpoints.once(_gave_up_key(step), what, nothing)
+    session.steps[step.name] = StepOutput.model_validate(stored)
 
 
 def _gave_up_key(step: Step) -> str:
@@ -118,35 +118,40 @@ def running_post_steps(session: SessionState) -> list[str]:
 
 
 async def run_post_steps(services: Services, session: SessionState) -> dict[str, BaseException]:
-    """Run the post steps that are left, and give the setback of each that has one."""
+    """Run the post steps that are left, and give the interruption of each that has one."""
     restore(session, list(session.job.flow.steps.values()))
     steps = _pending(session, session.progress.post_errors)
     outcomes = zip(steps, await run_steps(services, session, steps), strict=True)
-    return {step.name: setback for step, setback in outcomes if setback}
+    return {step.name: interruption for step, interruption in outcomes if interruption}
 
 
 def after_post_steps(
-    session: SessionState, setbacks: Mapping[str, tuple[BaseException, str]]
+    session: SessionState, interruptions: Mapping[str, tuple[BaseException, str]]
 ) -> Change:
-    """The wipe, or another try. `setbacks` has each failed step's exception and its description."""
-    tries, errors = dict(session.progress.post_tries), dict(session.progress.post_errors)
-    delay, line = 0.0, None
+    """The wipe, or another try. `interruptions` has each failed step's exception and its description."""
+    tries = dict(session.progress.post_tries)
+    errors = dict(session.progress.post_errors)
+    delay, wait_queue = 0.0, None
     for step in _pending(session, session.progress.post_errors):
-        setback, text = setbacks.get(step.name, (None, ""))
+        interruption, text = interruptions.get(step.name, (None, ""))
         if blocked := sorted(errors.keys() & step.after):
             errors[step.name] = f"It did not run, because '{blocked[0]}' gave up."
-        elif isinstance(setback, GiveWay):
-            line = setback.line
-        elif setback:
+        elif isinstance(interruption, GiveWay):
+            wait_queue = interruption.wait_queue
+        elif interruption:
             tries[step.name] = tries.get(step.name, 0) + 1
             spent = tries[step.name] >= (step.tries or session.policy.max_errors)
-            if spent or isinstance(setback, Fail | OverBudget):
+            if spent or isinstance(interruption, Fail | OverBudget):
                 errors[step.name] = clip(text, 1000)
-            asked = setback.after if isinstance(setback, RetryLater) else None
+            asked = interruption.after if isinstance(interruption, RetryLater) else None
             delay = max(delay, asked or outage_delay(tries[step.name], random.random()))
     progress = session.progress.replace(post_tries=tries, post_errors=errors)
     if not _pending(session, errors):
         return Change(Wipe(session.record.status), progress=progress)
     if delay:
-        return Change(Wait(None, Timer(delay)), progress=progress, forget=session.journal.blamed)
-    return Change(WaitInLine(None, line) if line else Wait(None, None), progress=progress)
+        return Change(
+            Wait(None, Timer(delay)), progress=progress, forget=session.checkpoints.blamed
+        )
+    return Change(
+        WaitInQueue(None, wait_queue) if wait_queue else Wait(None, None), progress=progress
+    )

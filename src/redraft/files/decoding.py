@@ -54,7 +54,8 @@ def _detected(path: Path, name: str) -> str:
     found = chardet.detect_all(
         data, ignore_threshold=True, max_bytes=len(data), include_encodings=_ENCODINGS
     )
-    best, confidence = found[0]["encoding"] or "utf-8", found[0]["confidence"]
+    best = found[0]["encoding"] or "utf-8"
+    confidence = found[0]["confidence"]
     text = data.decode(best, "replace")
     near = _NEAR_THE_COMMONEST if text == data.decode("cp1252", "replace") else _NEAR
     rivals = [

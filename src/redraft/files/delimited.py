@@ -72,7 +72,8 @@ def delimited_grid(
     file.read(len(head) - len(head.lstrip("\ufeff")))
     number = 1
     if sample and (hint := re.fullmatch(r'"?sep=(.)"?\s*', sample[0], re.IGNORECASE)):
-        delimiter, number = delimiter or hint[1], 2
+        delimiter = delimiter or hint[1]
+        number = 2
         file.readline()
     delimiter = delimiter or _delimiter(sample[number - 1 :], name, wanted)
     lines, has_warned = _Lines(file), False
@@ -109,7 +110,7 @@ def delimited_grid(
             )
             if delimiter == "\t":  # many programs write this format with no quoting at all
                 raise InvalidInput(doubt)
-            notes += [f"{doubt} They are read as one."] * (not has_warned)
+            notes += [f"{doubt} They are read as one."] if not has_warned else []
             has_warned = True
         yield row
 

@@ -46,7 +46,7 @@ class Numeral:
             return None
         code = ("#,##0" if "," in whole else "0") + re.sub(r"\d", "0", part)
         unit = after if after in ("%", "") else f'"{after}"'
-        number = float(sign + digits + "e-2" * (after == "%"))
+        number = float(sign + digits + ("e-2" if after == "%" else ""))
         return cls(text, number, (before and f'"{before}"') + code + unit)
 
 

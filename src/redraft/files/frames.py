@@ -86,14 +86,15 @@ class FrameTable(TemplatedTable):
             yield from _frame_cells(source) if hasattr(source, "iter_rows") else source
         elif getattr(source, "format", {}).get("type") == "custom":  # its own transform must run
             yield from source
-        else:  # as Arrow, so that pictures are not decoded
+        else:  # as Arrow, so that images are not decoded
             for part in source.with_format("arrow").iter(_ROWS_AT_ONCE):
                 yield from _arrow_cells(part, "The dataset")
 
 
 def parquet_rows(path: Path, name: str) -> Iterator[Row]:
     """The rows of a Parquet file, a part at a time."""
-    arrow, parquet = import_extra("pyarrow", "data"), import_extra("pyarrow.parquet", "data")
+    arrow = import_extra("pyarrow", "data")
+    parquet = import_extra("pyarrow.parquet", "data")
     try:
         with parquet.ParquetFile(path) as file:
             # pandas stores an index that counts evenly as a range, and not as a column.
@@ -127,7 +128,7 @@ def plain_cell(cell: Any) -> Any:
     if isinstance(cell, list | tuple):
         return [*map(plain_cell, cell)]
     if isinstance(cell, dict):
-        if cell.keys() == {"bytes", "path"}:  # how a dataset holds a picture
+        if cell.keys() == {"bytes", "path"}:  # how a dataset holds an image
             return cell["bytes"] or cell["path"]
         return {str(name): plain_cell(each) for name, each in cell.items()}
     kind = type(cell).__name__
@@ -135,7 +136,7 @@ def plain_cell(cell: Any) -> Any:
 
 
 def _row(cells: Any, number: int) -> Row:
-    """Bytes that are neither text nor a picture are kept as base64, and fail a row that reads them."""
+    """Bytes that are neither text nor an image are kept as base64, and fail a row that reads them."""
     faults = {}
     for column, cell in cells.items() if isinstance(cells, dict) else ():
         if isinstance(cell, bytes | list | dict) and (kept := _without_bytes(cell)) != cell:

@@ -59,7 +59,8 @@ def _first_full_line(top: Sequence[GridRow]) -> int:
     """A title is shorter than the table. A header is not, even if its first cell is empty."""
     filled = [[at for at, cell in enumerate(line.cells, 1) if cell.strip()] for line in top]
     reaches = [max(cells, default=0) for cells in filled]
-    usual_reach, usual_cells = commonest(reaches), commonest(len(line.cells) for line in top)
+    usual_reach = commonest(reaches)
+    usual_cells = commonest(len(line.cells) for line in top)
     for position, line in enumerate(top):
         reach, below = reaches[position], max(reaches[position + 1 : position + 2], default=0)
         full = reach >= usual_reach and 2 * len(filled[position]) >= reach

@@ -115,14 +115,14 @@ def _line_row(text: str, line: int) -> Row:
     )
 
 
-def _array_rows(events: Iterator[Event], name: str) -> Iterator[Row]:
+def _array_rows(events: Iterator[JsonEvent], name: str) -> Iterator[Row]:
     next(events)
     yield from _rows(events)
     for event in events:
         raise InvalidInput(f"{name}, line {event.line}: there is more after the closing ']'.")
 
 
-def _rows(events: Iterator[Event]) -> Iterator[Row]:
+def _rows(events: Iterator[JsonEvent]) -> Iterator[Row]:
     """A row for each value, up to the end of the array that they are in."""
     for first in events:
         if first.kind == "end_array":
@@ -130,7 +130,7 @@ def _rows(events: Iterator[Event]) -> Iterator[Row]:
         yield _row(chain([first], events), first.line)
 
 
-def _row(events: Iterator[Event], line: int) -> Row:
+def _row(events: Iterator[JsonEvent], line: int) -> Row:
     """The next value. Once it has a fault, the rest of it is passed over."""
     top: list[Any] = []
     holders: list[Any] = [top]
@@ -144,7 +144,8 @@ def _row(events: Iterator[Event], line: int) -> Row:
         if error or size > LONGEST_ROW or depth > MAX_DEPTH:
             error = error or (TOO_LONG if size > LONGEST_ROW else "it is nested too deeply.")
         elif kind == "map_key":
-            key, error = value, _repeated(value) if value in holders[-1] else None
+            key = value
+            error = _repeated(value) if value in holders[-1] else None
         elif kind.startswith("end"):
             holders.pop()
         else:
@@ -160,7 +161,7 @@ def _row(events: Iterator[Event], line: int) -> Row:
     return Row(top[0] if top and size <= LONGEST_ROW else None, origin=f"line {line}", error=error)
 
 
-def _outline(events: Iterator[Event]) -> dict[str, list[Any]]:
+def _outline(events: Iterator[JsonEvent]) -> dict[str, list[Any]]:
     """For each key of a file that is one object: the kind of its value, and of that value's first
     part or its first key.
     """
@@ -236,7 +237,7 @@ def _key_of_rows(
     return lists[0]
 
 
-class Event(NamedTuple):
+class JsonEvent(NamedTuple):
     """One of ijson's basic events, or a `FAULT`."""
 
     kind: str
@@ -244,7 +245,7 @@ class Event(NamedTuple):
     line: int
 
 
-def json_events(file: TextIO, name: str) -> Iterator[Event]:
+def json_events(file: TextIO, name: str) -> Iterator[JsonEvent]:
     """The events of every value in the file. Raises `InvalidInput` where it stops being JSON."""
     import ijson  # no other kind of file needs it
 
@@ -254,13 +255,13 @@ def json_events(file: TextIO, name: str) -> Iterator[Event]:
     try:
         for text, fault in _parts(file):
             if fault:
-                yield Event(FAULT, fault, line)
+                yield JsonEvent(FAULT, fault, line)
             parser.send(text.encode() or b" ")
-            yield from (Event(kind, value, line) for kind, value in found)
+            yield from (JsonEvent(kind, value, line) for kind, value in found)
             found.clear()
             line += text.endswith(("\n", "\r"))
         parser.close()
-        yield from (Event(kind, value, line) for kind, value in found)
+        yield from (JsonEvent(kind, value, line) for kind, value in found)
     except (ijson.JSONError, ValueError, ArithmeticError) as error:
         problem = str(error).splitlines()[0].rpartition("error: ")[2].rstrip(".")
         raise InvalidInput(f"{name}, line {line}: not valid JSON: {problem}.") from None
@@ -276,7 +277,7 @@ def _parts(file: TextIO) -> Iterator[tuple[str, str | None]]:
         yield from _mended(text)
         if len(rest) > LONGEST_ROW:
             is_escaping = (len(rest) - len(rest.rstrip("\\"))) % 2
-            rest = rest[: rest.find('"') + 1] + "\\" * is_escaping
+            rest = rest[: rest.find('"') + 1] + ("\\" if is_escaping else "")
             yield "", TOO_LONG
     yield from _mended(rest)
 

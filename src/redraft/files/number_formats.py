@@ -152,11 +152,11 @@ def _fixed(value: Decimal, tokens: list[str]) -> str:
     whole, _, part = f"{rounded:f}".partition(".")
     digits = iter(part.rstrip("0"))
     rest = "".join(
-        next(digits, "0" * (token == "0")) if token in _DIGITS else _literal(token)
+        next(digits, ("0" if token == "0" else "")) if token in _DIGITS else _literal(token)
         for token in after
     )
     has_point = point < len(kept) and (not decimals or re.search(r"\d", rest))
-    return _whole(whole.lstrip("0"), before, grouped) + "." * bool(has_point) + rest
+    return _whole(whole.lstrip("0"), before, grouped) + ("." if has_point else "") + rest
 
 
 def _whole(digits: str, tokens: Sequence[str], grouped: bool = False) -> str:
@@ -165,7 +165,7 @@ def _whole(digits: str, tokens: Sequence[str], grouped: bool = False) -> str:
     zeros = next((len(places) - n for n, at in enumerate(places) if tokens[at] == "0"), 0)
     digits = digits.rjust(zeros, "0")
     left = [
-        digit + "," * (grouped and rank > 0 and rank % 3 == 0)
+        digit + ("," if grouped and rank > 0 and rank % 3 == 0 else "")
         for rank, digit in enumerate(reversed(digits))
     ]
     parts = [*map(_literal, tokens)]
@@ -182,7 +182,7 @@ def _scientific(value: Decimal, before: list[str], mark: str, after: list[str]) 
     power = value.adjusted() // step * step if value else 0
     if round(value.scaleb(-power), decimals) >= 10**step:
         power += step
-    sign = "-" if power < 0 else "+" * (mark[1] == "+")
+    sign = "-" if power < 0 else ("+" if mark[1] == "+" else "")
     return f"{_fixed(value.scaleb(-power), before)}{mark[0]}{sign}{_whole(str(abs(power)), after)}"
 
 
@@ -209,7 +209,8 @@ def _as_time(days: float, tokens: list[str], from_1904: bool) -> str | None:
     span = timedelta(seconds=round(days * 86400, lowered.count("0")))
     # Spreadsheets count a 29 February 1900, which never was.
     start = datetime(1904, 1, 1) if from_1904 else datetime(1899, 12, 31 if days < 60 else 30)
-    time, twelve = start + span, "am/pm" in lowered or "a/p" in lowered
+    time = start + span
+    twelve = "am/pm" in lowered or "a/p" in lowered
     units = [(at, low.lstrip("[")[0]) for at, low in enumerate(lowered) if _TIME.fullmatch(low)]
     minutes = {
         at

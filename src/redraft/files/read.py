@@ -146,7 +146,7 @@ class _File(TemplatedTable):
         return not missing_columns(keys, self._required) if self._required else len(keys) > 1
 
     def _spool(self) -> str:
-        """A pipe can be read only once, and finding the encoding takes a pass of its own."""
+        """A pipe can be read only once, and finding the encoding takes a reading of its own."""
         self._copy = tempfile.NamedTemporaryFile()  # noqa: SIM115  # it lives as long as we do
         try:
             with (

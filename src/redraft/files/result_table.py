@@ -58,10 +58,8 @@ def result_table(
             fields |= dict.fromkeys(parts if len(fields) < _MOST_FIELDS else ())
             used |= {*drafts, *(_OF_PEOPLE if "decision" in drafts else ())}
             rows.write(json.dumps([cells, parts, drafts]) + "\n")
-        names, extras = (
-            [*fields][:_MOST_FIELDS],
-            [name for name in (*_OF_PEOPLE, *_OF_DRAFTS) if name in used],
-        )
+        names = [*fields][:_MOST_FIELDS]
+        extras = [name for name in (*_OF_PEOPLE, *_OF_DRAFTS) if name in used]
         yield _header([*columns.values()], [*OWN_COLUMNS, *names, *extras])
         rows.seek(0)
         for cells, parts, drafts in map(json.loads, rows):
@@ -138,7 +136,8 @@ def pandas_frame(results: Iterable[Result], batch: BatchInput) -> Any:
 
 def write_parquet(results: Iterable[Result], batch: BatchInput, file: IO[bytes]) -> int:
     """Write the results, and give the row count. A column of mixed types is written as text."""
-    arrow, parquet = import_extra("pyarrow", "data"), import_extra("pyarrow.parquet", "data")
+    arrow = import_extra("pyarrow", "data")
+    parquet = import_extra("pyarrow.parquet", "data")
 
     def array(cells: Sequence[Any]) -> Any:
         with suppress(arrow.ArrowException, OverflowError, TypeError):

@@ -130,7 +130,7 @@ def main(path: str, sheet: str, usual: str, *columns: str) -> None:
     except MemoryError:
         raise
     except BaseException as error:  # a panic of calamine's is no Exception
-        advice = " Delete any stray cell far from the table." * ("Cell limit" in str(error))
+        advice = " Delete any stray cell far from the table." if "Cell limit" in str(error) else ""
         print(json.dumps({"error": f"is not a workbook that can be read: {error}.{advice}"}))
 
 
@@ -200,7 +200,8 @@ def _with_looks(sheet: Any, looks: Iterator[tuple[int, dict[int, Look]]]) -> Ite
     for number, values in zip(count(), chain(sheet.iter_rows(), repeat(None))):
         if values is None and (coming is None or coming[0] < number):
             return
-        cells, richer = [*map(_stored, values or [""] * sheet.width)], {}
+        cells = [*map(_stored, values or [""] * sheet.width)]
+        richer = {}
         while coming and coming[0] <= number:
             for column, (text, fault) in coming[1].items() if coming[0] == number else ():
                 if 0 <= (at := column - left) < len(cells) and (fault or text != cells[at]):
@@ -215,7 +216,8 @@ def _with_merged_cells(
     """Only the first cell of a merged range has its value stored."""
     waiting, spread = sorted(ranges, reverse=True), list[tuple[int, range, Cell]]()
     for number, row in enumerate(rows):
-        richer, spread = dict(row.richer), [each for each in spread if each[0] >= number]
+        richer = dict(row.richer)
+        spread = [each for each in spread if each[0] >= number]
         for _, columns, cell in spread:
             richer |= dict.fromkeys(columns, cell)
         while waiting and waiting[-1][0][0] <= number:

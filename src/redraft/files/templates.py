@@ -179,7 +179,7 @@ def _shown(value: Any) -> str:
 class Defaults:
     """A prompt template, and fields for every row that leaves them empty.
 
-    The path of a picture is taken from the `folder` that the rows are in.
+    The path of an image is taken from the `folder` that the rows are in.
     """
 
     def __init__(self, prompt: str | None, fields: Mapping[str, Any], folder: str = "") -> None:
@@ -248,11 +248,11 @@ class Defaults:
         except KeyError:  # `applied` says which it lacks
             return {}
 
-    def _located(self, picture: str) -> str:
+    def _located(self, image: str) -> str:
         """A worker runs in another folder, so a path is made absolute."""
-        if picture.startswith("data:") or "://" in picture:
-            return picture
-        return os.path.abspath(os.path.join(self._folder, os.path.expanduser(picture)))
+        if image.startswith("data:") or "://" in image:
+            return image
+        return os.path.abspath(os.path.join(self._folder, os.path.expanduser(image)))
 
     def _in_format_1(self, name: str, row: Mapping[str, Any]) -> Any:
         """Release 1.0 split a filled term at its commas, and filled no free text."""
@@ -269,7 +269,8 @@ class Defaults:
         any_fills = any(each.possible_columns & known for _, each in self._templates)
         for name, template in self._templates:
             if name != "regex":
-                what, is_prompt = f"The {'term' if name in TERMS else name}", name == "prompt"
+                what = f"The {'term' if name in TERMS else name}"
+                is_prompt = name == "prompt"
                 # A prompt with no placeholder at all is a slip, whatever the checks have.
                 fills = bool(template.possible_columns & known) if is_prompt else any_fills
                 template.check_syntax(row, what, varies=is_prompt, may_escape=fills)
@@ -361,8 +362,10 @@ class TemplatedTable(Table):
     def _check_columns(self) -> None:
         missing = missing_columns(self.columns, self._required)
         if missing and self.columns:
-            hint = " Or build the prompt from columns: --prompt 'Describe {name}'." * (
-                "prompt" in missing
+            hint = (
+                " Or build the prompt from columns: --prompt 'Describe {name}'."
+                if "prompt" in missing
+                else ""
             )
             raise InvalidInput(
                 f"{self._name} has no column named {', '.join(map(repr, missing))}. "

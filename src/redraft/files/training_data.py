@@ -12,7 +12,7 @@ from redraft.checks.spec import TEXT_ONLY
 from redraft.core.attempt import Attempt
 from redraft.core.calls import ModelCall, Turn
 from redraft.core.errors import InvalidInput
-from redraft.core.images import PROMPT_IMAGES, pictures_in, references, short_name
+from redraft.core.images import PROMPT_IMAGES, images_in, references, short_name
 from redraft.core.result import Result
 from redraft.core.text import as_text, loose_name
 
@@ -72,7 +72,7 @@ def _tasks(result: Result) -> Iterator[tuple[Messages, Messages, Any, Sequence[A
         return
     steps = enumerate(result.plan.steps) if result.plan else ()
     done = [(n, step.output, step.attempt) for n, step in steps if step.attempt]
-    pictures = {short_name(each): each for each in pictures_in(result.input)}
+    images = {short_name(each): each for each in images_in(result.input)}
     for step, output, best in done if result.plan else [(None, result.output, result.best_attempt)]:
         attempts = [each for each in result.attempts if each.step == step]
         said = {each.number: _conversation(result, each) for each in attempts}
@@ -80,7 +80,7 @@ def _tasks(result: Result) -> Iterator[tuple[Messages, Messages, Any, Sequence[A
         opening = (attempts and said[attempts[0].number][0]) or opening or _own_prompt(result)
         if opening:
             prompt, rest = (
-                [_message(turn, pictures) for turn in each] for each in (opening, working)
+                [_message(turn, images) for turn in each] for each in (opening, working)
             )
             yield prompt, rest, output, attempts
 
@@ -121,14 +121,12 @@ def _own_prompt(result: Result) -> Sequence[Turn]:
     ]
 
 
-def _message(turn: Turn, pictures: dict[str, str]) -> dict[str, Any]:
+def _message(turn: Turn, images: dict[str, str]) -> dict[str, Any]:
     message = turn.model_dump(exclude={"images"})
     if turn.role == "user":  # a model that learns from this should need no such reminder
         message["content"] = re.sub(rf"\n+{re.escape(TEXT_ONLY)}$", "", turn.content)
     if turn.images:
-        shown = [
-            {"type": "image_url", "image_url": {"url": pictures.get(n, n)}} for n in turn.images
-        ]
+        shown = [{"type": "image_url", "image_url": {"url": images.get(n, n)}} for n in turn.images]
         message["content"] = [*shown, {"type": "text", "text": message["content"]}]
     return message
 

@@ -116,7 +116,8 @@ def _described(value: Any, seen: set[int], names: Set[str] = frozenset()) -> str
         return str(sorted(_described(each, seen, names) for each in value))
     parts: Iterable[Any] = ()
     if isinstance(value, list | tuple | dict | BaseModel) and id(value) not in seen:
-        parts, seen = value.items() if isinstance(value, dict) else value, seen | {id(value)}
+        parts = value.items() if isinstance(value, dict) else value
+        seen = seen | {id(value)}
     elif isinstance(value, FunctionType):
         if id(value) in seen or _is_from_a_library(value):
             return value.__qualname__
@@ -130,10 +131,8 @@ def _described(value: Any, seen: set[int], names: Set[str] = frozenset()) -> str
         parts, names = (value.__func__, value.__self__), names | names_in(value.__func__)
     elif id(value) not in seen:
         known = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
-        parts, seen = (
-            [(name, known[name]) for name in sorted(names) if name in known],
-            seen | {id(value)},
-        )
+        parts = [(name, known[name]) for name in sorted(names) if name in known]
+        seen = seen | {id(value)}
     return f"{type(value).__name__}({','.join(_described(each, seen, names) for each in parts)})"
 
 

@@ -18,12 +18,12 @@ from pydantic import TypeAdapter, ValidationError
 from typing_extensions import Format, get_annotations
 
 from redraft.core.errors import InvalidInput, explain
-from redraft.core.images import pictures_in
+from redraft.core.images import images_in
 from redraft.llm.json_replies import json_in
 from redraft.llm.replies import UnusableReply
 
 event_loop: contextvars.ContextVar[asyncio.AbstractEventLoop] = contextvars.ContextVar("event_loop")
-"""Set in the thread of a plain function: the loop that its pass runs on."""
+"""Set in the thread of a plain function: the loop that its run is on."""
 
 
 def running_loop() -> asyncio.AbstractEventLoop | None:
@@ -177,10 +177,10 @@ def plain(adapter: TypeAdapter[Any], value: Any) -> Any:
     )
 
 
-def plain_with_pictures(adapter: TypeAdapter[Any], value: Any) -> Any:
-    """Like `plain`, but pictures stay as they are for `encode`. As JSON, pydantic takes bytes for text."""
+def plain_with_images(adapter: TypeAdapter[Any], value: Any) -> Any:
+    """Like `plain`, but images stay as they are for `encode`. As JSON, pydantic takes bytes for text."""
     checked = adapter.validate_python(value)
-    mode: Any = "python" if pictures_in(checked) else "json"
+    mode: Any = "python" if images_in(checked) else "json"
     return adapter.dump_python(checked, mode=mode, by_alias=True, round_trip=True)
 
 

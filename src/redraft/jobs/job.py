@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar, Unpack, cast
 
 from pydantic import TypeAdapter, ValidationError
 
-from redraft.checks.draft_schema import Shape, closed
+from redraft.checks.draft_schema import DraftSchema, closed
 from redraft.checks.scorer import ReadyMade, Scorer, named_scorers, tidying_id
 from redraft.checks.spec import BUILT_IN_FIELDS, CheckSpec
 from redraft.core.errors import InvalidInput, explain
@@ -20,13 +20,13 @@ from redraft.core.fleet import DEFAULT_QUEUE
 from redraft.core.ids import digest
 from redraft.core.images import with_bytes
 from redraft.core.interruptions import Fail
-from redraft.core.job_spec import Description, Recipe
+from redraft.core.job_spec import Description, JobSpec
 from redraft.core.policy import Policy
 from redraft.core.result import Result
 from redraft.core.validation import check_name
 from redraft.jobs.code_hashes import cell_hash, cell_run, function_hash, keywords_in, redefines
 from redraft.jobs.flow import CompletionRule, Flow, Phase
-from redraft.jobs.functions import UserFunction, adapter, plain, plain_with_pictures, typed
+from redraft.jobs.functions import UserFunction, adapter, plain, plain_with_images, typed
 from redraft.jobs.inputs import check_fields, fields_not_text, fields_read, fit, ignored_fields
 from redraft.llm.request import Role
 
@@ -74,7 +74,7 @@ class Job(Generic[InputT, DraftT]):
         self.completion_rule: CompletionRule | None = None
         self._scorers: list[Scorer | ReadyMade | Callable[[Any], ReadyMade]] = []
         self._cell_runs: list[int | None] = []
-        self._recipes: dict[tuple[object, ...], Recipe] = {}
+        self._specs: dict[tuple[object, ...], JobSpec] = {}
         self.__doc__ = generator.__doc__
 
     def __repr__(self) -> str:
@@ -130,7 +130,7 @@ class Job(Generic[InputT, DraftT]):
         else:
             self._scorers.append(entry)
             self._cell_runs.append(run)
-        self._recipes.clear()
+        self._specs.clear()
 
     @overload
     def step(self, fn: Function, /, **options: Unpack[StepOptions]) -> Function: ...
@@ -197,7 +197,7 @@ class Job(Generic[InputT, DraftT]):
         if self.completion_rule and not redefines(fn, self.completion_rule.fn):
             raise InvalidInput(f"The job '{self.name}' already has its completion rule.")
         self.completion_rule = CompletionRule(fn)
-        self._recipes.clear()
+        self._specs.clear()
         return fn
 
     def _plans_with(self, role: str, fn: Function, names: tuple[str, ...]) -> Function:
@@ -206,7 +206,7 @@ class Job(Generic[InputT, DraftT]):
         self.planning[role] = UserFunction(fn, role, names)
         return fn
 
-    # The rest is for the pass and the client.
+    # The rest is for the run and the client.
 
     @cached_property
     def input_type(self) -> TypeAdapter[InputT]:
@@ -214,7 +214,7 @@ class Job(Generic[InputT, DraftT]):
         return adapter(self.generator.input_type)
 
     @cached_property
-    def _draft_schema(self) -> dict[str, Any]:
+    def _return_schema(self) -> dict[str, Any]:
         try:
             return closed(self.generator.returns.json_schema())
         except Exception:  # a type with no JSON Schema allows any edit
@@ -230,7 +230,7 @@ class Job(Generic[InputT, DraftT]):
     def plain_input(self, input: InputT) -> Any:
         """The input, validated, as JSON values. Raises `InvalidInput`."""
         try:
-            return plain_with_pictures(self.input_type, input)
+            return plain_with_images(self.input_type, input)
         except ValidationError as error:
             raise self._invalid_input(error) from None
 
@@ -273,22 +273,22 @@ class Job(Generic[InputT, DraftT]):
         steps = [step.function for step in self.flow.steps.values() if step.phase != "post"]
         cells = [cell_hash(each.fn) for each in (self.generator, *steps, *self.planning.values())]
         if any(cells) and re.fullmatch(r"1(\+[0-9a-f]{8})?", self.version):
-            self.version = f"1+{digest(f'{cells}{self._draft_schema}', 4)}"
+            self.version = f"1+{digest(f'{cells}{self._return_schema}', 4)}"
         for place, each in enumerate(self._scorers):
             if isinstance(each, Scorer) and isinstance(each.function, UserFunction):
                 self._scorers[place] = replace(each, cell=cell_hash(each.function.fn))
-        self._recipes = {}
+        self._specs = {}
 
-    def recipe(self, settings: Settings) -> Recipe:
+    def spec(self, settings: Settings) -> JobSpec:
         """What, besides its input, decides a session's result under these settings."""
         key = (self.version, self.policy, settings.model, settings.judge_model)
-        if key not in self._recipes:
+        if key not in self._specs:
             makers = [entry for entry in self._scorers if callable(entry)]
             fixed = [entry for entry in self._scorers if not callable(entry)]
             scorers = named_scorers(fixed)
             rules = [(each.name, each.rule + each.cell, each.weight, each.gate) for each in scorers]
             code = [*makers, *([self.completion_rule.fn] if self.completion_rule else [])]
-            self._recipes[key] = Recipe(
+            self._specs[key] = JobSpec(
                 version=self.version,
                 policy=self.policy,
                 model=settings.model,
@@ -297,7 +297,7 @@ class Job(Generic[InputT, DraftT]):
                 gates=tuple(each.name for each in scorers if each.gate and "#" not in each.name),
                 **self._fields_seen(makers),
             )
-        return self._recipes[key]
+        return self._specs[key]
 
     def _fields_seen(self, makers: list[Any]) -> dict[str, Any]:
         try:
@@ -312,14 +312,14 @@ class Job(Generic[InputT, DraftT]):
             "not_text": fields_not_text(self.input_type),
         }
 
-    def shape(self, *input: InputT) -> Shape:
+    def draft_schema(self, *input: InputT) -> DraftSchema:
         """Its draft's type and its checks as data: those for `input`, or those that all inputs share."""
         scoring: list[Any] = self.scoring_for(*input) if input else self._scorers
         specs = [dict(each) for each in scoring if isinstance(each, CheckSpec)]
         checks = [
             CheckSpec(**{name: spec[name] for name in CheckSpec.model_fields}) for spec in specs
         ]
-        return Shape(returns=self._draft_schema, checks=tuple(checks))
+        return DraftSchema(returns=self._return_schema, checks=tuple(checks))
 
     @property
     def makes_checks(self) -> bool:
@@ -362,11 +362,11 @@ def described(jobs: Mapping[str, Job[Any, Any]], settings: Settings) -> dict[str
     """What a worker tells the fleet of each job."""
     return {
         name: Description(
-            job.recipe(settings),
+            job.spec(settings),
             job.has_post_steps,
             ""
             if _is_ours(job.generator.fn)
-            else job.shape().model_dump_json(exclude_defaults=True),
+            else job.draft_schema().model_dump_json(exclude_defaults=True),
         )
         for name, job in jobs.items()
     }

@@ -23,7 +23,7 @@ from redraft.files.rows import Row, Table
 from redraft.files.templates import Defaults
 
 _TEXTS = ("prompt", "system")
-_PICTURES = ("image", "images")
+_IMAGE_KEYS = ("image", "images")
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class JobFile:
     checks: Mapping[str, Any] = field(default_factory=dict)
     policy: Mapping[str, Any] = field(default_factory=dict)
     images: Sequence[str] = ()
-    """A template for each picture, such as "{photo}"."""
+    """A template for each image, such as "{photo}"."""
 
     def under(
         self,
@@ -81,11 +81,11 @@ def read_job_file(path: str | Path) -> JobFile:
     """Read and validate a job file. A mistake raises `InvalidInput`, which names the key."""
     checks = read_toml(Path(path))
     try:
-        _check_keys(checks, [*_TEXTS, *_PICTURES, "policy"], "")
+        _check_keys(checks, [*_TEXTS, *_IMAGE_KEYS, "policy"], "")
         prompt, system, policy = (checks.pop(name, None) for name in (*_TEXTS, "policy"))
         if not isinstance(prompt, str | None) or not isinstance(system, str | None):
             raise InvalidInput("The prompt and the system message must be text.")
-        given = [checks.pop(name, []) for name in _PICTURES]
+        given = [checks.pop(name, []) for name in _IMAGE_KEYS]
         images = [each for one in given for each in (one if isinstance(one, list) else [one])]
         if not all(isinstance(each, str) and each for each in images):
             raise InvalidInput('An image must be text that names a column, such as "{photo}".')
@@ -112,7 +112,7 @@ def _check_known(table: Mapping[str, Any], known: Collection[str], where: str) -
             continue
         if key in Policy.model_fields:
             advice = "It belongs under [policy]."
-        elif key in (*_TEXTS, *_PICTURES, *CheckSpec.model_fields):
+        elif key in (*_TEXTS, *_IMAGE_KEYS, *CheckSpec.model_fields):
             advice = "Move it above the first heading."
         elif close := difflib.get_close_matches(key.lower(), known, 1):
             advice = f"Did you mean '{close[0]}'?"

@@ -101,7 +101,7 @@ def submission(
         key=options.get("key"),
         start=Update(
             overrides=check_overrides(options.get("policy")),
-            journal=planned,
+            checkpoints=planned,
             trusted=trusted,
         ),
         delay=check_seconds(options.get("delay", 0), "delay"),
@@ -126,7 +126,9 @@ def check_limit(limit: int) -> int:
 
 def check_cursor(cursor: str | None, *, of_rows: bool = False) -> str | None:
     """The cursor, if it looks like one that a page gave."""
-    if cursor is not None and not re.fullmatch("[0-9]{1,15}" + "(-[0-9]{1,15})?" * of_rows, cursor):
+    if cursor is not None and not re.fullmatch(
+        "[0-9]{1,15}" + ("(-[0-9]{1,15})?" if of_rows else ""), cursor
+    ):
         raise InvalidInput("The cursor is not one that an earlier page gave.")
     return cursor
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from redraft.core.attempt import Attempt, Choice, Chosen, model_of
-from redraft.core.change import Outcome
+from redraft.core.change import LadderOutcome
 from redraft.core.decide import attempts_left
 from redraft.core.ids import ATTEMPT_SCOPE, digest, draft_key
 from redraft.core.interruptions import NamedFailure, OverBudget
@@ -20,8 +20,8 @@ from redraft.core.status import Reason
 from redraft.engine.checkpoints import Checkpoint
 from redraft.engine.services import Services
 from redraft.engine.state import SessionState
-from redraft.ladder.odds import Odds, Tally
-from redraft.ladder.rules import IN_TOKENS, Price, Prospects, Purse, Stop, choose
+from redraft.ladder.pass_rates import PassRates, Tally
+from redraft.ladder.rules import IN_TOKENS, ModelCost, Prospects, Purse, Stop, choose
 from redraft.ladder.store import BatchMeans, OutcomeStore
 from redraft.llm.prices import WEIGHING, no_price
 
@@ -38,7 +38,7 @@ class Position:
     models: Sequence[str]
     """The pool, or the fixed ladder."""
     prices: Mapping[str, tuple[float, float] | None]
-    odds: Odds
+    pass_rates: PassRates
     batch: BatchMeans
     steps_left: int = 1
 
@@ -77,17 +77,19 @@ class Position:
         failed = self.record.attempts(progress.attempts)
         tokens, cost = self.record.spent
         if self._in_dollars:
-            prices = {model: Price(*price or (0, 0)) for model, price in self.prices.items()}
-            left, own = batch.cost, (policy.max_cost or math.inf) - cost
+            prices = {model: ModelCost(*price or (0, 0)) for model, price in self.prices.items()}
+            left = batch.cost
+            own = (policy.max_cost or math.inf) - cost
             used = sum(each.usage.cost for each in failed)
         else:
             prices = dict.fromkeys(self.prices, IN_TOKENS)
-            left, own = batch.tokens, (policy.max_tokens or math.inf) - tokens
+            left = batch.tokens
+            own = (policy.max_tokens or math.inf) - tokens
             used = sum(each.usage.tokens for each in failed)
         is_learned = policy.ladder == "learned"
         styles = FEEDBACK_TO_LEARN if policy.feedback == "learned" else (policy.feedback,)
         return Prospects(
-            self.odds,
+            self.pass_rates,
             prices,
             attempts_left(policy, progress),
             styles[:1] if self._asked_by_a_reviewer else styles,
@@ -118,42 +120,44 @@ class Position:
 
 
 async def choose_attempt(services: Services, session: SessionState) -> None:
-    """Make and checkpoint the choice, or find the one that an earlier pass made.
+    """Make and checkpoint the choice, or find the one that an earlier run made.
 
     Raises `OverBudget` if no attempt is worth making.
     """
-    policy, plan, journal = session.policy, session.plan, session.journal
+    policy, plan, checkpoints = session.policy, session.plan, session.checkpoints
     models = policy.models or (services.settings.model or "",)
     # By the models, so that a rerun which changes them does not find a choice from among the old.
     key = f"{ATTEMPT_SCOPE}@choice~{digest(repr(sorted(models)), 8)}"
-    if draft_key() in journal and key not in journal:
+    if draft_key() in checkpoints and key not in checkpoints:
         return
     prices = {model: await services.prices.of_a_token(model, policy.delivery) for model in models}
     is_choice_by_price = policy.ladder == "learned" and len(prices) > 1
     for model, price in prices.items():
         if price is None and (is_choice_by_price or policy.max_cost_per_pass):
             raise NamedFailure(Reason.NO_PRICE, no_price(model, WEIGHING))
-    odds, means = await services.store.of(OutcomeStore).read(_scope(session), session.record.batch)
+    pass_rates, means = await services.store.of(OutcomeStore).read(
+        _scope(session), session.record.batch
+    )
     steps_left = max(1, sum(step.state == "todo" for step in plan.steps)) if plan else 1
     position = Position(
-        session.record, policy, session.progress, models, prices, odds, means, steps_left
+        session.record, policy, session.progress, models, prices, pass_rates, means, steps_left
     )
 
     async def choice() -> Checkpoint:
         return Checkpoint(position.choice())
 
     session.meter.at_the_cap = position.at_the_cap
-    is_new = key not in journal
-    chosen = Chosen.model_validate(await journal.once(key, "The choice", choice))
+    is_new = key not in checkpoints
+    chosen = Chosen.model_validate(await checkpoints.once(key, "The choice", choice))
     session.note_choice(chosen, key if is_new else None)
 
 
-def outcome_of(session: SessionState, attempt: Attempt, *, passed: bool) -> Outcome | None:
+def outcome_of(session: SessionState, attempt: Attempt, *, passed: bool) -> LadderOutcome | None:
     """What to count of an attempt. Nothing, if another model than the chosen one answered."""
     chosen = session.chosen
     if chosen is None or attempt.model not in (None, chosen.choice.model):
         return None
-    return Outcome(_scope(session), chosen.situation, Tally.of(attempt.usage, passed=passed))
+    return LadderOutcome(_scope(session), chosen.situation, Tally.of(attempt.usage, passed=passed))
 
 
 def _scope(session: SessionState) -> str:

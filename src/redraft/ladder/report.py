@@ -14,8 +14,8 @@ from redraft.batches.models import BatchStatus
 from redraft.core.attempt import Attempt, Usage, model_of
 from redraft.core.policy import Policy
 from redraft.core.status import Status
-from redraft.ladder.odds import Odds, Situation, Tally
-from redraft.ladder.rules import IN_TOKENS, Price, Prospects, next_pass, recommended
+from redraft.ladder.pass_rates import PassRates, Situation, Tally
+from redraft.ladder.rules import IN_TOKENS, ModelCost, Prospects, next_pass, recommended
 
 Failures = tuple[tuple[str, int], ...]
 
@@ -138,9 +138,9 @@ class LadderReportBuilder:
             counts[situation] = counts[situation].plus(tally)
         policy = self._policies.most_common(1)[0][0]
         # Every model here has been tried, so its cost is known without a price.
-        prices = dict.fromkeys(costs, Price(0, 0) if priced else IN_TOKENS)
+        prices = dict.fromkeys(costs, ModelCost(0, 0) if priced else IN_TOKENS)
         worth = policy.max_cost_per_pass if priced else None
-        return Prospects(Odds(counts), prices, policy.max_attempts, ("",), worth=worth)
+        return Prospects(PassRates(counts), prices, policy.max_attempts, ("",), worth=worth)
 
 
 def _frozen(failures: Counter[str]) -> Failures:

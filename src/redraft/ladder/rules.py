@@ -16,7 +16,7 @@ from functools import cached_property, reduce
 from itertools import pairwise
 from typing import NamedTuple
 
-from redraft.ladder.odds import Odds, Situation, Tally
+from redraft.ladder.pass_rates import PassRates, Situation, Tally
 
 USUAL_WORTH = 20
 """Without `max_cost_per_pass`, a pass is worth this many attempts on the dearest model."""
@@ -29,14 +29,14 @@ Hope = Callable[[tuple[str, str]], float]
 """By model and feedback, how many standard errors to add to a chance."""
 
 
-class Price(NamedTuple):
+class ModelCost(NamedTuple):
     """What one token costs, in dollars or, where no model has a price, in tokens."""
 
     input: float
     output: float
 
 
-IN_TOKENS = Price(1, 1)
+IN_TOKENS = ModelCost(1, 1)
 
 
 class Rung(NamedTuple):
@@ -87,8 +87,8 @@ class Purse(NamedTuple):
 class Prospects:
     """One row's position: what it may try, what it has failed, and what it may spend."""
 
-    odds: Odds
-    prices: Mapping[str, Price]
+    pass_rates: PassRates
+    prices: Mapping[str, ModelCost]
     attempts_left: int
     feedback: Sequence[str]
     """The ways of sending feedback to choose from."""
@@ -103,10 +103,10 @@ class Prospects:
     @cached_property
     def model_costs(self) -> dict[str, float]:
         """What an attempt costs on each model. One that was never tried is taken to be brief."""
-        seen = [each for (_, style), each in self.odds.used.items() if style is None]
+        seen = [each for (_, style), each in self.pass_rates.used.items() if style is None]
         brief = min(seen or [_USUAL_TOKENS], key=lambda each: each.output_tokens / each.attempts)
         return {
-            model: _cost(self.odds.used.get((model, None)), brief, price)
+            model: _cost(self.pass_rates.used.get((model, None)), brief, price)
             for model, price in sorted(self.prices.items())
         }
 
@@ -118,7 +118,7 @@ class Prospects:
         costs = {}
         for model, cost in self.model_costs.items():
             for style in ("", *self.feedback):
-                seen = self.odds.used.get((model, style), Tally())
+                seen = self.pass_rates.used.get((model, style), Tally())
                 total = (
                     _cost(seen, seen, self.prices[model]) * seen.attempts if seen.attempts else 0
                 )
@@ -131,7 +131,7 @@ class Prospects:
         return self.worth or USUAL_WORTH * max(self.costs.values())
 
 
-def _cost(seen: Tally | None, brief: Tally, price: Price) -> float:
+def _cost(seen: Tally | None, brief: Tally, price: ModelCost) -> float:
     if seen and seen.cost and price is not IN_TOKENS:
         return seen.cost / seen.attempts
     like = seen or brief
@@ -147,7 +147,9 @@ def choose(row: Prospects, luck: random.Random, *, must: bool) -> Rung | Stop:
     """
     hopes = {arm: luck.gauss(0, _DARING) for arm in row.costs}
     now = _rungs(row, row.failures, 0, hopes.__getitem__)
-    if not row.odds.used:  # with no cost known, nothing says that a dear model fits the budget
+    if (
+        not row.pass_rates.used
+    ):  # with no cost known, nothing says that a dear model fits the budget
         return _as_likely(row, max(now, key=_yield))
     ladders = frontier(row, hopes.__getitem__)
     if len(ladders) == 1:
@@ -165,7 +167,7 @@ def choose(row: Prospects, luck: random.Random, *, must: bool) -> Rung | Stop:
 
 
 def _as_likely(row: Prospects, rung: Rung) -> Rung:
-    return rung._replace(chance=row.odds.chance(rung.situation))
+    return rung._replace(chance=row.pass_rates.chance(rung.situation))
 
 
 def next_pass(row: Prospects) -> Rung:
@@ -280,7 +282,7 @@ def _rungs(
     for model in models:
         for style in row.feedback if failures else ("",):
             situation = Situation.of(model, style, failures, row.model_costs)
-            chance = row.odds.chance(situation, hope((model, style)))
+            chance = row.pass_rates.chance(situation, hope((model, style)))
             rungs.append(Rung(situation, chance, row.costs[model, style]))
     return rungs
 

@@ -1,4 +1,4 @@
-"""Reads the counts of outcomes that a learned ladder goes by, and keeps the odds that they give."""
+"""Reads the counts of outcomes that a learned ladder goes by, and keeps the pass rates that they give."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from redraft.batches.models import funds_of
 from redraft.batches.sample import Sample
 from redraft.core.attempt import NANO
 from redraft.core.progress import Funds
-from redraft.ladder.odds import Odds, Situation, Tally
+from redraft.ladder.pass_rates import PassRates, Situation, Tally
 from redraft.storage.redis.scripts import ScriptRunner, as_dict
 
 _MOST_SCOPES = 64
@@ -31,27 +31,27 @@ class BatchMeans(NamedTuple):
 
 
 class _Known(NamedTuple):
-    odds: Odds
+    pass_rates: PassRates
     total: str | None = None
     since: str | None = None
 
 
 class OutcomeStore:
-    """The odds of each batch and job. They are fitted again only when the counts have moved."""
+    """The pass rates of each batch and job. They are fitted again only when the counts have moved."""
 
     def __init__(self, scripts: ScriptRunner) -> None:
         self._run = scripts.run
         self._known: dict[str, _Known] = {}
 
-    async def read(self, scope: str, batch: str | None) -> tuple[Odds, BatchMeans]:
-        """The odds in a scope, and the present means of the batch if there is one."""
-        known = self._known.get(scope) or _Known(Odds({}))
+    async def read(self, scope: str, batch: str | None) -> tuple[PassRates, BatchMeans]:
+        """The pass rates in a scope, and the present means of the batch if there is one."""
+        known = self._known.get(scope) or _Known(PassRates({}))
         counts, fields = await self._run(
             "ladder/read_outcomes", scope=scope, batch=batch, known=known.total, since=known.since
         )
         if counts is not None:
             known = self._fitted(scope, as_dict(counts))
-        return known.odds, _means(as_dict(fields)) if batch else BatchMeans()
+        return known.pass_rates, _means(as_dict(fields)) if batch else BatchMeans()
 
     def _fitted(self, scope: str, stored: dict[str, str]) -> _Known:
         total, since = stored.pop("total", "0"), stored.pop("since", "")
@@ -61,7 +61,7 @@ class OutcomeStore:
                 Situation(*json.loads(situation)): Tally(*map(float, tally.split()))
                 for situation, tally in stored.items()
             }
-            known = _Known(Odds(counts), total, since)
+            known = _Known(PassRates(counts), total, since)
         if len(self._known) >= _MOST_SCOPES:
             del self._known[next(iter(self._known))]
         self._known[scope] = known

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from redraft.core.progress import Stumbles
+from redraft.core.progress import FailedCalls
 from redraft.limits.pace import Pace, Traffic
 from redraft.llm.errors import Kind
 
@@ -45,7 +45,12 @@ class Failure(NamedTuple):
 
 
 def needs_canary(
-    before: Stumbles | None, failure: Failure, pace: Pace, traffic: Traffic, *, failed_before: bool
+    before: FailedCalls | None,
+    failure: Failure,
+    pace: Pace,
+    traffic: Traffic,
+    *,
+    failed_before: bool,
 ) -> bool:
     """Whether other calls show too little to judge a failure, and it is time to find out.
 
@@ -68,16 +73,21 @@ def needs_canary(
     return failing_for(before, pace, traffic) >= patience
 
 
-def failing_for(stumbles: Stumbles, pace: Pace, traffic: Traffic) -> float:
+def failing_for(failed_calls: FailedCalls, pace: Pace, traffic: Traffic) -> float:
     """The seconds for which this call has been failing or, if that is longer, its model has been down."""
-    since = min(stumbles.since, pace.failing_since) if pace.down else stumbles.since
+    since = min(failed_calls.since, pace.failing_since) if pace.down else failed_calls.since
     return traffic.now - since
 
 
-def stumbled(
-    before: Stumbles | None, failure: Failure, traffic: Traffic, *, down: bool, canary: str | None
-) -> Stumbles:
-    """The stumbles with one more, given whether the model is `down`, and what any `canary` met."""
+def after_failure(
+    before: FailedCalls | None,
+    failure: Failure,
+    traffic: Traffic,
+    *,
+    down: bool,
+    canary: str | None,
+) -> FailedCalls:
+    """The failed calls with one more, given whether the model is `down`, and what any `canary` met."""
     before = _so_far(before, failure, traffic)
     after = before.replace(
         model=failure.model,
@@ -115,15 +125,15 @@ def stumbled(
 
 
 def turned_away(
-    before: Stumbles | None,
+    before: FailedCalls | None,
     failure: Failure,
     traffic: Traffic,
     *,
     is_row: bool,
     probing: bool,
     for_long: bool,
-) -> Stumbles:
-    """The stumbles after a rate limit. Some providers refuse in that way a call that can never fit.
+) -> FailedCalls:
+    """The failed calls after a rate limit. Some providers refuse in that way a call that can never fit.
 
     A call that stops the model `for_long`, or a row that is refused twice, goes to the back of its line.
     """
@@ -142,24 +152,24 @@ def turned_away(
     )
 
 
-def is_hopeless(stumbles: Stumbles, kind: Kind) -> bool:
+def is_hopeless(failed_calls: FailedCalls, kind: Kind) -> bool:
     """Whether the session should end, after a last failure of this kind."""
-    if stumbles.at < stumbles.alone_until:
+    if failed_calls.at < failed_calls.alone_until:
         return False
-    return stumbles.strikes >= MOST_STRIKES[kind] or stumbles.timeouts >= _MOST_TIMEOUTS
+    return failed_calls.strikes >= MOST_STRIKES[kind] or failed_calls.timeouts >= _MOST_TIMEOUTS
 
 
-def has_stood_out_long(stumbles: Stumbles) -> bool:
+def has_stood_out_long(failed_calls: FailedCalls) -> bool:
     """What is left to go by for a call of the job's own, to whose server no canary can be sent."""
-    return stumbles.proofs > 0 and stumbles.at - stumbles.since > _LONGEST_DOUBT
+    return failed_calls.proofs > 0 and failed_calls.at - failed_calls.since > _LONGEST_DOUBT
 
 
-def _has_proof(before: Stumbles, failure: Failure, traffic: Traffic) -> bool:
+def _has_proof(before: FailedCalls, failure: Failure, traffic: Traffic) -> bool:
     """Whether a call that began after the last failure has been answered, or has overtaken this one."""
     return traffic.answered_from > (failure.began if failure.kind == "timeout" else before.at)
 
 
-def _so_far(before: Stumbles | None, failure: Failure, traffic: Traffic) -> Stumbles:
+def _so_far(before: FailedCalls | None, failure: Failure, traffic: Traffic) -> FailedCalls:
     if before and before.call == failure.call:
         return before
-    return Stumbles(call=failure.call, model=failure.model, since=failure.began, at=traffic.now)
+    return FailedCalls(call=failure.call, model=failure.model, since=failure.began, at=traffic.now)

@@ -19,7 +19,7 @@ from redraft.core.status import Reason
 from redraft.llm.delivery import BATCH
 from redraft.llm.prices import Prices, no_price
 from redraft.llm.request import Request
-from redraft.storage.redis.leases import Bill, Deferral, Lease, Reservation
+from redraft.storage.redis.leases import Charge, Deferral, Lease, ReserveRequest
 from redraft.storage.redis.store import Store
 
 log = logging.getLogger("redraft.pass")
@@ -45,7 +45,7 @@ _WAITS = {
 }
 
 
-class Hold(NamedTuple):
+class Reservation(NamedTuple):
     """What the budgets have set aside for one call, until its bill settles it."""
 
     id: str
@@ -69,15 +69,15 @@ class Hold(NamedTuple):
 
 
 class Meter:
-    """Counts the model calls of one pass against the budgets and the rate limits."""
+    """Counts the model calls of one run against the budgets and the rate limits."""
 
     def __init__(
         self, store: Store, prices: Prices, lease: Lease, policy: Policy, record: Record
     ) -> None:
         self.used = no_usage()
-        """By this pass."""
+        """By this run."""
         self.has_admitted = False
-        """A call of this pass has been let through."""
+        """A call of this run has been let through."""
         self.at_the_cap: GaveUp | None = None
         """How the session ends if its batch cannot pay for a call. With None, the batch pauses."""
         self._leases, self._lease, self._record = store.leases, lease, record
@@ -86,15 +86,13 @@ class Meter:
 
     @property
     def over_budget(self) -> bool:
-        """Whether the session has passed its own budget, as only a call beyond its hold can make it."""
+        """Whether the session has passed its own budget, as only a call beyond its reservation can make it."""
         policy, used = self._policy, self.used
         if not (policy.max_tokens or policy.max_cost):
             return False
         tokens, cost = self._record.spent
-        tokens, cost = (
-            tokens + used.tokens + used.lost_tokens,
-            round(cost + used.cost + used.lost_cost, 9),
-        )
+        tokens = tokens + used.tokens + used.lost_tokens
+        cost = round(cost + used.cost + used.lost_cost, 9)
         return tokens > (policy.max_tokens or math.inf) or cost > (policy.max_cost or math.inf)
 
     async def reserve(
@@ -112,12 +110,12 @@ class Meter:
         out_of_turn: bool = False,
         kind: str | None = None,
         reasoning: int = 0,
-    ) -> Hold:
-        """Take a hold for one call. Near a cap, it may allow as few as `least_output` tokens.
+    ) -> Reservation:
+        """Take a reservation for one call. Near a cap, it may allow as few as `least_output` tokens.
 
         So it may if replies of its `kind` are short. `reasoning` is billed on top of the output limit.
         `force` checks nothing, and `out_of_turn` only the budgets. With `stay`, a wait for its turn
-        happens here, within the pass.
+        happens here, within the run.
         """
         rates = (
             (cost, 0.0)
@@ -136,8 +134,8 @@ class Meter:
             match await self._leases.reserve(self._lease, request):
                 case ["ok", granted, now, crowd, number, delay, review, capped]:
                     self.has_admitted = True
-                    return Hold(
-                        request.hold,
+                    return Reservation(
+                        request.reservation,
                         model,
                         granted,
                         tokens=input_tokens + granted,
@@ -168,7 +166,7 @@ class Meter:
         kind: str,
         deferral: Deferral,
     ) -> bool:
-        """Take a hold at the batch price, and store the call with it. False if it must be made now."""
+        """Take a reservation at the batch price, and store the call with it. False if it must be made now."""
         rates = await self._prices.bound(call.model, input, call.settings, tier=BATCH)
         request = self._reservation(id, call.model, input, output, least, rates)._replace(kind=kind)
         match await self._leases.defer(self._lease, request, deferral):
@@ -188,12 +186,12 @@ class Meter:
         output_tokens: int,
         least_output: int | None,
         rates: tuple[float, float] | None,
-    ) -> Reservation:
+    ) -> ReserveRequest:
         fixed_cost, output_price = rates or (0.0, 0.0)
         limits = self._settings.rate_limits
         limit = limits.get(model) or limits.get("*") or _NO_LIMIT
-        return Reservation(
-            hold=id,
+        return ReserveRequest(
+            reservation=id,
             model=model,
             input=input_tokens,
             output=output_tokens,
@@ -209,7 +207,7 @@ class Meter:
             optional=bool(self.at_the_cap),
         )
 
-    def _refused(self, request: Reservation, reply: list[Any]) -> BaseException:
+    def _refused(self, request: ReserveRequest, reply: list[Any]) -> BaseException:
         match reply:
             case ["wait", line, "spent", renews]:
                 when = renews and f", or renews at {moment(renews / 1000):%Y-%m-%d %H:%M:%S} UTC"
@@ -236,33 +234,47 @@ class Meter:
                 return NamedFailure(Reason.NO_PRICE, no_price(request.model))
         return Fenced()
 
-    def bill(
-        self, hold: Hold, usage: Usage, *, unknown: bool = False, withdrawn: bool = False
-    ) -> Bill:
-        """The bill that settles a hold. With `unknown`, the whole hold counts as spent."""
-        more_tokens, more_cost = usage.tokens > hold.tokens, round(usage.cost, 9) > hold.cost
-        overran = bool((more_tokens and hold.tokens) or (more_cost and hold.cost))
+    def charge(
+        self,
+        reservation: Reservation,
+        usage: Usage,
+        *,
+        unknown: bool = False,
+        withdrawn: bool = False,
+    ) -> Charge:
+        """The charge that settles a reservation. With `unknown`, the whole reservation counts as spent."""
+        more_tokens = usage.tokens > reservation.tokens
+        more_cost = round(usage.cost, 9) > reservation.cost
+        overran = bool((more_tokens and reservation.tokens) or (more_cost and reservation.cost))
         if overran:
             log.warning(
                 "A call to '%s' used %d tokens and $%g, but %d and $%g were reserved for it.",
-                *(hold.model, usage.tokens, usage.cost, hold.tokens, hold.cost),
+                *(
+                    reservation.model,
+                    usage.tokens,
+                    usage.cost,
+                    reservation.tokens,
+                    reservation.cost,
+                ),
             )
             usage = usage.model_copy(update={"overruns": 1})
         self.used += usage
         if unknown:
-            self.used += Usage(lost_calls=1, lost_tokens=hold.tokens, lost_cost=hold.cost)
-        return Bill(
-            hold.id,
-            hold.model,
+            self.used += Usage(
+                lost_calls=1, lost_tokens=reservation.tokens, lost_cost=reservation.cost
+            )
+        return Charge(
+            reservation.id,
+            reservation.model,
             calls=usage.calls,
             input_tokens=usage.input_tokens,
             output_tokens=usage.output_tokens,
             cost=round(usage.cost * NANO),
             unknown=unknown,
-            token_pace=hold.token_pace,
-            began=round(hold.began * 1000),
+            token_pace=reservation.token_pace,
+            began=round(reservation.began * 1000),
             withdrawn=withdrawn,
-            beyond_hold=more_tokens or more_cost,
+            beyond_reservation=more_tokens or more_cost,
             overruns=1 if overran else None,
             unpriced_calls=usage.unpriced_calls or None,
         )

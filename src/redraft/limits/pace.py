@@ -31,7 +31,7 @@ _OVERHEAD_TOKENS = 50
 """A call takes about as long before its first token as for this many of them."""
 
 
-class Mark(NamedTuple):
+class CallCount(NamedTuple):
     """A time, and a count of calls by then."""
 
     at: float
@@ -43,7 +43,7 @@ class Traffic(NamedTuple):
 
     now: float
     sent: int = 0
-    lately: Mark = Mark(0, 0)
+    lately: CallCount = CallCount(0, 0)
     """The calls that had been sent a few seconds ago, or when the sending began."""
     answered_at: float = 0
     answered_from: float = 0
@@ -88,7 +88,7 @@ class Pace(Replaceable):
     refusals: int = 0
     highest: int = 0
     """The number of the latest call that was refused."""
-    marks: tuple[Mark, ...] = ()
+    marks: tuple[CallCount, ...] = ()
     """The last refusals, each with the calls that had been accepted before it."""
     run_began: float = 0
     run_length: int = 0
@@ -130,7 +130,7 @@ def probe_delay(failures: int, failing_for: float) -> float:
 def refused(
     pace: Pace,
     traffic: Traffic,
-    call: Mark,
+    call: CallCount,
     *,
     began: float,
     wait: float | None,
@@ -193,7 +193,7 @@ def refused(
     )
 
 
-def ignored(pace: Pace, call: Mark) -> Pace:
+def ignored(pace: Pace, call: CallCount) -> Pace:
     """The pace after a refusal that was the call's own fault. It only must not count as accepted."""
     cut = pace.cut._replace(refusals=pace.cut.refusals + 1)
     return pace.replace(refusals=pace.refusals + 1, highest=max(pace.highest, call.calls), cut=cut)
@@ -206,7 +206,7 @@ def recounted(pace: Pace, traffic: Traffic) -> Pace:
     """
     pace = pace.replace(highest=min(pace.highest, traffic.sent))
     pace = pace.replace(
-        marks=tuple(Mark(each.at, min(each.calls, pace.accepted)) for each in pace.marks)
+        marks=tuple(CallCount(each.at, min(each.calls, pace.accepted)) for each in pace.marks)
     )
     if pace.rate and pace.cut.guessed_over and traffic.now - pace.cut.at < 1:
         return pace.replace(rate=min(pace.rate, _guess(pace, pace.cut, traffic)))
@@ -289,8 +289,8 @@ def _closed(pace: Pace, until: float, why: str, *, down: bool) -> Pace:
     return pace.replace(closed_until=until, probing=True, down=down, why=why, review_at=0)
 
 
-def _with_refusal(pace: Pace, call: Mark) -> Pace:
-    mark, marks = Mark(call.at, pace.accepted), pace.marks
+def _with_refusal(pace: Pace, call: CallCount) -> Pace:
+    mark, marks = CallCount(call.at, pace.accepted), pace.marks
     goes_on = bool(marks) and mark.calls <= marks[-1].calls
     # Until refusals have gone on for some seconds, only a great many of them are worth slowing down for.
     is_early = not pace.rate and len(marks) < _MOST_MARKS
@@ -318,7 +318,7 @@ def _bearable_debt(pace: Pace, traffic: Traffic) -> float:
     return 12 + traffic.in_flight / 3  # calls that left together are refused in any order
 
 
-def _cut(pace: Pace, traffic: Traffic, call: Mark) -> Pace:
+def _cut(pace: Pace, traffic: Traffic, call: CallCount) -> Pace:
     """The pace after too many refusals. If cut after cut has not ended them, the rate is not their cause."""
     now, last, present = traffic.now, pace.cut, pace.rate_at(traffic.now)
     accepted, refusals = pace.accepted - last.accepted, pace.refusals - last.refusals
@@ -388,10 +388,8 @@ def _measured_limit(pace: Pace) -> float | None:
 
 def _backed_off(pace: Pace, rate: float) -> float:
     """The rate less the share that was refused since a recent cut, or else a little less."""
-    accepted, refusals = (
-        max(0, pace.accepted - pace.cut.accepted),
-        pace.refusals - pace.cut.refusals,
-    )
+    accepted = max(0, pace.accepted - pace.cut.accepted)
+    refusals = pace.refusals - pace.cut.refusals
     is_recent = pace.marks[-1].at - pace.cut.at < 2
     return rate * (max(0.3, min(0.85, accepted / (accepted + refusals))) if is_recent else 0.85)
 

@@ -6,7 +6,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Callable
 
-from redraft.limits.pace import Mark, Pace, Traffic
+from redraft.limits.pace import CallCount, Pace, Traffic
 from redraft.storage.redis.scripts import ScriptRunner, as_dict, milliseconds
 
 
@@ -38,7 +38,7 @@ class PaceStore:
         traffic = Traffic(
             now / 1000,
             int(fields.get("sent", 0)),
-            Mark(int(at) / 1000, int(sent)),
+            CallCount(int(at) / 1000, int(sent)),
             answered_at=int(fields.get("answered_at", 0)) / 1000,
             answered_from=int(fields.get("answered_from", 0)) / 1000,
             in_flight=in_flight,

@@ -68,7 +68,7 @@ def as_messages(turns: Iterable[Turn]) -> list[Message]:
 
 
 def files_in(history: Sequence[ai.ModelMessage]) -> list[ai.BinaryContent | ai.FileUrl]:
-    """The pictures and other files in the prompts, and in what tools have returned."""
+    """The images and other files in the prompts, and in what tools have returned."""
     asked = (each for each in history if isinstance(each, ai.ModelRequest))
     return [*_files(getattr(part, "content", None) for each in asked for part in each.parts)]
 
@@ -79,7 +79,7 @@ def reference_of(file: ai.BinaryContent | ai.FileUrl) -> str:
 
 
 def other_tokens(history: Sequence[ai.ModelMessage], parameters: ModelRequestParameters) -> int:
-    """An upper bound on what a request has besides its turns and its pictures."""
+    """An upper bound on what a request has besides its turns and its images."""
     tools = [*parameters.function_tools, *parameters.output_tools]
     defined = [
         (tool.name, tool.description, tool.parameters_json_schema, tool.return_schema)

@@ -34,7 +34,8 @@ def billed_in(usage: Any) -> Billed:
         return 0
 
     # Anthropic counts its cache beside the input. All others count it within.
-    read_apart, written_apart = find("cache_read_input_tokens"), find("cache_creation_input_tokens")
+    read_apart = find("cache_read_input_tokens")
+    written_apart = find("cache_creation_input_tokens")
     input = find("prompt_tokens", "prompt_token_count", "promptTokenCount") or (
         find("input_tokens") + read_apart + written_apart
     )

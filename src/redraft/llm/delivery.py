@@ -27,7 +27,7 @@ QUEUE_IS_FULL = re.compile("token_limit_exceeded|request_limit_exceeded|enqueued
 _STORED = ("model", "max_tokens", "timeout", "schema", "settings", "main_model")
 
 
-class Terms(NamedTuple):
+class CallTerms(NamedTuple):
     """What a call was asked with: its output limits, how often it may fail, and its model."""
 
     limit: int
@@ -41,7 +41,7 @@ class Terms(NamedTuple):
 class Returned(Frozen):
     """What came back for a call: a reply, a flaw that left no reply, or a failure with its message."""
 
-    terms: Terms
+    terms: CallTerms
     granted: int
     """The output limit that it was sent with."""
     text: str = ""
@@ -100,7 +100,8 @@ async def refusal(settings: Settings, prices: Prices, model: str, delivery: str)
         return None if is_named else no_batch_api(model)
     if delivery != "flex":
         return None
-    provider, has_flex = model.partition(":")[0] if is_named else "", await prices.has_flex(model)
+    provider = model.partition(":")[0] if is_named else ""
+    has_flex = await prices.has_flex(model)
     # The list of prices lacks Google's flex tier, and OpenAI's newest models.
     if (
         has_flex

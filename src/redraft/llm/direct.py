@@ -43,7 +43,8 @@ class DirectClient:
     """One model on an OpenAI-compatible server. Raises `NamedFailure` if its key is missing."""
 
     def __init__(self, route: Route, connections: Connections) -> None:
-        key, base_url = route.api_key() or "api-key-not-set", str(route.base_url)
+        key = route.api_key() or "api-key-not-set"
+        base_url = str(route.base_url)
         self._name, self._connections = route.name, connections
         self._url = f"{base_url.rstrip('/')}/chat/completions"
         self._headers = {
@@ -116,7 +117,7 @@ def _content(turn: Message) -> str | list[dict[str, Any]]:
     if not turn.images:
         return turn.content
     parts = [{"type": "image_url", "image_url": {"url": url}} for url in turn.images]
-    return [*parts, *[{"type": "text", "text": turn.content}] * bool(turn.content)]
+    return [*parts, *([{"type": "text", "text": turn.content}] if turn.content else [])]
 
 
 def _is_plain_url(url: str) -> bool:
@@ -148,7 +149,8 @@ def _reply(body: Any, headers: Mapping[str, str]) -> Reply:
     choice = first_choice(body, headers)
     message = {} if has_only_an_ending(choice) else choice["message"]
     billed = billed_in(body.get("usage"))
-    text, refusal = message.get("content") or "", message.get("refusal")
+    text = message.get("content") or ""
+    refusal = message.get("refusal")
     reasoned = bool(message.get("reasoning") or message.get("reasoning_content"))
     if isinstance(text, list):  # of parts, as from Mistral
         parts = [{"type": "text", "text": each} if isinstance(each, str) else each for each in text]

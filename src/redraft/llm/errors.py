@@ -32,7 +32,7 @@ Kind = Literal[
     "unavailable", "crash", "lost", "timeout", "crowded", "denied", "rejected", "refused"
 ]
 """How a call failed: as only a server does (503), as an input can cause (500), the same with a
-reply that may have been billed, by outlasting its pass, for lack of room beside other calls, with
+reply that may have been billed, by outlasting its run, for lack of room beside other calls, with
 a 403 or 404 that gives no reason, with such a 400, or at a rate limit."""
 
 Cause = Literal[
@@ -164,7 +164,7 @@ class ProviderError:
     """What a provider's error means for the session, and for the bill."""
 
     cause: Cause
-    setback: Outage | NamedFailure | UnusableReply
+    interruption: Outage | NamedFailure | UnusableReply
     maybe_billed: bool
     kind: Kind | None = None
     """How it counts as evidence. None if it is plainly this request's own fault."""
@@ -175,7 +175,7 @@ class ProviderError:
     @property
     def digest(self) -> str:
         """The same for errors that differ only in their ids and counts."""
-        return digest(re.sub(r"(?<!HTTP)\s\S*\d\S*", "", str(self.setback)), 8)
+        return digest(re.sub(r"(?<!HTTP)\s\S*\d\S*", "", str(self.interruption)), 8)
 
 
 def classify_error(error: BaseException, request: Request | None = None) -> ProviderError | None:
@@ -192,8 +192,8 @@ def classify_error(error: BaseException, request: Request | None = None) -> Prov
         return _unanswered(str(error), sent=error.sent)
     if isinstance(error, ErrorReply):
         billed = billed_in(error.body.get("usage") if isinstance(error.body, Mapping) else None)
-        has_bill = billed.input or billed.output or billed.cost
-        return replace(_classified(error, sent), billed=billed if has_bill else None)
+        has_charge = billed.input or billed.output or billed.cost
+        return replace(_classified(error, sent), billed=billed if has_charge else None)
     kinds = {
         kind.__name__ for kind in type(error).__mro__ if kind.__module__.startswith(_LIBRARIES)
     }

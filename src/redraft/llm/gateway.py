@@ -72,7 +72,8 @@ class Gateway:
         try:
             reply = await self._learning_quirks(request)
         except Exception as error:
-            if (known := classify_error(error)) and known.cause == "rate_limit":
+            known = classify_error(error)
+            if known and known.cause == "rate_limit":
                 ramp.refused(number)
             raise
         if reply.used_up_for:
@@ -133,11 +134,12 @@ class Gateway:
     async def _call_for(
         self, request: Request, quirks: Quirks
     ) -> Callable[[Request], Awaitable[Reply]]:
-        if (agent := request.of_agent) and agent.model:
+        agent = request.of_agent
+        if agent and agent.model:
             client = (await self._module("providers")).SdkClient(agent.model)
             return partial(client.complete, quirks=quirks)
         if request.model.startswith(LOCAL):
-            if request.picture_sizes or (agent and agent.parameters.tool_defs):
+            if request.image_sizes or (agent and agent.parameters.tool_defs):
                 raise NamedFailure(
                     Reason.BAD_MODEL,
                     f"'{request.model}' takes only text. For pictures or tools, serve the model "
@@ -179,7 +181,7 @@ class Gateway:
         return Connections()
 
     async def _module(self, name: str) -> Any:
-        """A module of this package, imported in a thread so that other passes go on."""
+        """A module of this package, imported in a thread so that other runs go on."""
         if not self._imports:
             # Providers read their own keys, such as OPENAI_API_KEY.
             load_dotenv(".env", encoding="utf-8-sig")

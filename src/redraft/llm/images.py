@@ -1,4 +1,4 @@
-"""Opens a picture, and says how many tokens a model may count for it."""
+"""Opens an image, and says how many tokens a model may count for it."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from redraft.core.images import bytes_in, data_url
 from redraft.core.validation import clip
 
 LARGEST = (4096, 4096)
-"""The size to allow for, where a picture's own is not known."""
+"""The size to allow for, where an image's own is not known."""
 _MOST_BYTES, _FETCH_SECONDS = 20 * 1024 * 1024, 60
 _TAKEN_BY_ALL, _CONVERTED = ("PNG", "JPEG", "GIF", "WEBP"), ("BMP", "TIFF", "AVIF")
 _LEAST_TOKENS, _MOST_TOKENS, _PATCH = 2400, 16_400, 16
 
 
-class Picture(NamedTuple):
-    """A picture that is ready to be sent."""
+class OpenedImage(NamedTuple):
+    """An image that is ready to be sent."""
 
     url: str
     """A data URL."""
@@ -30,13 +30,13 @@ class Picture(NamedTuple):
     """Of the bytes that were read."""
 
 
-async def open_picture(reference: str) -> Picture:
-    """Raises `InvalidInput` if there is no picture, and `OSError` if its server fails for now."""
+async def open_image(reference: str) -> OpenedImage:
+    """Raises `InvalidInput` if there is no image, and `OSError` if its server fails for now."""
     return await asyncio.to_thread(_decoded, await _read(reference), reference)
 
 
 async def hash_of(reference: str) -> str | None:
-    """The `hash` that a picture has now, or None if it cannot be read from here."""
+    """The `hash` that an image has now, or None if it cannot be read from here."""
     try:
         return _hash(await _read(reference))
     except (InvalidInput, OSError):
@@ -44,12 +44,12 @@ async def hash_of(reference: str) -> str | None:
 
 
 def is_url(reference: str) -> bool:
-    """Whether it names a picture on a server."""
+    """Whether it names an image on a server."""
     return reference.lower().startswith(("http://", "https://"))
 
 
 def most_tokens(model: str, size: tuple[int, int]) -> int:
-    """An upper bound on the input tokens of one picture.
+    """An upper bound on the input tokens of one image.
 
     No known model counts more than one token for 16 by 16 pixels, but some have a flat price and
     all have a ceiling. gpt-4o-mini is apart: it counts 5,667 for each tile of 512 pixels.
@@ -103,7 +103,7 @@ async def _fetched(url: str) -> bytes:
     return bytes(content)
 
 
-def _decoded(content: bytes, reference: str) -> Picture:
+def _decoded(content: bytes, reference: str) -> OpenedImage:
     from PIL import Image
 
     try:
@@ -112,7 +112,7 @@ def _decoded(content: bytes, reference: str) -> Picture:
             image.load()  # or a file that was cut short would be paid for
             if image.format in _CONVERTED:
                 image.convert("RGBA").save(sent := io.BytesIO(), "PNG")
-            return Picture(data_url(sent.getvalue()), image.size, _hash(content))
+            return OpenedImage(data_url(sent.getvalue()), image.size, _hash(content))
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
         why = "it is damaged, or not a PNG, JPEG, GIF, WebP, BMP, TIFF or AVIF"
         raise _unusable(reference, why) from None

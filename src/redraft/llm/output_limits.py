@@ -6,7 +6,7 @@ import re
 from collections import Counter
 
 from redraft.llm.billing import Billed
-from redraft.llm.replies import Outcome
+from redraft.llm.replies import ModelOutput
 from redraft.llm.request import Reply
 
 HIGHEST = 32_768
@@ -16,7 +16,7 @@ _NAMES_THE_LIMIT = re.compile("max_?(completion|output|new)?_?tokens", re.IGNORE
 _NAMES_THE_INPUT = re.compile("context|prompt|input tokens|messages", re.IGNORECASE)
 
 
-def thinking_used_it_up(reply: Reply, outcome: Outcome) -> bool:
+def thinking_used_it_up(reply: Reply, outcome: ModelOutput) -> bool:
     """Whether a reply was cut off because most of its tokens went into reasoning."""
     usage = reply.usage
     thought = usage.reasoning > usage.output / 2 or len(outcome.text) < len(reply.text) / 2

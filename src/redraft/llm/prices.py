@@ -180,12 +180,14 @@ class Prices:
         return listing and _listed_rates(listing, size, tier, int(time.time() // 60))
 
     def _find(self, model: str) -> _Listing | None:
-        library, route = importlib.import_module("genai_prices"), route_to(self._settings, model)
+        library = importlib.import_module("genai_prices")
+        route = route_to(self._settings, model)
         if route.base_url:
             name, server = route.name, {"provider_api_url": route.base_url}
         else:
             provider, _, name = model.partition(":")
-            name, server = name or model, {"provider_id": provider}
+            name = name or model
+            server = {"provider_id": provider}
         for where in (server, {}) if _CLOSED_WEIGHTS.search(name) else (server,):
             try:
                 found = library.calc_price(library.Usage(input_tokens=1), name, **where)

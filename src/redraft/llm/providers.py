@@ -125,7 +125,8 @@ async def _call(client: SdkClient, request: Request, quirks: Quirks) -> Reply:
                 raise
             billed = billed_in(heard.last_with("usage").get("usage"))
             return Reply("", finish_reason=str(choice["finish_reason"]), billed=billed)
-    chat, details = isinstance(client.model, OpenAIChatModel), response.provider_details or {}
+    chat = isinstance(client.model, OpenAIChatModel)
+    details = response.provider_details or {}
     choice = first_choice(heard.last_with("choices"), heard.headers) if chat else {}
     ending = None
     # pydantic-ai takes a chat that names no ending, or a stream that just stops, for a finished one.
@@ -215,7 +216,8 @@ async def _response(client: SdkClient, request: Request, quirks: Quirks) -> mess
 
 def _billed(response: messages.ModelResponse, heard: sdk_transport.Wire, *, chat: bool) -> Billed:
     """Compatible servers each add to the usage in their own way, so theirs is read as it was sent."""
-    body, details = heard.last_with("usage"), response.provider_details or {}
+    body = heard.last_with("usage")
+    details = response.provider_details or {}
     sent = billed_in(body.get("usage"))
     # pydantic-ai's own `cost` may be an estimate, which would overrule the `prices` setting.
     billed = sent if chat and body else billed_in(response.usage)._replace(cost=sent.cost)
@@ -232,10 +234,8 @@ def _history(turns: list[Message]) -> list[messages.ModelMessage]:
         if message.role == "assistant":
             history.append(messages.ModelResponse([messages.TextPart(message.content)]))
             continue
-        pictures = [*map(messages.BinaryContent.from_data_uri, message.images)]
-        content: Any = (
-            [*pictures, *filter(None, [message.content])] if pictures else message.content
-        )
+        images = [*map(messages.BinaryContent.from_data_uri, message.images)]
+        content: Any = [*images, *filter(None, [message.content])] if images else message.content
         part = (
             messages.SystemPromptPart(message.content)
             if message.role == "system"

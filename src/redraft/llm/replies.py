@@ -103,7 +103,7 @@ class UnusableReply(ValueError):
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class ModelOutput:
     """What a call came to: the text without any reasoning, and its flaw if it has one."""
 
     text: str
@@ -126,13 +126,13 @@ class Outcome:
         return {"text": self.text} | {name: value for name, value in details.items() if value}
 
     @classmethod
-    def read(cls, stored: dict[str, Any]) -> Outcome:
+    def read(cls, stored: dict[str, Any]) -> ModelOutput:
         """The reverse of `stored`. Format 1 has `cut` in place of a flaw."""
         flaw: Flaw | None = stored.get("flaw") or ("cut_off" if stored.get("cut") else None)
         return cls(stored["text"], flaw, stored.get("model"), stored.get("raw"))
 
 
-def outcome_of(reply: Reply, request: Request) -> Outcome:
+def outcome_of(reply: Reply, request: Request) -> ModelOutput:
     """What a reply amounts to, whichever provider, stream or local model it came from."""
     text = _before_end_token(_without_reasoning(well_formed(reply.text), request), request)
     raw = clip(reply.text, _LONGEST_RAW) if len(text) < len(reply.text) else None
@@ -142,7 +142,7 @@ def outcome_of(reply: Reply, request: Request) -> Outcome:
     flaw = _flaw_of(ending)
     if not flaw and not reply.tool_calls and is_empty(text):
         flaw = "empty"
-    return Outcome(text, flaw, raw=raw)
+    return ModelOutput(text, flaw, raw=raw)
 
 
 @lru_cache(64)

@@ -32,7 +32,7 @@ class Message:
 
     @property
     def images(self) -> tuple[str, ...]:
-        """Its pictures, as paths, URLs or data URLs."""
+        """Its images, as paths, URLs or data URLs."""
         return ()
 
 
@@ -44,7 +44,7 @@ class _WithImages(Message):
 
 
 def message(role: Role, content: str, images: Sequence[str] = ()) -> Message:
-    """A turn, with any pictures."""
+    """A turn, with any images."""
     return _WithImages(role, content, tuple(images)) if images else Message(role, content)
 
 
@@ -59,7 +59,7 @@ class AgentRequest:
     turns: tuple[Turn, ...]
     """The history, for people to read."""
     other_tokens: int
-    """The most that it has besides text and pictures: its tools' definitions, and any files."""
+    """The most that it has besides text and images: its tools' definitions, and any files."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +77,7 @@ class Request:
     """The session's first model. With no `model` setting, `api_key` belongs to its provider."""
     delay: float = 0
     """The seconds until this call's turn under a rate limit."""
-    picture_sizes: Sequence[tuple[int, int]] = ()
+    image_sizes: Sequence[tuple[int, int]] = ()
     of_agent: AgentRequest | None = None
 
     def to(self, model: str) -> Request:

@@ -20,13 +20,17 @@ from redraft.jobs.functions import plain, typed
 
 def follows_plan(session: SessionState) -> bool:
     """Whether it has a plan or is to get one: from the job's planner, or from its submit."""
-    return bool(session.plan) or "planner" in session.job.planning or PLANNED_KEY in session.journal
+    return (
+        bool(session.plan)
+        or "planner" in session.job.planning
+        or PLANNED_KEY in session.checkpoints
+    )
 
 
-async def tend_plan(services: Services, session: SessionState) -> Change | None:
+async def update_plan(services: Services, session: SessionState) -> Change | None:
     """Make the plan, or look at it again after a pause, and run any effects that are due.
 
-    Gives a change if the plan has then moved, so that this pass makes no attempt.
+    Gives a change if the plan has then moved, so that this run makes no attempt.
     """
     if session.plan is None:
         await _make_plan(services, session)
@@ -43,7 +47,7 @@ async def tend_plan(services: Services, session: SessionState) -> Change | None:
     if not plan.finished and plan.current.state in ("passed", "approved"):
         return after_step(policy, progress, plan)
     # A step that has drafts or an answer is finished first, so that they are not lost.
-    begun = progress.attempts or progress.best or session.journal.has_any(f"{ATTEMPT_SCOPE}0/")
+    begun = progress.attempts or progress.best or session.checkpoints.has_any(f"{ATTEMPT_SCOPE}0/")
     if plan.is_open and (begun or plan.onward().position == plan.position):
         return None
     return go_on(policy, progress, plan.onward())
@@ -72,7 +76,7 @@ async def _make_plan(services: Services, session: SessionState) -> None:
         .onward()
         .replace(has_effect="effect" in session.job.planning)
     )
-    check_plan_size(plan, session.journal.max_bytes)
+    check_plan_size(plan, session.checkpoints.max_bytes)
     await session.save_plan(plan, looked_again=True)
 
 
@@ -80,10 +84,8 @@ async def _look(
     services: Services, session: SessionState, plan: Plan, when: str = "resume"
 ) -> dict[int, str] | None:
     """Run the inspector and the progress check anew. None if the job has no progress check."""
-    has_check, occasion = (
-        "progress" in session.job.planning,
-        f"@{when}{session.plan.looks if session.plan else 0}",
-    )
+    has_check = "progress" in session.job.planning
+    occasion = f"@{when}{session.plan.looks if session.plan else 0}"
     if has_check or when == "resume":
         await _inspect(services, session, occasion)
     return await _done(services, session, plan, occasion) if has_check else None
@@ -94,7 +96,7 @@ async def _inspect(services: Services, session: SessionState, occasion: str) -> 
         found = await _output_of(
             services, session, "inspector", occasion, lambda found: plain(inspector.returns, found)
         )
-        session.note_findings(typed(inspector.returns, found))
+        session.findings = typed(inspector.returns, found)
 
 
 async def _done(
@@ -151,4 +153,4 @@ async def _output_of(
         return Checkpoint(value, event=session.event("step", role, state="finished"))
 
     key, what = f"{ATTEMPT_SCOPE}@{role}{occasion}", f"The {role}'s output"
-    return await session.journal.once(key, what, lambda: invocation.run(call))
+    return await session.checkpoints.once(key, what, lambda: invocation.run(call))

@@ -29,7 +29,7 @@ def say_aside(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
 
 
-class Progress(ExitStack):
+class ProgressDisplay(ExitStack):
     """The display of one batch. Give `show` each status, and `explain` one if it `wants_a_reason`."""
 
     def __init__(self, shown: bool) -> None:
@@ -147,8 +147,10 @@ def say_submitted(done: Submitted) -> None:
     )
     say_aside(f"{done.started + done.kept + done.bad:,} rows: {listed}{_estimate(done)}.")
     if done.retired:
-        edits = f", and a person had edited {done.retired_edits:,} of them" * bool(
-            done.retired_edits
+        edits = (
+            f", and a person had edited {done.retired_edits:,} of them"
+            if done.retired_edits
+            else ""
         )
         say_aside(
             f"{done.retired:,} earlier rows are no longer in the input{edits}. "
@@ -157,7 +159,7 @@ def say_submitted(done: Submitted) -> None:
 
 
 def _estimate(done: Submitted) -> str:
-    more = ", and more for rows that fail the check" * bool(done.to_check)
+    more = ", and more for rows that fail the check" if done.to_check else ""
     if done.cost:
         return f"; about {money(done.cost)}{more}"
     if done.tokens:

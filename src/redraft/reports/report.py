@@ -112,11 +112,9 @@ class ReportBuilder:
             batch=batch, what_if=[WhatIf(policy=parse_what_if(p)) for p in what_if]
         )
         self._failed: Counter[str] = Counter()
-        self._ladder, self._audit, self._used = (
-            LadderReportBuilder(),
-            AuditBuilder(wanted, batch.audited_at),
-            Usage(),
-        )
+        self._ladder = LadderReportBuilder()
+        self._audit = AuditBuilder(wanted, batch.audited_at)
+        self._used = Usage()
 
     def add(self, record: Record) -> None:
         """Count one row. One that is damaged is left out."""
@@ -179,7 +177,9 @@ def _replay(scenario: WhatIf, record: Record, attempts: Sequence[Attempt]) -> No
     if record.policy is None or record.plan:
         scenario.unknown += record.reason is not Reason.INVALID_INPUT
         return
-    policy, progress, present = record.policy.merged(scenario.policy), Progress(), record.progress
+    policy = record.policy.merged(scenario.policy)
+    progress = Progress()
+    present = record.progress
     keeps_rounds = scenario.policy.keys().isdisjoint(("max_attempts", "plateau"))
     last_round = present.total - present.attempts + 1
     for attempt in attempts:

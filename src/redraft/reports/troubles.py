@@ -89,7 +89,7 @@ def of_fleet(
                 what=f"No worker serves the queue '{queue.name}', which has {counted(queue.depth, 'session')}.",
                 next_step="Start one for it.",
                 command="redraft worker"
-                + f" --queues {queue.name}" * (queue.name != DEFAULT_QUEUE),
+                + (f" --queues {queue.name}" if queue.name != DEFAULT_QUEUE else ""),
             )
     for name, error in fleet.pump_errors.items():
         yield Trouble(
@@ -106,10 +106,8 @@ def of_fleet(
 def _of_singles(latest: Result, reason: Reason) -> Trouble:
     command = "redraft doctor"
     if reason is Reason.OUTAGE:
-        what, step = (
-            "Sessions are waiting for a provider.",
-            "They go on by themselves when it answers.",
-        )
+        what = "Sessions are waiting for a provider."
+        step = "They go on by themselves when it answers."
     elif reason is Reason.UNKNOWN_JOB:
         what, step = f"No worker knows the job '{latest.job}'.", "Start one with its app."
     else:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from redraft.core.attempt import model_of
 from redraft.core.change import NewInput
-from redraft.core.job_spec import Made, Recipe, stamp_of
+from redraft.core.job_spec import JobSpec, MadeWith, stamp_of
 from redraft.core.policy import Policy
 from redraft.core.progress import Funds
 from redraft.core.record import Record
@@ -22,28 +22,28 @@ from redraft.reruns.reconsider import stored_drafts
 class Wanted:
     """What one submit asks of every row."""
 
-    recipe: Recipe
+    spec: JobSpec
     overrides: Mapping[str, Any]
     recheck: bool = False
     funds: Funds = field(default_factory=Funds)
     """The batch's, under this submit."""
     inputs_only: bool = False
-    """Nobody has said what the fleet runs, so the recipe tells only which fields the job reads."""
+    """Nobody has said what the fleet runs, so the job spec tells only which fields the job reads."""
 
     @cached_property
     def policy(self) -> Policy:
         """The job's policy with the submit's over it."""
-        return self.recipe.policy.merged(self.overrides)
+        return self.spec.policy.merged(self.overrides)
 
     @cached_property
-    def made(self) -> Made:
+    def made(self) -> MadeWith:
         """What a row that ran now would be made with."""
-        return self.recipe.made(self.policy)
+        return self.spec.made(self.policy)
 
     @cached_property
     def stamp(self) -> str:
         """The stamp of a row that ran now."""
-        return self.recipe.stamp(self.overrides)
+        return self.spec.stamp(self.overrides)
 
 
 class Comparison(NamedTuple):
@@ -55,7 +55,7 @@ class Comparison(NamedTuple):
     """The job's version has changed, or a model that wrote its drafts."""
     checks: bool
     base: Record
-    made: Made | None
+    made: MadeWith | None
     wanted: Wanted
 
     @property
@@ -89,14 +89,12 @@ def compare(record: Record, row: NewInput, wanted: Wanted) -> Comparison:
 
 
 def _compared(base: Record, row: NewInput, wanted: Wanted) -> Comparison:
-    recipe, source, checks = wanted.recipe, False, wanted.recheck
+    spec, source, checks = wanted.spec, False, wanted.recheck
     if base.fingerprint != row.fingerprint:
         old, new = base.input, json.loads(row.json)
-        source = recipe.source_of(old) != recipe.source_of(new)
-        checks = checks or recipe.checks_of(old) != recipe.checks_of(new)
-    source = source or any(
-        row.pictures.get(name, was) != was for name, was in base.pictures.items()
-    )
+        source = spec.source_of(old) != spec.source_of(new)
+        checks = checks or spec.checks_of(old) != spec.checks_of(new)
+    source = source or any(row.images.get(name, was) != was for name, was in base.images.items())
     if wanted.inputs_only:
         return Comparison(source, False, checks, base, base.made, wanted)
     made, now, maker = _made(base, wanted), wanted.made, False
@@ -108,7 +106,7 @@ def _compared(base: Record, row: NewInput, wanted: Wanted) -> Comparison:
     return Comparison(source, maker and not base.decision, checks, base, made, wanted)
 
 
-def _other_models(base: Record, made: Made, wanted: Wanted) -> bool:
+def _other_models(base: Record, made: MadeWith, wanted: Wanted) -> bool:
     """Whether a rung that the row used has changed or, in a pool, its draft's model has left."""
     now, best = wanted.made, base.progress.best
     if "learned" in (wanted.policy.ladder, base.policy and base.policy.ladder):
@@ -119,26 +117,26 @@ def _other_models(base: Record, made: Made, wanted: Wanted) -> bool:
     return any(made.model(n) != now.model(n) for n in range(1, max(used, 1) + 1))
 
 
-def _made(base: Record, wanted: Wanted) -> Made | None:
+def _made(base: Record, wanted: Wanted) -> MadeWith | None:
     """What a row was made with. Release 1.0 kept only a hash, so that is found by trying."""
-    recipe = wanted.recipe
+    spec = wanted.spec
     if base.made or base.policy is None:
         return base.made
     found = next(
         (
-            recipe.model_copy(update={"judge_model": judge}).made(policy)
+            spec.model_copy(update={"judge_model": judge}).made(policy)
             # A reprocess replaces the stored policy, and leaves the stamp.
-            for policy in (wanted.policy, base.policy, recipe.policy.merged(base.overrides))
-            for judge in (recipe.judge_model, None)
-            if base.stamp in (None, stamp_of(recipe.version, policy, recipe.model, judge))
+            for policy in (wanted.policy, base.policy, spec.policy.merged(base.overrides))
+            for judge in (spec.judge_model, None)
+            if base.stamp in (None, stamp_of(spec.version, policy, spec.model, judge))
         ),
         wanted.made if base.decision else None,
     )
     scored = (
         [each.scores for each in base.attempts() if "format" not in each.scores]
-        if recipe.gates
+        if spec.gates
         else []
     )
-    if found and scored and not scored[-1].keys() >= {*recipe.gates}:
+    if found and scored and not scored[-1].keys() >= {*spec.gates}:
         return found.model_copy(update={"checks": ""})
     return found

@@ -314,7 +314,8 @@ def _on_plan(
     assert record.plan is not None
     plan = record.plan
     reopened: list[int] = []
-    steps, tried = list(plan.steps), Counter(each.step for each in record.attempts())
+    steps = list(plan.steps)
+    tried = Counter(each.step for each in record.attempts())
     for position, step in enumerate(steps):
         if step.state == "approved" and (faults := broken.get(step.attempt)):
             steps[position] = held_step(record, step, _why(faults), clip("\n".join(faults)))

@@ -105,9 +105,7 @@ def _revise(
     )
     is_changed = closest.checks or update.overrides is not None
     if base.policy is None and not stopped and not (running and is_changed):
-        return RowUpdate(
-            "kept", None if update == _NOTHING else update
-        )  # its first pass is to come
+        return RowUpdate("kept", None if update == _NOTHING else update)  # its first run is to come
     update = _with_recipe(update, closest, rules)
     funded = base.wants_funds(closest.wanted.funds)
     if base is record and not (closest.checks or update.policy or stopped or funded):
@@ -121,7 +119,7 @@ def _revise(
 
 
 def _with_recipe(update: Update, closest: Comparison, rules: tuple[str, ...] | None) -> Update:
-    """A row that is not generated again counts as made by the present recipe, but for its version."""
+    """A row that is not generated again counts as made by the present job spec, but for its version."""
     base, wanted = closest.base, closest.wanted
     if wanted.inputs_only and base.policy:
         made = base.made and rules and base.made.model_copy(update={"rules": rules})
@@ -184,9 +182,10 @@ def _afresh(record: Record, row: NewInput, closest: Comparison) -> RowUpdate:
 
 
 def _left_to_a_worker(record: Record, closest: Comparison, update: Update) -> RowUpdate:
-    """Mark the row, so that its next pass scores it again and then decides."""
+    """Mark the row, so that its next run scores it again and then decides."""
     base = closest.base
-    undoes, saves = base is not record, closest.checks and has_text(base) and not base.rescore
+    undoes = base is not record
+    saves = closest.checks and has_text(base) and not base.rescore
     mark = base.rescore or Rescore(
         was=base.stands,
         saved=saves and not undoes,
@@ -202,12 +201,12 @@ def _left_to_a_worker(record: Record, closest: Comparison, update: Update) -> Ro
     if not undoes and record.status is Status.RUNNING and not record.rescore:
         return RowUpdate(
             "checked", update
-        )  # its pass may be paying for a call, so it is left to end
+        )  # its run may be paying for a call, so it is left to end
     progress = base.progress.replace(age=0, errors=0)
     if gives_up_no_longer(base, update.policy, funded=base.wants_funds(closest.wanted.funds)):
         progress = progress.replace(gave_up=None)
     change = Change(
-        Queue(), progress=progress, plan=_undone(record, base), journal=base.unscored_checkpoint
+        Queue(), progress=progress, plan=_undone(record, base), checkpoints=base.unscored_checkpoint
     )
     return RowUpdate("checked", _together(change, update), base.edition if undoes else None)
 
@@ -252,7 +251,9 @@ def _carried_out(record: Record, closest: Comparison, change: Change) -> RowUpda
     elif isinstance(to, Pause) and change.error:
         fate = "held"
     return RowUpdate(
-        fate, replace(change, journal=base.unscored_checkpoint), base.edition if undoes else None
+        fate,
+        replace(change, checkpoints=base.unscored_checkpoint),
+        base.edition if undoes else None,
     )
 
 
@@ -281,7 +282,8 @@ def _marked(edition: Record) -> Edition:
 
 def _undone(record: Record, base: Record) -> Plan | None:
     """An earlier plan, whose effects must run again where the present one has put other text."""
-    plan, now = base.plan, [step.output for step in record.plan.steps] if record.plan else []
+    plan = base.plan
+    now = [step.output for step in record.plan.steps] if record.plan else []
     for position, step in enumerate(plan.steps if plan and base is not record else ()):
         if plan and now[position : position + 1] != [step.output]:
             plan = plan.with_step(position, applied=False)

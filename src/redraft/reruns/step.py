@@ -1,4 +1,4 @@
-"""The pass over a row whose rules a rerun has changed: it scores the stored drafts again."""
+"""The run on a row whose rules a rerun has changed: it scores the stored drafts again."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ async def rescore(services: Services, session: SessionState) -> Change:
     """The change that follows from the row's new scores, with its mark taken off."""
     record, mark = session.record, session.record.rescore
     assert mark is not None
-    now = session.job.recipe(services.settings).made(session.policy)
+    now = session.job.spec(services.settings).made(session.policy)
     rescorer = Rescorer(session.job, record, session.input, now.judge, everything=mark.everything)
     asked: list[Scorer] = []
 
@@ -43,7 +43,8 @@ async def rescore(services: Services, session: SessionState) -> Change:
             marks = values_of(await in_parallel([partial(score, each) for each in scorers]))
         return [each for each, _ in marks]
 
-    scores, rule = await rescorer.scores(paid), session.job.completion_rule
+    scores = await rescorer.scores(paid)
+    rule = session.job.completion_rule
     change = reconsidered(record, session.policy, mark.was, scores, rule=rule)
     untouched = isinstance(change.to, Finish) and change.to.as_before and not asked
     made = (record.made or now).model_copy(

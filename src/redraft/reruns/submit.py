@@ -13,7 +13,7 @@ from redraft.checks.spec import BUILT_IN_FIELDS
 from redraft.core.change import NewInput
 from redraft.core.errors import Conflict
 from redraft.core.fleet import PRIVATE_QUEUE
-from redraft.core.job_spec import Recipe
+from redraft.core.job_spec import JobSpec
 from redraft.core.policy import Policy
 from redraft.core.progress import Funds
 from redraft.core.record import Record
@@ -28,7 +28,7 @@ from redraft.storage.redis.fleet import JobWorker
 
 UNREADABLE = (Conflict, ValueError, KeyError, IndexError)
 """What a damaged row raises when it is compared with its input. Such a row starts afresh."""
-_PICTURES_AT_ONCE = 32
+_IMAGES_AT_ONCE = 32
 
 _POLL_SECONDS = 0.1
 
@@ -38,35 +38,35 @@ class _NeedsWorker(Exception):
 
 
 class Reruns:
-    """One submit's view of its job: the recipes, and the job's own code if that is at hand."""
+    """One submit's view of its job: the job specs, and the job's own code if that is at hand."""
 
     def __init__(
         self,
         job: AnyJob,
-        own: Recipe | None,
-        recipes: Sequence[Recipe],
+        own: JobSpec | None,
+        specs: Sequence[JobSpec],
         overrides: Mapping[str, Any],
         *,
         recheck: bool,
         funds: Funds,
     ) -> None:
-        self._job, self._own, self._recipes = job, own, recipes
+        self._job, self._own, self._specs = job, own, specs
         self._recheck = recheck
-        self.recipe = next(iter(recipes), own) or Recipe(
+        self.spec = next(iter(specs), own) or JobSpec(
             version="1", policy=Policy(), **BUILT_IN_FIELDS.get(name_of(job), {})
         )
         """One that says which fields the job reads, also when no worker has described the job."""
-        self._wanted = [Wanted(each, overrides, recheck, funds) for each in recipes]
-        if not recipes:
-            self._wanted.append(Wanted(self.recipe, overrides, recheck, funds, inputs_only=True))
+        self._wanted = [Wanted(each, overrides, recheck, funds) for each in specs]
+        if not specs:
+            self._wanted.append(Wanted(self.spec, overrides, recheck, funds, inputs_only=True))
         self.delivery = self._wanted[0].policy.delivery
         self.model = self._wanted[0].made.model(1)
         """The model of a first attempt. A policy that does not fit the job's has raised by now."""
 
     @property
     def note(self) -> str | None:
-        """What a submitter should know, if the rows cannot be held to one recipe."""
-        if not self._recipes:
+        """What a submitter should know, if the rows cannot be held to one job spec."""
+        if not self._specs:
             return "No worker has described this job yet, so only the rows' inputs were compared."
         if len(self._wanted) > 1:
             return (
@@ -93,7 +93,7 @@ class Reruns:
         """What to write to a stored row. Free checks run here, if the job is at hand."""
         closest = self._closest(record, row)
         job, base = self._job, closest.base
-        is_same_job = self._own and self._own.checks == closest.wanted.recipe.checks
+        is_same_job = self._own and self._own.checks == closest.wanted.spec.checks
         if (
             isinstance(job, str)
             or not is_same_job
@@ -128,16 +128,16 @@ class Reruns:
         return revise(record, row, closest, scores, rescorer.rules)
 
 
-async def present_pictures(records: Iterable[Record]) -> dict[str, str]:
-    """The hash that each of these rows' pictures has now. One that cannot be read is left out."""
+async def present_images(records: Iterable[Record]) -> dict[str, str]:
+    """The hash that each of these rows' images has now. One that cannot be read is left out."""
     opened: dict[str, str] = {}
     for record in records:
         with suppress(ValueError, TypeError):  # a damaged row starts afresh
             for edition in (record, *record.earlier):
-                opened |= edition.pictures
+                opened |= edition.images
     names, found = [*opened], dict[str, str]()
-    for start in range(0, len(names), _PICTURES_AT_ONCE):
-        some = names[start : start + _PICTURES_AT_ONCE]
+    for start in range(0, len(names), _IMAGES_AT_ONCE):
+        some = names[start : start + _IMAGES_AT_ONCE]
         hashes = await asyncio.gather(*map(hash_of, some))
         found |= {name: hash for name, hash in zip(some, hashes, strict=True) if hash}
     return found
@@ -147,22 +147,22 @@ async def _refuse(scorers: Sequence[Any], draft: Any, value: Any) -> list[Mark]:
     raise _NeedsWorker
 
 
-async def recipes_for(
+async def specs_for(
     connection: Connection, job: AnyJob, queue: str, *, settle: bool
-) -> list[Recipe]:
-    """The recipes that may run a batch: the workers' or, for a local run, that of the job at hand.
+) -> list[JobSpec]:
+    """The job specs that may run a batch: the workers' or, for a local run, that of the job at hand.
 
     With `settle`, workers that disagree are given a heartbeat's time to show that they are alive.
     """
     name, fleet = name_of(job), connection.store.fleet
-    own = None if isinstance(job, str) else job.recipe(connection.settings)
+    own = None if isinstance(job, str) else job.spec(connection.settings)
     if own and queue.startswith(PRIVATE_QUEUE):
         return [own]
-    last, workers = await fleet.recipes(name, queue)
-    if settle and len({each.recipe for each in workers}) > 1:
+    last, workers = await fleet.specs(name, queue)
+    if settle and len({each.spec for each in workers}) > 1:
         workers = await _still_beating(connection, name, queue, workers)
     if workers:
-        return [*dict.fromkeys(each.recipe for each in workers)]
+        return [*dict.fromkeys(each.spec for each in workers)]
     return [_completed(last, name, own)] if last else []
 
 
@@ -174,20 +174,20 @@ async def _still_beating(
     deadline = time.monotonic() + max(each.seconds_left for each in workers) / 3 + 0.5
     while True:
         await asyncio.sleep(_POLL_SECONDS)
-        _, workers = await connection.store.fleet.recipes(job, queue)
+        _, workers = await connection.store.fleet.specs(job, queue)
         beating = [each for each in workers if each.alive_until != seen.get(each.name)]
-        if {each.recipe for each in beating} == {
-            each.recipe for each in workers
+        if {each.spec for each in beating} == {
+            each.spec for each in workers
         } or time.monotonic() > deadline:
             return beating or workers
 
 
-def _completed(recipe: Recipe, job: str, own: Recipe | None) -> Recipe:
+def _completed(spec: JobSpec, job: str, own: JobSpec | None) -> JobSpec:
     """Release 1.0 did not say which fields a job reads, but the job at hand may."""
-    if recipe.checks is not None:
-        return recipe
-    if own and own.version == recipe.version:
-        return recipe.model_copy(
+    if spec.checks is not None:
+        return spec
+    if own and own.version == spec.version:
+        return spec.model_copy(
             update=own.model_dump(include={"checks", "gates", "reads", "check_fields", "not_text"})
         )
-    return recipe.model_copy(update=BUILT_IN_FIELDS.get(job, {}))
+    return spec.model_copy(update=BUILT_IN_FIELDS.get(job, {}))

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from redraft.batches.models import batch_id
-from redraft.core import amendments
+from redraft.core import client_actions
 from redraft.core.change import Change, Finish
 from redraft.core.errors import BrokenChecks, Conflict, InvalidInput, NotFound
 from redraft.core.ids import fingerprint
@@ -22,7 +22,7 @@ from redraft.core.status import Reason
 from redraft.core.validation import MAX_TEXT, check_key, check_name, encode
 from redraft.jobs.requests import AnyJob, SubmitOptions, check_limit, id_of, name_of, submission
 from redraft.review import decisions
-from redraft.review.decisions import Request, answer
+from redraft.review.decisions import DecisionRequest, answer
 from redraft.review.inbox import InboxCounts, as_in_inbox
 from redraft.storage.connection import Connection
 from redraft.telemetry import submit_span
@@ -50,7 +50,8 @@ class AsyncPeople:
         cursor: str | None = None,
     ) -> Page[Result]:
         """A page of the sessions that wait for a person: an audit's rows, and then the worst first."""
-        connection, name = self._connection, name_of(job) if job else None
+        connection = self._connection
+        name = name_of(job) if job else None
         within = batch and batch_id(connection.settings, batch)
         after = cursor and check_key(cursor, "cursor")
         members = await connection.store.scripts.run(
@@ -109,7 +110,7 @@ class AsyncPeople:
         `overrule=False`, so does any broken check. With `seen`, this also corrects a session that
         has ended.
         """
-        request = Request(
+        request = DecisionRequest(
             "approve", _seen(seen), _text(by), _text(note), self._draft(edit), attempt
         )
         return await self._decide(id, request, overrule)
@@ -128,7 +129,7 @@ class AsyncPeople:
         An unfinished `edit` is kept for later. With `seen`, this also sends back one that has ended.
         Without `auto_retry`, it starts the next attempt of a session that waits for its caller.
         """
-        request = Request("retry", _seen(seen), _text(by), _text(note), self._draft(edit))
+        request = DecisionRequest("retry", _seen(seen), _text(by), _text(note), self._draft(edit))
         return await self._decide(id, request)
 
     async def reject(
@@ -141,7 +142,7 @@ class AsyncPeople:
         edit: Any = None,
     ) -> Result:
         """End a session that waits for review as `rejected`. With `seen`, also one that has ended."""
-        request = Request("reject", _seen(seen), _text(by), _text(note), self._draft(edit))
+        request = DecisionRequest("reject", _seen(seen), _text(by), _text(note), self._draft(edit))
         return await self._decide(id, request)
 
     async def undo(self, id: str, *, seen: str | None = None) -> Result:
@@ -193,7 +194,7 @@ class AsyncPeople:
                 return
 
     async def _decide(
-        self, id: str, request: Request, overrule: bool | Collection[str] | None = None
+        self, id: str, request: DecisionRequest, overrule: bool | Collection[str] | None = None
     ) -> Result:
         sessions, most = self._connection.store.sessions, self._connection.settings.max_bytes
         while True:
@@ -281,6 +282,6 @@ async def review(
             created = await sessions.submit(new, trace)
         else:
             created = await sessions.amend(
-                record, connection.marked(amendments.supply(record, stored), True)
+                record, connection.marked(client_actions.supply(record, stored), True)
             )
     return await connection.settled(id, timeout)

@@ -1,6 +1,6 @@
 """A person's decisions on a draft: approve, edit, retry, reject, and taking the last one back.
 
-As in core/amendments.py, each rule takes the record as it was read and gives the change to
+As in core/client_actions.py, each rule takes the record as it was read and gives the change to
 make, and the store applies that only if the record is still the same.
 """
 
@@ -38,7 +38,7 @@ PAST_TENSE = {
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class DecisionRequest:
     """What a person asks for. `edit` is JSON, and `seen` is the revision that they looked at."""
 
     action: Literal["approve", "retry", "reject"]
@@ -56,7 +56,7 @@ class Request:
         return self.seen and digest(json.dumps(astuple(replace(self, fitted=None))), 6)
 
 
-def was_carried_out(record: Record, request: Request) -> bool:
+def was_carried_out(record: Record, request: DecisionRequest) -> bool:
     """Whether this very request has been applied before, and has not been taken back."""
     return bool(request.id) and any(
         each.request == request.id for each in record.progress.interactions
@@ -80,7 +80,7 @@ def changed_since(result: Result, seen: str) -> str:
     return f"{_named(result)} has changed since you read it, and is now {now}. Read it again."
 
 
-def check_open_to(record: Record, request: Request) -> None:
+def check_open_to(record: Record, request: DecisionRequest) -> None:
     """Raises `Conflict` unless the session is as the person saw it, and takes a decision.
 
     A finished session takes one only with `seen`, so that of two reviewers the slower one cannot
@@ -100,11 +100,13 @@ def check_open_to(record: Record, request: Request) -> None:
     raise Conflict(
         f"{_named(record)} is not waiting for review: it is {record.standing}."
         + (f" Its last review: {last.kind}{_by(last)}." if last else "")
-        + " To change it all the same, give its revision as `seen`." * is_over
+        + (" To change it all the same, give its revision as `seen`." if is_over else "")
     )
 
 
-def carried_out(record: Record, request: Request, overruled: tuple[str, ...] = ()) -> Change:
+def carried_out(
+    record: Record, request: DecisionRequest, overruled: tuple[str, ...] = ()
+) -> Change:
     """The change for a request that `check_open_to` allows. `overruled` are an edit's broken checks."""
     policy, approves = record.policy, request.action == "approve"
     assert policy is not None
@@ -166,14 +168,17 @@ def undo(record: Record, seen: str | None) -> Change:
     )
 
 
-def _approve(record: Record, policy: Policy, progress: Progress, request: Request) -> Change:
+def _approve(
+    record: Record, policy: Policy, progress: Progress, request: DecisionRequest
+) -> Change:
     plan, draft = record.plan, request.fitted
     if plan and plan.finished:
         return _approve_plan(record, policy, progress, plan, draft)
     if request.attempt is not None:
         best, picked = _kept_draft(record, request.attempt)
         if best != progress.best or json.loads(picked) != record.best_draft:
-            progress, draft = progress.replace(best=best), draft or picked
+            progress = progress.replace(best=best)
+            draft = draft or picked
     if request.edit is None:
         _check_usable(record, progress, draft or record.best_json)
     if plan:
@@ -218,10 +223,8 @@ def _retry(record: Record, policy: Policy, progress: Progress, interaction: Inte
         progress = change.progress.replace(allowed=1, feedback=interaction.note, **more)
         return replace(change, progress=progress, reopens=True)
     if _is_paced(record):  # it has attempts left, and goes on as it would have
-        allowed, feedback = (
-            progress.allowed or policy.max_attempts,
-            interaction.note or progress.feedback,
-        )
+        allowed = progress.allowed or policy.max_attempts
+        feedback = interaction.note or progress.feedback
         return Change(
             Queue(),
             progress=_noted(progress, interaction).replace(allowed=allowed, feedback=feedback),
@@ -230,7 +233,8 @@ def _retry(record: Record, policy: Policy, progress: Progress, interaction: Inte
     if held or clears_bar(policy, progress):
         # The text that the reviewer gives up must not win again, but they may yet want it back.
         interaction = interaction.model_copy(update={"before": record.best_draft})
-        plan, more["best"] = plan and plan.with_step(plan.position, held=None), None
+        plan = plan and plan.with_step(plan.position, held=None)
+        more["best"] = None
     progress = _noted(progress, interaction).replace(
         allowed=progress.attempts + 1, feedback=interaction.note or progress.feedback, **more
     )
@@ -353,7 +357,7 @@ def answer(
         progress=progress.replace(
             interactions=(*progress.interactions, said), question=None, answer_key=None
         ),
-        journal={progress.answer_key: value},
+        checkpoints={progress.answer_key: value},
         waited=record.waited_after_a_person,
     )
 

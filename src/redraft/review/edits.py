@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from redraft.builtin.jobs import BUILT_IN
 from redraft.checks.checks import Checks
-from redraft.checks.draft_schema import Shape
+from redraft.checks.draft_schema import DraftSchema
 from redraft.checks.fields import Fields
 from redraft.checks.scorer import Scorer, named_scorers
 from redraft.core.errors import InvalidInput, explain
@@ -32,7 +32,7 @@ class DraftRules:
         self,
         record: Record,
         job: Job[Any, Any] | None,
-        described: Shape | None,
+        described: DraftSchema | None,
         attempt: int | None,
     ) -> None:
         result = result_of(record)
@@ -44,14 +44,17 @@ class DraftRules:
             if each.number == attempt and each.draft is not None and not each.flaw:
                 self._edited = each.draft
         self._is_list = bool(record.plan and record.plan.finished)
-        self._job, self._input = job, record.input if job else None
+        self._job = job
+        self._input = record.input if job else None
         scoring: list[Any] | None = None
         if job:
             with suppress(Exception):  # if the job has changed since, its fixed checks must do
                 input = job.typed_input(record.input, row=record.batch is not None)
-                self._input, self._shape, scoring = input, job.shape(input), job.scoring_for(input)
+                self._input = input
+                self._shape = job.draft_schema(input)
+                scoring = job.scoring_for(input)
         if scoring is None:
-            self._shape = job.shape() if job else described or Shape()
+            self._shape = job.draft_schema() if job else described or DraftSchema()
             scoring = [Checks(**dict(each)) for each in self._shape.checks]
         self._gates = [each for each in named_scorers(scoring) if _can_run_here(each)]
 
@@ -61,14 +64,14 @@ class DraftRules:
     ) -> DraftRules:
         """The rules for a session, from the best source that the client has."""
         job = connection.jobs.get(record.job)
-        if job is None and (described := await connection.store.fleet.shape(record.job)):
-            return cls(record, None, Shape.model_validate_json(described), attempt)
+        if job is None and (described := await connection.store.fleet.draft_schema(record.job)):
+            return cls(record, None, DraftSchema.model_validate_json(described), attempt)
         return cls(record, job or BUILT_IN.get(record.job), None, attempt)
 
     @property
     def schema(self) -> dict[str, Any]:
         """The JSON Schema of an edit. A finished plan's is a list, with a draft for each step."""
-        schema = self._shape.draft_schema
+        schema = self._shape.edit_schema
         if not self._is_list:
             return schema
         steps = {"type": "array", "prefixItems": [schema] * len(self._draft)}
@@ -78,7 +81,7 @@ class DraftRules:
         """An edit, given as JSON values, in the form in which it is stored. Raises `InvalidInput`."""
         if not self._is_list:
             return self._fitted(edit, self._draft)
-        edit = Shape(returns={"type": "array"}).fitted(edit, self._draft)
+        edit = DraftSchema(returns={"type": "array"}).fitted(edit, self._draft)
         if len(edit) != len(self._draft):
             raise InvalidInput(
                 f"The edit must be a list of {len(self._draft)} drafts, one for each step."
@@ -121,7 +124,7 @@ class DraftRules:
 
     def _emptied(self, edit: Any, draft: Any) -> dict[str, str]:
         """A type lets a text be empty, but a required one that is cleared is most likely a slip."""
-        schema = self._shape.draft_schema
+        schema = self._shape.edit_schema
         was_empty = {field.path for field in Fields(schema, draft) if field.is_missing}
         return {
             f"{field.name}.filled": f"{field.name}: This field is empty."

@@ -147,7 +147,9 @@ async def _apply_row(
     client: Any, row: SheetRow, by: str | None, moved: Mapping[str, str]
 ) -> Result | str:
     """The session after the row's decision, or the name of the count that the row belongs in."""
-    id, seen, note = row.text("session_id"), row.text("revision"), row.text("note") or None
+    id = row.text("session_id")
+    seen = row.text("revision")
+    note = row.text("note") or None
     if row.error:
         raise InvalidInput(f"It cannot be read: {row.error}")
     action = _action(row.text("decision"))
@@ -155,7 +157,8 @@ async def _apply_row(
         if action or note:
             raise InvalidInput("Its session_id or its revision is empty.")
         return "undecided"
-    result, schema = await client.get(id), await client.draft_schema(id)
+    result = await client.get(id)
+    schema = await client.draft_schema(id)
     if result.revision != seen:
         return _after_a_change(row, result, schema, by)
     result = as_in_inbox(result)
@@ -189,11 +192,9 @@ async def _apply_row(
 
 def _after_a_change(row: SheetRow, result: Result, schema: dict[str, Any], by: str | None) -> str:
     """For a row that is no longer as the sheet shows it, which may be this very sheet's doing."""
-    seen, action, note = (
-        row.text("revision"),
-        _action(row.text("decision")),
-        row.text("note") or None,
-    )
+    seen = row.text("revision")
+    action = _action(row.text("decision"))
+    note = row.text("note") or None
     first = next((each for each in result.interactions if each.revision == seen), None)
 
     def shows(value: Any, schema: dict[str, Any] = schema) -> bool:
@@ -273,7 +274,8 @@ async def _unapplied(client: Reviewer, path: Path) -> str | None:
         id, seen = row.text("session_id"), row.text("revision")
         is_marked = bool(row.text("decision") or row.text("note"))
         try:
-            result, schema = await client.get(id), await client.draft_schema(id)
+            result = await client.get(id)
+            schema = await client.draft_schema(id)
             if result.revision != seen:
                 by = next((each.by for each in result.interactions if each.revision == seen), None)
                 _after_a_change(row, result, schema, by)

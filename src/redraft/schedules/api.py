@@ -65,7 +65,8 @@ class AsyncSchedules:
         results = {run.id: result_of(run) for run in await store.sessions.read_many(ids)}
 
         def status(found: StoredSchedule) -> ScheduleStatus:
-            zone, last = ZoneInfo(found.schedule.timezone), results.get(found.last_session or "")
+            zone = ZoneInfo(found.schedule.timezone)
+            last = results.get(found.last_session or "")
             return ScheduleStatus.model_construct(
                 **dict(found.schedule),
                 next_tick=None if found.paused else datetime.fromtimestamp(found.next_tick, zone),

@@ -68,7 +68,8 @@ class Connection:
         given = dict(settings or {}) | ({"redis_url": url} if url else {})
         given |= {"namespace": namespace} if namespace else {}
         made = cls(settings if settings and not (url or namespace) else Settings.load(**given))
-        made.jobs, made.trusts_inputs = {job.name: job for job in jobs}, trust_inputs
+        made.jobs = {job.name: job for job in jobs}
+        made.trusts_inputs = trust_inputs
         return made
 
     @property
@@ -97,7 +98,8 @@ class Connection:
 
     async def settled(self, id: str, timeout: float | None) -> Record:
         """Waits until the session is final or paused, through any outage of Redis."""
-        store, deadline = self.store, None if timeout is None else time.monotonic() + timeout
+        store = self.store
+        deadline = None if timeout is None else time.monotonic() + timeout
         with store.watcher.watch(id) as watch:
             while True:
                 await watch.wait(60 if deadline is None else deadline - time.monotonic())

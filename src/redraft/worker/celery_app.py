@@ -21,7 +21,7 @@ from redraft.core.fleet import DEFAULT_QUEUE
 from redraft.core.status import Reason
 from redraft.storage.redis.store import locate
 from redraft.worker import logs
-from redraft.worker.celery_internals import PASS_TASK, ConsumerLink, OwnCelery
+from redraft.worker.celery_internals import RUN_TASK, ConsumerLink, OwnCelery
 from redraft.worker.pool import AsyncioPool, wait_in_task
 from redraft.worker.supervisor import CANNOT_START
 
@@ -32,8 +32,8 @@ if TYPE_CHECKING:
     from redraft.worker.engine import Engine
 
 
-class PassFailed(Exception):
-    """Shows a pass as a failure in Flower. It names the job's exception, but not its message."""
+class RunFailed(Exception):
+    """Shows a run as a failure in Flower. It names the job's exception, but not its message."""
 
 
 class Host:
@@ -52,11 +52,11 @@ class Host:
         celery.add_defaults(self._configuration)  # read when first needed, not at import
         host = self
 
-        @celery.task(name=PASS_TASK, shared=False, throws=(PassFailed,))  # type: ignore[untyped-decorator]
-        def run_pass(job: str, session_id: str, seq: int) -> str:
-            outcome = wait_in_task(self.engine, self.engine.passes.run(job, session_id, seq))
+        @celery.task(name=RUN_TASK, shared=False, throws=(RunFailed,))  # type: ignore[untyped-decorator]
+        def run_session(job: str, session_id: str, seq: int) -> str:
+            outcome = wait_in_task(self.engine, self.engine.runs.run(job, session_id, seq))
             if outcome.raised:
-                raise PassFailed(outcome.summary)
+                raise RunFailed(outcome.summary)
             return outcome.summary
 
         class RunEngine(bootsteps.StartStopStep):  # type: ignore[misc]
@@ -155,8 +155,8 @@ class Host:
         return dict.fromkeys(self._queues)
 
     def _revoked(self, request: Any, **details: Any) -> None:
-        """Dropping the message alone would change nothing: the pump would send another."""
-        if request.task == PASS_TASK:
+        """Dropping the message alone would change nothing: the due index would send another."""
+        if request.task == RUN_TASK:
             _, session_id, seq = request.args
             cancel = self.engine.store.sessions.cancel(session_id, Reason.REVOKED, seq)
             self.engine.main.start(cancel)

@@ -1,6 +1,6 @@
 """Every use of a private part of Celery or kombu.
 
-Celery's own consumer takes one message for each round trip, in another thread than the passes.
+Celery's own consumer takes one message for each round trip, in another thread than the runs.
 So the pool takes messages itself, many at a time, and gives each to Celery's handler for its
 task. From there on it is an ordinary task: events, `inspect` and revoking all work.
 """
@@ -18,7 +18,7 @@ from kombu.message import Message
 
 log = logging.getLogger("redraft.worker")
 
-PASS_TASK = "redraft.pass"
+RUN_TASK = "redraft.pass"
 _EVENT_BUFFER = 500
 
 
@@ -79,7 +79,7 @@ class ConsumerLink:
         """Give a popped message to Celery's handler for its task."""
         try:
             envelope = json.loads(raw)
-            if envelope["headers"]["task"] != PASS_TASK:
+            if envelope["headers"]["task"] != RUN_TASK:
                 self._consumer.call_soon(self._deliver_stock, envelope)
                 return
             properties, body = envelope["properties"], json.loads(envelope["body"])
@@ -91,7 +91,7 @@ class ConsumerLink:
                 headers=envelope["headers"],
             )
             message._decoded_cache = body
-            self._consumer.strategies[PASS_TASK](message, None, _nothing, _nothing, ())
+            self._consumer.strategies[RUN_TASK](message, None, _nothing, _nothing, ())
         except Exception as error:
             log.warning("Dropped a message that is not valid (%s).", type(error).__name__)
 

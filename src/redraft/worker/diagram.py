@@ -1,11 +1,11 @@
-"""Mermaid diagrams of the pass and of a job's flow."""
+"""Mermaid diagrams of a worker's graph and of a job's flow."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from redraft.jobs.job import Job
-from redraft.worker.graph import pass_graph
+from redraft.worker.graph import build_graph
 
 _COLOURS = {
     "pre": "#dbeafe",
@@ -17,9 +17,9 @@ _COLOURS = {
 }
 
 
-def pass_diagram() -> str:
-    """The graph of a pass."""
-    return pass_graph().render(direction="TB")
+def graph_diagram() -> str:
+    """The graph of a run."""
+    return build_graph().render(direction="TB")
 
 
 def flow_diagram(job: Job[Any, Any]) -> str:

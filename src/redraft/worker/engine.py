@@ -1,4 +1,4 @@
-"""The two event loops of a worker process: one runs the passes, the other keeps their leases."""
+"""The two event loops of a worker process: one carries the runs, the other keeps their leases."""
 
 from __future__ import annotations
 
@@ -24,10 +24,10 @@ from redraft.llm.gateway import Gateway
 from redraft.llm.prices import Prices
 from redraft.schedules.api import load_configured
 from redraft.storage.redis.store import Store, locate
-from redraft.worker.heartbeat import Keeper
+from redraft.worker.heartbeat import Heartbeat
 from redraft.worker.intake import Intake, Limits
 from redraft.worker.run import WorkerServices
-from redraft.worker.runs import Passes, log_error
+from redraft.worker.runs import Runs, log_error
 
 if TYPE_CHECKING:
     from redraft.core.settings import Settings
@@ -63,11 +63,11 @@ class LoopThread:
 @cache
 def loops(pid: int) -> tuple[LoopThread, LoopThread]:
     """A process's two loops. They outlive an engine, because a job's own clients are bound to them."""
-    return LoopThread("redraft-passes"), LoopThread("redraft-keeper")
+    return LoopThread("redraft-runs"), LoopThread("redraft-heartbeat")
 
 
 class Engine:
-    """A worker process's passes and its keeper, from its start to its drain.
+    """A worker process's runs and its heartbeat thread, from its start to its drain.
 
     Unless it `owns_the_process`, stuck code does not make it exit.
     """
@@ -102,15 +102,15 @@ class Engine:
             prices=Prices(settings),
             on_error=on_error,
         )
-        self.passes = Passes(services)
-        self.intake = Intake(self.passes, concurrency, limits, blocks=owns_the_process)
+        self.runs = Runs(services)
+        self.intake = Intake(self.runs, concurrency, limits, blocks=owns_the_process)
         self.dispatcher = Dispatcher(services, self._gateway, self._queues)
         self._dispatching = self.main.start(self.dispatcher.run())
         self._guest = all(queue.startswith(PRIVATE_QUEUE) for queue in limits())
-        self._keeper_store = self._beside.wait_for(open_store())
-        self._keeper = Keeper(
-            self._keeper_store,
-            self.passes,
+        self._heartbeat_store = self._beside.wait_for(open_store())
+        self._heartbeat = Heartbeat(
+            self._heartbeat_store,
+            self.runs,
             self.dispatcher,
             self.main.loop,
             self._info,
@@ -138,13 +138,13 @@ class Engine:
         self.main.loop.call_soon_threadsafe(self.intake.changed.set)
 
     def drain(self, grace: float, last_words: Callable[[], None] = lambda: None) -> None:
-        """Let passes finish for `grace` seconds, then hand the rest back.
+        """Let runs finish for `grace` seconds, then hand the rest back.
 
         If a job's thread is stuck, a process that the engine owns exits after `last_words`.
         """
 
         def busy() -> bool:
-            return self.intake.busy or bool(self.passes.running)
+            return self.intake.busy or bool(self.runs.running)
 
         self.intake.stopping = True
         self.wake()
@@ -154,11 +154,11 @@ class Engine:
         while (busy() or not last_turns.done()) and time.monotonic() < deadline:
             time.sleep(0.02)
         try:
-            self.main.wait_for(self.passes.hand_back(), _HAND_BACK_SECONDS)
+            self.main.wait_for(self.runs.hand_back(), _HAND_BACK_SECONDS)
             deadline = time.monotonic() + _HAND_BACK_SECONDS
             while busy() and time.monotonic() < deadline:
                 time.sleep(0.02)
-            self._beside.wait_for(self._keeper.stop(), 1)
+            self._beside.wait_for(self._heartbeat.stop(), 1)
             self.main.wait_for(self._gateway.close(), 1)
         except TimeoutError:
             log.warning("Could not hand everything back. The rest resumes when its leases run out.")
@@ -177,15 +177,15 @@ class Engine:
         return list(self._limits())
 
     async def _keep(self) -> None:
-        await self._keeper.start()
+        await self._heartbeat.start()
         if not self._guest:
-            await load_configured(self._keeper_store)
+            await load_configured(self._heartbeat_store)
 
     def _info(self) -> WorkerInfo:
         return WorkerInfo(
             name=self._name,
-            jobs=sorted(self.passes.services.jobs),
+            jobs=sorted(self.runs.services.jobs),
             queues=self._queues(),
             concurrency=self._concurrency,
-            active=len(self.passes.running),
+            active=len(self.runs.running),
         )

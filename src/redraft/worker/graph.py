@@ -21,7 +21,7 @@ from redraft.core.change import (
     Timer,
     Update,
     Wait,
-    WaitInLine,
+    WaitInQueue,
     Wipe,
 )
 from redraft.core.decide import after_attempt, decide, storable, tally
@@ -37,7 +37,7 @@ from redraft.core.interruptions import (
     Outage,
     RetryLater,
     Suspend,
-    after_setback,
+    after_interruption,
 )
 from redraft.core.plan import Move
 from redraft.core.progress import Progress
@@ -49,17 +49,17 @@ from redraft.engine.attempts import Draft, Scored, best_of, write_drafts
 from redraft.engine.state import SessionState
 from redraft.engine.steps import run_phase
 from redraft.ladder.learning import choose_attempt, outcome_of
-from redraft.plans.planning import before_pause, follows_plan, tend_plan
+from redraft.plans.planning import before_pause, follows_plan, update_plan
 from redraft.reruns.step import rescore
 from redraft.storage.redis.leases import Claim
 from redraft.worker import quarantine
-from redraft.worker.run import Outcome, Pass, WorkerServices
+from redraft.worker.run import Run, RunOutcome, WorkerServices
 
 if TYPE_CHECKING:
     from redraft.core.settings import Settings
 
-Node = BaseNode[Pass, WorkerServices, Outcome]
-Run = GraphRunContext[Pass, WorkerServices]
+Node = BaseNode[Run, WorkerServices, RunOutcome]
+NodeContext = GraphRunContext[Run, WorkerServices]
 
 _NOTHING_TO_RUN = {
     "stale": "skipped: the session has moved on",
@@ -79,14 +79,20 @@ class LoadSession(Node):
     """Takes the lease, and finds out what is left to do."""
 
     async def run(
-        self, ctx: Run
+        self, ctx: NodeContext
     ) -> (
-        Rescore | Prepare | Generate | RunPostSteps | SaveAndSchedule | FinishAndWipe | End[Outcome]
+        Rescore
+        | Prepare
+        | Generate
+        | RunPostSteps
+        | SaveAndSchedule
+        | FinishAndWipe
+        | End[RunOutcome]
     ):
         run = ctx.state
         claim = await ctx.deps.store.leases.claim(run.lease, run.seq)
         if isinstance(claim, str):
-            return End(Outcome(_NOTHING_TO_RUN[claim], raised=claim == "corrupt"))
+            return End(RunOutcome(_NOTHING_TO_RUN[claim], raised=claim == "corrupt"))
         run.claimed = True
         if change := await load(run, ctx.deps, claim):
             return _commit(change, unfinished=True)
@@ -101,29 +107,31 @@ class LoadSession(Node):
 class Rescore(Node):
     """Scores a row's stored drafts again and decides anew, after a rerun has changed its rules."""
 
-    async def run(self, ctx: Run) -> CheckSetback | SaveAndSchedule | FinishAndWipe:
+    async def run(self, ctx: NodeContext) -> HandleInterruption | SaveAndSchedule | FinishAndWipe:
         change = await ctx.state.run_job_code(rescore(ctx.deps, ctx.state.session))
-        return CheckSetback(change) if isinstance(change, BaseException) else _commit(change)
+        return HandleInterruption(change) if isinstance(change, BaseException) else _commit(change)
 
 
 @dataclass
 class Prepare(Node):
     """Runs the flow's steps, and makes or tends the plan. A job with neither never comes here."""
 
-    async def run(self, ctx: Run) -> Generate | CheckSetback | SaveAndSchedule | FinishAndWipe:
+    async def run(
+        self, ctx: NodeContext
+    ) -> Generate | HandleInterruption | SaveAndSchedule | FinishAndWipe:
         session = ctx.state.session
 
         async def prepare() -> Change | None:
             await run_phase(ctx.deps, session, "pre")
             await run_phase(ctx.deps, session, "init")
-            if follows_plan(session) and (moved := await tend_plan(ctx.deps, session)):
+            if follows_plan(session) and (moved := await update_plan(ctx.deps, session)):
                 return moved
             await run_phase(ctx.deps, session, "in", "observe")
             return None
 
         outcome = await ctx.state.run_job_code(prepare())
         if isinstance(outcome, BaseException):
-            return CheckSetback(outcome)
+            return HandleInterruption(outcome)
         return _commit(outcome) if outcome else Generate()
 
 
@@ -131,7 +139,7 @@ class Prepare(Node):
 class Generate(Node):
     """Writes the attempt's drafts, one for each candidate."""
 
-    async def run(self, ctx: Run) -> Assess | CheckSetback:
+    async def run(self, ctx: NodeContext) -> Assess | HandleInterruption:
         session = ctx.state.session
 
         async def generate() -> dict[int, Draft]:
@@ -140,7 +148,7 @@ class Generate(Node):
             return await write_drafts(ctx.deps, session)
 
         drafts = await ctx.state.run_job_code(generate())
-        return CheckSetback(drafts) if isinstance(drafts, BaseException) else Assess(drafts)
+        return HandleInterruption(drafts) if isinstance(drafts, BaseException) else Assess(drafts)
 
 
 @dataclass
@@ -149,9 +157,13 @@ class Assess(Node):
 
     drafts: dict[int, Draft]
 
-    async def run(self, ctx: Run) -> RecordAttempt | CheckSetback:
+    async def run(self, ctx: NodeContext) -> RecordAttempt | HandleInterruption:
         scored = await ctx.state.run_job_code(best_of(ctx.deps, ctx.state.session, self.drafts))
-        return CheckSetback(scored) if isinstance(scored, BaseException) else RecordAttempt(scored)
+        return (
+            HandleInterruption(scored)
+            if isinstance(scored, BaseException)
+            else RecordAttempt(scored)
+        )
 
 
 @dataclass
@@ -160,7 +172,7 @@ class RecordAttempt(Node):
 
     scored: Scored
 
-    async def run(self, ctx: Run) -> CheckCompletion:
+    async def run(self, ctx: NodeContext) -> CheckCompletion:
         session, scored, elapsed = ctx.state.session, self.scored, ctx.state.elapsed
         before, assessment, usage = session.progress, scored.assessment, session.usage
         attempt = Attempt(
@@ -203,7 +215,7 @@ class CheckCompletion(Node):
     progress: Progress
     moves: tuple[Move, ...]
 
-    async def run(self, ctx: Run) -> SaveAndSchedule | FinishAndWipe | CheckSetback:
+    async def run(self, ctx: NodeContext) -> SaveAndSchedule | FinishAndWipe | HandleInterruption:
         session, progress = ctx.state.session, self.progress
         policy, record, rule = session.policy, session.record, session.job.completion_rule
         if rule or progress.ruled:
@@ -211,7 +223,7 @@ class CheckCompletion(Node):
                 attempts = [*record.attempts(progress.attempts - 1), self.attempt.attempt]
                 progress = progress.replace(ruled=rule(attempts) if rule else None)
             except Fail as failure:
-                return CheckSetback(failure)
+                return HandleInterruption(failure)
         waits_for_caller = bool(record.supplied) or not (policy.auto_retry or self.moves)
         decision = decide(policy, progress, supplied=waits_for_caller, random_share=random.random())
         if decision.status is Status.WAITING and session.meter.over_budget:
@@ -232,54 +244,56 @@ class CheckCompletion(Node):
 
 
 @dataclass
-class CheckSetback(Node):
-    """Handles a pass that ended without a scored draft: an error, an outage, a question or a limit."""
+class HandleInterruption(Node):
+    """Handles a run that ended without a scored draft: an error, an outage, a question or a limit."""
 
-    setback: BaseException
+    interruption: BaseException
 
-    async def run(self, ctx: Run) -> SaveAndSchedule | FinishAndWipe:
-        run, session, setback = ctx.state, ctx.state.session, named(self.setback)
-        if isinstance(setback, AtProvider):
-            setback = AtProvider(lost_its_way=session.journal.lost_its_way)
-        raised = not isinstance(setback, Suspend | RetryLater)
+    async def run(self, ctx: NodeContext) -> SaveAndSchedule | FinishAndWipe:
+        run, session, interruption = ctx.state, ctx.state.session, named(self.interruption)
+        if isinstance(interruption, AtProvider):
+            interruption = AtProvider(lost_its_way=session.checkpoints.lost_its_way)
+        raised = not isinstance(interruption, Suspend | RetryLater)
         if raised:
-            ctx.deps.on_error(self.setback)
+            ctx.deps.on_error(self.interruption)
         progress = session.progress.replace(
             age=session.progress.age + run.elapsed,
             timed_out=run.timed_out,
-            stumbles=session.calls.stumbles,
+            failed_calls=session.calls.failed_calls,
         )
-        text = describe(setback, ctx.deps.settings)
-        setback = await stop_for_a_fault(ctx.deps, session, setback, text)
-        change = after_setback(
-            setback,
+        text = describe(interruption, ctx.deps.settings)
+        interruption = await stop_for_a_fault(ctx.deps, session, interruption, text)
+        change = after_interruption(
+            interruption,
             text,
             session.policy,
             progress,
             now=session.now,
             random_share=random.random(),
-            blamed=session.journal.blamed,
+            blamed=session.checkpoints.blamed,
         )
-        if isinstance(setback, GiveWay):
+        if isinstance(interruption, GiveWay):
             change = replace(change, forget=session.unused_choice)
-        raised_as = type(setback).__name__ if raised else None
-        return _commit(change, raised=raised_as, unfinished=isinstance(setback, GiveWay))
+        raised_as = type(interruption).__name__ if raised else None
+        return _commit(change, raised=raised_as, unfinished=isinstance(interruption, GiveWay))
 
 
 @dataclass
 class RunPostSteps(Node):
     """Runs the post steps of a session that has its verdict."""
 
-    async def run(self, ctx: Run) -> SaveAndSchedule | FinishAndWipe:
+    async def run(self, ctx: NodeContext) -> SaveAndSchedule | FinishAndWipe:
         run, session = ctx.state, ctx.state.session
-        setbacks = await run.run_job_code(steps.run_post_steps(ctx.deps, session))
-        if isinstance(setbacks, BaseException):
-            setbacks = dict.fromkeys(steps.running_post_steps(session), setbacks)
-        errors = [each for each in setbacks.values() if not isinstance(each, Suspend | RetryLater)]
+        interruptions = await run.run_job_code(steps.run_post_steps(ctx.deps, session))
+        if isinstance(interruptions, BaseException):
+            interruptions = dict.fromkeys(steps.running_post_steps(session), interruptions)
+        errors = [
+            each for each in interruptions.values() if not isinstance(each, Suspend | RetryLater)
+        ]
         for error in errors:
             ctx.deps.on_error(error)
         described = {
-            name: (each, describe(each, ctx.deps.settings)) for name, each in setbacks.items()
+            name: (each, describe(each, ctx.deps.settings)) for name, each in interruptions.items()
         }
         change = steps.after_post_steps(session, described)
         return _commit(change, raised=type(errors[0]).__name__ if errors else None)
@@ -296,7 +310,7 @@ class _Commit(Node):
 class SaveAndSchedule(_Commit):
     """One script saves the session and sends its next message, sets its timer or parks it."""
 
-    async def run(self, ctx: Run) -> BuildResult:
+    async def run(self, ctx: NodeContext) -> BuildResult:
         run, change = ctx.state, self.change
         if (
             isinstance(change.to, Pause)
@@ -304,7 +318,7 @@ class SaveAndSchedule(_Commit):
             and run.session.plan
             and not run.session.record.rescore
         ):
-            run.session.note_pause()
+            run.session.is_pausing = True
             # If the look fails, the resumed plan goes by the last one that worked.
             noted = await run.run_job_code(before_pause(ctx.deps, run.session, change))
             change = change if isinstance(noted, BaseException) else noted
@@ -316,22 +330,24 @@ class SaveAndSchedule(_Commit):
 class FinishAndWipe(_Commit):
     """One script writes the verdict and deletes the working state."""
 
-    async def run(self, ctx: Run) -> BuildResult:
+    async def run(self, ctx: NodeContext) -> BuildResult:
         return BuildResult(self.change, self.raised, await save(ctx.state, ctx.deps, self.change))
 
 
 @dataclass
 class BuildResult(Node):
-    """Puts the end of the pass into the line that the log and Flower show."""
+    """Puts the end of the run into the line that the log and Flower show."""
 
     change: Change
     raised: str | None
     saved: bool
 
-    async def run(self, ctx: Run) -> End[Outcome]:
+    async def run(self, ctx: NodeContext) -> End[RunOutcome]:
         if not self.saved:
-            return End(Outcome("dropped: the session was cancelled, changed or taken over"))
-        return End(Outcome(summary(ctx.state, self.change, self.raised), raised=bool(self.raised)))
+            return End(RunOutcome("dropped: the session was cancelled, changed or taken over"))
+        return End(
+            RunOutcome(summary(ctx.state, self.change, self.raised), raised=bool(self.raised))
+        )
 
 
 def _commit(
@@ -350,7 +366,7 @@ NODES: tuple[type[Node], ...] = (
     Assess,
     RecordAttempt,
     CheckCompletion,
-    CheckSetback,
+    HandleInterruption,
     RunPostSteps,
     SaveAndSchedule,
     FinishAndWipe,
@@ -359,14 +375,14 @@ NODES: tuple[type[Node], ...] = (
 
 
 @cache
-def pass_graph() -> Graph:
+def build_graph() -> Graph:
     """The nodes as a pydantic-graph `Graph`, which checks their edges and draws them."""
     builder = GraphBuilder(
         name="pass",
-        state_type=Pass,
+        state_type=Run,
         deps_type=WorkerServices,
         input_type=LoadSession,
-        output_type=Outcome,
+        output_type=RunOutcome,
         auto_instrument=False,
     )
     builder.add(builder.edge_from(builder.start_node).to(LoadSession))
@@ -374,8 +390,8 @@ def pass_graph() -> Graph:
     return builder.build()
 
 
-async def run_pass(run: Pass, services: WorkerServices) -> Outcome:
-    """Run one pass from its claim to its commit."""
+async def run_session(run: Run, services: WorkerServices) -> RunOutcome:
+    """One run, from its claim to its commit."""
     outcome = None
     try:
         outcome = await step_by_step(run, services)
@@ -383,21 +399,21 @@ async def run_pass(run: Pass, services: WorkerServices) -> Outcome:
     finally:
         services.quarantine.release(run)
         failed = outcome is None or outcome.raised
-        telemetry.end_pass_span(run.span, outcome.summary if outcome else None, failed=failed)
+        telemetry.end_run_span(run.span, outcome.summary if outcome else None, failed=failed)
 
 
-async def step_by_step(run: Pass, services: WorkerServices) -> Outcome:
-    """Step through the nodes directly. The library's runner costs more than the rest of a pass."""
+async def step_by_step(run: Run, services: WorkerServices) -> RunOutcome:
+    """Step through the nodes directly. The library's runner costs more than the rest of a run."""
     ctx = GraphRunContext(state=run, deps=services)
     node: Any = LoadSession()
     while not isinstance(node, End):
         node = await node.run(ctx)
-    outcome: Outcome = node.data
+    outcome: RunOutcome = node.data
     return outcome
 
 
-async def load(run: Pass, services: WorkerServices, claim: Claim) -> Change | None:
-    """Fill `run.session` and start the pass's clock. Gives a change if the pass should end here."""
+async def load(run: Run, services: WorkerServices, claim: Claim) -> Change | None:
+    """Fill `run.session` and start the run's clock. Gives a change if the run should end here."""
     record = claim.record
     try:
         job = services.jobs.get(record.job)
@@ -406,8 +422,8 @@ async def load(run: Pass, services: WorkerServices, claim: Claim) -> Change | No
         session = run.session = SessionState(services, job, run.lease, claim)
     except (ValueError, KeyError, TypeError):
         return Change(Finish(Status.FAILED, Reason.CORRUPT))
-    if quarantine.convicted(record, session.policy.max_crashes):
-        return _convicted(session)
+    if quarantine.has_crashed_alone(record, session.policy.max_crashes):
+        return _failed_for_crashes(session)
     try:
         session.type_input()
     except Exception as error:
@@ -421,11 +437,11 @@ async def load(run: Pass, services: WorkerServices, claim: Claim) -> Change | No
     if not quarantine.suspected(record, session.policy.max_crashes):
         await services.quarantine.admit(run)
     elif not services.quarantine.has_room_for(record):
-        return Change(WaitInLine(Reason.CRASH, quarantine.LINE))
+        return Change(WaitInQueue(Reason.CRASH, quarantine.WAIT_QUEUE))
     else:
         isolation = await services.quarantine.isolate(run, record)
         try:
-            await session.journal.save(Update(isolation=isolation))
+            await session.checkpoints.save(Update(isolation=isolation))
         except Fenced as fenced:
             run.interrupt(fenced)
     attributes = {
@@ -433,17 +449,19 @@ async def load(run: Pass, services: WorkerServices, claim: Claim) -> Change | No
         "redraft.session_id": record.id,
         "redraft.attempt": session.progress.total + 1,
     }
-    run.span = telemetry.start_pass_span(run.job, record.traceparent, attributes)
+    run.span = telemetry.start_run_span(run.job, record.traceparent, attributes)
     run.start_clock()
     return None
 
 
-def _convicted(session: SessionState) -> Change:
+def _failed_for_crashes(session: SessionState) -> Change:
     record, progress = session.record, session.progress
     cause = f"Its worker died {record.crashes} times in a row while running it."
     if not record.status.final:
         return Change(Finish(Status.FAILED, Reason.MAX_CRASHES), error=cause)
-    unfinished = [s.name for s in session.job.flow.phase("post") if s.key not in session.journal]
+    unfinished = [
+        s.name for s in session.job.flow.phase("post") if s.key not in session.checkpoints
+    ]
     errors = dict.fromkeys(unfinished, cause) | progress.post_errors
     return Change(Wipe(record.status), progress=progress.replace(post_errors=errors))
 
@@ -467,17 +485,17 @@ async def _unknown_job(services: WorkerServices, record: Record) -> Change:
 
 
 async def save(
-    run: Pass, services: WorkerServices, change: Change, *, unfinished: bool = False
+    run: Run, services: WorkerServices, change: Change, *, unfinished: bool = False
 ) -> bool:
-    """Commit the pass. False if the lease was lost, in which case nothing was written."""
+    """Commit the run. False if the lease was lost, in which case nothing was written."""
     run.deadline, posts, updates = None, None, []
     services.quarantine.release(run)
     if run.loaded:
-        posts, updates = run.session.job.has_post_steps, [run.session.recipe_update()]
+        posts, updates = run.session.job.has_post_steps, [run.session.spec_update()]
         if run.session.messages and not change.to.status.final:
-            updates.append(Update(journal={MESSAGES_KEY: _shown(run.session)}))
-        if run.session.journal.unsaved and not (change.attempt or change.ends_attempt):
-            updates.append(Update(journal=run.session.journal.unsaved))
+            updates.append(Update(checkpoints={MESSAGES_KEY: _shown(run.session)}))
+        if run.session.checkpoints.unsaved and not (change.attempt or change.ends_attempt):
+            updates.append(Update(checkpoints=run.session.checkpoints.unsaved))
     leases = services.store.leases
     return await leases.commit(run.lease, change, *updates, posts=posts, unfinished=unfinished)
 
@@ -493,50 +511,53 @@ def _shown(session: SessionState) -> str:
     return encode(shown, "The conversation", 2**31)
 
 
-def named(setback: BaseException) -> BaseException:
-    """The setback as the rules take it. A value over a limit will be over it again, so it fails."""
+def named(interruption: BaseException) -> BaseException:
+    """The interruption as the rules take it. A value over a limit will be over it again, so it fails."""
     return (
-        NamedFailure(Reason.TOO_LARGE, str(setback)) if isinstance(setback, TooLarge) else setback
+        NamedFailure(Reason.TOO_LARGE, str(interruption))
+        if isinstance(interruption, TooLarge)
+        else interruption
     )
 
 
 async def stop_for_a_fault(
-    services: WorkerServices, session: SessionState, setback: BaseException, text: str
+    services: WorkerServices, session: SessionState, interruption: BaseException, text: str
 ) -> BaseException:
-    """Stop for a lasting fault of the account where waiting would not do, and give the setback.
+    """Stop for a lasting fault of the account where waiting would not do, and give the interruption.
 
     A run in its caller's own process has read its key once, and someone is waiting for it. A fleet
     waits for the cure, but pauses a batch before its rows reach `max_age`.
     """
-    if not (isinstance(setback, Outage) and setback.fault):
-        return setback
-    if not (setback.lasted or session.progress.waits >= _MOST_WAITS):
-        return setback
+    if not (isinstance(interruption, Outage) and interruption.fault):
+        return interruption
+    if not (interruption.lasted or session.progress.waits >= _MOST_WAITS):
+        return interruption
     batches, batch = services.store.of(BatchStore), session.record.batch
     queue = (await batches.status(batch)).queue if batch else session.record.queue
-    is_late = max(setback.lasted, session.progress.age) > session.policy.max_age / 2
+    is_late = max(interruption.lasted, session.progress.age) > session.policy.max_age / 2
     if not (str(queue).startswith(PRIVATE_QUEUE) or (batch and is_late)):
-        return setback
+        return interruption
     if not batch:
-        return NamedFailure(setback.fault, text)
-    await batches.pause(batch, setback.fault, text)
-    return setback
+        return NamedFailure(interruption.fault, text)
+    await batches.pause(batch, interruption.fault, text)
+    return interruption
 
 
-def describe(setback: BaseException, settings: Settings) -> str:
-    """A setback in words that are safe to store: of bounded length, and with no secret."""
+def describe(interruption: BaseException, settings: Settings) -> str:
+    """An interruption in words that are safe to store: of bounded length, and with no secret."""
     try:
-        text = str(setback)
+        text = str(interruption)
     except Exception:
         text = ""
-    if not isinstance(setback, Fail | RetryLater | Suspend):
-        text = f"{type(setback).__name__}: {text}" if text else type(setback).__name__
+    if not isinstance(interruption, Fail | RetryLater | Suspend):
+        text = f"{type(interruption).__name__}: {text}" if text else type(interruption).__name__
     return clip(settings.redact(text)) if text else ""
 
 
-def summary(run: Pass, change: Change, raised: str | None) -> str:
-    """A pass's end in one line, such as "attempt 2: score 0.40, retry in 4 s"."""
-    to, attempt = change.to, change.attempt.attempt if change.attempt else None
+def summary(run: Run, change: Change, raised: str | None) -> str:
+    """A run's end in one line, such as "attempt 2: score 0.40, retry in 4 s"."""
+    to = change.to
+    attempt = change.attempt.attempt if change.attempt else None
     if not run.loaded:
         subject = ""
     elif run.session.record.status.final:

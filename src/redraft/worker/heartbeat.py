@@ -18,13 +18,13 @@ from redraft.delivery.store import OutboxStore
 from redraft.jobs.functions import threads
 from redraft.jobs.job import described
 from redraft.schedules import api
-from redraft.storage.redis.leases import Pumped
+from redraft.storage.redis.leases import DueWork
 from redraft.storage.redis.store import Store
-from redraft.worker.runs import Passes
+from redraft.worker.runs import Runs
 
 log = logging.getLogger("redraft.worker")
 
-PUMP_SECONDS = 0.2
+DUE_SECONDS = 0.2
 STUCK_EXIT_CODE = 75
 _DESCRIBE_EVERY = 10
 _STANDARD_ERROR = 2
@@ -33,21 +33,21 @@ _STANDARD_ERROR = 2
 os.register_at_fork(before=faulthandler.cancel_dump_traceback_later)
 
 
-class Keeper:
-    """Pumps the due index, renews leases, sends the heartbeat and watches for stuck code."""
+class Heartbeat:
+    """Does what is due, renews leases, sends the heartbeat and watches for stuck code."""
 
     def __init__(
         self,
         store: Store,
-        passes: Passes,
+        runs: Runs,
         dispatcher: Dispatcher,
-        pass_loop: asyncio.AbstractEventLoop,
+        run_loop: asyncio.AbstractEventLoop,
         describe: Callable[[], WorkerInfo],
         *,
         guest: bool,
         may_exit: bool,
     ) -> None:
-        self._store, self._passes, self._pass_loop = store, passes, pass_loop
+        self._store, self._runs, self._run_loop = store, runs, run_loop
         self._dispatcher, self._describe, self._guest = dispatcher, describe, guest
         self._settings, self._may_exit = store.settings, may_exit
         self._beats = 0
@@ -58,12 +58,9 @@ class Keeper:
     async def start(self) -> None:
         """Announce the worker, and start every duty."""
         await self._heartbeat()
-        duties = [
-            self._pump,
-            self._renew,
-            self._heartbeat,
-            *[self._watch_for_stuck_code] * self._may_exit,
-        ]
+        duties = [self._run_due, self._renew, self._heartbeat]
+        if self._may_exit:
+            duties.append(self._watch_for_stuck_code)
         self._duties = [asyncio.create_task(_repeat(duty)) for duty in duties]
 
     async def stop(self) -> None:
@@ -72,27 +69,25 @@ class Keeper:
             duty.cancel()
         if self._may_exit:
             faulthandler.cancel_dump_traceback_later()
-        await self._store.fleet.announce(self._passes.id, None)
+        await self._store.fleet.announce(self._runs.id, None)
         await self._store.close()
 
-    async def _pump(self) -> float:
-        pumped = await run_due(self._store, self._passes.id)
-        self._fence(pumped.fenced)
-        for subject, problem in pumped.errors.items():
+    async def _run_due(self) -> float:
+        work = await run_due(self._store, self._runs.id)
+        self._fence(work.fenced)
+        for subject, problem in work.errors.items():
             log.error(
                 "The %s is due but cannot move on, and will be tried again: %s", subject, problem
             )
-        for name in pumped.schedules:
+        for name in work.schedules:
             try:
                 await api.fire(self._store, name)
             except (Unavailable, ValueError) as error:
                 log.error("Schedule %s cannot start, and will be tried again: %s", name, error)
-        return (
-            PUMP_SECONDS if pumped.next_due is None else min(PUMP_SECONDS, pumped.next_due + 0.002)
-        )
+        return DUE_SECONDS if work.next_due is None else min(DUE_SECONDS, work.next_due + 0.002)
 
     async def _renew(self) -> float:
-        running = list(self._passes.running.values())
+        running = list(self._runs.running.values())
         claimed = {run.lease.token for run in running if run.claimed}
         lost = await self._store.leases.renew([run.lease for run in running])
         self._fence(list(claimed.intersection(lost)))
@@ -104,9 +99,9 @@ class Keeper:
     async def _heartbeat(self) -> float:
         jobs = None
         if self._beats % _DESCRIBE_EVERY == 0:  # again now and then, in case Redis lost them
-            jobs = described(self._passes.services.jobs, self._settings)
+            jobs = described(self._runs.services.jobs, self._settings)
         self._beats += 1
-        await self._store.fleet.announce(self._passes.id, self._describe(), jobs, guest=self._guest)
+        await self._store.fleet.announce(self._runs.id, self._describe(), jobs, guest=self._guest)
         return self._settings.lease_seconds / 4
 
     async def _watch_for_stuck_code(self) -> float:
@@ -117,8 +112,9 @@ class Keeper:
         faulthandler.dump_traceback_later(
             max(patience, self._settings.lease_seconds) + 1, file=_STANDARD_ERROR, exit=True
         )
-        for run in list(self._passes.running.values()):
-            if (deadline := run.deadline) and now > deadline + patience:
+        for run in list(self._runs.running.values()):
+            deadline = run.deadline
+            if deadline and now > deadline + patience:
                 log.critical(
                     "Session %s ignores its timeout. Exiting, to be restarted.", run.lease.id
                 )
@@ -134,7 +130,7 @@ class Keeper:
 
     def _fence(self, tokens: list[str]) -> None:
         if tokens:
-            self._pass_loop.call_soon_threadsafe(self._passes.fence, tokens)
+            self._run_loop.call_soon_threadsafe(self._runs.fence, tokens)
 
 
 async def _repeat(duty: Callable[[], Awaitable[float]]) -> None:
@@ -148,10 +144,10 @@ async def _repeat(duty: Callable[[], Awaitable[float]]) -> None:
         await asyncio.sleep(rest)
 
 
-async def run_due(store: Store, worker: str) -> Pumped:
+async def run_due(store: Store, worker: str) -> DueWork:
     """Do whatever has come due, and feed the batches that have room."""
-    pumped = await store.leases.pump(worker)
-    for id, fields in pumped.batches.items():
-        if error := await feed(store, id, fields, pumped.now):
-            pumped.errors[f"batch {id}"] = error
-    return pumped
+    work = await store.leases.run_due(worker)
+    for id, fields in work.batches.items():
+        if error := await feed(store, id, fields, work.now):
+            work.errors[f"batch {id}"] = error
+    return work

@@ -9,8 +9,8 @@ from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
 from typing import Any
 
-from redraft.storage.redis.queues import MOST_PER_TAKE, pass_of
-from redraft.worker.runs import Passes
+from redraft.storage.redis.queues import MOST_PER_TAKE, run_of
+from redraft.worker.runs import Runs
 
 log = logging.getLogger("redraft.worker")
 _POLL_SECONDS = 0.05
@@ -27,14 +27,14 @@ class Intake:
     """
 
     def __init__(
-        self, passes: Passes, concurrency: int, limits: Callable[[], Limits], *, blocks: bool
+        self, runs: Runs, concurrency: int, limits: Callable[[], Limits], *, blocks: bool
     ) -> None:
         self.stopping = False
         self.changed = asyncio.Event()
         """Set it to have the loop look for room at once."""
-        self._passes, self._concurrency, self._limits = passes, concurrency, limits
+        self._runs, self._concurrency, self._limits = runs, concurrency, limits
         self._blocks = blocks
-        self._queues = passes.services.store.queues
+        self._queues = runs.services.store.queues
         self._tasks: set[asyncio.Task[Any]] = set()
         self._running = Counter[str]()
         self._is_taking = False
@@ -76,7 +76,7 @@ class Intake:
 
     async def _take(self, deliver: Callable[[str], None] | None) -> bool:
         """Says whether to look again at once."""
-        if not self._passes.services.quarantine.open.is_set():
+        if not self._runs.services.quarantine.open.is_set():
             return False
         limits = self._limits()
         groups = {queue: ([queue], most) for queue, most in limits.items() if most}
@@ -94,5 +94,5 @@ class Intake:
                 if deliver:
                     deliver(message)
                 else:
-                    self.start(self._passes.run(*pass_of(message)), group)
+                    self.start(self._runs.run(*run_of(message)), group)
         return again

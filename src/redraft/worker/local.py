@@ -81,7 +81,8 @@ class LocalRunner:
         self, job: Job[Any, Any], input: Any, timeout: float | None, options: SubmitOptions
     ) -> Result:
         """Run one session until it is final or paused."""
-        deadline, named = _deadline(timeout), options.get("key") or options.get("session_id")
+        deadline = _deadline(timeout)
+        named = options.get("key") or options.get("session_id")
         ids = options.get("key"), options.get("session_id"), options.get("tenant")
         id = id_of(self._connection.settings, job, *ids)
         queue, home = PRIVATE_QUEUE + digest(id, 8), options.get("queue") or job.queue
@@ -190,7 +191,7 @@ class LocalRunner:
                 shown=progress,
                 deadline=deadline,
                 patience=patience,
-                each_turn=self._worker.restart_if_dead,
+                each_turn=self._worker.restart_dead,
             )
             if status is None:
                 raise TimeoutError(
@@ -212,9 +213,9 @@ class LocalRunner:
         return lock
 
     async def _name(self, job: Job[Any, Any], rows: Any) -> str:
-        recipe = job.recipe(self._connection.settings)
-        sources = await asyncio.to_thread(sources_of, rows, recipe)
-        return await usual_name(self._connection, job.name, recipe, sources)
+        spec = job.spec(self._connection.settings)
+        sources = await asyncio.to_thread(sources_of, rows, spec)
+        return await usual_name(self._connection, job.name, spec, sources)
 
     async def _settled(self, session: AsyncSession[Any], deadline: float) -> Result:
         told = set[str]()

@@ -46,7 +46,7 @@ class InProcessWorker:
 
     @asynccontextmanager
     async def serving(self, queue: str, concurrency: int | None = None) -> AsyncIterator[None]:
-        """Serve a queue for the length of a block, with at most so many of its passes at once."""
+        """Serve a queue for the length of a block, with at most so many of its runs at once."""
         call, turns = object(), _in_turn(os.getpid())
         try:
             await asyncio.wrap_future(turns.submit(self._join, call, queue, concurrency))
@@ -54,7 +54,7 @@ class InProcessWorker:
         finally:
             await asyncio.shield(asyncio.wrap_future(turns.submit(self._leave, call)))
 
-    def restart_if_dead(self) -> None:
+    def restart_dead(self) -> None:
         """Does nothing: this worker dies only with its caller."""
 
     def _join(self, call: object, queue: str, concurrency: int | None) -> None:
@@ -98,7 +98,7 @@ class ChildWorker:
 
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
-        self.restart_if_dead = supervisor.tend
+        self.restart_dead = supervisor.restart_dead
 
     @asynccontextmanager
     async def serving(self, queue: str, concurrency: int | None = None) -> AsyncIterator[None]:

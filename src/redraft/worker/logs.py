@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from redraft.core.settings import Settings
-    from redraft.worker.run import Pass
+    from redraft.worker.run import Run
 
-current_pass: ContextVar[Pass | None] = ContextVar("current_pass", default=None)
+current_run: ContextVar[Run | None] = ContextVar("current_pass", default=None)
 """Also set for a job's own log calls, in its threads too."""
 
 
@@ -22,7 +22,7 @@ class _Formatter(logging.Formatter):
         self._settings, self._inner = settings, inner
 
     def format(self, record: logging.LogRecord) -> str:
-        run, redact = current_pass.get(), self._settings.redact
+        run, redact = current_run.get(), self._settings.redact
         if self._settings.log_format == "text":
             record.session = f"[{run.job} {run.lease.id}] " if run else ""
             if self._inner is None:
@@ -42,7 +42,7 @@ class _Formatter(logging.Formatter):
 
 
 def configure(settings: Settings, level: str) -> None:
-    """Set up logging for `redraft worker`. At "info" each pass gets a line."""
+    """Set up logging for `redraft worker`. At "info" each run gets a line."""
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(settings))
     logging.basicConfig(level=level.upper(), handlers=[handler], force=True)

@@ -1,7 +1,7 @@
-"""A Celery pool that runs every pass of a process on one event loop.
+"""A Celery pool that has every run of a process on one event loop.
 
 Celery's tracer is synchronous. Each task's tracer runs in a greenlet, which steps aside while the
-event loop awaits the pass, so a waiting pass costs no thread.
+event loop awaits the run, so a waiting run costs no thread.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from celery.concurrency.base import BasePool
 from greenlet import getcurrent, greenlet
 
 from redraft.jobs.functions import running_loop
-from redraft.worker.celery_internals import PASS_TASK, ConsumerLink
+from redraft.worker.celery_internals import RUN_TASK, ConsumerLink
 
 if TYPE_CHECKING:
     from redraft.worker.engine import Engine
@@ -69,20 +69,20 @@ class AsyncioPool(BasePool):  # type: ignore[misc]
         def traced() -> None:
             callback(target(*args, **kwargs))
 
-        if args[0] == PASS_TASK and running_loop():
-            self._start(self._trace_pass(traced))
+        if args[0] == RUN_TASK and running_loop():
+            self._start(self._trace_run(traced))
         else:  # a task of the user's own, which may block
-            work = self._trace_pass(traced) if args[0] == PASS_TASK else asyncio.to_thread(traced)
+            work = self._trace_run(traced) if args[0] == RUN_TASK else asyncio.to_thread(traced)
             self.engine.main.loop.call_soon_threadsafe(self._start, work)
 
     def terminate_job(self, pid: int, signal: int | None = None) -> None:
-        """Does nothing: a revoke cancels the session, and that stops its pass."""
+        """Does nothing: a revoke cancels the session, and that stops its run."""
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
         self.engine.intake.start(work).add_done_callback(lambda task: self._flush_events_soon())
         self._flush_events_soon()
 
-    async def _trace_pass(self, traced: Callable[[], None]) -> None:
+    async def _trace_run(self, traced: Callable[[], None]) -> None:
         tracer = _Tracer(traced)
         awaited = tracer.switch()
         while not tracer.dead:

@@ -11,12 +11,12 @@ import asyncio
 from redraft.core.change import Isolation
 from redraft.core.record import Record
 
-LINE = "suspects"
+WAIT_QUEUE = "suspects"
 """The line in which a suspect waits for a process that has room for it."""
 _MOST_SUSPECTS = 32
 
 
-def convicted(record: Record, max_crashes: int) -> bool:
+def has_crashed_alone(record: Record, max_crashes: int) -> bool:
     """Whether it has used up its crashes, the last of them with the process to itself."""
     return record.crashed_in == "solo" and record.crashes >= max_crashes
 
@@ -27,7 +27,7 @@ def suspected(record: Record, max_crashes: int) -> bool:
 
 
 class Quarantine:
-    """Knows which passes are running job code in this process."""
+    """Knows which runs are in job code in this process."""
 
     def __init__(self) -> None:
         self.open = asyncio.Event()
@@ -46,7 +46,7 @@ class Quarantine:
         return len(self._suspects) < room
 
     async def admit(self, run: object) -> None:
-        """Wait until a pass that is no suspect may run."""
+        """Wait until a run that is no suspect may run."""
         while not self.open.is_set():
             await self.open.wait()
         self._running.add(run)
@@ -68,7 +68,7 @@ class Quarantine:
         return "solo"
 
     def release(self, run: object) -> None:
-        """Note that a pass runs no more job code."""
+        """Note that a run runs no more job code."""
         self._running.discard(run)
         if not self._running:
             self._empty.set()

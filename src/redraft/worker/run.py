@@ -1,4 +1,4 @@
-"""What a pass carries from node to node, and what it needs from its worker."""
+"""What a run carries from node to node, and what it needs from its worker."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from redraft.core.interruptions import Expired, Fenced, Suspend
 from redraft.core.status import Reason
-from redraft.engine.parallel import as_setback
+from redraft.engine.parallel import as_interruption
 from redraft.engine.services import Services
 from redraft.telemetry import within
 from redraft.worker.quarantine import Quarantine
@@ -32,7 +32,7 @@ async def _run_agent(*arguments: Any) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerServices(Services):
-    """The graph's dependencies: the services that a job uses, and those that only a pass needs."""
+    """The graph's dependencies: the services that a job uses, and those that only a run needs."""
 
     jobs: Mapping[str, Job[Any, Any]]
     on_error: Callable[[BaseException], None]
@@ -42,14 +42,14 @@ class WorkerServices(Services):
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
-    """What Celery and Flower learn of a pass. It holds nothing that a user wrote."""
+class RunOutcome:
+    """What Celery and Flower learn of a run. It holds nothing that a user wrote."""
 
     summary: str
     raised: bool = False
 
 
-class Pass:
+class Run:
     """One run of the graph on one session, under one lease. It is the graph's state, never stored."""
 
     session: SessionState
@@ -69,7 +69,7 @@ class Pass:
 
     @property
     def elapsed(self) -> float:
-        """Seconds since the pass's clock started."""
+        """Seconds since the run's clock started."""
         return time.monotonic() - self.started
 
     @property
@@ -80,7 +80,7 @@ class Pass:
     def start_clock(self) -> None:
         """Start the policy's timeout, which ends sooner if the session reaches `max_age` first."""
         self.started, run = time.monotonic(), weakref.proxy(self)
-        # Weakly, or the two would be a cycle, and every pass would stay until a full collection.
+        # Weakly, or the two would be a cycle, and every run would stay until a full collection.
         self.session.restart_timeout = lambda: run.restart_timeout()
         self.restart_timeout()
 
@@ -103,7 +103,7 @@ class Pass:
             self._timeout.reschedule(-1)
 
     async def run_job_code(self, code: Coroutine[Any, Any, T]) -> T | BaseException:
-        """Run a job's code within the pass's time. Gives its value, or the setback that ended it."""
+        """Run a job's code within the run's time. Gives its value, or the interruption that ended it."""
         if self._interruption:
             code.close()
             return self._interruption
@@ -116,12 +116,12 @@ class Pass:
                     with within(self.span):
                         return await code
                 except (Exception, Suspend, BaseExceptionGroup) as error:
-                    setback = as_setback(error)
+                    interruption = as_interruption(error)
                     if timeout.expired():
                         raise TimeoutError from None
                 # Parallel calls that are still in flight have been paid for. Let them land.
-                await self.session.journal.idle()
-                return setback
+                await self.session.checkpoints.idle()
+                return interruption
         except TimeoutError:
             self._timeout = None
             return self._interruption or await self._timed_out()
@@ -133,9 +133,9 @@ class Pass:
         if self._outlives_max_age:
             return Expired(Reason.MAX_AGE)
         try:
-            setback = await self.session.calls.timed_out()
+            interruption = await self.session.calls.timed_out()
         except Fenced as fenced:
             return fenced
-        return setback or TimeoutError(
-            f"The pass ran past the timeout of {self.session.policy.time_limit:g} s."
+        return interruption or TimeoutError(
+            f"The attempt ran past the timeout of {self.session.policy.time_limit:g} s."
         )

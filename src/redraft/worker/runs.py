@@ -1,4 +1,4 @@
-"""The passes that one process is running, and the leases that they hold."""
+"""The runs that are under way in one process, and the leases that they hold."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from collections.abc import Iterable
 from redraft.core.ids import random_id
 from redraft.core.interruptions import Fail, Fenced, GiveWay
 from redraft.storage.redis.leases import Lease
-from redraft.worker.graph import run_pass
-from redraft.worker.logs import current_pass
-from redraft.worker.run import Outcome, Pass, WorkerServices
+from redraft.worker.graph import run_session
+from redraft.worker.logs import current_run
+from redraft.worker.run import Run, RunOutcome, WorkerServices
 
 log = logging.getLogger("redraft.pass")
 
@@ -24,44 +24,44 @@ def log_error(error: BaseException) -> None:
     return log.warning("The job raised %s.", type(error).__name__, exc_info=error)
 
 
-class Passes:
-    """Starts each pass of this process, and can stop any of them."""
+class Runs:
+    """Starts each run of this process, and can stop any of them."""
 
     def __init__(self, services: WorkerServices) -> None:
         self.services = services
         self.id = random_id(6)
-        self.running: dict[str, Pass] = {}
-        """By token. The keeper's thread reads it too."""
+        self.running: dict[str, Run] = {}
+        """By token. The heartbeat thread's thread reads it too."""
         self._numbers = itertools.count(1)
         self._handing_back = False
 
-    async def run(self, job: str, session_id: str, seq: int) -> Outcome:
-        """Run the pass that a message asks for."""
+    async def run(self, job: str, session_id: str, seq: int) -> RunOutcome:
+        """Carry out the run that a message asks for."""
         # Listed before the claim is sent, so the lease is renewed even if a job blocks the loop
         # before the reply is read.
-        run = Pass(job, Lease(session_id, f"{self.id}:{next(self._numbers)}"), seq)
+        run = Run(job, Lease(session_id, f"{self.id}:{next(self._numbers)}"), seq)
         self.running[run.lease.token] = run
-        current_pass.set(run)
+        current_run.set(run)
         if self._handing_back:
             run.interrupt(GiveWay())
         try:
-            outcome = await run_pass(run, self.services)
+            outcome = await run_session(run, self.services)
         except Exception as error:
-            log.exception("The pass broke down. Its lease will run out, and it will run again.")
-            outcome = Outcome(f"internal error: {type(error).__name__}", raised=True)
+            log.exception("The run broke down. Its lease will run out, and it will run again.")
+            outcome = RunOutcome(f"internal error: {type(error).__name__}", raised=True)
         finally:
             del self.running[run.lease.token]
         log.info("%s", outcome.summary)
         return outcome
 
     def fence(self, tokens: Iterable[str]) -> None:
-        """Stop the passes whose leases have been taken away."""
+        """Stop the runs whose leases have been taken away."""
         for token in tokens:
             if run := self.running.get(token):
                 run.interrupt(Fenced())
 
     async def hand_back(self) -> None:
-        """Every pass gives its session back to the queue, with no crash or error counted."""
+        """Every run gives its session back to the queue, with no crash or error counted."""
         self._handing_back = True
         for run in self.running.values():
             run.interrupt(GiveWay())

@@ -130,7 +130,7 @@ class Supervisor:
         self._arguments, self._env, self._drain, self._standby = arguments, env, drain, standby
         self._children = [_Child() for _ in range(count)]
 
-    def tend(self) -> None:
+    def restart_dead(self) -> None:
         """Start whatever is not running. Call it a few times a second."""
         now = time.monotonic()
         for child in self._children:
@@ -148,7 +148,7 @@ class Supervisor:
                 child.process, child.started = self._start(), now
 
     def stop(self) -> None:
-        """Drain. A second Ctrl-C hands the running passes back at once."""
+        """Drain. A second Ctrl-C hands its runs back at once."""
         processes = [child.process for child in self._children if child.process]
         for process in processes:
             process.send_signal(signal.SIGTERM)
@@ -164,7 +164,7 @@ class Supervisor:
                 _close(process)
 
     def hurry(self) -> None:
-        """Have the processes hand their passes back at once."""
+        """Have the processes hand their runs back at once."""
         for child in self._children:
             if child.process:
                 child.process.send_signal(signal.SIGQUIT)

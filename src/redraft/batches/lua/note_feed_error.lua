@@ -1,4 +1,4 @@
--- Notes that a batch could not be fed, among the pump's errors.
+-- Notes that a batch could not be fed, among the due index's errors.
 -- Arguments: id, message
 -- Replies: 1 if the error is news
 local due_errors = require 'lib/due_errors'

@@ -166,7 +166,8 @@ def _announces(sentence: str, task: Task, *, agreed: bool, below: str) -> bool:
         return bool(wording.find("draft", sentence) or wording.opens("greeting", below))
     if agreed and not task.is_question:
         return True
-    names_work, restates = bool(wording.find("work", sentence)), task.is_restated_by(sentence)
+    names_work = bool(wording.find("work", sentence))
+    restates = task.is_restated_by(sentence)
     if restates and (names_work or agreed):
         return True
     if wording.find("ours", sentence):

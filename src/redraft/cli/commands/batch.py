@@ -74,20 +74,23 @@ def submit(file: str, job: str, as_json: bool) -> int:
     if terms.get("sample"):
         output.wait_for_batch(loading.load_settings(), made.name)
         return report_sample(made, None, "submit it again.", as_json=as_json)
-    say_json(made.status()) if as_json else say(made.name)
+    if as_json:
+        say_json(made.status())
+    else:
+        say(made.name)
     return 0
 
 
 @batch.command()
-@options.as_json
-@options.redis
+@options.json_and_redis
 def ls(as_json: bool) -> None:
     """List the most recent batches."""
     from redraft.reports.formatting import cost_of, words
 
     found = loading.connect().batches()
     if as_json:
-        return say_json(found)
+        say_json(found)
+        return
     rows = [
         [
             b.id,
@@ -101,11 +104,10 @@ def ls(as_json: bool) -> None:
         ]
         for b in found
     ]
-    return (
+    if rows:
         table(["ID", "NAME", "JOB", "STATE", "DONE", "PASSED", "COST", "STARTED"], rows)
-        if rows
-        else say("No batches.")
-    )
+    else:
+        say("No batches.")
 
 
 @batch.command()
@@ -183,9 +185,10 @@ def reprocess(name: str, as_json: bool, **which: Any) -> None:
     """Give finished rows another round. An earlier, better draft stays the best."""
     overrides, terms = options.policy_overrides(), options.collected("terms")
     rows = loading.connect().batch(name).reprocess(policy=overrides, **which, **terms)
-    say_json({"reopened": rows}) if as_json else say(
-        f"{rows:,} rows will run again on the workers."
-    )
+    if as_json:
+        say_json({"reopened": rows})
+    else:
+        say(f"{rows:,} rows will run again on the workers.")
 
 
 @batch.command()
@@ -241,7 +244,10 @@ def report(
         with replacing(html) as file:
             file.write(report_page(made).encode())
         say(f"Wrote {html}.", err=True)
-    say_json(made) if as_json else say_report(made)
+    if as_json:
+        say_json(made)
+    else:
+        say_report(made)
 
 
 @batch.command()
@@ -252,7 +258,8 @@ def audit(name: str, sample: int, as_json: bool) -> None:
     """Send a random sample of scored rows to the inbox, to measure what "passed" is worth."""
     rows, given = loading.connect().batch(name).audit(sample), shlex.quote(name)
     if as_json:
-        return say_json({"drawn": rows})
+        say_json({"drawn": rows})
+        return None
     if not rows:
         return say(
             "No row is left that has a score, kept its gates, and has not been seen by a person."
@@ -279,7 +286,8 @@ def _say_status(status: BatchStatus, as_json: bool) -> None:
     from redraft.reports.troubles import of_batch
 
     if as_json:
-        return say_json(status)
+        say_json(status)
+        return None
     say(f"{'batch':<21}{status.name}")
     state = status.state if status.state == "paused" else words(status.standing)
     say(f"{'state':<21}{state}" + (f" ({status.reason})" if status.reason else ""))

@@ -58,7 +58,7 @@ async def _examine(settings: Settings, *, call: bool) -> list[Finding]:
         findings += _redis(await client.server_info(), settings)
         findings += _fleet(await client.overview())
     except RedraftError as error:
-        advice = " Check REDRAFT_REDIS_URL." * bool(settings.redis_url and not findings)
+        advice = " Check REDRAFT_REDIS_URL." if settings.redis_url and not findings else ""
         findings.append(Finding("fail", "redis", f"{error}{advice}"))
     finally:
         await client.close()
@@ -178,7 +178,7 @@ async def _model(settings: Settings, name: str | None, *, call: bool) -> Finding
             if known and known.cause in ("rate_limit", "quota")
             else " Check REDRAFT_MODEL, REDRAFT_BASE_URL and the key."
         )
-        return Finding("fail", "model", f"{known.setback if known else error}{advice}")
+        return Finding("fail", "model", f"{known.interruption if known else error}{advice}")
     finally:
         await gateway.close()
     priced = await Prices(settings).bound(name, 1) is not None
@@ -195,7 +195,8 @@ async def _answer(models: Models, settings: Settings, name: str) -> Finding:
     limit = settings.max_output_tokens
     request = Request(name, [Message("user", "Say OK.")], min(limit, _SHORT_REPLY), _MODEL_SECONDS)
     outcome = outcome_of(reply := await models.complete(request), request)
-    if (thinks := thinking_used_it_up(reply, outcome)) and limit > request.max_tokens:
+    thinks = thinking_used_it_up(reply, outcome)
+    if thinks and limit > request.max_tokens:
         request = replace(request, max_tokens=limit, timeout=4 * _MODEL_SECONDS)
         outcome = outcome_of(reply := await models.complete(request), request)
     if thinking_used_it_up(reply, outcome):

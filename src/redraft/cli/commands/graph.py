@@ -12,10 +12,10 @@ from redraft.cli.output.terminal import say
 @click.argument("job", required=False)
 @options.app
 def graph(job: str | None) -> None:
-    """Print Mermaid of the pass, or of JOB's flow."""
-    from redraft.worker.diagram import flow_diagram, pass_diagram
+    """Print Mermaid of a worker's graph, or of JOB's flow."""
+    from redraft.worker.diagram import flow_diagram, graph_diagram
 
-    say(flow_diagram(loading.job_named(loading.load_app(), job)) if job else pass_diagram())
+    say(flow_diagram(loading.job_named(loading.load_app(), job)) if job else graph_diagram())
 
 
 COMMANDS = [graph]

@@ -67,13 +67,19 @@ def inbox(out: Path | None, apply: Path | None, by: str | None, as_json: bool, *
         )
     if apply:
         applied = client.apply_inbox(apply, by=by, **options.collected("file"))
-        say_json(applied) if as_json else say_applied(applied)
+        if as_json:
+            say_json(applied)
+        else:
+            say_applied(applied)
         return int(bool(applied.changed or applied.refused))
     if which["batch"]:
         client.batch(which["batch"]).status()  # a misspelt name must not read as an empty inbox
     if out:
         rows = client.export_inbox(out, job=which["job"], batch=which["batch"])
-        say_json({"rows": rows}) if as_json else say(f"Wrote {counted(rows, 'row')} to {out}.")
+        if as_json:
+            say_json({"rows": rows})
+        else:
+            say(f"Wrote {counted(rows, 'row')} to {out}.")
         say(
             "Write approve, retry or reject under 'decision', and change a draft where it stands. "
             f"Then run: redraft inbox --apply {shlex.quote(str(out))}"
@@ -91,9 +97,11 @@ def _list(client: Client, as_json: bool, which: dict[str, Any]) -> None:
 
     page = client.inbox(**which)
     if as_json:
-        return say_json(page)
+        say_json(page)
+        return
     if not page.items:
-        return say("Nothing waits for a person.")
+        say("Nothing waits for a person.")
+        return
     has_reasons = any(not each.question and why_it_waits(each) for each in page.items)
     rows = (
         [
@@ -117,7 +125,7 @@ def _list(client: Client, as_json: bool, which: dict[str, Any]) -> None:
             "SCORE",
             "WAITS FOR",
             "DRAFT OR QUESTION",
-            *["WHY"] * has_reasons,
+            *(["WHY"] if has_reasons else []),
         ],
         rows,
     )
@@ -126,7 +134,8 @@ def _list(client: Client, as_json: bool, which: dict[str, Any]) -> None:
         "Next: redraft show SESSION, then approve | retry | reject | answer with --seen REVISION",
         err=True,
     )
-    return say(f"There are more: --cursor {page.cursor}", err=True) if page.cursor else None
+    if page.cursor:
+        say(f"There are more: --cursor {page.cursor}", err=True)
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
@@ -198,15 +207,17 @@ def reject(id: str, as_json: bool, **decision: Any) -> None:
 @click.command()
 @click.argument("id")
 @_seen
-@options.as_json
-@options.redis
+@options.json_and_redis
 def undo(id: str, seen: str | None, as_json: bool) -> None:
     """Take back the last decision on a session."""
     _say(loading.connect().undo(id, seen=seen), as_json)
 
 
 def _say(result: Result, as_json: bool) -> None:
-    say_json(result) if as_json else say(f"{result.session_id}: {standing(result)}")
+    if as_json:
+        say_json(result)
+    else:
+        say(f"{result.session_id}: {standing(result)}")
 
 
 def say_applied(applied: Applied) -> None:

@@ -76,12 +76,10 @@ def run(
 
     app, (job, given) = loading.load_app(), files.job_given(job)
     overrides = given.policy
-    recipe, settings = loading.job_named(app, job), app.settings
-    rows = files.rows_of(file, job, recipe, given)
+    spec, settings = loading.job_named(app, job), app.settings
+    rows = files.rows_of(file, job, spec, given)
     check_target(out, rows.path)
-    if job == "generate" and not (
-        settings.model or overrides.get("models") or recipe.policy.models
-    ):
+    if job == "generate" and not (settings.model or overrides.get("models") or spec.policy.models):
         raise InvalidInput(NO_MODEL)
     files.check_models(settings, overrides)
     next(iter(rows))  # a file that cannot be read must stop us before --no-resume deletes anything
@@ -106,7 +104,7 @@ def run(
     # A person can free some space while the worker holds its paid replies. A cron job cannot.
     patience = math.inf if settings.redis_url or sys.stderr.isatty() else _PATIENCE_SECONDS
     running = runner.run_batch(
-        recipe,
+        spec,
         rows,
         f"unused-{random_id(8)}" if no_resume and terms.get("dry_run") else batch.name,
         concurrency=concurrency,
@@ -132,7 +130,7 @@ def run(
     _say_exhausted(batch)
     output.say_summary(status, before)
     say(f"{'results':<21}{out}")
-    if recipe.policy.merged(overrides).learns and (ladder := batch.report().ladder):
+    if spec.policy.merged(overrides).learns and (ladder := batch.report().ladder):
         say()
         output.say_ladder(ladder)
     if status.counts[Status.EXHAUSTED] and not status.counts[Status.PASSED]:
@@ -172,10 +170,8 @@ def _say_exhausted(batch: Batch) -> None:
         return
     exhausted = (each for each in batch.results() if each.status is Status.EXHAUSTED)
     for result in islice(exhausted, min(count, _SHOWN_FAILURES)):
-        row, why = (
-            one_line(result.key or result.session_id, 60),
-            one_line(why_not_passed(result) or result.reason, 200),
-        )
+        row = one_line(result.key or result.session_id, 60)
+        why = one_line(why_not_passed(result) or result.reason, 200)
         say(f"exhausted: {row}: {why}", err=True)
     if count > _SHOWN_FAILURES:
         say(f"...and {count - _SHOWN_FAILURES:,} more. The export says why of each.", err=True)

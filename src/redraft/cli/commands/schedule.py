@@ -57,7 +57,7 @@ def add(**given: Any) -> None:
 
     fields = {name: value for name, value in given.items() if value is not None}
     fields |= files.reading() | options.collected("terms")
-    fields["images"] = options.collected("pictures").get("image", ())
+    fields["images"] = options.collected("images").get("image", ())
     made = parse_schedule(fields | {"checks": files.checks(), "policy": options.policy_overrides()})
     if made.job_file:
         read_job_file(made.job_file)  # a mistake in it should show now, and not at night
@@ -81,13 +81,13 @@ def load(file: Path | None) -> None:
 
 
 @schedule.command()
-@options.as_json
-@options.redis
+@options.json_and_redis
 def ls(as_json: bool) -> None:
     """List the schedules, with each one's next tick and last run."""
     found = loading.connect().schedules.list()
     if as_json:
-        return say_json(found)
+        say_json(found)
+        return
     rows = [
         [
             s.name,
@@ -98,9 +98,10 @@ def ls(as_json: bool) -> None:
         ]
         for s in found
     ]
-    return (
-        table(["NAME", "CRON", "NEXT", "RUNS", "LAST RUN"], rows) if rows else say("No schedules.")
-    )
+    if rows:
+        table(["NAME", "CRON", "NEXT", "RUNS", "LAST RUN"], rows)
+    else:
+        say("No schedules.")
 
 
 @schedule.command()

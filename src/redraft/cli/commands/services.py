@@ -74,7 +74,7 @@ def standby_worker() -> Standby | None:
     type=options.LEVELS,
     default="warning",
     show_default=True,
-    help="At info, a line for each pass.",
+    help="At info, a line for each attempt.",
 )
 @options.models
 @options.redis
@@ -101,10 +101,10 @@ def worker(processes: int, queues: tuple[str, ...], log_level: str) -> None:
     workers = supervisor(processes, names, log_level, app.settings.drain_seconds)
     try:
         while True:
-            workers.tend()
+            workers.restart_dead()
             time.sleep(0.2)
     except KeyboardInterrupt:
-        logs.announce("Draining. Press Ctrl-C again to hand the running passes back at once.")
+        logs.announce("Draining. Press Ctrl-C again to hand the running attempts back at once.")
     finally:
         workers.stop()
 

@@ -37,8 +37,7 @@ _STATUSES = click.Choice([status.value for status in Status])
 @click.option("--timeout", type=values.Duration(), help="For --wait.")
 @options.policy
 @options.fleet_model
-@options.as_json
-@options.redis
+@options.json_and_redis
 def submit(
     job: str, input: Any, wait: bool, timeout: float | None, as_json: bool, **how: Any
 ) -> int:
@@ -53,7 +52,10 @@ def submit(
     if wait:
         say_result(result := session.wait(timeout), as_json)
         return int(result.status not in (Status.PASSED, Status.EXHAUSTED))
-    say_json(result) if as_json else say(session.id)
+    if as_json:
+        say_json(result)
+    else:
+        say(session.id)
     return 0
 
 
@@ -61,8 +63,7 @@ def submit(
 @click.argument("id")
 @click.option("--follow", is_flag=True, help="First print its events until it is final or paused.")
 @click.option("--messages", is_flag=True, help="Print the conversation of an open session instead.")
-@options.as_json
-@options.redis
+@options.json_and_redis
 def show(id: str, follow: bool, messages: bool, as_json: bool) -> None:
     """Show where a session stands, and its best draft. ID may also be a key."""
     client = loading.connect()
@@ -73,14 +74,17 @@ def show(id: str, follow: bool, messages: bool, as_json: bool) -> None:
     for event in session.events() if follow else ():
         facts = event.model_dump(mode="json", exclude={"id", "at", "type"}, exclude_none=True)
         details = " ".join(f"{name}={one_line(value)}" for name, value in facts.items())
-        say_json(event) if as_json else say(
-            f"{event.at.astimezone():%H:%M:%S} {event.type} {details}"
-        )
+        if as_json:
+            say_json(event)
+        else:
+            say(f"{event.at.astimezone():%H:%M:%S} {event.type} {details}")
     result = session.get()
     if not messages:
-        return say_result(result, as_json)
+        say_result(result, as_json)
+        return None
     if as_json:
-        return say_json(session.messages())
+        say_json(session.messages())
+        return None
     return say(
         "\n\n".join(f"{each.role}: {each.content}" for each in session.messages()) or _NO_MESSAGES
     )
@@ -92,38 +96,41 @@ def show(id: str, follow: bool, messages: bool, as_json: bool) -> None:
 @click.option("--tenant", help="Only those of this tenant.")
 @click.option("--limit", type=int, default=50, show_default=True)
 @click.option("--cursor", help="Go on from an earlier page.")
-@options.as_json
-@options.redis
+@options.json_and_redis
 def ls(as_json: bool, **which: Any) -> None:
     """List sessions, newest first."""
     page = loading.connect().list(**which)
     if as_json:
-        return say_json(page)
+        say_json(page)
+        return
     rows = [
         [r.session_id, r.job, one_line(r.key, 30), standing(r), len(r.attempts), score(r.score)]
         for r in page.items
     ]
-    table(["SESSION", "JOB", "KEY", "STATUS", "ATTEMPTS", "SCORE"], rows) if rows else say(
-        "None among the latest sessions." if page.cursor else "No sessions."
-    )
-    return say(f"There are more: --cursor {page.cursor}", err=True) if page.cursor else None
+    if rows:
+        table(["SESSION", "JOB", "KEY", "STATUS", "ATTEMPTS", "SCORE"], rows)
+    else:
+        say("None among the latest sessions." if page.cursor else "No sessions.")
+    if page.cursor:
+        say(f"There are more: --cursor {page.cursor}", err=True)
 
 
 @click.command()
 @click.argument("id")
-@options.as_json
-@options.redis
+@options.json_and_redis
 def cancel(id: str, as_json: bool) -> None:
     """Stop a session. It keeps its best draft."""
     result = loading.connect().cancel(id)
-    say_json(result) if as_json else say(f"{id}: {standing(result)}")
+    if as_json:
+        say_json(result)
+    else:
+        say(f"{id}: {standing(result)}")
 
 
 @click.command("retry-failed")
 @click.option("--job", help="Only those of this job.")
 @click.option("--tenant", help="Only those of this tenant.")
-@options.as_json
-@options.redis
+@options.json_and_redis
 def retry_failed(job: str | None, tenant: str | None, as_json: bool) -> None:
     """Try the failed sessions outside batches again."""
     reopened = loading.connect().retry_failed(job=job, tenant=tenant)
@@ -140,8 +147,7 @@ def retry_failed(job: str | None, tenant: str | None, as_json: bool) -> None:
 )
 @click.option("--job", help="With --status: only those of this job.")
 @click.option("--force", is_flag=True, help="Open sessions too.")
-@options.as_json
-@options.redis
+@options.json_and_redis
 def purge(
     ids: tuple[str, ...], status: str | None, job: str | None, force: bool, as_json: bool
 ) -> None:
@@ -156,7 +162,10 @@ def purge(
         purged += sum(client.purge(r.session_id, force=force) for r in page.items if not r.batch)
         if not (cursor := page.cursor):
             break
-    say_json({"purged": purged}) if as_json else say(f"Purged {counted(purged, 'session')}.")
+    if as_json:
+        say_json({"purged": purged})
+    else:
+        say(f"Purged {counted(purged, 'session')}.")
     if missing:
         raise NotFound(f"There is no session {', '.join(missing)}.")
 
@@ -186,8 +195,7 @@ _move("restart", "Run the plan again from its first step.")
 @click.argument("name")
 @click.argument("steps", nargs=-1, required=True)
 @click.option("--context", type=values.Json(), help="What the steps share.")
-@options.as_json
-@options.redis
+@options.json_and_redis
 def push(id: str, name: str, steps: tuple[str, ...], context: Any, as_json: bool) -> None:
     """Run a nested workflow of STEPS next."""
     say_result(loading.connect().push(id, name, steps, context), as_json)

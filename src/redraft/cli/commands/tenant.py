@@ -22,8 +22,7 @@ def tenant() -> None:
 
 @tenant.command()
 @click.argument("name")
-@options.as_json
-@options.redis
+@options.json_and_redis
 def status(name: str, as_json: bool) -> None:
     """Show a tenant's sessions, usage and budget."""
     _say_status(loading.connect().tenant(name).status(), as_json)
@@ -35,8 +34,7 @@ def status(name: str, as_json: bool) -> None:
 @click.option("--cost", type=float, help="The most dollars in each period.")
 @click.option("--period", help="day, month, or a duration.  [default: as it was, or month]")
 @click.option("--none", is_flag=True, help="Lift the cap.")
-@options.as_json
-@options.redis
+@options.json_and_redis
 def budget(name: str, period: str | None, none: bool, as_json: bool, **caps: Any) -> None:
     """Replace a tenant's budget."""
     if none == any(cap is not None for cap in caps.values()):
@@ -48,13 +46,15 @@ def budget(name: str, period: str | None, none: bool, as_json: bool, **caps: Any
 @tenant.command()
 @click.argument("name")
 @click.option("--force", is_flag=True, help="Open sessions too.")
-@options.as_json
-@options.redis
+@options.json_and_redis
 def purge(name: str, force: bool, as_json: bool) -> None:
     """Delete a tenant's sessions, usage and budget."""
     purged = loading.connect().tenant(name).purge(force=force)
     said = f"Purged the tenant {name}, with {counted(purged, 'session')}."
-    say_json({"purged": purged}) if as_json else say(said)
+    if as_json:
+        say_json({"purged": purged})
+    else:
+        say(said)
 
 
 def _say_status(status: TenantStatus, as_json: bool) -> None:

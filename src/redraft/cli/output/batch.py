@@ -129,7 +129,10 @@ def report_sample(
 ) -> int:
     """Print how a batch's sample went, and give the command's exit code."""
     projection, status = batch.projection(concurrency=concurrency), batch.status()
-    say_json(projection) if as_json else _say_projection(projection)
+    if as_json:
+        say_json(projection)
+    else:
+        _say_projection(projection)
     if status.reason != "caller":
         say_why_paused(status, how_to_go_on)
     ended = {each.status for each in projection.results}
@@ -268,7 +271,11 @@ def _say_what_if(report: Report) -> None:
         spend = (f"{case.attempts:,}", f"{case.usage.tokens:,}", cost_of(case.usage))
         counts = (f"{n:,}" for n in (case.passed, case.not_passed, case.unknown))
         rows.append(
-            [options(case.policy), *counts, *("≥ " * bool(case.unknown) + each for each in spend)]
+            [
+                options(case.policy),
+                *counts,
+                *(("≥ " if case.unknown else "") + each for each in spend),
+            ]
         )
     table(["WHAT IF", "PASSED", "NOT PASSED", "CANNOT TELL", "ATTEMPTS", "TOKENS", "COST"], rows)
     if any(case.unknown for case in report.what_if):

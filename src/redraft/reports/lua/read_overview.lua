@@ -1,6 +1,6 @@
 -- Reads the counts behind the console and the metrics.
 -- Replies: { totals, sessions by index, queues (name, depth, oldest wait, ...), overdue entries,
---   some of the entries that the pump fails on, with their errors, the state of each owner of deferred calls,
+--   some of the entries that the due index fails on, with their errors, the state of each owner of deferred calls,
 --   the rows of all batches for each of the statuses }
 -- Arguments: #statuses
 local places = require 'lib/places'
@@ -31,7 +31,7 @@ end
 local rows = {}
 for i = 1, #args.statuses do rows[i] = 0 end
 for _, id in ipairs(call('ZREVRANGE', key.batches, 0, -1)) do
-  -- A batch with a damaged key is left out. The pump reports it, and this is how `doctor` hears.
+  -- A batch with a damaged key is left out. The due index reports it, and this is how `doctor` hears.
   local b = try('HMGET', key.batch .. id, 'state', 'queue', unpack(args.statuses))
   local waiting = try('ZCARD', key.backlog .. id)
   for i = 1, #rows do rows[i] = rows[i] + number(b[2 + i]) end

@@ -91,7 +91,8 @@ class Address:
         user, password = (
             quote(self._options.get(k) or "", safe="") for k in ("username", "password")
         )
-        login, db = f"{user}:{password}@" if password else "", self._options.get("db", 0)
+        login = f"{user}:{password}@" if password else ""
+        db = self._options.get("db", 0)
         if self.sentinel:
             options |= {"master_name": self._master, "sentinel_kwargs": self._to_sentinels}
             urls = (f"sentinel://{login}{host}:{port}/{db}" for host, port in self._sentinels)

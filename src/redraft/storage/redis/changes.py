@@ -5,10 +5,10 @@ import math
 from functools import lru_cache
 
 from redraft.core.calls import stored_call
-from redraft.core.change import Change, Finish, Pause, Update, Wait, WaitInLine
+from redraft.core.change import Change, Finish, Pause, Update, Wait, WaitInQueue
 from redraft.core.history import stored_editions
 from redraft.core.ids import draft_key, fingerprint, random_id
-from redraft.core.job_spec import Made
+from redraft.core.job_spec import MadeWith
 from redraft.core.policy import Policy
 from redraft.core.progress import Progress
 from redraft.core.record import AUDIT_ENTRY
@@ -18,20 +18,20 @@ from redraft.storage.redis.scripts import Argument, milliseconds
 
 
 def update_arguments(*updates: Update) -> dict[str, Argument]:
-    """The `fields` and the `journal` that the updates write. A later one wins."""
+    """The `fields` and the `checkpoints` that the updates write. A later one wins."""
     if not updates:
         return {}
-    fields, journal = _written(*updates)
+    fields, checkpoints = _written(*updates)
     return {
         "fields": fields,
-        "journal": journal,
+        "checkpoints": checkpoints,
         **_rescoring(*updates),
     }
 
 
 def change_arguments(change: Change, *updates: Update) -> dict[str, Argument]:
     """Everything that the change does, with any more updates to write in the same step."""
-    fields, journal = _written(change, *updates)
+    fields, checkpoints = _written(change, *updates)
     fields["error"] = clip(change.error or "")
     if change.best is not None:
         fields["best"] = change.best
@@ -40,17 +40,17 @@ def change_arguments(change: Change, *updates: Update) -> dict[str, Argument]:
     if change.undo is not None:
         fields["undo"] = change.undo.model_dump_json(exclude_defaults=True) if change.undo else ""
     to, progress = change.to, change.progress
-    timer = to.timer if isinstance(to, Wait | WaitInLine | Pause) else None
+    timer = to.timer if isinstance(to, Wait | WaitInQueue | Pause) else None
     arguments: dict[str, Argument] = {
         "status": to.status.value,
         "reason": to.reason and to.reason.value,
         "delay": milliseconds(timer.seconds) if timer else None,
         "expires": timer.expires.value if timer and timer.expires else None,
-        "line": to.line if isinstance(to, WaitInLine) else None,
+        "line": to.wait_queue if isinstance(to, WaitInQueue) else None,
         "score": _inbox_rank(progress) if isinstance(to, Pause) else None,
         "ends_attempt": change.ends_attempt or change.attempt is not None,
         "fields": fields,
-        "journal": journal,
+        "checkpoints": checkpoints,
         "forget": change.forget,
         **_rescoring(change, *updates),
         "short_of_funds": bool(progress and progress.gave_up and any(progress.gave_up.funds)),
@@ -97,20 +97,20 @@ def _stored_policy(policy: Policy) -> str:
 
 
 @lru_cache(256)
-def _stored_made(made: Made) -> str:
+def _stored_made(made: MadeWith) -> str:
     return made.model_dump_json(exclude_defaults=True)
 
 
 def _written(*updates: Update) -> tuple[dict[str, str], dict[str, str]]:
     """The record's fields and the checkpoints, by name. An empty value deletes a field."""
     fields: dict[str, str] = {}
-    journal: dict[str, str] = {}
+    checkpoints: dict[str, str] = {}
     for update in updates:
-        journal |= update.journal
+        checkpoints |= update.checkpoints
         if update.progress:
             fields["progress"] = update.progress.model_dump_json(exclude_defaults=True)
-            stumbles = update.progress.stumbles
-            failures = stumbles.count + stumbles.timeouts if stumbles else 0
+            failed_calls = update.progress.failed_calls
+            failures = failed_calls.count + failed_calls.timeouts if failed_calls else 0
             # The job's own waits hold up a batch's retries just as its failed calls would.
             fields["stumbles"] = str(failures or max(0, update.progress.waits - 1) or "")
         if update.plan:
@@ -118,17 +118,19 @@ def _written(*updates: Update) -> tuple[dict[str, str], dict[str, str]]:
         if update.policy:
             fields["policy"] = _stored_policy(update.policy)
             # The wipe runs in Lua, and needs this without parsing the policy.
-            fields["keep_drafts"] = "1" * (update.policy.keep_drafts or update.policy.keep_calls)
+            fields["keep_drafts"] = (
+                "1" if update.policy.keep_drafts or update.policy.keep_calls else ""
+            )
         if update.overrides is not None:
             fields["overrides"] = json.dumps(update.overrides) if update.overrides else ""
         if update.input:
             fields |= {"input": update.input.json, "fingerprint": update.input.fingerprint}
-            fields["trusted"] = "1" * update.input.trusted
+            fields["trusted"] = "1" if update.input.trusted else ""
         fields |= {name: "1" for name in ("trusted", "tainted") if getattr(update, name)}
         if update.said:
             fields |= stored_call(update.said)
-        if update.pictures:
-            fields["pictures"] = json.dumps(update.pictures)
+        if update.images:
+            fields["pictures"] = json.dumps(update.images)
         if update.shown is not None:
             fields["shown"] = json.dumps(update.shown) if update.shown else ""
         if update.made:
@@ -153,5 +155,5 @@ def _written(*updates: Update) -> tuple[dict[str, str], dict[str, str]]:
             fields["alone"] = update.isolation
         if update.supplied is not None:
             fields["supplied"] = fingerprint(update.supplied)
-            journal[draft_key()] = f'{{"value":{update.supplied}}}'
-    return fields, journal
+            checkpoints[draft_key()] = f'{{"value":{update.supplied}}}'
+    return fields, checkpoints

@@ -11,7 +11,7 @@ from redis.exceptions import ResponseError
 
 from redraft.core.errors import Unavailable
 from redraft.core.fleet import PRIVATE_QUEUE, WorkerInfo
-from redraft.core.job_spec import Description, Recipe
+from redraft.core.job_spec import Description, JobSpec
 from redraft.storage.redis.rights import missing_rights
 from redraft.storage.redis.scripts import ScriptRunner, as_dict, milliseconds
 
@@ -19,7 +19,7 @@ _DUE_KINDS = {"b": "batch", "l": "line", "t": "schedule"}
 
 
 def pump_errors(flat: Sequence[str]) -> dict[str, str]:
-    """The pump's errors, each by what its due entry stands for, such as "batch b-12"."""
+    """The due index's errors, each by what its due entry stands for, such as "batch b-12"."""
     errors = {}
     for entry, message in as_dict(flat).items():
         kind, _, name = entry.partition(":")
@@ -33,7 +33,7 @@ class JobWorker(NamedTuple):
     """What a live worker has said of one job."""
 
     name: str
-    recipe: Recipe
+    spec: JobSpec
     alive_until: float
     """Each heartbeat moves this on."""
     seconds_left: float
@@ -55,7 +55,7 @@ class Fleet:
         guest: bool = False,
     ) -> None:
         """Send a worker's heartbeat, perhaps with what it says of its `jobs`. No `info` is a farewell."""
-        recipes = {name: job.recipe.model_dump_json() for name, job in (jobs or {}).items()}
+        specs = {name: job.spec.model_dump_json() for name, job in (jobs or {}).items()}
         others = await self.workers() if guest and jobs else ()
         of_fleet = (w for w in others if any(not q.startswith(PRIVATE_QUEUE) for q in w.queues))
         taken = {job for worker in of_fleet for job in worker.jobs}
@@ -65,22 +65,22 @@ class Fleet:
             info=info.model_dump_json() if info else None,
             lease=milliseconds(self._scripts.settings.lease_seconds),
             guest=guest,
-            described=json.dumps(recipes) if recipes else None,
+            described=json.dumps(specs) if specs else None,
             jobs=[
                 word
                 for name, (_, posts, shape) in (jobs or {}).items()
                 if name not in taken  # a guest's job of the same name may have another type
                 for word in (
                     name,
-                    recipes[name],
+                    specs[name],
                     int(posts),
                     shape,
                 )
             ],
         )
 
-    async def shape(self, job: str) -> str:
-        """A job's `Description.shape` as the last worker gave it. It is empty if none has."""
+    async def draft_schema(self, job: str) -> str:
+        """A job's `Description.draft_schema` as the last worker gave it. It is empty if none has."""
         stored, _ = await self._run("fleet/read_jobs", job=job)
         return str(stored or "")
 
@@ -95,17 +95,17 @@ class Fleet:
         found = (WorkerInfo.model_validate_json(each) for each in workers if each)
         return sorted(found, key=lambda worker: worker.name)
 
-    async def recipes(self, job: str, queue: str) -> tuple[Recipe | None, list[JobWorker]]:
-        """A job's recipe as the last worker gave it, and the live workers that run it from a queue."""
+    async def specs(self, job: str, queue: str) -> tuple[JobSpec | None, list[JobWorker]]:
+        """A job's job spec as the last worker gave it, and the live workers that run it from a queue."""
         workers, last, described, now = await self._run("fleet/read", job=job)
         found = []
         for stored, (until, own) in zip(workers, described, strict=True):
             info = WorkerInfo.model_validate_json(stored) if stored else None
-            recipe = json.loads(own or "{}").get(job)
-            if info and recipe and queue in info.queues:
+            spec = json.loads(own or "{}").get(job)
+            if info and spec and queue in info.queues:
                 left = (int(until) - now) / 1000
-                found.append(JobWorker(info.name, Recipe.read(recipe), int(until) / 1000, left))
-        return Recipe.read(last) if last else None, found
+                found.append(JobWorker(info.name, JobSpec.read(spec), int(until) / 1000, left))
+        return JobSpec.read(last) if last else None, found
 
     async def revoke(self, ticket: str, seconds: float) -> None:
         """Remember for so long that a sign-in has been ended."""

@@ -15,11 +15,11 @@ from redraft.storage.redis.scripts import ScriptRunner, as_dict, milliseconds
 from redraft.storage.redis.sessions import record_of
 
 RECENT_DRAFTS = 5
-"""A pass loads only this many earlier drafts, so that it costs the same at any attempt."""
+"""A run loads only this many earlier drafts, so that it costs the same at any attempt."""
 
 
 class Lease(NamedTuple):
-    """One pass's right to write to one session."""
+    """One run's right to write to one session."""
 
     id: str
     token: str
@@ -27,14 +27,14 @@ class Lease(NamedTuple):
 
 
 class Claim(NamedTuple):
-    """What a pass starts from: the session and its checkpoints."""
+    """What a run starts from: the session and its checkpoints."""
 
     record: Record
-    journal: dict[str, str]
+    checkpoints: dict[str, str]
 
 
-class Pumped(NamedTuple):
-    """What one round of the pump found: seconds to the next entry, lost leases and due schedules."""
+class DueWork(NamedTuple):
+    """What one round of the due index found: seconds to the next entry, lost leases and due schedules."""
 
     next_due: float | None
     fenced: list[str]
@@ -46,10 +46,10 @@ class Pumped(NamedTuple):
     """The stored fields of each batch that should be fed."""
 
 
-class Reservation(NamedTuple):
+class ReserveRequest(NamedTuple):
     """A call that asks to be admitted. Money is in billionths, paces in milliseconds."""
 
-    hold: str
+    reservation: str
     model: str
     input: int
     output: int
@@ -77,14 +77,14 @@ class Deferral(NamedTuple):
     request: str
     terms: str
     key: str
-    journal: Mapping[str, str]
+    checkpoints: Mapping[str, str]
     spare: str | None = None
 
 
-class Bill(NamedTuple):
-    """What settles a hold. With `unknown`, the whole hold counts as spent."""
+class Charge(NamedTuple):
+    """What settles a reservation. With `unknown`, the whole reservation counts as spent."""
 
-    hold: str
+    reservation: str
     model: str
     calls: int = 0
     input_tokens: int = 0
@@ -95,7 +95,7 @@ class Bill(NamedTuple):
     began: int = 0
     withdrawn: bool = False
     """The call was never sent."""
-    beyond_hold: bool = False
+    beyond_reservation: bool = False
     overruns: int | None = None
     unpriced_calls: int | None = None
     kind: str | None = None
@@ -138,13 +138,13 @@ class Leases:
         self,
         lease: Lease,
         *updates: Update,
-        journal: Mapping[str, str] | None = None,
+        checkpoints: Mapping[str, str] | None = None,
         events: Sequence[str] = (),
-        bill: Bill | None = None,
+        charge: Charge | None = None,
     ) -> asyncio.Future[Any]:
-        """Save work in the middle of a pass. The future resolves to "ok" or "fenced".
+        """Save work in the middle of a run. The future resolves to "ok" or "fenced".
 
-        Checkpoints come either in `journal` or in the updates.
+        Checkpoints come either in `checkpoints` or in the updates.
         """
         return self._run(
             "session/checkpoint",
@@ -152,20 +152,18 @@ class Leases:
             token=lease.token,
             request=next(self._requests) if events else None,
             events=events,
-            **update_arguments(*updates) | ({"journal": journal} if journal else {}),
-            **(bill._asdict() if bill else {}),
+            **update_arguments(*updates) | ({"checkpoints": checkpoints} if checkpoints else {}),
+            **(charge._asdict() if charge else {}),
         )
 
-    async def reserve(self, lease: Lease, reservation: Reservation) -> list[Any]:
-        """Ask for a hold. lua/session/reserve.lua lists the replies."""
-        reply = self._run(
-            "session/reserve", id=lease.id, token=lease.token, **reservation._asdict()
-        )
+    async def reserve(self, lease: Lease, asked: ReserveRequest) -> list[Any]:
+        """Ask for a reservation. lua/session/reserve.lua lists the replies."""
+        reply = self._run("session/reserve", id=lease.id, token=lease.token, **asked._asdict())
         return list(await reply)
 
-    async def defer(self, lease: Lease, reservation: Reservation, deferral: Deferral) -> list[Any]:
-        """Ask for a hold that outlives the lease. lua/session/defer.lua lists the replies."""
-        arguments = reservation._asdict() | deferral._asdict()
+    async def defer(self, lease: Lease, asked: ReserveRequest, deferral: Deferral) -> list[Any]:
+        """Ask for a reservation that outlives the lease. lua/session/defer.lua lists the replies."""
+        arguments = asked._asdict() | deferral._asdict()
         return list(await self._run("session/defer", id=lease.id, token=lease.token, **arguments))
 
     async def commit(
@@ -176,9 +174,9 @@ class Leases:
         posts: bool | None = None,
         unfinished: bool = False,
     ) -> bool:
-        """End a pass with its change, and any more updates. False if the lease was lost.
+        """End a run with its change, and any more updates. False if the lease was lost.
 
-        `posts` says whether the job has post steps. An `unfinished` pass keeps its place in the
+        `posts` says whether the job has post steps. An `unfinished` run keeps its place in the
         queue and its count of crashes.
         """
         reply = await self._run(
@@ -191,13 +189,13 @@ class Leases:
         )
         return bool(reply == "ok")
 
-    async def pump(self, worker: str) -> Pumped:
+    async def run_due(self, worker: str) -> DueWork:
         """Do whatever has come due."""
         soonest, fenced, schedules, errors, now, batches = await self._run(
-            "fleet/pump", worker=worker, lease=self._span
+            "fleet/run_due", worker=worker, lease=self._span
         )
         hungry = {id: as_dict(fields) for id, fields in batches}
-        return Pumped(
+        return DueWork(
             soonest / 1000 if soonest >= 0 else None,
             fenced,
             schedules,

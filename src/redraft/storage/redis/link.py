@@ -122,7 +122,7 @@ class Link:
             self._sender = None
 
     def _is_owed(self, call: _Call) -> bool:
-        """A worker's write stands even if its pass has timed out: it may hold a paid reply."""
+        """A worker's write stands even if its run has timed out: it may hold a paid reply."""
         return not call.reply.done() or (self._patient and call.reply.cancelled())
 
     def _take(self) -> list[_Call]:

@@ -14,8 +14,8 @@ _BLOCK_SECONDS = 0.3
 """A worker that stops has to wait this out."""
 
 
-def pass_of(message: str) -> tuple[str, str, int]:
-    """The job, the session's id and the `seq` of the pass that a message asks for."""
+def run_of(message: str) -> tuple[str, str, int]:
+    """The job, the session's id and the `seq` of the run that a message asks for."""
     job, session_id, seq = json.loads(json.loads(message)["body"])[0]
     return job, session_id, seq
 
@@ -23,7 +23,7 @@ def pass_of(message: str) -> tuple[str, str, int]:
 class Queues:
     """Takes Celery's messages from Redis.
 
-    A message that is lost after it was taken is sent again by the pump.
+    A message that is lost after it was taken is sent again by the due index.
     """
 
     def __init__(self, scripts: ScriptRunner) -> None:

@@ -52,7 +52,8 @@ def script(name: str) -> Script:
         body = _read(f"lib/{module}")
         return f"{required_by(body)}local {module} = (function()\n{_REQUIRE.sub('', body)}end)()\n"
 
-    opening, body = (_read(f"lib/{part}") for part in _OPENING), _read(name)
+    opening = (_read(f"lib/{part}") for part in _OPENING)
+    body = _read(name)
     source = (
         f"{''.join(opening)}{required_by(body)}"
         f"return hashes.close(serve(function()\n{_REQUIRE.sub('', body)}end))\n"

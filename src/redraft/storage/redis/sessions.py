@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from redraft.core.amendments import try_again, was_blameless
 from redraft.core.change import Change, Submission
+from redraft.core.client_actions import try_again, was_blameless
 from redraft.core.errors import Conflict, Unavailable, no_session
 from redraft.core.fleet import INTERNAL_JOB
 from redraft.core.history import Edition

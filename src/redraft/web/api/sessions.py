@@ -130,7 +130,7 @@ async def events(
 
 @router.get("/sessions/{id}/messages")
 async def messages(id: Id, client: Api) -> list[Message]:
-    """The generator's conversation in the latest pass. It is wiped when the session ends."""
+    """The generator's conversation in the latest run. It is wiped when the session ends."""
     await client.get(id)
     return await client.session(id).messages()
 

@@ -65,15 +65,14 @@ async def report(
     wanted: Annotated[float, Query(gt=0, lt=100)] = 100 * WANTED_SHARE,
 ) -> Response:
     """A batch's report. It reads every row, which the live page must not do every two seconds."""
-    cases, handle, mistake = (
-        [each for each in what_if.split(";")[:10] if each.strip()],
-        client.batch(id),
-        None,
-    )
+    cases = [each for each in what_if.split(";")[:10] if each.strip()]
+    handle = client.batch(id)
+    mistake = None
     try:
         made = await handle.report(what_if=cases, wanted=wanted / 100)
     except InvalidInput as error:
-        made, mistake = await handle.report(wanted=wanted / 100), str(error)
+        made = await handle.report(wanted=wanted / 100)
+        mistake = str(error)
     return await page(
         request,
         "batch_report.html",

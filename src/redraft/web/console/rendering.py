@@ -204,7 +204,8 @@ async def page(
     inbox's `counts` already gives them.
     """
     client: AsyncClient = request.app.state.client
-    troubles, counts = await client.troubles(batch=batch), counts or await client.inbox_counts()
+    troubles = await client.troubles(batch=batch)
+    counts = counts or await client.inbox_counts()
     query, decided = request.query_params, None
     with suppress(InvalidInput, NotFound):
         decided = await client.get(query["done"]) if "done" in query else None

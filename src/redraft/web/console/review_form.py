@@ -68,7 +68,8 @@ class ReviewForm:
             return cls(result, [], 0, Fields(result.question.json_schema))
         kept = kept_drafts(result) or [KeptDraft("No draft", None)]
         if pick not in [*map(str, range(len(kept)))]:
-            new, drafts = after_retry(result), [each.draft for each in kept]
+            new = after_retry(result)
+            drafts = [each.draft for each in kept]
             usual = new.draft if new and new.draft in drafts else draft_under_review(result)
             pick = drafts.index(usual) if usual in drafts else 0
         schema, number = {}, int(str(pick))

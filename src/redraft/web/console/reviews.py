@@ -75,10 +75,12 @@ async def _inbox_page(
     refusal: Refusal | None = None,
 ) -> Response:
     (place, found), counts = await asyncio.gather(place.listed(client), client.inbox_counts())
-    ids, result = [each.session_id for each in found], None
+    ids = [each.session_id for each in found]
+    result = None
     with suppress(NotFound):
         result = as_in_inbox(await client.get(id or ids[0])) if id or ids else None
-    id, waits = result.session_id if result else id, result and waits_for_person(result)
+    id = result.session_id if result else id
+    waits = result and waits_for_person(result)
     at = ids.index(id) if id in ids else -1
     by_id = {client.batch(name).id: (name, count) for name, count in counts.batches.items()}
     batch = place.batch and client.batch(place.batch).id
@@ -136,7 +138,8 @@ async def _decided(
 
 
 async def _carry_out(client: AsyncClient, id: str, sent: FormData, by: str) -> None:
-    result, action = await client.get(id), sent.get("action", "answer")
+    result = await client.get(id)
+    action = sent.get("action", "answer")
     seen, note = str(sent.get("seen", "")), note_in(sent)
     if result.revision != seen:
         if is_second_tap(result, await client.draft_schema(id), sent, by):
@@ -162,7 +165,8 @@ async def undo(
 ) -> Response:
     """Take back the decision that was made `on` a revision, if it is still the last."""
     result = await client.get(id)
-    if (last := last_decision(result)) and last.revision == on:
+    last = last_decision(result)
+    if last and last.revision == on:
         result = await client.undo(id, seen=result.revision)
     elif not any(each.revision == on for each in result.undone):
         raise Conflict("Another decision has followed that one, so it cannot be taken back.")

@@ -1,7 +1,7 @@
 -- A worker's heartbeat. Without `info`, its farewell.
--- Arguments: worker, info, lease, #jobs (name, recipe, has post steps, shape, ...), described
---   (the recipes by name, as JSON), guest
--- A guest serves one `redraft run`, so its recipes say nothing about the fleet's.
+-- Arguments: worker, info, lease, #jobs (name, job spec, has post steps, shape, ...), described
+--   (the job specs by name, as JSON), guest
+-- A guest serves one `redraft run`, so its job specs say nothing about the fleet's.
 
 for _, gone in ipairs(call('ZRANGEBYSCORE', key.alive, '-inf', NOW)) do
   call('ZREM', key.alive, gone)

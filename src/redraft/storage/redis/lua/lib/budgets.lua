@@ -137,7 +137,7 @@ local function hold(s, output)
   return tokens, cost
 end
 
--- A job's own call may use more than its hold, or have had none.
+-- A job's own call may use more than its reservation, or have had none.
 local function pause_if_passed(batch)
   local b = call('HMGET', key.batch .. batch, 'spent_tokens', 'max_tokens', 'spent_cost', 'max_cost')
   if (b[2] and number(b[1]) > tonumber(b[2])) or (b[4] and number(b[3]) > tonumber(b[4])) then

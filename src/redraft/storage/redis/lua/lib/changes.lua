@@ -1,4 +1,4 @@
--- Carries out a Change (core/change.py), for a pass or for a person.
+-- Carries out a Change (core/change.py), for a run or for a person.
 -- Arguments: status, reason, delay, expires, line, score, posts, attempt, draft, event,
 -- ends_attempt, as_before, #forget, and an Update
 local memory = require 'lib/memory'
@@ -30,7 +30,7 @@ local function drop_checkpoints(s)
   for _, name in ipairs(args.forget or {}) do call('HDEL', journal, name) end
 end
 
--- A rerun changed the row during this pass. What the pass made is kept, but its decision is void.
+-- A rerun changed the row during this run. What the run made is kept, but its decision is void.
 local function save_and_run_again(s)
   local fields = { 'policy', 'keep_drafts', 'stamp', 'rescore' }
   local wanted = call('HMGET', key.session .. s.id, unpack(fields))

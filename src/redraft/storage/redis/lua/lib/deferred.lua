@@ -52,7 +52,7 @@ end
 local function id_in(mark) return string.match(mark, '^"(%x+) ') end
 
 -- A row that starts afresh keeps its deferred calls as spares, in case a rerun goes back to the same
--- request. Gives the journal entries for them, under the keys that engine/deferring.py looks for.
+-- request. Gives the checkpoints for them, under the keys that engine/deferring.py looks for.
 local function spares_of(id)
   local journal, spares = key.journal .. id, {}
   for _, name in ipairs(try('HKEYS', journal)) do

@@ -1,4 +1,4 @@
--- A hold is the most that one model call can cost. It is stored as "tokens cost slot", where
+-- A reservation is the most that one model call can cost. It is stored as "tokens cost slot", where
 -- `slot` names the model among whose calls in flight it counts.
 local sessions = require 'lib/sessions'
 
@@ -50,7 +50,7 @@ local function spend(s, held_tokens, held_cost, tokens, cost)
   return held_tokens - tokens
 end
 
--- Spends a hold of the pass. Gives the lines that may now move and the tokens left over, or nil if
+-- Spends a reservation of the run. Gives the lines that may now move and the tokens left over, or nil if
 -- it was released before.
 local function release(s, hold, tokens, cost)
   local stored = call('HGET', key.holds .. s.id, hold)

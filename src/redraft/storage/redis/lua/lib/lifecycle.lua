@@ -28,7 +28,7 @@ local function create(id, old)
   local failed_before = old and verdicts.failed_by_itself(old)
   local has_waited = old and (old.waited or old.inbox)
   if old then remove(old) end
-  -- The previous result under this id may have expired before the pump unlisted it.
+  -- The previous result under this id may have expired before the due index unlisted it.
   if not old and call('ZREM', key.expiry, id) == 1 then unlist_expired({ id }) end
   local s = sessions.blank(id)
   s.is_new = true -- so it has no fields to delete

@@ -1,4 +1,4 @@
--- The counts that a learned ladder goes by. Each situation (ladder/odds.py) is a field, and its
+-- The counts that a learned ladder goes by. Each situation (ladder/pass_rates.py) is a field, and its
 -- value is "attempts passes cost input output". `total` and `since` tell a reader what has changed.
 local HALVE_AT, WEEK = 2000, 604800000
 

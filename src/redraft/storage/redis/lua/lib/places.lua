@@ -44,7 +44,7 @@ local function leave(s)
   elseif s.place == 'lease' then
     holds.forfeit_holds(s)
     if s.token and s.token ~= args.token then
-      -- Someone else ended the lease. Its worker hears within one tick and stops the pass.
+      -- Someone else ended the lease. Its worker hears within one tick and stops the run.
       local notices = key.fenced .. string.match(s.token, '^[^:]*')
       call('RPUSH', notices, s.token)
       call('PEXPIRE', notices, 10000)
@@ -78,7 +78,7 @@ local function message(s, queue)
     .. '","delivery_info":{"exchange":"","routing_key":"' .. queue .. '"}}}'
 end
 
--- Sends a message and notes its position in the lane. The pump compares positions with the
+-- Sends a message and notes its position in the lane. The due index compares positions with the
 -- lane's length to tell which messages are gone, so one that is merely queued is never repeated.
 local function enqueue(s, first)
   leave(s)
@@ -89,7 +89,7 @@ local function enqueue(s, first)
   if first then
     local length = call('RPUSH', key.broker .. lane, message(s, queue))
     ticket = hashes.count(key.lanes, lane, 0) - length + 1
-    hashes.set(key.lanes, lane, ticket + length - 1) -- the pump watches only the lanes that are listed
+    hashes.set(key.lanes, lane, ticket + length - 1) -- the due index watches only the lanes that are listed
   else
     call('LPUSH', key.broker .. lane, message(s, queue))
     ticket = hashes.count(key.lanes, lane, 1)
@@ -113,7 +113,7 @@ local function join_tenant_backlog(s)
   call('ZADD', tenant_backlog(s.tenant, s.queue), s.order, s.id)
   call('ZADD', key.turns .. s.queue, 'NX', hashes.count(key.stats, 'turn', 0) - 0.5, s.tenant)
   hashes.add(key.stats, 'backlog:' .. s.queue, 1)
-  hashes.set(key.lanes, s.queue, hashes.count(key.lanes, s.queue, 0)) -- so that the pump watches it
+  hashes.set(key.lanes, s.queue, hashes.count(key.lanes, s.queue, 0)) -- so that the due index watches it
 end
 
 local function make_ready(s)
@@ -142,7 +142,7 @@ local function sleep(s, delay, reason, expires)
   set_status(s, 'waiting', reason)
 end
 
--- Its calls may all have come back while its pass was ending.
+-- Its calls may all have come back while its run was ending.
 local function wait_for_provider(s)
   if call('HEXISTS', key.session .. s.id, 'deferred') == 0 then return make_ready(s) end
   leave(s)

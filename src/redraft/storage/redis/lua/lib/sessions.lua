@@ -220,12 +220,12 @@ local function forget_scores(s)
 end
 
 local function write_journal()
-  local journal = args.journal
+  local journal = args.checkpoints
   if not journal then return end
   for i = 1, #journal, 200 do call('HSET', key.journal .. args.id, unpack(journal, i, math.min(i + 199, #journal))) end
 end
 
--- Writes an Update (core/change.py). Arguments: #fields, #journal, #rescored, forget_scores
+-- Writes an Update (core/change.py). Arguments: #fields, #checkpoints, #rescored, forget_scores
 local function update(s)
   set_all(s, args.fields)
   if args.forget_scores then forget_scores(s) end

@@ -70,7 +70,7 @@ local function wipe(s)
   end
   sessions.set(s, 'unread', keeps_journal(s, checkpoints))
   if not s.unread and (#checkpoints > 0 or checkpoints.err) then call('DEL', key.journal .. s.id) end
-  -- A session that ends in its first pass gets its policy in this very script, so that is not saved yet.
+  -- A session that ends in its first run gets its policy in this very script, so that is not saved yet.
   if not s.keep_drafts and call('HEXISTS', session, 'keep_drafts') == 0 then call('DEL', key.drafts .. s.id) end
   call('PEXPIRE', key.events .. s.id, EVENT_LOG_TTL)
   if not s.batch and RESULT_TTL > 0 then

@@ -92,7 +92,7 @@ local function wake(line, how_many, in_order)
     local s = sessions.load(id)
     if s then
       if s.place == 'lease' then
-        sessions.set(s, 'woken', 1) -- it joined the line in a pass that has not ended; its commit will see this
+        sessions.set(s, 'woken', 1) -- it joined the line in a run that has not ended; its commit will see this
       elseif in_order and s.tenant then
         places.make_ready(s)
       else

@@ -1,6 +1,6 @@
 -- Applies a person's or a caller's change: an answer, a review, a draft, a move, a new round.
 -- It is refused unless the session is as the caller read it, so of two at once only one wins.
--- A pass that is running loses its lease.
+-- A run that is under way loses its lease.
 -- Arguments: id, version, request, updated_at, #drafts, audit (how its inbox entry starts), high_water,
 --   and a Change
 -- Replies: ok, changed, full

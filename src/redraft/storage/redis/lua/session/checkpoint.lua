@@ -1,7 +1,7 @@
--- Saves work in the middle of a pass: journal entries, events, and the bill for a model call.
--- A reply and its bill are saved together, so neither can exist without the other.
--- Arguments: id, token, request, #events, an Update; to settle a hold: hold, model,
---   calls, input_tokens, output_tokens, cost, overruns, unpriced_calls, unknown (keep the whole hold), beyond_hold,
+-- Saves work in the middle of a run: checkpoints, events, and the charge for a model call.
+-- A reply and its charge are saved together, so neither can exist without the other.
+-- Arguments: id, token, request, #events, an Update; to charge a call: reservation, model,
+--   calls, input_tokens, output_tokens, cost, overruns, unpriced_calls, unknown (keep all of it), beyond_reservation,
 --   began, withdrawn (it was never sent), token_pace, kind (of a whole reply whose length is to be noted)
 -- Replies: ok, fenced
 local budgets = require 'lib/budgets'
@@ -13,10 +13,10 @@ local waiting_lines = require 'lib/waiting_lines'
 local FADING = 0.99
 
 local function settle(s)
-  local lines, spare = holds.release(s, args.hold, holds.billed())
+  local lines, spare = holds.release(s, args.reservation, holds.billed())
   if not lines then return {} end
   holds.count_bill(s)
-  if s.batch and args.beyond_hold then budgets.pause_if_passed(s.batch) end
+  if s.batch and args.beyond_reservation then budgets.pause_if_passed(s.batch) end
   if args.kind then
     budgets.note_reply(s.batch and key.batch .. s.batch or key.tenant .. s.tenant, args.kind, args.model, FADING)
   end
@@ -31,7 +31,7 @@ if changes_record then
   s = sessions.load(args.id)
   if not sessions.owns_lease(s) then return 'fenced' end
   sessions.update(s)
-  -- Requests are numbered within a pass, so a replay does not log its events again.
+  -- Requests are numbered within a run, so a replay does not log its events again.
   if args.events and number(s.logged) < tonumber(args.request) then
     for _, event in ipairs(args.events) do sessions.emit(s, event) end
     sessions.set(s, 'logged', args.request)
@@ -42,8 +42,8 @@ else
   if not s then return 'fenced' end
   sessions.write_journal()
 end
-for _, line in ipairs(waiting_lines.with_sessions(args.hold and settle(s) or {})) do
-  -- A call mostly costs far less than its hold, so it makes room for more than one other.
+for _, line in ipairs(waiting_lines.with_sessions(args.reservation and settle(s) or {})) do
+  -- A call mostly costs far less than its reservation, so it makes room for more than one other.
   waiting_lines.wake(line, string.sub(line, 1, 5) == 'slot:' and 1 or 2)
 end
 return 'ok'

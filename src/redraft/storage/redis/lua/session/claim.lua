@@ -1,4 +1,4 @@
--- Takes the lease on a session for one pass.
+-- Takes the lease on a session for one run.
 -- Arguments: id, seq, token, lease, drafts
 -- Replies: { record, journal }, or why there is nothing to run: stale, batch_paused, closed, full, corrupt
 local batches = require 'lib/batches'

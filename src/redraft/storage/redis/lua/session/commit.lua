@@ -1,5 +1,5 @@
--- Ends a pass: records what it did, gives up the lease, and schedules whatever comes next.
--- Arguments: id, token, unfinished (the pass gave way, so it clears no suspicion), updated_at,
+-- Ends a run: records what it did, gives up the lease, and schedules whatever comes next.
+-- Arguments: id, token, unfinished (the run gave way, so it clears no suspicion), updated_at,
 --   short_of_funds (it gave up for its batch's budget), a Change, and those of outcomes.add
 -- Replies: ok, fenced
 local changes = require 'lib/changes'

@@ -1,7 +1,7 @@
 -- Admits one model call under the budgets, and leaves it in an outbox for a provider's batch.
--- Its hold is kept with the call, so it outlives the lease.
--- Arguments: id, token, hold (the call's id), model, those of lib/budgets.lua, request, terms,
---   key (the checkpoint that its result fills), #journal (what marks it as sent), spare (the
+-- Its reservation is kept with the call, so it outlives the lease.
+-- Arguments: id, token, reservation (the call's id), model, those of lib/budgets.lua, request, terms,
+--   key (the checkpoint that its result fills), #checkpoints (what marks it as sent), spare (the
 --   journal's entry for the same request from before a rerun)
 -- Replies: { deferred }, { live } (the deadline is too near), or a refusal as from reserve.lua
 local budgets = require 'lib/budgets'
@@ -11,7 +11,7 @@ local sessions = require 'lib/sessions'
 
 local s = sessions.caller()
 if not s then return { 'fenced' } end
-local record, stored = key.session .. s.id, key.call .. args.hold
+local record, stored = key.session .. s.id, key.call .. args.reservation
 if call('EXISTS', stored) == 1 then return { 'deferred' } end -- a replay after a lost reply
 local own = call('HMGET', record, 'order', 'queue')
 s.queue = own[2]
@@ -33,7 +33,7 @@ if refusal then
 end
 
 local tokens, cost = budgets.hold(s, granted)
-local entry = table.concat({ args.hold, args.input, args.model }, ' ')
+local entry = table.concat({ args.reservation, args.input, args.model }, ' ')
 call('HSET', stored, 'session', s.id, 'order', own[1], 'job', s.job, 'key', args.key, 'entry', entry,
   'batch', s.batch or '', 'created', created, 'kind', args.kind, 'request', args.request,
   'terms', args.terms, 'output', granted, 'tokens', string.format('%.0f', tokens), 'cost', string.format('%.0f', cost))

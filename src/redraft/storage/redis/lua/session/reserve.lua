@@ -1,7 +1,7 @@
 -- Admits one model call under the budgets and the fleet's rate limits, and holds its highest cost.
--- Arguments: id, token, hold, model, those of lib/budgets.lua, request_pace, token_pace, in_flight,
+-- Arguments: id, token, reservation, model, those of lib/budgets.lua, request_pace, token_pace, in_flight,
 --   force, has_fallback (it will not wait for a model that is down), out_of_turn (only the caps count),
---   stay (it waits within its pass, which may have other holds)
+--   stay (it waits within its run, which may have other holds)
 -- Replies: { ok, output tokens granted, now, calls in flight, its number, time until its turn, review,
 --   whether a batch or a tenant has a cap },
 --   { wait, line, cause, why }, { over, whose budget }, { paused }, { unpriced }, { fenced }
@@ -12,7 +12,7 @@ local waiting_lines = require 'lib/waiting_lines'
 
 local s, input = sessions.caller(), tonumber(args.input)
 if not s then return { 'fenced' } end
-local earlier = call('HGET', key.holds .. s.id, args.hold)
+local earlier = call('HGET', key.holds .. s.id, args.reservation)
 if earlier then return { 'ok', string.match(earlier, '^%d+') - input, NOW, 1, 0, 0, 1, 0 } end
 
 local function check_pace(tokens)
@@ -33,7 +33,7 @@ end
 
 if s.turn then call('HDEL', key.session .. s.id, 'turn') end
 local tokens, cost = budgets.hold(s, output)
-call('HSET', key.holds .. s.id, args.hold, string.format('%.0f %.0f %s', tokens, cost, args.model))
+call('HSET', key.holds .. s.id, args.reservation, string.format('%.0f %.0f %s', tokens, cost, args.model))
 local crowd = args.model ~= '' and hashes.count(key.in_flight, args.model, 1) or 1
 hashes.set(key.session .. s.id, 'holds', '1')
 local place, delay, review = pacing.admit(args.model, tokens)

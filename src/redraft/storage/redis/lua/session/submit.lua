@@ -34,7 +34,7 @@ if old then
   if old.wrapping == 'yes' then return 'wrapping' end
 end
 local size = #args.input
-for _, word in ipairs(args.journal or {}) do size = size + #word end
+for _, word in ipairs(args.checkpoints or {}) do size = size + #word end
 if not memory.admits(1, size) then return 'full' end
 
 local s = lifecycle.create(args.id, old)

@@ -1,4 +1,4 @@
-"""What callers may do to a session between passes. A reviewer's decisions are in decisions.py.
+"""What callers may do to a session between runs. A reviewer's decisions are in decisions.py.
 
 Each function takes the record as it was read and gives the change to make, or None when the
 request has been carried out before. The store applies it only if the record is still the same.
@@ -83,7 +83,7 @@ def reopen(record: Record, overrides: dict[str, Any], *, new_round: bool = True)
         best=NO_DRAFT if between_steps else None,
         policy=record.policy and record.policy.merged(overrides),
         overrides=None if record.policy or not overrides else {**record.overrides, **overrides},
-        journal=record.unscored_checkpoint,
+        checkpoints=record.unscored_checkpoint,
         waited=record.waited_after_a_rerun(),
     )
 
@@ -98,7 +98,7 @@ def try_again(record: Record) -> Change | None:
 def was_blameless(record: Record) -> bool:
     """Whether it ended for a fault of the provider, the account or the workers' settings."""
     if record.status is Status.EXPIRED and record.reason is Reason.MAX_AGE:
-        return bool(record.progress.stumbles or record.progress.aged_until)
+        return bool(record.progress.failed_calls or record.progress.aged_until)
     return record.status is Status.FAILED and record.reason in _FAULTS_OF_ALL
 
 

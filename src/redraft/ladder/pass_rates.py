@@ -98,7 +98,7 @@ def _factors(s: Situation) -> list[_Factor]:
     return factors
 
 
-class Odds:
+class PassRates:
     """What a set of counts says of any situation, also of one that has never occurred."""
 
     def __init__(self, counts: Mapping[Situation, Tally]) -> None:
