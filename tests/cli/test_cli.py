@@ -8,11 +8,14 @@ import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 import psutil
 import pytest
+from pydantic import BaseModel, Field
 
 from redraft.cli.main import cli
+from redraft.cli.model_flags import flags_of
 from tests.support.basics import ROOT, until
 from tests.support.model_server import Failure, last_prompt
 
@@ -398,3 +401,36 @@ def test_a_run_keeps_a_copy_of_an_export_that_a_person_has_changed(alone):
     (copy,) = alone.folder.glob("out.changed-*.csv")
     assert (copy.read_text(), str(copy) in said) == (corrected, True)
     assert "a fine cat" not in out.read_text()
+
+
+def test_a_run_that_is_stopped_as_it_waits_for_another_writes_nothing(alone, model):
+    release = threading.Event()
+    model.reply = lambda body: release.wait(60) and "cat"
+    first = alone.start("redraft", "run", "in.jsonl")
+    until(lambda: model.requests)
+    second = alone.start("redraft", "run", "in.jsonl", "--out", "second.jsonl")
+    until(lambda: "Another run" in second.log.read_text())
+    second.send_signal(signal.SIGINT)
+    assert second.wait(60) == 130 and not (alone.folder / "second.jsonl").exists()
+    release.set()
+    assert first.wait(60) == 0
+
+
+def test_a_run_leaves_its_batch_on_the_jobs_queue_or_the_one_that_it_is_given(fleet_with_model):
+    fleet, rows = fleet_with_model, [{"id": n, "prompt": "p"} for n in range(600)]
+    (fleet.folder / "in.json").write_text(json.dumps(rows)[:-1] + ", oops")
+    fleet.cli("run", "in.json", "--name", "b", code=2)
+    assert fleet.client.batch("b").status().queue == "default"
+    (fleet.folder / "in.json").write_text(json.dumps(rows[:1]))
+    fleet.cli("run", "in.json", "--name", "c", "--queue", "gpu")
+    fleet.cli("run", "in.json", "--name", "c", "--queue", "other")
+    assert fleet.client.batch("c").status().queue == "other"
+
+
+def test_an_optional_field_of_any_kind_makes_a_flag():
+    class Options(BaseModel):
+        tone: Literal["warm", "dry"] | None = Field(None, description="The tone.")
+        terms: list[str] | None = Field(None, description="Some terms.")
+
+    tone, terms = flags_of(Options, "checks")
+    assert (tone.type.choices, terms.multiple) == (("warm", "dry"), True)

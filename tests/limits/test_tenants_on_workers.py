@@ -11,7 +11,7 @@ import pytest
 from redraft import AsyncClient
 from tests.support.basics import until
 from tests.support.deployment import kill
-from tests.support.model_server import last_prompt
+from tests.support.model_server import last_prompt, words
 
 
 def submit_backlog(fleet, job, input, count):
@@ -68,14 +68,14 @@ def test_a_budget_is_kept_through_a_kill_and_managed_by_commands_and_http(fleet_
     fleet = fleet_with_model
     fleet.set(max_output_tokens=50, lease_seconds=1)
     number = itertools.count(1)
-    model.reply = lambda body: model.hang(body) if next(number) <= 2 else "word " * 40 + "end."
+    model.reply = lambda body: model.hang(body) if next(number) == 1 else words(41)
     doomed = fleet.worker()
     api = httpx2.Client(base_url=fleet.server("redraft", "serve") + "/v1")
     assert api.put("/tenants/acme/budget", json={"tokens": 600, "period": 9000}).is_success
     assert api.put("/tenants/acme/budget", json={"tokens": -1}).status_code == 422
     body = {"job": "generate", "input": {"prompt": "Hello."}, "tenant": "acme"}
     assert {api.post("/sessions", json=body).json()["tenant"] for _ in range(20)} == {"acme"}
-    until(lambda: len(model.requests) > 2)
+    until(lambda: model.requests)
     kill(doomed)
     fleet.worker(env={"REDRAFT_LEASE_SECONDS": "5"})
 
@@ -86,7 +86,7 @@ def test_a_budget_is_kept_through_a_kill_and_managed_by_commands_and_http(fleet_
 
     until(waiting)
     status = api.get("/tenants/acme").json()
-    assert model.tokens <= status["spent_tokens"] <= 600 and status["usage"]["lost_calls"] >= 2
+    assert model.tokens <= status["spent_tokens"] <= 600 and status["usage"]["lost_calls"] >= 1
     assert " of 600" in fleet.command("tenant", "status", "acme").stdout
     assert api.delete("/tenants/acme").status_code == 409
 

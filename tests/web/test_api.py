@@ -155,7 +155,7 @@ def test_the_metrics_count_the_fleets_work_and_the_sample_alerts_use_only_those(
     api = serve(fleet, prices='{"stand-in": {"input": 1000000, "output": 0}}')
     fleet.worker()
     fleet.client.submit("work", {"scores": [0.25, 1]}).wait(30)
-    fleet.client.submit("generate", {"prompt": "two words"}).wait(30)
+    fleet.client.submit("generate", {"prompt": "two words", "guards": False}).wait(30)
     fleet.client.submit("work", {}, queue="nobody")
     families = text_string_to_metric_families(api.get("/metrics").text)
     values = {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}

@@ -149,13 +149,17 @@ def test_an_operator_runs_the_night(fleet, url, page, model):
     main = page.locator("main")
     model.script(Failure(401, "invalid_api_key"))
     page.goto(f"{url}/schedules")
-    click(page, "text=Run now", then="The last run of the schedule nightly failed")
+    click(page, "text=Run now", then="has rows that are held up")
     for path in ("/", "/batches", "/inbox", "/sessions"):
         page.goto(url + path)
         expect(main).to_contain_text("refused the API key")
 
     model.reply = lambda body: Failure(400) if last_prompt(body) == "row 1" else "OK"
-    click(page, ".trouble [value=resume]", then="has 1 failed of its 3 rows")
+    batch = fleet.client.batch(str(file))
+    assert batch.wait(120).counts["failed"] == 1
+    until(lambda: fleet.client.schedules.list()[0].last_status == "passed")
+    page.goto(f"{url}/batches/{batch.id}")
+    expect(main).to_contain_text("has 1 failed of its 3 rows")
     expect(page.locator("header .badge")).to_have_text("needs attention")
     click(page, "text=See the rows", then="sku-1")
     assert page.locator("#rows tr").count() == 2

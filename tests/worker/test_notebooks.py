@@ -128,3 +128,15 @@ def test_a_fleet_takes_over_what_waits_for_a_person(fleet):
     )
     fleet.run(sys.executable, "-c", retyped)
     assert fleet.client.draft_schema(paused.session_id)["type"] == "string"
+
+
+def test_an_embedded_redis_stays_the_same_after_a_change_of_folder(new_deployment):
+    code = """
+import os, redraft
+app = redraft.App()
+job = app.job(name="echo")(lambda text: text)
+first = app.run(job, "a")
+os.mkdir("sub"), os.chdir("sub")
+print(first.output, app.run(job, "b", timeout=30).output)
+"""
+    assert new_deployment(None).run(sys.executable, "-c", code).stdout == "a b\n"

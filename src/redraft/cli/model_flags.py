@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from datetime import datetime
+from types import NoneType
 from typing import Any, Literal, get_args, get_origin
 
 import click
@@ -38,7 +39,10 @@ def flags_of(model: type[BaseModel], group: str) -> list[click.Option]:
 
 def _arguments(name: str, field: FieldInfo, group: str) -> dict[str, Any]:
     flag, help = name.replace("_", "-"), str(field.description)
-    parts = list(_parts(field.annotation))
+    kind = field.annotation
+    if get_args(kind)[1:] == (NoneType,):
+        kind = get_args(kind)[0]
+    parts = list(_parts(kind))
     if bool in parts:
         # The job may have either value, whereas a batch's option starts at its default.
         has_both = field.default or group != "terms"
@@ -50,8 +54,8 @@ def _arguments(name: str, field: FieldInfo, group: str) -> dict[str, Any]:
     if parts[0] in (list, tuple):
         return arguments | {"multiple": True, "metavar": LIST}
     if parts[0] is Literal:
-        return arguments | {"type": click.Choice(get_args(field.annotation))}
-    return arguments | {"type": next(_TYPES[kind] for kind in _TYPES if kind in parts)}
+        return arguments | {"type": click.Choice(get_args(kind))}
+    return arguments | {"type": next(_TYPES[each] for each in _TYPES if each in parts)}
 
 
 def _parts(annotation: Any) -> Iterator[Any]:

@@ -78,7 +78,8 @@ class Settings(BaseSettings):
     )
 
     redis_url: str | None = Field(None, repr=False)
-    data_dir: Path = Path(".redraft")
+    data_dir: Annotated[Path, AfterValidator(Path.absolute)] = Path(".redraft")
+    """It is made absolute, so that a client and its worker still agree after a `chdir`."""
     namespace: str = Field("redraft", pattern=f"^{NAME_PATTERN}$")
     app: str | None = None
 

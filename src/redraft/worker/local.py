@@ -26,7 +26,7 @@ from redraft.client.asynchronous import AsyncSession
 from redraft.client.batches import AsyncBatch
 from redraft.client.following import follow
 from redraft.client.synchronous import SharingClient
-from redraft.core.errors import InvalidInput, NotFound, Unavailable
+from redraft.core.errors import InvalidInput, NotFound, Superseded, Unavailable
 from redraft.core.fleet import PRIVATE_QUEUE, lack_of_workers
 from redraft.core.ids import digest
 from redraft.core.result import Result
@@ -166,21 +166,22 @@ class LocalRunner:
                 ending.callback((await self._lock(batch)).release)
                 if prepare:
                     await prepare(batch)
-            # A command's job is in a file, so a worker can be started for it later.
-            owed_to = home if isinstance(self._worker, ChildWorker) else None
-            with suppress(NotFound):
-                before = (await batch.status()).queue
-                if not before.startswith(PRIVATE_QUEUE):
-                    owed_to = before
-            made = await self._client.submit_batch(job, rows, name=name, queue=queue, **options)
+            move = partial(batch.move, queue)
+            hand_over = partial(self._hand_over, job, move, home, await self._owner(batch, home))
+            try:
+                made = await self._client.submit_batch(job, rows, name=name, queue=queue, **options)
+            except BaseException as error:
+                if not (
+                    is_dry_run or isinstance(error, Superseded)
+                ):  # that is another machine's run
+                    await hand_over()
+                raise
             batch = AsyncBatch(self._connection, name, made.submitted, job)
             if progress:
                 say_submitted(batch.submitted)
             if is_dry_run:
                 return batch
-            ending.push_async_callback(
-                self._hand_over, job, partial(batch.move, queue), home, owed_to
-            )
+            ending.push_async_callback(hand_over)
             # The worker starts only now, so that rows which cannot be read to their end cost nothing.
             most = concurrency or min(MOST_AT_ONCE, self._connection.settings.concurrency)
             await ending.enter_async_context(self._worker.serving(queue, most))
@@ -198,6 +199,16 @@ class LocalRunner:
                     f"The batch {name!r} did not end in time, and is paused. Map it again to go on."
                 )
         return batch
+
+    async def _owner(self, batch: AsyncBatch, home: str) -> str | None:
+        """The queue that gets the batch afterwards, whether or not a worker serves it now."""
+        if isinstance(self._worker, ChildWorker):  # its job is in a file, for any worker to load
+            return home
+        with suppress(NotFound):
+            queue = (await batch.status()).queue
+            if not queue.startswith(PRIVATE_QUEUE):
+                return queue
+        return None
 
     async def _lock(self, batch: AsyncBatch) -> BaseFileLock:
         """Two runs of one batch would share a queue, and each would stop the other's rows."""

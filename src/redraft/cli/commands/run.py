@@ -89,9 +89,11 @@ def run(
     terms = options.collected("terms")
     batch = client.batch(terms.pop("name", None) or rows.name)
     before: Usage | None = None
+    has_begun = False
 
     async def prepare(stored: AsyncBatch) -> None:
-        nonlocal before
+        nonlocal before, has_begun
+        has_begun = True
         with suppress(NotFound):
             if no_resume:
                 await stored.purge(force=True)
@@ -120,7 +122,7 @@ def run(
         interrupted = True
     finally:
         wait_for(runner.close())
-    if terms.get("dry_run"):
+    if not has_begun:  # a dry run, or one that was stopped as it waited for another
         return 130 if interrupted else 0
     if terms.get("sample"):
         return 130 if interrupted else report_sample(batch, concurrency or RUN_FIRST_WAVE, _AGAIN)
