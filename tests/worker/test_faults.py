@@ -6,10 +6,12 @@ import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
+from redis import ResponseError
 
-from redraft import Unavailable
+from redraft import Client, Unavailable
 from tests.support.basics import free_port, until
 from tests.support.deployment import kill, submit_many
 from tests.support.model_server import Failure
@@ -138,6 +140,35 @@ def test_workers_and_waiting_clients_outlive_a_sentinel_failover(new_redis, new_
 
     keeps_going_through(new_deployment(f"sentinel://127.0.0.1:{sentinel.port}/main"), fail_over)
     assert replica.db.info("replication")["role"] == "master"
+
+
+@pytest.mark.parametrize("replicas", [1, pytest.param(2, marks=pytest.mark.long)])
+def test_a_planned_failover_loses_no_acknowledged_submit(new_redis, replicas):
+    master = new_redis("--repl-diskless-sync-delay", "0")
+    others = [new_redis("--replicaof", "127.0.0.1", str(master.port)) for _ in range(replicas)]
+    until(lambda: all(r.db.info("replication")["master_link_status"] == "up" for r in others))
+    sentinel = new_redis(sentinel_for=master)
+    until(lambda: [r["flags"] for r in sentinel.db.sentinel_slaves("main")] == ["slave"] * replicas)
+
+    def has_begun():
+        with suppress(ResponseError):  # until it has heard from a replica
+            return sentinel.db.execute_command("SENTINEL FAILOVER", "main")
+
+    ids = []
+    with Client(f"sentinel://127.0.0.1:{sentinel.port}/main") as client:
+
+        def submit():
+            with suppress(Unavailable):
+                ids.append(client.submit("work", {}).id)
+            return sentinel.db.sentinel_master("main")["port"] != master.port
+
+        submit()
+        until(has_begun)
+        until(submit)
+        ids += [client.submit("work", {}).id for _ in range(20)]
+    port = sentinel.db.sentinel_master("main")["port"]
+    promoted = next(each for each in others if each.port == port)
+    assert promoted.db.exists(*(f"redraft:session:{id}" for id in ids)) == len(ids)
 
 
 def refused_in_time(client, **options):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -78,12 +79,34 @@ class Address:
         if not self.sentinel:
             options |= self._tls and {"connection_class": SSLConnection, **self._tls}
             return ConnectionPool(**options).make_connection()  # type: ignore[no-any-return,no-untyped-call]
-        asked = {"socket_timeout": 1, "socket_connect_timeout": 1, "retry": None}
-        watchers = Sentinel(self._sentinels, sentinel_kwargs=asked | self._to_sentinels)
-        pool = SentinelConnectionPool(self._master, watchers, **options, **self._secure)  # type: ignore[no-untyped-call]
+        pool = SentinelConnectionPool(self._master, self._watchers(), **options, **self._secure)  # type: ignore[no-untyped-call]
         connection: AbstractConnection = pool.make_connection()  # type: ignore[no-untyped-call]
         connection.pool = pool  # type: ignore[attr-defined]  # it holds its pool only weakly
         return connection
+
+    async def is_master(self, connection: Any) -> bool:
+        """Whether the sentinels that answer still want a connection's server as the master."""
+        asked = map(self._opinion_of, self._watchers().sentinels)
+        opinions = [each for each in await asyncio.gather(*asked) if each]
+        if any("failover_in_progress" in each["flags"] for each in opinions):
+            return False
+        latest = max(opinions, key=lambda each: each["config-epoch"], default=None)
+        return latest is None or (latest["ip"], latest["port"]) == (
+            connection.host,
+            connection.port,
+        )
+
+    async def _opinion_of(self, sentinel: Any) -> dict[str, Any] | None:
+        try:
+            return dict(await sentinel.sentinel_master(self._master))
+        except (RedisError, OSError):
+            return None
+        finally:
+            await sentinel.aclose()
+
+    def _watchers(self) -> Sentinel:
+        asked = {"socket_timeout": 1, "socket_connect_timeout": 1, "retry": None}
+        return Sentinel(self._sentinels, sentinel_kwargs=asked | self._to_sentinels)
 
     def broker(self, namespace: str) -> Broker:
         """Celery's settings for this address, with its keys inside the namespace."""

@@ -25,6 +25,7 @@ from redis.asyncio.connection import AbstractConnection
 
 from redraft.core.errors import NeedsRepair, Unavailable
 from redraft.storage.redis.address import Address
+from redraft.storage.redis.failover import FailoverGuard
 
 log = logging.getLogger("redraft.store")
 
@@ -74,6 +75,7 @@ class Link:
         self._level = logging.WARNING if patient and not quiet else logging.DEBUG
         self._loop = asyncio.get_running_loop()
         self._connection: AbstractConnection | None = None
+        self._guard: FailoverGuard | None = None
         self._calls: deque[_Call] = deque()
         self._sender: asyncio.Task[None] | None = None
         self._failures = 0
@@ -138,10 +140,13 @@ class Link:
             if self._connection is None:
                 self._connection = self.address.connection()
                 await self._connection.connect()  # type: ignore[no-untyped-call]
+                if self.address.sentinel:
+                    self._guard = FailoverGuard(self.address, self._connection)
             connection = self._connection
             groups = _grouped(pipeline)
             await connection.send_packed_command(b"".join(map(_command_of, groups)), False)
             unserved: list[_Call] = []
+            served: list[tuple[_Call, Any]] = []
             unloaded, trouble = set(), None
             for group in groups:
                 try:
@@ -154,12 +159,15 @@ class Link:
                 unserved += group[len(replies) :]
                 if group is not groups[-1]:
                     patience.reschedule(self._loop.time() + REPLY_SECONDS)
-                for call, reply in zip(group, replies, strict=False):
-                    failed = isinstance(reply, exceptions.ResponseError)
-                    if failed and will_pass(reply):
-                        trouble = reply
-                    elif not call.reply.done():
-                        self._answer(call, reply, failed=failed)
+                served += zip(group, replies, strict=False)
+            if self._guard:
+                await self._guard.confirm()
+            for call, reply in served:
+                failed = isinstance(reply, exceptions.ResponseError)
+                if failed and will_pass(reply):
+                    trouble = reply
+                elif not call.reply.done():
+                    self._answer(call, reply, failed=failed)
             for source in unloaded:
                 await connection.send_command("SCRIPT", "LOAD", source, check_health=False)
                 await connection.read_response()

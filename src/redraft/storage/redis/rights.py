@@ -28,19 +28,23 @@ async def missing_rights(address: Address, namespace: str) -> list[str]:
     connection = address.connection()
     try:
         async with asyncio.timeout(REPLY_SECONDS):
-            return await _missing(connection, namespace)
+            return await _missing(connection, namespace, address.sentinel)
     except BROKEN as error:
         raise Unavailable(f"Redis at {address} is unavailable: {error or 'no reply'}") from None
     finally:
         await connection.disconnect(nowait=True)
 
 
-async def _missing(connection: AbstractConnection, namespace: str) -> list[str]:
+async def _missing(
+    connection: AbstractConnection, namespace: str, behind_sentinel: bool
+) -> list[str]:
     if any(await _refusals(connection, [["MULTI"]])):
         return ["+@transaction"]
     key, missing = f"{namespace}:nothing", set[str]()
     trials: list[Sequence[str]] = [("SCRIPT", "LOAD", ""), ("EVALSHA", "0", "0")]
     trials += [("PUBLISH", key, ""), ("SUBSCRIBE", key), ("PSUBSCRIBE", f"{key}:*")]
+    if behind_sentinel:
+        trials.append(("WAIT", "0", "0"))
     # Redis looks at the number of arguments first, so each number is tried.
     arguments = [[key] * count for count in range(_MOST_ARGUMENTS + 1)]
     trials += [(name, *some) for name in _commands() for some in arguments]
