@@ -5,7 +5,7 @@ WORKDIR /app
 
 COPY pyproject.toml constraints.txt README.md ./
 COPY src src
-RUN pip install --no-cache-dir -c constraints.txt '.[data,otel,web,xlsx]' && rm -r src
+RUN pip install --no-cache-dir -c constraints.txt '.[data,otel,postgres,web,xlsx]' && rm -r src
 
 COPY config config
 COPY producers producers

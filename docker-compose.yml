@@ -14,9 +14,12 @@ x-redraft: &redraft
   depends_on:
     redis:
       condition: service_healthy
+    postgres:
+      condition: service_healthy
 
 x-environment: &environment
   REDRAFT_REDIS_URL: redis://redis:6379/0
+  REDRAFT_DATABASE_URL: postgresql://redraft:${POSTGRES_PASSWORD:-redraft}@postgres:5432/postgres
   REDRAFT_LOG_FORMAT: json
 
 x-health: &health
@@ -36,6 +39,22 @@ services:
     healthcheck:
       <<: *health
       test: [CMD, redis-cli, -e, -p, "6379", ping]
+
+  postgres:
+    image: postgres:17-alpine
+    command: [postgres, -p, "5432"]
+    restart: unless-stopped
+    environment:
+      POSTGRES_USER: redraft
+      POSTGRES_DB: postgres
+      # Its port is on loopback only. Before you publish it further, set this in .env.
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:-redraft}
+    ports: ["127.0.0.1:${POSTGRES_PORT:-5432}:5432"]
+    volumes:
+      - postgres:/var/lib/postgresql/data
+    healthcheck:
+      <<: *health
+      test: [CMD, pg_isready, -q, -h, 127.0.0.1, -p, "5432"]
 
   worker:
     <<: *redraft
@@ -75,4 +94,5 @@ services:
 
 volumes:
   redis:
+  postgres:
   out:

@@ -20,12 +20,12 @@ import psutil
 import redis
 
 from benchmarks.peers.rows import AT_ONCE, MODEL
-from benchmarks.rig import ROOT, Rig, kill_tree
+from benchmarks.rig import ROOT, Rig, cpu_seconds, kill_tree
 from benchmarks.stand_in import TEXT
 from benchmarks.tables import ratio, row, spread
 
 PLAIN, JUDGED = "redraft", "redraft with a budget, three checks and a judge"
-BY_SDK = "redraft through pydantic-ai"
+ON_POSTGRES, BY_SDK = "redraft on Postgres", "redraft through pydantic-ai"
 RULES = [
     "--budget-cost",
     "50",
@@ -56,6 +56,7 @@ class Tool(NamedTuple):
     command: list
     env: dict
     calls_per_row: int = 1
+    on_postgres: bool = False
 
 
 class Figures(NamedTuple):
@@ -69,6 +70,7 @@ def tools(options, rig):
     python = Path(f"{options.venvs}-redraft/bin/python").absolute()
     run = [python, "-m", "redraft", "run", "rows.jsonl", "--concurrency", str(AT_ONCE)]
     found = {PLAIN: Tool(run, {}), JUDGED: Tool([*run, *RULES], {}, 2)}
+    found[ON_POSTGRES] = Tool(run, {}, on_postgres=True)
     # A provider's name leads through pydantic-ai and the OpenAI SDK.
     named = {"REDRAFT_BASE_URL": "", "OPENAI_BASE_URL": rig.env["REDRAFT_BASE_URL"]}
     found[BY_SDK] = Tool([*run, "--model", f"openai-chat:{MODEL}"], named)
@@ -92,6 +94,9 @@ class Trial:
         self.folder, self.tool, self.rows = Path(tempfile.mkdtemp(dir=rig.folder)), tool, rows
         self.url = rig.env["REDRAFT_BASE_URL"]
         self.env = rig.env | {"HOME": str(self.folder), "OPENAI_API_KEY": "none"} | tool.env
+        self.postgres = rig.database if tool.on_postgres else None
+        if self.postgres:
+            self.env["REDRAFT_DATABASE_URL"] = rig.new_database()
         lines = (json.dumps({"id": n, "prompt": f"Describe lamp number {n}."}) for n in range(rows))
         (self.folder / "rows.jsonl").write_text("\n".join(lines))
         self.counts("DELETE")
@@ -112,6 +117,7 @@ class Trial:
         with (data / "users.lock").open("w") as lock:
             # This keeps the embedded Redis alive, to be asked for its CPU time.
             fcntl.flock(lock, fcntl.LOCK_SH)
+            before = cpu_seconds(self.postgres) if self.postgres else 0
             began = time.time()
             _, status, usage = os.wait4(self.start().pid, 0)
             wall, in_redis = time.time() - began, redis_cpu(data)
@@ -123,6 +129,7 @@ class Trial:
         ]:
             raise AssertionError(f"The outputs of {self.tool.command} are wrong.")
         cpu = usage.ru_utime + usage.ru_stime + in_redis
+        cpu += cpu_seconds(self.postgres) - before if self.postgres else 0
         return Figures(cpu, wall, self.counts()["first"] - began, in_redis)
 
     def repeats_after_a_kill(self):
@@ -191,6 +198,8 @@ def main():
     runs, repeats = defaultdict(list), defaultdict(list)
     with Rig() as rig:
         rig.stand_in_model(seconds=0.5, name=MODEL)
+        if ON_POSTGRES not in options.without:
+            rig.postgres(durable=True)
         contenders = tools(options, rig)
         # A short run compiles each one's modules, and reads them from the disk.
         for tool in contenders.values():

@@ -25,3 +25,13 @@ async def bench_chat(orders: dict[str, float], ctx: Context) -> str:
 @bench_chat.scorer
 async def grade(orders: dict[str, float], draft: str, ctx: Context) -> float:
     return workload.score(ctx.attempt, orders["attempts"])
+
+
+@app.job(policy=Policy(max_attempts=1, review_below=0.8))
+async def bench_row(row: dict[str, str], ctx: Context) -> str:
+    return f"{row['name']} throws a warm and even light across a desk or a bedside table."
+
+
+@bench_row.scorer
+async def one_in_twenty_needs_a_person(row: dict[str, str], draft: str) -> float:
+    return 0.5 if int(row["id"]) % 20 == 0 else 1

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+import psycopg
 import redis
 
 ROOT = Path(__file__).parent.parent
@@ -64,28 +65,45 @@ class Rig(ExitStack):
         self.measured += [process] * measured
         return process
 
-    def redis(self):
+    def redis(self, *flags):
         port = free_port()
         self.database = self.start(
-            "redis-server", ROOT / "config/redis.conf", "--port", port, "--bind", "127.0.0.1"
+            "redis-server",
+            ROOT / "config/redis.conf",
+            "--port",
+            port,
+            "--bind",
+            "127.0.0.1",
+            *flags,
         )
         self.env["BENCH_URL"] = self.env["REDRAFT_REDIS_URL"] = f"redis://127.0.0.1:{port}/0"
         self.db = redis.Redis(port=port, protocol=2)
         _await_port(port)
 
-    def postgres(self):
-        """With `synchronous_commit` off, which matches Redis's `appendfsync everysec`."""
+    def postgres(self, *, durable=False):
+        """Unless `durable`, it has `synchronous_commit` off, to match Redis's `appendfsync everysec`."""
         initdb = Path(
             max(glob.glob("/usr/lib/postgresql/*/bin/initdb"), default=shutil.which("initdb"))
         )
         user, port = {"user": "nobody"} if os.geteuid() == 0 else {}, free_port()
         self.folder.chmod(0o777)
         self.start(
-            initdb, "-D", "data", "-U", "bench", "-A", "trust", "-N", measured=False, **user
+            initdb,
+            "-D",
+            "data",
+            "-U",
+            "bench",
+            "-A",
+            "trust",
+            "-E",
+            "UTF8",
+            "-N",
+            measured=False,
+            **user,
         ).wait()
         settings = [
             "-c",
-            "synchronous_commit=off",
+            f"synchronous_commit={'on' if durable else 'off'}",
             "-c",
             "unix_socket_directories=",
             "-c",
@@ -99,6 +117,13 @@ class Rig(ExitStack):
             [initdb.with_name("pg_isready"), "-q", "-h", "127.0.0.1", "-p", str(port)]
         ).returncode:
             time.sleep(0.1)
+
+    def new_database(self):
+        """The URL of an empty database in its Postgres."""
+        name = f"bench_{time.monotonic_ns()}"
+        with psycopg.connect(self.env["BENCH_URL"], autocommit=True) as db:
+            db.execute(f"CREATE DATABASE {name}")
+        return f"{self.env['BENCH_URL'].rpartition('/')[0]}/{name}"
 
     def redraft_worker(self, *flags):
         self.worker = self.start(

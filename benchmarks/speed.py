@@ -183,6 +183,11 @@ def _attempts(rig):
     )
 
 
+def _open_sessions(rig):
+    names = (f"sessions:{status}" for status in ("queued", "running", "waiting"))
+    return sum(int(count or 0) for count in rig.db.hmget("redraft:stats", *names))
+
+
 def _pause(rig, paused):
     for process in rig.worker.children():
         process.suspend() if paused else process.resume()
@@ -194,9 +199,9 @@ def crowd(options):
         rig.order("fill", 10_000, 40, 1)
         (process,) = rig.worker.children()
         sizes, most = [], 0
-        while rig.db.zcard("redraft:index:open"):
+        while _open_sessions(rig):
             sizes.append(process.memory_info().rss)
-            most = max(most, int(rig.db.hget("redraft:stats", "running")))
+            most = max(most, int(rig.db.hget("redraft:stats", "sessions:running")))
             time.sleep(0.5)
         lost = int(rig.db.hget("redraft:stats", "recovered_leases") or 0)
     row(
@@ -279,16 +284,6 @@ def memory(options):
         empty = used()
         rig.order("fill", 2000)
         row("Redis bytes for a queued session", f"{(used() - empty) / 2000:,.0f}")
-        rig.redraft_worker()
-        while rig.db.zcard("redraft:index:open"):
-            time.sleep(0.2)
-        with_log = used()
-        rig.db.delete(*rig.db.keys("redraft:events:*"))
-        row(
-            "Redis bytes for a result",
-            f"{(used() - empty) / 2000:,.0f}",
-            f"and {(with_log - used()) / 2000:,.0f} for its events",
-        )
 
 
 MEASURES = {

@@ -25,6 +25,10 @@ class Stack:
         given = {name: value for name, value in dotenv_values(ROOT / ".env").items() if value}
         self.env = given | dict(os.environ)
         self.env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{self.env['PATH']}"
+        for folder in sorted(
+            Path("/usr/lib/postgresql").glob("*/bin"), reverse=True
+        ):  # as on Debian
+            self.env["PATH"] += f"{os.pathsep}{folder}"
         self.services: dict[str, Any] = yaml.safe_load((ROOT / "docker-compose.yml").read_text())[
             "services"
         ]
@@ -44,11 +48,26 @@ class Stack:
         )
 
     def local(self, text: str) -> str:
-        if "${" in text:
+        if text.startswith("http") and "${" in text:  # it names a published port already
             return self.expand(text)
-        text = re.sub(r"\b\d{4}\b", lambda port: self.ports.get(port[0], port[0]), text)
+        text = re.sub(r"(?<!-)\b\d{4}\b", lambda port: self.ports.get(port[0], port[0]), text)
         text = text.replace("0.0.0.0", "127.0.0.1").replace("//redis:", "//127.0.0.1:")
+        text = self.expand(text.replace("@postgres:", "@127.0.0.1:"))
         return {"/data": str(self.data), "no": "yes"}.get(text, text.replace("/app/", f"{ROOT}/"))
+
+    def postgres(self, env: dict[str, str]) -> tuple[list[str], list[str]]:
+        """Does what Postgres's image does at a first start. Gives what goes before and after its command."""
+        folder = self.data / "postgres"
+        folder.mkdir(mode=0o700, exist_ok=True)
+        command: list[str] = []
+        if os.getuid() == 0:  # which Postgres refuses to run as
+            command = ["unshare", "--user", "--map-user=1000"]
+        if not (folder / "PG_VERSION").exists():
+            login = ["-U", env["POSTGRES_USER"], "-A", "scram-sha-256", "--pwfile", "/dev/stdin"]
+            initdb = [*command, "initdb", "-D", str(folder), "-E", "UTF8", *login]
+            password = env["POSTGRES_PASSWORD"].encode()
+            subprocess.run(initdb, env=env, input=password, stdout=subprocess.DEVNULL, check=True)
+        return command, ["-D", str(folder), "-h", "127.0.0.1", "-k", ""]
 
     def start(self, name: str) -> None:
         service = self.services[name]
@@ -59,6 +78,9 @@ class Stack:
             [*map(self.local, words)]
             for words in (service["command"], service["healthcheck"]["test"][1:])
         )
+        if name == "postgres":
+            before, after = self.postgres(env)
+            command = [*before, *command, *after]
         process = self.running[name] = subprocess.Popen(command, env=env, cwd=ROOT, process_group=0)
         deadline = time.monotonic() + START_SECONDS
         while subprocess.run(check, env=env, cwd=ROOT, capture_output=True).returncode:
@@ -88,11 +110,16 @@ def main() -> None:
     try:
         for name in stack.services:
             stack.start(name)
-        redis, flower, console = stack.ports.values()
+        redis, _, flower, console = stack.ports.values()
         print(
             f"Up. Console http://127.0.0.1:{console}  Flower http://127.0.0.1:{flower}", flush=True
         )
-        print(f"For producers: export REDRAFT_REDIS_URL=redis://127.0.0.1:{redis}/0", flush=True)
+        database = stack.local(stack.services["worker"]["environment"]["REDRAFT_DATABASE_URL"])
+        print(f"For producers: export REDRAFT_REDIS_URL=redis://127.0.0.1:{redis}/0", end=" ")
+        print(
+            f"REDRAFT_DATABASE_URL={re.sub('//redraft:(?!redraft@).*@', '//redraft:PASSWORD@', database)}",
+            flush=True,
+        )
         stack.watch()
     except KeyboardInterrupt:
         pass

@@ -2,6 +2,7 @@ import asyncio
 import gc
 import os
 import signal
+from contextlib import closing
 
 import pytest
 
@@ -15,9 +16,11 @@ from tests.support.basics import new_namespace
 from tests.support.browser import browser_page
 from tests.support.deployment import Deployment
 from tests.support.model_server import ModelServer
+from tests.support.postgres import Postgres
 from tests.support.redis_server import RedisServer, leaks
 from tests.support.scripted import use_real_models
 from tests.support.shop import Shop
+from tests.support.storage import hand_over
 
 for _name in [
     name
@@ -79,20 +82,35 @@ def new_redis(tmp_path):
         server.kill()
 
 
+@pytest.fixture(scope="session")
+def shared_postgres():
+    with closing(Postgres()) as server:
+        yield server
+
+
+@pytest.fixture
+def new_database(request):
+    """Makes a deployment's `database_url`, which is None for SQLite. TEST_DATABASE=postgres changes that."""
+    if os.environ.get("TEST_DATABASE") == "postgres":
+        return request.getfixturevalue("shared_postgres").new_database
+    return lambda: None
+
+
 @pytest.fixture
 def app():
     return App()
 
 
 @pytest.fixture
-def new_harness(shared_redis):
-    """In-process passes on the real Redis. Once all is final, nothing but results may be left."""
-    made = []
+def new_harness(shared_redis, new_database, tmp_path_factory):
+    """In-process passes on the real Redis. Once all is final, no session may be left in it."""
+    made, folder = [], tmp_path_factory.mktemp("data")
 
     def make(**settings):
-        made.append(
-            Harness(**{"redis_url": shared_redis.url, "namespace": new_namespace()} | settings)
-        )
+        usual = {"redis_url": shared_redis.url, "namespace": new_namespace(), "data_dir": folder}
+        if "namespace" not in settings:
+            usual["database_url"] = new_database()
+        made.append(Harness(**usual | settings))
         made[-1].db, made[-1].prefix = shared_redis.db, f"{made[-1].settings.namespace}:"
         if "base_url" in settings:
             use_real_models(made[-1])
@@ -107,6 +125,7 @@ def new_harness(shared_redis):
             if not overview.wrapping and not any(
                 overview.sessions[s] for s in ("queued", "running", "waiting", "paused")
             ):
+                hand_over(harness.client)
                 assert leaks(shared_redis.db, harness.settings.namespace) == []
 
 
@@ -161,12 +180,12 @@ def either_client(request, monkeypatch):
 
 
 @pytest.fixture
-def new_deployment(tmp_path):
+def new_deployment(tmp_path, new_database):
     made = []
 
-    def make(url):
+    def make(url, namespace=None):
         (folder := tmp_path / f"deployment-{len(made)}").mkdir()
-        made.append(Deployment(folder, url))
+        made.append(Deployment(folder, url, new_database(), namespace))
         return made[-1]
 
     yield make

@@ -115,7 +115,7 @@ def test_the_compose_file_is_valid_and_keeps_to_loopback():
     command = [program("docker-compose"), "config", "--format", "json"]
     config = subprocess.check_output(command, cwd=ROOT, env={"REDRAFT_API_TOKEN": "t", "HOME": "."})
     services = json.loads(config)["services"]
-    assert services.keys() == {"redis", "worker", "flower", "console"}
+    assert services.keys() == {"redis", "postgres", "worker", "flower", "console"}
     assert {port["host_ip"] for each in services.values() for port in each.get("ports", ())} == {
         "127.0.0.1"
     }
@@ -127,7 +127,7 @@ def test_the_compose_file_is_valid_and_keeps_to_loopback():
 def test_each_compose_service_runs_and_turns_healthy_as_a_local_process(new_deployment):
     here, ports = (
         new_deployment(None),
-        {name: free_port() for name in ("REDIS", "FLOWER", "CONSOLE")},
+        {name: free_port() for name in ("REDIS", "POSTGRES", "FLOWER", "CONSOLE")},
     )
     here.set(api_token="open-sesame", data_dir=here.folder, app="")
     up = here.start(
@@ -137,7 +137,14 @@ def test_each_compose_service_runs_and_turns_healthy_as_a_local_process(new_depl
     )
     until(lambda: "Up." in here.logs() or up.poll() is not None, 150)
     assert "Up." in here.logs()
-    with Client(f"redis://127.0.0.1:{ports['REDIS']}", namespace=here.namespace) as client:
+    urls = dict(
+        re.findall(
+            r"REDRAFT_(\w+_URL)=(\S+)", until(lambda: "DATABASE" in (said := here.logs()) and said)
+        )
+    )
+    given = {name.lower(): url for name, url in urls.items()}
+    with Client(settings=Settings(**given, namespace=here.namespace)) as client:
+        assert client.database().startswith("postgresql:")
         assert client.review(
             "review", "a cat", key="k", input={"contains": "cat"}, timeout=30
         ).passed

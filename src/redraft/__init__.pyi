@@ -34,6 +34,7 @@ from .core.settings import Settings as Settings
 from .core.status import Reason as Reason, Status as Status
 from .engine.context import Context as Context
 from .files.read import read_rows as read_rows
+from .history.models import HistoryEntry as HistoryEntry, SpendLine as SpendLine
 from .jobs.job import Job as Job
 from .limits.tenants import TenantStatus as TenantStatus
 from .llm.request import Message as Message

@@ -9,6 +9,7 @@ from typing import Any, Self, Unpack, overload
 from pydantic_core import to_json
 
 from redraft.app import App
+from redraft.batches.feeding import needs_the_database, tend_stored
 from redraft.batches.store import BatchStore
 from redraft.client.synchronous import Client, wait_for
 from redraft.core.errors import RedraftError
@@ -225,6 +226,9 @@ class Harness:
         dispatcher = Dispatcher(services, models, tuple) if isinstance(models, Gateway) else None
         while skips < _MOST_SKIPS:
             work = await run_due(store, "harness")
+            for id, fields in work.batches.items():
+                if needs_the_database(fields):
+                    await tend_stored(store, id, fields)
             if messages := await store.queues.take((), 50):
                 await self._run(services, messages)
                 continue
@@ -232,7 +236,9 @@ class Harness:
             due = min((each for each in (work.next_due, rest) if each is not None), default=None)
             if polled or work.next_due == 0:
                 continue
+            await store.sql.hand_over()
             if not (skip_waits and due is not None and await self._has_work(work.next_due)):
+                await store.sessions.purge_expired()
                 return
             self._clock.offset += due + 0.001
             skips += 1

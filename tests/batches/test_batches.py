@@ -10,6 +10,7 @@ from redraft import Conflict, Fail, InvalidInput, Job, NotFound, Policy, Unavail
 from redraft.reports.page import report_page
 from redraft.reports.report import parse_what_if
 from tests.support.scripted import state
+from tests.support.storage import kinds_of_keys, query
 
 
 def by_script(version=1, **policy):
@@ -54,7 +55,6 @@ def test_results_come_in_input_order_and_the_status_counts_them(harness):
         200,
         {"passed": 400, "exhausted": 200},
     )
-    assert harness.db.ttl(f"{harness.prefix}session:{batch.page()[0].session_id}") == -1
 
 
 def test_a_repeated_key_is_reported_and_rows_without_a_key_go_by_content(harness):
@@ -102,11 +102,11 @@ def test_an_empty_column_a_typo_or_a_trimmed_file_costs_no_finished_work(harness
     assert (counts(batch), len(job.calls)) == ({"paused": 1}, 2)
 
 
-def test_a_file_that_breaks_halfway_leaves_its_batch_paused_and_says_so(harness, tmp_path):
+def test_a_file_that_breaks_halfway_changes_nothing(harness, tmp_path):
     (tmp_path / "in.csv").write_text("text\n" + "a\n" * 600 + '"never closed\nb\n')
-    with pytest.raises(InvalidInput, match=r"line 602.*The first 500 rows are in, and paused"):
+    with pytest.raises(InvalidInput, match="line 602"):
         run(harness, by_script(), read_rows("in.csv"))
-    assert harness.client.batch("b").wait(0).columns == {"text": "text"}
+    assert harness.client.batches() == query(harness.client, "SELECT * FROM staged_rows") == []
 
 
 def test_a_submit_that_was_cut_off_can_be_run_again(harness):
@@ -120,9 +120,9 @@ def test_a_submit_that_was_cut_off_can_be_run_again(harness):
     with pytest.raises(KeyboardInterrupt):
         run(harness, job, rows(cut_at=600))
     harness.advance(1)
-    assert harness.client.batch("b").status().state == "paused"
+    assert (harness.client.batches(), len(job.calls)) == ([], 0)
     batch = run(harness, job, rows())
-    assert (counts(batch), len(job.calls), batch.submitted.kept) == ({"passed": 700}, 700, 500)
+    assert (counts(batch), len(job.calls)) == ({"passed": 700}, 700)
 
 
 def test_a_single_session_overtakes_a_batch(harness):
@@ -156,11 +156,13 @@ def test_cancel_ends_every_open_row_with_its_best_draft_and_purge_removes_all(ha
     assert (batch.cancel().state, counts(batch)) == ("done", {"passed": 550, "cancelled": 550})
     assert all(result.output for result in batch.results())
     batch.purge()
-    assert {key.split(":")[1] for key in harness.db.keys(f"{harness.prefix}*")} <= {
+    assert kinds_of_keys(harness) <= {
         "stats",
         "recipes",
         "posts",
         "lanes",
+        "database",
+        "departures",
     }
     with pytest.raises(NotFound):
         batch.status()

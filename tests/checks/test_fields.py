@@ -152,11 +152,10 @@ def test_each_field_is_a_column_of_the_export_and_a_row_that_failed_has_its_feed
         ("rows.jsonl", '{"prompt": "p", "items": ["pen"], "fields": ["law"], "numbers_from": 7}'),
     ],
 )
-def test_a_column_that_shares_a_new_checks_name_stays_data_in_format_1(harness, name, text):
+def test_a_column_that_shares_a_new_checks_name_stays_data(harness, name, text):
     harness.model.default = "A fine thing, 5 stars."
     (result,) = submit(harness, text, name).results()
     assert (result.status, result.usage.calls) == ("passed", 1)
-    assert harness.db.hget(f"{harness.prefix}session:{result.session_id}", "packed") == "1"
 
 
 @pytest.mark.parametrize(

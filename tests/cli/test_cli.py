@@ -150,11 +150,15 @@ def test_a_terminal_gets_a_live_bar(alone):
     assert "━".encode() in shown and b"6/6" in shown
 
 
-def test_without_a_redis_server_run_warns_and_uses_the_stand_in(alone, tmp_path):
+def test_without_a_redis_server_a_run_keeps_its_record_too(alone, model):
     hide = "import shutil; shutil.which = lambda *a, **k: None; from redraft.cli.main import main; main()"
-    done = alone.run(sys.executable, "-c", hide, "run", "in.jsonl", "--backoff", "0")
-    assert "nothing survives" in done.stderr
-    assert all(result["passed"] for result in results(alone))
+    command = [sys.executable, "-c", hide, "run", "in.jsonl", "--backoff", "0"]
+    assert alone.run(*command, "--budget-tokens", "1", code=1).returncode
+    assert "stand-in" in alone.run(*command, "--budget-tokens", "100000").stderr
+    first, calls = results(alone), len(model.requests)
+    assert all(result["passed"] for result in first)
+    assert "6 kept" in alone.run(*command).stderr
+    assert (results(alone), len(model.requests)) == (first, calls)
 
 
 def test_a_bad_key_stops_the_run_and_names_the_cause(alone, model):
@@ -368,7 +372,7 @@ def test_run_works_however_a_launcher_leaves_it(alone, model, oddity):
 
 def test_a_file_that_cannot_be_read_to_its_end_costs_no_call(alone, model):
     (alone.folder / "big.csv").write_text("prompt\n" + "Go on.\n" * 8000 + '"unclosed\n')
-    assert "are in, and paused" in alone.cli("run", "big.csv", code=2).stderr
+    assert "line 8002" in alone.cli("run", "big.csv", code=2).stderr
     assert model.requests == []
 
 
@@ -417,11 +421,10 @@ def test_a_run_that_is_stopped_as_it_waits_for_another_writes_nothing(alone, mod
 
 
 def test_a_run_leaves_its_batch_on_the_jobs_queue_or_the_one_that_it_is_given(fleet_with_model):
-    fleet, rows = fleet_with_model, [{"id": n, "prompt": "p"} for n in range(600)]
-    (fleet.folder / "in.json").write_text(json.dumps(rows)[:-1] + ", oops")
-    fleet.cli("run", "in.json", "--name", "b", code=2)
+    fleet, rows = fleet_with_model, [{"id": 1, "prompt": "p"}]
+    (fleet.folder / "in.json").write_text(json.dumps(rows))
+    fleet.cli("run", "in.json", "--name", "b")
     assert fleet.client.batch("b").status().queue == "default"
-    (fleet.folder / "in.json").write_text(json.dumps(rows[:1]))
     fleet.cli("run", "in.json", "--name", "c", "--queue", "gpu")
     fleet.cli("run", "in.json", "--name", "c", "--queue", "other")
     assert fleet.client.batch("c").status().queue == "other"

@@ -24,6 +24,7 @@ from redraft import (
 from redraft.client.synchronous import Schedules
 from redraft.schedules.api import AsyncSchedules
 from tests.support.scripted import failing, scoring, state
+from tests.support.storage import kinds_of_keys
 
 
 async def echo(input):
@@ -133,23 +134,23 @@ def test_purge_deletes_everything_but_an_open_session_needs_force(harness):
         harness.client.purge(open_, force=True),
         harness.client.purge(done),
     ] == [True, True, False]
-    assert {key.split(":")[1] for key in harness.db.keys(f"{harness.prefix}*")} <= {
+    assert kinds_of_keys(harness) <= {
         "stats",
         "recipes",
         "posts",
         "lanes",
+        "database",
+        "departures",
     }
     with pytest.raises(NotFound):
         harness.client.wait(done, 5)
 
 
-def test_results_expire_with_their_index_entries_unless_the_ttl_is_zero(new_harness):
-    brief, lasting = new_harness(result_ttl=60), new_harness(result_ttl=0)
-    for harness, ttl, left in ((brief, 60, 0), (lasting, -1, 1)):
-        id = harness.run(scoring(1), None).session_id
-        assert harness.db.ttl(f"{harness.prefix}attempts:{id}") == pytest.approx(ttl, rel=0.2)
-        harness.advance(61)
-        assert harness.client.overview().sessions["passed"] == left
+def test_results_expire_only_if_a_time_is_set(new_harness):
+    for harness, left in ((new_harness(result_ttl=60), 0), (new_harness(), 1)):
+        harness.run(scoring(1), None)
+        harness.advance(3000 * 86400)
+        assert harness.client.overview().sessions["passed"] == len(harness.client.list()) == left
 
 
 @settings(

@@ -18,6 +18,7 @@ from tests.support.delivery import (
 )
 from tests.support.model_server import DROP, Failure
 from tests.support.scripted import state
+from tests.support.storage import empty_redis
 
 
 @every_provider
@@ -268,3 +269,22 @@ def test_a_gemini_job_that_fails_for_an_empty_account_pauses_at_once(worker, pro
 def test_a_redirect_of_the_download_is_followed(worker, provider):
     provider.redirects = True
     finish(worker, provider, submit(worker, rows(2)), 2)
+
+
+def test_calls_at_a_provider_are_collected_after_redis_is_emptied(worker, provider):
+    provider.holds = True
+    rows = [{"id": n, "prompt": f"row {n}"} for n in range(4)]
+    batch = worker.client.submit_batch(
+        "generate", rows, policy={"delivery": "batch"}, budget_cost=1
+    )
+    for _ in range(5):
+        worker.advance(10)
+    reserved = batch.status().reserved_cost
+    empty_redis(worker)
+    assert (provider.sizes, batch.status().reserved_cost) == ([4], reserved)
+    provider.holds = False
+    worker.drain()
+    status = batch.status()
+    assert (status.counts["passed"], provider.sizes, status.reserved_cost) == (4, [4], 0)
+    assert worker.client.spend()[0].cost == status.spent_cost == pytest.approx(provider.bill)
+    assert worker.client.history(kind="call")[0].prompt[-1].content.startswith("row ")

@@ -53,12 +53,8 @@ def test_the_first_best_draft_comes_back_when_attempts_run_out(harness):
 
 def test_the_wipe_leaves_the_result_and_drops_the_other_drafts(harness):
     result = harness.run(scoring(0.1, 0.9), None)
-    kinds = {key.split(":")[1] for key in harness.db.keys(f"{harness.prefix}*{result.session_id}")}
-    assert kinds == {"session", "attempts", "events"}
+    assert harness.db.keys(f"{harness.prefix}*{result.session_id}") == []
     assert [attempt.draft for attempt in result.attempts] == [None, None]
-    assert (
-        7 * 86400 - 60 < harness.db.ttl(f"{harness.prefix}session:{result.session_id}") <= 7 * 86400
-    )
     kept = harness.run(scoring(0.1, 0.9, keep_drafts=True), None)
     assert [attempt.draft for attempt in kept.attempts] == ["draft 1", "draft 2"]
 

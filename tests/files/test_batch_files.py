@@ -106,17 +106,13 @@ def test_a_job_that_reads_a_column_whose_name_is_there_twice_is_refused(harness)
         run(harness, offer, read_rows("in.csv"))
 
 
-def test_an_iterator_that_fails_leaves_its_batch_paused_with_the_cause(harness):
+def test_an_iterator_that_fails_leaves_its_batch_as_it_was(harness):
     def rows():
-        yield from ({"id": n, "text": "a"} for n in range(600))
+        yield from ({"id": n, "text": "b"} for n in range(600))
         raise ConnectionError("The database went away.")
 
-    with pytest.raises(ConnectionError) as raised:
+    batch = run(harness, echo, [{"id": 1, "text": "a"}])
+    before = batch.status(), batch.page()
+    with pytest.raises(ConnectionError):
         run(harness, echo, rows())
-    assert "The first 500 rows are in, and paused" in raised.value.__notes__[0]
-    batch = harness.client.batch("b")
-    assert batch.wait(0).state == "paused"
-    assert "The database went away." in batch.status().message
-    batch.resume()
-    harness.drain()
-    assert batch.wait(0).counts["passed"] == 500
+    assert (batch.status(), batch.page()) == before

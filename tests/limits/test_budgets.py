@@ -216,7 +216,7 @@ def test_round_amounts_are_stored_as_integers(new_harness):
     harness = new_harness(result_ttl=10**5)
     result = harness.run(Job(write), {}, policy={"max_cost": 1})
     assert (result.status, result.usage.cost) == ("passed", 0.1)
-    assert 0 < harness.db.ttl(f"{harness.prefix}session:{result.session_id}") <= 10**5
+    assert harness.client.spend()[0].cost == 0.1
 
 
 class Shop:

@@ -199,13 +199,14 @@ def test_usage_and_lists_are_the_tenants_own(harness):
     assert not acme.list(job="other").items and harness.client.tenant("nobody").usage().calls == 0
 
 
-def test_an_expired_result_leaves_the_list_and_its_usage_stays(harness):
-    [session], acme = submit(harness, "acme"), harness.client.tenant("acme")
+def test_an_expired_result_leaves_the_list_and_its_usage_stays(new_harness):
+    harness = new_harness(result_ttl=60)
+    harness.model.default = "A draft."
+    submit(harness, "acme")
     harness.drain()
-    harness.db.delete(f"{harness.prefix}session:{session.id}")
-    harness.advance(harness.settings.result_ttl + 1)
-    assert (acme.status().sessions, acme.usage().calls) == (0, 1)
-    assert not harness.db.exists(f"{harness.prefix}tenant-of")
+    harness.advance(61)
+    acme = harness.client.tenant("acme")
+    assert (acme.status().sessions, acme.list().items, acme.usage().calls) == (0, [], 1)
 
 
 @pytest.mark.parametrize("cap", [{"tokens": 500}, {"cost": 0.5}])
@@ -286,7 +287,7 @@ def test_a_sessions_own_budget_still_ends_it(harness):
     assert (result.status, result.reason) == ("exhausted", "budget")
 
 
-def test_a_purge_leaves_nothing_of_the_tenant(harness):
+def test_a_purge_leaves_only_the_tenants_usage_and_budget(harness):
     acme = harness.client.tenant("acme")
     acme.set_budget(tokens=200)
     secret = {"prompt": "A private matter."}
@@ -296,11 +297,18 @@ def test_a_purge_leaves_nothing_of_the_tenant(harness):
     ours += [harness.client.submit("generate", secret, tenant="acme") for _ in range(600)]
     with pytest.raises(Conflict, match="open sessions"):
         acme.purge()
+    before = acme.status()
     assert acme.purge(force=True) == 605
     harness.drain()
-    assert theirs.get().passed and acme.status().budget is None and acme.usage().calls == 0
+    assert theirs.get().passed and acme.usage() == before.usage and before.usage.calls
+    assert (acme.status().budget, acme.status().spent_tokens) == (
+        before.budget,
+        before.spent_tokens,
+    )
     with pytest.raises(NotFound):
         ours[0].get()
     keys = [*harness.db.scan_iter(f"{harness.prefix}*")]
-    assert [key for key in keys if "acme" in key or any(each.id in key for each in ours)] == []
+    assert [key for key in keys if "acme" in key or any(each.id in key for each in ours)] == [
+        f"{harness.prefix}tenant:acme"
+    ]
     assert acme.purge() == 0

@@ -211,21 +211,16 @@ def test_one_damaged_row_breaks_no_page(harness, damage):
             assert web.get(path).status_code == 200, path
 
 
-@pytest.mark.parametrize("good_rows", [600, 3])
-def test_a_submit_that_broke_off_is_trouble_with_its_cause(harness, good_rows, monkeypatch):
-    def rows():
-        yield from ({"id": n} for n in range(good_rows))
-        if good_rows > 500:
-            raise OSError("The cursor is gone.")
-
+def test_a_submit_that_was_cut_off_is_trouble_until_it_has_been_applied(harness, monkeypatch):
     async def seal(*arguments):
-        raise OSError("The cursor is gone.")
+        raise OSError("The network is gone.")
 
-    monkeypatch.setattr("redraft.batches.store.BatchStore.seal", seal)
-    with pytest.raises(OSError):
-        harness.client.submit_batch("nobodys", rows(), name="b")
+    with monkeypatch.context() as patch, pytest.raises(OSError) as raised:
+        patch.setattr("redraft.batches.store.BatchStore.seal", seal)
+        harness.client.submit_batch("nobodys", [{"id": 1}], name="b")
+    assert "stored whole" in raised.value.__notes__[0]
     (trouble,) = [each for each in harness.client.troubles(batch="b") if each.batch]
-    assert "only partly submitted" in trouble.what and "The cursor is gone" in trouble.detail
+    assert "is still loading" in trouble.what and "resume" in trouble.next_step
 
 
 def test_a_tenants_key_is_found_with_its_tenant(harness):

@@ -3,7 +3,6 @@
 import pytest
 
 from redraft import BrokenChecks, Conflict, InvalidInput, Job
-from redraft.core.progress import Interaction
 from tests.support.listings import products
 
 REVIEWED = {"max_attempts": 1, "review_below": 1}
@@ -71,15 +70,6 @@ def test_the_slower_of_two_reviewers_does_not_approve_a_row_that_has_come_back(s
     run("blurb", [{"id": "a", "name": "another"}])
     with pytest.raises(Conflict):
         shop.client.approve(id)
-
-
-def test_format_2_keeps_a_seen_only_where_it_was_given():
-    stored = {"kind": "approve", "at": "2030-01-01T00:00:00Z", "seen": "r1"}
-    given, filled_in = Interaction(**stored, request="abc"), Interaction(**stored)
-    assert [(each.seen, each.revision) for each in (given, filled_in)] == [
-        ("r1", "r1"),
-        (None, "r1"),
-    ]
 
 
 def test_an_edit_may_break_only_what_the_draft_broke_unless_it_is_overruled(harness):

@@ -101,7 +101,7 @@ def test_a_corrupt_session_fails_alone_and_visibly(harness, damage):
     assert [result.session_id for result in harness.client.list(status="failed")] == [victim.id]
     assert harness.run(job, 0, key="0", rerun=True).passed
     harness.db.hdel(
-        f"{harness.prefix}stats", "waiting"
+        f"{harness.prefix}stats", "sessions:waiting"
     )  # a count cannot follow what was overwritten
 
 

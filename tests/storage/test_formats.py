@@ -5,20 +5,29 @@ import json
 import pytest
 
 from redraft import Policy
+from redraft.core.errors import RedraftError
 from redraft.core.job_spec import JobSpec
 from tests.support import format_1
 from tests.support.basics import ROOT
-from tests.support.scripted import scoring
 
 
 def add_to_json(db, key, field, **more):
     db.hset(key, field, json.dumps(json.loads(db.hget(key, field)) | more))
 
 
-def test_data_stored_in_format_1_opens_whole_and_its_open_sessions_finish(new_harness):
+def test_data_stored_in_format_1_opens_whole_and_its_open_sessions_finish(
+    new_redis, new_harness, new_database
+):
     fixture = json.loads((ROOT / "tests/fixtures/format-1.json").read_text())
-    harness = new_harness(namespace=format_1.NAMESPACE)
+    server = new_redis()
+    harness = new_harness(
+        redis_url=server.url, namespace=format_1.NAMESPACE, database_url=new_database()
+    )
+    harness.db = server.db
     format_1.restore(harness.db, fixture["keys"])
+    with pytest.raises(RedraftError, match="redraft migrate"):
+        harness.client.list()
+    assert harness.client.migrate() == len(fixture["results"])
     for id, expected in fixture["results"].items():
         result = harness.client.get(id).model_dump(mode="json")
         assert {name: result[name] for name in expected} == expected
@@ -46,26 +55,6 @@ def test_data_stored_in_format_1_opens_whole_and_its_open_sessions_finish(new_ha
 )
 def test_a_rows_stamp_is_the_one_that_earlier_releases_gave_it(policy, stamp):
     assert JobSpec(version="1", policy=Policy(), model="m").stamp(policy) == stamp
-
-
-def test_a_schedule_and_a_job_that_format_2_stored_are_read_whole(harness):
-    harness.client.schedules.add("nightly", "0 2 * * *", reprocess="rows")
-    later = {"format": 2, "policy": {"keep_calls": True}}
-    add_to_json(harness.db, f"{harness.prefix}schedules", "nightly", **later)
-    assert harness.client.schedules.list()[0].policy == {"keep_calls": True}
-    stored = {"version": "1", "policy": {"threshold": 0.5}, "later_policy": {"ladder": "learned"}}
-    assert JobSpec.read(json.dumps(stored)).policy == Policy(threshold=0.5, ladder="learned")
-
-
-def test_a_session_that_an_old_worker_left_for_a_new_one_runs(harness):
-    harness.include(job := scoring(0, 1, backoff={"initial": 60}))
-    session = harness.client.submit(job, None)
-    harness.advance(0)
-    left = {"format": 2, "reason": "newer_format"}
-    harness.db.hset(f"{harness.prefix}session:{session.id}", mapping=left)
-    assert session.get().reason == "newer_format"
-    harness.drain()
-    assert session.get().passed
 
 
 def test_a_schedule_that_cannot_be_read_stops_no_other(harness):

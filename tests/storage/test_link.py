@@ -8,7 +8,7 @@ from redis import ResponseError
 from redraft import Client, Settings
 from redraft.storage.redis.address import Address
 from redraft.storage.redis.leases import Lease
-from redraft.storage.redis.store import Store
+from redraft.storage.store import Store
 
 
 def scripts_run(db):
@@ -17,21 +17,24 @@ def scripts_run(db):
 
 def test_neighbours_share_a_command_and_each_has_its_own_reply_or_error(new_redis):
     server = new_redis()
+    Client(server.url, namespace="n").ping()
+    for id in "abd":
+        server.db.hset(f"n:session:{id}", "status", "queued")
     server.db.hset("n:journal:a", "k", '"first"')
     server.db.set("n:journal:b", "junk")
     server.db.hset("n:journal:d", mapping={"k": '"last"', ".": '"dot"'})
 
     async def read(*wanted):
         store = Store(Address(server.url), Settings(namespace="n"))
-        reads = (store.sessions.checkpoint(id, name) for id, name in wanted)
+        reads = (store.scripts.run("session/read_checkpoints", id=id) for id in wanted)
         found = await asyncio.gather(*reads, return_exceptions=True)
         await store.close()
         return found
 
-    asyncio.run(read("ak"))
+    asyncio.run(read("a"))
     before = scripts_run(server.db)
-    first, error, missing, dot, last = asyncio.run(read("ak", "bk", "ck", "d.", "dk"))
-    assert (first, missing, dot, last) == ("first", None, "dot", "last")
+    first, error, missing, dot, last = asyncio.run(read("a", "b", "c", ".", "d"))
+    assert (first, missing, dot, last[:2]) == (["k", '"first"'], None, None, ["k", '"last"'])
     assert isinstance(error, ResponseError) and "WRONGTYPE" in str(error)
     assert scripts_run(server.db) == before + 1
 
@@ -61,7 +64,7 @@ def test_the_list_of_jobs_takes_no_other_counter_for_one(new_redis):
     client = Client(server.url, namespace="n")
     for key in "ab":
         client.submit("describe", "a mug", key=key, tenant="acme")
-    assert {"size:queued", "backlog:default"} < {*server.db.hkeys("n:stats")}
+    assert {"sessions:queued", "backlog:default"} < {*server.db.hkeys("n:stats")}
 
     async def jobs():
         store = Store(Address(server.url), Settings(namespace="n"))
@@ -74,6 +77,7 @@ def test_the_list_of_jobs_takes_no_other_counter_for_one(new_redis):
 
 def test_a_workers_writes_wait_out_a_redis_that_refuses_them(new_redis):
     server = new_redis()
+    Client(server.url, namespace="n").ping()
     leases = [Lease(id, "w:1") for id in "abc"]
     for lease in leases:
         server.db.hset(f"n:session:{lease.id}", "token", lease.token)

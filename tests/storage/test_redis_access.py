@@ -36,7 +36,7 @@ def test_the_rights_in_the_docs_are_all_that_a_fleet_needs(as_user):
     )
     # Redis 6 counts CLIENT SETINFO as dangerous, and Celery does without it.
     assert {each["object"] for each in fleet.db.acl_log()} <= {"client"}
-    assert "rights" not in fleet.command("doctor").stdout
+    assert "fail rights" not in fleet.command("doctor").stdout
 
 
 @pytest.mark.parametrize(

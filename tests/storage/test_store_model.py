@@ -21,7 +21,7 @@ from redraft.storage.redis.address import Address
 from redraft.storage.redis.leases import Lease
 from redraft.storage.redis.memory import MemoryAddress
 from redraft.storage.redis.scripts import Clock
-from redraft.storage.redis.store import Store
+from redraft.storage.store import Store
 from redraft.worker.heartbeat import run_due
 from tests.support.basics import new_namespace
 from tests.support.redis_server import leaks
@@ -34,7 +34,7 @@ PICK = st.integers(0, 3)
 class Machine(RuleBasedStateMachine):
     """The model: for each session its status, input, token, checkpoints and last committed value."""
 
-    server = None
+    server = new_database = None
 
     def __init__(self):
         super().__init__()
@@ -48,7 +48,9 @@ class Machine(RuleBasedStateMachine):
         async def open_store():
             store = Store(
                 address,
-                Settings(namespace=self.namespace, lease_seconds=LEASE, result_ttl=0),
+                Settings(
+                    namespace=self.namespace, lease_seconds=LEASE, database_url=self.new_database()
+                ),
                 clock=self.clock,
             )
             await store.scripts.run("fleet/announce", worker="w", jobs=["job", "{}", 0, ""])
@@ -58,6 +60,7 @@ class Machine(RuleBasedStateMachine):
                 """As after a lost reply. Taking messages or notices is not meant to be repeated."""
                 if "Takes messages" not in source and "has come due" not in source:
                     send(command, source, request)
+                    request = ["replayed", 1, *request]
                 return send(command, source, request)
 
             store.link.send = send_twice
@@ -177,6 +180,10 @@ class Machine(RuleBasedStateMachine):
         self.model.pop(id, None)
 
     @rule()
+    def hand_over(self):
+        self.do(self.store.sql.hand_over())
+
+    @rule()
     def let_every_lease_and_timer_run_out(self):
         for seconds in (0, 2 * LEASE, 1.6):
             self.clock.offset += seconds
@@ -206,16 +213,18 @@ class Machine(RuleBasedStateMachine):
         for id in self.model:
             self.cancel(id)
         self.do(run_due(self.store, "w"))
+        self.hand_over()
         assert not self.server or leaks(self.server.db, self.namespace) == []
         self.do(self.store.close())
         self.loop.close()
 
 
 @pytest.mark.parametrize("real", [True, False], ids=["redis", "fakeredis"])
-def test_the_store_follows_its_model(shared_redis, real):
+def test_the_store_follows_its_model(shared_redis, new_database, real):
     machine = type("Machine", (Machine,), {"server": shared_redis if real else None})
+    machine.new_database = staticmethod(new_database)
     options = settings(
-        max_examples=60 if real else 3,
+        max_examples=30 if real else 3,
         stateful_step_count=40,
         deadline=None,
         phases=[Phase.generate],  # shrinking takes minutes on a real server

@@ -4,11 +4,13 @@ import json
 import sys
 
 import pytest
+import redis
 
-from tests.support import releases
-from tests.support.basics import ROOT
+from tests.support import old_store, releases
+from tests.support.basics import ROOT, until
+from tests.support.batch_provider import MODELS, BatchProvider
 from tests.support.deployment import kill
-from tests.support.model_server import last_prompt
+from tests.support.model_server import last_prompt, own_words
 from tests.support.sheets import Shown, write_sheet
 from tests.support.shop import listing, product
 
@@ -29,18 +31,30 @@ class Releases:
 
     def __init__(self, deployment, paths):
         self.deployment, self.client, self._paths = deployment, deployment.client, paths
-        deployment.set(app="tests.support.release_jobs:app")
+        deployment.set(app="tests.support.release_jobs:app", lease_seconds=2)
 
     def env(self, release):
         path = self._paths[release]
         return {"PYTHONPATH": f"{path}:{ROOT}", "RELEASE": release, "RELEASE_PATH": str(path)}
 
     def worker(self, release):
-        return self.deployment.worker(env=self.env(release) | {"REDRAFT_CONCURRENCY": "4"})
+        """It is awaited through Redis, since a client of this release would take the namespace for its own."""
+        env = self.env(release) | {"REDRAFT_CONCURRENCY": "4"}
+        process = self.deployment.worker(env=env, wait=False)
+        workers = f"{self.deployment.namespace}:workers"
+        with redis.Redis.from_url(self.deployment.url, protocol=2) as db:
+            until(lambda: f"-{process.pid}@" in str(db.hvals(workers)), what="a worker to start")
+        return process
 
-    def cli(self, release, *arguments):
+    def store(self, release, step):
+        command = (sys.executable, "-m", "tests.support.old_store", step)
+        return json.loads(self.deployment.run(*command, env=self.env(release)).stdout)
+
+    def cli(self, release, *arguments, code=0):
+        if release == "this" and self.client:
+            self.client.migrate()
         command = (sys.executable, "-m", "redraft", *arguments)
-        return self.deployment.run(*command, env=self.env(release))
+        return self.deployment.run(*command, env=self.env(release), code=code)
 
     def answer(self, session, value):
         self.client.answer(session.id, session.wait(60).question.id, value)
@@ -56,32 +70,101 @@ def upgrade(fleet_with_model, model, paths):
 
 
 @pytest.mark.parametrize("release", releases.COMMITS)
-def test_new_workers_finish_what_the_old_ones_began_and_repeat_nothing(upgrade, model, release):
-    model.reply = lambda body: VERDICT if "response_format" in body else last_prompt(body)
-    old = upgrade.worker(release)
-    upgrade.cli(release, "submit", "interview", '"tea"', "--key", "k")
-    session = upgrade.client.session_for("interview", "k")
-    assert session.wait(60).question.text == "First?"
-    upgrade.write_rows(rows := [{"id": f"r{n}"} for n in range(6)])
-    for job in ("twice", "judged"):
-        upgrade.cli(release, "batch", "submit", "rows.jsonl", "--job", job, "--name", job)
-        assert upgrade.client.batch(job).wait(60).counts["passed"] == 6
-    kill(old)
-    upgrade.cli(release, "batch", "submit", "rows.jsonl", "--job", "twice", "--name", "open")
-    model.requests.clear()
+def test_a_migration_brings_over_everything_and_repeats_nothing(
+    upgrade, model, release, monkeypatch
+):
+    def reply(body):
+        prompt = own_words(last_prompt(body))
+        if "response_format" in body:
+            return VERDICT
+        return f"The Row is fine, {len(prompt)} é." if prompt.startswith(("Row", "At")) else prompt
 
+    model.reply = reply
+    client, old = upgrade.client, upgrade.worker(release)
+    upgrade.store(release, "finished_work")
+    upgrade.cli(release, "schedule", "add", "nightly", "--cron", "0 2 * * *", "--reprocess", "rows")
+    assert "redraft migrate" in upgrade.deployment.command("ls", code=2).stderr
+    assert "still running" in upgrade.deployment.command("migrate", code=2).stderr
+    kill(old)
+    upgrade.store(release, "open_work")
+    before, calls = upgrade.store(release, "shown"), len(model.requests)
+    for step in ("migration.add_entries", "migration.save_keys", "counters.counters_of"):
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr(f"redraft.storage.{step}", lambda *arguments: 1 / 0)
+            client.migrate()
+    upgrade.deployment.command("migrate")
+    assert "nothing to migrate" in upgrade.deployment.command("migrate").stdout
+
+    assert old_store.shown(client) == before
+    assert client.spend()[0].calls == calls - (
+        release == "1.0"
+    )  # it kept nothing of a replaced row
+    assert [(each.action, each.text) for each in client.history(by="ana")] == [("edit", "My cat.")]
+    assert [each.name for each in client.schedules.list()] == ["nightly"]
+    if release == "1.1":
+        acme = client.tenant("acme").status()
+        assert (acme.budget.tokens, acme.sessions, acme.usage.calls) == (50_000, 1, 1)
+    model.requests.clear()
     upgrade.worker("this")
     for job in ("twice", "judged"):
-        submitted = upgrade.client.submit_batch(job, rows, name=job).submitted
-        assert (submitted.kept, submitted.started) == (6, 0)
-    for name in ("twice", "judged", "open"):
-        assert upgrade.client.batch(name).wait(60).counts["passed"] == 6
-    upgrade.answer(session, "green")
-    assert session.wait(60).question.text == "Second?"
-    upgrade.answer(session, "lemon")
+        rows = [{"id": f"r{n}"} for n in range(6)]
+        assert client.submit_batch(job, rows, name=job).submitted.kept == 6
+    rows = [*old_store.ROWS, {"id": "gone", "prompt": "Gone."}]
+    if release == "1.1":
+        rows[5] = rows[5] | {"prompt": "At first. Row"}
+    for name in ("rows", "renamed"):
+        submitted = client.submit_batch(
+            "generate", rows, name=name, policy=old_store.REVIEWED
+        ).submitted
+        assert (submitted.kept, submitted.edits) == (151, 1)
+    for name, count in (("twice", 6), ("judged", 6), ("open", 3), ("rows", 150)):
+        assert client.batch(name).wait(60).counts["passed"] == count
+    session = client.session_for("interview", "asks")
+    for answer in ("green", "lemon"):
+        upgrade.answer(session, answer)
     assert session.wait(60).output == "tea opening, green, lemon"
-    attempts = [f"{row['id']} attempt {number}" for row in rows for number in (1, 2)]
-    assert sorted(map(last_prompt, model.requests)) == [*attempts, "tea opening, green, lemon"]
+    assert client.session_for("generate", "queued").wait(60).passed
+    attempts = [f"o{n} attempt {number}" for n in range(3) for number in (1, 2)]
+    asked = sorted(own_words(last_prompt(each)) for each in model.requests)
+    assert asked == ["Queued.", *attempts, "tea opening, green, lemon"]
+
+
+@pytest.mark.parametrize("new_database", [lambda: None], ids=[""])
+def test_calls_that_were_at_a_provider_are_collected_after_a_migration(upgrade):
+    with BatchProvider() as provider:
+        provider.holds = True
+        upgrade.deployment.env |= provider.env
+        upgrade.deployment.set(model=MODELS["openai"], base_url="")
+        old = upgrade.worker("1.1")
+        upgrade.write_rows([{"id": n, "prompt": f"Row {n}."} for n in range(4)])
+        upgrade.cli("1.1", "batch", "submit", "rows.jsonl", "--name", "b", "--delivery", "batch")
+        until(lambda: provider.batches and provider.latest.polls)
+        kill(old)
+        upgrade.deployment.command("migrate")
+        batch = upgrade.client.batch("b")
+        assert batch.status().reserved_tokens and batch.status().at_provider
+        provider.holds = False
+        upgrade.worker("this")
+        status = batch.wait(120)
+        provider.shutdown()
+    assert (status.counts["passed"], status.reserved_tokens, provider.sizes) == (4, 0, [4])
+    assert status.usage.cost == status.spent_cost == pytest.approx(provider.bill)
+
+
+@pytest.mark.parametrize("new_database", [lambda: None], ids=[""])
+@pytest.mark.parametrize("release", releases.COMMITS)
+def test_an_embedded_store_migrates_by_itself_and_keeps_a_copy(
+    new_deployment, model, paths, release
+):
+    alone = new_deployment(None)
+    alone.set(model="stand-in", base_url=model.url)
+    upgrade = Releases(alone, paths)
+    upgrade.write_rows([{"prompt": f"Row {n}."} for n in range(3)])
+    upgrade.cli(release, "run", "rows.jsonl")
+    said = upgrade.cli("this", "run", "rows.jsonl").stderr
+    assert ("3 kept" in said, "before-migration" in said, len(model.requests)) == (True, True, 3)
+    copies = (alone.folder / ".redraft/before-migration").rglob("*.aof")
+    assert any(b"Row 2." in each.read_bytes() for each in copies)
 
 
 @pytest.mark.parametrize("release", releases.COMMITS)
@@ -129,8 +212,7 @@ def test_rows_of_the_first_release_pay_only_for_what_a_change_touches(upgrade, m
     def run(release, *flags, prompt="Describe {name}.", code=0):
         upgrade.write_rows(rows)
         model.requests.clear()
-        arguments = (sys.executable, "-m", "redraft", *command, "--prompt", prompt, *flags)
-        upgrade.deployment.run(*arguments, env=upgrade.env(release), code=code)
+        upgrade.cli(release, *command, "--prompt", prompt, *flags, code=code)
         lines = (upgrade.deployment.folder / "out.jsonl").read_text().splitlines()
         return len(model.requests), [
             (row["output"], row["updated_at"]) for row in map(json.loads, lines)

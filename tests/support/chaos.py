@@ -1,9 +1,10 @@
 """Runs sessions through a seeded series of faults, and judges the outcome by an outside ledger."""
 
 import random
+import sqlite3
 import time
 from collections import Counter, defaultdict
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
 import redis
@@ -22,6 +23,11 @@ FAULTS = (
     "cut_connections",
     "delete_queue",
     "duplicate_messages",
+    "kill_before_a_commit",
+    "kill_after_a_commit",
+    "freeze_before_a_commit",
+    "kill_database",
+    "freeze_database",
 )
 
 
@@ -36,9 +42,11 @@ class Verdict:
 
 
 class Chaos:
-    def __init__(self, fleet, server, seed, env=None):
+    def __init__(self, fleet, server, seed, env=None, postgres=None):
+        self.postgres, self.purged = postgres, set()
         self.fleet, self.server, self.random, self.env = fleet, server, random.Random(seed), env
         fleet.set(lease_seconds=LEASE, concurrency=12, drain_seconds=0.1)
+        fleet.env["STOPS_IN_HAND_OVERS"] = "1"
         self.queue = f"{fleet.namespace}:celery:default"
         self.workers = [fleet.worker(env=env, wait=False) for _ in range(3)]
         self.sessions, self.hits = {}, []
@@ -69,9 +77,13 @@ class Chaos:
 
     def submit(self):
         passes_at = self.random.randint(2, 5)
-        self.sessions[
-            self.fleet.client.submit("chaotic", passes_at, key=str(len(self.sessions))).id
-        ] = passes_at
+        key, client = str(len(self.sessions)), self.fleet.client
+
+        def submitted():
+            with suppress(Unavailable):
+                return client.submit("chaotic", passes_at, key=key)
+
+        self.sessions[until(submitted).id] = passes_at
 
     def all_final(self):
         with suppress(Unavailable):
@@ -108,6 +120,55 @@ class Chaos:
         time.sleep(self.random.uniform(0, 1.5 * LEASE))
         self.server.start()
 
+    def kill_before_a_commit(self):
+        self.in_a_hand_over("before", lambda worker: (worker.kill(), worker.wait()))
+
+    def kill_after_a_commit(self):
+        self.in_a_hand_over("after", lambda worker: (worker.kill(), worker.wait()))
+
+    def freeze_before_a_commit(self):
+        self.in_a_hand_over("before", lambda worker: (worker.resume(), time.sleep(0.5)))
+
+    def in_a_hand_over(self, point, action):
+        """A worker stops itself there, with sessions in its hands. Those are purged before it goes on."""
+        trap, began = self.fleet.folder / f"stop-{point}", time.time()
+        earlier = self.fleet.ledger.count("stopped")
+        trap.touch()
+        while self.fleet.ledger.count("stopped") == earlier:
+            self.submit()
+            time.sleep(0.1)
+        pid, *ids = self.fleet.ledger.lines("stopped")[-1]
+        position = [each.pid for each in self.workers].index(int(pid))
+        for id in ids[:3]:
+            self.purged.add(id)
+            until(lambda id=id: self.purge(id))
+        action(worker := self.workers[position])
+        self.hits.append((worker.pid, began, time.time()))
+        if worker.poll() is not None:
+            self.workers[position] = self.fleet.worker(env=self.env, wait=False)
+
+    def purge(self, id):
+        with suppress(Unavailable):
+            return self.fleet.client.purge(id, force=True) or True
+
+    def kill_database(self):
+        if not self.postgres:  # SQLite has no process of its own, and dies with each worker
+            return self.kill()
+        self.postgres.kill()
+        time.sleep(self.random.uniform(0, 1.5 * LEASE))
+        return self.postgres.start()
+
+    def freeze_database(self):
+        seconds = self.random.choice([LEASE + 1, LEASE + 1, 11])
+        if self.postgres:
+            self.postgres.freeze()
+            time.sleep(seconds)
+            self.postgres.thaw()
+            return
+        with closing(sqlite3.connect(self.fleet.client.database(), timeout=60)) as holder:
+            holder.execute("BEGIN IMMEDIATE")
+            time.sleep(seconds)
+
     def flush_scripts(self):
         self.server.db.script_flush()
 
@@ -124,7 +185,7 @@ class Chaos:
 
     def judge(self, faults):
         # Results first: a session that ended after the ledger was read would seem invented.
-        results = {id: self.fleet.client.get(id) for id in self.sessions}
+        results = {id: self.fleet.client.get(id) for id in self.sessions.keys() - self.purged}
         verdict, calls = Verdict(len(self.sessions), faults), defaultdict(list)
         for id, attempt, name, receipt, at in self.fleet.ledger.lines("call"):
             calls[id, int(attempt), name].append((receipt, float(at)))
@@ -132,8 +193,11 @@ class Chaos:
         verdict.repeated = verdict.calls - len(calls)
         verdict.in_flight_at_faults = self.in_flight_at_faults()
         problems = verdict.problems
-        for id, passes_at in self.sessions.items():
-            result = results[id]
+        for id in self.purged:
+            kinds = {each.kind for each in self.fleet.client.history(id)}
+            problems["brought back"] += bool(self.fleet.client.find(id) or kinds - {"call"})
+        for id, result in results.items():
+            passes_at = self.sessions[id]
             if not result.done:
                 problems["lost"] += 1
                 continue
@@ -154,6 +218,12 @@ class Chaos:
                 for a in result.attempts
                 for name, said in (("write", a.draft), ("judge", a.feedback))
             )
+            traced = [(each.kind, each.text) for each in self.fleet.client.history(id)]
+            drafts = [("draft", each.draft) for each in result.attempts]
+            problems["history lost or doubled"] += traced != [*drafts, ("result", None)]
+        problems["miscounted"] += sum(self.fleet.client.overview().sessions.values()) != len(
+            results
+        )
         problems["leaked keys"] += len(leaks(self.server.db, self.fleet.namespace))
         problems["paid twice"] += max(0, verdict.repeated - verdict.in_flight_at_faults)
         verdict.problems = +problems

@@ -15,8 +15,8 @@ from tests.support.basics import ROOT, Ledger, free_port, listening, new_namespa
 class Deployment:
     """Real redraft processes in one folder and one namespace."""
 
-    def __init__(self, folder, url):
-        self.folder, self.namespace = folder, new_namespace()
+    def __init__(self, folder, url, database_url=None, namespace=None):
+        self.folder, self.namespace = folder, namespace or new_namespace()
         self.ledger = Ledger(folder / "ledger")
         self.env = {
             "PATH": f"{os.path.dirname(sys.executable)}{os.pathsep}{os.environ['PATH']}",
@@ -27,9 +27,14 @@ class Deployment:
             "REDRAFT_LEASE_SECONDS": "5",
         }
         self.set(namespace=self.namespace, redis_url=url or "")
-        self.settings = Settings(redis_url=url, namespace=self.namespace)
-        self.client = Client(settings=self.settings) if url else None
-        self.processes = []
+        self.url, self.processes = url, []
+        self.use_database(database_url)
+
+    def use_database(self, database_url):
+        self.set(database_url=database_url or "")
+        names = {"redis_url": self.url, "namespace": self.namespace, "database_url": database_url}
+        self.settings = Settings(**names, data_dir=self.folder / ".redraft")
+        self.client = Client(settings=self.settings) if self.url else None
 
     def set(self, **settings):
         self.env |= {f"REDRAFT_{name.upper()}": str(value) for name, value in settings.items()}

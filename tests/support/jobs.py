@@ -7,12 +7,15 @@ import random
 import re
 import signal
 import time
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from pydantic import BaseModel
 
 from redraft import App, Backoff, Context, Policy, Score
+from redraft.storage import hand_over
+from redraft.storage.hand_over import SqlStore
 from redraft.storage.redis import scripts
 from redraft.storage.redis.scripts import Script
 from tests.support.basics import Ledger
@@ -142,7 +145,32 @@ def ordinary_task(word):
     ledger.write("ordinary", word)
 
 
-if sabotage := os.environ.get("SABOTAGE"):  # to show that the chaos suite can fail
+def stop_if_asked(point, unsaved):
+    """Stops this process in the middle of a hand-over, if a test has left a file that asks for it."""
+    ids = [each.id for each in unsaved.sessions if each.at_rest and each.fields]
+    with suppress(FileNotFoundError):
+        if ids:
+            os.remove(f"stop-{point}")
+            ledger.write("stopped", os.getpid(), *ids)
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+
+async def save_with_stops(sql, unsaved, save=SqlStore._save):
+    stop_if_asked("before", unsaved)
+    latest = await save(sql, unsaved)
+    stop_if_asked("after", unsaved)
+    return latest
+
+
+if os.environ.get("STOPS_IN_HAND_OVERS"):
+    SqlStore._save = save_with_stops
+
+if os.environ.get("SABOTAGE") == "hand-over":
+    fenced = hand_over.save
+    hand_over.save = lambda db, unsaved: (
+        db.exec_driver_sql("UPDATE deployment SET revision = 0") and fenced(db, unsaved)
+    )
+elif sabotage := os.environ.get("SABOTAGE"):  # to show that the chaos suite can fail
     old, new = {
         "fencing": (
             "return s and s.place == 'lease' and s.token == args.token end",

@@ -39,24 +39,7 @@ class RedisServer:
             return self.db.ping()
 
 
-_OF_A_RESULT = {
-    "session",
-    "attempts",
-    "drafts",
-    "events",
-    "packed",
-    "words",
-    "leaving",
-    "index",
-    "expiry",
-    "batch",
-    "rows",
-    "retired",
-    "batches",
-    "tenant",
-    "members",
-    "tenant-of",
-}
+_KEPT = {"batch", "batches", "tenant", "database", "departures"}
 _OF_THE_FLEET = {
     "stats",
     "recipes",
@@ -70,11 +53,11 @@ _OF_THE_FLEET = {
     "pace",
     "last",
 }
-_EXPIRING = {"former", "fenced", "rate", "failing", "signed-out"}
+_EXPIRING = {"saving", "fenced", "rate", "failing", "signed-out"}
 
 
 def leaks(db, namespace):
-    """Whatever is left that should not be, once every session is final."""
+    """Whatever is left that should not be, once every session is final and handed over."""
     found = []
     for key in db.scan_iter(f"{namespace}:*", count=5000):
         kind = key.split(":")[1]
@@ -98,18 +81,22 @@ def leaks(db, namespace):
         elif kind == "stats":
             found += [
                 f"stats.{n}"
-                for n in ("running", "waiting", "wrapping", "pump_errors", "backlog:default")
+                for n in (
+                    "sessions:running",
+                    "sessions:waiting",
+                    "wrapping",
+                    "pump_errors",
+                    "backlog:default",
+                )
                 if int(db.hget(key, n) or 0)
             ]
-        elif kind == "journal":
-            found += [key] * (not db.hexists(key.replace("journal", "session", 1), "unread"))
         elif kind == "outcomes":
             owner = key.replace("outcomes", "batch", 1)
             found += [key] * (db.ttl(key) == -1 and not db.exists(owner))
-        elif kind in _EXPIRING or kind == "events":
+        elif kind in _EXPIRING:
             found += [key] * (db.ttl(key) == -1)
-        elif key.endswith(("index:open", "index:paused")) or kind not in {
-            *_OF_A_RESULT,
+        elif kind not in {
+            *_KEPT,
             *_OF_THE_FLEET,
             "celery",
         }:

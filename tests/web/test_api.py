@@ -131,7 +131,7 @@ def test_a_batch_is_submitted_reported_and_exported(api):
 
 
 def test_a_batch_can_be_tried_dry_and_on_a_sample(api):
-    body = {"job": "work", "rows": [{"id": n} for n in range(9)], "name": "tried"}
+    body = {"job": "work", "rows": [{"id": f"t{n}"} for n in range(9)], "name": "tried"}
     dry = api.post("/v1/batches", json=body | {"dry_run": True})
     assert (dry.status_code, dry.json()["batch"], dry.json()["submitted"]["started"]) == (
         200,

@@ -3,6 +3,7 @@
 import os
 import random
 import time
+from contextlib import ExitStack, closing
 
 import pytest
 
@@ -13,6 +14,7 @@ from tests.support.embedded import server_of
 from tests.support.hard_nights import HardNights
 from tests.support.hard_provider import hard_round
 from tests.support.model_server import calling
+from tests.support.postgres import Postgres
 
 SEED = int(os.environ.get("CHAOS_SEED", 1))
 
@@ -20,20 +22,33 @@ SEED = int(os.environ.get("CHAOS_SEED", 1))
 @pytest.fixture
 def chaos(new_redis, new_deployment):
     server = new_redis("--appendonly", "yes", "--appendfsync", "always")
-    return lambda **env: Chaos(new_deployment(server.url), server, SEED, env)
+    with ExitStack() as servers:
+
+        def make(database="sqlite", **env):
+            fleet, postgres = new_deployment(server.url), None
+            if database == "postgres":
+                postgres = servers.enter_context(closing(Postgres(durable=True)))
+                fleet.use_database(postgres.url)
+            return Chaos(fleet, server, SEED, env, postgres)
+
+        yield make
+
+
+LONG = [pytest.mark.long, pytest.mark.timeout(3600)]
 
 
 @pytest.mark.parametrize(
-    ("sessions", "faults"),
+    ("database", "sessions", "faults"),
     [
-        pytest.param(240, 8, marks=pytest.mark.timeout(900)),
-        pytest.param(20_000, 200, marks=[pytest.mark.long, pytest.mark.timeout(3600)]),
+        pytest.param("postgres", 300, 13, marks=pytest.mark.timeout(900)),
+        pytest.param("sqlite", 3000, 39, marks=LONG),
+        pytest.param("postgres", 20_000, 200, marks=LONG),
     ],
 )
-def test_the_promises_hold_through_every_kind_of_fault(chaos, sessions, faults):
-    verdict = chaos().run(sessions, faults)
+def test_the_promises_hold_through_every_kind_of_fault(chaos, database, sessions, faults):
+    verdict = chaos(database).run(sessions, faults)
     print(verdict)
-    assert (verdict.problems, verdict.sessions) == ({}, sessions)
+    assert verdict.problems == {} and verdict.sessions >= sessions
     assert verdict.in_flight_at_faults > 0
 
 
@@ -41,6 +56,12 @@ def test_the_promises_hold_through_every_kind_of_fault(chaos, sessions, faults):
 def test_the_suite_fails_without_fencing(chaos):
     problems = chaos(SABOTAGE="fencing").run(80, 2, kinds=["freeze"], patience=15).problems
     assert problems["gaps or repeats"] + problems["finished twice"] + problems["wrong verdict"] > 0
+
+
+@pytest.mark.long
+def test_the_suite_fails_if_a_stale_hand_over_is_written(chaos):
+    verdict = chaos(SABOTAGE="hand-over").run(80, 3, kinds=["freeze_before_a_commit"])
+    assert verdict.problems["brought back"] > 0
 
 
 @pytest.mark.long

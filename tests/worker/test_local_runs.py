@@ -70,11 +70,11 @@ def test_map_pays_only_for_new_rows_and_keeps_other_rows_apart(app, listing, mod
     trial = app.map(listing, THINGS[:2])
     whole = app.map(listing, iter(THINGS))
     other = asyncio.run(app.amap(listing, ["lamp", "thing 0"], progress=False))
-    assert trial.name == whole.name != other.name and len(model.requests) == 14
+    assert trial.name == whole.name != other.name and len(model.requests) == 13
     assert [each.output for each in whole.results()] == [Listing(title=each) for each in THINGS]
     assert whole.page(limit=1)[0].output == Listing(title="thing 0")
     again = app.map(listing, ["new", *THINGS[1:]])
-    assert (again.name, again.submitted.started, len(model.requests)) == (whole.name, 1, 15)
+    assert (again.name, again.submitted.started, len(model.requests)) == (whole.name, 1, 14)
     said = capsys.readouterr()
     assert "12 rows: 10 to run, 2 kept" in said.err and "12/12: 12 passed" in said.err
     assert said.out == ""

@@ -6,17 +6,21 @@ not amounts, so two workers that feed one batch at once do no harm.
 
 from __future__ import annotations
 
+import asyncio
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Literal
 
+from redraft.batches.applying import finish_submit
 from redraft.batches.store import BatchStore
 from redraft.core.attempt import Attempt
+from redraft.core.errors import Unavailable
 from redraft.core.status import Status
 from redraft.core.validation import clip
 from redraft.delivery.rules import MOST_CALLS, Owner
-from redraft.storage.redis.store import Store
+from redraft.storage.store import Store
 
 FIRST_WAVE = 40
 _MOST_SENT, _MOST_BLOCKED, _SPARE = 500, 200, 2
@@ -181,7 +185,28 @@ async def feed(store: Store, id: str, fields: Mapping[str, str], now: float) -> 
     return None
 
 
+def needs_the_database(fields: Mapping[str, str]) -> bool:
+    """Whether a batch that is due has something for `tend_stored` to do."""
+    return (
+        "pending" in fields
+        or fields.get("state") == "stopping"
+        or fields.get("spilled", "0") != "0"
+    )
+
+
+async def tend_stored(store: Store, id: str, fields: Mapping[str, str]) -> None:
+    """Do what a batch needs of the database. It is apart from `feed`, which must not wait for that."""
+    if "pending" in fields:
+        await finish_submit(store, id, wait=False)
+    if fields["state"] == "stopping":
+        await store.of(BatchStore).close_rows(id)
+    elif fields["state"] == "running" and fields.get("admits") != "none":
+        await store.of(BatchStore).fetch_spilled(id)
+
+
 async def _step(store: Store, id: str, fields: Mapping[str, str], now: float) -> None:
+    if fields["state"] != "running" or fields.get("admits") == "none":
+        return
     counts = Counts.of(fields, now)
     step, starts = next_step(counts), fields.get("starts")
     if isinstance(step, Feed):
@@ -197,7 +222,11 @@ async def _step(store: Store, id: str, fields: Mapping[str, str], now: float) ->
     if step.why == "failing":
         message = failing_message(counts, fields.get("last_error", ""))
     else:
-        message = hopeless_message(counts, await _best_of_early_rows(store, id))
+        attempts = []
+        with suppress(Unavailable, TimeoutError):  # the batch must stop, with examples or without
+            async with asyncio.timeout(2):
+                attempts = await _best_of_early_rows(store, id)
+        message = hopeless_message(counts, attempts)
     await store.scripts.run("batches/feed", id=id, starts=starts, trip=message)
 
 

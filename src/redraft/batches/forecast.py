@@ -41,6 +41,11 @@ class Forecast:
         """Rows that have passed, and will stay so."""
         self.to_run = 0
         """Rows that a worker has to see."""
+        self.found: Counter[str] = Counter()
+        """Rows that take over earlier work, by the id of the batch that has it."""
+        self.has_run_before = False
+        self.by_other_code = 0
+        """Rows that keep drafts from before their generator was edited."""
         self._fates: Counter[str] = Counter()
         self._problems: list[str] = []
         self._attempted = self._touched = 0
@@ -68,6 +73,7 @@ class Forecast:
         if error:
             self._problems += [error][: _MOST_PROBLEMS - len(self._problems)]
             return
+        self.has_run_before |= bool(record and record.stamp)
         if record and revision and record.attempt_count:
             self._attempted += 1
             self._touched += revision.other_outcome

@@ -1,65 +1,49 @@
-"""Sends a batch's rows to Redis a chunk at a time, so that memory stays flat."""
+"""Reads a submit's rows into the database, a chunk at a time, and has the submit accepted.
+
+Until then nothing of the batch changes, so a submit that breaks off has no effect at all.
+"""
 
 from __future__ import annotations
 
-import asyncio
 import random
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
+from redraft.batches import queries
+from redraft.batches.applying import Applier, Planned, finish_submit, plan
+from redraft.batches.earlier_work import with_earlier_work, with_hashes
 from redraft.batches.forecast import Forecast, has_work_left
-from redraft.batches.models import BatchStatus, Submitted, batch_id
+from redraft.batches.models import BatchStatus, Submitted, batch_id, batch_status, funds_of
+from redraft.batches.names import name_for
 from redraft.batches.options import BatchOptions
 from redraft.batches.row_ids import RowPlacer
 from redraft.batches.rows import ReadRow, RowReader, UnformattedRows
 from redraft.batches.sample import Picked, Sample
-from redraft.batches.store import BatchStore, Load, StoredRow
-from redraft.core.errors import InvalidInput, NotFound, Superseded, Unavailable
+from redraft.batches.store import BatchStore, Load, Submit
+from redraft.core.change import NewInput
+from redraft.core.errors import Conflict, InvalidInput, NotFound, RedraftError, Superseded
 from redraft.core.fleet import is_job_file
-from redraft.core.history import stored_editions
 from redraft.core.ids import random_id
 from redraft.core.policy import check_overrides
-from redraft.core.record import Record
-from redraft.core.status import Reason
-from redraft.core.validation import check_key, clip
+from redraft.core.validation import check_key
 from redraft.files.frames import as_table
 from redraft.files.rows import Table
 from redraft.jobs import job_file
 from redraft.jobs.requests import AnyJob, name_of, queue_of
 from redraft.llm.billing import Billed
 from redraft.llm.prices import Prices
-from redraft.reruns.rules import RowUpdate
-from redraft.reruns.submit import UNREADABLE, Reruns, present_images, specs_for
+from redraft.reruns.submit import Reruns, Specs, specs_for
 from redraft.storage.connection import Connection
 from redraft.telemetry import submit_span
 
 _CHUNK_ROWS, _CHUNK_BYTES = 500, 2 * 1024 * 1024
-
-
-class _Planned(NamedTuple):
-    """A row and, if it is there already, what it is and what to write to it."""
-
-    row: ReadRow
-    record: Record | None = None
-    revision: RowUpdate | None = None
-    earlier: str = ""
-    """For a bad row, the result of the good one that it stands in for, to show as outdated."""
-
-    @property
-    def starts(self) -> bool:
-        """Whether it is new or finished, and will now run."""
-        is_open = self.record and not self.record.status.final
-        return not is_open and has_work_left(self.record, self.revision)
+_FEWEST_LOST = 5
+"""A file that has lost fewer rows than this has been edited, however small it was."""
 
 
 class Loader:
-    """Takes one submit's rows, compares them with those that are stored, and sends them in chunks.
-
-    Nothing is written until the first chunk is full, so a file that cannot be read does no harm.
-    A dry run writes nothing at all, and a sample only its own rows, at the end.
-    """
+    """Takes one submit's rows and stages them. A dry run only counts them, and a sample stages its own."""
 
     def __init__(
         self, connection: Connection, job: AnyJob, rows: Any, options: BatchOptions
@@ -78,255 +62,252 @@ class Loader:
                 "and of a dataset with splits, give one split."
             )
         self._connection, self._job, self._options = connection, job, options
-        table = rows if isinstance(rows, Table) else None
-        name = check_key(
-            options.name or (table and table.name) or f"batch-{random_id(4)}", "batch name"
-        )
-        id, overrides = batch_id(connection.settings, name), check_overrides(options.policy)
+        self._table = rows if isinstance(rows, Table) else None
         with submit_span(name_of(job)) as trace:
-            queue = queue_of(job, options.queue)
-            path = table.path if table else None
-            self._load = Load(
-                id,
-                name,
-                path,
-                name_of(job),
-                queue,
-                overrides,
-                trace,
-                bool(options.sample),
-                connection.trusts_inputs,
-            )
-        self._reader = RowReader(self._load, rows, options, connection.settings.max_bytes)
-        self._placer, self._forecast = RowPlacer(connection, self._load), Forecast()
-        self._unformatted = UnformattedRows()
-        self._reruns: Reruns | None = None
-        self._epoch: int | None = None
-        self._before: BatchStatus | None = None
-        self._existed = self._ran_before = False
-        self._stood_in_for: set[str] = set()
+            self._trace = trace
+        self._previews = bool(options.dry_run or options.sample)
+        self._forecast, self._unformatted = Forecast(), UnformattedRows()
         self._chunk: list[ReadRow] = []
-        self._picked: list[ReadRow] = []
-        self._size = self._sent = 0
+        self._picked: list[Planned] = []
+        self._size = self._rows_read = self._staged = self._lost = 0
+        self._has_begun = self._is_accepted = self._found_work = False
 
     async def begin(self) -> None:
-        """Find out how the job reads a row. Call it before `take`."""
-        self._reader.spec = (await self._prepared()).spec
+        """Find the batch as it is, and how the job reads a row. Call it before `take`."""
+        connection, job, options = self._connection, self._job, self._options
+        store, settings = connection.store, connection.settings
+        self._load = load = await self._describe()
+        await finish_submit(store, load.id)
+        await store.sql.hand_over()
+        self._number = await store.of(BatchStore).begin()
+        self._stored = await store.of(BatchStore).fields(load.id)
+        self._before: BatchStatus | None = (
+            batch_status(load.id, self._stored) if self._stored else None
+        )
+        self._wanted = Specs(
+            fleet=tuple(await specs_for(connection, job, load.queue, settle=bool(self._before))),
+            own=None if isinstance(job, str) else job.spec(settings),
+            recheck=options.recheck,
+            funds=funds_of(self._stored, options),
+        )
+        self._reruns = Reruns(job, self._wanted, load.overrides)
+        self._reader = RowReader(load, self.rows, options, settings.max_bytes)
+        self._reader.spec = self._reruns.spec
         self._reader.earlier_key = self._before.key if self._before else None
+        self._reader.reads_twice = "migrated" in self._stored
+        self._placer, self._has_begun = RowPlacer(store, load), True
 
     def take(self, item: Any) -> bool:
         """Add a row to the chunk. Says whether the chunk is now full, and should be sent."""
+        self._rows_read += 1
         return self._add(self._reader.read(item))
 
     async def send(self, *, changed: bool = False) -> None:
         """Send the rows taken so far. `changed` ones have no key, and no stored row's content."""
-        reruns = await self._prepared()
-        writes = not (self._options.dry_run or self._options.sample)
+        store, placer, reruns = self._connection.store, self._placer, self._reruns
         chunk, self._chunk, self._size = self._chunk, [], 0
-        if writes:
-            await self._opened()
-        if self._existed and not changed:
-            chunk = await self._unformatted.put_back(chunk, self._connection.store.sessions, reruns)
-        placer, existed = self._placer, self._existed
-        if existed and not placer.is_indexed and any(not (row.key or row.error) for row in chunk):
-            before = self._before.columns if self._before else ()
-            await placer.index(reruns.spec, self._reader.telling_columns(before))
+        if self._reader.reads_twice and not changed:
+            chunk = await self._unformatted.put_back(chunk, store.sessions, reruns)
+        if not changed:
+            chunk = [with_hashes(row, self._load, reruns, placer.ids) for row in chunk]
+        if self._before and not placer.is_indexed and any(not (r.key or r.error) for r in chunk):
+            await placer.index(reruns.spec, self._reader.telling_columns(self._before.columns))
+        existed = bool(self._before)
         placed = (
             placer.placed(row, reruns.spec, existed=existed, changed=changed) for row in chunk
         )
         rows = [row for row in placed if row]
-        planned = await self._planned(rows, reruns)
-        for row, record, revision, _ in await self._write(planned, reruns) if writes else planned:
-            self._forecast.add(row.input, row.error, record, revision)
-            if self._options.sample and not row.error and has_work_left(record, revision):
-                self._maybe_pick(row, self._options.sample)
+        if rows and not self._options.fresh:
+            rows = await with_earlier_work(store, rows, self._load, reruns, placer.ids)
+        for row in rows:
+            self._found_work |= bool(row.earlier_work)
+            if row.good_id:
+                placer.ids.count(f"work of {row.good_id}")
+        await self._pass_on(rows)
 
     async def finish(self) -> tuple[str, Submitted]:
-        """Send the last rows, seal the batch, and give its name and what the submit did."""
+        """Send the last rows, have the submit accepted and apply it. Gives its batch's name, and what it did."""
         await self.send()
         for row in self._placer.ids.rows_put_off():
             if self._add(row):
                 await self.send(changed=True)
         await self.send(changed=True)
-        if self._existed:
-            await self._count_rows_that_leave()
+        if self._before and not self._options.append:
+            await self._send_rows_that_leave(self._before)
         self._placer.ids.close()
         if not self._options.dry_run:
-            if self._existed:  # counters that were damaged would keep it from ever ending
-                await self._connection.store.of(BatchStore).recount(self._load.id)
-            sample = await self._write_sample() if self._options.sample else None
-            await self._connection.store.of(BatchStore).seal(
-                self._load,
-                await self._opened(),
-                self._reader.headers,
-                sample,
-                self._forecast.unchanged,
-            )
-            self._epoch = None  # nothing is left to break off
+            applier = Applier(self._connection.store, await self._accepted(), self._reruns)
+            try:
+                await applier.run()
+            except Superseded:  # unless a worker or a reader has applied the rest
+                stored = await self._connection.store.of(BatchStore).fields(self._load.id)
+                if stored.get("epoch") != str(self._number):
+                    raise
+            self._forecast = self._forecast if self._previews else applier.forecast
         return self._load.name, await self._submitted()
 
     async def broken_off(self, error: BaseException) -> None:
-        """Pause a batch whose rows could not be read to their end, and say so in the error."""
-        self._placer.ids.close()
-        if self._epoch is None or isinstance(error, Superseded | Unavailable):
+        """Drop the rows of a submit that has failed, or say that it takes effect all the same."""
+        if not self._has_begun:
             return
-        advice = f"The first {self._sent:,} rows are in, and paused. Mend this, and submit again."
-        cause = str(error) or type(error).__name__
-        if not isinstance(error, Exception):
-            cause = "It was interrupted."
-        why = self._connection.settings.redact(clip(cause, 1000))
-        with suppress(Unavailable):
-            await self._connection.store.of(BatchStore).break_off(
-                self._load.id, self._epoch, f"Its submit broke off: {why} {advice}"
+        self._placer.ids.close()
+        if self._is_accepted:
+            error.add_note(
+                "The submit is stored whole. A worker or the next command applies the rest."
             )
-        if type(error) is InvalidInput:
-            error.args = (f"{error} {advice}",)
-        else:
-            error.add_note(advice)
+        elif self._staged:
+            with suppress(RedraftError):
+                await self._connection.store.of(BatchStore).withdraw(self._load.id, self._number)
+
+    async def _describe(self) -> Load:
+        connection, options, table = self._connection, self._options, self._table
+        job = name_of(self._job)
+        name = options.name or (table and await name_for(connection, job, table))
+        name = check_key(name or f"batch-{random_id(4)}", "batch name")
+        return Load(
+            id=batch_id(connection.settings, name),
+            name=name,
+            source=table.path if table else None,
+            job=job,
+            job_file=table.job_file if table else None,
+            template=table.template if table else "",
+            queue=queue_of(self._job, options.queue),
+            overrides=check_overrides(options.policy),
+            trace=self._trace,
+            sample=bool(options.sample),
+            append=options.append,
+            trusted=connection.trusts_inputs,
+        )
 
     def _add(self, row: ReadRow) -> bool:
         self._chunk.append(row)
         self._size += len(row.input.json)
         return len(self._chunk) >= _CHUNK_ROWS or self._size >= _CHUNK_BYTES
 
-    async def _prepared(self) -> Reruns:
-        if self._reruns is None:
-            connection, job, load = self._connection, self._job, self._load
-            with suppress(NotFound):
-                self._before = await connection.store.of(BatchStore).status(load.id)
-                self._existed = True
-            specs = await specs_for(connection, job, load.queue, settle=self._existed)
-            own = None if isinstance(job, str) else job.spec(connection.settings)
-            funds = await connection.store.of(BatchStore).funds(load.id, self._options)
-            self._reruns = Reruns(
-                job, own, specs, load.overrides, recheck=self._options.recheck, funds=funds
+    async def _pass_on(self, rows: Sequence[ReadRow]) -> None:
+        if not self._previews:
+            await self._stage(rows)
+            return
+        store, existed = self._connection.store, bool(self._before)
+        for planned in await plan(store, self._reruns, rows, existed=existed):
+            planned.count_in(self._forecast)
+            row, _, record, revision, *_ = planned
+            if record and planned.is_a_copy:
+                self._forecast.found[record.batch or ""] += 1
+            can_run = not (row.error or row.leaves) and has_work_left(record, revision)
+            if self._options.sample and can_run:
+                self._maybe_pick(planned, self._options.sample)
+
+    async def _stage(self, rows: Sequence[ReadRow]) -> None:
+        if rows:
+            self._staged += len(rows)
+            stored = [(row.position, row.stored()) for row in rows]
+            await self._connection.store.sql.write(
+                queries.stage, self._load.id, self._number, stored
             )
-        return self._reruns
 
-    async def _opened(self) -> int:
-        if self._epoch is None:
-            self._epoch = await self._connection.store.of(BatchStore).open(
-                self._load, self._options, self._reader.headers
-            )
-            self._existed = self._epoch > 1
-        return self._epoch
+    async def _send_rows_that_leave(self, before: BatchStatus) -> None:
+        """A file that was cut short looks just like one whose rows were taken out on purpose."""
+        lost = before.rows - self._rows_read
+        if lost > self._rows_read and lost >= _FEWEST_LOST and not self._options.allow_shrink:
+            self._lost = lost
+            if not self._previews:
+                raise Conflict(f"{self._shrinkage()} Nothing was changed.")
+        position = self._rows_read
+        async for ids in self._placer.left_over():
+            rows = []
+            for id in ids:
+                position += 1
+                is_replaced = self._placer.ids.count(f"work of {id}") > 1
+                row = ReadRow(id, position, "", "", NewInput("null", ""), "")
+                rows.append(row._replace(leaves="replaced" if is_replaced else "for_good"))
+            await self._pass_on(rows)
 
-    async def _count_rows_that_leave(self) -> None:
-        async for record in self._placer.left_over():
-            with suppress(ValueError, KeyError):
-                if (
-                    record.id not in self._stood_in_for
-                    and record.reason is not Reason.INVALID_INPUT
-                ):
-                    self._forecast.add_retired(record)
-
-    async def _planned(self, rows: Sequence[ReadRow], reruns: Reruns) -> list[_Planned]:
-        ids = [
-            row.good_id or row.id
-            for row in rows
-            if self._existed and (row.good_id or not row.error)
-        ]
-        records = {
-            each.id: each
-            for each in await self._connection.store.sessions.read_many(ids, drafts=True)
-        }
-        self._ran_before |= any(each.stamp for each in records.values())
-        planned = []
-        images = await present_images(records.values() if self._load.trusted else ())
-        for row in rows:
-            record, revision = records.get(row.id), None
-            if good := records.get(row.good_id or ""):
-                self._stood_in_for.add(good.id)
-                planned.append(_Planned(row, earlier=stored_editions([good.edition])))
-                continue
-            with suppress(*UNREADABLE):
-                if record and record.readable().reason is not Reason.CORRUPT:
-                    revision = await reruns.revision(record, replace(row.input, images=images))
-            planned.append(_Planned(row, record if revision else None, revision))
-        return planned
-
-    async def _write(self, planned: list[_Planned], reruns: Reruns) -> list[_Planned]:
-        """Write the rows, and give each as it was planned in the end."""
-        batches = self._connection.store.of(BatchStore)
-        epoch = await self._opened()
-        if planned:
-            starting = sum(each.starts for each in planned)
-            await batches.add(self._load, epoch, self._sent, [*map(_stored, planned)], starting)
-            self._sent += len(planned)
-        done = {each.row.id: each for each in planned}
-        while due := [
-            (row, record, change)
-            for row, record, change, _ in planned
-            if record and change and change.update
-        ]:
-            written = await asyncio.gather(
-                *(batches.revise(self._load, epoch, *each[1:]) for each in due)
-            )
-            moved_on = [each[0] for each, ok in zip(due, written, strict=True) if not ok]
-            planned = await self._planned(moved_on, reruns)
-            done |= {each.row.id: each for each in planned}
-        return [*done.values()]
-
-    def _maybe_pick(self, row: ReadRow, size: int) -> None:
-        """Reservoir sampling: each row so far is equally likely to be among those picked."""
-        if len(self._picked) < size:
-            self._picked.append(row)
-        elif (slot := random.SystemRandom().randrange(self._forecast.to_run)) < size:
-            self._picked[slot] = row
-
-    async def _write_sample(self) -> Sample:
-        reruns = await self._prepared()
-        forecast = self._forecast
-        await self._opened()
-        rows = sorted(self._picked, key=lambda row: row.position)
-        picked = []
-        for row, record, revision, _ in await self._write(
-            await self._planned(rows, reruns), reruns
-        ):
-            goes_on = record and revision and revision.edition is None
-            before = (
-                {"usage": record.usage, "attempts": record.attempt_count}
-                if record and goes_on
-                else {}
-            )
-            picked.append(Picked(id=row.id, **before))
-        return Sample(
-            picked=picked, rows=forecast.rows, to_run=forecast.to_run, passed=forecast.passed
+    def _shrinkage(self) -> str:
+        return (
+            f"The input has {self._rows_read:,} rows, and the batch has {self._rows_read + self._lost:,}. "
+            "If it has been cut short, put that right. To let the other rows leave the batch, add "
+            "--allow-shrink, or to keep them, --append."
         )
 
+    def _maybe_pick(self, planned: Planned, size: int) -> None:
+        """Reservoir sampling: each row so far is equally likely to be among those picked."""
+        if len(self._picked) < size:
+            self._picked.append(planned)
+        elif (slot := random.SystemRandom().randrange(self._forecast.to_run)) < size:
+            self._picked[slot] = planned
+
+    async def _staged_sample(self) -> Sample:
+        self._picked.sort(key=lambda each: each.row.position)
+        await self._stage([each.row for each in self._picked])
+        picked = []
+        for row, _, record, revision, *_ in self._picked:
+            if record and revision and revision.edition is None:
+                picked.append(Picked(id=row.id, usage=record.usage, attempts=record.attempt_count))
+            else:
+                picked.append(Picked(id=row.id))
+        counts = self._forecast
+        return Sample(picked=picked, rows=counts.rows, to_run=counts.to_run, passed=counts.passed)
+
+    async def _accepted(self) -> Submit:
+        store, load = self._connection.store, self._load
+        sample = await self._staged_sample() if self._options.sample else None
+        listing, first_position, columns = self._number, 0, self._reader.headers
+        if self._before and load.adds_only:
+            listing = int(self._stored["listing"])
+            first_position = await store.sql.read(queries.next_position, load.id, listing)
+            columns = self._before.columns | columns if load.append else columns
+        submit = Submit(
+            load=load,
+            number=self._number,
+            listing=listing,
+            first_position=first_position,
+            existed=bool(self._before),
+            wanted=self._wanted,
+            sample=sample,
+        )
+        await store.of(BatchStore).accept(
+            submit,
+            self._options,
+            columns,
+            staged=self._staged,
+            follows=self._stored.get("epoch"),
+            holds_rows=bool(self._before) or self._found_work,
+        )
+        self._is_accepted = True
+        return submit
+
     async def _submitted(self) -> Submitted:
-        reruns = await self._prepared()
-        settings = self._connection.settings
-        model = reruns.model or settings.model
-        unpriced = self._forecast.unpriced
-        cost = None
-        if unpriced and unpriced.calls and model:
-            # Priced for one call, because a long input can cost more for each token.
-            call = Billed(
-                round(unpriced.input_tokens / unpriced.calls),
-                round(unpriced.output_tokens / unpriced.calls),
-                tier=None if reruns.delivery == "now" else reruns.delivery,
-            )
-            one = await Prices(settings).cost(model, call)
-            cost = one and one * unpriced.calls
+        reruns, store = self._reruns, self._connection.store
         notes = [*self._reader.notes, *self._unformatted.notes]
-        notes += [reruns.note] if reruns.note and self._ran_before else []
-        return self._forecast.submitted(cost, notes=notes, sampled=len(self._picked))
+        notes += reruns.notes if self._forecast.has_run_before else []
+        notes += [self._shrinkage()] if self._lost else []
+        if kept := self._forecast.by_other_code:
+            notes.append(
+                f"The generator's code has changed since {kept:,} of the rows were written, and they "
+                "are kept. To regenerate them, raise the job's version, as in @app.job(version=2)."
+            )
+        found = {}
+        for batch, rows in self._forecast.found.most_common():
+            with suppress(NotFound):
+                found[(await store.of(BatchStore).status(batch)).name] = rows
+        return self._forecast.submitted(
+            await self._unpriced_cost(), notes=notes, found=found, sampled=len(self._picked)
+        )
 
-
-def _stored(planned: _Planned) -> StoredRow:
-    row = planned.row
-    input = "" if planned.record else row.input.json
-    return StoredRow(
-        row.id,
-        row.position,
-        row.origin,
-        input,
-        row.key,
-        row.input.fingerprint,
-        row.error,
-        planned.earlier,
-    )
+    async def _unpriced_cost(self) -> float | None:
+        settings, unpriced = self._connection.settings, self._forecast.unpriced
+        model, delivery = self._reruns.model or settings.model, self._reruns.delivery
+        if not (unpriced and unpriced.calls and model):
+            return None
+        # Priced for one call, because a long input can cost more for each token.
+        call = Billed(
+            round(unpriced.input_tokens / unpriced.calls),
+            round(unpriced.output_tokens / unpriced.calls),
+            tier=None if delivery == "now" else delivery,
+        )
+        one = await Prices(settings).cost(model, call)
+        return one and one * unpriced.calls
 
 
 async def load(

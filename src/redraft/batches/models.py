@@ -51,9 +51,11 @@ class Submitted(Frozen):
     to_review: int = 0
     """Those whose text a person approved, and must now look at again."""
     retired: int = 0
-    """Stored rows that the input no longer has. They leave the export, and expire after `RESULT_TTL`."""
+    """Stored rows that the input no longer has. They leave the counts and the export."""
     retired_edits: int = 0
     """Those of them that a person had edited."""
+    found: dict[str, int] = Field(default_factory=dict)
+    """How many rows took over earlier work, by the name of the batch that had it."""
     tokens: int | None = None
     """An estimate of what the batch's open rows will use, or None if nothing tells."""
     cost: float | None = None
@@ -115,7 +117,7 @@ class BatchStatus(Frozen):
     """The column that identifies its rows, if a submit has named one other than `id`."""
     queue: str
     state: Literal["loading", "running", "waiting", "paused", "stopping", "done"]
-    """`loading` until its last row is in, also when the submit was cut off.
+    """`loading` while a submit is being applied.
 
     `waiting` when every open row waits for a person or a caller.
     """
@@ -123,6 +125,8 @@ class BatchStatus(Frozen):
     message: str | None = None
     paused_by_operator: bool = False
     """An operator has paused it, so no schedule starts it again."""
+    sampled: bool = False
+    """Its latest submit ran only a sample."""
     last_error: str | None = None
     """The latest error that a row has failed with since it was started."""
     waiting_for: str | None = None
@@ -132,7 +136,7 @@ class BatchStatus(Frozen):
     rows: int
     counts: dict[Status, int]
     retired: int = 0
-    """Rows that the input no longer has, and that have yet to expire. No other count includes them."""
+    """Rows that the input no longer has. No other count includes them."""
     passed_first: int
     """Rows that passed at attempt 1."""
     active: int
@@ -210,28 +214,24 @@ def batch_status(id: str, fields: Mapping[str, str]) -> BatchStatus:
     open_rows = sum(rows for status, rows in counts.items() if not status.final)
     active = open_rows - counts[Status.PAUSED] + count("wrapping")
     state = fields["state"]
-    if "sealed" not in fields and state == "running":
+    if "pending" in fields:
         state = "loading"
     elif not open_rows and not active:
         state = "done"
     elif state == "running" and not active:
         state = "waiting"
     reason, message = fields.get("reason"), fields.get("message")
-    by_operator = (fields["state"], reason) == ("paused", "caller") and "sample" not in fields
+    by_operator = (fields["state"], reason) == ("paused", "caller")
+    by_operator = by_operator and not (message or "sample" in fields)
     has_more = "sample" in fields and json.loads(fields["sample"]).get("to_run")
     if has_more and (state in ("done", "waiting") or reason == "caller"):
         state = "paused"
         reason = "caller"
         message = "Only a sample has run. Submit it again for the rest."
-    if "refused" in fields and state == "loading" and (not active or "admits" in fields):
-        state = "paused"
-        reason = "invalid_input"
-        message = (
-            f"Its submit broke off after {count('refused'):,} rows, as Redis was near its memory "
-            "limit. Export and purge old results, or raise maxmemory, and submit again."
-        )
     dispatch = Dispatch.model_validate_json(fields.get("dispatch", "{}"))
     holdup = fields.get("holdup") if count("blocked") else None
+    if state in ("running", "loading", "stopping"):
+        holdup = fields.get("problem") or holdup
     return BatchStatus(
         id=id,
         name=fields["name"],
@@ -243,6 +243,7 @@ def batch_status(id: str, fields: Mapping[str, str]) -> BatchStatus:
         reason=reason,
         message=message or None,
         paused_by_operator=by_operator or "on_hold" in fields,
+        sampled="sample" in fields,
         last_error=fields.get("last_error"),
         waiting_for=NO_DISK if "no_disk" in fields else dispatch.problem or holdup,
         at_provider=dispatch.shown,

@@ -1,18 +1,21 @@
-"""Names the batch of an `app.map` that was given no name, so that running it again resumes it."""
+"""Names a batch that was given no name, so that running it again resumes it."""
 
 from __future__ import annotations
 
 import json
+import os
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from redraft.batches.models import batch_id
 from redraft.batches.store import BatchStore
 from redraft.core.errors import InvalidInput
 from redraft.core.ids import digest
 from redraft.core.job_spec import JobSpec
 from redraft.core.validation import encode
-from redraft.files.rows import Row
+from redraft.files.rows import Row, Table
 
 if TYPE_CHECKING:
     from redraft.storage.connection import Connection
@@ -20,29 +23,51 @@ if TYPE_CHECKING:
 _BATCHES_LOOKED_AT, _ROWS_LOOKED_AT = 200, 50
 
 
-def sources_of(rows: Iterable[Any], spec: JobSpec) -> set[str]:
+async def name_for(connection: Connection, job: str, table: Table) -> str:
+    """The name of a file's batch. It is the file's path for the first job that runs on it.
+
+    Each further job has its own batch, whose name ends in the job's name or file.
+    """
+    if not table.name:
+        return ""
+    label = job
+    if table.job_file:
+        label = os.path.relpath(table.job_file, os.path.dirname(table.path or table.job_file))
+    batches, own = connection.store.of(BatchStore), f"{table.name} ({label})"
+    first = await batches.fields(batch_id(connection.settings, table.name))
+    file = table.job_file or ""
+    if first and (first["job"], first.get("job_file", file)) == (job, file):
+        return table.name
+    return own if first or await batches.fields(batch_id(connection.settings, own)) else table.name
+
+
+def sources_of(rows: Iterable[Any], spec: JobSpec) -> Counter[str]:
     """A hash of what each row's drafts are generated from."""
-    found = set()
+    found = Counter[str]()
     for row in rows:
         with suppress(InvalidInput):  # the submit says what is wrong with it
             stored = encode(row.input if isinstance(row, Row) else row, "The row", 2**40)
-            found.add(spec.source_of(json.loads(stored)))
+            found[spec.source_of(json.loads(stored))] += 1
     return found
 
 
-async def usual_name(connection: Connection, job: str, spec: JobSpec, sources: set[str]) -> str:
+async def usual_name(
+    connection: Connection, job: str, job_file: str, spec: JobSpec, sources: Counter[str]
+) -> str:
     """The name of the job's batch that these rows are an edit of, or else a new one.
 
     The job's name alone would let a test set take the place of a training set. A hash of the rows
     alone would pay for all of them again after one had been added.
     """
     store, prefix = connection.store, f"{job}-rows-"
-    own = prefix + digest("".join(sorted(sources)), 4)
+    own = prefix + digest(job_file + "".join(sorted(sources)), 4)
     recent = [
         each for each in await store.of(BatchStore).recent(_BATCHES_LOOKED_AT) if each.job == job
     ]
-    best, most = own, 0.0
+    best, most, count = own, 0.0, sources.total()
     for batch in (each for each in recent if each.name.startswith(prefix)):
+        if (await store.of(BatchStore).fields(batch.id)).get("job_file", job_file) != job_file:
+            continue
         ids, _ = await store.of(BatchStore).rows(batch.id, None, _ROWS_LOOKED_AT)
         records = await store.sessions.read_many(ids)
         shared = 0
@@ -50,6 +75,7 @@ async def usual_name(connection: Connection, job: str, spec: JobSpec, sources: s
             with suppress(ValueError, KeyError):
                 shared += spec.source_of(record.input) in sources
         share = shared / max(1, len(records))
-        if share >= 0.5 and share * batch.rows > most:
+        is_a_small_part = 2 * count < batch.rows
+        if share >= 0.5 and not is_a_small_part and share * batch.rows > most:
             best, most = batch.name, share * batch.rows
     return best

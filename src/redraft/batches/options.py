@@ -91,6 +91,10 @@ class StandingOptions(Limits):
     breaker: bool = Field(
         default=True, description="Pause if the early rows mostly fail, or none passes."
     )
+    append: bool = Field(default=False, description="Add the rows to the batch, and retire none.")
+    allow_shrink: bool = Field(
+        default=False, description="Go on although the input has lost most of the batch's rows."
+    )
 
 
 class BatchOptions(StandingOptions, Terms):
@@ -101,6 +105,9 @@ class BatchOptions(StandingOptions, Terms):
         default=None, description="How many rows run before any is answered."
     )
     recheck: bool = Field(default=False, description="Run every scorer again on the stored drafts.")
+    fresh: bool = Field(
+        default=False, description="Buy new drafts for new rows, even if another batch has some."
+    )
     dry_run: bool = Field(
         default=False, description="Say what would run and what it would cost, and stop."
     )

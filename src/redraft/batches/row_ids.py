@@ -9,21 +9,19 @@ from __future__ import annotations
 import json
 import pickle
 import sqlite3
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Sequence, Set
+from collections.abc import AsyncIterator, Collection, Iterator, Sequence, Set
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from redraft.batches.rows import ReadRow
 from redraft.batches.store import BatchStore, Load
 from redraft.core.ids import digest, fingerprint
-from redraft.core.job_spec import JobSpec
+from redraft.core.job_spec import JobSpec, content_hash
 from redraft.core.record import Record
 from redraft.core.status import Reason
-from redraft.storage.connection import Connection
+from redraft.storage.store import Store
 
 _PAGE = 500
-_Listing = Callable[[str | None], Awaitable[tuple[list[str], str | None]]]
 
 
 class RowIds:
@@ -36,6 +34,7 @@ class RowIds:
         )
         self._db.execute("CREATE TABLE stored (trait TEXT, id TEXT, UNIQUE (trait, id))")
         self._db.execute("CREATE INDEX in_order ON stored (trait)")
+        self._db.execute("CREATE TABLE counts (trait PRIMARY KEY, count INT) WITHOUT ROWID")
         self._db.execute("CREATE TABLE later (row BLOB)")
 
     def close(self) -> None:
@@ -54,6 +53,15 @@ class RowIds:
             repeats += 1
         self._db.execute("UPDATE given SET repeats = ? WHERE id = ?", (repeats, id))
         return f"{id}-{repeats}", first
+
+    def count(self, trait: str | int) -> int:
+        """How many times this has been asked with the same trait, this time included."""
+        if self._db.execute("INSERT OR IGNORE INTO counts VALUES (?, 1)", (trait,)).rowcount:
+            return 1
+        self._db.execute("UPDATE counts SET count = count + 1 WHERE trait = ?", (trait,))
+        return int(
+            self._db.execute("SELECT count FROM counts WHERE trait = ?", (trait,)).fetchone()[0]
+        )
 
     def note(self, record: Record, spec: JobSpec, columns: Sequence[Set[str]]) -> None:
         """Remember a stored row that has no key, so that its id can be found."""
@@ -74,10 +82,15 @@ class RowIds:
         )
 
     def find_changed(
-        self, origin: str, input: Any, spec: JobSpec, columns: Sequence[Set[str]]
+        self, origin: str, input: Any, spec: JobSpec, columns: Sequence[Set[str]], *, loosely: bool
     ) -> str | None:
-        """The id of the stored row that is most like this input, as it is now or as it once was."""
+        """The id of the stored row that is most like this input, as it is now or as it once was.
+
+        Unless it is matched `loosely`, all its own cells must be the same.
+        """
         traits = _traits(input, spec, columns)
+        if not loosely:
+            traits = [each for each in traits if each.startswith(("cells 0", "content"))]
         return self.find(origin, [*traits, *(f"once {trait}" for trait in traits)])
 
     def find(self, origin: str, traits: Collection[str]) -> str | None:
@@ -132,14 +145,14 @@ def _traits(input: Any, spec: JobSpec, columns: Sequence[Set[str]]) -> list[str]
             name: input[name] for name in names - {"prompt", "system"} if input.get(name, "") != ""
         }:
             traits.append(f"cells {number} {fingerprint(json.dumps(cells))}")
-    return [*traits[:2], f"source {source}", *traits[2:]]
+    return [f"content {content_hash('', input)}", *traits[:2], f"source {source}", *traits[2:]]
 
 
 class RowPlacer:
     """Gives rows their final ids. A row with no key goes by its content, so it needs an `index` first."""
 
-    def __init__(self, connection: Connection, load: Load) -> None:
-        self._connection, self._load = connection, load
+    def __init__(self, store: Store, load: Load) -> None:
+        self._store, self._load = store, load
         self.ids = RowIds()
         self._columns: list[set[str]] | None = None
 
@@ -150,11 +163,13 @@ class RowPlacer:
 
     async def index(self, spec: JobSpec, columns: list[set[str]]) -> None:
         """Note the stored rows that have no key, the retired ones too. `columns` tell rows apart."""
-        store, self._columns = self._connection.store, columns
-        for listing in (self._listed, partial(store.of(BatchStore).retired, self._load.id)):
-            async for record in self._records(listing, lambda id: True):
-                with suppress(ValueError, KeyError):
-                    if record.job == self._load.job and not record.key:
+        sessions, self._columns = self._store.sessions, columns
+        async for ids in self._stored_ids():
+            async for part in sessions.in_parts(ids):
+                keyless = [each for each in part if each.job == self._load.job and not each.key]
+                latest = dict.fromkeys(each.id for each in keyless)
+                for record in await sessions.with_previous(keyless, latest):
+                    with suppress(ValueError, KeyError):
                         self.ids.note(record, spec, columns)
 
     def placed(
@@ -171,27 +186,29 @@ class RowPlacer:
             return row._replace(id=id, error=row.error or repeated or "")
         if changed:
             input = json.loads(row.input.json)
-            found = self.ids.find_changed(row.origin, input, spec, self._columns or [])
+            found = self.ids.find_changed(
+                row.origin, input, spec, self._columns or [], loosely=not self._load.append
+            )
             return row._replace(id=found or self.ids.take_unused(row.id, row.origin))
         if same := self.ids.find(row.origin, [row.input.fingerprint]):
             return row._replace(id=same)
         self.ids.put_off(row)
         return None
 
-    def left_over(self) -> AsyncIterator[Record]:
-        """The batch's rows that no row of this submit has turned out to be."""
-        return self._records(self._listed, lambda id: not self.ids.has_given(id))
+    async def left_over(self) -> AsyncIterator[list[str]]:
+        """The ids of the batch's rows that no row of this submit has turned out to be, in parts."""
+        async for ids in self._present_ids():
+            yield [id for id in ids if not self.ids.has_given(id)]
 
-    async def _listed(self, cursor: str | None) -> tuple[list[str], str | None]:
-        return await self._connection.store.of(BatchStore).rows(self._load.id, cursor, _PAGE)
-
-    async def _records(
-        self, listing: _Listing, wanted: Callable[[str], bool]
-    ) -> AsyncIterator[Record]:
+    async def _present_ids(self) -> AsyncIterator[list[str]]:
         cursor, more = None, True
         while more:
-            ids, cursor = await listing(cursor)
+            ids, cursor = await self._store.of(BatchStore).rows(self._load.id, cursor, _PAGE)
             more = cursor is not None
-            async for part in self._connection.store.sessions.in_parts([*filter(wanted, ids)]):
-                for record in part:
-                    yield record
+            yield ids
+
+    async def _stored_ids(self) -> AsyncIterator[list[str]]:
+        async for ids in self._present_ids():
+            yield ids
+        async for part in self._store.sessions.listed(batch_id=self._load.id, counters="retired"):
+            yield [each.id for each in part]

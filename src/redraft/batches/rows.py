@@ -8,7 +8,7 @@ import sys
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from redraft.batches.options import BatchOptions
 from redraft.batches.store import Load
@@ -28,7 +28,7 @@ from redraft.core.validation import check_key, clip, encode
 from redraft.files.rows import Row, Table
 from redraft.files.templates import Template
 from redraft.reruns.submit import UNREADABLE, Reruns
-from redraft.storage.redis.sessions import Sessions
+from redraft.storage.sessions import Sessions
 
 _MOST_COLUMNS = 1000
 _LIKE_A_KEY = re.compile(r"sku|key|uuid|asin|ean|gtin|isbn|\w+_id")
@@ -55,6 +55,23 @@ class ReadRow(NamedTuple):
     """For a bad row with a key, the id of the row that it stands in for."""
     unformatted: ReadRow | None = None
     """The row with its cells as release 1.0 read them, if that makes a difference to the job."""
+    hashes: tuple[int, ...] = ()
+    earlier_work: str | None = None
+    """The id of a stored row whose drafts it can start from. See earlier_work.py."""
+    leaves: Literal["for_good", "replaced"] | None = None
+    """It is a stored row that the input no longer has, or has under another id."""
+
+    def stored(self) -> str:
+        """The row as it is staged."""
+        plain = self._replace(input=(self.input.json, self.input.fingerprint), unformatted=None)  # type: ignore[arg-type]
+        return json.dumps(plain, ensure_ascii=False)
+
+    @classmethod
+    def read(cls, stored: str, load: Load) -> ReadRow:
+        """The reverse of `stored`."""
+        id, position, origin, key, (text, content), *rest = json.loads(stored)
+        input = NewInput(text, content, load.trusted, template=load.template)
+        return cls(id, position, origin, key, input, *rest)
 
 
 class RowReader:
@@ -73,6 +90,8 @@ class RowReader:
         """Says which of a table's cells the job reads, and as what."""
         self.earlier_key: str | None = None
         """The column that an earlier submit named. It serves for rows that have no `id`."""
+        self.reads_twice = False
+        """The batch was migrated, so it may have `UnformattedRows`."""
 
     @property
     def notes(self) -> list[str]:
@@ -108,6 +127,8 @@ class RowReader:
         if row.unformatted is None or self.spec is None:
             return self._encoded(self._marked(row), origin)
         read = self._encoded(self._marked(self._as_the_job_reads(row, self.spec)), origin)
+        if not self.reads_twice:
+            return read
         before = self._encoded(self._marked(row.unformatted), origin)
         inputs = (json.loads(each.input.json) for each in (read, before))
         parts = {(self.spec.source_of(each), self.spec.checks_of(each)) for each in inputs}

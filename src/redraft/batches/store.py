@@ -2,28 +2,38 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cached_property
 from typing import Any, NamedTuple
 
+from redraft.batches import queries
 from redraft.batches.models import BatchStatus, batch_status, funds_of
 from redraft.batches.options import BatchOptions, Terms
 from redraft.batches.sample import Sample
 from redraft.core.attempt import cap_in_nanos
 from redraft.core.change import Change, Update
-from redraft.core.errors import Conflict, NotFound, Superseded, Unavailable
+from redraft.core.errors import Conflict, NotFound, Superseded
 from redraft.core.ids import random_id
 from redraft.core.progress import Funds
 from redraft.core.record import Record
-from redraft.core.status import Reason, Status
+from redraft.core.status import OPEN, Reason, Status
+from redraft.core.validation import Frozen
 from redraft.reruns.rules import RowUpdate
+from redraft.reruns.submit import Specs
+from redraft.storage import counters
 from redraft.storage.redis.changes import change_arguments, update_arguments
-from redraft.storage.redis.scripts import Argument, ScriptRunner, as_dict, milliseconds
-from redraft.storage.redis.sessions import MEMORY_IS_SHORT
+from redraft.storage.redis.scripts import Argument, as_dict, milliseconds
+from redraft.storage.sql.sessions import MOST_BYTES, MOVING, counted
+from redraft.storage.store import Store
 
 _FILTER_REACH = 2000
+_APPLYING_MILLISECONDS = 3000
+"""A submit that has applied no chunk for so long is taken over."""
+_DAY_IN_MICROSECONDS = 86_400_000_000
 
 
 def _terms_arguments(terms: Terms) -> dict[str, Argument]:
@@ -46,155 +56,202 @@ class Load:
     name: str
     source: str | None
     job: str
+    job_file: str | None
+    template: str
     queue: str
     overrides: Mapping[str, Any]
     trace: str | None
-    sample: bool = False
-    trusted: bool = False
+    sample: bool
+    append: bool
+    trusted: bool
+
+    @property
+    def adds_only(self) -> bool:
+        """Whether the batch's other rows stay, and keep their order."""
+        return self.sample or self.append
 
 
-class StoredRow(NamedTuple):
-    """One row, in the order of the words that lua/add_rows.lua reads."""
+class Submit(Frozen):
+    """All that it takes to apply a submit's staged rows, so that any process can."""
+
+    load: Load
+    number: int
+    listing: int
+    """The number under which the batch's rows are listed: its own, unless it only adds rows."""
+    first_position: int
+    existed: bool
+    wanted: Specs
+    sample: Sample | None
+
+    @cached_property
+    def arguments(self) -> dict[str, Argument]:
+        """Those of lib/rows.lua."""
+        load = self.load
+        return {
+            "batch": load.id,
+            "epoch": self.number,
+            "job": load.job,
+            "queue": load.queue,
+            "overrides": json.dumps(load.overrides) if load.overrides else None,
+            "trace": load.trace,
+            "sample": load.sample,
+            "trusted": load.trusted,
+            "template": load.template or None,
+        }
+
+
+class NewRow(NamedTuple):
+    """A row to start, in the order of the words that lib/rows.lua reads."""
 
     id: str
     position: int
     origin: str
     input: str
-    """Empty for a row that is there already, and is to stay."""
     key: str
     fingerprint: str
     error: str
-    earlier: str
+    previous: str
 
 
 class BatchStore:
-    """The scripts in lua/."""
+    """The scripts in lua/, and the queries that go with them."""
 
-    def __init__(self, scripts: ScriptRunner) -> None:
-        self._scripts = scripts
-        self._run = scripts.run
+    def __init__(self, store: Store) -> None:
+        self._run, self._sql, self._sessions = store.scripts.run, store.sql, store.sessions
 
-    async def open(self, load: Load, options: BatchOptions, columns: Mapping[str, str]) -> int:
-        """Start loading a batch, and give the epoch under which to add its rows."""
-        epoch = await self._run(
-            "batches/open",
+    # A submit
+
+    async def begin(self) -> int:
+        """The number for a new submit. It also drops what killed ones staged more than a day ago."""
+        number = int(await self._run("batches/begin"))
+        for id, old in await self._sql.read(queries.submits_before, number - _DAY_IN_MICROSECONDS):
+            await self.withdraw(id, old)
+        return number
+
+    async def withdraw(self, id: str, number: int) -> None:
+        """Drop a submit's staged rows, unless it has been accepted and they have yet to be applied."""
+        fields = await self.fields(id)
+        if "pending" not in fields or fields["epoch"] != str(number):
+            await self._sql.write(queries.drop_staged, id, number)
+
+    async def accept(
+        self,
+        submit: Submit,
+        options: BatchOptions,
+        columns: Mapping[str, str],
+        *,
+        staged: int,
+        follows: str | None,
+        holds_rows: bool,
+    ) -> None:
+        """Make a submit take effect, unless the batch has had another since the epoch that it `follows`."""
+        load = submit.load
+        if await self._sql.read(queries.count_staged, load.id, submit.number) != staged:
+            raise _superseded(load)
+        outcome = await self._run(
+            "batches/accept",
             id=load.id,
+            epoch=submit.number,
+            follows=follows,
+            pending=submit.model_dump_json(),
+            listing=submit.listing,
+            lease=_APPLYING_MILLISECONDS,
+            holds_rows=holds_rows,
             name=load.name,
             source=load.source or "",
             job=load.job,
+            job_file=load.job_file or "",
             queue=load.queue,
-            request=random_id(8),
             key=None if options.key == "id" else options.key,
             breaker=options.breaker,
             first_wave=options.first_wave,
-            packs=self._scripts.settings.pack_rows,
             columns=json.dumps(columns),
             **_terms_arguments(options),
         )
-        return int(epoch)
+        if outcome == "superseded":
+            raise _superseded(load)
 
-    async def add(
-        self, load: Load, epoch: int, start: int, rows: Sequence[StoredRow], starting: int
-    ) -> None:
-        """Add a chunk of rows, which `start` others came before. So many of them are `starting`."""
+    async def take_over(self, id: str) -> tuple[Submit, int] | str:
+        """A submit that was cut off, and the last position that it applied. Else "done" or "busy"."""
+        reply = await self._run("batches/take_over", id=id, lease=_APPLYING_MILLISECONDS)
+        if isinstance(reply, str):
+            return reply
+        return Submit.model_validate_json(reply[0]), int(reply[1])
+
+    async def add(self, submit: Submit, rows: Sequence[NewRow], through: int) -> None:
+        """Start the new rows of a chunk that ends at the position `through`."""
         outcome = await self._run(
             "batches/add_rows",
-            id=load.id,
-            epoch=epoch,
-            start=start,
-            starting=starting,
-            job=load.job,
-            queue=load.queue,
-            overrides=json.dumps(load.overrides) if load.overrides else None,
-            sample=load.sample,
-            trusted=load.trusted,
-            trace=load.trace,
-            high_water=self._scripts.settings.memory_high_water,
+            through=through,
+            lease=_APPLYING_MILLISECONDS,
             rows=[word for row in rows for word in row],
+            **submit.arguments,
         )
-        if outcome == "full":
-            raise Unavailable(f"{MEMORY_IS_SHORT} The first {start:,} rows are in.")
-        _check_current(outcome, load)
+        _check_pending(outcome, submit)
 
-    async def revise(self, load: Load, epoch: int, record: Record, revision: RowUpdate) -> bool:
-        """Write what a rerun makes of a row. False if the row has moved on since it was read."""
-        update = revision.update or Update()
-        edition = revision.edition
-        outcome = await self._run(
+    async def place(self, submit: Submit, id: str, **how: Argument) -> None:
+        """Move, retire or replace a row that is there already. lua/place_row.lua says `how`."""
+        outcome = await self._sessions.run_on(id, "batches/place_row", **how, **submit.arguments)
+        _check_pending(outcome, submit)
+
+    async def revise(
+        self, submit: Submit, record: Record, revision: RowUpdate, as_row: NewRow | None = None
+    ) -> bool:
+        """Write what a rerun makes of a row. False if the row has moved on since it was read.
+
+        With `as_row`, that is written to a new row instead.
+        """
+        update, edition = revision.update or Update(), revision.edition
+        outcome = await self._sessions.run_on(
+            as_row.id if as_row else record.id,
             "batches/revise_row",
-            id=record.id,
-            batch=load.id,
-            epoch=epoch,
-            version=record.version,
+            row=as_row,
+            copy_of=as_row and record.id,
+            version=None if as_row else record.version,
             was=record.status.value,
             request=random_id(8),
             replace=edition is not None,
-            job=load.job,
-            queue=load.queue,
-            trace=load.trace,
             edition=edition and edition.fields,
             attempts=edition and edition.attempts,
             drafts=edition and edition.drafts,
+            **submit.arguments,
             **(
                 change_arguments(update) if isinstance(update, Change) else update_arguments(update)
             ),
         )
-        _check_current(outcome, load)
+        _check_pending(outcome, submit)
         return bool(outcome == "ok")
 
-    async def seal(
-        self,
-        load: Load,
-        epoch: int,
-        columns: Mapping[str, str],
-        sample: Sample | None = None,
-        unchanged: float = 1,
-    ) -> None:
-        """End the loading. Unless it was of a `sample`, retire the rows that the input no longer has.
+    async def seal(self, submit: Submit, unchanged: float) -> None:
+        """End a submit. What the batch has learned counts only as far as its rows are `unchanged`."""
+        picked = submit.sample.model_dump_json() if submit.sample else None
+        outcome = await self._run(
+            "batches/seal", picked=picked, unchanged=unchanged, **submit.arguments
+        )
+        _check_pending(outcome, submit)
 
-        What the batch has learned counts only as far as its stored rows are `unchanged`.
-        """
-        outcome = "more"
-        headers = json.dumps(columns)
-        picked = sample.model_dump_json() if sample else None
-        while outcome == "more":
-            outcome = await self._run(
-                "batches/seal",
-                id=load.id,
-                epoch=epoch,
-                columns=headers,
-                sample=picked,
-                unchanged=unchanged,
-            )
-            _check_current(outcome, load)
-        cursor = None
-        while cursor != "0":
-            cursor = await self._run("batches/time_retired", id=load.id, cursor=cursor or "0")
+    # Reading
+
+    async def fields(self, id: str) -> dict[str, str]:
+        """A batch's stored fields, which are none if there is no such batch."""
+        found = await self._run("batches/read", id=id)
+        return as_dict(found[0][1]) if found else {}
 
     async def status(self, id: str, name: str | None = None) -> BatchStatus:
         """One batch's status. Raises `NotFound`, which calls it `name`."""
-        for _, fields in await self._run("batches/read", id=id):
-            return batch_status(id, as_dict(fields))
+        if fields := await self.fields(id):
+            return batch_status(id, fields)
         raise NotFound(f"There is no batch {name or id!r}. `redraft batch ls` lists them.")
-
-    async def funds(self, id: str, terms: Terms | None = None) -> Funds:
-        """The batch's funds as they are, or as they will be under `terms`."""
-        found = await self._run("batches/read", id=id)
-        return funds_of(as_dict(found[0][1]) if found else {}, terms)
 
     async def funds_to_offer(self, id: str) -> Funds | None:
         """The batch's funds, if any of its rows has ever given up for the lack of them."""
-        for _, stored in await self._run("batches/read", id=id):
-            if "short_of_funds" in (fields := as_dict(stored)):
-                return funds_of(fields)
-        return None
+        fields = await self.fields(id)
+        return funds_of(fields) if "short_of_funds" in fields else None
 
     async def sample(self, id: str) -> Sample | None:
         """The sample that the batch's latest submit picked, if it was of one."""
-        for _, fields in await self._run("batches/read", id=id):
-            if stored := as_dict(fields).get("sample"):
-                return Sample.model_validate_json(stored)
-        return None
+        stored = (await self.fields(id)).get("sample")
+        return Sample.model_validate_json(stored) if stored else None
 
     async def recent(self, limit: int = 0) -> list[BatchStatus]:
         """The most recently submitted batches or, with no `limit`, all."""
@@ -208,33 +265,43 @@ class BatchStore:
 
         With `statuses` it looks at a bounded number of rows, so a page may come back short.
         """
-        after, _, last = (cursor or "").partition("-")
-        reach = max(limit, _FILTER_REACH) if statuses else limit
-        last, found = await self._run(
-            "batches/list_rows",
-            id=id,
-            after=after or None,
-            last=last or None,
-            limit=reach + 1,
-            statuses=bool(statuses),
+        position, _, listing = (cursor or "").partition("-")
+        listing = listing or (await self.fields(id)).get("listing", "0")
+        reach = max(limit, _FILTER_REACH) if any(each in MOVING for each in statuses) else limit
+        if statuses:
+            await self._sql.hand_over()
+        found = await self._sql.read(
+            queries.in_order, id, int(listing), int(position or -1), reach + 1, statuses
         )
-        matches = [row for row in found[:reach] if not statuses or row[2] in statuses]
-        is_full = len(matches) > limit
-        end = matches[limit - 1] if is_full else found[reach - 1] if len(found) > reach else None
-        return [row[0] for row in matches[:limit]], end and f"{end[1]}-{last}"
+        if found is None:
+            raise Conflict(
+                "The batch was purged or submitted several times while it was being read."
+            )
+        ids, onward = await self._sessions.page_of(found, reach, limit, statuses)
+        return ids, None if onward is None else f"{onward}-{listing}"
 
-    async def retired(self, id: str, cursor: str | None) -> tuple[list[str], str | None]:
-        """Some ids of the rows that the input no longer has, and the cursor for more."""
-        onward, ids = await self._run("batches/list_retired", id=id, cursor=cursor or 0)
-        return ids, onward if int(onward) else None
+    # Steering
 
     async def recount(self, id: str) -> bool:
         """Rebuild the counters from the rows. False if rows moved meanwhile, so that it could not."""
-        reply = await self._run("batches/recount", id=id)
-        while not isinstance(reply, str):
-            after, mark, counts = reply
-            reply = await self._run("batches/recount", id=id, after=after, mark=mark, counts=counts)
-        return reply == "done"
+        return await self._recount(id) or await self._recount(
+            id
+        )  # the first may mend rows, and so move them
+
+    async def _recount(self, id: str) -> bool:
+        names = counters.OF_A_BATCH
+        mark = await self._run("batches/recount", id=id, names=names)
+        await self._sessions.copy_open(batch_id=id)
+        groups = await self._sql.read(counted, counters.GROUPS, batch_id=id)
+        counts = counters.counters_of(groups)[f"batch:{id}"]
+        outcome = await self._run(
+            "batches/recount",
+            id=id,
+            names=names,
+            mark=mark,
+            counts=[counts[name] for name in names],
+        )
+        return bool(outcome == "done")
 
     async def note_audit(self, id: str) -> None:
         """Note the time of an audit's draw."""
@@ -243,10 +310,6 @@ class BatchStore:
     async def pause(self, id: str, reason: Reason | None = None, why: str | None = None) -> None:
         """Let no more model calls start. Without a `reason`, it is an operator's wish."""
         await self._run("batches/pause", id=id, reason=reason and reason.value, why=why)
-
-    async def break_off(self, id: str, epoch: int, why: str) -> None:
-        """Pause a batch whose submit has failed, unless another has begun since."""
-        await self._run("batches/break_off", id=id, epoch=epoch, why=why)
 
     async def resume(self, id: str, terms: Terms) -> None:
         """Let the batch run again, under these terms."""
@@ -260,20 +323,55 @@ class BatchStore:
         """Hand the batch to another queue, if it is still in `from_queue`."""
         await self._run("batches/move", id=id, to=to_queue, **{"from": from_queue})
 
-    async def cancel(self, id: str) -> None:
-        """Cancel every open row."""
-        begin = True
-        while await self._run("batches/cancel", id=id, begin=begin) == "more":
-            begin = False
+    async def cancel(self, id: str) -> bool:
+        """Cancel every open row. False if a submit has to be applied first."""
+        if await self._run("batches/cancel", id=id) == "pending":
+            return False
+        await self.close_rows(id)
+        return True
+
+    async def close_rows(self, id: str) -> None:
+        """End the open rows of a batch that has been cancelled, or has reached its deadline."""
+        fields = await self.fields(id)
+        if fields.get("state") != "stopping":
+            return
+        stop = {"batch": id, "epoch": fields["epoch"]}
+        async for part in self._sessions.listed(batch_id=id):
+            ids = [each.id for each in part if each.status in OPEN]
+            await asyncio.gather(
+                *(self._sessions.run_on(i, "batches/close_row", **stop) for i in ids)
+            )
+            await self._sql.hand_over()
+        await self._run("batches/close_row", **stop)
+        await self._sql.hand_over()
+
+    async def fetch_spilled(self, id: str) -> None:
+        """Stock Redis with the next rows of the backlog, if the database has any that are due soon."""
+        rows, spare, under = await self._run("batches/read_window", id=id)
+        bar = under and int(float(under))
+        if bar is not None and not await self._sql.read(queries.spilled, id, bar, 1, 0):
+            return
+        # Each row will also have a draft, and is in Redis's buffers as it is sent.
+        room = MOST_BYTES if spare is None else min(MOST_BYTES, spare // 4)
+        ids = await self._sql.read_fresh(queries.spilled, id, bar, rows, room)
+        await asyncio.gather(*(self._sessions.run_on(each, "batches/fetch_row") for each in ids))
+        await self._sql.hand_over()
 
     async def purge(self, id: str) -> None:
         """Delete the batch and its rows."""
-        while await self._run("batches/purge", id=id) == "more":
-            pass
+        await self._run("batches/purge", id=id)
+        await self._sessions.purge_all(batch_id=id)
+        await self._sql.write(queries.forget, id)
+        await self._run("batches/purge", id=id, is_empty=True)
+        await self._sql.erase_deleted()
 
 
-def _check_current(outcome: str, load: Load) -> None:
-    if outcome == "superseded":
-        raise Superseded(
-            f"The batch {load.name!r} was stopped, purged or submitted again while it was loading."
-        )
+def _check_pending(outcome: str, submit: Submit) -> None:
+    if outcome == "over":
+        raise _superseded(submit.load)
+
+
+def _superseded(load: Load) -> Superseded:
+    return Superseded(
+        f"The batch {load.name!r} was stopped, purged or submitted again while it was loading."
+    )

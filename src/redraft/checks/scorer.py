@@ -27,6 +27,8 @@ class Scorer:
     """The model that a ready-made judge calls, where "" is the scorers' own."""
     cell: str = ""
     """A hash of its code, if that is in a notebook. It counts as `rule` does."""
+    code: str = ""
+    """A hash of its source, if that is the user's and in a file. An edit has it run again."""
     secret: str = ""
     """Its words that would give an answer key away, which `tell_checks=False` keeps from a retry."""
 
@@ -78,6 +80,11 @@ def rule_id(scorer: Scorer, judge_model: str | None) -> str:
     """A short hash of all that a scorer's score depends on, apart from the draft and its own code."""
     rule = digest(f"{scorer.name}|{scorer.rule}{scorer.cell}", 4)
     return rule if scorer.free else f"{rule}@{digest(str(judge_model), 3)}"
+
+
+def code_ids(scorers: Iterable[Scorer]) -> tuple[str, ...]:
+    """`MadeWith.scorer_code` for a row that these have scored."""
+    return tuple(each.code for each in scorers if each.code)
 
 
 def tidying_id(scoring: Iterable[Scorer | ReadyMade]) -> str:

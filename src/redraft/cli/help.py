@@ -13,6 +13,7 @@ _COMMANDS = {
     "Run a file": "run batch schedule doctor",
     "Review drafts": "inbox show approve retry reject answer undo",
     "Run a fleet": "worker serve flower",
+    "Keep the record": "history spend backup restore migrate",
     "Single sessions": "submit ls cancel retry-failed purge plan tenant graph",
 }
 _OPTIONS = {
@@ -24,7 +25,7 @@ _OPTIONS = {
     "Models": "--base-url --judge-model --models --ladder --fallback --max-output-tokens",
     "Spending": "--delivery --budget-tokens --renew-budget --max-cost-per-pass --deadline --breaker",
     "Reading the file": "--key --sheet --delimiter --encoding --image",
-    "Running it again": "--name --recheck --no-resume",
+    "Running it again": "--name --append --allow-shrink --recheck --fresh --no-resume",
 }
 
 

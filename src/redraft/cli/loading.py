@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from redraft.cli.options import collected, settings_flags
-from redraft.core.errors import InvalidInput, RedraftError
+from redraft.core.errors import Conflict, InvalidInput, RedraftError
 
 if TYPE_CHECKING:
     from redraft.app import App
@@ -60,6 +60,22 @@ def connect() -> Client:
 
     client = Client(settings=load_settings(), jobs=jobs_at_hand())
     return click.get_current_context().with_resource(client)
+
+
+def session_named(
+    client: Client,
+    text: str,
+    *,
+    tenant: str | None = None,
+    batch: str | None = None,
+    job: str | None = None,
+) -> str:
+    """The id of the session that an id, its start or a key names, in any batch or job that is given."""
+    results = client.find(text, tenant=tenant)
+    found = [r.session_id for r in results if batch in (None, r.batch) and job in (None, r.job)]
+    if len(found) > 1 and text not in found:
+        raise Conflict(f"{text!r} names several sessions. Give one of: {', '.join(found[:10])}")
+    return found[0] if len(found) == 1 else text
 
 
 def load_app() -> App:

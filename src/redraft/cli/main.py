@@ -15,6 +15,7 @@ from redraft.cli.commands import (
     doctor,
     graph,
     people,
+    record,
     run,
     schedule,
     services,
@@ -36,11 +37,11 @@ def cli() -> None:
     To start:  redraft run products.csv --prompt 'Describe {name}.' --model NAME --sample 5
 
     Settings come from flags, then REDRAFT_* variables, then .env. Without REDRAFT_REDIS_URL,
-    commands share an embedded Redis whose data is in .redraft/.
+    commands share an embedded Redis and a SQLite database in .redraft/.
     """
 
 
-for _group in (run, services, sessions, people, batch, tenant, schedule, graph, doctor):
+for _group in (run, services, sessions, people, batch, tenant, schedule, graph, doctor, record):
     for _command in _group.COMMANDS:
         cli.add_command(_command)
 

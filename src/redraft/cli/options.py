@@ -121,6 +121,12 @@ out = click.option(
 )
 redis = together(
     flag("settings", "--redis-url", metavar="URL", help="Default: REDRAFT_REDIS_URL, or embedded."),
+    flag(
+        "settings",
+        "--database-url",
+        metavar="URL",
+        help="Default: REDRAFT_DATABASE_URL, or SQLite.",
+    ),
     flag("settings", "--namespace", metavar="NAME", help="Keeps deployments apart in one Redis."),
 )
 json_and_redis = together(as_json, redis)

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import builtins
+import json
+import os
 from collections.abc import AsyncIterable, AsyncIterator, Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Self, Unpack, overload
 
 from redraft.batches import loading
 from redraft.batches.models import BatchStatus
+from redraft.batches.names import name_for
 from redraft.batches.options import BatchOptions, takes_fields_of, typed_by
 from redraft.batches.store import BatchStore
 from redraft.client import searching
@@ -21,6 +25,8 @@ from redraft.core.policy import Overrides
 from redraft.core.result import Event, EventLog, Page, Result, result_of
 from redraft.core.status import Status
 from redraft.core.validation import check_name, encode
+from redraft.files.rows import Table
+from redraft.history.api import AsyncHistory
 from redraft.jobs import job_file
 from redraft.jobs.requests import (
     AnyJob,
@@ -30,6 +36,7 @@ from redraft.jobs.requests import (
     SubmitOptions,
     check_limit,
     id_of,
+    name_of,
     submission,
     typed_result,
 )
@@ -41,7 +48,9 @@ from redraft.reports.troubles import Trouble
 from redraft.review import api
 from redraft.review.api import AsyncPeople
 from redraft.schedules.api import AsyncSchedules
+from redraft.storage.backup import back_up, restore
 from redraft.storage.connection import Connection
+from redraft.storage.recovery import claim
 from redraft.telemetry import submit_span
 
 if TYPE_CHECKING:
@@ -87,11 +96,12 @@ class AsyncSession(Generic[DraftT]):
 
     async def messages(self) -> builtins.list[Message]:
         """The generator's conversation in the latest run. It is wiped when the session ends."""
-        turns = await self._connection.store.sessions.checkpoint(self.id, MESSAGES_KEY)
+        checkpoints = await self._connection.store.sessions.checkpoints(self.id)
+        turns = json.loads(checkpoints.get(MESSAGES_KEY, "null"))
         return [Message(turn["role"], turn["content"]) for turn in turns or ()]
 
 
-class AsyncClient(AsyncPeople):
+class AsyncClient(AsyncPeople, AsyncHistory):
     """Submits sessions, reads them, and acts for the people in their loop. It needs no job code.
 
     Without `url` it uses `REDRAFT_REDIS_URL`, and without that the embedded Redis. With `jobs`,
@@ -331,6 +341,37 @@ class AsyncClient(AsyncPeople):
         """A handle on a batch, by its name or its id."""
         return AsyncBatch(self._connection, name)
 
+    async def batch_for(self, job: AnyJob, rows: Table) -> AsyncBatch:
+        """A handle on the batch that a job has, or would get, for the file that `rows` are read from."""
+        return self.batch(await name_for(self._connection, name_of(job), rows))
+
+    async def backup(self, path: str | os.PathLike[str]) -> int:
+        """Write all that is stored to one file, while workers run. Gives how many sessions it has."""
+        return await back_up(self._connection.store, Path(path))
+
+    async def restore(
+        self, path: str | os.PathLike[str] | None = None, *, force: bool = False
+    ) -> int:
+        """Fill the database from a backup, and Redis from that. Gives how many sessions there are.
+
+        With no `path`, it fills a new Redis from the database as that is. It needs `force` to replace data.
+        """
+        await self.close()
+        connection = self._connection
+        file = None if path is None else Path(path)
+        return await restore(connection.address, connection.settings, file, force=force)
+
+    async def migrate(self) -> int | None:
+        """Bring over what releases 1.0 and 1.1 stored. Gives how many sessions, or None if there was no need."""
+        return await claim(self._connection.address, self._connection.settings, migrates=True)
+
+    async def database(self) -> str:
+        """Where the database is, with no password. Raises `Unavailable` unless it takes results."""
+        sql = self._connection.store.sql
+        await sql.hand_over()
+        await sql.check()
+        return str(await sql.database())
+
     async def batches(self, *, limit: int = 50) -> builtins.list[BatchStatus]:
         """The most recently submitted batches."""
         return await self._connection.store.of(BatchStore).recent(check_limit(limit))
@@ -378,5 +419,5 @@ class AsyncTenant:
         return await searching.page(self._connection, status, job, self.name, limit, cursor)
 
     async def purge(self, *, force: bool = False) -> int:
-        """Delete its sessions, usage and budget. Open sessions need `force`. Gives how many sessions."""
+        """Delete its sessions, and give how many. Open ones need `force`. Its usage and its budget stay."""
         return await self._connection.store.of(TenantStore).purge(self.name, force=force)

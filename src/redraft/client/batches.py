@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from redraft.batches.applying import finish_submit
 from redraft.batches.models import BatchStatus, Submitted, batch_id
 from redraft.batches.options import Terms, takes_fields_of
 from redraft.batches.store import BatchStore
@@ -71,6 +72,7 @@ class AsyncBatch(Generic[DraftT]):
             with suppress(Unavailable):
                 status = await self.status()
             if status and status.settled:
+                await self._connection.store.sql.try_hand_over()
                 return status
             if deadline is not None and time.monotonic() >= deadline:
                 why = "Redis is unavailable."
@@ -85,7 +87,7 @@ class AsyncBatch(Generic[DraftT]):
     async def pause(self) -> BatchStatus:
         """Start no more model calls. Those in flight finish and are kept."""
         await self._connection.store.of(BatchStore).pause(self.id)
-        return await self.status()
+        return await self._saved_status()
 
     @takes_fields_of(Terms)
     async def resume(self, /, **terms: Any) -> BatchStatus:
@@ -95,17 +97,19 @@ class AsyncBatch(Generic[DraftT]):
         learned ladder gave up on, if the budget is raised.
         """
         new_terms = Terms.of(**terms)
+        await self._rows.ready()
         if (await self.status()).reason in FAULTS_OF_A_BATCH:
             await self._rows.amend(client_actions.try_again)
         batches = self._connection.store.of(BatchStore)
         await batches.resume(self.id, new_terms)
         if funds := await batches.funds_to_offer(self.id):
             await self._rows.amend(lambda record: client_actions.funded(record, funds))
-        return await self.status()
+        return await self._saved_status()
 
     async def cancel(self) -> BatchStatus:
         """Cancel every open row. Each keeps its best draft."""
-        await self._connection.store.of(BatchStore).cancel(self.id)
+        while not await self._connection.store.of(BatchStore).cancel(self.id):
+            await self._rows.ready()
         return await self.status()
 
     @takes_fields_of(Terms)
@@ -180,6 +184,7 @@ class AsyncBatch(Generic[DraftT]):
         wanted = RowFilter(status, below)
         found = list[Record]()
         cursor, limit = check_cursor(cursor, of_rows=True), check_limit(limit)
+        await self._rows.ready(cursor)
         while True:
             ids, cursor = await store.of(BatchStore).rows(
                 self.id, cursor, limit - len(found), wanted.statuses
@@ -204,6 +209,7 @@ class AsyncBatch(Generic[DraftT]):
         """
         from redraft.files.export import export
 
+        await self._rows.ready()
         status = await self.status()
         return await self._rows.in_a_thread(lambda rows: export(rows, Path(path), status, form))
 
@@ -277,6 +283,10 @@ class AsyncBatch(Generic[DraftT]):
             )
         await self._connection.store.of(BatchStore).purge(self.id)
 
+    async def _saved_status(self) -> BatchStatus:
+        await self._connection.store.sql.try_hand_over()
+        return await self.status()
+
 
 class BatchRows:
     """The rows of one batch, in input order."""
@@ -284,8 +294,14 @@ class BatchRows:
     def __init__(self, connection: Connection, batch: str) -> None:
         self._connection, self._batch = connection, batch
 
+    async def ready(self, cursor: str | None = None) -> None:
+        """Wait until no submit is half applied, unless a reading that began before goes on from `cursor`."""
+        if cursor is None:
+            await finish_submit(self._connection.store, self._batch)
+
     async def parts(self) -> AsyncIterator[list[Record]]:
         """Every row, in parts that are bounded in rows and in bytes."""
+        await self.ready()
         store, after = self._connection.store, None
         while True:
             ids, after = await store.of(BatchStore).rows(self._batch, after, _PAGE)
@@ -297,6 +313,8 @@ class BatchRows:
     async def in_a_thread(self, use: Callable[[Iterator[Result]], T]) -> T:
         """Let blocking code go through the results."""
         loop, parts = asyncio.get_running_loop(), self.parts()
+        sample = await self._connection.store.of(BatchStore).sample(self._batch)
+        picked = {each.id for each in sample.picked} if sample else set()
 
         async def next_part() -> list[Record] | None:
             return await anext(parts, None)
@@ -305,7 +323,9 @@ class BatchRows:
             while (
                 part := asyncio.run_coroutine_threadsafe(next_part(), loop).result()
             ) is not None:
-                yield from map(result_of, part)
+                for result in map(result_of, part):
+                    is_picked = result.session_id in picked
+                    yield result.model_copy(update={"sampled": True}) if is_picked else result
 
         return await asyncio.to_thread(use, results())
 
@@ -320,9 +340,9 @@ class BatchRows:
         )
 
     async def _amend_all(self, records: Sequence[Record], change_for: Rule) -> int:
-        amend = self._connection.store.sessions.amend
         changes = [(record, change_for(record)) for record in readable(records)]
-        return sum(await asyncio.gather(*(amend(record, each) for record, each in changes if each)))
+        due = [(record, change) for record, change in changes if change]
+        return await self._connection.store.sessions.amend_all(due)
 
 
 class RowFilter:

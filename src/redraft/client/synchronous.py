@@ -26,6 +26,7 @@ from redraft.batches.options import BatchOptions
 from redraft.client.asynchronous import AsyncClient, AsyncSession, AsyncTenant
 from redraft.client.batches import AsyncBatch
 from redraft.core.result import DraftT as AnyDraftT, Event, Result
+from redraft.files.rows import Table
 from redraft.jobs.requests import AnyJob, DraftT, InputT, SubmitOptions
 from redraft.schedules.api import AsyncSchedules
 from redraft.storage.connection import Connection
@@ -323,6 +324,10 @@ class Client:
         """A handle on a batch, by its name or its id."""
         return Batch(self._async.batch(name))
 
+    def batch_for(self, job: AnyJob, rows: Table) -> Batch:
+        """A handle on the batch that a job has, or would get, for the file that `rows` are read from."""
+        return Batch(wait_for(self._async.batch_for(job, rows)))
+
     def tenant(self, name: str) -> Tenant:
         """A handle on a tenant: its usage, its budget and its sessions."""
         return Tenant(self._async.tenant(name))
@@ -358,3 +363,9 @@ class Client:
     break_out = blocking(AsyncClient.break_out)
     restart = blocking(AsyncClient.restart)
     batches = blocking(AsyncClient.batches)
+    history = blocking(AsyncClient.history)
+    spend = blocking(AsyncClient.spend)
+    backup = blocking(AsyncClient.backup)
+    restore = blocking(AsyncClient.restore)
+    migrate = blocking(AsyncClient.migrate)
+    database = blocking(AsyncClient.database)

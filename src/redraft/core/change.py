@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 
 from redraft.core.attempt import Attempt
 from redraft.core.calls import ModelCall
-from redraft.core.history import Edition, Rescore, Standing, Undo
+from redraft.core.history import Previous, Rescore, Standing, Undo
 from redraft.core.job_spec import MadeWith
 from redraft.core.plan import Plan
 from redraft.core.policy import Policy
@@ -128,6 +128,8 @@ class NewInput:
     """A worker may open the paths and URLs in it."""
     images: Mapping[str, str] = field(default_factory=dict)
     """The hash that each image has now, of those that the stored row has opened."""
+    template: str = ""
+    """A hash of the templates that its prompts were filled in from."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -144,7 +146,10 @@ class Update:
     input: NewInput | None = None
     rescore: Rescore | Literal[False] | None = None
     """False says that the scores are by the present rules again."""
-    earlier: Sequence[Edition] | None = None
+    previous: Previous | None = None
+    """A result to add to the history, from where a later rerun can put it back."""
+    rechecked: bool = False
+    """Each previous result must be scored again if it ever comes back."""
     forgets_scores: bool = False
     """Drop the scorers' checkpoints on the present attempt, which new rules have made void."""
     rescored: Sequence[Attempt] = ()
@@ -210,6 +215,8 @@ class Submission:
     delay: float = 0
     restart: bool = False
     rerun: bool = False
+    has_random_id: bool = False
+    """So no stored session can have its id, and the database need not be asked."""
     start: Update = field(default_factory=Update)
     """What it starts with: the caller's overrides, and perhaps a draft or a plan."""
 

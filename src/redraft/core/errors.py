@@ -43,7 +43,7 @@ class BrokenChecks(InvalidInput):
 
 
 class Unavailable(RedraftError):
-    """Redis is unreachable or full. Sending the same request again is safe."""
+    """Redis or the database is unreachable or full. Sending the same request again is safe."""
 
 
 class NeedsRepair(Unavailable):

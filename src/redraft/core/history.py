@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ EDITION_FIELDS = (
     *("overrides", "policy", "keep_drafts", "job_version", "stamp", "made", "rescore"),
     *("progress", "plan", "calls", "input_tokens", "output_tokens", "cost"),
     *("lost_calls", "lost_tokens", "lost_cost", "overruns", "trusted", "pictures", "shown"),
-    *("tainted", "unpriced_calls"),
+    *("tainted", "unpriced_calls", "template"),
 )
 """The fields of a stored session that make up its result, besides its kept calls."""
 
@@ -29,14 +28,11 @@ class Edition(NamedTuple):
     drafts: Sequence[str] = ()
 
 
-def stored_editions(editions: Sequence[Edition]) -> str:
-    """The editions as the value of one field, which is empty if there are none."""
-    return json.dumps(editions, ensure_ascii=False, separators=(",", ":")) if editions else ""
+class Previous(NamedTuple):
+    """A result that a rerun replaces, and a hash of what its drafts were made from."""
 
-
-def read_editions(stored: str) -> list[Edition]:
-    """The reverse of `stored_editions`."""
-    return [Edition(*each) for each in json.loads(stored or "[]")]
+    edition: Edition
+    source: str
 
 
 class Standing(Frozen):
@@ -55,7 +51,7 @@ class Rescore(Frozen):
     everything: bool = False
     """Run every scorer, and not only those that are new."""
     saved: bool = False
-    """The row's latest earlier edition was stored for this."""
+    """The row's result from before has been added to its history."""
     scored_input: Any = None
     """The input that it was scored under, if its old rules have to be told from that."""
 

@@ -13,11 +13,20 @@ SESSION_SCOPE = "s/"
 MESSAGES_KEY = f"{SESSION_SCOPE}@messages"
 PLANNED_KEY = f"{ATTEMPT_SCOPE}@planner"
 """The checkpoint of the planner's output, which a caller can fill with a plan of its own."""
+DEFERRED = "@deferred"
+"""Ends the key of the entry that follows a call through a provider's batch."""
+SPARE = "@spare"
+"""Ends the key of a deferred call from before a rerun, which is kept in case its request returns."""
 
 
 def digest(text: str, size: int = 16) -> str:
     """A hash of `size` bytes, in hex."""
     return blake2b(text.encode(errors="surrogatepass"), digest_size=size).hexdigest()
+
+
+def canonical(value: object) -> str:
+    """A value as JSON that is the same whatever the order of an object's keys."""
+    return _CANONICAL.encode(value)
 
 
 def derived_id(*parts: str) -> str:

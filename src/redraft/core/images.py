@@ -99,6 +99,8 @@ def _replaced(value: Any, by: Callable[[str], Any]) -> Any:
 
 def with_bytes(value: Any) -> Any:
     """A typed input whose `bytes` fields have their images back, which were stored as data URLs."""
+    if value is None or type(value) in (str, int, bool):
+        return value
     if isinstance(value, bytes) and value.startswith(b"data:image/"):
         return bytes_in(value.decode())
     if type(value) in (list, tuple):

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import json
+import re
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 
-from redraft.core.ids import digest, fingerprint
+from redraft.core.ids import canonical, digest
 from redraft.core.policy import Policy
 from redraft.core.text import loose_name
 from redraft.core.validation import Frozen
@@ -28,6 +28,8 @@ _STAMPED: dict[str, tuple[str, ...]] = {
     "max_cost": (),
 }
 _STAMPED_IF_SET = ("ladder", "max_cost_per_pass")
+_WHOLE_NUMBER, _NUMBER = re.compile(r"(-?\d+)\.0+"), re.compile(r"-?\d+(?:\.\d+)*")
+_FILLED = ("prompt", "system")
 
 
 class MadeWith(Frozen):
@@ -40,6 +42,13 @@ class MadeWith(Frozen):
     """The job's `JobSpec.checks`."""
     rules: tuple[str, ...] | None = None
     """The id of each scorer that its scores are from. None if release 1.0 scored it."""
+    scorer_code: tuple[str, ...] | None = None
+    generator_code: str | None = None
+    """As in its job's spec. A row that was migrated has neither, until its next submit."""
+
+    def lacks(self, code: str) -> bool:
+        """Whether a scorer with this source has yet to see the row."""
+        return bool(code) and self.scorer_code is not None and code not in self.scorer_code
 
     def model(self, attempt: int) -> str | None:
         """This attempt's rung on the ladder of models."""
@@ -54,7 +63,11 @@ class JobSpec(Frozen):
     model: str | None = None
     judge_model: str | None = None
     checks: str | None = None
-    """A hash of the job's own checks and scorers. None if a worker of release 1.0 described it."""
+    """A hash of the job's own checks and scorers."""
+    scorer_code: tuple[str, ...] = ()
+    """A hash of the source of each of its own scorers."""
+    generator_code: str | None = None
+    """A hash of the source of its generator and its steps."""
     gates: tuple[str, ...] = ()
     """The names of the gates that every row has."""
     reads: tuple[str, ...] | None = None
@@ -77,6 +90,8 @@ class JobSpec(Frozen):
             judge=self.judge_under(policy),
             checks=self.checks,
             rules=rules,
+            scorer_code=self.scorer_code,
+            generator_code=self.generator_code,
         )
 
     def judge_under(self, policy: Policy) -> str | None:
@@ -87,7 +102,7 @@ class JobSpec(Frozen):
         """A hash of the part of an input that drafts are generated from."""
         if not isinstance(input, dict):
             return _hash(input)
-        reads, checks = self.reads, self.check_fields
+        reads, checks, input = self.reads, self.check_fields, _with_plain_numbers(input)
         if reads is None:
             return _hash(
                 {k: v for k, v in input.items() if v != "" and loose_name(k) not in checks}
@@ -96,15 +111,8 @@ class JobSpec(Frozen):
 
     def checks_of(self, input: Any) -> str:
         """A hash of the part of an input that holds its own checks."""
-        cells = _cells(input) if isinstance(input, dict) else ()
+        cells = _cells(_with_plain_numbers(input)) if isinstance(input, dict) else ()
         return _hash([cell for cell in cells if cell[0] in self.check_fields])
-
-    @classmethod
-    def read(cls, stored: str) -> JobSpec:
-        """From its JSON. Format 2 has a part of the policy apart, as `later_policy`."""
-        fields = json.loads(stored)
-        fields["policy"] |= fields.pop("later_policy", {})
-        return cls.model_validate(fields)
 
 
 class Description(NamedTuple):
@@ -140,6 +148,42 @@ def with_timing_of(policy: Policy, other: Policy) -> Policy:
     return policy.model_copy(update={name: getattr(other, name) for name in timing})
 
 
+def content_hash(job: str, input: Any) -> int:
+    """A number for a row of a job with these cells, whatever kind of file or frame they came from."""
+    cells = _cells(_with_plain_numbers(input)) if isinstance(input, dict) else input
+    return hash_number(job, _hash(cells))
+
+
+def hash_number(*parts: str | None) -> int:
+    """A hash that fits a database's integer, also with the number of a repeat added to it."""
+    return int(digest(repr(parts), 8), 16) >> 2
+
+
+def plain_number(text: str) -> str:
+    """A text such as "20.0" as "20", and any other as it is."""
+    whole = _WHOLE_NUMBER.fullmatch(text)
+    return whole[1] if whole else text
+
+
+def _with_plain_numbers(input: Mapping[str, Any]) -> dict[str, Any]:
+    """The cells with 20, 20.0 and "20.0" all as "20", also where a prompt has been filled with one.
+
+    One gap in a column makes pandas write all its whole numbers that way.
+    """
+    cells, spellings = dict(input), {}
+    for name, cell in input.items():
+        if cell is None:
+            cells[name] = ""
+        elif type(cell) in (int, float, str):
+            cells[name] = plain = plain_number(str(cell))
+            if plain != str(cell):
+                spellings[str(cell)] = plain
+    for name in _FILLED if spellings else ():
+        if isinstance(cells.get(name), str):
+            cells[name] = _NUMBER.sub(lambda found: spellings.get(found[0], found[0]), cells[name])
+    return cells
+
+
 def _cells(input: Mapping[str, Any]) -> list[tuple[str, Any]]:
     """The cells that are not empty, in the order of their loose names."""
     cells = ((loose_name(name), cell) for name, cell in input.items() if cell != "")
@@ -147,4 +191,4 @@ def _cells(input: Mapping[str, Any]) -> list[tuple[str, Any]]:
 
 
 def _hash(value: Any) -> str:
-    return fingerprint(json.dumps(value))
+    return digest(canonical(value), 12)

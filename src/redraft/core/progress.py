@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any, Literal, NamedTuple, Protocol, Self
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field
 
 from redraft.core.attempt import Attempt, Usage
 from redraft.core.score import Tier
@@ -94,15 +94,6 @@ class Interaction(Frozen):
     before: Any = Field(None, exclude_if=_is_none)
     """The approved or passing draft that they sent back."""
     audit: Audited | None = Field(None, exclude_if=_is_none)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_format_2(cls, stored: Any) -> Any:
-        """That has the revision as `seen`, given or not. Only a decision that gave it has a `request`."""
-        if not isinstance(stored, dict) or "revision" in stored or "seen" not in stored:
-            return stored
-        seen = stored["seen"]
-        return stored | {"revision": seen, "seen": seen if stored.get("request") else None}
 
 
 class _Reviewed(Protocol):

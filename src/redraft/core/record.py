@@ -16,7 +16,7 @@ from redraft.core.attempt import NANO, Attempt, Usage, no_usage
 from redraft.core.calls import CALL_FIELD, ModelCall, read_calls
 from redraft.core.change import Change
 from redraft.core.errors import Conflict
-from redraft.core.history import EDITION_FIELDS, Edition, Rescore, Standing, Undo, read_editions
+from redraft.core.history import EDITION_FIELDS, Edition, Rescore, Standing, Undo
 from redraft.core.ids import digest, draft_key
 from redraft.core.job_spec import MadeWith
 from redraft.core.plan import Plan
@@ -88,6 +88,7 @@ class Record(BaseModel, frozen=True, defer_build=True):
     queue: str | None = None
     """The queue that it was submitted to. A row runs on its batch's."""
     origin: str | None = None
+    position: str | None = Field(None, alias="row")
     error: str | None = None
     stamp: str | None = None
     supplied: str | None = None
@@ -101,6 +102,11 @@ class Record(BaseModel, frozen=True, defer_build=True):
     resumed: Flag = False
     trusted: Flag = False
     tainted: Flag = False
+    sampled: Flag = False
+    is_spilled: Flag = Field(False, alias="spilled")
+    has_previous: Flag = False
+    earlier: SkipValidation[tuple[Record, ...]] = ()
+    """What a row was before reruns changed it, the latest first, if that has been looked up."""
 
     @classmethod
     def of(cls, id: str, now: float, stored: Edition) -> Record:
@@ -166,6 +172,12 @@ class Record(BaseModel, frozen=True, defer_build=True):
         return None
 
     @property
+    def has_expired(self) -> bool:
+        """Whether its `RESULT_TTL` is over."""
+        kept_until = self.stored.fields.get("kept_until", "")
+        return kept_until.isdecimal() and int(kept_until) <= self.now * 1000
+
+    @property
     def version(self) -> str:
         """A mark that changes with each commit or client action, so that two cannot cross."""
         return self.stored.fields["version"]
@@ -224,11 +236,32 @@ class Record(BaseModel, frozen=True, defer_build=True):
         stored = self.stored.fields.get("rescore")
         return Rescore.model_validate_json(stored) if stored else None
 
-    @cached_property
-    def earlier(self) -> list[Record]:
-        """What a row was before reruns changed it, the latest first."""
-        editions = read_editions(self.stored.fields.get("earlier", ""))
-        return [Record.of(self.id, self.now, edition) for edition in editions]
+    @property
+    def may_show_previous(self) -> bool:
+        """Whether its result may have a text from before a rerun, until that is replaced."""
+        return self.has_previous and self.stored.fields.get("status") not in ("passed", "rejected")
+
+    def with_previous(self, found: Iterable[tuple[int, Edition]]) -> Record:
+        """Itself with its previous results, each of which comes with its id in the history."""
+        rechecked, earlier = int(self.stored.fields.get("rechecked", 0)), []
+        for id, edition in found:
+            result = Record.of(self.id, self.now, edition)
+            earlier.append(result.to_be_rechecked() if id < rechecked else result)
+        return self.model_copy(update={"earlier": tuple(earlier)})
+
+    def to_be_rechecked(self) -> Record:
+        """Itself, with the mark that every scorer must run again."""
+        mark = self.rescore or Rescore(was=self.stands)
+        stored = mark.model_copy(update={"everything": True, "saved": False}).model_dump_json()
+        fields = {**self.stored.fields, "rescore": stored}
+        return Record.of(self.id, self.now, self.stored._replace(fields=fields))
+
+    @property
+    def made_with(self) -> str | None:
+        """A short hash of the templates, the version and the models that a row's drafts are from."""
+        if (made := self.made) is None:
+            return None
+        return digest(repr((self.stored.fields.get("template"), made.version, made.models)), 4)
 
     @property
     def edition(self) -> Edition:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import operator
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
@@ -35,6 +36,10 @@ class Result(Frozen, Generic[DraftT]):
     job: str
     version: str | None = None
     """The `version` that the job had when the session first ran."""
+    made_with: str | None = None
+    """For a row: a short hash of the prompt's template, the version and the models of its drafts."""
+    sampled: bool = Field(False, exclude_if=operator.not_)
+    """In an export after a sample: the row is one of those that the sample ran."""
     key: str | None = None
     batch: str | None = None
     """The id of its batch."""
@@ -226,6 +231,7 @@ def _read(record: Record) -> Result:
         session_id=record.id,
         job=record.job,
         version=record.job_version,
+        made_with=record.made_with,
         key=record.key,
         batch=record.batch,
         tenant=record.tenant,

@@ -78,6 +78,7 @@ class Settings(BaseSettings):
     )
 
     redis_url: str | None = Field(None, repr=False)
+    database_url: str | None = Field(None, repr=False)
     data_dir: Annotated[Path, AfterValidator(Path.absolute)] = Path(".redraft")
     """It is made absolute, so that a client and its worker still agree after a `chdir`."""
     namespace: str = Field("redraft", pattern=f"^{NAME_PATTERN}$")
@@ -99,10 +100,9 @@ class Settings(BaseSettings):
     drain_seconds: Seconds = 25
     stuck_seconds: Seconds = 30
     unknown_job_seconds: Seconds = 600
-    result_ttl: Seconds = 7 * 86400
+    result_ttl: Seconds = 0
     max_bytes: int = Field(MAX_BYTES, ge=1024, le=16 * 1024 * 1024)
     memory_high_water: float = Field(0.8, gt=0, le=1)
-    pack_rows: bool = True
     schedules: Path = Path("config/schedules.toml")
     log_format: Literal["text", "json"] = "text"
 
@@ -149,6 +149,7 @@ class Settings(BaseSettings):
         secrets.update(os.environ.get(each.api_key_env or "", "") for each in endpoints)
         for url in (
             self.redis_url,
+            self.database_url,
             self.base_url,
             self.webhook_url,
             *(each.base_url for each in endpoints),

@@ -50,7 +50,6 @@ class Reason(StrEnum):
     AT_PROVIDER = "at_provider"
     CRASH = "crash"
     UNKNOWN_JOB = "unknown_job"
-    NEWER_FORMAT = "newer_format"  # only workers of release 1.0 stored this
     REVIEW = "review"
     QUESTION = "question"
     CALLER = "caller"

@@ -10,7 +10,8 @@ from redraft.core.attempt import NANO, Usage
 from redraft.core.interruptions import Fenced
 from redraft.core.status import Reason
 from redraft.delivery.rules import Dispatch, Owner
-from redraft.storage.redis.scripts import ScriptRunner, as_dict, milliseconds
+from redraft.storage.redis.scripts import as_dict, milliseconds
+from redraft.storage.store import Store
 
 _CALLS_AT_ONCE = 200
 
@@ -70,9 +71,9 @@ class DeferredCall(NamedTuple):
 class OutboxStore:
     """What a worker does with the calls that sessions have deferred."""
 
-    def __init__(self, scripts: ScriptRunner) -> None:
-        self._run = scripts.run
-        self._span = milliseconds(scripts.settings.lease_seconds)
+    def __init__(self, store: Store) -> None:
+        self._run = store.scripts.run
+        self._span = milliseconds(store.settings.lease_seconds)
 
     async def claim(
         self, queues: Sequence[str], token: str, limit: int

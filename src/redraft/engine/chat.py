@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
+from pydantic_core import to_json
+
 from redraft.core.attempt import Usage, no_usage
 from redraft.core.calls import ModelCall, Turn
 from redraft.core.change import Update
@@ -104,6 +106,8 @@ class MeteredCall:
     """What a provider's batch has given for it, until that has been looked at."""
     turns: tuple[Turn, ...] = ()
     """The request as `keep_calls` keeps it."""
+    prompt: str | None = None
+    """The request as the history keeps it."""
     cut_at: int = 0
     """The output limit at which a budget has cut its reply short, if one has."""
 
@@ -112,6 +116,8 @@ class MeteredCall:
         session, asked_for = self.invocation.session, request.model
         if session.policy.keep_calls:
             self.turns = turns_of(request)
+        if self.invocation.caller != "scorer":
+            self.prompt = prompt_of(request)
         if any(each.images for each in request.messages):
             request = await session.images.filled_in(request)
         if self.key + CUT_AT in session.checkpoints:
@@ -239,7 +245,7 @@ class MeteredCall:
         delivery = await deferring.delivery_of(self.invocation, request)
         if delivery == "batch" and not request.of_agent:
             await deferring.defer(
-                self.invocation, self.key, request, (limit, needed, ceiling), input
+                self.invocation, self.key, request, (limit, needed, ceiling), input, self.prompt
             )
         elif delivery == "flex":
             request = replace(request, settings={"service_tier": "flex", **request.settings})
@@ -266,6 +272,7 @@ class MeteredCall:
         limits.note(model, reply.usage, reservation.output_tokens)
         usage = await self.invocation.services.prices.usage(model, reply.usage)
         charge = session.meter.charge(reservation, usage, unknown=not usage.tokens)
+        charge = charge._replace(about=self.invocation.about, prompt=self.prompt)
         return _Answer(reply, reservation.output_tokens, charge, reservation.is_capped)
 
     async def _send(self, request: Request, reservation: Reservation) -> Reply | None:
@@ -407,16 +414,24 @@ def turns_of(request: Request) -> tuple[Turn, ...]:
     )
 
 
+def prompt_of(request: Request) -> str:
+    """A request's messages as JSON. An agent repeats its earlier turns in each, so those are left out."""
+    turns = turns_of(request)
+    if request.of_agent:
+        replies = [place for place, turn in enumerate(turns) if turn.role == "assistant"]
+        turns = turns[replies[-1] :] if replies else turns
+    return to_json(turns).decode()
+
+
 def kept(
     invocation: Invocation, model: str, turns: tuple[Turn, ...], reply: Reply, usage: Usage
 ) -> Update:
     """The write that keeps one call. It goes with the call's bill."""
     session = invocation.session
-    is_apart = session.record.status.final or session.record.rescore
     call = ModelCall(
-        attempt=None if is_apart else session.progress.total + 1,
+        attempt=invocation.attempt_number,
         caller=invocation.caller,
-        name=invocation.name.lstrip("@").partition("@")[0],
+        name=invocation.plain_name,
         model=model,
         messages=turns,
         reply=well_formed(reply.text),

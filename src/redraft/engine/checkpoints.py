@@ -21,19 +21,15 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from redraft.core.change import Update
-from redraft.core.ids import ATTEMPT_SCOPE, SESSION_SCOPE, digest
+from redraft.core.ids import ATTEMPT_SCOPE, DEFERRED, SESSION_SCOPE, SPARE, digest
 from redraft.core.interruptions import Fail, Fenced, RetryLater
 from redraft.core.validation import CHECKPOINTS_FACTOR, MAX_CHECKPOINTS, Frozen, TooLarge, encode
 from redraft.storage.redis.leases import Charge, Lease, Leases
 
 _CALL = "@call"
 """Ends the key of the entry that says which call made a checkpoint."""
-DEFERRED = "@deferred"
-"""Ends the key of the entry that follows a call through a provider's batch."""
 DOUBTED = "@doubted"
 """Ends the key of the entry that says that a rerun has changed the rules since it was deferred."""
-SPARE = "@spare"
-"""Ends the key of a deferred call from before a rerun, which is kept in case its request returns."""
 ASKED = "@asked"
 """Ends the key of the entry with the hash of the request for a deferred reply that has been read."""
 CUT_AT = "@cut_at"

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import json
 
-from redraft.core.ids import digest, random_id
+from redraft.core.ids import DEFERRED, SPARE, digest, random_id
 from redraft.core.interruptions import AtProvider, NamedFailure
 from redraft.core.status import Reason
-from redraft.engine.checkpoints import ASKED, DEFERRED, DOUBTED, SPARE
+from redraft.engine.checkpoints import ASKED, DOUBTED
 from redraft.engine.invocation import Invocation
 from redraft.llm.delivery import CallTerms, Returned, refusal, stored_request
 from redraft.llm.gateway import Gateway
@@ -82,7 +82,12 @@ def cleared(invocation: Invocation, key: str, request: Request) -> dict[str, str
 
 
 async def defer(
-    invocation: Invocation, key: str, request: Request, limits: tuple[int, int, int], input: int
+    invocation: Invocation,
+    key: str,
+    request: Request,
+    limits: tuple[int, int, int],
+    input: int,
+    prompt: str | None,
 ) -> None:
     """Leave the call for a provider's batch, and raise `AtProvider`. Returns if it must be made now.
 
@@ -101,6 +106,8 @@ async def defer(
         ),
         key=key + DEFERRED,
         checkpoints=marks | session.checkpoints.call_entry(key),
+        about=invocation.about,
+        prompt=prompt,
         spare=spare if spare and isinstance(session.checkpoints[spare], str) else None,
     )
     if await session.meter.defer(id, request, input, limit, least, invocation.kind, deferral):

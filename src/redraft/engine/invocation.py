@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import json
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
@@ -62,6 +63,22 @@ class Invocation:
     def kind(self) -> str:
         """The same for the calls of one function, whose replies are of a like length."""
         return f"{self.caller}:{self.name.partition('@')[0]}"
+
+    @property
+    def plain_name(self) -> str:
+        """The name of the job, scorer or step, as its user knows it."""
+        return self.name.lstrip("@").partition("@")[0]
+
+    @property
+    def attempt_number(self) -> int | None:
+        """The attempt that it works for. None in a post step, or when a rerun scores a draft again."""
+        record = self.session.record
+        return None if record.status.final or record.rescore else self.session.progress.total + 1
+
+    @property
+    def about(self) -> str:
+        """What the history says of its calls, as JSON."""
+        return json.dumps({"name": self.plain_name, "number": self.attempt_number})
 
     @property
     def writer(self) -> str | None:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from redraft.core.settings import Settings
     from redraft.llm.prices import Prices
     from redraft.llm.request import Models
-    from redraft.storage.redis.store import Store
+    from redraft.storage.store import Store
 
 
 @dataclass

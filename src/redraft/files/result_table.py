@@ -17,6 +17,7 @@ from redraft.files.export_cells import RESULT_COLUMNS
 OWN_COLUMNS = (*RESULT_COLUMNS, "feedback")
 _OF_PEOPLE = ("decision", "reviewer", "note")
 _OF_DRAFTS = ("outdated", "outdated_output", "unscored_draft", "unusable_draft")
+_OF_A_SAMPLE = ("sampled", "made_with")
 _MOST_FIELDS = 200
 
 
@@ -50,7 +51,9 @@ def result_table(
                 else {"": result.input}
             )
             cells = [*(given.get(column) for column in columns), *_own_cells(result)]
-            rare = _of_people(result) | {name: getattr(result, name) for name in _OF_DRAFTS}
+            rare = _of_people(result) | {
+                name: getattr(result, name) for name in (*_OF_DRAFTS, *_OF_A_SAMPLE)
+            }
             drafts = {
                 name: cell for name, cell in rare.items() if cell is not None and cell is not False
             }
@@ -60,6 +63,7 @@ def result_table(
             rows.write(json.dumps([cells, parts, drafts]) + "\n")
         names = [*fields][:_MOST_FIELDS]
         extras = [name for name in (*_OF_PEOPLE, *_OF_DRAFTS) if name in used]
+        extras += _OF_A_SAMPLE if "sampled" in used else ()
         yield _header([*columns.values()], [*OWN_COLUMNS, *names, *extras])
         rows.seek(0)
         for cells, parts, drafts in map(json.loads, rows):

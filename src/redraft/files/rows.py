@@ -54,6 +54,10 @@ class Table(ABC):
     """The fields that a template reads or writes."""
     notes: Sequence[str] = ()
     """What was guessed or skipped in reading it. Complete once the rows have been read."""
+    template: str = ""
+    """A hash of the templates of its prompts."""
+    job_file: str | None = None
+    """The path of the job file that fills it in."""
     repeated: Mapping[str, str] = MappingProxyType({})
     """Each field that more than one column is named for, with the error for a job that reads it."""
 

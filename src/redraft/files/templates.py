@@ -19,6 +19,7 @@ from pydantic_core import to_jsonable_python
 
 from redraft.checks.spec import EXTRA_CHECKS, TERMS
 from redraft.core.errors import InvalidInput
+from redraft.core.ids import digest
 from redraft.core.images import PROMPT_IMAGES, references
 from redraft.core.text import (
     as_list,
@@ -191,6 +192,7 @@ class Defaults:
             *([("prompt", self._prompt)] if self._prompt else []),
         ]
         self._templates = found
+        self.hash = digest(repr((prompt, fields.get("system"))), 4) if prompt else ""
         self.required = {
             c for name, each in found if name not in (*_FREE_TEXT, "regex") for c in each.columns
         }
@@ -337,7 +339,7 @@ class TemplatedTable(Table):
 
     def __init__(self, called: str, defaults: Defaults, require: Iterable[str]) -> None:
         self.columns = {}
-        self._name, self._defaults = called, defaults
+        self._name, self._defaults, self.template = called, defaults, defaults.hash
         self._required = {*map(column_name, require)} | defaults.required
         self.templated = frozenset(map(source_column, defaults.used))
         self._used = {*map(loose_name, self._required | defaults.used | self.templated)}

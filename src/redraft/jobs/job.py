@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar, Unpack, cast
 from pydantic import TypeAdapter, ValidationError
 
 from redraft.checks.draft_schema import DraftSchema, closed
-from redraft.checks.scorer import ReadyMade, Scorer, named_scorers, tidying_id
+from redraft.checks.scorer import ReadyMade, Scorer, code_ids, named_scorers, tidying_id
 from redraft.checks.spec import BUILT_IN_FIELDS, CheckSpec
 from redraft.core.errors import InvalidInput, explain
 from redraft.core.fleet import DEFAULT_QUEUE
@@ -28,6 +28,7 @@ from redraft.jobs.code_hashes import cell_hash, cell_run, function_hash, keyword
 from redraft.jobs.flow import CompletionRule, Flow, Phase
 from redraft.jobs.functions import UserFunction, adapter, plain, plain_with_images, typed
 from redraft.jobs.inputs import check_fields, fields_not_text, fields_read, fit, ignored_fields
+from redraft.jobs.source_hashes import source_hash
 from redraft.llm.request import Role
 
 if TYPE_CHECKING:
@@ -74,6 +75,7 @@ class Job(Generic[InputT, DraftT]):
         self.completion_rule: CompletionRule | None = None
         self._scorers: list[Scorer | ReadyMade | Callable[[Any], ReadyMade]] = []
         self._cell_runs: list[int | None] = []
+        self._writing_code = [source_hash(generator)]
         self._specs: dict[tuple[object, ...], JobSpec] = {}
         self.__doc__ = generator.__doc__
 
@@ -108,6 +110,7 @@ class Job(Generic[InputT, DraftT]):
                     gate,
                     rule=getattr(fn, "rule", ""),
                     judge_model=getattr(fn, "judge_model", None),
+                    code=source_hash(fn),
                 )
             )
             return fn
@@ -162,6 +165,8 @@ class Job(Generic[InputT, DraftT]):
             self.flow.add(
                 named, function, phase, waits, once=once, optional=optional, role=role, tries=tries
             )
+            if phase != "post":
+                self._note_writing_code(fn)
             return fn
 
         return add if fn is None else add(fn)
@@ -204,7 +209,13 @@ class Job(Generic[InputT, DraftT]):
         if role in self.planning and not redefines(fn, self.planning[role].fn):
             raise InvalidInput(f"The job '{self.name}' already has its {role} function.")
         self.planning[role] = UserFunction(fn, role, names)
+        self._note_writing_code(fn)
         return fn
+
+    def _note_writing_code(self, fn: Callable[..., Any]) -> None:
+        """It is hashed now, since a deploy may replace its file while this process runs the old code."""
+        self._writing_code.append(source_hash(fn))
+        self._specs.clear()
 
     # The rest is for the run and the client.
 
@@ -288,12 +299,15 @@ class Job(Generic[InputT, DraftT]):
             scorers = named_scorers(fixed)
             rules = [(each.name, each.rule + each.cell, each.weight, each.gate) for each in scorers]
             code = [*makers, *([self.completion_rule.fn] if self.completion_rule else [])]
+            written = "".join(self._writing_code)
             self._specs[key] = JobSpec(
                 version=self.version,
                 policy=self.policy,
                 model=settings.model,
                 judge_model=settings.judge_model,
                 checks=digest(repr([rules, tidying_id(fixed), *map(function_hash, code)]), 6),
+                scorer_code=code_ids(scorers),
+                generator_code=digest(written, 6) if written else None,
                 gates=tuple(each.name for each in scorers if each.gate and "#" not in each.name),
                 **self._fields_seen(makers),
             )

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -36,6 +36,7 @@ class JobFile:
     policy: Mapping[str, Any] = field(default_factory=dict)
     images: Sequence[str] = ()
     """A template for each image, such as "{photo}"."""
+    path: str | None = field(default=None, compare=False)
 
     def under(
         self,
@@ -55,6 +56,7 @@ class JobFile:
             valid_checks(merged),
             overlaid(self.policy, policy),
             images or self.images,
+            self.path,
         )
 
     @property
@@ -66,10 +68,14 @@ class JobFile:
     def rows(self, source: Any, job: str = "generate", **reading: Any) -> Table:
         """The rows of a file, a frame or a list, filled in for `job`. `reading` is for `read_rows`."""
         defaults = as_row_fields(job, self.defaults)
+        table: Table
         if isinstance(source, str | PathLike):
-            return read_rows(source, prompt=self.prompt, defaults=defaults, **reading)
-        filling = Defaults(self.prompt, defaults)
-        return FrameTable.of(source, filling) or FrameTable(source, filling, (), "The input")
+            table = read_rows(source, prompt=self.prompt, defaults=defaults, **reading)
+        else:
+            filling = Defaults(self.prompt, defaults)
+            table = FrameTable.of(source, filling) or FrameTable(source, filling, (), "The input")
+        table.job_file = self.path
+        return table
 
     def row(self, input: Any) -> Row:
         """One input, filled in for `generate`."""
@@ -93,7 +99,14 @@ def read_job_file(path: str | Path) -> JobFile:
             _check_known(policy, Policy.model_fields, " under [policy]")
         if not (checks or prompt or system or policy or images):
             raise InvalidInput("It is empty.")
-        return JobFile(prompt, system, valid_checks(checks), check_overrides(policy), images)
+        return JobFile(
+            prompt,
+            system,
+            valid_checks(checks),
+            check_overrides(policy),
+            images,
+            os.path.realpath(path),
+        )
     except InvalidInput as error:
         raise InvalidInput(f"{path}: {error}") from None
 
@@ -119,10 +132,6 @@ def _check_known(table: Mapping[str, Any], known: Collection[str], where: str) -
         else:
             advice = f"The keys are: {', '.join(known)}."
         raise InvalidInput(f"There is no key '{key}'{where}. {advice}")
-
-
-if TYPE_CHECKING:
-    pass
 
 
 def for_rows(path: Any, rows: Any, policy: Overrides | None) -> tuple[Table, Overrides]:

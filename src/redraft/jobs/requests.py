@@ -107,6 +107,7 @@ def submission(
         delay=check_seconds(options.get("delay", 0), "delay"),
         restart=on_change == "restart",
         rerun=options.get("rerun", False),
+        has_random_id=options.get("key") is None and options.get("session_id") is None,
     )
 
 
@@ -127,7 +128,7 @@ def check_limit(limit: int) -> int:
 def check_cursor(cursor: str | None, *, of_rows: bool = False) -> str | None:
     """The cursor, if it looks like one that a page gave."""
     if cursor is not None and not re.fullmatch(
-        "[0-9]{1,15}" + ("(-[0-9]{1,15})?" if of_rows else ""), cursor
+        "[0-9]{1,17}" + ("(-[0-9]{1,17})?" if of_rows else ""), cursor
     ):
         raise InvalidInput("The cursor is not one that an earlier page gave.")
     return cursor

@@ -12,7 +12,8 @@ from redraft.batches.sample import Sample
 from redraft.core.attempt import NANO
 from redraft.core.progress import Funds
 from redraft.ladder.pass_rates import PassRates, Situation, Tally
-from redraft.storage.redis.scripts import ScriptRunner, as_dict
+from redraft.storage.redis.scripts import as_dict
+from redraft.storage.store import Store
 
 _MOST_SCOPES = 64
 
@@ -39,8 +40,8 @@ class _Known(NamedTuple):
 class OutcomeStore:
     """The pass rates of each batch and job. They are fitted again only when the counts have moved."""
 
-    def __init__(self, scripts: ScriptRunner) -> None:
-        self._run = scripts.run
+    def __init__(self, store: Store) -> None:
+        self._run = store.scripts.run
         self._known: dict[str, _Known] = {}
 
     async def read(self, scope: str, batch: str | None) -> tuple[PassRates, BatchMeans]:

@@ -20,7 +20,7 @@ from redraft.llm.delivery import BATCH
 from redraft.llm.prices import Prices, no_price
 from redraft.llm.request import Request
 from redraft.storage.redis.leases import Charge, Deferral, Lease, ReserveRequest
-from redraft.storage.redis.store import Store
+from redraft.storage.store import Store
 
 log = logging.getLogger("redraft.pass")
 _RETRY_SECONDS = 0.2

@@ -7,14 +7,15 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from redraft.limits.pace import CallCount, Pace, Traffic
-from redraft.storage.redis.scripts import ScriptRunner, as_dict, milliseconds
+from redraft.storage.redis.scripts import as_dict, milliseconds
+from redraft.storage.store import Store
 
 
 class PaceStore:
     """Reads and writes the models' paces."""
 
-    def __init__(self, scripts: ScriptRunner) -> None:
-        self._run = scripts.run
+    def __init__(self, store: Store) -> None:
+        self._run = store.scripts.run
         self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def read(self, model: str) -> tuple[Pace, Traffic]:

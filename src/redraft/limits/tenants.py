@@ -14,7 +14,8 @@ from redraft.core.policy import Money, Tokens
 from redraft.core.record import moment, usage_of
 from redraft.core.status import OPEN, Status
 from redraft.core.validation import MAX_SECONDS, Frozen
-from redraft.storage.redis.scripts import ScriptRunner, as_dict, milliseconds
+from redraft.storage.redis.scripts import as_dict, milliseconds
+from redraft.storage.store import Store
 
 Period = Literal["day", "month"] | Annotated[float, Field(ge=1, le=MAX_SECONDS)]
 """A day or a month of the calendar in UTC, or so many seconds."""
@@ -52,7 +53,7 @@ class TenantStatus(Frozen):
     """Those that are stored, whether open or finished."""
     open: dict[Status, int]
     usage: Usage
-    """Of all its calls, also those of sessions that have expired."""
+    """Of all its calls, also those of sessions that have expired or been purged."""
     budget: TenantBudget | None = None
     spent_tokens: int = 0
     """What counts against the budget in this period."""
@@ -60,11 +61,11 @@ class TenantStatus(Frozen):
     renews_at: datetime | None = None
 
 
-def tenant_status(name: str, fields: Mapping[str, str], sessions: int) -> TenantStatus:
+def tenant_status(name: str, fields: Mapping[str, str]) -> TenantStatus:
     """From a tenant's stored fields. docs/storage.md explains them."""
     status = TenantStatus(
         name=name,
-        sessions=sessions,
+        sessions=sum(int(fields.get(each, 0)) for each in Status),
         open={each: int(fields.get(each, 0)) for each in Status if each in OPEN},
         usage=usage_of(fields),
     )
@@ -88,13 +89,12 @@ def tenant_status(name: str, fields: Mapping[str, str], sessions: int) -> Tenant
 class TenantStore:
     """The scripts on tenants."""
 
-    def __init__(self, scripts: ScriptRunner) -> None:
-        self._run = scripts.run
+    def __init__(self, store: Store) -> None:
+        self._run, self._store = store.scripts.run, store
 
     async def status(self, name: str) -> TenantStatus:
         """A tenant's counters. They are zero for one that has never been used."""
-        fields, sessions = await self._run("limits/read_tenant", name=name)
-        return tenant_status(name, as_dict(fields), sessions)
+        return tenant_status(name, as_dict(await self._run("limits/read_tenant", name=name)))
 
     async def set_budget(self, name: str, budget: TenantBudget) -> None:
         """Replace its budget, and wake the sessions that the old one could not pay for."""
@@ -106,15 +106,15 @@ class TenantStore:
             max_cost=cap_in_nanos(budget.cost),
             period=period if isinstance(period, str) else milliseconds(period),
         )
+        await self._store.sql.try_hand_over()
 
     async def purge(self, name: str, *, force: bool) -> int:
-        """Delete its sessions and then the tenant. Gives how many sessions."""
-        outcome, deleted = "more", 0
-        while outcome == "more":
-            reply = await self._run("limits/purge_tenant", name=name, force=force)
-            if reply == "open":
-                raise Conflict(
-                    f"The tenant {name!r} has open sessions. Cancel them first, or force the purge."
-                )
-            outcome, deleted = reply[0], deleted + reply[1]
-        return deleted
+        """Delete its sessions. Its usage and its budget stay. Gives how many sessions."""
+        fields = as_dict(await self._run("limits/read_tenant", name=name))
+        if not force and any(int(fields.get(each, 0)) > 0 for each in (*OPEN, "wrapping")):
+            raise Conflict(
+                f"The tenant {name!r} has open sessions. Cancel them first, or force the purge."
+            )
+        purged = await self._store.sessions.purge_all(tenant=name)
+        await self._store.sql.erase_deleted()
+        return purged

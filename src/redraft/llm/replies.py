@@ -127,9 +127,8 @@ class ModelOutput:
 
     @classmethod
     def read(cls, stored: dict[str, Any]) -> ModelOutput:
-        """The reverse of `stored`. Format 1 has `cut` in place of a flaw."""
-        flaw: Flaw | None = stored.get("flaw") or ("cut_off" if stored.get("cut") else None)
-        return cls(stored["text"], flaw, stored.get("model"), stored.get("raw"))
+        """The reverse of `stored`."""
+        return cls(stored["text"], stored.get("flaw"), stored.get("model"), stored.get("raw"))
 
 
 def outcome_of(reply: Reply, request: Request) -> ModelOutput:

@@ -8,7 +8,9 @@ from typing import Any
 
 from redraft.core.change import Change
 from redraft.core.decide import after_step, check_plan_size, go_on
+from redraft.core.errors import Unavailable
 from redraft.core.ids import ATTEMPT_SCOPE, PLANNED_KEY
+from redraft.core.interruptions import RetryLater
 from redraft.core.plan import Plan, Workflow, as_workflows, skip_reasons
 from redraft.engine.checkpoints import Checkpoint
 from redraft.engine.context import Context
@@ -68,7 +70,13 @@ async def _make_plan(services: Services, session: SessionState) -> None:
     plan = Plan.of([Workflow(**workflow) for workflow in workflows])
     done = await _done(services, session, plan, "")
     # A row that is generated again would find its own earlier work, and take that for done.
-    earlier = [each.plan.scored() for each in session.record.earlier if each.plan]
+    try:
+        [record] = await services.store.sessions.with_previous(
+            [session.record], {session.record.id: None}
+        )
+    except Unavailable as error:
+        raise RetryLater(str(error)) from None
+    earlier = [each.plan.scored() for each in record.earlier if each.plan]
     stale = {step.text for steps in earlier for step in steps}
     plan = (
         plan.skipping({i: why for i, why in done.items() if plan.steps[i].text not in stale})

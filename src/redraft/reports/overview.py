@@ -11,9 +11,9 @@ from redraft.core.validation import Frozen
 from redraft.delivery.rules import Dispatch, ProviderBatch
 from redraft.storage.redis.fleet import pump_errors
 from redraft.storage.redis.scripts import as_dict
-from redraft.storage.redis.store import Store
+from redraft.storage.store import Store
 
-_NO_TOTALS = ("pumped_at", "leases_from", "roomy_until", "turn", "shared", "backlog", "size")
+_NO_TOTALS = ("pumped_at", "leases_from", "roomy_until", "turn", "shared", "backlog")
 
 
 class QueueInfo(Frozen):
@@ -41,6 +41,8 @@ class Overview(Frozen):
     """Running totals, named `what` or `what:job` or `what:job:label`. A rerun counts again."""
     pump_errors: dict[str, str] = Field(default_factory=dict)
     """What has come due but cannot be carried out, such as "batch b-12", with Redis's error."""
+    database_problem: str | None = None
+    """Why the database takes no results at present. They collect in Redis meanwhile."""
     at_provider: list[ProviderBatch] = Field(default_factory=list)
     """The provider batches that have yet to be collected, the oldest first."""
 
@@ -64,7 +66,7 @@ class Overview(Frozen):
 async def read_overview(store: Store) -> Overview:
     """The namespace at a glance."""
     statuses = [status.value for status in Status]
-    stats, indexes, lanes, overdue, failing, owners, rows = await store.scripts.run(
+    stats, problem, lanes, overdue, failing, owners, rows = await store.scripts.run(
         "reports/read_overview", statuses=statuses
     )
     workers = await store.fleet.workers()
@@ -73,10 +75,7 @@ async def read_overview(store: Store) -> Overview:
         for name, value in as_dict(stats).items()
         if name.partition(":")[0] not in _NO_TOTALS
     }
-    sessions = {name: int(size) for name, size in as_dict(indexes).items()}
-    for name in ("running", "waiting"):
-        sessions[name] = max(0, int(counters.pop(name, 0)))
-    sessions["queued"] = max(0, sessions["open"] - sessions["running"] - sessions["waiting"])
+    sessions = {name: max(0, int(counters.pop(f"sessions:{name}", 0))) for name in statuses}
     served = {queue for worker in workers for queue in worker.queues}
     queues = [
         QueueInfo(
@@ -87,13 +86,14 @@ async def read_overview(store: Store) -> Overview:
         for name in sorted(served | {lane[0] for lane in lanes})
     ]
     return Overview(
-        sessions={status.value: sessions[status] for status in Status},
+        sessions=sessions,
         rows=dict(zip(statuses, rows, strict=True)),
         wrapping=max(0, int(counters.pop("wrapping", 0))),
         queues=queues,
         workers=workers,
         stalled=overdue + sum(queue.depth for queue in queues if queue.name not in served),
         counters=counters,
+        database_problem=problem,
         pump_errors=pump_errors(failing),
         at_provider=sorted(
             (each for state in owners for each in Dispatch.model_validate_json(state).shown),

@@ -145,7 +145,9 @@ def say_submitted(done: Submitted) -> None:
     listed = ", ".join(
         f"{rows:,} {what}" for what, rows in counts.items() if rows or what in always
     )
-    say_aside(f"{done.started + done.kept + done.bad:,} rows: {listed}{_estimate(done)}.")
+    say_aside(
+        f"{done.started + done.kept + done.bad:,} rows: {listed}{_estimate(done)}.{_found(done)}"
+    )
     if done.retired:
         edits = (
             f", and a person had edited {done.retired_edits:,} of them"
@@ -154,8 +156,13 @@ def say_submitted(done: Submitted) -> None:
         )
         say_aside(
             f"{done.retired:,} earlier rows are no longer in the input{edits}. "
-            "Their results are kept in case they return, for REDRAFT_RESULT_TTL (7 days by default).",
+            "Their results are kept in case they return.",
         )
+
+
+def _found(done: Submitted) -> str:
+    places = [f"for {rows:,} of them in {name}" for name, rows in done.found.items()]
+    return f" Earlier work was found {', and '.join(places[:3])}." if places else ""
 
 
 def _estimate(done: Submitted) -> str:

@@ -91,6 +91,13 @@ def of_fleet(
                 command="redraft worker"
                 + (f" --queues {queue.name}" if queue.name != DEFAULT_QUEUE else ""),
             )
+    if fleet.database_problem:
+        yield Trouble(
+            what="The database takes no results, so they collect in Redis.",
+            detail=fleet.database_problem,
+            next_step="Nothing is lost, and they move over once it is back.",
+            command="redraft doctor",
+        )
     for name, error in fleet.pump_errors.items():
         yield Trouble(
             what=f"The workers cannot move the {name}.",
@@ -144,7 +151,7 @@ def of_batch(batch: BatchStatus) -> Trouble | None:
     if batch.state == "paused" and batch.reason is Reason.INVALID_INPUT:
         step = "Put the cause right, and submit it again."
         return trouble("was only partly submitted", step, None, detail=batch.message)
-    if batch.state == "paused" and not batch.paused_by_operator:
+    if batch.state == "paused" and batch.sampled and not batch.paused_by_operator:
         return trouble("has run only a sample", "Submit it again for the rest.", None, urgent=False)
     if batch.state == "paused":
         step = "No model call starts until it is resumed."
@@ -152,8 +159,8 @@ def of_batch(batch: BatchStatus) -> Trouble | None:
     if batch.waiting_for:
         step = "They go on by themselves when the cause has gone. Pause it to stop trying."
         return trouble("has rows that are held up", step, "pause", detail=batch.waiting_for)
-    if batch.state == "loading" and not batch.active:
-        step = "If its submit was cut off, submit it again."
+    if batch.state == "loading":
+        step = "If its submit was cut off, a worker or a resume applies the rest."
         return trouble("is still loading", step, None, urgent=False)
     if batch.state not in ("done", "waiting"):
         return None
@@ -202,7 +209,10 @@ def of_schedule(schedule: ScheduleStatus) -> Trouble | None:
 async def troubles(connection: Connection, batch: str | None) -> list[Trouble]:
     """What concerns one batch or, with none, everything that is not long over. The urgent first."""
     store, settings = connection.store, connection.settings
-    fleet, schedules = await asyncio.gather(read_overview(store), AsyncSchedules(connection).list())
+    fleet = await read_overview(store)
+    if fleet.database_problem:  # the rest cannot be read
+        return [*of_fleet(fleet, (), has_schedules=False)]
+    schedules = await AsyncSchedules(connection).list()
     has_schedules = any(not each.paused for each in schedules)
     if batch:
         batches = [await store.of(BatchStore).status(id := batch_id(settings, batch), batch)]

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 from redraft.core.attempt import model_of
 from redraft.core.change import NewInput
-from redraft.core.job_spec import JobSpec, MadeWith, stamp_of
+from redraft.core.job_spec import JobSpec, MadeWith
 from redraft.core.policy import Policy
 from redraft.core.progress import Funds
 from redraft.core.record import Record
 from redraft.core.status import Status
+from redraft.reruns.migrated import made_with
 from redraft.reruns.reconsider import stored_drafts
 
 
@@ -74,7 +75,7 @@ def compare(record: Record, row: NewInput, wanted: Wanted) -> Comparison:
     present = _compared(record, row, wanted)
     if not any(present.distance):
         return present
-    earlier = record.earlier
+    earlier = [*record.earlier]
     if record.decision:  # nothing may take back what a person did since
         earlier = [
             each for each in earlier if each.progress.interactions == record.progress.interactions
@@ -97,12 +98,13 @@ def _compared(base: Record, row: NewInput, wanted: Wanted) -> Comparison:
     source = source or any(row.images.get(name, was) != was for name, was in base.images.items())
     if wanted.inputs_only:
         return Comparison(source, False, checks, base, base.made, wanted)
-    made, now, maker = _made(base, wanted), wanted.made, False
+    made, now, maker = base.made or made_with(base, wanted.spec, wanted.policy), wanted.made, False
     if base.policy and made is None:
         maker = True
     elif made:
         maker = made.version != now.version or _other_models(base, made, wanted)
-        checks = checks or made.judge != now.judge or now.checks not in (None, made.checks)
+        checks = checks or made.judge != now.judge or now.checks != made.checks
+        checks = checks or any(map(made.lacks, spec.scorer_code))
     return Comparison(source, maker and not base.decision, checks, base, made, wanted)
 
 
@@ -115,28 +117,3 @@ def _other_models(base: Record, made: MadeWith, wanted: Wanted) -> bool:
         return bool(writers & {*made.models} - {*now.models})
     used = best.number if best and base.status is Status.PASSED else base.progress.total
     return any(made.model(n) != now.model(n) for n in range(1, max(used, 1) + 1))
-
-
-def _made(base: Record, wanted: Wanted) -> MadeWith | None:
-    """What a row was made with. Release 1.0 kept only a hash, so that is found by trying."""
-    spec = wanted.spec
-    if base.made or base.policy is None:
-        return base.made
-    found = next(
-        (
-            spec.model_copy(update={"judge_model": judge}).made(policy)
-            # A reprocess replaces the stored policy, and leaves the stamp.
-            for policy in (wanted.policy, base.policy, spec.policy.merged(base.overrides))
-            for judge in (spec.judge_model, None)
-            if base.stamp in (None, stamp_of(spec.version, policy, spec.model, judge))
-        ),
-        wanted.made if base.decision else None,
-    )
-    scored = (
-        [each.scores for each in base.attempts() if "format" not in each.scores]
-        if spec.gates
-        else []
-    )
-    if found and scored and not scored[-1].keys() >= {*spec.gates}:
-        return found.model_copy(update={"checks": ""})
-    return found

@@ -20,6 +20,7 @@ from redraft.jobs.functions import plain, typed
 from redraft.jobs.job import Job
 from redraft.llm.replies import UnusableReply
 from redraft.llm.request import Message
+from redraft.reruns.migrated import scored_by
 from redraft.reruns.reconsider import Rescored, Scores, StoredDraft, stored_drafts
 
 Paid = Callable[[Sequence[Scorer], StoredDraft, Any], Awaitable[list[Mark]]]
@@ -44,9 +45,8 @@ class Rescorer:
         self.rules = rules_of(self._scoring, self._scorers, judge_model)
         """The ids of the present rules."""
         made = record.made
-        self._old = {
-            *(made.rules if made and made.rules is not None else self._rules_of_format_1())
-        }
+        old = made.rules if made else None
+        self._old = {*(scored_by(record, self._old_scoring(), judge_model) if old is None else old)}
 
     @property
     def has_other_rules(self) -> bool:
@@ -58,18 +58,6 @@ class Rescorer:
         return {
             draft.number: await self._rescored(draft, paid) for draft in stored_drafts(self._record)
         }
-
-    def _rules_of_format_1(self) -> list[str]:
-        """Release 1.0 stored only the scorers' names. Those that are still there count as unchanged."""
-        scoring, attempts = self._old_scoring(), self._record.attempts()
-        names = {name for each in attempts for name in each.scores}
-        tier = max((each.tier for each in attempts), default=Tier.FAULTY)
-        known = [
-            each
-            for each in named_scorers(scoring)
-            if each.name in names or tier < (Tier.GATE_FAILED if each.gate else Tier.SOUND)
-        ]
-        return [*rules_of(scoring, known, self._judge_model)]
 
     def _old_scoring(self) -> list[Scorer | ReadyMade]:
         """What the job now makes of the input that the row was scored under."""
@@ -192,9 +180,9 @@ class Rescorer:
         return rule not in self._old
 
     def _must_run(self, scorer: Scorer, draft: StoredDraft) -> bool:
-        return self._is_new(scorer, draft) or (
-            self._everything and (scorer.gate or not draft.decided)
-        )
+        made = self._record.made
+        is_doubted = self._everything or bool(made and made.lacks(scorer.code))
+        return self._is_new(scorer, draft) or (is_doubted and (scorer.gate or not draft.decided))
 
     def _tidied(self, stored: Any) -> Any:
         """The request is not stored, so the guards go by the input's prompt, or else all of the input."""

@@ -1,30 +1,29 @@
 """What a second submit does to a row that is there already.
 
 Drafts are what was paid for, and scores and verdicts follow from them. So a row is generated
-again only if what it is generated from has changed, and whatever that replaces is kept as an
-earlier edition. reruns/comparison.py finds the edition to go on from, and `revise` gives the write.
+again only if what it is generated from has changed, and whatever that replaces is added to the
+history. reruns/comparison.py finds the result to go on from, and `revise` gives the write.
 """
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Literal
 
-from redraft.core.change import Change, Finish, NewInput, Pause, Queue, Update
+from redraft.core.change import Change, Finish, NewInput, Pause, Queue, Update, back_at
 from redraft.core.decide import go_on, set_aside
-from redraft.core.history import Edition, Rescore
+from redraft.core.history import Edition, Previous, Rescore
+from redraft.core.ids import DEFERRED, SPARE
 from redraft.core.job_spec import with_timing_of
 from redraft.core.plan import Plan
 from redraft.core.progress import Progress
 from redraft.core.record import Record
-from redraft.core.result import has_text, output_and_score
+from redraft.core.result import has_text
 from redraft.core.score import Tier
 from redraft.core.status import INTERRUPTED, Reason, Status
 from redraft.reruns.comparison import Comparison
 from redraft.reruns.reconsider import Scores, gives_up_no_longer, held_step, reconsidered
-
-MOST_EDITIONS = 3
-"""A row keeps this many earlier editions, and besides them the latest one that passed."""
 
 Fate = Literal["kept", "decided", "checked", "held", "continued", "redone"]
 """What a rerun means for a row: nothing, another verdict at no cost, scoring by a worker, the
@@ -64,15 +63,22 @@ def revise(
     if revision.update:
         waited = record.waited_after_a_rerun(afresh=revision.edition is not None)
         revision = replace(revision, update=replace(revision.update, waited=waited))
-    update = revision.update or _NOTHING
-    editions = (
-        [each.edition for each in record.earlier] if update.earlier is None else update.earlier
-    )
-    if not (closest.wanted.recheck and editions):
+    if not (closest.wanted.recheck and record.has_previous):
         return revision
-    # A scorer's code has changed, so an earlier result must be scored again if it ever comes back.
-    marked = [_marked(Record.of(record.id, record.now, each)) for each in editions]
-    return replace(revision, update=replace(update, earlier=marked))
+    return replace(revision, update=replace(revision.update or _NOTHING, rechecked=True))
+
+
+def copy_of(record: Record, checkpoints: Mapping[str, str]) -> RowUpdate:
+    """What makes a new row stand where another does. Calls that are at a provider stay the other's."""
+    change = Change(Queue())
+    if record.status.final or record.reason is Reason.REVIEW:
+        was = record.stands
+        change = Change(
+            back_at(was), progress=record.progress, error=was.error, updated_at=was.updated
+        )
+    own = {key: each for key, each in checkpoints.items() if not key.endswith((DEFERRED, SPARE))}
+    change = replace(change, checkpoints={**record.unscored_checkpoint, **own})
+    return RowUpdate("kept", change, record.edition)
 
 
 def _asks_otherwise(closest: Comparison) -> bool:
@@ -127,9 +133,11 @@ def _with_recipe(update: Update, closest: Comparison, rules: tuple[str, ...] | N
     old = closest.made or wanted.made
     own = {
         "version": old.version,
-        "checks": wanted.made.checks or old.checks,
+        "generator_code": old.generator_code or wanted.made.generator_code,
         "rules": rules or old.rules,
     }
+    if old.scorer_code is not None and not rules:  # the worker that scores it again notes the new
+        own["scorer_code"] = old.scorer_code
     made, policy = wanted.made.model_copy(update=own), wanted.policy
     if base.policy and base.stamp == wanted.stamp:  # one that a reprocess gave it holds until then
         ended = base.status.final and base.status not in INTERRUPTED
@@ -147,7 +155,7 @@ def _with_recipe(update: Update, closest: Comparison, rules: tuple[str, ...] | N
 def _afresh(record: Record, row: NewInput, closest: Comparison) -> RowUpdate:
     """New drafts or, where a person wrote the text, their decision on it."""
     wanted = closest.wanted
-    start = Update(input=row, overrides=wanted.overrides, earlier=_editions(record))
+    start = Update(input=row, overrides=wanted.overrides, previous=_previous(record, closest))
     if record.decision != "edit":
         fate: Fate = "redone" if closest.source or closest.maker else "continued"
         done = (*record.progress.undone, *record.progress.interactions)
@@ -196,7 +204,7 @@ def _left_to_a_worker(record: Record, closest: Comparison, update: Update) -> Ro
     update = replace(
         update,
         rescore=mark.model_copy(update={"everything": mark.everything or closest.wanted.recheck}),
-        earlier=_editions(record) if saves or undoes else None,
+        previous=_previous(record, closest) if saves or undoes else None,
     )
     if not undoes and record.status is Status.RUNNING and not record.rescore:
         return RowUpdate(
@@ -233,7 +241,7 @@ def _carried_out(record: Record, closest: Comparison, change: Change) -> RowUpda
     ):  # its post steps have seen another
         change = replace(change, to=Finish(to.status, to.reason))
     if undoes or (closest.checks and not stands):
-        change = replace(change, earlier=_editions(record, put_back=base if stands else None))
+        change = replace(change, previous=_previous(record, closest))
     # If only the rows that keep their verdict stayed in an audit, it would be no random sample.
     best = (change.progress or base.progress).best
     if (
@@ -271,15 +279,6 @@ def _goes_on(base: Record, change: Change) -> bool:
     return isinstance(change.to, Queue) and was_open and same_step and not change.reopens
 
 
-def _marked(edition: Record) -> Edition:
-    mark = (edition.rescore or Rescore(was=edition.stands)).model_copy(
-        update={"everything": True, "saved": False}
-    )
-    return edition.edition._replace(
-        fields={**edition.edition.fields, "rescore": mark.model_dump_json()}
-    )
-
-
 def _undone(record: Record, base: Record) -> Plan | None:
     """An earlier plan, whose effects must run again where the present one has put other text."""
     plan = base.plan
@@ -294,18 +293,12 @@ def _has_work(base: Record) -> bool:
     return bool(base.attempt_count or base.unscored_json or base.best_json or base.plan)
 
 
-def _editions(record: Record, put_back: Record | None = None) -> list[Edition]:
-    """The earlier editions once the present one has joined them, without one that is put back."""
-    is_copy = (record.held and record.earlier and not record.plan) or (
-        record.rescore and record.rescore.saved
-    )
-    present = [record] if _has_work(record) and not is_copy else []
-    editions = [*present, *(each for each in record.earlier if each is not put_back)]
-    passed = [i for i, each in enumerate(editions) if each.status is Status.PASSED][:1]
-    # Where there is no room, a text that is kept anyway goes before one that would be lost.
-    texts = [repr(output_and_score(each)[0]) for each in editions]
-    ranked = sorted(range(len(editions)), key=lambda i: texts[i] in texts[:i])[:MOST_EDITIONS]
-    return [each.edition for i, each in enumerate(editions) if i in ranked or i in passed]
+def _previous(record: Record, closest: Comparison) -> Previous | None:
+    """The present result for the history, unless it has no work of its own."""
+    is_held_copy = record.held and record.has_previous and not record.plan
+    if is_held_copy or (record.rescore and record.rescore.saved) or not _has_work(record):
+        return None
+    return Previous(record.edition, closest.wanted.spec.source_of(record.input))
 
 
 def _together(change: Change, update: Update) -> Change:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from redraft.checks.scorer import Scorer
-from redraft.core.change import Change, Finish
+from redraft.core.change import Change
 from redraft.core.score import Mark
 from redraft.engine.attempts import paid_mark
 from redraft.engine.parallel import in_parallel, values_of
@@ -27,10 +27,8 @@ async def rescore(services: Services, session: SessionState) -> Change:
     assert mark is not None
     now = session.job.spec(services.settings).made(session.policy)
     rescorer = Rescorer(session.job, record, session.input, now.judge, everything=mark.everything)
-    asked: list[Scorer] = []
 
     async def paid(scorers: Sequence[Scorer], draft: StoredDraft, value: Any) -> list[Mark]:
-        asked.extend(scorers)
         with (
             session.back_at(record.attempt(draft.number), draft.position)
             if draft.number
@@ -46,16 +44,15 @@ async def rescore(services: Services, session: SessionState) -> Change:
     scores = await rescorer.scores(paid)
     rule = session.job.completion_rule
     change = reconsidered(record, session.policy, mark.was, scores, rule=rule)
-    untouched = isinstance(change.to, Finish) and change.to.as_before and not asked
     made = (record.made or now).model_copy(
         update={"checks": now.checks, "judge": now.judge, "rules": rescorer.rules}
+        | {"scorer_code": now.scorer_code}
     )
     return replace(
         _with_usage(change, session),
         rescore=False,
         made=made,
         forgets_scores=True,
-        earlier=[each.edition for each in record.earlier[1:]] if untouched and mark.saved else None,
     )
 
 

@@ -19,6 +19,7 @@ from redraft.core.progress import Funds
 from redraft.core.record import Record
 from redraft.core.result import has_text
 from redraft.core.score import Mark
+from redraft.core.validation import Frozen
 from redraft.jobs.requests import AnyJob, name_of
 from redraft.llm.images import hash_of
 from redraft.reruns.comparison import Comparison, Wanted, compare
@@ -37,19 +38,21 @@ class _NeedsWorker(Exception):
     """A scorer that is not free, or a completion rule, has to run."""
 
 
+class Specs(Frozen):
+    """The job specs that a submit holds its rows to, with what else decides about them."""
+
+    fleet: tuple[JobSpec, ...]
+    own: JobSpec | None
+    """That of the job at hand."""
+    recheck: bool
+    funds: Funds
+
+
 class Reruns:
     """One submit's view of its job: the job specs, and the job's own code if that is at hand."""
 
-    def __init__(
-        self,
-        job: AnyJob,
-        own: JobSpec | None,
-        specs: Sequence[JobSpec],
-        overrides: Mapping[str, Any],
-        *,
-        recheck: bool,
-        funds: Funds,
-    ) -> None:
+    def __init__(self, job: AnyJob, given: Specs, overrides: Mapping[str, Any]) -> None:
+        specs, own, recheck, funds = given.fleet, given.own, given.recheck, given.funds
         self._job, self._own, self._specs = job, own, specs
         self._recheck = recheck
         self.spec = next(iter(specs), own) or JobSpec(
@@ -59,21 +62,40 @@ class Reruns:
         self._wanted = [Wanted(each, overrides, recheck, funds) for each in specs]
         if not specs:
             self._wanted.append(Wanted(self.spec, overrides, recheck, funds, inputs_only=True))
+        self.stamps = {each.stamp for each in self._wanted}
         self.delivery = self._wanted[0].policy.delivery
         self.model = self._wanted[0].made.model(1)
         """The model of a first attempt. A policy that does not fit the job's has raised by now."""
 
     @property
-    def note(self) -> str | None:
+    def notes(self) -> list[str]:
         """What a submitter should know, if the rows cannot be held to one job spec."""
         if not self._specs:
-            return "No worker has described this job yet, so only the rows' inputs were compared."
+            return ["No worker has described this job yet, so only the rows' inputs were compared."]
         if len(self._wanted) > 1:
-            return (
+            return [
                 "The workers do not all run the same version, model, policy or checks. A row that "
                 "agrees with any of them is kept, so submit again once the deploy is over."
-            )
-        return None
+            ]
+        return []
+
+    def is_by_other_code(self, record: Record) -> bool:
+        """Whether a row's drafts were written before the job's generator was edited."""
+        written_by = record.made and record.made.generator_code
+        present = {each.generator_code for each in self._specs} - {None}
+        return bool(written_by and present and written_by not in present)
+
+    def source_to_look_for(self, record: Record, row: NewInput) -> dict[str, str | None]:
+        """A row's id and its new source, if a change touches it, so that a previous result may do."""
+        closest = self._closest(record, row)
+        if not any(closest.distance):
+            return {}
+        return {record.id: closest.wanted.spec.source_of(json.loads(row.json))}
+
+    def keeps_work(self, record: Record, row: NewInput) -> bool:
+        """Whether a stored row has been paid for, and would not be generated again for this input."""
+        has_work = record.attempt_count or record.best_json or record.unscored_json
+        return bool(has_work) and not self._closest(record, row).distance[0]
 
     def keeps_drafts(self, record: Record, row: NewInput) -> bool:
         """Whether a stored row has drafts, and would not be generated again for this input."""
@@ -163,7 +185,7 @@ async def specs_for(
         workers = await _still_beating(connection, name, queue, workers)
     if workers:
         return [*dict.fromkeys(each.spec for each in workers)]
-    return [_completed(last, name, own)] if last else []
+    return [last] if last else []
 
 
 async def _still_beating(
@@ -180,14 +202,3 @@ async def _still_beating(
             each.spec for each in workers
         } or time.monotonic() > deadline:
             return beating or workers
-
-
-def _completed(spec: JobSpec, job: str, own: JobSpec | None) -> JobSpec:
-    """Release 1.0 did not say which fields a job reads, but the job at hand may."""
-    if spec.checks is not None:
-        return spec
-    if own and own.version == spec.version:
-        return spec.model_copy(
-            update=own.model_dump(include={"checks", "gates", "reads", "check_fields", "not_text"})
-        )
-    return spec.model_copy(update=BUILT_IN_FIELDS.get(job, {}))

@@ -21,9 +21,9 @@ from redraft.core.result import Page, Result, result_of
 from redraft.core.status import Reason
 from redraft.core.validation import MAX_TEXT, check_key, check_name, encode
 from redraft.jobs.requests import AnyJob, SubmitOptions, check_limit, id_of, name_of, submission
-from redraft.review import decisions
+from redraft.review import decisions, queries
 from redraft.review.decisions import DecisionRequest, answer
-from redraft.review.inbox import InboxCounts, as_in_inbox
+from redraft.review.inbox import InboxCounts, as_in_inbox, waits_for_person
 from redraft.storage.connection import Connection
 from redraft.telemetry import submit_span
 
@@ -54,22 +54,18 @@ class AsyncPeople:
         name = name_of(job) if job else None
         within = batch and batch_id(connection.settings, batch)
         after = cursor and check_key(cursor, "cursor")
-        members = await connection.store.scripts.run(
-            "review/list_inbox", job=name, batch=within, after=after, limit=check_limit(limit) + 1
+        members = await connection.store.sql.read_fresh(
+            queries.waiting, name, within or None, after or "", check_limit(limit) + 1
         )
-        ids = [member.split(":", 2)[2] for member in members[:limit]]
-        onward = members[limit - 1] if len(members) > limit else None
+        ids = [id for _, id in members[:limit]]
+        onward = members[limit - 1][0] if len(members) > limit else None
         results = map(result_of, await connection.store.sessions.read_many(ids, drafts=True))
-        items = [as_in_inbox(each) for each in results if name in (None, each.job)]
+        items = [as_in_inbox(each) for each in results if waits_for_person(each)]
         return Page(items=items, cursor=onward)
 
     async def inbox_counts(self) -> InboxCounts:
         """How many sessions wait for a person: in all, by job and by batch."""
-        store = self._connection.store
-        jobs = await store.fleet.jobs()
-        total, by_job, batches = await store.scripts.run("review/count_inbox", jobs=jobs)
-        counts = {job: count for job, count in zip(jobs, by_job, strict=True) if count}
-        return InboxCounts(total=total, jobs=counts, batches=dict(batches))
+        return await self._connection.store.sql.read_fresh(queries.counts)
 
     async def answer(
         self,

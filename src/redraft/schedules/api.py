@@ -27,7 +27,7 @@ from redraft.schedules.models import (
 )
 from redraft.schedules.store import NEVER, ScheduleStore, StoredSchedule
 from redraft.storage.connection import Connection
-from redraft.storage.redis.store import Store
+from redraft.storage.store import Store
 
 log = logging.getLogger("redraft.schedules")
 
@@ -96,6 +96,7 @@ class AsyncSchedules:
         schedules = self._connection.store.of(ScheduleStore)
         while not await schedules.advance(name, (await self._stored(name))[1], NEVER, None):
             pass
+        await self._connection.store.sql.try_hand_over()
 
     async def resume(self, name: str) -> None:
         """Go on with a paused schedule from its next tick. Those that it has missed do not run."""

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from redraft.schedules.models import Schedule
-from redraft.storage.redis.scripts import ScriptRunner, as_dict, milliseconds
+from redraft.storage.redis.scripts import as_dict, milliseconds
+from redraft.storage.store import Store
 
 NEVER = 200_000_000_000
 _MOST_RUNS = 20
@@ -28,15 +29,14 @@ class StoredSchedule(NamedTuple):
     @property
     def schedule(self) -> Schedule:
         """The definition. It is parsed only now, so that a damaged one troubles no other."""
-        # Format 2 has its own number among the fields.
-        return Schedule.model_validate_json(self.definition, extra="ignore")
+        return Schedule.model_validate_json(self.definition)
 
 
 class ScheduleStore:
     """The scripts in lua/."""
 
-    def __init__(self, scripts: ScriptRunner) -> None:
-        self._run = scripts.run
+    def __init__(self, store: Store) -> None:
+        self._run, self._sql = store.scripts.run, store.sql
 
     async def read(self) -> tuple[float, dict[str, StoredSchedule]]:
         """Redis's clock, and every schedule by name."""
@@ -57,10 +57,13 @@ class ScheduleStore:
             next=milliseconds(first_tick),
             never=NEVER * 1000,
         )
+        await self._sql.try_hand_over()
 
     async def remove(self, name: str) -> bool:
         """Remove a schedule. False if there was none."""
-        return bool(await self._run("schedules/put", name=name))
+        existed = await self._run("schedules/put", name=name)
+        await self._sql.try_hand_over()
+        return bool(existed)
 
     async def advance(
         self, name: str, was: StoredSchedule, next_tick: float, run: str | None

@@ -20,7 +20,7 @@ from redraft.core.record import Record
 from redraft.core.result import Event
 from redraft.storage.redis.address import Address
 from redraft.storage.redis.scripts import Clock
-from redraft.storage.redis.store import Store, locate
+from redraft.storage.store import Store, locate
 
 if TYPE_CHECKING:
     from redraft.core.settings import Settings
@@ -97,7 +97,7 @@ class Connection:
             await store.close()
 
     async def settled(self, id: str, timeout: float | None) -> Record:
-        """Waits until the session is final or paused, through any outage of Redis."""
+        """Waits until the session is final or paused, through any outage of Redis or the database."""
         store = self.store
         deadline = None if timeout is None else time.monotonic() + timeout
         with store.watcher.watch(id) as watch:
@@ -106,13 +106,15 @@ class Connection:
                 record = None
                 # The last look may run a little over, so that a timeout of 0 still looks once.
                 left = None if deadline is None else max(deadline - time.monotonic(), 1)
-                with suppress(Unavailable, TimeoutError):
+                why = "Redis is unavailable."
+                try:
                     async with asyncio.timeout(left):
                         record = await store.sessions.read(id, drafts=True)
+                except (Unavailable, TimeoutError) as error:
+                    why = str(error) or why
                 if record and record.settled:
                     return record
                 if deadline is not None and time.monotonic() >= deadline:
-                    why = "Redis is unavailable."
                     if record:
                         lack = await self.lack_of_workers(session=id)
                         why = f"it is {record.standing}. {lack or record.error or ''}".rstrip()

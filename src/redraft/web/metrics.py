@@ -47,6 +47,11 @@ class _Snapshot:
                 gauge.add_metric([key], value)
             yield gauge
         yield GaugeMetricFamily("redraft_workers", "Live worker processes.", len(overview.workers))
+        yield GaugeMetricFamily(
+            "redraft_database_up",
+            "0 while it takes no results.",
+            int(not overview.database_problem),
+        )
         away = sum(each.calls for each in overview.at_provider)
         yield GaugeMetricFamily("redraft_calls_at_provider", "Calls in providers' batches.", away)
         yield GaugeMetricFamily(

@@ -14,7 +14,7 @@ from fastapi.security import HTTPBearer
 from redraft.client.asynchronous import AsyncClient
 from redraft.core.errors import InvalidInput, Unavailable
 from redraft.web import metrics, problems
-from redraft.web.api import batches, sessions, tenants
+from redraft.web.api import batches, history, sessions, tenants
 from redraft.web.api.bodies import Api
 from redraft.web.console import (
     batches as batch_pages,
@@ -50,7 +50,7 @@ def create_server(settings: Settings, jobs: Iterable[Job[Any, Any]] = ()) -> Fas
     bearer = (
         [Security(HTTPBearer(auto_error=False))] if settings.api_token else []
     )  # Guard checks it
-    for api in (sessions, batches, tenants):
+    for api in (sessions, batches, tenants, history):
         server.include_router(
             api.router,
             prefix="/v1",

@@ -19,7 +19,7 @@ from redraft import telemetry
 from redraft.core.errors import RedraftError
 from redraft.core.fleet import DEFAULT_QUEUE
 from redraft.core.status import Reason
-from redraft.storage.redis.store import locate
+from redraft.storage.store import locate
 from redraft.worker import logs
 from redraft.worker.celery_internals import RUN_TASK, ConsumerLink, OwnCelery
 from redraft.worker.pool import AsyncioPool, wait_in_task

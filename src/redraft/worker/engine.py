@@ -23,7 +23,7 @@ from redraft.jobs.job import Job
 from redraft.llm.gateway import Gateway
 from redraft.llm.prices import Prices
 from redraft.schedules.api import load_configured
-from redraft.storage.redis.store import Store, locate
+from redraft.storage.store import Store, locate
 from redraft.worker.heartbeat import Heartbeat
 from redraft.worker.intake import Intake, Limits
 from redraft.worker.run import WorkerServices
@@ -122,7 +122,7 @@ class Engine:
             # What is loaded by now lives for good, and every full collection would walk it again.
             gc.freeze()
             # Few collections, but enough full ones: an agent's run ends as a cycle that has grown old.
-            gc.set_threshold(50_000, 1, 1)
+            gc.set_threshold(150_000, 1, 1)
 
     def take_messages(self, deliver: Callable[[str], None] | None = None) -> None:
         """Start the intake loop, once the fleet has been told of this worker's jobs."""
@@ -158,7 +158,7 @@ class Engine:
             deadline = time.monotonic() + _HAND_BACK_SECONDS
             while busy() and time.monotonic() < deadline:
                 time.sleep(0.02)
-            self._beside.wait_for(self._heartbeat.stop(), 1)
+            self._beside.wait_for(self._heartbeat.stop(), _HAND_BACK_SECONDS + 1)
             self.main.wait_for(self._gateway.close(), 1)
         except TimeoutError:
             log.warning("Could not hand everything back. The rest resumes when its leases run out.")

@@ -9,9 +9,10 @@ import os
 import signal
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
-from redraft.batches.feeding import feed
-from redraft.core.errors import Unavailable
+from redraft.batches.feeding import feed, needs_the_database, tend_stored
+from redraft.core.errors import RedraftError, Unavailable
 from redraft.core.fleet import WorkerInfo
 from redraft.delivery.dispatcher import Dispatcher
 from redraft.delivery.store import OutboxStore
@@ -19,14 +20,17 @@ from redraft.jobs.functions import threads
 from redraft.jobs.job import described
 from redraft.schedules import api
 from redraft.storage.redis.leases import DueWork
-from redraft.storage.redis.store import Store
+from redraft.storage.store import Store
 from redraft.worker.runs import Runs
 
 log = logging.getLogger("redraft.worker")
 
+Duty = Callable[[], Awaitable[float]]
+
 DUE_SECONDS = 0.2
 STUCK_EXIT_CODE = 75
 _DESCRIBE_EVERY = 10
+_TEND_SECONDS, _EXPIRE_SECONDS, _LAST_HAND_OVER_SECONDS = 0.05, 2, 3
 _STANDARD_ERROR = 2
 
 # A forked child has no such thread, and would wait for it when it exits.
@@ -34,7 +38,7 @@ os.register_at_fork(before=faulthandler.cancel_dump_traceback_later)
 
 
 class Heartbeat:
-    """Does what is due, renews leases, sends the heartbeat and watches for stuck code."""
+    """Does what is due, renews leases, hands results over, sends the heartbeat and watches for stuck code."""
 
     def __init__(
         self,
@@ -53,12 +57,17 @@ class Heartbeat:
         self._beats = 0
         self._abandoned_at: dict[object, float] = {}
         self._recycling = False
+        self._has_unsaved, self._problem = False, ""
+        self._stored_work: dict[str, dict[str, str]] = {}
         self._duties: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
         """Announce the worker, and start every duty."""
         await self._heartbeat()
-        duties = [self._run_due, self._renew, self._heartbeat]
+        duties: list[Duty] = [self._run_due, self._renew, self._heartbeat]
+        duties += [
+            self._with_database(each) for each in (self._hand_over, self._tend, self._expire)
+        ]
         if self._may_exit:
             duties.append(self._watch_for_stuck_code)
         self._duties = [asyncio.create_task(_repeat(duty)) for duty in duties]
@@ -70,11 +79,18 @@ class Heartbeat:
         if self._may_exit:
             faulthandler.cancel_dump_traceback_later()
         await self._store.fleet.announce(self._runs.id, None)
+        with suppress(RedraftError, TimeoutError):
+            async with asyncio.timeout(_LAST_HAND_OVER_SECONDS):
+                if self._store.link.address.is_in_memory:
+                    await self._store.sessions.copy_open()
+                await self._store.sql.hand_over()
         await self._store.close()
 
     async def _run_due(self) -> float:
         work = await run_due(self._store, self._runs.id)
         self._fence(work.fenced)
+        self._has_unsaved = work.has_unsaved
+        self._stored_work |= {id: b for id, b in work.batches.items() if needs_the_database(b)}
         for subject, problem in work.errors.items():
             log.error(
                 "The %s is due but cannot move on, and will be tried again: %s", subject, problem
@@ -85,6 +101,42 @@ class Heartbeat:
             except (Unavailable, ValueError) as error:
                 log.error("Schedule %s cannot start, and will be tried again: %s", name, error)
         return DUE_SECONDS if work.next_due is None else min(DUE_SECONDS, work.next_due + 0.002)
+
+    def _with_database(self, duty: Duty) -> Duty:
+        """The duty, with a trouble of the database said once, in the log and where operators look."""
+
+        async def guarded() -> float:
+            try:
+                return await duty()
+            except RedraftError as error:
+                if str(error) != self._problem:
+                    log.warning("%s Results stay in Redis meanwhile.", error)
+                self._problem = str(error)
+                await self._store.sql.note_problem(error)
+                return 1
+
+        return guarded
+
+    async def _hand_over(self) -> float:
+        if self._has_unsaved or self._problem:
+            self._has_unsaved = False
+            await self._store.sql.hand_over(in_turn=True)
+        if self._problem:
+            await self._store.sql.check()
+            log.warning("The database is back.")
+            self._problem = ""
+        return DUE_SECONDS
+
+    async def _tend(self) -> float:
+        while self._stored_work:
+            id = next(iter(self._stored_work))
+            await tend_stored(self._store, id, self._stored_work.pop(id))
+            await asyncio.sleep(_TEND_SECONDS)
+        return _TEND_SECONDS
+
+    async def _expire(self) -> float:
+        await self._store.sessions.purge_expired()
+        return _EXPIRE_SECONDS
 
     async def _renew(self) -> float:
         running = list(self._runs.running.values())
@@ -133,7 +185,7 @@ class Heartbeat:
             self._run_loop.call_soon_threadsafe(self._runs.fence, tokens)
 
 
-async def _repeat(duty: Callable[[], Awaitable[float]]) -> None:
+async def _repeat(duty: Duty) -> None:
     """A duty says how long to rest after each round. One that fails is tried again."""
     while True:
         try:

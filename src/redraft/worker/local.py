@@ -22,6 +22,7 @@ from typing import TYPE_CHECKING, Any
 from filelock import BaseFileLock, FileLock, Timeout
 
 from redraft.batches.names import sources_of, usual_name
+from redraft.batches.store import BatchStore
 from redraft.client.asynchronous import AsyncSession
 from redraft.client.batches import AsyncBatch
 from redraft.client.following import follow
@@ -185,7 +186,7 @@ class LocalRunner:
             # The worker starts only now, so that rows which cannot be read to their end cost nothing.
             most = concurrency or min(MOST_AT_ONCE, self._connection.settings.concurrency)
             await ending.enter_async_context(self._worker.serving(queue, most))
-            ending.push_async_callback(_pause_if_cut_off, batch)
+            ending.push_async_callback(self._pause_if_cut_off, batch)
             status = await follow(
                 self._client,
                 batch,
@@ -199,6 +200,13 @@ class LocalRunner:
                     f"The batch {name!r} did not end in time, and is paused. Map it again to go on."
                 )
         return batch
+
+    async def _pause_if_cut_off(self, batch: AsyncBatch) -> None:
+        """That is no operator's wish that it stay paused, so a schedule still starts it again."""
+        with suppress(NotFound, Unavailable):
+            if not (await batch.status()).settled:
+                batches = self._connection.store.of(BatchStore)
+                await batches.pause(batch.id, Reason.CALLER, "Its run was interrupted.")
 
     async def _owner(self, batch: AsyncBatch, home: str) -> str | None:
         """The queue that gets the batch afterwards, whether or not a worker serves it now."""
@@ -226,7 +234,8 @@ class LocalRunner:
     async def _name(self, job: Job[Any, Any], rows: Any) -> str:
         spec = job.spec(self._connection.settings)
         sources = await asyncio.to_thread(sources_of, rows, spec)
-        return await usual_name(self._connection, job.name, spec, sources)
+        job_file = rows.job_file if isinstance(rows, Table) else None
+        return await usual_name(self._connection, job.name, job_file or "", spec, sources)
 
     async def _settled(self, session: AsyncSession[Any], deadline: float) -> Result:
         told = set[str]()
@@ -260,9 +269,3 @@ def _deadline(timeout: float | None) -> float:
     if timeout is None:
         return math.inf
     return time.monotonic() + check_seconds(timeout, "timeout")
-
-
-async def _pause_if_cut_off(batch: AsyncBatch) -> None:
-    with suppress(NotFound, Unavailable):
-        if not (await batch.status()).settled:
-            await batch.pause()

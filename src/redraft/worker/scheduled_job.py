@@ -11,7 +11,7 @@ from typing import Any
 
 from redraft.builtin.jobs import BUILT_IN
 from redraft.client.synchronous import Client
-from redraft.core.errors import InvalidInput, NotFound, Unavailable
+from redraft.core.errors import Conflict, InvalidInput, NotFound, Unavailable
 from redraft.core.interruptions import Fail, RetryLater
 from redraft.core.policy import Policy
 from redraft.core.validation import MAX_SECONDS
@@ -46,7 +46,7 @@ def _run_tick(tick: Tick, ctx: Context) -> dict[str, Any]:
                 batch.export(out)
     except Unavailable as error:
         raise RetryLater(str(error)) from None
-    except (InvalidInput, NotFound) as error:
+    except (InvalidInput, NotFound, Conflict) as error:
         raise Fail(str(error)) from None
     if status.state == "paused":
         raise Fail(
@@ -64,6 +64,8 @@ def _run_tick(tick: Tick, ctx: Context) -> dict[str, Any]:
 
 def _renew_budget(client: Client, schedule: Schedule) -> None:
     batch = client.batch(schedule.batch_name)
+    if schedule.file and not schedule.batch:
+        batch = client.batch_for(schedule.job, _job_and_rows(schedule)[1])
     with suppress(NotFound):
         if batch.status().paused_by_operator:
             raise Fail("An operator has paused the batch, so this run left it alone. Resume it.")

@@ -7,6 +7,9 @@ local places = require 'lib/places'
 local sessions = require 'lib/sessions'
 local verdicts = require 'lib/verdicts'
 
+-- While the database takes nothing, results collect in Redis, up to so many.
+local MOST_UNSAVED = 10000
+
 local b = call('HMGET', key.batch .. args.id, 'state', 'admits', 'starts', 'sent', 'running', 'blocked')
 if b[1] ~= 'running' or b[2] == 'none' or number(b[3]) ~= number(args.starts) then return 0 end
 if args.trip then
@@ -14,13 +17,15 @@ if args.trip then
   return 0
 end
 
-local room = args.most_sent - number(b[4])
-if args.most_out then room = math.min(room, args.most_out - number(b[4]) - number(b[5]) - number(b[6])) end
+if call('ZCARD', key.unsaved) > MOST_UNSAVED then return 0 end
+
+local space = args.most_sent - number(b[4])
+if args.most_out then space = math.min(space, args.most_out - number(b[4]) - number(b[5]) - number(b[6])) end
 local backlog, fed = key.backlog .. args.id, 0
 
 local function let_in(command, from, to)
-  if fed >= room then return end
-  for _, row in ipairs(call(command, backlog, from, to, 'LIMIT', 0, room - fed)) do
+  if fed >= space then return end
+  for _, row in ipairs(call(command, backlog, from, to, 'LIMIT', 0, space - fed)) do
     local s = sessions.load(row)
     local listed = s and s.place == 'backlog' and s.batch == args.id -- else `enqueue` leaves the entry
     if s then places.enqueue(s); sessions.save(s) end

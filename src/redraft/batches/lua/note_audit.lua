@@ -1,3 +1,7 @@
 -- Notes that an audit's sample has been drawn from the rows as they are now.
 -- Arguments: id
-if call('EXISTS', key.batch .. args.id) == 1 then call('HSET', key.batch .. args.id, 'audited', NOW) end
+local unsaved = require 'lib/unsaved'
+
+if call('EXISTS', key.batch .. args.id) == 0 then return end
+call('HSET', key.batch .. args.id, 'audited', NOW)
+unsaved.mark(key.batch .. args.id)

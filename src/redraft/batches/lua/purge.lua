@@ -1,28 +1,15 @@
--- Deletes a batch and its rows, a few hundred at a call.
--- Arguments: id
--- Replies: done, more
-local lifecycle = require 'lib/lifecycle'
-local memory = require 'lib/memory'
-local retired = require 'lib/retired'
-local sessions = require 'lib/sessions'
-local verdicts = require 'lib/verdicts'
+-- Stops a batch for its purge or, once its rows are gone, deletes it.
+-- Arguments: id, is_empty
+local unsaved = require 'lib/unsaved'
 
-local batch, rows = key.batch .. args.id, key.rows .. args.id
-if call('EXISTS', batch) == 1 then
-  verdicts.pause_batch(args.id, 'caller')
-  call('HINCRBY', batch, 'epoch', 1)
+local batch = key.batch .. args.id
+unsaved.mark(batch)
+if args.is_empty then
+  call('DEL', batch, key.backlog .. args.id, key.outcomes .. args.id)
+  call('ZREM', key.batches, args.id)
+  call('ZREM', key.due, 'b:' .. args.id)
+  unsaved.mark(key.outcomes .. args.id)
+elseif call('EXISTS', batch) == 1 then
+  call('HSET', batch, 'state', 'paused', 'reason', 'caller', 'sealed', 1, 'epoch', unsaved.next_revision())
+  call('HDEL', batch, 'pending')
 end
-local ids = call('ZRANGE', rows, 0, 499)
-if #ids == 0 then ids = call('SRANDMEMBER', key.retired .. args.id, 500) end
-for _, id in ipairs(ids) do
-  local s = sessions.load(id)
-  if s then lifecycle.remove(s) end
-  call('ZREM', rows, id)
-  retired.unlist(args.id, id)
-end
-if #ids > 0 then return 'more' end
-call('DEL', batch, key.backlog .. args.id, key.former .. args.id, key.outcomes .. args.id, key.words .. args.id)
-call('ZREM', key.batches, args.id)
-call('ZREM', key.due, 'b:' .. args.id)
-if call('EXISTS', key.index .. 'open') == 0 then memory.forget_sizes() end
-return 'done'

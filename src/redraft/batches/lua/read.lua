@@ -1,7 +1,7 @@
 -- Reads one batch, or the most recently submitted.
 -- Arguments: id, or limit
 -- Replies: { id, fields } for each. The fields include `dispatch`, the state of its provider
---   batches, `retired`, the number of its retired rows, and `no_disk` if Redis cannot save
+--   batches, `problem` if the database takes nothing, and `no_disk` if Redis cannot save
 
 local found = {}
 for _, id in ipairs(args.id and { args.id } or call('ZREVRANGE', key.batches, 0, args.limit - 1)) do
@@ -11,7 +11,7 @@ for _, id in ipairs(args.id and { args.id } or call('ZREVRANGE', key.batches, 0,
   end
   if #fields > 0 then
     add('dispatch', call('HGET', key.dispatch .. id, 'state'))
-    add('retired', call('SCARD', key.retired .. id))
+    add('problem', hashes.read(key.database, { 'problem' }).problem)
     add('no_disk', cannot_save())
     found[#found + 1] = { id, fields }
   end

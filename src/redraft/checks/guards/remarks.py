@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from difflib import SequenceMatcher
+from functools import lru_cache
 
 from redraft.checks.guards import wording
 from redraft.checks.guards.task import Task, lines_of, sentences_of, stems_of
@@ -48,6 +49,7 @@ _MATERIAL_START = re.compile(r"""[:：](?=\s*["'“‘„«»「])|\n""")
 _MOST_REMARKS = 3
 
 
+@lru_cache(1)  # it is asked twice of most drafts
 def preface_of(text: str, task: Task) -> str:
     """The start of the text's first line that speaks to the requester. Empty if none does."""
     line, _, below = text.partition("\n")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 from redraft.checks.guards import remarks, wording
@@ -40,7 +41,7 @@ _OUR_RULE = re.compile(
     r"""(?:[^:"]{1,100}: )?((?:Use the word "|Do not use "|Write at (?:most|least) \d"""
     r"|Give a list of exactly|Use no numbers|The text must match).*)"
 )
-_LONGEST = 50_000
+_LONGEST, _LONGEST_LABEL = 50_000, 10
 
 
 class Suspicion(NamedTuple):
@@ -94,6 +95,7 @@ def _plainly(flaw: Flaw) -> Suspicion:
     return Suspicion(flaw, FEEDBACK[flaw])
 
 
+@lru_cache(1)
 def _opening_of(text: str) -> str:
     """The first two sentences, which is where a reply declines if it does."""
     return " ".join(sentences_of(text[:_OPENING_CHARACTERS])[:2])
@@ -171,7 +173,7 @@ def _is_in_a_story(text: str, position: int) -> bool:
 
 def _loops(text: str) -> bool:
     """Whether a phrase comes five times in a row, and more than a song's "la la la" would."""
-    words = words_of(list_marks_removed(text))
+    words = words_of(list_marks_removed(text) if "\n" in text else text)
     triples = set(zip(words, words[1:], words[2:], strict=False))
     if len(words) - len(triples) < _SHORTEST_LOOP * 3 // 4:  # most texts need no closer look
         return False
@@ -184,6 +186,9 @@ def _loops(text: str) -> bool:
 
 
 def _slots_in(text: str) -> list[str]:
+    plain = text.lower()
+    if text.isascii() and not any(sign in plain for sign in ("[", "{", "<", "lorem")):
+        return []
     if not _SLOT.search(text) and not _FILLER.search(text):
         return []
     prose = _without_code(text)
@@ -256,14 +261,13 @@ def _holds_by_reciting(text: str, task: Task) -> bool:
     A draft that was told to repeat its prompt, and then answers it, is therefore left alone.
     """
     instructions, sentences = _instructions(task), sentences_of(text)
-    own = [
-        each
-        for each in sentences
-        if _spaced(_without_label(each)) not in instructions and not _is_about_its_words(each)
-    ]
+    own = [each for each in sentences if not _is_about_its_words(each)]
+    if instructions:
+        own = [each for each in own if _spaced(_without_label(each)) not in instructions]
     rest = " ".join(own)
     words, asked = words_of(rest), words_of(task.prompt[:_LONGEST])
-    if len(asked) > 2 and asked in (words, words_of(_without_label(text))):
+    may_be_it = len(words) < len(asked) + _LONGEST_LABEL
+    if len(asked) > 2 and may_be_it and asked in (words, words_of(_without_label(text))):
         return True
     if len(own) < len(sentences):
         held = [term for term in task.checks.contains if occurs(term, text, whole=False)]

@@ -15,6 +15,9 @@ from importlib.resources import files
 # Chinese, Japanese, Korean and Thai join their words, so a phrase may begin or end anywhere there.
 _LETTER = r"[^\W_\u0e00-\u0eff\u3040-\ud7ff]"
 _EDGE = rf"(?:(?<!{_LETTER})|(?!{_LETTER}))"
+_ASCII_EDGE = r"(?:(?<![a-z0-9])|(?![a-z0-9 ]))"
+_LATIN = "latin"
+"""Stands for the languages in Latin letters. ASCII text is in one of those, which is quicker to search."""
 _MARKS = r"[\s*_#>(\[¡¿（]*"
 _OTHER_KIND = re.compile(r"\{([a-z_]+)\}")
 _SAME_LENGTH = str.maketrans("’ʼİёЁ\u00a0\u202f\u3000", "''iее   ")
@@ -22,6 +25,8 @@ _SAME_LENGTH = str.maketrans("’ʼİёЁ\u00a0\u202f\u3000", "''iее   ")
 
 def find(kind: str, text: str) -> re.Match[str] | None:
     """The first phrase of a kind, anywhere in the text."""
+    if text.isascii():
+        return _pattern(kind, _ASCII_EDGE, _LATIN).search(text.lower())
     return _pattern(kind, _EDGE).search(folded(text))
 
 
@@ -32,7 +37,7 @@ def find_all(kind: str, text: str) -> Iterator[re.Match[str]]:
 
 def opens(kind: str, text: str) -> re.Match[str] | None:
     """The phrase of a kind that the text begins with, after any marks of emphasis."""
-    return _pattern(kind, _MARKS).match(folded(text))
+    return _pattern(kind, _MARKS, _LATIN if text.isascii() else None).match(folded(text))
 
 
 def language_of(text: str, *, least: int = 1) -> str | None:
@@ -69,10 +74,11 @@ def _pattern(kind: str, start: str, code: str | None = None) -> re.Pattern[str]:
 @cache
 def _phrases(kind: str, code: str | None = None) -> str:
     """One pattern for the phrases of a kind, in one language or in all."""
-    if code is None:
-        return _any_of(
-            [_phrases(kind, each) for each in _languages() if kind in _languages()[each]]
-        )
+    if code is None or code == _LATIN:
+        codes = [each for each, known in _languages().items() if kind in known]
+        if code:
+            codes = [each for each in codes if re.search("[a-z]{3}", _phrases("common", each))]
+        return _any_of([_phrases(kind, each)[len("(?:") : -1] for each in codes])
     own = _any_of(_languages()[code].get(kind, []))
     return _OTHER_KIND.sub(lambda other: _phrases(other[1], code), own)
 

@@ -295,11 +295,16 @@ def _say_status(status: BatchStatus, as_json: bool) -> None:
         say(f"{'waiting for':<21}{status.waiting_for}")
     output.say_summary(status)
     if status.retired:
-        say(f"{'retired':<21}{status.retired:,} rows have left the input, and will expire")
+        say(f"{'retired':<21}{status.retired:,} rows have left the input")
+    if status.state == "loading":
+        say(
+            f"If its submit was cut off, run: redraft batch resume {shlex.quote(status.name)}",
+            err=True,
+        )
     if status.state == "done" and (trouble := of_batch(status)):
         say("\n".join(filter(None, [trouble.what, trouble.detail])), err=True)
         say(f"{trouble.next_step}\nNext: {trouble.command}", err=True)
-    after_a_sample = status.reason == "caller" and not status.paused_by_operator
+    after_a_sample = status.sampled and status.reason == "caller" and not status.paused_by_operator
     resuming = f"run: redraft batch resume {shlex.quote(status.name)}"
     return output.say_why_paused(status, "leave out --sample." if after_a_sample else resuming)
 

@@ -1,4 +1,4 @@
-"""`redraft doctor`: checks Redis, the workers and the model, and says what to change."""
+"""`redraft doctor`: checks Redis, the database, the workers and the model, and says what to change."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from redraft.cli.output.terminal import say, say_json
 from redraft.core.errors import RedraftError
 
 if TYPE_CHECKING:
+    from redraft.client.asynchronous import AsyncClient
     from redraft.core.settings import Settings
     from redraft.llm.request import Models
     from redraft.reports.overview import Overview
@@ -38,7 +39,7 @@ class Finding(NamedTuple):
 @options.app
 @options.redis
 def doctor(no_call: bool, as_json: bool) -> int:
-    """Check Redis, the workers and the model. Exits 1 if something must change."""
+    """Check Redis, the database, the workers and the model. Exits 1 if something must change."""
     import asyncio
 
     findings = asyncio.run(_examine(loading.load_settings(), call=not no_call))
@@ -56,6 +57,7 @@ async def _examine(settings: Settings, *, call: bool) -> list[Finding]:
     findings: list[Finding] = []
     try:
         findings += _redis(await client.server_info(), settings)
+        findings.append(await _database(client))
         findings += _fleet(await client.overview())
     except RedraftError as error:
         advice = " Check REDRAFT_REDIS_URL." if settings.redis_url and not findings else ""
@@ -65,6 +67,13 @@ async def _examine(settings: Settings, *, call: bool) -> list[Finding]:
     for name in dict.fromkeys([settings.model, settings.judge_model or settings.model]):
         findings.append(await _model(settings, name, call=call))
     return [finding._replace(message=settings.redact(finding.message)) for finding in findings]
+
+
+async def _database(client: AsyncClient) -> Finding:
+    try:
+        return Finding("ok", "database", f"{await client.database()} takes results.")
+    except RedraftError as error:
+        return Finding("fail", "database", str(error))
 
 
 def _redis(facts: Mapping[str, str], settings: Settings) -> Iterator[Finding]:
@@ -94,7 +103,7 @@ def _redis(facts: Mapping[str, str], settings: Settings) -> Iterator[Finding]:
             "ok", "redis", f"Version {version}" + ("." if settings.redis_url else ", embedded.")
         )
     if facts.get("aof_enabled") != "1":
-        yield Finding("fail", "persistence", "A restart loses sessions. Set: appendonly yes")
+        yield Finding("fail", "persistence", "A restart loses the latest work. Set: appendonly yes")
     elif facts.get("aof_last_write_status", "ok") != "ok":
         yield Finding("fail", "persistence", NO_DISK)
     elif facts.get("appendfsync") == "no":
@@ -109,7 +118,7 @@ def _redis(facts: Mapping[str, str], settings: Settings) -> Iterator[Finding]:
         yield Finding(
             "fail",
             "eviction",
-            f"{policy} deletes sessions or results. Set: maxmemory-policy noeviction",
+            f"{policy} deletes open sessions. Set: maxmemory-policy noeviction",
         )
     else:
         yield Finding("ok", "eviction", "noeviction.")
@@ -118,19 +127,10 @@ def _redis(facts: Mapping[str, str], settings: Settings) -> Iterator[Finding]:
 
 def _memory(facts: Mapping[str, str], settings: Settings) -> Finding:
     used, limit = int(facts["used_memory"]), int(facts.get("maxmemory", 0))
-    rows, each = int(facts.get("rows_that_fit", 0)), int(facts.get("bytes_per_row", 0))
     room = f"{used / 2**20:,.0f} MB used."
-    if each:
-        room += f" About {rows:,} more rows of {each / 1024:.1f} KB fit"
-        room += "." if limit else " in the machine's memory."
-    if limit and (used >= limit or (each and not rows)):
+    if limit and used > limit * settings.memory_high_water:
         stopped = "no attempt starts" if used >= limit else "submits are refused"
-        return Finding(
-            "fail",
-            "memory",
-            f"{used / limit:.0%} used, and open sessions will grow: {stopped}. "
-            "Export and purge old results, or raise maxmemory.",
-        )
+        return Finding("fail", "memory", f"{used / limit:.0%} used, so {stopped}. Raise maxmemory.")
     if not limit and settings.redis_url:
         advice = "With no limit, submits cannot be refused before memory runs out. Set maxmemory."
         return Finding("warn", "memory", f"{room} {advice}")

@@ -34,7 +34,7 @@ _SHOWN_FAILURES = 10
 @options.rows
 @options.image
 @options.out
-@click.option("--no-resume", is_flag=True, help="Delete earlier results of this batch first.")
+@click.option("--no-resume", is_flag=True, help="Delete this batch first, and buy new drafts.")
 @click.option(
     "--concurrency",
     type=click.IntRange(1),
@@ -87,7 +87,10 @@ def run(
 
     client = click.get_current_context().with_resource(Client(settings=settings))
     terms = options.collected("terms")
-    batch = client.batch(terms.pop("name", None) or rows.name)
+    name = terms.pop("name", None)
+    batch = client.batch(name) if name else client.batch_for(job, rows)
+    if no_resume:
+        terms["fresh"] = True
     before: Usage | None = None
     has_begun = False
 

@@ -8,7 +8,7 @@ import os
 import socket
 import time
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,7 +16,7 @@ import click
 
 from redraft.cli import loading, options
 from redraft.cli.output.terminal import say
-from redraft.core.errors import InvalidInput, RedraftError, import_extra
+from redraft.core.errors import InvalidInput, RedraftError, Unavailable, import_extra
 
 if TYPE_CHECKING:
     from redraft.worker.supervisor import Standby, Supervisor
@@ -92,7 +92,11 @@ def worker(processes: int, queues: tuple[str, ...], log_level: str) -> None:
     ]
     if app.settings.schedules.is_file():
         read_schedules(app.settings.schedules)
-    address = Client(settings=app.settings).address
+    # A wrong setting stops the start. Workers wait for a server that is only down.
+    with Client(settings=app.settings) as client:
+        address = client.address
+        with suppress(Unavailable):
+            client.database()
     jobs = job_names(app.jobs)
     logs.configure(app.settings, log_level)
     logs.announce(

@@ -10,7 +10,7 @@ from redraft.cli import loading, options, options as values
 from redraft.cli.help import ManyOptions
 from redraft.cli.output.session import say_result, standing
 from redraft.cli.output.terminal import one_line, say, say_json, score, table
-from redraft.core.errors import Conflict, NotFound
+from redraft.core.errors import NotFound
 from redraft.core.status import Status
 from redraft.core.text import counted
 
@@ -67,10 +67,7 @@ def submit(
 def show(id: str, follow: bool, messages: bool, as_json: bool) -> None:
     """Show where a session stands, and its best draft. ID may also be a key."""
     client = loading.connect()
-    found = [each.session_id for each in client.find(id)]
-    if len(found) > 1 and id not in found:
-        raise Conflict(f"{id!r} names several sessions. Give one of: {', '.join(found[:10])}")
-    session = client.session(found[0] if len(found) == 1 else id)
+    session = client.session(loading.session_named(client, id))
     for event in session.events() if follow else ():
         facts = event.model_dump(mode="json", exclude={"id", "at", "type"}, exclude_none=True)
         details = " ".join(f"{name}={one_line(value)}" for name, value in facts.items())

@@ -48,7 +48,7 @@ def budget(name: str, period: str | None, none: bool, as_json: bool, **caps: Any
 @click.option("--force", is_flag=True, help="Open sessions too.")
 @options.json_and_redis
 def purge(name: str, force: bool, as_json: bool) -> None:
-    """Delete a tenant's sessions, usage and budget."""
+    """Delete a tenant's sessions. Its usage and its budget stay."""
     purged = loading.connect().tenant(name).purge(force=force)
     said = f"Purged the tenant {name}, with {counted(purged, 'session')}."
     if as_json:

@@ -19,7 +19,8 @@ for _, owner in ipairs(owners) do
   elseif #turns < tonumber(args.limit) and (v[1] == args.token or NOW >= number(v[2])) then
     call('HSET', name, 'token', args.token, 'until', NOW + args.lease)
     local fields, batch = call('HGETALL', name), try('HGETALL', key.batch .. owner)
-    turns[#turns + 1] = { owner, fields, batch.err and {} or batch, call('EXISTS', key.backlog .. owner) }
+    local spilled = batch.err and 0 or number(call('HGET', key.batch .. owner, 'spilled'))
+    turns[#turns + 1] = { owner, fields, batch.err and {} or batch, call('EXISTS', key.backlog .. owner) + spilled }
     call('HDEL', name, 'asked')
   end
 end

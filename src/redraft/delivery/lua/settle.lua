@@ -6,8 +6,7 @@ local budgets = require 'lib/budgets'
 local deferred = require 'lib/deferred'
 local holds = require 'lib/holds'
 local outboxes = require 'lib/outboxes'
-local packing = require 'lib/packing'
-local sessions = require 'lib/sessions'
+local unsaved = require 'lib/unsaved'
 
 local c = deferred.load(args.id)
 if not c or c.sent_in ~= (args.sent_in or false) then return end
@@ -15,19 +14,21 @@ if args.detach then return deferred.detach(c, 'null') end
 if args.again and deferred.is_wanted(c) then
   call('HDEL', key.call .. c.id, 'sent_in')
   if args.failed then call('HINCRBY', key.call .. c.id, 'failures', 1) end
+  unsaved.mark(key.call .. c.id)
   return outboxes.add(args.owner, call('HGET', key.dispatch .. args.owner, 'queue'), c.entry)
 end
 
--- Its row may have gone on without it, and been packed since.
-local row = c.session and call('HEXISTS', key.session .. c.session, 'packed') == 1 and sessions.load(c.session)
-if row then packing.spread(row) end
-local s = { id = c.session, batch = c.batch, tenant = c.tenant, job = c.job }
-holds.spend(s, tonumber(c.tokens), tonumber(c.cost), holds.billed())
-if not args.unknown then holds.count_bill(s) end
-if row then sessions.save(row, false) end
+local model, bill = string.match(c.entry, '^%S+ %S+ (.*)$'), args.unknown and { unknown = true } or args
+if c.session then -- else it may have been purged, and its text must not come back
+  local traced = call('HMGET', key.call .. c.id, 'prompt', 'about')
+  bill.prompt, bill.about = traced[1] ~= '' and traced[1], traced[2]
+  c.was.key = call('HGET', key.session .. c.session, 'key')
+end
+local s = { id = c.session, batch = c.batch, tenant = c.tenant, job = c.job, was = c.was }
+holds.settle(s, tonumber(c.tokens), tonumber(c.cost), model, bill)
 if c.tenant then hashes.add(key.tenant .. c.tenant, 'deferred', -1) end
 if c.batch then
-  local batch, model = key.batch .. c.batch, string.match(c.entry, '^%S+ %S+ (.*)$')
+  local batch = key.batch .. c.batch
   hashes.add(batch, 'deferred', -1)
   hashes.set(batch, 'freed', 1)
   if number(args.output_tokens) > 0 then budgets.note_reply(batch, c.kind, model, 1) end
@@ -36,4 +37,5 @@ end
 
 deferred.detach(c, args.result or 'null')
 call('DEL', key.call .. c.id)
+call('SREM', key.away .. c.row, c.id)
 if not c.sent_in then call('ZREM', key.outbox .. args.owner, c.entry) end

@@ -1,7 +1,7 @@
 -- Reads a tenant.
 -- Arguments: name
--- Replies: { its fields, how many sessions it has }
+-- Replies: its fields
 local tenants = require 'lib/tenants'
 
 tenants.renew(args.name)
-return { call('HGETALL', key.tenant .. args.name), call('ZCARD', key.members .. args.name) }
+return call('HGETALL', key.tenant .. args.name)

@@ -1,6 +1,7 @@
 -- Replaces a tenant's budget or, with no cap, removes it. Its count goes on unless the period changes.
 -- Arguments: name, max_tokens, max_cost, period (day, month or a time; by default as it was, or month)
 local tenants = require 'lib/tenants'
+local unsaved = require 'lib/unsaved'
 
 local record = tenants.open(args.name)
 local old = call('HGET', record, 'period')
@@ -12,3 +13,4 @@ for field, value in pairs({ max_tokens = args.max_tokens, max_cost = args.max_co
 end
 tenants.end_epoch(args.name)
 tenants.renew(args.name)
+unsaved.mark(record)

@@ -2,8 +2,13 @@
 -- nothing, so a restart of the fleet does not lose a tick that is due.
 -- Arguments: name, definition, next (its first tick), never (the next tick of one that is paused, and stays so)
 -- Replies: 1 if it existed, else 0
+local unsaved = require 'lib/unsaved'
 
 local entry, stored = 't:' .. args.name, call('HGET', key.schedules, args.name)
+if stored ~= (args.definition or false) then
+  unsaved.mark(key.schedules)
+  unsaved.mark(key.ticks)
+end
 if not args.definition then
   call('HDEL', key.schedules, args.name)
   call('HDEL', key.ticks, args.name, args.name .. ' runs')

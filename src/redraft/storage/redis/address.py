@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import re
+import socket
+from contextlib import suppress
 from dataclasses import dataclass, field
+from ipaddress import ip_address
+from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
@@ -14,6 +18,7 @@ from redis.asyncio.connection import AbstractConnection, SSLConnection, parse_ur
 from redis.asyncio.sentinel import Sentinel, SentinelConnectionPool
 
 from redraft.core.errors import InvalidInput
+from redraft.core.ids import digest
 
 CONNECT_SECONDS = 3.0
 _OPTIONS: dict[str, Any] = {
@@ -43,6 +48,9 @@ class Address:
 
     problem: str | None = None
     """Why `revive` has last failed, until it works."""
+    is_embedded = False
+    is_in_memory = False
+    """It is the stand-in for a missing redis-server, and ends with its process."""
 
     def __init__(self, url: str) -> None:
         self.url = url
@@ -64,6 +72,27 @@ class Address:
 
     def revive(self) -> None:
         """Start the server again if it is ours to start. It returns at once."""
+
+    def rewrite_log(self) -> None:
+        """Have the append-only file written anew, if the server is ours. It returns at once."""
+
+    def keep_a_copy(self) -> Path | None:
+        """Copy the server's files if they are ours, and give their folder."""
+        return None
+
+    @property
+    def identity(self) -> str:
+        """What its database knows this Redis by."""
+        return re.sub(
+            r"(//|,)(localhost|\[::1\])\b", r"\g<1>127.0.0.1", str(self).removesuffix("/0")
+        )
+
+    def database_file(self, data_dir: Path, namespace: str) -> Path | None:
+        """Where its SQLite file is by default. A Redis on another host has none."""
+        hosts = [host for host, _ in self._sentinels] or [self._options.get("host", "localhost")]
+        if not all(map(_is_this_machine, hosts)):
+            return None
+        return data_dir / f"{namespace}-{digest(self.identity, 4)}.sqlite"
 
     @property
     def sentinel(self) -> bool:
@@ -162,3 +191,9 @@ class Address:
             "username": unquote(self._parts.username or "") or None,
             "password": unquote(self._parts.password or "") or None,
         }
+
+
+def _is_this_machine(host: str) -> bool:
+    with suppress(ValueError):
+        return ip_address(host).is_loopback
+    return host in ("localhost", socket.gethostname())

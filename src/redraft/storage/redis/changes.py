@@ -6,12 +6,12 @@ from functools import lru_cache
 
 from redraft.core.calls import stored_call
 from redraft.core.change import Change, Finish, Pause, Update, Wait, WaitInQueue
-from redraft.core.history import stored_editions
+from redraft.core.history import Edition
 from redraft.core.ids import draft_key, fingerprint, random_id
 from redraft.core.job_spec import MadeWith
 from redraft.core.policy import Policy
 from redraft.core.progress import Progress
-from redraft.core.record import AUDIT_ENTRY
+from redraft.core.record import AUDIT_ENTRY, Record
 from redraft.core.score import Tier
 from redraft.core.validation import clip
 from redraft.storage.redis.scripts import Argument, milliseconds
@@ -80,7 +80,8 @@ def _inbox_rank(progress: Progress | None) -> float | None:
 
 
 def _rescoring(*updates: Update) -> dict[str, Argument]:
-    """Each attempt that is rewritten, by its index in the stored list."""
+    """Each attempt that is rewritten, by its index in the stored list, and what is kept of before."""
+    previous = next((update.previous for update in updates if update.previous), None)
     return {
         "rescored": {
             str(each.number - 1): each.model_dump_json(exclude_defaults=True)
@@ -88,7 +89,42 @@ def _rescoring(*updates: Update) -> dict[str, Argument]:
             for each in update.rescored
         },
         "forget_scores": any(update.forgets_scores for update in updates),
+        "previous": previous and stored_previous(previous.edition),
+        "source": previous and previous.source,
+        "rechecked": any(update.rechecked for update in updates),
     }
+
+
+def stored_previous(edition: Edition) -> str:
+    """A row's previous result, as storage/sql/saving.py takes it."""
+    return json.dumps(edition, ensure_ascii=False, separators=(",", ":"))
+
+
+def decision_entry(record: Record, change: Change) -> dict[str, str] | None:
+    """The history's entry for a change that is a person's decision, an answer or an undo."""
+    before, after = record.progress.interactions, (change.progress or record.progress).interactions
+    if len(after) < len(before):
+        return {"action": "undo"}
+    if len(after) == len(before):
+        return None
+    done = after[-1]
+    text = None if done.edit is None else json.dumps(done.edit, ensure_ascii=False)
+    if done.kind in ("approve", "edit"):
+        text = _approved_text(record, change)
+    best = (change.progress or record.progress).best or record.progress.best
+    detail = done.model_dump(mode="json", include={"note", "question", "answer", "overruled"})
+    entry = {"action": done.kind, "person": done.by, "text": text}
+    entry["detail"] = json.dumps(detail | {"number": best and best.number}, ensure_ascii=False)
+    return {name: value for name, value in entry.items() if value}
+
+
+def _approved_text(record: Record, change: Change) -> str | None:
+    plan = change.plan or record.plan
+    if not (plan and record.plan):
+        return change.best or record.best_json
+    if record.plan.finished:
+        return json.dumps([step.output for step in plan.scored()], ensure_ascii=False)
+    return json.dumps(plan.steps[record.plan.position].output, ensure_ascii=False)
 
 
 @lru_cache(256)
@@ -126,6 +162,7 @@ def _written(*updates: Update) -> tuple[dict[str, str], dict[str, str]]:
         if update.input:
             fields |= {"input": update.input.json, "fingerprint": update.input.fingerprint}
             fields["trusted"] = "1" if update.input.trusted else ""
+            fields["template"] = update.input.template
         fields |= {name: "1" for name in ("trusted", "tainted") if getattr(update, name)}
         if update.said:
             fields |= stored_call(update.said)
@@ -139,8 +176,6 @@ def _written(*updates: Update) -> tuple[dict[str, str], dict[str, str]]:
             fields["rescore"] = (
                 update.rescore.model_dump_json(exclude_defaults=True) if update.rescore else ""
             )
-        if update.earlier is not None:
-            fields["earlier"] = stored_editions(update.earlier)
         if update.job_version:
             fields["job_version"] = update.job_version
         if update.stamp:

@@ -20,7 +20,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 from urllib.parse import quote
 
 import redis
@@ -43,8 +43,11 @@ _DATA = ("appendonlydir/appendonly.aof.manifest", "appendonly.aof")
 class Embedded(Address):
     """The address of a folder's Redis, which any of its users starts again if it dies."""
 
+    is_embedded = True
+
     def __init__(self, url: str, folder: Path) -> None:
         super().__init__(url)
+        self.is_in_memory = not url.startswith("unix:")
         self._folder, self._reviving = folder, threading.Thread()
 
     def revive(self) -> None:
@@ -52,6 +55,38 @@ class Embedded(Address):
         if self.url.startswith("unix:") and not self._reviving.is_alive():
             self._reviving = threading.Thread(target=self._revive, daemon=True)
             self._reviving.start()
+
+    @property
+    def identity(self) -> str:
+        """The same wherever its folder is moved."""
+        return "the embedded Redis"
+
+    def database_file(self, data_dir: Path, namespace: str) -> Path:
+        """A file beside its own."""
+        return self._folder / f"{namespace}.sqlite"
+
+    def rewrite_log(self) -> None:
+        """Have the append-only file written anew. The last user to leave sees that it has been."""
+        if self.is_in_memory:
+            return
+        _write_if_possible(self._folder / "purged", "")
+        with suppress(redis.RedisError), _client(self.url) as server:
+            server.bgrewriteaof()
+
+    def keep_a_copy(self) -> Path:
+        """Copy the append-only file, unless an earlier try has. Gives the copy's folder."""
+        copy = self._folder / "before-migration"
+        if not copy.exists():
+            partial = copy.with_suffix(".partial")
+            shutil.rmtree(partial, ignore_errors=True)
+            try:
+                partial.mkdir()
+                for file in self._folder.glob("appendonly*"):
+                    (shutil.copytree if file.is_dir() else shutil.copy)(file, partial / file.name)
+                partial.rename(copy)
+            except OSError as error:
+                raise NeedsRepair(f"Cannot copy the data in {self._folder}: {error}.") from None
+        return copy
 
     def _revive(self) -> None:
         try:
@@ -206,8 +241,8 @@ def _start_fake() -> str:
     from fakeredis import TcpFakeServer
 
     log.warning(
-        "No redis-server or valkey-server is on PATH, so this run uses an in-memory stand-in: "
-        "nothing survives it. Install Redis, or set REDRAFT_REDIS_URL."
+        "No redis-server or valkey-server is on PATH, so this run uses a slow stand-in. "
+        "Its results are kept all the same. Install Redis, or set REDRAFT_REDIS_URL."
     )
     server = TcpFakeServer(("127.0.0.1", 0))
     server.daemon_threads = True
@@ -227,7 +262,21 @@ def _leave(folder: Path, users: IO[str], joined_by: int) -> None:
         (folder / "url").unlink(missing_ok=True)
         if url.startswith("unix:"):
             with _client(url) as server:
+                if (folder / "purged").exists():
+                    _rewrite_and_wait(server)
+                    (folder / "purged").unlink()
                 server.shutdown()
+
+
+def _rewrite_and_wait(server: redis.Redis) -> None:
+    def wait() -> None:
+        flags = ("aof_rewrite_in_progress", "aof_rewrite_scheduled")
+        while any(map(cast(dict[str, int], server.info("persistence")).get, flags)):
+            time.sleep(0.02)
+
+    wait()  # one that is under way may have begun before the purge
+    server.bgrewriteaof()
+    wait()
 
 
 def mend(program: str, folder: Path) -> bool:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from redis.exceptions import ResponseError
 
-from redraft.core.errors import Unavailable
 from redraft.core.fleet import PRIVATE_QUEUE, WorkerInfo
 from redraft.core.job_spec import Description, JobSpec
 from redraft.storage.redis.rights import missing_rights
@@ -104,8 +103,10 @@ class Fleet:
             spec = json.loads(own or "{}").get(job)
             if info and spec and queue in info.queues:
                 left = (int(until) - now) / 1000
-                found.append(JobWorker(info.name, JobSpec.read(spec), int(until) / 1000, left))
-        return JobSpec.read(last) if last else None, found
+                found.append(
+                    JobWorker(info.name, JobSpec.model_validate_json(spec), int(until) / 1000, left)
+                )
+        return JobSpec.model_validate_json(last) if last else None, found
 
     async def revoke(self, ticket: str, seconds: float) -> None:
         """Remember for so long that a sign-in has been ended."""
@@ -116,7 +117,7 @@ class Fleet:
         return bool(await self._run("fleet/revoked", ticket=ticket))
 
     async def server(self) -> dict[str, str]:
-        """Redis's INFO, the settings that matter, the user's missing rights and the room for rows."""
+        """Redis's INFO, the settings that matter, and the user's missing rights."""
         link, settings = self._scripts.link, self._scripts.settings
         facts: dict[str, str] = {}
         with suppress(ResponseError):  # hosted services turn CONFIG off, and fakeredis has no INFO
@@ -125,7 +126,4 @@ class Fleet:
             facts |= as_dict(await link.send(["CONFIG", "GET", "appendfsync"]))
         if missing := await missing_rights(link.address, settings.namespace):
             facts["missing_rights"] = " ".join(missing)
-        with suppress(Unavailable):
-            if room := await self._run("fleet/read_room", high_water=settings.memory_high_water):
-                facts |= {"rows_that_fit": str(room[0]), "bytes_per_row": str(room[1])}
         return facts

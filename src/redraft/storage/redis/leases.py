@@ -8,14 +8,20 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from redraft.core.change import Change, Update
+from redraft.core.history import Edition
 from redraft.core.record import Record
 from redraft.storage.redis.changes import change_arguments, update_arguments
 from redraft.storage.redis.fleet import pump_errors
 from redraft.storage.redis.scripts import ScriptRunner, as_dict, milliseconds
-from redraft.storage.redis.sessions import record_of
 
 RECENT_DRAFTS = 5
 """A run loads only this many earlier drafts, so that it costs the same at any attempt."""
+
+
+def record_of(id: str, reply: Sequence[Any]) -> Record:
+    """A record from what lua/lib/records.lua gives."""
+    now, fields, attempts, drafts = reply
+    return Record.of(id, now / 1000, Edition(as_dict(fields), attempts, drafts))
 
 
 class Lease(NamedTuple):
@@ -44,6 +50,8 @@ class DueWork(NamedTuple):
     now: float
     batches: dict[str, dict[str, str]]
     """The stored fields of each batch that should be fed."""
+    has_unsaved: bool
+    """The database has yet to get something."""
 
 
 class ReserveRequest(NamedTuple):
@@ -78,6 +86,8 @@ class Deferral(NamedTuple):
     terms: str
     key: str
     checkpoints: Mapping[str, str]
+    about: str
+    prompt: str | None
     spare: str | None = None
 
 
@@ -100,6 +110,9 @@ class Charge(NamedTuple):
     unpriced_calls: int | None = None
     kind: str | None = None
     """That of the call, if later limits are to be fitted to this reply."""
+    about: str | None = None
+    prompt: str | None = None
+    """For the history, as JSON: who made the call for which attempt, and its messages."""
 
 
 class Leases:
@@ -191,7 +204,7 @@ class Leases:
 
     async def run_due(self, worker: str) -> DueWork:
         """Do whatever has come due."""
-        soonest, fenced, schedules, errors, now, batches = await self._run(
+        soonest, fenced, schedules, errors, now, batches, unsaved = await self._run(
             "fleet/run_due", worker=worker, lease=self._span
         )
         hungry = {id: as_dict(fields) for id, fields in batches}
@@ -202,4 +215,5 @@ class Leases:
             pump_errors(errors),
             now / 1000,
             hungry,
+            bool(unsaved),
         )

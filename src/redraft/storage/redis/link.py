@@ -11,7 +11,7 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from contextvars import Context
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ import hiredis
 from redis import exceptions
 from redis.asyncio.connection import AbstractConnection
 
-from redraft.core.errors import NeedsRepair, Unavailable
+from redraft.core.errors import NeedsRepair, RedraftError, Unavailable
 from redraft.storage.redis.address import Address
 from redraft.storage.redis.failover import FailoverGuard
 
@@ -37,9 +37,10 @@ pack: Callable[[Any], bytes] = hiredis.pack_command
 Word = str | int | float
 BROKEN = (exceptions.RedisError, OSError, TimeoutError)
 
+_UNCLAIMED = "UNCLAIMED"
 _PASSING = (
     *("OOM command not allowed", "when used memory > 'maxmemory'", "BUSY ", "MISCONF"),
-    *("READONLY", "read only replica", "MASTERDOWN", "NOREPLICAS"),
+    *("READONLY", "read only replica", "MASTERDOWN", "NOREPLICAS", _UNCLAIMED),
 )
 _MEANINGS = {
     ("MISCONF",): "it cannot write to its disk. Free some space there",
@@ -61,15 +62,31 @@ class _Call:
     words: int
     reply: asyncio.Future[Any]
     since: float
+    is_replayed: bool = False
+
+    def mark_as_replayed(self) -> None:
+        """Tell its script that it may have run before."""
+        if self.source and not self.is_replayed:
+            self.request = _packed(("replayed", 1)) + self.request
+            self.words, self.is_replayed = self.words + 2, True
 
 
 class Link:
     """A pipelined connection to Redis that reconnects by itself.
 
     A `patient` link, a worker's, waits out any outage. Otherwise calls raise `Unavailable`.
+    `claim` makes Redis ready when a script finds that it is new or has been emptied.
     """
 
-    def __init__(self, address: Address, *, patient: bool, quiet: bool = False) -> None:
+    def __init__(
+        self,
+        address: Address,
+        *,
+        patient: bool,
+        quiet: bool = False,
+        claim: Callable[[], Awaitable[object]] | None = None,
+    ) -> None:
+        self._claim = claim
         self.address = address
         self._patient = patient
         self._level = logging.WARNING if patient and not quiet else logging.DEBUG
@@ -112,6 +129,11 @@ class Link:
                     await self._exchange(pipeline)
                 except BROKEN as error:
                     self._calls.extendleft(reversed([c for c in pipeline if self._is_owed(c)]))
+                    if self._claim and _UNCLAIMED in str(error):
+                        await self._make_ready(self._claim)
+                        continue
+                    for call in pipeline:
+                        call.mark_as_replayed()
                     await self._recover(error)
         except BaseException:
             # Replies may still be on their way, and must not reach the next pipeline.
@@ -190,6 +212,20 @@ class Link:
         if self.address.problem:
             return NeedsRepair(self.address.problem)
         return Unavailable(f"Redis at {self.address} is unavailable: {cause.rstrip('.')}.")
+
+    async def _make_ready(self, claim: Callable[[], Awaitable[object]]) -> None:
+        try:
+            await claim()
+        except RedraftError as error:
+            if self._patient:
+                if not self._failures:
+                    log.log(self._level, "%s Retrying.", error)
+                self._failures += 1
+                await asyncio.sleep(0.5)
+                return
+            while self._calls:
+                if not (reply := self._calls.popleft().reply).done():
+                    reply.set_exception(error)
 
     async def _recover(self, error: BaseException) -> None:
         await self._drop()

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import tempfile
+from pathlib import Path
+
 from fakeredis import FakeAsyncRedis, FakeServer
 from redis.asyncio.connection import AbstractConnection
 
@@ -14,6 +17,11 @@ class MemoryAddress(Address):
     def __init__(self) -> None:
         super().__init__("redis://memory")
         self._server = FakeServer()
+        self._folder = tempfile.TemporaryDirectory(prefix="redraft-", ignore_cleanup_errors=True)
+
+    def database_file(self, data_dir: Path, namespace: str) -> Path:
+        """A file that goes when this address does."""
+        return Path(self._folder.name) / f"{namespace}.sqlite"
 
     def connection(self) -> AbstractConnection:
         """A new connection to it."""

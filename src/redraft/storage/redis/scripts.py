@@ -74,8 +74,10 @@ def spell(arguments: Mapping[str, Argument]) -> list[Scalar]:
     for name, value in arguments.items():
         if value is None or value is False:
             continue
-        if isinstance(value, _SCALARS):
-            words += (name, 1 if value is True else value)
+        if value is True:
+            words += (name, 1)
+        elif isinstance(value, _SCALARS):
+            words += (name, value)
         elif value:
             flat = [*chain.from_iterable(value.items())] if isinstance(value, Mapping) else value
             words += (f"#{name}", len(flat), *flat)
@@ -90,8 +92,7 @@ def milliseconds(seconds: float | None) -> int | None:
 
 def as_dict(flat: Sequence[str]) -> dict[str, str]:
     """A flat list of names and values, as Redis gives a hash."""
-    words = iter(flat)
-    return dict(zip(words, words, strict=True))
+    return dict(zip(flat[::2], flat[1::2], strict=True))
 
 
 class Clock:
@@ -103,12 +104,12 @@ class Clock:
 class ScriptRunner:
     """Sends scripts over a link, each with the arguments that lua/lib/prelude.lua expects."""
 
-    def __init__(self, link: Link, settings: Settings, clock: Clock) -> None:
+    def __init__(self, link: Link, settings: Settings, clock: Clock, filler: str = "") -> None:
         self.link, self.settings, self._clock = link, settings, clock
-        self._ttl = milliseconds(settings.result_ttl) or 0
+        self._rest = (milliseconds(settings.result_ttl) or 0, settings.memory_high_water, filler)
 
     def run(self, name: str, /, **arguments: Argument) -> asyncio.Future[Any]:
         """Send one script. It is on its way whether or not the caller waits for the reply."""
         source, sha = script(name)
-        common = (self.settings.namespace, int(self._clock.offset * 1000), self._ttl)
+        common = (self.settings.namespace, int(self._clock.offset * 1000), *self._rest)
         return self.link.send(("EVALSHA", sha, 0, *common), source, spell(arguments))

@@ -25,5 +25,5 @@ async def set_tenant_budget(name: Id, body: bodies.Budget, client: Api) -> Tenan
 
 @router.delete("/tenants/{name}")
 async def purge_tenant(name: Id, client: Api, force: bool = False) -> dict[str, int]:
-    """Delete its sessions, usage and budget. Open sessions need `force`."""
+    """Delete its sessions. Open ones need `force`. Its usage and its budget stay."""
     return {"purged": await client.tenant(name).purge(force=force)}

@@ -2,6 +2,13 @@
 -- Arguments: worker, info, lease, #jobs (name, job spec, has post steps, shape, ...), described
 --   (the job specs by name, as JSON), guest
 -- A guest serves one `redraft run`, so its job specs say nothing about the fleet's.
+local unsaved = require 'lib/unsaved'
+
+local function describe(name, field, value)
+  if call('HGET', name, field) == value then return end
+  call('HSET', name, field, value)
+  unsaved.mark(name)
+end
 
 for _, gone in ipairs(call('ZRANGEBYSCORE', key.alive, '-inf', NOW)) do
   call('ZREM', key.alive, gone)
@@ -19,7 +26,8 @@ else
   call('DEL', key.fenced .. args.worker)
 end
 for i = 1, #(args.jobs or {}), 4 do
-  if not args.guest then call('HSET', key.recipes, args.jobs[i], args.jobs[i + 1]) end
-  call(args.guest and 'HSETNX' or 'HSET', key.posts, args.jobs[i], args.jobs[i + 2])
-  call('HSET', key.recipes, args.jobs[i] .. ' shape', args.jobs[i + 3])
+  local job = args.jobs[i]
+  if not args.guest then describe(key.recipes, job, args.jobs[i + 1]) end
+  if not (args.guest and call('HEXISTS', key.posts, job) == 1) then describe(key.posts, job, args.jobs[i + 2]) end
+  describe(key.recipes, job .. ' shape', args.jobs[i + 3])
 end

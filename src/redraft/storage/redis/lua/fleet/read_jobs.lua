@@ -3,7 +3,7 @@
 -- Replies: { the shape, names }
 if args.job then return { call('HGET', key.recipes, args.job .. ' shape'), {} } end
 
-local NOT_OF_A_JOB = { size = true, backlog = true }
+local NOT_OF_A_JOB = { sessions = true, backlog = true }
 
 local names = call('HKEYS', key.posts)
 for _, counter in ipairs(call('HKEYS', key.stats)) do

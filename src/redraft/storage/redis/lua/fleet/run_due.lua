@@ -1,12 +1,11 @@
 -- Does what has come due. Every worker calls it a few times a second; there is no leader.
 -- Arguments: worker, lease
 -- Replies: { time until the next due entry, tokens taken from this worker, due schedules,
---   errors (entry, message, entry, message, ...), now, batches to feed ({ id, fields } for each) }
+--   errors (entry, message, entry, message, ...), now, batches to feed ({ id, fields } for each),
+--   whether the database has yet to get anything }
 local batches = require 'lib/batches'
 local due_errors = require 'lib/due_errors'
-local lifecycle = require 'lib/lifecycle'
 local places = require 'lib/places'
-local retired = require 'lib/retired'
 local sessions = require 'lib/sessions'
 local turns = require 'lib/turns'
 local verdicts = require 'lib/verdicts'
@@ -98,11 +97,10 @@ for _, entry in ipairs(call('ZRANGEBYSCORE', key.due, '-inf', NOW, 'LIMIT', 0, M
     due_errors.forget(entry)
   end
 end
-lifecycle.unlist_expired(call('ZRANGEBYSCORE', key.expiry, '-inf', NOW, 'LIMIT', 0, MOST_ENTRIES))
-retired.expire(MOST_ENTRIES)
 
 local notices = key.fenced .. args.worker
 local fenced = call('LRANGE', notices, 0, -1)
 if #fenced > 0 then call('DEL', notices) end
 local soonest = call('ZRANGE', key.due, 0, 0, 'WITHSCORES')
-return { soonest[2] and math.max(0, soonest[2] - NOW) or -1, fenced, schedules, errors, NOW, hungry }
+local has_unsaved = call('EXISTS', key.unsaved) + call('XLEN', key.history)
+return { soonest[2] and math.max(0, soonest[2] - NOW) or -1, fenced, schedules, errors, NOW, hungry, has_unsaved }

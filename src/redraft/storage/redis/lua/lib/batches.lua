@@ -2,10 +2,10 @@
 -- what makes pausing instant, puts first attempts first, and keeps an outage from touching all rows.
 -- The feeder's rules are batches/feeding.py.
 local outboxes = require 'lib/outboxes'
-local sessions = require 'lib/sessions'
+local unsaved = require 'lib/unsaved'
 local verdicts = require 'lib/verdicts'
 
-local FEED_PACE, SWEEP_ROWS = 50, 500
+local FEED_PACE, SWEEP_PACE = 50, 200
 local HALF_AN_HOUR = 1800000
 
 local function past_deadline(b) return b.deadline and NOW >= tonumber(b.deadline) end
@@ -21,24 +21,11 @@ local function close_row(s, reason)
 end
 
 local function begin_stop(id, reason)
-  call('HSET', key.batch .. id, 'state', 'stopping', 'reason', reason, 'swept', -1, 'sealed', 1)
+  call('HSET', key.batch .. id, 'state', 'stopping', 'reason', reason, 'sealed', 1)
   call('HDEL', key.batch .. id, 'message', 'deadline', 'admits', 'on_hold')
-  -- A submit that is still adding rows sees the new epoch and gives up.
-  call('HINCRBY', key.batch .. id, 'epoch', 1)
-  due_by('b:' .. id, NOW)
-end
-
-local function sweep(id, b)
-  local rows = call('ZRANGEBYSCORE', key.rows .. id, '(' .. b.swept, '+inf', 'WITHSCORES', 'LIMIT', 0, SWEEP_ROWS)
-  for i = 1, #rows, 2 do
-    local s = sessions.load(rows[i])
-    if s and not FINAL[s.status] then
-      close_row(s, b.reason)
-      sessions.save(s)
-    end
-  end
-  if #rows == 0 then return call('HSET', key.batch .. id, 'state', 'running') end
-  call('HSET', key.batch .. id, 'swept', rows[#rows])
+  -- A submit that is still reading its rows sees the new epoch and gives up.
+  call('HSET', key.batch .. id, 'epoch', unsaved.next_revision())
+  unsaved.mark(key.batch .. id)
   due_by('b:' .. id, NOW)
 end
 
@@ -46,16 +33,22 @@ local function open_rows(b)
   return number(b.queued) + number(b.running) + number(b.waiting) + number(b.paused)
 end
 
--- Gives true if the batch should be fed now.
+-- Gives true if a worker has something to do for the batch now. batches/feeding.py does it.
 local function tend(id)
   local b = read_hash(key.batch .. id)
+  if b.pending then
+    local is_left = NOW >= number(b.applying_until)
+    due_by('b:' .. id, is_left and NOW + SWEEP_PACE or b.applying_until)
+    if b.state == 'running' and b.admits ~= 'none' then due_by('b:' .. id, NOW + FEED_PACE) end
+    return true
+  end
   if b.state == 'stopping' then
-    sweep(id, b)
-    return nil
+    due_by('b:' .. id, NOW + SWEEP_PACE)
+    return true
   end
   if past_deadline(b) then
     call('HDEL', key.batch .. id, 'deadline')
-    if open_rows(b) > 0 or not b.sealed then begin_stop(id, 'deadline') end
+    if open_rows(b) > 0 then begin_stop(id, 'deadline') end
     return nil
   end
   if b.deadline then due_by('b:' .. id, b.deadline) end
@@ -64,7 +57,7 @@ local function tend(id)
     return nil
   end
   if b.state ~= 'running' or b.admits == 'none' then return nil end
-  if call('EXISTS', key.backlog .. id) == 1 then due_by('b:' .. id, NOW + FEED_PACE) end
+  if number(b.spilled) > 0 or call('EXISTS', key.backlog .. id) == 1 then due_by('b:' .. id, NOW + FEED_PACE) end
   return true
 end
 
@@ -84,12 +77,14 @@ local function start(id)
   call('HSET', batch, 'state', 'running', 'started', NOW)
   call('HINCRBY', batch, 'starts', 1)
   call('HDEL', batch, 'reason', 'message', 'good', 'retried', 'bad', 'spent', 'last_error')
-  call('HDEL', batch, 'admits', 'on_hold', 'refused')
+  call('HDEL', batch, 'on_hold')
+  if call('HEXISTS', batch, 'pending') == 0 then call('HDEL', batch, 'admits') end
   if call('HGET', batch, 'deferred') == '0' then call('HDEL', batch, 'deferred') end
   if call('HEXISTS', batch, 'in_waves') == 1 and (args.max_tokens or args.max_cost or args.renew_budget) then
     call('HDEL', batch, 'in_waves')
     call('HSET', batch, 'freed', 1)
   end
+  unsaved.mark(batch)
   outboxes.nudge(id, 'resumed')
   due_by('b:' .. id, NOW)
 end
@@ -101,5 +96,4 @@ return {
   open_rows = open_rows,
   tend = tend,
   start = start,
-  SWEEP_ROWS = SWEEP_ROWS,
 }

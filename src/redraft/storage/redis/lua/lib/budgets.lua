@@ -72,9 +72,9 @@ end
 
 -- Puts the session in a line, and gives the reply that says so.
 local function wait(s, line, time, cause, why)
-  local whole = sessions.load(s.id)
-  waiting_lines.join(whole, line, time)
-  sessions.save(whole)
+  local loaded = sessions.load(s.id)
+  waiting_lines.join(loaded, line, time)
+  sessions.save(loaded)
   return { 'wait', line, cause, why or '' }
 end
 

@@ -1,9 +1,9 @@
 -- Carries out a Change (core/change.py), for a run or for a person.
 -- Arguments: status, reason, delay, expires, line, score, posts, attempt, draft, event,
 -- ends_attempt, as_before, #forget, and an Update
-local memory = require 'lib/memory'
 local places = require 'lib/places'
 local sessions = require 'lib/sessions'
+local unsaved = require 'lib/unsaved'
 local verdicts = require 'lib/verdicts'
 local waiting_lines = require 'lib/waiting_lines'
 
@@ -14,7 +14,8 @@ local function record_attempt(s)
   sessions.set(s, 'tries', number(s.tries) + 1)
   sessions.count('attempts:' .. s.job .. ':' .. args.bucket)
   sessions.count('score_millionths:' .. s.job, args.millionths)
-  memory.note_draft(s, args.draft)
+  unsaved.log(s, 'draft', { 'text', args.draft, 'detail', args.attempt })
+  s.must_copy = true
   sessions.emit(s, args.event)
 end
 

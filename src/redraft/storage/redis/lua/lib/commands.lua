@@ -25,13 +25,15 @@ do
   -- The scripts that start work ask `is_full` instead.
   function send(...)
     local reply = redis_pcall(...)
-    if type(reply) ~= 'table' or not says(reply, OOM) then return reply end
+    if type(reply) ~= 'table' or not (reply.err and says(reply, OOM)) then return reply end
     redis_pcall('DEL', NS .. ':nothing')
     return redis_pcall(...)
   end
 
   function send_or_fail(...)
-    local reply = send(...)
+    local reply = redis_pcall(...)
+    if type(reply) ~= 'table' or not reply.err then return reply end
+    if says(reply, OOM) then reply = send(...) end
     if type(reply) == 'table' and reply.err then error(reply) end
     return reply
   end

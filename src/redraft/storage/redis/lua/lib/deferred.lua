@@ -1,6 +1,7 @@
 -- A deferred call: one that waits in an outbox, or is in a provider's batch. docs/storage.md has its fields.
 local places = require 'lib/places'
 local sessions = require 'lib/sessions'
+local unsaved = require 'lib/unsaved'
 
 local FIELDS = {
   'session', 'order', 'job', 'key', 'entry', 'batch', 'created', 'kind', 'tokens', 'cost', 'sent_in', 'detached',
@@ -12,7 +13,7 @@ local function load(id)
   local values, c = call('HMGET', key.call .. id, unpack(FIELDS)), { id = id }
   if not values[1] then return nil end
   for i, field in ipairs(FIELDS) do c[field] = values[i] end
-  c.row = c.session
+  c.row, c.was = c.session, { id = c.session, job = c.job, batch = c.batch ~= '' and c.batch, tenant = c.tenant }
   c.session = try('HGET', key.session .. c.session, 'order') == c.order and c.session
   c.batch = c.batch ~= '' and hashes.read(key.batch .. c.batch, { 'created' }).created == c.created and c.batch
   c.tenant = c.tenant and hashes.read(key.tenant .. c.tenant, { 'created' }).created == c.created and c.tenant
@@ -33,6 +34,8 @@ end
 
 -- Gives its session the result, and wakes that if it waits for no other call.
 local function detach(c, result)
+  unsaved.mark(key.call .. c.id)
+  if call('EXISTS', key.session .. c.row) == 1 then unsaved.mark(key.session .. c.row) end
   if c.spare and names(try('HGET', key.journal .. c.row, c.spare), c.id) then
     call('HSET', key.journal .. c.row, c.spare, result)
   end
@@ -71,7 +74,10 @@ local function spares_of(id)
   end
   for name, value in pairs(spares) do
     local away = id_in(value) and key.call .. id_in(value)
-    if away and call('EXISTS', away) == 1 then call('HSET', away, 'spare', name) end
+    if away and call('EXISTS', away) == 1 then
+      call('HSET', away, 'spare', name)
+      unsaved.mark(away)
+    end
   end
   return spares
 end
@@ -84,6 +90,7 @@ local function adopt(s, spare, checkpoint, order)
   if c and not c.detached then
     call('HSET', key.call .. c.id, 'order', order, 'key', checkpoint)
     call('HDEL', key.call .. c.id, 'spare')
+    unsaved.mark(key.call .. c.id)
     hashes.add(record, 'deferred', 1)
     hashes.add(record, 'held_tokens', tonumber(c.tokens))
     hashes.add(record, 'held_cost', tonumber(c.cost))

@@ -1,19 +1,14 @@
 -- Every key. Those that end in ':' take an id or a name.
 local key = {
-  session = NS .. ':session:',    -- hash: the record; after the wipe, the result
+  session = NS .. ':session:',    -- hash: the record, until it is at rest
   attempts = NS .. ':attempts:',  -- list: one JSON record for each attempt
   drafts = NS .. ':drafts:',      -- list: the latest attempts' drafts
-  packed = NS .. ':packed:',      -- string: most of a finished row, as lib/packing.lua writes it
-  words = NS .. ':words:',        -- list: the words that a batch's packed rows share
   journal = NS .. ':journal:',    -- hash: checkpoints
   holds = NS .. ':holds:',        -- hash: budget reserved for calls in flight
   events = NS .. ':events:',      -- list: the capped event log
   channel = NS .. ':changed:',    -- pub/sub: wakes a session's readers
   due = NS .. ':due',             -- zset: everything that must happen at a time
   failing = NS .. ':failing',     -- hash: the due entries that the due index cannot carry out, and why
-  index = NS .. ':index:',        -- zset for 'open', 'paused' and each final status, by order
-  expiry = NS .. ':expiry',       -- zset: when each result leaves its index
-  inbox = NS .. ':inbox',         -- zsets: sessions that wait for a person, worst score first
   broker = NS .. ':celery:',      -- list: Celery's messages for one lane of a queue
   lanes = NS .. ':lanes',         -- hash: how many messages each lane has been given
   tickets = NS .. ':tickets:',    -- zset: each queued session's position in its lane
@@ -22,18 +17,13 @@ local key = {
   rate = NS .. ':rate:',          -- hash: one model's pace and rate-limit clocks
   in_flight = NS .. ':in-flight', -- hash: calls in flight by model
   batch = NS .. ':batch:',        -- hash: settings and counters
-  rows = NS .. ':rows:',          -- zset: a batch's sessions in input order
-  retired = NS .. ':retired:',    -- set: rows that are no longer in the batch's input
-  leaving = NS .. ':leaving',     -- zset: when each retired row, as 'BATCH ID', is deleted
-  former = NS .. ':former:',      -- zset: where a batch's rows stood before the latest submits
   backlog = NS .. ':backlog:',    -- zset: what a batch, or a tenant on one queue, has ready to run
   tenant = NS .. ':tenant:',      -- hash: budget and counters
-  members = NS .. ':members:',    -- zset: a tenant's sessions, by order
-  tenant_of = NS .. ':tenant-of', -- hash: each listed session's tenant, for when its result has expired
   turns = NS .. ':turns:',        -- zset: the tenants with a backlog on one queue, the next first
   last = NS .. ':last:',          -- hash: each tenant's last session in a line; as 'LINE TENANT', a zset of all
   outcomes = NS .. ':outcomes:',  -- hash: what a batch's or a job's attempts cost, and how many passed
   call = NS .. ':call:',          -- hash: a call that is deferred to a provider's batch
+  away = NS .. ':away:',          -- set: a session's deferred calls that have yet to be settled
   outbox = NS .. ':outbox:',      -- zset: one owner's deferred calls that have yet to be sent
   sent = NS .. ':sent:',          -- list: the calls in one provider batch
   dispatch = NS .. ':dispatch:',  -- hash: one owner's provider batches, and whose turn it is
@@ -49,6 +39,11 @@ local key = {
   fenced = NS .. ':fenced:',      -- list: leases that were taken from one worker
   signed_out = NS .. ':signed-out:', -- string: a sign-in to the console that was ended early
   stats = NS .. ':stats',         -- hash: running totals
+  database = NS .. ':database',   -- hash: which database is this namespace's, and the latest revision
+  unsaved = NS .. ':unsaved',     -- zset: the keys that the database has yet to get, by revision
+  history = NS .. ':history',     -- stream: the entries that it has yet to get
+  saving = NS .. ':saving',       -- string: a worker is handing over, so the others need not
+  departures = NS .. ':departures', -- string: when a session last left Redis, for each hash of an id
 }
 
 local FINAL = {
@@ -60,8 +55,13 @@ local BULK = '\006\0229'
 local PRIVATE = 'redraft-run-'
 -- Two numbers share one score as `high * WORD + low`.
 local WORD = 4294967296
--- How long a finished session's event log is kept as a key of its own.
-local EVENT_LOG_TTL = 3600000
 
 -- A due entry is a session's id, or 'b:', 'l:' or 't:' and a batch, a line or a schedule.
 local function due_by(entry, time) call('ZADD', key.due, 'LT', time, entry) end
+
+-- A Redis that is new, emptied or of an earlier release serves only the process that fills it.
+if FILLER ~= 'any' then
+  local known = hashes.read(key.database, { 'ready', 'filler', 'revision', 'problem' })
+  if FILLER == '' and not known.ready then return redis.error_reply('UNCLAIMED it has yet to be filled') end
+  if FILLER ~= '' and FILLER ~= known.filler then return redis.error_reply('Another process is filling Redis') end
+end

@@ -2,34 +2,29 @@
 local places = require 'lib/places'
 local sessions = require 'lib/sessions'
 local tenants = require 'lib/tenants'
+local unsaved = require 'lib/unsaved'
 local verdicts = require 'lib/verdicts'
 
 local function remove(s)
   places.leave(s)
-  places.unlist(s)
   s.status = false
   sessions.update_counters(s)
-  call('DEL', key.session .. s.id, key.attempts .. s.id, key.drafts .. s.id, key.packed .. s.id,
+  sessions.mark_unsaved(s)
+  call('DEL', key.session .. s.id, key.attempts .. s.id, key.drafts .. s.id,
     key.journal .. s.id, key.holds .. s.id, key.events .. s.id)
-  call('ZREM', key.expiry, s.id)
-  if s.tenant then tenants.unlist({ s.id }) end
 end
 
--- Takes results that have expired out of every list.
-local function unlist_expired(ids)
-  for _, id in ipairs(ids) do
-    call('ZREM', key.expiry, id)
-    for status in pairs(FINAL) do call('ZREM', key.index .. status, id) end
-  end
-  tenants.unlist(ids)
+-- Deletes a session, and the text in its history.
+local function purge(s)
+  remove(s)
+  unsaved.log({ id = s.id, job = s.job }, 'purge', {})
+  sessions.announce(s.id, 'settled')
 end
 
 local function create(id, old)
   local failed_before = old and verdicts.failed_by_itself(old)
   local has_waited = old and (old.waited or old.inbox)
   if old then remove(old) end
-  -- The previous result under this id may have expired before the due index unlisted it.
-  if not old and call('ZREM', key.expiry, id) == 1 then unlist_expired({ id }) end
   local s = sessions.blank(id)
   s.is_new = true -- so it has no fields to delete
   sessions.mark_saved(s)
@@ -46,7 +41,7 @@ local function create(id, old)
   sessions.set(s, 'failed_before', failed_before)
   sessions.set(s, 'waited', has_waited and 'replaced')
   sessions.set(s, 'tenant', args.tenant)
-  if s.tenant then tenants.enlist(s) end
+  if s.tenant then tenants.open(s.tenant) end
   return s
 end
 
@@ -56,10 +51,7 @@ local function reopen(s)
   sessions.set(s, 'unscored', false)
   sessions.set(s, 'wrapping', false)
   sessions.set(s, 'resumed', 1)
-  for _, prefix in ipairs({ key.session, key.attempts, key.drafts, key.events }) do
-    call('PERSIST', prefix .. s.id)
-  end
-  call('ZREM', key.expiry, s.id)
+  sessions.set(s, 'kept_until', false)
 end
 
-return { remove = remove, unlist_expired = unlist_expired, create = create, reopen = reopen }
+return { purge = purge, create = create, reopen = reopen }

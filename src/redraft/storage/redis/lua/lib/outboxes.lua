@@ -1,5 +1,7 @@
 -- An outbox holds the calls that wait to go into a provider's batch. Its owner is a batch, or for
 -- single sessions a queue. One worker at a time tends an owner's outbox and provider batches.
+local unsaved = require 'lib/unsaved'
+
 local FIRST_LOOK = 500
 
 local function owner_of(s) return s.batch or 'queue:' .. s.queue end
@@ -18,6 +20,7 @@ local function add(owner, queue, entry)
   call('ZADD', key.outbox .. owner, NOW, entry)
   hashes.set(key.dispatch .. owner, 'queue', queue)
   hashes.set(key.dispatch .. owner, 'orphan', 0)
+  unsaved.mark(key.dispatch .. owner)
   due(owner, NOW + FIRST_LOOK)
 end
 

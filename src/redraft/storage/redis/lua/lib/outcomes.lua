@@ -1,5 +1,7 @@
 -- The counts that a learned ladder goes by. Each situation (ladder/pass_rates.py) is a field, and its
 -- value is "attempts passes cost input output". `total` and `since` tell a reader what has changed.
+local unsaved = require 'lib/unsaved'
+
 local HALVE_AT, WEEK = 2000, 604800000
 
 local function read(stored)
@@ -20,6 +22,7 @@ local function add(s)
   local tally = read(hashes.read(name, { args.situation })[args.situation])
   for i, amount in ipairs(args.tally) do tally[i] = (tally[i] or 0) + amount end
   hashes.set(name, args.situation, written(tally, tally[1] >= HALVE_AT and 0.5 or 1))
+  if s.batch then unsaved.mark(name) end
   if hashes.count(name, 'total', 1) > 1 then return end
   call('HSET', name, 'since', NOW)
   -- A job has no end, and what it has given up on would never be tried again.
@@ -29,6 +32,7 @@ end
 -- Keeps only this share of every count.
 local function fade(scope, share)
   local name = key.outcomes .. scope
+  unsaved.mark(name)
   if share <= 0 then return call('DEL', name) end
   for field, stored in pairs(read_hash(name)) do
     if field == 'since' then

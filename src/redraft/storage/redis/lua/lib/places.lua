@@ -1,29 +1,22 @@
 -- Moves a session from one place to another. An open session is always in exactly one.
 local holds = require 'lib/holds'
+local memory = require 'lib/memory'
 local outboxes = require 'lib/outboxes'
 local sessions = require 'lib/sessions'
 
 local SAMPLE_RANK, QUEUE = -2, { 'queue' }
 local OF_THE_PLACE = {
-  'place', 'token', 'lane', 'due', 'expires', 'line', 'woken', 'alone', 'logged', 'overtaken',
+  'place', 'token', 'lane', 'due', 'expires', 'line', 'woken', 'alone', 'logged', 'overtaken', 'spilled',
 }
+-- Redis keeps so many of a backlog's first attempts, and as many of its retries.
+local WINDOW, SMALL_WINDOW = 10000, 50
 
-local function inboxes(s)
-  return { key.inbox, key.inbox .. ':job:' .. s.job, s.batch and key.inbox .. ':batch:' .. s.batch or nil }
-end
-
-local function unlist(s)
-  if not s.inbox then return end
-  for _, inbox in ipairs(inboxes(s)) do call('ZREM', inbox, s.inbox) end
-  sessions.set(s, 'inbox', false)
-end
+local function unlist(s) sessions.set(s, 'inbox', false) end
 
 -- Entries sort as text: by `rank`, then oldest first. The session's next move takes it out again.
 local function list_in_inbox(s, rank)
-  unlist(s)
   if not s.waited then sessions.set(s, 'waited', 'yes') end
   sessions.set(s, 'inbox', string.format('%s:%015.0f:%s', rank, number(s.order), s.id))
-  for _, inbox in ipairs(inboxes(s)) do call('ZADD', inbox, 0, s.inbox) end
 end
 
 local function tenant_backlog(tenant, queue) return key.backlog .. tenant .. ':' .. queue end
@@ -106,6 +99,19 @@ local function rank(s)
   return (s.sampled and SAMPLE_RANK or s.rescore and -1 or number(s.tries)) + (s.failed_before and 0.5 or 0)
 end
 
+local function backlog_score(s) return rank(s) * WORD + number(s.row) end
+
+local function window() return memory.is_short() and SMALL_WINDOW or WINDOW end
+
+-- A row beyond the window is spilled: it waits in the database, until batches/feeding.py fetches it.
+local function join_backlog(s)
+  local backlog, score = key.backlog .. s.batch, backlog_score(s)
+  local alike = score < WORD and call('ZCOUNT', backlog, '-inf', WORD - 1) or call('ZCOUNT', backlog, WORD, '+inf')
+  sessions.set(s, 'spilled', alike >= SMALL_WINDOW and alike >= window() and whole(score))
+  call('ZADD', backlog, score, s.id)
+  due_by('b:' .. s.batch, NOW)
+end
+
 local function others_wait(queue) return call('EXISTS', key.broker .. queue, key.turns .. queue) > 0 end
 
 -- A tenant that had nothing waiting goes before the one that has just had a turn. See lib/turns.lua.
@@ -120,8 +126,7 @@ local function make_ready(s)
   if not ((s.batch and not FINAL[s.status]) or (s.tenant and others_wait(s.queue))) then return enqueue(s) end
   leave(s)
   if s.batch then
-    call('ZADD', key.backlog .. s.batch, rank(s) * WORD + number(s.row), s.id)
-    due_by('b:' .. s.batch, NOW)
+    join_backlog(s)
   else
     join_tenant_backlog(s)
   end
@@ -161,6 +166,7 @@ end
 return {
   tenant_backlog = tenant_backlog,
   leave_tenant_backlog = leave_tenant_backlog,
+  window = window,
   leave = leave,
   set_status = set_status,
   enqueue = enqueue,

@@ -7,23 +7,19 @@
 --   backlog  its batch's feeder, or its tenant's turn   timer   the due index
 --   line     its turn at a shared resource              parked  a person, a caller or a deadline
 --   provider the last of its deferred calls
-local packing = require 'lib/packing'
+local unsaved = require 'lib/unsaved'
 
 local CONTROL = {
   'job', 'queue', 'order', 'status', 'reason', 'place', 'seq', 'token', 'version',
   'request', 'lane', 'due', 'expires', 'line', 'woken', 'holds', 'crashes', 'alone', 'wrapping',
   'inbox', 'events', 'attempts', 'tries', 'batch', 'row', 'retired', 'fingerprint', 'logged', 'guilty',
   'rescore', 'overtaken', 'sampled', 'resumed', 'stumbles', 'failed_before', 'unread', 'tenant', 'turn',
-  'packed', 'waited',
+  'waited', 'key', 'spilled', 'kept_until',
 }
 local NUMERIC = { 'order', 'seq' }
 local BLOCKING = { error = true, outage = true, rate_limit = true, budget = true, unknown_job = true }
 local OPEN = { queued = true, running = true, waiting = true, paused = true }
 local EVENT_LOG_LENGTH, NOW_TEXT = 1000, string.format('%.0f', NOW)
-
-local function index_of(status)
-  return key.index .. ((FINAL[status] or status == 'paused') and status or 'open')
-end
 
 -- Most control fields are absent, and a table of the others alone is quicker to fill.
 local ABSENT = { __index = {} }
@@ -33,17 +29,20 @@ local function blank(id)
   return setmetatable({
     id = id, changed = false, saved_status = false, saved_wrapping = false, saved_counters = false, news = false,
     job = false, queue = false, order = false, status = false, place = false, seq = false,
-    version = false, batch = false, row = false, fingerprint = false,
+    version = false, batch = false, row = false, fingerprint = false, must_copy = false,
   }, ABSENT)
 end
 
-local COUNTERS = { 'wrapping', 'sent', 'first', 'blocked', 'fresh', 'late', 'stumbled', 'sampling' }
-local UNCOUNTED = {}
+local COUNTERS = {
+  'wrapping', 'sent', 'first', 'blocked', 'fresh', 'late', 'stumbled', 'sampling', 'spilled', 'retired',
+}
+local UNCOUNTED, RETIRED = {}, { retired = true }
 
 -- The batch counters that include this session: that of its status, and each of COUNTERS that is true.
 local function batch_counters(s)
   local status = s.status
-  if not s.batch or s.retired or not status then return UNCOUNTED end
+  if not s.batch or not status then return UNCOUNTED end
+  if s.retired then return RETIRED end
   local at_rest = FINAL[status] or status == 'paused'
   local idle = at_rest or s.reason == 'retry_later'
   local fresh = not idle and number(s.tries) == 0
@@ -57,12 +56,16 @@ local function batch_counters(s)
     late = fresh and (number(s.stumbles) > 1 or s.failed_before),
     stumbled = s.stumbles and not idle and s.place ~= 'backlog',
     sampling = s.sampled and not at_rest,
+    spilled = s.spilled,
   }
 end
 
+-- Whether it stands where the database must know of it, which is wherever it may stay for long.
+local function is_standing(s) return FINAL[s.status] or s.status == 'paused' or s.spilled or s.place == 'provider' end
+
 local function mark_saved(s, counters)
   s.changed, s.saved_status, s.saved_wrapping = {}, s.status, s.wrapping == 'yes'
-  s.saved_counters = counters or batch_counters(s)
+  s.saved_counters, s.must_copy = counters or batch_counters(s), is_standing(s)
 end
 
 local function set(s, field, value)
@@ -106,6 +109,7 @@ local function owns_lease(s) return s and s.place == 'lease' and s.token == args
 
 local OF_A_CALL = {
   'token', 'job', 'batch', 'wrapping', 'held_tokens', 'held_cost', 'spent_tokens', 'spent_cost', 'tenant', 'turn',
+  'key',
 }
 
 -- What a model call needs to know of a session, or nil if the lease is lost. It cannot be saved.
@@ -114,6 +118,7 @@ local function caller()
   if not readable or s.token ~= args.token then return nil end
   return {
     id = args.id, job = s.job or 'unknown', batch = s.batch, wrapping = s.wrapping, tenant = s.tenant, turn = s.turn,
+    key = s.key,
   }
 end
 
@@ -133,15 +138,10 @@ end
 local function update_counters(s)
   local was, status = s.saved_status, s.status
   if was ~= status then
-    if was == 'running' or was == 'waiting' then count(was, -1) end
-    if status == 'running' or status == 'waiting' then count(status) end
-    if s.tenant and OPEN[was] then hashes.add(key.tenant .. s.tenant, was, -1) end
-    if s.tenant and OPEN[status] then hashes.add(key.tenant .. s.tenant, status, 1) end
-    local from, to = was and index_of(was), status and index_of(status)
-    if from ~= to then
-      if from then call('ZREM', from, s.id) end
-      if to then call('ZADD', to, s.order, s.id) end
-    end
+    if was then count('sessions:' .. was, -1) end
+    if status then count('sessions:' .. status) end
+    if s.tenant and was then hashes.add(key.tenant .. s.tenant, was, -1) end
+    if s.tenant and status then hashes.add(key.tenant .. s.tenant, status, 1) end
   end
   local wrapping = status and s.wrapping == 'yes'
   if wrapping ~= s.saved_wrapping then
@@ -162,16 +162,11 @@ local function update_counters(s)
   return after
 end
 
-local function is_never_packed(field)
-  return ABSENT.__index[field] == false or field == 'updated' or field == 'origin'
-end
-
--- Packs a row that is at rest, or spreads it, as its batch asks.
-local function pack_or_spread(s)
-  local packs = hashes.read(key.batch .. s.batch, { 'packs' }).packs
-  if packs == 'no' then return packing.spread(s) end
-  if packs ~= 'yes' or s.packed or s.place or s.unread or s.damaged then return end
-  packing.pack(s, is_never_packed)
+-- Has the session copied to the database, with whatever counts it.
+local function mark_unsaved(s)
+  unsaved.mark(key.session .. s.id)
+  if s.batch then unsaved.mark(key.batch .. s.batch) end
+  if s.tenant then unsaved.mark(key.tenant .. s.tenant) end
 end
 
 local written, dropped = {}, {} -- kept from one save to the next, so that they grow only once
@@ -192,7 +187,7 @@ local function save(s, updated)
   if n > 0 then call('HSET', record, unpack(written, 1, n)) end
   if gone > 0 and not s.is_new then call('HDEL', record, unpack(dropped, 1, gone)) end
   local counters = update_counters(s)
-  if s.batch and FINAL[s.status] then pack_or_spread(s) end
+  if s.is_new or s.must_copy or is_standing(s) then mark_unsaved(s) end
   if s.news then announce(s.id, s.news) end
   s.news, s.is_new = false, nil
   mark_saved(s, counters)
@@ -225,18 +220,27 @@ local function write_journal()
   for i = 1, #journal, 200 do call('HSET', key.journal .. args.id, unpack(journal, i, math.min(i + 199, #journal))) end
 end
 
--- Writes an Update (core/change.py). Arguments: #fields, #checkpoints, #rescored, forget_scores
+-- Keeps a row's result from before a rerun, as `stored_previous` in redis/changes.py spells it.
+local function keep_previous(s, previous, source)
+  unsaved.log(s, 'replaced', { 'edition', previous, 'source', source })
+  set(s, 'has_previous', 1)
+end
+
+-- Writes an Update (core/change.py).
+-- Arguments: #fields, #checkpoints, #rescored, forget_scores, previous and source, rechecked
 local function update(s)
   set_all(s, args.fields)
   if args.forget_scores then forget_scores(s) end
   write_journal()
   for i = 1, args.rescored and #args.rescored or 0, 2 do
     call('LSET', key.attempts .. s.id, args.rescored[i], args.rescored[i + 1])
+    unsaved.log(s, 'score', { 'detail', args.rescored[i + 1] })
   end
+  if args.previous then keep_previous(s, args.previous, args.source) end
+  if args.rechecked then set(s, 'rechecked', unsaved.next_revision()) end
 end
 
 return {
-  index_of = index_of,
   blank = blank,
   mark_saved = mark_saved,
   set = set,
@@ -247,7 +251,9 @@ return {
   announce = announce,
   emit = emit,
   update_counters = update_counters,
+  mark_unsaved = mark_unsaved,
   save = save,
+  keep_previous = keep_previous,
   set_all = set_all,
   update = update,
   write_journal = write_journal,

@@ -1,4 +1,4 @@
--- A tenant's record, the list of its sessions, and the period of its budget.
+-- A tenant's record, and the period of its budget.
 local DAY = 86400000
 local DAYS_IN_MONTH = { 31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31 }
 local PERIOD = { 'period', 'renews', 'epoch', 'created' }
@@ -8,22 +8,6 @@ local function open(name)
   local record = key.tenant .. name
   if not hashes.read(record, PERIOD).created then hashes.set(record, 'created', string.format('%.0f', NOW)) end
   return record
-end
-
-local function enlist(s)
-  open(s.tenant)
-  call('ZADD', key.members .. s.tenant, s.order, s.id)
-  call('HSET', key.tenant_of, s.id, s.tenant)
-end
-
--- The sessions themselves may have expired, so their tenants are looked up.
-local function unlist(ids)
-  for i, name in ipairs(#ids > 0 and call('HMGET', key.tenant_of, unpack(ids)) or {}) do
-    if name then
-      call('ZREM', key.members .. name, ids[i])
-      call('HDEL', key.tenant_of, ids[i])
-    end
-  end
 end
 
 local function next_month()
@@ -68,6 +52,4 @@ local function renew(name)
   return renews
 end
 
-return {
-  open = open, enlist = enlist, unlist = unlist, spent_line = spent_line, end_epoch = end_epoch, renew = renew,
-}
+return { open = open, spent_line = spent_line, end_epoch = end_epoch, renew = renew }

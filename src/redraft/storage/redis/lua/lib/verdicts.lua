@@ -2,6 +2,7 @@
 local outboxes = require 'lib/outboxes'
 local places = require 'lib/places'
 local sessions = require 'lib/sessions'
+local unsaved = require 'lib/unsaved'
 
 local UNRUNNABLE = { unknown_job = true, corrupt = true }
 local SPENT = { max_attempts = true, plateau = true, not_worth_it = true, rule = true }
@@ -23,6 +24,7 @@ end
 local function pause_batch(batch, reason, why)
   if call('HGET', key.batch .. batch, 'state') ~= 'running' then return end
   call('HSET', key.batch .. batch, 'state', 'paused', 'reason', reason, 'message', why or '')
+  unsaved.mark(key.batch .. batch)
 end
 
 -- Counts a row's end for the breaker, which batches/feeding.py decides on.
@@ -55,6 +57,8 @@ local function keeps_journal(s, checkpoints)
   return false
 end
 
+local function start_expiry(s) sessions.set(s, 'kept_until', RESULT_TTL > 0 and whole(NOW + RESULT_TTL)) end
+
 local function wipe(s)
   places.leave(s)
   local session = key.session .. s.id
@@ -72,14 +76,7 @@ local function wipe(s)
   if not s.unread and (#checkpoints > 0 or checkpoints.err) then call('DEL', key.journal .. s.id) end
   -- A session that ends in its first run gets its policy in this very script, so that is not saved yet.
   if not s.keep_drafts and call('HEXISTS', session, 'keep_drafts') == 0 then call('DEL', key.drafts .. s.id) end
-  call('PEXPIRE', key.events .. s.id, EVENT_LOG_TTL)
-  if not s.batch and RESULT_TTL > 0 then
-    for _, prefix in ipairs({ key.session, key.attempts, key.drafts }) do
-      call('PEXPIRE', prefix .. s.id, RESULT_TTL)
-    end
-    if RESULT_TTL < EVENT_LOG_TTL then call('PEXPIRE', key.events .. s.id, RESULT_TTL) end
-    call('ZADD', key.expiry, NOW + RESULT_TTL, s.id)
-  end
+  if s.retired or not s.batch then start_expiry(s) end
   for _, field in ipairs({ 'wrapping', 'sampled', 'resumed', 'stumbles', 'failed_before', 'turn' }) do
     sessions.set(s, field, false)
   end
@@ -97,6 +94,7 @@ local function finish(s, status, reason, posts)
   sessions.count('finished:' .. s.job .. ':' .. status)
   if s.batch then count_for_breaker(s) end
   log_decision(s)
+  unsaved.log(s, 'result', { 'status', status, 'reason', reason })
   posts = UNRUNNABLE[reason] and '0' or posts or call('HGET', key.posts, s.job)
   if posts == '1' then
     sessions.set(s, 'wrapping', 'yes')
@@ -132,6 +130,7 @@ return {
   clear_suspicion = clear_suspicion,
   pause_batch = pause_batch,
   failed_by_itself = failed_by_itself,
+  start_expiry = start_expiry,
   wipe = wipe,
   finish = finish,
   finish_as_before = finish_as_before,

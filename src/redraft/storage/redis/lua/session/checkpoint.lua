@@ -2,7 +2,8 @@
 -- A reply and its charge are saved together, so neither can exist without the other.
 -- Arguments: id, token, request, #events, an Update; to charge a call: reservation, model,
 --   calls, input_tokens, output_tokens, cost, overruns, unpriced_calls, unknown (keep all of it), beyond_reservation,
---   began, withdrawn (it was never sent), token_pace, kind (of a whole reply whose length is to be noted)
+--   began, withdrawn (it was never sent), token_pace, kind (of a whole reply whose length is to be noted),
+--   prompt and about (for the history)
 -- Replies: ok, fenced
 local budgets = require 'lib/budgets'
 local holds = require 'lib/holds'
@@ -13,9 +14,8 @@ local waiting_lines = require 'lib/waiting_lines'
 local FADING = 0.99
 
 local function settle(s)
-  local lines, spare = holds.release(s, args.reservation, holds.billed())
+  local lines, spare = holds.release(s, args.reservation, args)
   if not lines then return {} end
-  holds.count_bill(s)
   if s.batch and args.beyond_reservation then budgets.pause_if_passed(s.batch) end
   if args.kind then
     budgets.note_reply(s.batch and key.batch .. s.batch or key.tenant .. s.tenant, args.kind, args.model, FADING)

@@ -35,7 +35,11 @@ if not sessions.owns_lease(s) then -- else this is a replay after a lost reply
       return refuse(s, 'batch_paused')
     end
   end
-  if is_full() and not FINAL[s.status] then
+  -- A session that has begun frees its memory by ending, unless the database cannot take it.
+  local may_free = s.attempts and not hashes.read(key.database, { 'problem' }).problem
+  if is_full() and not (FINAL[s.status] or may_free) then
+    if s.batch then places.make_ready(s) end
+    if s.spilled then return refuse(s, 'full') end -- which makes room
     places.sleep(s, FULL_RETRY, 'outage')
     sessions.set(s, 'error', memory.FULL)
     if s.batch then hashes.set(key.batch .. s.batch, 'holdup', memory.FULL) end

@@ -1,6 +1,6 @@
 -- Admits one model call under the budgets, and leaves it in an outbox for a provider's batch.
 -- Its reservation is kept with the call, so it outlives the lease.
--- Arguments: id, token, reservation (the call's id), model, those of lib/budgets.lua, request, terms,
+-- Arguments: id, token, reservation (the call's id), model, those of lib/budgets.lua, request, terms, prompt, about,
 --   key (the checkpoint that its result fills), #checkpoints (what marks it as sent), spare (the
 --   journal's entry for the same request from before a rerun)
 -- Replies: { deferred }, { live } (the deadline is too near), or a refusal as from reserve.lua
@@ -8,6 +8,7 @@ local budgets = require 'lib/budgets'
 local deferred = require 'lib/deferred'
 local outboxes = require 'lib/outboxes'
 local sessions = require 'lib/sessions'
+local unsaved = require 'lib/unsaved'
 
 local s = sessions.caller()
 if not s then return { 'fenced' } end
@@ -37,6 +38,9 @@ local entry = table.concat({ args.reservation, args.input, args.model }, ' ')
 call('HSET', stored, 'session', s.id, 'order', own[1], 'job', s.job, 'key', args.key, 'entry', entry,
   'batch', s.batch or '', 'created', created, 'kind', args.kind, 'request', args.request,
   'terms', args.terms, 'output', granted, 'tokens', string.format('%.0f', tokens), 'cost', string.format('%.0f', cost))
+call('HSET', stored, 'owner', outboxes.owner_of(s), 'prompt', args.prompt or '', 'about', args.about)
+call('SADD', key.away .. s.id, args.reservation)
+unsaved.mark(stored)
 if s.tenant then call('HSET', stored, 'tenant', s.tenant) end
 sessions.write_journal()
 hashes.add(record, 'deferred', 1)

@@ -1,7 +1,9 @@
 -- Reads sessions.
 -- Arguments: #ids, drafts (how many of the last drafts to include)
--- Replies: a record for each, or nil, for as many as there is room for
+-- Replies: for as many as there is room for: a record, nil if it was purged, or the time if the
+--   database may have it
 local records = require 'lib/records'
+local unsaved = require 'lib/unsaved'
 
 local found = {}
 for i, id in ipairs(args.ids) do
@@ -14,6 +16,7 @@ for i, id in ipairs(args.ids) do
     table.insert(found[i][2], 'unscored')
     table.insert(found[i][2], weighed({ draft })[1])
   end
+  if not (found[i] or unsaved.is_marked(key.session .. id)) then found[i] = NOW end
   if not has_room() then break end
 end
 return found

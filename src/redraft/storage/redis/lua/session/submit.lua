@@ -1,16 +1,24 @@
 -- Creates a session, unless the same one exists.
 -- Arguments: id, job, queue, request, input, fingerprint, key, tenant, trace, delay, supplied,
---   restart, rerun, high_water, internal (what starts the names of jobs that no message lists),
---   and an Update
+--   restart, rerun, is_new (its id is random), replayed,
+--   internal (what starts the names of jobs that no message lists), and an Update
 -- Replies: created, existing, failed (it exists, and has failed or expired),
---   other_input, other_job, other_tenant, open, wrapping, full
+--   other_input, other_job, other_tenant, open, wrapping, full, or as from resting.find
 local lifecycle = require 'lib/lifecycle'
 local memory = require 'lib/memory'
 local places = require 'lib/places'
+local resting = require 'lib/resting'
 local sessions = require 'lib/sessions'
+local unsaved = require 'lib/unsaved'
 
 memory.look()
-local old = sessions.load(args.id)
+local old, look_up
+if args.replayed or not args.is_new then old, look_up = resting.find(args.id) end
+if look_up then return look_up end
+if old and old.kept_until and tonumber(old.kept_until) <= NOW then
+  lifecycle.purge(old)
+  old = nil
+end
 if old then
   if old.request == args.request then return 'created' end
   if old.tenant ~= (args.tenant or false) then return 'other_tenant' end
@@ -33,10 +41,12 @@ if old then
   end
   if old.wrapping == 'yes' then return 'wrapping' end
 end
-local size = #args.input
-for _, word in ipairs(args.checkpoints or {}) do size = size + #word end
-if not memory.admits(1, size) then return 'full' end
+if memory.is_short(#args.input > 4096) then return 'full' end
 
+if old then
+  local was = try('HMGET', key.session .. old.id, 'input', 'best')
+  unsaved.log(old, 'replaced', { 'input', was[1], 'text', was[2], 'status', old.status, 'reason', old.reason })
+end
 local s = lifecycle.create(args.id, old)
 for _, field in ipairs({ 'request', 'input', 'fingerprint', 'key' }) do sessions.set(s, field, args[field]) end
 sessions.update(s)

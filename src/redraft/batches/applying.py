@@ -1,0 +1,218 @@
+"""Applies a submit that has been accepted: starts its new rows, and brings the others into line.
+
+All its rows are in the database by then, so if its process is killed, a worker or whoever next
+reads the batch goes on from where it had come.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+from redraft.batches import queries
+from redraft.batches.forecast import Forecast
+from redraft.batches.rows import ReadRow
+from redraft.batches.store import BatchStore, NewRow, Submit
+from redraft.core.change import Change
+from redraft.core.errors import Superseded
+from redraft.core.record import Record
+from redraft.core.status import Reason, Status
+from redraft.reruns.rules import RowUpdate, copy_of
+from redraft.reruns.submit import UNREADABLE, Reruns, present_images
+from redraft.storage.redis.changes import stored_previous
+from redraft.storage.store import Store
+
+_POLL_SECONDS = 0.1
+
+
+class Planned(NamedTuple):
+    """A row of a submit, and what is stored for it."""
+
+    row: ReadRow
+    stored: Record | None = None
+    """The session that has its id."""
+    record: Record | None = None
+    """The work that it goes on from, which is that session's or another batch's."""
+    revision: RowUpdate | None = None
+    previous: str = ""
+    """For a bad row, the result of the good one that it stands in for, to show as outdated."""
+    is_by_other_code: bool = False
+
+    @property
+    def is_a_copy(self) -> bool:
+        """Whether it has yet to be started from another row's work."""
+        return bool(self.record and not self.stored)
+
+    def count_in(self, forecast: Forecast) -> None:
+        """Add it to a submit's counts."""
+        if not self.row.leaves:
+            forecast.add(self.row.input, self.row.error, self.record, self.revision)
+            forecast.by_other_code += self.is_by_other_code
+        elif self.stored and self.row.leaves == "for_good":
+            with suppress(ValueError, KeyError):
+                if self.stored.reason is not Reason.INVALID_INPUT:
+                    forecast.add_retired(self.stored)
+
+
+async def plan(
+    store: Store, reruns: Reruns, rows: Sequence[ReadRow], *, existed: bool
+) -> list[Planned]:
+    """Compare rows with what is stored. Unless the batch `existed`, it has none of them."""
+    ids = [row.id for row in rows if existed or row.earlier_work]
+    ids += [id for row in rows for id in (existed and row.good_id, row.earlier_work) if id]
+    records = {each.id: each for each in await store.sessions.read_many(ids, drafts=True)}
+    opened = any(row.input.trusted for row in rows)
+    images = await present_images(records.values() if opened else ())
+    sources: dict[str, str | None] = {}
+    for row in rows:
+        record = records.get(row.id)
+        with suppress(*UNREADABLE):
+            if record and record.has_previous and not (row.error or row.leaves):
+                sources |= reruns.source_to_look_for(record, replace(row.input, images=images))
+    changed = await store.sessions.with_previous([records[id] for id in sources], sources)
+    records |= {each.id: each for each in changed}
+    images |= await present_images(changed if opened else ())
+
+    planned = []
+    for row in rows:
+        each = Planned(row, stored := records.get(row.id))
+        input = replace(row.input, images=images)
+        record = stored or records.get(row.earlier_work or "")
+        if good := records.get(row.good_id or ""):
+            each = each._replace(previous=stored_previous(good.edition))
+        elif record and not (row.error or row.leaves):
+            if not stored:
+                record = record.model_copy(update={"earlier": ()})
+            with suppress(*UNREADABLE):
+                is_sound = record.readable().reason is not Reason.CORRUPT
+                if is_sound and (stored or reruns.keeps_work(record, input)):
+                    revision = await reruns.revision(record, input)
+                    is_old = revision.edition is None and reruns.is_by_other_code(record)
+                    each = each._replace(record=record, revision=revision, is_by_other_code=is_old)
+        planned.append(each)
+    return planned
+
+
+class Applier:
+    """Goes through one submit's staged rows. Two that work on the same submit do no harm."""
+
+    def __init__(self, store: Store, submit: Submit, reruns: Reruns) -> None:
+        self.forecast = Forecast()
+        self._store, self._submit, self._reruns = store, submit, reruns
+        self._batches, self._load = store.of(BatchStore), submit.load
+
+    async def run(self, after: int = -1) -> None:
+        """Apply the rows that follow a position, and seal the batch. Raises `Superseded`."""
+        sql, load, submit = self._store.sql, self._load, self._submit
+        while staged := await sql.read(queries.staged, load.id, submit.number, after):
+            rows = [ReadRow.read(each, load) for each in staged]
+            planned = await plan(self._store, self._reruns, rows, existed=submit.existed)
+            await self._list(planned, after)
+            after = rows[-1].position
+            for each in await self._write(planned, after):
+                each.count_in(self.forecast)
+            await sql.hand_over()  # so that Redis holds only a window of the rows
+        if submit.existed:  # counters that were damaged would keep it from ever ending
+            await self._batches.recount(load.id)
+        await self._batches.seal(submit, self.forecast.unchanged)
+        await sql.write(queries.tidy_up, load.id, submit.number)
+        await sql.hand_over()
+
+    async def _list(self, planned: Sequence[Planned], applied: int) -> None:
+        positions, hashes = [], []
+        for row, stored, *_ in planned:
+            is_listed = self._load.adds_only and stored and not stored.retired
+            if not (row.leaves or is_listed):
+                positions.append((self._submit.first_position + row.position, row.id))
+            hashes += [(each, row.id) for each in row.hashes]
+        listing = self._load.id, self._submit.listing
+        await self._store.sql.write(
+            queries.list_rows, *listing, positions, hashes, (self._submit.number, applied)
+        )
+
+    async def _write(self, planned: list[Planned], through: int) -> list[Planned]:
+        """Write the rows, and give each as it was planned in the end."""
+        done = {each.row.id: each for each in planned}
+        await asyncio.gather(*(self._place(each) for each in planned if self._must_be_placed(each)))
+        while due := [e for e in planned if e.is_a_copy or (e.revision and e.revision.update)]:
+            written = await asyncio.gather(*map(self._revise, due))
+            again = [each.row for each, ok in zip(due, written, strict=True) if not ok]
+            planned = await plan(self._store, self._reruns, again, existed=True)
+            done |= {each.row.id: each for each in planned}
+        new = [each for each in done.values() if not (each.stored or each.row.leaves)]
+        await self._batches.add(self._submit, [*map(_new_row, new)], through)
+        return [*done.values()]
+
+    def _must_be_placed(self, planned: Planned) -> bool:
+        """A row that has ended, and stays as it is, is left at rest."""
+        row, stored, record, revision, *_ = planned
+        if stored is None:
+            return False
+        if row.leaves or stored.retired:
+            return True
+        if record is None:
+            return not row.error or stored.error != row.error
+        if stored.status.final and not isinstance(revision and revision.update, Change):
+            return False
+        is_as_it_was = stored.position == str(row.position) and stored.sampled == self._load.sample
+        is_idle = stored.is_spilled or (
+            stored.status is Status.PAUSED and stored.reason is not Reason.MAX_STEPS
+        )
+        return not (is_as_it_was and (is_idle or stored.status.final))
+
+    async def _place(self, planned: Planned) -> None:
+        row = planned.row
+        if row.leaves:
+            await self._batches.place(self._submit, row.id, leaves=True)
+        elif planned.record:
+            await self._batches.place(
+                self._submit, row.id, position=row.position, origin=row.origin
+            )
+        else:
+            await self._batches.place(self._submit, row.id, row=_new_row(planned))
+
+    async def _revise(self, planned: Planned) -> bool:
+        """False if the row has to be planned again."""
+        _, stored, record, revision, *_ = planned
+        assert record and revision
+        if stored:
+            return await self._batches.revise(self._submit, record, revision)
+        checkpoints = (
+            {} if record.status.final else await self._store.sessions.checkpoints(record.id)
+        )
+        copy = copy_of(record, checkpoints)
+        await self._batches.revise(self._submit, record, copy, as_row=_new_row(planned))
+        self.forecast.found[record.batch or ""] += 1
+        return False
+
+
+def _new_row(planned: Planned) -> NewRow:
+    row = planned.row
+    input = row.input
+    return NewRow(
+        row.id,
+        row.position,
+        row.origin,
+        input.json,
+        row.key,
+        input.fingerprint,
+        row.error,
+        planned.previous,
+    )
+
+
+async def finish_submit(store: Store, id: str, *, wait: bool = True) -> None:
+    """Apply the rest of a batch's submit that was cut off, or `wait` for one that is being applied."""
+    while (left := await store.of(BatchStore).take_over(id)) != "done":
+        if not isinstance(left, str):
+            submit, applied = left
+            reruns = Reruns(submit.load.job, submit.wanted, submit.load.overrides)
+            with suppress(Superseded):
+                await Applier(store, submit, reruns).run(applied)
+        elif wait:
+            await asyncio.sleep(_POLL_SECONDS)
+        else:
+            return

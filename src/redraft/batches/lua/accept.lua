@@ -1,0 +1,24 @@
+-- Accepts a submit whose rows are all in the database. From here on it takes effect, whoever applies it.
+-- Arguments: id, epoch (its number), follows (the epoch that it was compared with), pending (a Submit of
+--   batches/store.py), listing, lease, holds_rows (none may start until all are applied), name, source, job,
+--   job_file, queue, columns, breaker, first_wave, key, and those of batches.start
+-- Replies: ok, superseded
+local batches = require 'lib/batches'
+
+local batch = key.batch .. args.id
+local epoch = call('HGET', batch, 'epoch')
+if epoch == args.epoch then return 'ok' end -- a replay after a lost reply
+if epoch ~= (args.follows or false) then return 'superseded' end
+
+call('HDEL', batch, 'sealed', 'deadline', 'breaker', 'first_wave', 'sample', 'admits')
+for _, field in ipairs({
+  'name', 'source', 'job', 'job_file', 'epoch', 'pending', 'listing', 'columns', 'key', 'breaker', 'first_wave',
+}) do
+  if args[field] then call('HSET', batch, field, args[field]) end
+end
+call('HSET', batch, 'applied', -1, 'applying_until', whole(NOW + args.lease))
+call('HSETNX', batch, 'created', NOW)
+if args.holds_rows then call('HSET', batch, 'admits', 'none') end
+call('ZADD', key.batches, NOW, args.id)
+batches.start(args.id)
+return 'ok'

@@ -1,0 +1,1 @@
+"""The history: every call, draft, score and decision, and what was spent."""

@@ -1,0 +1,179 @@
+"""The part of `AsyncClient` that reads the history, and sums what was spent."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from datetime import UTC, date, datetime, time
+from typing import Any, get_args
+
+from sqlalchemy import ColumnElement, Connection as SqlConnection, Text, cast, func, select
+
+from redraft.batches.models import batch_id
+from redraft.core.attempt import NANO
+from redraft.core.errors import InvalidInput
+from redraft.core.record import usage_of
+from redraft.core.result import Page
+from redraft.core.validation import check_key, check_name
+from redraft.history.models import Grouping, HistoryEntry, Kind, SpendLine
+from redraft.jobs.requests import AnyJob, check_cursor, check_limit, name_of
+from redraft.storage.connection import Connection
+from redraft.storage.sql.database import long, storable
+from redraft.storage.sql.sessions import MOST_BYTES
+from redraft.storage.sql.tables import AMOUNTS, batches, history, microseconds_of
+
+Moment = datetime | date | str
+"""A time, or a day from its start. One with no zone is in UTC."""
+
+_SUMMED = [name for name in AMOUNTS if name != "overruns"]
+_IN_DETAIL = ("note", "question", "answer", "overruled", "name", "scores", "feedback", "copy_of")
+_GROUPS: dict[str, Any] = {
+    "tenant": history.c.tenant,
+    "job": history.c.job,
+    "batch": func.coalesce(batches.c.name, history.c.batch_id),
+    "model": history.c.model,
+    "month": func.substr(cast(history.c.at, Text), 1, 7),
+    "day": func.substr(cast(history.c.at, Text), 1, 10),
+}
+
+
+class AsyncHistory:
+    """A purge takes a session's entries out of the history, but for the amounts of its calls."""
+
+    _connection: Connection
+
+    async def history(
+        self,
+        session_id: str | None = None,
+        *,
+        job: AnyJob | None = None,
+        batch: str | None = None,
+        tenant: str | None = None,
+        by: str | None = None,
+        kind: Kind | None = None,
+        since: Moment | None = None,
+        until: Moment | None = None,
+        after: str | datetime | None = None,
+        limit: int = 50,
+    ) -> Page[HistoryEntry]:
+        """A page of calls, drafts, scores and decisions, oldest first.
+
+        `by` is the person who decided. `after` is the `cursor` of the page before, or an entry's `id`.
+        """
+        if kind is not None and kind not in get_args(Kind):
+            raise InvalidInput(
+                f"The kind must be one of {', '.join(get_args(Kind))}, not {kind!r}."
+            )
+        where = self._filters(job, batch, tenant, since, until)
+        if session_id is not None:
+            where.append(history.c.session_id == check_name(session_id, "session id"))
+        if by is not None:
+            where.append(history.c.person == storable(check_key(by, "person's name")))
+        if kind:
+            where.append(history.c.kind == kind)
+        if isinstance(after, datetime):
+            where.append(history.c.id > _microseconds(after))
+        elif after is not None:
+            where.append(history.c.id > int(str(check_cursor(after))))
+        return await self._connection.store.sql.read_fresh(_page, where, check_limit(limit))
+
+    async def spend(
+        self,
+        by: Sequence[Grouping] | Grouping = (),
+        *,
+        job: AnyJob | None = None,
+        batch: str | None = None,
+        tenant: str | None = None,
+        since: Moment | None = None,
+        until: Moment | None = None,
+    ) -> list[SpendLine]:
+        """What model calls have cost: in one line, or in one for each tenant, job, batch, model, month or day."""
+        groups = [by] if isinstance(by, str) else [*dict.fromkeys(by)]
+        for name in groups:
+            if name not in _GROUPS:
+                raise InvalidInput(f"Spend is grouped by {', '.join(_GROUPS)}, not by {name!r}.")
+        where = self._filters(job, batch, tenant, since, until)
+        return await self._connection.store.sql.read_fresh(_sums, groups, where)
+
+    def _filters(
+        self,
+        job: AnyJob | None,
+        batch: str | None,
+        tenant: str | None,
+        since: Moment | None,
+        until: Moment | None,
+    ) -> list[ColumnElement[bool]]:
+        c, where = history.c, []
+        if job is not None:
+            where.append(c.job == name_of(job))
+        if batch is not None:
+            where.append(c.batch_id == batch_id(self._connection.settings, batch))
+        if tenant is not None:
+            where.append(c.tenant == check_name(tenant, "tenant name"))
+        if since is not None:
+            where.append(c.id >= _microseconds(since))
+        if until is not None:
+            where.append(c.id < _microseconds(until))
+        return where
+
+
+def _microseconds(moment: Moment) -> int:
+    try:
+        given = datetime.fromisoformat(moment) if isinstance(moment, str) else moment
+        exact = given if isinstance(given, datetime) else datetime.combine(given, time())
+        return microseconds_of(exact if exact.tzinfo else exact.replace(tzinfo=UTC))
+    except (ValueError, TypeError, OverflowError):
+        raise InvalidInput(
+            f"{moment!r} is not a time, such as 2026-03-01 or 2026-03-01T09:30Z."
+        ) from None
+
+
+def _page(db: SqlConnection, where: list[ColumnElement[bool]], limit: int) -> Page[HistoryEntry]:
+    entries: list[HistoryEntry] = []
+    size = 0
+    with db.execute(select(history).where(*where).order_by(history.c.id).limit(limit + 1)) as rows:
+        for row in rows.mappings():
+            if len(entries) == limit or size > MOST_BYTES:
+                return Page(items=entries, cursor=entries[-1].id)
+            entries.append(_entry(row))
+            size += sum(len(row[name] or "") for name in ("input", "prompt", "text"))
+    return Page(items=entries)
+
+
+def _entry(row: Any) -> HistoryEntry:
+    fields = dict(row, id=str(row["id"]), at=row["at"].replace(tzinfo=UTC))
+    fields |= {"by": row["person"], "batch": row["batch_id"]}
+    fields |= {name: _value(row[name]) for name in ("input", "prompt", "text")}
+    if row["kind"] == "call":
+        fields["usage"] = usage_of({name: row[name] for name in AMOUNTS})
+    if row["kind"] != "replaced" and row["detail"]:
+        detail = json.loads(row["detail"])
+        fields |= {name: detail[name] for name in _IN_DETAIL if name in detail}
+        if detail.get("flaw") and "draft" in detail:  # the text of a reply that was not usable
+            fields["text"] = detail["draft"]
+    return HistoryEntry.model_validate(fields)
+
+
+def _value(stored: str | None) -> Any:
+    """A session that was damaged may have left text that is no JSON."""
+    try:
+        return stored and json.loads(stored)
+    except ValueError:
+        return stored
+
+
+@long
+def _sums(
+    db: SqlConnection, by: Sequence[str], where: list[ColumnElement[bool]]
+) -> list[SpendLine]:
+    groups = [_GROUPS[name].label(f"by_{name}") for name in by]
+    sums = [func.coalesce(func.sum(history.c[name]), 0) for name in _SUMMED]
+    query = select(*groups, *sums).where(history.c.kind == "call", *where)
+    if "batch" in by:
+        query = query.join_from(history, batches, history.c.batch_id == batches.c.id, isouter=True)
+    lines = []
+    for row in db.execute(query.group_by(*(each.name for each in groups))):
+        amounts = dict(zip(_SUMMED, map(int, row[len(by) :]), strict=True))
+        dollars = {name: amounts[name] / NANO for name in ("cost", "lost_cost")}
+        lines.append(SpendLine.model_validate(dict(zip(by, row, strict=False)) | amounts | dollars))
+    return sorted(lines, key=lambda line: [getattr(line, name) or "" for name in by])

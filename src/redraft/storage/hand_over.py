@@ -1,0 +1,172 @@
+"""Moves what is at rest from Redis to the database.
+
+Redis marks what has changed. A hand-over reads that, commits it, and only then lets Redis forget it.
+It can be killed at any point, and any process may do one, also at the same time as another.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from sqlalchemy import Connection
+
+from redraft.core.errors import RedraftError, Unavailable
+from redraft.storage import ownership
+from redraft.storage.redis.scripts import ScriptRunner, as_dict
+from redraft.storage.sql.database import Database
+from redraft.storage.sql.saving import Unsaved, Value, check_writable, save
+from redraft.storage.sql.sessions import StoredSession
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class SqlStore:
+    """The deployment's database, which is found and checked when it is first needed."""
+
+    def __init__(self, scripts: ScriptRunner, database: Database | None = None) -> None:
+        self.opened = database
+        self._scripts = scripts
+        self._opening, self._handing_over = asyncio.Lock(), asyncio.Lock()
+
+    async def database(self) -> Database:
+        """The database. Raises `RedraftError` if the settings name another one than Redis does."""
+        async with self._opening:
+            self.opened = self.opened or await self._open()
+        return self.opened
+
+    async def read(
+        self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Run a function that only reads. The database may lack the latest changes."""
+        return await (await self.database()).read(query, *args, **kwargs)
+
+    async def read_fresh(
+        self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """The same, once the database has all that has happened so far."""
+        await self.hand_over()
+        return await self.read(query, *args, **kwargs)
+
+    async def write(
+        self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Run a function as one transaction. Only a hand-over writes sessions and the history."""
+        return await (await self.database()).write(query, *args, **kwargs)
+
+    async def now(self) -> float:
+        """Redis's clock."""
+        now, _ = await self._scripts.run("database/read")
+        return float(now) / 1000
+
+    async def hand_over(self, *, in_turn: bool = False) -> None:
+        """Hand over all that is marked by now. With `in_turn`, not if another worker is at it."""
+        async with self._handing_over:
+            began, latest = None, 0
+            while reply := await self._scripts.run(
+                "database/collect", above=latest, in_turn=in_turn and began is None
+            ):
+                unsaved, oldest_left = _unsaved(*reply), int(reply[2])
+                began = began or unsaved.revision
+                latest = await self._save(unsaved)
+                if latest == unsaved.revision:
+                    await self._release(unsaved)
+                    if not 0 < oldest_left < began:
+                        return
+
+    async def try_hand_over(self) -> None:
+        """For a caller whose change is safe in Redis. If this fails, a worker does it later."""
+        with suppress(Unavailable):
+            await self.hand_over()
+
+    async def check(self) -> None:
+        """Raises unless the database takes results, and else clears any note that it does not."""
+        await self.write(check_writable)
+        await self._scripts.run("database/note")
+
+    async def note_problem(self, error: Exception) -> None:
+        """Say why the database takes nothing, where operators look. The next hand-over clears it."""
+        await self._scripts.run("database/note", fields={"problem": str(error)})
+
+    async def erase_deleted(self) -> None:
+        """After a purge, take its text out of the logs that SQLite and an embedded Redis keep."""
+        await self.hand_over()
+        if (await self.database()).file:
+            await self.read(_empty_the_log)
+        self._scripts.link.address.rewrite_log()
+
+    def close(self) -> None:
+        """Close the connections."""
+        if self.opened:
+            self.opened.close()
+
+    async def _open(self) -> Database:
+        address, settings = self._scripts.link.address, self._scripts.settings
+        known = await self._known()
+        database = Database(ownership.database_url(settings, address, known))
+        try:
+            await ownership.check_own(database, address, known)
+        except RedraftError:
+            database.close()
+            raise
+        if database.file and known["location"] != str(database):
+            await self._scripts.run("database/note", fields={"location": str(database)})
+        return database
+
+    async def _known(self) -> dict[str, str]:
+        _, fields = await self._scripts.run("database/read")
+        return as_dict(fields)
+
+    async def _save(self, unsaved: Unsaved) -> int:
+        latest = await self.write(save, unsaved)
+        if latest is None:
+            database, self.opened = await self.database(), None
+            database.close()
+            raise ownership.not_ours(database, self._scripts.link.address, await self._known())
+        return latest
+
+    async def _release(self, unsaved: Unsaved) -> None:
+        at_rest, still_open = [], []
+        for each in unsaved.sessions:
+            if each.at_rest or not each.fields:
+                backlog = each.fields.get("batch", "") if "spilled" in each.fields else ""
+                at_rest += [each.id, backlog]
+            else:
+                still_open.append(each.id)
+        await self._scripts.run(
+            "database/release",
+            revision=unsaved.revision,
+            through=unsaved.entries[-1][0] if unsaved.entries else None,
+            names=[*unsaved.keys],
+            open=still_open,
+            at_rest=at_rest,
+        )
+
+
+def _unsaved(
+    revision: str,
+    deployment: str,
+    oldest_left: object,
+    sessions: Sequence[Any],
+    others: Sequence[Any],
+    entries: Sequence[Any],
+) -> Unsaved:
+    """From the reply of lua/database/collect.lua."""
+    copies = [
+        StoredSession(
+            id, as_dict(fields), attempts, drafts, as_dict(journal), events, bool(rests), counters
+        )
+        for id, fields, attempts, drafts, journal, events, counters, rests in sessions
+    ]
+    keys: dict[str, Value] = {}
+    for name, kind, words in others:
+        keys[name] = as_dict(words) if kind == "hash" else words
+    history = [(int(id.partition("-")[0]), as_dict(fields)) for id, fields in entries]
+    return Unsaved(int(revision), deployment, copies, keys, history)
+
+
+def _empty_the_log(db: Connection) -> None:
+    db.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").all()

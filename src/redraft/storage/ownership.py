@@ -1,0 +1,119 @@
+"""Which database is a deployment's own.
+
+Redis names it, and it names the deployment. So no process moves results into a database that the
+others do not read, such as a file that vanishes with its container.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from sqlalchemy import URL, Connection, insert, select, update
+
+from redraft.core.errors import RedraftError
+from redraft.core.ids import random_id
+from redraft.storage.redis.address import Address
+from redraft.storage.sql.database import Database, file_url, parse_url, schema_of, upgrade
+from redraft.storage.sql.tables import SCHEMA, deployment
+
+if TYPE_CHECKING:
+    from redraft.core.settings import Settings
+
+
+def database_url(settings: Settings, address: Address, known: Mapping[str, str]) -> URL:
+    """The database to use, given what Redis has `known` of it, which is nothing at first."""
+    if settings.database_url:
+        return parse_url(settings.database_url)
+    named = known.get("location", "")
+    if named.startswith("postgresql:"):
+        raise RedraftError(f"The database is at {named}. Set REDRAFT_DATABASE_URL to reach it.")
+    own = address.database_file(settings.data_dir, settings.namespace)
+    if own is None:
+        raise RedraftError(
+            f"Redis at {address} is on another host, so a file on this one cannot hold its results. "
+            "Set REDRAFT_DATABASE_URL to a Postgres that every process can reach."
+        )
+    # A project's folder may have been moved or copied, with its own file in it.
+    if named and not address.is_embedded and (Path(named).exists() or not own.exists()):
+        return file_url(Path(named))
+    return file_url(own)
+
+
+async def check_own(database: Database, address: Address, known: Mapping[str, str]) -> None:
+    """Raises unless the database is the one that Redis names, and brings its schema up to date."""
+    if database.file and not database.file.exists():
+        raise not_ours(database, address, known)
+    schema, id, addresses = await database.read(_owner)
+    if id != known["id"]:
+        raise not_ours(database, address, known)
+    if schema != SCHEMA:
+        await database.write(upgrade)
+    if address.identity not in addresses:
+        await database.write(_note_address, address.identity)
+
+
+def not_ours(database: Database, address: Address, known: Mapping[str, str]) -> RedraftError:
+    """The error for a database that is not the one which Redis names."""
+    if str(database) == known.get("location"):
+        return RedraftError(
+            f"Redis at {address} keeps its results in the database at {database}, which is missing "
+            "or has been replaced. Put it back, or run `redraft restore --force BACKUP`."
+        )
+    return RedraftError(
+        f"The database at {database} is empty or another deployment's. Redis at {address} keeps its "
+        f"results at {known.get('location')}. Set REDRAFT_DATABASE_URL to that."
+    )
+
+
+async def join(database: Database, address: Address, namespace: str, *, take_over: bool) -> str:
+    """Make the database that of an empty Redis, and give the deployment's id."""
+    await prepare(database)
+    return await database.write(_join, str(database), address.identity, namespace, take_over)
+
+
+async def prepare(database: Database) -> None:
+    """Give the database its tables, and for SQLite first its file, which only its owner may read."""
+    if database.file:
+        folder = database.file.parent
+        with suppress(OSError):  # SQLite then says what is wrong
+            if not folder.exists():
+                folder.mkdir(mode=0o700, parents=True)
+                (folder / ".gitignore").write_text("*\n")
+            if not database.file.exists():
+                database.file.touch(mode=0o600)
+    await database.write(upgrade)
+
+
+def _owner(db: Connection) -> tuple[str | None, str | None, list[str]]:
+    schema = schema_of(db)
+    row = db.execute(select(deployment.c.id, deployment.c.redis)).first() if schema else None
+    return (schema, row.id, row.redis.splitlines()) if row else (schema, None, [])
+
+
+def _note_address(db: Connection, address: str) -> None:
+    db.execute(update(deployment).values(redis=deployment.c.redis + f"\n{address}"))
+
+
+def _join(db: Connection, location: str, address: str, namespace: str, take_over: bool) -> str:
+    row, id = db.execute(select(deployment).with_for_update()).first(), random_id(8)
+    if row is None:
+        names = {"id": id, "namespace": namespace, "redis": address}
+        db.execute(insert(deployment).values(**names, revision=0, history_through=0))
+        return id
+    if row.namespace != namespace:  # the ids of sessions and batches are made from it
+        raise RedraftError(
+            f"The database at {location} is another deployment's, whose namespace is "
+            f"'{row.namespace}'. Set REDRAFT_NAMESPACE to that, or give this one its own database."
+        )
+    if take_over:
+        db.execute(update(deployment).values(id=id, redis=address))
+        return id
+    if address not in row.redis.splitlines():
+        raise RedraftError(
+            f"The database at {location} is another deployment's, whose Redis is at "
+            f"{row.redis.splitlines()[-1]}. If this Redis replaces that one, run `redraft restore`."
+        )
+    return str(row.id)

@@ -1,0 +1,29 @@
+-- What the scripts that apply a submit share. Arguments: batch, epoch, job, queue, overrides, trace,
+--   sample, trusted, template
+local lifecycle = require 'lib/lifecycle'
+local places = require 'lib/places'
+local sessions = require 'lib/sessions'
+local verdicts = require 'lib/verdicts'
+
+local OF_THE_SUBMIT = { 'epoch', 'pending' }
+
+local function is_pending()
+  local b = hashes.read(key.batch .. args.batch, OF_THE_SUBMIT)
+  return b.epoch == args.epoch and b.pending
+end
+
+-- Starts a row, in place of any `old` one. `row` is a NewRow of batches/store.py, from word `i` on.
+local function start(row, i, old)
+  local id, position, origin, input, row_key, fingerprint, problem, previous = unpack(row, i, i + 7)
+  local s = lifecycle.create(id, old)
+  sessions.set_all(s, { 'batch', args.batch, 'row', position, 'key', row_key, 'input', input,
+    'fingerprint', fingerprint, 'origin', origin, 'error', problem })
+  for _, field in ipairs({ 'overrides', 'trusted', 'template' }) do sessions.set(s, field, args[field]) end
+  sessions.set(s, 'sampled', args.sample)
+  if previous ~= '' then sessions.keep_previous(s, previous) end
+  if problem == '' then places.make_ready(s) else verdicts.finish(s, 'failed', 'invalid_input', '0') end
+  sessions.save(s)
+  return s
+end
+
+return { is_pending = is_pending, start = start }

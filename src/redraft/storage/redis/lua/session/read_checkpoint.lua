@@ -1,3 +1,0 @@
--- Reads one journal entry.
--- Arguments: id, name
-return call('HGET', key.journal .. args.id, args.name)

@@ -1,0 +1,207 @@
+"""Work follows the rows and not the path, and two jobs never share theirs."""
+
+import csv
+import itertools
+import json
+from pathlib import Path
+
+import pandas
+import pytest
+
+from redraft import read_rows
+from tests.support.model_server import last_prompt
+
+PRODUCTS = "id,name,size\n1,kettle,20\n2,mug,3\n3,pan,\n"
+JOB = 'prompt = "Describe a {name} of size {size}."\n'
+
+
+class Desk:
+    """Runs files through job files. Every draft is different."""
+
+    def __init__(self, harness):
+        self.harness, self.client, numbers = harness, harness.client, itertools.count(1)
+        harness.model.default = lambda request: f"Text {next(numbers)}."
+        Path("job.toml").write_text(JOB)
+        Path("a.csv").write_text(PRODUCTS)
+
+    def run(self, rows, job="job.toml", **options):
+        """Gives the number of calls."""
+        self.harness.model.requests.clear()
+        self.harness.drain()
+        self.batch = self.client.submit_batch(job, rows, **options)
+        self.harness.drain()
+        return len(self.harness.model.requests)
+
+    def edit(self, position, text):
+        result = self.batch.page()[position]
+        self.client.approve(result.session_id, edit=text, seen=result.revision, by="ana")
+
+    @property
+    def texts(self):
+        return {each.input["name"]: each.output for each in self.batch.results()}
+
+
+@pytest.fixture
+def desk(harness):
+    return Desk(harness)
+
+
+def saved(name, text):
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_text(text)
+    return name
+
+
+SAME_ROWS = {
+    "renamed": lambda: saved("b.csv", PRODUCTS),
+    "sorted": lambda: saved("sub/b.csv", "size,name,id\n,pan,3\n3,mug,2\n20,kettle,1\n"),
+    "with 20.0": lambda: saved("a.csv", "id,name,size\n1,kettle,20.0\n2,mug,3.0\n3,pan,\n"),
+    "with ids as 1.0": lambda: saved("a.csv", "id,name,size\n1.0,kettle,20\n2.0,mug,3\n3.0,pan,\n"),
+    "with another column": lambda: saved("b.csv", PRODUCTS.replace("\n", ",x\n")),
+    "as a frame": lambda: pandas.read_csv("a.csv"),
+    "as dicts": lambda: [*csv.DictReader(PRODUCTS.splitlines())],
+}
+
+
+@pytest.mark.parametrize("how", SAME_ROWS)
+@pytest.mark.parametrize("key", ["id", None])
+def test_the_same_rows_cost_no_call_and_keep_an_edit(desk, how, key):
+    assert desk.run("a.csv", key=key) == 3
+    desk.edit(1, "My mug.")
+    before, first = desk.texts, desk.batch.name
+    rows = SAME_ROWS[how]()
+    preview = desk.client.submit_batch("job.toml", rows, key=key, dry_run=True).submitted
+    assert desk.run(rows, key=key) == 0
+    assert desk.texts == before and before["mug"] == "My mug."
+    done = desk.batch.submitted
+    assert (done, done.kept, done.edits, done.retired) == (preview, 3, 1, 0)
+    assert done.found == {first: 3} or desk.batch.name == first
+    assert desk.run(rows, key=key) == 0 and desk.texts == before
+
+
+def test_a_copy_is_held_to_the_new_rules_and_says_where_it_came_from(desk):
+    desk.run("a.csv")
+    original = desk.batch.page()[0].session_id
+    saved("job.toml", JOB + 'excludes = ["2"]\n')
+    assert desk.run(saved("b.csv", PRODUCTS + "4,jug,1\n")) == 2
+    assert [each.passed for each in desk.batch.results()] == [True] * 4
+    assert desk.batch.status().usage.calls == 2
+    assert desk.client.history(desk.batch.page()[0].session_id)[0].copy_of == original
+    assert [each.output for each in desk.client.batch(str(Path("a.csv").resolve())).page()][
+        1
+    ] == "Text 2."
+
+
+def test_rows_that_were_cut_short_go_on_under_the_new_name(desk):
+    saved(
+        "job.toml", JOB + 'contains = "5"\n[policy]\nmax_attempts = 2\nbackoff = {initial = 60}\n'
+    )
+    batch = desk.client.submit_batch("job.toml", "a.csv")
+    desk.harness.advance(0)
+    batch.pause()
+    assert desk.run(saved("b.csv", PRODUCTS)) == 3
+    assert [len(each.attempts) for each in desk.batch.results()] == [2, 2, 2]
+
+
+def test_repeated_rows_each_get_their_own_draft(desk):
+    def texts():
+        return [each.output for each in desk.batch.results()]
+
+    assert desk.run(saved("a.csv", "name,size\n" + "mug,3\n" * 3)) == 3
+    before = texts()
+    assert desk.run(saved("b.csv", "name,size\n" + "mug,3\n" * 5)) == 2
+    assert desk.run(saved("c.csv", "name,size\n" + "mug,3\n" * 6)) == 1
+    assert texts()[:3] == before and len({*texts()}) == 6
+    assert desk.run(saved("d.csv", "id,name,size\n1,mug,3\n")) == 1
+    assert desk.run(saved("e.csv", "id,name,size\n2,mug,3\n")) == 1
+
+
+def test_twins_that_differ_in_a_cell_that_is_not_read_keep_their_own_edits(desk):
+    desk.run(saved("a.csv", "name,size,shop\nmug,3,Oslo\nmug,3,Rome\n"))
+    desk.edit(1, "For Rome.")
+    assert desk.run(saved("b.csv", "name,size,shop\nmug,3,Rome\nmug,3,Oslo\n")) == 0
+    assert [each.output for each in desk.batch.results()] == ["For Rome.", "Text 1."]
+
+
+def test_fresh_drafts_are_bought_on_request_and_tenants_share_none(desk):
+    desk.run("a.csv")
+    assert desk.run(saved("b.csv", PRODUCTS), fresh=True) == 3
+    row = {"id": "1", "name": "kettle", "size": "20"}
+    outputs = {desk.harness.run("job.toml", row, key="1", tenant=each).output for each in "xy"}
+    assert len(outputs | {desk.texts["kettle"]}) == 3
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        'prompt = "In French: {name}."\n',
+        JOB + "max_words = 9\n",
+        JOB + '[policy]\nmodels = ["b"]\n',
+    ],
+)
+@pytest.mark.parametrize("path", ["french.toml", "fr/job.toml"])
+def test_two_jobs_on_one_file_keep_apart_and_editing_one_changes_only_that(desk, other, path):
+    desk.run("a.csv")
+    desk.edit(0, "Mein Kessel.")
+    first, german = desk.batch.name, desk.texts
+    assert desk.run("a.csv", saved(path, other)) == 3
+    desk.edit(1, "Ma tasse.")
+    second, french = desk.batch.name, desk.texts
+    assert second == f"{first} ({path})" and not {*german.values()} & {*french.values()}
+    assert (desk.run("a.csv"), desk.batch.name, desk.texts) == (0, first, german)
+    assert desk.run("a.csv", saved(path, 'prompt = "A poem on {name}."\n')) == 2
+    assert (desk.batch.name, desk.batch.submitted.to_review) == (second, 1)
+    assert (desk.run("a.csv"), desk.texts) == (0, german)
+
+
+def test_any_earlier_prompt_gets_its_results_back(desk):
+    texts = []
+    for number in range(7):
+        desk.run("a.csv", saved("job.toml", f'prompt = "Style {number}: {{name}}."\n'))
+        texts.append(desk.texts)
+    for number in (0, 5, 1, 0):
+        assert desk.run("a.csv", saved("job.toml", f'prompt = "Style {number}: {{name}}."\n')) == 0
+        assert desk.texts == texts[number]
+
+
+def test_a_moved_folder_standard_input_and_map_pay_nothing(new_deployment, model):
+    alone = new_deployment(None)
+    alone.set(model="stand-in", base_url=model.url, app="")
+    model.reply = lambda body: f"On {len(last_prompt(body))} letters, take {len(model.requests)}."
+    (project := alone.folder / "project").mkdir()
+    (project / "in.csv").write_text(PRODUCTS)
+    (project / "job.toml").write_text(JOB)
+
+    def run(file, stdin=""):
+        done = alone.cli("run", file, "--job", "job.toml", "--out", "out.jsonl", stdin=stdin)
+        lines = (alone.folder / "out.jsonl").read_text().splitlines()
+        return done.stderr, [json.loads(line)["output"] for line in lines][:3]
+
+    alone.folder = project
+    run("in.csv")
+    session = json.loads(alone.cli("show", "2", "--json").stdout)
+    alone.cli("approve", session["session_id"], "--edit", "My mug.", "--seen", session["revision"])
+    _, texts = run("in.csv")
+    alone.folder = project.rename(project.with_name("moved"))
+    said, moved = run("in.csv")
+    assert (moved, texts[1], len(model.requests)) == (texts, "My mug.", 3)
+    assert (
+        f"1 edit kept; nothing to pay. Earlier work was found for 3 of them in {project}/in.csv"
+        in said
+    )
+    assert (run("-", PRODUCTS + "4,jug,1\n")[1], len(model.requests)) == (texts, 4)
+    mapped = (
+        "import redraft; print([r.output for r in redraft.App().map('job.toml', 'in.csv').page()])"
+    )
+    assert (alone.run("python", "-c", mapped).stdout.strip(), len(model.requests)) == (
+        str(texts),
+        4,
+    )
+    alone.cli("run", "in.csv", "--job", "job.toml", "--no-resume")
+    assert len(model.requests) == 7
+
+
+def test_read_rows_without_a_job_file_is_one_job_whatever_its_prompt(desk):
+    for prompt in ("One {name}.", "Two {name}."):
+        desk.run(read_rows("a.csv", prompt=prompt), "generate")
+    assert len(desk.client.batches()) == 1
