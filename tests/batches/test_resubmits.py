@@ -63,7 +63,9 @@ def test_a_resubmit_that_is_killed_takes_effect_whole_or_not_at_all(
     assert (shop.batch.status().retired, shop.batch.status().state) == (1, "done")
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.parametrize(
+    "number", [signal.SIGKILL, pytest.param(signal.SIGINT, marks=pytest.mark.long)]
+)
 def test_workers_finish_a_resubmit_whose_process_is_gone(
     fleet_with_model, model, shared_redis, number
 ):

@@ -54,7 +54,9 @@ GENERAL = {
 
 
 @pytest.mark.parametrize("fault", GENERAL)
-@pytest.mark.parametrize(("left", "seconds"), [(3, 30), (1, 200), (12, 700)])
+@pytest.mark.parametrize(
+    ("left", "seconds"), [(3, 30), (1, 200), pytest.param(12, 700, marks=pytest.mark.long)]
+)
 def test_a_fault_of_all_calls_fails_none_of_a_batchs_last_rows(served, model, fault, left, seconds):
     model.reply, answered = failing_after(served, 20 - left, GENERAL[fault], seconds)
     batch = served.client.submit_batch("generate", rows(20), first_wave=4)
@@ -146,6 +148,9 @@ def test_a_batch_whose_account_stays_empty_pauses_before_its_rows_expire(served,
     assert counts(batch) == {"passed": 5}
 
 
+@pytest.mark.parametrize(
+    "either_client", ["direct", pytest.param("sdk", marks=pytest.mark.long)], indirect=True
+)
 def test_a_run_in_the_callers_process_stops_for_a_key_that_never_worked(shared_redis, model):
     model.script(Failure(401))
     app = App(shared_redis.url, namespace=new_namespace(), model="m", base_url=model.url)

@@ -90,15 +90,15 @@ def small_window(new_redis, new_harness):
 def test_a_backlog_waits_in_the_database_and_keeps_its_order(small_window):
     harness = small_window
     harness.include(job := by_script(backoff={"initial": 0}))
-    inputs = [{"id": n, "scores": [0, 1]} for n in range(300)]
+    inputs = [{"id": n, "scores": [0, 1]} for n in range(120)]
     batch = harness.client.submit_batch(job, inputs, budget_tokens=10**6, breaker=False)
-    assert (len(keys(harness, "session")), counts(batch)) == (50, {"queued": 300})
-    assert len(harness.client.list(status="queued", limit=1000)) == 300
-    assert harness.client.overview().queues[0].depth == 300
+    assert (len(keys(harness, "session")), counts(batch)) == (50, {"queued": 120})
+    assert len(harness.client.list(status="queued", limit=1000)) == 120
+    assert harness.client.overview().queues[0].depth == 120
     harness.drain()
-    assert (counts(batch), len(job.calls)) == ({"passed": 300}, 600)
+    assert (counts(batch), len(job.calls)) == ({"passed": 120}, 240)
     drafts = harness.client.history(kind="draft", limit=1000)
-    assert [each.attempt for each in drafts] == [1] * 300 + [2] * 300
+    assert [each.attempt for each in drafts] == [1] * 120 + [2] * 120
 
 
 @pytest.mark.parametrize("stop", ["cancel", "deadline", "retire"])

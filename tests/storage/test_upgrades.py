@@ -69,7 +69,16 @@ def upgrade(fleet_with_model, model, paths):
     return Releases(fleet_with_model, paths)
 
 
-@pytest.mark.parametrize("release", releases.COMMITS)
+@pytest.mark.parametrize(
+    ("new_database", "release"),
+    [
+        ("sqlite", "1.0"),
+        ("postgres", "1.1"),
+        pytest.param("sqlite", "1.1", marks=pytest.mark.long),
+        pytest.param("postgres", "1.0", marks=pytest.mark.long),
+    ],
+    indirect=["new_database"],
+)
 def test_a_migration_brings_over_everything_and_repeats_nothing(
     upgrade, model, release, monkeypatch
 ):
