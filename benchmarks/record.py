@@ -9,6 +9,7 @@ import sys
 import time
 from collections import defaultdict
 from contextlib import suppress
+from datetime import timedelta
 
 import psutil
 
@@ -73,7 +74,8 @@ class Deployment:
         client = self.client
         [found] = timed(times := {}, "A read by key", client.find, str(n))
         timed(times, "A page of the inbox", client.inbox, cursor=f"1.500000:{n // 2:015}")
-        timed(times, "A page of history", client.history, since=found.updated_at)
+        since = found.updated_at - timedelta(seconds=1)
+        timed(times, "A page of history", client.history, since=since)
         timed(times, "One session's history", client.history, found.session_id)
         timed(
             times,
@@ -81,7 +83,7 @@ class Deployment:
             client.history,
             batch="b",
             kind="draft",
-            since=found.updated_at,
+            since=since,
         )
         timed(times, "A page of one person's decisions", client.history, by="ana", job="bench_row")
         return times
