@@ -3,12 +3,14 @@
 import csv
 import itertools
 import json
+import re
 from pathlib import Path
 
 import pandas
 import pytest
 
 from redraft import read_rows
+from redraft.core.errors import RedraftError
 from tests.support.model_server import last_prompt
 
 PRODUCTS = "id,name,size\n1,kettle,20\n2,mug,3\n3,pan,\n"
@@ -79,6 +81,72 @@ def test_the_same_rows_cost_no_call_and_keep_an_edit(desk, how, key):
     assert desk.run(rows, key=key) == 0 and desk.texts == before
 
 
+@pytest.mark.parametrize("back_to", ["a.csv", "c.csv"])
+@pytest.mark.parametrize("later", ["edit", "reject", "undo"])
+def test_the_latest_decision_on_a_row_counts_wherever_it_was_made(desk, later, back_to):
+    desk.run("a.csv")
+    desk.edit(0, "An early edit.")
+    desk.run(saved("b.csv", PRODUCTS))
+    copy = desk.batch.page()[0]
+    desk.harness.advance(1)
+    if later == "edit":
+        desk.edit(0, "A later edit.")
+    elif later == "reject":
+        desk.client.reject(copy.session_id, seen=copy.revision)
+    else:
+        desk.client.undo(copy.session_id)
+    wanted = desk.batch.page()[0]
+    assert (wanted.status, wanted.output) != (copy.status, copy.output)
+    for found in (1 if back_to == "a.csv" else 3, 0):
+        assert desk.run(saved(back_to, PRODUCTS)) == 0
+        assert sum(desk.batch.submitted.found.values()) == found
+        first = desk.batch.page()[0]
+        assert (first.status, first.output) == (
+            wanted.status,
+            wanted.output,
+        )
+        assert desk.batch.status().rows == 3
+
+
+def test_drafts_that_were_bought_afresh_count_over_an_earlier_edit(desk):
+    desk.run("a.csv")
+    desk.edit(0, "An edit.")
+    desk.harness.advance(1)
+    desk.run(saved("b.csv", PRODUCTS), fresh=True)
+    fresh = desk.texts
+    for name in ("b.csv", "c.csv"):
+        assert (desk.run(saved(name, PRODUCTS)), desk.texts) == (0, fresh)
+
+
+def test_a_renamed_file_gets_the_results_of_an_earlier_prompt_too(desk):
+    desk.run("a.csv")
+    first = desk.texts
+    saved("job.toml", JOB.replace("Describe", "Praise"))
+    desk.run("a.csv")
+    saved("job.toml", JOB)
+    assert (desk.run(saved("b.csv", PRODUCTS)), desk.texts) == (0, first)
+
+
+def test_a_files_batch_under_a_short_name_is_an_error_that_gives_the_full_one(desk):
+    desk.run("a.csv")
+    for wrong in (
+        lambda: desk.run(saved("more.csv", "id,name,size\n4,pot,9\n"), name="a.csv", append=True),
+        lambda: desk.client.spend(batch="a.csv"),
+        lambda: desk.client.history(batch="a.csv"),
+    ):
+        with pytest.raises(RedraftError, match=re.escape(str(Path("a.csv").resolve()))):
+            wrong()
+
+
+def test_a_single_session_takes_20_point_0_for_20(desk):
+    sizes = ({"prompt": "Hi.", "size": size} for size in (20.0, 20, 20.0))
+    assert [desk.client.submit("generate", each, key="k").created for each in sizes] == [
+        True,
+        False,
+        False,
+    ]
+
+
 def test_a_copy_is_held_to_the_new_rules_and_says_where_it_came_from(desk):
     desk.run("a.csv")
     original = desk.batch.page()[0].session_id
@@ -114,6 +182,12 @@ def test_repeated_rows_each_get_their_own_draft(desk):
     assert texts()[:3] == before and len({*texts()}) == 6
     assert desk.run(saved("d.csv", "id,name,size\n1,mug,3\n")) == 1
     assert desk.run(saved("e.csv", "id,name,size\n2,mug,3\n")) == 1
+
+
+def test_a_new_twin_in_front_of_a_row_gets_its_own_draft(desk):
+    desk.run(saved("a.csv", "name,size,shop\nmug,3,north\n"))
+    assert desk.run(saved("a.csv", "name,size,shop\nmug,3,south\nmug,3,north\n")) == 1
+    assert [each.output for each in desk.batch.results()] == ["Text 2.", "Text 1."]
 
 
 def test_twins_that_differ_in_a_cell_that_is_not_read_keep_their_own_edits(desk):

@@ -15,6 +15,7 @@ from redraft.batches.store import BatchStore
 from tests.batches.test_batches import by_script, counts, run
 from tests.support.basics import until
 from tests.support.shop import Shop, product
+from tests.support.storage import empty_redis
 
 
 class Killed(BaseException):
@@ -86,6 +87,63 @@ def test_workers_finish_a_resubmit_whose_process_is_gone(
     submit.wait()
     assert batch.wait(120).counts["passed"] == 1100
     assert {each.output for each in batch.results()} == {"Fine work."}
+
+
+@pytest.mark.parametrize("chunk", [1, 2, 4])
+@pytest.mark.parametrize("saved", ["nothing", "the batch", "the rows"])
+def test_a_submit_is_applied_whole_though_redis_is_emptied_in_the_middle(
+    harness, monkeypatch, chunk, saved
+):
+    monkeypatch.setattr("redraft.batches.queries._STAGED_AT_ONCE", 5)
+    add, calls, unsaved = BatchStore.add, [], f"{harness.prefix}unsaved"
+
+    async def adding(store, submit, *arguments):
+        await store._sql.hand_over()
+        await add(store, submit, *arguments)
+        calls.append(submit)
+        if len(calls) == chunk:
+            left_out = {"nothing": "", "the batch": "session:", "the rows": "batch:"}[saved]
+            for name in harness.db.zrange(unsaved, 0, -1):
+                if name.startswith(left_out):
+                    harness.db.zrem(unsaved, name)
+            await store._sql.hand_over()
+            empty_redis(harness)
+            harness._clock.offset += 4
+
+    monkeypatch.setattr(BatchStore, "add", adding)
+    harness.model.default = "A draft."
+    batch = harness.client.submit_batch("generate", [{"prompt": f"Row {n}."} for n in range(20)])
+    harness.drain()
+    assert (counts(batch), len(harness.model.requests)) == ({"passed": 20}, 20)
+    assert [each.input["prompt"] for each in batch.results()] == [f"Row {n}." for n in range(20)]
+
+
+@pytest.mark.parametrize("option", [{"append": True}, {"sample": 1}])
+def test_a_purged_row_that_is_added_again_is_listed_once(harness, option):
+    harness.model.default = "A draft."
+    rows = [{"id": n, "prompt": f"Row {n}."} for n in range(3)]
+    batch = harness.client.submit_batch("generate", rows, name="b")
+    harness.drain()
+    harness.client.purge(batch.page()[1].session_id)
+    harness.client.submit_batch("generate", rows, name="b", **option)
+    assert [each.key for each in batch.results()] == ["0", "2", "1"]
+
+
+def test_a_cancel_brings_rows_to_their_post_steps_a_window_at_a_time(harness, monkeypatch):
+    monkeypatch.setattr("redraft.batches.store._MOST_WRAPPING", 5)
+    monkeypatch.setattr("redraft.storage.sessions._AT_ONCE", 6)
+    job, told = by_script(), []
+
+    @job.step(phase="post")
+    async def tell(input, ctx):
+        told.append(input["id"])
+
+    harness.include(job)
+    batch = harness.client.submit_batch(job, [{"id": n} for n in range(40)])
+    batch.cancel()
+    assert harness.client.overview().wrapping == 12
+    harness.drain()
+    assert (counts(batch), sorted(told)) == ({"cancelled": 40}, [*range(40)])
 
 
 def test_a_file_that_has_lost_most_of_its_rows_changes_nothing_until_that_is_allowed(harness):
@@ -161,13 +219,15 @@ def test_after_a_sample_the_export_tells_the_two_prompts_rows_apart(shop):
 MODULE = '''
 from redraft import App, Policy
 import rules_{n}
+from rules_{n} import PATTERN, WORDS as MORE
 
 app = App()
 BANNED = ["cheap"]
 seen = []
 
 def is_clean(draft):
-    return not any(word in draft for word in BANNED) and rules_{n}.fits(draft)
+    is_banned = any(word in draft for word in [*BANNED, *MORE]) or PATTERN.search(draft)
+    return not is_banned and rules_{n}.fits(draft)
 
 @app.job(policy=Policy(backoff={{"initial": 0}}))
 async def describe(row, ctx):
@@ -183,6 +243,16 @@ def clean(row, draft):
 async def judged(row, draft, ctx):
     return await ctx.chat("Score it.", output=float)
 '''
+RULES = """
+import re
+
+PATTERN = re.compile("tacky")
+WORDS = {"poor"}
+WORDS.add("bad")
+
+def fits(draft):
+    return True
+"""
 
 
 class Code:
@@ -192,7 +262,7 @@ class Code:
         self.harness, self.n = harness, harness.settings.namespace
         self.files = {
             "jobs": MODULE.format(n=self.n),
-            "rules": "def fits(draft):\n    return True\n",
+            "rules": RULES,
         }
         monkeypatch.syspath_prepend(Path.cwd())
         monkeypatch.setattr(sys, "dont_write_bytecode", True)
@@ -228,6 +298,9 @@ def code(harness, monkeypatch):
         ("return is_clean(draft)", "return is_clean(draft) and 'shoddy' not in draft"),
         ('["cheap"]', '["cheap", "shoddy"]'),
         ("return True", "return 'shoddy' not in draft"),
+        ("tacky", "tacky|shoddy"),
+        ("poor", "shoddy"),
+        ('add("bad")', 'add("shoddy")'),
     ],
 )
 def test_a_scorer_that_is_edited_scores_the_stored_drafts_again_and_no_other_does(code, old, new):

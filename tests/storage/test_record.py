@@ -15,6 +15,7 @@ from redraft.core.errors import RedraftError
 from redraft.storage import hand_over as handing
 from redraft.storage.sql import database
 from redraft.storage.sql.tables import SCHEMA, metadata
+from redraft.testing import Harness
 from tests.batches.test_batches import by_script, counts
 from tests.support.basics import until
 from tests.support.model_server import own_words
@@ -105,6 +106,94 @@ def test_a_recovery_that_breaks_off_is_finished_by_the_next_process(new_harness,
     assert shown(harness.client) == before
 
 
+def test_a_redis_that_comes_back_with_older_data_undoes_nothing_and_keeps_what_is_new(
+    new_redis, new_harness
+):
+    server = new_redis("--appendonly", "no")
+    harness = new_harness(redis_url=server.url)
+    client, harness.model.default = harness.client, "A dog."
+    edited = client.submit("generate", ROWS[0], policy=REVIEWED)
+    purged = client.submit("generate", {"prompt": "A secret."})
+    hand_over(client)
+    server.db.save()
+    harness.drain()
+    client.approve(edited.id, edit="My cat.", by="ana")
+    client.purge(purged.id)
+    batch = client.submit_batch("generate", ROWS[2:], name="later")
+    harness.drain()
+
+    server.kill()
+    server.start()
+    new = client.submit("generate", {"prompt": "New."})
+    harness.drain()
+    assert (edited.get().output, new.get().passed, counts(batch)) == (
+        "My cat.",
+        True,
+        {"passed": 4},
+    )
+    assert "secret" not in everything_in(client)
+    assert client.overview().sessions["passed"] == 6
+
+
+def test_a_hand_over_takes_a_session_that_keeps_changing(harness, monkeypatch):
+    ids = [harness.client.submit("generate", {"prompt": f"{n}"}).id for n in range(1100)]
+    release = handing.SqlStore._release
+
+    async def busily(sql, unsaved):
+        await harness._connection.store.sessions.touch(ids[500:])
+        await release(sql, unsaved)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(handing.SqlStore, "_release", busily)
+        hand_over(harness.client)
+    assert query(harness.client, "SELECT count(*) FROM sessions") == [(1100,)]
+
+
+def test_a_name_of_any_length_is_recorded(harness):
+    name = "".join(chr(0x20000 + n * 7919 % 40_000) for n in range(1000))
+    result = harness.run("generate", ROWS[0], policy=REVIEWED, replies=["A dog."])
+    harness.client.approve(result.session_id, by=name)
+    assert [each.action for each in harness.client.history(by=name)] == ["approve"]
+
+
+def test_a_restore_that_fails_changes_nothing(new_harness, monkeypatch):
+    fill(harness := new_harness(prices=PRICES))
+    harness.client.backup("b.db")
+    later = harness.client.submit("generate", {"prompt": "Only in Redis."})
+
+    def fail(*arguments):
+        raise Unavailable("The disk is full.")
+
+    monkeypatch.setattr("redraft.storage.backup._copy", fail)
+    with pytest.raises(Unavailable, match="disk is full"):
+        harness.client.restore("b.db", force=True)
+    assert later.get().status == "queued"
+
+
+@pytest.mark.parametrize("new_database", ["sqlite"], indirect=True)
+def test_a_restore_sets_a_damaged_file_aside(new_harness):
+    fill(harness := new_harness(prices=PRICES))
+    before, file = shown(harness.client), Path(harness.client.database())
+    harness.client.backup("b.db")
+    on_store(harness.client, lambda store: store.sql.database()).close()
+    file.write_bytes(b"garbage" * 1000)
+    with pytest.raises(Unavailable, match="redraft restore --force"):
+        harness.client.list()
+    harness.client.restore("b.db", force=True)
+    assert shown(harness.client) == before
+    assert file.with_name(f"damaged-{file.name}").read_bytes().startswith(b"garbage")
+
+
+@pytest.mark.parametrize("new_database", ["sqlite"], indirect=True)
+def test_a_purged_text_leaves_the_log_once_an_analysts_query_has_ended(harness):
+    result = harness.run("generate", {"prompt": "A secret."}, replies=["A dog."])
+    with closing(sqlite3.connect(harness.client.database())) as analyst:
+        analyst.executescript("BEGIN; SELECT count(*) FROM sessions")
+        harness.client.purge(result.session_id)
+    harness.advance(1)
+    assert not any(b"secret" in each.read_bytes() for each in harness.settings.data_dir.glob("*"))
+
+
 @pytest.mark.parametrize("target", ["sqlite", "postgres"])
 def test_a_backup_is_restored_into_either_database(new_redis, new_harness, request, target):
     fill(source := new_harness(prices=PRICES))
@@ -191,6 +280,35 @@ def test_another_process_finds_the_database_through_redis_or_is_told_what_to_set
             assert client.get(id).passed and not Path(".redraft").exists()
 
 
+@pytest.mark.parametrize("mishap", ["claimed from another folder", "replaced"])
+def test_a_folders_results_are_put_back_by_a_restore_in_that_folder(new_redis, mishap):
+    server = new_redis()
+    with Harness(redis_url=server.url, data_dir="project") as harness:
+        id = harness.run("generate", {"prompt": "One."}, replies=["A dog."]).session_id
+    if mishap == "replaced":
+        server = new_redis()
+    else:
+        server.db.flushall()
+        with Client(settings=Settings(redis_url=server.url, data_dir="other")) as other:
+            assert not other.list()
+    with Client(settings=Settings(redis_url=server.url, data_dir="project")) as client:
+        if mishap != "replaced":
+            with pytest.raises(RedraftError, match=r"This folder's results .* `redraft restore`"):
+                client.get(id)
+        assert (client.restore(), client.get(id).output) == (1, "A dog.")
+    server.db.flushall()
+    with Client(settings=Settings(redis_url=server.url, data_dir="project")) as client:
+        assert client.get(id).output == "A dog."
+
+
+def test_a_backup_replaces_only_a_backup(harness):
+    Path("rows.csv").write_text("id\n1\n")
+    with pytest.raises(InvalidInput, match="not a backup"):
+        harness.client.backup("rows.csv")
+    assert Path("rows.csv").read_text() == "id\n1\n"
+    assert [harness.client.backup("b.db") for _ in range(2)] == [0, 0]
+
+
 def test_a_redis_on_another_host_needs_a_database(shared_redis, monkeypatch):
     monkeypatch.setattr("redraft.storage.redis.address._is_this_machine", lambda host: False)
     with (
@@ -215,7 +333,7 @@ def test_a_hand_over_that_was_frozen_brings_back_neither_a_purged_text_nor_an_ol
 
     async def collect(store):
         await store.sessions.touch([gone.session_id, kept.session_id])
-        return handing._unsaved(*await store.scripts.run("database/collect"))
+        return handing._unsaved(*(await store.scripts.run("database/collect"))[1:])
 
     async def wake_up(store):
         assert await store.sql._save(stale) > stale.revision
@@ -287,6 +405,21 @@ def test_a_result_expires_though_no_worker_runs(new_harness):
         harness.client.get(ids[0])
     assert harness.client.submit("scripted", {"id": "b"}, key="b").created
     assert harness.client.history().items == []
+
+
+@pytest.mark.parametrize("read", ["history", "backup", "list"])
+def test_no_read_leaves_an_expired_text_behind(new_harness, read):
+    harness = new_harness(result_ttl=60)
+    harness.run("generate", {"prompt": "A secret."}, replies=["A dog."])
+    harness._clock.offset += 61
+    if read == "history":
+        assert "secret" not in str(harness.client.history())
+    elif read == "backup":
+        harness.client.backup("b.db")
+        assert b"secret" not in Path("b.db").read_bytes()
+    else:
+        assert not harness.client.list()
+    assert not any(b"secret" in each.read_bytes() for each in harness.settings.data_dir.glob("*"))
 
 
 def test_the_migrations_make_the_tables_that_a_new_database_gets(new_database, tmp_path):

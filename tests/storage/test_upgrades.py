@@ -202,6 +202,23 @@ def test_after_an_upgrade_a_rerun_of_a_file_makes_no_call(upgrade, model, releas
     ]
 
 
+@pytest.mark.long
+def test_two_job_files_that_shared_a_batch_each_keep_their_results(upgrade, model):
+    folder, model.reply = upgrade.deployment.folder, lambda body: f"Text {len(model.requests)}."
+    (folder / "rows.csv").write_text("id,name\n1,kettle\n2,teapot\n")
+
+    def run(release, language):
+        (folder / f"{language}.toml").write_text(f'prompt = "Describe a {{name}} in {language}."')
+        upgrade.cli(release, "run", "rows.csv", "--job", f"{language}.toml", "--out", "o.jsonl")
+        return [
+            json.loads(line)["output"] for line in (folder / "o.jsonl").read_text().splitlines()
+        ]
+
+    before = [run("1.1", language) for language in ("German", "French")]
+    assert [run("this", language) for language in ("French", "German")] == before[::-1]
+    assert len(model.requests) == 4
+
+
 @pytest.mark.parametrize("keyed", [True, False])
 @pytest.mark.long
 def test_rows_of_the_first_release_pay_only_for_what_a_change_touches(upgrade, model, keyed):

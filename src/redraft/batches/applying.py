@@ -16,7 +16,7 @@ from redraft.batches import queries
 from redraft.batches.forecast import Forecast
 from redraft.batches.rows import ReadRow
 from redraft.batches.store import BatchStore, NewRow, Submit
-from redraft.core.change import Change
+from redraft.core.change import Change, NewInput
 from redraft.core.errors import Superseded
 from redraft.core.record import Record
 from redraft.core.status import Reason, Status
@@ -43,8 +43,8 @@ class Planned(NamedTuple):
 
     @property
     def is_a_copy(self) -> bool:
-        """Whether it has yet to be started from another row's work."""
-        return bool(self.record and not self.stored)
+        """Whether it has yet to take over another row's work."""
+        return bool(self.record and self.record.id != self.row.id)
 
     def count_in(self, forecast: Forecast) -> None:
         """Add it to a submit's counts."""
@@ -68,7 +68,7 @@ async def plan(
     images = await present_images(records.values() if opened else ())
     sources: dict[str, str | None] = {}
     for row in rows:
-        record = records.get(row.id)
+        record = records.get(row.id) or records.get(row.earlier_work or "")
         with suppress(*UNREADABLE):
             if record and record.has_previous and not (row.error or row.leaves):
                 sources |= reruns.source_to_look_for(record, replace(row.input, images=images))
@@ -80,20 +80,32 @@ async def plan(
     for row in rows:
         each = Planned(row, stored := records.get(row.id))
         input = replace(row.input, images=images)
-        record = stored or records.get(row.earlier_work or "")
         if good := records.get(row.good_id or ""):
             each = each._replace(previous=stored_previous(good.edition))
-        elif record and not (row.error or row.leaves):
-            if not stored:
-                record = record.model_copy(update={"earlier": ()})
+        elif not (row.error or row.leaves):
             with suppress(*UNREADABLE):
-                is_sound = record.readable().reason is not Reason.CORRUPT
-                if is_sound and (stored or reruns.keeps_work(record, input)):
+                other = records.get(row.earlier_work or "")
+                if record := _to_go_on_from(stored, other, reruns, input):
                     revision = await reruns.revision(record, input)
                     is_old = revision.edition is None and reruns.is_by_other_code(record)
                     each = each._replace(record=record, revision=revision, is_by_other_code=is_old)
         planned.append(each)
     return planned
+
+
+def _to_go_on_from(
+    stored: Record | None, other: Record | None, reruns: Reruns, input: NewInput
+) -> Record | None:
+    """A row's own session, or the work of an `other` one if it has none, or only an older one."""
+    if other and not (stored and stored.decided >= other.decided):
+        with suppress(*UNREADABLE):
+            if _is_sound(other) and (work := reruns.work_for(other, input)):
+                return work
+    return stored if stored and _is_sound(stored) else None
+
+
+def _is_sound(record: Record) -> bool:
+    return record.readable().reason is not Reason.CORRUPT
 
 
 class Applier:
@@ -106,18 +118,26 @@ class Applier:
 
     async def run(self, after: int = -1) -> None:
         """Apply the rows that follow a position, and seal the batch. Raises `Superseded`."""
+        keeping = asyncio.create_task(self._batches.keep_applying(self._submit))
+        try:
+            await self._apply(after)
+        finally:
+            keeping.cancel()
+
+    async def _apply(self, after: int) -> None:
         sql, load, submit = self._store.sql, self._load, self._submit
+        saved = -1  # staged rows are dropped only when their sessions are surely in the database
         while staged := await sql.read(queries.staged, load.id, submit.number, after):
             rows = [ReadRow.read(each, load) for each in staged]
             planned = await plan(self._store, self._reruns, rows, existed=submit.existed)
-            await self._list(planned, after)
-            after = rows[-1].position
-            for each in await self._write(planned, after):
+            await self._list(planned, saved)
+            for each in await self._write(planned, after, rows[-1].position):
                 each.count_in(self.forecast)
             await sql.hand_over()  # so that Redis holds only a window of the rows
+            saved, after = after, rows[-1].position
         if submit.existed:  # counters that were damaged would keep it from ever ending
             await self._batches.recount(load.id)
-        await self._batches.seal(submit, self.forecast.unchanged)
+        await self._batches.seal(submit, after, self.forecast.unchanged)
         await sql.write(queries.tidy_up, load.id, submit.number)
         await sql.hand_over()
 
@@ -133,17 +153,18 @@ class Applier:
             queries.list_rows, *listing, positions, hashes, (self._submit.number, applied)
         )
 
-    async def _write(self, planned: list[Planned], through: int) -> list[Planned]:
+    async def _write(self, planned: list[Planned], after: int, through: int) -> list[Planned]:
         """Write the rows, and give each as it was planned in the end."""
         done = {each.row.id: each for each in planned}
         await asyncio.gather(*(self._place(each) for each in planned if self._must_be_placed(each)))
         while due := [e for e in planned if e.is_a_copy or (e.revision and e.revision.update)]:
             written = await asyncio.gather(*map(self._revise, due))
             again = [each.row for each, ok in zip(due, written, strict=True) if not ok]
+            again = [row._replace(earlier_work=None) for row in again]
             planned = await plan(self._store, self._reruns, again, existed=True)
             done |= {each.row.id: each for each in planned}
         new = [each for each in done.values() if not (each.stored or each.row.leaves)]
-        await self._batches.add(self._submit, [*map(_new_row, new)], through)
+        await self._batches.add(self._submit, [*map(_new_row, new)], after, through)
         return [*done.values()]
 
     def _must_be_placed(self, planned: Planned) -> bool:
@@ -155,6 +176,8 @@ class Applier:
             return True
         if record is None:
             return not row.error or stored.error != row.error
+        if planned.is_a_copy:
+            return True
         if stored.status.final and not isinstance(revision and revision.update, Change):
             return False
         is_as_it_was = stored.position == str(row.position) and stored.sampled == self._load.sample
@@ -178,13 +201,11 @@ class Applier:
         """False if the row has to be planned again."""
         _, stored, record, revision, *_ = planned
         assert record and revision
-        if stored:
+        if not planned.is_a_copy:
             return await self._batches.revise(self._submit, record, revision)
-        checkpoints = (
-            {} if record.status.final else await self._store.sessions.checkpoints(record.id)
-        )
-        copy = copy_of(record, checkpoints)
-        await self._batches.revise(self._submit, record, copy, as_row=_new_row(planned))
+        is_open = "place" in record.stored.fields and not record.status.final
+        copy = copy_of(record, await self._store.sessions.checkpoints(record.id) if is_open else {})
+        await self._batches.revise(self._submit, stored or _new_row(planned), copy, record.id)
         self.forecast.found[record.batch or ""] += 1
         return False
 
@@ -210,7 +231,10 @@ async def finish_submit(store: Store, id: str, *, wait: bool = True) -> None:
         if not isinstance(left, str):
             submit, applied = left
             reruns = Reruns(submit.load.job, submit.wanted, submit.load.overrides)
+            # After Redis has lost data, rows may be applied again. Then they are there already.
+            submit = submit.model_copy(update={"existed": True})
             with suppress(Superseded):
+                await store.sql.hand_over()
                 await Applier(store, submit, reruns).run(applied)
         elif wait:
             await asyncio.sleep(_POLL_SECONDS)

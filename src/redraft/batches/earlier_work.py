@@ -38,44 +38,67 @@ def with_hashes(row: ReadRow, load: Load, reruns: Reruns, ids: RowIds) -> ReadRo
 
 
 async def with_earlier_work(
-    store: Store, rows: Sequence[ReadRow], load: Load, reruns: Reruns, ids: RowIds
+    store: Store,
+    rows: Sequence[ReadRow],
+    load: Load,
+    reruns: Reruns,
+    ids: RowIds,
+    *,
+    has_news: bool,
 ) -> list[ReadRow]:
-    """The rows, and for each new one the stored row whose work it can start from, if there is one."""
-    there = await store.sql.read(queries.stored_among, [row.id for row in rows])
-    hashes = [each for row in rows if row.id not in there for each in row.hashes]
-    by_hash = defaultdict(list)
+    """The rows, each with the stored row whose work it should take over, if there is one.
+
+    A row that the batch has already takes over only a later decision, and is looked for only if
+    another batch `has_news` of that kind.
+    """
+    there = await store.sql.read(queries.decided, [row.id for row in rows])
+    sought = {row.id for row in rows if row.hashes and (has_news or row.id not in there)}
+    hashes = [each for row in rows if row.id in sought for each in row.hashes]
     matches = await store.sql.read(queries.matches, hashes) if hashes else []
-    batches = {match.batch for match in matches}
-    shared = {id for id in batches if _may_share(load, id, await store.of(BatchStore).fields(id))}
+    batches = {id: await store.of(BatchStore).fields(id) for id in {m.batch for m in matches}}
+    shared = {id for id, fields in batches.items() if _may_share(load, id, fields)}
+    by_hash = defaultdict(list)
     for match in matches:
         if match.batch in shared:
             by_hash[match.hash].append(match)
 
-    def merit(match: Match, is_same_content: bool) -> tuple[object, ...]:
-        is_current = match.stamp in reruns.stamps
-        has_passed = match.status == Status.PASSED
-        return match.reviewed, is_current, is_same_content, has_passed, str(match.updated_at)
+    def is_current(match: Match) -> bool:
+        return match.stamp in reruns.stamps or "migrated" in batches[match.batch]
 
-    def found_for(row: ReadRow) -> ReadRow:
+    def candidates(row: ReadRow) -> list[Match]:
         content, source = row.hashes
         # The same cells under another model or policy may well be another job's.
-        ranked = [(merit(m, True), m) for m in by_hash[content] if m.stamp in reruns.stamps]
-        ranked += [(merit(m, False), m) for m in by_hash[source] if m.stamp]
-        if not row.key and any(each[0][2] for each in ranked):  # rather than its twin's
-            same = {match.id for match in by_hash[content]}
-            ranked = [each for each in ranked if each[1].id in same]
-        for _, match in sorted(ranked, key=lambda each: each[0], reverse=True):
+        same_cells = [match for match in by_hash[content] if is_current(match)]
+        same_source = [match for match in by_hash[source] if match.stamp]
+        if same_cells and not row.key:  # rather than its twin's
+            same_source = [m for m in same_source if m.id in {e.id for e in by_hash[content]}]
+        found = [match for match in (*same_cells, *same_source) if not ids.has_given(match.id)]
+        if row.id in there:
+            found = [m for m in found if m.has_a_decision and m.decided > there[row.id]]
+            found = [m for m in found if m.stamp in reruns.stamps]
+
+        def merit(match: Match) -> tuple[object, ...]:
+            counts = match.reviewed or match.has_a_decision or is_current(match)
+            has_passed = match.status == Status.PASSED
+            return counts, match.decided, is_current(match), match in same_cells, has_passed
+
+        return sorted(found, key=merit, reverse=True)
+
+    def found_for(row: ReadRow) -> ReadRow:
+        for match in candidates(row):
             if ids.count(f"work of {match.id}") == 1:
                 return row._replace(earlier_work=match.id)
         return row
 
-    return [found_for(row) if row.hashes and row.id not in there else row for row in rows]
+    return [found_for(row) if row.id in sought else row for row in rows]
 
 
 def _may_share(load: Load, id: str, batch: Mapping[str, str]) -> bool:
     """Not with another job file's batch. One that has gone, or a copy in another project, is the same job."""
     if id == load.id:
         return not load.adds_only
+    if "migrated" in batch:  # earlier releases kept the results of all job files in one batch
+        return True
     own, other = load.job_file, batch.get("job_file")
     if not (own and other) or own == other or not os.path.isfile(other):
         return True

@@ -70,17 +70,26 @@ class Loader:
         self._chunk: list[ReadRow] = []
         self._picked: list[Planned] = []
         self._size = self._rows_read = self._staged = self._lost = 0
-        self._has_begun = self._is_accepted = self._found_work = False
+        self._has_begun = self._is_accepted = self._found_work = self._was_taken_over = False
 
     async def begin(self) -> None:
         """Find the batch as it is, and how the job reads a row. Call it before `take`."""
         connection, job, options = self._connection, self._job, self._options
         store, settings = connection.store, connection.settings
         self._load = load = await self._describe()
-        await finish_submit(store, load.id)
         await store.sql.hand_over()
-        self._number = await store.of(BatchStore).begin()
-        self._stored = await store.of(BatchStore).fields(load.id)
+        while "pending" in (stored := await store.of(BatchStore).fields(load.id)):
+            await finish_submit(store, load.id)
+        if (
+            load.append
+            and not stored
+            and (full := await store.of(BatchStore).name_of_file(load.name))
+        ):
+            raise InvalidInput(
+                f"There is no batch {load.name!r} to append to. Name it as {full!r}."
+            )
+        await store.sql.hand_over()
+        self._stored, self._number = stored, await store.of(BatchStore).begin()
         self._before: BatchStatus | None = (
             batch_status(load.id, self._stored) if self._stored else None
         )
@@ -95,6 +104,9 @@ class Loader:
         self._reader.spec = self._reruns.spec
         self._reader.earlier_key = self._before.key if self._before else None
         self._reader.reads_twice = "migrated" in self._stored
+        self._has_news = bool(stored) and await store.sql.read(
+            queries.has_decisions_elsewhere, load.job, load.id, int(stored.get("listing", 0))
+        )
         self._placer, self._has_begun = RowPlacer(store, load), True
 
     def take(self, item: Any) -> bool:
@@ -118,7 +130,9 @@ class Loader:
         )
         rows = [row for row in placed if row]
         if rows and not self._options.fresh:
-            rows = await with_earlier_work(store, rows, self._load, reruns, placer.ids)
+            rows = await with_earlier_work(
+                store, rows, self._load, reruns, placer.ids, has_news=self._has_news
+            )
         for row in rows:
             self._found_work |= bool(row.earlier_work)
             if row.good_id:
@@ -143,6 +157,8 @@ class Loader:
                 stored = await self._connection.store.of(BatchStore).fields(self._load.id)
                 if stored.get("epoch") != str(self._number):
                     raise
+                await finish_submit(self._connection.store, self._load.id)
+                self._was_taken_over = not self._previews
             self._forecast = self._forecast if self._previews else applier.forecast
         return self._load.name, await self._submitted()
 
@@ -255,6 +271,7 @@ class Loader:
         listing, first_position, columns = self._number, 0, self._reader.headers
         if self._before and load.adds_only:
             listing = int(self._stored["listing"])
+            await store.of(BatchStore).unlist_purged(load.id, listing)
             first_position = await store.sql.read(queries.next_position, load.id, listing)
             columns = self._before.columns | columns if load.append else columns
         submit = Submit(
@@ -282,6 +299,10 @@ class Loader:
         notes = [*self._reader.notes, *self._unformatted.notes]
         notes += reruns.notes if self._forecast.has_run_before else []
         notes += [self._shrinkage()] if self._lost else []
+        if self._was_taken_over:
+            notes.append(
+                "The submit was held up and then applied in full. These counts lack some rows."
+            )
         if kept := self._forecast.by_other_code:
             notes.append(
                 f"The generator's code has changed since {kept:,} of the rows were written, and they "

@@ -5,19 +5,42 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, and_, bindparam, delete, func, or_, select
+from sqlalchemy import (
+    Column,
+    ColumnElement,
+    Connection,
+    Table,
+    and_,
+    bindparam,
+    delete,
+    func,
+    or_,
+    select,
+)
 
 from redraft.core.status import Status
 from redraft.storage.sql.database import insert, long
-from redraft.storage.sql.sessions import MOST_BYTES, MOVING, Listed
-from redraft.storage.sql.tables import batch_rows, job_specs, row_hashes, sessions, staged_rows
+from redraft.storage.sql.sessions import MOST_BYTES, MOVING, Listed, matching
+from redraft.storage.sql.tables import (
+    batch_rows,
+    history,
+    job_specs,
+    row_hashes,
+    sessions,
+    staged_rows,
+)
 
 _ORDERS_KEPT, _HOUR_IN_MICROSECONDS = 5, 3_600_000_000
 """A reader that began before a submit goes on in the old order, for an hour and so many submits."""
-_STAGED_AT_ONCE = 500
+_STAGED_AT_ONCE, _DROPPED_AT_ONCE = 500, 5000
+_HAS_A_DECISION = (
+    select(history.c.id)
+    .where(*matching(history, session_id=sessions.c.id, kind="decision"))
+    .exists()
+)
 _WITH_HASH = (
-    select(row_hashes.c.hash, *sessions.c["id", "batch_id", "reviewed", "status", "updated_at"])
-    .add_columns(job_specs.c.stamp)
+    select(row_hashes.c.hash, *sessions.c["id", "batch_id", "reviewed", "status", "decided"])
+    .add_columns(job_specs.c.stamp, _HAS_A_DECISION)
     .join_from(row_hashes, sessions, row_hashes.c.session_id == sessions.c.id)
     .join(job_specs, sessions.c.job_spec_id == job_specs.c.id)
     .where(row_hashes.c.hash.in_(bindparam("hashes", expanding=True)))
@@ -32,10 +55,13 @@ class Match(NamedTuple):
     batch: str
     reviewed: bool
     status: str
-    updated_at: object
+    decided: int
     stamp: str | None
+    has_a_decision: bool
+    """Unlike `reviewed`, this counts one that was undone, and not one that it took over."""
 
 
+@long
 def in_order(
     db: Connection, batch: str, submit: int, after: int, limit: int, statuses: Collection[Status]
 ) -> list[Listed] | None:
@@ -167,8 +193,30 @@ def forget(db: Connection, batch: str) -> None:
     """Delete what is left of a batch whose rows have been purged."""
     for table in (batch_rows, staged_rows):
         db.execute(delete(table).where(table.c.batch_id == batch))
-    is_stored = select(sessions.c.id).where(sessions.c.id == row_hashes.c.session_id).exists()
-    db.execute(delete(row_hashes).where(~is_stored))
+
+
+def is_purged(table: Table, since: int = 0) -> ColumnElement[bool]:
+    """Whether a row's session has been purged after a revision. One that is missing may only be very new."""
+    id = table.c.session_id
+    purges = select(history.c.id).where(*matching(history, session_id=id, kind="purge"))
+    is_stored = select(sessions.c.id).where(sessions.c.id == id).exists()
+    return and_(~is_stored, purges.where(history.c.id > since).exists())
+
+
+@long
+def next_values(
+    db: Connection, column: Column[int], after: int | None, where: ColumnElement[bool]
+) -> list[int]:
+    """The next values of a column in the rows that meet a condition."""
+    query = select(column).where(where).order_by(column).limit(_DROPPED_AT_ONCE)
+    return [*db.scalars(query if after is None else query.where(column > after))]
+
+
+def drop_values(
+    db: Connection, column: Column[int], values: Sequence[int], where: ColumnElement[bool]
+) -> None:
+    """Delete the rows that `next_values` has found."""
+    db.execute(delete(column.table).where(column.in_(values), where))
 
 
 def matches(db: Connection, hashes: Sequence[int]) -> list[Match]:
@@ -176,6 +224,16 @@ def matches(db: Connection, hashes: Sequence[int]) -> list[Match]:
     return [Match(*row) for row in db.execute(_WITH_HASH, {"hashes": hashes})]
 
 
-def stored_among(db: Connection, ids: Sequence[str]) -> set[str]:
-    """Those of the ids that a session has."""
-    return {*db.scalars(select(sessions.c.id).where(sessions.c.id.in_(ids)))}
+def decided(db: Connection, ids: Sequence[str]) -> dict[str, int]:
+    """The column `decided` of those sessions that are there."""
+    return dict(
+        db.execute(select(*sessions.c["id", "decided"]).where(sessions.c.id.in_(ids))).all()
+    )
+
+
+@long
+def has_decisions_elsewhere(db: Connection, job: str, batch: str, since: int) -> bool:
+    """Whether a person has decided on a row of another of the job's batches after a revision."""
+    c = history.c
+    decisions = select(c.id).where(*matching(history, kind="decision", job=job), c.id > since)
+    return db.execute(decisions.where(c.batch_id.concat("") != batch).limit(1)).first() is not None

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import json
+import os
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NamedTuple
+
+from sqlalchemy import Column, ColumnElement, and_
 
 from redraft.batches import queries
 from redraft.batches.models import BatchStatus, batch_status, funds_of
@@ -16,7 +20,7 @@ from redraft.batches.options import BatchOptions, Terms
 from redraft.batches.sample import Sample
 from redraft.core.attempt import cap_in_nanos
 from redraft.core.change import Change, Update
-from redraft.core.errors import Conflict, NotFound, Superseded
+from redraft.core.errors import Conflict, NotFound, Superseded, Unavailable
 from redraft.core.ids import random_id
 from redraft.core.progress import Funds
 from redraft.core.record import Record
@@ -28,11 +32,12 @@ from redraft.storage import counters
 from redraft.storage.redis.changes import change_arguments, update_arguments
 from redraft.storage.redis.scripts import Argument, as_dict, milliseconds
 from redraft.storage.sql.sessions import MOST_BYTES, MOVING, counted
+from redraft.storage.sql.tables import batch_rows, row_hashes
 from redraft.storage.store import Store
 
-_FILTER_REACH = 2000
+_FILTER_REACH, _MOST_WRAPPING, _NAMES_LOOKED_AT = 2000, 5000, 200
 _APPLYING_MILLISECONDS = 3000
-"""A submit that has applied no chunk for so long is taken over."""
+"""A submit whose process has not been heard of for so long is taken over."""
 _DAY_IN_MICROSECONDS = 86_400_000_000
 
 
@@ -178,12 +183,19 @@ class BatchStore:
             return reply
         return Submit.model_validate_json(reply[0]), int(reply[1])
 
-    async def add(self, submit: Submit, rows: Sequence[NewRow], through: int) -> None:
-        """Start the new rows of a chunk that ends at the position `through`."""
+    async def keep_applying(self, submit: Submit) -> None:
+        """Keep others from taking a submit over, until this is cancelled."""
+        while True:
+            await asyncio.sleep(1)
+            with suppress(Unavailable):
+                await self._run("batches/extend", lease=_APPLYING_MILLISECONDS, **submit.arguments)
+
+    async def add(self, submit: Submit, rows: Sequence[NewRow], after: int, through: int) -> None:
+        """Start the new rows of the chunk that lies between two positions."""
         outcome = await self._run(
             "batches/add_rows",
+            after=after,
             through=through,
-            lease=_APPLYING_MILLISECONDS,
             rows=[word for row in rows for word in row],
             **submit.arguments,
         )
@@ -195,20 +207,20 @@ class BatchStore:
         _check_pending(outcome, submit)
 
     async def revise(
-        self, submit: Submit, record: Record, revision: RowUpdate, as_row: NewRow | None = None
+        self, submit: Submit, row: Record | NewRow, revision: RowUpdate, copy_of: str | None = None
     ) -> bool:
-        """Write what a rerun makes of a row. False if the row has moved on since it was read.
-
-        With `as_row`, that is written to a new row instead.
-        """
+        """Write what a rerun makes of a row. False if the row has moved on since it was read."""
         update, edition = revision.update or Update(), revision.edition
+        which: dict[str, Argument] = {}
+        if isinstance(row, Record):
+            which |= {"version": row.version, "was": row.status.value}
+        else:
+            which["row"] = row
         outcome = await self._sessions.run_on(
-            as_row.id if as_row else record.id,
+            row.id,
             "batches/revise_row",
-            row=as_row,
-            copy_of=as_row and record.id,
-            version=None if as_row else record.version,
-            was=record.status.value,
+            **which,
+            copy_of=copy_of,
             request=random_id(8),
             replace=edition is not None,
             edition=edition and edition.fields,
@@ -222,11 +234,11 @@ class BatchStore:
         _check_pending(outcome, submit)
         return bool(outcome == "ok")
 
-    async def seal(self, submit: Submit, unchanged: float) -> None:
+    async def seal(self, submit: Submit, after: int, unchanged: float) -> None:
         """End a submit. What the batch has learned counts only as far as its rows are `unchanged`."""
         picked = submit.sample.model_dump_json() if submit.sample else None
         outcome = await self._run(
-            "batches/seal", picked=picked, unchanged=unchanged, **submit.arguments
+            "batches/seal", after=after, picked=picked, unchanged=unchanged, **submit.arguments
         )
         _check_pending(outcome, submit)
 
@@ -241,7 +253,15 @@ class BatchStore:
         """One batch's status. Raises `NotFound`, which calls it `name`."""
         if fields := await self.fields(id):
             return batch_status(id, fields)
-        raise NotFound(f"There is no batch {name or id!r}. `redraft batch ls` lists them.")
+        hint = "`redraft batch ls` lists them."
+        if name and (full := await self.name_of_file(name)):
+            hint = f"That of a file goes by its full path, as {full!r}."
+        raise NotFound(f"There is no batch {name or id!r}. {hint}")
+
+    async def name_of_file(self, name: str) -> str | None:
+        """The name of a recent batch whose file is called `name`."""
+        names = (each.name for each in await self.recent(_NAMES_LOOKED_AT))
+        return next((each for each in names if each.endswith(os.sep + name)), None)
 
     async def funds_to_offer(self, id: str) -> Funds | None:
         """The batch's funds, if any of its rows has ever given up for the lack of them."""
@@ -263,7 +283,7 @@ class BatchStore:
     ) -> tuple[list[str], str | None]:
         """A page of row ids in input order, and the cursor for the next.
 
-        With `statuses` it looks at a bounded number of rows, so a page may come back short.
+        With `statuses`, a page may come back short.
         """
         position, _, listing = (cursor or "").partition("-")
         listing = listing or (await self.fields(id)).get("listing", "0")
@@ -284,9 +304,8 @@ class BatchStore:
 
     async def recount(self, id: str) -> bool:
         """Rebuild the counters from the rows. False if rows moved meanwhile, so that it could not."""
-        return await self._recount(id) or await self._recount(
-            id
-        )  # the first may mend rows, and so move them
+        # The first try may mend rows, and so move them.
+        return await self._recount(id) or await self._recount(id)
 
     async def _recount(self, id: str) -> bool:
         names = counters.OF_A_BATCH
@@ -333,7 +352,7 @@ class BatchStore:
     async def close_rows(self, id: str) -> None:
         """End the open rows of a batch that has been cancelled, or has reached its deadline."""
         fields = await self.fields(id)
-        if fields.get("state") != "stopping":
+        if fields.get("state") != "stopping" or int(fields.get("wrapping", 0)) > _MOST_WRAPPING:
             return
         stop = {"batch": id, "epoch": fields["epoch"]}
         async for part in self._sessions.listed(batch_id=id):
@@ -342,6 +361,9 @@ class BatchStore:
                 *(self._sessions.run_on(i, "batches/close_row", **stop) for i in ids)
             )
             await self._sql.hand_over()
+            # A row stays in Redis until its post steps have run. A worker goes on when they have.
+            if int((await self.fields(id)).get("wrapping", 0)) > 2 * _MOST_WRAPPING:
+                return
         await self._run("batches/close_row", **stop)
         await self._sql.hand_over()
 
@@ -359,11 +381,26 @@ class BatchStore:
 
     async def purge(self, id: str) -> None:
         """Delete the batch and its rows."""
+        began = int(await self._run("batches/begin"))
         await self._run("batches/purge", id=id)
         await self._sessions.purge_all(batch_id=id)
         await self._sql.write(queries.forget, id)
+        await self._drop(row_hashes.c.hash, queries.is_purged(row_hashes, began))
         await self._run("batches/purge", id=id, is_empty=True)
         await self._sql.erase_deleted()
+
+    async def unlist_purged(self, id: str, listing: int) -> None:
+        """Take the rows that were purged one by one out of a batch's order, so that they can be added again."""
+        c = batch_rows.c
+        is_listed = and_(c.batch_id == id, c.submit == listing)
+        await self._drop(c.position, and_(is_listed, queries.is_purged(batch_rows)))
+
+    async def _drop(self, column: Column[int], where: ColumnElement[bool]) -> None:
+        """The rows are found apart from their deletion, so that no write waits for the search."""
+        after = None
+        while values := await self._sql.read(queries.next_values, column, after, where):
+            await self._sql.write(queries.drop_values, column, values, where)
+            after = values[-1]
 
 
 def _check_pending(outcome: str, submit: Submit) -> None:

@@ -52,6 +52,17 @@ def fingerprint(stored: str) -> str:
     return digest(_CANONICAL.encode(json.loads(stored)) if stored[0] in "[{" else stored, 12)
 
 
+def with_plain_numbers(stored: str) -> str:
+    """Stored JSON with 20 in place of 20.0."""
+    if ".0" not in stored:
+        return stored
+
+    def number(text: str) -> int | float:
+        return int(text.removesuffix(".0")) if text.endswith(".0") else float(text)
+
+    return _CANONICAL.encode(json.loads(stored, parse_float=number))
+
+
 def draft_key(candidate: int = 0) -> str:
     """The key of the checkpoint that holds a candidate's draft."""
     return f"{ATTEMPT_SCOPE}{candidate}/@draft"

@@ -172,6 +172,11 @@ class Record(BaseModel, frozen=True, defer_build=True):
         return None
 
     @property
+    def decided(self) -> int:
+        """The time that `decided_in` gives for it."""
+        return decided_in(self.stored.fields)
+
+    @property
     def has_expired(self) -> bool:
         """Whether its `RESULT_TTL` is over."""
         kept_until = self.stored.fields.get("kept_until", "")
@@ -459,6 +464,16 @@ class Record(BaseModel, frozen=True, defer_build=True):
         except (ValueError, KeyError):
             raise Conflict(f"Session {self.id} is damaged. Rerun it or purge it.") from None
         return self
+
+
+def decided_in(fields: Mapping[str, str]) -> int:
+    """When a person last decided on a session or else when its work began, in milliseconds.
+
+    Of the copies of a row in several batches, the one for which this is latest counts.
+    """
+    is_reviewed = '"interactions":' in fields.get("progress", "")
+    time = fields.get("decided") or fields.get("updated" if is_reviewed else "created", "")
+    return int(time) if time.isdecimal() and len(time) < 15 else 0
 
 
 def readable(records: Iterable[Record]) -> Iterator[Record]:

@@ -10,6 +10,7 @@ from typing import Any, get_args
 from sqlalchemy import ColumnElement, Connection as SqlConnection, Text, cast, func, select
 
 from redraft.batches.models import batch_id
+from redraft.batches.store import BatchStore
 from redraft.core.attempt import NANO
 from redraft.core.errors import InvalidInput
 from redraft.core.record import usage_of
@@ -18,13 +19,14 @@ from redraft.core.validation import check_key, check_name
 from redraft.history.models import Grouping, HistoryEntry, Kind, SpendLine
 from redraft.jobs.requests import AnyJob, check_cursor, check_limit, name_of
 from redraft.storage.connection import Connection
-from redraft.storage.sql.database import long, storable
-from redraft.storage.sql.sessions import MOST_BYTES
+from redraft.storage.sql.database import indexable, long
+from redraft.storage.sql.sessions import MOST_BYTES, matching
 from redraft.storage.sql.tables import AMOUNTS, batches, history, microseconds_of
 
 Moment = datetime | date | str
 """A time, or a day from its start. One with no zone is in UTC."""
 
+_OF_EVERY_SESSION = ("call", "draft", "result")
 _SUMMED = [name for name in AMOUNTS if name != "overruns"]
 _IN_DETAIL = ("note", "question", "answer", "overruled", "name", "scores", "feedback", "copy_of")
 _GROUPS: dict[str, Any] = {
@@ -64,17 +66,21 @@ class AsyncHistory:
             raise InvalidInput(
                 f"The kind must be one of {', '.join(get_args(Kind))}, not {kind!r}."
             )
-        where = self._filters(job, batch, tenant, since, until)
-        if session_id is not None:
-            where.append(history.c.session_id == check_name(session_id, "session id"))
-        if by is not None:
-            where.append(history.c.person == storable(check_key(by, "person's name")))
-        if kind:
-            where.append(history.c.kind == kind)
+        narrowest = {
+            "session_id": None if session_id is None else check_name(session_id, "session id"),
+            "person": None if by is None else indexable(check_key(by, "person's name")),
+        }
+        owners = await self._owners(job, batch, tenant)
+        if kind in _OF_EVERY_SESSION:
+            where = matching(history, **narrowest, **owners, kind=kind)
+        else:
+            where = matching(history, **narrowest, kind=kind, **owners)
+        where += [history.c.kind != "purge", *_between(since, until)]
         if isinstance(after, datetime):
             where.append(history.c.id > _microseconds(after))
         elif after is not None:
             where.append(history.c.id > int(str(check_cursor(after))))
+        await self._connection.store.sessions.purge_expired()
         return await self._connection.store.sql.read_fresh(_page, where, check_limit(limit))
 
     async def spend(
@@ -92,29 +98,36 @@ class AsyncHistory:
         for name in groups:
             if name not in _GROUPS:
                 raise InvalidInput(f"Spend is grouped by {', '.join(_GROUPS)}, not by {name!r}.")
-        where = self._filters(job, batch, tenant, since, until)
+        where = matching(history, **await self._owners(job, batch, tenant), kind="call")
+        where += _between(since, until)
         return await self._connection.store.sql.read_fresh(_sums, groups, where)
 
-    def _filters(
-        self,
-        job: AnyJob | None,
-        batch: str | None,
-        tenant: str | None,
-        since: Moment | None,
-        until: Moment | None,
-    ) -> list[ColumnElement[bool]]:
-        c, where = history.c, []
-        if job is not None:
-            where.append(c.job == name_of(job))
+    async def _owners(
+        self, job: AnyJob | None, batch: str | None, tenant: str | None
+    ) -> dict[str, str | None]:
+        store, id = self._connection.store, None
         if batch is not None:
-            where.append(c.batch_id == batch_id(self._connection.settings, batch))
-        if tenant is not None:
-            where.append(c.tenant == check_name(tenant, "tenant name"))
-        if since is not None:
-            where.append(c.id >= _microseconds(since))
-        if until is not None:
-            where.append(c.id < _microseconds(until))
-        return where
+            id = batch_id(self._connection.settings, batch)
+            if not await store.sql.read(_has_entries, id):  # a purged batch has its calls
+                await store.of(BatchStore).status(id, batch)
+        return {
+            "batch_id": id,
+            "tenant": None if tenant is None else check_name(tenant, "tenant name"),
+            "job": None if job is None else name_of(job),
+        }
+
+
+def _has_entries(db: SqlConnection, batch: str) -> bool:
+    return db.scalar(select(history.c.id).where(history.c.batch_id == batch).limit(1)) is not None
+
+
+def _between(since: Moment | None, until: Moment | None) -> list[ColumnElement[bool]]:
+    conditions = []
+    if since is not None:
+        conditions.append(history.c.id >= _microseconds(since))
+    if until is not None:
+        conditions.append(history.c.id < _microseconds(until))
+    return conditions
 
 
 def _microseconds(moment: Moment) -> int:
@@ -168,7 +181,7 @@ def _sums(
 ) -> list[SpendLine]:
     groups = [_GROUPS[name].label(f"by_{name}") for name in by]
     sums = [func.coalesce(func.sum(history.c[name]), 0) for name in _SUMMED]
-    query = select(*groups, *sums).where(history.c.kind == "call", *where)
+    query = select(*groups, *sums).where(*where)
     if "batch" in by:
         query = query.join_from(history, batches, history.c.batch_id == batches.c.id, isouter=True)
     lines = []

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, TypeVar
 from redraft.core.change import Submission, Update
 from redraft.core.errors import InvalidInput
 from redraft.core.fleet import DEFAULT_QUEUE
-from redraft.core.ids import PLANNED_KEY, derived_id, fingerprint, random_id
+from redraft.core.ids import PLANNED_KEY, derived_id, fingerprint, random_id, with_plain_numbers
 from redraft.core.plan import Plan, as_workflows
 from redraft.core.policy import Overrides, check_overrides
 from redraft.core.record import Record
@@ -91,11 +91,12 @@ def submission(
     plan = options.get("plan")
     planned = {} if plan is None else {PLANNED_KEY: _stored_plan(plan, settings)}
     tenant = options.get("tenant")
+    whole = f"[{stored},{planned[PLANNED_KEY]}]" if planned else with_plain_numbers(stored)
     return Submission(
         id=id_of(settings, job, options.get("key"), options.get("session_id"), tenant),
         job=name,
         input=stored,
-        fingerprint=fingerprint(f"[{stored},{planned[PLANNED_KEY]}]" if planned else stored),
+        fingerprint=fingerprint(whole),
         tenant=tenant,
         queue=queue_of(job, options.get("queue")),
         key=options.get("key"),

@@ -1,6 +1,6 @@
 """A hash of a function's source, by which a rerun notices that a scorer or a generator was edited.
 
-It covers what the function names in its own module, and the user's functions that it imports. It is
+It covers what the function names in its own module, and in the user's modules that it imports. It is
 the same on any machine and after any change of layout, comments or docstrings, because a false alarm
 costs money. So it leaves out what only running the code would show, such as a file's content.
 """
@@ -10,10 +10,13 @@ from __future__ import annotations
 import ast
 import inspect
 import linecache
+import sys
 import sysconfig
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
+from importlib.util import resolve_name
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -28,6 +31,8 @@ class _Module(NamedTuple):
 
     functions: dict[int, list[ast.AST]]
     definitions: dict[str, list[ast.AST]]
+    imports: dict[str, list[tuple[str, str]]]
+    """For each name of a `from` import, and for "*": the module, and the name there."""
 
 
 def source_hash(function: Any) -> str:
@@ -115,6 +120,10 @@ class _Walk:
             self._seen.add((id(namespace), name))
             for node in module.definitions.get(name, ()):
                 self._add_node(node, namespace)
+            for source, original in (*module.imports.get(name, ()), *module.imports.get("*", ())):
+                with suppress(ImportError, KeyError):  # it is imported only on some condition
+                    origin = sys.modules[resolve_name(source, namespace.get("__package__"))]
+                    self._add_name(name if original == "*" else original, vars(origin), attributes)
             if name not in module.definitions and isinstance(value, FunctionType | type):
                 self.add(value)
             elif name not in module.definitions and isinstance(value, str | int | float):
@@ -127,7 +136,7 @@ def _parsed(source: str) -> _Module | None:
         tree = ast.parse(source)
     except SyntaxError:  # the file has been edited since it was imported
         return None
-    module = _Module(defaultdict(list), defaultdict(list))
+    module = _Module(defaultdict(list), defaultdict(list), defaultdict(list))
     for node in ast.walk(tree):
         if isinstance(node, (*_FUNCTIONS, ast.ClassDef)) and ast.get_docstring(node) is not None:
             del node.body[0]
@@ -136,15 +145,37 @@ def _parsed(source: str) -> _Module | None:
             node.decorator_list = []  # they name the whole job
         elif isinstance(node, ast.Lambda):
             module.functions[node.lineno].append(node)
-    for statement in tree.body:
+    for statement in _statements_in(tree):
+        if isinstance(statement, ast.ImportFrom):
+            source = "." * statement.level + (statement.module or "")
+            for alias in statement.names:
+                module.imports[alias.asname or alias.name].append((source, alias.name))
         for name in _names_defined_by(statement):
             module.definitions[name].append(statement)
     return module
 
 
+def _statements_in(node: ast.AST) -> Iterator[ast.stmt]:
+    """Those that run when a module is imported, also under an `if`, a `try` or a `with`."""
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.If) and "__name__" in ast.unparse(child.test):
+            continue
+        if isinstance(child, ast.If | ast.Try | ast.ExceptHandler | ast.With):
+            yield from _statements_in(child)
+        elif isinstance(child, ast.stmt):
+            yield child
+
+
 def _names_defined_by(statement: ast.stmt) -> list[str]:
     if isinstance(statement, (*_FUNCTIONS, ast.ClassDef)):
         return [statement.name]
+    match statement:
+        case ast.Expr(
+            ast.Call(ast.Attribute(ast.Name(name), "add" | "append" | "extend" | "update"))
+        ):
+            return [name]
+        case ast.Assign([ast.Subscript(ast.Name(name))]):
+            return [name]
     if not isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign):
         return []
     names = (each for each in ast.walk(statement) if isinstance(each, ast.Name))

@@ -162,7 +162,10 @@ def say_submitted(done: Submitted) -> None:
 
 def _found(done: Submitted) -> str:
     places = [f"for {rows:,} of them in {name}" for name, rows in done.found.items()]
-    return f" Earlier work was found {', and '.join(places[:3])}." if places else ""
+    if len(places) > 3:
+        rest = sum([*done.found.values()][2:])
+        places[2:] = [f"for {rest:,} in {len(places) - 2} other batches"]
+    return f" Earlier work was found {', and '.join(places)}." if places else ""
 
 
 def _estimate(done: Submitted) -> str:

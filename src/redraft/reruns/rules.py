@@ -69,7 +69,7 @@ def revise(
 
 
 def copy_of(record: Record, checkpoints: Mapping[str, str]) -> RowUpdate:
-    """What makes a new row stand where another does. Calls that are at a provider stay the other's."""
+    """What makes a row stand where another does. Calls that are at a provider stay the other's."""
     change = Change(Queue())
     if record.status.final or record.reason is Reason.REVIEW:
         was = record.stands
@@ -78,7 +78,10 @@ def copy_of(record: Record, checkpoints: Mapping[str, str]) -> RowUpdate:
         )
     own = {key: each for key, each in checkpoints.items() if not key.endswith((DEFERRED, SPARE))}
     change = replace(change, checkpoints={**record.unscored_checkpoint, **own})
-    return RowUpdate("kept", change, record.edition)
+    fields = {**record.edition.fields, "decided": str(record.decided)}
+    if "undo" in record.stored.fields:
+        fields["undo"] = record.stored.fields["undo"]
+    return RowUpdate("kept", change, record.edition._replace(fields=fields))
 
 
 def _asks_otherwise(closest: Comparison) -> bool:

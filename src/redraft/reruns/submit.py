@@ -92,10 +92,18 @@ class Reruns:
             return {}
         return {record.id: closest.wanted.spec.source_of(json.loads(row.json))}
 
-    def keeps_work(self, record: Record, row: NewInput) -> bool:
-        """Whether a stored row has been paid for, and would not be generated again for this input."""
-        has_work = record.attempt_count or record.best_json or record.unscored_json
-        return bool(has_work) and not self._closest(record, row).distance[0]
+    def work_for(self, record: Record, row: NewInput) -> Record | None:
+        """The present or a previous result of a row, if it is paid for and would be kept for this input."""
+        closest = self._closest(record, row)
+        base = closest.base
+        if closest.distance[0] or not (base.attempt_count or base.best_json or base.unscored_json):
+            return None
+        if base is record:
+            return record.model_copy(update={"earlier": ()})
+        own = {name: record.stored.fields[name] for name in ("job", "batch", "version", "created")}
+        return Record.of(
+            record.id, record.now, base.stored._replace(fields={**own, **base.stored.fields})
+        )
 
     def keeps_drafts(self, record: Record, row: NewInput) -> bool:
         """Whether a stored row has drafts, and would not be generated again for this input."""

@@ -19,7 +19,7 @@ def waiting(
     """The entry and the id of each session that waits for a person: an audit's, and then the worst."""
     c = sessions.c
     query = select(c.inbox, c.id).where(
-        c.inbox > storable(after), *matching(job=job, batch_id=batch)
+        c.inbox > storable(after), *matching(sessions, batch_id=batch, job=job)
     )
     return db.execute(query.order_by(c.inbox).limit(limit)).all()
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sqlalchemy import Connection, delete, insert, select, update
+from sqlalchemy import URL, Connection, delete, insert, select, update
 
 from redraft.core.errors import Conflict, InvalidInput, Unavailable
 from redraft.core.ids import random_id
@@ -15,9 +16,9 @@ from redraft.storage import ownership
 from redraft.storage.recovery import filling, recover
 from redraft.storage.redis.address import Address
 from redraft.storage.redis.filling import Filler
-from redraft.storage.sql.database import Database, file_url, long, schema_of, upgrade
+from redraft.storage.sql.database import DAMAGED, Database, file_url, long, schema_of, upgrade
 from redraft.storage.sql.sessions import count as count_sessions
-from redraft.storage.sql.tables import SCHEMA, deployment, metadata, redis_keys, sessions
+from redraft.storage.sql.tables import SCHEMA, deployment, metadata
 from redraft.storage.store import Store
 
 if TYPE_CHECKING:
@@ -34,6 +35,9 @@ async def back_up(store: Store, path: Path) -> int:
     database = await store.sql.database()
     if path.is_dir() or (database.file and path.resolve() == database.file.resolve()):
         raise InvalidInput(f"Cannot write {path}: it is a folder, or the database itself.")
+    if path.exists() and path.stat().st_size and not await _is_a_backup(path):
+        raise InvalidInput(f"{path} is not a backup, so it is not replaced. Give another name.")
+    await store.sessions.purge_expired()
     await store.sessions.copy_open()
     partial = Database(file_url(path.with_name(f".{path.name}.{random_id(4)}")))
     assert partial.file
@@ -58,15 +62,18 @@ async def restore(address: Address, settings: Settings, path: Path | None, *, fo
     probe = Filler(address, settings, None, "any")
     try:
         known = await probe.read_database()
-        database = Database(ownership.database_url(settings, address, known))
+        found = None if backup else await _file_in_the_folder(settings, address)
+        database = Database(found or ownership.database_url(settings, address, known))
         if await probe.has_live_workers():
             raise Conflict("Workers are running. Stop them before a restore.")
         has_work = int(await probe.command("HGET", "stats", "submitted") or 0)
     finally:
         await probe.close()
     try:
+        if backup and force:
+            await _set_aside_if_damaged(database)
         await ownership.prepare(database)
-        is_used = await database.read(_is_used)
+        is_used = await database.read(ownership.is_used)
         if not (backup or is_used):
             raise InvalidInput(f"The database at {database} is empty. Give a backup's file.")
         if not force and (has_work or (backup and is_used)):
@@ -76,11 +83,20 @@ async def restore(address: Address, settings: Settings, path: Path | None, *, fo
             )
         if not backup:
             await database.read(_check_namespace, settings.namespace, str(database))
+        if found:
+            database = _under_its_usual_name(database, settings, address)
         async with filling(address, settings, migrates=True, again=True) as filler:
             assert filler
             await filler.note(step="empty")
-            if backup:
-                await database.write(_replace, backup.connect, address.identity)
+            try:
+                if backup:
+                    await database.write(_replace, backup.connect, address.identity)
+            except Unavailable:  # the database is as it was, so Redis stays as it was too
+                await filler.command("HDEL", "database", "step")
+                await filler.note(
+                    **{name: known[name] for name in known.keys() & {"step", "ready"}}
+                )
+                raise
             id = await ownership.join(database, address, settings.namespace, take_over=True)
             await filler.note(id=id, location=str(database))
             await recover(filler, database)
@@ -91,6 +107,62 @@ async def restore(address: Address, settings: Settings, path: Path | None, *, fo
             backup.close()
 
 
+async def _file_in_the_folder(settings: Settings, address: Address) -> URL | None:
+    """The default file that has results. It is named after its Redis, which may have been another."""
+    own = address.database_file(settings.data_dir, settings.namespace)
+    if settings.database_url or own is None or address.is_embedded:
+        return None
+    used = []
+    for file in sorted(own.parent.glob(f"{settings.namespace}-{'[0-9a-f]' * 8}.sqlite")):
+        with closing(Database(file_url(file))) as database:
+            if await database.read(ownership.is_used):
+                used.append(file)
+    if own not in used and len(used) > 1:
+        raise InvalidInput(
+            f"Several databases have results: {', '.join(map(str, used))}. Move all but one away."
+        )
+    if not used:
+        return None
+    return file_url(own if own in used else used[0])
+
+
+def _under_its_usual_name(database: Database, settings: Settings, address: Address) -> Database:
+    """So that it is found again if this Redis loses its data too."""
+    own = address.database_file(settings.data_dir, settings.namespace)
+    assert own
+    database.close()
+    if database.url != file_url(own):
+        _move(database, own)
+    return Database(file_url(own))
+
+
+def _move(database: Database, to: Path) -> None:
+    database.close()
+    for suffix in ("-wal", "-shm", ""):
+        Path(f"{to}{suffix}").unlink(missing_ok=True)
+        with suppress(FileNotFoundError):
+            os.replace(f"{database.file}{suffix}", f"{to}{suffix}")
+
+
+async def _set_aside_if_damaged(database: Database) -> None:
+    """A SQLite file that cannot be read cannot be written either. It is kept, under another name."""
+    if not (database.file and database.file.exists()):
+        return
+    try:
+        if await database.read(_passes_check):
+            return
+    except Unavailable as error:
+        if DAMAGED not in str(error):
+            raise
+    _move(database, database.file.with_name(f"damaged-{database.file.name}"))
+
+
+async def _is_a_backup(path: Path) -> bool:
+    with closing(Database(file_url(path), is_backup=True)) as file, suppress(Unavailable):
+        return bool(await file.read(schema_of))
+    return False
+
+
 async def _opened(path: Path, namespace: str) -> Database:
     """A backup, with the present schema."""
     not_one = InvalidInput(f"{path} is not a backup of redraft, or is damaged.")
@@ -98,10 +170,11 @@ async def _opened(path: Path, namespace: str) -> Database:
         raise InvalidInput(f"There is no file {path}.")
     backup = Database(file_url(path), is_backup=True)
     try:
-        if not await backup.read(_is_whole):
+        schema = await backup.read(schema_of)
+        if schema is None or not await backup.read(_passes_check):
             raise not_one
         await backup.read(_check_namespace, namespace, str(path))
-        if await backup.read(schema_of) != SCHEMA:
+        if schema != SCHEMA:
             await backup.write(upgrade)
     except Unavailable:
         raise not_one from None
@@ -109,8 +182,8 @@ async def _opened(path: Path, namespace: str) -> Database:
 
 
 @long
-def _is_whole(db: Connection) -> bool:
-    return bool(schema_of(db)) and db.exec_driver_sql("PRAGMA quick_check").scalar() == "ok"
+def _passes_check(db: Connection) -> bool:
+    return bool(db.exec_driver_sql("PRAGMA quick_check").scalar() == "ok")
 
 
 def _check_namespace(db: Connection, namespace: str, location: str) -> None:
@@ -118,12 +191,6 @@ def _check_namespace(db: Connection, namespace: str, location: str) -> None:
         raise InvalidInput(
             f"{location} is of the namespace '{found}'. Set REDRAFT_NAMESPACE to that."
         )
-
-
-def _is_used(db: Connection) -> bool:
-    is_kept = redis_keys.c.name.not_in(["stats", "recipes", "posts"])
-    queries = select(sessions.c.id), select(redis_keys.c.name).where(is_kept)
-    return any(db.execute(query.limit(1)).first() for query in queries)
 
 
 @long

@@ -17,11 +17,13 @@ from redraft.core.errors import RedraftError, Unavailable
 from redraft.storage import ownership
 from redraft.storage.redis.scripts import ScriptRunner, as_dict
 from redraft.storage.sql.database import Database
-from redraft.storage.sql.saving import Unsaved, Value, check_writable, save
+from redraft.storage.sql.saving import Unsaved, Value, check_writable, last_saved, save
 from redraft.storage.sql.sessions import StoredSession
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_ERASE_SECONDS = 60
 
 
 class SqlStore:
@@ -29,7 +31,7 @@ class SqlStore:
 
     def __init__(self, scripts: ScriptRunner, database: Database | None = None) -> None:
         self.opened = database
-        self._scripts = scripts
+        self._scripts, self._erases_at = scripts, 0.0
         self._opening, self._handing_over = asyncio.Lock(), asyncio.Lock()
 
     async def database(self) -> Database:
@@ -65,11 +67,13 @@ class SqlStore:
     async def hand_over(self, *, in_turn: bool = False) -> None:
         """Hand over all that is marked by now. With `in_turn`, not if another worker is at it."""
         async with self._handing_over:
-            began, latest = None, 0
+            began, (id, latest) = None, await self.read(last_saved)
             while reply := await self._scripts.run(
-                "database/collect", above=latest, in_turn=in_turn and began is None
+                "database/collect", database=id, saved=latest, in_turn=in_turn and began is None
             ):
-                unsaved, oldest_left = _unsaved(*reply), int(reply[2])
+                if reply == "behind":  # the next script waits until Redis has caught up
+                    continue
+                oldest_left, unsaved = int(reply[0]), _unsaved(*reply[1:])
                 began = began or unsaved.revision
                 latest = await self._save(unsaved)
                 if latest == unsaved.revision:
@@ -85,7 +89,7 @@ class SqlStore:
     async def check(self) -> None:
         """Raises unless the database takes results, and else clears any note that it does not."""
         await self.write(check_writable)
-        await self._scripts.run("database/note")
+        await self._scripts.run("database/note", over="problem")
 
     async def note_problem(self, error: Exception) -> None:
         """Say why the database takes nothing, where operators look. The next hand-over clears it."""
@@ -93,10 +97,22 @@ class SqlStore:
 
     async def erase_deleted(self) -> None:
         """After a purge, take its text out of the logs that SQLite and an embedded Redis keep."""
-        await self.hand_over()
-        if (await self.database()).file:
-            await self.read(_empty_the_log)
-        self._scripts.link.address.rewrite_log()
+        await self._scripts.run("database/note", over="unerased")
+        is_erased = False
+        try:
+            await self.hand_over()
+            self._scripts.link.address.rewrite_log()
+            is_erased = not (await self.database()).file or await self.read(_empty_the_log)
+        finally:
+            if not is_erased:
+                await self._scripts.run("database/note", fields={"unerased": "1"})
+
+    async def erase_if_due(self) -> None:
+        """Erase what an expiry or a failed try has left, but only once a minute, because it is slow."""
+        now = await self.now()
+        if now >= self._erases_at and "unerased" in await self._known():
+            self._erases_at = now + _ERASE_SECONDS
+            await self.erase_deleted()
 
     def close(self) -> None:
         """Close the connections."""
@@ -109,6 +125,7 @@ class SqlStore:
         database = Database(ownership.database_url(settings, address, known))
         try:
             await ownership.check_own(database, address, known)
+            await ownership.check_none_left_behind(settings, address, known)
         except RedraftError:
             database.close()
             raise
@@ -149,7 +166,6 @@ class SqlStore:
 def _unsaved(
     revision: str,
     deployment: str,
-    oldest_left: object,
     sessions: Sequence[Any],
     others: Sequence[Any],
     entries: Sequence[Any],
@@ -168,5 +184,11 @@ def _unsaved(
     return Unsaved(int(revision), deployment, copies, keys, history)
 
 
-def _empty_the_log(db: Connection) -> None:
-    db.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").all()
+def _empty_the_log(db: Connection) -> bool:
+    """False if a reader still needs the log. Writers wait as long as this does, so it is brief."""
+    usual = db.exec_driver_sql("PRAGMA busy_timeout").scalar()
+    db.exec_driver_sql("PRAGMA busy_timeout = 1000")
+    try:
+        return not db.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").scalar()
+    finally:
+        db.exec_driver_sql(f"PRAGMA busy_timeout = {usual}")

@@ -19,6 +19,7 @@ from redis.exceptions import ResponseError
 from sqlalchemy import Connection, select
 
 from redraft.core.errors import RedraftError
+from redraft.core.ids import fingerprint, with_plain_numbers
 from redraft.core.job_spec import content_hash
 from redraft.core.status import OPEN
 from redraft.storage.redis.filling import Filler
@@ -221,11 +222,16 @@ def _add_sessions(db: Connection, copies: Sequence[StoredSession], ttl: float, n
         ):
             fields["kept_until"] = str(now + round(ttl * 1000))
         with suppress(ValueError, KeyError, TypeError):  # a damaged session has no history to tell
+            previous = json.loads(fields.get("earlier", "[]"))
+            inputs = {own["input"] for own, *_ in previous if "input" in own}
+            if "batch" not in fields and fields["fingerprint"] == fingerprint(fields["input"]):
+                fields["fingerprint"] = fingerprint(with_plain_numbers(fields["input"]))
             entries += _entries_of(copy)
             if "batch" in fields:
                 repeat = int(copy.id.partition("-")[2] or 1)
-                found = content_hash(fields["job"], json.loads(fields["input"]))
-                hashes.append({"hash": found + repeat, "session_id": copy.id})
+                for input in {fields["input"], *inputs}:
+                    found = content_hash(fields["job"], json.loads(input))
+                    hashes.append({"hash": found + repeat, "session_id": copy.id})
     session_rows.save(db, copies)
     add_entries(db, _with_free_ids(db, entries))
     insert(db, row_hashes, hashes)

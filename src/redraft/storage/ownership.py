@@ -7,7 +7,7 @@ others do not read, such as a file that vanishes with its container.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,7 +17,7 @@ from redraft.core.errors import RedraftError
 from redraft.core.ids import random_id
 from redraft.storage.redis.address import Address
 from redraft.storage.sql.database import Database, file_url, parse_url, schema_of, upgrade
-from redraft.storage.sql.tables import SCHEMA, deployment
+from redraft.storage.sql.tables import SCHEMA, deployment, redis_keys, sessions
 
 if TYPE_CHECKING:
     from redraft.core.settings import Settings
@@ -55,6 +55,30 @@ async def check_own(database: Database, address: Address, known: Mapping[str, st
         await database.write(_note_address, address.identity)
 
 
+async def check_none_left_behind(
+    settings: Settings, address: Address, known: Mapping[str, str]
+) -> None:
+    """Raises if Redis was emptied, and a process in another folder then gave it a new database.
+
+    This folder's results would be paid for again, with no sign of why.
+    """
+    own = address.database_file(settings.data_dir, settings.namespace)
+    if (
+        settings.database_url
+        or not (own and own.exists())
+        or str(file_url(own).database) == known["location"]
+    ):
+        return
+    with closing(Database(file_url(own))) as database:
+        _, id, _ = await database.read(_owner)
+        if id != known["id"] and await database.read(is_used):
+            raise RedraftError(
+                f"This folder's results are in {database}, but Redis at {address} has lost its data "
+                f"since, and now keeps its results at {known['location']}. To go back to this "
+                "folder's, run `redraft restore`. To do without them, move that file away."
+            )
+
+
 def not_ours(database: Database, address: Address, known: Mapping[str, str]) -> RedraftError:
     """The error for a database that is not the one which Redis names."""
     if str(database) == known.get("location"):
@@ -85,6 +109,13 @@ async def prepare(database: Database) -> None:
             if not database.file.exists():
                 database.file.touch(mode=0o600)
     await database.write(upgrade)
+
+
+def is_used(db: Connection) -> bool:
+    """Whether a database has anything of its users'."""
+    is_kept = redis_keys.c.name.not_in(["stats", "recipes", "posts"])
+    queries = select(sessions.c.id), select(redis_keys.c.name).where(is_kept)
+    return bool(schema_of(db)) and any(db.execute(each.limit(1)).first() for each in queries)
 
 
 def _owner(db: Connection) -> tuple[str | None, str | None, list[str]]:

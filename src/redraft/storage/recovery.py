@@ -1,4 +1,4 @@
-"""Fills an empty Redis from the database, or joins a new one to it.
+"""Fills an empty or outdated Redis from the database, or joins a new one to it.
 
 Until that is done, Redis refuses every other script. A process that is killed at it leaves the
 rest to the next one.
@@ -10,7 +10,7 @@ import asyncio
 import json
 import logging
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +26,7 @@ from redraft.storage.redis.scripts import Clock
 from redraft.storage.sessions import Sessions
 from redraft.storage.sql import sessions as queries
 from redraft.storage.sql.database import Database
-from redraft.storage.sql.tables import deployment, redis_keys, sessions
+from redraft.storage.sql.tables import deployment, history, redis_keys, sessions
 
 if TYPE_CHECKING:
     from redraft.core.settings import Settings
@@ -35,7 +35,7 @@ log = logging.getLogger("redraft.store")
 
 _NEVER = 200_000_000_000_000
 """The next tick of a paused schedule."""
-_KEYS_AT_ONCE = 100
+_KEYS_AT_ONCE, _ENTRIES_AT_ONCE = 100, 1000
 
 
 async def claim(
@@ -99,10 +99,14 @@ async def filling(
 
 async def recover(filler: Filler, database: Database) -> None:
     """Give Redis the batches, budgets, schedules and open sessions that the database has."""
+    if filler.known.get("step") == "catch_up":
+        log.warning("Redis has come back with older data than the database has.")
+        await _save_what_is_newer(filler, database)
+        await filler.note(step="empty")
     if filler.known.get("step") == "empty":
         await filler.empty_redis()
     revision, submitted = await database.read(_highest)
-    await filler.note(revision=str(revision))
+    await filler.note(revision=str(revision), collected=str(revision))
     accounts = await _put_keys(filler, database)
     await filler.command("HSET", "stats", "submitted", submitted)
 
@@ -113,7 +117,27 @@ async def recover(filler: Filler, database: Database) -> None:
         await filler.put(name, {each: str(counted[name][each]) for each in names})
     await filler.finish()
     if submitted:
-        log.info("Redis was empty, and has been filled from the database at %s.", database)
+        log.info("Redis has been filled from the database at %s.", database)
+
+
+async def _save_what_is_newer(filler: Filler, database: Database) -> None:
+    """Of a Redis that has lost its latest writes, hand over the sessions that those did not touch."""
+    sql = SqlStore(filler.scripts, database)
+    held = Sessions(filler.scripts, sql)
+    after = int(filler.known.get("collected", 0))
+    while part := await database.read(_entries_after, after):
+        await filler.scripts.run("database/drop", ids=[*{e.session_id for e in part if e.stored}])
+        purged = {each.session_id for each in part if each.kind == "purge" and not each.stored}
+        await asyncio.gather(*(held.run_on(id, "session/purge", force=True) for id in purged))
+        after = part[-1].id
+    await _put_keys(filler, database)
+    saved, _ = await database.read(_highest)
+    latest = max(saved, int((await filler.read_database())["revision"]))
+    await filler.note(revision=str(latest), collected=str(latest))
+    async for names in filler.names("session:*"):
+        await held.touch([name.removeprefix("session:") for name in names])
+        await sql.hand_over()
+    await sql.hand_over()
 
 
 async def _put_keys(filler: Filler, database: Database) -> dict[str, tuple[str, ...]]:
@@ -126,6 +150,8 @@ async def _put_keys(filler: Filler, database: Database) -> dict[str, tuple[str, 
         for name, value in part.items():
             kind = name.partition(":")[0]
             await filler.command("DEL", name)
+            if kind == "batch" and "pending" in value:  # its last rows may not have been saved
+                value["applied"] = "-1"
             await filler.put(name, value)
             await _index(filler, name, value)
             if kind in ("batch", "tenant"):
@@ -175,6 +201,14 @@ def _highest(db: Connection) -> tuple[int, int]:
     """The latest revision, and the latest number of a session."""
     revision = db.scalar(select(deployment.c.revision))
     return revision or 0, db.scalar(select(func.max(sessions.c.number))) or 0
+
+
+def _entries_after(db: Connection, after: int) -> Sequence[Any]:
+    """The next entries of the history, and whether each one's session is `stored`."""
+    c = history.c
+    is_stored = select(sessions.c.id).where(sessions.c.id == c.session_id).exists()
+    query = select(c.id, c.session_id, c.kind, is_stored.label("stored")).where(c.id > after)
+    return db.execute(query.order_by(c.id).limit(_ENTRIES_AT_ONCE)).all()
 
 
 def _keys_after(db: Connection, after: str) -> dict[str, Any]:

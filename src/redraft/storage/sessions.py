@@ -134,6 +134,7 @@ class Sessions:
         if expired := {each.id for each in records if each.has_expired}:
             purged = await self._purge_each(expired, expired=True)
             records = [each for each in records if each.id not in purged]
+            await self._sql.erase_if_due()
         outdated = {each.id: None for each in records if each.may_show_previous}
         return await self.with_previous(records, outdated)
 
@@ -297,13 +298,11 @@ class Sessions:
 
     async def purge_expired(self) -> None:
         """Delete the sessions whose `RESULT_TTL` is over."""
-        now, has_purged = await self._sql.now(), False
+        now = await self._sql.now()
         while ids := await self._sql.read(queries.expired, now, _AT_ONCE):
             if not await self._purge_each(ids, expired=True):
                 break
-            has_purged = True
-        if has_purged:
-            await self._sql.erase_deleted()
+        await self._sql.erase_if_due()
 
     async def _purge_each(self, ids: Collection[str], **how: bool) -> set[str]:
         replies = await asyncio.gather(*(self.run_on(id, "session/purge", **how) for id in ids))

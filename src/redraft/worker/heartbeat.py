@@ -10,6 +10,7 @@ import signal
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 
 from redraft.batches.feeding import feed, needs_the_database, tend_stored
 from redraft.core.errors import RedraftError, Unavailable
@@ -58,23 +59,22 @@ class Heartbeat:
         self._abandoned_at: dict[object, float] = {}
         self._recycling = False
         self._has_unsaved, self._problem = False, ""
-        self._stored_work: dict[str, dict[str, str]] = {}
+        self._to_tend: dict[str, dict[str, str]] = {}
+        self._tending: dict[str, asyncio.Task[None]] = {}
         self._duties: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
         """Announce the worker, and start every duty."""
         await self._heartbeat()
         duties: list[Duty] = [self._run_due, self._renew, self._heartbeat]
-        duties += [
-            self._with_database(each) for each in (self._hand_over, self._tend, self._expire)
-        ]
+        duties += [self._tend, *map(self._with_database, (self._hand_over, self._expire))]
         if self._may_exit:
             duties.append(self._watch_for_stuck_code)
         self._duties = [asyncio.create_task(_repeat(duty)) for duty in duties]
 
     async def stop(self) -> None:
         """End the duties, and tell the fleet that this worker has gone."""
-        for duty in self._duties:
+        for duty in [*self._duties, *self._tending.values()]:
             duty.cancel()
         if self._may_exit:
             faulthandler.cancel_dump_traceback_later()
@@ -90,7 +90,7 @@ class Heartbeat:
         work = await run_due(self._store, self._runs.id)
         self._fence(work.fenced)
         self._has_unsaved = work.has_unsaved
-        self._stored_work |= {id: b for id, b in work.batches.items() if needs_the_database(b)}
+        self._to_tend |= {id: b for id, b in work.batches.items() if needs_the_database(b)}
         for subject, problem in work.errors.items():
             log.error(
                 "The %s is due but cannot move on, and will be tried again: %s", subject, problem
@@ -128,13 +128,19 @@ class Heartbeat:
         return DUE_SECONDS
 
     async def _tend(self) -> float:
-        while self._stored_work:
-            id = next(iter(self._stored_work))
-            await tend_stored(self._store, id, self._stored_work.pop(id))
-            await asyncio.sleep(_TEND_SECONDS)
+        """Each batch has a task of its own, so that a long submit holds up no other batch."""
+        for id in self._to_tend.keys() - self._tending.keys():
+            tend = partial(self._tend_one, id, self._to_tend.pop(id))
+            self._tending[id] = asyncio.create_task(_do_once(self._with_database(tend)))
+            self._tending[id].add_done_callback(partial(self._tending.pop, id))
         return _TEND_SECONDS
 
+    async def _tend_one(self, id: str, fields: dict[str, str]) -> float:
+        await tend_stored(self._store, id, fields)
+        return 0
+
     async def _expire(self) -> float:
+        await self._store.sql.hand_over(in_turn=True)  # it notices a Redis that has lost writes
         await self._store.sessions.purge_expired()
         return _EXPIRE_SECONDS
 
@@ -186,14 +192,18 @@ class Heartbeat:
 
 
 async def _repeat(duty: Duty) -> None:
-    """A duty says how long to rest after each round. One that fails is tried again."""
     while True:
-        try:
-            rest = await duty()
-        except Exception:
-            log.exception("A background duty failed.")
-            rest = 1
-        await asyncio.sleep(rest)
+        await _do_once(duty)
+
+
+async def _do_once(duty: Duty) -> None:
+    """A duty says how long to rest after each round. One that fails is logged."""
+    try:
+        rest = await duty()
+    except Exception:
+        log.exception("A background duty failed.")
+        rest = 1
+    await asyncio.sleep(rest)
 
 
 async def run_due(store: Store, worker: str) -> DueWork:

@@ -8,7 +8,7 @@ local batches = require 'lib/batches'
 local batch = key.batch .. args.id
 local epoch = call('HGET', batch, 'epoch')
 if epoch == args.epoch then return 'ok' end -- a replay after a lost reply
-if epoch ~= (args.follows or false) then return 'superseded' end
+if epoch ~= (args.follows or false) or call('HEXISTS', batch, 'pending') == 1 then return 'superseded' end
 
 call('HDEL', batch, 'sealed', 'deadline', 'breaker', 'first_wave', 'sample', 'admits')
 for _, field in ipairs({

@@ -1,5 +1,5 @@
 -- Ends one chunk of a submit: starts its new rows, and notes how far the submit has come.
--- Arguments: those of lib/rows.lua, through (the chunk's last position), lease, #rows (each a NewRow)
+-- Arguments: those of lib/rows.lua, after, through (the chunk's last position), #rows (each a NewRow)
 -- Replies: ok, over (the submit is no longer being applied)
 local memory = require 'lib/memory'
 local rows = require 'lib/rows'
@@ -10,5 +10,5 @@ memory.look()
 if not rows.is_pending() then return 'over' end
 if tonumber(call('HGET', batch, 'applied')) >= tonumber(args.through) then return 'ok' end -- a replay
 for i = 1, args.rows and #args.rows or 0, WORDS do rows.start(args.rows, i) end
-call('HSET', batch, 'applied', args.through, 'applying_until', whole(NOW + args.lease))
+call('HSET', batch, 'applied', args.through)
 return 'ok'

@@ -2,7 +2,7 @@
 -- Arguments: those of lib/rows.lua, id, version and was (its status, both as read), request,
 --   updated_at, audit (as in session/amend.lua), and a Change or, to leave the row where it is, an Update.
 --   To start from another edition: replace, #edition (fields), #attempts, #drafts.
---   To start a new row from another's work: the same, with #row (a NewRow) and copy_of (that one's id)
+--   To take over another row's work: the same, with copy_of (that one's id) and, for a new row, #row (a NewRow)
 -- Replies: ok, changed, over, or as from resting.find
 local changes = require 'lib/changes'
 local deferred = require 'lib/deferred'
@@ -14,7 +14,7 @@ local sessions = require 'lib/sessions'
 local unsaved = require 'lib/unsaved'
 
 local function replaced(old)
-  local own = { 'batch', 'row', 'key', 'origin', 'created', 'sampled', 'has_previous', 'rechecked' }
+  local own = { 'batch', 'row', 'key', 'origin', 'created', 'sampled', 'has_previous', 'rechecked', 'decided' }
   local values = call('HMGET', key.session .. old.id, unpack(own))
   local spares = deferred.spares_of(old.id)
   local s = lifecycle.create(old.id, old)
@@ -34,12 +34,12 @@ if not rows.is_pending() then return 'over' end
 local s, look_up = resting.find(args.id)
 if look_up then return look_up end
 if s and s.request == args.request then return 'ok' end -- a replay after a lost reply
-if args.copy_of and not s then
+if args.row and not s then
   s = rows.start(args.row, 1)
-  unsaved.log(s, 'copied', { 'detail', '{"copy_of":"' .. args.copy_of .. '"}' })
 elseif not s or s.version ~= args.version or s.status ~= args.was then
   return 'changed'
 end
+if args.copy_of then unsaved.log(s, 'copied', { 'detail', '{"copy_of":"' .. args.copy_of .. '"}' }) end
 
 if args.status then
   if args.replace then s = replaced(s) elseif FINAL[s.status] then lifecycle.reopen(s) end

@@ -1,5 +1,5 @@
 -- Ends a submit, all of whose rows are applied.
--- Arguments: those of lib/rows.lua, picked (a sample as JSON: then the other rows wait),
+-- Arguments: those of lib/rows.lua, after, picked (a sample as JSON: then the other rows wait),
 --   unchanged (the share of the stored rows that the submit left as they were)
 -- Replies: ok, over
 local batches = require 'lib/batches'

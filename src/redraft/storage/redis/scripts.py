@@ -35,7 +35,7 @@ class Script(NamedTuple):
 
 @cache
 def script(name: str) -> Script:
-    """A script such as "session/claim" or "batches/open", as a function that the prelude runs for each request.
+    """A script such as "session/claim" or "batches/accept", as a function that the prelude runs for each request.
 
     Redis has no `require`, so each module is written out once, before the first that needs it. It
     stays a function of its own, and shares only what it returns.

@@ -27,10 +27,11 @@ PATIENCE_SECONDS = 9.0
 _LOCK_SECONDS, _CONNECT_SECONDS, _AT_ONCE = 5, 4, 4
 _ROWS_IN_A_STATEMENT = 32
 _FORMS = "sqlite:///path/to/file or postgresql://user:password@host/database"
+DAMAGED = "Its file is damaged. Run `redraft restore --force BACKUP`."
 _CURES = {
     ("disk is full", "no space left", "could not extend"): "Free some space on its disk.",
     ("is locked", "lock timeout"): "Another program holds a lock on it. End that program.",
-    ("not a database", "malformed"): "Its file is damaged. Restore a backup.",
+    ("not a database", "malformed"): DAMAGED,
     ("readonly database", "unable to open"): "Check that its folder is there, and is writable.",
 }
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
@@ -239,6 +240,11 @@ def _postgres_insert(table: Table, replace: bool) -> Executable:
 def storable(text: str | None) -> str | None:
     """A text for a column. Postgres cannot hold the character NUL."""
     return text and text.replace("\0", "\ufffd")
+
+
+def indexable(text: str | None) -> str | None:
+    """A text for a column with an index. Postgres refuses an entry of more than 2,704 bytes."""
+    return storable(text and text[:500])
 
 
 def schema_of(db: Connection) -> str | None:

@@ -12,7 +12,7 @@ from pydantic_core import from_json, to_json
 from sqlalchemy import Connection, bindparam, delete, select, update
 
 from redraft.storage.sql import sessions as session_rows
-from redraft.storage.sql.database import insert, storable
+from redraft.storage.sql.database import indexable, insert, storable
 from redraft.storage.sql.sessions import StoredSession
 from redraft.storage.sql.tables import (
     AMOUNTS,
@@ -27,6 +27,7 @@ from redraft.storage.sql.tables import (
 Value = dict[str, str] | list[str]
 
 _BLANK_ENTRY: dict[str, Any] = dict.fromkeys(history.c.keys())
+_LAST_SAVED = select(deployment.c.id, deployment.c.revision)
 _PURGED = (history.c.session_id == bindparam("purged"), history.c.id < bindparam("purged_at"))
 
 
@@ -59,9 +60,15 @@ def save(db: Connection, unsaved: Unsaved) -> int | None:
     if gone := [each.id for each in unsaved.sessions if not each.fields]:
         db.execute(delete(sessions).where(sessions.c.id.in_(gone)))
     save_keys(db, unsaved.keys)
-    add_entries(db, [(id, fields) for id, fields in entries if fields["kind"] != "purge"])
+    add_entries(db, entries)
     _purge(db, [(id, fields["session_id"]) for id, fields in entries if fields["kind"] == "purge"])
     return unsaved.revision
+
+
+def last_saved(db: Connection) -> tuple[str | None, int]:
+    """The deployment's id, and the revision of the latest hand-over."""
+    found = db.execute(_LAST_SAVED).first()
+    return (found.id, found.revision) if found else (None, 0)
 
 
 def check_writable(db: Connection) -> None:
@@ -105,8 +112,9 @@ def add_entries(db: Connection, entries: Sequence[tuple[int, Mapping[str, Any]]]
 
 def _entry_row(id: int, fields: Mapping[str, Any]) -> dict[str, Any]:
     row = {**_BLANK_ENTRY, **fields}
-    for name in ("key", "person", "model", "input", "text"):
+    for name in ("key", "model", "input", "text"):
         row[name] = storable(row[name])
+    row["person"] = indexable(row["person"])
     row["id"], row["at"], kind = id, time_of(id), fields["kind"]
     if kind == "call":
         row.update((name, int(fields.get(name, 0))) for name in AMOUNTS)
@@ -124,7 +132,7 @@ def _entry_row(id: int, fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _purge(db: Connection, purges: Sequence[tuple[int, str]]) -> None:
-    """Of a purged session's history, only the amounts of its calls stay."""
+    """Of a purged session's history, only the amounts of its calls stay, and the entry of the purge."""
     if not purges:
         return
     which = [{"purged": session, "purged_at": id} for id, session in purges]

@@ -8,10 +8,11 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from pydantic_core import from_json, to_json
-from sqlalchemy import BindParameter, ColumnElement, Connection, bindparam, func, select
+from sqlalchemy import BindParameter, ColumnElement, Connection, Table, bindparam, func, select
 
 from redraft.core.history import Edition
 from redraft.core.ids import digest
+from redraft.core.record import decided_in
 from redraft.core.status import Status
 from redraft.storage.sql.database import insert, long, storable
 from redraft.storage.sql.tables import history, job_specs, sessions, time_of
@@ -92,6 +93,7 @@ def _row(copy: StoredSession, fields: dict[str, str], spec: Mapping[str, Any]) -
         "updated_at": _time(get("updated")),
         "expires_at": _time(get("kept_until")),
         "reviewed": '"interactions":' in get("progress", ""),
+        "decided": decided_in(fields),
         "in_redis": None if copy.at_rest else 1,
         "inbox": storable(get("inbox")),
         "backlog_rank": _number(get("spilled")),
@@ -180,26 +182,37 @@ def newest(
     """Sessions that may have the status, newest first."""
     c = sessions.c
     query = select(c.id, c.number, c.status).order_by(c.number.desc()).limit(limit)
-    query = query.where(*matching(job=job, tenant=tenant))
     if before is not None:
         query = query.where(c.number < before)
-    queries = [query.where(c.status == status.value) if status else query]
+    if status is None or status is Status.PASSED:
+        filters = [matching(sessions, tenant=tenant, job=job, status=status and status.value)]
+    else:
+        filters = [matching(sessions, tenant=tenant, status=status.value, job=job)]
     if status in MOVING:
-        queries.append(query.where(c.in_redis == 1))
-    found = {row.id: Listed(*row) for each in queries for row in db.execute(each)}
+        filters.append(matching(sessions, in_redis=1, tenant=tenant, job=job))
+    found = {row.id: Listed(*row) for each in filters for row in db.execute(query.where(*each))}
     return sorted(found.values(), key=lambda each: -each.number)[:limit]
 
 
 def oldest(db: Connection, /, after: int, limit: int, **columns: Any) -> list[Listed]:
     """The sessions that have these values in their columns, oldest first."""
     c = sessions.c
-    query = select(c.id, c.number, c.status).where(c.number > after, *matching(**columns))
+    query = select(c.id, c.number, c.status).where(c.number > after, *matching(sessions, **columns))
     return [Listed(*row) for row in db.execute(query.order_by(c.number).limit(limit))]
 
 
-def matching(**columns: Any) -> list[ColumnElement[bool]]:
-    """The conditions that sessions have these values. None stands for any."""
-    return [sessions.c[name] == value for name, value in columns.items() if value is not None]
+def matching(table: Table, /, **columns: Any) -> list[ColumnElement[bool]]:
+    """The conditions that rows have these values. None stands for any.
+
+    Name the column that fewest rows match first. The others are text, and are kept from their
+    indexes, because SQLite would choose among those blindly.
+    """
+    conditions: list[ColumnElement[bool]] = []
+    for name, value in columns.items():
+        if value is not None:
+            column = table.c[name].concat("") if conditions else table.c[name]
+            conditions.append(column == value)
+    return conditions
 
 
 def starting_with(db: Connection, prefix: str, limit: int) -> list[str]:
@@ -219,7 +232,7 @@ def counted(db: Connection, /, by: Collection[str], **columns: Any) -> Sequence[
     """The number of sessions for each value of some columns, their status and their counters."""
     groups = sessions.c[*by, "status", "counters"]
     return db.execute(
-        select(*groups, func.count()).where(*matching(**columns)).group_by(*groups)
+        select(*groups, func.count()).where(*matching(sessions, **columns)).group_by(*groups)
     ).all()
 
 

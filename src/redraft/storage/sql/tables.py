@@ -87,6 +87,7 @@ sessions = Table(
     Column("updated_at", DateTime),
     Column("expires_at", DateTime),
     Column("reviewed", Boolean, nullable=False),
+    Column("decided", BigInteger, nullable=False),  # as `decided_in` in core/record.py
     Column("in_redis", Integer),  # 1 unless it is at rest. Redis may then have a newer state
     Column("inbox", _BYTEWISE),
     Column("backlog_rank", BigInteger),

@@ -1,7 +1,7 @@
 -- Reads the oldest of what the database has yet to get. It stays until release.lua is told that it is there.
--- Arguments: above (a revision that the database has), in_turn (not if another worker is at it)
--- Replies: nil if there is nothing, or { the revision of this reading, the database's id, the revision of the
---   oldest thing that is left or 0, sessions, other keys ({ name, type, words } for each), entries }
+-- Arguments: database and saved (its id, and a revision that it has), in_turn (not if another worker is at it)
+-- Replies: nil if there is nothing, behind, or { the revision of the oldest thing that is left or 0, that of this
+--   reading, the database's id, sessions, other keys ({ name, type, words } for each), entries }
 --   A session is { id, fields, attempts, drafts, checkpoints, events, counters, 1 if it is at rest }.
 local resting = require 'lib/resting'
 local sessions = require 'lib/sessions'
@@ -43,6 +43,14 @@ local function next_entries(after, count)
   return call('XRANGE', key.history, after and string.match(after, '%d+') .. '-1' or '-', '+', 'COUNT', count)
 end
 
+-- The database has a reading that this Redis never gave, so it has come back with older data.
+local known = hashes.read(key.database, { 'id', 'collected' })
+if FILLER == '' and args.database == known.id and tonumber(args.saved) > number(known.collected) then
+  call('HSET', key.database, 'step', 'catch_up')
+  call('HDEL', key.database, 'ready')
+  return 'behind'
+end
+
 local marked = call('ZRANGE', key.unsaved, 0, MOST_KEYS, 'WITHSCORES')
 if #marked == 0 and call('XLEN', key.history) == 0 then return false end
 if args.in_turn and not call('SET', key.saving, 1, 'NX', 'PX', TURN) then return false end
@@ -68,6 +76,6 @@ while #page > 0 and #entries < MOST_ENTRIES and has_room() do
 end
 if #page > 0 then oldest_left = math.min(oldest_left, tonumber(string.match(page[1][1], '%d+'))) end
 
-local revision = unsaved.next_revision(number(args.above))
-local id = hashes.read(key.database, { 'id' }).id
-return { revision, id, oldest_left < math.huge and whole(oldest_left) or 0, copies, others, entries }
+local revision = unsaved.next_revision()
+hashes.set(key.database, 'collected', revision)
+return { oldest_left < math.huge and whole(oldest_left) or 0, revision, known.id, copies, others, entries }

@@ -8,6 +8,10 @@ local revision, saved = tonumber(args.revision), {}
 local function is_unchanged(name)
   local marked_at = call('ZSCORE', key.unsaved, name)
   if not marked_at or tonumber(marked_at) > revision then return false end
+  if number(call('HGET', key.remarked, name)) > revision then
+    call('ZADD', key.unsaved, whole(revision + 1), name)
+    return false
+  end
   saved[#saved + 1] = name
   return true
 end
@@ -22,7 +26,10 @@ for i = 1, args.at_rest and #args.at_rest or 0, 2 do
     if batch ~= '' then try('ZREM', key.backlog .. batch, id) end
   end
 end
-if #saved > 0 then call('ZREM', key.unsaved, unpack(saved)) end
+if #saved > 0 then
+  call('ZREM', key.unsaved, unpack(saved))
+  call('HDEL', key.remarked, unpack(saved))
+end
 if args.through then call('XTRIM', key.history, 'MINID', args.through .. '-1') end
 if call('XLEN', key.history) == 0 then call('DEL', key.history) end
 call('DEL', key.saving)

@@ -41,6 +41,7 @@ local key = {
   stats = NS .. ':stats',         -- hash: running totals
   database = NS .. ':database',   -- hash: which database is this namespace's, and the latest revision
   unsaved = NS .. ':unsaved',     -- zset: the keys that the database has yet to get, by revision
+  remarked = NS .. ':remarked',   -- hash: the latest revision of each of those that has changed again
   history = NS .. ':history',     -- stream: the entries that it has yet to get
   saving = NS .. ':saving',       -- string: a worker is handing over, so the others need not
   departures = NS .. ':departures', -- string: when a session last left Redis, for each hash of an id

@@ -18,6 +18,7 @@ end
 local function purge(s)
   remove(s)
   unsaved.log({ id = s.id, job = s.job }, 'purge', {})
+  hashes.set(key.database, 'unerased', 1)
   sessions.announce(s.id, 'settled')
 end
 

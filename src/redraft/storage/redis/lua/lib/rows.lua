@@ -5,11 +5,12 @@ local places = require 'lib/places'
 local sessions = require 'lib/sessions'
 local verdicts = require 'lib/verdicts'
 
-local OF_THE_SUBMIT = { 'epoch', 'pending' }
+local OF_THE_SUBMIT = { 'epoch', 'pending', 'applied' }
 
+-- With the argument `after`, the rows up to that position must be there. Redis may have lost some.
 local function is_pending()
   local b = hashes.read(key.batch .. args.batch, OF_THE_SUBMIT)
-  return b.epoch == args.epoch and b.pending
+  return b.epoch == args.epoch and b.pending and (not args.after or tonumber(b.applied) >= tonumber(args.after))
 end
 
 -- Starts a row, in place of any `old` one. `row` is a NewRow of batches/store.py, from word `i` on.

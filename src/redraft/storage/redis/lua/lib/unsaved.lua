@@ -4,9 +4,8 @@ local MICROSECONDS = clock[1] * 1000000 + clock[2] + ARGV[2] * 1000
 local REVISION, marked, latest = { 'revision' }, {}, nil
 
 -- A number above all that were given before. It follows the clock, so that also holds after Redis is emptied.
-local function next_revision(above)
+local function next_revision()
   latest = latest or math.max(number(hashes.read(key.database, REVISION).revision), MICROSECONDS - 1)
-  if above and above > latest then latest = above end
   latest = latest + 1
   hashes.set(key.database, 'revision', latest)
   return whole(latest)
@@ -15,10 +14,12 @@ end
 local function entry_of(name) return string.sub(name, #NS + 2) end
 
 -- Has a key copied as it then is, or deleted from the database if it is gone.
+-- One that is marked already keeps its place, or a key that changes often would never have its turn.
 local function mark(name)
   if marked[name] then return end
   marked[name] = true
-  call('ZADD', key.unsaved, next_revision(), entry_of(name))
+  local revision, entry = next_revision(), entry_of(name)
+  if call('ZADD', key.unsaved, 'NX', revision, entry) == 0 then call('HSET', key.remarked, entry, revision) end
 end
 
 local function is_marked(name) return call('ZSCORE', key.unsaved, entry_of(name)) end

@@ -16,7 +16,10 @@ if look_up then return look_up end
 if s and s.request == args.request then return 'ok' end -- a replay after a lost reply
 if not s or s.version ~= args.version then return 'changed' end
 
-if args.decision then unsaved.log(s, 'decision', args.decision) end
+if args.decision then
+  unsaved.log(s, 'decision', args.decision)
+  sessions.set(s, 'decided', NOW)
+end
 if FINAL[s.status] then lifecycle.reopen(s) end
 if args.drafts and call('EXISTS', key.drafts .. s.id) == 0 then
   call('RPUSH', key.drafts .. s.id, unpack(args.drafts))

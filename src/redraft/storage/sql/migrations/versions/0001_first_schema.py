@@ -132,6 +132,7 @@ def upgrade() -> None:
         sa.Column("updated_at", sa.DateTime()),
         sa.Column("expires_at", sa.DateTime()),
         sa.Column("reviewed", sa.Boolean(), nullable=False),
+        sa.Column("decided", sa.BigInteger(), nullable=False),
         sa.Column("in_redis", sa.Integer()),
         sa.Column("inbox", BYTEWISE),
         sa.Column("backlog_rank", sa.BigInteger()),
