@@ -82,7 +82,9 @@ class HardNights:
 
     def fill_memory(self):
         self.db().config_set("maxmemory", 1)
+        self.allowed = float("inf")  # only rows that have begun go on, and they may hold every slot
         self.says("Redis is full")
+        self.allowed = len(self.replies)
         self.db().config_set("maxmemory", 0)
 
     def kill_run(self, then=lambda: None):

@@ -122,7 +122,7 @@ class Engine:
             # What is loaded by now lives for good, and every full collection would walk it again.
             gc.freeze()
             # Few collections, but enough full ones: an agent's run ends as a cycle that has grown old.
-            gc.set_threshold(150_000, 1, 1)
+            gc.set_threshold(50_000, 1, 1)
 
     def take_messages(self, deliver: Callable[[str], None] | None = None) -> None:
         """Start the intake loop, once the fleet has been told of this worker's jobs."""

@@ -156,7 +156,9 @@ def long(query: T) -> T:
 
 
 def _sqlite_engine(url: URL) -> Engine:
-    engine = create_engine(url, connect_args={"timeout": _LOCK_SECONDS}, hide_parameters=True)
+    # A cached statement keeps the texts that it last wrote, and each connection has its own caches.
+    options = {"timeout": _LOCK_SECONDS, "cached_statements": 8}
+    engine = create_engine(url, connect_args=options, hide_parameters=True, pool_use_lifo=True)
 
     @event.listens_for(engine, "connect")
     def set_up(connection: Any, record: object) -> None:
