@@ -9,7 +9,6 @@ import sys
 import time
 from collections import defaultdict
 from contextlib import suppress
-from datetime import timedelta
 
 import psutil
 
@@ -74,8 +73,7 @@ class Deployment:
         client = self.client
         [found] = timed(times := {}, "A read by key", client.find, str(n))
         timed(times, "A page of the inbox", client.inbox, cursor=f"1.500000:{n // 2:015}")
-        since = found.updated_at - timedelta(seconds=1)
-        timed(times, "A page of history", client.history, since=since)
+        timed(times, "A page of history", client.history, since=found.created_at)
         timed(times, "One session's history", client.history, found.session_id)
         timed(
             times,
@@ -83,7 +81,7 @@ class Deployment:
             client.history,
             batch="b",
             kind="draft",
-            since=since,
+            since=found.created_at,
         )
         timed(times, "A page of one person's decisions", client.history, by="ana", job="bench_row")
         return times
