@@ -466,7 +466,8 @@ def test_while_the_database_is_away_results_wait_in_redis(fleet, request, fault)
     fleet.worker()
     client = fleet.client
     early = client.submit("work", {}, key="early")
-    until(lambda: [each.passed for each in client.list()] == [True])
+    assert early.wait(60).passed
+    hand_over(client)
     if fault == "locked":
         holder = sqlite3.connect(client.database(), isolation_level=None)
         holder.execute("BEGIN IMMEDIATE")
