@@ -203,6 +203,7 @@ class Applier:
         assert record and revision
         if not planned.is_a_copy:
             return await self._batches.revise(self._submit, record, revision)
+        # A previous result has no place in the batch, and the checkpoints are not its own.
         is_open = "place" in record.stored.fields and not record.status.final
         copy = copy_of(record, await self._store.sessions.checkpoints(record.id) if is_open else {})
         await self._batches.revise(self._submit, stored or _new_row(planned), copy, record.id)

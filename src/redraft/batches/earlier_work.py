@@ -71,7 +71,8 @@ async def with_earlier_work(
         same_cells = [match for match in by_hash[content] if is_current(match)]
         same_source = [match for match in by_hash[source] if match.stamp]
         if same_cells and not row.key:  # rather than its twin's
-            same_source = [m for m in same_source if m.id in {e.id for e in by_hash[content]}]
+            own = {match.id for match in by_hash[content]}
+            same_source = [match for match in same_source if match.id in own]
         found = [match for match in (*same_cells, *same_source) if not ids.has_given(match.id)]
         if row.id in there:
             found = [m for m in found if m.has_a_decision and m.decided > there[row.id]]

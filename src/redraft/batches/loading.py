@@ -77,7 +77,7 @@ class Loader:
         connection, job, options = self._connection, self._job, self._options
         store, settings = connection.store, connection.settings
         self._load = load = await self._describe()
-        await store.sql.hand_over()
+        await store.sql.hand_over()  # this finds out if Redis has come back with older data
         while "pending" in (stored := await store.of(BatchStore).fields(load.id)):
             await finish_submit(store, load.id)
         if (
@@ -88,7 +88,7 @@ class Loader:
             raise InvalidInput(
                 f"There is no batch {load.name!r} to append to. Name it as {full!r}."
             )
-        await store.sql.hand_over()
+        await store.sql.hand_over()  # another submit may have ended just before the batch was read
         self._stored, self._number = stored, await store.of(BatchStore).begin()
         self._before: BatchStatus | None = (
             batch_status(load.id, self._stored) if self._stored else None

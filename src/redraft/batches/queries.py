@@ -20,7 +20,7 @@ from sqlalchemy import (
 
 from redraft.core.status import Status
 from redraft.storage.sql.database import insert, long
-from redraft.storage.sql.sessions import MOST_BYTES, MOVING, Listed, matching
+from redraft.storage.sql.sessions import MOST_BYTES, MOVING, Listed, is_stored, matching
 from redraft.storage.sql.tables import (
     batch_rows,
     history,
@@ -199,8 +199,7 @@ def is_purged(table: Table, since: int = 0) -> ColumnElement[bool]:
     """Whether a row's session has been purged after a revision. One that is missing may only be very new."""
     id = table.c.session_id
     purges = select(history.c.id).where(*matching(history, session_id=id, kind="purge"))
-    is_stored = select(sessions.c.id).where(sessions.c.id == id).exists()
-    return and_(~is_stored, purges.where(history.c.id > since).exists())
+    return and_(~is_stored(id), purges.where(history.c.id > since).exists())
 
 
 @long

@@ -31,7 +31,7 @@ def canonical(value: object) -> str:
 
 def derived_id(*parts: str) -> str:
     """An id that is always the same for the same parts."""
-    return digest(_CANONICAL.encode(parts))
+    return digest(canonical(parts))
 
 
 def row_id(batch: str, job: str, kind: str, name: str) -> str:
@@ -49,7 +49,7 @@ def random_id(size: int = 16) -> str:
 
 def fingerprint(stored: str) -> str:
     """A hash of stored JSON that ignores the order of an object's keys."""
-    return digest(_CANONICAL.encode(json.loads(stored)) if stored[0] in "[{" else stored, 12)
+    return digest(canonical(json.loads(stored)) if stored[0] in "[{" else stored, 12)
 
 
 def with_plain_numbers(stored: str) -> str:
@@ -60,7 +60,7 @@ def with_plain_numbers(stored: str) -> str:
     def number(text: str) -> int | float:
         return int(text.removesuffix(".0")) if text.endswith(".0") else float(text)
 
-    return _CANONICAL.encode(json.loads(stored, parse_float=number))
+    return canonical(json.loads(stored, parse_float=number))
 
 
 def draft_key(candidate: int = 0) -> str:

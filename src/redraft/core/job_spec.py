@@ -102,7 +102,7 @@ class JobSpec(Frozen):
         """A hash of the part of an input that drafts are generated from."""
         if not isinstance(input, dict):
             return _hash(input)
-        reads, checks, input = self.reads, self.check_fields, _with_plain_numbers(input)
+        reads, checks, input = self.reads, self.check_fields, _as_plain_text(input)
         if reads is None:
             return _hash(
                 {k: v for k, v in input.items() if v != "" and loose_name(k) not in checks}
@@ -111,7 +111,7 @@ class JobSpec(Frozen):
 
     def checks_of(self, input: Any) -> str:
         """A hash of the part of an input that holds its own checks."""
-        cells = _cells(_with_plain_numbers(input)) if isinstance(input, dict) else ()
+        cells = _cells(_as_plain_text(input)) if isinstance(input, dict) else ()
         return _hash([cell for cell in cells if cell[0] in self.check_fields])
 
 
@@ -150,7 +150,7 @@ def with_timing_of(policy: Policy, other: Policy) -> Policy:
 
 def content_hash(job: str, input: Any) -> int:
     """A number for a row of a job with these cells, whatever kind of file or frame they came from."""
-    cells = _cells(_with_plain_numbers(input)) if isinstance(input, dict) else input
+    cells = _cells(_as_plain_text(input)) if isinstance(input, dict) else input
     return hash_number(job, _hash(cells))
 
 
@@ -165,7 +165,7 @@ def plain_number(text: str) -> str:
     return whole[1] if whole else text
 
 
-def _with_plain_numbers(input: Mapping[str, Any]) -> dict[str, Any]:
+def _as_plain_text(input: Mapping[str, Any]) -> dict[str, Any]:
     """The cells with 20, 20.0 and "20.0" all as "20", also where a prompt has been filled with one.
 
     One gap in a column makes pandas write all its whole numbers that way.

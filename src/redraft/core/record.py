@@ -466,13 +466,17 @@ class Record(BaseModel, frozen=True, defer_build=True):
         return self
 
 
+def is_reviewed(fields: Mapping[str, str]) -> bool:
+    """Whether a person has acted on a session. It parses nothing, so a damaged one raises nothing."""
+    return '"interactions":' in fields.get("progress", "")
+
+
 def decided_in(fields: Mapping[str, str]) -> int:
     """When a person last decided on a session or else when its work began, in milliseconds.
 
     Of the copies of a row in several batches, the one for which this is latest counts.
     """
-    is_reviewed = '"interactions":' in fields.get("progress", "")
-    time = fields.get("decided") or fields.get("updated" if is_reviewed else "created", "")
+    time = fields.get("decided") or fields.get("updated" if is_reviewed(fields) else "created", "")
     return int(time) if time.isdecimal() and len(time) < 15 else 0
 
 

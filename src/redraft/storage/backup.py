@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sqlalchemy import URL, Connection, delete, insert, select, update
+from sqlalchemy import Connection, delete, insert, select, update
 
 from redraft.core.errors import Conflict, InvalidInput, Unavailable
 from redraft.core.ids import random_id
@@ -16,7 +16,7 @@ from redraft.storage import ownership
 from redraft.storage.recovery import filling, recover
 from redraft.storage.redis.address import Address
 from redraft.storage.redis.filling import Filler
-from redraft.storage.sql.database import DAMAGED, Database, file_url, long, schema_of, upgrade
+from redraft.storage.sql.database import Database, file_url, long, schema_of, upgrade
 from redraft.storage.sql.sessions import count as count_sessions
 from redraft.storage.sql.tables import SCHEMA, deployment, metadata
 from redraft.storage.store import Store
@@ -62,7 +62,7 @@ async def restore(address: Address, settings: Settings, path: Path | None, *, fo
     probe = Filler(address, settings, None, "any")
     try:
         known = await probe.read_database()
-        found = None if backup else await _file_in_the_folder(settings, address)
+        found = None if backup else await ownership.file_in_the_folder(settings, address)
         database = Database(found or ownership.database_url(settings, address, known))
         if await probe.has_live_workers():
             raise Conflict("Workers are running. Stop them before a restore.")
@@ -71,7 +71,7 @@ async def restore(address: Address, settings: Settings, path: Path | None, *, fo
         await probe.close()
     try:
         if backup and force:
-            await _set_aside_if_damaged(database)
+            await ownership.set_aside_if_damaged(database)
         await ownership.prepare(database)
         is_used = await database.read(ownership.is_used)
         if not (backup or is_used):
@@ -84,7 +84,7 @@ async def restore(address: Address, settings: Settings, path: Path | None, *, fo
         if not backup:
             await database.read(_check_namespace, settings.namespace, str(database))
         if found:
-            database = _under_its_usual_name(database, settings, address)
+            database = ownership.under_its_usual_name(database, settings, address)
         async with filling(address, settings, migrates=True, again=True) as filler:
             assert filler
             await filler.note(step="empty")
@@ -107,56 +107,6 @@ async def restore(address: Address, settings: Settings, path: Path | None, *, fo
             backup.close()
 
 
-async def _file_in_the_folder(settings: Settings, address: Address) -> URL | None:
-    """The default file that has results. It is named after its Redis, which may have been another."""
-    own = address.database_file(settings.data_dir, settings.namespace)
-    if settings.database_url or own is None or address.is_embedded:
-        return None
-    used = []
-    for file in sorted(own.parent.glob(f"{settings.namespace}-{'[0-9a-f]' * 8}.sqlite")):
-        with closing(Database(file_url(file))) as database:
-            if await database.read(ownership.is_used):
-                used.append(file)
-    if own not in used and len(used) > 1:
-        raise InvalidInput(
-            f"Several databases have results: {', '.join(map(str, used))}. Move all but one away."
-        )
-    if not used:
-        return None
-    return file_url(own if own in used else used[0])
-
-
-def _under_its_usual_name(database: Database, settings: Settings, address: Address) -> Database:
-    """So that it is found again if this Redis loses its data too."""
-    own = address.database_file(settings.data_dir, settings.namespace)
-    assert own
-    database.close()
-    if database.url != file_url(own):
-        _move(database, own)
-    return Database(file_url(own))
-
-
-def _move(database: Database, to: Path) -> None:
-    database.close()
-    for suffix in ("-wal", "-shm", ""):
-        Path(f"{to}{suffix}").unlink(missing_ok=True)
-        with suppress(FileNotFoundError):
-            os.replace(f"{database.file}{suffix}", f"{to}{suffix}")
-
-
-async def _set_aside_if_damaged(database: Database) -> None:
-    """A SQLite file that cannot be read cannot be written either. It is kept, under another name."""
-    if not (database.file and database.file.exists()):
-        return
-    try:
-        if await database.read(_passes_check):
-            return
-    except Unavailable as error:
-        if DAMAGED not in str(error):
-            raise
-    _move(database, database.file.with_name(f"damaged-{database.file.name}"))
-
-
 async def _is_a_backup(path: Path) -> bool:
     with closing(Database(file_url(path), is_backup=True)) as file, suppress(Unavailable):
         return bool(await file.read(schema_of))
@@ -171,7 +121,7 @@ async def _opened(path: Path, namespace: str) -> Database:
     backup = Database(file_url(path), is_backup=True)
     try:
         schema = await backup.read(schema_of)
-        if schema is None or not await backup.read(_passes_check):
+        if schema is None or not await backup.read(ownership.passes_check):
             raise not_one
         await backup.read(_check_namespace, namespace, str(path))
         if schema != SCHEMA:
@@ -179,11 +129,6 @@ async def _opened(path: Path, namespace: str) -> Database:
     except Unavailable:
         raise not_one from None
     return backup
-
-
-@long
-def _passes_check(db: Connection) -> bool:
-    return bool(db.exec_driver_sql("PRAGMA quick_check").scalar() == "ok")
 
 
 def _check_namespace(db: Connection, namespace: str, location: str) -> None:

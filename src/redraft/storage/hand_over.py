@@ -109,8 +109,9 @@ class SqlStore:
 
     async def erase_if_due(self) -> None:
         """Erase what an expiry or a failed try has left, but only once a minute, because it is slow."""
-        now = await self.now()
-        if now >= self._erases_at and "unerased" in await self._known():
+        milliseconds, fields = await self._scripts.run("database/read")
+        now = float(milliseconds) / 1000
+        if now >= self._erases_at and "unerased" in as_dict(fields):
             self._erases_at = now + _ERASE_SECONDS
             await self.erase_deleted()
 

@@ -226,7 +226,7 @@ def _add_sessions(db: Connection, copies: Sequence[StoredSession], ttl: float, n
             inputs = {own["input"] for own, *_ in previous if "input" in own}
             if "batch" not in fields and fields["fingerprint"] == fingerprint(fields["input"]):
                 fields["fingerprint"] = fingerprint(with_plain_numbers(fields["input"]))
-            entries += _entries_of(copy)
+            entries += _entries_of(copy, previous)
             if "batch" in fields:
                 repeat = int(copy.id.partition("-")[2] or 1)
                 for input in {fields["input"], *inputs}:
@@ -237,10 +237,10 @@ def _add_sessions(db: Connection, copies: Sequence[StoredSession], ttl: float, n
     insert(db, row_hashes, hashes)
 
 
-def _entries_of(copy: StoredSession) -> list[Entry]:
-    """The history that a session's record tells. It takes its previous results out of its fields."""
+def _entries_of(copy: StoredSession, previous: Sequence[Any]) -> list[Entry]:
+    """The history that a session's record tells. It takes its `previous` results out of its fields."""
     fields, entries = copy.fields, list[Entry]()
-    previous = json.loads(fields.pop("earlier", "[]"))
+    fields.pop("earlier", None)
     for own, attempts, drafts in reversed(previous):
         fields["has_previous"] = "1"
         entries += _work_of(own, attempts, drafts)

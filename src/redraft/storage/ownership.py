@@ -6,6 +6,7 @@ others do not read, such as a file that vanishes with its container.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from contextlib import closing, suppress
 from pathlib import Path
@@ -13,10 +14,18 @@ from typing import TYPE_CHECKING
 
 from sqlalchemy import URL, Connection, insert, select, update
 
-from redraft.core.errors import RedraftError
+from redraft.core.errors import InvalidInput, RedraftError, Unavailable
 from redraft.core.ids import random_id
 from redraft.storage.redis.address import Address
-from redraft.storage.sql.database import Database, file_url, parse_url, schema_of, upgrade
+from redraft.storage.sql.database import (
+    DAMAGED,
+    Database,
+    file_url,
+    long,
+    parse_url,
+    schema_of,
+    upgrade,
+)
 from redraft.storage.sql.tables import SCHEMA, deployment, redis_keys, sessions
 
 if TYPE_CHECKING:
@@ -109,6 +118,62 @@ async def prepare(database: Database) -> None:
             if not database.file.exists():
                 database.file.touch(mode=0o600)
     await database.write(upgrade)
+
+
+async def file_in_the_folder(settings: Settings, address: Address) -> URL | None:
+    """The default file that has results. It is named after its Redis, which may have been another."""
+    own = address.database_file(settings.data_dir, settings.namespace)
+    if settings.database_url or own is None or address.is_embedded:
+        return None
+    used = []
+    for file in sorted(own.parent.glob(f"{settings.namespace}-{'[0-9a-f]' * 8}.sqlite")):
+        with closing(Database(file_url(file))) as database:
+            if await database.read(is_used):
+                used.append(file)
+    if own not in used and len(used) > 1:
+        raise InvalidInput(
+            f"Several databases have results: {', '.join(map(str, used))}. Move all but one away."
+        )
+    if not used:
+        return None
+    return file_url(own if own in used else used[0])
+
+
+def under_its_usual_name(database: Database, settings: Settings, address: Address) -> Database:
+    """So that it is found again if this Redis loses its data too."""
+    own = address.database_file(settings.data_dir, settings.namespace)
+    assert own
+    database.close()
+    if database.url != file_url(own):
+        _move(database, own)
+    return Database(file_url(own))
+
+
+def _move(database: Database, to: Path) -> None:
+    database.close()
+    for suffix in ("-wal", "-shm", ""):
+        Path(f"{to}{suffix}").unlink(missing_ok=True)
+        with suppress(FileNotFoundError):
+            os.replace(f"{database.file}{suffix}", f"{to}{suffix}")
+
+
+async def set_aside_if_damaged(database: Database) -> None:
+    """A SQLite file that cannot be read cannot be written either. It is kept, under another name."""
+    if not (database.file and database.file.exists()):
+        return
+    try:
+        if await database.read(passes_check):
+            return
+    except Unavailable as error:
+        if DAMAGED not in str(error):
+            raise
+    _move(database, database.file.with_name(f"damaged-{database.file.name}"))
+
+
+@long
+def passes_check(db: Connection) -> bool:
+    """Whether a SQLite file is undamaged."""
+    return bool(db.exec_driver_sql("PRAGMA quick_check").scalar() == "ok")
 
 
 def is_used(db: Connection) -> bool:

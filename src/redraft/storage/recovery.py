@@ -26,7 +26,8 @@ from redraft.storage.redis.scripts import Clock
 from redraft.storage.sessions import Sessions
 from redraft.storage.sql import sessions as queries
 from redraft.storage.sql.database import Database
-from redraft.storage.sql.tables import deployment, history, redis_keys, sessions
+from redraft.storage.sql.saving import last_saved
+from redraft.storage.sql.tables import history, redis_keys, sessions
 
 if TYPE_CHECKING:
     from redraft.core.settings import Settings
@@ -105,7 +106,8 @@ async def recover(filler: Filler, database: Database) -> None:
         await filler.note(step="empty")
     if filler.known.get("step") == "empty":
         await filler.empty_redis()
-    revision, submitted = await database.read(_highest)
+    _, revision = await database.read(last_saved)
+    submitted = await database.read(_last_number)
     await filler.note(revision=str(revision), collected=str(revision))
     accounts = await _put_keys(filler, database)
     await filler.command("HSET", "stats", "submitted", submitted)
@@ -131,7 +133,7 @@ async def _save_what_is_newer(filler: Filler, database: Database) -> None:
         await asyncio.gather(*(held.run_on(id, "session/purge", force=True) for id in purged))
         after = part[-1].id
     await _put_keys(filler, database)
-    saved, _ = await database.read(_highest)
+    _, saved = await database.read(last_saved)
     latest = max(saved, int((await filler.read_database())["revision"]))
     await filler.note(revision=str(latest), collected=str(latest))
     async for names in filler.names("session:*"):
@@ -197,17 +199,15 @@ async def _index(filler: Filler, name: str, value: Any) -> None:
                 await filler.command("ZADD", "due", tick.split()[0], f"t:{schedule}")
 
 
-def _highest(db: Connection) -> tuple[int, int]:
-    """The latest revision, and the latest number of a session."""
-    revision = db.scalar(select(deployment.c.revision))
-    return revision or 0, db.scalar(select(func.max(sessions.c.number))) or 0
+def _last_number(db: Connection) -> int:
+    return db.scalar(select(func.max(sessions.c.number))) or 0
 
 
 def _entries_after(db: Connection, after: int) -> Sequence[Any]:
     """The next entries of the history, and whether each one's session is `stored`."""
     c = history.c
-    is_stored = select(sessions.c.id).where(sessions.c.id == c.session_id).exists()
-    query = select(c.id, c.session_id, c.kind, is_stored.label("stored")).where(c.id > after)
+    stored = queries.is_stored(c.session_id).label("stored")
+    query = select(c.id, c.session_id, c.kind, stored).where(c.id > after)
     return db.execute(query.order_by(c.id).limit(_ENTRIES_AT_ONCE)).all()
 
 

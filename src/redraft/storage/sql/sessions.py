@@ -12,7 +12,7 @@ from sqlalchemy import BindParameter, ColumnElement, Connection, Table, bindpara
 
 from redraft.core.history import Edition
 from redraft.core.ids import digest
-from redraft.core.record import decided_in
+from redraft.core.record import decided_in, is_reviewed
 from redraft.core.status import Status
 from redraft.storage.sql.database import insert, long, storable
 from redraft.storage.sql.tables import history, job_specs, sessions, time_of
@@ -92,7 +92,7 @@ def _row(copy: StoredSession, fields: dict[str, str], spec: Mapping[str, Any]) -
         "created_at": _time(get("created")),
         "updated_at": _time(get("updated")),
         "expires_at": _time(get("kept_until")),
-        "reviewed": '"interactions":' in get("progress", ""),
+        "reviewed": is_reviewed(fields),
         "decided": decided_in(fields),
         "in_redis": None if copy.at_rest else 1,
         "inbox": storable(get("inbox")),
@@ -213,6 +213,11 @@ def matching(table: Table, /, **columns: Any) -> list[ColumnElement[bool]]:
             column = table.c[name].concat("") if conditions else table.c[name]
             conditions.append(column == value)
     return conditions
+
+
+def is_stored(id: ColumnElement[str]) -> ColumnElement[bool]:
+    """The condition that another table's column names a session which the database has."""
+    return select(sessions.c.id).where(sessions.c.id == id).exists()
 
 
 def starting_with(db: Connection, prefix: str, limit: int) -> list[str]:
