@@ -137,21 +137,12 @@ def long_sessions(options):
 def long_queue(options):
     """The worker's and Redis's CPU for the same sessions, with and without a million behind them."""
     with ours() as small, ours(worker=False) as large:
-        # A submit sets room aside for every row's drafts, and a million need more than the config's.
-        large.db.config_set("maxmemory", "8gb")
-        for rows in (options.queued // 100, options.queued // 10, options.queued):
-            large.db.flushall()
-            run = large.order("fill_batch", rows)
-            row(
-                f"Submitting {rows:,} rows",
-                f"{run.seconds:.1f} s",
-                f"{large.producer.memory_info().rss / 2**20:.0f} MB in the producer",
-            )
-        large.db.config_set(
-            "auto-aof-rewrite-percentage", 0
-        )  # a rewrite is the submit's cost, not an attempt's
-        while large.db.info("persistence")["aof_rewrite_in_progress"]:
-            time.sleep(0.5)
+        run = large.order("fill_batch", options.queued)
+        row(
+            f"Submitting {options.queued:,} rows",
+            f"{run.seconds:.1f} s",
+            f"{large.producer.memory_info().rss / 2**20:.0f} MB in the producer",
+        )
         large.redraft_worker()
         small.order("fill_batch", 30_000)
         figures = {small: [], large: []}

@@ -45,7 +45,7 @@ def test_the_wheel_runs_on_its_declared_dependencies_beside_a_projects_own_confi
         (here.folder / package).mkdir()
         (here.folder / package / "__init__.py").write_text("MINE = True\n")
     del here.env["PYTHONPATH"]
-    here.set(model="stand-in", base_url=model.url, app="")
+    here.set(model="stand-in", base_url=model.url, app="", database_url="")
     here.run(python, "-m", "redraft", "run", "-", stdin='{"prompt": "Hi"}')
     code = "import config, workers, redraft; " + (
         "print(config.MINE, redraft.Client().list()[0].output, redraft.__file__)"

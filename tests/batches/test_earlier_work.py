@@ -238,6 +238,7 @@ def test_any_earlier_prompt_gets_its_results_back(desk):
         assert desk.texts == texts[number]
 
 
+@pytest.mark.long
 def test_a_moved_folder_standard_input_and_map_pay_nothing(new_deployment, model):
     alone = new_deployment(None)
     alone.set(model="stand-in", base_url=model.url, app="")

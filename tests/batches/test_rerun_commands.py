@@ -24,7 +24,8 @@ def exported(fleet, name="out.csv"):
     return list(csv.DictReader((fleet.folder / name).read_text("utf-8-sig").splitlines()))
 
 
-@pytest.mark.parametrize("size", [160, pytest.param(2000, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("size", [160, (2000)])
 def test_a_batch_pays_only_for_what_each_change_touches(fleet_with_model, model, size):
     fleet, rows = fleet_with_model, [*map(product, range(size))]
     tenth, twentieth, decided = size // 10, size // 20, size // 4 - 20

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from hypothesis import HealthCheck, given, settings, strategies as st
 
 from redraft import Policy
@@ -23,6 +24,7 @@ CHANGES = st.one_of(
 )
 
 
+@pytest.mark.long
 @settings(
     max_examples=20,
     deadline=None,

@@ -64,9 +64,8 @@ def test_a_resubmit_that_is_killed_takes_effect_whole_or_not_at_all(
     assert (shop.batch.status().retired, shop.batch.status().state) == (1, "done")
 
 
-@pytest.mark.parametrize(
-    "number", [signal.SIGKILL, pytest.param(signal.SIGINT, marks=pytest.mark.long)]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("number", [signal.SIGKILL, (signal.SIGINT)])
 def test_workers_finish_a_resubmit_whose_process_is_gone(
     fleet_with_model, model, shared_redis, number
 ):
@@ -171,6 +170,7 @@ def test_a_run_or_a_schedule_on_such_a_file_fails_and_replaces_no_export(fleet_w
     assert (fleet.folder / "out.csv").read_bytes() == export
 
 
+@pytest.mark.long
 def test_a_run_that_was_interrupted_does_not_block_the_next_scheduled_one(fleet_with_model, model):
     fleet = fleet_with_model
     (fleet.folder / "in.csv").write_text("prompt\n" + "".join(f"Row {n}.\n" for n in range(40)))

@@ -108,9 +108,8 @@ def test_run_writes_what_it_has_at_the_cap_and_goes_on_when_it_is_raised(alone, 
     assert len(model.requests) == 8
 
 
-@pytest.mark.parametrize(
-    "stop", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.long)]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("stop", [signal.SIGINT, (signal.SIGKILL)])
 def test_a_run_that_is_stopped_leaves_no_process_and_resumes(alone, model, stop):
     release = threading.Event()
     model.reply = lambda body: (
@@ -161,6 +160,7 @@ def test_without_a_redis_server_a_run_keeps_its_record_too(alone, model):
     assert (results(alone), len(model.requests)) == (first, calls)
 
 
+@pytest.mark.long
 def test_a_bad_key_stops_the_run_and_names_the_cause(alone, model):
     model.script(Failure(401))
     assert "refused the API key" in alone.cli("run", "in.jsonl", code=1).stderr
@@ -396,6 +396,7 @@ def test_a_run_with_no_pass_exits_1_and_says_why_of_each_row(alone, model):
     assert 'exhausted: 5: Use the word "cat".' in ran.stderr
 
 
+@pytest.mark.long
 def test_a_run_keeps_a_copy_of_an_export_that_a_person_has_changed(alone):
     run = ("run", "in.jsonl", "--backoff", "0", "--out", "out.csv")
     alone.cli(*run)
@@ -407,6 +408,7 @@ def test_a_run_keeps_a_copy_of_an_export_that_a_person_has_changed(alone):
     assert "a fine cat" not in out.read_text()
 
 
+@pytest.mark.long
 def test_a_run_that_is_stopped_as_it_waits_for_another_writes_nothing(alone, model):
     release = threading.Event()
     model.reply = lambda body: release.wait(60) and "cat"
@@ -420,6 +422,7 @@ def test_a_run_that_is_stopped_as_it_waits_for_another_writes_nothing(alone, mod
     assert first.wait(60) == 0
 
 
+@pytest.mark.long
 def test_a_run_leaves_its_batch_on_the_jobs_queue_or_the_one_that_it_is_given(fleet_with_model):
     fleet, rows = fleet_with_model, [{"id": 1, "prompt": "p"}]
     (fleet.folder / "in.json").write_text(json.dumps(rows))

@@ -71,6 +71,7 @@ def test_rows_start_on_the_cheap_model_and_move_up_and_the_report_says_so(pool):
     assert "--models small," in report_page(report)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("how", ["resume", "submit", "renew"])
 def test_a_row_that_the_budget_does_not_reach_keeps_its_draft_and_goes_on_with_more(pool, how):
     batch = run(pool, budget_cost=0.15)

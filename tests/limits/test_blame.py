@@ -9,6 +9,7 @@ import pytest
 from redraft import App, Job
 from redraft.engine import chat as canary
 from tests.support.basics import new_namespace
+from tests.support.marks import long
 from tests.support.model_server import DROP, Failure, Raw, last_prompt
 from tests.support.scripted import state
 
@@ -54,9 +55,7 @@ GENERAL = {
 
 
 @pytest.mark.parametrize("fault", GENERAL)
-@pytest.mark.parametrize(
-    ("left", "seconds"), [(3, 30), (1, 200), pytest.param(12, 700, marks=pytest.mark.long)]
-)
+@pytest.mark.parametrize(("left", "seconds"), [(3, 30), *long((1, 200), (12, 700))])
 def test_a_fault_of_all_calls_fails_none_of_a_batchs_last_rows(served, model, fault, left, seconds):
     model.reply, answered = failing_after(served, 20 - left, GENERAL[fault], seconds)
     batch = served.client.submit_batch("generate", rows(20), first_wave=4)
@@ -96,7 +95,7 @@ def test_a_server_that_hangs_fails_no_session(served, model, time_out, monkeypat
     ],
     ids=["named", "403", "404", "400", "500"],
 )
-@pytest.mark.parametrize("bad", [{0}, {19}, {3, 9, 15}], ids=["first", "last", "some"])
+@pytest.mark.parametrize("bad", [{3, 9, 15}, *long({0}, {19})], ids=["some", "first", "last"])
 def test_a_fault_of_one_row_ends_that_row_and_pauses_nothing(
     served, model, fault, reason, seconds, bad
 ):
@@ -148,9 +147,8 @@ def test_a_batch_whose_account_stays_empty_pauses_before_its_rows_expire(served,
     assert counts(batch) == {"passed": 5}
 
 
-@pytest.mark.parametrize(
-    "either_client", ["direct", pytest.param("sdk", marks=pytest.mark.long)], indirect=True
-)
+@pytest.mark.long
+@pytest.mark.parametrize("either_client", ["direct", ("sdk")], indirect=True)
 def test_a_run_in_the_callers_process_stops_for_a_key_that_never_worked(shared_redis, model):
     model.script(Failure(401))
     app = App(shared_redis.url, namespace=new_namespace(), model="m", base_url=model.url)

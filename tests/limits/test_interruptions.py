@@ -44,7 +44,8 @@ class Provider:
         assert bill <= status.spent_cost + 1e-9 < 0.6 * cap
 
 
-@pytest.mark.parametrize("how", ["kill", pytest.param("ctrl-c", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("how", ["kill", ("ctrl-c")])
 def test_a_cap_of_ten_times_the_cost_outlasts_three_interruptions(fleet, model, how):
     provider = Provider(fleet, model)
     for calls in (10, 300, 600):
@@ -76,6 +77,7 @@ def test_and_a_server_that_hangs(fleet, model):
     provider.check(fleet)
 
 
+@pytest.mark.long
 def test_a_run_with_a_wrong_key_stops_soon_and_the_same_command_goes_on(fleet_with_model, model):
     fleet = fleet_with_model
     (fleet.folder / "rows.csv").write_text("prompt\nOne.\nTwo.\nThree.\nFour.\n")

@@ -13,6 +13,7 @@ from pydantic_ai.providers.openai_compatible import OpenAICompatibleProvider
 from redraft import Job, Settings
 from redraft.cli.commands import doctor
 from redraft.llm.errors import used_up_for
+from tests.support.marks import long
 from tests.support.model_server import Message, ModelServer, Raw
 from tests.support.providers import BEHAVIOURS
 from tests.support.scripted import state, use_real_models
@@ -82,7 +83,7 @@ def mistakes(behaviour, result):
 
 
 @pytest.mark.parametrize(
-    "path", ["chat", "chat-by-sdk", "stream", "agent", "openai-sdk", "anthropic-sdk"]
+    "path", ["chat", "chat-by-sdk", *long("stream", "agent", "openai-sdk", "anthropic-sdk")]
 )
 def test_each_error_is_classed_alike_on_every_path(new_harness, model, path):
     harness, found = new_harness(model="m", base_url=model.url, raise_errors=False), []

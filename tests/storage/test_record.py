@@ -228,6 +228,7 @@ def test_a_file_that_is_no_backup_or_another_namespaces_changes_nothing(new_harn
     assert shown(harness.client) == before
 
 
+@pytest.mark.long
 def test_a_backup_while_workers_run_has_all_that_was_acknowledged(fleet, new_redis, new_deployment):
     fleet.set(concurrency=4)
     fleet.worker()

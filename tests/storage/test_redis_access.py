@@ -26,6 +26,7 @@ def as_user(new_redis, new_deployment):
     return make
 
 
+@pytest.mark.long
 def test_the_rights_in_the_docs_are_all_that_a_fleet_needs(as_user):
     fleet = as_user()
     fleet.worker()

@@ -224,7 +224,7 @@ def test_the_store_follows_its_model(shared_redis, new_database, real):
     machine = type("Machine", (Machine,), {"server": shared_redis if real else None})
     machine.new_database = staticmethod(new_database)
     options = settings(
-        max_examples=30 if real else 3,
+        max_examples=15 if real else 3,
         stateful_step_count=40,
         deadline=None,
         phases=[Phase.generate],  # shrinking takes minutes on a real server

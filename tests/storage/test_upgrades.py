@@ -10,6 +10,7 @@ from tests.support import old_store, releases
 from tests.support.basics import ROOT, until
 from tests.support.batch_provider import MODELS, BatchProvider
 from tests.support.deployment import kill
+from tests.support.marks import long
 from tests.support.model_server import last_prompt, own_words
 from tests.support.sheets import Shown, write_sheet
 from tests.support.shop import listing, product
@@ -73,9 +74,7 @@ def upgrade(fleet_with_model, model, paths):
     ("new_database", "release"),
     [
         ("sqlite", "1.0"),
-        ("postgres", "1.1"),
-        pytest.param("sqlite", "1.1", marks=pytest.mark.long),
-        pytest.param("postgres", "1.0", marks=pytest.mark.long),
+        *long(("postgres", "1.1"), ("sqlite", "1.1"), ("postgres", "1.0")),
     ],
     indirect=["new_database"],
 )
@@ -138,6 +137,7 @@ def test_a_migration_brings_over_everything_and_repeats_nothing(
     assert asked == ["Queued.", *attempts, "tea opening, green, lemon"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("new_database", [lambda: None], ids=[""])
 def test_calls_that_were_at_a_provider_are_collected_after_a_migration(upgrade):
     with BatchProvider() as provider:
@@ -160,6 +160,7 @@ def test_calls_that_were_at_a_provider_are_collected_after_a_migration(upgrade):
     assert status.usage.cost == status.spent_cost == pytest.approx(provider.bill)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("new_database", [lambda: None], ids=[""])
 @pytest.mark.parametrize("release", releases.COMMITS)
 def test_an_embedded_store_migrates_by_itself_and_keeps_a_copy(

@@ -244,6 +244,7 @@ def test_a_connection_sends_each_write_at_once():
         assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
 
 
+@pytest.mark.long
 def test_an_outage_of_redis_is_a_503(new_redis, new_deployment):
     server = new_redis()
     api = serve(new_deployment(server.url))

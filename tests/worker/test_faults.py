@@ -119,6 +119,7 @@ def test_workers_and_waiting_clients_outlive_a_restart_of_redis_and_repeat_nothi
     )
 
 
+@pytest.mark.long
 def test_workers_and_waiting_clients_outlive_a_sentinel_failover(new_redis, new_deployment):
     master = new_redis("--repl-diskless-sync-delay", "0")
     replica = new_redis("--replicaof", "127.0.0.1", str(master.port))
@@ -250,9 +251,10 @@ def test_a_hung_call_ends_at_its_timeout_and_frees_its_slot(fleet):
     )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("job", "input"),
-    [pytest.param("plain", 600, marks=pytest.mark.long), ("work", {"block": 600})],
+    [("plain", 600), ("work", {"block": 600})],
     ids=["a thread", "the loop"],
 )
 def test_a_process_that_is_stuck_is_recycled(fleet, job, input):

@@ -115,6 +115,7 @@ def test_redraft_runs_beside_another_celery_app_on_the_same_redis(new_redis, new
     assert "unregistered" not in fleet.logs() and "Dropped" not in fleet.logs()
 
 
+@pytest.mark.long
 def test_a_single_submit_starts_within_a_second_of_a_slot_coming_free_behind_a_large_batch(fleet):
     fleet.set(concurrency=4)
     batch = fleet.client.submit_batch("work", ({"id": n, "sleep": 0.1} for n in range(5000)))
@@ -127,6 +128,7 @@ def test_a_single_submit_starts_within_a_second_of_a_slot_coming_free_behind_a_l
     assert batch.cancel().counts["cancelled"] > 4000
 
 
+@pytest.mark.long
 def test_rate_limits_hold_across_the_whole_fleet(fleet_with_model, model):
     fleet = fleet_with_model
     fleet.set(rate_limits='{"stand-in": {"requests_per_minute": 1200, "in_flight": 3}}')

@@ -98,6 +98,7 @@ def test_a_budget_pauses_a_map_and_a_higher_one_goes_on(app, listing, model, cap
     assert len(model.requests) == 12
 
 
+@pytest.mark.long
 def test_a_bad_key_pauses_a_map_and_says_so(app, listing, model, caplog, capsys):
     answer, model.reply = model.reply, lambda body: Failure(401)
     assert app.map(listing, THINGS).status().reason == "bad_key"

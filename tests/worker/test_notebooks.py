@@ -96,6 +96,7 @@ print(batch.status().counts["passed"])
 """
 
 
+@pytest.mark.long
 def test_a_killed_script_resumes_on_the_embedded_redis(new_deployment, model):
     here = new_deployment(None)
     here.set(model="stand-in", base_url=model.url, lease_seconds=1)
