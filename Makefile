@@ -25,9 +25,9 @@ lint: $(VENV)/.dev
 chaos: $(VENV)/.dev
 	$(BIN)/pytest -q -s -m long
 
-# In a network namespace with only loopback, because Curator would report its use.
+# In a network namespace with only loopback, because Curator would report its use. Postgres refuses to be root there.
 bench: $(VENV)/.dev $(VENV)-redraft/.ready $(VENV)-lm-deluge/.ready $(VENV)-curator/.ready $(VENV)-aiohttp/.ready
-	unshare -rn sh -c 'ip link set lo up && exec "$$@"' - $(BIN)/python -m benchmarks.calls --venvs $(VENV) --release 4c95ac3 $(ARGS)
+	unshare -rn sh -c 'ip link set lo up && exec unshare --map-user=1 "$$@"' - $(BIN)/python -m benchmarks.calls --venvs $(VENV) --release 4c95ac3 $(ARGS)
 
 bench-engine: $(VENV)/.dev $(VENV)/.peers
 	$(BIN)/python -m benchmarks.speed --peers $(VENV)-peers/bin/python $(ARGS)
