@@ -38,6 +38,9 @@ _HAS_A_DECISION = (
     .where(*matching(history, session_id=sessions.c.id, kind="decision"))
     .exists()
 )
+_DECIDED = select(*sessions.c["id", "decided"]).where(
+    sessions.c.id.in_(bindparam("ids", expanding=True))
+)
 _WITH_HASH = (
     select(row_hashes.c.hash, *sessions.c["id", "batch_id", "reviewed", "status", "decided"])
     .add_columns(job_specs.c.stamp, _HAS_A_DECISION)
@@ -225,9 +228,7 @@ def matches(db: Connection, hashes: Sequence[int]) -> list[Match]:
 
 def decided(db: Connection, ids: Sequence[str]) -> dict[str, int]:
     """The column `decided` of those sessions that are there."""
-    return dict(
-        db.execute(select(*sessions.c["id", "decided"]).where(sessions.c.id.in_(ids))).all()
-    )
+    return dict(db.execute(_DECIDED, {"ids": ids}).all())
 
 
 @long

@@ -54,7 +54,8 @@ def main() -> None:
         if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
             signal.signal(number, signal.default_int_handler)
     # Imports make objects that live for good, and no garbage. Collecting among them is a sixth of a start.
-    gc.set_threshold(50_000)
+    # Queries end as cycles that hold their rows' ids, so a higher threshold would let a long submit grow.
+    gc.set_threshold(10_000, 1, 1)
     code = execute(sys.argv[1:])
     gc.freeze()
     sys.exit(code)
