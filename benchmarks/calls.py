@@ -192,7 +192,7 @@ def main():
     parser.add_argument("--release", help="a commit of redraft to run as well")
     parser.add_argument("--without", action="append", default=[], help="a tool to leave out")
     parser.add_argument("--rows", type=int, default=5000)
-    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--kills", type=int, default=1)
     options = parser.parse_args()
     runs, repeats = defaultdict(list), defaultdict(list)

@@ -52,12 +52,5 @@ def only_fill(*arguments):
     return lambda: True
 
 
-def only_fill_batch(rows):
-    batch = client.submit_batch(
-        "bench", ({"id": n, "sleep": 0, "attempts": 3} for n in range(rows)), breaker=False
-    )
-    return lambda: batch.status().rows == rows
-
-
 if __name__ == "__main__":
-    workload.serve(submit=submit, round_trip=round_trip, fill=only_fill, fill_batch=only_fill_batch)
+    workload.serve(submit=submit, round_trip=round_trip, fill=only_fill)

@@ -134,54 +134,9 @@ def long_sessions(options):
     )
 
 
-def long_queue(options):
-    """The worker's and Redis's CPU for the same sessions, with and without a million behind them."""
-    with ours() as small, ours(worker=False) as large:
-        run = large.order("fill_batch", options.queued)
-        row(
-            f"Submitting {options.queued:,} rows",
-            f"{run.seconds:.1f} s",
-            f"{large.producer.memory_info().rss / 2**20:.0f} MB in the producer",
-        )
-        large.redraft_worker()
-        small.order("fill_batch", 30_000)
-        figures = {small: [], large: []}
-        for _ in range(options.runs + 1):
-            for rig, other in ((small, large), (large, small)):
-                _pause(other, True)
-                _pause(rig, False)
-                while not _attempts(rig):
-                    time.sleep(0.1)
-                before = rig.cpu()[0], _attempts(rig)
-                time.sleep(2)
-                figures[rig].append(
-                    1000 * (rig.cpu()[0] - before[0]) / (_attempts(rig) - before[1])
-                )
-    few, many = (each[1:] for each in figures.values())
-    row(
-        f"CPU per attempt with {options.queued:,} queued",
-        spread(many, " ms"),
-        ratio(many, few),
-        spread(few, " ms"),
-    )
-
-
-def _attempts(rig):
-    return sum(
-        int(n)
-        for name, n in rig.db.hgetall("redraft:stats").items()
-        if name.startswith(b"attempts:")
-    )
-
-
 def _open_sessions(rig):
     names = (f"sessions:{status}" for status in ("queued", "running", "waiting"))
     return sum(int(count or 0) for count in rig.db.hmget("redraft:stats", *names))
-
-
-def _pause(rig, paused):
-    for process in rig.worker.children():
-        process.suspend() if paused else process.resume()
 
 
 def crowd(options):
@@ -279,7 +234,7 @@ def memory(options):
 
 MEASURES = {
     each.__name__: each
-    for each in (peers, long_sessions, long_queue, crowd, idle, start_up, chat, serve, memory)
+    for each in (peers, long_sessions, crowd, idle, start_up, chat, serve, memory)
 }
 
 
@@ -287,11 +242,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measures", nargs="*", help=f"any of {', '.join(MEASURES)}; by default all")
     parser.add_argument("--peers", type=os.path.abspath, help="the Python of the peers' own venv")
-    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--runs", type=int, default=3)
     parser.add_argument(
         "--instant", type=int, default=500, help="sessions in a run of instant attempts"
     )
-    parser.add_argument("--queued", type=int, default=1_000_000)
     options = parser.parse_args()
     for name in options.measures or MEASURES:
         MEASURES[name](options)

@@ -165,7 +165,7 @@ def _sqlite_engine(url: URL) -> Engine:
         # Redis forgets a result once it is committed here, so a commit must outlast a power cut.
         for pragma in ("journal_mode = WAL", "synchronous = FULL", "secure_delete = ON"):
             connection.execute(f"PRAGMA {pragma}")
-        connection.execute("PRAGMA cache_size = -16000")
+        connection.execute("PRAGMA cache_size = -4000")  # 4 MB, for each of several connections
         connection.execute("PRAGMA journal_size_limit = 67108864")
 
     _engines.add(engine)
