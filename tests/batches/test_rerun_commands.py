@@ -25,7 +25,7 @@ def exported(fleet, name="out.csv"):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("size", [160, (2000)])
+@pytest.mark.parametrize("size", [160, 2000])
 def test_a_batch_pays_only_for_what_each_change_touches(fleet_with_model, model, size):
     fleet, rows = fleet_with_model, [*map(product, range(size))]
     tenth, twentieth, decided = size // 10, size // 20, size // 4 - 20

@@ -65,7 +65,7 @@ def test_a_resubmit_that_is_killed_takes_effect_whole_or_not_at_all(
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("number", [signal.SIGKILL, (signal.SIGINT)])
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_workers_finish_a_resubmit_whose_process_is_gone(
     fleet_with_model, model, shared_redis, number
 ):

@@ -109,7 +109,7 @@ def test_run_writes_what_it_has_at_the_cap_and_goes_on_when_it_is_raised(alone, 
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("stop", [signal.SIGINT, (signal.SIGKILL)])
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_a_run_that_is_stopped_leaves_no_process_and_resumes(alone, model, stop):
     release = threading.Event()
     model.reply = lambda body: (

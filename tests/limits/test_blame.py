@@ -148,7 +148,7 @@ def test_a_batch_whose_account_stays_empty_pauses_before_its_rows_expire(served,
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("either_client", ["direct", ("sdk")], indirect=True)
+@pytest.mark.parametrize("either_client", ["direct", "sdk"], indirect=True)
 def test_a_run_in_the_callers_process_stops_for_a_key_that_never_worked(shared_redis, model):
     model.script(Failure(401))
     app = App(shared_redis.url, namespace=new_namespace(), model="m", base_url=model.url)

@@ -45,7 +45,7 @@ class Provider:
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("how", ["kill", ("ctrl-c")])
+@pytest.mark.parametrize("how", ["kill", "ctrl-c"])
 def test_a_cap_of_ten_times_the_cost_outlasts_three_interruptions(fleet, model, how):
     provider = Provider(fleet, model)
     for calls in (10, 300, 600):
