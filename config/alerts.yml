@@ -18,6 +18,10 @@ groups:
         expr: redraft_queue_oldest_wait_seconds > 600
         for: 10m
         annotations: {summary: "The queue {{ $labels.queue }} needs more workers."}
+      - alert: RedraftDeliveriesAreLate
+        expr: redraft_late_deliveries > 0
+        for: 10m
+        annotations: {summary: "Results are {{ $labels.delivery }}. `redraft doctor` has the error."}
       - alert: RedraftWorkersCrash
         expr: increase(redraft_recovered_leases_total[15m]) > 0
         annotations: {summary: "A worker died or froze with sessions in hand."}

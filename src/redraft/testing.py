@@ -42,6 +42,7 @@ from redraft.worker.run import Run, WorkerServices
 __all__ = ["Harness", "ScriptedModel"]
 
 _MOST_SKIPS = 5000
+_PATIENCE_SECONDS = 600
 
 
 class ScriptedModel:
@@ -194,7 +195,10 @@ class Harness:
         wait_for(self._announce())
 
     def drain(self) -> None:
-        """Run everything that can run, skipping backoffs, until all is final or paused."""
+        """Run everything that can run, skipping backoffs, until all is final or paused.
+
+        A post step that keeps failing is tried for ten minutes of the clock, and is then left behind.
+        """
         wait_for(self._drain(skip_waits=True))
 
     def advance(self, seconds: float) -> None:
@@ -212,6 +216,7 @@ class Harness:
 
     async def _drain(self, *, skip_waits: bool) -> None:
         store, skips = self._connection.store, 0
+        patient_until = self._clock.offset + _PATIENCE_SECONDS
         services = WorkerServices(
             jobs=self._jobs,
             settings=self.settings,
@@ -237,7 +242,11 @@ class Harness:
             if polled or work.next_due == 0:
                 continue
             await store.sql.hand_over()
-            if not (skip_waits and due is not None and await self._has_work(work.next_due)):
+            if not (
+                skip_waits
+                and due is not None
+                and await self._has_work(work.next_due, patient_until)
+            ):
                 await store.sessions.purge_expired()
                 return
             self._clock.offset += due + 0.001
@@ -261,10 +270,12 @@ class Harness:
         for error in [*(each for each in outcomes if isinstance(each, BaseException)), *errors]:
             raise error
 
-    async def _has_work(self, next_due: float | None) -> bool:
+    async def _has_work(self, next_due: float | None, patient_until: float) -> bool:
         """Whether anything waits for a timer or a provider. A pause's deadline or a schedule does not count."""
         store = self._connection.store
         overview = await read_overview(store)
+        if overview.behind and self._clock.offset < patient_until:
+            return True
         batches = await store.of(BatchStore).recent(1000)
         waiting = overview.sessions["waiting"]
         if next_due is None:  # a paused batch sends no deferred call

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, strategies as st
 
 from redraft import Backoff, Plateau, Policy, Reason, Relax, Score, Status
-from redraft.core.change import Change, Finish, NewAttempt, Queue, Timer, Wipe
+from redraft.core.change import Change, Finish, NewAttempt, Queue, Timer
 from redraft.core.decide import decide, tally
 from redraft.core.progress import Progress
 from redraft.core.score import Assessment, Mark, Tier, combine
@@ -119,7 +119,6 @@ def test_a_failed_gate_scores_the_share_that_held_or_zero_beside_other_scorers()
     "write",
     [
         lambda: Finish(Status.PAUSED, Reason.REVIEW),
-        lambda: Wipe(Status.QUEUED),
         lambda: Queue(Timer(1)),
         lambda: Queue(timer=Timer(1)),
         lambda: Change(Queue(), attempt=NewAttempt(draft='"a draft with no attempt"')),

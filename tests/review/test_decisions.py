@@ -142,8 +142,6 @@ def test_a_row_that_passed_is_corrected_only_by_someone_who_has_seen_it(shop):
     with pytest.raises(Conflict, match="give its revision"):
         shop.client.approve(passed.session_id, edit="Mine.")
     shop.client.approve(passed.session_id, edit="Mine.", seen=passed.revision)
-    with pytest.raises(Conflict, match="post steps"):
-        shop.client.undo(passed.session_id)
     shop.drain()
     undone = shop.client.undo(passed.session_id)
     shop.drain()

@@ -100,6 +100,22 @@ async def deliver(text: str, ctx: Context) -> None:
         await asyncio.sleep(0.05)
 
 
+@app.job(policy=AT_ONCE)
+async def saved(save: dict) -> str:
+    return f"text {save['number']}"
+
+
+@saved.step(phase="post")
+def store(save: dict, ctx: Context) -> None:
+    """As a request does, it takes effect some time after it has begun, whatever has happened since."""
+    is_first_try = not ledger.lines("sending", save["number"])
+    ledger.write("sending", save["number"])
+    while save.get("hangs") and is_first_try and not Path("go").exists():
+        time.sleep(0.02)
+    time.sleep(save.get("seconds", 0))
+    ledger.write("stored", save["number"])
+
+
 async def paid_call(name: str, ctx: Context) -> str:
     """Its value differs each time, so the ledger can tell which call a result came from."""
     receipt = f"{os.getpid()}-{random.getrandbits(40):x}"

@@ -23,7 +23,7 @@ Frame Interaction Overview Plan PlanStep PlanView Question Submitted Applied Aud
 LadderReport Projection Trouble""".split()  # noqa: SIM905
 _FOR_THE_PASS = {
     "Job": {
-        "has_post_steps",
+        "posts",
         "input_type",
         "makes_checks",
         "note_edits",

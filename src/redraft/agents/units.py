@@ -112,8 +112,8 @@ class AgentRun:
 
     async def is_approved(self, call: ToolCallPart) -> bool:
         """Whether a person allows a tool call. Until one has said, this pauses the session."""
-        if self.session.record.status.final:
-            raise Conflict("A post step cannot ask for approval: the session has finished.")
+        if self.session.record.in_post_steps:
+            raise Conflict("A post step cannot ask for approval.")
         allowed: bool = await questions.answer_to(
             self.session,
             self._key_for("approval", call.tool_call_id),

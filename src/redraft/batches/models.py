@@ -141,6 +141,8 @@ class BatchStatus(Frozen):
     """Rows that passed at attempt 1."""
     active: int
     """Rows that still need a worker: neither final nor paused."""
+    undelivered: int = 0
+    """Rows whose post steps are behind, or have given up."""
     usage: Usage
     spent_tokens: int
     spent_cost: float
@@ -252,6 +254,7 @@ def batch_status(id: str, fields: Mapping[str, str]) -> BatchStatus:
         retired=count("retired"),
         passed_first=count("first"),
         active=active,
+        undelivered=count("behind") + count("undelivered"),
         usage=usage_of(fields),
         spent_tokens=count("spent_tokens"),
         spent_cost=count("spent_cost") / NANO,

@@ -8,8 +8,10 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from pydantic_core import to_json
+
 from redraft.core.ids import digest
-from redraft.core.interruptions import Fail
+from redraft.core.interruptions import RetryLater
 
 if TYPE_CHECKING:
     from redraft.core.result import Result
@@ -23,7 +25,8 @@ _SECONDS = 10
 async def webhook(input: Any, ctx: Context) -> None:
     """POST the signed `Result` to `REDRAFT_WEBHOOK_URL`: `job.step(webhook, phase="post")`.
 
-    It does nothing while that setting is empty. A result may arrive more than once.
+    The body also has the `event`. It does nothing while that setting is empty. A result may arrive
+    more than once.
     """
     import httpx2
 
@@ -31,13 +34,14 @@ async def webhook(input: Any, ctx: Context) -> None:
     if not settings.webhook_url:
         return
     if not settings.webhook_secret:
-        raise Fail("REDRAFT_WEBHOOK_URL is set, so REDRAFT_WEBHOOK_SECRET must be too.")
-    body, now = ctx.result.model_dump_json().encode(), int(time.time())
+        raise RetryLater("REDRAFT_WEBHOOK_URL is set, so REDRAFT_WEBHOOK_SECRET must be too.")
+    result, now = ctx.result, int(time.time())
+    body = to_json({"event": ctx.event, **result.model_dump(mode="json")})
     secret = settings.webhook_secret.get_secret_value()
     headers = {
         "Content-Type": "application/json",
         SIGNATURE_HEADER: f"t={now},v1={_sign(body, now, secret)}",
-        **_standard_headers(ctx.result, body, now, secret),
+        **_standard_headers(result, body, now, secret),
     }
     # Redirects are not followed, so a result goes nowhere but to the operator's URL.
     async with httpx2.AsyncClient(timeout=_SECONDS, follow_redirects=False) as http:

@@ -14,7 +14,7 @@ _COMMANDS = {
     "Review drafts": "inbox show approve retry reject answer undo",
     "Run a fleet": "worker serve flower",
     "Keep the record": "history spend backup restore migrate",
-    "Single sessions": "submit ls cancel retry-failed purge plan tenant graph",
+    "Single sessions": "submit ls cancel retry-failed redeliver purge plan tenant graph",
 }
 _OPTIONS = {
     "Common options": "--job --prompt --file --cron --timezone --model --out --budget-cost "

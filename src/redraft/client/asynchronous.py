@@ -18,6 +18,7 @@ from redraft.client import searching
 from redraft.client.batches import AsyncBatch
 from redraft.core import client_actions
 from redraft.core.attempt import Usage
+from redraft.core.errors import Conflict, InvalidInput, no_session
 from redraft.core.fleet import is_job_file
 from redraft.core.ids import MESSAGES_KEY
 from redraft.core.plan import Move, push
@@ -26,7 +27,7 @@ from redraft.core.result import Event, EventLog, Page, Result, result_of
 from redraft.core.status import Status
 from redraft.core.validation import check_name, encode
 from redraft.files.rows import Table
-from redraft.history.api import AsyncHistory
+from redraft.history.api import AsyncHistory, Moment
 from redraft.jobs import job_file
 from redraft.jobs.requests import (
     AnyJob,
@@ -229,11 +230,12 @@ class AsyncClient(AsyncPeople, AsyncHistory):
         status: Status | str | None = None,
         job: AnyJob | None = None,
         tenant: str | None = None,
+        delivery: str | None = None,
         limit: int = 50,
         cursor: str | None = None,
     ) -> Page[Result]:
-        """A page of sessions, newest first."""
-        return await searching.page(self._connection, status, job, tenant, limit, cursor)
+        """A page of sessions, newest first. `delivery` is "behind" or "undelivered"."""
+        return await searching.page(self._connection, status, job, tenant, limit, cursor, delivery)
 
     async def retry_failed(self, *, job: AnyJob | None = None, tenant: str | None = None) -> int:
         """Give the failed sessions outside batches the attempts that they have left. Gives how many.
@@ -246,6 +248,40 @@ class AsyncClient(AsyncPeople, AsyncHistory):
                 if not record.batch and (change := client_actions.try_again(record)):
                     reopened += await sessions.amend(record, change)
         return reopened
+
+    async def redeliver(
+        self,
+        id: str | None = None,
+        *,
+        since: Moment | None = None,
+        job: AnyJob | None = None,
+        batch: str | None = None,
+        tenant: str | None = None,
+    ) -> int:
+        """Run post steps again now, and give for how many sessions.
+
+        That is for the session `id`, for all that have ended `since` a time, or else for all that
+        are behind or undelivered. Where some steps have yet to succeed, only those run.
+        """
+        sessions = self._connection.store.sessions
+        if id is None:
+            owners = await self._owners(job, batch, tenant)
+            if since is None:
+                return await sessions.redeliver_late(**owners)
+            sent = 0
+            async for ids in self._ended_since(since, owners):
+                sent += (await sessions.redeliver(ids)).count("ok")
+            return sent
+        if since or job or batch or tenant:
+            raise InvalidInput("Give either a session's id, or which sessions to send again.")
+        [reply] = await sessions.redeliver([check_name(id, "session id")])
+        if reply == "missing":
+            raise no_session(id)
+        if reply == "open":
+            raise Conflict(f"Session {id} has no result to deliver yet.")
+        if reply == "none":
+            raise Conflict(f"Session {id} has no post step to run.")
+        return 1
 
     def tenant(self, name: str) -> AsyncTenant:
         """A handle on a tenant: its usage, its budget and its sessions."""

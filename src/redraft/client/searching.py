@@ -6,6 +6,7 @@ import re
 from collections.abc import AsyncIterator
 
 from redraft.batches.store import BatchStore
+from redraft.core.errors import InvalidInput
 from redraft.core.ids import row_id
 from redraft.core.record import Record, readable
 from redraft.core.result import Page, Result, result_of
@@ -13,6 +14,7 @@ from redraft.core.status import Status
 from redraft.core.validation import MAX_KEY_LENGTH, NAME_PATTERN, check_name
 from redraft.jobs.requests import AnyJob, check_cursor, check_limit, check_status, id_of, name_of
 from redraft.storage.connection import Connection
+from redraft.storage.sql.sessions import LATE
 
 _MOST_FOUND, _SHORTEST_START, _AT_ONCE = 50, 6, 200
 _MOST_LOOKS = 50
@@ -43,8 +45,11 @@ async def page(
     tenant: str | None,
     limit: int,
     cursor: str | None,
+    delivery: str | None = None,
 ) -> Page[Result]:
-    """A page of the sessions that have whichever of a status, a job and a tenant are given."""
+    """A page of the sessions that have whichever of a status, a job, a tenant and a delivery are given."""
+    if delivery not in (None, *LATE):
+        raise InvalidInput(f"The delivery must be {' or '.join(LATE)}, not {delivery!r}.")
     sessions, found = connection.store.sessions, list[Record]()
     wanted = check_status(status) if status else None
     name = name_of(job) if job else None
@@ -52,7 +57,7 @@ async def page(
     before = int(cursor) if check_cursor(cursor) and cursor else None
     limit = check_limit(limit)
     for _ in range(_MOST_LOOKS):
-        ids, before = await sessions.ids(wanted, name, before, limit - len(found), owner)
+        ids, before = await sessions.ids(wanted, name, before, limit - len(found), owner, delivery)
         found += await sessions.read_many(ids)
         if before is None or len(found) == limit:
             break

@@ -344,6 +344,7 @@ class Client:
     ping = blocking(AsyncClient.ping)
     server_info = blocking(AsyncClient.server_info)
     retry_failed = blocking(AsyncClient.retry_failed)
+    redeliver = blocking(AsyncClient.redeliver)
     troubles = blocking(AsyncClient.troubles)
     overview = blocking(AsyncClient.overview)
     review = blocking(AsyncClient.review)

@@ -10,6 +10,7 @@ from redraft.core.history import Previous, Rescore, Standing, Undo
 from redraft.core.job_spec import MadeWith
 from redraft.core.plan import Plan
 from redraft.core.policy import Policy
+from redraft.core.post_steps import Delivery, PostFailures
 from redraft.core.progress import Progress
 from redraft.core.status import Reason, Status
 
@@ -77,21 +78,19 @@ class Finish:
     """It had this very result before, so it is not counted again, and no post step runs."""
 
     def __post_init__(self) -> None:
-        _check_final(self.status)
+        if not self.status.final:
+            raise ValueError(f"'{self.status}' is not a final status.")
 
 
 @dataclass(frozen=True, slots=True)
-class Wipe:
-    """Delete the working state of a session that has its verdict and is done with its post steps."""
+class EndPostSteps:
+    """Rest with the status that it has: wiped if that is final, and else paused as it was."""
 
     status: Status
     reason: ClassVar[None] = None
 
-    def __post_init__(self) -> None:
-        _check_final(self.status)
 
-
-Destination = Queue | Wait | WaitInQueue | Pause | Finish | Wipe
+Destination = Queue | Wait | WaitInQueue | Pause | Finish | EndPostSteps
 """Where a change sends a session. Each kind has only the details that make sense for it."""
 
 
@@ -130,6 +129,18 @@ class NewInput:
     """The hash that each image has now, of those that the stored row has opened."""
     template: str = ""
     """A hash of the templates that its prompts were filled in from."""
+
+
+@dataclass(frozen=True, slots=True)
+class PostState:
+    """How a delivery stands after a run of its post steps. None leaves a part as it is."""
+
+    delivery: Delivery
+    failures: PostFailures
+    done: Mapping[str, Any] | None = None
+    """What each post step that has succeeded returned, so that none is sent again with the others."""
+    outputs: Mapping[str, Any] | None = None
+    """What the flow's other steps returned. It outlives the wipe, for any later delivery."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -199,6 +210,8 @@ class Change(Update):
     """The latest attempts' drafts as JSON, to put back if the wipe has taken them."""
     audit: bool = False
     """List it in the inbox for an audit, whatever its status."""
+    is_undo: bool = False
+    post_steps: PostState | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -219,8 +232,3 @@ class Submission:
     """So no stored session can have its id, and the database need not be asked."""
     start: Update = field(default_factory=Update)
     """What it starts with: the caller's overrides, and perhaps a draft or a plan."""
-
-
-def _check_final(status: Status) -> None:
-    if not status.final:
-        raise ValueError(f"'{status}' is not a final status.")

@@ -61,12 +61,12 @@ def reopen(record: Record, overrides: dict[str, Any], *, new_round: bool = True)
         or (record.held and not is_rejected)
         or (record.plan is None and record.decision in ("edit", "approve"))
     )
-    if not (record.status.final and record.settled) or unfit:
+    if not record.status.final or unfit:
         return None
     plan = record.plan and record.plan.onward()
     if plan and plan.finished:
         return None
-    progress = record.progress.new_round(age=0, post_tries={}, post_errors={})
+    progress = record.progress.new_round(age=0)
     if is_rejected and progress.interactions:  # the text that was rejected must not win again
         *earlier, last = progress.interactions
         last = last.model_copy(update={"before": record.best_draft})
@@ -104,7 +104,8 @@ def was_blameless(record: Record) -> bool:
 
 def funded(record: Record, funds: Funds) -> Change | None:
     """Let a row go on that gave up for its batch's budget, if that has been raised since."""
-    if not (record.settled and record.wants_funds(funds)):
+    is_at_rest = record.status.final or record.status is Status.PAUSED
+    if not (is_at_rest and record.wants_funds(funds)):
         return None
     if record.status.final:
         return reopen(record, {}, new_round=False)

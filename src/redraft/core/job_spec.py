@@ -119,7 +119,8 @@ class Description(NamedTuple):
     """What a worker tells the fleet of one job."""
 
     spec: JobSpec
-    has_post_steps: bool
+    posts: int
+    """As `Job.posts`."""
     draft_schema: str = ""
     """Its `Shape` as JSON. Empty for a built-in job, which every client knows."""
 

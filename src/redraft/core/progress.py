@@ -198,12 +198,10 @@ class Progress(Replaceable):
     interactions: tuple[Interaction, ...] = ()
     undone: tuple[Interaction, ...] = ()
     """The decisions that were taken back, and those with a text that a rerun has made void."""
-    post_tries: dict[str, int] = Field(default_factory=dict)
-    post_errors: dict[str, str] = Field(default_factory=dict)
 
     def afresh(self) -> Self:
         """With its errors, its waits and its age forgotten, as when it is opened again."""
-        return self.replace(age=0, errors=0, waits=0, post_tries={}, post_errors={})
+        return self.replace(age=0, errors=0, waits=0)
 
     @property
     def note(self) -> str | None:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cached_property, lru_cache
 from itertools import takewhile
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 from pydantic import BaseModel, BeforeValidator, Field, SkipValidation
 
@@ -21,8 +21,9 @@ from redraft.core.ids import digest, draft_key
 from redraft.core.job_spec import MadeWith
 from redraft.core.plan import Plan
 from redraft.core.policy import Policy, check_overrides
+from redraft.core.post_steps import Delivery, PostFailures
 from redraft.core.progress import Funds, Progress
-from redraft.core.status import Reason, Status
+from redraft.core.status import OPEN, Reason, Status
 
 _USAGE_FIELDS = (*Usage.model_fields,)
 
@@ -105,6 +106,8 @@ class Record(BaseModel, frozen=True, defer_build=True):
     sampled: Flag = False
     is_spilled: Flag = Field(False, alias="spilled")
     has_previous: Flag = False
+    in_post_steps: Flag = Field(False, alias="wrapping")
+    """Its post steps have yet to end, so a run does nothing else."""
     earlier: SkipValidation[tuple[Record, ...]] = ()
     """What a row was before reruns changed it, the latest first, if that has been looked up."""
 
@@ -154,14 +157,9 @@ class Record(BaseModel, frozen=True, defer_build=True):
 
     @property
     def settled(self) -> bool:
-        """There is nothing more to wait for: it is paused, or final with its post steps done."""
+        """There is nothing more to wait for: it is paused or final, with its post steps done or behind."""
         busy = self.stored.fields.get("status") in ("queued", "running", "waiting")
-        return not busy and self.stored.fields.get("wrapping") != "yes"
-
-    @property
-    def post_steps_unknown(self) -> bool:
-        """It finished before any worker had said whether its job has post steps."""
-        return self.stored.fields.get("wrapping") == "maybe"
+        return not busy and self.delivery != "pending"
 
     @property
     def overdue(self) -> tuple[Status, Reason] | None:
@@ -371,6 +369,39 @@ class Record(BaseModel, frozen=True, defer_build=True):
             if digest in stored and (same := Attempt.model_validate_json(stored)).digest == digest:
                 return same
         return None
+
+    # Its post steps
+
+    @property
+    def delivery(self) -> Delivery | None:
+        """How far its post steps have come. None if it has had none, or has been opened again since."""
+        stored: Any = self.stored.fields.get("delivery")
+        is_final = self.stored.fields.get("status") not in OPEN
+        if self.in_post_steps or stored == "undelivered" or (stored == "delivered" and is_final):
+            return cast(Delivery | None, stored)
+        return None
+
+    @property
+    def delivery_number(self) -> int:
+        """How many deliveries have begun, with the present one."""
+        return int(self.stored.fields.get("deliveries", 1))
+
+    @property
+    def post_events(self) -> list[str]:
+        """What the present delivery tells of."""
+        return self.stored.fields.get("post_events", "result").split()
+
+    @cached_property
+    def post_failures(self) -> PostFailures:
+        """How the post steps of the present delivery have failed."""
+        stored = self.stored.fields.get("post_failures")
+        return PostFailures.model_validate_json(stored) if stored else PostFailures()
+
+    @property
+    def kept_outputs(self) -> dict[str, Any]:
+        """What its steps returned, as far as a delivery needs that after their checkpoints are gone."""
+        get = self.stored.fields.get
+        return {**json.loads(get("outputs", "{}")), **json.loads(get("posted", "{}"))}
 
     # What people have seen and done
 

@@ -16,6 +16,7 @@ from redraft.core.attempt import Attempt, Usage
 from redraft.core.calls import ModelCall
 from redraft.core.decide import attempts_left
 from redraft.core.plan import Plan
+from redraft.core.post_steps import Delivery
 from redraft.core.progress import Interaction, Question
 from redraft.core.record import Record, possible_undo
 from redraft.core.score import Tier
@@ -80,8 +81,10 @@ class Result(Frozen, Generic[DraftT]):
     audit: bool = False
     """It waits in the inbox as one of a random sample. The inbox hides its scores and its status."""
     plan: Plan | None = None
+    delivery: Delivery | None = None
+    """How far its post steps have come. None if it has had none."""
     post_errors: dict[str, str] = Field(default_factory=dict)
-    """The post steps that gave up, each with its last error."""
+    """The post steps that are failing or have given up, each with its last error."""
     created_at: datetime | None = None
     updated_at: datetime | None = None
     due_at: datetime | None = None
@@ -98,6 +101,12 @@ class Result(Frozen, Generic[DraftT]):
     def done(self) -> bool:
         """Whether the status is final."""
         return self.status.final
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def delivered(self) -> bool:
+        """Whether every post step has succeeded for this result."""
+        return self.delivery == "delivered"
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -151,7 +160,7 @@ class EventLog(Frozen):
 
     events: list[Event]
     settled: bool
-    """The session is paused, or final with its post steps done."""
+    """The session is paused or final, with its post steps done or behind."""
     final: bool
 
     def ended(self, *, through_pauses: bool = False) -> bool:
@@ -257,7 +266,8 @@ def _read(record: Record) -> Result:
         can_undo=possible_undo(record) is not None,
         audit=record.in_audit,
         plan=plan,
-        post_errors=progress.post_errors,
+        delivery=record.delivery,
+        post_errors=dict(record.post_failures.errors) if record.delivery else {},
         created_at=record.created_at,
         updated_at=record.updated_at,
         due_at=record.due_at,

@@ -14,6 +14,7 @@ from redraft.core.ids import digest
 from redraft.core.images import references, with_bytes
 from redraft.core.interruptions import NamedFailure
 from redraft.core.plan import Frame, Move, Plan, PlanStep, push
+from redraft.core.post_steps import PostEvent
 from redraft.core.result import Result, result_of
 from redraft.core.status import Reason
 from redraft.engine import chat, questions
@@ -244,6 +245,14 @@ class Context:
         """The session as a caller sees it. In a post step, this has the verdict."""
         return self._session.job.typed_result(result_of(self._session.record))
 
+    @property
+    def event(self) -> PostEvent | None:
+        """In a post step, what it is called for: "result", "review" or "undo"."""
+        record = self._session.record
+        if not record.in_post_steps:
+            return None
+        return self._session.job.flow.steps[self._invocation.plain_name].hears(record.post_events)
+
     def _with_draft(self, attempt: Attempt, draft: Any) -> Attempt:
         job = self._session.job
         draft = job.text_as_draft(draft) if attempt.flaw else draft
@@ -412,8 +421,8 @@ class Context:
 
         After `timeout` seconds the `default` stands in; without one the session expires.
         """
-        if self._session.record.status.final:
-            raise Conflict("A post step cannot ask a question: the session has finished.")
+        if self._session.record.in_post_steps:
+            raise Conflict("A post step cannot ask a question.")
         scope = self._invocation.scope.innermost()
         # By its text, so that a later attempt on another branch does not take this answer.
         key = self._key(f"ask~{digest(question, 8)}" if once else "ask", question, once=once)

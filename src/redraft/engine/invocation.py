@@ -73,7 +73,7 @@ class Invocation:
     def attempt_number(self) -> int | None:
         """The attempt that it works for. None in a post step, or when a rerun scores a draft again."""
         record = self.session.record
-        return None if record.status.final or record.rescore else self.session.progress.total + 1
+        return None if record.in_post_steps or record.rescore else self.session.progress.total + 1
 
     @property
     def about(self) -> str:

@@ -25,7 +25,7 @@ from redraft.core.validation import clip
 from redraft.engine.call_reports import CallReports
 from redraft.engine.checkpoints import Checkpoints
 from redraft.engine.services import Services
-from redraft.jobs.flow import StepOutput, conversation
+from redraft.jobs.flow import Step, StepOutput, conversation
 from redraft.jobs.job import Job
 from redraft.limits.meter import Meter
 from redraft.llm.images import OpenedImage, is_url, open_image
@@ -67,7 +67,7 @@ class SessionState:
     @property
     def can_wait(self) -> bool:
         """Whether a call may take its time. Not once the verdict or a pause has been decided."""
-        return not (self.is_pausing or self.record.status.final)
+        return not (self.is_pausing or self.record.in_post_steps)
 
     @property
     def unused_choice(self) -> list[str]:
@@ -129,6 +129,10 @@ class SessionState:
         """Validate the input by the job's annotation. The job's validators may raise anything."""
         self.input = self.job.typed_input(self.input, row=self.record.batch is not None)
 
+    def input_for(self, step: Step) -> Any:
+        """The input to give a step."""
+        return self.input
+
     def note_default(self, taken: Interaction) -> None:
         """Close the open question, because its default has stood in for an answer."""
         interactions = (*self.progress.interactions, taken)
@@ -172,7 +176,7 @@ class SessionState:
         if (
             not record.batch
             or record.rescore
-            or record.status.final
+            or record.in_post_steps
             or (record.policy and not made)
         ):
             return (
@@ -200,7 +204,7 @@ class SessionState:
 
     def event(self, type: str, name: str, **more: Any) -> dict[str, Any]:
         """An entry for the event log, with the number of the attempt that it belongs to."""
-        number = None if self.record.status.final else self.progress.total + 1
+        number = None if self.record.in_post_steps else self.progress.total + 1
         return {"type": type, "name": name, "attempt": number, **more}
 
 

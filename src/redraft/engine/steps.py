@@ -1,19 +1,13 @@
-"""Runs the steps of a flow, each as soon as its inputs are there.
-
-Post steps run after the verdict. They retry by themselves, and never change it.
-"""
+"""Runs the steps of a flow, each as soon as its inputs are there."""
 
 from __future__ import annotations
 
 import asyncio
-import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 
-from redraft.core.change import Change, Timer, Wait, WaitInQueue, Wipe
 from redraft.core.ids import ATTEMPT_SCOPE
-from redraft.core.interruptions import Fail, GiveWay, OverBudget, RetryLater, outage_delay
-from redraft.core.validation import clip
+from redraft.core.interruptions import Fail
 from redraft.engine.checkpoints import Checkpoint
 from redraft.engine.context import Context
 from redraft.engine.invocation import Invocation
@@ -56,7 +50,7 @@ async def run_steps(
 def restore(session: SessionState, steps: Sequence[Step]) -> None:
     """Take the outputs of those steps that have already ended from the checkpoints."""
     for step in steps:
-        for key in (step.key, _gave_up_key(step)):
+        for key in (step.key + _suffix(session, step), _gave_up_key(step)):
             if key in session.checkpoints:
                 session.steps[step.name] = StepOutput.model_validate(session.checkpoints[key])
 
@@ -67,12 +61,13 @@ class _GaveUp(Exception):
 
 async def _run_step(services: Services, session: SessionState, step: Step) -> None:
     checkpoints, given = session.checkpoints, session.opening_messages(step.sees)
-    invocation = Invocation(services, session, "step", step.name, sees=step.sees)
+    suffix = _suffix(session, step)
+    invocation = Invocation(services, session, "step", step.name + suffix, sees=step.sees)
     ctx = Context(invocation, list(given))
     event = partial(session.event, "step", step.name, phase=step.phase)
 
     async def call() -> StepOutput:
-        value = plain(step.function.returns, await step.function(session.input, ctx))
+        value = plain(step.function.returns, await step.function(session.input_for(step), ctx))
         messages = adapter(list[Message]).validate_python(ctx.messages)
         replaced = messages[: len(given)] != given
         return StepOutput(
@@ -94,64 +89,18 @@ async def _run_step(services: Services, session: SessionState, step: Step) -> No
 
     what = f"The output of step '{step.name}'"
     try:
-        stored = await checkpoints.once(step.key, what, run)
+        stored = await checkpoints.once(step.key + suffix, what, run)
     except _GaveUp:
         stored = await checkpoints.once(_gave_up_key(step), what, nothing)
     session.steps[step.name] = StepOutput.model_validate(stored)
 
 
+def _suffix(session: SessionState, step: Step) -> str:
+    """Each delivery has checkpoints of its own, since no wipe follows that of a pause."""
+    number = session.record.delivery_number
+    return f"@{number}" if step.phase == "post" and number > 1 else ""
+
+
 def _gave_up_key(step: Step) -> str:
     """An optional observation that failed is left out of this attempt, and tried at the next."""
     return f"{ATTEMPT_SCOPE}@gave-up/{step.name}"
-
-
-def _pending(session: SessionState, errors: Mapping[str, str]) -> list[Step]:
-    """The post steps that have neither finished nor given up with one of `errors`."""
-    settled = session.steps.keys() | errors.keys()
-    return [step for step in session.job.flow.phase("post") if step.name not in settled]
-
-
-def running_post_steps(session: SessionState) -> list[str]:
-    """The post steps that a timeout or a shutdown cut short."""
-    pending = {step.name: step for step in _pending(session, session.progress.post_errors)}
-    return [name for name, step in pending.items() if not pending.keys() & step.after]
-
-
-async def run_post_steps(services: Services, session: SessionState) -> dict[str, BaseException]:
-    """Run the post steps that are left, and give the interruption of each that has one."""
-    restore(session, list(session.job.flow.steps.values()))
-    steps = _pending(session, session.progress.post_errors)
-    outcomes = zip(steps, await run_steps(services, session, steps), strict=True)
-    return {step.name: interruption for step, interruption in outcomes if interruption}
-
-
-def after_post_steps(
-    session: SessionState, interruptions: Mapping[str, tuple[BaseException, str]]
-) -> Change:
-    """The wipe, or another try. `interruptions` has each failed step's exception and its description."""
-    tries = dict(session.progress.post_tries)
-    errors = dict(session.progress.post_errors)
-    delay, wait_queue = 0.0, None
-    for step in _pending(session, session.progress.post_errors):
-        interruption, text = interruptions.get(step.name, (None, ""))
-        if blocked := sorted(errors.keys() & step.after):
-            errors[step.name] = f"It did not run, because '{blocked[0]}' gave up."
-        elif isinstance(interruption, GiveWay):
-            wait_queue = interruption.wait_queue
-        elif interruption:
-            tries[step.name] = tries.get(step.name, 0) + 1
-            spent = tries[step.name] >= (step.tries or session.policy.max_errors)
-            if spent or isinstance(interruption, Fail | OverBudget):
-                errors[step.name] = clip(text, 1000)
-            asked = interruption.after if isinstance(interruption, RetryLater) else None
-            delay = max(delay, asked or outage_delay(tries[step.name], random.random()))
-    progress = session.progress.replace(post_tries=tries, post_errors=errors)
-    if not _pending(session, errors):
-        return Change(Wipe(session.record.status), progress=progress)
-    if delay:
-        return Change(
-            Wait(None, Timer(delay)), progress=progress, forget=session.checkpoints.blamed
-        )
-    return Change(
-        WaitInQueue(None, wait_queue) if wait_queue else Wait(None, None), progress=progress
-    )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from datetime import UTC, date, datetime, time
 from typing import Any, get_args
 
@@ -26,6 +26,7 @@ from redraft.storage.sql.tables import AMOUNTS, batches, history, microseconds_o
 Moment = datetime | date | str
 """A time, or a day from its start. One with no zone is in UTC."""
 
+_AT_ONCE = 500
 _OF_EVERY_SESSION = ("call", "draft", "result")
 _SUMMED = [name for name in AMOUNTS if name != "overruns"]
 _IN_DETAIL = ("note", "question", "answer", "overruled", "name", "scores", "feedback", "copy_of")
@@ -102,6 +103,17 @@ class AsyncHistory:
         where += _between(since, until)
         return await self._connection.store.sql.read_fresh(_sums, groups, where)
 
+    async def _ended_since(
+        self, since: Moment, owners: dict[str, str | None]
+    ) -> AsyncIterator[list[str]]:
+        """The id of each session that has had a result since a time, once, in parts."""
+        sql, after = self._connection.store.sql, _microseconds(since) - 1
+        where = matching(history, **owners, kind="result")
+        await sql.hand_over()
+        while found := await sql.read(_latest_results, where, after):
+            yield [session for _, session in found]
+            after = found[-1][0]
+
     async def _owners(
         self, job: AnyJob | None, batch: str | None, tenant: str | None
     ) -> dict[str, str | None]:
@@ -115,6 +127,18 @@ class AsyncHistory:
             "tenant": None if tenant is None else check_name(tenant, "tenant name"),
             "job": None if job is None else name_of(job),
         }
+
+
+def _latest_results(db: SqlConnection, where: list[ColumnElement[bool]], after: int) -> list[Any]:
+    c, later = history.c, history.alias("later").c
+    is_later = (
+        later.session_id == c.session_id,
+        later.id > c.id,
+        later.kind.concat("") == "result",
+    )
+    query = select(c.id, c.session_id).where(*where, c.id > after)
+    query = query.where(~select(later.id).where(*is_later).exists())
+    return [*db.execute(query.order_by(c.id).limit(_AT_ONCE))]
 
 
 def _has_entries(db: SqlConnection, batch: str) -> bool:

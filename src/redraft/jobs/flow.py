@@ -11,6 +11,7 @@ from redraft.core.attempt import Attempt
 from redraft.core.errors import InvalidInput
 from redraft.core.ids import ATTEMPT_SCOPE, SESSION_SCOPE
 from redraft.core.interruptions import Fail
+from redraft.core.post_steps import PostEvent
 from redraft.core.progress import Ruling
 from redraft.core.text import as_text
 from redraft.core.validation import Frozen
@@ -46,6 +47,7 @@ class Step:
     optional: bool
     role: Role
     tries: int | None
+    on: tuple[PostEvent, ...]
     sees: frozenset[str] = frozenset()
     """Every step that has finished before this one starts."""
 
@@ -53,6 +55,10 @@ class Step:
     def key(self) -> str:
         """The key of its checkpoint."""
         return f"{SESSION_SCOPE if self.once else ATTEMPT_SCOPE}@step/{self.name}"
+
+    def hears(self, events: Collection[str]) -> PostEvent | None:
+        """The one of these events that a post step is to be called for, if any."""
+        return next((each for each in self.on if each in events), None)
 
 
 class Flow:
@@ -80,6 +86,7 @@ class Flow:
         optional: bool,
         role: Role | None,
         tries: int | None,
+        on: Iterable[PostEvent] | None,
     ) -> None:
         """Add a step, or raise `InvalidInput` if it cannot stand there."""
         if phase not in _ORDER:
@@ -97,8 +104,13 @@ class Flow:
             raise InvalidInput(f"Step '{name}': only an observation can be `once` or `optional`.")
         if tries is not None and (phase != "post" or tries < 1):
             raise InvalidInput(f"Step '{name}': `tries` is for post steps, and at least 1.")
+        if on is not None and phase != "post":
+            raise InvalidInput(f"Step '{name}': `on` is for post steps.")
         once = once or phase in ("pre", "init", "post")
-        step = Step(name, phase, tuple(after), function, once, optional, role or roles[0], tries)
+        events = _events(name, ["result"] if on is None else [*on])
+        step = Step(
+            name, phase, tuple(after), function, once, optional, role or roles[0], tries, events
+        )
         self._check_waits(step)
         ordered = sorted((self.steps | {name: step}).values(), key=lambda each: _ORDER[each.phase])
         self.steps = {}
@@ -122,6 +134,13 @@ class Flow:
                     f"Step '{step.name}' ({step.phase}) cannot wait for '{other}', "
                     f"which runs in a later phase ({self.steps[other].phase})."
                 )
+
+
+def _events(step: str, given: Collection[str]) -> tuple[PostEvent, ...]:
+    known = get_args(PostEvent)
+    if not given or any(each not in known for each in given):
+        raise InvalidInput(f"Step '{step}': `on` takes one or more of {', '.join(known)}.")
+    return tuple(each for each in known if each in given)
 
 
 class StepOutput(Frozen):

@@ -40,7 +40,7 @@ class _Threads:
     def __init__(self) -> None:
         # A worker's concurrency bounds the threads, so no call ever queues here.
         self._pool = ThreadPoolExecutor(100_000, thread_name_prefix="redraft-job")
-        self.abandoned: set[object] = set()
+        self.abandoned: dict[object, contextvars.Context] = {}
 
     async def run(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         context = contextvars.copy_context()
@@ -50,8 +50,8 @@ class _Threads:
             return await asyncio.wrap_future(call)
         finally:
             if not call.done():
-                self.abandoned.add(call)
-                call.add_done_callback(self.abandoned.discard)
+                self.abandoned[call] = context
+                call.add_done_callback(self.abandoned.pop)
 
 
 def _in_thread(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

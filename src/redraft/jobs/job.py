@@ -22,6 +22,7 @@ from redraft.core.images import with_bytes
 from redraft.core.interruptions import Fail
 from redraft.core.job_spec import Description, JobSpec
 from redraft.core.policy import Policy
+from redraft.core.post_steps import PostEvent
 from redraft.core.result import Result
 from redraft.core.validation import check_name
 from redraft.jobs.code_hashes import cell_hash, cell_run, function_hash, keywords_in, redefines
@@ -51,6 +52,7 @@ class StepOptions(TypedDict, total=False):
     optional: bool
     role: Role | None
     tries: int | None
+    on: PostEvent | Iterable[PostEvent] | None
 
 
 class Job(Generic[InputT, DraftT]):
@@ -151,11 +153,13 @@ class Job(Generic[InputT, DraftT]):
         optional: bool = False,
         role: Role | None = None,
         tries: int | None = None,
+        on: PostEvent | Iterable[PostEvent] | None = None,
     ) -> Any:
         """Add a checkpointed function of `(input, ctx)` to a phase, `after` the named steps.
 
         An observation can run only `once`, be `optional`, or take the "user" `role`. An init step
-        can take the "system" role. A post step gives up after `tries` (default: `max_errors`).
+        can take the "system" role. A post step is tried for three days, or at most `tries` times.
+        It runs `on` each "result", and if asked also on a pause for "review" and on an "undo".
         """
 
         def add(fn: Function) -> Function:
@@ -163,7 +167,15 @@ class Job(Generic[InputT, DraftT]):
             waits = [after] if isinstance(after, str) else after
             named = check_name(name or function.name, "step name")
             self.flow.add(
-                named, function, phase, waits, once=once, optional=optional, role=role, tries=tries
+                named,
+                function,
+                phase,
+                waits,
+                once=once,
+                optional=optional,
+                role=role,
+                tries=tries,
+                on=[on] if isinstance(on, str) else on,
             )
             if phase != "post":
                 self._note_writing_code(fn)
@@ -272,9 +284,12 @@ class Job(Generic[InputT, DraftT]):
         return InvalidInput(f"The input does not fit the job '{self.name}': {explain(error)}.")
 
     @property
-    def has_post_steps(self) -> bool:
-        """Whether anything runs after the verdict."""
-        return bool(self.flow and self.flow.phase("post"))
+    def posts(self) -> int:
+        """For the scripts: 0 with no post step, 1 if those hear only of results, and else 2."""
+        steps = self.flow.phase("post")
+        if not steps:
+            return 0
+        return 1 if all(step.on == ("result",) for step in steps) else 2
 
     def note_edits(self) -> None:
         """Make a change to a notebook's cells count as one of the version, or of a scorer's rule.
@@ -377,7 +392,7 @@ def described(jobs: Mapping[str, Job[Any, Any]], settings: Settings) -> dict[str
     return {
         name: Description(
             job.spec(settings),
-            job.has_post_steps,
+            job.posts,
             ""
             if _is_ours(job.generator.fn)
             else job.draft_schema().model_dump_json(exclude_defaults=True),

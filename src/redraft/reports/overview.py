@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from pydantic import Field
 
 from redraft.core.attempt import NANO, Usage
@@ -9,6 +11,7 @@ from redraft.core.fleet import WorkerInfo
 from redraft.core.status import Status
 from redraft.core.validation import Frozen
 from redraft.delivery.rules import Dispatch, ProviderBatch
+from redraft.storage.counters import OF_DELIVERIES
 from redraft.storage.redis.fleet import pump_errors
 from redraft.storage.redis.scripts import as_dict
 from redraft.storage.store import Store
@@ -32,7 +35,11 @@ class Overview(Frozen):
     rows: dict[str, int] = Field(default_factory=dict)
     """The present rows of all batches, by status."""
     wrapping: int
-    """Finished sessions whose post steps have yet to end."""
+    """Sessions whose post steps have yet to end, and are not behind."""
+    behind: int = 0
+    """Sessions whose post steps keep failing, and are still being tried."""
+    undelivered: int = 0
+    """Sessions whose post steps have given up."""
     queues: list[QueueInfo]
     workers: list[WorkerInfo]
     stalled: int
@@ -76,6 +83,9 @@ async def read_overview(store: Store) -> Overview:
         if name.partition(":")[0] not in _NO_TOTALS
     }
     sessions = {name: max(0, int(counters.pop(f"sessions:{name}", 0))) for name in statuses}
+    deliveries: dict[str, Any] = {
+        name: max(0, int(counters.pop(name, 0))) for name in OF_DELIVERIES
+    }
     served = {queue for worker in workers for queue in worker.queues}
     queues = [
         QueueInfo(
@@ -88,7 +98,7 @@ async def read_overview(store: Store) -> Overview:
     return Overview(
         sessions=sessions,
         rows=dict(zip(statuses, rows, strict=True)),
-        wrapping=max(0, int(counters.pop("wrapping", 0))),
+        **deliveries,
         queues=queues,
         workers=workers,
         stalled=overdue + sum(queue.depth for queue in queues if queue.name not in served),

@@ -10,6 +10,7 @@ from typing import Literal
 from redraft.batches.models import BatchStatus, batch_id, short_name
 from redraft.batches.store import BatchStore
 from redraft.core.fleet import DEFAULT_QUEUE, PRIVATE_QUEUE
+from redraft.core.post_steps import Delivery
 from redraft.core.result import Result, result_of
 from redraft.core.status import INTERRUPTED, Reason, Status
 from redraft.core.text import counted
@@ -20,7 +21,7 @@ from redraft.schedules.models import ScheduleStatus
 from redraft.schedules.store import ScheduleStore
 from redraft.storage.connection import Connection
 
-Action = Literal["resume", "raise_budget", "pause", "rerun", "run_schedule"]
+Action = Literal["resume", "raise_budget", "pause", "rerun", "run_schedule", "redeliver"]
 
 FAULTS_OF_A_BATCH = {
     Reason.BAD_KEY: (
@@ -62,6 +63,8 @@ class Trouble(Frozen):
     """The next step, if a client can take it."""
     statuses: tuple[Status, ...] = ()
     """The statuses of the rows or sessions that it is about."""
+    delivery: Delivery | None = None
+    """That of the sessions that it is about."""
     batch: BatchStatus | None = None
     schedule: str | None = None
     session_id: str | None = None
@@ -128,6 +131,32 @@ def _of_singles(latest: Result, reason: Reason) -> Trouble:
         command=command,
         statuses=(latest.status,),
     )
+
+
+async def of_deliveries(connection: Connection, fleet: Overview) -> list[Trouble]:
+    """The results whose post steps are failing or have given up, each kind with its latest error."""
+    sessions, found = connection.store.sessions, []
+    kinds: list[tuple[Delivery, int, str, str]] = [
+        ("behind", fleet.behind, "is behind", "Each is tried again every few minutes."),
+        ("undelivered", fleet.undelivered, "has given up", "They are kept."),
+    ]
+    for delivery, count, state, meanwhile in kinds:
+        if not count:
+            continue
+        ids, _ = await sessions.ids(None, None, None, 1, delivery=delivery)
+        latest = [result_of(record).post_errors for record in await sessions.read_many(ids)]
+        errors = [f"{step}: {error}" for each in latest for step, error in each.items()]
+        found.append(
+            Trouble(
+                what=f"The delivery of {counted(count, 'result')} {state}.",
+                next_step=f"{meanwhile} Put the cause right, and send them again.",
+                detail="; ".join(errors) or None,
+                command="redraft redeliver",
+                action="redeliver",
+                delivery=delivery,
+            )
+        )
+    return found
 
 
 def of_batch(batch: BatchStatus) -> Trouble | None:
@@ -225,6 +254,7 @@ async def troubles(connection: Connection, batch: str | None) -> list[Trouble]:
         batches = [each for each in recent if _is_current(each, now)]
     found = [
         *of_fleet(fleet, singles, has_schedules=has_schedules),
+        *(await of_deliveries(connection, fleet) if not batch or batches[0].undelivered else ()),
         *map(of_batch, batches),
         *map(of_schedule, schedules),
     ]

@@ -343,7 +343,7 @@ def _on_plan(
             reopened.append(position)
         steps[position] = step.model_copy(update=outcome)
     plan = plan.replace(steps=steps)
-    fresh = progress.replace(age=0, post_tries={}, post_errors={})
+    fresh = progress.replace(age=0)
     if reopened:
         plan = set_aside(plan, progress, record.best_json).replace(
             position=min(reopened), stretch=0

@@ -95,7 +95,7 @@ def check_open_to(record: Record, request: DecisionRequest) -> None:
                 f"{_named(record)} has got another input or draft since it first waited for a person. "
                 "Read it as it is now, and give its revision as `seen`."
             )
-        return _check_settled(record)
+        return
     last = last_decision(record.progress)
     raise Conflict(
         f"{_named(record)} is not waiting for review: it is {record.standing}."
@@ -137,7 +137,6 @@ def carried_out(
 def undo(record: Record, seen: str | None) -> Change:
     """Put the session back as it was before its last decision."""
     check_seen(record, seen)
-    _check_settled(record)
     before, progress = possible_undo(record), record.progress
     if before is None:
         raise Conflict(
@@ -165,6 +164,7 @@ def undo(record: Record, seen: str | None) -> Change:
         ends_attempt=True,
         audit=last.audit is not None,
         undo=False,
+        is_undo=True,
     )
 
 
@@ -275,11 +275,6 @@ def _check_usable(record: Record, progress: Progress, draft: str | None) -> None
         raise InvalidInput(
             f"{_named(record)} has no usable draft to approve. Write one as an edit, or retry it."
         )
-
-
-def _check_settled(record: Record) -> None:
-    if record.status.final and not record.settled:
-        raise Conflict(f"{_named(record)} is still running its post steps. Try again after them.")
 
 
 def _noted(progress: Progress, interaction: Interaction) -> Progress:

@@ -9,14 +9,16 @@ from typing import Any
 from redraft.core.status import Status
 
 STATUSES = tuple(each.value for each in Status)
+OF_DELIVERIES = ("wrapping", "behind", "undelivered")
 OF_A_BATCH = (
     *STATUSES,
-    *("wrapping", "sent", "first", "blocked", "fresh", "late", "stumbled", "sampling"),
+    *OF_DELIVERIES,
+    *("sent", "first", "blocked", "fresh", "late", "stumbled", "sampling"),
     *("spilled", "retired"),
 )
 """As COUNTERS in lua/lib/sessions.lua, after the statuses."""
-OF_A_TENANT = (*STATUSES, "wrapping")
-OF_ALL = (*(f"sessions:{each}" for each in STATUSES), "wrapping")
+OF_A_TENANT = (*STATUSES, *OF_DELIVERIES)
+OF_ALL = (*(f"sessions:{each}" for each in STATUSES), *OF_DELIVERIES)
 GROUPS = ("batch_id", "tenant")
 
 
@@ -25,10 +27,10 @@ def counters_of(groups: Iterable[Any]) -> defaultdict[str, Counter[str]]:
     keys: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for batch, tenant, status, counters, count in groups:
         names = counters.split()
-        wrapping = count if "wrapping" in names else 0
-        keys["stats"].update({f"sessions:{status}": count, "wrapping": wrapping})
+        owed = {name: count for name in OF_DELIVERIES if name in names}
+        keys["stats"].update({f"sessions:{status}": count, **owed})
         if tenant:
-            keys[f"tenant:{tenant}"].update({status: count, "wrapping": wrapping})
+            keys[f"tenant:{tenant}"].update({status: count, **owed})
         if batch:
             names += [] if "retired" in names else [status]
             keys[f"batch:{batch}"].update(dict.fromkeys(names, count))

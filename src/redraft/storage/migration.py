@@ -115,6 +115,8 @@ class OldRedis:
         fields.pop("format", None)
         if fields.get("reason") == "newer_format":
             del fields["reason"]
+        with suppress(ValueError, AttributeError):
+            fields |= _delivery_of(fields)
         return StoredSession(id, fields, attempts, drafts, checkpoints, events, at_rest=False)
 
     async def other_key(self, name: str) -> Value:
@@ -173,6 +175,18 @@ class OldRedis:
             if "WRONGTYPE" not in str(error):
                 raise
             return []
+
+
+def _delivery_of(fields: Mapping[str, str]) -> dict[str, str]:
+    """Post steps that gave up left only their errors. Such a result can now be sent again."""
+    errors = json.loads(fields.get("progress", "{}")).get("post_errors", {})
+    found = {}
+    if errors:
+        found["delivery"] = "undelivered"
+        found["post_failures"] = json.dumps({"errors": errors, "gave_up": [*errors]})
+    if fields.get("wrapping") == "yes":
+        found["delivery"] = "pending"
+    return found
 
 
 def _parts_of(packed: bytes) -> Iterator[str]:

@@ -23,7 +23,7 @@ from redraft.storage.redis.changes import change_arguments, decision_entry, upda
 from redraft.storage.redis.leases import record_of
 from redraft.storage.redis.scripts import Argument, ScriptRunner, as_dict, milliseconds
 from redraft.storage.sql import sessions as queries
-from redraft.storage.sql.sessions import MOVING, Listed, StoredSession
+from redraft.storage.sql.sessions import LATE, MOVING, Listed, StoredSession
 
 MEMORY_IS_SHORT = (
     "Redis is near its memory limit, so new work is refused while accepted work finishes. "
@@ -35,7 +35,6 @@ _CONFLICTS = {
     "other_job": "belongs to another job or to a batch. Use another id.",
     "other_tenant": "is not of this tenant. Use another id.",
     "open": "is still open, so rerun=True would throw its work away. Let it end or cancel it, then rerun.",
-    "wrapping": "is still running its post steps. Wait for it, then submit again.",
 }
 
 
@@ -162,19 +161,19 @@ class Sessions:
     async def events(self, id: str, after: int) -> EventLog:
         """The events that follow `after`, and the status as of the last."""
         if reply := await self._scripts.run("session/read_events", id=id, after=after):
-            total, lines, status, wrapping = reply
+            total, lines, status, is_pending = reply
         else:
             stored = await self._at_rest(id)
             total, lines = int(stored.fields.get("events", 0)), stored.events
-            status, wrapping = stored.fields["status"], stored.fields.get("wrapping")
+            status, is_pending = stored.fields["status"], False
         events = []
         for number, line in enumerate(lines, total - len(lines) + 1):
             at, _, body = line.partition(" ")
             with suppress(ValueError):  # a damaged entry must not hide the others
                 events.append(Event(**json.loads(body), id=number, at=moment(int(at) / 1000)))
-        record = Record.of(id, 0, Edition({"status": status, "wrapping": wrapping}))
         events = [each for each in events if each.id > after]
-        return EventLog(events=events, settled=record.settled, final=status not in OPEN)
+        settled = status not in MOVING and not is_pending
+        return EventLog(events=events, settled=settled, final=status not in OPEN)
 
     async def checkpoints(self, id: str) -> Mapping[str, str]:
         """A session's checkpoints, as JSON by key. Raises `NotFound`."""
@@ -197,10 +196,13 @@ class Sessions:
         before: int | None,
         limit: int,
         tenant: str | None = None,
+        delivery: str | None = None,
     ) -> tuple[list[str], int | None]:
         """A page of session ids, newest first, and the number to go on from. It may come back short."""
         reach = max(limit, _FILTER_REACH) if status in MOVING else limit
-        found = await self._sql.read_fresh(queries.newest, status, job, tenant, before, reach + 1)
+        found = await self._sql.read_fresh(
+            queries.newest, status, job, tenant, delivery, before, reach + 1
+        )
         return await self.page_of(found, reach, limit, [status] if status else [])
 
     async def page_of(
@@ -264,6 +266,20 @@ class Sessions:
         """End an open session. With `seq`, only if that is still its current message."""
         await self.run_on(id, "session/cancel", reason=reason.value, seq=seq)
         await self._sql.try_hand_over()
+
+    async def redeliver(self, ids: Collection[str]) -> list[str]:
+        """Have the sessions' post steps run again now. Gives the reply of lua/session/redeliver.lua for each."""
+        replies = await asyncio.gather(*(self.run_on(id, "session/redeliver") for id in ids))
+        await self._sql.try_hand_over()
+        return replies
+
+    async def redeliver_late(self, **columns: Any) -> int:
+        """The same for all that are behind or undelivered, and have these values. Gives how many."""
+        sent = 0
+        for delivery in LATE:
+            async for part in self.listed(delivery=delivery, **columns):
+                sent += (await self.redeliver([each.id for each in part])).count("ok")
+        return sent
 
     async def move(self, id: str, from_queue: str, to_queue: str) -> None:
         """Hand a single session to another queue, if it is still on `from_queue`."""

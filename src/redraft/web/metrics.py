@@ -36,7 +36,9 @@ class _Snapshot:
         overview = self._overview
         depths = {queue.name: queue.depth for queue in overview.queues}
         waits = {queue.name: queue.oldest_wait for queue in overview.queues}
+        late = {"behind": overview.behind, "undelivered": overview.undelivered}
         for name, meaning, label, values in (
+            ("late_deliveries", "Results whose post steps are failing.", "delivery", late),
             ("sessions", "Stored sessions.", "status", overview.sessions),
             ("batch_rows", "The present rows of all batches.", "status", overview.rows),
             ("queue_depth", "Sessions that are ready to run.", "queue", depths),

@@ -14,6 +14,7 @@ from redraft.batches.store import BatchStore
 from redraft.core.attempt import Attempt
 from redraft.core.change import (
     Change,
+    EndPostSteps,
     Finish,
     NewAttempt,
     Pause,
@@ -22,7 +23,6 @@ from redraft.core.change import (
     Update,
     Wait,
     WaitInQueue,
-    Wipe,
 )
 from redraft.core.decide import after_attempt, decide, storable, tally
 from redraft.core.errors import InvalidInput
@@ -44,7 +44,7 @@ from redraft.core.progress import Progress
 from redraft.core.record import Record, moment
 from redraft.core.status import Reason, Status
 from redraft.core.validation import TooLarge, clip, encode
-from redraft.engine import steps
+from redraft.engine import post_steps
 from redraft.engine.attempts import Draft, Scored, best_of, write_drafts
 from redraft.engine.state import SessionState
 from redraft.engine.steps import run_phase
@@ -53,7 +53,7 @@ from redraft.plans.planning import before_pause, follows_plan, update_plan
 from redraft.reruns.step import rescore
 from redraft.storage.redis.leases import Claim
 from redraft.worker import quarantine
-from redraft.worker.run import Run, RunOutcome, WorkerServices
+from redraft.worker.run import Run, RunOutcome, WorkerServices, lingering
 
 if TYPE_CHECKING:
     from redraft.core.settings import Settings
@@ -65,6 +65,7 @@ _NOTHING_TO_RUN = {
     "stale": "skipped: the session has moved on",
     "batch_paused": "skipped: its batch is paused",
     "closed": "skipped: its batch has stopped",
+    "posting": "put off: the post steps of an earlier result still run",
     "full": "put off: Redis is full",
     "corrupt": "failed (corrupt)",
 }
@@ -96,7 +97,7 @@ class LoadSession(Node):
         run.claimed = True
         if change := await load(run, ctx.deps, claim):
             return _commit(change, unfinished=True)
-        if claim.record.status.final:
+        if claim.record.in_post_steps:
             return RunPostSteps()
         if claim.record.rescore:
             return Rescore()
@@ -280,13 +281,13 @@ class HandleInterruption(Node):
 
 @dataclass
 class RunPostSteps(Node):
-    """Runs the post steps of a session that has its verdict."""
+    """Runs the post steps of a session that has its verdict, or waits for a review."""
 
     async def run(self, ctx: NodeContext) -> SaveAndSchedule | FinishAndWipe:
         run, session = ctx.state, ctx.state.session
-        interruptions = await run.run_job_code(steps.run_post_steps(ctx.deps, session))
+        interruptions = await run.run_job_code(post_steps.run_post_steps(ctx.deps, session))
         if isinstance(interruptions, BaseException):
-            interruptions = dict.fromkeys(steps.running_post_steps(session), interruptions)
+            interruptions = dict.fromkeys(post_steps.cut_short(session), interruptions)
         errors = [
             each for each in interruptions.values() if not isinstance(each, Suspend | RetryLater)
         ]
@@ -295,7 +296,7 @@ class RunPostSteps(Node):
         described = {
             name: (each, describe(each, ctx.deps.settings)) for name, each in interruptions.items()
         }
-        change = steps.after_post_steps(session, described)
+        change = post_steps.after_post_steps(session, described)
         return _commit(change, raised=type(errors[0]).__name__ if errors else None)
 
 
@@ -422,17 +423,19 @@ async def load(run: Run, services: WorkerServices, claim: Claim) -> Change | Non
         session = run.session = SessionState(services, job, run.lease, claim)
     except (ValueError, KeyError, TypeError):
         return Change(Finish(Status.FAILED, Reason.CORRUPT))
+    if record.in_post_steps and not (record.delivery or job.posts):
+        return Change(EndPostSteps(record.status))
     if quarantine.has_crashed_alone(record, session.policy.max_crashes):
         return _failed_for_crashes(session)
     try:
         session.type_input()
     except Exception as error:
         # Post steps run for this failure too, and get the input as JSON.
-        if not record.status.final:
+        if not record.in_post_steps:
             origin = f"{record.origin}: " if record.origin else ""
             cause = error if isinstance(error, InvalidInput) else f"{type(error).__name__}: {error}"
             return Change(Finish(Status.FAILED, Reason.INVALID_INPUT), error=f"{origin}{cause}")
-    if session.progress.age >= session.policy.max_age and not record.status.final:
+    if session.progress.age >= session.policy.max_age and not record.in_post_steps:
         return Change(Finish(Status.EXPIRED, Reason.MAX_AGE))
     if not quarantine.suspected(record, session.policy.max_crashes):
         await services.quarantine.admit(run)
@@ -455,26 +458,25 @@ async def load(run: Run, services: WorkerServices, claim: Claim) -> Change | Non
 
 
 def _failed_for_crashes(session: SessionState) -> Change:
-    record, progress = session.record, session.progress
+    record = session.record
     cause = f"Its worker died {record.crashes} times in a row while running it."
-    if not record.status.final:
+    if not record.in_post_steps:
         return Change(Finish(Status.FAILED, Reason.MAX_CRASHES), error=cause)
-    unfinished = [
-        s.name for s in session.job.flow.phase("post") if s.key not in session.checkpoints
-    ]
-    errors = dict.fromkeys(unfinished, cause) | progress.post_errors
-    return Change(Wipe(record.status), progress=progress.replace(post_errors=errors))
+    running = post_steps.cut_short(session)
+    return post_steps.after_post_steps(session, dict.fromkeys(running, (Fail(cause), cause)))
 
 
 async def _unknown_job(services: WorkerServices, record: Record) -> Change:
     """It waits for a worker that knows the job. If none is alive, only for a grace period."""
-    if record.post_steps_unknown:
-        return Change(Wipe(record.status))
+    if record.in_post_steps and not record.delivery:  # no worker has ever said that it has any
+        return Change(EndPostSteps(record.status))
     workers = await services.store.fleet.workers()
     known = {*services.jobs, *(job for worker in workers for job in worker.jobs)}
     if record.job in known:
         return Change(Wait(Reason.UNKNOWN_JOB, Timer(random.uniform(0.1, 0.5))))
     error = f"No worker knows the job '{record.job}'. Workers know: {job_names(known)}."
+    if record.in_post_steps:
+        return post_steps.without_its_job(record, error)
     since = record.progress.unknown_since or record.now
     grace = services.settings.unknown_job_seconds
     if record.now - since >= grace:
@@ -491,13 +493,14 @@ async def save(
     run.deadline, posts, updates = None, None, []
     services.quarantine.release(run)
     if run.loaded:
-        posts, updates = run.session.job.has_post_steps, [run.session.spec_update()]
+        posts, updates = run.session.job.posts, [run.session.spec_update()]
         if run.session.messages and not change.to.status.final:
             updates.append(Update(checkpoints={MESSAGES_KEY: _shown(run.session)}))
         if run.session.checkpoints.unsaved and not (change.attempt or change.ends_attempt):
             updates.append(Update(checkpoints=run.session.checkpoints.unsaved))
-    leases = services.store.leases
-    return await leases.commit(run.lease, change, *updates, posts=posts, unfinished=unfinished)
+    return await services.store.leases.commit(
+        run.lease, change, *updates, posts=posts, unfinished=unfinished, lingers=run in lingering()
+    )
 
 
 def _shown(session: SessionState) -> str:
@@ -560,7 +563,7 @@ def summary(run: Run, change: Change, raised: str | None) -> str:
     attempt = change.attempt.attempt if change.attempt else None
     if not run.loaded:
         subject = ""
-    elif run.session.record.status.final:
+    elif run.session.record.in_post_steps:
         subject = "post steps: "
     elif run.session.record.rescore:
         subject = "scored again: "
@@ -570,7 +573,9 @@ def summary(run: Run, change: Change, raised: str | None) -> str:
     if attempt and attempt.choice:
         parts[0] += f" on {attempt.choice.model}"
     parts += [raised] if raised else []
-    if isinstance(to, Wait) and to.reason is not Reason.AT_PROVIDER:
+    if isinstance(to, EndPostSteps) and change.post_steps:
+        next_step: str = change.post_steps.delivery
+    elif isinstance(to, Wait) and to.reason is not Reason.AT_PROVIDER:
         seconds = to.timer.seconds if to.timer else 0
         next_step = f"retry in {round(seconds, 1):g} s" if seconds else "retry now"
     else:

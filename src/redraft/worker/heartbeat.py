@@ -22,6 +22,7 @@ from redraft.jobs.job import described
 from redraft.schedules import api
 from redraft.storage.redis.leases import DueWork
 from redraft.storage.store import Store
+from redraft.worker.run import lingering
 from redraft.worker.runs import Runs
 
 log = logging.getLogger("redraft.worker")
@@ -147,7 +148,7 @@ class Heartbeat:
     async def _renew(self) -> float:
         running = list(self._runs.running.values())
         claimed = {run.lease.token for run in running if run.claimed}
-        lost = await self._store.leases.renew([run.lease for run in running])
+        lost = await self._store.leases.renew([run.lease for run in {*running, *lingering()}])
         self._fence(list(claimed.intersection(lost)))
         await asyncio.gather(
             *map(self._store.of(OutboxStore).renew, list(self._dispatcher.turns.values()))

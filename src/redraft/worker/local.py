@@ -32,6 +32,7 @@ from redraft.core.fleet import PRIVATE_QUEUE, lack_of_workers
 from redraft.core.ids import digest
 from redraft.core.result import Result
 from redraft.core.status import Reason, Status
+from redraft.core.text import counted
 from redraft.core.validation import MOST_AT_ONCE, RUN_DRAIN_SECONDS, RUN_FIRST_WAVE, check_seconds
 from redraft.files.frames import as_table, plain_cell
 from redraft.files.read import read_rows
@@ -93,7 +94,10 @@ class LocalRunner:
         )
         owed_to = None
         if not session.created:
-            if (record := await sessions.read(id)).settled:
+            record = await sessions.read(id)
+            if record.delivery in ("behind", "undelivered"):
+                await sessions.redeliver([id])
+            elif record.settled:
                 return await session.get()
             if record.queue not in (queue, None) and await self._connection.lack_of_workers(
                 record.queue
@@ -133,6 +137,9 @@ class LocalRunner:
             log.warning(
                 "Paused (%s). %s %s, and map it again.", status.reason, status.message, cure
             )
+        elif status.undelivered:
+            late = counted(status.undelivered, "row")
+            log.warning("The post steps of %s have failed. Map it again to retry them.", late)
         elif progress and failed > bad:
             page = await batch.page(status=Status.FAILED, limit=min(1000, bad + 1))
             say_aside(f"{failed:,} failed, such as: {page.items[-1].error}")
@@ -183,6 +190,8 @@ class LocalRunner:
             if is_dry_run:
                 return batch
             ending.push_async_callback(hand_over)
+            if (await batch.status()).undelivered:
+                await self._client.redeliver(batch=batch.id)
             # The worker starts only now, so that rows which cannot be read to their end cost nothing.
             most = concurrency or min(MOST_AT_ONCE, self._connection.settings.concurrency)
             await ending.enter_async_context(self._worker.serving(queue, most))

@@ -6,14 +6,13 @@ import json
 import logging
 from contextvars import ContextVar
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from redraft.core.settings import Settings
-    from redraft.worker.run import Run
 
-current_run: ContextVar[Run | None] = ContextVar("current_pass", default=None)
-"""Also set for a job's own log calls, in its threads too."""
+current_run: ContextVar[Any] = ContextVar("current_pass", default=None)
+"""The `Run` of run.py, or None. It is also set for a job's own log calls, in its threads too."""
 
 
 class _Formatter(logging.Formatter):

@@ -13,7 +13,9 @@ from redraft.core.interruptions import Expired, Fenced, Suspend
 from redraft.core.status import Reason
 from redraft.engine.parallel import as_interruption
 from redraft.engine.services import Services
+from redraft.jobs.functions import threads
 from redraft.telemetry import within
+from redraft.worker.logs import current_run
 from redraft.worker.quarantine import Quarantine
 
 if TYPE_CHECKING:
@@ -89,7 +91,7 @@ class Run:
         session = self.session
         left = session.policy.max_age - session.progress.age - self.elapsed
         self._outlives_max_age = (
-            left < session.policy.time_limit and not session.record.status.final
+            left < session.policy.time_limit and not session.record.in_post_steps
         )
         seconds = left if self._outlives_max_age else session.policy.time_limit
         self.deadline = time.monotonic() + seconds
@@ -139,3 +141,9 @@ class Run:
         return interruption or TimeoutError(
             f"The attempt ran past the timeout of {self.session.policy.time_limit:g} s."
         )
+
+
+def lingering() -> set[Run]:
+    """The runs that have given up on a plain function, which still runs in its thread."""
+    runs = (context.get(current_run) for context in [*threads.abandoned.values()])
+    return {run for run in runs if run}

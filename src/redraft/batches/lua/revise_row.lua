@@ -12,9 +12,12 @@ local resting = require 'lib/resting'
 local rows = require 'lib/rows'
 local sessions = require 'lib/sessions'
 local unsaved = require 'lib/unsaved'
+local verdicts = require 'lib/verdicts'
 
 local function replaced(old)
-  local own = { 'batch', 'row', 'key', 'origin', 'created', 'sampled', 'has_previous', 'rechecked', 'decided' }
+  local own = {
+    'batch', 'row', 'key', 'origin', 'created', 'sampled', 'has_previous', 'rechecked', 'decided', 'delivery',
+  }
   local values = call('HMGET', key.session .. old.id, unpack(own))
   local spares = deferred.spares_of(old.id)
   local s = lifecycle.create(old.id, old)
@@ -42,12 +45,13 @@ end
 if args.copy_of then unsaved.log(s, 'copied', { 'detail', '{"copy_of":"' .. args.copy_of .. '"}' }) end
 
 if args.status then
+  verdicts.end_post_steps(s)
   if args.replace then s = replaced(s) elseif FINAL[s.status] then lifecycle.reopen(s) end
   changes.apply(s)
   if args.audit then places.list_in_inbox(s, args.audit) end
 else
   sessions.update(s)
-  if s.place == 'lease' and s.changed.rescore then sessions.set(s, 'overtaken', 1) end
+  if s.place == 'lease' and not s.wrapping and s.changed.rescore then sessions.set(s, 'overtaken', 1) end
 end
 sessions.set(s, 'version', args.request)
 sessions.set(s, 'request', args.request)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from redraft.core.settings import Settings
     from redraft.llm.request import Models
     from redraft.reports.overview import Overview
+    from redraft.reports.troubles import Trouble
 
 _OLDEST_REDIS = (6, 2)
 _MODEL_SECONDS = 30
@@ -57,8 +58,11 @@ async def _examine(settings: Settings, *, call: bool) -> list[Finding]:
     findings: list[Finding] = []
     try:
         findings += _redis(await client.server_info(), settings)
-        findings.append(await _database(client))
+        database = await _database(client)
+        findings.append(database)
         findings += _fleet(await client.overview())
+        if database.level == "ok":
+            findings += _deliveries(await client.troubles())
     except RedraftError as error:
         advice = " Check REDRAFT_REDIS_URL." if settings.redis_url and not findings else ""
         findings.append(Finding("fail", "redis", f"{error}{advice}"))
@@ -155,6 +159,13 @@ def _fleet(overview: Overview) -> Iterator[Finding]:
     for queue in overview.queues:
         if queue.depth and (lack := lack_of_workers(queue.name, overview.workers)):
             yield Finding("fail", "queues", f"{queue.depth:,} wait in '{queue.name}'. {lack}")
+
+
+def _deliveries(troubles: list[Trouble]) -> Iterator[Finding]:
+    for each in troubles:
+        if each.delivery:
+            advice = f"{each.next_step} Run: {each.command}"
+            yield Finding("fail", "deliveries", f"{each.what} {each.detail or ''} {advice}")
 
 
 async def _model(settings: Settings, name: str | None, *, call: bool) -> Finding:

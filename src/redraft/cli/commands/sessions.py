@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from redraft.cli import loading, options, options as values
+from redraft.cli.commands.batch import batch_name
 from redraft.cli.help import ManyOptions
 from redraft.cli.output.session import say_result, standing
 from redraft.cli.output.terminal import one_line, say, say_json, score, table
@@ -91,6 +92,11 @@ def show(id: str, follow: bool, messages: bool, as_json: bool) -> None:
 @click.option("--status", type=_STATUSES, metavar="STATUS", help="Only those with this status.")
 @click.option("--job", help="Only those of this job.")
 @click.option("--tenant", help="Only those of this tenant.")
+@click.option(
+    "--delivery",
+    type=click.Choice(["behind", "undelivered"]),
+    help="Only those whose post steps are failing, or have given up.",
+)
 @click.option("--limit", type=int, default=50, show_default=True)
 @click.option("--cursor", help="Go on from an earlier page.")
 @options.json_and_redis
@@ -135,6 +141,27 @@ def retry_failed(job: str | None, tenant: str | None, as_json: bool) -> None:
         say_json({"reopened": reopened})
     else:
         say(f"{counted(reopened, 'session')} will run again.")
+
+
+@click.command()
+@click.argument("id", required=False)
+@click.option("--since", metavar="TIME", help="All that have ended since a day or a time, in UTC.")
+@click.option("--job", help="Only those of this job.")
+@click.option("--batch", callback=batch_name, help="Only those of this batch, or of this file.")
+@click.option("--tenant", help="Only those of this tenant.")
+@options.json_and_redis
+def redeliver(id: str | None, since: str | None, as_json: bool, **whose: Any) -> None:
+    """Run post steps again: those of the session ID, or all that are behind or undelivered."""
+    client = loading.connect()
+    if id:
+        whose["batch"] = whose["batch"] and client.batch(whose["batch"]).id
+        sent = client.redeliver(loading.session_named(client, id, **whose), since=since)
+    else:
+        sent = client.redeliver(since=since, **whose)
+    if as_json:
+        say_json({"sent": sent})
+    else:
+        say(f"{counted(sent, 'result')} will be sent again.")
 
 
 @click.command()
@@ -198,4 +225,4 @@ def push(id: str, name: str, steps: tuple[str, ...], context: Any, as_json: bool
     say_result(loading.connect().push(id, name, steps, context), as_json)
 
 
-COMMANDS = [submit, show, ls, cancel, retry_failed, purge, plan]
+COMMANDS = [submit, show, ls, cancel, retry_failed, redeliver, purge, plan]

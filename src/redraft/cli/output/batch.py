@@ -75,6 +75,8 @@ def say_summary(status: BatchStatus, before: Usage | None = None) -> None:
         "passed at attempt 1": f"{status.passed_first:,} ({share(status.passed_first, status.rows)})",
         "passed in the end": f"{passed:,} ({share(passed, status.rows)})",
         "others": others,
+        "not delivered": status.undelivered
+        and f"{status.undelivered:,}, whose post steps have failed: see redraft doctor",
         "calls": f"{now.calls:,} in this run, {usage.calls:,} in all"
         if now
         else f"{usage.calls:,}",
@@ -118,7 +120,9 @@ def say_why_paused(status: BatchStatus, how_to_go_on: str) -> None:
 
 
 def exit_code(status: BatchStatus) -> int:
-    """0 if every row ended passed or exhausted and at least one passed, else 1."""
+    """0 if every row ended passed or exhausted and was delivered, and at least one passed. Else 1."""
+    if status.undelivered:
+        return 1
     passed = status.counts[Status.PASSED]
     ended = passed + status.counts[Status.EXHAUSTED]
     return int(ended < status.rows or passed == 0 < status.rows or status.state == "paused")

@@ -56,6 +56,7 @@ def say_result(result: Result, as_json: bool) -> None:
         "question": result.question and result.question.text,
         "answer type": result.question and json.dumps(result.question.json_schema),
         "error": result.error,
+        "delivery": result.delivery,
         "outdated": result.outdated and "the output is from before the row or its rules changed",
         "was before": result.outdated_output and one_line(result.outdated_output, 300),
         "input": one_line(result.input, 300),
@@ -67,7 +68,7 @@ def say_result(result: Result, as_json: bool) -> None:
         if value:
             say(f"{label:<12}{value}")
     for step, error in result.post_errors.items():
-        say(f"{'post step':<12}{step} gave up: {error}")
+        say(f"{'post step':<12}{step} failed: {error}")
     for each in result.interactions:
         said = (
             f"{one_line(each.question)} → {one_line(each.answer)}"

@@ -5,7 +5,7 @@ import math
 from functools import lru_cache
 
 from redraft.core.calls import stored_call
-from redraft.core.change import Change, Finish, Pause, Update, Wait, WaitInQueue
+from redraft.core.change import Change, Finish, Pause, PostState, Update, Wait, WaitInQueue
 from redraft.core.history import Edition
 from redraft.core.ids import draft_key, fingerprint, random_id
 from redraft.core.job_spec import MadeWith
@@ -39,6 +39,8 @@ def change_arguments(change: Change, *updates: Update) -> dict[str, Argument]:
         fields |= {"tries": "0", "spent_tokens": "", "spent_cost": ""}  # a round has a whole budget
     if change.undo is not None:
         fields["undo"] = change.undo.model_dump_json(exclude_defaults=True) if change.undo else ""
+    if change.post_steps:
+        fields |= _post_fields(change.post_steps)
     to, progress = change.to, change.progress
     timer = to.timer if isinstance(to, Wait | WaitInQueue | Pause) else None
     arguments: dict[str, Argument] = {
@@ -56,6 +58,7 @@ def change_arguments(change: Change, *updates: Update) -> dict[str, Argument]:
         "short_of_funds": bool(progress and progress.gave_up and any(progress.gave_up.funds)),
         "audit": change.audit and f"{AUDIT_ENTRY}{random_id(4)}",
         "as_before": isinstance(to, Finish) and to.as_before,
+        "is_undo": change.is_undo,
         "updated_at": milliseconds(change.updated_at),
     }
     if change.attempt:
@@ -71,6 +74,16 @@ def change_arguments(change: Change, *updates: Update) -> dict[str, Argument]:
         situation = json.dumps(outcome.situation)
         arguments |= {"scope": outcome.scope, "situation": situation, "tally": outcome.tally}
     return arguments
+
+
+def _post_fields(state: PostState) -> dict[str, str]:
+    fields = {"delivery": str(state.delivery), "post_failures": ""}
+    if state.failures.errors or state.failures.tries:
+        fields["post_failures"] = state.failures.model_dump_json(exclude_defaults=True)
+    for name, outputs in (("posted", state.done), ("outputs", state.outputs)):
+        if outputs is not None:
+            fields[name] = json.dumps(outputs) if outputs else ""
+    return fields
 
 
 def _inbox_rank(progress: Progress | None) -> float | None:

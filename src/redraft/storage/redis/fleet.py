@@ -72,7 +72,7 @@ class Fleet:
                 for word in (
                     name,
                     specs[name],
-                    int(posts),
+                    posts,
                     shape,
                 )
             ],

@@ -184,19 +184,21 @@ class Leases:
         lease: Lease,
         change: Change,
         *updates: Update,
-        posts: bool | None = None,
+        posts: int | None = None,
         unfinished: bool = False,
+        lingers: bool = False,
     ) -> bool:
         """End a run with its change, and any more updates. False if the lease was lost.
 
-        `posts` says whether the job has post steps. An `unfinished` run keeps its place in the
-        queue and its count of crashes.
+        `posts` is `Job.posts`. An `unfinished` run keeps its place in the queue and its count of
+        crashes. One that `lingers` has left a plain function running in its thread.
         """
         reply = await self._run(
             "session/commit",
             id=lease.id,
             token=lease.token,
-            posts=None if posts is None else int(posts),
+            posts=posts,
+            lingers=lingers,
             unfinished=unfinished,
             **change_arguments(change, *updates),
         )

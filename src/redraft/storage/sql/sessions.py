@@ -21,6 +21,8 @@ MOST_BYTES = 4 * 1024 * 1024
 """One read stops after so much, or after one session if that is larger."""
 MOVING = ("queued", "running", "waiting")
 """A session goes between these without the database being told."""
+LATE = ("behind", "undelivered")
+"""The values of the column `delivery`."""
 
 _OF_THE_SPEC = ("job_version", "policy", "overrides", "stamp")
 _LATEST_RESULTS = 3
@@ -96,6 +98,7 @@ def _row(copy: StoredSession, fields: dict[str, str], spec: Mapping[str, Any]) -
         "decided": decided_in(fields),
         "in_redis": None if copy.at_rest else 1,
         "inbox": storable(get("inbox")),
+        "delivery": next((each for each in LATE if each in copy.counters), None),
         "backlog_rank": _number(get("spilled")),
         "counters": copy.counters,
         "size": len(state) + len(input or "") + len(output or ""),
@@ -176,6 +179,7 @@ def newest(
     status: Status | None,
     job: str | None,
     tenant: str | None,
+    delivery: str | None,
     before: int | None,
     limit: int,
 ) -> list[Listed]:
@@ -184,6 +188,11 @@ def newest(
     query = select(c.id, c.number, c.status).order_by(c.number.desc()).limit(limit)
     if before is not None:
         query = query.where(c.number < before)
+    if delivery:
+        late = matching(
+            sessions, delivery=delivery, tenant=tenant, job=job, status=status and status.value
+        )
+        return [Listed(*row) for row in db.execute(query.where(*late))]
     if status is None or status is Status.PASSED:
         filters = [matching(sessions, tenant=tenant, job=job, status=status and status.value)]
     else:

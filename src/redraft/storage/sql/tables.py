@@ -90,6 +90,7 @@ sessions = Table(
     Column("decided", BigInteger, nullable=False),  # as `decided_in` in core/record.py
     Column("in_redis", Integer),  # 1 unless it is at rest. Redis may then have a newer state
     Column("inbox", _BYTEWISE),
+    Column("delivery", Text),  # only if it is behind or undelivered
     Column("backlog_rank", BigInteger),
     Column("counters", Text, nullable=False),  # those of its batch that count it
     Column("size", Integer, nullable=False),
@@ -103,6 +104,7 @@ sessions = Table(
     Index("sessions_by_batch", "batch_id", "number", **_where("batch_id IS NOT NULL")),
     Index("sessions_in_redis", "in_redis", "number", **_where("in_redis IS NOT NULL")),
     Index("sessions_by_expiry", "expires_at", **_where("expires_at IS NOT NULL")),
+    Index("late_deliveries", "delivery", "number", **_where("delivery IS NOT NULL")),
     Index("backlogs", "batch_id", "backlog_rank", **_where("backlog_rank IS NOT NULL")),
     Index("inbox", "inbox", **_where("inbox IS NOT NULL")),
     Index("inbox_by_job", "job", "inbox", **_where("inbox IS NOT NULL")),

@@ -147,6 +147,21 @@ class RetryFailed(_Body):
     tenant: Name | None = None
 
 
+class Redeliver(_Body):
+    """Which results to send again. By default, all that are behind or undelivered."""
+
+    since: AwareDatetime | None = None
+    job: Name | None = None
+    batch: Key | None = None
+    tenant: Name | None = None
+
+
+class Sent(BaseModel):
+    """How many results will be sent again."""
+
+    sent: int
+
+
 class Reopened(BaseModel):
     """How many rows or sessions will run again."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, Header, HTTPException, Query, Response
 from fastapi.sse import EventSourceResponse, ServerSentEvent
@@ -59,17 +59,32 @@ async def list_sessions(
     status: Status | None = None,
     job: str | None = None,
     tenant: str | None = None,
+    delivery: Literal["behind", "undelivered"] | None = None,
     limit: Limit = 50,
     cursor: str | None = None,
 ) -> Page[Result]:
     """A page of sessions, newest first."""
-    return await client.list(status=status, job=job, tenant=tenant, limit=limit, cursor=cursor)
+    return await client.list(
+        status=status, job=job, tenant=tenant, delivery=delivery, limit=limit, cursor=cursor
+    )
 
 
 @router.post("/sessions/retry-failed")
 async def retry_failed(client: Api, body: bodies.RetryFailed | None = None) -> bodies.Reopened:
     """Give the failed sessions outside batches the attempts that they have left."""
     return bodies.Reopened(reopened=await client.retry_failed(**dict(body or {})))
+
+
+@router.post("/sessions/redeliver")
+async def redeliver_many(client: Api, body: bodies.Redeliver | None = None) -> bodies.Sent:
+    """Run the post steps again of all that have ended `since` a time, or else of all that are late."""
+    return bodies.Sent(sent=await client.redeliver(**dict(body or {})))
+
+
+@router.post("/sessions/{id}/redeliver")
+async def redeliver(id: Id, client: Api) -> bodies.Sent:
+    """Run a session's post steps again."""
+    return bodies.Sent(sent=await client.redeliver(id))
 
 
 @router.get("/sessions/{id}")

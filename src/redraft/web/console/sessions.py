@@ -23,17 +23,29 @@ router = APIRouter()
 
 @router.get("/sessions")
 async def sessions(
-    request: Request, client: Api, status: str = "", job: str = "", cursor: str = ""
+    request: Request,
+    client: Api,
+    status: str = "",
+    job: str = "",
+    delivery: str = "",
+    cursor: str = "",
 ) -> Response:
     """A page of sessions, newest first."""
-    found = await client.list(status=status or None, job=job.strip() or None, cursor=cursor or None)
+    found = await client.list(
+        status=status or None,
+        job=job.strip() or None,
+        delivery=delivery or None,
+        cursor=cursor or None,
+    )
     return await page(
         request,
         "sessions.html",
         results=found.items,
-        more=found.cursor and url("/sessions", status=status, job=job, cursor=found.cursor),
+        more=found.cursor
+        and url("/sessions", status=status, job=job, delivery=delivery, cursor=found.cursor),
         wanted=status,
         job=job,
+        delivery=delivery,
         statuses=list(Status),
     )
 
@@ -104,6 +116,20 @@ async def session_page(
 async def cancel(id: Id, client: Api) -> Response:
     """Cancel a session."""
     await client.cancel(id)
+    return back_to(f"/sessions/{id}")
+
+
+@router.post("/sessions/redeliver")
+async def redeliver_late(client: Api) -> Response:
+    """Send every result again that is behind or undelivered."""
+    await client.redeliver()
+    return back_to("/")
+
+
+@router.post("/sessions/{id}/redeliver")
+async def redeliver(id: Id, client: Api) -> Response:
+    """Send one result again."""
+    await client.redeliver(id)
     return back_to(f"/sessions/{id}")
 
 

@@ -15,8 +15,7 @@ local function read(command, name, ...)
 end
 
 local function counters_of(s)
-  local counted, names = sessions.batch_counters(s), {}
-  if not s.batch then return s.wrapping == 'yes' and 'wrapping' or '' end
+  local counted, names = sessions.batch_counters(s), { sessions.owed(s) or nil }
   for _, name in ipairs(sessions.COUNTERS) do
     if counted[name] then names[#names + 1] = name end
   end

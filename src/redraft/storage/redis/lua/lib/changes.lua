@@ -1,6 +1,7 @@
 -- Carries out a Change (core/change.py), for a run or for a person.
 -- Arguments: status, reason, delay, expires, line, score, posts, attempt, draft, event,
--- ends_attempt, as_before, #forget, and an Update
+-- ends_attempt, as_before, is_undo, #forget, and an Update
+local deliveries = require 'lib/deliveries'
 local places = require 'lib/places'
 local sessions = require 'lib/sessions'
 local unsaved = require 'lib/unsaved'
@@ -50,8 +51,11 @@ local function apply(s)
   sessions.update(s)
   if s.wrapping then sessions.set(s, 'error', verdict_error) end
   if args.attempt then record_attempt(s) end
+  if s.wrapping and (FINAL[status] or status == 'paused') then
+    if deliveries.is_owed(s) then sessions.set(s, 'delivery', 'undelivered') end
+    return verdicts.end_post_steps(s)
+  end
   if FINAL[status] then
-    if s.wrapping then return verdicts.wipe(s) end
     if args.as_before then return verdicts.finish_as_before(s, status, args.reason) end
     return verdicts.finish(s, status, args.reason, args.posts)
   end
@@ -71,7 +75,12 @@ local function apply(s)
   else
     places.make_ready(s)
   end
-  if not s.wrapping then verdicts.log_decision(s, delay) end
+  if s.wrapping then
+    if s.delivery == 'behind' then s.news = 'settled' end
+    return
+  end
+  verdicts.log_decision(s, delay)
+  if status == 'paused' then deliveries.tell_of_pause(s) end
 end
 
 return { apply = apply, save_and_run_again = save_and_run_again }

@@ -50,7 +50,6 @@ local function reopen(s)
   sessions.set(s, 'failed_before', verdicts.failed_by_itself(s))
   sessions.set(s, 'status', 'queued')
   sessions.set(s, 'unscored', false)
-  sessions.set(s, 'wrapping', false)
   sessions.set(s, 'resumed', 1)
   sessions.set(s, 'kept_until', false)
 end

@@ -36,7 +36,13 @@ local function leave(s)
     leave_tenant_backlog(s.tenant, s.queue, s.id)
   elseif s.place == 'lease' then
     holds.forfeit_holds(s)
-    if s.token and s.token ~= args.token then
+    local is_taken = s.token and s.token ~= args.token
+    if s.wrapping and (is_taken or (s.token and args.lingers)) then
+      -- A request that is on its way cannot be called back. So the run goes on to its end, and no
+      -- later delivery starts before that.
+      local lease_left = number(call('ZSCORE', key.due, s.id)) - NOW
+      call('SET', key.posting .. s.id, s.token, 'PX', whole(math.max(lease_left, 1000)))
+    elseif is_taken then
       -- Someone else ended the lease. Its worker hears within one tick and stops the run.
       local notices = key.fenced .. string.match(s.token, '^[^:]*')
       call('RPUSH', notices, s.token)
@@ -48,15 +54,15 @@ local function leave(s)
   if s.place == 'parked' then sessions.set(s, 'resumed', 1) end
   if s.place and s.place ~= 'backlog' then call('ZREM', key.due, s.id) end
   if s.line then call('ZREM', key.line .. s.line, s.id) end
-  if s.inbox and not s.wrapping then unlist(s) end -- a row stays in an audit through its post steps
+  if s.inbox and not s.wrapping then unlist(s) end -- it stays in the inbox through its post steps
   for i = 1, #OF_THE_PLACE do
     if s[OF_THE_PLACE[i]] then sessions.set(s, OF_THE_PLACE[i], false) end
   end
 end
 
--- A finished session still moves while its post steps run, but its verdict stays.
+-- A session still moves while its post steps run, but its verdict or its pause stays.
 local function set_status(s, status, reason)
-  if FINAL[s.status] then return end
+  if FINAL[s.status] or s.wrapping then return end
   sessions.set(s, 'status', status)
   sessions.set(s, 'reason', reason)
 end
@@ -123,7 +129,9 @@ local function join_tenant_backlog(s)
 end
 
 local function make_ready(s)
-  if not ((s.batch and not FINAL[s.status]) or (s.tenant and others_wait(s.queue))) then return enqueue(s) end
+  local has_backlog
+  if s.batch then has_backlog = not s.wrapping else has_backlog = s.tenant and others_wait(s.queue) end
+  if not has_backlog then return enqueue(s) end
   leave(s)
   if s.batch then
     join_backlog(s)

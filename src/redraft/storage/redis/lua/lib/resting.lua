@@ -67,7 +67,7 @@ end
 
 -- Puts a session that Redis had lost where something will move it again.
 local function revive(s)
-  s.saved_status, s.saved_wrapping, s.saved_counters, s.must_copy = false, false, {}, true
+  s.saved_status, s.saved_owed, s.saved_counters, s.must_copy = false, false, {}, true
   local deferred = count_deferred_calls(s)
   sessions.set(s, 'holds', false)
   sessions.set(s, 'token', false)

@@ -14,7 +14,7 @@ local CONTROL = {
   'request', 'lane', 'due', 'expires', 'line', 'woken', 'holds', 'crashes', 'alone', 'wrapping',
   'inbox', 'events', 'attempts', 'tries', 'batch', 'row', 'retired', 'fingerprint', 'logged', 'guilty',
   'rescore', 'overtaken', 'sampled', 'resumed', 'stumbles', 'failed_before', 'unread', 'tenant', 'turn',
-  'waited', 'key', 'spilled', 'kept_until',
+  'waited', 'key', 'spilled', 'kept_until', 'delivery',
 }
 local NUMERIC = { 'order', 'seq' }
 local BLOCKING = { error = true, outage = true, rate_limit = true, budget = true, unknown_job = true }
@@ -27,16 +27,23 @@ for _, field in ipairs(CONTROL) do ABSENT.__index[field] = false end
 
 local function blank(id)
   return setmetatable({
-    id = id, changed = false, saved_status = false, saved_wrapping = false, saved_counters = false, news = false,
+    id = id, changed = false, saved_status = false, saved_owed = false, saved_counters = false, news = false,
     job = false, queue = false, order = false, status = false, place = false, seq = false,
     version = false, batch = false, row = false, fingerprint = false, must_copy = false,
   }, ABSENT)
 end
 
 local COUNTERS = {
-  'wrapping', 'sent', 'first', 'blocked', 'fresh', 'late', 'stumbled', 'sampling', 'spilled', 'retired',
+  'sent', 'first', 'blocked', 'fresh', 'late', 'stumbled', 'sampling', 'spilled', 'retired',
 }
 local UNCOUNTED, RETIRED = {}, { retired = true }
+local OWED = { pending = 'wrapping', behind = 'behind' }
+
+-- The counter that includes its delivery, if that is still owed. The totals, a tenant and a batch each have it.
+local function owed(s)
+  if not (s.status and s.delivery) then return false end
+  return s.delivery == 'undelivered' and s.delivery or s.wrapping and OWED[s.delivery] or false
+end
 
 -- The batch counters that include this session: that of its status, and each of COUNTERS that is true.
 local function batch_counters(s)
@@ -48,7 +55,6 @@ local function batch_counters(s)
   local fresh = not idle and number(s.tries) == 0
   return {
     status = status,
-    wrapping = s.wrapping,
     sent = s.place == 'queue',
     first = status == 'passed' and s.reason == 'threshold' and number(s.attempts) == 1,
     blocked = status == 'waiting' and BLOCKING[s.reason],
@@ -64,7 +70,7 @@ end
 local function is_standing(s) return FINAL[s.status] or s.status == 'paused' or s.spilled or s.place == 'provider' end
 
 local function mark_saved(s, counters)
-  s.changed, s.saved_status, s.saved_wrapping = {}, s.status, s.wrapping == 'yes'
+  s.changed, s.saved_status, s.saved_owed = {}, s.status, owed(s)
   s.saved_counters, s.must_copy = counters or batch_counters(s), is_standing(s)
 end
 
@@ -134,6 +140,13 @@ local function emit(s, event)
   s.news = s.news or 'event'
 end
 
+local function count_owed(s, name, amount)
+  if not name then return end
+  count(name, amount)
+  if s.tenant then hashes.add(key.tenant .. s.tenant, name, amount) end
+  if s.batch then hashes.add(key.batch .. s.batch, name, amount) end
+end
+
 -- Gives the batch counters that now include it.
 local function update_counters(s)
   local was, status = s.saved_status, s.status
@@ -143,10 +156,10 @@ local function update_counters(s)
     if s.tenant and was then hashes.add(key.tenant .. s.tenant, was, -1) end
     if s.tenant and status then hashes.add(key.tenant .. s.tenant, status, 1) end
   end
-  local wrapping = status and s.wrapping == 'yes'
-  if wrapping ~= s.saved_wrapping then
-    count('wrapping', wrapping and 1 or -1)
-    if s.tenant then hashes.add(key.tenant .. s.tenant, 'wrapping', wrapping and 1 or -1) end
+  local now_owed = owed(s)
+  if now_owed ~= s.saved_owed then
+    count_owed(s, s.saved_owed, -1)
+    count_owed(s, now_owed, 1)
   end
   if not s.batch then return end
   local batch, before, after = key.batch .. s.batch, s.saved_counters, batch_counters(s)
@@ -258,6 +271,7 @@ return {
   update = update,
   write_journal = write_journal,
   forget_scores = forget_scores,
+  owed = owed,
   batch_counters = batch_counters,
   COUNTERS = COUNTERS,
   BLOCKING = BLOCKING,

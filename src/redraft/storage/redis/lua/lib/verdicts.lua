@@ -1,10 +1,10 @@
 -- The verdict, and the wipe that follows it.
+local deliveries = require 'lib/deliveries'
 local outboxes = require 'lib/outboxes'
 local places = require 'lib/places'
 local sessions = require 'lib/sessions'
 local unsaved = require 'lib/unsaved'
 
-local UNRUNNABLE = { unknown_job = true, corrupt = true }
 local SPENT = { max_attempts = true, plateau = true, not_worth_it = true, rule = true }
 -- These fail every row alike, so one is enough to pause a batch.
 local FATAL = { bad_key = true, quota = true, bad_model = true, no_price = true, output_limit = true }
@@ -57,7 +57,9 @@ local function keeps_journal(s, checkpoints)
   return false
 end
 
-local function start_expiry(s) sessions.set(s, 'kept_until', RESULT_TTL > 0 and whole(NOW + RESULT_TTL)) end
+local function start_expiry(s)
+  sessions.set(s, 'kept_until', RESULT_TTL > 0 and not deliveries.is_owed(s) and whole(NOW + RESULT_TTL))
+end
 
 local function wipe(s)
   places.leave(s)
@@ -84,8 +86,19 @@ local function wipe(s)
   s.news = 'settled'
 end
 
--- `posts` says whether the job has post steps, if the caller knows.
+-- Leaves its post steps, done or not. It is then wiped or, if it is paused, parked as it was.
+local function end_post_steps(s)
+  if not s.wrapping then return end
+  if FINAL[s.status] then return wipe(s) end
+  places.leave(s)
+  sessions.set(s, 'wrapping', false)
+  sessions.set(s, 'place', 'parked')
+  s.news = 'settled'
+end
+
+-- `posts` is as in the key of that name, if the caller knows.
 local function finish(s, status, reason, posts)
+  end_post_steps(s)
   places.leave(s)
   sessions.set(s, 'status', status)
   sessions.set(s, 'reason', reason)
@@ -95,26 +108,30 @@ local function finish(s, status, reason, posts)
   if s.batch then count_for_breaker(s) end
   log_decision(s)
   unsaved.log(s, 'result', { 'status', status, 'reason', reason })
-  posts = UNRUNNABLE[reason] and '0' or posts or call('HGET', key.posts, s.job)
-  if posts == '1' then
-    sessions.set(s, 'wrapping', 'yes')
-    if s.tenant then places.make_ready(s) else places.enqueue(s, true) end
-  else
-    wipe(s)
-    -- No worker has described this job yet. Nobody waits for it, but the first worker may find
-    -- post steps to run.
-    if not posts and not s.batch then
-      sessions.set(s, 'wrapping', 'maybe')
-      places.make_ready(s)
-    end
+  posts = deliveries.posts_of(s, posts)
+  if posts and posts ~= '0' then return deliveries.start(s, args.is_undo and 'undo result' or 'result') end
+  sessions.set(s, 'delivery', false)
+  wipe(s)
+  -- No worker has described this job yet. Nobody waits for it, but the first worker may find
+  -- post steps to run.
+  if not posts and not s.batch then
+    sessions.set(s, 'wrapping', 'maybe')
+    places.make_ready(s)
   end
 end
 
--- Puts back a verdict that it has had, so nothing is counted and no post step runs.
+-- Puts back a verdict that it has had, so nothing is counted. It is delivered only if that is still owed.
 local function finish_as_before(s, status, reason)
+  places.leave(s)
   sessions.set(s, 'status', status)
   sessions.set(s, 'reason', reason)
-  wipe(s)
+  if args.is_undo and deliveries.posts_of(s) == '2' then
+    deliveries.start(s, deliveries.is_owed(s) and 'undo result' or 'undo')
+  elseif s.delivery == 'pending' or s.delivery == 'behind' then
+    deliveries.resume(s)
+  else
+    wipe(s)
+  end
 end
 
 local function fail_as_corrupt(s)
@@ -131,7 +148,7 @@ return {
   pause_batch = pause_batch,
   failed_by_itself = failed_by_itself,
   start_expiry = start_expiry,
-  wipe = wipe,
+  end_post_steps = end_post_steps,
   finish = finish,
   finish_as_before = finish_as_before,
   fail_as_corrupt = fail_as_corrupt,

@@ -10,6 +10,7 @@ local places = require 'lib/places'
 local resting = require 'lib/resting'
 local sessions = require 'lib/sessions'
 local unsaved = require 'lib/unsaved'
+local verdicts = require 'lib/verdicts'
 
 local s, look_up = resting.find(args.id)
 if look_up then return look_up end
@@ -20,6 +21,7 @@ if args.decision then
   unsaved.log(s, 'decision', args.decision)
   sessions.set(s, 'decided', NOW)
 end
+verdicts.end_post_steps(s)
 if FINAL[s.status] then lifecycle.reopen(s) end
 if args.drafts and call('EXISTS', key.drafts .. s.id) == 0 then
   call('RPUSH', key.drafts .. s.id, unpack(args.drafts))

@@ -1,6 +1,6 @@
 -- Takes the lease on a session for one run.
 -- Arguments: id, seq, token, lease, drafts
--- Replies: { record, journal }, or why there is nothing to run: stale, batch_paused, closed, full, corrupt
+-- Replies: { record, journal }, or why there is nothing to run: stale, batch_paused, closed, posting, full, corrupt
 local batches = require 'lib/batches'
 local memory = require 'lib/memory'
 local places = require 'lib/places'
@@ -9,7 +9,7 @@ local sessions = require 'lib/sessions'
 local turns = require 'lib/turns'
 local verdicts = require 'lib/verdicts'
 
-local FULL_RETRY = 3000
+local FULL_RETRY, POSTING_RETRY = 3000, 100
 
 local function refuse(s, why)
   sessions.save(s)
@@ -35,9 +35,13 @@ if not sessions.owns_lease(s) then -- else this is a replay after a lost reply
       return refuse(s, 'batch_paused')
     end
   end
+  if s.wrapping and call('EXISTS', key.posting .. s.id) == 1 then
+    places.sleep(s, POSTING_RETRY)
+    return refuse(s, 'posting')
+  end
   -- A session that has begun frees its memory by ending, unless the database cannot take it.
   local may_free = s.attempts and not hashes.read(key.database, { 'problem' }).problem
-  if is_full() and not (FINAL[s.status] or may_free) then
+  if is_full() and not (s.wrapping or may_free) then
     if s.batch then places.make_ready(s) end
     if s.spilled then return refuse(s, 'full') end -- which makes room
     places.sleep(s, FULL_RETRY, 'outage')

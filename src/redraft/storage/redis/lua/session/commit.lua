@@ -1,6 +1,7 @@
 -- Ends a run: records what it did, gives up the lease, and schedules whatever comes next.
 -- Arguments: id, token, unfinished (the run gave way, so it clears no suspicion), updated_at,
---   short_of_funds (it gave up for its batch's budget), a Change, and those of outcomes.add
+--   short_of_funds (it gave up for its batch's budget), lingers (a function of its job still runs),
+--   a Change, and those of outcomes.add
 -- Replies: ok, fenced
 local changes = require 'lib/changes'
 local outcomes = require 'lib/outcomes'
@@ -10,11 +11,15 @@ local waiting_lines = require 'lib/waiting_lines'
 
 local s = sessions.load(args.id)
 if s and s.version == args.token then return 'ok' end -- a replay after a lost reply
-if not sessions.owns_lease(s) then return 'fenced' end
+if not sessions.owns_lease(s) then
+  local posting = key.posting .. args.id
+  if not args.lingers and call('GET', posting) == args.token then call('DEL', posting) end
+  return 'fenced'
+end
 
 local was_alone = s.alone
 if not args.unfinished then verdicts.clear_suspicion(s) end
-if s.batch and (args.as_before or args.attempt or args.status == 'paused') then
+if s.batch and not s.wrapping and (args.as_before or args.attempt or args.status == 'paused') then
   local is_first = args.as_before or number(s.tries) == 0
   hashes.add(key.batch .. s.batch, is_first and 'good' or 'retried', 1)
 end

@@ -10,7 +10,7 @@ if args.expired then
   -- A submit that is being applied may be about to take a retired row back.
   local may_return = s.batch and call('HEXISTS', key.batch .. s.batch, 'pending') == 1
   if may_return or not s.kept_until or tonumber(s.kept_until) > NOW then return 'open' end
-elseif not args.force and not s.damaged and (not FINAL[s.status] or s.wrapping == 'yes') then
+elseif not args.force and not s.damaged and (not FINAL[s.status] or s.delivery == 'pending') then
   return 'open'
 end
 lifecycle.purge(s)

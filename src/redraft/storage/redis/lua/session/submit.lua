@@ -3,7 +3,7 @@
 --   restart, rerun, is_new (its id is random), replayed,
 --   internal (what starts the names of jobs that no message lists), and an Update
 -- Replies: created, existing, failed (it exists, and has failed or expired),
---   other_input, other_job, other_tenant, open, wrapping, full, or as from resting.find
+--   other_input, other_job, other_tenant, open, full, or as from resting.find
 local lifecycle = require 'lib/lifecycle'
 local memory = require 'lib/memory'
 local places = require 'lib/places'
@@ -39,7 +39,6 @@ if old then
     end
     if not args.restart then return old.job == args.job and 'other_input' or 'other_job' end
   end
-  if old.wrapping == 'yes' then return 'wrapping' end
 end
 if memory.is_short(#args.input > 4096) then return 'full' end
 

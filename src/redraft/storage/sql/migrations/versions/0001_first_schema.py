@@ -135,6 +135,7 @@ def upgrade() -> None:
         sa.Column("decided", sa.BigInteger(), nullable=False),
         sa.Column("in_redis", sa.Integer()),
         sa.Column("inbox", BYTEWISE),
+        sa.Column("delivery", sa.Text),
         sa.Column("backlog_rank", sa.BigInteger()),
         sa.Column("counters", sa.Text(), nullable=False),
         sa.Column("size", sa.Integer(), nullable=False),
@@ -145,6 +146,9 @@ def upgrade() -> None:
     )
     op.create_index(
         "backlogs", "sessions", ["batch_id", "backlog_rank"], **_where("backlog_rank IS NOT NULL")
+    )
+    op.create_index(
+        "late_deliveries", "sessions", ["delivery", "number"], **_where("delivery IS NOT NULL")
     )
     op.create_index("inbox", "sessions", ["inbox"], **_where("inbox IS NOT NULL"))
     op.create_index(
