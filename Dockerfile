@@ -5,11 +5,10 @@ WORKDIR /app
 
 COPY pyproject.toml constraints.txt README.md ./
 COPY src src
-RUN pip install --no-cache-dir -c constraints.txt '.[data,otel,postgres,web,xlsx]' && rm -r src
+RUN pip install --no-cache-dir -c constraints.txt '.[celery,data,otel,postgres,web,xlsx]' && rm -r src
 
 COPY config config
 COPY producers producers
-COPY scripts/healthy.py scripts/
 COPY workers workers
 
 USER redraft

@@ -42,7 +42,7 @@ up: $(VENV)/.dev
 $(VENV)/.base: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "redraft needs Python 3.11 or later. Try: make PYTHON=python3.13")'
 	$(PYTHON) -m venv $(VENV)
-	$(INSTALL) '.[web,xlsx]'
+	$(INSTALL) '.[celery,web,xlsx]'
 	sh scripts/get-redis.sh $(VENV)
 	touch $@
 

@@ -66,7 +66,7 @@ services:
       - out:/app/out
     healthcheck:
       <<: *health
-      test: [CMD, python, scripts/healthy.py]
+      test: [CMD, redraft, health]
 
   flower:
     <<: *redraft
@@ -78,7 +78,7 @@ services:
     ports: ["127.0.0.1:${FLOWER_PORT:-5555}:5555"]
     healthcheck:
       <<: *health
-      test: [CMD, python, scripts/healthy.py, "http://127.0.0.1:5555/healthcheck"]
+      test: [CMD, redraft, health, "http://127.0.0.1:5555/healthcheck"]
 
   console:
     <<: *redraft
@@ -90,7 +90,7 @@ services:
     ports: ["127.0.0.1:${CONSOLE_PORT:-8000}:8000"]
     healthcheck:
       <<: *health
-      test: [CMD, python, scripts/healthy.py, "http://127.0.0.1:8000/health"]
+      test: [CMD, redraft, health, "http://127.0.0.1:8000/health"]
 
 volumes:
   redis:

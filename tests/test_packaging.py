@@ -13,6 +13,7 @@ from packaging.requirements import Requirement
 
 from redraft import Client, Settings
 from tests.support.basics import ROOT, free_port, program, until
+from tests.support.deployment import kill
 
 
 def link_dependencies(requirements, site, linked, extras=("",)):
@@ -164,3 +165,35 @@ def test_importing_an_app_starts_nothing(new_deployment):
     here = new_deployment(None)
     here.run(sys.executable, "-c", "import workers.app")
     assert not (here.folder / ".redraft").exists()
+
+
+@pytest.mark.long
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(("version", "client"), [("5.5", "5."), ("5.6", "6.")])
+def test_it_installs_and_runs_beside_an_older_celery(fleet, version, client):
+    """It downloads packages. The producer has a fleet with Celery 5.7, and then a worker beside it."""
+    venv.create(fleet.folder / "venv", symlinks=True)
+    python = fleet.folder / "venv/bin/python"
+    pins = [f"celery[redis]~={version}.0", f"kombu~={version}.0", "pytest"]
+    subprocess.run(
+        [sys.executable, "-m", "pip", "--python", python, "install", "-q", ROOT, *pins], check=True
+    )
+    code = (
+        "import celery, redis, redraft; "
+        "result = redraft.Client().review('review', 'a cat', key=input(), input={'contains': 'cat'}); "
+        "print(celery.__version__, redis.__version__, result.status)"
+    )
+
+    def check(key):
+        celery, redis, status = fleet.run(python, "-c", code, stdin=key).stdout.split()
+        assert (celery[:3], redis[:2], status) == (version, client, "passed")
+
+    worker = fleet.worker()
+    check("first")
+    kill(worker)
+    fleet.start(python, "-m", "redraft", "worker", env={"REDRAFT_APP": ""})
+    check("second")
+    (fleet.folder / "test_it.py").write_text(
+        "def test_it(redraft): assert redraft.run('generate', {'prompt': 'Hi'}, replies=['Hello.']).passed"
+    )
+    fleet.run(python, "-m", "pytest", "test_it.py")

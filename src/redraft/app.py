@@ -50,8 +50,9 @@ class App:
 
     def __init__(self, redis_url: str | None = None, **settings: Any) -> None:
         self._given = {"redis_url": redis_url, **settings}
-        self._builtin: list[Job[Any, Any]] = [*builtin_jobs(), tick_job()]
-        self.jobs: dict[str, Job[Any, Any]] = {job.name: job for job in self._builtin}
+        self.jobs: dict[str, Job[Any, Any]] = {}
+        self._builtin: list[Job[Any, Any]] = [*builtin_jobs(), tick_job(self.jobs)]
+        self.jobs |= {job.name: job for job in self._builtin}
 
     def configure(self, **settings: Any) -> None:
         """Lay settings over those that the app was made with, as a command's flags do."""
@@ -67,6 +68,10 @@ class App:
     @cached_property
     def celery(self) -> Celery:
         """For stock Celery tools: `celery -A workers.app:celery worker`."""
+        from redraft.worker.celery_guest import MissingCelery, can_use_celery
+
+        if not can_use_celery():
+            return MissingCelery()
         from redraft.worker.celery_app import Host
 
         return Host(self.jobs, lambda: self.settings).celery

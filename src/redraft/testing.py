@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, Self, Unpack, overload
 
 from pydantic_core import to_json
@@ -29,7 +30,7 @@ from redraft.llm.prices import Prices
 from redraft.llm.quirks import Quirks
 from redraft.llm.request import Reply, Request
 from redraft.reports.overview import read_overview
-from redraft.storage.connection import Connection
+from redraft.storage.connection import Connection, StandIn
 from redraft.storage.redis.address import Address
 from redraft.storage.redis.leases import Lease
 from redraft.storage.redis.memory import MemoryAddress
@@ -103,7 +104,7 @@ class Harness:
 
     An exception in a job is raised to the test, unless `raise_errors` is False. `Fail` and
     `RetryLater` are not: they are the job's own decisions. Other arguments are settings; the
-    `REDRAFT_*` variables and `.env` are ignored.
+    `REDRAFT_*` variables and `.env` are ignored. In a `with` block, a plain `Client()` reaches its store.
     """
 
     def __init__(
@@ -120,15 +121,18 @@ class Harness:
         self._connection = Connection(
             self.settings, Address(url) if url else MemoryAddress(), self._clock
         )
-        self._connection.jobs = self._jobs
+        self._connection.jobs, self._connection.expects_workers = self._jobs, False
         self.client: Client = _HarnessClient(self._connection)
         """Acts on the same sessions. Nothing runs until `drain`, so call that and not `wait`."""
         self._prices, self._experience = Prices(self.settings), Experience()
 
     def __enter__(self) -> Self:
+        self._outer = Connection.stand_in
+        Connection.stand_in = StandIn(self._connection, partial(self._drain, skip_waits=True))
         return self
 
     def __exit__(self, *exception: object) -> None:
+        Connection.stand_in = self._outer
         self.client.close()
 
     @overload
@@ -274,14 +278,22 @@ class Harness:
         """Whether anything waits for a timer or a provider. A pause's deadline or a schedule does not count."""
         store = self._connection.store
         overview = await read_overview(store)
-        if overview.behind and self._clock.offset < patient_until:
-            return True
+        if self._clock.offset < patient_until:
+            if overview.behind:
+                return True
+        elif overview.sessions["waiting"] and await self._all_wait_for_a_deploy():
+            return False
         batches = await store.of(BatchStore).recent(1000)
         waiting = overview.sessions["waiting"]
         if next_due is None:  # a paused batch sends no deferred call
             waiting -= sum(each.counts[Status.WAITING] for each in batches if each.settled)
         away = any(not each.problem for each in overview.at_provider)
         return bool(waiting or overview.wrapping or away) or not all(b.settled for b in batches)
+
+    async def _all_wait_for_a_deploy(self) -> bool:
+        sessions = self._connection.store.sessions
+        ids, _ = await sessions.ids(Status.WAITING, None, None, 1000)
+        return all(each.reason is Reason.UNFIT_INPUT for each in await sessions.read_many(ids))
 
     def _note(self, error: BaseException) -> None:
         if self.raise_errors and not isinstance(error, Fail):

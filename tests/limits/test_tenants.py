@@ -312,3 +312,69 @@ def test_a_purge_leaves_only_the_tenants_usage_and_budget(harness):
         f"{harness.prefix}tenant:acme"
     ]
     assert acme.purge() == 0
+
+
+def rows(count):
+    return [ASK | {"id": n} for n in range(count)]
+
+
+@pytest.mark.parametrize("tenant", ["acme", None])
+def test_an_urgent_request_overtakes_its_own_tenants_backlog(harness, tenant):
+    submit(harness, tenant, 50)
+    [urgent] = submit(harness, tenant, urgent=True)
+    taking = store_of(harness, lambda store: store.queues.take(["default"], 1))
+    assert [run_of(message)[1] for message in taking] == [urgent.id]
+
+
+def test_an_urgent_request_overtakes_its_own_tenants_wait_for_a_rate_limit(new_harness):
+    harness = new_harness(rate_limits={"scripted": {"requests_per_minute": 1}})
+    harness.model.default = "Fine."
+    backlog = submit(harness, "acme", 20)
+    harness.advance(0)
+    [urgent] = submit(harness, "acme", urgent=True)
+    harness.advance(0)
+    harness.advance(61)
+    assert urgent.get().passed and sum(each.get().passed for each in backlog) == 1
+
+
+def test_a_tenants_budget_and_spend_cover_its_batch(harness):
+    client, acme = harness.client, harness.client.tenant("acme")
+    acme.set_budget(tokens=500)
+    batch = client.submit_batch("generate", rows(20), name="all", tenant="acme", budget_tokens=9000)
+    for _ in range(20):
+        harness.advance(1)
+    status = batch.status()
+    assert 0 < acme.usage().tokens == status.usage.tokens <= 500
+    assert (status.tenant, status.standing) == ("acme", "held_up")
+    assert "budget of the tenant 'acme'" in status.waiting_for
+    acme.set_budget(tokens=5000)
+    harness.drain()
+    [line] = client.spend(by=["tenant", "month"])
+    assert (line.tenant, line.calls, batch.status().counts["passed"]) == ("acme", 20, 20)
+    assert line.input_tokens + line.output_tokens == acme.usage().tokens
+
+
+def test_a_batchs_own_budget_still_pauses_it_under_its_tenants(harness):
+    harness.client.tenant("acme").set_budget(tokens=9000)
+    batch = harness.client.submit_batch("generate", rows(20), tenant="acme", budget_tokens=300)
+    harness.drain()
+    assert (batch.status().state, batch.status().reason) == ("paused", "budget")
+
+
+def test_tenants_share_no_batch_no_draft_and_no_inbox_and_a_purge_takes_the_batch(harness):
+    client, policy = harness.client, {"review_below": 1, "max_attempts": 1}
+    failing = [each | {"contains": "nothing"} for each in rows(3)]
+    for name in ("acme", "globex"):
+        client.submit_batch("generate", failing, name=f"of-{name}", tenant=name, policy=policy)
+        harness.drain()
+    assert len(harness.model.requests) == 6
+    assert [each.tenant for each in client.inbox(tenant="acme")] == ["acme"] * 3
+    for other in ("globex", None):
+        with pytest.raises(Conflict, match="belongs to the tenant 'acme'"):
+            client.submit_batch("generate", failing, name="of-acme", tenant=other)
+    with pytest.raises(Conflict, match="open sessions"):
+        client.tenant("acme").purge()
+    assert client.tenant("acme").purge(force=True) == 3
+    assert [each.name for each in client.batches()] == ["of-globex"]
+    assert {each.tenant for each in client.inbox()} == {"globex"}
+    assert {each.kind for each in client.history(tenant="acme")} == {"call"}

@@ -9,6 +9,7 @@ from fastapi.testclient import TestClient
 from redraft import Fail, InvalidInput, Job
 from redraft.web.server import create_server
 from tests.schedules.test_schedules import add, fire
+from tests.support.basics import free_port
 from tests.support.model_server import Failure
 
 ROWS = [{"id": n, "prompt": f"row {n}"} for n in range(3)]
@@ -232,3 +233,36 @@ def test_a_tenants_key_is_found_with_its_tenant(harness):
 def test_a_batch_is_moved_only_from_a_private_queue(harness):
     with pytest.raises(InvalidInput, match="submit it again with that queue"):
         harness.client.submit_batch("nobodys", [{}]).move("default", "other")
+
+
+def test_health_says_whether_a_worker_on_this_host_is_alive_or_a_url_answers(fleet):
+    assert "No worker on this host" in fleet.command("health", code=1).stderr
+    fleet.worker()
+    assert fleet.command("health").stdout == "ok\n"
+    assert fleet.command("health", f"{fleet.server('redraft', 'serve')}/health").stdout == "ok\n"
+    assert "refused" in fleet.command("health", f"http://127.0.0.1:{free_port()}", code=1).stderr
+    assert "http://" in fleet.command("health", "file:///etc/hostname", code=1).stderr
+
+
+def waiting_for_workers(client):
+    [queue] = [each for each in client.overview().queues if each.name == "default"] or [None]
+    return (queue.depth, round(queue.oldest_wait / 60)) if queue else (0, 0)
+
+
+def test_the_queue_metrics_count_what_more_workers_could_run(new_harness):
+    harness, ask = (
+        new_harness(rate_limits={"scripted": {"requests_per_minute": 0.01}}),
+        {"prompt": "Hi"},
+    )
+    harness.model.default, client = "Fine.", harness.client
+    for tenant in (None, "acme", "globex") * 10:
+        client.submit("generate", ask, tenant=tenant)
+    batch = client.submit_batch("generate", [ask | {"id": n} for n in range(300)])
+    harness._clock.offset += 600
+    assert waiting_for_workers(client) == (330, 10)
+    batch.pause()
+    assert waiting_for_workers(client) == (30, 10)
+    batch.resume()
+    harness.advance(0)
+    harness.advance(60)
+    assert (batch.status().counts["queued"], waiting_for_workers(client)) == (260, (0, 0))

@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from redraft import InvalidInput
+from redraft import InvalidInput, Job
 from redraft.client.synchronous import wait_for
 from redraft.schedules import api
 from redraft.schedules.api import read_schedules
@@ -132,7 +132,7 @@ def test_loading_the_file_again_keeps_a_due_tick_and_drops_what_was_removed(harn
         ({"cron": "nightly"}, "not a cron expression"),
         ({"cron": "0 0 30 2 *"}, "not a cron expression"),
         ({"timezone": "Mars/Olympus"}, "not a time zone"),
-        ({"reprocess": "b"}, "either a file"),
+        ({"reprocess": "b"}, "one of: a file"),
         ({"policy": {"treshold": 1}}, "treshold"),
         ({"budget": 1}, "budget"),
         ({"checks": {"max_word": 2}}, "max_word"),
@@ -186,3 +186,63 @@ def test_a_tick_whose_file_is_gone_does_not_renew_the_budget(forgiving, tmp_path
     forgiving.drain()
     assert "in.jsonl" in forgiving.client.get(run).error
     assert (batch.status().reason, forgiving.model.requests) == ("budget", [])
+
+
+TABLE = []
+
+
+def from_a_list():
+    return TABLE
+
+
+def from_a_generator():
+    yield from TABLE
+
+
+async def from_a_coroutine():
+    return TABLE
+
+
+async def from_an_async_generator():
+    for row in TABLE:
+        yield row
+
+
+def run_once(harness, **fields):
+    harness.client.schedules.add("nightly", "0 2 * * *", **fields)
+    harness._clock.offset += 1
+    id = harness.client.schedules.run("nightly")
+    harness.drain()
+    return harness.client.get(id)
+
+
+@pytest.mark.parametrize("source", ["list", "generator", "coroutine", "async_generator"])
+def test_a_schedule_takes_a_functions_rows_and_pays_only_for_those_that_changed(harness, source):
+    harness.model.default = "A text."
+    function = f"{__name__}:from_{'an' if source[0] == 'a' else 'a'}_{source}"
+    TABLE[:] = [{"id": n, "name": f"mug {n}"} for n in range(5)]
+    fields = {"rows": function, "prompt": "Describe {name}.", "tenant": "acme"}
+    assert run_once(harness, **fields).output["rows"] == {"passed": 5}
+    TABLE[2:] = [{"id": 2, "name": "cup"}, *TABLE[3:], {"id": 5, "name": "jug"}]
+    assert run_once(harness, **fields).output["rows"] == {"passed": 6}
+    assert (len(harness.model.requests), harness.client.batch("nightly").status().tenant) == (
+        7,
+        "acme",
+    )
+
+
+def test_a_schedule_submits_one_input_to_any_job_at_each_tick(harness):
+    harness.include(Job(lambda input: f"News of {input['topic']}.", name="digest"))
+    for _ in range(2):
+        run = run_once(harness, job="digest", input={"topic": "mugs"})
+        assert harness.client.get(run.output["session_id"]).output == "News of mugs."
+    assert [each.standing for each in harness.client.schedules.list()[0].runs] == ["done"] * 2
+    assert len(harness.client.list(job="digest")) == 2
+
+
+def test_a_schedule_says_that_its_function_is_missing(harness):
+    assert "cannot be found" in run_once(harness, rows=f"{__name__}:nothing").error
+    with pytest.raises(InvalidInput, match="must name a function"):
+        run_once(harness, rows="products")
+    with pytest.raises(InvalidInput, match="out is for a batch"):
+        run_once(harness, input={}, out="out.csv")

@@ -132,4 +132,5 @@ logging.basicConfig()
 logging.getLogger("redraft.store").setLevel("DEBUG")
 use()
 """
-    assert fleet.run(sys.executable, "-W", "ignore", "-c", program).stderr == ""
+    [said] = fleet.run(sys.executable, "-W", "ignore", "-c", program).stderr.splitlines()
+    assert "No worker serves" in said

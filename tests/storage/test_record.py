@@ -497,8 +497,9 @@ def test_a_full_database_says_so_and_takes_the_results_once_there_is_room(harnes
         return lambda db: db.exec_driver_sql(f"PRAGMA max_page_count = {pages}").all()
 
     on_store(harness.client, lambda store: store.sql.read(limit(1)))
-    with pytest.raises(Unavailable, match=r"is full\. Free some space"):
-        harness.drain()
+    for _ in range(10):  # a drain stops at its first hand-over, between two feeds of the batch
+        with pytest.raises(Unavailable, match=r"is full\. Free some space"):
+            harness.advance(1)
     assert all(each.passed for each in batch.results())
     on_store(harness.client, lambda store: store.sql.read(limit(10**6)))
     harness.drain()

@@ -53,7 +53,7 @@ class Machine(RuleBasedStateMachine):
                 ),
                 clock=self.clock,
             )
-            await store.scripts.run("fleet/announce", worker="w", jobs=["job", "{}", 0, ""])
+            await store.scripts.run("fleet/announce", worker="w", jobs=["job", "{}", 0, "", ""])
             send = store.link.send
 
             def send_twice(command, source, request):

@@ -18,6 +18,7 @@ from redraft.storage import hand_over
 from redraft.storage.hand_over import SqlStore
 from redraft.storage.redis import scripts
 from redraft.storage.redis.scripts import Script
+from redraft.worker.celery_guest import can_use_celery
 from tests.support.basics import Ledger
 
 app = App()
@@ -156,9 +157,12 @@ if os.environ.get("NEWER_JOB"):
     app.job(name="newer")(lambda: "from a newer worker")
 
 
-@celery.task(name="ordinary")
 def ordinary_task(word):
     ledger.write("ordinary", word)
+
+
+if can_use_celery():
+    celery.task(ordinary_task, name="ordinary")
 
 
 def stop_if_asked(point, unsaved):

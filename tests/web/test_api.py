@@ -339,5 +339,5 @@ def test_every_route_refuses_a_query_parameter_that_it_does_not_know(api):
         for method in methods if path.startswith("/v1") else ():
             response = api.request(method, re.sub(r"{\w+}", "x", path), params={"tenent": "acme"})
             assert is_problem(response, 422, "no query parameter 'tenent'"), (method, path)
-    assert is_problem(api.get("/v1/inbox?tenant=acme"), 422, "It takes job, batch")
+    assert is_problem(api.get("/v1/inbox?status=paused"), 422, "It takes job, batch")
     assert api.get("/v1/inbox?limit=1").status_code == 200

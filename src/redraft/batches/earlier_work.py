@@ -95,9 +95,14 @@ async def with_earlier_work(
 
 
 def _may_share(load: Load, id: str, batch: Mapping[str, str]) -> bool:
-    """Not with another job file's batch. One that has gone, or a copy in another project, is the same job."""
+    """Not with another tenant's batch, or another job file's.
+
+    A job file that has gone, or a copy in another project, is the same job.
+    """
     if id == load.id:
         return not load.adds_only
+    if batch.get("tenant") != load.tenant:
+        return False
     if "migrated" in batch:  # earlier releases kept the results of all job files in one batch
         return True
     own, other = load.job_file, batch.get("job_file")

@@ -88,6 +88,11 @@ class Loader:
             raise InvalidInput(
                 f"There is no batch {load.name!r} to append to. Name it as {full!r}."
             )
+        if stored and stored.get("tenant") != load.tenant:
+            owner = f"the tenant {stored['tenant']!r}" if "tenant" in stored else "no tenant"
+            raise Conflict(
+                f"The batch {load.name!r} belongs to {owner}. Submit it as that, or use another name."
+            )
         await store.sql.hand_over()  # another submit may have ended just before the batch was read
         self._stored, self._number = stored, await store.of(BatchStore).begin()
         self._before: BatchStatus | None = (
@@ -160,6 +165,7 @@ class Loader:
                 await finish_submit(self._connection.store, self._load.id)
                 self._was_taken_over = not self._previews
             self._forecast = self._forecast if self._previews else applier.forecast
+            await self._connection.submitted(self._job, self._load.queue)
         return self._load.name, await self._submitted()
 
     async def broken_off(self, error: BaseException) -> None:
@@ -178,7 +184,7 @@ class Loader:
     async def _describe(self) -> Load:
         connection, options, table = self._connection, self._options, self._table
         job = name_of(self._job)
-        name = options.name or (table and await name_for(connection, job, table))
+        name = options.name or (table and await name_for(connection, job, table, options.tenant))
         name = check_key(name or f"batch-{random_id(4)}", "batch name")
         return Load(
             id=batch_id(connection.settings, name),
@@ -193,6 +199,7 @@ class Loader:
             sample=bool(options.sample),
             append=options.append,
             trusted=connection.trusts_inputs,
+            tenant=options.tenant,
         )
 
     def _add(self, row: ReadRow) -> bool:

@@ -111,6 +111,7 @@ class BatchStatus(Frozen):
     id: str
     name: str
     job: str
+    tenant: str | None = None
     source: str | None = None
     """The file that its rows came from."""
     key: str | None = None
@@ -238,6 +239,7 @@ def batch_status(id: str, fields: Mapping[str, str]) -> BatchStatus:
         id=id,
         name=fields["name"],
         job=fields["job"],
+        tenant=fields.get("tenant"),
         source=fields.get("source") or None,
         key=fields.get("key"),
         queue=fields["queue"],

@@ -23,20 +23,26 @@ if TYPE_CHECKING:
 _BATCHES_LOOKED_AT, _ROWS_LOOKED_AT = 200, 50
 
 
-async def name_for(connection: Connection, job: str, table: Table) -> str:
+async def name_for(connection: Connection, job: str, table: Table, tenant: str | None) -> str:
     """The name of a file's batch. It is the file's path for the first job that runs on it.
 
-    Each further job has its own batch, whose name ends in the job's name or file.
+    Each further job or tenant has its own batch, whose name ends in the job's name or file.
     """
     if not table.name:
         return ""
     label = job
     if table.job_file:
         label = os.path.relpath(table.job_file, os.path.dirname(table.path or table.job_file))
+    if tenant:
+        label = f"{label} for {tenant}"
     batches, own = connection.store.of(BatchStore), f"{table.name} ({label})"
     first = await batches.fields(batch_id(connection.settings, table.name))
     file = table.job_file or ""
-    if first and (first["job"], first.get("job_file", file)) == (job, file):
+    if first and (first["job"], first.get("job_file", file), first.get("tenant")) == (
+        job,
+        file,
+        tenant,
+    ):
         return table.name
     return own if first or await batches.fields(batch_id(connection.settings, own)) else table.name
 
@@ -52,7 +58,12 @@ def sources_of(rows: Iterable[Any], spec: JobSpec) -> Counter[str]:
 
 
 async def usual_name(
-    connection: Connection, job: str, job_file: str, spec: JobSpec, sources: Counter[str]
+    connection: Connection,
+    job: str,
+    job_file: str,
+    spec: JobSpec,
+    sources: Counter[str],
+    tenant: str | None,
 ) -> str:
     """The name of the job's batch that these rows are an edit of, or else a new one.
 
@@ -60,6 +71,8 @@ async def usual_name(
     alone would pay for all of them again after one had been added.
     """
     store, prefix = connection.store, f"{job}-rows-"
+    if tenant:
+        prefix = f"{tenant}:{prefix}"
     own = prefix + digest(job_file + "".join(sorted(sources)), 4)
     recent = [
         each for each in await store.of(BatchStore).recent(_BATCHES_LOOKED_AT) if each.job == job

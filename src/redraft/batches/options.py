@@ -68,6 +68,8 @@ class Limits(Frozen):
                 check_key(value, "batch name")
             elif name == "queue":
                 check_name(value, "queue name")
+            elif name == "tenant":
+                check_name(value, "tenant name")
             elif name == "policy":
                 check_overrides(value)
         try:
@@ -88,6 +90,9 @@ class StandingOptions(Limits):
     key: Key | None = Field(default="id", description="The column that identifies a row.")
     policy: _GivenPolicy = Field(default=None, description="Fields to lay over the job's policy.")
     queue: Name | None = Field(default=None, description="The workers' queue, if not the job's.")
+    tenant: Name | None = Field(
+        default=None, description="Whose batch it is. Its budget, spend, inbox and purge cover it."
+    )
     breaker: bool = Field(
         default=True, description="Pause if the early rows mostly fail, or none passes."
     )

@@ -69,6 +69,7 @@ class Load:
     sample: bool
     append: bool
     trusted: bool
+    tenant: str | None
 
     @property
     def adds_only(self) -> bool:
@@ -101,6 +102,7 @@ class Submit(Frozen):
             "trace": load.trace,
             "sample": load.sample,
             "trusted": load.trusted,
+            "tenant": load.tenant,
             "template": load.template or None,
         }
 
@@ -165,6 +167,7 @@ class BatchStore:
             name=load.name,
             source=load.source or "",
             job=load.job,
+            tenant=load.tenant,
             job_file=load.job_file or "",
             queue=load.queue,
             key=None if options.key == "id" else options.key,
@@ -379,15 +382,16 @@ class BatchStore:
         await asyncio.gather(*(self._sessions.run_on(each, "batches/fetch_row") for each in ids))
         await self._sql.hand_over()
 
-    async def purge(self, id: str) -> None:
-        """Delete the batch and its rows."""
+    async def purge(self, id: str) -> int:
+        """Delete the batch and its rows. Gives how many rows."""
         began = int(await self._run("batches/begin"))
         await self._run("batches/purge", id=id)
-        await self._sessions.purge_all(batch_id=id)
+        purged = await self._sessions.purge_all(batch_id=id)
         await self._sql.write(queries.forget, id)
         await self._drop(row_hashes.c.hash, queries.is_purged(row_hashes, began))
         await self._run("batches/purge", id=id, is_empty=True)
         await self._sql.erase_deleted()
+        return purged
 
     async def unlist_purged(self, id: str, listing: int) -> None:
         """Take the rows that were purged one by one out of a batch's order, so that they can be added again."""

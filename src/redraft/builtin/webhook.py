@@ -50,6 +50,9 @@ async def webhook(input: Any, ctx: Context) -> None:
         raise ConnectionError(f"The webhook answered {response.status_code}.")
 
 
+vars(webhook)["takes_json"] = True  # so a result goes out whatever the job's types have become
+
+
 def verify_webhook(
     body: bytes, signature: str | None, secret: str, *, max_age: float = 300
 ) -> bool:

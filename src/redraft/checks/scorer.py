@@ -92,6 +92,17 @@ def tidying_id(scoring: Iterable[Scorer | ReadyMade]) -> str:
     return digest("".join(each.tidying for each in scoring if not isinstance(each, Scorer)), 4)
 
 
+def gate_id(gate: Scorer) -> str:
+    """A short hash of what a gate asks, and of its code."""
+    return digest(f"{gate.name}|{gate.rule}{gate.cell}{gate.code}", 4)
+
+
+def gates_id(scoring: Iterable[Scorer | ReadyMade], scorers: Iterable[Scorer]) -> str:
+    """The same for all that can forbid a draft."""
+    gates = [(each.name, each.rule, each.cell, each.code) for each in scorers if each.gate]
+    return digest(f"{tidying_id(scoring)}{gates}", 4)
+
+
 def rules_of(
     scoring: Sequence[Scorer | ReadyMade], scorers: Sequence[Scorer], judge_model: str | None
 ) -> tuple[str, ...]:

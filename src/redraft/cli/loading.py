@@ -98,6 +98,8 @@ def _import(name: str) -> Any:
         module = Path(module).stem
     sys.path.insert(0, os.getcwd())
     try:
+        if os.environ.get("DJANGO_SETTINGS_MODULE"):  # so that the app's module can import models
+            importlib.import_module("django").setup()
         return getattr(importlib.import_module(module), attribute or "app")
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)

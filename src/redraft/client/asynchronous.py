@@ -163,13 +163,15 @@ class AsyncClient(AsyncPeople, AsyncHistory):
         rerun: bool = False,
         plan: Any = None,
         tenant: str | None = None,
+        urgent: bool = False,
     ) -> AsyncSession[Any]:
         """Start a session, or find the one with the same job, `key` and input.
 
         Another input under that key raises `Conflict`, unless `on_change="restart"`. `rerun`
         starts a finished session afresh, and one that failed through no fault of its own goes on.
         `policy` is laid over the job's own. `plan` is what a planner would give, and takes the place
-        of one. A `tenant` has its own keys and its own turn.
+        of one. A `tenant` has its own keys and its own turn. An `urgent` session goes before
+        the others of its tenant that wait.
         The job may be the path of a job file, whose template is filled from `input`.
         """
         if self._connection.trusts_inputs and is_job_file(job):
@@ -184,12 +186,15 @@ class AsyncClient(AsyncPeople, AsyncHistory):
             rerun=rerun,
             plan=plan,
             tenant=tenant,
+            urgent=urgent,
         )
         new = submission(
             self._connection.settings, job, input, options, trusted=self._connection.trusts_inputs
         )
         with submit_span(new.job) as trace:
             created = await self._connection.store.sessions.submit(new, trace)
+        if created:
+            await self._connection.submitted(job, new.queue)
         return AsyncSession(self._connection, new.id, job, created)
 
     def session(self, id: str) -> AsyncSession[Any]:
@@ -377,9 +382,9 @@ class AsyncClient(AsyncPeople, AsyncHistory):
         """A handle on a batch, by its name or its id."""
         return AsyncBatch(self._connection, name)
 
-    async def batch_for(self, job: AnyJob, rows: Table) -> AsyncBatch:
+    async def batch_for(self, job: AnyJob, rows: Table, *, tenant: str | None = None) -> AsyncBatch:
         """A handle on the batch that a job has, or would get, for the file that `rows` are read from."""
-        return self.batch(await name_for(self._connection, name_of(job), rows))
+        return self.batch(await name_for(self._connection, name_of(job), rows, tenant))
 
     async def backup(self, path: str | os.PathLike[str]) -> int:
         """Write all that is stored to one file, while workers run. Gives how many sessions it has."""
@@ -455,5 +460,16 @@ class AsyncTenant:
         return await searching.page(self._connection, status, job, self.name, limit, cursor)
 
     async def purge(self, *, force: bool = False) -> int:
-        """Delete its sessions, and give how many. Open ones need `force`. Its usage and its budget stay."""
-        return await self._connection.store.of(TenantStore).purge(self.name, force=force)
+        """Delete its batches and its sessions, and give how many sessions and rows those were.
+
+        Open ones need `force`. Its usage and its budget stay.
+        """
+        store, purged = self._connection.store, 0
+        if not force:
+            await store.of(TenantStore).check_at_rest(self.name)
+        for batch in await store.of(BatchStore).recent():
+            if batch.tenant == self.name:
+                purged += await store.of(BatchStore).purge(batch.id)
+        purged += await store.sessions.purge_all(tenant=self.name)
+        await store.sql.erase_deleted()
+        return purged

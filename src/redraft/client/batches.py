@@ -66,6 +66,7 @@ class AsyncBatch(Generic[DraftT]):
 
     async def wait(self, timeout: float | None = None) -> BatchStatus:
         """Returns when no row needs a worker, or the batch is paused. Else `TimeoutError`."""
+        await self._connection.before_a_wait()
         deadline = None if timeout is None else time.monotonic() + timeout
         while True:
             status = None

@@ -29,7 +29,9 @@ async def find(connection: Connection, text: str, tenant: str | None) -> list[Re
         settings = connection.settings
         ids += [id_of(settings, job, text, None, tenant) for job in await store.fleet.jobs()]
     ids += [
-        row_id(batch.id, batch.job, "key", text) for batch in await store.of(BatchStore).recent()
+        row_id(batch.id, batch.job, "key", text)
+        for batch in await store.of(BatchStore).recent()
+        if tenant in (None, batch.tenant)
     ]
     found = await store.sessions.read_many(ids, drafts=True)
     if is_name and len(text) >= _SHORTEST_START and not found:

@@ -324,9 +324,9 @@ class Client:
         """A handle on a batch, by its name or its id."""
         return Batch(self._async.batch(name))
 
-    def batch_for(self, job: AnyJob, rows: Table) -> Batch:
+    def batch_for(self, job: AnyJob, rows: Table, *, tenant: str | None = None) -> Batch:
         """A handle on the batch that a job has, or would get, for the file that `rows` are read from."""
-        return Batch(wait_for(self._async.batch_for(job, rows)))
+        return Batch(wait_for(self._async.batch_for(job, rows, tenant=tenant)))
 
     def tenant(self, name: str) -> Tenant:
         """A handle on a tenant: its usage, its budget and its sessions."""

@@ -181,6 +181,8 @@ class Update:
     trusted: bool = False
     tainted: bool = False
     """It is given text that came over HTTP, from which its job may build a path."""
+    fits: bool | None = None
+    """Whether its input fits the job, as far as a producer or a worker has found."""
     waited: str | None = None
     """See `Record.was_replaced`."""
 
@@ -228,6 +230,7 @@ class Submission:
     delay: float = 0
     restart: bool = False
     rerun: bool = False
+    urgent: bool = False
     has_random_id: bool = False
     """So no stored session can have its id, and the database need not be asked."""
     start: Update = field(default_factory=Update)

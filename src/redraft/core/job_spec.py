@@ -76,6 +76,8 @@ class JobSpec(Frozen):
     """Those of them that hold a row's own checks."""
     not_text: tuple[str, ...] | None = None
     """Those that are numbers, dates and the like, and so take a cell's value. None if that is not known."""
+    input_type: str = ""
+    """A hash of the type of its input, by which a worker tells that a deploy has changed that."""
 
     def stamp(self, overrides: Mapping[str, Any]) -> str:
         """A hash of the version, the models and the policy."""

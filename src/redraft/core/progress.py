@@ -171,6 +171,8 @@ class Progress(Replaceable):
     """Each line of this round's feedback, oldest first, within a fixed size."""
     stale: int = 0
     """This many attempts were scored by earlier rules, so a draft that repeats one is scored anew."""
+    gates: str | None = None
+    """A hash of the gates that its drafts have been held to, by which a run notices a deploy."""
     overruled: tuple[str, ...] = ()
     """The gates for which a person's text has been sent back to them, and need not be again."""
     gave_up: GaveUp | None = None

@@ -93,6 +93,7 @@ class Record(BaseModel, frozen=True, defer_build=True):
     error: str | None = None
     stamp: str | None = None
     supplied: str | None = None
+    fits: str | None = None
     traceparent: str | None = Field(None, alias="trace")
     best_json: str | None = Field(None, alias="best")
     unscored_json: str | None = Field(None, alias="unscored")

@@ -36,7 +36,7 @@ class Result(Frozen, Generic[DraftT]):
     session_id: str
     job: str
     version: str | None = None
-    """The `version` that the job had when the session first ran."""
+    """The `version` that the job had when it last worked on the session."""
     made_with: str | None = None
     """For a row: a short hash of the prompt's template, the version and the models of its drafts."""
     sampled: bool = Field(False, exclude_if=operator.not_)

@@ -50,6 +50,7 @@ class Reason(StrEnum):
     AT_PROVIDER = "at_provider"
     CRASH = "crash"
     UNKNOWN_JOB = "unknown_job"
+    UNFIT_INPUT = "unfit_input"
     REVIEW = "review"
     QUESTION = "question"
     CALLER = "caller"

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from pydantic import ConfigDict, ValidationError
 from pydantic_core import to_jsonable_python
 
-from redraft.checks.scorer import Scorer
+from redraft.checks.scorer import Scorer, gate_id
 from redraft.core.errors import explain
 from redraft.core.ids import ATTEMPT_SCOPE, draft_key, fingerprint
 from redraft.core.interruptions import Fail, OverBudget, RetryLater
@@ -303,6 +303,8 @@ async def paid_mark(
     """
     checkpoints, name = session.checkpoints, scorer.name + about
     key, what = f"{ATTEMPT_SCOPE}{candidate}/@score/{name}", f"The score of '{scorer.name}'"
+    if scorer.gate:  # what an earlier version of it allowed counts for nothing
+        key += f"@{gate_id(scorer)}"
     invocation = Invocation(services, session, "scorer", name, candidate=candidate)
 
     async def call() -> Checkpoint:

@@ -14,6 +14,7 @@ from redraft.engine.checkpoints import Scope
 from redraft.engine.own_calls import OwnCalls
 from redraft.engine.services import Services
 from redraft.engine.state import SessionState
+from redraft.jobs import django_connections
 from redraft.jobs.functions import event_loop, running_loop
 from redraft.llm.replies import ModelOutput
 from redraft.llm.request import Message
@@ -110,9 +111,13 @@ class Invocation:
         call, running = self._noting_suspension(work), running_loop()
         if running is self._loop:
             return call
+        if running is None:
+            django_connections.before_a_wait()
         in_sequence = running is None and event_loop.get(None) is self._loop
         future = asyncio.run_coroutine_threadsafe(self._for_thread(call, in_sequence), self._loop)
-        return asyncio.wrap_future(future) if running else future.result()
+        if running:
+            return asyncio.wrap_future(future)
+        return future.result()
 
     async def _metered(self, function: Callable[[], Awaitable[T]]) -> T:
         try:

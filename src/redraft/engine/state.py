@@ -10,22 +10,26 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from redraft.checks.scorer import ReadyMade, Scorer, named_scorers, rules_of
+from pydantic import ValidationError
+
+from redraft.checks.scorer import ReadyMade, Scorer, gates_id, named_scorers, rules_of
 from redraft.core.attempt import Attempt, Chosen, Usage
 from redraft.core.change import Update
-from redraft.core.errors import InvalidInput
-from redraft.core.interruptions import NamedFailure
+from redraft.core.errors import InvalidInput, explain
+from redraft.core.interruptions import NamedFailure, RetryLater
 from redraft.core.job_spec import stamp_of
 from redraft.core.plan import Plan
 from redraft.core.progress import Interaction
 from redraft.core.record import Record
-from redraft.core.status import Reason
+from redraft.core.result import output_and_score
+from redraft.core.status import Reason, Status
 from redraft.core.text import as_object, as_text
 from redraft.core.validation import clip
 from redraft.engine.call_reports import CallReports
 from redraft.engine.checkpoints import Checkpoints
 from redraft.engine.services import Services
 from redraft.jobs.flow import Step, StepOutput, conversation
+from redraft.jobs.functions import typed
 from redraft.jobs.job import Job
 from redraft.limits.meter import Meter
 from redraft.llm.images import OpenedImage, is_url, open_image
@@ -54,6 +58,8 @@ class SessionState:
         self.plan = self.record.plan
         self.input = self.record.input
         """A JSON value until `type_input` has succeeded, then of the job's own type."""
+        self.unfit: str | None = None
+        """Why the input is not of that type, if it is not."""
         self.findings: Any = None
         self.is_pausing = False
         self.chosen: Chosen | None = None
@@ -100,6 +106,11 @@ class SessionState:
         return named_scorers(self.scoring)
 
     @property
+    def gates(self) -> str:
+        """`Progress.gates` for drafts that this run scores."""
+        return gates_id(self.scoring, self.scorers)
+
+    @property
     def checks(self) -> list[ReadyMade]:
         """The job's checks for this input."""
         return [entry for entry in self.scoring if not isinstance(entry, Scorer)]
@@ -126,11 +137,34 @@ class SessionState:
         return {name: value for name, value in fields if name not in last.failed_fields}
 
     def type_input(self) -> None:
-        """Validate the input by the job's annotation. The job's validators may raise anything."""
-        self.input = self.job.typed_input(self.input, row=self.record.batch is not None)
+        """Validate the input by the job's annotation, or else set `unfit`."""
+        try:
+            self.input = self.job.typed_input(self.input, row=self.record.batch is not None)
+        except InvalidInput as error:
+            self.unfit = str(error)
+        except Exception as error:  # the job's validators may raise anything
+            self.unfit = f"{type(error).__name__}: {error}"
 
     def input_for(self, step: Step) -> Any:
-        """The input to give a step."""
+        """The input to give a step. A post step waits rather than get a type that it does not expect.
+
+        Only after an input that was never valid does it get plain JSON, because no wait would help.
+        """
+        if step.phase != "post" or self.record.reason is Reason.INVALID_INPUT:
+            return self.input
+        if getattr(step.function.fn, "takes_json", False):
+            return self.input
+        if self.unfit:
+            raise RetryLater(self.unfit)
+        if self.record.status is Status.PASSED:
+            output = output_and_score(self.record)[0]
+            try:
+                for draft in output if self.plan else [output]:
+                    typed(self.job.generator.returns, draft)
+            except ValidationError as error:
+                raise RetryLater(
+                    f"The output does not fit the job '{self.job.name}' any more: {explain(error)}."
+                ) from None
         return self.input
 
     def note_default(self, taken: Interaction) -> None:

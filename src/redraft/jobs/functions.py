@@ -19,6 +19,7 @@ from typing_extensions import Format, get_annotations
 
 from redraft.core.errors import InvalidInput, explain
 from redraft.core.images import images_in
+from redraft.jobs import django_connections
 from redraft.llm.json_replies import json_in
 from redraft.llm.replies import UnusableReply
 
@@ -56,7 +57,8 @@ class _Threads:
 
 def _in_thread(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     try:
-        return fn(*args, **kwargs)
+        with django_connections.managed():
+            return fn(*args, **kwargs)
     except StopIteration as error:  # a future cannot carry this one, and would never resolve
         raise RuntimeError("The function raised StopIteration.") from error
 
@@ -71,7 +73,11 @@ async def call(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """
     try:
         if inspect.iscoroutinefunction(fn):
-            return await fn(*args, **kwargs)
+            try:
+                return await fn(*args, **kwargs)
+            except Exception as error:
+                await django_connections.after_async_error(error)
+                raise
         value = await threads.run(fn, *args, **kwargs)
         return await value if inspect.isawaitable(value) else value
     except (SystemExit, KeyboardInterrupt, asyncio.CancelledError) as error:

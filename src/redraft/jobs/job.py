@@ -243,6 +243,13 @@ class Job(Generic[InputT, DraftT]):
         except Exception:  # a type with no JSON Schema allows any edit
             return {}
 
+    @cached_property
+    def _input_schema(self) -> dict[str, Any]:
+        try:
+            return self.input_type.json_schema()
+        except Exception:  # its source has to tell
+            return {}
+
     def text_as_draft(self, text: Any) -> Any:
         """The text of a reply that was not usable, if the job's drafts are text. Else None."""
         try:
@@ -339,6 +346,7 @@ class Job(Generic[InputT, DraftT]):
             "reads": reads,
             "check_fields": check_fields(annotation, makers),
             "not_text": fields_not_text(self.input_type),
+            "input_type": digest(f"{reads}{self._input_schema}{source_hash(annotation)}", 6),
         }
 
     def draft_schema(self, *input: InputT) -> DraftSchema:
@@ -399,3 +407,8 @@ def described(jobs: Mapping[str, Job[Any, Any]], settings: Settings) -> dict[str
         )
         for name, job in jobs.items()
     }
+
+
+def queues_of(jobs: Iterable[Job[Any, Any]]) -> list[str]:
+    """The queues that a worker serves unless it is told which."""
+    return sorted({DEFAULT_QUEUE, *(job.queue for job in jobs)})

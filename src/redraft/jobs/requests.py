@@ -41,6 +41,7 @@ class SubmitOptions(TypedDict, total=False):
     rerun: bool
     plan: Any
     tenant: str | None
+    urgent: bool
 
 
 def name_of(job: AnyJob) -> str:
@@ -104,10 +105,12 @@ def submission(
             overrides=check_overrides(options.get("policy")),
             checkpoints=planned,
             trusted=trusted,
+            fits=None if isinstance(job, str) else True,
         ),
         delay=check_seconds(options.get("delay", 0), "delay"),
         restart=on_change == "restart",
         rerun=options.get("rerun", False),
+        urgent=options.get("urgent", False),
         has_random_id=options.get("key") is None and options.get("session_id") is None,
     )
 

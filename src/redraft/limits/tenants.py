@@ -108,13 +108,10 @@ class TenantStore:
         )
         await self._store.sql.try_hand_over()
 
-    async def purge(self, name: str, *, force: bool) -> int:
-        """Delete its sessions. Its usage and its budget stay. Gives how many sessions."""
+    async def check_at_rest(self, name: str) -> None:
+        """Raises `Conflict` if a purge would cut any of its work short."""
         fields = as_dict(await self._run("limits/read_tenant", name=name))
-        if not force and any(int(fields.get(each, 0)) > 0 for each in (*OPEN, "wrapping")):
+        if any(int(fields.get(each, 0)) > 0 for each in (*OPEN, "wrapping")):
             raise Conflict(
                 f"The tenant {name!r} has open sessions. Cancel them first, or force the purge."
             )
-        purged = await self._store.sessions.purge_all(tenant=name)
-        await self._store.sql.erase_deleted()
-        return purged

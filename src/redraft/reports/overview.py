@@ -20,7 +20,7 @@ _NO_TOTALS = ("pumped_at", "leases_from", "roomy_until", "turn", "shared", "back
 
 
 class QueueInfo(Frozen):
-    """One queue: how many sessions are ready in it, and the seconds that the oldest has waited."""
+    """One queue: how many sessions wait only for a worker, and the seconds that the oldest has waited."""
 
     name: str
     depth: int
@@ -73,10 +73,11 @@ class Overview(Frozen):
 async def read_overview(store: Store) -> Overview:
     """The namespace at a glance."""
     statuses = [status.value for status in Status]
-    stats, problem, lanes, overdue, failing, owners, rows = await store.scripts.run(
-        "reports/read_overview", statuses=statuses
-    )
     workers = await store.fleet.workers()
+    served = {queue for worker in workers for queue in worker.queues}
+    stats, problem, lanes, overdue, failing, owners, rows = await store.scripts.run(
+        "reports/read_overview", statuses=statuses, served=sorted(served)
+    )
     counters = {
         name: float(value)
         for name, value in as_dict(stats).items()
@@ -86,7 +87,6 @@ async def read_overview(store: Store) -> Overview:
     deliveries: dict[str, Any] = {
         name: max(0, int(counters.pop(name, 0))) for name in OF_DELIVERIES
     }
-    served = {queue for worker in workers for queue in worker.queues}
     queues = [
         QueueInfo(
             name=name,

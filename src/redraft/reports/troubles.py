@@ -108,7 +108,7 @@ def of_fleet(
             next_step="Something else may have written to its keys.",
             command="redraft doctor",
         )
-    for reason in (Reason.OUTAGE, Reason.UNKNOWN_JOB, *FAULTS_OF_A_BATCH):
+    for reason in (Reason.OUTAGE, Reason.UNKNOWN_JOB, Reason.UNFIT_INPUT, *FAULTS_OF_A_BATCH):
         if latest := next((each for each in singles if each.reason is reason), None):
             yield _of_singles(latest, reason)
 
@@ -120,6 +120,10 @@ def _of_singles(latest: Result, reason: Reason) -> Trouble:
         step = "They go on by themselves when it answers."
     elif reason is Reason.UNKNOWN_JOB:
         what, step = f"No worker knows the job '{latest.job}'.", "Start one with its app."
+    elif reason is Reason.UNFIT_INPUT:
+        what = f"Sessions wait, because their input no longer fits the job '{latest.job}'."
+        step = "Deploy a version that takes it, or submit them again in the new form."
+        command = "redraft ls --status waiting"
     else:
         cause, cure = FAULTS_OF_A_BATCH[reason]
         what, step = f"Sessions have failed: {cause}.", f"{cure} Then try them again."

@@ -38,7 +38,9 @@ class Rescorer:
         judge_model: str | None,
         *,
         everything: bool,
+        all_gates: bool = False,
     ) -> None:
+        self._all_gates = all_gates
         self._job, self._record, self._input, self._everything = job, record, input, everything
         self._judge_model, self._scoring = judge_model, job.scoring_for(input)
         self._scorers = named_scorers(self._scoring)
@@ -63,7 +65,7 @@ class Rescorer:
         """What the job now makes of the input that the row was scored under."""
         mark = self._record.rescore
         given = mark.scored_input if mark and mark.scored_input is not None else self._record.input
-        return self._job.scoring_for(self._job.typed_input(given, row=True))
+        return self._job.scoring_for(self._job.typed_input(given, row=bool(self._record.batch)))
 
     async def _failed_before(
         self, draft: StoredDraft, attempt: Attempt | None, value: Any
@@ -97,7 +99,7 @@ class Rescorer:
         try:
             tidied = (
                 self._tidied(stored)
-                if (tidies_anew or self._everything) and not draft.decided
+                if (tidies_anew or self._everything or self._all_gates) and not draft.decided
                 else stored
             )
             value = typed(self._job.generator.returns, tidied)
@@ -180,6 +182,8 @@ class Rescorer:
         return rule not in self._old
 
     def _must_run(self, scorer: Scorer, draft: StoredDraft) -> bool:
+        if self._all_gates and scorer.gate:
+            return True
         made = self._record.made
         is_doubted = self._everything or bool(made and made.lacks(scorer.code))
         return self._is_new(scorer, draft) or (is_doubted and (scorer.gate or not draft.decided))

@@ -1,4 +1,4 @@
-"""The run on a row whose rules a rerun has changed: it scores the stored drafts again."""
+"""The run on a session whose rules a rerun or a deploy has changed: it scores the stored drafts again."""
 
 from __future__ import annotations
 
@@ -9,8 +9,10 @@ from functools import partial
 from typing import Any
 
 from redraft.checks.scorer import Scorer
-from redraft.core.change import Change
+from redraft.core.change import Change, Queue
+from redraft.core.history import Rescore
 from redraft.core.score import Mark
+from redraft.core.status import Status
 from redraft.engine.attempts import paid_mark
 from redraft.engine.parallel import in_parallel, values_of
 from redraft.engine.services import Services
@@ -23,10 +25,17 @@ from redraft.reruns.rescoring import Rescorer
 
 async def rescore(services: Services, session: SessionState) -> Change:
     """The change that follows from the row's new scores, with its mark taken off."""
-    record, mark = session.record, session.record.rescore
-    assert mark is not None
+    record = session.record
+    mark = record.rescore or Rescore(was=record.stands)
     now = session.job.spec(services.settings).made(session.policy)
-    rescorer = Rescorer(session.job, record, session.input, now.judge, everything=mark.everything)
+    rescorer = Rescorer(
+        session.job,
+        record,
+        session.input,
+        now.judge,
+        everything=mark.everything,
+        all_gates=not record.batch,  # only a row keeps what it was scored by
+    )
 
     async def paid(scorers: Sequence[Scorer], draft: StoredDraft, value: Any) -> list[Mark]:
         with (
@@ -44,6 +53,10 @@ async def rescore(services: Services, session: SessionState) -> Change:
     scores = await rescorer.scores(paid)
     rule = session.job.completion_rule
     change = reconsidered(record, session.policy, mark.was, scores, rule=rule)
+    if not (record.rescore or record.plan or change.to.status is Status.PASSED):
+        change = replace(change, to=Queue(), updated_at=None)  # it was due for an attempt
+    progress = (change.progress or record.progress).replace(gates=session.gates)
+    change = replace(change, progress=progress)
     made = (record.made or now).model_copy(
         update={"checks": now.checks, "judge": now.judge, "rules": rescorer.rules}
         | {"scorer_code": now.scorer_code}
@@ -51,7 +64,7 @@ async def rescore(services: Services, session: SessionState) -> Change:
     return replace(
         _with_usage(change, session),
         rescore=False,
-        made=made,
+        made=made if record.batch else None,
         forgets_scores=True,
     )
 

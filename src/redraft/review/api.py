@@ -46,6 +46,7 @@ class AsyncPeople:
         *,
         job: AnyJob | None = None,
         batch: str | None = None,
+        tenant: str | None = None,
         limit: int = 50,
         cursor: str | None = None,
     ) -> Page[Result]:
@@ -53,9 +54,10 @@ class AsyncPeople:
         connection = self._connection
         name = name_of(job) if job else None
         within = batch and batch_id(connection.settings, batch)
+        owner = None if tenant is None else check_name(tenant, "tenant name")
         after = cursor and check_key(cursor, "cursor")
         members = await connection.store.sql.read_fresh(
-            queries.waiting, name, within or None, after or "", check_limit(limit) + 1
+            queries.waiting, name, within or None, owner, after or "", check_limit(limit) + 1
         )
         ids = [id for _, id in members[:limit]]
         onward = members[limit - 1][0] if len(members) > limit else None
@@ -151,12 +153,19 @@ class AsyncPeople:
         return (await self._rules(record.readable())).schema
 
     async def export_inbox(
-        self, path: str | os.PathLike[str], *, job: AnyJob | None = None, batch: str | None = None
+        self,
+        path: str | os.PathLike[str],
+        *,
+        job: AnyJob | None = None,
+        batch: str | None = None,
+        tenant: str | None = None,
     ) -> int:
         """Write all that waits to a .xlsx, .csv or .tsv file for a reviewer. Gives the row count."""
         from redraft.review import sheets
 
-        return await sheets.write(self, self._whole_inbox(job, batch), Path(path))
+        return await sheets.write(
+            self, self._whole_inbox(job=job, batch=batch, tenant=tenant), Path(path)
+        )
 
     async def apply_inbox(
         self,
@@ -180,10 +189,10 @@ class AsyncPeople:
         sessions = self._connection.store.sessions
         return result_of(await sessions.read(check_name(id, "session id"), drafts=True))
 
-    async def _whole_inbox(self, job: AnyJob | None, batch: str | None) -> AsyncIterator[Result]:
+    async def _whole_inbox(self, **which: Any) -> AsyncIterator[Result]:
         cursor = None
         while True:
-            page = await self.inbox(job=job, batch=batch, limit=200, cursor=cursor)
+            page = await self.inbox(**which, limit=200, cursor=cursor)
             for result in page:
                 yield result
             if (cursor := page.cursor) is None:
@@ -266,6 +275,7 @@ async def review(
     new = replace(new, start=replace(new.start, supplied=stored))
     with submit_span(new.job) as trace:
         created = await sessions.submit(new, trace)
+    await connection.submitted(job, new.queue)
     while not created:
         record = (await connection.settled(id, timeout)).readable()
         if not record.supplied:

@@ -14,12 +14,12 @@ from redraft.storage.sql.tables import batches, sessions
 
 
 def waiting(
-    db: Connection, job: str | None, batch: str | None, after: str, limit: int
+    db: Connection, job: str | None, batch: str | None, tenant: str | None, after: str, limit: int
 ) -> Sequence[tuple[str, str]]:
     """The entry and the id of each session that waits for a person: an audit's, and then the worst."""
     c = sessions.c
     query = select(c.inbox, c.id).where(
-        c.inbox > storable(after), *matching(sessions, batch_id=batch, job=job)
+        c.inbox > storable(after), *matching(sessions, batch_id=batch, tenant=tenant, job=job)
     )
     return db.execute(query.order_by(c.inbox).limit(limit)).all()
 

@@ -23,6 +23,7 @@ from redraft.core.validation import Frozen, Name
 
 TICK_JOB = f"{INTERNAL_JOB}schedule"
 """The job that carries out one tick of a schedule."""
+_OF_A_BATCH = ("batch", "key", "out", "budget_tokens", "budget_cost", "deadline", "append")
 _NAMED_CRONS = {
     "@hourly": "0 * * * *",
     "@daily": "0 0 * * *",
@@ -36,13 +37,15 @@ _DAILY_WITH_A_FIELD_TOO_MANY = re.compile(r"(\d+ (?:(?:[01]?\d|2[0-3])\b,?)+ \* 
 
 
 class Schedule(StandingOptions):
-    """Runs a `file`, or reprocesses a batch, at each tick of `cron`, and then exports."""
+    """At each tick of `cron`: runs a `file`, the `rows` of a function or one `input`, or reprocesses a batch."""
 
     name: Name
     cron: str
     timezone: str = "UTC"
     missed: Literal["once", "skip"] = "once"
     file: str | None = None
+    rows: str | None = None
+    input: Any = None
     job: Name = "generate"
     job_file: str | None = None
     batch: str | None = None
@@ -80,8 +83,17 @@ class Schedule(StandingOptions):
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        if (self.file is None) == (self.reprocess is None):
-            raise ValueError("give either a file to run or a batch to reprocess")
+        given = (self.file, self.rows, self.input, self.reprocess)
+        if sum(each is not None for each in given) != 1:
+            raise ValueError(
+                "give one of: a file to run, a function's rows, an input, or a batch to reprocess"
+            )
+        if self.rows is not None and not re.fullmatch(r"[\w.]+:[\w.]+", self.rows):
+            raise ValueError("rows must name a function, as in 'shop.jobs:products'")
+        if self.input is not None:
+            unused = [name for name in _OF_A_BATCH if getattr(self, name)]
+            if unused:
+                raise ValueError(f"{unused[0]} is for a batch, and an input is one session")
         try:
             zone = ZoneInfo(self.timezone)
         except (KeyError, ValueError, OSError):
@@ -99,7 +111,14 @@ class Schedule(StandingOptions):
     @property
     def batch_name(self) -> str:
         """The batch that its ticks run."""
-        return self.reprocess or self.batch or os.path.realpath(self.file or "")
+        if self.file:
+            return self.batch or os.path.realpath(self.file)
+        return self.reprocess or self.batch or self.name
+
+    @property
+    def subject(self) -> str:
+        """What it runs, for a listing."""
+        return self.file or self.rows or self.reprocess or self.job
 
     def tick_after(self, moment: float) -> float:
         """The time of the first tick after `moment`.
@@ -111,9 +130,12 @@ class Schedule(StandingOptions):
         return next(t for tick in CronSim(self.cron, start) if (t := tick.timestamp()) > moment)
 
     def batch_options(self) -> dict[str, Any]:
-        """What each tick submits its file with."""
+        """What each tick submits its rows with."""
         options = {name: getattr(self, name) for name in StandingOptions.model_fields}
-        return options | {"name": self.batch, "key": self.key or "id"}
+        return options | {
+            "name": self.batch if self.file else self.batch_name,
+            "key": self.key or "id",
+        }
 
     def out_at(self, moment: float) -> str | None:
         """The path that the tick at `moment` exports to."""

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import asyncio
+import logging
+import math
 import os
 import threading
 import time
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from redraft.core.change import Change
 from redraft.core.errors import Unavailable
-from redraft.core.fleet import DEFAULT_QUEUE, lack_of_workers
+from redraft.core.fleet import DEFAULT_QUEUE, PRIVATE_QUEUE, lack_of_workers
 from redraft.core.record import Record
 from redraft.core.result import Event
 from redraft.storage.redis.address import Address
@@ -24,6 +26,9 @@ from redraft.storage.store import Store, locate
 
 if TYPE_CHECKING:
     from redraft.core.settings import Settings
+
+log = logging.getLogger("redraft.client")
+_LOOK_SECONDS = 60
 
 
 def _close_all(stores: dict[asyncio.AbstractEventLoop, Store], owner: int) -> None:
@@ -37,13 +42,26 @@ def _close_all(stores: dict[asyncio.AbstractEventLoop, Store], owner: int) -> No
 _closing: set[Future[None]] = set()
 
 
+class StandIn(NamedTuple):
+    """A test harness, as a plain client sees it."""
+
+    connection: Connection
+    run: Callable[[], Awaitable[None]]
+    """Does the work of a worker, for a caller that is about to wait."""
+
+
 class Connection:
     """What a client and its handles share: the settings, and a store for each event loop."""
+
+    stand_in: ClassVar[StandIn | None] = None
+    """While a test has one, every client that was given no URL and no settings uses its store."""
 
     def __init__(
         self, settings: Settings, address: Address | None = None, clock: Clock | None = None
     ) -> None:
-        self.settings = settings
+        self._settings, self._is_plain = settings, False
+        self.expects_workers = True
+        self._looked_for_workers: dict[str, float] = {}
         self.jobs: dict[str, Any] = {}
         """The jobs whose code is at hand, by name."""
         self.trusts_inputs = True
@@ -70,11 +88,23 @@ class Connection:
         made = cls(settings if settings and not (url or namespace) else Settings.load(**given))
         made.jobs = {job.name: job for job in jobs}
         made.trusts_inputs = trust_inputs
+        made._is_plain = not (url or settings)
         return made
+
+    @property
+    def _stand_in(self) -> StandIn | None:
+        return Connection.stand_in if self._is_plain else None
+
+    @property
+    def settings(self) -> Settings:
+        """The client's settings."""
+        return self._stand_in.connection.settings if self._stand_in else self._settings
 
     @property
     def address(self) -> Address:
         """Where Redis is. Asking starts the embedded one, if that is what the client uses."""
+        if self._stand_in:
+            return self._stand_in.connection.address
         with self._lock:
             self._address = self._address or locate(self.settings)
         return self._address
@@ -82,6 +112,8 @@ class Connection:
     @property
     def store(self) -> Store:
         """The running loop's store. Sockets belong to one loop, so each loop gets its own."""
+        if self._stand_in:
+            return self._stand_in.connection.store
         loop = asyncio.get_running_loop()
         if (store := self._stores.get(loop)) is None:
             store = Store(self.address, self.settings, clock=self._clock)
@@ -98,6 +130,7 @@ class Connection:
 
     async def settled(self, id: str, timeout: float | None) -> Record:
         """Waits until the session is final or paused, through any outage of Redis or the database."""
+        await self.before_a_wait()
         store = self.store
         deadline = None if timeout is None else time.monotonic() + timeout
         with store.watcher.watch(id) as watch:
@@ -120,6 +153,32 @@ class Connection:
                         why = f"it is {record.standing}. {lack or record.error or ''}".rstrip()
                     raise TimeoutError(f"Session {id} did not settle in {timeout:g} s: {why}")
 
+    async def before_a_wait(self) -> None:
+        """In a test, nothing would run meanwhile, so it runs first."""
+        if self._stand_in:
+            await self._stand_in.run()
+
+    async def submitted(self, job: Any, queue: str) -> None:
+        """Warn if no worker would read a submit. One may yet start, so it is no error."""
+        if self._stand_in and not isinstance(job, str):
+            self._stand_in.connection.jobs[job.name] = job
+        if self._stand_in or not self.expects_workers or queue.startswith(PRIVATE_QUEUE):
+            return
+        now = time.monotonic()
+        if now < self._looked_for_workers.get(queue, -math.inf) + _LOOK_SECONDS:
+            return
+        self._looked_for_workers[queue] = now
+        lack = await self.lack_of_workers(queue)
+        if lack and self.settings.redis_url:
+            log.warning("The submit is stored, but nothing runs yet. %s", lack)
+        elif lack:
+            log.warning(
+                "REDRAFT_REDIS_URL is not set, so the submit went to an embedded Redis in %s, which "
+                "only a worker that uses the same folder reads. %s",
+                self.settings.data_dir.resolve(),
+                lack,
+            )
+
     async def lack_of_workers(self, queue: str | None = None, session: str = "") -> str:
         """That no worker serves a queue, or a session's. Empty if one does, or Redis does not say."""
         with suppress(Unavailable, TimeoutError):
@@ -131,6 +190,7 @@ class Connection:
 
     async def events(self, id: str, after: int, *, through_pauses: bool) -> AsyncIterator[Event]:
         """Each of a session's events after the one numbered `after`, as it happens."""
+        await self.before_a_wait()
         store = self.store
         with store.watcher.watch(id, every_event=True) as watch:
             while True:

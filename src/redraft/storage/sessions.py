@@ -73,6 +73,7 @@ class Sessions:
             delay=milliseconds(new.delay) or None,
             restart=new.restart,
             rerun=new.rerun,
+            urgent=new.urgent,
             internal=INTERNAL_JOB,
             **update_arguments(new.start),
         )

@@ -41,8 +41,8 @@ class _Snapshot:
             ("late_deliveries", "Results whose post steps are failing.", "delivery", late),
             ("sessions", "Stored sessions.", "status", overview.sessions),
             ("batch_rows", "The present rows of all batches.", "status", overview.rows),
-            ("queue_depth", "Sessions that are ready to run.", "queue", depths),
-            ("queue_oldest_wait_seconds", "The wait of the oldest message.", "queue", waits),
+            ("queue_depth", "Sessions that could run if there were more workers.", "queue", depths),
+            ("queue_oldest_wait_seconds", "The wait of the oldest of those.", "queue", waits),
         ):
             gauge = GaugeMetricFamily(f"redraft_{name}", meaning, labels=[label])
             for key, value in values.items():

@@ -19,6 +19,7 @@ from redraft import telemetry
 from redraft.core.errors import RedraftError
 from redraft.core.fleet import DEFAULT_QUEUE
 from redraft.core.status import Reason
+from redraft.jobs.job import Job, queues_of
 from redraft.storage.store import locate
 from redraft.worker import logs
 from redraft.worker.celery_internals import RUN_TASK, ConsumerLink, OwnCelery
@@ -28,7 +29,6 @@ from redraft.worker.supervisor import CANNOT_START
 if TYPE_CHECKING:
     from redraft.core.settings import Settings
     from redraft.delivery.rules import Sent
-    from redraft.jobs.job import Job
     from redraft.worker.engine import Engine
 
 
@@ -86,7 +86,7 @@ class Host:
 
         settings = self._settings()
         broker = locate(settings).broker(settings.namespace)
-        queues = sorted({DEFAULT_QUEUE, *(job.queue for job in self._jobs.values())})
+        queues = queues_of(self._jobs.values())
         # Lost messages are the due index's to recover. Celery's own ways of doing that deliver
         # late or twice, and kombu's emulated acks can end a worker when Redis restarts.
         transport = {"ack_emulation": False, "socket_timeout": 5, "socket_connect_timeout": 3}
@@ -179,7 +179,6 @@ def work(celery: Celery, settings: Settings, queues: Sequence[str], log_level: s
     warnings.simplefilter("ignore", SecurityWarning)  # about running as root, as containers do
     # Celery writes its shutdown notices here. Jobs still print through sys.stdout.
     sys.__stdout__ = open(os.devnull, "w")  # type: ignore[misc]  # noqa: SIM115
-    celery.set_current()
     ready = threading.Event()
     signals.worker_ready.connect(lambda **details: ready.set(), weak=False)
     try:

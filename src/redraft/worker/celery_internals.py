@@ -16,6 +16,8 @@ from celery.app.utils import Settings as CelerySettings
 from celery.loaders.app import AppLoader
 from kombu.message import Message
 
+from redraft.worker.celery_guest import share_current_app
+
 log = logging.getLogger("redraft.worker")
 
 RUN_TASK = "redraft.pass"
@@ -43,6 +45,14 @@ class OwnCelery(Celery):  # type: ignore[misc]
     def __init__(self, name: str) -> None:
         # Not the current app: the user's own Celery app may live in the same process.
         super().__init__(name, set_as_current=False, fixups=[], loader=_OwnLoader)
+
+    def set_current(self) -> None:
+        """Does nothing, though a worker asks for it: a `@shared_task` goes to the current app."""
+
+    def set_default(self) -> None:
+        """Be the app of every thread only if the user has none."""
+        if not share_current_app():
+            super().set_default()
 
     def _load_config(self) -> Any:
         settings = super()._load_config()

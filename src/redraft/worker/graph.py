@@ -25,7 +25,6 @@ from redraft.core.change import (
     WaitInQueue,
 )
 from redraft.core.decide import after_attempt, decide, storable, tally
-from redraft.core.errors import InvalidInput
 from redraft.core.fleet import PRIVATE_QUEUE, job_names
 from redraft.core.ids import MESSAGES_KEY
 from redraft.core.interruptions import (
@@ -52,7 +51,7 @@ from redraft.ladder.learning import choose_attempt, outcome_of
 from redraft.plans.planning import before_pause, follows_plan, update_plan
 from redraft.reruns.step import rescore
 from redraft.storage.redis.leases import Claim
-from redraft.worker import quarantine
+from redraft.worker import deploys, quarantine
 from redraft.worker.run import Run, RunOutcome, WorkerServices, lingering
 
 if TYPE_CHECKING:
@@ -99,14 +98,14 @@ class LoadSession(Node):
             return _commit(change, unfinished=True)
         if claim.record.in_post_steps:
             return RunPostSteps()
-        if claim.record.rescore:
+        if claim.record.rescore or deploys.has_other_gates(run.session):
             return Rescore()
         return Prepare() if run.session.job.flow or follows_plan(run.session) else Generate()
 
 
 @dataclass
 class Rescore(Node):
-    """Scores a row's stored drafts again and decides anew, after a rerun has changed its rules."""
+    """Scores the stored drafts again and decides anew, after a rerun or a deploy has changed the rules."""
 
     async def run(self, ctx: NodeContext) -> HandleInterruption | SaveAndSchedule | FinishAndWipe:
         change = await ctx.state.run_job_code(rescore(ctx.deps, ctx.state.session))
@@ -202,6 +201,7 @@ class RecordAttempt(Node):
             before,
             assessment,
             repeated=scored.repeated,
+            gates=session.gates,
             billed=usage if usage.calls or usage.lost_calls else None,
             age=before.age + elapsed,
         )
@@ -427,14 +427,12 @@ async def load(run: Run, services: WorkerServices, claim: Claim) -> Change | Non
         return Change(EndPostSteps(record.status))
     if quarantine.has_crashed_alone(record, session.policy.max_crashes):
         return _failed_for_crashes(session)
-    try:
-        session.type_input()
-    except Exception as error:
-        # Post steps run for this failure too, and get the input as JSON.
-        if not record.in_post_steps:
-            origin = f"{record.origin}: " if record.origin else ""
-            cause = error if isinstance(error, InvalidInput) else f"{type(error).__name__}: {error}"
-            return Change(Finish(Status.FAILED, Reason.INVALID_INPUT), error=f"{origin}{cause}")
+    session.type_input()
+    if session.unfit and not record.in_post_steps:
+        change = await deploys.for_an_unfit_input(services, session)
+        if not change.to.status.final:
+            del run.session  # this version's policy must not become the session's
+        return change
     if session.progress.age >= session.policy.max_age and not record.in_post_steps:
         return Change(Finish(Status.EXPIRED, Reason.MAX_AGE))
     if not quarantine.suspected(record, session.policy.max_crashes):
@@ -493,7 +491,9 @@ async def save(
     run.deadline, posts, updates = None, None, []
     services.quarantine.release(run)
     if run.loaded:
-        posts, updates = run.session.job.posts, [run.session.spec_update()]
+        posts, updates = run.session.job.posts, [deploys.version_update(run.session)]
+        if not change.made:  # else its drafts have just been scored again
+            updates.append(run.session.spec_update())
         if run.session.messages and not change.to.status.final:
             updates.append(Update(checkpoints={MESSAGES_KEY: _shown(run.session)}))
         if run.session.checkpoints.unsaved and not (change.attempt or change.ends_attempt):
@@ -565,7 +565,7 @@ def summary(run: Run, change: Change, raised: str | None) -> str:
         subject = ""
     elif run.session.record.in_post_steps:
         subject = "post steps: "
-    elif run.session.record.rescore:
+    elif run.session.record.rescore or change.forgets_scores:
         subject = "scored again: "
     else:
         subject = f"attempt {run.session.progress.total + 1}: "

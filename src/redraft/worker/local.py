@@ -126,7 +126,7 @@ class LocalRunner:
         """`run_batch` for a caller in Python, who is told in the log if it has paused."""
         if isinstance(rows, AsyncIterable):
             rows = [row async for row in rows]
-        name = options.pop("name", None) or await self._name(job, rows)
+        name = options.pop("name", None) or await self._name(job, rows, options.get("tenant"))
         batch = await self.run_batch(job, rows, name, progress=progress, **options)
         if options.get("dry_run"):
             return batch
@@ -240,11 +240,11 @@ class LocalRunner:
             await asyncio.sleep(_POLL_SECONDS)
         return lock
 
-    async def _name(self, job: Job[Any, Any], rows: Any) -> str:
+    async def _name(self, job: Job[Any, Any], rows: Any, tenant: str | None) -> str:
         spec = job.spec(self._connection.settings)
         sources = await asyncio.to_thread(sources_of, rows, spec)
         job_file = rows.job_file if isinstance(rows, Table) else None
-        return await usual_name(self._connection, job.name, job_file or "", spec, sources)
+        return await usual_name(self._connection, job.name, job_file or "", spec, sources, tenant)
 
     async def _settled(self, session: AsyncSession[Any], deadline: float) -> Result:
         told = set[str]()

@@ -9,7 +9,7 @@ import signal
 import socket
 import time
 import traceback
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from functools import cache
@@ -20,6 +20,7 @@ from redraft.core.settings import Settings
 from redraft.core.validation import RUN_DRAIN_SECONDS
 from redraft.jobs.job import Job
 from redraft.reports.progress import say_aside
+from redraft.worker.celery_guest import share_current_app
 from redraft.worker.engine import Engine
 from redraft.worker.intake import Limits
 from redraft.worker.supervisor import Supervisor
@@ -112,14 +113,17 @@ class ChildWorker:
             await asyncio.to_thread(self._supervisor.stop)
 
 
-def serve_alone(jobs: Mapping[str, Job[Any, Any]], settings: Settings, queue: str) -> None:
-    """Serve one private queue, with no Celery. SIGTERM drains, and SIGQUIT hands back at once."""
+def serve_alone(
+    jobs: Mapping[str, Job[Any, Any]], settings: Settings, queues: Collection[str], drain: float
+) -> None:
+    """Serve queues with no Celery. SIGTERM drains, and SIGQUIT hands back at once."""
+    share_current_app()
     engine = Engine(
         jobs,
         settings,
         name=f"redraft-{os.getpid()}@{socket.gethostname()}",
         concurrency=settings.concurrency,
-        limits=lambda: {queue: None},
+        limits=lambda: dict.fromkeys(queues),
     )
 
     def stop(*details: object) -> None:
@@ -132,6 +136,6 @@ def serve_alone(jobs: Mapping[str, Job[Any, Any]], settings: Settings, queue: st
     try:
         while not engine.intake.stopping:
             time.sleep(0.02)
-        engine.drain(RUN_DRAIN_SECONDS)
+        engine.drain(drain)
     except KeyboardInterrupt:
         engine.drain(0)

@@ -67,7 +67,8 @@ def submit(file: str, job: str, as_json: bool) -> int:
         if as_json:
             say_json(made.submitted)
         return 0
-    if not any(job in worker.jobs for worker in client.overview().workers):
+    workers = client.overview().workers
+    if workers and not any(job in worker.jobs for worker in workers):
         say(
             f"warning: no running worker knows the job '{job}'. Start one: redraft worker", err=True
         )

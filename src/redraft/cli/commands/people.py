@@ -42,6 +42,7 @@ _note = click.option("--note", help="Kept with the decision.")
 @click.command()
 @click.option("--job", help="Only those of this job.")
 @click.option("--batch", callback=batch_name, help="Only those of this batch.")
+@click.option("--tenant", help="Only those of this tenant.")
 @click.option("--limit", type=int, default=20, show_default=True)
 @click.option("--cursor", help="Go on from an earlier page.")
 @click.option(
@@ -61,9 +62,9 @@ def inbox(out: Path | None, apply: Path | None, by: str | None, as_json: bool, *
     With --apply, it exits 1 if any decision in the file was not carried out.
     """
     client = loading.connect()
-    if apply and (out or which["job"] or which["batch"]):
+    if apply and (out or which["job"] or which["batch"] or which["tenant"]):
         raise click.UsageError(
-            "--apply takes the whole file, so it goes with no --out, --job or --batch."
+            "--apply takes the whole file, so it goes with no --out, --job, --batch or --tenant."
         )
     if apply:
         applied = client.apply_inbox(apply, by=by, **options.collected("file"))
@@ -75,7 +76,9 @@ def inbox(out: Path | None, apply: Path | None, by: str | None, as_json: bool, *
     if which["batch"]:
         client.batch(which["batch"]).status()  # a misspelt name must not read as an empty inbox
     if out:
-        rows = client.export_inbox(out, job=which["job"], batch=which["batch"])
+        rows = client.export_inbox(
+            out, job=which["job"], batch=which["batch"], tenant=which["tenant"]
+        )
         if as_json:
             say_json({"rows": rows})
         else:

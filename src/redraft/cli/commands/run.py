@@ -88,7 +88,7 @@ def run(
     client = click.get_current_context().with_resource(Client(settings=settings))
     terms = options.collected("terms")
     name = terms.pop("name", None)
-    batch = client.batch(name) if name else client.batch_for(job, rows)
+    batch = client.batch(name) if name else client.batch_for(job, rows, tenant=terms.get("tenant"))
     if no_resume:
         terms["fresh"] = True
     before: Usage | None = None

@@ -1,4 +1,4 @@
-"""`redraft schedule ...`: run a file or a reprocess on a cron schedule."""
+"""`redraft schedule ...`: run a file, a query, one input or a reprocess on a cron schedule."""
 
 from __future__ import annotations
 
@@ -33,7 +33,9 @@ def schedule() -> None:
 @click.option(
     "--file", callback=_absolute, help="The file to run. Workers must be able to read it."
 )
-@click.option("--batch", help="The file's batch.  [default: the file's path]")
+@click.option("--rows", metavar="MODULE:FUNCTION", help="Instead of --file: what this gives.")
+@click.option("--input", type=options.Json(), help="Instead of --file: one session's input.")
+@click.option("--batch", help="Its batch.  [default: the file's path, or NAME]")
 @options.rows
 @options.image
 @click.option("--reprocess", metavar="BATCH", callback=batch_name, help="Instead of --file.")
@@ -93,7 +95,7 @@ def ls(as_json: bool) -> None:
             s.name,
             s.cron,
             f"{s.next_tick:%Y-%m-%d %H:%M:%S %Z}" if s.next_tick else "paused",
-            s.file or f"reprocess {s.reprocess}",
+            f"reprocess {s.subject}" if s.reprocess else s.subject,
             f"{words(s.runs[0].standing)} {s.last_session}" if s.last_status else "-",
         ]
         for s in found

@@ -1,4 +1,4 @@
-"""The commands that keep running: `worker`, `flower` and `serve`."""
+"""The commands that keep running, `worker`, `flower` and `serve`, and the probe for them."""
 
 from __future__ import annotations
 
@@ -120,21 +120,26 @@ def worker_process(log_level: str, queues: tuple[str, ...]) -> None:
     """Run one worker process. Its supervisor starts it with this command."""
     from redraft import telemetry
     from redraft.core.fleet import PRIVATE_QUEUE
+    from redraft.core.validation import RUN_DRAIN_SECONDS
+    from redraft.jobs.job import queues_of
     from redraft.worker import logs
+    from redraft.worker.celery_guest import can_use_celery
     from redraft.worker.supervisor import stop_with_parent
 
     app = loading.load_app()
     stop_with_parent()
     telemetry.configure()  # a missing extra should stop the start, not crash it over and over
-    if len(queues) == 1 and queues[0].startswith(PRIVATE_QUEUE):
-        from redraft.worker.local_workers import serve_alone
-
-        logs.configure(app.settings, log_level)
-        serve_alone(app.jobs, app.settings, queues[0])
-    else:
+    is_private = len(queues) == 1 and queues[0].startswith(PRIVATE_QUEUE)
+    if not is_private and can_use_celery():
         from redraft.worker.celery_app import work
 
         work(app.celery, app.settings, queues, log_level)
+    else:
+        from redraft.worker.local_workers import serve_alone
+
+        logs.configure(app.settings, log_level)
+        drain = RUN_DRAIN_SECONDS if is_private else app.settings.drain_seconds
+        serve_alone(app.jobs, app.settings, queues or queues_of(app.jobs.values()), drain)
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
@@ -145,6 +150,7 @@ def worker_process(log_level: str, queues: tuple[str, ...]) -> None:
 @options.redis
 def flower(port: int | None, host: str, flower_options: tuple[str, ...]) -> None:
     """Start Flower, with the settings in config/flower.py. Other options go to Flower itself."""
+    import_extra("flower", "celery")
     from redraft.app import App
     from redraft.web.flower import run_flower
 
@@ -195,6 +201,36 @@ def serve(port: int, host: str) -> None:
     uvicorn.Server(config).run([listener])
 
 
+@click.command()
+@click.argument("url", required=False)
+@options.app
+@options.redis
+def health(url: str | None) -> int:
+    """The probe for a container. Exits 0 if a worker on this host is alive, or if URL answers."""
+    from http.client import HTTPException
+
+    try:
+        if url:
+            _fetch(url)
+        else:
+            hosts = {each.name.partition("@")[2] for each in loading.connect().overview().workers}
+            if socket.gethostname() not in hosts:
+                raise Unavailable("No worker on this host is alive.")
+    except (RedraftError, OSError, ValueError, HTTPException) as error:
+        say(f"unhealthy: {error}", err=True)
+        return 1  # Docker keeps the code 2 for itself
+    say("ok")
+    return 0
+
+
+def _fetch(url: str) -> None:
+    from urllib.request import ProxyHandler, build_opener
+
+    if not url.startswith(("http://", "https://")):
+        raise InvalidInput("The URL must start with http:// or https://.")
+    build_opener(ProxyHandler({})).open(url, timeout=5).close()
+
+
 def listen(host: str, port: int) -> socket.socket:
     """A listening socket, opened before the server starts so that a taken port is one clear line."""
     try:
@@ -209,4 +245,4 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-COMMANDS = [worker, worker_process, flower, serve]
+COMMANDS = [worker, worker_process, flower, serve, health]

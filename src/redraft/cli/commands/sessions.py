@@ -25,6 +25,7 @@ _STATUSES = click.Choice([status.value for status in Status])
 @click.option("--key", help="The same key and input give the same session.")
 @click.option("--queue", help="[default: default]")
 @click.option("--tenant", help="Whose session it is. Tenants take turns.")
+@click.option("--urgent", is_flag=True, help="Go before the others of its tenant that wait.")
 @click.option("--plan", type=values.Json(), help="A list of steps, in place of the job's planner.")
 @click.option("--delay", type=values.Duration(), default=0, help="Start no sooner than this.")
 @click.option(
@@ -48,8 +49,6 @@ def submit(
     result = session.get()
     if result.reason == "unknown_job":
         say(f"warning: {result.error}", err=True)
-    elif not result.done and not client.overview().workers:
-        say("warning: no worker is running. Start one: redraft worker", err=True)
     if wait:
         say_result(result := session.wait(timeout), as_json)
         return int(result.status not in (Status.PASSED, Status.EXHAUSTED))

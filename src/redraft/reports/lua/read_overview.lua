@@ -2,10 +2,11 @@
 -- Replies: { totals, why the database takes nothing, queues (name, depth, oldest wait, ...), overdue entries,
 --   some of the entries that the due index fails on, with their errors, the state of each owner of deferred calls,
 --   the rows of all batches for each of the statuses }
--- Arguments: #statuses
+-- Arguments: #statuses, #served (the queues that live workers read)
 local places = require 'lib/places'
+local tenants = require 'lib/tenants'
 
-local OVERDUE, MOST_OWNERS = 60000, 1000
+local OVERDUE, MOST_OWNERS, MOST_TENANTS = 60000, 1000, 1000
 
 local function longest_wait(waiting)
   local oldest = call('ZRANGE', waiting, 0, 0)[1]
@@ -15,22 +16,41 @@ end
 
 local queues = {}
 for lane in pairs(read_hash(key.lanes)) do
-  local tickets, tenant = key.tickets .. lane, call('ZRANGE', key.turns .. lane, 0, 0)[1]
+  local tickets = key.tickets .. lane
   queues[#queues + 1] = { string.match(lane, '^[%w_.-]+'), call('ZCARD', tickets), longest_wait(tickets) }
-  if tenant then
-    local depth = hashes.count(key.stats, 'backlog:' .. lane, 0)
-    queues[#queues + 1] = { lane, depth, longest_wait(places.tenant_backlog(tenant, lane)) }
+  local depth, longest = hashes.count(key.stats, 'backlog:' .. lane, 0), 0
+  for _, tenant in ipairs(call('ZRANGE', key.turns .. lane, 0, MOST_TENANTS - 1)) do
+    local backlog = places.tenant_backlog(tenant, lane)
+    if call('EXISTS', key.line .. tenants.spent_line(tenant)) == 1 then
+      depth = depth - call('ZCARD', backlog)
+    else
+      longest = math.max(longest, longest_wait(backlog))
+    end
   end
+  if depth > 0 then queues[#queues + 1] = { lane, depth, longest } end
 end
+
+local OF_A_BATCH = { 'state', 'queue', 'spilled', 'admits', 'in_line', 'sent', 'started', 'held_at' }
+local served = {}
+for _, queue in ipairs(args.served or {}) do served[queue] = true end
+
+-- A backlog waits for workers if none has taken the rows ahead of it, and no row waits at a limit.
+local function add_backlog(id)
+  local b = hashes.read(key.batch .. id, OF_A_BATCH)
+  if b.state ~= 'running' or b.admits or number(b.in_line) > 0 then return end
+  if served[b.queue] and number(b.sent) == 0 then return end
+  local waiting = call('ZCARD', key.backlog .. id) + number(b.spilled)
+  local since = math.max(number(b.started), number(b.held_at))
+  if waiting > 0 then queues[#queues + 1] = { b.queue, waiting, NOW - since } end
+end
+
 local rows = {}
 for i = 1, #args.statuses do rows[i] = 0 end
 for _, id in ipairs(call('ZREVRANGE', key.batches, 0, -1)) do
   -- A batch with a damaged key is left out. The due index reports it, and this is how `doctor` hears.
-  local b = try('HMGET', key.batch .. id, 'state', 'queue', 'spilled', unpack(args.statuses))
-  local waiting = try('ZCARD', key.backlog .. id)
-  for i = 1, #rows do rows[i] = rows[i] + number(b[3 + i]) end
-  waiting = type(waiting) == 'number' and waiting + number(b[3]) or 0
-  if b[1] == 'running' and waiting > 0 then queues[#queues + 1] = { b[2], waiting, 0 } end
+  local counts = try('HMGET', key.batch .. id, unpack(args.statuses))
+  for i = 1, #rows do rows[i] = rows[i] + number(counts[i]) end
+  pcall(add_backlog, id)
 end
 local overdue = call('ZCOUNT', key.due, '-inf', NOW - OVERDUE)
 local dispatches = {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 import re
 import socket
 from contextlib import suppress
@@ -27,8 +28,12 @@ _OPTIONS: dict[str, Any] = {
     "encoding_errors": "replace",
     "socket_connect_timeout": CONNECT_SECONDS,
     "socket_timeout": None,  # the link times whole pipelines, which is far cheaper
-    "driver_info": None,
 }
+# No CLIENT SETINFO. A service's own Celery may hold redis-py at a version with the older names.
+if "driver_info" in inspect.signature(AbstractConnection).parameters:
+    _OPTIONS["driver_info"] = None
+else:
+    _OPTIONS |= {"lib_name": None, "lib_version": None}
 _FORMS = (
     "redis://host:6379/0, rediss://..., unix:///path or sentinel://host:26379,host:26379/master"
 )

@@ -193,6 +193,8 @@ def _written(*updates: Update) -> tuple[dict[str, str], dict[str, str]]:
             fields["job_version"] = update.job_version
         if update.stamp:
             fields["stamp"] = update.stamp
+        if update.fits is not None:
+            fields["fits"] = "yes" if update.fits else "no"
         if update.waited:
             fields["waited"] = update.waited
         if update.looked_again:

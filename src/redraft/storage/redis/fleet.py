@@ -67,21 +67,27 @@ class Fleet:
             described=json.dumps(specs) if specs else None,
             jobs=[
                 word
-                for name, (_, posts, shape) in (jobs or {}).items()
+                for name, (spec, posts, shape) in (jobs or {}).items()
                 if name not in taken  # a guest's job of the same name may have another type
                 for word in (
                     name,
                     specs[name],
                     posts,
                     shape,
+                    spec.input_type,
                 )
             ],
         )
 
     async def draft_schema(self, job: str) -> str:
         """A job's `Description.draft_schema` as the last worker gave it. It is empty if none has."""
-        stored, _ = await self._run("fleet/read_jobs", job=job)
+        stored, _ = await self._run("fleet/read_jobs", job=job, part="shape")
         return str(stored or "")
+
+    async def input_changed_at(self, job: str) -> float:
+        """When a worker last gave the job another type of input than it had. 0 if none has."""
+        stored, _ = await self._run("fleet/read_jobs", job=job, part="input")
+        return int(stored.partition(" ")[2]) / 1000 if stored else 0
 
     async def jobs(self) -> list[str]:
         """Every job that a worker has described, or that anything has been submitted to."""

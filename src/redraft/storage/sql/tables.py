@@ -108,6 +108,7 @@ sessions = Table(
     Index("backlogs", "batch_id", "backlog_rank", **_where("backlog_rank IS NOT NULL")),
     Index("inbox", "inbox", **_where("inbox IS NOT NULL")),
     Index("inbox_by_job", "job", "inbox", **_where("inbox IS NOT NULL")),
+    Index("inbox_by_tenant", "tenant", "inbox", **_where("inbox IS NOT NULL")),
     Index("inbox_by_batch", "batch_id", "inbox", **_where("inbox IS NOT NULL")),
 )
 

@@ -61,6 +61,7 @@ class Submit(_Start):
     plan: list[str] | dict[str, list[str]] | list[Workflow] | None = None
     on_change: Literal["conflict", "restart"] = "conflict"
     rerun: bool = False
+    urgent: bool = False
 
 
 class Review(_Start):

@@ -173,11 +173,12 @@ async def inbox(
     client: Api,
     job: str | None = None,
     batch: str | None = None,
+    tenant: str | None = None,
     limit: Limit = 50,
     cursor: str | None = None,
 ) -> Page[Result]:
     """What waits for a review or an answer, worst score first."""
-    return await client.inbox(job=job, batch=batch, limit=limit, cursor=cursor)
+    return await client.inbox(job=job, batch=batch, tenant=tenant, limit=limit, cursor=cursor)
 
 
 @router.get("/inbox/counts")

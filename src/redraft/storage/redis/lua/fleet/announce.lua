@@ -1,5 +1,5 @@
 -- A worker's heartbeat. Without `info`, its farewell.
--- Arguments: worker, info, lease, #jobs (name, job spec, has post steps, shape, ...), described
+-- Arguments: worker, info, lease, #jobs (name, job spec, post steps, shape, input type, ...), described
 --   (the job specs by name, as JSON), guest
 -- A guest serves one `redraft run`, so its job specs say nothing about the fleet's.
 local unsaved = require 'lib/unsaved'
@@ -8,6 +8,13 @@ local function describe(name, field, value)
   if call('HGET', name, field) == value then return end
   call('HSET', name, field, value)
   unsaved.mark(name)
+end
+
+-- With the time at which it took the place of another.
+local function note_input_type(job, hash)
+  local known = call('HGET', key.recipes, job .. ' input')
+  if known and string.match(known, '^%x*') == hash then return end
+  describe(key.recipes, job .. ' input', hash .. ' ' .. (known and whole(NOW) or 0))
 end
 
 for _, gone in ipairs(call('ZRANGEBYSCORE', key.alive, '-inf', NOW)) do
@@ -25,9 +32,12 @@ else
   call('ZREM', key.alive, args.worker)
   call('DEL', key.fenced .. args.worker)
 end
-for i = 1, #(args.jobs or {}), 4 do
+for i = 1, #(args.jobs or {}), 5 do
   local job = args.jobs[i]
-  if not args.guest then describe(key.recipes, job, args.jobs[i + 1]) end
+  if not args.guest then
+    describe(key.recipes, job, args.jobs[i + 1])
+    note_input_type(job, args.jobs[i + 4])
+  end
   if not (args.guest and call('HEXISTS', key.posts, job) == 1) then describe(key.posts, job, args.jobs[i + 2]) end
   describe(key.recipes, job .. ' shape', args.jobs[i + 3])
 end

@@ -104,7 +104,7 @@ local function check(s, output, live)
       output = math.min(output, fitted(a.name, FEW_REPLIES))
     end
     local left, least = affordable(a, a.tokens, a.cost), tonumber(args.least_output)
-    if renews and a ~= own and not s.wrapping then
+    if renews and a.id == 'tenant:' .. s.tenant and not s.wrapping then
       -- A reply that is cut short would be paid for again, and the next period can pay for a whole one.
       local at_best = affordable(a, 0, 0)
       if left < (at_best >= output and output or least) then return wait_for_renewal(s, renews, at_best >= least) end

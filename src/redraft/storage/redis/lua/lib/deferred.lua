@@ -16,7 +16,9 @@ local function load(id)
   c.row, c.was = c.session, { id = c.session, job = c.job, batch = c.batch ~= '' and c.batch, tenant = c.tenant }
   c.session = try('HGET', key.session .. c.session, 'order') == c.order and c.session
   c.batch = c.batch ~= '' and hashes.read(key.batch .. c.batch, { 'created' }).created == c.created and c.batch
-  c.tenant = c.tenant and hashes.read(key.tenant .. c.tenant, { 'created' }).created == c.created and c.tenant
+  if c.tenant and not c.was.batch then
+    c.tenant = hashes.read(key.tenant .. c.tenant, { 'created' }).created == c.created and c.tenant
+  end
   return c
 end
 

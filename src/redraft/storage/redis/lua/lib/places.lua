@@ -118,11 +118,14 @@ local function join_backlog(s)
   due_by('b:' .. s.batch, NOW)
 end
 
+-- Its position among those of its tenant: the urgent first, and then the oldest.
+local function position(s) return s.urgent and s.order - WORD or s.order end
+
 local function others_wait(queue) return call('EXISTS', key.broker .. queue, key.turns .. queue) > 0 end
 
 -- A tenant that had nothing waiting goes before the one that has just had a turn. See lib/turns.lua.
 local function join_tenant_backlog(s)
-  call('ZADD', tenant_backlog(s.tenant, s.queue), s.order, s.id)
+  call('ZADD', tenant_backlog(s.tenant, s.queue), position(s), s.id)
   call('ZADD', key.turns .. s.queue, 'NX', hashes.count(key.stats, 'turn', 0) - 0.5, s.tenant)
   hashes.add(key.stats, 'backlog:' .. s.queue, 1)
   hashes.set(key.lanes, s.queue, hashes.count(key.lanes, s.queue, 0)) -- so that the due index watches it
@@ -131,7 +134,7 @@ end
 local function make_ready(s)
   local has_backlog
   if s.batch then has_backlog = not s.wrapping else has_backlog = s.tenant and others_wait(s.queue) end
-  if not has_backlog then return enqueue(s) end
+  if not has_backlog then return enqueue(s, s.urgent) end
   leave(s)
   if s.batch then
     join_backlog(s)
@@ -174,6 +177,7 @@ end
 return {
   tenant_backlog = tenant_backlog,
   leave_tenant_backlog = leave_tenant_backlog,
+  position = position,
   window = window,
   leave = leave,
   set_status = set_status,

@@ -1,5 +1,5 @@
 -- What the scripts that apply a submit share. Arguments: batch, epoch, job, queue, overrides, trace,
---   sample, trusted, template
+--   sample, trusted, template, tenant
 local lifecycle = require 'lib/lifecycle'
 local places = require 'lib/places'
 local sessions = require 'lib/sessions'

@@ -14,10 +14,12 @@ local CONTROL = {
   'request', 'lane', 'due', 'expires', 'line', 'woken', 'holds', 'crashes', 'alone', 'wrapping',
   'inbox', 'events', 'attempts', 'tries', 'batch', 'row', 'retired', 'fingerprint', 'logged', 'guilty',
   'rescore', 'overtaken', 'sampled', 'resumed', 'stumbles', 'failed_before', 'unread', 'tenant', 'turn',
-  'waited', 'key', 'spilled', 'kept_until', 'delivery',
+  'waited', 'key', 'spilled', 'kept_until', 'delivery', 'urgent',
 }
 local NUMERIC = { 'order', 'seq' }
-local BLOCKING = { error = true, outage = true, rate_limit = true, budget = true, unknown_job = true }
+local BLOCKING = {
+  error = true, outage = true, rate_limit = true, budget = true, unknown_job = true, unfit_input = true,
+}
 local OPEN = { queued = true, running = true, waiting = true, paused = true }
 local EVENT_LOG_LENGTH, NOW_TEXT = 1000, string.format('%.0f', NOW)
 
@@ -34,7 +36,7 @@ local function blank(id)
 end
 
 local COUNTERS = {
-  'sent', 'first', 'blocked', 'fresh', 'late', 'stumbled', 'sampling', 'spilled', 'retired',
+  'sent', 'first', 'blocked', 'fresh', 'late', 'stumbled', 'sampling', 'spilled', 'retired', 'in_line',
 }
 local UNCOUNTED, RETIRED = {}, { retired = true }
 local OWED = { pending = 'wrapping', behind = 'behind' }
@@ -63,6 +65,7 @@ local function batch_counters(s)
     stumbled = s.stumbles and not idle and s.place ~= 'backlog',
     sampling = s.sampled and not at_rest,
     spilled = s.spilled,
+    in_line = s.place == 'line',
   }
 end
 
@@ -172,6 +175,7 @@ local function update_counters(s)
     local name = COUNTERS[i]
     if (not before[name]) ~= (not after[name]) then hashes.add(batch, name, after[name] and 1 or -1) end
   end
+  if before.in_line and not after.in_line then hashes.set(batch, 'held_at', NOW_TEXT) end
   return after
 end
 

@@ -11,7 +11,7 @@ local SINGLES = string.format('(%.0f', CLASS)
 
 -- The place in this line that the session was given for the call that it has yet to make.
 local function kept_turn(s, line)
-  local turn, of_line = string.match(s.turn or '', '^(%d+) (.*)$')
+  local turn, of_line = string.match(s.turn or '', '^(%-?%d+) (.*)$')
   return of_line == line and tonumber(turn) or nil
 end
 
@@ -20,7 +20,7 @@ end
 local function take_turn(s, line)
   local waiting, last = key.line .. line, key.last .. line
   if call('EXISTS', last) == 0 then
-    if not s.tenant then return s.order end
+    if not s.tenant then return places.position(s) end
     local tail = call('ZREVRANGEBYSCORE', waiting, SINGLES, '-inf', 'LIMIT', 0, 1)[1]
     if tail then call('HSET', last, '', tail) end
   end
@@ -35,7 +35,7 @@ end
 
 local function of_tenant(line, tenant) return key.last .. line .. ' ' .. (tenant or '') end
 
--- A turn is its tenant's, and goes to that tenant's oldest session in the line. Else a session's
+-- A turn is its tenant's, and goes to that tenant's first session in the line. Else a session's
 -- second call would wait behind the first calls of its whole backlog. Gives the session that has it.
 local function give_turn(line, id)
   local waiting, last = key.line .. line, key.last .. line
@@ -63,10 +63,10 @@ local function join(s, line, wait)
   if s.line and s.line ~= line then call('ZREM', key.line .. s.line, s.id) end
   local class = 2 * math.min(number(s.stumbles), 100) + (s.batch and 1 or 0)
   local is_shared = class == 0 and (string.find(line, '^rate:') or string.find(line, '^slot:'))
-  local turn = is_shared and (kept_turn(s, line) or take_turn(s, line)) or s.order
+  local turn = is_shared and (kept_turn(s, line) or take_turn(s, line)) or places.position(s)
   if is_shared and kept_turn(s, line) then
     call('HSETNX', key.last .. line, s.tenant or '', s.id) -- the line may have been empty meanwhile
-    call('ZADD', of_tenant(line, s.tenant), s.order, s.id)
+    call('ZADD', of_tenant(line, s.tenant), places.position(s), s.id)
   end
   call('ZADD', key.line .. line, class * CLASS + turn, s.id)
   due_by('l:' .. line, NOW + (wait or IDLE_PACE))
@@ -77,7 +77,7 @@ end
 -- Else a tenant that keeps submitting would take the room that is freed for those in line.
 local function to_go_through(s, model)
   local lines = { 'rate:' .. model, 'slot:' .. model }
-  if not s.tenant or kept_turn(s, lines[1]) or kept_turn(s, lines[2]) then return nil end
+  if s.batch or not s.tenant or kept_turn(s, lines[1]) or kept_turn(s, lines[2]) then return nil end
   for _, line in ipairs(lines) do
     if call('ZCOUNT', key.line .. line, '-inf', SINGLES) > 0 then return line end
   end

@@ -17,9 +17,8 @@ local function settle(s)
   local lines, spare = holds.release(s, args.reservation, args)
   if not lines then return {} end
   if s.batch and args.beyond_reservation then budgets.pause_if_passed(s.batch) end
-  if args.kind then
-    budgets.note_reply(s.batch and key.batch .. s.batch or key.tenant .. s.tenant, args.kind, args.model, FADING)
-  end
+  if args.kind and s.batch then budgets.note_reply(key.batch .. s.batch, args.kind, args.model, FADING) end
+  if args.kind and s.tenant then budgets.note_reply(key.tenant .. s.tenant, args.kind, args.model, FADING) end
   pacing.settle(args.model, spare)
   return lines
 end

@@ -54,7 +54,7 @@ if not sessions.owns_lease(s) then -- else this is a replay after a lost reply
   sessions.set(s, 'token', args.token)
   places.set_status(s, 'running', false)
   sessions.save(s)
-  if s.tenant then turns.keep_fed(s.queue) end
+  if s.tenant and not s.batch then turns.keep_fed(s.queue) end
 end
 call('ZADD', key.due, NOW + args.lease, s.id)
 

@@ -34,7 +34,7 @@ else
 end
 if s.batch and s.status == 'waiting' and sessions.BLOCKING[s.reason] and s.error then
   -- To wait for a call in flight is the usual way under a budget, and shows that nothing else is amiss.
-  if s.reason == 'budget' then
+  if s.reason == 'budget' and not string.find(s.line or '', '^spent:') then
     call('HDEL', key.batch .. s.batch, 'holdup')
   else
     call('HSET', key.batch .. s.batch, 'holdup', s.error)

@@ -25,8 +25,9 @@ if s.batch then
   -- Holds that are far above what replies cost would take hundreds of waves to use a budget.
   if v[4] then output = math.min(output, budgets.fitted(key.batch .. s.batch, 0)) end
   created = v[1] or ''
+elseif s.tenant then
+  created = hashes.read(key.tenant .. s.tenant, { 'created' }).created or ''
 end
-if s.tenant then created = hashes.read(key.tenant .. s.tenant, { 'created' }).created or '' end
 local refusal, granted = budgets.check(s, output)
 if refusal then
   if s.batch and refusal[2] == 'budget:' .. s.batch then hashes.set(key.batch .. s.batch, 'in_waves', 1) end

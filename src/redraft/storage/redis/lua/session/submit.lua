@@ -1,6 +1,6 @@
 -- Creates a session, unless the same one exists.
 -- Arguments: id, job, queue, request, input, fingerprint, key, tenant, trace, delay, supplied,
---   restart, rerun, is_new (its id is random), replayed,
+--   restart, rerun, urgent, is_new (its id is random), replayed,
 --   internal (what starts the names of jobs that no message lists), and an Update
 -- Replies: created, existing, failed (it exists, and has failed or expired),
 --   other_input, other_job, other_tenant, open, full, or as from resting.find
@@ -28,6 +28,11 @@ if old then
   if old.batch then return same and not over and 'existing' or 'other_job' end
   if not over and not (old.damaged and args.rerun) then
     if same then
+      if args.urgent and not old.urgent and not FINAL[old.status] then
+        sessions.set(old, 'urgent', args.urgent)
+        if old.place == 'backlog' or old.place == 'queue' then places.make_ready(old) end
+        sessions.save(old, false)
+      end
       if old.status == 'paused' and old.reason == 'max_steps' then
         places.make_ready(old)
         sessions.save(old)
@@ -37,7 +42,9 @@ if old then
       end
       return (old.status == 'failed' or old.status == 'expired') and 'failed' or 'existing'
     end
-    if not args.restart then return old.job == args.job and 'other_input' or 'other_job' end
+    local is_open = old.job == args.job and not FINAL[old.status]
+    local is_unfit = is_open and call('HGET', key.session .. old.id, 'fits') == 'no'
+    if not (args.restart or is_unfit) then return old.job == args.job and 'other_input' or 'other_job' end
   end
 end
 if memory.is_short(#args.input > 4096) then return 'full' end
@@ -47,7 +54,9 @@ if old then
   unsaved.log(old, 'replaced', { 'input', was[1], 'text', was[2], 'status', old.status, 'reason', old.reason })
 end
 local s = lifecycle.create(args.id, old)
-for _, field in ipairs({ 'request', 'input', 'fingerprint', 'key' }) do sessions.set(s, field, args[field]) end
+for _, field in ipairs({ 'request', 'input', 'fingerprint', 'key', 'urgent' }) do
+  sessions.set(s, field, args[field])
+end
 sessions.update(s)
 if args.delay then
   places.sleep(s, tonumber(args.delay), 'caller')

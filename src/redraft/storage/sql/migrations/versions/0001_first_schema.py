@@ -154,6 +154,9 @@ def upgrade() -> None:
     op.create_index(
         "inbox_by_batch", "sessions", ["batch_id", "inbox"], **_where("inbox IS NOT NULL")
     )
+    op.create_index(
+        "inbox_by_tenant", "sessions", ["tenant", "inbox"], **_where("inbox IS NOT NULL")
+    )
     op.create_index("inbox_by_job", "sessions", ["job", "inbox"], **_where("inbox IS NOT NULL"))
     op.create_index(
         "sessions_by_batch", "sessions", ["batch_id", "number"], **_where("batch_id IS NOT NULL")

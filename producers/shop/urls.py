@@ -1,0 +1,7 @@
+"""The shop's one route."""
+
+from django.urls import path
+
+from .jobs import receive
+
+urlpatterns = [path("texts", receive)]
