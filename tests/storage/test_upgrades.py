@@ -138,6 +138,19 @@ def test_a_migration_brings_over_everything_and_repeats_nothing(
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("release", releases.COMMITS)
+def test_a_result_that_an_earlier_release_failed_to_deliver_can_be_sent_again(upgrade, release):
+    old = upgrade.worker(release)
+    upgrade.store(release, "lost_delivery")
+    kill(old)
+    assert "posted" in upgrade.cli("this", "ls", "--delivery", "undelivered").stdout
+    upgrade.worker("this")
+    upgrade.cli("this", "redeliver")
+    until(lambda: upgrade.client.session_for("posted", "k").get().delivered)
+    assert len(upgrade.deployment.ledger.lines("sent")) == 1
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("new_database", [lambda: None], ids=[""])
 def test_calls_that_were_at_a_provider_are_collected_after_a_migration(upgrade):
     with BatchProvider() as provider:

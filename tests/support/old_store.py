@@ -13,6 +13,10 @@ REVIEWED = {"max_attempts": 1, "review_below": 0.5}
 HAS_TENANTS = hasattr(Client, "tenant")
 
 
+def lost_delivery(client):
+    client.submit("posted", "kettle", key="k").wait(60)
+
+
 def finished_work(client):
     tenant = {"tenant": "acme"} if HAS_TENANTS else {}
     if HAS_TENANTS:

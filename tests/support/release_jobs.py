@@ -37,3 +37,16 @@ async def judged(row, ctx):
 
 judged.check(lambda row: Checks(contains=row["id"]))
 judged.scorer(judge("Plain."))
+
+
+@app.job
+async def posted(word):
+    return word
+
+
+@posted.step(phase="post")
+async def send(word):
+    """The receiver is down until the upgrade."""
+    if RELEASE != "this":
+        raise redraft.Fail("The receiver is down.")
+    ledger.write("sent", word)
