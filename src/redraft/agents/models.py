@@ -125,6 +125,8 @@ class _Metered(WrapperModel):
         parameters: ModelRequestParameters,
     ) -> Request:
         session, usual = self._run.session, self._run.invocation.services.settings
+        if self._run.invocation.caller == "generator" and session.policy.temperature is not None:
+            settings.setdefault("temperature", session.policy.temperature)
         turns = agent_requests.turns_in(history)
         others = agent_requests.other_tokens(history, parameters)
         model = None if isinstance(self.wrapped, Named) else self.wrapped

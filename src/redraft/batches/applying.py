@@ -86,7 +86,8 @@ async def plan(
             with suppress(*UNREADABLE):
                 other = records.get(row.earlier_work or "")
                 if record := _to_go_on_from(stored, other, reruns, input):
-                    revision = await reruns.revision(record, input)
+                    joins = record.retired or row.is_copied
+                    revision = await reruns.revision(record, input, joins=joins)
                     is_old = revision.edition is None and reruns.is_by_other_code(record)
                     each = each._replace(record=record, revision=revision, is_by_other_code=is_old)
         planned.append(each)
@@ -159,8 +160,11 @@ class Applier:
         await asyncio.gather(*(self._place(each) for each in planned if self._must_be_placed(each)))
         while due := [e for e in planned if e.is_a_copy or (e.revision and e.revision.update)]:
             written = await asyncio.gather(*map(self._revise, due))
-            again = [each.row for each, ok in zip(due, written, strict=True) if not ok]
-            again = [row._replace(earlier_work=None) for row in again]
+            again = [
+                each.row._replace(earlier_work=None, is_copied=each.is_a_copy)
+                for each, ok in zip(due, written, strict=True)
+                if not ok
+            ]
             planned = await plan(self._store, self._reruns, again, existed=True)
             done |= {each.row.id: each for each in planned}
         new = [each for each in done.values() if not (each.stored or each.row.leaves)]
@@ -180,7 +184,9 @@ class Applier:
             return True
         if stored.status.final and not isinstance(revision and revision.update, Change):
             return False
-        is_as_it_was = stored.position == str(row.position) and stored.sampled == self._load.sample
+        is_as_it_was = stored.position == str(row.position) and not (
+            stored.sampled or self._load.sample
+        )
         is_idle = stored.is_spilled or (
             stored.status is Status.PAUSED and stored.reason is not Reason.MAX_STEPS
         )

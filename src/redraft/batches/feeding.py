@@ -50,6 +50,7 @@ class Counts:
     spent: int = 0
     first_wave: int = 0
     deferred: int = 0
+    target: int = 0
     breaker: bool = False
     sealed: bool = False
     has_budget: bool = False
@@ -132,6 +133,8 @@ def next_step(counts: Counts) -> Feed | Trip:
     if unproven:  # the early rows use all their attempts first, to show whether any can pass
         enough = c.good >= scouts and c.seconds < _SCOUTING_SECONDS
         return Feed("retries" if enough else "retries_first", most_sent, window)
+    if c.target:  # a row that has been paid for in part is the nearest to passing
+        return Feed("retries_first", most_sent, window)
     # A budget that runs out should leave a draft for every row, and not three for some.
     first_attempts_remain = c.fresh > c.late or not c.sealed
     return Feed(

@@ -8,6 +8,7 @@ from __future__ import annotations
 import random
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from redraft.batches import queries
@@ -18,7 +19,7 @@ from redraft.batches.models import BatchStatus, Submitted, batch_id, batch_statu
 from redraft.batches.names import name_for
 from redraft.batches.options import BatchOptions
 from redraft.batches.row_ids import RowPlacer
-from redraft.batches.rows import ReadRow, RowReader, UnformattedRows
+from redraft.batches.rows import ReadRow, RowReader, UnformattedRows, Where
 from redraft.batches.sample import Picked, Sample
 from redraft.batches.store import BatchStore, Load, Submit
 from redraft.core.change import NewInput
@@ -26,6 +27,7 @@ from redraft.core.errors import Conflict, InvalidInput, NotFound, RedraftError, 
 from redraft.core.fleet import is_job_file
 from redraft.core.ids import random_id
 from redraft.core.policy import check_overrides
+from redraft.core.text import counted
 from redraft.core.validation import check_key
 from redraft.files.frames import as_table
 from redraft.files.rows import Table
@@ -67,6 +69,7 @@ class Loader:
             self._trace = trace
         self._previews = bool(options.dry_run or options.sample)
         self._forecast, self._unformatted = Forecast(), UnformattedRows()
+        self._where = Where(options.where) if options.where else None
         self._chunk: list[ReadRow] = []
         self._picked: list[Planned] = []
         self._size = self._rows_read = self._staged = self._lost = 0
@@ -81,7 +84,7 @@ class Loader:
         while "pending" in (stored := await store.of(BatchStore).fields(load.id)):
             await finish_submit(store, load.id)
         if (
-            load.append
+            options.append
             and not stored
             and (full := await store.of(BatchStore).name_of_file(load.name))
         ):
@@ -98,6 +101,8 @@ class Loader:
         self._before: BatchStatus | None = (
             batch_status(load.id, self._stored) if self._stored else None
         )
+        if self._where and self._before and self._before.finished < self._before.rows:
+            self._load = load = replace(load, sample=True)
         self._wanted = Specs(
             fleet=tuple(await specs_for(connection, job, load.queue, settle=bool(self._before))),
             own=None if isinstance(job, str) else job.spec(settings),
@@ -116,6 +121,8 @@ class Loader:
 
     def take(self, item: Any) -> bool:
         """Add a row to the chunk. Says whether the chunk is now full, and should be sent."""
+        if self._where and not self._where.picks(item):
+            return False
         self._rows_read += 1
         return self._add(self._reader.read(item))
 
@@ -146,12 +153,14 @@ class Loader:
 
     async def finish(self) -> tuple[str, Submitted]:
         """Send the last rows, have the submit accepted and apply it. Gives its batch's name, and what it did."""
+        if self._where:
+            self._where.check_some_were_picked()
         await self.send()
         for row in self._placer.ids.rows_put_off():
             if self._add(row):
                 await self.send(changed=True)
         await self.send(changed=True)
-        if self._before and not self._options.append:
+        if self._before and not self._load.append:
             await self._send_rows_that_leave(self._before)
         self._placer.ids.close()
         if not self._options.dry_run:
@@ -197,7 +206,7 @@ class Loader:
             overrides=check_overrides(options.policy),
             trace=self._trace,
             sample=bool(options.sample),
-            append=options.append,
+            append=options.append or bool(options.where),
             trusted=connection.trusts_inputs,
             tenant=options.tenant,
         )
@@ -319,8 +328,24 @@ class Loader:
         for batch, rows in self._forecast.found.most_common():
             with suppress(NotFound):
                 found[(await store.of(BatchStore).status(batch)).name] = rows
-        return self._forecast.submitted(
+        submitted = self._forecast.submitted(
             await self._unpriced_cost(), notes=notes, found=found, sampled=len(self._picked)
+        )
+        return self._for_the_target(submitted)
+
+    def _for_the_target(self, submitted: Submitted) -> Submitted:
+        """With the estimate for only as many rows as a target needs, if all of them pass."""
+        target, counts = self._options.target, self._forecast
+        if not (target and counts.to_run):
+            return submitted
+        share = min(1, max(0, target - counts.passed) / counts.to_run)
+        note = f"It stops at {counted(target, 'passed row')}, and the estimate is for those."
+        return submitted.model_copy(
+            update={
+                "tokens": submitted.tokens and round(submitted.tokens * share),
+                "cost": submitted.cost and round(submitted.cost * share, 6),
+                "notes": [*submitted.notes, note],
+            }
         )
 
     async def _unpriced_cost(self) -> float | None:

@@ -138,6 +138,8 @@ class BatchStatus(Frozen):
     counts: dict[Status, int]
     retired: int = 0
     """Rows that the input no longer has. No other count includes them."""
+    target: int | None = None
+    """It stops when this many rows have passed, and leaves the others queued."""
     passed_first: int
     """Rows that passed at attempt 1."""
     active: int
@@ -181,9 +183,18 @@ class BatchStatus(Frozen):
             return "paused" if self.reason is Reason.CALLER else "needs_attention"
         if self.state == "done" and self.reason is Reason.CALLER and self.counts[Status.CANCELLED]:
             return "cancelled"
+        if self.state == "done" and self.reason is Reason.TARGET:
+            return "done"
+        if self.state == "done" and self.is_short_of_target:
+            return "needs_attention"
         if self.state == "done" or self.state == "waiting":
             return standing_at_end(self.counts)
         return "held_up" if self.waiting_for else self.state
+
+    @property
+    def is_short_of_target(self) -> bool:
+        """Whether it has a target, and fewer rows have passed."""
+        return self.counts[Status.PASSED] < (self.target or 0)
 
     @property
     def settled(self) -> bool:
@@ -216,16 +227,25 @@ def batch_status(id: str, fields: Mapping[str, str]) -> BatchStatus:
     counts = {status: count(status) for status in Status}
     open_rows = sum(rows for status, rows in counts.items() if not status.final)
     active = open_rows - counts[Status.PAUSED] + count("wrapping")
-    state = fields["state"]
+    state, reason, message = fields["state"], fields.get("reason"), fields.get("message")
+    passed, target = counts[Status.PASSED], count("target")
+    if target and passed + counts[Status.PAUSED] >= target and "sample" not in fields:
+        active = count("begun") + count("wrapping")
+        open_rows = active + counts[Status.PAUSED]
     if "pending" in fields:
         state = "loading"
     elif not open_rows and not active:
         state = "done"
     elif state == "running" and not active:
         state = "waiting"
-    reason, message = fields.get("reason"), fields.get("message")
     by_operator = (fields["state"], reason) == ("paused", "caller")
     by_operator = by_operator and not (message or "sample" in fields)
+    if state == "done" and target and passed >= target:
+        reason, message = "target", None
+    elif state == "done" and target and not reason:
+        message = (
+            f"The input ran out with {passed:,} of the {target:,} passed rows that were wanted."
+        )
     has_more = "sample" in fields and json.loads(fields["sample"]).get("to_run")
     if has_more and (state in ("done", "waiting") or reason == "caller"):
         state = "paused"
@@ -254,6 +274,7 @@ def batch_status(id: str, fields: Mapping[str, str]) -> BatchStatus:
         rows=sum(counts.values()),
         counts=counts,
         retired=count("retired"),
+        target=target or None,
         passed_first=count("first"),
         active=active,
         undelivered=count("behind") + count("undelivered"),

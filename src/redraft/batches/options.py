@@ -7,14 +7,15 @@ and the table in docs/reference.md, which `python scripts/reference.py` writes.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from typing import Annotated, Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
-from pydantic import ConfigDict, Field, PlainValidator, ValidationError
+from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError
 
 from redraft.core.errors import InvalidInput, explain
 from redraft.core.policy import Money, Overrides, Policy, Seconds, Tokens, check_overrides
+from redraft.core.text import as_text
 from redraft.core.validation import (
     MAX_SAMPLE,
     Frozen,
@@ -36,6 +37,29 @@ def _fields_set(policy: Any) -> dict[str, Any]:
 
 _GivenPolicy = Annotated[
     Overrides | None, PlainValidator(_fields_set, json_schema_input_type=Policy | None)
+]
+
+
+def _by_column(given: Any) -> Any:
+    """From a mapping, whose values may be lists, or from texts such as "colour=red"."""
+    found: dict[str, list[str]] = {}
+    if isinstance(given, Mapping):
+        for column, wanted in given.items():
+            values = wanted if isinstance(wanted, list | tuple | set) else [wanted]
+            found[column] = [*map(as_text, values)]
+        return found
+    if not isinstance(given, str | list | tuple):
+        return given
+    for each in [given] if isinstance(given, str) else given:
+        column, equals, value = str(each).partition("=")
+        if not (equals and column.strip()):
+            raise ValueError(f"'{each}' is not of the form COLUMN=VALUE")
+        found.setdefault(column, []).append(value)
+    return found
+
+
+_Where = Annotated[
+    dict[str, list[str]], BeforeValidator(_by_column, json_schema_input_type=dict[str, Any])
 ]
 
 
@@ -97,6 +121,12 @@ class StandingOptions(Limits):
         default=True, description="Pause if the early rows mostly fail, or none passes."
     )
     append: bool = Field(default=False, description="Add the rows to the batch, and retire none.")
+    where: _Where | None = Field(
+        default=None, description="Run only the rows with this cell, and retire none. Repeatable."
+    )
+    target: Annotated[int, Field(ge=1, le=10**9)] | None = Field(
+        default=None, description="Stop when exactly this many rows have passed."
+    )
     allow_shrink: bool = Field(
         default=False, description="Go on although the input has lost most of the batch's rows."
     )

@@ -10,6 +10,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
+from pydantic_core import to_jsonable_python
+
 from redraft.batches.options import BatchOptions
 from redraft.batches.store import Load
 from redraft.checks.spec import (
@@ -22,8 +24,8 @@ from redraft.checks.spec import (
 from redraft.core.change import NewInput
 from redraft.core.errors import InvalidInput
 from redraft.core.ids import fingerprint, row_id
-from redraft.core.job_spec import JobSpec
-from redraft.core.text import column_name, loose_name
+from redraft.core.job_spec import JobSpec, plain_number
+from redraft.core.text import as_text, column_name, loose_name
 from redraft.core.validation import check_key, clip, encode
 from redraft.files.rows import Row, Table
 from redraft.files.templates import Template
@@ -60,6 +62,8 @@ class ReadRow(NamedTuple):
     """The id of a stored row whose drafts it can start from. See earlier_work.py."""
     leaves: Literal["for_good", "replaced"] | None = None
     """It is a stored row that the input no longer has, or has under another id."""
+    is_copied: bool = False
+    """It has just taken over its earlier work."""
 
     def stored(self) -> str:
         """The row as it is staged."""
@@ -229,6 +233,43 @@ class RowReader:
 
 def _without_gaps(row: dict[str, Any]) -> dict[str, Any]:
     return {column: cell for column, cell in row.items() if cell != ""}
+
+
+class Where:
+    """Picks the rows that have one of the wanted values in each of some columns."""
+
+    def __init__(self, wanted: Mapping[str, Sequence[str]]) -> None:
+        self._given, self._columns = wanted, set[str]()
+        self._wanted = {
+            column_name(name): {*map(_plain, values)} for name, values in wanted.items()
+        }
+        self._has_picked = False
+
+    def picks(self, item: Any) -> bool:
+        """Whether it is such a row. Case, and space around a value, make no difference."""
+        input = item.input if isinstance(item, Row) else item
+        if not isinstance(input, dict):
+            input = to_jsonable_python(input, fallback=str, bytes_mode="base64")
+        if not isinstance(input, dict):
+            return False
+        cells = {column_name(str(name)): cell for name, cell in input.items()}
+        self._columns |= cells.keys() & self._wanted.keys()
+        is_picked = all(_plain(cells.get(name)) in each for name, each in self._wanted.items())
+        self._has_picked |= is_picked
+        return is_picked
+
+    def check_some_were_picked(self) -> None:
+        """Raises `InvalidInput` for what is most likely a slip."""
+        for name in self._given:
+            if column_name(name) not in self._columns:
+                raise InvalidInput(f"--where names the column '{name}', which no row has.")
+        if not self._has_picked:
+            wanted = (f"{name}={' or '.join(values)}" for name, values in self._given.items())
+            raise InvalidInput(f"No row has {' and '.join(wanted)}.")
+
+
+def _plain(cell: Any) -> str:
+    return plain_number(as_text(to_jsonable_python(cell, fallback=str)).strip()).casefold()
 
 
 class InputWarnings:

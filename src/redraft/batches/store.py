@@ -67,6 +67,7 @@ class Load:
     overrides: Mapping[str, Any]
     trace: str | None
     sample: bool
+    """Only its rows may run."""
     append: bool
     trusted: bool
     tenant: str | None
@@ -100,7 +101,7 @@ class Submit(Frozen):
             "queue": load.queue,
             "overrides": json.dumps(load.overrides) if load.overrides else None,
             "trace": load.trace,
-            "sample": load.sample,
+            "sample": self.number if load.sample else None,
             "trusted": load.trusted,
             "tenant": load.tenant,
             "template": load.template or None,
@@ -173,6 +174,7 @@ class BatchStore:
             key=None if options.key == "id" else options.key,
             breaker=options.breaker,
             first_wave=options.first_wave,
+            target=options.target,
             columns=json.dumps(columns),
             **_terms_arguments(options),
         )

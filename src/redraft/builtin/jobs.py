@@ -125,11 +125,11 @@ def _schema_of(
             "required": [*shapes],
             "additionalProperties": False,
         }
-    if checks.items is None or isinstance(checks, GenerateInput):
+    if checks.item_range is None or isinstance(checks, GenerateInput):
         return one
     # The gate for `items` says more clearly what is wrong with a count.
     return {"type": "array", "items": one} | (
-        {} if filled else dict.fromkeys(("minItems", "maxItems"), checks.items)
+        {} if filled else dict(zip(("minItems", "maxItems"), checks.item_range, strict=True))
     )
 
 

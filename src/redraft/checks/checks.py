@@ -13,18 +13,22 @@ import regex
 from pydantic import model_validator
 from pydantic_core import to_jsonable_python
 
-from redraft.checks.gates import Gate, gates_of
+from redraft.checks.choices import chosen
+from redraft.checks.gates import Gate, gates_of, prose
 from redraft.checks.judge import judge, judge_rule, requirements_of
+from redraft.checks.prose import list_items, list_marks_removed
 from redraft.checks.schemas import problems_by_field
-from redraft.checks.scorer import Scorer
+from redraft.checks.scorer import UNIQUE, Scorer, Uniqueness
+from redraft.checks.similarity import hashing_id
 from redraft.checks.spec import CheckSpec
 from redraft.core.score import FieldsScore, Score
-from redraft.core.text import loose_name
+from redraft.core.text import as_text, loose_name
 from redraft.llm.json_replies import json_in, schema_rule
 from redraft.llm.replies import UnusableReply
 from redraft.llm.request import Message
 
 _NOT_JSON = "Reply with JSON only. That was not valid JSON: {}."
+_BE_UNIQUE = "Be specific, so that this differs from the texts written for similar requests."
 Path = tuple[str, ...]
 """The names that lead to a field. The draft itself has none."""
 Faults = list[tuple[str | None, str]]
@@ -64,6 +68,8 @@ class Checks(CheckSpec):
                         f"{prefix}json_schema", schema_rule(checks.json_schema), fits, slow=True
                     )
                 )
+            if checks.unique is not None:
+                scorers.append(self._unique(prefix + UNIQUE, checks.unique, path))
             if checks.rubric or checks.requirements:
                 rule = judge_rule(checks.rubric, checks.requirements)
                 asks = self._judge(checks, path)
@@ -79,6 +85,8 @@ class Checks(CheckSpec):
             rules += [_rule(gate, path, checks) for gate in gates_of(checks)]
             if checks.json_schema is not None:
                 rules.append(_about(path, schema_rule(checks.json_schema)))
+            if checks.unique is not None:
+                rules.append(_about(path, _BE_UNIQUE))
             rules += [_about(path, each) for each in requirements_of(checks.requirements)]
             if checks.rubric:
                 rules.append(_about(path, f"It will be judged by this: {checks.rubric}"))
@@ -86,6 +94,19 @@ class Checks(CheckSpec):
 
     def tidy(self, draft: Any, asked: Sequence[Message]) -> Any:
         """The draft as it should be checked and published. Raises `UnusableReply` if it is none."""
+        # A choice such as "None" or "Sorry" is an answer, whatever the guards would make of it.
+        if self.choices and (choice := chosen(draft, self.choices)) in self.choices:
+            return choice
+        draft = self._guarded(draft, asked)
+        if not any(checks.choices for _, checks in _each(self)):
+            return draft
+        value = self._value(draft)
+        exact = _with_choices(self, value)
+        if exact == value:
+            return draft
+        return as_text(exact) if isinstance(draft, str) else exact
+
+    def _guarded(self, draft: Any, asked: Sequence[Message]) -> Any:
         # Its patterns take a while to compile, and a worker's first calls need not wait for that.
         from redraft.checks.guards import Guards
 
@@ -109,7 +130,10 @@ class Checks(CheckSpec):
     @property
     def tidying(self) -> str:
         """The settings that `tidy` goes by. Empty if it changes nothing."""
-        return ("guards " if self.guards else "") + ("json " if self._expects_json else "")
+        choices = "".join(f"{path}{each.choices}" for path, each in _each(self) if each.choices)
+        return (
+            ("guards " if self.guards else "") + ("json " if self._expects_json else "") + choices
+        )
 
     @property
     def _expects_json(self) -> bool:
@@ -131,6 +155,17 @@ class Checks(CheckSpec):
             return FieldsScore(not faults, feedback, fields=tuple(blamed) if known else ())
 
         return Scorer(name, gate, gate=True, free=True, rule=rule)
+
+    def _unique(self, name: str, limit: float, path: Path) -> Scorer:
+        def text_of(draft: Any) -> str:
+            return prose(_at(self._value(draft), path)[1] or [])
+
+        def against(twin: str) -> Score:
+            line = f'That is too like a text that exists already: "{twin}"\nWrite a clearly different one.'
+            return FieldsScore(0, _about(path, line), fields=path[:1])
+
+        alone = self._gate(name, f"{limit} {hashing_id()}", lambda draft: [], slow=False)
+        return replace(alone, unique=Uniqueness(limit, text_of, against))
 
     def _tester(self, gate: Gate, path: Path) -> Callable[[Any], Faults]:
         def test(draft: Any) -> Faults:
@@ -190,6 +225,24 @@ def _each(checks: CheckSpec, path: Path = ()) -> Iterator[tuple[Path, CheckSpec]
     yield path, checks
     for name, inner in checks.fields.items():
         yield from _each(inner, (*path, name))
+
+
+def _with_choices(checks: CheckSpec, value: Any) -> Any:
+    """The value, with each choice in it spelt as it was given."""
+    if checks.fields and isinstance(value, list):
+        return [_with_choices(checks, each) for each in value]
+    if checks.fields and isinstance(value, dict):
+        inner = {loose_name(name): each for name, each in checks.fields.items()}
+        return {
+            name: _with_choices(inner[loose_name(name)], each)
+            if loose_name(name) in inner
+            else each
+            for name, each in value.items()
+        }
+    if checks.choices and checks.items is not None and isinstance(value, str):
+        items = [list_marks_removed(each) for each in list_items(value)]
+        return "\n".join(chosen(items, checks.choices))
+    return chosen(value, checks.choices) if checks.choices else value
 
 
 def _at(value: Any, path: Path) -> tuple[str | None, list[Any] | None]:

@@ -8,11 +8,14 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, Literal
 
+from redraft.checks.languages import language_named, other_language
 from redraft.checks.patterns import TooSlow, search
+from redraft.checks.placeholders import differences, parts_of, to_keep
 from redraft.checks.prose import (
     count_characters,
     count_words,
     list_items,
+    list_marks_removed,
     numbers_missing,
     occurs,
     visible_text,
@@ -51,8 +54,14 @@ def gates_of(checks: CheckSpec) -> Iterator[Gate]:
     for name, bound, noun, count in _LENGTHS:
         if (limit := getattr(checks, name)) is not None:
             yield _length(name, bound, limit, noun, count)
-    if checks.items is not None:
-        yield _items(checks.items)
+    if checks.item_range:
+        yield _items(*checks.item_range)
+    if checks.choices:
+        yield _choices(checks.choices, is_list=checks.items is not None)
+    if checks.language is not None:
+        yield _language(checks.language)
+    if checks.keeps is not None:
+        yield _keeps(checks.keeps)
     if checks.numbers_from is not None:
         yield _numbers_from(checks.numbers_from)
     if checks.regex is not None:
@@ -110,19 +119,64 @@ def _length(name: str, bound: str, limit: int, noun: str, count: Callable[[str],
     return Gate(name, f"{rule}.", test, "length")
 
 
-def _items(wanted: int) -> Gate:
-    rule = f"Give a list of exactly {wanted} item{'s' * (wanted != 1)}"
+def _items(least: int, most: int) -> Gate:
+    count = f"exactly {most}" if least == most else f"{least} to {most}"
+    rule = f"Give a list of {count} item{'s' * (most != 1)}"
 
     def test(value: Any) -> str | None:
         items = value if isinstance(value, list) else list_items(prose(value))
-        found = sum(not is_empty(prose(item)) for item in items)
-        return (
-            None
-            if found == len(items) == wanted
-            else f"{rule}; that was {found if found != wanted else len(items)}."
-        )
+        filled = sum(not is_empty(prose(item)) for item in items)
+        for found in (filled, len(items)):
+            if not least <= found <= most:
+                return f"{rule}; that was {found}."
+        return None if filled == len(items) else f"{rule}, and leave none blank."
 
     return Gate("items", f"{rule}.", test)
+
+
+def _choices(choices: list[str], *, is_list: bool) -> Gate:
+    listed = ", ".join(f'"{each}"' for each in choices)
+    rule = f"{'Each item must be' if is_list else 'Answer with'} exactly one of these: {listed}."
+
+    def test(value: Any) -> str | None:
+        if is_list and isinstance(value, str):
+            value = [list_marks_removed(each) for each in list_items(value)]
+        given = value if isinstance(value, list) else [value]
+        return None if all(as_text(each) in choices for each in given) else rule
+
+    return Gate("choices", rule, test, secret=rule)
+
+
+@lru_cache(256)
+def _language(given: str) -> Gate:
+    wanted = language_named(given)
+    rule = f"Write in {wanted.name}"
+
+    def test(value: Any) -> str | None:
+        other = other_language(parts_of(prose(value)).prose, wanted)
+        return f"{rule}; that was {other}." if other else None
+
+    return Gate("language", f"{rule}.", test, slow=True)
+
+
+def _keeps(source: str) -> Gate:
+    rule = "Use no placeholders, tags, links or numbers in digits."
+    if kept := to_keep(source):
+        rule = (
+            "Keep each placeholder, tag, link and number of the source, and add none: "
+            f"{', '.join(kept[:50])}"
+        )
+
+    def test(value: Any) -> str | None:
+        missing, added = differences(source, prose(value, str))
+        lines = []
+        if missing:
+            lines.append(f"Put in what the source has: {', '.join(missing[:10])}")
+        if added:
+            lines.append(f"Leave out what the source does not have: {', '.join(added[:10])}")
+        return "\n".join(lines) or None
+
+    return Gate("keeps", rule, test, slow=True)
 
 
 def _numbers_from(source: str) -> Gate:

@@ -33,7 +33,7 @@ _LOOKALIKES = str.maketrans("’‘ʼ‐‑‒–−", "'''-----")
 _CAPITAL_I = {"i": "[iI]", "ı": "[ıI]", "I": "[iıI]"}
 _BETWEEN_WORDS = r"_*(?:-|\s+)_*"
 _NUMBER = regex.compile(r"(?:\d{1,3}(?: \d{3}(?!\d)){1,6}|\d+)(?:[.,]\d+)*")
-_GROUP_MARK = regex.compile(r"(?<=\d)[\u00a0\u2009\u202f'’](?=\d{3}(?!\d))")
+_GROUP_MARK = regex.compile(r"(?<=\d)[\u00a0\u2009\u202f\u066c'’](?=\d{3}(?!\d))")
 _LIST_MARK = regex.compile(r"(?m)^[ \t]*(?:[-*•+]|\d{1,2}[.)])[ \t]+")
 
 _INLINE = (
@@ -142,7 +142,7 @@ def numbers_missing(text: str, source: str) -> list[str]:
 
 
 def _numbers_in(text: str) -> list[str]:
-    text = _GROUP_MARK.sub("", _RAISED.sub(" ", text))
+    text = _GROUP_MARK.sub("", _RAISED.sub(" ", text)).replace("\u066b", ".")  # the Arabic point
     return _NUMBER.findall(unicodedata.normalize("NFKC", text))
 
 
@@ -152,7 +152,9 @@ def _readings(number: str) -> set[Decimal]:
     return {
         Decimal(number.replace(group, "").replace(point, "."))
         for group, point in (",.", ".,")
-        if regex.fullmatch(rf"(\d+|\d{{1,3}}(\{group}\d{{3}})+)(\{point}\d+)?", number)
+        if regex.fullmatch(
+            rf"(\d+|\d{{1,3}}(\{group}\d\d)*(\{group}\d{{3}})+)(\{point}\d+)?", number
+        )
     }
 
 

@@ -10,6 +10,19 @@ from redraft.core.ids import digest
 from redraft.core.score import Score
 from redraft.llm.request import Message
 
+UNIQUE = "unique"
+"""Ends the name of each gate that has a `Uniqueness`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Uniqueness:
+    """How alike a draft and another row's may be, and which part of them that is about."""
+
+    limit: float
+    text_of: Callable[[Any], str]
+    against: Callable[[str], Score]
+    """The score of a draft that is too like this text."""
+
 
 @dataclass(frozen=True, slots=True)
 class Scorer:
@@ -31,6 +44,8 @@ class Scorer:
     """A hash of its source, if that is the user's and in a file. An edit has it run again."""
     secret: str = ""
     """Its words that would give an answer key away, which `tell_checks=False` keeps from a retry."""
+    unique: Uniqueness | None = None
+    """Its score depends on other rows, so it is never kept, and only a worker can give it."""
 
     async def score(self, input: Any, draft: Any, ctx: Any) -> Score:
         """Call the function, and make a `Score` of what it gives."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
@@ -15,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from redraft.checks.languages import language_named
 from redraft.checks.patterns import check_pattern
 from redraft.checks.schemas import check_schema
 from redraft.core.errors import InvalidInput, explain
@@ -38,6 +40,20 @@ Term = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max
 Terms = Annotated[
     list[Term], BeforeValidator(lambda cell: as_list(cell or [])), Field(max_length=1000)
 ]
+
+_NEVER_COLUMNS = ("choices", "keeps", "language", "unique")
+
+
+def _as_range(given: Any) -> Any:
+    """Text such as "3-5" or "[3, 5]" as two numbers."""
+    found = isinstance(given, str) and re.fullmatch(r"\W*(\d+)\W+(\d+)\W*", given)
+    return found.groups() if found else given
+
+
+def _check_language(given: str) -> str:
+    if "{" not in given:  # else each row fills it in
+        language_named(given)
+    return given
 
 
 class CheckSpec(Frozen):
@@ -66,10 +82,23 @@ class CheckSpec(Frozen):
     )
     min_chars: Size | None = Field(default=None, description="The fewest characters.")
     max_chars: Size | None = Field(default=None, description="The most characters.")
-    items: Size | None = Field(default=None, description="The length of the list to write.")
+    items: Annotated[Size | tuple[Size, Size], BeforeValidator(_as_range)] | None = Field(
+        default=None, description="The length of the list to write, or a range such as 3-5."
+    )
     numbers_from: str | None = Field(
         default=None,
         description="A text with every number that the draft may use, such as '{specs}'.",
+    )
+    keeps: str | None = Field(
+        default=None,
+        description="A text whose placeholders, tags, links and numbers the draft must have.",
+    )
+    language: Annotated[Term, AfterValidator(_check_language)] | None = Field(
+        default=None, description="The language to write in, such as de."
+    )
+    choices: Terms = Field(default_factory=list, description="The draft must be one of these.")
+    unique: Annotated[float, Field(ge=0.1, le=1)] | None = Field(
+        default=None, description="How alike two passed rows may be, such as 0.8."
     )
     fields: Annotated[dict[Term, CheckSpec], Field(max_length=200)] = Field(default_factory=dict)
     guards: bool = Field(
@@ -83,15 +112,22 @@ class CheckSpec(Frozen):
             least, most = getattr(self, f"min_{unit}"), getattr(self, f"max_{unit}")
             if most is not None and (least or 0) > most:
                 raise ValueError(f"min_{unit} is above max_{unit}, so no draft can pass")
+        if self.item_range and self.item_range[0] > self.item_range[1]:
+            raise ValueError("items has its larger number first, so no draft can pass")
         if any(each.guards for each in self.fields.values()):
             raise ValueError("guards is for the whole draft, not for one field")
         return self
+
+    @property
+    def item_range(self) -> tuple[int, int] | None:
+        """The fewest and the most items."""
+        return (self.items, self.items) if isinstance(self.items, int) else self.items
 
 
 def valid_checks(checks: Mapping[str, Any]) -> dict[str, Any]:
     """Checks that are given once for all rows, validated before any row is paid for."""
     try:
-        return CheckSpec(**checks).model_dump(exclude_unset=True)
+        return CheckSpec(**checks).model_dump(mode="json", exclude_unset=True)
     except ValidationError as error:
         raise InvalidInput(f"A check is not valid: {explain(error)}.") from None
 
@@ -109,7 +145,9 @@ EXTRA_CHECK_NAMES = CheckSpec.model_fields.keys() - {*_COLUMN_CHECKS}
 """The checks whose names a column of data may well have, so that such a column is not the check."""
 
 
-CHECK_FIELDS = tuple(sorted(map(loose_name, (*CheckSpec.model_fields, EXTRA_CHECKS))))
+CHECK_FIELDS = tuple(
+    sorted(map(loose_name, {*CheckSpec.model_fields, EXTRA_CHECKS} - {*_NEVER_COLUMNS}))
+)
 """The loose names of the fields that hold checks, in an input that is a `Checks` itself."""
 
 BUILT_IN_FIELDS = {

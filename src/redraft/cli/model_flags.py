@@ -15,6 +15,11 @@ from redraft.cli.options import LIST, Deadline, Duration, Json, collector
 from redraft.core.policy import Backoff
 
 _NO_FLAG = ("policy", "first_wave")
+# Their models read them from text.
+_AS_TEXT: dict[str, dict[str, Any]] = {
+    "items": {"metavar": "N"},
+    "where": {"metavar": "COLUMN=VALUE", "multiple": True},
+}
 # The first of these that a field's type mentions decides how its flag is read.
 _TYPES: dict[Any, Any] = {
     datetime: Deadline(),
@@ -51,6 +56,8 @@ def _arguments(name: str, field: FieldInfo, group: str) -> dict[str, Any]:
     if isinstance(field.default, str | int | float):
         help += f"  [default: {field.default}]"
     arguments: dict[str, Any] = {"param_decls": [f"--{flag}"], "help": help}
+    if name in _AS_TEXT:
+        return arguments | _AS_TEXT[name]
     if parts[0] in (list, tuple):
         return arguments | {"multiple": True, "metavar": LIST}
     if parts[0] is Literal:

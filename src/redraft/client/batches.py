@@ -202,17 +202,31 @@ class AsyncBatch(Generic[DraftT]):
             for record in records:
                 yield typed_result(self._job, record)
 
-    async def export(self, path: str | os.PathLike[str], *, form: Form = "results") -> int:
+    async def export(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        form: Form = "results",
+        status: Collection[Status | str] | str | None = None,
+    ) -> int:
         """Write every row to a .jsonl, .csv, .tsv, .xlsx or .parquet file, atomically. Gives the count.
 
-        With `keep_calls`, the form "chat" writes the passed rows as chat examples, and "pairs"
-        writes their passed and failed drafts as preference pairs, both as JSON Lines.
+        With `status`, it writes only the rows that have that, or one of those. With `keep_calls`,
+        the form "chat" writes the passed rows as chat examples, and "pairs" writes their passed and
+        failed drafts as preference pairs, both as JSON Lines.
         """
         from redraft.files.export import export
 
+        wanted = RowFilter(status, None).statuses or {*Status}
         await self._rows.ready()
-        status = await self.status()
-        return await self._rows.in_a_thread(lambda rows: export(rows, Path(path), status, form))
+        batch = await self.status()
+
+        def write(results: Iterator[Result]) -> int:
+            return export(
+                (each for each in results if each.status in wanted), Path(path), batch, form
+            )
+
+        return await self._rows.in_a_thread(write)
 
     async def to_pandas(self) -> Any:
         """A pandas frame with the columns of an export, in input order. Lists and objects stay whole."""
@@ -278,7 +292,7 @@ class AsyncBatch(Generic[DraftT]):
     async def purge(self, *, force: bool = False) -> None:
         """Delete the batch and its results. One with open rows needs `force`."""
         status = await self.status()
-        if status.finished < status.rows and not force:
+        if (status.active or status.counts[Status.PAUSED]) and not force:
             raise Conflict(
                 f"The batch {self.name!r} has open rows. Cancel it first, or force the purge."
             )

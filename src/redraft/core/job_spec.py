@@ -27,7 +27,7 @@ _STAMPED: dict[str, tuple[str, ...]] = {
     "max_tokens": (),
     "max_cost": (),
 }
-_STAMPED_IF_SET = ("ladder", "max_cost_per_pass")
+_STAMPED_IF_SET = ("ladder", "max_cost_per_pass", "temperature")
 _WHOLE_NUMBER, _NUMBER = re.compile(r"(-?\d+)\.0+"), re.compile(r"-?\d+(?:\.\d+)*")
 _FILLED = ("prompt", "system")
 
@@ -37,6 +37,7 @@ class MadeWith(Frozen):
 
     version: str
     models: tuple[str | None, ...]
+    temperature: float | None = None
     judge: str | None = None
     checks: str | None = None
     """The job's `JobSpec.checks`."""
@@ -89,6 +90,7 @@ class JobSpec(Frozen):
         return MadeWith(
             version=self.version,
             models=policy.models or (self.model,),
+            temperature=policy.temperature,
             judge=self.judge_under(policy),
             checks=self.checks,
             rules=rules,

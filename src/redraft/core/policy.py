@@ -89,6 +89,9 @@ class Policy(_Options):
     models: ModelNames = Field(
         default=(), description="The models for attempt 1, 2 and so on, or a pool to learn from."
     )
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = Field(
+        default=None, description="The temperature of the calls that write drafts."
+    )
     max_tokens: Tokens | None = None
     max_cost: Money | None = None
     stale_after: Span = 3600

@@ -85,6 +85,8 @@ class Record(BaseModel, frozen=True, defer_build=True):
     """None before its first run, or if release 1.0 ran it."""
     key: str | None = None
     batch: str | None = None
+    stage: str | None = None
+    """For a row of a pipeline's stage, the name of that."""
     tenant: str | None = None
     queue: str | None = None
     """The queue that it was submitted to. A row runs on its batch's."""

@@ -72,3 +72,4 @@ class Reason(StrEnum):
     MAX_AGE = "max_age"
     UNANSWERED = "unanswered"
     BREAKER = "breaker"
+    TARGET = "target"

@@ -12,10 +12,12 @@ from pydantic import ConfigDict, ValidationError
 from pydantic_core import to_jsonable_python
 
 from redraft.checks.scorer import Scorer, gate_id
+from redraft.core.attempt import Attempt
 from redraft.core.errors import explain
 from redraft.core.ids import ATTEMPT_SCOPE, draft_key, fingerprint
 from redraft.core.interruptions import Fail, OverBudget, RetryLater
 from redraft.core.plan import Move
+from redraft.core.progress import Best, Progress
 from redraft.core.score import Assessment, Mark, Score, Tier, combine, faulty, passes, refused
 from redraft.core.status import Reason
 from redraft.core.text import as_object, as_text
@@ -29,6 +31,7 @@ from redraft.engine.state import SessionState
 from redraft.jobs.functions import parse_reply, plain, typed
 from redraft.llm.replies import FEEDBACK, UnusableReply
 from redraft.llm.request import Message
+from redraft.unique.api import unique_mark
 
 T = TypeVar("T")
 _TEXT_SHARE = 16
@@ -152,7 +155,9 @@ async def _write(services: Services, session: SessionState, candidate: int) -> t
 
 def _commit_is_next(session: SessionState) -> bool:
     """Whether nothing is paid for, or waited for, between a draft and the end of its attempt."""
-    return session.policy.candidates == 1 and all(scorer.free for scorer in session.scorers)
+    return session.policy.candidates == 1 and all(
+        scorer.free and not scorer.unique for scorer in session.scorers
+    )
 
 
 def _fitted(session: SessionState, value: Any) -> Any:
@@ -226,6 +231,27 @@ async def best_of(services: Services, session: SessionState, drafts: Mapping[int
     return max(scored, key=lambda each: (each.assessment.rank, bool(each.text)))
 
 
+async def with_earlier_best_compared(
+    services: Services, session: SessionState, progress: Progress
+) -> tuple[Progress, list[Attempt]]:
+    """For an earlier draft that is about to pass, since another row may have taken its text by now.
+
+    Gives the progress, and the attempt with its new score if it has one.
+    """
+    record, best = session.record, progress.best
+    assert best
+    for gate in (each for each in session.scorers if each.unique):
+        mark = await unique_mark(services.store, record, gate, record.best_draft)
+        if not passes(mark):
+            failed = {"tier": Tier.GATE_FAILED, "score": 0, "feedback": mark.score.feedback}
+            attempt = record.attempt(best.number)
+            attempt = attempt.model_copy(
+                update=failed | {"scores": {**attempt.scores, gate.name: 0}}
+            )
+            return progress.replace(best=Best.of(attempt), feedback=attempt.feedback), [attempt]
+    return progress, []
+
+
 class _Assessor:
     """Scores one candidate's draft."""
 
@@ -259,6 +285,11 @@ class _Assessor:
         others = [scorer for scorer in scorers if not scorer.gate]
         value = typed(session.job.generator.returns, draft.value)
         gate_marks = await self._marks(gates, value, last=not others)
+        for place, gate in enumerate(gates):
+            if gate.unique and all(map(passes, gate_marks)):
+                gate_marks[place] = await unique_mark(
+                    self._services.store, session.record, gate, value
+                )
         marks = await self._marks(others, value, last=True) if all(map(passes, gate_marks)) else []
         moves = [move for scorer in scorers for move in self._moves.get(scorer.name, ())]
         assessment = combine(gate_marks, marks, has_others=bool(others))
@@ -268,7 +299,7 @@ class _Assessor:
         costly = [scorer for scorer in scorers if not scorer.free]
         marks = {s.name: await self._free_mark(s, value) for s in scorers if s.free}
         # The commit follows the very last scorer at once, and stands in for its checkpoint.
-        keep = not (last and self._alone and len(costly) == 1)
+        keep = not (last and self._alone and len(costly) == 1) or any(s.unique for s in scorers)
         paid = await in_parallel(
             [partial(self._mark, scorer, value, keep=keep) for scorer in costly]
         )

@@ -495,7 +495,11 @@ class Context:
         sampling = dict(settings or {}) | (
             {} if temperature is None else {"temperature": temperature}
         )
-        if self._invocation.caller == "generator" and self._session.progress.repeated:
+        if self._invocation.caller != "generator":
+            return sampling
+        if self._session.policy.temperature is not None:
+            sampling.setdefault("temperature", self._session.policy.temperature)
+        if self._session.progress.repeated:
             sampling.pop("seed", None)
             sampling["temperature"] = max(1.0, sampling.get("temperature", 0))
         return sampling

@@ -51,6 +51,8 @@ _LOOSE_SYNTAX = re.compile(rf"\[\[?{_NAME}\]|<{_NAME}>|\$(\w+)|(?<![\w{{])(\w+)\
 
 # Free text may have braces of its own, so only those that name a column are filled.
 _FREE_TEXT = ("rubric", "requirements", "system")
+_TEXTS = ("numbers_from", "keeps", "language", "regex")
+_LISTS = (*TERMS, "choices")
 
 _HELD_IN_MEMORY = 1 << 22
 
@@ -289,12 +291,12 @@ def _templates(checks: Mapping[str, Any]) -> dict[str, Any]:
     """The checks, with a `Template` in place of each text that may name a column."""
     made = dict(checks)
     for name, value in checks.items():
-        if name in TERMS and value:
+        if name in _LISTS and value:
             made[name] = [Template(str(term)) for term in as_list(value)]
         elif name == PROMPT_IMAGES:  # a bare word is a column's name
             named = [value] if isinstance(value, str) else value
             made[name] = [Template(re.sub(r"^[\w -]+$", r"{\g<0>}", each)) for each in named]
-        elif name in (*_FREE_TEXT, "numbers_from", "regex") and isinstance(value, str):
+        elif name in (*_FREE_TEXT, *_TEXTS) and isinstance(value, str):
             made[name] = Template(value)
         elif name in _FREE_TEXT and isinstance(value, list):
             made[name] = [Template(each) if isinstance(each, str) else each for each in value]
@@ -327,7 +329,7 @@ def _filled(name: str, value: Any, row: Mapping[str, Any]) -> Any:
         return {key: _filled(key, each, row) for key, each in value.items()}
     if (
         isinstance(value, list)
-        and name in (*TERMS, PROMPT_IMAGES)
+        and name in (*_LISTS, PROMPT_IMAGES)
         and all(isinstance(t, Template) for t in value)
     ):
         return [term for template in value for term in template.terms(row)]

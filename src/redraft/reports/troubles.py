@@ -71,11 +71,16 @@ class Trouble(Frozen):
 
 
 def of_fleet(
-    fleet: Overview, singles: Sequence[Result], *, has_schedules: bool
+    fleet: Overview,
+    singles: Sequence[Result],
+    batches: Sequence[BatchStatus],
+    *,
+    has_schedules: bool,
 ) -> Iterator[Trouble]:
     """`singles` are the latest sessions outside batches that wait, or have failed lately."""
     served = {queue for worker in fleet.workers for queue in worker.queues}
     ready = sum(fleet.sessions[each] for each in ("queued", "running", "waiting")) + fleet.wrapping
+    ready -= sum(each.counts[Status.QUEUED] for each in batches if each.target and not each.active)
     if not fleet.workers:
         waits = f"{counted(ready, 'session')} cannot go on" if ready else "no schedule can run"
         yield Trouble(
@@ -195,8 +200,12 @@ def of_batch(batch: BatchStatus) -> Trouble | None:
     if batch.state == "loading":
         step = "If its submit was cut off, a worker or a resume applies the rest."
         return trouble("is still loading", step, None, urgent=False)
-    if batch.state not in ("done", "waiting"):
+    if batch.state not in ("done", "waiting") or batch.reason is Reason.TARGET:
         return None
+    if batch.state == "done" and batch.is_short_of_target and not batch.reason:
+        step = "Add rows to it, or give those that did not pass another round."
+        command = f"redraft batch reprocess {given}"
+        return trouble("has not met its target", step, None, detail=batch.message, command=command)
     unfinished = tuple(s for s in INTERRUPTED if counts[s])
     command = f"redraft batch reprocess {given} --status {','.join(unfinished)}"
     if unfinished:
@@ -244,7 +253,7 @@ async def troubles(connection: Connection, batch: str | None) -> list[Trouble]:
     store, settings = connection.store, connection.settings
     fleet = await read_overview(store)
     if fleet.database_problem:  # the rest cannot be read
-        return [*of_fleet(fleet, (), has_schedules=False)]
+        return [*of_fleet(fleet, (), (), has_schedules=False)]
     schedules = await AsyncSchedules(connection).list()
     has_schedules = any(not each.paused for each in schedules)
     if batch:
@@ -257,7 +266,7 @@ async def troubles(connection: Connection, batch: str | None) -> list[Trouble]:
         )
         batches = [each for each in recent if _is_current(each, now)]
     found = [
-        *of_fleet(fleet, singles, has_schedules=has_schedules),
+        *of_fleet(fleet, singles, batches, has_schedules=has_schedules),
         *(await of_deliveries(connection, fleet) if not batch or batches[0].undelivered else ()),
         *map(of_batch, batches),
         *map(of_schedule, schedules),

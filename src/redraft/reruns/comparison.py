@@ -53,7 +53,7 @@ class Comparison(NamedTuple):
     source: bool
     """Something that the job reads has changed."""
     maker: bool
-    """The job's version has changed, or a model that wrote its drafts."""
+    """The job's version or the temperature has changed, or a model that wrote its drafts."""
     checks: bool
     base: Record
     made: MadeWith | None
@@ -102,7 +102,8 @@ def _compared(base: Record, row: NewInput, wanted: Wanted) -> Comparison:
     if base.policy and made is None:
         maker = True
     elif made:
-        maker = made.version != now.version or _other_models(base, made, wanted)
+        maker = (made.version, made.temperature) != (now.version, now.temperature)
+        maker = maker or _other_models(base, made, wanted)
         checks = checks or made.judge != now.judge or now.checks != made.checks
         checks = checks or any(map(made.lacks, spec.scorer_code))
     return Comparison(source, maker and not base.decision, checks, base, made, wanted)

@@ -25,6 +25,8 @@ from redraft.reruns.reconsider import Rescored, Scores, StoredDraft, stored_draf
 
 Paid = Callable[[Sequence[Scorer], StoredDraft, Any], Awaitable[list[Mark]]]
 """Runs scorers that are not free on a stored draft, which it also gets in the job's own type."""
+Compare = Callable[[Scorer, Any, bool], Awaitable[Mark]]
+"""Holds a draft against the other rows or, with True, only files it, because a person has passed it."""
 
 
 class Rescorer:
@@ -55,10 +57,11 @@ class Rescorer:
         """Whether a rule has come, gone or changed since the row was scored."""
         return self._old != {*self.rules}
 
-    async def scores(self, paid: Paid) -> Scores:
+    async def scores(self, paid: Paid, compare: Compare) -> Scores:
         """Each stored draft's new score."""
         return {
-            draft.number: await self._rescored(draft, paid) for draft in stored_drafts(self._record)
+            draft.number: await self._rescored(draft, paid, compare)
+            for draft in stored_drafts(self._record)
         }
 
     def _old_scoring(self) -> list[Scorer | ReadyMade]:
@@ -86,7 +89,7 @@ class Rescorer:
         }
         return failed | {*self._record.progress.overruled}
 
-    async def _rescored(self, draft: StoredDraft, paid: Paid) -> Rescored:
+    async def _rescored(self, draft: StoredDraft, paid: Paid, compare: Compare) -> Rescored:
         attempt = self._record.attempt(draft.number) if draft.number else None
         tidies_anew = self.rules[0] not in self._old
         if attempt and attempt.tier is Tier.FAULTY and not draft.decided:
@@ -117,6 +120,11 @@ class Rescorer:
         gates = await self._marks(
             [each for each in self._scorers if each.gate], draft, attempt, value, paid
         )
+        for place, mark in enumerate(gates):
+            gate = next(each for each in self._scorers if each.name == mark.name)
+            if gate.unique and (draft.decided or all(map(passes, gates))):
+                is_settled = draft.decided and not self._is_new(gate, draft)
+                gates[place] = await compare(gate, value, is_settled)
         marks = (
             await self._marks(others, draft, attempt, value, paid)
             if all(map(passes, gates))

@@ -11,7 +11,7 @@ from typing import Any
 from redraft.checks.scorer import Scorer
 from redraft.core.change import Change, Queue
 from redraft.core.history import Rescore
-from redraft.core.score import Mark
+from redraft.core.score import Mark, Score
 from redraft.core.status import Status
 from redraft.engine.attempts import paid_mark
 from redraft.engine.parallel import in_parallel, values_of
@@ -21,6 +21,7 @@ from redraft.engine.steps import run_phase
 from redraft.jobs.functions import UserFunction
 from redraft.reruns.reconsider import StoredDraft, reconsidered
 from redraft.reruns.rescoring import Rescorer
+from redraft.unique.api import remember, unique_mark
 
 
 async def rescore(services: Services, session: SessionState) -> Change:
@@ -50,7 +51,13 @@ async def rescore(services: Services, session: SessionState) -> Change:
             marks = values_of(await in_parallel([partial(score, each) for each in scorers]))
         return [each for each, _ in marks]
 
-    scores = await rescorer.scores(paid)
+    async def compare(gate: Scorer, value: Any, is_settled: bool) -> Mark:
+        if not is_settled:
+            return await unique_mark(services.store, record, gate, value)
+        await remember(services.store, record, [gate])
+        return Mark(gate.name, Score(1))
+
+    scores = await rescorer.scores(paid, compare)
     rule = session.job.completion_rule
     change = reconsidered(record, session.policy, mark.was, scores, rule=rule)
     if not (record.rescore or record.plan or change.to.status is Status.PASSED):

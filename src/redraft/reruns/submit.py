@@ -5,12 +5,12 @@ from __future__ import annotations
 import asyncio
 import json
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 from redraft.checks.spec import BUILT_IN_FIELDS
-from redraft.core.change import NewInput
+from redraft.core.change import Change, NewInput
 from redraft.core.errors import Conflict
 from redraft.core.fleet import PRIVATE_QUEUE
 from redraft.core.job_spec import JobSpec
@@ -18,7 +18,7 @@ from redraft.core.policy import Policy
 from redraft.core.progress import Funds
 from redraft.core.record import Record
 from redraft.core.result import has_text
-from redraft.core.score import Mark
+from redraft.core.status import Status
 from redraft.core.validation import Frozen
 from redraft.jobs.requests import AnyJob, name_of
 from redraft.llm.images import hash_of
@@ -26,6 +26,7 @@ from redraft.reruns.comparison import Comparison, Wanted, compare
 from redraft.reruns.rules import RowUpdate, revise
 from redraft.storage.connection import Connection
 from redraft.storage.redis.fleet import JobWorker
+from redraft.unique.api import is_held_unique
 
 UNREADABLE = (Conflict, ValueError, KeyError, IndexError)
 """What a damaged row raises when it is compared with its input. Such a row starts afresh."""
@@ -119,9 +120,18 @@ class Reruns:
             ),
         )
 
-    async def revision(self, record: Record, row: NewInput) -> RowUpdate:
-        """What to write to a stored row. Free checks run here, if the job is at hand."""
+    async def revision(self, record: Record, row: NewInput, *, joins: bool) -> RowUpdate:
+        """What to write to a stored row, which `joins` the batch if it was retired or is a copy."""
         closest = self._closest(record, row)
+        revision = await self._revision(record, row, closest)
+        status = revision.update.to.status if isinstance(revision.update, Change) else record.status
+        is_new = joins or record.status is not Status.PASSED or revision.edition is not None
+        if status is Status.PASSED and is_new and is_held_unique(closest.base):
+            return revise(record, row, closest._replace(checks=True))  # by a worker
+        return revision
+
+    async def _revision(self, record: Record, row: NewInput, closest: Comparison) -> RowUpdate:
+        """Free checks run here, if the job is at hand."""
         job, base = self._job, closest.base
         is_same_job = self._own and self._own.checks == closest.wanted.spec.checks
         if (
@@ -152,7 +162,7 @@ class Reruns:
             closest = closest._replace(checks=closest.checks or rescorer.has_other_rules)
             if job.completion_rule and closest.checks:
                 raise _NeedsWorker
-            scores = await rescorer.scores(_refuse) if closest.checks else None
+            scores = await rescorer.scores(_refuse, _refuse) if closest.checks else None
         except Exception:  # the worker runs what is not free, and reports what is wrong with a row
             return revise(record, row, closest)
         return revise(record, row, closest, scores, rescorer.rules)
@@ -173,7 +183,7 @@ async def present_images(records: Iterable[Record]) -> dict[str, str]:
     return found
 
 
-async def _refuse(scorers: Sequence[Any], draft: Any, value: Any) -> list[Mark]:
+async def _refuse(*arguments: Any) -> NoReturn:
     raise _NeedsWorker
 
 

@@ -26,6 +26,7 @@ from redraft.review.decisions import DecisionRequest, answer
 from redraft.review.inbox import InboxCounts, as_in_inbox, waits_for_person
 from redraft.storage.connection import Connection
 from redraft.telemetry import submit_span
+from redraft.unique.api import is_held_unique, remember
 
 if TYPE_CHECKING:
     from redraft.review.edits import DraftRules
@@ -219,7 +220,14 @@ class AsyncPeople:
             change = decisions.carried_out(record, fitted, (*broken,))
             has_text = bool(request.note or request.edit)
             if await sessions.amend(record, self._connection.marked(change, has_text)):
-                return await self.get(id)
+                return await self._decided(await sessions.read(id, drafts=True))
+
+    async def _decided(self, record: Record) -> Result:
+        """Under `unique`, later drafts must differ from a text that a person has passed."""
+        result = result_of(record)
+        if result.passed and record.batch and (result.decision == "edit" or is_held_unique(record)):
+            await remember(self._connection.store, record, (await self._rules(record)).gates)
+        return result
 
     async def _rules(self, record: Record, attempt: int | None = None) -> DraftRules:
         from redraft.review.edits import DraftRules  # a producer need not load the checks
@@ -231,7 +239,8 @@ class AsyncPeople:
             change = rule(record, *arguments)
             return change and self._connection.marked(change, has_text)
 
-        return result_of(await self._connection.amend(check_name(id, "session id"), change_for))
+        record = await self._connection.amend(check_name(id, "session id"), change_for)
+        return await self._decided(record)
 
     def _draft(self, edit: Any) -> str | None:
         return (

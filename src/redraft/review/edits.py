@@ -56,7 +56,7 @@ class DraftRules:
         if scoring is None:
             self._shape = job.draft_schema() if job else described or DraftSchema()
             scoring = [Checks(**dict(each)) for each in self._shape.checks]
-        self._gates = [each for each in named_scorers(scoring) if _can_run_here(each)]
+        self.gates = [each for each in named_scorers(scoring) if _can_run_here(each)]
 
     @classmethod
     async def of(
@@ -111,7 +111,7 @@ class DraftRules:
 
     async def _faults(self, draft: Any) -> dict[str, str]:
         faults = {}
-        for gate in self._gates:
+        for gate in self.gates:
             try:
                 value = self._job.typed_draft(draft) if self._job else draft
                 score = await gate.score(self._input, value, None)

@@ -23,7 +23,17 @@ from redraft.core.validation import Frozen, Name
 
 TICK_JOB = f"{INTERNAL_JOB}schedule"
 """The job that carries out one tick of a schedule."""
-_OF_A_BATCH = ("batch", "key", "out", "budget_tokens", "budget_cost", "deadline", "append")
+_OF_A_BATCH = (
+    "batch",
+    "key",
+    "out",
+    "budget_tokens",
+    "budget_cost",
+    "deadline",
+    "append",
+    "where",
+    "target",
+)
 _NAMED_CRONS = {
     "@hourly": "0 * * * *",
     "@daily": "0 0 * * *",

@@ -14,7 +14,7 @@ OF_A_BATCH = (
     *STATUSES,
     *OF_DELIVERIES,
     *("sent", "first", "blocked", "fresh", "late", "stumbled", "sampling"),
-    *("spilled", "retired", "in_line"),
+    *("spilled", "retired", "in_line", "begun"),
 )
 """As COUNTERS in lua/lib/sessions.lua, after the statuses."""
 OF_A_TENANT = (*STATUSES, *OF_DELIVERIES)

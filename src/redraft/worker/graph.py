@@ -24,7 +24,7 @@ from redraft.core.change import (
     Wait,
     WaitInQueue,
 )
-from redraft.core.decide import after_attempt, decide, storable, tally
+from redraft.core.decide import after_attempt, clears_bar, decide, storable, tally
 from redraft.core.fleet import PRIVATE_QUEUE, job_names
 from redraft.core.ids import MESSAGES_KEY
 from redraft.core.interruptions import (
@@ -44,7 +44,7 @@ from redraft.core.record import Record, moment
 from redraft.core.status import Reason, Status
 from redraft.core.validation import TooLarge, clip, encode
 from redraft.engine import post_steps
-from redraft.engine.attempts import Draft, Scored, best_of, write_drafts
+from redraft.engine.attempts import Draft, Scored, best_of, with_earlier_best_compared, write_drafts
 from redraft.engine.state import SessionState
 from redraft.engine.steps import run_phase
 from redraft.ladder.learning import choose_attempt, outcome_of
@@ -225,6 +225,14 @@ class CheckCompletion(Node):
                 progress = progress.replace(ruled=rule(attempts) if rule else None)
             except Fail as failure:
                 return HandleInterruption(failure)
+        rescored: list[Attempt] = []
+        if progress.best and progress.best.number < progress.total and clears_bar(policy, progress):
+            compared = await ctx.state.run_job_code(
+                with_earlier_best_compared(ctx.deps, session, progress)
+            )
+            if isinstance(compared, BaseException):
+                return HandleInterruption(compared)
+            progress, rescored = compared
         waits_for_caller = bool(record.supplied) or not (policy.auto_retry or self.moves)
         decision = decide(policy, progress, supplied=waits_for_caller, random_share=random.random())
         if decision.status is Status.WAITING and session.meter.over_budget:
@@ -238,6 +246,8 @@ class CheckCompletion(Node):
             earlier_best=record.best_json,
             moves=self.moves,
         )
+        if rescored:
+            change = replace(change, rescored=rescored)
         passed = decision.status is Status.PASSED
         if outcome := outcome_of(session, self.attempt.attempt, passed=passed):
             change = replace(change, outcome=outcome)

@@ -1,7 +1,7 @@
 -- Accepts a submit whose rows are all in the database. From here on it takes effect, whoever applies it.
 -- Arguments: id, epoch (its number), follows (the epoch that it was compared with), pending (a Submit of
 --   batches/store.py), listing, lease, holds_rows (none may start until all are applied), name, source, job,
---   job_file, queue, columns, breaker, first_wave, key, tenant, and those of batches.start
+--   job_file, queue, columns, breaker, first_wave, key, tenant, target, and those of batches.start
 -- Replies: ok, superseded
 local batches = require 'lib/batches'
 
@@ -10,10 +10,10 @@ local epoch = call('HGET', batch, 'epoch')
 if epoch == args.epoch then return 'ok' end -- a replay after a lost reply
 if epoch ~= (args.follows or false) or call('HEXISTS', batch, 'pending') == 1 then return 'superseded' end
 
-call('HDEL', batch, 'sealed', 'deadline', 'breaker', 'first_wave', 'sample', 'admits')
+call('HDEL', batch, 'sealed', 'deadline', 'breaker', 'first_wave', 'sample', 'admits', 'target')
 for _, field in ipairs({
   'name', 'source', 'job', 'job_file', 'epoch', 'pending', 'listing', 'columns', 'key', 'breaker', 'first_wave',
-  'tenant',
+  'tenant', 'target',
 }) do
   if args[field] then call('HSET', batch, field, args[field]) end
 end

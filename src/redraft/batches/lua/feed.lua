@@ -2,6 +2,7 @@
 -- since its counters were read.
 -- Arguments: id, starts (as read), and rows, most_sent and most_out, or trip (the message)
 -- Replies: the number of rows that were let in
+local batches = require 'lib/batches'
 local due_errors = require 'lib/due_errors'
 local places = require 'lib/places'
 local sessions = require 'lib/sessions'
@@ -21,6 +22,7 @@ if call('ZCARD', key.unsaved) > MOST_UNSAVED then return 0 end
 
 local space = args.most_sent - number(b[4])
 if args.most_out then space = math.min(space, args.most_out - number(b[4]) - number(b[5]) - number(b[6])) end
+space = math.min(space, batches.room_in(args.id))
 local backlog, fed = key.backlog .. args.id, 0
 
 local function let_in(command, from, to)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -164,14 +165,18 @@ def recount(name: str, as_json: bool) -> None:
     _say_status(loading.connect().batch(name).recount(), as_json)
 
 
-picking = options.together(
-    click.option(
+def _statuses(help: str) -> Callable[[options.F], options.F]:
+    return click.option(
         "--status",
         multiple=True,
         metavar="STATUSES",
-        help="[default: exhausted,failed,expired]",
+        help=help,
         callback=lambda ctx, param, given: [s.strip() for each in given for s in each.split(",")],
-    ),
+    )
+
+
+picking = options.together(
+    _statuses("[default: exhausted,failed,expired]"),
     click.option("--below", type=float, help="Only rows whose best score is under this."),
 )
 
@@ -201,11 +206,12 @@ def reprocess(name: str, as_json: bool, **which: Any) -> None:
     default="results",
     help="With --keep-calls: the passed rows as chat examples, or as preference pairs.",
 )
-def export(name: str, out: Path, form: Any) -> None:
+@_statuses("Only rows with one of these, such as passed.")
+def export(name: str, out: Path, form: Any, status: list[str]) -> None:
     """Write every row, in input order, with its best draft so far."""
     if click.get_current_context().get_parameter_source("out") is ParameterSource.DEFAULT:
         out = out.with_stem(form)
-    written = loading.connect().batch(name).export(out, form=form)
+    written = loading.connect().batch(name).export(out, form=form, status=status)
     say(f"Wrote {counted(written, 'row')} to {out}.")
     if form == "pairs" and not written:
         say("A pair needs a passed row with a failed draft, which --keep-calls keeps.", err=True)

@@ -75,6 +75,7 @@ def say_summary(status: BatchStatus, before: Usage | None = None) -> None:
         "passed at attempt 1": f"{status.passed_first:,} ({share(status.passed_first, status.rows)})",
         "passed in the end": f"{passed:,} ({share(passed, status.rows)})",
         "others": others,
+        "target": status.target and _target(status),
         "not delivered": status.undelivered
         and f"{status.undelivered:,}, whose post steps have failed: see redraft doctor",
         "calls": f"{now.calls:,} in this run, {usage.calls:,} in all"
@@ -105,6 +106,13 @@ def say_summary(status: BatchStatus, before: Usage | None = None) -> None:
         say(f"{'to review':<21}redraft inbox --batch {shlex.quote(name)}")
 
 
+def _target(status: BatchStatus) -> str:
+    if status.reason == "target":
+        return f"{status.target:,}, met. Raise it to go on."
+    has_run_out = status.state == "done" and not status.reason
+    return f"{status.target:,}" + (", not met: the input ran out" if has_run_out else "")
+
+
 def say_why_paused(status: BatchStatus, how_to_go_on: str) -> None:
     """Print why a batch is paused and what to do, if it is."""
     if status.state == "paused":
@@ -120,9 +128,14 @@ def say_why_paused(status: BatchStatus, how_to_go_on: str) -> None:
 
 
 def exit_code(status: BatchStatus) -> int:
-    """0 if every row ended passed or exhausted and was delivered, and at least one passed. Else 1."""
+    """0 if every row ended passed or exhausted and was delivered, and at least one passed. Else 1.
+
+    With a target, it is 0 if that is met.
+    """
     if status.undelivered:
         return 1
+    if status.target:
+        return int(status.is_short_of_target)
     passed = status.counts[Status.PASSED]
     ended = passed + status.counts[Status.EXHAUSTED]
     return int(ended < status.rows or passed == 0 < status.rows or status.state == "paused")

@@ -3,6 +3,7 @@
 --   some of the entries that the due index fails on, with their errors, the state of each owner of deferred calls,
 --   the rows of all batches for each of the statuses }
 -- Arguments: #statuses, #served (the queues that live workers read)
+local batches = require 'lib/batches'
 local places = require 'lib/places'
 local tenants = require 'lib/tenants'
 
@@ -39,7 +40,7 @@ local function add_backlog(id)
   local b = hashes.read(key.batch .. id, OF_A_BATCH)
   if b.state ~= 'running' or b.admits or number(b.in_line) > 0 then return end
   if served[b.queue] and number(b.sent) == 0 then return end
-  local waiting = call('ZCARD', key.backlog .. id) + number(b.spilled)
+  local waiting = math.min(call('ZCARD', key.backlog .. id) + number(b.spilled), batches.room_in(id))
   local since = math.max(number(b.started), number(b.held_at))
   if waiting > 0 then queues[#queues + 1] = { b.queue, waiting, NOW - since } end
 end

@@ -22,6 +22,8 @@ from redraft.storage.sql.tables import (
     redis_keys,
     sessions,
     time_of,
+    unique_buckets,
+    unique_texts,
 )
 
 Value = dict[str, str] | list[str]
@@ -138,3 +140,7 @@ def _purge(db: Connection, purges: Sequence[tuple[int, str]]) -> None:
     which = [{"purged": session, "purged_at": id} for id, session in purges]
     db.execute(delete(history).where(*_PURGED, history.c.kind != "call"), which)
     db.execute(update(history).where(*_PURGED).values(key=None, prompt=None, detail=None), which)
+    theirs = unique_texts.c.session_id.in_([session for _, session in purges])
+    texts = select(unique_texts.c.id).where(theirs)
+    db.execute(delete(unique_buckets).where(unique_buckets.c.text_id.in_(texts)))
+    db.execute(delete(unique_texts).where(theirs))

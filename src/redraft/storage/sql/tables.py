@@ -183,6 +183,26 @@ row_hashes = Table(
     sqlite_with_rowid=False,
 )
 
+unique_texts = Table(
+    "unique_texts",
+    metadata,
+    Column("id", _ROW_ID, primary_key=True, autoincrement=False),
+    Column("session_id", _BYTEWISE, nullable=False),
+    Column("scope", Text, nullable=False),  # a hash of its batch, its stage and its check
+    Column("token", Text, nullable=False),
+    Column("shingles", Text, nullable=False),
+    Index("unique_texts_by_session", "session_id"),
+)
+
+unique_buckets = Table(
+    "unique_buckets",
+    metadata,
+    Column("bucket", BigInteger, primary_key=True),
+    Column("text_id", BigInteger, primary_key=True),
+    Index("unique_buckets_by_text", "text_id"),
+    sqlite_with_rowid=False,
+)
+
 redis_keys = Table(
     "redis_keys",
     metadata,

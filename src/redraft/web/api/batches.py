@@ -181,10 +181,11 @@ async def export_batch(
     client: Api,
     format: Literal["jsonl", "csv", "tsv", "xlsx", "parquet"] = "jsonl",
     form: Literal["results", "chat", "pairs"] = "results",
+    status: Annotated[list[Status] | None, Query()] = None,
 ) -> Response:
     """Every row as a file. With `keep_calls`, the other forms are training data, as JSON Lines."""
     batch = client.batch(id)
     return await download(
-        partial(batch.export, form=form),
+        partial(batch.export, form=form, status=status),
         f"{file_stem((await batch.status()).name)}-{form}.{format}",
     )

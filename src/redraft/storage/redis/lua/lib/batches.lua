@@ -33,6 +33,15 @@ local function open_rows(b)
   return number(b.queued) + number(b.running) + number(b.waiting) + number(b.paused)
 end
 
+local OF_A_TARGET = { 'target', 'passed', 'paused', 'begun', 'admits', 'sample' }
+
+-- How many more rows may begin, so that the target is met even if all that may yet pass do.
+local function room_in(id)
+  local b = hashes.read(key.batch .. id, OF_A_TARGET)
+  if not b.target or (b.admits == 'sample' and b.sample) then return math.huge end
+  return b.target - number(b.passed) - number(b.paused) - number(b.begun)
+end
+
 -- Gives true if a worker has something to do for the batch now. batches/feeding.py does it.
 local function tend(id)
   local b = read_hash(key.batch .. id)
@@ -53,10 +62,11 @@ local function tend(id)
   end
   if b.deadline then due_by('b:' .. id, b.deadline) end
   if b.admits == 'sample' and number(b.sampling) == 0 and open_rows(b) > number(b.paused) then
-    verdicts.pause_batch(id, 'caller')
+    verdicts.pause_batch(id, 'caller', not b.sample and 'Only the rows that were picked have run.' or nil)
     return nil
   end
   if b.state ~= 'running' or b.admits == 'none' then return nil end
+  if number(b.begun) == 0 and room_in(id) <= 0 then return nil end
   if number(b.spilled) > 0 or call('EXISTS', key.backlog .. id) == 1 then due_by('b:' .. id, NOW + FEED_PACE) end
   return true
 end
@@ -94,6 +104,7 @@ return {
   close_row = close_row,
   begin_stop = begin_stop,
   open_rows = open_rows,
+  room_in = room_in,
   tend = tend,
   start = start,
 }

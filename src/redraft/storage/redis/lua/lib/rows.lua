@@ -1,5 +1,5 @@
 -- What the scripts that apply a submit share. Arguments: batch, epoch, job, queue, overrides, trace,
---   sample, trusted, template, tenant
+--   sample (the epoch again, if only this submit's rows may run), trusted, template, tenant
 local lifecycle = require 'lib/lifecycle'
 local places = require 'lib/places'
 local sessions = require 'lib/sessions'

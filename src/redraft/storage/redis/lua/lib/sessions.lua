@@ -36,7 +36,7 @@ local function blank(id)
 end
 
 local COUNTERS = {
-  'sent', 'first', 'blocked', 'fresh', 'late', 'stumbled', 'sampling', 'spilled', 'retired', 'in_line',
+  'sent', 'first', 'blocked', 'fresh', 'late', 'stumbled', 'sampling', 'spilled', 'retired', 'in_line', 'begun',
 }
 local UNCOUNTED, RETIRED = {}, { retired = true }
 local OWED = { pending = 'wrapping', behind = 'behind' }
@@ -66,6 +66,7 @@ local function batch_counters(s)
     sampling = s.sampled and not at_rest,
     spilled = s.spilled,
     in_line = s.place == 'line',
+    begun = not at_rest and s.place ~= 'backlog',
   }
 end
 
@@ -170,6 +171,8 @@ local function update_counters(s)
     if before.status then hashes.add(batch, before.status, -1) end
     if after.status then hashes.add(batch, after.status, 1) end
     hashes.add(batch, 'moves', 1)
+    -- It may leave room under a target, and the feeder has stopped looking.
+    if before.status == 'passed' or before.status == 'paused' then due_by('b:' .. s.batch, NOW) end
   end
   for i = 1, #COUNTERS do
     local name = COUNTERS[i]

@@ -26,7 +26,8 @@ if not sessions.owns_lease(s) then -- else this is a replay after a lost reply
   end
   if s.place ~= 'queue' or tonumber(s.seq) ~= tonumber(args.seq) then return 'stale' end
   if s.batch and not s.wrapping then
-    local b = hashes.read(key.batch .. s.batch, { 'state', 'reason', 'deadline', 'admits' })
+    local b = hashes.read(key.batch .. s.batch, { 'state', 'reason', 'deadline', 'admits', 'epoch' })
+    if b.admits == 'sample' and s.sampled ~= b.epoch then sessions.set(s, 'sampled', false) end
     if b.state == 'stopping' or batches.past_deadline(b) then
       batches.close_row(s, b.state == 'stopping' and b.reason or 'deadline')
       return refuse(s, 'closed')

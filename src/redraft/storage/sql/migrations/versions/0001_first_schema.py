@@ -118,6 +118,29 @@ def upgrade() -> None:
         sqlite_with_rowid=False,
     )
     op.create_table(
+        "unique_texts",
+        sa.Column(
+            "id",
+            sa.BigInteger().with_variant(sa.Integer(), "sqlite"),
+            autoincrement=False,
+            nullable=False,
+        ),
+        sa.Column("session_id", BYTEWISE, nullable=False),
+        sa.Column("scope", sa.Text(), nullable=False),
+        sa.Column("token", sa.Text(), nullable=False),
+        sa.Column("shingles", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("unique_texts_by_session", "unique_texts", ["session_id"])
+    op.create_table(
+        "unique_buckets",
+        sa.Column("bucket", sa.BigInteger(), nullable=False),
+        sa.Column("text_id", sa.BigInteger(), nullable=False),
+        sa.PrimaryKeyConstraint("bucket", "text_id"),
+        sqlite_with_rowid=False,
+    )
+    op.create_index("unique_buckets_by_text", "unique_buckets", ["text_id"])
+    op.create_table(
         "sessions",
         sa.Column("id", BYTEWISE, nullable=False),
         sa.Column("number", sa.BigInteger(), nullable=False),

@@ -1,0 +1,1 @@
+"""The check `unique`, which holds a draft against the other rows of its batch."""
