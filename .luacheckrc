@@ -6,7 +6,7 @@ read_globals = {
   'redis', 'ARGV',
   'call', 'try', 'hashes', 'args', 'NS', 'NOW', 'RESULT_TTL', 'HIGH_WATER', 'FILLER', 'clock',
   'number', 'whole', 'read_hash', 'weighed', 'has_room', 'renew_room', 'afterwards', 'send', 'send_or_fail', 'is_full', 'cannot_save',
-  'key', 'FINAL', 'BULK', 'PRIVATE', 'WORD', 'due_by',
+  'key', 'FINAL', 'BULK', 'PRIVATE', 'PIPELINE', 'WORD', 'due_by',
 }
 -- What those files define is used by the scripts that follow them.
 files['**/lib/prelude.lua'] = { ignore = { '211', '231', '241' } }

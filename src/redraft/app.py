@@ -161,9 +161,12 @@ class App:
     ) -> Result[DraftT]:
         """`run`, for async code."""
         if is_job_file(job):
-            from redraft.jobs.job_file import for_input
+            from redraft.jobs.job_file import for_input, read_job_file
 
-            job, input, options["policy"] = for_input(job, input, options.get("policy"))
+            file = read_job_file(str(job))
+            if file.stages:
+                return await self._runner.run_pipeline(file, input, timeout, options)
+            job, input, options["policy"] = for_input(file, input, options.get("policy"))
         return await self._runner.run(self._ready(job), input, timeout, options)
 
     def map(self, job: Job[Any, DraftT] | str, rows: Any, **options: Any) -> Batch[DraftT]:
@@ -192,7 +195,7 @@ class App:
         from redraft.worker.local import LocalRunner
         from redraft.worker.local_workers import InProcessWorker
 
-        return LocalRunner(self.settings, InProcessWorker(self.jobs, self.settings))
+        return LocalRunner(self.settings, self.jobs, InProcessWorker(self.jobs, self.settings))
 
     def _ready(self, job: Job[Any, Any] | str) -> Job[Any, Any]:
         if isinstance(job, Job):

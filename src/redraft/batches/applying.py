@@ -16,11 +16,11 @@ from redraft.batches import queries
 from redraft.batches.forecast import Forecast
 from redraft.batches.rows import ReadRow
 from redraft.batches.store import BatchStore, NewRow, Submit
-from redraft.core.change import Change, NewInput
+from redraft.core.change import Change, NewInput, Queue
 from redraft.core.errors import Superseded
 from redraft.core.record import Record
 from redraft.core.status import Reason, Status
-from redraft.reruns.rules import RowUpdate, copy_of
+from redraft.reruns.rules import Fate, RowUpdate, copy_of
 from redraft.reruns.submit import UNREADABLE, Reruns, present_images
 from redraft.storage.redis.changes import stored_previous
 from redraft.storage.store import Store
@@ -61,6 +61,8 @@ async def plan(
     store: Store, reruns: Reruns, rows: Sequence[ReadRow], *, existed: bool
 ) -> list[Planned]:
     """Compare rows with what is stored. Unless the batch `existed`, it has none of them."""
+    if any(row.stages for row in rows):
+        return await _plan_with_stages(store, reruns, rows, existed=existed)
     ids = [row.id for row in rows if existed or row.earlier_work]
     ids += [id for row in rows for id in (existed and row.good_id, row.earlier_work) if id]
     records = {each.id: each for each in await store.sessions.read_many(ids, drafts=True)}
@@ -92,6 +94,39 @@ async def plan(
                     each = each._replace(record=record, revision=revision, is_by_other_code=is_old)
         planned.append(each)
     return planned
+
+
+async def _plan_with_stages(
+    store: Store, reruns: Reruns, rows: Sequence[ReadRow], *, existed: bool
+) -> list[Planned]:
+    """A pipeline's row has no drafts of its own, so it is only ever woken to look at its stages."""
+    others = await plan(store, reruns, [row for row in rows if not row.stages], existed=existed)
+    planned = {each.row.id: each for each in others}
+    ids = [row.id for row in rows if row.stages and existed]
+    records = {each.id: each for each in await store.sessions.read_many(ids)}
+    for row in rows:
+        if row.stages:
+            planned[row.id] = with_stages(row, records.get(row.id))
+    return [planned[row.id] for row in rows]
+
+
+def with_stages(row: ReadRow, stored: Record | None) -> Planned:
+    """What a submit does to a pipeline's row."""
+    assert row.stages
+    with suppress(*UNREADABLE):
+        if stored and _is_sound(stored):
+            if stored.version == row.stages.settled_at:
+                return Planned(row, stored, stored, RowUpdate("kept"))
+            is_under_way = stored.stored.fields.get("place") not in (None, "parked", "backlog")
+            change = Change(
+                Queue(),
+                input=row.input,
+                stages=False if row.stages.is_changed else None,
+                unchecked="begun" if is_under_way or stored.unchecked == "begun" else "yes",
+            )
+            fate: Fate = "redone" if row.stages.is_changed else "kept"
+            return Planned(row, stored, stored, RowUpdate(fate, change))
+    return Planned(row, stored)
 
 
 def _to_go_on_from(
@@ -132,7 +167,7 @@ class Applier:
             rows = [ReadRow.read(each, load) for each in staged]
             planned = await plan(self._store, self._reruns, rows, existed=submit.existed)
             await self._list(planned, saved)
-            for each in await self._write(planned, after, rows[-1].position):
+            for each in await self.write(planned, after, rows[-1].position):
                 each.count_in(self.forecast)
             await sql.hand_over()  # so that Redis holds only a window of the rows
             saved, after = after, rows[-1].position
@@ -154,7 +189,9 @@ class Applier:
             queries.list_rows, *listing, positions, hashes, (self._submit.number, applied)
         )
 
-    async def _write(self, planned: list[Planned], after: int, through: int) -> list[Planned]:
+    async def write(
+        self, planned: list[Planned], after: int = 0, through: int = 0
+    ) -> list[Planned]:
         """Write the rows, and give each as it was planned in the end."""
         done = {each.row.id: each for each in planned}
         await asyncio.gather(*(self._place(each) for each in planned if self._must_be_placed(each)))
@@ -168,7 +205,8 @@ class Applier:
             planned = await plan(self._store, self._reruns, again, existed=True)
             done |= {each.row.id: each for each in planned}
         new = [each for each in done.values() if not (each.stored or each.row.leaves)]
-        await self._batches.add(self._submit, [*map(_new_row, new)], after, through)
+        if new or not self._submit.stage:
+            await self._batches.add(self._submit, [*map(_new_row, new)], after, through)
         return [*done.values()]
 
     def _must_be_placed(self, planned: Planned) -> bool:
@@ -196,6 +234,9 @@ class Applier:
         row = planned.row
         if row.leaves:
             await self._batches.place(self._submit, row.id, leaves=True)
+            if planned.stored and planned.stored.has_stages:  # only now can it start no more
+                for id in (await self._store.sessions.read(row.id)).stage_ids:
+                    await self._batches.place(self._submit, id, leaves=True)
         elif planned.record:
             await self._batches.place(
                 self._submit, row.id, position=row.position, origin=row.origin
@@ -229,6 +270,7 @@ def _new_row(planned: Planned) -> NewRow:
         input.fingerprint,
         row.error,
         planned.previous,
+        row.stages.earlier_work if row.stages else "",
     )
 
 

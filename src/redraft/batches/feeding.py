@@ -7,6 +7,7 @@ not amounts, so two workers that feed one batch at once do no harm.
 from __future__ import annotations
 
 import asyncio
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -51,6 +52,16 @@ class Counts:
     first_wave: int = 0
     deferred: int = 0
     target: int = 0
+    exhausted: int = 0
+    working: int = 0
+    max_tokens: int = 0
+    max_cost: int = 0
+    spent_tokens: int = 0
+    spent_cost: int = 0
+    row_tokens: int = 0
+    row_cost: int = 0
+    row_lines: int = 0
+    has_stages: bool = False
     breaker: bool = False
     sealed: bool = False
     has_budget: bool = False
@@ -59,6 +70,11 @@ class Counts:
     """Its calls go into provider batches."""
     seconds: float = 0
     """Since it was last started or resumed."""
+
+    @property
+    def sound(self) -> int:
+        """The rows that speak against the breaker. In a pipeline, a good first stage is not enough."""
+        return self.passed + self.paused + self.exhausted if self.has_stages else self.good
 
     @classmethod
     def of(cls, stored: Mapping[str, str], now: float) -> Counts:
@@ -70,6 +86,7 @@ class Counts:
         }
         return cls(
             **numbers | {"rows": sum(int(stored.get(status, 0)) for status in Status)},
+            has_stages="pipeline" in stored,
             breaker="breaker" in stored,
             sealed="sealed" in stored,
             has_budget="max_tokens" in stored or "max_cost" in stored,
@@ -105,7 +122,7 @@ def next_step(counts: Counts) -> Feed | Trip:
     if c.in_rounds:
         scouts = min(c.rows, MOST_CALLS)
         failures, watched = max(failures, scouts // 2 + 1), 2 * MOST_CALLS
-    if c.breaker and c.bad >= failures and c.bad > c.good and c.bad + c.good <= watched:
+    if c.breaker and c.bad >= failures and c.bad > c.sound and c.bad + c.sound <= watched:
         return Trip("failing")
     unproven = c.breaker and c.rows >= _LARGE_BATCH and not (c.passed or c.paused or c.sample_only)
     if unproven and c.spent >= scouts:
@@ -115,7 +132,7 @@ def next_step(counts: Counts) -> Feed | Trip:
     # Start small and widen with each answer, so that the breaker has something left to save.
     first_wave = c.first_wave or (FIRST_WAVE if c.breaker else 0)
     window = first_wave + 2 * (c.good + c.retried) if first_wave else None
-    out = c.sent + c.running + c.blocked
+    out = c.sent + c.running + c.working + c.blocked
     if c.in_rounds:  # an answer takes hours, so the first wave is a whole provider batch
         widened = MOST_CALLS + 2 * (c.good + c.retried) if c.breaker else _MOST_DEFERRED
         window, unproven = max(0, min(widened, _MOST_DEFERRED) - c.deferred) + c.blocked, False
@@ -142,10 +159,22 @@ def next_step(counts: Counts) -> Feed | Trip:
     )
 
 
+def most_begun(counts: Counts) -> int | None:
+    """How many rows of a pipeline may be under way: those that its budget can finish and its target needs."""
+    c, limits = counts, []
+    if c.max_tokens:
+        limits.append((c.max_tokens - c.spent_tokens) // c.row_tokens if c.row_tokens else 1)
+    if c.max_cost:
+        limits.append((c.max_cost - c.spent_cost) // c.row_cost if c.row_cost else 1)
+    if c.target and not c.sample_only:
+        limits.append(math.ceil((c.target - c.passed - c.paused) / max(1, c.row_lines)))
+    return max(1, min(limits)) if limits and c.has_stages else None
+
+
 def failing_message(counts: Counts, last_error: str) -> str:
     """Why a batch whose rows mostly fail is paused."""
     return (
-        f"{counts.bad} of the first {counts.bad + counts.good} rows failed. The last: {last_error}"
+        f"{counts.bad} of the first {counts.bad + counts.sound} rows failed. The last: {last_error}"
     )
 
 
@@ -194,6 +223,7 @@ def needs_the_database(fields: Mapping[str, str]) -> bool:
         "pending" in fields
         or fields.get("state") == "stopping"
         or fields.get("spilled", "0") != "0"
+        or fields.get("woken", "0") != "0"
     )
 
 
@@ -201,6 +231,9 @@ async def tend_stored(store: Store, id: str, fields: Mapping[str, str]) -> None:
     """Do what a batch needs of the database. It is apart from `feed`, which must not wait for that."""
     if "pending" in fields:
         await finish_submit(store, id, wait=False)
+    for name in fields:
+        if name.startswith("woken:"):
+            await store.sessions.wake(name.removeprefix("woken:"), id)
     if fields["state"] == "stopping":
         await store.of(BatchStore).close_rows(id)
     elif fields["state"] == "running" and fields.get("admits") != "none":
@@ -220,6 +253,7 @@ async def _step(store: Store, id: str, fields: Mapping[str, str], now: float) ->
             rows=step.rows,
             most_sent=step.most_sent,
             most_out=step.most_out,
+            most_begun=most_begun(counts),
         )
         return
     if step.why == "failing":
@@ -235,7 +269,7 @@ async def _step(store: Store, id: str, fields: Mapping[str, str], now: float) ->
 
 async def _best_of_early_rows(store: Store, id: str) -> list[Attempt]:
     ids, _ = await store.of(BatchStore).rows(id, None, _ROWS_TO_READ)
-    ended = (
-        each for each in await store.sessions.read_many(ids) if each.status is Status.EXHAUSTED
-    )
+    rows = await store.sessions.read_many(ids)
+    rows += await store.sessions.read_many([stage for row in rows for stage in row.stage_ids])
+    ended = (each for each in rows if each.status is Status.EXHAUSTED)
     return [each.attempt(best.number) for each in ended if (best := each.progress.best)]

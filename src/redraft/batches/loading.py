@@ -24,19 +24,18 @@ from redraft.batches.sample import Picked, Sample
 from redraft.batches.store import BatchStore, Load, Submit
 from redraft.core.change import NewInput
 from redraft.core.errors import Conflict, InvalidInput, NotFound, RedraftError, Superseded
-from redraft.core.fleet import is_job_file
 from redraft.core.ids import random_id
 from redraft.core.policy import check_overrides
 from redraft.core.text import counted
 from redraft.core.validation import check_key
 from redraft.files.frames import as_table
 from redraft.files.rows import Table
-from redraft.jobs import job_file
 from redraft.jobs.requests import AnyJob, name_of, queue_of
 from redraft.llm.billing import Billed
 from redraft.llm.prices import Prices
 from redraft.reruns.submit import Reruns, Specs, specs_for
 from redraft.storage.connection import Connection
+from redraft.storage.redis.scripts import Argument
 from redraft.telemetry import submit_span
 
 _CHUNK_ROWS, _CHUNK_BYTES = 500, 2 * 1024 * 1024
@@ -50,12 +49,6 @@ class Loader:
     def __init__(
         self, connection: Connection, job: AnyJob, rows: Any, options: BatchOptions
     ) -> None:
-        if connection.trusts_inputs and is_job_file(job):
-            from redraft.builtin.jobs import BUILT_IN
-
-            rows, policy = job_file.for_rows(job, rows, options.policy)
-            job = BUILT_IN["generate"]
-            options = options.model_copy(update={"policy": policy})
         self.rows = rows = as_table(rows)
         """What to `take`."""
         if isinstance(rows, str | bytes | Mapping):
@@ -70,6 +63,7 @@ class Loader:
         self._previews = bool(options.dry_run or options.sample)
         self._forecast, self._unformatted = Forecast(), UnformattedRows()
         self._where = Where(options.where) if options.where else None
+        self._lines_in_a_row = 1
         self._chunk: list[ReadRow] = []
         self._picked: list[Planned] = []
         self._size = self._rows_read = self._staged = self._lost = 0
@@ -124,7 +118,7 @@ class Loader:
         if self._where and not self._where.picks(item):
             return False
         self._rows_read += 1
-        return self._add(self._reader.read(item))
+        return self._add(self._read(item))
 
     async def send(self, *, changed: bool = False) -> None:
         """Send the rows taken so far. `changed` ones have no key, and no stored row's content."""
@@ -153,8 +147,7 @@ class Loader:
 
     async def finish(self) -> tuple[str, Submitted]:
         """Send the last rows, have the submit accepted and apply it. Gives its batch's name, and what it did."""
-        if self._where:
-            self._where.check_some_were_picked()
+        self._check_input()
         await self.send()
         for row in self._placer.ids.rows_put_off():
             if self._add(row):
@@ -175,7 +168,7 @@ class Loader:
                 self._was_taken_over = not self._previews
             self._forecast = self._forecast if self._previews else applier.forecast
             await self._connection.submitted(self._job, self._load.queue)
-        return self._load.name, await self._submitted()
+        return self._load.name, self._for_the_target(await self._submitted())
 
     async def broken_off(self, error: BaseException) -> None:
         """Drop the rows of a submit that has failed, or say that it takes effect all the same."""
@@ -211,6 +204,14 @@ class Loader:
             tenant=options.tenant,
         )
 
+    def _read(self, item: Any) -> ReadRow:
+        return self._reader.read(item)
+
+    def _check_input(self) -> None:
+        """Raises `InvalidInput` for a slip that shows only once all rows have been read."""
+        if self._where:
+            self._where.check_some_were_picked()
+
     def _add(self, row: ReadRow) -> bool:
         self._chunk.append(row)
         self._size += len(row.input.json)
@@ -240,7 +241,7 @@ class Loader:
 
     async def _send_rows_that_leave(self, before: BatchStatus) -> None:
         """A file that was cut short looks just like one whose rows were taken out on purpose."""
-        lost = before.rows - self._rows_read
+        lost = before.rows - int(self._stored.get("other_lines", 0)) - self._rows_read
         if lost > self._rows_read and lost >= _FEWEST_LOST and not self._options.allow_shrink:
             self._lost = lost
             if not self._previews:
@@ -274,7 +275,7 @@ class Loader:
         await self._stage([each.row for each in self._picked])
         picked = []
         for row, _, record, revision, *_ in self._picked:
-            if record and revision and revision.edition is None:
+            if record and revision and revision.edition is None and not record.has_stages:
                 picked.append(Picked(id=row.id, usage=record.usage, attempts=record.attempt_count))
             else:
                 picked.append(Picked(id=row.id))
@@ -306,9 +307,14 @@ class Loader:
             staged=self._staged,
             follows=self._stored.get("epoch"),
             holds_rows=bool(self._before) or self._found_work,
+            pipeline=await self._of_a_pipeline(),
         )
         self._is_accepted = True
         return submit
+
+    async def _of_a_pipeline(self) -> Mapping[str, Argument]:
+        """What lua/accept.lua takes for one."""
+        return {}
 
     async def _submitted(self) -> Submitted:
         reruns, store = self._reruns, self._connection.store
@@ -328,17 +334,19 @@ class Loader:
         for batch, rows in self._forecast.found.most_common():
             with suppress(NotFound):
                 found[(await store.of(BatchStore).status(batch)).name] = rows
-        submitted = self._forecast.submitted(
-            await self._unpriced_cost(), notes=notes, found=found, sampled=len(self._picked)
+        return self._forecast.submitted(
+            await self._unpriced_cost(self._forecast, reruns),
+            notes=notes,
+            found=found,
+            sampled=len(self._picked),
         )
-        return self._for_the_target(submitted)
 
     def _for_the_target(self, submitted: Submitted) -> Submitted:
         """With the estimate for only as many rows as a target needs, if all of them pass."""
         target, counts = self._options.target, self._forecast
         if not (target and counts.to_run):
             return submitted
-        share = min(1, max(0, target - counts.passed) / counts.to_run)
+        share = min(1, max(0, target / self._lines_in_a_row - counts.passed) / counts.to_run)
         note = f"It stops at {counted(target, 'passed row')}, and the estimate is for those."
         return submitted.model_copy(
             update={
@@ -348,9 +356,9 @@ class Loader:
             }
         )
 
-    async def _unpriced_cost(self) -> float | None:
-        settings, unpriced = self._connection.settings, self._forecast.unpriced
-        model, delivery = self._reruns.model or settings.model, self._reruns.delivery
+    async def _unpriced_cost(self, forecast: Forecast, reruns: Reruns) -> float | None:
+        settings, unpriced = self._connection.settings, forecast.unpriced
+        model, delivery = reruns.model or settings.model, reruns.delivery
         if not (unpriced and unpriced.calls and model):
             return None
         # Priced for one call, because a long input can cost more for each token.
@@ -363,11 +371,8 @@ class Loader:
         return one and one * unpriced.calls
 
 
-async def load(
-    connection: Connection, job: AnyJob, rows: Any, options: BatchOptions
-) -> tuple[str, Submitted]:
+async def load(loader: Loader) -> tuple[str, Submitted]:
     """Submit rows that are read on the event loop."""
-    loader = Loader(connection, job, rows, options)
     try:
         await loader.begin()
         rows = loader.rows

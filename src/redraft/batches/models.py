@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import operator
 import re
 from collections.abc import Mapping
 from datetime import datetime
@@ -67,6 +68,8 @@ class Submitted(Frozen):
     """What is wrong with the first hundred bad rows."""
     notes: list[str] = Field(default_factory=list)
     """What else the submitter should know about how the rows were read."""
+    stages: dict[str, Submitted] = Field(default_factory=dict, exclude_if=operator.not_)
+    """For a pipeline, the same for each stage. One whose input is yet to be written counts as to run."""
 
 
 class Budget(Frozen):
@@ -105,6 +108,15 @@ def short_name(name: str) -> str:
     return name.rpartition("/")[2] or name if name.startswith("/") else name
 
 
+class StageStatus(Frozen):
+    """One stage of a pipeline, and how many of its sessions have each status."""
+
+    name: str
+    job: str
+    per_item: bool
+    counts: dict[Status, int]
+
+
 class BatchStatus(Frozen):
     """A batch's progress and spend. It is read from counters, in constant time."""
 
@@ -136,6 +148,8 @@ class BatchStatus(Frozen):
     """The provider batches that have yet to be collected, the oldest first."""
     rows: int
     counts: dict[Status, int]
+    """In a pipeline with `each`, a row counts once for each of its items, as soon as it has them."""
+    stages: list[StageStatus] = Field(default_factory=list, exclude_if=operator.not_)
     retired: int = 0
     """Rows that the input no longer has. No other count includes them."""
     target: int | None = None
@@ -199,7 +213,10 @@ class BatchStatus(Frozen):
     @property
     def settled(self) -> bool:
         """Nothing more happens until someone acts."""
-        paused = self.state == "paused" and not self.counts[Status.RUNNING]
+        is_running = self.counts[Status.RUNNING] or any(
+            each.counts[Status.RUNNING] for each in self.stages
+        )
+        paused = self.state == "paused" and not is_running
         return paused or self.state in ("waiting", "done")
 
 
@@ -218,6 +235,19 @@ def funds_of(fields: Mapping[str, str], terms: Terms | None = None) -> Funds:
     )
 
 
+def stages_of(fields: Mapping[str, str]) -> list[StageStatus]:
+    """A batch's stages, from its stored fields."""
+    return [
+        StageStatus(
+            name=name,
+            job=job,
+            per_item=per_item,
+            counts={each: int(fields.get(f"stage:{name}:{each}", 0)) for each in Status},
+        )
+        for name, job, per_item in json.loads(fields.get("stages", "[]"))
+    ]
+
+
 def batch_status(id: str, fields: Mapping[str, str]) -> BatchStatus:
     """A batch's status, from its stored fields."""
 
@@ -225,13 +255,16 @@ def batch_status(id: str, fields: Mapping[str, str]) -> BatchStatus:
         return int(fields.get(name, 0))
 
     counts = {status: count(status) for status in Status}
+    counts[Status.QUEUED] -= count("advancing")  # a pause does not hold these up
+    counts[Status.RUNNING] += count("advancing")
     open_rows = sum(rows for status, rows in counts.items() if not status.final)
     active = open_rows - counts[Status.PAUSED] + count("wrapping")
     state, reason, message = fields["state"], fields.get("reason"), fields.get("message")
     passed, target = counts[Status.PASSED], count("target")
     if target and passed + counts[Status.PAUSED] >= target and "sample" not in fields:
-        active = count("begun") + count("wrapping")
+        active = count("begun") + count("items") + count("wrapping")
         open_rows = active + counts[Status.PAUSED]
+    active += count("woken")
     if "pending" in fields:
         state = "loading"
     elif not open_rows and not active:
@@ -273,6 +306,7 @@ def batch_status(id: str, fields: Mapping[str, str]) -> BatchStatus:
         at_provider=dispatch.shown,
         rows=sum(counts.values()),
         counts=counts,
+        stages=stages_of(fields),
         retired=count("retired"),
         target=target or None,
         passed_first=count("first"),

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from redraft.batches.models import batch_id
 from redraft.batches.store import BatchStore
 from redraft.core.errors import InvalidInput
+from redraft.core.fleet import PIPELINE_JOB
 from redraft.core.ids import digest
 from redraft.core.job_spec import JobSpec
 from redraft.core.validation import encode
@@ -30,7 +31,7 @@ async def name_for(connection: Connection, job: str, table: Table, tenant: str |
     """
     if not table.name:
         return ""
-    label = job
+    label = job = PIPELINE_JOB if table.stages else job
     if table.job_file:
         label = os.path.relpath(table.job_file, os.path.dirname(table.path or table.job_file))
     if tenant:

@@ -44,6 +44,16 @@ _TYPES_UNKNOWN = (
 _REAL_WORDS = {"excluded", "rubrik", "rubrica", "regen"}
 
 
+class StageNews(NamedTuple):
+    """What a submit has found out about the stages of a pipeline's row."""
+
+    settled_at: str | None
+    """The version of the stored row, if that needs no run."""
+    is_changed: bool
+    earlier_work: str
+    """For a new row, as JSON: the row to take drafts from for each of some stages, and under "" for all."""
+
+
 class ReadRow(NamedTuple):
     """One row of a submit. Its `id` is the one that its key or its content suggests."""
 
@@ -64,6 +74,7 @@ class ReadRow(NamedTuple):
     """It is a stored row that the input no longer has, or has under another id."""
     is_copied: bool = False
     """It has just taken over its earlier work."""
+    stages: StageNews | None = None
 
     def stored(self) -> str:
         """The row as it is staged."""
@@ -73,9 +84,11 @@ class ReadRow(NamedTuple):
     @classmethod
     def read(cls, stored: str, load: Load) -> ReadRow:
         """The reverse of `stored`."""
-        id, position, origin, key, (text, content), *rest = json.loads(stored)
+        id, position, origin, key, (text, content), *rest, stages = json.loads(stored)
         input = NewInput(text, content, load.trusted, template=load.template)
-        return cls(id, position, origin, key, input, *rest)
+        return cls(id, position, origin, key, input, *rest)._replace(
+            stages=stages and StageNews(*stages)
+        )
 
 
 class RowReader:

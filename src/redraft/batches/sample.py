@@ -108,7 +108,8 @@ def project(sample: Sample, results: Sequence[Result], concurrency: int) -> Proj
         return projection
     used = [each.usage - before[each.session_id].usage for each in ended]
     seconds = [
-        sum(
+        sum(stage.seconds for stage in each.stages.values())
+        + sum(
             (a.finished_at - a.started_at).total_seconds()
             for a in each.attempts[before[each.session_id].attempts :]
         )

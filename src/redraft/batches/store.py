@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import Column, ColumnElement, and_
 
 from redraft.batches import queries
-from redraft.batches.models import BatchStatus, batch_status, funds_of
+from redraft.batches.models import BatchStatus, batch_status, funds_of, stages_of
 from redraft.batches.options import BatchOptions, Terms
 from redraft.batches.sample import Sample
 from redraft.core.attempt import cap_in_nanos
@@ -89,12 +89,18 @@ class Submit(Frozen):
     existed: bool
     wanted: Specs
     sample: Sample | None
+    stage: tuple[str, str, str] | None = None
+    """For the run of a pipeline's row, which writes one stage: that stage, the row's id and its lease."""
 
     @cached_property
     def arguments(self) -> dict[str, Argument]:
         """Those of lib/rows.lua."""
         load = self.load
+        stage, row_id, row_token = self.stage or (None, None, None)
         return {
+            "stage": stage,
+            "row_id": row_id,
+            "row_token": row_token,
             "batch": load.id,
             "epoch": self.number,
             "job": load.job,
@@ -119,6 +125,7 @@ class NewRow(NamedTuple):
     fingerprint: str
     error: str
     previous: str
+    earlier_work: str
 
 
 class BatchStore:
@@ -151,6 +158,7 @@ class BatchStore:
         staged: int,
         follows: str | None,
         holds_rows: bool,
+        pipeline: Mapping[str, Argument],
     ) -> None:
         """Make a submit take effect, unless the batch has had another since the epoch that it `follows`."""
         load = submit.load
@@ -177,6 +185,7 @@ class BatchStore:
             target=options.target,
             columns=json.dumps(columns),
             **_terms_arguments(options),
+            **pipeline,
         )
         if outcome == "superseded":
             raise _superseded(load)
@@ -313,7 +322,7 @@ class BatchStore:
         return await self._recount(id) or await self._recount(id)
 
     async def _recount(self, id: str) -> bool:
-        names = counters.OF_A_BATCH
+        names = counters.of_a_batch(await self.fields(id))
         mark = await self._run("batches/recount", id=id, names=names)
         await self._sessions.copy_open(batch_id=id)
         groups = await self._sql.read(counted, counters.GROUPS, batch_id=id)
@@ -387,11 +396,12 @@ class BatchStore:
     async def purge(self, id: str) -> int:
         """Delete the batch and its rows. Gives how many rows."""
         began = int(await self._run("batches/begin"))
+        stages = [each.name for each in stages_of(await self.fields(id))]
         await self._run("batches/purge", id=id)
         purged = await self._sessions.purge_all(batch_id=id)
         await self._sql.write(queries.forget, id)
         await self._drop(row_hashes.c.hash, queries.is_purged(row_hashes, began))
-        await self._run("batches/purge", id=id, is_empty=True)
+        await self._run("batches/purge", id=id, is_empty=True, stages=stages)
         await self._sql.erase_deleted()
         return purged
 

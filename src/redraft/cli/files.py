@@ -52,11 +52,17 @@ def rows_of(file: str, name: str, job: Job[Any, Any] | None, given: JobFile) -> 
             f"The input of the job '{job.name}' has no field for {flags}. "
             "A job of your own sets its prompt and its checks in its code."
         )
-    needed = (required_fields(job.input_type) if job else set()) - {*filled}
+    needed = (required_fields(job.input_type) if job and not given.stages else set()) - {*filled}
     reading = {name: each for name, each in options.collected("file").items() if name != "prompt"}
     if key := options.collected("terms").get("key"):
         needed.add(key)
     return given.rows(file, name, require=needed, **reading)
+
+
+def policies_of(job: str, given: JobFile) -> list[tuple[str, Mapping[str, Any]]]:
+    """The job with the policy that is given for it or, for a pipeline, those of each stage."""
+    stages = [(each.job, each.under(given.policy).policy) for each in given.stages]
+    return [*stages] or [(job, given.policy)]
 
 
 def check_models(settings: Settings, overrides: Mapping[str, Any]) -> None:

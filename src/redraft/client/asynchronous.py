@@ -43,6 +43,8 @@ from redraft.jobs.requests import (
 )
 from redraft.limits.tenants import Period, TenantBudget, TenantStatus, TenantStore
 from redraft.llm.request import Message
+from redraft.pipelines.loading import loader_for
+from redraft.pipelines.one_row import names_for, one_row
 from redraft.reports import troubles
 from redraft.reports.overview import Overview, read_overview
 from redraft.reports.troubles import Trouble
@@ -174,8 +176,9 @@ class AsyncClient(AsyncPeople, AsyncHistory):
         the others of its tenant that wait.
         The job may be the path of a job file, whose template is filled from `input`.
         """
-        if self._connection.trusts_inputs and is_job_file(job):
-            job, input, policy = job_file.for_input(job, input, policy)
+        file = self._job_file(job)
+        if file and not file.stages:
+            job, input, policy = job_file.for_input(file, input, policy)
         options = SubmitOptions(
             key=key,
             policy=policy,
@@ -188,6 +191,10 @@ class AsyncClient(AsyncPeople, AsyncHistory):
             tenant=tenant,
             urgent=urgent,
         )
+        if file and file.stages:
+            row = await one_row(self._connection, file, input, options)
+            await self.submit_batch("generate", row.table, **row.options)
+            return AsyncSession(self._connection, row.id, created=row.is_new)
         new = submission(
             self._connection.settings, job, input, options, trusted=self._connection.trusts_inputs
         )
@@ -197,12 +204,19 @@ class AsyncClient(AsyncPeople, AsyncHistory):
             await self._connection.submitted(job, new.queue)
         return AsyncSession(self._connection, new.id, job, created)
 
+    def _job_file(self, job: AnyJob) -> job_file.JobFile | None:
+        is_one = self._connection.trusts_inputs and is_job_file(job)
+        return job_file.read_job_file(str(job)) if is_one else None
+
     def session(self, id: str) -> AsyncSession[Any]:
         """A handle on a session that was submitted earlier."""
         return AsyncSession(self._connection, id)
 
     def session_for(self, job: AnyJob, key: str, *, tenant: str | None = None) -> AsyncSession[Any]:
         """A handle on the session that was submitted to `job` under `key`."""
+        file = self._job_file(job) if os.path.isfile(str(job)) else None
+        if file and file.stages:
+            return self.session(names_for(self._connection.settings, file, key, tenant)[1])
         job = "generate" if self._connection.trusts_inputs and is_job_file(job) else job
         return AsyncSession(
             self._connection, id_of(self._connection.settings, job, key, None, tenant), job
@@ -374,7 +388,7 @@ class AsyncClient(AsyncPeople, AsyncHistory):
         docs/reference.md explains each option.
         """
         name, submitted = await loading.load(
-            self._connection, job, rows, BatchOptions.of(**options)
+            loader_for(self._connection, job, rows, BatchOptions.of(**options))
         )
         return AsyncBatch(self._connection, name, submitted)
 

@@ -12,17 +12,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from redraft.batches.applying import finish_submit
-from redraft.batches.models import BatchStatus, Submitted, batch_id
+from redraft.batches.models import BatchStatus, Submitted, batch_id, stages_of
 from redraft.batches.options import Terms, takes_fields_of
 from redraft.batches.store import BatchStore
 from redraft.core import client_actions
-from redraft.core.change import Change
+from redraft.core.change import Change, Queue
 from redraft.core.errors import Conflict, InvalidInput, Unavailable
 from redraft.core.fleet import PRIVATE_QUEUE
 from redraft.core.policy import Overrides, check_overrides
 from redraft.core.record import Record, readable
-from redraft.core.result import DraftT, Page, Result, result_of
-from redraft.core.status import Status
+from redraft.core.result import DraftT, Page, Result, lines_of, result_of
+from redraft.core.status import INTERRUPTED, Reason, Status
 from redraft.core.validation import MAX_SAMPLE, check_name
 from redraft.jobs.requests import AnyJob, check_cursor, check_limit, check_status, typed_result
 from redraft.reports.troubles import FAULTS_OF_A_BATCH
@@ -38,7 +38,7 @@ _POLL_SECONDS = 0.1
 
 T = TypeVar("T")
 Rule = Callable[[Record], Change | None]
-_PAGE = 200
+_PAGE, _USUAL_LINES = 200, 5
 
 
 class AsyncBatch(Generic[DraftT]):
@@ -146,9 +146,11 @@ class AsyncBatch(Generic[DraftT]):
         def reopened(record: Record) -> Change | None:
             return client_actions.reopen(record, overrides) if wanted.takes(record) else None
 
-        if (await self.status()).state != "paused" or not keep_paused:
+        before = await self.status()
+        if before.state != "paused" or not keep_paused:
             await self._connection.store.of(BatchStore).resume(self.id, new_terms)
-        return await self._rows.amend(reopened, session_ids)
+        rows = await self._rows.take_up_stopped(wanted, session_ids) if before.stages else 0
+        return rows + await self._rows.amend(reopened, session_ids)
 
     async def audit(self, sample: int = 50) -> int:
         """Send a random sample of the scored rows to the inbox, with their scores hidden. Gives how many.
@@ -163,7 +165,7 @@ class AsyncBatch(Generic[DraftT]):
         if status.active and status.state != "paused":
             raise Conflict(f"The batch {self.name!r} is still running. Wait for it, or pause it.")
         picked: list[tuple[float, str]] = []
-        async for records in self._rows.parts():
+        async for records in self._rows.with_drafts():
             picked += [
                 (random.random(), each.id) for each in readable(records) if can_be_audited(each)
             ]
@@ -186,6 +188,8 @@ class AsyncBatch(Generic[DraftT]):
         found = list[Record]()
         cursor, limit = check_cursor(cursor, of_rows=True), check_limit(limit)
         await self._rows.ready(cursor)
+        if any(each.per_item for each in stages_of(await store.of(BatchStore).fields(self.id))):
+            return await self._page_of_lines(limit, cursor, wanted)
         while True:
             ids, cursor = await store.of(BatchStore).rows(
                 self.id, cursor, limit - len(found), wanted.statuses
@@ -195,12 +199,27 @@ class AsyncBatch(Generic[DraftT]):
             if cursor is None or len(found) == limit:
                 return Page(items=[typed_result(self._job, each) for each in found], cursor=cursor)
 
+    async def _page_of_lines(self, limit: int, cursor: str | None, wanted: RowFilter) -> Page[Any]:
+        """A page ends with a whole row, so with `each` it may have more lines than the limit."""
+        store, found = self._connection.store, list[Result]()
+        while True:
+            rows = max(1, (limit - len(found)) // _USUAL_LINES)
+            ids, cursor = await store.of(BatchStore).rows(self.id, cursor, rows)
+            for record in await store.sessions.read_many(ids):
+                found += filter(wanted.takes_line, lines_of(record))
+            if cursor is None or len(found) >= limit:
+                return Page(items=found, cursor=cursor)
+
     async def results(self) -> AsyncIterator[Result[DraftT]]:
         """Every row's result, in input order."""
         await self.status()
         async for records in self._rows.parts():
             for record in records:
-                yield typed_result(self._job, record)
+                if record.has_stages:
+                    for line in lines_of(record):
+                        yield line
+                else:
+                    yield typed_result(self._job, record)
 
     async def export(
         self,
@@ -226,7 +245,7 @@ class AsyncBatch(Generic[DraftT]):
                 (each for each in results if each.status in wanted), Path(path), batch, form
             )
 
-        return await self._rows.in_a_thread(write)
+        return await self._rows.in_a_thread(write, with_drafts=form != "results")
 
     async def to_pandas(self) -> Any:
         """A pandas frame with the columns of an export, in input order. Lists and objects stay whole."""
@@ -249,7 +268,7 @@ class AsyncBatch(Generic[DraftT]):
         builder = ReportBuilder(
             await self.status(), [what_if] if isinstance(what_if, str) else what_if, wanted
         )
-        async for records in self._rows.parts():
+        async for records in self._rows.with_drafts():
             for record in records:
                 builder.add(record)
         return builder.finish()
@@ -325,9 +344,22 @@ class BatchRows:
             if after is None:
                 return
 
-    async def in_a_thread(self, use: Callable[[Iterator[Result]], T]) -> T:
+    async def with_drafts(self) -> AsyncIterator[list[Record]]:
+        """The same, with a pipeline's stages in place of its rows."""
+        async for records in self.parts():
+            yield [each for each in records if not each.has_stages]
+            stages = [id for each in records for id in each.stage_ids]
+            async for part in self._connection.store.sessions.in_parts(stages, drafts=True):
+                yield part
+
+    async def in_a_thread(
+        self, use: Callable[[Iterator[Result]], T], *, with_drafts: bool = False
+    ) -> T:
         """Let blocking code go through the results."""
-        loop, parts = asyncio.get_running_loop(), self.parts()
+        loop, parts = (
+            asyncio.get_running_loop(),
+            self.with_drafts() if with_drafts else self.parts(),
+        )
         sample = await self._connection.store.of(BatchStore).sample(self._batch)
         picked = {each.id for each in sample.picked} if sample else set()
 
@@ -338,21 +370,43 @@ class BatchRows:
             while (
                 part := asyncio.run_coroutine_threadsafe(next_part(), loop).result()
             ) is not None:
-                for result in map(result_of, part):
-                    is_picked = result.session_id in picked
-                    yield result.model_copy(update={"sampled": True}) if is_picked else result
+                for record in part:
+                    for line in lines_of(record):
+                        yield (
+                            line.model_copy(update={"sampled": True})
+                            if record.id in picked
+                            else line
+                        )
 
         return await asyncio.to_thread(use, results())
 
     async def amend(self, change_for: Rule, ids: Collection[str] | None = None) -> int:
         """Apply a rule to every row, or to those with these `ids`. Gives how many it changed."""
         if ids is None:
-            return sum([await self._amend_all(part, change_for) async for part in self.parts()])
+            return sum(
+                [await self._amend_all(part, change_for) async for part in self.with_drafts()]
+            )
         wanted = [check_name(id, "session id") for id in dict.fromkeys(ids)]
-        records = await self._connection.store.sessions.read_many(wanted)
-        return await self._amend_all(
-            [each for each in records if each.batch == self._batch], change_for
-        )
+        sessions = self._connection.store.sessions
+        records = [each for each in await sessions.read_many(wanted) if each.batch == self._batch]
+        stages = await sessions.read_many([id for each in records for id in each.stage_ids])
+        records = [each for each in records if not each.has_stages]
+        records += [each for each in readable(stages) if each.status is not Status.PASSED]
+        return await self._amend_all(records, change_for)
+
+    async def take_up_stopped(self, wanted: RowFilter, ids: Collection[str] | None) -> int:
+        """Let a pipeline's rows go on that were stopped between their stages. Gives how many had none yet."""
+        sessions, unbegun = self._connection.store.sessions, 0
+        async for records in self.parts():
+            stopped = [
+                each
+                for each in readable(records)
+                if each.status in INTERRUPTED and each.reason is not Reason.INVALID_INPUT
+                if each.has_stages and wanted.takes(each) and (ids is None or each.id in ids)
+            ]
+            await sessions.amend_all([(each, Change(Queue())) for each in stopped])
+            unbegun += sum(not each.stage_ids for each in stopped)
+        return unbegun
 
     async def _amend_all(self, records: Sequence[Record], change_for: Rule) -> int:
         changes = [(record, change_for(record)) for record in readable(records)]
@@ -371,6 +425,13 @@ class RowFilter:
 
     def takes(self, record: Record) -> bool:
         """Whether the row is one of them."""
+        if record.has_stages:
+            return self.takes_line(result_of(record))
         best, below = record.progress.best, self._below
         is_low = below is None or not best or best.merit < below
         return is_low and (not self.statuses or record.status in self.statuses)
+
+    def takes_line(self, line: Result) -> bool:
+        """The same for a pipeline's line, which has its lowest stage's score."""
+        is_low = self._below is None or not line.passed or (line.score or 0) < self._below
+        return is_low and (not self.statuses or line.status in self.statuses)

@@ -21,13 +21,13 @@ from typing import (
     overload,
 )
 
-from redraft.batches.loading import Loader
 from redraft.batches.options import BatchOptions
 from redraft.client.asynchronous import AsyncClient, AsyncSession, AsyncTenant
 from redraft.client.batches import AsyncBatch
 from redraft.core.result import DraftT as AnyDraftT, Event, Result
 from redraft.files.rows import Table
 from redraft.jobs.requests import AnyJob, DraftT, InputT, SubmitOptions
+from redraft.pipelines.loading import loader_for
 from redraft.schedules.api import AsyncSchedules
 from redraft.storage.connection import Connection
 
@@ -301,7 +301,7 @@ class Client:
     def submit_batch(self, job: AnyJob, rows: Iterable[Any], **options: Any) -> Batch:
         """Submit inputs as one batch."""
         # The rows are read in the caller's thread: a database cursor may work in no other.
-        loader = Loader(self._connection, job, rows, BatchOptions.of(**options))
+        loader = loader_for(self._connection, job, rows, BatchOptions.of(**options))
         try:
             wait_for(loader.begin())
             for row in loader.rows:

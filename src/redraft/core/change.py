@@ -12,6 +12,7 @@ from redraft.core.plan import Plan
 from redraft.core.policy import Policy
 from redraft.core.post_steps import Delivery, PostFailures
 from redraft.core.progress import Progress
+from redraft.core.stages import RowStages
 from redraft.core.status import Reason, Status
 
 Isolation = Literal["shared", "solo"]
@@ -185,6 +186,10 @@ class Update:
     """Whether its input fits the job, as far as a producer or a worker has found."""
     waited: str | None = None
     """See `Record.was_replaced`."""
+    stages: RowStages | Literal[False] | None = None
+    """For a pipeline's row. False drops a summary that a rerun has outdated."""
+    unchecked: Literal["begun", "yes", ""] | None = None
+    """Its stages have yet to be held to the latest submit. With "begun", some of them are open."""
 
 
 @dataclass(frozen=True)

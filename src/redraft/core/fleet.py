@@ -12,6 +12,8 @@ PRIVATE_QUEUE = "redraft-run-"
 """Starts the name of a queue that one `redraft run`, `app.run` or `app.map` serves by itself."""
 INTERNAL_JOB = "redraft."
 """Starts the names of the jobs that redraft runs for itself, such as a schedule's tick."""
+PIPELINE_JOB = f"{INTERNAL_JOB}pipeline"
+"""The job of a pipeline's row. It calls no model, and only starts and gathers the row's stages."""
 
 
 def is_job_file(job: object) -> bool:

@@ -42,6 +42,11 @@ def row_id(batch: str, job: str, kind: str, name: str) -> str:
     return digest(f"{batch}/{job}/{kind}/{name}")
 
 
+def stage_id(row: str, job: str, label: str) -> str:
+    """The session id of one stage of a pipeline's row. It starts with the row's own, up to the dot."""
+    return f"{row}.{digest(f'{job}/{label}', 6)}"
+
+
 def random_id(size: int = 16) -> str:
     """A new id of `size` bytes, in hex."""
     return os.urandom(size).hex()

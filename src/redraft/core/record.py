@@ -16,6 +16,7 @@ from redraft.core.attempt import NANO, Attempt, Usage, no_usage
 from redraft.core.calls import CALL_FIELD, ModelCall, read_calls
 from redraft.core.change import Change
 from redraft.core.errors import Conflict
+from redraft.core.fleet import PIPELINE_JOB
 from redraft.core.history import EDITION_FIELDS, Edition, Rescore, Standing, Undo
 from redraft.core.ids import digest, draft_key
 from redraft.core.job_spec import MadeWith
@@ -23,6 +24,7 @@ from redraft.core.plan import Plan
 from redraft.core.policy import Policy, check_overrides
 from redraft.core.post_steps import Delivery, PostFailures
 from redraft.core.progress import Funds, Progress
+from redraft.core.stages import RowStages
 from redraft.core.status import OPEN, Reason, Status
 
 _USAGE_FIELDS = (*Usage.model_fields,)
@@ -31,6 +33,7 @@ AUDIT_ENTRY = "."
 """Starts the inbox entry of a row in an audit, which so sorts before those that start with a score."""
 
 _DRAFTS_KEPT = 10
+_STAGE_FIELD = "stage:"
 
 
 def moment(seconds: float) -> datetime:
@@ -96,6 +99,7 @@ class Record(BaseModel, frozen=True, defer_build=True):
     stamp: str | None = None
     supplied: str | None = None
     fits: str | None = None
+    unchecked: str | None = None
     traceparent: str | None = Field(None, alias="trace")
     best_json: str | None = Field(None, alias="best")
     unscored_json: str | None = Field(None, alias="unscored")
@@ -372,6 +376,30 @@ class Record(BaseModel, frozen=True, defer_build=True):
             if digest in stored and (same := Attempt.model_validate_json(stored)).digest == digest:
                 return same
         return None
+
+    # As a pipeline's row
+
+    @property
+    def has_stages(self) -> bool:
+        """Whether it is one."""
+        return self.job == PIPELINE_JOB
+
+    @property
+    def stage_ids(self) -> list[str]:
+        """The sessions of its stages, without those that it has retired."""
+        names = (name for name in self.stored.fields if name.startswith(_STAGE_FIELD))
+        return sorted(name.removeprefix(_STAGE_FIELD) for name in names)
+
+    @cached_property
+    def stages(self) -> RowStages | None:
+        """How they stood at its last run."""
+        stored = self.stored.fields.get("stages")
+        return RowStages.model_validate_json(stored) if stored else None
+
+    @property
+    def row_id(self) -> str:
+        """The id of the row that it is a stage of, or else its own."""
+        return self.id.partition(".")[0] if self.stage else self.id
 
     # Its post steps
 

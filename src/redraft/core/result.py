@@ -20,6 +20,7 @@ from redraft.core.post_steps import Delivery
 from redraft.core.progress import Interaction, Question
 from redraft.core.record import Record, possible_undo
 from redraft.core.score import Tier
+from redraft.core.stages import Line, RowStages, StageResult, item_column, usage_of_all
 from redraft.core.status import Reason, Status
 from redraft.core.validation import Frozen
 
@@ -81,6 +82,10 @@ class Result(Frozen, Generic[DraftT]):
     audit: bool = False
     """It waits in the inbox as one of a random sample. The inbox hides its scores and its status."""
     plan: Plan | None = None
+    stage: str | None = Field(None, exclude_if=operator.not_)
+    """The stage of a pipeline that it is or, for a pipeline's row, the one at which that stands."""
+    stages: dict[str, StageResult] = Field(default_factory=dict, exclude_if=operator.not_)
+    """For a pipeline's row, each stage that has begun."""
     delivery: Delivery | None = None
     """How far its post steps have come. None if it has had none."""
     post_errors: dict[str, str] = Field(default_factory=dict)
@@ -119,6 +124,11 @@ class Result(Frozen, Generic[DraftT]):
     def is_best_so_far(self) -> bool:
         """Whether the latest attempt is the best."""
         return bool(self.attempts) and self.best_attempt == self.attempts[-1].number
+
+    @property
+    def attempt_count(self) -> int:
+        """How many attempts it has had, in all its stages if it has any."""
+        return len(self.attempts) + sum(each.attempts for each in self.stages.values())
 
 
 class Page(Frozen, Generic[ItemT]):
@@ -171,7 +181,7 @@ class EventLog(Frozen):
 def result_of(record: Record) -> Result:
     """A record as a caller sees it. A damaged one gives a failed result, and breaks no listing."""
     with suppress(ValueError, KeyError, TypeError):
-        return _read(record)
+        return _of_a_pipeline(record) if record.has_stages else _read(record)
     return Result(
         session_id=record.id,
         job=record.job,
@@ -184,6 +194,72 @@ def result_of(record: Record) -> Result:
         input=_salvage(lambda: record.input),
         error="The stored session is damaged. Submit it again with rerun=True, or purge it.",
     )
+
+
+def lines_of(record: Record) -> list[Result]:
+    """A row as an export has it: one result or, in a pipeline with `each`, one for each item."""
+    whole = result_of(record)
+    row = record.stages if whole.stages else None
+    if not (row and any(line.path for line in row.lines)):
+        return [whole]
+    results, counted = [], set[str]()
+    for line in row.lines:
+        result = _line_of(record, whole, row, line)
+        own = [row.stages[label] for label in line.labels if label not in counted]
+        counted.update(line.labels)  # so that the lines' costs add up to the row's
+        results.append(result.model_copy(update={"usage": usage_of_all(own)}))
+    return results
+
+
+def _of_a_pipeline(record: Record) -> Result:
+    result, row = _read(record), record.stages
+    if row is None:
+        return result.model_copy(update={"outdated": result.output is not None})
+    scores = [each.score for each in row.stages.values() if each.score is not None]
+    update = {"stages": row.stages, "score": min(scores, default=None)}
+    if _is_outdated(record, row):
+        return result.model_copy(update=update | {"outdated": True})
+    return result.model_copy(
+        update=update | {"stage": row.decisive.stage, "feedback": row.decisive.why}
+    )
+
+
+def _is_outdated(record: Record, row: RowStages) -> bool:
+    """Whether the row has been woken since it came to rest, and has yet to look at its stages."""
+    at_work = (Status.QUEUED, Status.RUNNING, Status.WAITING)
+    return record.status in at_work and row.decisive.status not in at_work
+
+
+def _line_of(record: Record, whole: Result, row: RowStages, line: Line) -> Result:
+    stages = {row.stages[label].stage: row.stages[label] for label in line.labels}
+    outputs = whole.output or {}
+    update = {
+        "key": f"{record.key or record.id}{line.path}",
+        "input": whole.input | {item_column(whole.input): line.item},
+        "output": {
+            row.stages[each].stage: outputs[each] for each in line.labels if each in outputs
+        },
+        "score": min(
+            (each.score for each in stages.values() if each.score is not None), default=None
+        ),
+        "stages": stages,
+    }
+    own = [row.stages[label] for label in line.labels if label.endswith(line.path)]
+    if own:
+        update["session_id"] = next((e for e in own if e.stage == line.stage), own[-1]).session_id
+    was_stopped = record.status.final and not line.status.final
+    if not (whole.outdated or was_stopped):
+        update |= {"status": line.status, "reason": line.reason, "stage": line.stage}
+        update |= {"feedback": line.why, "error": stopped_at(line)}
+    return whole.model_copy(update=update)
+
+
+def stopped_at(line: Line) -> str | None:
+    """At which stage a line has stopped, and why. None if it has not."""
+    if line.status in (Status.PASSED, Status.WAITING, Status.QUEUED):
+        return None
+    what = f"is paused ({line.reason})" if line.status is Status.PAUSED else f"ended {line.status}"
+    return f"The stage '{line.stage}' {what}. {line.why or ''}".rstrip()
 
 
 def output_and_score(record: Record) -> tuple[Any, float | None]:
@@ -266,6 +342,7 @@ def _read(record: Record) -> Result:
         can_undo=possible_undo(record) is not None,
         audit=record.in_audit,
         plan=plan,
+        stage=record.stage,
         delivery=record.delivery,
         post_errors=dict(record.post_failures.errors) if record.delivery else {},
         created_at=record.created_at,

@@ -48,6 +48,7 @@ class Reason(StrEnum):
     RETRY_LATER = "retry_later"
     RATE_LIMIT = "rate_limit"
     AT_PROVIDER = "at_provider"
+    STAGES = "stages"
     CRASH = "crash"
     UNKNOWN_JOB = "unknown_job"
     UNFIT_INPUT = "unfit_input"

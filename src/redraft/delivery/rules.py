@@ -202,7 +202,7 @@ class Owner:
         """From a batch's stored fields, of which a queue has none."""
         if not stored:
             return cls()
-        at_work = int(stored.get("sent", 0)) + int(stored.get("running", 0))
+        at_work = sum(int(stored.get(name, 0)) for name in ("sent", "running", "working"))
         deadline = float(stored.get("deadline", math.inf)) / 1000
         return cls(
             is_batch=True,

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import IO, Any, Protocol
 
 from redraft.core.errors import import_extra
+from redraft.core.fleet import PIPELINE_JOB
 from redraft.core.progress import last_decision
 from redraft.core.result import Result, why_not_passed
 from redraft.core.text import as_object, as_text, column_name
@@ -16,7 +17,7 @@ from redraft.files.export_cells import RESULT_COLUMNS
 
 OWN_COLUMNS = (*RESULT_COLUMNS, "feedback")
 _OF_PEOPLE = ("decision", "reviewer", "note")
-_OF_DRAFTS = ("outdated", "outdated_output", "unscored_draft", "unusable_draft")
+_OF_DRAFTS = ("stage", "outdated", "outdated_output", "unscored_draft", "unusable_draft")
 _OF_A_SAMPLE = ("sampled", "made_with")
 _MOST_FIELDS = 200
 
@@ -57,7 +58,11 @@ def result_table(
             drafts = {
                 name: cell for name, cell in rare.items() if cell is not None and cell is not False
             }
-            parts = _fields_of(result.output)
+            parts = (
+                _by_stage(result.output)
+                if result.job == PIPELINE_JOB
+                else _fields_of(result.output)
+            )
             fields |= dict.fromkeys(parts if len(fields) < _MOST_FIELDS else ())
             used |= {*drafts, *(_OF_PEOPLE if "decision" in drafts else ())}
             rows.write(json.dumps([cells, parts, drafts]) + "\n")
@@ -94,7 +99,7 @@ def _own_cells(result: Result) -> list[Any]:
         result.status.value,
         result.reason and result.reason.value,
         result.score,
-        len(result.attempts),
+        result.attempt_count,
         None if result.usage.unpriced_calls else result.usage.cost,
         result.error,
         result.session_id,
@@ -112,6 +117,16 @@ def _fields_of(output: Any) -> dict[str, Any]:
     """The fields of a draft that is an object, or the text of one."""
     draft = as_object(output) if isinstance(output, str) and output.startswith("{") else output
     return draft if isinstance(draft, dict) else {}
+
+
+def _by_stage(output: Any) -> dict[str, Any]:
+    """A pipeline's output, with a column such as "en.title" for each field of a stage that has fields."""
+    columns: dict[str, Any] = {}
+    for stage, draft in (output or {}).items():
+        if "/" not in stage:  # else it is an item's, from before a change
+            fields = {f"{stage}.{name}": value for name, value in _fields_of(draft).items()}
+            columns |= fields or {stage: draft}
+    return columns
 
 
 def _as_lines(value: Any) -> Any:

@@ -58,6 +58,8 @@ class Table(ABC):
     """A hash of the templates of its prompts."""
     job_file: str | None = None
     """The path of the job file that fills it in."""
+    stages: Sequence[Any] = ()
+    """If that file is a pipeline, its stages. Workers fill in their templates."""
     repeated: Mapping[str, str] = MappingProxyType({})
     """Each field that more than one column is named for, with the error for a job that reads it."""
 

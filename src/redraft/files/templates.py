@@ -118,6 +118,16 @@ class Template:
         term = self.fill(row).strip()
         return [term] if term or not self.possible_columns else []
 
+    @property
+    def only_column(self) -> str | None:
+        """The column that it names, if it is one placeholder and nothing else."""
+        whole = _PART.fullmatch(self.text.strip())
+        return column_name(whole[1]) if whole and whole[1] and self.columns else None
+
+    def value(self, row: Mapping[str, Any]) -> Any:
+        """The cell itself, if all of the template stands for one, and else the filled text."""
+        return _cell(_by_name(row), self.only_column) if self.only_column else self.fill(row)
+
     def check_syntax(
         self, columns: Iterable[str], what: str, *, varies: bool = False, may_escape: bool = False
     ) -> None:
@@ -206,37 +216,41 @@ class Defaults:
         self.has_placeholders = bool(self._prompt and self._prompt.possible_columns)
         self._columns_seen: set[str] = set()
 
-    def applied(self, row: Row) -> Row:
-        """The row with its prompt and its defaults, or with an error if it cannot have them."""
+    def applied(self, row: Row, cells: Mapping[str, Any] | None = None) -> Row:
+        """The row with its prompt and its defaults, or with an error if it cannot have them.
+
+        Placeholders stand for `cells`, by default the row's own.
+        """
         if not self._prompt and not self._fields:
             return row
         if not isinstance(row.input, dict):
             return replace(row, error="a template or a default needs the row to be an object.")
-        self._check_syntax(row.input)
+        cells = row.input if cells is None else cells
+        self.check_syntax(cells)
         own = {loose_name(name) for name, cell in row.input.items() if cell not in (None, "")}
         fields = dict(row.input)
         try:
             for name, value in self._fields.items():
                 if loose_name(name) not in own:
-                    fields[name] = _filled(name, value, row.input)
+                    fields[name] = _filled(name, value, cells)
                 elif name == EXTRA_CHECKS and isinstance(mine := as_object(fields.get(name)), dict):
-                    fields[name] = _filled(name, value, row.input) | mine
+                    fields[name] = _filled(name, value, cells) | mine
             if PROMPT_IMAGES in self._fields:
                 fields[PROMPT_IMAGES] = [*map(self._located, references(fields[PROMPT_IMAGES]))]
                 wanted = () if loose_name(PROMPT_IMAGES) in own else self._fields[PROMPT_IMAGES]
-                blank = [each for each in wanted if each.columns and each.is_blank(row.input)]
+                blank = [each for each in wanted if each.columns and each.is_blank(cells)]
                 if blank or not fields[PROMPT_IMAGES]:
                     names = ", ".join(sorted({c for each in blank or wanted for c in each.columns}))
                     return replace(row, error=f"{names}: empty, so there is no picture to show.")
             if self._prompt:
-                fields["prompt"] = self._prompt.fill(row.input)
-                if self._prompt.is_blank(row.input):  # a row of totals or of units, most likely
-                    names = ", ".join(sorted(self._prompt.blanks_in(row.input)))
+                fields["prompt"] = self._prompt.fill(cells)
+                if self._prompt.is_blank(cells):  # a row of totals or of units, most likely
+                    names = ", ".join(sorted(self._prompt.blanks_in(cells)))
                     return replace(row, error=f"{names}: empty, so there is nothing to ask about.")
         except KeyError as error:
             return replace(row, error=f"{error.args[0]}: the template needs this field.")
         first = {
-            name: self._in_format_1(name, row.input)
+            name: self._in_format_1(name, cells)
             for name in (*TERMS, *_FREE_TEXT)
             if name in self._fields and loose_name(name) not in own
         }
@@ -265,7 +279,8 @@ class Defaults:
         filled = ((each.fill(row).strip(), each.columns) for each in self._fields[name])
         return [term for text, named in filled for term in (as_list(text) if named else [text])]
 
-    def _check_syntax(self, row: Mapping[str, Any]) -> None:
+    def check_syntax(self, row: Mapping[str, Any]) -> None:
+        """Raises `InvalidInput` for what looks like a placeholder for one of the row's columns."""
         if self._columns_seen.issuperset(row):
             return
         self._columns_seen.update(row)

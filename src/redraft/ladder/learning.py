@@ -161,4 +161,6 @@ def outcome_of(session: SessionState, attempt: Attempt, *, passed: bool) -> Ladd
 
 
 def _scope(session: SessionState) -> str:
+    if session.record.stage:
+        return f"{session.record.batch}/{session.record.stage}"
     return session.record.batch or f"{session.job.name}:{session.job.version}"

@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from redraft.core.fleet import PRIVATE_QUEUE, WorkerInfo, lack_of_workers
+from redraft.core.status import Status
 from redraft.core.text import printable
 from redraft.reports.formatting import money
 
@@ -77,7 +78,11 @@ def _counts(status: BatchStatus) -> str:
     away = sum(each.calls for each in status.at_provider)
     since = away and f"{status.at_provider[0].since.astimezone():%H:%M:%S}"
     at = f", {away:,} at the provider since {since}" if away else ""
-    return f"{counts or 'starting'}; {status.usage.calls:,} calls{at}"
+    stages = ", ".join(
+        f"{each.name} {each.counts[Status.PASSED]:,}/{sum(each.counts.values()):,}"
+        for each in status.stages
+    )
+    return f"{counts or 'starting'}; {stages and f'{stages}; '}{status.usage.calls:,} calls{at}"
 
 
 def _bar(display: ExitStack) -> Show:
@@ -130,6 +135,22 @@ def say_submitted(done: Submitted) -> None:
         say_aside(
             f"...and {done.bad - _SHOWN_PROBLEMS:,} more bad rows. The export lists them all.",
         )
+    say_aside(_what_becomes_of(done) + _found(done))
+    for name, stage in done.stages.items():
+        say_aside(f"  {name}: {_what_becomes_of(stage)}")
+    if done.retired:
+        edits = (
+            f", and a person had edited {done.retired_edits:,} of them"
+            if done.retired_edits
+            else ""
+        )
+        say_aside(
+            f"{done.retired:,} earlier rows are no longer in the input{edits}. "
+            "Their results are kept in case they return.",
+        )
+
+
+def _what_becomes_of(done: Submitted) -> str:
     untouched = done.kept - done.edits - done.decided - done.to_check - done.to_review
     counts = {
         "to run": done.started - done.changed + done.unfinished,
@@ -145,19 +166,7 @@ def say_submitted(done: Submitted) -> None:
     listed = ", ".join(
         f"{rows:,} {what}" for what, rows in counts.items() if rows or what in always
     )
-    say_aside(
-        f"{done.started + done.kept + done.bad:,} rows: {listed}{_estimate(done)}.{_found(done)}"
-    )
-    if done.retired:
-        edits = (
-            f", and a person had edited {done.retired_edits:,} of them"
-            if done.retired_edits
-            else ""
-        )
-        say_aside(
-            f"{done.retired:,} earlier rows are no longer in the input{edits}. "
-            "Their results are kept in case they return.",
-        )
+    return f"{done.started + done.kept + done.bad:,} rows: {listed}{_estimate(done)}."
 
 
 def _found(done: Submitted) -> str:
@@ -174,4 +183,8 @@ def _estimate(done: Submitted) -> str:
         return f"; about {money(done.cost)}{more}"
     if done.tokens:
         return f"; about {done.tokens:,} tokens{more}"
-    return "; nothing to pay" if done.tokens == 0 and not (done.started or done.to_check) else ""
+    return (
+        "; nothing to pay"
+        if done.tokens == 0 and (done.stages or not (done.started or done.to_check))
+        else ""
+    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import operator
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -73,6 +74,8 @@ class Report(BaseModel):
     With `replaced` and the usage in `by_attempt`, it adds up to the batch's.
     """
     audit: Audit | None = None
+    stages: dict[str, Report] = Field(default_factory=dict, exclude_if=operator.not_)
+    """For a pipeline, each stage as if it were a batch. The rest of this report is about all of them."""
 
 
 def parse_what_if(case: str | Overrides) -> dict[str, Any]:
@@ -114,7 +117,11 @@ class ReportBuilder:
         self._failed: Counter[str] = Counter()
         self._ladder = LadderReportBuilder()
         self._audit = AuditBuilder(wanted, batch.audited_at)
-        self._used = Usage()
+        self._used, self._rows = Usage(), 0
+        self._stages = {}
+        for stage in batch.stages:
+            own = {"counts": stage.counts, "rows": sum(stage.counts.values()), "stages": []}
+            self._stages[stage.name] = ReportBuilder(batch.model_copy(update=own), what_if, wanted)
 
     def add(self, record: Record) -> None:
         """Count one row. One that is damaged is left out."""
@@ -123,7 +130,9 @@ class ReportBuilder:
         except (Conflict, ValueError):
             return
         _count(self._report, record, attempts, score)
-        self._used += record.usage
+        self._used, self._rows = self._used + record.usage, self._rows + 1
+        if record.stage in self._stages:
+            self._stages[record.stage].add(record)
         self._audit.add(record)
         if record.policy:
             self._ladder.add(record.policy, record.status, attempts)
@@ -136,19 +145,27 @@ class ReportBuilder:
         report, passed = self._report, 0
         for row in report.by_attempt:
             passed += row.passed
-            row.pass_rate = passed / max(1, report.batch.rows)
+            row.pass_rate = passed / max(1, self._rows if self._stages else report.batch.rows)
         scored = sum((row.usage for row in report.by_attempt), Usage())
         # Rows are read after the batch's counters, so in a running batch they can be ahead of them.
         used = min(self._used, report.batch.usage, key=lambda usage: usage.calls)
         report.replaced = report.batch.usage - used
         report.unscored = used - scored if used.calls >= scored.calls else Usage()
         report.audit = self._audit.finish()
-        report.ladder = self._ladder.finish(report.batch)
+        report.ladder = None if self._stages else self._ladder.finish(report.batch)
+        report.stages = {name: each.finish_stage() for name, each in self._stages.items()}
         report.failed_checks = self._failed.most_common(_MOST_CHECKS)
         if passed := report.batch.counts[Status.PASSED]:
             report.cost_per_passed = report.batch.usage.cost / passed
             report.tokens_per_passed = report.batch.usage.tokens / passed
         return report
+
+    def finish_stage(self) -> Report:
+        """The same for one stage, whose usage is only known from its sessions."""
+        report = self._report
+        first = report.by_attempt[0].passed if report.by_attempt else 0
+        report.batch = report.batch.model_copy(update={"usage": self._used, "passed_first": first})
+        return self.finish()
 
 
 def _count(

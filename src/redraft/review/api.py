@@ -18,7 +18,7 @@ from redraft.core.errors import BrokenChecks, Conflict, InvalidInput, NotFound
 from redraft.core.ids import fingerprint
 from redraft.core.record import Record
 from redraft.core.result import Page, Result, result_of
-from redraft.core.status import Reason
+from redraft.core.status import Reason, Status
 from redraft.core.validation import MAX_TEXT, check_key, check_name, encode
 from redraft.jobs.requests import AnyJob, SubmitOptions, check_limit, id_of, name_of, submission
 from redraft.review import decisions, queries
@@ -205,6 +205,9 @@ class AsyncPeople:
         sessions, most = self._connection.store.sessions, self._connection.settings.max_bytes
         while True:
             record = (await sessions.read(check_name(id, "session id"), drafts=True)).readable()
+            if record.has_stages:
+                id = _stage_to_decide_on(record, request)
+                continue
             if decisions.was_carried_out(record, request):
                 return result_of(record)
             decisions.check_open_to(record, request)
@@ -246,6 +249,16 @@ class AsyncPeople:
         return (
             None if edit is None else encode(edit, "The edit", self._connection.settings.max_bytes)
         )
+
+
+def _stage_to_decide_on(row: Record, request: DecisionRequest) -> str:
+    """A decision on a pipeline's row is meant for its stage that waits, if there is just one."""
+    stages = [*row.stages.stages.values()] if row.stages else []
+    waiting = [each for each in stages if each.status is Status.PAUSED]
+    if len(waiting) == 1 and request.seen is None:
+        return waiting[0].session_id
+    listed = ", ".join(f"{each.session_id} ({each.stage})" for each in (waiting or stages)[:20])
+    raise Conflict(f"Session {row.id} is a pipeline's row. Decide on one of its stages: {listed}")
 
 
 def _text(text: str | None) -> str | None:

@@ -31,14 +31,14 @@ class KeptDraft(NamedTuple):
 def waits_for_person(result: Result) -> bool:
     """Whether it is in the inbox."""
     is_asked = result.question or result.reason is Reason.REVIEW
-    return result.audit or bool(result.status is Status.PAUSED and is_asked)
+    return result.audit or bool(result.status is Status.PAUSED and is_asked and not result.stages)
 
 
 def as_in_inbox(result: Result) -> Result:
     """The result itself or, for a row in an audit, with nothing that shows how it was scored."""
     if not result.audit:
         return result
-    shown = ("session_id", "job", "key", "batch", "revision", "input", "output", "audit")
+    shown = ("session_id", "job", "key", "batch", "stage", "revision", "input", "output", "audit")
     fields = {name: getattr(result, name) for name in shown}
     return Result(**fields, status=Status.PAUSED, reason=Reason.REVIEW)
 

@@ -208,7 +208,7 @@ def _own_cells(result: Result) -> dict[str, Any]:
         "new_draft": _new_draft(result),
         "score": result.score,
         "key": result.key,
-        "job": result.job,
+        "job": f"stage {result.stage}" if result.stage else result.job,
         "session_id": result.session_id,
         "revision": result.revision,
     }

@@ -14,11 +14,12 @@ OF_A_BATCH = (
     *STATUSES,
     *OF_DELIVERIES,
     *("sent", "first", "blocked", "fresh", "late", "stumbled", "sampling"),
-    *("spilled", "retired", "in_line", "begun"),
+    *("spilled", "retired", "in_line", "begun", "working", "advancing", "items", "other_lines"),
 )
 """As COUNTERS in lua/lib/sessions.lua, after the statuses."""
 OF_A_TENANT = (*STATUSES, *OF_DELIVERIES)
 OF_ALL = (*(f"sessions:{each}" for each in STATUSES), *OF_DELIVERIES)
+_OF_A_STAGE = "of_a_stage"
 GROUPS = ("batch_id", "tenant")
 
 
@@ -32,6 +33,12 @@ def counters_of(groups: Iterable[Any]) -> defaultdict[str, Counter[str]]:
         if tenant:
             keys[f"tenant:{tenant}"].update({status: count, **owed})
         if batch:
-            names += [] if "retired" in names else [status]
-            keys[f"batch:{batch}"].update(dict.fromkeys(names, count))
+            names += [] if "retired" in names or _OF_A_STAGE in names else [status]
+            for name, _, times in (each.partition("=") for each in names):
+                keys[f"batch:{batch}"][name] += count * int(times or 1)
     return keys
+
+
+def of_a_batch(stored: Iterable[str], counted: Iterable[str] = ()) -> tuple[str, ...]:
+    """The counters of a batch, with those of its stages that are among its fields or have been counted."""
+    return (*OF_A_BATCH, *sorted({n for n in (*stored, *counted) if n.startswith("stage:")}))

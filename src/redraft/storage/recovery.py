@@ -116,6 +116,8 @@ async def recover(filler: Filler, database: Database) -> None:
     await Sessions(filler.scripts, sql).copy_open()
     counted = counters.counters_of(await database.read(queries.counted, counters.GROUPS))
     for name, names in accounts.items():
+        if name.startswith("batch:"):
+            names = counters.of_a_batch(names, counted[name])
         await filler.put(name, {each: str(counted[name][each]) for each in names})
     await filler.finish()
     if submitted:
@@ -158,7 +160,9 @@ async def _put_keys(filler: Filler, database: Database) -> dict[str, tuple[str, 
             await _index(filler, name, value)
             if kind in ("batch", "tenant"):
                 spenders[name] = value
-                accounts[name] = counters.OF_A_BATCH if kind == "batch" else counters.OF_A_TENANT
+                accounts[name] = (
+                    counters.of_a_batch(value) if kind == "batch" else counters.OF_A_TENANT
+                )
             elif kind == "call":
                 owner = (
                     f"batch:{value['batch']}" if value["batch"] else f"tenant:{value.get('tenant')}"

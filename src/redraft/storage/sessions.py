@@ -259,13 +259,24 @@ class Sessions:
                 for record, change in changes
             )
         )
+        rows = {(record.row_id, record.batch or "") for record, _ in changes if record.stage}
+        await asyncio.gather(*(self.wake(*each) for each in rows))
         if changes:
             await self._sql.try_hand_over()
         return replies.count("ok")
 
+    async def wake(self, id: str, batch: str, *, always: bool = False) -> None:
+        """Have a pipeline's row look at its stages, if one of them has left it a note."""
+        await self.run_on(id, "session/wake", batch=batch, always=always)
+
     async def cancel(self, id: str, reason: Reason = Reason.CALLER, seq: int | None = None) -> None:
         """End an open session. With `seq`, only if that is still its current message."""
         await self.run_on(id, "session/cancel", reason=reason.value, seq=seq)
+        for record in await self.read_many([id]):
+            if record.stage and record.batch:
+                await self.wake(record.row_id, record.batch, always=True)
+            for stage in record.stage_ids if record.reason is reason else ():
+                await self.run_on(stage, "session/cancel", reason=reason.value)
         await self._sql.try_hand_over()
 
     async def redeliver(self, ids: Collection[str]) -> list[str]:
@@ -298,10 +309,17 @@ class Sessions:
             await self._sql.hand_over()
 
     async def purge(self, id: str, *, force: bool = False) -> bool:
-        """Delete a session, and the text in its history. False if there was none."""
+        """Delete a session, and the text in its history. False if there was none.
+
+        A pipeline's row and its stages have each other's text, so they go together.
+        """
+        found = [each for each in await self.read_many([id]) if each.stage or each.has_stages]
+        id = found[0].row_id if found else id
         reply = await self.run_on(id, "session/purge", force=force)
         if reply == "open":
             raise Conflict(f"Session {id} is still open. Cancel it first, or force the purge.")
+        while found and (stages := await self.starting_with(f"{id}.", _AT_ONCE)):
+            await self._purge_each(stages, force=True)
         await self._sql.erase_deleted()
         return bool(reply == "ok")
 

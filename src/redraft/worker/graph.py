@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import random
 from dataclasses import dataclass, replace
 from functools import cache
@@ -25,6 +26,7 @@ from redraft.core.change import (
     WaitInQueue,
 )
 from redraft.core.decide import after_attempt, clears_bar, decide, storable, tally
+from redraft.core.errors import Superseded, Unavailable
 from redraft.core.fleet import PRIVATE_QUEUE, job_names
 from redraft.core.ids import MESSAGES_KEY
 from redraft.core.interruptions import (
@@ -48,6 +50,7 @@ from redraft.engine.attempts import Draft, Scored, best_of, with_earlier_best_co
 from redraft.engine.state import SessionState
 from redraft.engine.steps import run_phase
 from redraft.ladder.learning import choose_attempt, outcome_of
+from redraft.pipelines.running import run_stages
 from redraft.plans.planning import before_pause, follows_plan, update_plan
 from redraft.reruns.step import rescore
 from redraft.storage.redis.leases import Claim
@@ -57,6 +60,7 @@ from redraft.worker.run import Run, RunOutcome, WorkerServices, lingering
 if TYPE_CHECKING:
     from redraft.core.settings import Settings
 
+log = logging.getLogger("redraft.pass")
 Node = BaseNode[Run, WorkerServices, RunOutcome]
 NodeContext = GraphRunContext[Run, WorkerServices]
 
@@ -64,6 +68,7 @@ _NOTHING_TO_RUN = {
     "stale": "skipped: the session has moved on",
     "batch_paused": "skipped: its batch is paused",
     "closed": "skipped: its batch has stopped",
+    "unchecked": "put off: its row has yet to look at a change",
     "posting": "put off: the post steps of an earlier result still run",
     "full": "put off: Redis is full",
     "corrupt": "failed (corrupt)",
@@ -81,7 +86,8 @@ class LoadSession(Node):
     async def run(
         self, ctx: NodeContext
     ) -> (
-        Rescore
+        RunStages
+        | Rescore
         | Prepare
         | Generate
         | RunPostSteps
@@ -94,6 +100,8 @@ class LoadSession(Node):
         if isinstance(claim, str):
             return End(RunOutcome(_NOTHING_TO_RUN[claim], raised=claim == "corrupt"))
         run.claimed = True
+        if claim.record.has_stages:
+            return RunStages(claim.record)
         if change := await load(run, ctx.deps, claim):
             return _commit(change, unfinished=True)
         if claim.record.in_post_steps:
@@ -101,6 +109,25 @@ class LoadSession(Node):
         if claim.record.rescore or deploys.has_other_gates(run.session):
             return Rescore()
         return Prepare() if run.session.job.flow or follows_plan(run.session) else Generate()
+
+
+@dataclass
+class RunStages(Node):
+    """Starts those stages of a pipeline's row that are ready, and gathers their results."""
+
+    record: Record
+
+    async def run(self, ctx: NodeContext) -> SaveAndSchedule | FinishAndWipe:
+        try:
+            change = await run_stages(ctx.deps.store, ctx.deps.jobs, self.record, ctx.state.lease)
+        except (Unavailable, Superseded) as error:
+            change = Change(Wait(Reason.OUTAGE, Timer(1)), error=str(error))
+        except Exception as error:
+            log.exception("The stages of session %s cannot be run.", self.record.id)
+            ctx.deps.on_error(error)
+            failed = Finish(Status.FAILED, Reason.JOB_FAILED)
+            change = Change(failed, unchecked="", error=describe(error, ctx.deps.settings))
+        return _commit(change)
 
 
 @dataclass
@@ -371,6 +398,7 @@ def _commit(
 
 NODES: tuple[type[Node], ...] = (
     LoadSession,
+    RunStages,
     Rescore,
     Prepare,
     Generate,
@@ -585,7 +613,7 @@ def summary(run: Run, change: Change, raised: str | None) -> str:
     parts += [raised] if raised else []
     if isinstance(to, EndPostSteps) and change.post_steps:
         next_step: str = change.post_steps.delivery
-    elif isinstance(to, Wait) and to.reason is not Reason.AT_PROVIDER:
+    elif isinstance(to, Wait) and to.reason not in (Reason.AT_PROVIDER, Reason.STAGES):
         seconds = to.timer.seconds if to.timer else 0
         next_step = f"retry in {round(seconds, 1):g} s" if seconds else "retry now"
     else:

@@ -28,7 +28,7 @@ from redraft.client.batches import AsyncBatch
 from redraft.client.following import follow
 from redraft.client.synchronous import SharingClient
 from redraft.core.errors import InvalidInput, NotFound, Superseded, Unavailable
-from redraft.core.fleet import PRIVATE_QUEUE, lack_of_workers
+from redraft.core.fleet import PIPELINE_JOB, PRIVATE_QUEUE, lack_of_workers
 from redraft.core.ids import digest
 from redraft.core.result import Result
 from redraft.core.status import Reason, Status
@@ -40,7 +40,10 @@ from redraft.files.rows import Table
 from redraft.jobs.code_hashes import is_interactive
 from redraft.jobs.functions import running_loop
 from redraft.jobs.job import Job
+from redraft.jobs.job_file import JobFile
 from redraft.jobs.requests import SubmitOptions, id_of
+from redraft.pipelines.one_row import one_row
+from redraft.pipelines.running import ROW_SPEC
 from redraft.reports.progress import say_aside, say_submitted
 from redraft.storage.connection import Connection
 from redraft.worker.engine import loops
@@ -70,8 +73,14 @@ def check_may_block(method: str) -> None:
 class LocalRunner:
     """A client, and the worker that serves what it submits."""
 
-    def __init__(self, settings: Settings, worker: InProcessWorker | ChildWorker) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        jobs: dict[str, Job[Any, Any]],
+        worker: InProcessWorker | ChildWorker,
+    ) -> None:
         self._connection = Connection(settings)
+        self._connection.jobs = jobs
         self._client = SharingClient(self._connection)
         self._worker = worker
 
@@ -119,6 +128,15 @@ class LocalRunner:
                     raise
         finally:
             await self._hand_over(job, partial(sessions.move, id, queue), home, owed_to)
+
+    async def run_pipeline(
+        self, file: JobFile, input: Any, timeout: float | None, options: SubmitOptions
+    ) -> Result:
+        """The same for one input of a pipeline."""
+        row = await one_row(self._connection, file, input, options)
+        job = self._connection.jobs["generate"]
+        await self.run_batch(job, row.table, progress=False, timeout=timeout, **row.options)
+        return await self._client.get(row.id)
 
     async def map(
         self, job: Job[Any, Any], rows: Any, *, progress: bool = True, **options: Any
@@ -241,10 +259,12 @@ class LocalRunner:
         return lock
 
     async def _name(self, job: Job[Any, Any], rows: Any, tenant: str | None) -> str:
-        spec = job.spec(self._connection.settings)
+        name, spec = job.name, job.spec(self._connection.settings)
+        if isinstance(rows, Table) and rows.stages:
+            name, spec = PIPELINE_JOB, ROW_SPEC
         sources = await asyncio.to_thread(sources_of, rows, spec)
         job_file = rows.job_file if isinstance(rows, Table) else None
-        return await usual_name(self._connection, job.name, job_file or "", spec, sources, tenant)
+        return await usual_name(self._connection, name, job_file or "", spec, sources, tenant)
 
     async def _settled(self, session: AsyncSession[Any], deadline: float) -> Result:
         told = set[str]()

@@ -36,7 +36,7 @@ def tick_job(jobs: Mapping[str, Job[Any, Any]]) -> Job[Tick, dict[str, Any]]:
 
     def run_tick(tick: Tick, ctx: Context) -> dict[str, Any]:
         try:
-            with Client(settings=ctx.settings) as client:
+            with Client(settings=ctx.settings, jobs=jobs.values()) as client:
                 job = jobs.get(tick.schedule.job, tick.schedule.job)
                 if tick.schedule.input is None:
                     return _run_batch(client, job, tick, ctx)
@@ -62,7 +62,9 @@ def _run_session(client: Client, job: AnyJob, tick: Tick, ctx: Context) -> dict[
             input = row.input
         key = f"{schedule.name}@{moment(tick.time):%Y-%m-%dT%H:%M:%SZ}"
         whose: Any = {"policy": given.policy, "queue": schedule.queue, "tenant": schedule.tenant}
-        return client.submit(job, input, key=key, **whose).id
+        return client.submit(
+            given.path if given.stages and given.path else job, input, key=key, **whose
+        ).id
 
     id: Any = ctx.step("submit", submit, once=True)
     try:
@@ -144,7 +146,7 @@ def _rows(schedule: Schedule) -> Any:
     job = _job_file(schedule)
     if schedule.rows:
         rows = _call(schedule.rows)
-        return job.rows(rows, schedule.job) if job.prompt or job.defaults else rows
+        return job.rows(rows, schedule.job) if job.prompt or job.defaults or job.stages else rows
     return job.rows(
         schedule.file,
         schedule.job,

@@ -1,6 +1,6 @@
 -- Carries out a Feed or a Trip (batches/feeding.py), unless the batch was stopped or started again
 -- since its counters were read.
--- Arguments: id, starts (as read), and rows, most_sent and most_out, or trip (the message)
+-- Arguments: id, starts (as read), and rows, most_sent, most_out and most_begun, or trip (the message)
 -- Replies: the number of rows that were let in
 local batches = require 'lib/batches'
 local due_errors = require 'lib/due_errors'
@@ -11,7 +11,8 @@ local verdicts = require 'lib/verdicts'
 -- While the database takes nothing, results collect in Redis, up to so many.
 local MOST_UNSAVED = 10000
 
-local b = call('HMGET', key.batch .. args.id, 'state', 'admits', 'starts', 'sent', 'running', 'blocked')
+local b = call('HMGET', key.batch .. args.id, 'state', 'admits', 'starts', 'sent', 'running', 'blocked', 'working',
+  'begun')
 if b[1] ~= 'running' or b[2] == 'none' or number(b[3]) ~= number(args.starts) then return 0 end
 if args.trip then
   verdicts.pause_batch(args.id, 'breaker', args.trip)
@@ -21,8 +22,8 @@ end
 if call('ZCARD', key.unsaved) > MOST_UNSAVED then return 0 end
 
 local space = args.most_sent - number(b[4])
-if args.most_out then space = math.min(space, args.most_out - number(b[4]) - number(b[5]) - number(b[6])) end
-space = math.min(space, batches.room_in(args.id))
+local out = number(b[4]) + number(b[5]) + number(b[6]) + number(b[7])
+if args.most_out then space = math.min(space, args.most_out - out) end
 local backlog, fed = key.backlog .. args.id, 0
 
 local function let_in(command, from, to)
@@ -37,6 +38,12 @@ local function let_in(command, from, to)
 end
 
 local FORWARD = 'ZRANGEBYSCORE'
+-- The stages of rows that have begun go first, so that a pipeline finishes whole rows.
+let_in(FORWARD, '-inf', (places.SAMPLED_STAGE_RANK + 1) * WORD - 1)
+if args.rows ~= 'sample' then let_in(FORWARD, places.STAGE_RANK * WORD, -1) end
+space = math.min(space, fed + batches.room_in(args.id))
+if args.most_begun then space = math.min(space, fed + args.most_begun - number(b[8])) end
+
 if args.rows == 'sample' then
   let_in(FORWARD, '-inf', (places.SAMPLE_RANK + 1) * WORD - 1)
 elseif args.rows == 'first_attempts' then

@@ -30,4 +30,5 @@ elseif s then
   if stranded or (moved and s.place == 'backlog') or s.reason == 'max_steps' then places.make_ready(s) end
   sessions.save(s, false)
 end
+if not args.row then rows.list_stage(s or { id = args.id, retired = true }) end
 return 'ok'

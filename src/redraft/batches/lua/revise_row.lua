@@ -17,6 +17,7 @@ local verdicts = require 'lib/verdicts'
 local function replaced(old)
   local own = {
     'batch', 'row', 'key', 'origin', 'created', 'sampled', 'has_previous', 'rechecked', 'decided', 'delivery',
+    'stage',
   }
   local values = call('HMGET', key.session .. old.id, unpack(own))
   local spares = deferred.spares_of(old.id)

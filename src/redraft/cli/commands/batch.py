@@ -60,7 +60,8 @@ def submit(file: str, job: str, as_json: bool) -> int:
     if app := loading.app_at_hand():
         known = app.jobs.get(job)
     rows, overrides = files.rows_of(file, job, known, given), given.policy
-    files.check_models(loading.load_settings(), overrides)
+    for _, policy in files.policies_of(job, given):
+        files.check_models(loading.load_settings(), policy)
     client, terms = loading.connect(), options.collected("terms")
     made = client.submit_batch(known or job, rows, policy=overrides, **terms)
     say_submitted(made.submitted)

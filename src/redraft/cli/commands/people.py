@@ -110,7 +110,7 @@ def _list(client: Client, as_json: bool, which: dict[str, Any]) -> None:
         [
             r.session_id,
             r.revision,
-            r.job,
+            r.stage or r.job,
             one_line(r.key, 20),
             score(r.score),
             r.question.id if r.question else "audit" if r.audit else "review",
@@ -123,7 +123,7 @@ def _list(client: Client, as_json: bool, which: dict[str, Any]) -> None:
         [
             "SESSION",
             "REVISION",
-            "JOB",
+            "JOB OR STAGE" if any(each.stage for each in page.items) else "JOB",
             "KEY",
             "SCORE",
             "WAITS FOR",

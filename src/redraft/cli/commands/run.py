@@ -79,9 +79,12 @@ def run(
     spec, settings = loading.job_named(app, job), app.settings
     rows = files.rows_of(file, job, spec, given)
     check_target(out, rows.path)
-    if job == "generate" and not (settings.model or overrides.get("models") or spec.policy.models):
-        raise InvalidInput(NO_MODEL)
-    files.check_models(settings, overrides)
+    for name, policy in files.policies_of(job, given):
+        if name == "generate" and not (
+            settings.model or policy.get("models") or spec.policy.models
+        ):
+            raise InvalidInput(NO_MODEL)
+        files.check_models(settings, policy)
     next(iter(rows))  # a file that cannot be read must stop us before --no-resume deletes anything
     check_width(out, len(rows.columns))
 
@@ -105,7 +108,7 @@ def run(
     options.collected("settings")["concurrency"] = concurrency or MOST_AT_ONCE
     queues = [PRIVATE_QUEUE + batch.id]
     supervisor = services.supervisor(1, queues, log_level, RUN_DRAIN_SECONDS, standby)
-    runner = LocalRunner(settings, ChildWorker(supervisor))
+    runner = LocalRunner(settings, app.jobs, ChildWorker(supervisor))
     # A person can free some space while the worker holds its paid replies. A cron job cannot.
     patience = math.inf if settings.redis_url or sys.stderr.isatty() else _PATIENCE_SECONDS
     running = runner.run_batch(
@@ -177,7 +180,8 @@ def _say_exhausted(batch: Batch) -> None:
     for result in islice(exhausted, min(count, _SHOWN_FAILURES)):
         row = one_line(result.key or result.session_id, 60)
         why = one_line(why_not_passed(result) or result.reason, 200)
-        say(f"exhausted: {row}: {why}", err=True)
+        stage = f" at the stage '{result.stage}'" if result.stage else ""
+        say(f"exhausted: {row}{stage}: {why}", err=True)
     if count > _SHOWN_FAILURES:
         say(f"...and {count - _SHOWN_FAILURES:,} more. The export says why of each.", err=True)
 

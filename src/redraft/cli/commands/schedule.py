@@ -55,6 +55,7 @@ def add(**given: Any) -> None:
     """Add a schedule, or replace the one called NAME. Each tick has the whole budget."""
     from redraft.files.export import check_target
     from redraft.jobs.job_file import read_job_file
+    from redraft.pipelines.definition import Definition, Pipeline
     from redraft.schedules.models import parse_schedule
 
     fields = {name: value for name, value in given.items() if value is not None}
@@ -62,7 +63,8 @@ def add(**given: Any) -> None:
     fields["images"] = options.collected("images").get("image", ())
     made = parse_schedule(fields | {"checks": files.checks(), "policy": options.policy_overrides()})
     if made.job_file:
-        read_job_file(made.job_file)  # a mistake in it should show now, and not at night
+        stages = read_job_file(made.job_file).stages  # a mistake should show now, and not at night
+        Pipeline(Definition(stages=tuple(stages)))
         made = made.model_copy(update={"job_file": os.path.abspath(made.job_file)})
     if made.file and not os.path.exists(made.file):
         say(f"warning: {made.file} is not there yet.", err=True)

@@ -6,7 +6,7 @@ import math
 import os
 import shlex
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from redraft.cli.output.terminal import one_line, say, say_json, table
@@ -64,17 +64,17 @@ def say_summary(status: BatchStatus, before: Usage | None = None) -> None:
     """
     passed, usage = status.counts[Status.PASSED], status.usage
     now = usage - before if before and before.calls else None
-    others = ", ".join(
-        f"{n:,} {name}" for name, n in status.counts.items() if n and name is not Status.PASSED
-    )
+    others = _listed(status.counts | {Status.PASSED: 0})
     since = (
         " since it was renewed" if status.spent_tokens < usage.tokens + usage.lost_tokens else ""
     )
     lines = {
         "rows": f"{status.rows:,}",
-        "passed at attempt 1": f"{status.passed_first:,} ({share(status.passed_first, status.rows)})",
+        "passed at attempt 1": not status.stages
+        and f"{status.passed_first:,} ({share(status.passed_first, status.rows)})",
         "passed in the end": f"{passed:,} ({share(passed, status.rows)})",
         "others": others,
+        **{f"stage {each.name}": _listed(each.counts) or "not begun" for each in status.stages},
         "target": status.target and _target(status),
         "not delivered": status.undelivered
         and f"{status.undelivered:,}, whose post steps have failed: see redraft doctor",
@@ -94,7 +94,7 @@ def say_summary(status: BatchStatus, before: Usage | None = None) -> None:
     }
     for label, value in lines.items():
         if value:
-            say(f"{label:<21}{value}")
+            say(f"{label:<20} {value}")
     for each in status.at_provider:
         say(f"{'at the provider':<21}{at_provider(each)}")
     if status.counts[Status.PAUSED]:
@@ -104,6 +104,10 @@ def say_summary(status: BatchStatus, before: Usage | None = None) -> None:
             else status.name
         )
         say(f"{'to review':<21}redraft inbox --batch {shlex.quote(name)}")
+
+
+def _listed(counts: Mapping[Status, int]) -> str:
+    return ", ".join(f"{rows:,} {status}" for status, rows in counts.items() if rows)
 
 
 def _target(status: BatchStatus) -> str:
@@ -194,6 +198,15 @@ def say_report(report: Report) -> None:
     if report.tokens_per_passed is not None:
         cost = cost_of(report.batch.usage, report.cost_per_passed)
         say(f"{'per passed row':<21}{cost}, {report.tokens_per_passed:,.0f} tokens")
+    for name, stage in report.stages.items():
+        usage = stage.batch.usage
+        say(f"\nThe stage {name}: {usage.calls:,} calls, {usage.tokens:,} tokens, {cost_of(usage)}")
+        _say_attempts(stage)
+    if not report.stages:
+        _say_attempts(report)
+
+
+def _say_attempts(report: Report) -> None:
     if report.by_attempt:
         say()
         table(

@@ -44,6 +44,7 @@ def say_result(result: Result, as_json: bool) -> None:
     facts = {
         "session": result.session_id,
         "job": result.job,
+        "stage": result.stage,
         "key": result.key,
         "tenant": result.tenant,
         "status": standing(result),
@@ -85,6 +86,13 @@ def say_result(result: Result, as_json: bool) -> None:
             for i, s in enumerate(plan.steps, 1)
         )
         table(["STEP", "STATE", "SCORE", "TEXT", "SKIPPED"], steps)
+    if result.stages:
+        say()
+        stages = (
+            [label, each.status, score(each.score), each.session_id]
+            for label, each in result.stages.items()
+        )
+        table(["STAGE", "STATUS", "SCORE", "SESSION"], stages)
     if result.attempts:
         say()
         several = len({a.model for a in result.attempts}) > 1 or result.attempts[0].choice
@@ -101,7 +109,11 @@ def say_result(result: Result, as_json: bool) -> None:
         table(["ATTEMPT", *(["MODEL"] if several else []), "SCORE", "BAR", "FEEDBACK"], rows)
     by_hand = result.decision == "edit" and "Draft, as a person edited it"
     _say_draft(by_hand or f"Best draft (score {score(result.score)})", result.output)
-    for kept in kept_drafts(result) if result.reason == "review" and not result.done else ():
+    for kept in (
+        kept_drafts(result)
+        if result.reason == "review" and not (result.done or result.stages)
+        else ()
+    ):
         if kept.draft != draft_under_review(result):
             _say_draft(kept.label, kept.draft)
     _say_draft("Draft that was not scored", result.unscored_draft)
@@ -119,6 +131,8 @@ def _waits_for(result: Result) -> str | None:
     id = result.session_id
     if result.done:
         return None
+    if result.stages or result.reason == "stages":
+        return "its stages" if result.stages else "its row to look at a change"
     if result.question:
         return f"an answer: redraft answer {id} {result.question.id} VALUE --seen {result.revision}"
     if result.reason == "caller" and result.status == "paused":

@@ -4,6 +4,7 @@ import json
 import math
 from functools import lru_cache
 
+from redraft.core.attempt import NANO
 from redraft.core.calls import stored_call
 from redraft.core.change import Change, Finish, Pause, PostState, Update, Wait, WaitInQueue
 from redraft.core.history import Edition
@@ -13,6 +14,7 @@ from redraft.core.policy import Policy
 from redraft.core.progress import Progress
 from redraft.core.record import AUDIT_ENTRY, Record
 from redraft.core.score import Tier
+from redraft.core.stages import RowStages
 from redraft.core.validation import clip
 from redraft.storage.redis.scripts import Argument, milliseconds
 
@@ -83,6 +85,17 @@ def _post_fields(state: PostState) -> dict[str, str]:
     for name, outputs in (("posted", state.done), ("outputs", state.outputs)):
         if outputs is not None:
             fields[name] = json.dumps(outputs) if outputs else ""
+    return fields
+
+
+def _stage_fields(row: RowStages) -> dict[str, str]:
+    """A pipeline's row has the usage of its stages, which alone count it in their batch."""
+    fields = {
+        "stages": row.model_dump_json(exclude_defaults=True),
+        "lines": " ".join(f"{status}={count}" for status, count in row.other_lines.items()),
+    }
+    for name, amount in row.usage:
+        fields[name] = str(round(amount * NANO if name.endswith("cost") else amount) or "")
     return fields
 
 
@@ -197,6 +210,10 @@ def _written(*updates: Update) -> tuple[dict[str, str], dict[str, str]]:
             fields["fits"] = "yes" if update.fits else "no"
         if update.waited:
             fields["waited"] = update.waited
+        if update.stages is not None:
+            fields |= _stage_fields(update.stages) if update.stages else {"stages": "", "lines": ""}
+        if update.unchecked is not None:
+            fields["unchecked"] = update.unchecked
         if update.looked_again:
             fields["resumed"] = ""
         if update.outlived_crash:

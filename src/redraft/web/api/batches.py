@@ -17,6 +17,7 @@ from redraft.core.errors import NotFound
 from redraft.core.policy import Share
 from redraft.core.result import Page, Result
 from redraft.core.status import Status
+from redraft.jobs.job_file import pipeline_of
 from redraft.reports.report import Report
 from redraft.review.audit import WANTED_SHARE
 from redraft.web.api import bodies
@@ -54,7 +55,10 @@ async def submit_batch(
     given: dict[str, Any] = dict(body) | {"name": key_of(idempotency_key, body.name)}
     # With the job at hand, its free checks run here and the forecast is exact.
     job = BUILT_IN.get(given.pop("job"), body.job)
-    batch = await client.submit_batch(job, given.pop("rows"), **given)
+    rows, stages = given.pop("rows"), given.pop("stages")
+    if stages is not None:
+        rows = pipeline_of({"stages": stages}, None).rows(rows)
+    batch = await client.submit_batch(job, rows, **given)
     if body.dry_run:
         response.status_code, status = 200, None
         with suppress(NotFound):

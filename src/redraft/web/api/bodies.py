@@ -126,8 +126,11 @@ class SubmitBatch(Terms, options.BatchOptions):
 
     model_config = ConfigDict(defer_build=False)
 
-    job: JobName
+    job: JobName = "generate"
     rows: list[Any]
+    stages: dict[str, dict[str, Any]] | None = Field(
+        default=None, description="In place of a job: a pipeline's stages, as in a job file."
+    )
 
 
 class Reprocess(Terms):

@@ -19,6 +19,8 @@ local function counters_of(s)
   for _, name in ipairs(sessions.COUNTERS) do
     if counted[name] then names[#names + 1] = name end
   end
+  if s.stage then names[#names + 1] = 'of_a_stage ' .. (counted.status or '') end
+  for name, amount in pairs(counted.lines or {}) do names[#names + 1] = name .. '=' .. amount end
   return table.concat(names, ' ')
 end
 

@@ -2,6 +2,7 @@
 -- what makes pausing instant, puts first attempts first, and keeps an outage from touching all rows.
 -- The feeder's rules are batches/feeding.py.
 local outboxes = require 'lib/outboxes'
+local sessions = require 'lib/sessions'
 local unsaved = require 'lib/unsaved'
 local verdicts = require 'lib/verdicts'
 
@@ -33,13 +34,27 @@ local function open_rows(b)
   return number(b.queued) + number(b.running) + number(b.waiting) + number(b.paused)
 end
 
-local OF_A_TARGET = { 'target', 'passed', 'paused', 'begun', 'admits', 'sample' }
+local OF_A_TARGET = { 'target', 'passed', 'paused', 'begun', 'items', 'admits', 'sample' }
 
 -- How many more rows may begin, so that the target is met even if all that may yet pass do.
 local function room_in(id)
   local b = hashes.read(key.batch .. id, OF_A_TARGET)
   if not b.target or (b.admits == 'sample' and b.sample) then return math.huge end
-  return b.target - number(b.passed) - number(b.paused) - number(b.begun)
+  return b.target - number(b.passed) - number(b.paused) - number(b.begun) - number(b.items)
+end
+
+-- Keeps an estimate of a pipeline's whole row that follows a dear one at once, and a cheap one slowly.
+local function note_whole_row(s)
+  local batch, used = key.batch .. s.batch, read_hash(key.session .. s.id)
+  local measures = {
+    row_tokens = number(used.input_tokens) + number(used.output_tokens),
+    row_cost = number(used.cost),
+    row_lines = 1 + number((sessions.batch_counters(s).lines or {}).other_lines),
+  }
+  for field, measure in pairs(measures) do
+    local known = number(hashes.read(batch, { field })[field])
+    hashes.set(batch, field, math.max(1, measure, math.floor(0.8 * known + 0.2 * measure)))
+  end
 end
 
 -- Gives true if a worker has something to do for the batch now. batches/feeding.py does it.
@@ -61,6 +76,10 @@ local function tend(id)
     return nil
   end
   if b.deadline then due_by('b:' .. id, b.deadline) end
+  if number(b.woken) > 0 then
+    due_by('b:' .. id, NOW + SWEEP_PACE)
+    return true
+  end
   if b.admits == 'sample' and number(b.sampling) == 0 and open_rows(b) > number(b.paused) then
     verdicts.pause_batch(id, 'caller', not b.sample and 'Only the rows that were picked have run.' or nil)
     return nil
@@ -105,6 +124,7 @@ return {
   begin_stop = begin_stop,
   open_rows = open_rows,
   room_in = room_in,
+  note_whole_row = note_whole_row,
   tend = tend,
   start = start,
 }

@@ -64,6 +64,8 @@ local function apply(s)
     if delay then places.set_timer(s, delay, args.expires) end
   elseif args.reason == 'at_provider' then
     places.wait_for_provider(s)
+  elseif args.reason == 'stages' then
+    return places.wait_for_stages(s)
   elseif args.line then
     waiting_lines.wait_in_line(s, args.line, args.reason)
     if delay and s.place == 'line' then places.set_timer(s, delay, args.expires) end

@@ -55,6 +55,8 @@ local FINAL = {
 local BULK = '\006\0229'
 -- As PRIVATE_QUEUE in core/fleet.py.
 local PRIVATE = 'redraft-run-'
+-- As PIPELINE_JOB there.
+local PIPELINE = 'redraft.pipeline'
 -- Two numbers share one score as `high * WORD + low`.
 local WORD = 4294967296
 

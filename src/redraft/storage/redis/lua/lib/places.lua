@@ -3,8 +3,9 @@ local holds = require 'lib/holds'
 local memory = require 'lib/memory'
 local outboxes = require 'lib/outboxes'
 local sessions = require 'lib/sessions'
+local unsaved = require 'lib/unsaved'
 
-local SAMPLE_RANK, QUEUE = -2, { 'queue' }
+local SAMPLED_STAGE_RANK, SAMPLE_RANK, STAGE_RANK, QUEUE = -3, -2, -0.25, { 'queue' }
 local OF_THE_PLACE = {
   'place', 'token', 'lane', 'due', 'expires', 'line', 'woken', 'alone', 'logged', 'overtaken', 'spilled',
 }
@@ -101,7 +102,10 @@ end
 
 -- A sample goes first, then rows that only need new scores, then those with the fewest attempts.
 -- Among those, rows that failed in an earlier run go last.
+-- The feeder takes a pipeline's stages before all of them, by their own ranks.
 local function rank(s)
+  if s.stage then return s.sampled and SAMPLED_STAGE_RANK or STAGE_RANK end
+  if s.unchecked == 'begun' and not s.sampled then return -1 end
   return (s.sampled and SAMPLE_RANK or s.rescore and -1 or number(s.tries)) + (s.failed_before and 0.5 or 0)
 end
 
@@ -112,7 +116,8 @@ local function window() return memory.is_short() and SMALL_WINDOW or WINDOW end
 -- A row beyond the window is spilled: it waits in the database, until batches/feeding.py fetches it.
 local function join_backlog(s)
   local backlog, score = key.backlog .. s.batch, backlog_score(s)
-  local alike = score < WORD and call('ZCOUNT', backlog, '-inf', WORD - 1) or call('ZCOUNT', backlog, WORD, '+inf')
+  local last = (s.stage or s.unchecked == 'begun') and -1 or WORD - 1
+  local alike = score < WORD and call('ZCOUNT', backlog, '-inf', last) or call('ZCOUNT', backlog, WORD, '+inf')
   sessions.set(s, 'spilled', alike >= SMALL_WINDOW and alike >= window() and whole(score))
   call('ZADD', backlog, score, s.id)
   due_by('b:' .. s.batch, NOW)
@@ -171,10 +176,44 @@ local function park(s, reason, score)
   sessions.set(s, 'place', 'parked')
   set_status(s, 'paused', reason)
   s.news = 'settled'
+  if s.job == PIPELINE then return end -- it is its stage that a person decides on
   if reason == 'review' or reason == 'question' then list_in_inbox(s, string.format('%.6f', number(score))) end
 end
 
+local function wait_for_stages(s)
+  leave(s)
+  sessions.set(s, 'place', 'stages')
+  set_status(s, 'waiting', 'stages')
+end
+
+-- Has an open row of a pipeline look at its stages. That calls no model, so it skips the backlog.
+local function advance(row)
+  if row.place == 'lease' then
+    sessions.set(row, 'overtaken', 1)
+  elseif row.place == 'stages' or row.place == 'backlog' then
+    enqueue(row, true)
+  end
+  sessions.save(row, false)
+end
+
+local function row_of(stage) return string.match(stage.id, '^[^.]*') end
+
+-- A row at rest may be only in the database, so its batch keeps a note until someone has fetched it.
+function sessions.hooks.tell_row(stage)
+  local id, batch = row_of(stage), key.batch .. stage.batch
+  local row = sessions.load(id)
+  if row and not (FINAL[row.status] or row.place == 'parked') then return advance(row) end
+  if stage.status == 'cancelled' or stage.reason == 'deadline' then return end
+  local is_new = call('HSETNX', batch, 'woken:' .. id, 1)
+  hashes.add(batch, 'woken', is_new)
+  unsaved.mark(batch)
+  due_by('b:' .. stage.batch, NOW)
+end
+
 return {
+  wait_for_stages = wait_for_stages,
+  advance = advance,
+  row_of = row_of,
   tenant_backlog = tenant_backlog,
   leave_tenant_backlog = leave_tenant_backlog,
   position = position,
@@ -190,4 +229,6 @@ return {
   list_in_inbox = list_in_inbox,
   unlist = unlist,
   SAMPLE_RANK = SAMPLE_RANK,
+  STAGE_RANK = STAGE_RANK,
+  SAMPLED_STAGE_RANK = SAMPLED_STAGE_RANK,
 }

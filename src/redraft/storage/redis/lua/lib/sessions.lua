@@ -6,7 +6,7 @@
 --   queue    a Celery message, watched by a ticket      lease   a worker, until the lease runs out
 --   backlog  its batch's feeder, or its tenant's turn   timer   the due index
 --   line     its turn at a shared resource              parked  a person, a caller or a deadline
---   provider the last of its deferred calls
+--   provider the last of its deferred calls             stages  a verdict on one of its stages
 local unsaved = require 'lib/unsaved'
 
 local CONTROL = {
@@ -14,7 +14,7 @@ local CONTROL = {
   'request', 'lane', 'due', 'expires', 'line', 'woken', 'holds', 'crashes', 'alone', 'wrapping',
   'inbox', 'events', 'attempts', 'tries', 'batch', 'row', 'retired', 'fingerprint', 'logged', 'guilty',
   'rescore', 'overtaken', 'sampled', 'resumed', 'stumbles', 'failed_before', 'unread', 'tenant', 'turn',
-  'waited', 'key', 'spilled', 'kept_until', 'delivery', 'urgent',
+  'waited', 'key', 'spilled', 'kept_until', 'delivery', 'urgent', 'stage', 'lines', 'unchecked',
 }
 local NUMERIC = { 'order', 'seq' }
 local BLOCKING = {
@@ -37,6 +37,7 @@ end
 
 local COUNTERS = {
   'sent', 'first', 'blocked', 'fresh', 'late', 'stumbled', 'sampling', 'spilled', 'retired', 'in_line', 'begun',
+  'working', 'advancing',
 }
 local UNCOUNTED, RETIRED = {}, { retired = true }
 local OWED = { pending = 'wrapping', behind = 'behind' }
@@ -47,18 +48,30 @@ local function owed(s)
   return s.delivery == 'undelivered' and s.delivery or s.wrapping and OWED[s.delivery] or false
 end
 
+-- A pipeline's row with several items counts once for each. The open ones end with it.
+local function other_lines(s)
+  local counts = { other_lines = 0 }
+  for status, count in string.gmatch(s.lines, '(%a+)=(%d+)') do
+    if FINAL[s.status] and not FINAL[status] then status = s.status end
+    counts[status], counts.other_lines = (counts[status] or 0) + count, counts.other_lines + count
+  end
+  counts.items = counts.waiting
+  return counts
+end
+
 -- The batch counters that include this session: that of its status, and each of COUNTERS that is true.
 local function batch_counters(s)
   local status = s.status
   if not s.batch or not status then return UNCOUNTED end
-  if s.retired then return RETIRED end
+  if s.retired then return s.stage and UNCOUNTED or RETIRED end
   local at_rest = FINAL[status] or status == 'paused'
   local idle = at_rest or s.reason == 'retry_later'
-  local fresh = not idle and number(s.tries) == 0
+  local fresh = not (idle or s.stage) and number(s.tries) == 0
   return {
-    status = status,
+    status = s.stage and 'stage:' .. s.stage .. ':' .. status or status,
+    lines = s.lines and other_lines(s),
     sent = s.place == 'queue',
-    first = status == 'passed' and s.reason == 'threshold' and number(s.attempts) == 1,
+    first = status == 'passed' and s.reason == 'threshold' and number(s.attempts) == 1 and not s.stage,
     blocked = status == 'waiting' and BLOCKING[s.reason],
     fresh = fresh,
     late = fresh and (number(s.stumbles) > 1 or s.failed_before),
@@ -66,7 +79,9 @@ local function batch_counters(s)
     sampling = s.sampled and not at_rest,
     spilled = s.spilled,
     in_line = s.place == 'line',
-    begun = not at_rest and s.place ~= 'backlog',
+    begun = not (at_rest or s.stage) and s.place ~= 'backlog',
+    working = s.stage and status == 'running',
+    advancing = s.place == 'queue' and s.job == PIPELINE,
   }
 end
 
@@ -178,6 +193,8 @@ local function update_counters(s)
     local name = COUNTERS[i]
     if (not before[name]) ~= (not after[name]) then hashes.add(batch, name, after[name] and 1 or -1) end
   end
+  for name, amount in pairs(before.lines or UNCOUNTED) do hashes.add(batch, name, -amount) end
+  for name, amount in pairs(after.lines or UNCOUNTED) do hashes.add(batch, name, amount) end
   if before.in_line and not after.in_line then hashes.set(batch, 'held_at', NOW_TEXT) end
   return after
 end
@@ -188,6 +205,16 @@ local function mark_unsaved(s)
   if s.batch then unsaved.mark(key.batch .. s.batch) end
   if s.tenant then unsaved.mark(key.tenant .. s.tenant) end
 end
+
+-- Whether a stage has news for its row: a verdict or a pause has come, gone or been changed.
+local function is_news_of_a_stage(s)
+  local was, status = s.saved_status, s.status
+  local rests = FINAL[was] or was == 'paused' or FINAL[status] or status == 'paused'
+  return rests and not s.retired and (was ~= status or s.changed.best or s.changed.decided)
+end
+
+-- lib/places.lua, which requires this, fills it in.
+local hooks = {}
 
 local written, dropped = {}, {} -- kept from one save to the next, so that they grow only once
 
@@ -209,8 +236,10 @@ local function save(s, updated)
   local counters = update_counters(s)
   if s.is_new or s.must_copy or is_standing(s) then mark_unsaved(s) end
   if s.news then announce(s.id, s.news) end
+  local tells_its_row = s.stage and not args.row_token and is_news_of_a_stage(s)
   s.news, s.is_new = false, nil
   mark_saved(s, counters)
+  if tells_its_row then hooks.tell_row(s) end
 end
 
 -- Sets fields from a flat list of names and values. An empty value deletes the field.
@@ -280,6 +309,7 @@ return {
   forget_scores = forget_scores,
   owed = owed,
   batch_counters = batch_counters,
+  hooks = hooks,
   COUNTERS = COUNTERS,
   BLOCKING = BLOCKING,
 }

@@ -105,7 +105,7 @@ local function finish(s, status, reason, posts)
   sessions.set(s, 'version', status .. NOW)
   clear_suspicion(s)
   sessions.count('finished:' .. s.job .. ':' .. status)
-  if s.batch then count_for_breaker(s) end
+  if s.batch and s.job ~= PIPELINE then count_for_breaker(s) end
   log_decision(s)
   unsaved.log(s, 'result', { 'status', status, 'reason', reason })
   posts = deliveries.posts_of(s, posts)

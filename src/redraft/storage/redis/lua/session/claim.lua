@@ -1,6 +1,7 @@
 -- Takes the lease on a session for one run.
 -- Arguments: id, seq, token, lease, drafts
--- Replies: { record, journal }, or why there is nothing to run: stale, batch_paused, closed, posting, full, corrupt
+-- Replies: { record, journal }, or why there is nothing to run: stale, batch_paused, closed, unchecked,
+--   posting, full, corrupt
 local batches = require 'lib/batches'
 local memory = require 'lib/memory'
 local places = require 'lib/places'
@@ -9,7 +10,7 @@ local sessions = require 'lib/sessions'
 local turns = require 'lib/turns'
 local verdicts = require 'lib/verdicts'
 
-local FULL_RETRY, POSTING_RETRY = 3000, 100
+local FULL_RETRY, POSTING_RETRY, UNCHECKED_RETRY = 3000, 100, 200
 
 local function refuse(s, why)
   sessions.save(s)
@@ -28,13 +29,21 @@ if not sessions.owns_lease(s) then -- else this is a replay after a lost reply
   if s.batch and not s.wrapping then
     local b = hashes.read(key.batch .. s.batch, { 'state', 'reason', 'deadline', 'admits', 'epoch' })
     if b.admits == 'sample' and s.sampled ~= b.epoch then sessions.set(s, 'sampled', false) end
+    -- A pipeline's row calls no model, and must show what its stages have finished.
+    local is_paused = b.state == 'paused' and s.job ~= PIPELINE
     if b.state == 'stopping' or batches.past_deadline(b) then
       batches.close_row(s, b.state == 'stopping' and b.reason or 'deadline')
       return refuse(s, 'closed')
-    elseif b.state == 'paused' or b.admits == 'none' or (b.admits == 'sample' and not s.sampled) then
+    elseif is_paused or b.admits == 'none' or (b.admits == 'sample' and not s.sampled) then
       places.make_ready(s)
       return refuse(s, 'batch_paused')
     end
+  end
+  if s.stage and not s.wrapping and call('HEXISTS', key.session .. places.row_of(s), 'unchecked') == 1 then
+    local row = sessions.load(places.row_of(s))
+    if row.place ~= 'lease' then places.advance(row) end
+    places.sleep(s, UNCHECKED_RETRY, 'stages')
+    return refuse(s, 'unchecked')
   end
   if s.wrapping and call('EXISTS', key.posting .. s.id) == 1 then
     places.sleep(s, POSTING_RETRY)

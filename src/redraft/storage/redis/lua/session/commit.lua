@@ -3,8 +3,10 @@
 --   short_of_funds (it gave up for its batch's budget), lingers (a function of its job still runs),
 --   a Change, and those of outcomes.add
 -- Replies: ok, fenced
+local batches = require 'lib/batches'
 local changes = require 'lib/changes'
 local outcomes = require 'lib/outcomes'
+local places = require 'lib/places'
 local sessions = require 'lib/sessions'
 local verdicts = require 'lib/verdicts'
 local waiting_lines = require 'lib/waiting_lines'
@@ -17,9 +19,9 @@ if not sessions.owns_lease(s) then
   return 'fenced'
 end
 
-local was_alone = s.alone
+local was_alone, has_stages = s.alone, s.job == PIPELINE
 if not args.unfinished then verdicts.clear_suspicion(s) end
-if s.batch and not s.wrapping and (args.as_before or args.attempt or args.status == 'paused') then
+if s.batch and not (s.wrapping or has_stages) and (args.as_before or args.attempt or args.status == 'paused') then
   local is_first = args.as_before or number(s.tries) == 0
   hashes.add(key.batch .. s.batch, is_first and 'good' or 'retried', 1)
 end
@@ -27,6 +29,9 @@ if s.batch and args.short_of_funds then hashes.set(key.batch .. s.batch, 'short_
 if args.situation and not s.overtaken then outcomes.add(s) end
 if args.reason == 'corrupt' and not s.wrapping then
   verdicts.fail_as_corrupt(s)
+elseif s.overtaken and has_stages then
+  sessions.update(s)
+  places.enqueue(s, true)
 elseif s.overtaken then
   changes.save_and_run_again(s)
 else
@@ -42,5 +47,6 @@ if s.batch and s.status == 'waiting' and sessions.BLOCKING[s.reason] and s.error
 end
 sessions.set(s, 'version', args.token)
 sessions.save(s, args.updated_at)
+if has_stages and FINAL[s.status] then batches.note_whole_row(s) end
 if was_alone then waiting_lines.wake('suspects', 2) end
 return 'ok'
