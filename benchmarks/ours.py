@@ -3,7 +3,7 @@
 import asyncio
 
 from benchmarks import workload
-from redraft import App, Backoff, Context, Policy
+from redraft import App, Backoff, Checks, Context, Policy
 
 app = App()
 POLICY = Policy(backoff=Backoff(initial=0), max_attempts=30)
@@ -35,3 +35,11 @@ async def bench_row(row: dict[str, str], ctx: Context) -> str:
 @bench_row.scorer
 async def one_in_twenty_needs_a_person(row: dict[str, str], draft: str) -> float:
     return 0.5 if int(row["id"]) % 20 == 0 else 1
+
+
+async def bench_text(row: dict[str, int], ctx: Context) -> str:
+    return workload.listing(row["id"], ctx.attempt)
+
+
+app.job(bench_text)
+app.job(bench_text, name="bench_distinct", policy=POLICY).check(Checks(unique=0.8))

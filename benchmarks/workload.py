@@ -6,6 +6,7 @@ JSON order for each line of input, and answers with one line.
 
 import json
 import os
+import random
 import sys
 import time
 
@@ -46,3 +47,18 @@ def round_trips(count, one):
         one()
         times.append(time.perf_counter() - began)
     return lambda: sorted(times)[count // 2]
+
+
+def is_planted(n):
+    """Whether a row's first text is that of the row `n // 2`, with one other word."""
+    return n % 100 == 1 and n > 1
+
+
+def listing(n, attempt):
+    """Forty words, of which every row shares the first fifteen."""
+    is_copy = is_planted(n) and attempt == 1
+    chance = random.Random(f"{n // 2 if is_copy else n} {attempt}")
+    words = [f"word{int(chance.paretovariate(0.3))}" for _ in range(25)]
+    if is_copy:
+        words[10] = "other"
+    return " ".join([*(f"usual{each}" for each in range(15)), *words])

@@ -1,6 +1,7 @@
 import asyncio
 import itertools
 import re
+from pathlib import Path
 
 import pytest
 
@@ -165,3 +166,14 @@ def test_a_rung_or_a_judge_without_the_delivery_is_refused_before_anything_is_pa
     result = worker.run(job, 1, policy={"delivery": delivery, "models": models})
     assert (*state(result), provider.billed) == ("failed", "bad_model", [])
     assert re.search("has no (batch API|flex tier)", result.error)
+
+
+def test_each_stage_of_a_pipeline_is_a_round_at_half_price(worker, provider):
+    provider.reply = lambda call: f"A cat for row {number(call)}."
+    Path("pipe.toml").write_text(
+        '[stages.a]\nprompt = "Write about row {id}."\n[stages.b]\nprompt = "Go on from: {a}"\n'
+        'guards = false\n[stages.c]\nprompt = "Sum up row {id}: {a}"\nguards = false'
+    )
+    batch = worker.client.submit_batch("pipe.toml", [{"id": n} for n in range(60)], policy=BATCH)
+    finish(worker, provider, batch, 60)
+    assert provider.sizes == [60, 120] and all(call.half_price for call in provider.billed)
