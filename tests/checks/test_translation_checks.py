@@ -20,6 +20,7 @@ SELECT = "{who, select, she {Her page} other {Their page}}"
         ("Hi %(name)s, %.2f left, %@ %lld", "%@ %lld übrig: %.2f, %(name)s"),
         ("50% off, 100% sure", "50 % Rabatt, 100%ig sicher"),
         ("Save 20%", "%20 tasarruf"),
+        ("Save 5% at -5 °C, 3-4 days", "−5 °C'de %5 tasarruf, 3 – 4 gün"),
         ("Hi {name}, {{count}} ${sum} {0:>5}", "{0:>5} ${sum} {{count}} {name}"),
         (
             PLURAL,
@@ -67,6 +68,15 @@ def test_a_translation_may_change_the_order_and_the_form(source, draft):
             "https://a.example/de",
         ),
         ("30 days", "14 Tage", "30", "14"),
+        ("Down to -5 degrees", "Bis zu 5 Grad", "the minus sign", ""),
+        ("Hi %1 and %2", "Hallo %1 und 2", "%2", "2"),
+        ("Hello $name", "Hallo du", "$name", ""),
+        (
+            "<b>Hi</b>",
+            "</b>Hallo<b>",
+            "each closing tag after its opening tag, and none across another",
+            "",
+        ),
     ],
 )
 def test_the_feedback_names_what_is_lost_and_what_is_added(source, draft, missing, added):
@@ -165,3 +175,17 @@ def test_a_template_fills_the_new_checks_and_a_plain_column_is_data(harness):
     (result,) = batch.results()
     assert (result.status, [*result.attempts[1].scores]) == ("passed", ["language", "keeps"])
     assert "Write in German.\nKeep each" in harness.model.requests[0].messages[-1].content
+
+
+@pytest.mark.parametrize(
+    ("source", "draft"),
+    [
+        ("Sure! Here it is:\n{c}", "Sicher! Hier ist es:\n{c}"),
+        ("I'm sorry, I can't help with that.", "Es tut mir leid, dabei kann ich nicht helfen."),
+    ],
+)
+def test_the_guards_know_a_translation_by_its_checks(harness, source, draft):
+    checks = {"keeps": source, "language": "de"}
+    input = {"prompt": f"The German for this string: {source}", "extra_checks": checks}
+    result = harness.run("generate", input, replies=[draft])
+    assert (result.status, result.output) == ("passed", draft)

@@ -1,9 +1,13 @@
 import json
+import random
 import re
+from contextlib import suppress
 
 import pytest
 
-from tests.support.pipelines import QUESTIONS, Pipe, reply_to
+from redraft import Conflict
+from tests.support.marks import long
+from tests.support.pipelines import CHAIN, QUESTIONS, Pipe, reply_to
 
 
 @pytest.fixture
@@ -97,3 +101,56 @@ def test_unique_holds_across_the_items_of_all_rows(pipe):
     assert sorted(each.output["answer"] for each in pipe.results if each.passed) == [
         f"Answer number {n}." for n in (1, 2, 3)
     ]
+
+
+def test_until_a_worker_comes_an_edit_takes_only_its_own_line_out_of_an_export(pipe):
+    pipe.run()
+    pipe.edit(1, "answer", "By hand.")
+    assert [each.passed for each in pipe.batch.results()] == [True, False, *[True] * 7]
+    assert pipe.batch.status().counts["passed"] == 8
+
+
+def test_a_lowered_target_ends_a_run_that_was_cut_off(pipe):
+    pipe.change("max_attempts = 1", "max_attempts = 2")
+    pipe.reply = lambda prompt: "schlecht" if prompt.startswith("answer") else reply_to(prompt)
+    pipe.submit(target=8)
+    pipe.harness.advance(0)
+    pipe.reply = reply_to
+    assert (pipe.run(target=2), pipe.statuses.count("passed")) == ({"answer": 2}, 2)
+
+
+@pytest.mark.parametrize("seed", [0, 1, *long(*range(2, 30))])
+def test_the_counts_the_lines_and_the_target_agree_after_any_series_of_steps(harness, seed):
+    """`drain` compares the counts with the lines, and fails if the batch has not settled."""
+    chance = random.Random(seed)
+    text = QUESTIONS + '[stages.fr]\nprompt = "fr {answer}"\n' if seed % 3 else CHAIN
+    pipe = Pipe(harness, text + "[policy]\nmax_attempts = 2\nreview_below = 0.8\n", count=6)
+    pipe.rows[0]["name"] = pipe.rows[3]["name"] = "hard"
+    pipe.run(target=3)
+
+    def decide():
+        stages = [stage for line in pipe.batch.results() for stage in line.stages.values()]
+        seen = pipe.client.get(chance.choice(stages).session_id) if stages else None
+        with suppress(Conflict):
+            action = chance.choice(["approve", "reject", "retry", "undo"])
+            if seen:
+                getattr(pipe.client, action)(seen.session_id, seen=seen.revision)
+
+    for turn in range(12):
+        for _ in range(chance.randrange(3)):
+            chance.choice([decide, decide, pipe.batch.reprocess, lambda: harness.advance(0)])()
+        if chance.random() < 0.3:
+            pipe.text = re.sub(r'"(fr|ask|de)( v\d+)? ', rf'"\1 v{turn % 3} ', pipe.text, count=1)
+        if chance.random() < 0.2:
+            pipe.batch.cancel()
+        target = chance.randrange(1, 12)
+        pipe.submit(target=target)
+        if chance.random() < 0.7:
+            pipe.drain()
+            may_pass = pipe.statuses.count("passed") + pipe.statuses.count("paused")
+            assert may_pass >= target or "queued" not in pipe.statuses
+            assert not {"running", "waiting"} & {*pipe.statuses}
+            for line in pipe.results:
+                for name, stage in line.stages.items() if line.passed else ():
+                    now = pipe.client.get(stage.session_id)
+                    assert (now.status, now.output) == ("passed", line.output[name])

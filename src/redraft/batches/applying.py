@@ -19,13 +19,15 @@ from redraft.batches.store import BatchStore, NewRow, Submit
 from redraft.core.change import Change, NewInput, Queue
 from redraft.core.errors import Superseded
 from redraft.core.record import Record
-from redraft.core.status import Reason, Status
+from redraft.core.status import INTERRUPTED, Reason, Status
 from redraft.reruns.rules import Fate, RowUpdate, copy_of
 from redraft.reruns.submit import UNREADABLE, Reruns, present_images
 from redraft.storage.redis.changes import stored_previous
 from redraft.storage.store import Store
 
 _POLL_SECONDS = 0.1
+_MAY_HAVE_MORE = (Status.QUEUED, *INTERRUPTED)
+"""A pipeline's row with one of these may have stages to start, so it waits its turn."""
 
 
 class Planned(NamedTuple):
@@ -118,11 +120,13 @@ def with_stages(row: ReadRow, stored: Record | None) -> Planned:
             if stored.version == row.stages.settled_at:
                 return Planned(row, stored, stored, RowUpdate("kept"))
             is_under_way = stored.stored.fields.get("place") not in (None, "parked", "backlog")
+            only_looks = not row.stages.is_changed and stored.status not in _MAY_HAVE_MORE
             change = Change(
                 Queue(),
                 input=row.input,
                 stages=False if row.stages.is_changed else None,
-                unchecked="begun" if is_under_way or stored.unchecked == "begun" else "yes",
+                unchecked=True,
+                awake=None if stored.awake else is_under_way or only_looks,
             )
             fate: Fate = "redone" if row.stages.is_changed else "kept"
             return Planned(row, stored, stored, RowUpdate(fate, change))

@@ -63,7 +63,6 @@ class Loader:
         self._previews = bool(options.dry_run or options.sample)
         self._forecast, self._unformatted = Forecast(), UnformattedRows()
         self._where = Where(options.where) if options.where else None
-        self._lines_in_a_row = 1
         self._chunk: list[ReadRow] = []
         self._picked: list[Planned] = []
         self._size = self._rows_read = self._staged = self._lost = 0
@@ -341,20 +340,18 @@ class Loader:
             sampled=len(self._picked),
         )
 
+    def _towards_a_target(self) -> tuple[int, int]:
+        """How many rows will stay passed, and how many have work to do."""
+        return self._forecast.passed, self._forecast.to_run
+
     def _for_the_target(self, submitted: Submitted) -> Submitted:
         """With the estimate for only as many rows as a target needs, if all of them pass."""
-        target, counts = self._options.target, self._forecast
-        if not (target and counts.to_run):
+        target, (passed, to_run) = self._options.target, self._towards_a_target()
+        if not (target and to_run) or self._options.sample:
             return submitted
-        share = min(1, max(0, target / self._lines_in_a_row - counts.passed) / counts.to_run)
         note = f"It stops at {counted(target, 'passed row')}, and the estimate is for those."
-        return submitted.model_copy(
-            update={
-                "tokens": submitted.tokens and round(submitted.tokens * share),
-                "cost": submitted.cost and round(submitted.cost * share, 6),
-                "notes": [*submitted.notes, note],
-            }
-        )
+        scaled = _scaled(submitted, min(1, max(0, target - passed) / to_run))
+        return scaled.model_copy(update={"notes": [*submitted.notes, note]})
 
     async def _unpriced_cost(self, forecast: Forecast, reruns: Reruns) -> float | None:
         settings, unpriced = self._connection.settings, forecast.unpriced
@@ -369,6 +366,16 @@ class Loader:
         )
         one = await Prices(settings).cost(model, call)
         return one and one * unpriced.calls
+
+
+def _scaled(submitted: Submitted, share: float) -> Submitted:
+    return submitted.model_copy(
+        update={
+            "tokens": submitted.tokens and round(submitted.tokens * share),
+            "cost": submitted.cost and round(submitted.cost * share, 6),
+            "stages": {name: _scaled(each, share) for name, each in submitted.stages.items()},
+        }
+    )
 
 
 async def load(loader: Loader) -> tuple[str, Submitted]:

@@ -150,6 +150,8 @@ class BatchStatus(Frozen):
     counts: dict[Status, int]
     """In a pipeline with `each`, a row counts once for each of its items, as soon as it has them."""
     stages: list[StageStatus] = Field(default_factory=list, exclude_if=operator.not_)
+    advancing: int = Field(0, exclude=True)
+    """A pipeline's rows that are about to gather their stages, which a pause does not stop."""
     retired: int = 0
     """Rows that the input no longer has. No other count includes them."""
     target: int | None = None
@@ -216,7 +218,7 @@ class BatchStatus(Frozen):
         is_running = self.counts[Status.RUNNING] or any(
             each.counts[Status.RUNNING] for each in self.stages
         )
-        paused = self.state == "paused" and not is_running
+        paused = self.state == "paused" and not (is_running or self.advancing)
         return paused or self.state in ("waiting", "done")
 
 
@@ -255,8 +257,6 @@ def batch_status(id: str, fields: Mapping[str, str]) -> BatchStatus:
         return int(fields.get(name, 0))
 
     counts = {status: count(status) for status in Status}
-    counts[Status.QUEUED] -= count("advancing")  # a pause does not hold these up
-    counts[Status.RUNNING] += count("advancing")
     open_rows = sum(rows for status, rows in counts.items() if not status.final)
     active = open_rows - counts[Status.PAUSED] + count("wrapping")
     state, reason, message = fields["state"], fields.get("reason"), fields.get("message")
@@ -307,6 +307,7 @@ def batch_status(id: str, fields: Mapping[str, str]) -> BatchStatus:
         rows=sum(counts.values()),
         counts=counts,
         stages=stages_of(fields),
+        advancing=count("advancing"),
         retired=count("retired"),
         target=target or None,
         passed_first=count("first"),

@@ -28,7 +28,7 @@ from redraft.llm.replies import UnusableReply
 from redraft.llm.request import Message
 
 _NOT_JSON = "Reply with JSON only. That was not valid JSON: {}."
-_BE_UNIQUE = "Be specific, so that this differs from the texts written for similar requests."
+_BE_UNIQUE = "Be specific, and avoid stock phrases."
 Path = tuple[str, ...]
 """The names that lead to a field. The draft itself has none."""
 Faults = list[tuple[str | None, str]]

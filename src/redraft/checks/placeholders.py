@@ -29,6 +29,9 @@ _LINK = re.compile(
 _PRINTF = re.compile(
     r"%%|(?:(?<!\d)%|%(?=[(\d]))(?:\d+\$|\([^()%]+\))?[-+#0]*(?:\d+|\*)?(?:\.(?:\d+|\*))?(?:hh?|ll?|z)?[sdifeEgGxXucr@]"
 )
+_VARIABLE = re.compile(r"(?<![\w$])\$[A-Za-z_]\w*(?:\(\w[\w.:]*\))?")
+_OF_QT = re.compile(r"(?<!\d)%L?[1-9](?![\d$])")
+_MINUS = re.compile(r"(?<![\w.,%°)\]])(?<!\d )[-−–](?=\d)")
 _POSITION = re.compile(r"(?<=^%)\d+\$")
 
 
@@ -70,7 +73,8 @@ def parts_of(text: str) -> Parts:
     rest = regex.sub(r"<(\w+://[^\s<>]+)>", r" \1 ", text)
     outside = _BRACES.sub(lambda found: braces(found) if _ICU.search(found[0]) else found[0], rest)
     rest = _BRACES.sub(braces, html.unescape(_TAG.sub(tag, outside)))
-    return Parts(marks, _PRINTF.sub(plain, _LINK.sub(plain, rest)))
+    rest = _VARIABLE.sub(plain, _PRINTF.sub(plain, _LINK.sub(plain, rest)))
+    return Parts(marks, rest)
 
 
 def _cases_of(name: str, kind: str, body: str) -> tuple[set[str], str]:
@@ -102,9 +106,30 @@ def differences(source: str, draft: str) -> tuple[list[str], list[str]]:
     found, prose = parts_of(draft)
     if not any(map(_POSITION.search, wanted)):  # a translation numbers them to change their order
         found = Counter(_POSITION.sub("", each) for each in found.elements())
+    if "%1" in _OF_QT.findall(source_prose):  # else "%5" is more likely a Turkish percentage
+        wanted = wanted + Counter(_OF_QT.findall(source_prose))
+        found = found + Counter(_OF_QT.findall(prose))
+        source_prose, prose = _OF_QT.sub(" ", source_prose), _OF_QT.sub(" ", prose)
     missing = [*_counted(wanted - found, found), *numbers_missing(source_prose, prose)]
     added = [*_counted(found - wanted, wanted), *numbers_missing(prose, source_prose)]
+    if len(_MINUS.findall(prose)) < len(_MINUS.findall(source_prose)):
+        missing.append("the minus sign")
+    if not (missing or added) and _is_nested(source) and not _is_nested(draft):
+        missing.append("each closing tag after its opening tag, and none across another")
     return missing, added
+
+
+def _is_nested(text: str) -> bool:
+    tags = _TAG.findall(text)
+    closed, open_tags = {name for slash, name, _ in tags if slash}, list[str]()
+    for slash, name, _ in tags:
+        if slash and open_tags[-1:] != [name]:
+            return False
+        if slash:
+            open_tags.pop()
+        elif name in closed:
+            open_tags.append(name)
+    return True
 
 
 def _counted(difference: Counter[str], shared: Counter[str]) -> Iterator[str]:

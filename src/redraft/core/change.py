@@ -188,8 +188,10 @@ class Update:
     """See `Record.was_replaced`."""
     stages: RowStages | Literal[False] | None = None
     """For a pipeline's row. False drops a summary that a rerun has outdated."""
-    unchecked: Literal["begun", "yes", ""] | None = None
-    """Its stages have yet to be held to the latest submit. With "begun", some of them are open."""
+    unchecked: bool | None = None
+    """Its stages have yet to be held to the latest submit."""
+    awake: bool | None = None
+    """It must look at its stages, whether or not a target or a budget has room for another row."""
 
 
 @dataclass(frozen=True)

@@ -99,7 +99,8 @@ class Record(BaseModel, frozen=True, defer_build=True):
     stamp: str | None = None
     supplied: str | None = None
     fits: str | None = None
-    unchecked: str | None = None
+    unchecked: Flag = False
+    awake: str = ""
     traceparent: str | None = Field(None, alias="trace")
     best_json: str | None = Field(None, alias="best")
     unscored_json: str | None = Field(None, alias="unscored")
@@ -395,6 +396,10 @@ class Record(BaseModel, frozen=True, defer_build=True):
         """How they stood at its last run."""
         stored = self.stored.fields.get("stages")
         return RowStages.model_validate_json(stored) if stored else None
+
+    def has_news_of(self, stage: str) -> bool:
+        """Whether the stage with this id has changed since the row last looked. "*" stands for all."""
+        return not self.status.final and not {stage, "*"}.isdisjoint(self.awake.split())
 
     @property
     def row_id(self) -> str:

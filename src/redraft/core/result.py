@@ -217,17 +217,11 @@ def _of_a_pipeline(record: Record) -> Result:
         return result.model_copy(update={"outdated": result.output is not None})
     scores = [each.score for each in row.stages.values() if each.score is not None]
     update = {"stages": row.stages, "score": min(scores, default=None)}
-    if _is_outdated(record, row):
+    if any(record.has_news_of(each.session_id) for each in row.stages.values()):
         return result.model_copy(update=update | {"outdated": True})
     return result.model_copy(
         update=update | {"stage": row.decisive.stage, "feedback": row.decisive.why}
     )
-
-
-def _is_outdated(record: Record, row: RowStages) -> bool:
-    """Whether the row has been woken since it came to rest, and has yet to look at its stages."""
-    at_work = (Status.QUEUED, Status.RUNNING, Status.WAITING)
-    return record.status in at_work and row.decisive.status not in at_work
 
 
 def _line_of(record: Record, whole: Result, row: RowStages, line: Line) -> Result:
@@ -248,7 +242,8 @@ def _line_of(record: Record, whole: Result, row: RowStages, line: Line) -> Resul
     if own:
         update["session_id"] = next((e for e in own if e.stage == line.stage), own[-1]).session_id
     was_stopped = record.status.final and not line.status.final
-    if not (whole.outdated or was_stopped):
+    update["outdated"] = any(record.has_news_of(each.session_id) for each in stages.values())
+    if not (update["outdated"] or was_stopped):
         update |= {"status": line.status, "reason": line.reason, "stage": line.stage}
         update |= {"feedback": line.why, "error": stopped_at(line)}
     return whole.model_copy(update=update)

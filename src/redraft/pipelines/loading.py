@@ -26,7 +26,7 @@ from redraft.core.fleet import PIPELINE_JOB, PRIVATE_QUEUE, is_job_file, job_nam
 from redraft.core.job_spec import JobSpec
 from redraft.core.policy import check_overrides
 from redraft.core.record import Record, readable
-from redraft.core.stages import StageResult, item_column
+from redraft.core.stages import Line, StageResult, item_column
 from redraft.core.status import Status
 from redraft.core.text import loose_name, source_column
 from redraft.files.rows import Row, Table
@@ -87,6 +87,7 @@ class PipelineLoader(Loader):
         self._forecasts = {each.name: Forecast() for each in self._stages}
         self._found: Counter[str] = Counter()
         self._rows_to_run = 0
+        self._lines: Counter[Status] = Counter()
 
     async def begin(self) -> None:
         """Also find the stages' jobs, and refuse a pipeline that cannot run."""
@@ -252,7 +253,9 @@ class PipelineLoader(Loader):
 
     def _news(self, preview: _Preview, walk: Walk, row: ReadRow) -> StageNews:
         stored = preview.stored
-        self._count_to_come(walk, stored)
+        self._count_to_come(walk, is_changed=preview.is_changed)
+        for line in walk.lines:
+            self._lines[line.status] += self._lines_behind(line)
         self._rows_to_run += walk.stages.decisive.status is Status.WAITING
         self._found.update([preview.found_in] if preview.found_in else [])
         earlier = json.dumps(preview.row.earlier_work) if preview.row.earlier_work else ""
@@ -277,17 +280,21 @@ class PipelineLoader(Loader):
         stored = self._stored.get("pipeline")
         return bool(stored) and stored_pipeline(stored or "").definition.stages == self._stages
 
-    def _count_to_come(self, walk: Walk, stored: Record | None) -> None:
+    def _lines_behind(self, line: Line) -> int:
+        """How many lines it is likely to become, if it has yet to get its items."""
+        if line.status is not Status.WAITING:
+            return 1
+        return self._lines_in_a_row // self._shapes.usual_lines(line.path.count("/"))
+
+    def _towards_a_target(self) -> tuple[int, int]:
+        return self._lines[Status.PASSED], self._lines[Status.WAITING]
+
+    def _count_to_come(self, walk: Walk, *, is_changed: bool) -> None:
         """Stages whose input has yet to be written count in full, since it will most likely be new."""
-        ran = (
-            {each.stage for each in stored.stages.stages.values()}
-            if stored and stored.stages
-            else ()
-        )
         for node, depth in walk.to_come:
             prompt = (node.stage.prompt or "") + _USUAL_TEXT * len(node.needs)
             guess = {**node.stage.fields, "prompt": prompt} if node.stage.job == "generate" else {}
-            revision = RowUpdate("redone", Change(Queue())) if node.name in ran else None
+            revision = RowUpdate("redone", Change(Queue())) if is_changed else None
             times = self._shapes.usual_lines(node.depth) // self._shapes.usual_lines(depth)
             for _ in range(times):
                 self._forecasts[node.name].add(NewInput(json.dumps(guess), ""), "", None, revision)

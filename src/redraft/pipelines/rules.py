@@ -93,20 +93,52 @@ class _Branch(NamedTuple):
 
 
 class Walk:
-    """One pass through a row's stages. Only `most_lines` may go on, and the others are held back."""
+    """One pass through a row's stages."""
 
-    def __init__(
-        self, pipeline: Pipeline, row: PipelineRow, max_bytes: int, most_lines: int = MOST_ITEMS
-    ) -> None:
+    def __init__(self, pipeline: Pipeline, row: PipelineRow, max_bytes: int) -> None:
         self._pipeline, self._row, self._max_bytes = pipeline, row, max_bytes
         self._items = 0
-        self.visits: dict[str, Visit] = {}
-        """The stages that the row should have now, by their ids."""
         self.to_come: list[tuple[Node, int]] = []
-        """Those that wait for a stage at work, each with the depth down to which the items are known."""
-        self.live = 0
-        """How many lines have passed or may yet, whether or not they are held back."""
-        self._lines = [self._line(each, most_lines) for each in self._branches(0, _Branch({}))]
+        """The stages that wait for one at work, each with the depth down to which the items are known."""
+        self._ends = [(_line_of(each), each.visits) for each in self._branches(0, _Branch({}))]
+
+    @property
+    def visits(self) -> dict[str, Visit]:
+        """The stages that the row should have now, by their ids."""
+        return {each.id: each for _, visits in self._ends for each in visits}
+
+    @property
+    def lines(self) -> list[Line]:
+        """Its lines, in the order of their items."""
+        return [line for line, _ in self._ends]
+
+    def without_a_place(self, before: RowStages | None, *, afresh: bool) -> list[Line]:
+        """The lines that need a place under a target, and have none from `before`.
+
+        What a person has passed needs none. After a submit, which may have lowered the target, the
+        lines that are at work ask `afresh`.
+        """
+        was = {line.path: line.status for line in before.lines} if before else {}
+
+        def has_one(line: Line) -> bool:
+            status = was.get(line.path, Status.QUEUED)
+            if status is Status.QUEUED or line.status is not Status.WAITING:
+                return status is not Status.QUEUED
+            return status in LIVE and not (afresh and status is Status.WAITING)
+
+        return [line for line in self.lines if line.status in LIVE and not has_one(line)]
+
+    def hold_back(self, lines: Sequence[Line]) -> None:
+        """Leave some lines queued. They keep the stages that are at rest."""
+        paths = {line.path for line in lines}
+        for place, (line, visits) in enumerate(self._ends):
+            if line.path in paths:
+                kept = tuple(
+                    e for e in visits if e.seen and e.seen.result.status is not Status.WAITING
+                )
+                labels = tuple(each.label for each in kept)
+                held = Line(status=Status.QUEUED, path=line.path, item=line.item, labels=labels)
+                self._ends[place] = held, kept
 
     @property
     def due(self) -> list[Visit]:
@@ -117,7 +149,7 @@ class Walk:
     def stages(self) -> RowStages:
         """The row's summary."""
         results = {each.label: each.seen.result for each in self.visits.values() if each.seen}
-        return RowStages(lines=tuple(self._lines), stages=results)
+        return RowStages(lines=tuple(self.lines), stages=results)
 
     @property
     def output(self) -> str:
@@ -141,7 +173,9 @@ class Walk:
         elif line.reason:
             to = Finish(line.status, line.reason) if line.status.final else Pause(line.reason)
         best = "" if self.output == "{}" else self.output
-        return Change(to, stages=stages, unchecked="", best=best, error=stopped_at(line))
+        return Change(
+            to, stages=stages, unchecked=False, awake=False, best=best, error=stopped_at(line)
+        )
 
     def _branches(self, depth: int, branch: _Branch) -> Iterator[_Branch]:
         nodes, lists = self._pipeline.nodes, self._pipeline.lists
@@ -209,23 +243,15 @@ class Walk:
             stop = Line(status=result.status, reason=result.reason, stage=node.name, why=seen.why)
         return branch._replace(stops=(*branch.stops, stop))
 
-    def _line(self, branch: _Branch, most_lines: int) -> Line:
-        visits: Sequence[Visit] = branch.visits
-        decided = any(each.seen and each.seen.result.reason is Reason.APPROVED for each in visits)
-        passed = Line(status=Status.PASSED, reason=Reason.APPROVED if decided else Reason.THRESHOLD)
-        line = min([*branch.stops, passed], key=lambda each: PRECEDENCE.index(each.status))
-        self.live += line.status in LIVE
-        if line.status in LIVE and self.live > most_lines:
-            line = Line(status=Status.QUEUED)
-            visits = [
-                each
-                for each in visits
-                if not each.path or (each.seen and each.seen.result.status.final)
-            ]
-        self.visits |= {each.id: each for each in visits}
-        labels = tuple(each.label for each in visits if each.seen)
-        item = branch.values.get(ITEM)
-        return line.model_copy(update={"path": branch.path, "item": item, "labels": labels})
+
+def _line_of(branch: _Branch) -> Line:
+    known = [each.seen.result for each in branch.visits if each.seen]
+    decided = any(each.reason is Reason.APPROVED for each in known)
+    passed = Line(status=Status.PASSED, reason=Reason.APPROVED if decided else Reason.THRESHOLD)
+    line = min([*branch.stops, passed], key=lambda each: PRECEDENCE.index(each.status))
+    labels = tuple(each.label for each in branch.visits if each.seen)
+    item = branch.values.get(ITEM)
+    return line.model_copy(update={"path": branch.path, "item": item, "labels": labels})
 
 
 def _failed(branch: _Branch, node: Node, why: str) -> _Branch:

@@ -20,7 +20,7 @@ from redraft.core.stages import LIVE
 from redraft.core.status import Reason, Status
 from redraft.core.validation import MAX_KEY_LENGTH
 from redraft.jobs.job import Job
-from redraft.pipelines.definition import MOST_ITEMS, Node, Pipeline, stored_pipeline
+from redraft.pipelines.definition import Node, Pipeline, stored_pipeline
 from redraft.pipelines.rules import PipelineRow, Seen, Visit, Walk
 from redraft.reruns.submit import Reruns
 from redraft.storage.redis.leases import Lease
@@ -93,23 +93,23 @@ class _RowRun:
                 await self._write(node, rows)
             await self._read([each.id for each in due])
         submit = self._submit(next(iter(self._pipeline.nodes.values())))
-        for id in {*record.stage_ids, *self._row.seen} - walk.visits.keys():
+        for id in {*record.stage_ids, *(id for id, _ in given)} - walk.visits.keys():
             await self._store.of(BatchStore).place(submit, id, leaves=True)
         return walk.change()
 
     async def _walk(self) -> Walk:
-        max_bytes, before = self._store.settings.max_bytes, self._record.stages
-        walk = Walk(self._pipeline, self._row, max_bytes)
-        if not (self._pipeline.lists and "target" in self._batch):
-            return walk
-        kept = sum(line.status in LIVE for line in before.lines) if before else 1
-        if walk.live <= kept:
-            return walk
-        lease = self._lease
-        granted = await self._store.scripts.run(
-            "pipelines/claim_lines", id=lease.id, token=lease.token, wanted=walk.live
-        )
-        return Walk(self._pipeline, self._row, max_bytes, min(MOST_ITEMS, max(kept, granted)))
+        walk = Walk(self._pipeline, self._row, self._store.settings.max_bytes)
+        record, lease = self._record, self._lease
+        if "target" in self._batch:
+            asking = walk.without_a_place(record.stages, afresh=record.unchecked)
+            live = sum(line.status in LIVE for line in walk.lines)
+            if asking:
+                granted = await self._store.scripts.run(
+                    "pipelines/claim_lines", id=lease.id, token=lease.token, wanted=live
+                )
+                asking.sort(key=lambda line: line.status is Status.WAITING)
+                walk.hold_back(asking[max(0, granted - live + len(asking)) :])
+        return walk
 
     async def _read(self, ids: Sequence[str]) -> None:
         for record in await self._store.sessions.read_many(ids):

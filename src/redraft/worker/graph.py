@@ -126,7 +126,9 @@ class RunStages(Node):
             log.exception("The stages of session %s cannot be run.", self.record.id)
             ctx.deps.on_error(error)
             failed = Finish(Status.FAILED, Reason.JOB_FAILED)
-            change = Change(failed, unchecked="", error=describe(error, ctx.deps.settings))
+            change = Change(
+                failed, unchecked=False, awake=False, error=describe(error, ctx.deps.settings)
+            )
         return _commit(change)
 
 

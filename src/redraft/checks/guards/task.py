@@ -13,6 +13,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from redraft.checks.guards import wording
+from redraft.checks.languages import language_named
 from redraft.checks.prose import words_of
 from redraft.checks.spec import TEXT_ONLY, CheckSpec
 from redraft.llm.request import Message
@@ -55,6 +56,9 @@ class Task:
             colon = _COLON.search(sentence)
             instruction = sentence[: colon.end()] if colon else sentence
             return Translation(instruction, self._source_beside(instruction))
+        if self.checks.keeps and self.checks.language:  # however the prompt puts it
+            name = language_named(self.checks.language).name
+            return Translation(f"Translate into {name}:", self.checks.keeps)
         return None
 
     @cached_property

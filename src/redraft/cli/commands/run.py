@@ -17,7 +17,7 @@ from redraft.cli.help import ManyOptions
 from redraft.cli.output.terminal import one_line, say
 from redraft.core.errors import InvalidInput, NotFound
 from redraft.core.ids import random_id
-from redraft.core.status import Status
+from redraft.core.status import INTERRUPTED, Status
 
 if TYPE_CHECKING:
     from redraft.client.batches import AsyncBatch
@@ -146,6 +146,14 @@ def run(
             f"No row has passed. To see which checks fail: redraft batch report {status.id}",
             err=True,
         )
+    if (
+        terms.get("where")
+        and status.state == "paused"
+        and status.reason == "caller"
+        and not interrupted
+    ):
+        say("The batch's other open rows wait. To run them, leave out --where.", err=True)
+        return int(status.paused_by_operator or any(status.counts[each] for each in INTERRUPTED))
     output.say_why_paused(status, _AGAIN)
     if status.reason in ("bad_model", "no_price") and not status.usage.calls:
         return 2

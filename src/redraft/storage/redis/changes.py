@@ -213,7 +213,9 @@ def _written(*updates: Update) -> tuple[dict[str, str], dict[str, str]]:
         if update.stages is not None:
             fields |= _stage_fields(update.stages) if update.stages else {"stages": "", "lines": ""}
         if update.unchecked is not None:
-            fields["unchecked"] = update.unchecked
+            fields["unchecked"] = "1" if update.unchecked else ""
+        if update.awake is not None:
+            fields["awake"] = "-" if update.awake else ""
         if update.looked_again:
             fields["resumed"] = ""
         if update.outlived_crash:

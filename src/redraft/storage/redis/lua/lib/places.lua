@@ -102,10 +102,9 @@ end
 
 -- A sample goes first, then rows that only need new scores, then those with the fewest attempts.
 -- Among those, rows that failed in an earlier run go last.
--- The feeder takes a pipeline's stages before all of them, by their own ranks.
+-- The feeder takes a pipeline's stages, and its rows that are awake, before all of them, by their own ranks.
 local function rank(s)
-  if s.stage then return s.sampled and SAMPLED_STAGE_RANK or STAGE_RANK end
-  if s.unchecked == 'begun' and not s.sampled then return -1 end
+  if s.stage or s.awake then return s.sampled and SAMPLED_STAGE_RANK or STAGE_RANK end
   return (s.sampled and SAMPLE_RANK or s.rescore and -1 or number(s.tries)) + (s.failed_before and 0.5 or 0)
 end
 
@@ -116,7 +115,7 @@ local function window() return memory.is_short() and SMALL_WINDOW or WINDOW end
 -- A row beyond the window is spilled: it waits in the database, until batches/feeding.py fetches it.
 local function join_backlog(s)
   local backlog, score = key.backlog .. s.batch, backlog_score(s)
-  local last = (s.stage or s.unchecked == 'begun') and -1 or WORD - 1
+  local last = (s.stage or s.awake) and -1 or WORD - 1
   local alike = score < WORD and call('ZCOUNT', backlog, '-inf', last) or call('ZCOUNT', backlog, WORD, '+inf')
   sessions.set(s, 'spilled', alike >= SMALL_WINDOW and alike >= window() and whole(score))
   call('ZADD', backlog, score, s.id)
@@ -187,7 +186,9 @@ local function wait_for_stages(s)
 end
 
 -- Has an open row of a pipeline look at its stages. That calls no model, so it skips the backlog.
-local function advance(row)
+-- `news` is the id of a stage that has changed, or '*' for several.
+local function advance(row, news)
+  sessions.set(row, 'awake', (row.awake or '-') .. (news and ' ' .. news or ''))
   if row.place == 'lease' then
     sessions.set(row, 'overtaken', 1)
   elseif row.place == 'stages' or row.place == 'backlog' then
@@ -202,9 +203,10 @@ local function row_of(stage) return string.match(stage.id, '^[^.]*') end
 function sessions.hooks.tell_row(stage)
   local id, batch = row_of(stage), key.batch .. stage.batch
   local row = sessions.load(id)
-  if row and not (FINAL[row.status] or row.place == 'parked') then return advance(row) end
+  if row and not (FINAL[row.status] or row.place == 'parked') then return advance(row, stage.id) end
   if stage.status == 'cancelled' or stage.reason == 'deadline' then return end
-  local is_new = call('HSETNX', batch, 'woken:' .. id, 1)
+  local is_new = call('HSETNX', batch, 'woken:' .. id, stage.id)
+  if is_new == 0 then call('HSET', batch, 'woken:' .. id, '*') end
   hashes.add(batch, 'woken', is_new)
   unsaved.mark(batch)
   due_by('b:' .. stage.batch, NOW)

@@ -14,7 +14,7 @@ local CONTROL = {
   'request', 'lane', 'due', 'expires', 'line', 'woken', 'holds', 'crashes', 'alone', 'wrapping',
   'inbox', 'events', 'attempts', 'tries', 'batch', 'row', 'retired', 'fingerprint', 'logged', 'guilty',
   'rescore', 'overtaken', 'sampled', 'resumed', 'stumbles', 'failed_before', 'unread', 'tenant', 'turn',
-  'waited', 'key', 'spilled', 'kept_until', 'delivery', 'urgent', 'stage', 'lines', 'unchecked',
+  'waited', 'key', 'spilled', 'kept_until', 'delivery', 'urgent', 'stage', 'lines', 'unchecked', 'awake',
 }
 local NUMERIC = { 'order', 'seq' }
 local BLOCKING = {
@@ -79,7 +79,7 @@ local function batch_counters(s)
     sampling = s.sampled and not at_rest,
     spilled = s.spilled,
     in_line = s.place == 'line',
-    begun = not (at_rest or s.stage) and s.place ~= 'backlog',
+    begun = not (at_rest or s.stage) and (s.place ~= 'backlog' or s.awake),
     working = s.stage and status == 'running',
     advancing = s.place == 'queue' and s.job == PIPELINE,
   }

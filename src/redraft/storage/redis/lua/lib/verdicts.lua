@@ -79,7 +79,7 @@ local function wipe(s)
   -- A session that ends in its first run gets its policy in this very script, so that is not saved yet.
   if not s.keep_drafts and call('HEXISTS', session, 'keep_drafts') == 0 then call('DEL', key.drafts .. s.id) end
   if s.retired or not s.batch then start_expiry(s) end
-  for _, field in ipairs({ 'wrapping', 'sampled', 'resumed', 'stumbles', 'failed_before', 'turn' }) do
+  for _, field in ipairs({ 'wrapping', 'sampled', 'resumed', 'stumbles', 'failed_before', 'turn', 'awake' }) do
     sessions.set(s, field, false)
   end
   clear_suspicion(s)

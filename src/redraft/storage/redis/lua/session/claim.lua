@@ -62,6 +62,7 @@ if not sessions.owns_lease(s) then -- else this is a replay after a lost reply
   places.leave(s)
   sessions.set(s, 'place', 'lease')
   sessions.set(s, 'token', args.token)
+  if s.job == PIPELINE then sessions.set(s, 'awake', '-') end -- this run reads all the news so far
   places.set_status(s, 'running', false)
   sessions.save(s)
   if s.tenant and not s.batch then turns.keep_fed(s.queue) end

@@ -30,7 +30,9 @@ if args.situation and not s.overtaken then outcomes.add(s) end
 if args.reason == 'corrupt' and not s.wrapping then
   verdicts.fail_as_corrupt(s)
 elseif s.overtaken and has_stages then
+  local news = s.awake
   sessions.update(s)
+  sessions.set(s, 'awake', news)
   places.enqueue(s, true)
 elseif s.overtaken then
   changes.save_and_run_again(s)
