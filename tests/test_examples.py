@@ -103,6 +103,7 @@ def test_the_tutor_follows_the_answers_though_its_worker_is_killed(shop, model):
     assert "what the denominator counts: below_bar" in told and "of 100: passed" in told
 
 
+@pytest.mark.long
 def test_the_flows_and_the_handbook(shop, model):
     shop.worker()
     client, out = shop.client, shop.folder / "out"

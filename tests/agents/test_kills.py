@@ -52,6 +52,7 @@ def hangs_at(fleet, session, name, step):
     return taken(fleet, name)[step] and (step not in ("order", "customer") or tools)
 
 
+@pytest.mark.long
 def test_a_kill_repeats_only_the_step_that_was_in_flight(fleet):
     """One session hangs at each step, so that one kill lands on them all."""
     for step in STEPS:

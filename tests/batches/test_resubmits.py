@@ -156,6 +156,7 @@ def test_a_file_that_has_lost_most_of_its_rows_changes_nothing_until_that_is_all
     assert run(harness, job, rows[:2], allow_shrink=True).status().rows == 2
 
 
+@pytest.mark.long
 def test_a_run_or_a_schedule_on_such_a_file_fails_and_replaces_no_export(fleet_with_model):
     fleet, lines = fleet_with_model, ["id,prompt\n", *(f"{n},Row {n}.\n" for n in range(20))]
     (fleet.folder / "in.csv").write_text("".join(lines))

@@ -115,6 +115,7 @@ def test_a_slip_in_where_changes_nothing(rows, where, said):
     assert rows.harness.client.batches() == []
 
 
+@pytest.mark.long
 def test_the_flags(fleet_with_model, model):
     model.reply = lambda body: every_third_fails(last_prompt(body))
     fleet = fleet_with_model

@@ -149,6 +149,7 @@ def test_a_terminal_gets_a_live_bar(alone):
     assert "━".encode() in shown and b"6/6" in shown
 
 
+@pytest.mark.long
 def test_without_a_redis_server_a_run_keeps_its_record_too(alone, model):
     hide = "import shutil; shutil.which = lambda *a, **k: None; from redraft.cli.main import main; main()"
     command = [sys.executable, "-c", hide, "run", "in.jsonl", "--backoff", "0"]
@@ -364,6 +365,7 @@ def test_run_replaces_a_worker_that_dies_and_leaves_none_when_it_cannot_start(al
     [lambda: os.close(0), lambda: signal.signal(signal.SIGCHLD, signal.SIG_IGN)],
     ids=["no stdin", "no SIGCHLD"],
 )
+@pytest.mark.long
 def test_run_works_however_a_launcher_leaves_it(alone, model, oddity):
     model.script("cat")
     run = alone.start("redraft", "run", "in.jsonl", preexec_fn=oddity)

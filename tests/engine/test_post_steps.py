@@ -269,6 +269,7 @@ def test_quick_saves_never_conflict_and_arrive_in_order(fleet):
 
 
 @pytest.mark.parametrize("policy", [None, {"timeout": 0.3}])
+@pytest.mark.long
 def test_a_newer_result_waits_for_an_older_that_outlasts_its_lease_or_its_timeout(fleet, policy):
     fleet.set(lease_seconds=2)
     fleet.worker()

@@ -297,7 +297,7 @@ def test_the_librarys_runner_takes_the_same_path_as_stepping(new_harness, monkey
     stepped = path()
     monkeypatch.setattr(running, "step_by_step", through_runner)
     assert path() == stepped
-    assert set(stepped) == {node.__name__ for node in running.NODES} - {"Rescore"}
+    assert set(stepped) == {node.__name__ for node in running.NODES} - {"Rescore", "RunStages"}
     assert stepped[-12:-4] == [
         "LoadSession",
         "Prepare",

@@ -114,6 +114,7 @@ def test_a_row_moves_on_while_another_hangs_and_the_console_shows_each_stage(
     expect(page.locator("#stages")).to_contain_text("excludes:schlecht (1)")
 
 
+@pytest.mark.long
 def test_app_map_and_app_run_take_a_pipeline(fleet_with_model, model):
     model.reply = lambda body: reply_to(last_prompt(body))
     write(fleet_with_model, QUESTIONS, 0)

@@ -1,11 +1,13 @@
 import csv
 import json
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 from pydantic import BaseModel
 
 from redraft import Conflict, InvalidInput, NotFound
+from redraft.batches.store import BatchStore
 from redraft.llm.request import Reply
 from tests.support.pipelines import CHAIN, QUESTIONS, Pipe, reply_to, unguarded
 
@@ -336,3 +338,34 @@ def test_the_breaker_stops_a_pipeline_whose_last_stage_always_fails(forgiving):
     pipe.reply = lambda prompt: ValueError("No.") if prompt.startswith("tag") else reply_to(prompt)
     assert pipe.run(policy={"max_errors": 1}, first_wave=10)["en"] < 300
     assert pipe.status.reason == "breaker"
+
+
+@pytest.mark.parametrize("script", ["add", "revise", "place"])
+@pytest.mark.parametrize("after", [False, True])
+def test_a_rows_run_that_dies_at_any_write_loses_no_stage_and_repeats_no_call(
+    pipe, monkeypatch, script, after
+):
+    class Crash(BaseException):
+        pass
+
+    original, crashes = getattr(BatchStore, script), []
+
+    async def crashing(store, submit, *arguments, **options):
+        if submit.stage and len(crashes) < 2:
+            crashes.append(script)
+            if after:
+                await original(store, submit, *arguments, **options)
+            raise Crash
+        return await original(store, submit, *arguments, **options)
+
+    pipe.run()
+    pipe.change("de {en}", "de anew {en}")
+    pipe.text += '[stages.it]\nprompt = "it {de}"'
+    pipe.submit()
+    pipe.harness.model.requests.clear()
+    monkeypatch.setattr(BatchStore, script, crashing)
+    for _ in range(30):
+        with suppress(Crash):
+            pipe.harness.advance(1.9)
+    assert (len(crashes), len(pipe.harness.model.requests), pipe.drain()) == (2, 12, {})
+    assert [each.counts["passed"] for each in pipe.status.stages] == [4] * 5

@@ -38,7 +38,9 @@ def eventful(calls):
 
 
 @pytest.mark.parametrize(
-    "node", [node for node in NODES if node.__name__ != "Rescore"], ids=lambda node: node.__name__
+    "node",
+    [node for node in NODES if node.__name__ not in ("Rescore", "RunStages")],
+    ids=lambda node: node.__name__,
 )
 @pytest.mark.parametrize("visit", [1, 2])
 def test_a_crash_at_any_boundary_between_nodes_repeats_no_call(harness, monkeypatch, node, visit):

@@ -11,6 +11,7 @@ from redraft.checks.similarity import are_too_alike, buckets_of, shingles_of
 from redraft.client.synchronous import wait_for
 from redraft.storage.sql.tables import unique_buckets, unique_texts
 from tests.support.deployment import kill
+from tests.support.marks import long
 from tests.support.model_server import last_prompt
 
 SAME = (
@@ -159,7 +160,7 @@ def test_texts_just_over_the_limit_meet_in_a_bucket(limit):
     assert missed <= 1
 
 
-@pytest.mark.parametrize("new_database", ["sqlite", "postgres"], indirect=True)
+@pytest.mark.parametrize("new_database", ["sqlite", *long("postgres")], indirect=True)
 def test_it_holds_across_workers_and_a_kill(fleet_with_model, model):
     def reply(body):
         if len(model.requests) == 40:

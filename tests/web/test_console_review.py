@@ -88,6 +88,7 @@ def test_two_reviewers_at_once_lose_no_text_and_decide_on_nothing_unseen(fleet, 
     click(bo, "#approve", then="A person wrote this output")
 
 
+@pytest.mark.long
 def test_typed_forms_a_spreadsheet_and_an_audit(fleet, url, page, tmp_path):
     ids, asking = (
         run(fleet, "listing", products("mug", "jug")),

@@ -87,6 +87,7 @@ def test_the_page_for_backends_shows_the_whole_integration_in_under_30_lines():
     assert python_examples(ROOT / "docs/backends.md")
 
 
+@pytest.mark.long
 def test_plain_jobs_share_a_few_connections_and_outlive_a_restart_of_postgres(shop, model):
     fleet, seen = shop.fleet, []
     with_more_jobs(shop)

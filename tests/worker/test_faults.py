@@ -307,6 +307,7 @@ def test_one_sessions_errors_never_count_against_another(fleet):
     assert [session.wait(30).status for session in sessions] == ["failed", "passed"] * 50
 
 
+@pytest.mark.long
 def test_sigterm_drains_and_then_hands_the_rest_back_with_no_crash_counted(fleet):
     fleet.set(lease_seconds=600, drain_seconds=3)
     supervisor = fleet.start("redraft", "worker")

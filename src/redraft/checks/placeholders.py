@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-import regex
-
 from redraft.checks.prose import numbers_missing
 
-_BRACES = regex.compile(r"(?:[$%#](?=\{\w+\}))?(?P<all>\{(?:[^{}]++|(?&all))*\})")
-_ICU = regex.compile(r"\{\s*(\w+)\s*,\s*(plural|selectordinal|select)\s*,(.*)\}", regex.DOTALL)
-_ICU_CASE = regex.compile(r"\s*(offset:\s*\d+)?\s*(=?[\w.-]+)\s*(?P<all>\{(?:[^{}]++|(?&all))*\})")
+_DEEPEST = 10
+_BALANCED = r"\{(?:[^{}]++|" * _DEEPEST + "(?!)" + r")*+\}" * _DEEPEST
+_BRACES = re.compile(rf"(?:[$%#](?=\{{\w+\}}))?(?P<all>{_BALANCED})")
+_ICU = re.compile(r"\{\s*(\w+)\s*,\s*(plural|selectordinal|select)\s*,(.*)\}", re.DOTALL)
+_ICU_CASE = re.compile(rf"(?:(offset:\s*\d+)\s+)?(?<![\w.-])(=?[\w.-]++)\s*(?P<all>{_BALANCED})")
 _TAG = re.compile(r"<(/?)([A-Za-z][\w:.-]*|\d+)((?:\s+[\w:@.-]+(?:\s*=[^<>]*)?)*+)\s*/?>")
 _ATTRIBUTE = re.compile(r"""([\w:@.-]+)\s*=\s*(?:"([^"]*)"|'([^']*)'|([^\s"']+))""")
 _FOR_READERS = ("alt", "title", "placeholder", "aria-label")
@@ -57,7 +57,7 @@ def parts_of(text: str) -> Parts:
         marks[f"<{found[1]}{found[2]}{''.join(sorted(kept))}>"] += 1
         return f" {' '.join(shown)} "
 
-    def braces(found: regex.Match[str]) -> str:
+    def braces(found: re.Match[str]) -> str:
         icu = _ICU.fullmatch(found["all"])
         if icu is None:
             marks[found[0]] += 1
@@ -70,7 +70,7 @@ def parts_of(text: str) -> Parts:
         marks[found[0]] += 1
         return " "
 
-    rest = regex.sub(r"<(\w+://[^\s<>]+)>", r" \1 ", text)
+    rest = re.sub(r"<(\w+://[^\s<>]+)>", r" \1 ", text)
     outside = _BRACES.sub(lambda found: braces(found) if _ICU.search(found[0]) else found[0], rest)
     rest = _BRACES.sub(braces, html.unescape(_TAG.sub(tag, outside)))
     rest = _VARIABLE.sub(plain, _PRINTF.sub(plain, _LINK.sub(plain, rest)))

@@ -112,7 +112,7 @@ class _RowRun:
         return walk
 
     async def _read(self, ids: Sequence[str]) -> None:
-        for record in await self._store.sessions.read_many(ids):
+        for record in await self._store.sessions.read_many(ids, previous=False):
             if not record.retired:
                 self._row.seen[record.id] = Seen.of(record, record.stage or "")
 

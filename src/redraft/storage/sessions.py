@@ -30,6 +30,8 @@ MEMORY_IS_SHORT = (
     "Try again later, or raise maxmemory."
 )
 _AT_ONCE, _FILTER_REACH = 500, 1000
+_FEW = 4
+"""A read of no more sessions than this shares its query with others."""
 _CONFLICTS = {
     "other_input": 'has another input. Use another key, or on_change="restart" to start afresh.',
     "other_job": "belongs to another job or to a batch. Use another id.",
@@ -100,12 +102,15 @@ class Sessions:
             raise no_session(id)
         return records[0]
 
-    async def read_many(self, ids: Sequence[str], *, drafts: bool = False) -> list[Record]:
-        """The sessions that exist, in the order given."""
-        return [record async for part in self.in_parts(ids, drafts=drafts) for record in part]
+    async def read_many(
+        self, ids: Sequence[str], *, drafts: bool = False, previous: bool = True
+    ) -> list[Record]:
+        """The sessions that exist, in the order given. Without `previous` results, it needs no hand-over."""
+        parts = self.in_parts(ids, drafts=drafts, previous=previous)
+        return [record async for part in parts for record in part]
 
     async def in_parts(
-        self, ids: Sequence[str], *, drafts: bool = False
+        self, ids: Sequence[str], *, drafts: bool = False, previous: bool = True
     ) -> AsyncIterator[list[Record]]:
         """The same, in parts of a few megabytes at most, so that large rows take no more memory."""
         start = 0
@@ -115,7 +120,11 @@ class Sessions:
             )
             asked = [*zip(part, replies, strict=False)]
             stored: dict[str, StoredSession] = {}
-            if resting := [n for n, (_, reply) in enumerate(asked) if isinstance(reply, int)]:
+            resting = [n for n, (_, reply) in enumerate(asked) if isinstance(reply, int)]
+            if 0 < len(resting) <= _FEW:
+                found = await asyncio.gather(*(self._look_up(part[n]) for n in resting))
+                stored = {each.id: each for each in found if each}
+            elif resting:
                 stored, covered = await self._sql.read(queries.load, [part[n] for n in resting])
                 asked = asked[: resting[covered]] if covered < len(resting) else asked
             start += len(asked)
@@ -127,15 +136,15 @@ class Sessions:
                     records.append(_record_of(stored[id], reply / 1000, drafts))
             # The database has these as at work, so Redis has lost them, unless they are very new.
             await self.touch([each.id for each in stored.values() if not each.at_rest])
-            yield await self._shown(records)
+            yield await self._shown(records, previous=previous)
 
-    async def _shown(self, records: list[Record]) -> list[Record]:
+    async def _shown(self, records: list[Record], *, previous: bool) -> list[Record]:
         """Without those that have expired, and with the earlier text of those that a rerun is replacing."""
         if expired := {each.id for each in records if each.has_expired}:
             purged = await self._purge_each(expired, expired=True)
             records = [each for each in records if each.id not in purged]
             await self._sql.erase_if_due()
-        outdated = {each.id: None for each in records if each.may_show_previous}
+        outdated = {each.id: None for each in records if previous and each.may_show_previous}
         return await self.with_previous(records, outdated)
 
     async def with_previous(

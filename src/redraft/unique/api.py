@@ -58,7 +58,9 @@ async def _twin(
     entry = _entry(record, name, rule, draft)
     alike: Sequence[Filed] = ()
     while alike := await store.sql.write(file_text, entry, [e.id for e in alike], insist=False):
-        others = await store.sessions.read_many([*{each.session_id for each in alike}])
+        others = await store.sessions.read_many(
+            [*{each.session_id for each in alike}], previous=False
+        )
         for other in filter(_has_passed, readable(others)):
             text = rule.text_of(output_and_score(other)[0])
             if are_too_alike(entry.shingles, shingles_of(text), rule.limit):
