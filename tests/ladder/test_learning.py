@@ -202,7 +202,7 @@ def test_a_choice_outlasts_an_outage_and_reaches_a_job_with_its_own_sdk(pool):
     result = pool.run(Job(write), 1, policy=harness_policy)
     assert set(seen) == {result.attempts[0].choice.model}
     counts = pool.db.hgetall(f"{pool.prefix}outcomes:write:1")
-    assert counts[json.dumps([seen[0], 0, "", 0, ""])].startswith("1 1 ")
+    assert counts[json.dumps([seen[0], 0, "", 0, "", ""])].startswith("1 1 ")
 
 
 def test_a_pool_with_a_model_that_has_no_price_pays_for_nothing(pool):

@@ -28,6 +28,7 @@ _MOST_SENT, _MOST_BLOCKED, _SPARE = 500, 200, 2
 _MOST_DEFERRED = 10 * MOST_CALLS
 _BREAKER_FAILURES, _BREAKER_ROWS = 20, 500
 _LARGE_BATCH, _FEWEST_SCOUTS, _MOST_SCOUTS, _SCOUTING_SECONDS = 200, 30, 100, 60
+_FIRST_WAVE_OF_EXAMPLES, _SCOUTS_FOR_AN_EXAMPLE = 16, 150
 
 _ROWS_TO_READ = 200
 
@@ -62,6 +63,7 @@ class Counts:
     row_cost: int = 0
     row_lines: int = 0
     has_stages: bool = False
+    has_examples: bool = False
     breaker: bool = False
     sealed: bool = False
     has_budget: bool = False
@@ -87,6 +89,7 @@ class Counts:
         return cls(
             **numbers | {"rows": sum(int(stored.get(status, 0)) for status in Status)},
             has_stages="pipeline" in stored,
+            has_examples="examples" in stored,
             breaker="breaker" in stored,
             sealed="sealed" in stored,
             has_budget="max_tokens" in stored or "max_cost" in stored,
@@ -118,6 +121,8 @@ def next_step(counts: Counts) -> Feed | Trip:
     c = counts
     failures, watched = _BREAKER_FAILURES, _BREAKER_ROWS
     scouts = min(_MOST_SCOUTS, max(_FEWEST_SCOUTS, c.rows // 10))
+    if c.has_examples:  # a single pass may turn it round
+        scouts = _SCOUTS_FOR_AN_EXAMPLE
     # Rows that fail end a round before those that pass, so all of a wave must count.
     if c.in_rounds:
         scouts = min(c.rows, MOST_CALLS)
@@ -132,6 +137,8 @@ def next_step(counts: Counts) -> Feed | Trip:
     # Start small and widen with each answer, so that the breaker has something left to save.
     first_wave = c.first_wave or (FIRST_WAVE if c.breaker else 0)
     window = first_wave + 2 * (c.good + c.retried) if first_wave else None
+    if c.has_examples:  # rows that start together can learn nothing from each other
+        window = (c.first_wave or _FIRST_WAVE_OF_EXAMPLES) + (c.good + c.retried) // 4
     out = c.sent + c.running + c.working + c.blocked
     if c.in_rounds:  # an answer takes hours, so the first wave is a whole provider batch
         widened = MOST_CALLS + 2 * (c.good + c.retried) if c.breaker else _MOST_DEFERRED

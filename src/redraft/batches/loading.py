@@ -306,10 +306,15 @@ class Loader:
             staged=self._staged,
             follows=self._stored.get("epoch"),
             holds_rows=bool(self._before) or self._found_work,
+            examples=self._shows_examples,
             pipeline=await self._of_a_pipeline(),
         )
         self._is_accepted = True
         return submit
+
+    @property
+    def _shows_examples(self) -> bool:
+        return self._reruns.policy.shows_examples
 
     async def _of_a_pipeline(self) -> Mapping[str, Argument]:
         """What lua/accept.lua takes for one."""
@@ -355,7 +360,7 @@ class Loader:
 
     async def _unpriced_cost(self, forecast: Forecast, reruns: Reruns) -> float | None:
         settings, unpriced = self._connection.settings, forecast.unpriced
-        model, delivery = reruns.model or settings.model, reruns.delivery
+        model, delivery = reruns.model or settings.model, reruns.policy.delivery
         if not (unpriced and unpriced.calls and model):
             return None
         # Priced for one call, because a long input can cost more for each token.

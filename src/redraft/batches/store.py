@@ -158,6 +158,7 @@ class BatchStore:
         staged: int,
         follows: str | None,
         holds_rows: bool,
+        examples: bool,
         pipeline: Mapping[str, Argument],
     ) -> None:
         """Make a submit take effect, unless the batch has had another since the epoch that it `follows`."""
@@ -182,6 +183,7 @@ class BatchStore:
             key=None if options.key == "id" else options.key,
             breaker=options.breaker,
             first_wave=options.first_wave,
+            examples=examples,
             target=options.target,
             columns=json.dumps(columns),
             **_terms_arguments(options),

@@ -21,9 +21,14 @@ def shingles_of(text: str) -> frozenset[int]:
     return frozenset(zlib.crc32(each.encode(errors="replace")) for each in parts)
 
 
+def similarity(one: Set[int], other: Set[int]) -> float:
+    """The Jaccard similarity of two texts' shingles."""
+    return len(one & other) / len(one | other)
+
+
 def are_too_alike(one: Set[int], other: Set[int], limit: float) -> bool:
-    """By Jaccard similarity. The same words in the same order are too alike under any limit."""
-    return one == other or len(one & other) / len(one | other) > limit
+    """The same words in the same order are too alike under any limit."""
+    return one == other or similarity(one, other) > limit
 
 
 def buckets_of(shingles: Set[int], limit: float, scope: str) -> list[int]:

@@ -18,6 +18,7 @@ _NO_FLAG = ("policy", "first_wave")
 # Their models read them from text.
 _AS_TEXT: dict[str, dict[str, Any]] = {
     "items": {"metavar": "N"},
+    "examples": {"metavar": "N|learned"},
     "where": {"metavar": "COLUMN=VALUE", "multiple": True},
 }
 # The first of these that a field's type mentions decides how its flag is read.

@@ -263,6 +263,7 @@ class AsyncBatch(Generic[DraftT]):
         or "threshold=0.7,max_attempts=2". After an audit, it gives the lowest threshold at which
         people accept the `wanted` share of the passed rows.
         """
+        from redraft.examples.report import name_by_keys
         from redraft.reports.report import ReportBuilder
 
         builder = ReportBuilder(
@@ -271,7 +272,11 @@ class AsyncBatch(Generic[DraftT]):
         async for records in self._rows.with_drafts():
             for record in records:
                 builder.add(record)
-        return builder.finish()
+        report = builder.finish()
+        for examples in filter(None, (e.examples for e in (report, *report.stages.values()))):
+            ids = [id for row in examples.by_set for id in row.examples]
+            name_by_keys(examples, await self._connection.store.sessions.read_many(ids))
+        return report
 
     async def projection(self, *, concurrency: int | None = None) -> Projection:
         """The rows of the latest `sample`, and the whole input's pass rate, cost and time, with ranges.

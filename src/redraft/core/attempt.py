@@ -28,6 +28,7 @@ Flaw = Literal[
     "looped",
     "unfilled",
     "untranslated",
+    "copied",
 ]
 """Why a reply cannot be used, whatever the checks would say of it."""
 
@@ -114,6 +115,10 @@ class Attempt(Frozen):
     model: str | None = None
     choice: Choice | None = Field(None, exclude_if=operator.not_)
     """There if the policy learns its ladder or its feedback."""
+    examples: tuple[str, ...] = Field((), exclude_if=operator.not_)
+    """The ids of the sessions that its model was shown as examples."""
+    reshaped: bool = Field(False, exclude_if=operator.not_, repr=False)
+    """The job made the draft out of the model's reply, and did not take that as it was."""
     usage: Usage = Field(default_factory=Usage)
     started_at: datetime
     finished_at: datetime
@@ -124,7 +129,10 @@ class Attempt(Frozen):
     For an attempt with a `flaw` it is the reply's text, and is always kept.
     """
     reply: str | None = Field(None, exclude_if=operator.not_, repr=False)
-    """The model's reply as it came, if something was removed from it. It is always kept."""
+    """The model's reply as it came, if something was removed from it. It is always kept.
+
+    With `examples`, it is also there for a draft that is `reshaped`.
+    """
 
     @property
     def passed(self) -> bool:

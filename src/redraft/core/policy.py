@@ -4,9 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from decimal import Decimal
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, ValidationError
+from pydantic import (
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from redraft.core.errors import InvalidInput, explain
 from redraft.core.validation import MAX_ATTEMPTS, MAX_CANDIDATES, MAX_SECONDS, Frozen
@@ -20,7 +27,11 @@ Money = Annotated[float, Field(gt=0, le=9_000_000)]
 ModelNames = Annotated[
     tuple[Annotated[str, Field(min_length=1, max_length=512)], ...], Field(max_length=32)
 ]
+MAX_EXAMPLES = 8
 _USUAL_TIMEOUT, _FLEX_TIMEOUT = 120, 900
+_FLAG = TypeAdapter(bool)
+_WITH_LEARN = {"examples": "learned", "feedback": "learned"}
+_WITHOUT_LEARN = {"examples": 0, "feedback": "hint", "ladder": "fixed"}
 
 
 class _Options(Frozen):
@@ -118,6 +129,33 @@ class Policy(_Options):
     auto_retry: bool = Field(
         default=True, description="Turn it off to start each further attempt yourself."
     )
+    examples: int | Literal["learned"] = Field(
+        default=0, description="Show the model this many passed rows, or learn which help."
+    )
+    learn: bool = Field(
+        default=False, description="Learn examples, feedback and, with several models, the ladder."
+    )
+
+    @field_validator("examples", mode="before")
+    @classmethod
+    def _a_count_or_learned(cls, given: Any) -> Any:
+        if given == "learned":
+            return given
+        if str(given) not in map(str, range(MAX_EXAMPLES + 1)):
+            raise ValueError(f'it must be a number from 0 to {MAX_EXAMPLES}, or "learned"')
+        return int(given)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _spell_out_learn(cls, given: Any) -> Any:
+        return _spelled_out(given) if isinstance(given, Mapping) else given
+
+    @model_validator(mode="after")
+    def _learn_among_models(self) -> Self:
+        """The models may come from the job and `learn` from the caller, so this waits for both."""
+        if self.learn and len({*self.models}) > 1:
+            vars(self)["ladder"] = "learned"
+        return self
 
     @property
     def time_limit(self) -> float:
@@ -133,7 +171,12 @@ class Policy(_Options):
     @property
     def learns(self) -> bool:
         """Whether each attempt is chosen by the outcomes of earlier ones."""
-        return self.may_give_up or self.feedback == "learned"
+        return self.may_give_up or "learned" in (self.feedback, self.examples)
+
+    @property
+    def shows_examples(self) -> bool:
+        """Whether passed rows go into requests. Where the checks are an answer key, they would give it away."""
+        return bool(self.examples) and self.tell_checks
 
     def bar(self, attempt: int) -> float:
         """The score that passes at this attempt."""
@@ -151,12 +194,19 @@ class Policy(_Options):
         if not overrides:
             return self
         try:
-            return Policy.model_validate(overlaid(self.model_dump(), overrides))
+            return Policy.model_validate(overlaid(self.model_dump(), _spelled_out(overrides)))
         except ValidationError as error:
             raise InvalidInput(f"The policy is not valid: {explain(error)}.") from None
 
 
 Overrides = Policy | Mapping[str, Any]
+
+
+def _spelled_out(fields: Mapping[str, Any]) -> Mapping[str, Any]:
+    """With what `learn` stands for. What is set beside it holds, so `--learn --examples 0` shows none."""
+    if "learn" not in fields:
+        return fields
+    return {**(_WITH_LEARN if _FLAG.validate_python(fields["learn"]) else _WITHOUT_LEARN), **fields}
 
 
 def overlaid(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from pydantic import ConfigDict, ValidationError
 from pydantic_core import to_jsonable_python
 
+from redraft.checks.gates import prose
 from redraft.checks.scorer import Scorer, gate_id
 from redraft.core.attempt import Attempt
 from redraft.core.errors import explain
@@ -28,7 +29,8 @@ from redraft.engine.invocation import Invocation
 from redraft.engine.parallel import as_interruption, in_parallel, values_of
 from redraft.engine.services import Services
 from redraft.engine.state import SessionState
-from redraft.jobs.functions import parse_reply, plain, typed
+from redraft.examples.copying import check_not_copied
+from redraft.jobs.functions import adapter, parse_reply, plain, typed
 from redraft.llm.replies import FEEDBACK, UnusableReply
 from redraft.llm.request import Message
 from redraft.unique.api import unique_mark
@@ -53,6 +55,8 @@ class Draft(Frozen):
     reply: str | None = None
     """The reply as it came, if something was removed from it."""
     model: str | None = None
+    examples: tuple[str, ...] = ()
+    reshaped: bool = False
     moves: tuple[Move, ...] = ()
     """Moves that the generator asked for. A replay skips the generator, so they are kept here."""
 
@@ -70,6 +74,8 @@ class Scored:
     flaw: str | None = None
     text: str | None = None
     reply: str | None = None
+    examples: tuple[str, ...] = ()
+    reshaped: bool = False
 
 
 async def write_drafts(services: Services, session: SessionState) -> dict[int, Draft]:
@@ -115,14 +121,20 @@ async def _write(services: Services, session: SessionState, candidate: int) -> t
                 had_text = invocation.replies_with_text
                 if not all(had_text) and (not any(had_text) or value == ""):
                     raise UnusableReply("empty", FEEDBACK["empty"])
+                reshaped = _is_reshaped(value, invocation.answer)
                 value = _fitted(session, value)
                 tidied = _tidied(session, value, invocation.asked or ctx.messages)
+                if invocation.has_sent_examples:
+                    check_not_copied(tidied, _material(invocation), session.examples)
             except UnusableReply as unusable:
                 return Checkpoint(_flawed(session, unusable, invocation))
+            keeps_reply = reshaped and session.policy.shows_examples
             draft = Draft(
                 value=_with_kept_fields(session, tidied),
-                reply=_raw_reply(invocation, was_trimmed=_was_trimmed(value, tidied)),
+                reply=_raw_reply(invocation, is_wanted=keeps_reply or _was_trimmed(value, tidied)),
                 model=invocation.writer,
+                examples=_examples_seen(invocation),
+                reshaped=reshaped,
                 moves=tuple(invocation.moves),
             )
             shown = None
@@ -162,12 +174,12 @@ def _commit_is_next(session: SessionState) -> bool:
 
 def _fitted(session: SessionState, value: Any) -> Any:
     """The value as JSON of the job's draft type. Text may hold the JSON of a typed draft."""
-    adapter = session.job.generator.returns
+    returns = session.job.generator.returns
     try:
-        return plain(adapter, value)
+        return plain(returns, value)
     except ValidationError as error:
-        if isinstance(value, str) and adapter.core_schema["type"] != "str":
-            return plain(adapter, parse_reply(adapter, value))
+        if isinstance(value, str) and returns.core_schema["type"] != "str":
+            return plain(returns, parse_reply(returns, value))
         feedback = f"The draft does not fit its type: {explain(error)}."
         text = as_text(to_jsonable_python(value, fallback=repr, bytes_mode="base64"))
         raise UnusableReply("malformed", feedback, text) from None
@@ -201,10 +213,33 @@ def _was_trimmed(value: Any, tidied: Any) -> bool:
     return as_text(value).strip() != as_text(tidied).strip()
 
 
-def _raw_reply(invocation: Invocation, *, was_trimmed: bool) -> str | None:
+def _is_reshaped(value: Any, answer: Any) -> bool:
+    """Whether a generator has returned something other than what its conversation ended with."""
+    if answer is None or value is answer:
+        return False
+    if isinstance(value, str) and isinstance(answer, str) and value.strip() == answer.strip():
+        return False
+    return not isinstance(value, dict | list) or value != as_object(answer)
+
+
+def _material(invocation: Invocation) -> str:
+    """All that belongs to a draft's own row."""
+    turns = adapter(list[Message]).validate_python(invocation.asked)
+    session = invocation.session
+    told = [prose(session.record.input, str), session.progress.note or ""]
+    return "\n".join([*(each.content for each in turns), *told])
+
+
+def _examples_seen(invocation: Invocation | None) -> tuple[str, ...]:
+    if invocation and invocation.has_sent_examples:
+        return tuple(each.id for each in invocation.session.examples_to_send)
+    return ()
+
+
+def _raw_reply(invocation: Invocation, *, is_wanted: bool) -> str | None:
     """The generator's last reply as it came, unless the draft says just the same."""
     last = invocation.last_reply
-    if last is None or not (last.raw or was_trimmed):
+    if last is None or not (last.raw or is_wanted):
         return None
     return clip(last.raw or last.text, invocation.session.checkpoints.max_bytes // _TEXT_SHARE)
 
@@ -216,7 +251,8 @@ def _flawed(session: SessionState, unusable: UnusableReply, invocation: Invocati
         fault=clip(str(unusable)),
         flaw=unusable.flaw,
         text=text or "",
-        reply=_raw_reply(invocation, was_trimmed=False) if invocation else None,
+        reply=_raw_reply(invocation, is_wanted=False) if invocation else None,
+        examples=_examples_seen(invocation),
         model=invocation.writer if invocation else None,
     )
 
@@ -272,7 +308,15 @@ class _Assessor:
 
     async def assess(self) -> Scored:
         session, draft = self._session, self._draft
-        scored = partial(Scored, self._json, self.digest, model=draft.model, reply=draft.reply)
+        scored = partial(
+            Scored,
+            self._json,
+            self.digest,
+            model=draft.model,
+            reply=draft.reply,
+            examples=draft.examples,
+            reshaped=draft.reshaped,
+        )
         if draft.fault:
             return scored(faulty(draft.fault), flaw=draft.flaw, text=draft.text)
         if refusal := session.progress.refusal_of(draft.value):

@@ -134,9 +134,14 @@ class MeteredCall:
                 model, paid = await self._ask_or_fall_back(request)
                 break
             except NamedFailure as failure:
-                if failure.reason is not Reason.BAD_REQUEST or not others:
+                if failure.reason is not Reason.BAD_REQUEST:
                     raise
-                request = request.to(others.pop(0))
+                if request.example_turns:  # they may have made it too long for the model
+                    request, session.examples_to_send = request.with_examples(()), ()
+                elif others:
+                    request = request.to(others.pop(0))
+                else:
+                    raise
         if model != asked_for:
             paid = paid._replace(outcome=replace(paid.outcome, model=model))
         return paid._replace(beside=beside) if beside else paid
@@ -272,7 +277,7 @@ class MeteredCall:
         limits.note(model, reply.usage, reservation.output_tokens)
         usage = await self.invocation.services.prices.usage(model, reply.usage)
         charge = session.meter.charge(reservation, usage, unknown=not usage.tokens)
-        charge = charge._replace(about=self.invocation.about, prompt=self.prompt)
+        charge = charge._replace(about=self.invocation.about(request), prompt=self.prompt)
         return _Answer(reply, reservation.output_tokens, charge, reservation.is_capped)
 
     async def _send(self, request: Request, reservation: Reservation) -> Reply | None:
@@ -401,9 +406,14 @@ async def _met(invocation: Invocation, request: Request) -> str | None:
 
 
 def turns_of(request: Request) -> tuple[Turn, ...]:
-    """A request's messages, with its images named and not copied."""
+    """A request's messages, with its images named and not copied.
+
+    Examples are left out, so that a purge of their rows leaves no copy of them.
+    """
     if request.of_agent:
         return request.of_agent.turns
+    if request.example_turns:
+        request = request.with_examples(())
     return tuple(
         Turn(
             role=each.role,

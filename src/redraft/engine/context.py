@@ -22,6 +22,7 @@ from redraft.engine.checkpoints import Checkpoint, Scope
 from redraft.engine.feedback import feedback_style, told, with_feedback
 from redraft.engine.invocation import Invocation
 from redraft.engine.own_calls import billed_from, check_tokens
+from redraft.examples.rules import turns_of
 from redraft.jobs.code_hashes import call_site
 from redraft.jobs.functions import (
     adapter,
@@ -325,7 +326,8 @@ class Context:
         """Send `messages` and `prompt` to a model. Gives text, or a value of the type `output`.
 
         The call is budgeted, counted and checkpointed. In a generator it carries the last feedback
-        and joins `messages`; `history=False` makes it a call apart, with neither. `stream` logs
+        and any examples, and joins `messages`; `history=False` makes it a call apart, with none of that.
+        `stream` logs
         the text as events. `settings` are more of pydantic-ai's model settings. `images` are
         paths, URLs or bytes, and go with the prompt.
 
@@ -361,7 +363,11 @@ class Context:
             schema or json_replies.native_schema(json_schema),
             self._sampling(settings, temperature),
             main_model=session.policy.model(1),
+            is_apart=not converses,
         )
+        if converses and session.examples_to_send:
+            request = request.with_examples(turns_of(session.examples_to_send))
+            self._invocation.has_sent_examples = True
         own_limit = bool(max_tokens) or self.settings.fixes_output_limit
         reply = await chat.reply_to(
             self._invocation, key, request, stream=stream, own_limit=own_limit
@@ -376,9 +382,14 @@ class Context:
         if reply.flaw == "empty" and not shape:
             return ""  # it may be what the job asked for, as in "list any mistakes"
         text = reply.usable_text(request.max_tokens)
+        answer: Any = text
         if shape:
-            return parse_reply(shape, text)
-        return json_replies.unwrapped(text, json_schema) if json_schema else text
+            answer = parse_reply(shape, text)
+        elif json_schema:
+            answer = json_replies.unwrapped(text, json_schema)
+        if converses:
+            self._invocation.answer = answer
+        return answer
 
     @_also_from_threads
     async def run_agent(

@@ -106,7 +106,7 @@ async def defer(
         ),
         key=key + DEFERRED,
         checkpoints=marks | session.checkpoints.call_entry(key),
-        about=invocation.about,
+        about=invocation.about(request),
         prompt=prompt,
         spare=spare if spare and isinstance(session.checkpoints[spare], str) else None,
     )

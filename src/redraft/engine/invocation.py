@@ -17,7 +17,7 @@ from redraft.engine.state import SessionState
 from redraft.jobs import django_connections
 from redraft.jobs.functions import event_loop, running_loop
 from redraft.llm.replies import ModelOutput
-from redraft.llm.request import Message
+from redraft.llm.request import Message, Request
 
 T = TypeVar("T")
 
@@ -48,6 +48,9 @@ class Invocation:
         """For each reply that the function got as text, whether it had any."""
         self.last_reply: ModelOutput | None = None
         """The latest reply, which has its checkpoint."""
+        self.has_sent_examples = False
+        self.answer: Any = None
+        """What a generator last got from its own conversation."""
         self.asked: list[Message] = []
         """What a generator has asked in its own conversation, without the feedback."""
         self.images: dict[str, None] = {}
@@ -76,10 +79,12 @@ class Invocation:
         record = self.session.record
         return None if record.in_post_steps or record.rescore else self.session.progress.total + 1
 
-    @property
-    def about(self) -> str:
-        """What the history says of its calls, as JSON."""
-        return json.dumps({"name": self.plain_name, "number": self.attempt_number})
+    def about(self, request: Request) -> str:
+        """What the history says of one of its calls, as JSON."""
+        about = {"name": self.plain_name, "number": self.attempt_number}
+        if request.is_apart or request.of_agent:
+            about["apart"] = True
+        return json.dumps(about)
 
     @property
     def writer(self) -> str | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -28,6 +28,7 @@ from redraft.core.validation import clip
 from redraft.engine.call_reports import CallReports
 from redraft.engine.checkpoints import Checkpoints
 from redraft.engine.services import Services
+from redraft.examples.rules import Example
 from redraft.jobs.flow import Step, StepOutput, conversation
 from redraft.jobs.functions import typed
 from redraft.jobs.job import Job
@@ -63,7 +64,12 @@ class SessionState:
         self.findings: Any = None
         self.is_pausing = False
         self.chosen: Chosen | None = None
-        self._choice_key: str | None = None
+        self.examples: Sequence[Example] = ()
+        """Those that were chosen for this attempt. Its drafts must copy none of them."""
+        self.examples_to_send: Sequence[Example] = ()
+        """The same, less any that have been withdrawn since, or that the model cannot take."""
+        self.new_choices: list[str] = []
+        """The keys under which this run has checkpointed its choice of model and of examples."""
         self.steps: dict[str, StepOutput] = {}
         self.messages: list[Message] = []
         """The first candidate's conversation, which is kept for the console."""
@@ -77,8 +83,8 @@ class SessionState:
 
     @property
     def unused_choice(self) -> list[str]:
-        """The key of a choice that no call has acted on. After a wait, more will be known."""
-        return [self._choice_key] if self._choice_key and not self.meter.has_admitted else []
+        """The keys of choices that no call has acted on. After a wait, more will be known."""
+        return [] if self.meter.has_admitted else self.new_choices
 
     @property
     def now(self) -> float:
@@ -173,10 +179,6 @@ class SessionState:
         self.progress = self.progress.replace(
             question=None, answer_key=None, interactions=interactions
         )
-
-    def note_choice(self, chosen: Chosen, new_key: str | None) -> None:
-        """Keep the model and the feedback that this attempt is to use, and their key if they are new."""
-        self.chosen, self._choice_key = chosen, new_key
 
     @contextmanager
     def back_at(self, attempt: Attempt, position: int | None) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Chooses an attempt's model and feedback where the policy leaves them to be learned."""
+"""Chooses an attempt's model, feedback and examples, where the policy leaves them open."""
 
 from __future__ import annotations
 
@@ -7,12 +7,14 @@ import random
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from redraft.core.attempt import Attempt, Choice, Chosen, model_of
 from redraft.core.change import LadderOutcome
 from redraft.core.decide import attempts_left
+from redraft.core.errors import Unavailable
 from redraft.core.ids import ATTEMPT_SCOPE, digest, draft_key
-from redraft.core.interruptions import NamedFailure, OverBudget
+from redraft.core.interruptions import NamedFailure, Outage, OverBudget
 from redraft.core.policy import Policy
 from redraft.core.progress import GaveUp, Progress
 from redraft.core.record import Record
@@ -20,12 +22,23 @@ from redraft.core.status import Reason
 from redraft.engine.checkpoints import Checkpoint
 from redraft.engine.services import Services
 from redraft.engine.state import SessionState
-from redraft.ladder.pass_rates import PassRates, Tally
-from redraft.ladder.rules import IN_TOKENS, ModelCost, Prospects, Purse, Stop, choose
+from redraft.examples.rules import Example, name_of, pool_size, sets_of
+from redraft.examples.store import ExampleStore
+from redraft.ladder.pass_rates import PassRates, Situation, Tally
+from redraft.ladder.rules import (
+    IN_TOKENS,
+    ModelCost,
+    Prospects,
+    Purse,
+    Stop,
+    choose,
+    choose_examples,
+)
 from redraft.ladder.store import BatchMeans, OutcomeStore
 from redraft.llm.prices import WEIGHING, no_price
 
 FEEDBACK_TO_LEARN = ("hint", "none")
+_EXAMPLES_KEY = f"{ATTEMPT_SCOPE}@examples"
 
 
 @dataclass(frozen=True)
@@ -120,16 +133,25 @@ class Position:
 
 
 async def choose_attempt(services: Services, session: SessionState) -> None:
-    """Make and checkpoint the choice, or find the one that an earlier run made.
+    """Make and checkpoint the choices, or find those that an earlier run made.
 
     Raises `OverBudget` if no attempt is worth making.
     """
+    pass_rates = await _choose_rung(services, session) if session.policy.learns else None
+    if session.policy.shows_examples and not session.plan:  # a plan's steps are not alike
+        try:
+            await _choose_examples(services, session, pass_rates or PassRates({}))
+        except Unavailable as error:
+            raise Outage(str(error)) from None
+
+
+async def _choose_rung(services: Services, session: SessionState) -> PassRates | None:
     policy, plan, checkpoints = session.policy, session.plan, session.checkpoints
     models = policy.models or (services.settings.model or "",)
     # By the models, so that a rerun which changes them does not find a choice from among the old.
     key = f"{ATTEMPT_SCOPE}@choice~{digest(repr(sorted(models)), 8)}"
     if draft_key() in checkpoints and key not in checkpoints:
-        return
+        return None
     prices = {model: await services.prices.of_a_token(model, policy.delivery) for model in models}
     is_choice_by_price = policy.ladder == "learned" and len(prices) > 1
     for model, price in prices.items():
@@ -144,12 +166,36 @@ async def choose_attempt(services: Services, session: SessionState) -> None:
     )
 
     async def choice() -> Checkpoint:
-        return Checkpoint(position.choice())
+        chosen = position.choice()
+        session.new_choices.append(key)
+        return Checkpoint(chosen)
 
     session.meter.at_the_cap = position.at_the_cap
-    is_new = key not in checkpoints
-    chosen = Chosen.model_validate(await checkpoints.once(key, "The choice", choice))
-    session.note_choice(chosen, key if is_new else None)
+    session.chosen = Chosen.model_validate(await checkpoints.once(key, "The choice", choice))
+    return pass_rates
+
+
+async def _choose_examples(
+    services: Services, session: SessionState, pass_rates: PassRates
+) -> None:
+    record, policy, store = session.record, session.policy, services.store.of(ExampleStore)
+
+    async def choice() -> Checkpoint:
+        session.new_choices.append(_EXAMPLES_KEY)
+        pool = await store.best(record, session.job.version, pool_size(policy))
+        # It would most likely copy those again.
+        copied = {id for e in record.attempts() if e.flaw == "copied" for id in e.examples}
+        sets = sets_of([each for each in pool if each.id not in copied], policy.examples)
+        name = next(iter(sets))
+        if session.chosen:
+            luck = random.Random(f"{record.id} {session.progress.total} examples")
+            name = choose_examples(pass_rates, _situation(session.chosen), sets, luck)
+        return Checkpoint([each.model_dump(mode="json") for each in sets[name]])
+
+    stored = await session.checkpoints.once(_EXAMPLES_KEY, "The examples", choice)
+    session.examples = session.examples_to_send = [*map(Example.model_validate, stored)]
+    if _EXAMPLES_KEY not in session.new_choices:
+        session.examples_to_send = await store.not_withdrawn(session.examples)
 
 
 def outcome_of(session: SessionState, attempt: Attempt, *, passed: bool) -> LadderOutcome | None:
@@ -157,10 +203,19 @@ def outcome_of(session: SessionState, attempt: Attempt, *, passed: bool) -> Ladd
     chosen = session.chosen
     if chosen is None or attempt.model not in (None, chosen.choice.model):
         return None
-    return LadderOutcome(_scope(session), chosen.situation, Tally.of(attempt.usage, passed=passed))
+    situation = _situation(chosen)._replace(examples=name_of(session.examples))
+    return LadderOutcome(_scope(session), situation, Tally.of(attempt.usage, passed=passed))
+
+
+def _situation(chosen: Chosen) -> Situation:
+    fields: tuple[Any, ...] = chosen.situation
+    return Situation(*fields)
 
 
 def _scope(session: SessionState) -> str:
-    if session.record.stage:
-        return f"{session.record.batch}/{session.record.stage}"
-    return session.record.batch or f"{session.job.name}:{session.job.version}"
+    record = session.record
+    if record.stage:
+        return f"{record.batch}/{record.stage}"
+    if record.tenant and session.policy.shows_examples and not record.batch:
+        return f"{session.job.name}:{session.job.version}:{record.tenant}"
+    return record.batch or f"{session.job.name}:{session.job.version}"

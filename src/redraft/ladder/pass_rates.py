@@ -24,7 +24,7 @@ _SUREST = 0.98
 
 
 class Situation(NamedTuple):
-    """A kind of attempt: its model, what its row has failed before, and how feedback is sent."""
+    """A kind of attempt: its model, what its row has failed before, its feedback and its examples."""
 
     model: str
     retries: int = 0
@@ -35,6 +35,8 @@ class Situation(NamedTuple):
     """Its failures on other models, in groups."""
     feedback: str = ""
     """Empty at a first attempt."""
+    examples: str = ""
+    """The name of the set of examples that it was shown."""
 
     @classmethod
     def of(
@@ -72,6 +74,11 @@ class Tally(NamedTuple):
         """Of one attempt."""
         return cls(1, int(passed), used.cost, used.input_tokens, used.output_tokens)
 
+    def at_most(self, attempts: float) -> Tally:
+        """The same proportions, with the weight of no more than this many attempts."""
+        share = min(1, attempts / self.attempts) if self.attempts else 0
+        return Tally(*(each * share for each in self))
+
     def plus(self, other: Tally) -> Tally:
         """Both together."""
         return Tally(*map(sum, zip(self, other, strict=True)))
@@ -107,10 +114,17 @@ class PassRates:
         self._values: dict[tuple[object, ...], float] = {}
         self._passes: dict[tuple[object, ...], float] = {}
         self._estimates: dict[Situation, tuple[float, float]] = {}
+        self.by_examples: defaultdict[tuple[str, bool, str], Tally] = defaultdict(Tally)
+        """By model, whether it was a retry, and the set of examples."""
+        merged: defaultdict[Situation, Tally] = defaultdict(Tally)
         for situation, tally in counts.items():
             for key in ((situation.model, None), (situation.model, situation.feedback)):
                 self.used[key] = self.used[key].plus(tally)
-        self._fit(counts)
+            shown = situation.model, bool(situation.feedback), situation.examples
+            self.by_examples[shown] = self.by_examples[shown].plus(tally)
+            plain = situation._replace(examples="")
+            merged[plain] = merged[plain].plus(tally)
+        self._fit(merged)
 
     def chance(self, situation: Situation, hope: float = 0) -> float:
         """The chance of a pass. `hope` moves it up or down by that many standard errors."""

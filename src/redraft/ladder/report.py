@@ -83,7 +83,7 @@ class LadderReportBuilder:
 
     def finish(self, batch: BatchStatus) -> LadderReport | None:
         """The report, or None if the batch had no choice between models or kinds of feedback."""
-        if len(self._models) < 2 and not (self._models and any(p.learns for p in self._policies)):
+        if len(self._models) < 2 and not (self._models and any(map(_has_a_choice, self._policies))):
             return None
         by_model = sorted(self._models.values(), key=lambda row: row.usage.cost / row.attempts)
         report = LadderReport(
@@ -145,3 +145,7 @@ class LadderReportBuilder:
 
 def _frozen(failures: Counter[str]) -> Failures:
     return tuple(sorted(failures.items()))
+
+
+def _has_a_choice(policy: Policy) -> bool:
+    return policy.may_give_up or policy.feedback == "learned"

@@ -1,4 +1,4 @@
-"""The learned ladder: which model a row tries next, with what feedback, and when it should stop.
+"""The learned ladder: which model a row tries next, with what feedback and examples, and when it should stop.
 
 For the attempts that a row has left, it draws up several ladders, from thrifty to lavish. It takes
 the one that passes most often within the row's share of the budget, and makes that ladder's most
@@ -20,7 +20,7 @@ from redraft.ladder.pass_rates import PassRates, Situation, Tally
 
 USUAL_WORTH = 20
 """Without `max_cost_per_pass`, a pass is worth this many attempts on the dearest model."""
-_HORIZON = 12
+_HORIZON, _RELATED_ATTEMPTS = 12, 4
 _DARING, _BENEFIT_OF_THE_DOUBT = 0.6, 1.0
 _USUAL_TOKENS = Tally(1, input_tokens=300, output_tokens=150)
 _LEAST_COST = 1e-12
@@ -164,6 +164,31 @@ def choose(row: Prospects, luck: random.Random, *, must: bool) -> Rung | Stop:
         planned = {(model, "") for model, _ in planned}
     within = [rung for rung in now if (rung.situation.model, rung.situation.feedback) in planned]
     return _as_likely(row, max(within or now, key=_yield))
+
+
+def choose_examples(
+    pass_rates: PassRates, attempt: Situation, sets: Iterable[str], luck: random.Random
+) -> str:
+    """The set of examples with the most passes for its cost, by Thompson sampling. "" is none.
+
+    What the other sets have done, and what a set has done at first attempts, counts as a few attempts.
+    """
+    model, is_retry = attempt.model, bool(attempt.feedback)
+    own = {key: each for key, each in pass_rates.by_examples.items() if key[0] == model}
+    overall = reduce(Tally.plus, own.values(), Tally())
+    if not overall.attempts:
+        return luck.choice([*sets])
+    yields = {}
+    for name in sets:
+        seen = own.get((model, is_retry, name), Tally())
+        others = [each for (_, _, other), each in own.items() if name and other not in ("", name)]
+        related = own.get((model, not is_retry, name)) or reduce(Tally.plus, others, Tally())
+        seen = seen.plus(related.at_most(_RELATED_ATTEMPTS))
+        chance = luck.betavariate(1 + seen.passes, 1 + max(0, seen.attempts - seen.passes))
+        like = seen if seen.attempts else overall
+        spent = like.cost if overall.cost else like.input_tokens + like.output_tokens
+        yields[name] = chance / max(_LEAST_COST, spent / like.attempts)
+    return max(yields, key=yields.__getitem__)
 
 
 def _as_likely(row: Prospects, rung: Rung) -> Rung:

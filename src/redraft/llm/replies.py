@@ -48,6 +48,7 @@ FEEDBACK: dict[Flaw, str] = {
     "looped": "The reply repeated one phrase over and over. Say each thing once.",
     "unfilled": "The reply left a placeholder in the text.",
     "untranslated": "The reply left the source untranslated. Translate all of it.",
+    "copied": "The reply was a copy of another answer. Write one for this request.",
 }
 _THINK = ("<think>", "</think>")
 _REASONING_MARKS = (

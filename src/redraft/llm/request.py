@@ -79,6 +79,21 @@ class Request:
     """The seconds until this call's turn under a rate limit."""
     image_sizes: Sequence[tuple[int, int]] = ()
     of_agent: AgentRequest | None = None
+    is_apart: bool = False
+    """It is no part of its caller's own conversation."""
+    example_turns: int = 0
+    """How many of the turns that follow its first system messages are other rows' examples."""
+
+    def with_examples(self, turns: Sequence[Message]) -> Request:
+        """They go before all that differs by row, so that a provider's prompt cache can serve them."""
+        start = self._after_the_system_messages
+        messages = [*self.messages[:start], *turns, *self.messages[start + self.example_turns :]]
+        return replace(self, messages=messages, example_turns=len(turns))
+
+    @property
+    def _after_the_system_messages(self) -> int:
+        roles = [each.role for each in self.messages]
+        return next((n for n, role in enumerate(roles) if role != "system"), len(roles))
 
     def to(self, model: str) -> Request:
         """The same request for another model, which also takes the place of an agent's own."""

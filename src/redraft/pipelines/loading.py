@@ -308,6 +308,10 @@ class PipelineLoader(Loader):
             submitted[node.name] = forecast.submitted(cost, notes=notes)
         return submitted
 
+    @property
+    def _shows_examples(self) -> bool:
+        return any(each.policy.shows_examples for each in self._stage_reruns.values())
+
     async def _of_a_pipeline(self) -> Mapping[str, Argument]:
         tokens, cost = _total((await self._by_stage()).values())
         rows = max(1, self._rows_to_run)

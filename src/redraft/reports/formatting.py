@@ -12,6 +12,7 @@ from redraft.core.text import counted
 if TYPE_CHECKING:
     from redraft.core.attempt import Usage
     from redraft.delivery.rules import ProviderBatch
+    from redraft.examples.report import ExamplesReport
     from redraft.reports.report import Report
     from redraft.review.audit import Acceptance, Audit
 
@@ -159,3 +160,45 @@ def audit_findings(audit: Audit) -> list[str]:
             f"Left out, because the judge, a model or the version has changed since: {audit.outdated:,}."
         )
     return lines
+
+
+def per_pass(usage: Usage, passed: int) -> str:
+    """What one pass has cost: in dollars or, where no call has a price, in tokens."""
+    if not passed:
+        return "–"
+    if not usage.cost:
+        return f"{usage.tokens / passed:,.0f} tokens"
+    return cost_of(usage, usage.cost / passed)
+
+
+EXAMPLES_HEADERS = ("Examples", "Attempts", "Passed", "Copied", "Per pass", "Similarity")
+
+
+def examples_table(report: ExamplesReport) -> list[list[str]]:
+    """The cells under `EXAMPLES_HEADERS`."""
+    rows = [("none", report.without), ("any", report.with_examples)]
+    rows += [(", ".join(row.examples), row) for row in report.by_set]
+    return [
+        [
+            name,
+            f"{row.attempts:,}",
+            f"{row.passed:,} ({share(row.passed, row.attempts)})",
+            f"{row.copied:,}",
+            per_pass(row.usage, row.passed),
+            "–" if row.similarity is None else f"{row.similarity:.2f}",
+        ]
+        for name, row in rows
+    ]
+
+
+def examples_findings(report: ExamplesReport) -> str:
+    """What examples have gained, in sentences."""
+    shown, plain = report.with_examples, report.without
+    text = f"With examples, {share(shown.passed, shown.attempts)} of the attempts passed"
+    if plain.attempts:
+        text += f", and without them {share(plain.passed, plain.attempts)}"
+    text += "."
+    if shown.passed and plain.passed:
+        costs = per_pass(shown.usage, shown.passed), per_pass(plain.usage, plain.passed)
+        text += f" A pass cost {costs[0]}, against {costs[1]}."
+    return f"{text} Similarity is how alike two passed rows are on average, from 0 to 1."

@@ -10,6 +10,10 @@ from redraft.reports import formatting
 from redraft.reports.report import Report
 
 TEMPLATES = Path(__file__).parent / "templates"
+_GLOBALS = (
+    *("lost_calls", "overruns", "outside_attempts", "audit_findings", "accepted"),
+    *("EXAMPLES_HEADERS", "examples_table", "examples_findings"),
+)
 
 
 def environment(*more_templates: Path) -> Environment:
@@ -34,7 +38,7 @@ def environment(*more_templates: Path) -> Environment:
         "number": "{:,.0f}".format,
         "score": lambda score: "–" if score is None else f"{score:.2f}",
     }
-    for name in ("lost_calls", "overruns", "outside_attempts", "audit_findings", "accepted"):
+    for name in _GLOBALS:
         pages.globals[name] = getattr(formatting, name)
     return pages
 

@@ -21,6 +21,7 @@ from redraft.core.record import Record
 from redraft.core.result import output_and_score
 from redraft.core.score import Tier
 from redraft.core.status import Reason, Status
+from redraft.examples.report import ExamplesReport, ExamplesReportBuilder
 from redraft.ladder.report import LadderReport, LadderReportBuilder
 from redraft.review.audit import WANTED_SHARE, Audit, AuditBuilder
 
@@ -65,6 +66,8 @@ class Report(BaseModel):
     tokens_per_passed: float | None = None
     ladder: LadderReport | None = None
     """There if more than one model wrote drafts, or the policy learns."""
+    examples: ExamplesReport | None = None
+    """There if any attempt was shown examples."""
     what_if: list[WhatIf] = Field(default_factory=list)
     replaced: Usage = Field(default_factory=Usage)
     """The part of the batch's usage that went into rows which a rerun has since redone or removed."""
@@ -116,6 +119,7 @@ class ReportBuilder:
         )
         self._failed: Counter[str] = Counter()
         self._ladder = LadderReportBuilder()
+        self._examples = ExamplesReportBuilder()
         self._audit = AuditBuilder(wanted, batch.audited_at)
         self._used, self._rows = Usage(), 0
         self._stages = {}
@@ -134,6 +138,7 @@ class ReportBuilder:
         if record.stage in self._stages:
             self._stages[record.stage].add(record)
         self._audit.add(record)
+        self._examples.add(record, attempts)
         if record.policy:
             self._ladder.add(record.policy, record.status, attempts)
         self._failed.update(name for attempt in attempts for name in _failed_checks(attempt))
@@ -153,6 +158,7 @@ class ReportBuilder:
         report.unscored = used - scored if used.calls >= scored.calls else Usage()
         report.audit = self._audit.finish()
         report.ladder = None if self._stages else self._ladder.finish(report.batch)
+        report.examples = None if self._stages else self._examples.finish()
         report.stages = {name: each.finish_stage() for name, each in self._stages.items()}
         report.failed_checks = self._failed.most_common(_MOST_CHECKS)
         if passed := report.batch.counts[Status.PASSED]:

@@ -64,7 +64,7 @@ class Reruns:
         if not specs:
             self._wanted.append(Wanted(self.spec, overrides, recheck, funds, inputs_only=True))
         self.stamps = {each.stamp for each in self._wanted}
-        self.delivery = self._wanted[0].policy.delivery
+        self.policy = self._wanted[0].policy
         self.model = self._wanted[0].made.model(1)
         """The model of a first attempt. A policy that does not fit the job's has raised by now."""
 

@@ -172,7 +172,7 @@ class Generate(Node):
         session = ctx.state.session
 
         async def generate() -> dict[int, Draft]:
-            if session.policy.learns and not session.record.supplied:
+            if not session.record.supplied:
                 await choose_attempt(ctx.deps, session)
             return await write_drafts(ctx.deps, session)
 
@@ -220,6 +220,8 @@ class RecordAttempt(Node):
             step=session.plan and session.plan.position,
             model=scored.model,
             choice=session.chosen and session.chosen.choice,
+            examples=scored.examples,
+            reshaped=scored.reshaped,
             usage=usage - before.billed if before.billed else usage,
             started_at=moment(session.record.now),
             finished_at=moment(session.record.now + elapsed),

@@ -138,9 +138,9 @@ def run(
     _say_exhausted(batch)
     output.say_summary(status, before)
     say(f"{'results':<21}{out}")
-    if spec.policy.merged(overrides).learns and (ladder := batch.report().ladder):
-        say()
-        output.say_ladder(ladder)
+    policies = [spec.policy.merged(each) for _, each in files.policies_of(job, given)]
+    if any(each.learns or each.shows_examples for each in policies):
+        output.say_learned(batch.report())
     if status.counts[Status.EXHAUSTED] and not status.counts[Status.PASSED]:
         say(
             f"No row has passed. To see which checks fail: redraft batch report {status.id}",

@@ -19,11 +19,14 @@ from redraft.core.status import Status
 from redraft.core.text import as_text
 from redraft.ladder.report import LadderReport
 from redraft.reports.formatting import (
+    EXAMPLES_HEADERS,
     accepted,
     at_provider,
     audit_findings,
     cost_of,
     duration,
+    examples_findings,
+    examples_table,
     ladder_flags,
     lost_calls,
     money,
@@ -244,9 +247,7 @@ def _say_attempts(report: Report) -> None:
             ["FAILED CHECK", "ATTEMPTS"],
             ([one_line(name), f"{n:,}"] for name, n in report.failed_checks),
         )
-    if report.ladder:
-        say()
-        say_ladder(report.ladder)
+    say_learned(report)
     if report.audit:
         say()
         _say_audit(report.audit)
@@ -255,7 +256,23 @@ def _say_attempts(report: Report) -> None:
         _say_what_if(report)
 
 
-def say_ladder(ladder: LadderReport) -> None:
+def say_learned(report: Report) -> None:
+    """Print what each model and the examples gave, where there was a choice."""
+    for name, stage in report.stages.items():
+        if stage.ladder or stage.examples:
+            say(f"\nThe stage {name}:")
+            say_learned(stage)
+    if report.ladder:
+        say()
+        _say_ladder(report.ladder)
+    if report.examples:
+        say()
+        rows = ([one_line(name, 40), *rest] for name, *rest in examples_table(report.examples))
+        table([each.upper() for each in EXAMPLES_HEADERS], rows)
+        say(examples_findings(report.examples))
+
+
+def _say_ladder(ladder: LadderReport) -> None:
     """Print what each model cost and rescued, and the ladder to use next time."""
     table(
         ["MODEL", "ATTEMPTS", "PASSED", "RESCUED", "COST", "PER PASS"],
