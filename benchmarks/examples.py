@@ -9,10 +9,10 @@ import argparse
 import itertools
 import json
 import random
+import statistics
 from pathlib import Path
 
 from redraft import App
-import statistics
 from redraft.checks.similarity import shingles_of, similarity
 
 OUT = Path("out/examples")

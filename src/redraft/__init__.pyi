@@ -15,6 +15,7 @@ from .client.synchronous import (
     Session as Session,
     Tenant as Tenant,
 )
+from .compare.report import Comparison as Comparison
 from .core.attempt import Attempt as Attempt, Usage as Usage
 from .core.calls import ModelCall as ModelCall
 from .core.errors import (

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, Unpack, overload
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
     from redraft.client.batches import AsyncBatch
     from redraft.client.synchronous import Batch
+    from redraft.compare.report import Comparison
     from redraft.core.result import Result
     from redraft.jobs.requests import SubmitOptions
     from redraft.worker.local import LocalRunner
@@ -189,6 +190,37 @@ class App:
         """`map`, for async code."""
         job, rows = _plain(job, rows, options)
         return await self._runner.map(self._ready(job), rows, **options)
+
+    def compare(self, jobs: Any, rows: Any, **options: Any) -> Comparison:
+        """Run each job on each of the `models` in this process, and give a table of how they did.
+
+        It takes the arguments of `Client.compare`, and also `concurrency` and `progress`.
+        """
+        from redraft.client.synchronous import wait_to_the_end
+        from redraft.worker.local import check_may_block
+
+        check_may_block("compare")
+        rows = [*rows] if isinstance(rows, Iterator) else rows
+        return wait_to_the_end(self.acompare(jobs, rows, **options))
+
+    async def acompare(
+        self,
+        jobs: Any,
+        rows: Any,
+        *,
+        models: Sequence[str] = (),
+        gold: str | None = None,
+        **options: Any,
+    ) -> Comparison:
+        """`compare`, for async code."""
+        from redraft.compare.candidates import submit_of
+
+        for job in jobs if isinstance(jobs, list | tuple) else [jobs]:
+            if not is_job_file(job):
+                self._ready(job)
+        table, options = submit_of(jobs, rows, models, gold, options)
+        batch = await self._runner.map(self._ready("generate"), table, **options)
+        return await batch.comparison()
 
     @cached_property
     def _runner(self) -> LocalRunner:

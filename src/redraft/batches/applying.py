@@ -20,7 +20,7 @@ from redraft.core.change import Change, NewInput, Queue
 from redraft.core.errors import Superseded
 from redraft.core.record import Record
 from redraft.core.status import INTERRUPTED, Reason, Status
-from redraft.reruns.rules import Fate, RowUpdate, copy_of
+from redraft.reruns.rules import Fate, RowUpdate, copy_of, replacing
 from redraft.reruns.submit import UNREADABLE, Reruns, present_images
 from redraft.storage.redis.changes import stored_previous
 from redraft.storage.store import Store
@@ -125,6 +125,7 @@ def with_stages(row: ReadRow, stored: Record | None) -> Planned:
                 Queue(),
                 input=row.input,
                 stages=False if row.stages.is_changed else None,
+                earlier_work=row.stages.earlier_work or None,
                 unchecked=True,
                 awake=None if stored.awake else is_under_way or only_looks,
             )
@@ -136,8 +137,15 @@ def with_stages(row: ReadRow, stored: Record | None) -> Planned:
 def _to_go_on_from(
     stored: Record | None, other: Record | None, reruns: Reruns, input: NewInput
 ) -> Record | None:
-    """A row's own session, or the work of an `other` one if it has none, or only an older one."""
-    if other and not (stored and stored.decided >= other.decided):
+    """A row's own session, or the work of an `other` one if it has none, or only an older one.
+
+    A comparison's work takes the place only of drafts that would have to be bought.
+    """
+    if other and stored and other.is_candidate:
+        is_wanted = stored.decision != "edit" and not reruns.work_for(stored, input)
+    else:
+        is_wanted = not (other and stored and stored.decided >= other.decided)
+    if other and is_wanted:
         with suppress(*UNREADABLE):
             if _is_sound(other) and (work := reruns.work_for(other, input)):
                 return work
@@ -188,6 +196,7 @@ class Applier:
             if not (row.leaves or is_listed):
                 positions.append((self._submit.first_position + row.position, row.id))
             hashes += [(each, row.id) for each in row.hashes]
+            hashes += [(each, id) for each, id in row.stages.hashes] if row.stages else []
         listing = self._load.id, self._submit.listing
         await self._store.sql.write(
             queries.list_rows, *listing, positions, hashes, (self._submit.number, applied)
@@ -207,7 +216,11 @@ class Applier:
                 if not ok
             ]
             planned = await plan(self._store, self._reruns, again, existed=True)
-            done |= {each.row.id: each for each in planned}
+            for each in planned:
+                before, done[each.row.id] = done[each.row.id], each
+                # What a comparison has paid for counts as kept, though a worker has yet to announce it.
+                if before.is_a_copy and before.record and before.record.is_candidate:
+                    done[each.row.id] = before._replace(stored=each.stored)
         new = [each for each in done.values() if not (each.stored or each.row.leaves)]
         if new or not self._submit.stage:
             await self._batches.add(self._submit, [*map(_new_row, new)], after, through)
@@ -257,6 +270,8 @@ class Applier:
         # A previous result has no place in the batch, and the checkpoints are not its own.
         is_open = "place" in record.stored.fields and not record.status.final
         copy = copy_of(record, await self._store.sessions.checkpoints(record.id) if is_open else {})
+        if stored and record.is_candidate:
+            copy = replacing(stored, self._reruns.spec, copy)
         await self._batches.revise(self._submit, stored or _new_row(planned), copy, record.id)
         self.forecast.found[record.batch or ""] += 1
         return False

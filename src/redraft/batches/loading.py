@@ -84,6 +84,9 @@ class Loader:
             raise InvalidInput(
                 f"There is no batch {load.name!r} to append to. Name it as {full!r}."
             )
+        if stored and ("comparison" in stored) != bool(self._table and self._table.comparison):
+            kind = "a comparison" if "comparison" in stored else "no comparison"
+            raise Conflict(f"The batch {load.name!r} is {kind}. Use another name.")
         if stored and stored.get("tenant") != load.tenant:
             owner = f"the tenant {stored['tenant']!r}" if "tenant" in stored else "no tenant"
             raise Conflict(
@@ -107,8 +110,10 @@ class Loader:
         self._reader.spec = self._reruns.spec
         self._reader.earlier_key = self._before.key if self._before else None
         self._reader.reads_twice = "migrated" in self._stored
-        self._has_news = bool(stored) and await store.sql.read(
-            queries.has_decisions_elsewhere, load.job, load.id, int(stored.get("listing", 0))
+        since = int(stored.get("listing", 0))
+        self._has_news = bool(stored) and (
+            await store.sql.read(queries.has_comparisons)
+            or await store.sql.read(queries.has_decisions_elsewhere, load.job, load.id, since)
         )
         self._placer, self._has_begun = RowPlacer(store, load), True
 

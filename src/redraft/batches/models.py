@@ -150,6 +150,8 @@ class BatchStatus(Frozen):
     counts: dict[Status, int]
     """In a pipeline with `each`, a row counts once for each of its items, as soon as it has them."""
     stages: list[StageStatus] = Field(default_factory=list, exclude_if=operator.not_)
+    is_comparison: bool = Field(False, exclude_if=operator.not_)
+    """Its stages are candidates, which `Batch.comparison` compares."""
     advancing: int = Field(0, exclude=True)
     """A pipeline's rows that are about to gather their stages, which a pause does not stop."""
     retired: int = 0
@@ -307,6 +309,7 @@ def batch_status(id: str, fields: Mapping[str, str]) -> BatchStatus:
         rows=sum(counts.values()),
         counts=counts,
         stages=stages_of(fields),
+        is_comparison="comparison" in fields,
         advancing=count("advancing"),
         retired=count("retired"),
         target=target or None,

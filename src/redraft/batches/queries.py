@@ -23,6 +23,7 @@ from redraft.storage.sql.database import insert, long
 from redraft.storage.sql.sessions import MOST_BYTES, MOVING, Listed, is_stored, matching
 from redraft.storage.sql.tables import (
     batch_rows,
+    batches,
     history,
     job_specs,
     row_hashes,
@@ -43,7 +44,7 @@ _DECIDED = select(*sessions.c["id", "decided"]).where(
 )
 _WITH_HASH = (
     select(row_hashes.c.hash, *sessions.c["id", "batch_id", "reviewed", "status", "decided"])
-    .add_columns(job_specs.c.stamp, _HAS_A_DECISION)
+    .add_columns(job_specs.c.stamp, job_specs.c.policy, _HAS_A_DECISION)
     .join_from(row_hashes, sessions, row_hashes.c.session_id == sessions.c.id)
     .join(job_specs, sessions.c.job_spec_id == job_specs.c.id)
     .where(row_hashes.c.hash.in_(bindparam("hashes", expanding=True)))
@@ -60,6 +61,7 @@ class Match(NamedTuple):
     status: str
     decided: int
     stamp: str | None
+    policy: str | None
     has_a_decision: bool
     """Unlike `reviewed`, this counts one that was undone, and not one that it took over."""
 
@@ -237,3 +239,8 @@ def has_decisions_elsewhere(db: Connection, job: str, batch: str, since: int) ->
     c = history.c
     decisions = select(c.id).where(*matching(history, kind="decision", job=job), c.id > since)
     return db.execute(decisions.where(c.batch_id.concat("") != batch).limit(1)).first() is not None
+
+
+def has_comparisons(db: Connection) -> bool:
+    """Whether any batch is one."""
+    return db.scalar(select(batches.c.id).where(batches.c.is_comparison).limit(1)) is not None

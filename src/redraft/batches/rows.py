@@ -51,7 +51,9 @@ class StageNews(NamedTuple):
     """The version of the stored row, if that needs no run."""
     is_changed: bool
     earlier_work: str
-    """For a new row, as JSON: the row to take drafts from for each of some stages, and under "" for all."""
+    """As JSON: the row to take drafts from for each of some stages, and under "" for all."""
+    hashes: Sequence[tuple[int, str]] = ()
+    """Those by which other batches may find some of its stages, each with that stage's id."""
 
 
 class ReadRow(NamedTuple):

@@ -16,7 +16,7 @@ def chosen(value: Any, choices: Sequence[str]) -> Any:
         return [chosen(each, choices) for each in value]
     if not isinstance(value, str):
         return value
-    for spelling in (str.strip, _bare, _folded):
+    for spelling in (str.strip, _bare, folded):
         meant = [each for each in choices if spelling(each) == spelling(value)]
         if meant:
             return meant[0] if len({*meant}) == 1 else value
@@ -27,5 +27,6 @@ def _bare(text: str) -> str:
     return " ".join(text.strip(_AROUND).rstrip(_FULL_STOPS + _AROUND).split())
 
 
-def _folded(text: str) -> str:
+def folded(text: str) -> str:
+    """The text in one case, without quotes, extra space or a closing full stop."""
     return unicodedata.normalize("NFKC", _bare(text)).casefold()

@@ -30,14 +30,18 @@ def reading() -> dict[str, Any]:
     return flags
 
 
-def job_given(job: str) -> tuple[str, JobFile]:
-    """The name of the job that --job means, and what a job file and the flags say of it together."""
+def job_given(job: str, policy: Mapping[str, Any] | None = None) -> tuple[str, JobFile]:
+    """The name of the job that --job means, and what a job file and the flags say of it together.
+
+    `policy` takes the place of the flags' own.
+    """
     from redraft.core.fleet import is_job_file
     from redraft.jobs.job_file import JobFile, read_job_file
 
     name, file = ("generate", read_job_file(job)) if is_job_file(job) else (job, JobFile())
     images = options.collected("images").get("image", ())
-    return name, file.under(reading().get("prompt"), checks(), options.policy_overrides(), images)
+    policy = options.policy_overrides() if policy is None else policy
+    return name, file.under(reading().get("prompt"), checks(), policy, images)
 
 
 def rows_of(file: str, name: str, job: Job[Any, Any] | None, given: JobFile) -> Table:

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 _COMMANDS = {
-    "Run a file": "run batch schedule doctor",
+    "Run a file": "run compare batch schedule doctor",
     "Review drafts": "inbox show approve retry reject answer undo",
     "Run a fleet": "worker serve flower health",
     "Keep the record": "history spend backup restore migrate",
@@ -18,9 +18,9 @@ _COMMANDS = {
 }
 _OPTIONS = {
     "Common options": "--job --prompt --file --cron --timezone --model --out --budget-cost "
-    "--sample --dry-run --review-below",
+    "--gold --sample --dry-run --review-below",
     "Checks": "--tell-checks",
-    "Attempts": "--max-attempts --threshold --feedback --backoff --auto-retry --keep-drafts "
+    "Attempts": "--learn --examples --max-attempts --threshold --feedback --backoff --auto-retry --keep-drafts "
     "--keep-calls --policy",
     "Models": "--base-url --judge-model --models --ladder --fallback --max-output-tokens",
     "Spending": "--delivery --budget-tokens --renew-budget --max-cost-per-pass --deadline --breaker",

@@ -12,6 +12,7 @@ import click
 
 from redraft.cli.commands import (
     batch,
+    compare,
     doctor,
     graph,
     people,
@@ -41,7 +42,19 @@ def cli() -> None:
     """
 
 
-for _group in (run, services, sessions, people, batch, tenant, schedule, graph, doctor, record):
+for _group in (
+    run,
+    compare,
+    services,
+    sessions,
+    people,
+    batch,
+    tenant,
+    schedule,
+    graph,
+    doctor,
+    record,
+):
     for _command in _group.COMMANDS:
         cli.add_command(_command)
 

@@ -148,6 +148,20 @@ models = together(
         help="The output limit of each call, thinking included.  [default: 2048, raised if need be]",
     ),
 )
+local_worker = together(
+    click.option(
+        "--concurrency",
+        type=click.IntRange(1),
+        help="Rows at once.  [default: 16 at first, then as many as the model takes]",
+    ),
+    click.option(
+        "--log-level",
+        type=LEVELS,
+        default="error",
+        show_default=True,
+        help="At warning, the job's tracebacks.",
+    ),
+)
 policy = flag("policy", "--policy", type=Json(), help="Any other fields of the policy.")
 fleet_model = flag(
     "policy", "--model", multiple=True, metavar="NAME", help="Repeat it for a ladder."

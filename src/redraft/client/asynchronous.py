@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import json
 import os
-from collections.abc import AsyncIterable, AsyncIterator, Iterable
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Self, Unpack, overload
 
@@ -16,6 +16,8 @@ from redraft.batches.options import BatchOptions, takes_fields_of, typed_by
 from redraft.batches.store import BatchStore
 from redraft.client import searching
 from redraft.client.batches import AsyncBatch
+from redraft.compare.candidates import submit_of
+from redraft.compare.loading import loader_for
 from redraft.core import client_actions
 from redraft.core.attempt import Usage
 from redraft.core.errors import Conflict, InvalidInput, no_session
@@ -43,7 +45,6 @@ from redraft.jobs.requests import (
 )
 from redraft.limits.tenants import Period, TenantBudget, TenantStatus, TenantStore
 from redraft.llm.request import Message
-from redraft.pipelines.loading import loader_for
 from redraft.pipelines.one_row import names_for, one_row
 from redraft.reports import troubles
 from redraft.reports.overview import Overview, read_overview
@@ -57,6 +58,7 @@ from redraft.storage.recovery import claim
 from redraft.telemetry import submit_span
 
 if TYPE_CHECKING:
+    from redraft.compare.report import Comparison
     from redraft.core.settings import Settings
     from redraft.jobs.job import Job
 
@@ -391,6 +393,27 @@ class AsyncClient(AsyncPeople, AsyncHistory):
             loader_for(self._connection, job, rows, BatchOptions.of(**options))
         )
         return AsyncBatch(self._connection, name, submitted)
+
+    async def compare(
+        self,
+        /,
+        jobs: Sequence[AnyJob] | AnyJob,
+        rows: Any,
+        *,
+        models: Sequence[str] = (),
+        gold: str | None = None,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> Comparison:
+        """Run each job on each of the `models`, on the same rows and under one budget, and wait for the table.
+
+        `rows` is a file's path, a frame or a list of dicts. `gold` is a column of known answers. It
+        takes the options of `submit_batch`. With `sample`, the same rows are picked each time.
+        """
+        table, options = submit_of(jobs, rows, models, gold, options)
+        batch = await self.submit_batch("generate", table, **options)
+        await batch.wait(timeout)
+        return await batch.comparison()
 
     def batch(self, name: str) -> AsyncBatch:
         """A handle on a batch, by its name or its id."""

@@ -31,6 +31,8 @@ from redraft.storage.connection import Connection
 
 if TYPE_CHECKING:
     from redraft.batches.sample import Projection
+    from redraft.compare.api import ComparisonReader
+    from redraft.compare.report import Comparison
     from redraft.files.training_data import Form
     from redraft.reports.report import Report
 
@@ -232,13 +234,18 @@ class AsyncBatch(Generic[DraftT]):
 
         With `status`, it writes only the rows that have that, or one of those. With `keep_calls`,
         the form "chat" writes the passed rows as chat examples, and "pairs" writes their passed and
-        failed drafts as preference pairs, both as JSON Lines.
+        failed drafts as preference pairs, both as JSON Lines. A comparison's drafts are written side
+        by side, with the rows that differ first.
         """
         from redraft.files.export import export
 
         wanted = RowFilter(status, None).statuses or {*Status}
         await self._rows.ready()
         batch = await self.status()
+        if batch.is_comparison and form == "results":
+            if status:
+                raise InvalidInput("A comparison's export has all its rows. Leave out the status.")
+            return await (await self._compared(batch)).export(Path(path))
 
         def write(results: Iterator[Result]) -> int:
             return export(
@@ -277,6 +284,16 @@ class AsyncBatch(Generic[DraftT]):
             ids = [id for row in examples.by_set for id in row.examples]
             name_by_keys(examples, await self._connection.store.sessions.read_many(ids))
         return report
+
+    async def comparison(self, *, drafts: int = 0, start: int = 0) -> Comparison:
+        """How a comparison's candidates did, with the `drafts` of so many rows from `start` on."""
+        reader = await self._compared(await self.status())
+        return await reader.comparison(max(0, drafts), max(0, start))
+
+    async def _compared(self, status: BatchStatus) -> ComparisonReader:
+        from redraft.compare.api import ComparisonReader
+
+        return await ComparisonReader.read(self._connection.store, status, self._rows.parts)
 
     async def projection(self, *, concurrency: int | None = None) -> Projection:
         """The rows of the latest `sample`, and the whole input's pass rate, cost and time, with ranges.

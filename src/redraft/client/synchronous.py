@@ -24,14 +24,15 @@ from typing import (
 from redraft.batches.options import BatchOptions
 from redraft.client.asynchronous import AsyncClient, AsyncSession, AsyncTenant
 from redraft.client.batches import AsyncBatch
+from redraft.compare.loading import loader_for
 from redraft.core.result import DraftT as AnyDraftT, Event, Result
 from redraft.files.rows import Table
 from redraft.jobs.requests import AnyJob, DraftT, InputT, SubmitOptions
-from redraft.pipelines.loading import loader_for
 from redraft.schedules.api import AsyncSchedules
 from redraft.storage.connection import Connection
 
 if TYPE_CHECKING:
+    from redraft.compare.report import Comparison
     from redraft.core.settings import Settings
     from redraft.jobs.job import Job
 
@@ -195,6 +196,7 @@ class Batch(Generic[AnyDraftT]):
     purge = blocking(AsyncBatch.purge)
     audit = blocking(AsyncBatch.audit)
     report = blocking(AsyncBatch.report)
+    comparison = blocking(AsyncBatch.comparison)
     projection = blocking(AsyncBatch.projection)
     recount = blocking(AsyncBatch.recount)
     move = blocking(AsyncBatch.move)
@@ -311,6 +313,12 @@ class Client:
         except BaseException as error:
             wait_for(loader.broken_off(error))
             raise
+
+    @takes_arguments_of(AsyncClient.compare)
+    def compare(self, jobs: Any, rows: Any, **options: Any) -> Comparison:
+        """Run each job on each model, on the same rows, and wait for the table."""
+        rows = [*rows] if isinstance(rows, Iterator) else rows  # a cursor is read in this thread
+        return wait_for(self._async.compare(jobs, rows, **options))
 
     def session(self, id: str) -> Session[Any]:
         """A handle on a session that was submitted earlier."""

@@ -188,6 +188,8 @@ class Update:
     """See `Record.was_replaced`."""
     stages: RowStages | Literal[False] | None = None
     """For a pipeline's row. False drops a summary that a rerun has outdated."""
+    earlier_work: str | None = None
+    """As in `StageNews`."""
     unchecked: bool | None = None
     """Its stages have yet to be held to the latest submit."""
     awake: bool | None = None

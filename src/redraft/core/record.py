@@ -24,7 +24,7 @@ from redraft.core.plan import Plan
 from redraft.core.policy import Policy, check_overrides
 from redraft.core.post_steps import Delivery, PostFailures
 from redraft.core.progress import Funds, Progress
-from redraft.core.stages import RowStages
+from redraft.core.stages import CANDIDATE, RowStages
 from redraft.core.status import OPEN, Reason, Status
 
 _USAGE_FIELDS = (*Usage.model_fields,)
@@ -400,6 +400,11 @@ class Record(BaseModel, frozen=True, defer_build=True):
     def has_news_of(self, stage: str) -> bool:
         """Whether the stage with this id has changed since the row last looked. "*" stands for all."""
         return not self.status.final and not {stage, "*"}.isdisjoint(self.awake.split())
+
+    @property
+    def is_candidate(self) -> bool:
+        """Whether it is part of a comparison, so that no post step has heard of its result."""
+        return bool(self.stage and self.stage.startswith(CANDIDATE))
 
     @property
     def row_id(self) -> str:

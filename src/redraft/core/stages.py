@@ -14,6 +14,8 @@ from redraft.core.validation import Frozen
 
 ITEM = "item"
 """The placeholder for the item of a list that a stage runs for."""
+CANDIDATE = "#"
+"""Starts the name of a stage that is one of a comparison's candidates. No other stage can have it."""
 LIVE = (Status.WAITING, Status.PAUSED, Status.PASSED)
 """A line with one of these has passed or may yet, so it takes a place under a target."""
 PRECEDENCE = (

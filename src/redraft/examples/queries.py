@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, Connection, select
 
 from redraft.storage.sql.database import long
+from redraft.storage.sql.sessions import lineage, matching
 from redraft.storage.sql.tables import history, job_specs, microseconds_of, sessions
 
-_CANDIDATES, _RECENT_SESSIONS, _MOST_COPIES = 50, 2000, 20
+_CANDIDATES, _RECENT_SESSIONS = 50, 2000
 _CLOCK_SLACK = timedelta(seconds=1)
 
 
@@ -76,21 +77,14 @@ def _passed_among(peers: Peers) -> list[ColumnElement[bool]]:
 
 
 def first_request(db: Connection, id: str, job: str, ended: datetime) -> list[dict[str, Any]]:
-    """The turns that a session's generator last sent in its first attempt, which `ended` then.
-
-    For a row that took over another's work, they are in that one's history.
-    """
+    """The turns that a session's generator last sent in its first attempt, which `ended` then."""
     c, until = history.c, microseconds_of(ended + _CLOCK_SLACK)
-    for _ in range(_MOST_COPIES):
-        own = select(c.detail, c.prompt).where(c.session_id == id).order_by(c.id.desc())
-        calls = own.where(c.kind.concat("") == "call", c.attempt == 1, c.id <= until)
-        for detail, prompt in db.execute(calls.where(c.prompt.is_not(None))).all():
+    calls = select(c.detail, c.prompt).where(c.attempt == 1, c.id <= until, c.prompt.is_not(None))
+    for each in lineage(db, id):
+        own = calls.where(*matching(history, session_id=each, kind="call")).order_by(c.id.desc())
+        for detail, prompt in db.execute(own).all():
             about = json.loads(detail)
             if about["name"] == job and not about.get("apart"):
                 turns: list[dict[str, Any]] = json.loads(prompt)
                 return turns
-        copied = db.execute(own.where(c.kind.concat("") == "copied").limit(1)).first()
-        if copied is None:
-            break
-        id = json.loads(copied.detail)["copy_of"]
     return []

@@ -60,6 +60,8 @@ class Table(ABC):
     """The path of the job file that fills it in."""
     stages: Sequence[Any] = ()
     """If that file is a pipeline, its stages. Workers fill in their templates."""
+    comparison: Any = None
+    """If those stages are the candidates of a comparison, its `Setup`."""
     repeated: Mapping[str, str] = MappingProxyType({})
     """Each field that more than one column is named for, with the error for a job that reads it."""
 

@@ -363,6 +363,12 @@ class Job(Generic[InputT, DraftT]):
         """Whether a function of the user's makes its checks, so that only running that shows them."""
         return any(callable(entry) and not _is_ours(entry) for entry in self._scorers)
 
+    @property
+    def has_a_judge(self) -> bool:
+        """Whether a ready-made judge that names no model of its own scores every draft."""
+        fixed = [entry for entry in self._scorers if not callable(entry)]
+        return any(each.judge_model == "" for each in named_scorers(fixed))
+
     def scoring_for(self, input: InputT) -> list[Scorer | ReadyMade]:
         """The job's scorers and checks for this input, in the order in which they were added."""
         scoring = [entry(input) if callable(entry) else entry for entry in self._scorers]

@@ -36,6 +36,8 @@ class Definition(Frozen):
     folder: str = ""
     """That of the input, from which the path of an image is taken."""
     all_text: bool = False
+    hidden: str | None = None
+    """The loose name of a column that no stage may see."""
 
 
 @contextmanager
@@ -67,6 +69,8 @@ class Node:
         specs = definition.specs.get(stage.job)
         spec = specs and (specs.own or next(iter(specs.fleet), None))
         self.reads = spec.reads if spec else None
+        is_read = self.reads is None or definition.hidden in self.reads
+        self._hidden = definition.hidden if is_read else None
         self.needs: set[str] = set()
         for key in (column_name(each.name) for each in definition.stages):
             is_a_field = not self.is_built_in and loose_name(key) in (self.reads or ())
@@ -90,6 +94,8 @@ class Node:
 
         A row's own checks are about its first stages. They would hardly fit a translation.
         """
+        if self._hidden:
+            cells = {name: each for name, each in cells.items() if loose_name(name) != self._hidden}
         known = {**cells, **values}
         given = dict(cells) if self.is_first or not self.is_built_in else {}
         if self.is_built_in and self._all_text:

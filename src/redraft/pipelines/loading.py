@@ -61,7 +61,7 @@ def loader_for(connection: Connection, job: AnyJob, rows: Any, options: BatchOpt
 
 
 @dataclass
-class _Preview:
+class Preview:
     """What a submit would do to the stages of one row."""
 
     row: PipelineRow
@@ -71,10 +71,13 @@ class _Preview:
     is_changed: bool = False
     found_in: str | None = None
     """The id of a batch from which it takes over work."""
+    hashes: Sequence[tuple[int, str]] = ()
 
 
 class PipelineLoader(Loader):
     """Its rows stay as the input has them. Workers fill in the stages' templates."""
+
+    _hidden: str | None = None
 
     def __init__(self, connection: Connection, table: Table, options: BatchOptions) -> None:
         super().__init__(
@@ -100,7 +103,7 @@ class PipelineLoader(Loader):
                     described[stage.job] = await self._draft_schema_of(stage.job)
                 self._check_fields(stage)
         folder = os.path.dirname(self._source.path or "")
-        self._use(Definition(stages=self._stages, specs=specs, folder=folder))
+        self._use(Definition(stages=self._stages, specs=specs, folder=folder, hidden=self._hidden))
         self._shapes = Shapes(self._pipeline, described)
         self._shapes.check()
         self._lines_in_a_row = self._shapes.usual_lines(len(self._pipeline.lists))
@@ -183,7 +186,7 @@ class PipelineLoader(Loader):
             [row if row.error or row.leaves else with_news[row.id] for row in rows]
         )
 
-    async def _previews_of(self, rows: Sequence[ReadRow]) -> dict[str, _Preview]:
+    async def _previews_of(self, rows: Sequence[ReadRow]) -> dict[str, Preview]:
         sessions = self._connection.store.sessions
         found = await sessions.read_many([row.id for row in rows if self._before])
         stored = {each.id: each for each in readable(found)}
@@ -194,34 +197,43 @@ class PipelineLoader(Loader):
             if record:
                 earlier = json.loads(record.stored.fields.get("earlier_work", "{}"))
             own = PipelineRow(row.id, row.key, cells, row.position, row.origin, self._load.trusted)
-            previews[row.id] = _Preview(replace(own, earlier_work=earlier), record)
-        if not self._options.fresh:
-            new = [e.row for e in previews.values() if not (e.stored or e.row.earlier_work)]
-            await self._find_first_stages(new)
+            previews[row.id] = Preview(replace(own, earlier_work=earlier), record)
+        await self._find_earlier_work([*previews.values()])
         return previews
 
-    async def _find_first_stages(self, rows: Sequence[PipelineRow]) -> None:
+    async def _find_earlier_work(self, previews: Sequence[Preview]) -> None:
         """A first stage may have been paid for as a batch of its own, before there was a pipeline."""
-        store, ids = self._connection.store, self._placer.ids
+        new = [each for each in previews if not (each.stored or each.row.earlier_work)]
+        if not self._options.fresh:
+            await self._find_first_stages(new)
+
+    async def _find_first_stages(self, previews: Sequence[Preview]) -> list[ReadRow]:
+        """Gives the first stages of these rows, with their hashes."""
+        store, ids, stages = self._connection.store, self._placer.ids, []
         due = defaultdict(list)
-        for row in rows:
+        for row in (each.row for each in previews):
             for visit in self._walk(row).due:
                 if visit.node.is_first:
-                    due[visit.node].append((row, as_row(row, visit)))
+                    due[visit.node].append((row, as_row(row, visit)._replace(earlier_work=None)))
         for node, pairs in due.items():
             file = node.stage.job_file or self._load.job_file
             load = replace(self._load, job=node.stage.job, job_file=file)
             reruns = self._stage_reruns[node.name]
-            hashed = [with_hashes(stage, load, reruns, ids) for _, stage in pairs]
-            found = await with_earlier_work(store, hashed, load, reruns, ids, has_news=False)
+            found = [with_hashes(stage, load, reruns, ids, node.name) for _, stage in pairs]
+            if not self._options.fresh:
+                found = await with_earlier_work(
+                    store, found, load, reruns, ids, has_news=False, stage=node.name
+                )
             for (row, _), stage in zip(pairs, found, strict=True):
                 if stage.earlier_work:
                     row.earlier_work = {**row.earlier_work, node.name: stage.earlier_work}
+            stages += found
+        return stages
 
     def _walk(self, row: PipelineRow) -> Walk:
         return Walk(self._pipeline, row, self._connection.settings.max_bytes)
 
-    async def _go_through(self, previews: Sequence[_Preview]) -> dict[str, Walk]:
+    async def _go_through(self, previews: Sequence[Preview]) -> dict[str, Walk]:
         """Plan one stage after another, as far as the outputs are known. Gives each row's last walk."""
         store, ends = self._connection.store, {}
         while previews:
@@ -238,7 +250,7 @@ class PipelineLoader(Loader):
                     self._note(preview, node, stage)
         return ends
 
-    def _note(self, preview: _Preview, node: Node, planned: Planned) -> None:
+    def _note(self, preview: Preview, node: Node, planned: Planned) -> None:
         row, stored, record, revision, *_ = planned
         planned.count_in(self._forecasts[node.name])
         update = revision and revision.update
@@ -251,7 +263,7 @@ class PipelineLoader(Loader):
             fingerprint=row.input.fingerprint
         )
 
-    def _news(self, preview: _Preview, walk: Walk, row: ReadRow) -> StageNews:
+    def _news(self, preview: Preview, walk: Walk, row: ReadRow) -> StageNews:
         stored = preview.stored
         self._count_to_come(walk, is_changed=preview.is_changed)
         for line in walk.lines:
@@ -260,7 +272,7 @@ class PipelineLoader(Loader):
         self._found.update([preview.found_in] if preview.found_in else [])
         earlier = json.dumps(preview.row.earlier_work) if preview.row.earlier_work else ""
         if stored is None:
-            return StageNews(None, False, earlier)
+            return StageNews(None, False, earlier, preview.hashes)
         is_the_same = stored.fingerprint == row.input.fingerprint
         has_others = bool({*stored.stage_ids} - walk.visits.keys())
         is_at_rest = stored.status.final or stored.status is Status.PAUSED
@@ -273,7 +285,9 @@ class PipelineLoader(Loader):
             and walk.stages == stored.stages
             and walk.stages.decisive.status is stored.status
         )
-        return StageNews(stored.version if is_settled else None, is_changed, earlier)
+        return StageNews(
+            stored.version if is_settled else None, is_changed, earlier, preview.hashes
+        )
 
     @property
     def _has_the_same_stages(self) -> bool:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from redraft.core.text import counted
 
 if TYPE_CHECKING:
+    from redraft.batches.sample import Range
     from redraft.core.attempt import Usage
     from redraft.delivery.rules import ProviderBatch
     from redraft.examples.report import ExamplesReport
@@ -120,12 +121,17 @@ def outside_attempts(report: Report) -> str:
     return f"Besides the attempts shown, {', and '.join(parts)}." if parts else ""
 
 
+def share_with_interval(found: Range | None) -> str:
+    """A share, and then its interval, which is rounded outwards."""
+    if found is None:
+        return "–"
+    low, high = math.floor(round(100 * found.low, 6)), math.ceil(round(100 * found.high, 6))
+    return f"{share(found.estimate)} ({low}% to {high}%)"
+
+
 def accepted(group: Acceptance) -> str:
     """The share of a group that people accept, with its interval."""
-    if (found := group.share) is None:
-        return "–"
-    low, high = math.floor(100 * found.low), math.ceil(100 * found.high)
-    return f"{share(found.estimate)} ({low}% to {high}%)"
+    return share_with_interval(group.share)
 
 
 def audit_findings(audit: Audit) -> list[str]:

@@ -13,9 +13,9 @@ from typing import Literal
 
 from redraft.core.change import Change, Finish, NewInput, Pause, Queue, Update, back_at
 from redraft.core.decide import go_on, set_aside
-from redraft.core.history import Edition, Previous, Rescore
+from redraft.core.history import Edition, Previous, Rescore, Standing
 from redraft.core.ids import DEFERRED, SPARE
-from redraft.core.job_spec import with_timing_of
+from redraft.core.job_spec import JobSpec, with_timing_of
 from redraft.core.plan import Plan
 from redraft.core.progress import Progress
 from redraft.core.record import Record
@@ -71,7 +71,12 @@ def revise(
 def copy_of(record: Record, checkpoints: Mapping[str, str]) -> RowUpdate:
     """What makes a row stand where another does. Calls that are at a provider stay the other's."""
     change = Change(Queue())
-    if record.status.final or record.reason is Reason.REVIEW:
+    is_untold = record.is_candidate and not record.progress.interactions
+    if is_untold and record.status in (Status.PASSED, Status.EXHAUSTED):
+        # A worker reaches the verdict anew, at no cost, so that the job's post steps run.
+        undecided = Rescore(was=Standing(status=Status.QUEUED), saved=True)
+        change = Change(Queue(), progress=record.progress, rescore=undecided)
+    elif record.status.final or record.reason is Reason.REVIEW:
         was = record.stands
         change = Change(
             back_at(was), progress=record.progress, error=was.error, updated_at=was.updated
@@ -82,6 +87,15 @@ def copy_of(record: Record, checkpoints: Mapping[str, str]) -> RowUpdate:
     if "undo" in record.stored.fields:
         fields["undo"] = record.stored.fields["undo"]
     return RowUpdate("kept", change, record.edition._replace(fields=fields))
+
+
+def replacing(stored: Record, spec: JobSpec, copy: RowUpdate) -> RowUpdate:
+    """A copy that takes the place of a row's result, which goes into the history as after any rerun."""
+    assert copy.update
+    waited = stored.waited_after_a_rerun(afresh=True)
+    return replace(
+        copy, update=replace(copy.update, previous=_previous(stored, spec), waited=waited)
+    )
 
 
 def _asks_otherwise(closest: Comparison) -> bool:
@@ -158,7 +172,9 @@ def _with_recipe(update: Update, closest: Comparison, rules: tuple[str, ...] | N
 def _afresh(record: Record, row: NewInput, closest: Comparison) -> RowUpdate:
     """New drafts or, where a person wrote the text, their decision on it."""
     wanted = closest.wanted
-    start = Update(input=row, overrides=wanted.overrides, previous=_previous(record, closest))
+    start = Update(
+        input=row, overrides=wanted.overrides, previous=_previous(record, closest.wanted.spec)
+    )
     if record.decision != "edit":
         fate: Fate = "redone" if closest.source or closest.maker else "continued"
         done = (*record.progress.undone, *record.progress.interactions)
@@ -207,7 +223,7 @@ def _left_to_a_worker(record: Record, closest: Comparison, update: Update) -> Ro
     update = replace(
         update,
         rescore=mark.model_copy(update={"everything": mark.everything or closest.wanted.recheck}),
-        previous=_previous(record, closest) if saves or undoes else None,
+        previous=_previous(record, closest.wanted.spec) if saves or undoes else None,
     )
     if not undoes and record.status is Status.RUNNING and not record.rescore:
         return RowUpdate(
@@ -244,7 +260,7 @@ def _carried_out(record: Record, closest: Comparison, change: Change) -> RowUpda
     ):  # its post steps have seen another
         change = replace(change, to=Finish(to.status, to.reason))
     if undoes or (closest.checks and not stands):
-        change = replace(change, previous=_previous(record, closest))
+        change = replace(change, previous=_previous(record, closest.wanted.spec))
     # If only the rows that keep their verdict stayed in an audit, it would be no random sample.
     best = (change.progress or base.progress).best
     if (
@@ -296,12 +312,12 @@ def _has_work(base: Record) -> bool:
     return bool(base.attempt_count or base.unscored_json or base.best_json or base.plan)
 
 
-def _previous(record: Record, closest: Comparison) -> Previous | None:
+def _previous(record: Record, spec: JobSpec) -> Previous | None:
     """The present result for the history, unless it has no work of its own."""
     is_held_copy = record.held and record.has_previous and not record.plan
     if is_held_copy or (record.rescore and record.rescore.saved) or not _has_work(record):
         return None
-    return Previous(record.edition, closest.wanted.spec.source_of(record.input))
+    return Previous(record.edition, spec.source_of(record.input))
 
 
 def _together(change: Change, update: Update) -> Change:

@@ -101,7 +101,8 @@ class Reruns:
             return None
         if base is record:
             return record.model_copy(update={"earlier": ()})
-        own = {name: record.stored.fields[name] for name in ("job", "batch", "version", "created")}
+        names = record.stored.fields.keys() & {"job", "batch", "stage", "version", "created"}
+        own = {name: record.stored.fields[name] for name in names}
         return Record.of(
             record.id, record.now, base.stored._replace(fields={**own, **base.stored.fields})
         )

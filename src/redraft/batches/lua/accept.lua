@@ -2,7 +2,8 @@
 -- Arguments: id, epoch (its number), follows (the epoch that it was compared with), pending (a Submit of
 --   batches/store.py), listing, lease, holds_rows (none may start until all are applied), name, source, job,
 --   job_file, queue, columns, breaker, first_wave, examples, key, tenant, target, those of batches.start, and for a
---   pipeline: pipeline, stages, row_tokens, row_cost, row_lines, #faded (a stage and the share of its outcomes to keep)
+--   pipeline: pipeline, comparison, stages, row_tokens, row_cost, row_lines,
+--   #faded (a stage and the share of its outcomes to keep)
 -- Replies: ok, superseded
 local batches = require 'lib/batches'
 local outcomes = require 'lib/outcomes'
@@ -16,7 +17,7 @@ call('HDEL', batch,
   'sealed', 'deadline', 'breaker', 'first_wave', 'examples', 'sample', 'admits', 'target', 'pipeline', 'stages')
 for _, field in ipairs({
   'name', 'source', 'job', 'job_file', 'epoch', 'pending', 'listing', 'columns', 'key', 'breaker', 'first_wave',
-  'examples', 'tenant', 'target', 'pipeline', 'stages', 'row_tokens', 'row_cost', 'row_lines',
+  'examples', 'tenant', 'target', 'pipeline', 'comparison', 'stages', 'row_tokens', 'row_cost', 'row_lines',
 }) do
   if args[field] then call('HSET', batch, field, args[field]) end
 end

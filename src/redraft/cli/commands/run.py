@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import sys
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,17 +12,12 @@ from redraft.cli import files, loading, options
 from redraft.cli.commands import services
 from redraft.cli.help import ManyOptions
 from redraft.cli.output.terminal import one_line, say
-from redraft.core.errors import InvalidInput, NotFound
-from redraft.core.ids import random_id
 from redraft.core.status import INTERRUPTED, Status
 
 if TYPE_CHECKING:
-    from redraft.client.batches import AsyncBatch
     from redraft.client.synchronous import Batch
-    from redraft.core.attempt import Usage
 
 _AGAIN = "run the same command again."
-_PATIENCE_SECONDS = 10
 _SHOWN_FAILURES = 10
 
 
@@ -35,18 +27,7 @@ _SHOWN_FAILURES = 10
 @options.image
 @options.out
 @click.option("--no-resume", is_flag=True, help="Delete this batch first, and buy new drafts.")
-@click.option(
-    "--concurrency",
-    type=click.IntRange(1),
-    help="Rows at once.  [default: 16 at first, then as many as the model takes]",
-)
-@click.option(
-    "--log-level",
-    type=options.LEVELS,
-    default="error",
-    show_default=True,
-    help="At warning, the job's tracebacks.",
-)
+@options.local_worker
 @options.models
 @options.policy
 @options.app
@@ -64,27 +45,18 @@ def run(
     """
     standby = services.standby_worker()
 
+    from redraft.cli.commands.running import Here, check_models
     from redraft.cli.output import batch as output
     from redraft.cli.output.batch import report_sample
-    from redraft.client.synchronous import Batch, Client, wait_for, wait_to_the_end
-    from redraft.core.fleet import PRIVATE_QUEUE
-    from redraft.core.validation import MOST_AT_ONCE, RUN_DRAIN_SECONDS, RUN_FIRST_WAVE
+    from redraft.client.synchronous import Client
+    from redraft.core.validation import RUN_FIRST_WAVE
     from redraft.files.export import check_target, check_width
-    from redraft.llm.request import NO_MODEL
-    from redraft.worker.local import LocalRunner
-    from redraft.worker.local_workers import ChildWorker
 
     app, (job, given) = loading.load_app(), files.job_given(job)
-    overrides = given.policy
     spec, settings = loading.job_named(app, job), app.settings
     rows = files.rows_of(file, job, spec, given)
     check_target(out, rows.path)
-    for name, policy in files.policies_of(job, given):
-        if name == "generate" and not (
-            settings.model or policy.get("models") or spec.policy.models
-        ):
-            raise InvalidInput(NO_MODEL)
-        files.check_models(settings, policy)
+    check_models(app, files.policies_of(job, given))
     next(iter(rows))  # a file that cannot be read must stop us before --no-resume deletes anything
     check_width(out, len(rows.columns))
 
@@ -94,41 +66,11 @@ def run(
     batch = client.batch(name) if name else client.batch_for(job, rows, tenant=terms.get("tenant"))
     if no_resume:
         terms["fresh"] = True
-    before: Usage | None = None
-    has_begun = False
-
-    async def prepare(stored: AsyncBatch) -> None:
-        nonlocal before, has_begun
-        has_begun = True
-        with suppress(NotFound):
-            if no_resume:
-                await stored.purge(force=True)
-            before = (await stored.status()).usage
-
-    options.collected("settings")["concurrency"] = concurrency or MOST_AT_ONCE
-    queues = [PRIVATE_QUEUE + batch.id]
-    supervisor = services.supervisor(1, queues, log_level, RUN_DRAIN_SECONDS, standby)
-    runner = LocalRunner(settings, app.jobs, ChildWorker(supervisor))
-    # A person can free some space while the worker holds its paid replies. A cron job cannot.
-    patience = math.inf if settings.redis_url or sys.stderr.isatty() else _PATIENCE_SECONDS
-    running = runner.run_batch(
-        spec,
-        rows,
-        f"unused-{random_id(8)}" if no_resume and terms.get("dry_run") else batch.name,
-        concurrency=concurrency,
-        patience=patience,
-        prepare=prepare,
-        policy=overrides,
-        **terms,
+    here = Here(app, concurrency, log_level, standby)
+    batch, before, has_begun, interrupted = here.run(
+        spec, rows, batch, purge=no_resume, policy=given.policy, **terms
     )
-    interrupted = False
-    try:
-        batch = Batch(wait_to_the_end(running, supervisor.hurry))
-    except KeyboardInterrupt:
-        interrupted = True
-    finally:
-        wait_for(runner.close())
-    if not has_begun:  # a dry run, or one that was stopped as it waited for another
+    if not has_begun:
         return 130 if interrupted else 0
     if terms.get("sample"):
         return 130 if interrupted else report_sample(batch, concurrency or RUN_FIRST_WAVE, _AGAIN)

@@ -212,6 +212,8 @@ def _written(*updates: Update) -> tuple[dict[str, str], dict[str, str]]:
             fields["waited"] = update.waited
         if update.stages is not None:
             fields |= _stage_fields(update.stages) if update.stages else {"stages": "", "lines": ""}
+        if update.earlier_work:
+            fields["earlier_work"] = update.earlier_work
         if update.unchecked is not None:
             fields["unchecked"] = "1" if update.unchecked else ""
         if update.awake is not None:

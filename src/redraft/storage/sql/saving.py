@@ -98,7 +98,7 @@ def _save_batch(db: Connection, id: str, fields: Mapping[str, str]) -> None:
         return
     with suppress(KeyError, ValueError):  # a damaged batch must not stop a hand-over
         row: dict[str, Any] = {name: storable(fields[name]) for name in ("name", "job", "source")}
-        row |= {"id": id, "submit": int(fields["listing"])}
+        row |= {"id": id, "submit": int(fields["listing"]), "is_comparison": "comparison" in fields}
         row["created_at"] = time_of(int(fields["created"]) * 1000)
         insert(db, batches, [row], replace=True)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -172,6 +172,17 @@ def previous_results(
             fields |= {name: each for name, each in (("input", input), ("best", text)) if each}
             found[session].append((id, Edition(fields, attempts, drafts)))
     return found
+
+
+def lineage(db: Connection, id: str) -> Iterator[str]:
+    """A session's id, then that of the one whose work it took over, and so on. Its history is in all of them."""
+    seen: set[str] = set()
+    while id not in seen:
+        yield id
+        seen.add(id)
+        copied = select(history.c.detail).where(*matching(history, session_id=id, kind="copied"))
+        if detail := db.scalar(copied.order_by(history.c.id.desc()).limit(1)):
+            id = from_json(detail)["copy_of"]
 
 
 def newest(

@@ -151,6 +151,7 @@ batches = Table(
     Column("name", Text),
     Column("job", Text),
     Column("source", Text),
+    Column("is_comparison", Boolean),
     Column("submit", BigInteger),  # whose `batch_rows` are its present rows
     Column("created_at", DateTime),
 )

@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from redraft.batches.models import BatchStatus, Submitted
 from redraft.batches.sample import Projection
 from redraft.builtin.jobs import BUILT_IN
+from redraft.compare.report import Comparison
 from redraft.core.errors import NotFound
 from redraft.core.policy import Share
 from redraft.core.result import Page, Result
@@ -173,6 +174,17 @@ async def batch_report(
     share of passed rows that people should accept, for the threshold that an audit gives.
     """
     return await client.batch(id).report(what_if=what_if or (), wanted=wanted)
+
+
+@router.get("/{id}/comparison")
+async def batch_comparison(
+    id: Id,
+    client: Api,
+    drafts: Annotated[int, Query(ge=0, le=1000)] = 0,
+    start: Annotated[int, Query(ge=0)] = 0,
+) -> Comparison:
+    """How a comparison's candidates did, with the `drafts` of so many rows from `start` on."""
+    return await client.batch(id).comparison(drafts=drafts, start=start)
 
 
 @router.get(

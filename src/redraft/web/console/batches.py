@@ -15,7 +15,7 @@ from redraft.web.downloads import download, file_stem
 
 router = APIRouter()
 
-_MOST_FILTERED_LIVE = 20_000
+_MOST_FILTERED_LIVE, _ROWS_ON_A_PAGE = 20_000, 25
 
 
 @router.get("/batches")
@@ -38,7 +38,12 @@ async def batch(
     handle, wanted = client.batch(id), {"status": status, "below": below}
     found, rows = await asyncio.gather(
         handle.status(),
-        handle.page(limit=25, cursor=cursor or None, status=_statuses(status), below=_score(below)),
+        handle.page(
+            limit=_ROWS_ON_A_PAGE,
+            cursor=cursor or None,
+            status=_statuses(status),
+            below=_score(below),
+        ),
     )
     path = f"/batches/{found.id}"
     is_cheap = not (status or below) or found.rows <= _MOST_FILTERED_LIVE
@@ -82,6 +87,24 @@ async def report(
         what_if=what_if,
         wanted=wanted,
         mistake=mistake,
+    )
+
+
+@router.get("/batches/{id}/comparison")
+async def comparison(
+    request: Request, id: Id, client: Api, start: Annotated[int, Query(ge=0)] = 0
+) -> Response:
+    """A comparison's figures, and a page of its drafts side by side."""
+    handle = client.batch(id)
+    made = await handle.comparison(drafts=_ROWS_ON_A_PAGE, start=start)
+    following = start + _ROWS_ON_A_PAGE
+    return await page(
+        request,
+        "batch_comparison.html",
+        batch=handle.id,
+        comparison=made,
+        start=start,
+        more=following if following < made.rows else None,
     )
 
 

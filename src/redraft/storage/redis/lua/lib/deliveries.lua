@@ -6,7 +6,11 @@ local sessions = require 'lib/sessions'
 local UNRUNNABLE = { unknown_job = true, corrupt = true }
 
 -- As the key `posts`, or false if no worker has described the job. `known` is what a run says.
-local function posts_of(s, known) return UNRUNNABLE[s.reason] and '0' or known or call('HGET', key.posts, s.job) end
+local function posts_of(s, known)
+  local is_candidate = s.stage and string.sub(s.stage, 1, 1) == '#' -- a comparison publishes nothing
+  if is_candidate or UNRUNNABLE[s.reason] then return '0' end
+  return known or call('HGET', key.posts, s.job)
+end
 
 local function is_owed(s) return s.delivery and s.delivery ~= 'delivered' end
 

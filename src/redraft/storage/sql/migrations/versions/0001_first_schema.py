@@ -31,6 +31,7 @@ def upgrade() -> None:
         sa.Column("name", sa.Text()),
         sa.Column("job", sa.Text()),
         sa.Column("source", sa.Text()),
+        sa.Column("is_comparison", sa.Boolean()),
         sa.Column("submit", sa.BigInteger()),
         sa.Column("created_at", sa.DateTime()),
         sa.PrimaryKeyConstraint("id"),
