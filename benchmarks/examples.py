@@ -2,7 +2,8 @@
 
     python -m benchmarks.examples COMMONGEN.jsonl [--rows 100]
 
-Each row of the file has `id` and `contains`. The model comes from the REDRAFT_* settings.
+Each row of the file has `id` and `contains`. The model comes from the REDRAFT_* settings. Give it a price
+at which output costs four times what input does, so that "learned" weighs tokens as the table does.
 """
 
 import argparse

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from redraft.examples.copying import check_not_copied
@@ -8,6 +10,8 @@ from redraft.llm.request import Message
 LAMP = "Describe this product.\nName: Fjallbo lamp\nSpecs: Brass, 45 cm, 3 bulbs, model X200"
 POT = "Describe this product.\nName: Kessa pot\nSpecs: Steel, 2 litres"
 TEXT = "Fjallbo is a warm brass lamp that stands 45 cm tall. Perfect for long evenings at home."
+LABELS = {"sentiment": "negative", "topic": "billing", "urgency": "high", "team": "accounts"}
+PATH = "Home > Kitchen > Pots and Pans"
 LONG = " ".join(f"word{letter}{other}" for letter in "abcde" for other in "abcdefgh")
 
 
@@ -59,6 +63,11 @@ def test_a_name_or_a_number_of_the_other_row_is_named(draft, taken):
     assert f'"{taken}"' in fault(draft)
 
 
+@pytest.mark.parametrize("taken", ["ann@example.org", "https://example.org/lamp", "2024-03-12"])
+def test_so_is_its_address_its_link_or_its_date(taken):
+    assert f'"{taken}"' in fault(f"For the pot, see {taken}.", asked=f"{LAMP}\nsee {taken}")
+
+
 @pytest.mark.parametrize(
     ("draft", "given"),
     [
@@ -69,6 +78,9 @@ def test_a_name_or_a_number_of_the_other_row_is_named(draft, taken):
         ("Fjallbo and Kessa are 45 cm wide.", {"own": POT + ", 45 cm, like FJALLBO"}),
         (f"Kessa {LONG}", {"answer": f"Fjallbo {LONG}"}),
         ("very positive", {"own": "negative or very positive? Great!", "answer": "very positive"}),
+        (LABELS, {"asked": "My billing is wrong", "answer": json.dumps(LABELS)}),
+        (PATH, {"asked": "File this frying pan for the kitchen", "answer": PATH}),
+        ("It is due on 2024-03-05.", {"own": "Due March 5, 2024", "asked": "Due 2024-03-12"}),
         ("45", {"own": "9 times 5?", "asked": "40 plus 5?", "answer": "45"}),
         ("40", {"own": "8 times 5?", "asked": "40 plus 5?", "answer": "45"}),
         (

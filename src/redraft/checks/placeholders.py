@@ -19,7 +19,7 @@ _ICU_CASE = re.compile(rf"(?:(offset:\s*\d+)\s+)?(?<![\w.-])(=?[\w.-]++)\s*(?P<a
 _TAG = re.compile(r"<(/?)([A-Za-z][\w:.-]*|\d+)((?:\s+[\w:@.-]+(?:\s*=[^<>]*)?)*+)\s*/?>")
 _ATTRIBUTE = re.compile(r"""([\w:@.-]+)\s*=\s*(?:"([^"]*)"|'([^']*)'|([^\s"']+))""")
 _FOR_READERS = ("alt", "title", "placeholder", "aria-label")
-_LINK = re.compile(
+LINK = re.compile(
     r"(?:(?:https?|ftp)://|www\.)[!#-;=?-\[\]-z|~À-ɏ]*[\w/=#]"
     r"|[\w.+-]{1,64}@[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)+"
     r"|(?<=\]\()[^\s()]+(?=\))",
@@ -73,7 +73,7 @@ def parts_of(text: str) -> Parts:
     rest = re.sub(r"<(\w+://[^\s<>]+)>", r" \1 ", text)
     outside = _BRACES.sub(lambda found: braces(found) if _ICU.search(found[0]) else found[0], rest)
     rest = _BRACES.sub(braces, html.unescape(_TAG.sub(tag, outside)))
-    rest = _VARIABLE.sub(plain, _PRINTF.sub(plain, _LINK.sub(plain, rest)))
+    rest = _VARIABLE.sub(plain, _PRINTF.sub(plain, LINK.sub(plain, rest)))
     return Parts(marks, rest)
 
 

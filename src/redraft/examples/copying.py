@@ -12,6 +12,7 @@ from typing import Any
 import regex
 
 from redraft.checks.gates import prose
+from redraft.checks.placeholders import LINK
 from redraft.checks.prose import numbers_missing, words_of
 from redraft.checks.similarity import are_too_alike, shingles_of
 from redraft.core.text import as_object, as_text
@@ -24,6 +25,8 @@ _NAME = r"\b(\p{Lu}[\p{L}\p{N}]{2,})\b"
 _CODE = regex.compile(r"\b(\p{L}+\p{N}[\p{L}\p{N}]*|\p{Ll}+\p{Lu}\p{L}+)\b")
 _IN_A_SENTENCE = regex.compile(rf"(?<=[\p{{L}}\p{{N}},] [\"'“„«(]?){_NAME}")
 _AS_A_VALUE = regex.compile(rf"(?m)(?<=: [\"'“„«]?){_NAME}(?=(?: {_WORD}){{0,2}} ?(?:[^\w ]|$))")
+_DATE = regex.compile(r"\b\d{4}-\d\d-\d\d\b|\b\d\d?[./]\d\d?[./]\d{4}\b")
+_BETWEEN_LABELS = regex.compile(r"\n|[,;>/|›»]")
 _GERMAN = {"der", "das", "und", "mit", "für", "ist", "ein", "eine", "aus", "nicht", "sie"}
 
 
@@ -35,10 +38,13 @@ def check_not_copied(draft: Any, own: str, examples: Iterable[Example]) -> None:
         answer = prose(as_object(example.answer))
         if _is_a_copy(text, own, answer, asked):
             raise UnusableReply("copied", FEEDBACK["copied"], as_text(draft))
-        if taken := [
-            *_names_taken(text, own, answer, asked),
-            *_numbers_taken(text, own, answer, asked),
-        ]:
+        # Links and dates count as wholes, since two rows share their parts by chance.
+        wholes = [*LINK.findall(text), *_DATE.findall(text)]
+        rest = _DATE.sub(" ", LINK.sub(" ", text))
+        taken = [each for each in wholes if each in asked and each.lower() not in own.lower()]
+        taken += _names_taken(rest, own, answer, asked)
+        taken += _numbers_taken(rest, own, answer, asked)
+        if taken:
             listed = ", ".join(f'"{each}"' for each in taken[:5])
             feedback = f"Use only what this request says. It does not have {listed}."
             raise UnusableReply("copied", feedback, as_text(draft))
@@ -50,8 +56,9 @@ def _is_a_copy(text: str, own: str, answer: str, asked: str) -> bool:
     words, given, theirs = words_of(text), {*words_of(own)}, {*words_of(asked)}
     if {*words} <= given:  # a label from the prompt's list, or a quote of its material
         return False
-    if len(words) <= _SHORT and not {*words} & (theirs - given):  # two sums can have one result
-        return False
+    # Two sums can have one result, and two tickets the same labels.
+    if all(len(words_of(each)) <= _SHORT for each in _BETWEEN_LABELS.split(text)):
+        return {*words} - given <= theirs
     # Rows that differ in little, as the strings of an interface do, rightly get much the same text.
     new, particular = {*words} - {*words_of(answer)}, given - theirs
     return not (new & particular or 0 < len(particular) <= len(new))

@@ -106,13 +106,16 @@ def compare(
         say_json(comparison)
     else:
         spent = status.usage - ended.before if ended.before else status.usage
-        say(f"{comparison}\n")
+        say(f"{comparison if comparison.rows else comparison.findings[0]}\n")
         say(f"{'this run':<21}{spent.calls:,} calls, {spent.tokens:,} tokens, {cost_of(spent)}")
         if out:
             say(f"{'side by side':<21}{out}")
         if comparison.rows:
             say(f"{'to run the leader':<21}{app.settings.redact(_command_for(comparison.leader))}")
-    say_why_paused(status, "run the same command again.")
+    if status.reason == "bad_model" and models:
+        say_why_paused(status, f"check the names {', '.join(models)}, and compare again.")
+    else:
+        say_why_paused(status, "run the same command again.")
     if ended.interrupted:
         return 130
     if status.reason in ("bad_model", "no_price") and not status.usage.calls:
