@@ -1,8 +1,10 @@
+import os
 from contextlib import contextmanager
 
+import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.basics import program
+from tests.support.basics import ROOT, program
 
 expect.set_options(timeout=30_000)
 _OFFLINE = [
@@ -11,6 +13,7 @@ _OFFLINE = [
     "--disable-quic",
     "--disable-sync",
 ]
+_AXE = ROOT / ".venv-axe/node_modules/axe-core/axe.min.js"
 
 
 @contextmanager
@@ -29,3 +32,18 @@ def browser_page():
         page.on("request", lambda request: page.hosts.add(request.url.split("/")[2]))
         yield page
         browser.close()
+
+
+def accessibility_faults(page):
+    """What axe finds on the page as it is. `.ci/run` installs it."""
+    if not _AXE.exists():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("axe-core is not installed")
+    page.evaluate(_AXE.read_text())
+    found = page.evaluate("axe.run()")["violations"]
+    return [(each["id"], node["html"][:150]) for each in found for node in each["nodes"]]
+
+
+def click(page, target, then):
+    with page.expect_navigation():
+        page.click(target)
+    expect(page.locator("main")).to_contain_text(then)

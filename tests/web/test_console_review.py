@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 from redraft.testing import Harness
 from tests.support import listings
 from tests.support.basics import until
+from tests.support.browser import click
 from tests.support.listings import products
 from tests.support.model_server import Failure, last_prompt
 
@@ -28,19 +29,13 @@ def run(fleet, job, rows, name="b"):
     return {each.key: each.session_id for each in batch.results()}
 
 
-def click(page, target, then):
-    with page.expect_navigation():
-        page.click(target)
-    expect(page.locator("main")).to_contain_text(then)
-
-
 @pytest.mark.long
 def test_two_reviewers_at_once_lose_no_text_and_decide_on_nothing_unseen(fleet, url, page):
     ids = run(fleet, "blurb", products("mug", "jug", "pot", "pan"))
     ana, bo = page, page.context.browser.new_page()
     for name, each in (("Ana", ana), ("Bo", bo)):
         each.goto(f"{url}/inbox?id={ids['mug']}")
-        each.fill(".decision [name=by]", name)
+        each.fill("#who [name=by]", name)
         each.fill("#draft", f"A mug, by {name}.")
     with ana.expect_request("**/decide") as sent:
         click(ana, "#approve", then="You edited and approved mug")
@@ -108,7 +103,7 @@ def test_typed_forms_a_spreadsheet_and_an_audit(fleet, url, page, tmp_path):
     page.get_by_label("title").fill("MUG")
     click(page, "#approve", then="title: Assertion failed, it is in capitals")
     page.get_by_label("title").fill("A mug, guaranteed")
-    click(page, "#approve", then="excludes:guaranteed")
+    click(page, "#approve", then='Do not use "guaranteed"')
     click(page, "#overrule", then="You edited and approved mug")
     output = fleet.client.get(ids["mug"]).output
     assert (output["title"], output["tone"], output["stars"]) == ("A mug, guaranteed", "warm", 3)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 import operator
+import posixpath
 import re
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import TYPE_CHECKING, Literal
 
@@ -106,6 +108,19 @@ def standing_at_end(counts: Mapping[Status, int]) -> BatchStanding:
 def short_name(name: str) -> str:
     """A batch's name without its folder, if it is a file's path."""
     return name.rpartition("/")[2] or name if name.startswith("/") else name
+
+
+def distinct_names(names: Iterable[str]) -> dict[str, str]:
+    """For each batch's name, its short one with as many of its folders as tell it from the others."""
+    alike = defaultdict(set)
+    for name in names:
+        alike[short_name(name)].add(name)
+    shown: dict[str, str] = {}
+    for short, group in alike.items():
+        paths = [each for each in group if each.startswith("/")]
+        shared = posixpath.commonpath(map(posixpath.dirname, paths)) + "/" if paths[1:] else ""
+        shown |= {name: name.removeprefix(shared) if len(group) > 1 else short for name in group}
+    return shown
 
 
 class StageStatus(Frozen):

@@ -29,6 +29,7 @@ from redraft.storage.sql.tables import (
     row_hashes,
     sessions,
     staged_rows,
+    uploads,
 )
 
 _ORDERS_KEPT, _HOUR_IN_MICROSECONDS = 5, 3_600_000_000
@@ -196,8 +197,23 @@ def tidy_up(db: Connection, batch: str, submit: int) -> None:
 @long
 def forget(db: Connection, batch: str) -> None:
     """Delete what is left of a batch whose rows have been purged."""
-    for table in (batch_rows, staged_rows):
+    for table in (batch_rows, staged_rows, uploads):
         db.execute(delete(table).where(table.c.batch_id == batch))
+
+
+def forget_uploads(db: Connection, tenant: str) -> None:
+    """Delete a tenant's uploaded files, those that no batch has used too."""
+    db.execute(delete(uploads).where(uploads.c.tenant == tenant))
+
+
+def invalid_rows(db: Connection, ids: Collection[str]) -> dict[str, int]:
+    """How many present rows of each of some batches have failed for their input, which no rerun mends."""
+    c = sessions.c
+    is_invalid = matching(sessions, status="failed", reason="invalid_input")
+    query = select(c.batch_id, func.count()).where(*is_invalid)
+    query = query.where(~c.counters.contains("retired"), ~c.counters.contains("of_a_stage"))
+    query = query.where(c.batch_id.concat("").in_(ids))
+    return dict(db.execute(query.group_by(c.batch_id)).all())
 
 
 def is_purged(table: Table, since: int = 0) -> ColumnElement[bool]:

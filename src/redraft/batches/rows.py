@@ -33,7 +33,7 @@ from redraft.reruns.submit import UNREADABLE, Reruns
 from redraft.storage.sessions import Sessions
 
 _MOST_COLUMNS = 1000
-_LIKE_A_KEY = re.compile(r"sku|key|uuid|asin|ean|gtin|isbn|\w+_id")
+LIKE_A_KEY = re.compile(r"sku|key|uuid|asin|ean|gtin|isbn|\w+_id")
 _OTHER_ENCODING = " If the file is in another encoding, name that with --encoding."
 _TYPES_UNKNOWN = (
     "No worker has said which of this job's fields are text, so the cells are sent without their "
@@ -165,7 +165,7 @@ class RowReader:
             return
         if self.earlier_key and column_name(self.earlier_key) in columns:
             self._key = column_name(self.earlier_key)
-        elif self._table and (likely := next(filter(_LIKE_A_KEY.fullmatch, columns), None)):
+        elif self._table and (likely := next(filter(LIKE_A_KEY.fullmatch, columns), None)):
             note = f"There is no column 'id', so rows go by their content. If '{likely}' "
             self._notes[f"{note}identifies them, add --key {likely} from the first run on."] = None
 

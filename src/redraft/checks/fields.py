@@ -127,11 +127,12 @@ class Fields(list[Field]):
         super().__init__(self._of(schema, value, (), required=True))
 
     def edited(self, texts: Sequence[str]) -> Any:
-        """The value with a text for each field, or None if the texts are as they were given."""
+        """The value with a text for each field, or None if they are as given, but for space at the end."""
         changed = [
             (each, typed)
             for each, text in zip(self, texts, strict=True)
-            if (typed := unix_lines(text)) != unix_lines(each.text).replace("\0", "\ufffd")
+            if (typed := unix_lines(text)).rstrip()
+            != unix_lines(each.text).replace("\0", "\ufffd").rstrip()
         ]
         value = self._with(changed) if changed else self.value
         return None if value == self.value else value
@@ -149,7 +150,7 @@ class Fields(list[Field]):
         """The value that these texts make up, as for an answer."""
         typed = zip(self, map(unix_lines, texts), strict=True)
         given = [(each, text) for each, text in typed if each.required or text != each.text]
-        return self._with(given) if given else {}
+        return self._with(given) if given else self.value or {}
 
     def _with(self, texts: Sequence[tuple[Field, str]]) -> Any:
         top = {"": copy.deepcopy(self.value)}

@@ -25,6 +25,12 @@ from redraft.core.validation import clip
 _MOST_APPLIED, _MOST_PROBLEMS = 20_000, 1000
 _REFERENCES = ("$ref", "$dynamicRef")
 _IN_PLACE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else")
+_SIZES = {
+    "minItems": "give at least {} items",
+    "maxItems": "give at most {} items",
+    "minLength": "write at least {} characters",
+    "maxLength": "write at most {} characters",
+}
 _YES_NO = {"yes": "true", "true": "true", "no": "false", "false": "false"}
 
 SCHEMA_SECONDS = 3.0
@@ -124,9 +130,17 @@ def problems_by_field(value: Any, schema: dict[str, Any]) -> list[tuple[str | No
             field = ast.literal_eval(error.message.removesuffix(" is a required property"))
         where = f"{error.json_path}: " if error.path else ""
         problems.append(
-            (field if isinstance(field, str) else None, where + clip(error.message, 200))
+            (field if isinstance(field, str) else None, where + clip(_message(error), 200))
         )
     return problems
+
+
+def _message(error: Any) -> str:
+    """jsonschema says only that a value is too short or too long, which gives nothing to go by."""
+    if error.validator not in _SIZES or is_empty(error.instance):
+        return str(error.message)
+    rule = _SIZES[error.validator].format(error.validator_value)
+    return f"{rule}; that was {len(error.instance)}"
 
 
 @cache

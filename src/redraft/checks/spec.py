@@ -132,7 +132,7 @@ def valid_checks(checks: Mapping[str, Any]) -> dict[str, Any]:
         raise InvalidInput(f"A check is not valid: {explain(error)}.") from None
 
 
-_COLUMN_CHECKS = (
+CHECK_COLUMNS = (
     *TERMS,
     "min_words",
     "max_words",
@@ -141,7 +141,7 @@ _COLUMN_CHECKS = (
     "rubric",
     "requirements",
 )
-EXTRA_CHECK_NAMES = CheckSpec.model_fields.keys() - {*_COLUMN_CHECKS}
+EXTRA_CHECK_NAMES = CheckSpec.model_fields.keys() - {*CHECK_COLUMNS}
 """The checks whose names a column of data may well have, so that such a column is not the check."""
 
 

@@ -63,29 +63,10 @@ def rows_of(file: str, name: str, job: Job[Any, Any] | None, given: JobFile) -> 
     return given.rows(file, name, require=needed, **reading)
 
 
-def policies_of(job: str, given: JobFile) -> list[tuple[str, Mapping[str, Any]]]:
-    """The job with the policy that is given for it or, for a pipeline, those of each stage."""
-    stages = [(each.job, each.under(given.policy).policy) for each in given.stages]
-    return [*stages] or [(job, given.policy)]
-
-
 def check_models(settings: Settings, overrides: Mapping[str, Any]) -> None:
-    """Refuse a model that lacks the delivery, or the price that a budget or a ladder needs."""
+    """Refuse a model that cannot run under the policy and the flags."""
     import asyncio
 
-    from redraft.llm.delivery import refusal
-    from redraft.llm.prices import BUDGETING, WEIGHING, Prices, no_price
+    from redraft.llm.delivery import check_usable
 
-    models = overrides.get("models") or [settings.model]
-    needed = {}
-    for model in filter(None, models if (delivery := overrides.get("delivery")) else ()):
-        if why := asyncio.run(refusal(settings, Prices(settings), model, str(delivery))):
-            raise InvalidInput(why)
-    if overrides.get("max_cost_per_pass") or (overrides.get("ladder") == "learned" and models[1:]):
-        needed = dict.fromkeys(models, WEIGHING)
-    if "budget_cost" in options.collected("terms") or overrides.get("max_cost"):
-        called = [*models, settings.judge_model, *overrides.get("fallback", ())]
-        needed |= dict.fromkeys(called, BUDGETING)
-    for model, what in needed.items():
-        if model and asyncio.run(Prices(settings).bound(model, 1)) is None:
-            raise InvalidInput(no_price(model, what))
+    asyncio.run(check_usable(settings, overrides, "budget_cost" in options.collected("terms")))

@@ -12,7 +12,7 @@ import click
 _COMMANDS = {
     "Run a file": "run compare batch schedule doctor",
     "Review drafts": "inbox show approve retry reject answer undo",
-    "Run a fleet": "worker serve flower health",
+    "Run a fleet": "worker serve user flower health",
     "Keep the record": "history spend backup restore migrate",
     "Single sessions": "submit ls cancel retry-failed redeliver purge plan tenant graph",
 }

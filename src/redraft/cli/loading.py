@@ -74,7 +74,9 @@ def session_named(
     results = client.find(text, tenant=tenant)
     found = [r.session_id for r in results if batch in (None, r.batch) and job in (None, r.job)]
     if len(found) > 1 and text not in found:
-        raise Conflict(f"{text!r} names several sessions. Give one of: {', '.join(found[:10])}")
+        raise Conflict(
+            f"{text!r} names several sessions. Give --batch, or one of: {', '.join(found[:10])}"
+        )
     return found[0] if len(found) == 1 else text
 
 

@@ -22,6 +22,7 @@ from redraft.cli.commands import (
     services,
     sessions,
     tenant,
+    user,
 )
 from redraft.cli.help import Commands
 from redraft.core.errors import Conflict, NotFound, RedraftError
@@ -54,6 +55,7 @@ for _group in (
     graph,
     doctor,
     record,
+    user,
 ):
     for _command in _group.COMMANDS:
         cli.add_command(_command)

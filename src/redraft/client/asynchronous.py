@@ -9,7 +9,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Self, Unpack, overload
 
-from redraft.batches import loading
+from redraft.batches import loading, queries as batch_queries
 from redraft.batches.models import BatchStatus
 from redraft.batches.names import name_for
 from redraft.batches.options import BatchOptions, takes_fields_of, typed_by
@@ -56,6 +56,7 @@ from redraft.storage.backup import back_up, restore
 from redraft.storage.connection import Connection
 from redraft.storage.recovery import claim
 from redraft.telemetry import submit_span
+from redraft.users.api import AsyncUsers
 
 if TYPE_CHECKING:
     from redraft.compare.report import Comparison
@@ -134,6 +135,11 @@ class AsyncClient(AsyncPeople, AsyncHistory):
     def schedules(self) -> AsyncSchedules:
         """The schedules: `add`, `load`, `list`, `run`, `pause`, `resume` and `remove`."""
         return AsyncSchedules(self._connection)
+
+    @property
+    def users(self) -> AsyncUsers:
+        """The users of the HTTP API and the console: `add`, `list` and `remove`."""
+        return AsyncUsers(self._connection)
 
     async def __aenter__(self) -> Self:
         return self
@@ -231,6 +237,13 @@ class AsyncClient(AsyncPeople, AsyncHistory):
         """
         return [*map(result_of, await searching.find(self._connection, text, tenant))]
 
+    async def search(self, text: str, *, tenant: str | None = None) -> builtins.list[Result]:
+        """Up to 50 sessions: those that `find` gives, and then those with `text` in their key, input or output.
+
+        Case makes no difference. It may read every session, so it is for people and not for programs.
+        """
+        return [*map(result_of, await searching.search(self._connection, text, tenant))]
+
     async def wait(self, id: str, timeout: float | None = None) -> Result:
         """Returns when the session is final or paused. Raises `TimeoutError` after `timeout`."""
         return await self.session(id).wait(timeout)
@@ -312,9 +325,11 @@ class AsyncClient(AsyncPeople, AsyncHistory):
         """Counts of sessions, the queues, the live workers and the running totals."""
         return await read_overview(self._connection.store)
 
-    async def troubles(self, *, batch: str | None = None) -> builtins.list[Trouble]:
-        """What needs an operator, with the next step for each: everything, or what concerns `batch`."""
-        return await troubles.troubles(self._connection, batch)
+    async def troubles(
+        self, *, batch: str | None = None, tenant: str | None = None
+    ) -> builtins.list[Trouble]:
+        """What needs an operator, with the next step for each: all, or that of a `batch` or a `tenant`."""
+        return await troubles.troubles(self._connection, batch, tenant)
 
     async def sign_out(self, ticket: str, seconds: float) -> None:
         """End a sign-in to the console on every server, for the `seconds` that it had left."""
@@ -450,9 +465,14 @@ class AsyncClient(AsyncPeople, AsyncHistory):
         await sql.check()
         return str(await sql.database())
 
-    async def batches(self, *, limit: int = 50) -> builtins.list[BatchStatus]:
+    async def batches(
+        self, *, limit: int = 50, tenant: str | None = None
+    ) -> builtins.list[BatchStatus]:
         """The most recently submitted batches."""
-        return await self._connection.store.of(BatchStore).recent(check_limit(limit))
+        batches, limit = self._connection.store.of(BatchStore), check_limit(limit)
+        if tenant is None:
+            return await batches.recent(limit)
+        return [each for each in await batches.recent() if each.tenant == tenant][:limit]
 
 
 class AsyncTenant:
@@ -507,6 +527,7 @@ class AsyncTenant:
         for batch in await store.of(BatchStore).recent():
             if batch.tenant == self.name:
                 purged += await store.of(BatchStore).purge(batch.id)
+        await store.sql.write(batch_queries.forget_uploads, self.name)
         purged += await store.sessions.purge_all(tenant=self.name)
         await store.sql.erase_deleted()
         return purged

@@ -101,7 +101,10 @@ class AsyncBatch(Generic[DraftT]):
         """
         new_terms = Terms.of(**terms)
         await self._rows.ready()
-        if (await self.status()).reason in FAULTS_OF_A_BATCH:
+        before = await self.status()
+        if before.standing == "cancelled":  # it has nothing to go on with, and stays what it is
+            return before
+        if before.reason in FAULTS_OF_A_BATCH:
             await self._rows.amend(client_actions.try_again)
         batches = self._connection.store.of(BatchStore)
         await batches.resume(self.id, new_terms)

@@ -14,7 +14,7 @@ from redraft.core.status import Status
 from redraft.core.validation import MAX_KEY_LENGTH, NAME_PATTERN, check_name
 from redraft.jobs.requests import AnyJob, check_cursor, check_limit, check_status, id_of, name_of
 from redraft.storage.connection import Connection
-from redraft.storage.sql.sessions import LATE
+from redraft.storage.sql.sessions import LATE, containing
 
 _MOST_FOUND, _SHORTEST_START, _AT_ONCE = 50, 6, 200
 _MOST_LOOKS = 50
@@ -37,6 +37,16 @@ async def find(connection: Connection, text: str, tenant: str | None) -> list[Re
     if is_name and len(text) >= _SHORTEST_START and not found:
         ids = await store.sessions.starting_with(text, _MOST_FOUND)
         found = await store.sessions.read_many(ids, drafts=True)
+    return [*{each.id: each for each in found}.values()][:_MOST_FOUND]
+
+
+async def search(connection: Connection, text: str, tenant: str | None) -> list[Record]:
+    """An id names one session, so the texts are searched only for what is none."""
+    store = connection.store
+    found = [each for each in await find(connection, text, tenant) if tenant in (None, each.tenant)]
+    if text.strip() and (not found or any(each.key == text for each in found)):
+        ids = await store.sql.read_fresh(containing, text[:MAX_KEY_LENGTH], tenant, _MOST_FOUND)
+        found += await store.sessions.read_many(ids)
     return [*{each.id: each for each in found}.values()][:_MOST_FOUND]
 
 

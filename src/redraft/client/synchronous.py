@@ -30,6 +30,7 @@ from redraft.files.rows import Table
 from redraft.jobs.requests import AnyJob, DraftT, InputT, SubmitOptions
 from redraft.schedules.api import AsyncSchedules
 from redraft.storage.connection import Connection
+from redraft.users.api import AsyncUsers
 
 if TYPE_CHECKING:
     from redraft.compare.report import Comparison
@@ -242,6 +243,17 @@ class Schedules:
     remove = blocking(AsyncSchedules.remove)
 
 
+class Users:
+    """The users of the HTTP API and the console, as `client.users`."""
+
+    def __init__(self, users: AsyncUsers) -> None:
+        self._async = users
+
+    add = blocking(AsyncUsers.add)
+    list = blocking(AsyncUsers.list)
+    remove = blocking(AsyncUsers.remove)
+
+
 class SharingClient(AsyncClient):
     """An async client on a connection that something else has made, such as a `Client`."""
 
@@ -281,6 +293,11 @@ class Client:
     def schedules(self) -> Schedules:
         """The schedules: `add`, `load`, `list`, `run`, `pause`, `resume` and `remove`."""
         return Schedules(self._async.schedules)
+
+    @property
+    def users(self) -> Users:
+        """The users of the HTTP API and the console: `add`, `list` and `remove`."""
+        return Users(self._async.users)
 
     def __enter__(self) -> Self:
         return self
@@ -347,6 +364,7 @@ class Client:
     purge = blocking(AsyncClient.purge)
     list = blocking(AsyncClient.list)
     find = blocking(AsyncClient.find)
+    search = blocking(AsyncClient.search)
     sign_out = blocking(AsyncClient.sign_out)
     is_signed_out = blocking(AsyncClient.is_signed_out)
     ping = blocking(AsyncClient.ping)
@@ -361,6 +379,7 @@ class Client:
     export_inbox = blocking(AsyncClient.export_inbox)
     apply_inbox = blocking(AsyncClient.apply_inbox)
     draft_schema = blocking(AsyncClient.draft_schema)
+    draft_checks = blocking(AsyncClient.draft_checks)
     undo = blocking(AsyncClient.undo)
     answer = blocking(AsyncClient.answer)
     approve = blocking(AsyncClient.approve)

@@ -222,6 +222,7 @@ class Change(Update):
     audit: bool = False
     """List it in the inbox for an audit, whatever its status."""
     is_undo: bool = False
+    undone_by: str | None = None
     post_steps: PostState | None = None
 
 

@@ -26,6 +26,10 @@ class NotFound(RedraftError):
     """There is no such session, batch or schedule, or it has expired."""
 
 
+class Forbidden(RedraftError):
+    """A user's role or tenant does not allow the request."""
+
+
 class InvalidInput(RedraftError, ValueError):
     """A value is malformed or over a limit. Nothing was changed."""
 

@@ -8,11 +8,20 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import unquote
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, ValidationError
-from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    ValidationError,
+)
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, SettingsError
 
 from redraft.core.errors import InvalidInput, explain
 from redraft.core.policy import Seconds
+from redraft.core.text import as_list
 from redraft.core.validation import MAX_BYTES, NAME_PATTERN, Frozen
 
 Positive = Annotated[float, Field(gt=0)]
@@ -85,6 +94,8 @@ class Settings(BaseSettings):
     app: str | None = None
 
     model: str | None = None
+    models: Annotated[tuple[str, ...], NoDecode, BeforeValidator(as_list)] = ()
+    """Further models for the console to offer."""
     judge_model: str | None = None
     base_url: HttpUrl | None = None
     api_key: SecretStr | None = None

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from redraft.core.errors import InvalidInput
+from redraft.core.text import unix_lines
 from redraft.core.validation import clip
 
 _ENCODINGS = (
@@ -90,12 +91,18 @@ def _doubt(name: str, data: bytes, encodings: list[str]) -> str:
 def read_toml(path: Path) -> dict[str, Any]:
     """A TOML file's tables and keys. Raises `InvalidInput`, which names the file and the cause."""
     try:
-        return tomllib.loads(path.read_text("utf-8-sig"))
-    except UnicodeError:
-        raise InvalidInput(f"Cannot read {path}: a TOML file must be saved as UTF-8.") from None
+        return parse_toml(path.read_bytes(), str(path))
     except OSError as error:
         raise InvalidInput(f"Cannot read {path}: {error.strerror}.") from None
-    except ValueError as error:
+
+
+def parse_toml(content: bytes, name: str) -> dict[str, Any]:
+    """The same, from the file's content."""
+    try:
+        return tomllib.loads(unix_lines(content.decode("utf-8-sig")))
+    except UnicodeError:
+        raise InvalidInput(f"Cannot read {name}: a TOML file must be saved as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
         raise InvalidInput(
-            f'Cannot read {path}: {error}. A line is name = "text", in straight quotes.'
+            f'Cannot read {name}: {error}. A line is name = "text", in straight quotes.'
         ) from None

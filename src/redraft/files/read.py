@@ -8,9 +8,9 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from redraft.core.errors import InvalidInput
 from redraft.core.text import source_column
@@ -27,6 +27,13 @@ from redraft.files.workbook import sheet_grid
 _WORKBOOK = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _PARQUET = b"PAR1\x15"
 _USUAL_COLUMNS = {"id", "prompt", "contains"}
+
+
+class SentFile(NamedTuple):
+    """A file that came in a request. Its name is no path, and is only for messages and its format."""
+
+    name: str
+    content: bytes
 
 
 def read_rows(
@@ -47,21 +54,20 @@ def read_rows(
     A table must have the columns in `require`. Without `sheet`, a workbook's `usual_sheet` is read.
     The table's `notes` say what was guessed or skipped.
     """
-    if not isinstance(path, str | os.PathLike):
+    if not isinstance(path, str | os.PathLike | SentFile):
         if frame := FrameTable.of(path, Defaults(prompt, defaults or {}), require):
             return frame
         raise InvalidInput(f"read_rows takes a path or a frame, not {type(path).__name__}.")
     if delimiter is not None and len(delimiter := delimiter.replace("\\t", "\t")) != 1:
         raise InvalidInput(f"The delimiter must be one character, not {delimiter!r}.")
-    return _File(
-        os.fspath(path), prompt, defaults or {}, require, (sheet, usual_sheet), delimiter, encoding
-    )
+    source = path if isinstance(path, SentFile) else os.fspath(path)
+    return _File(source, prompt, defaults or {}, require, (sheet, usual_sheet), delimiter, encoding)
 
 
 class _File(TemplatedTable):
     def __init__(
         self,
-        name: str,
+        source: str | SentFile,
         prompt: str | None,
         defaults: Mapping[str, Any],
         require: Iterable[str],
@@ -69,11 +75,13 @@ class _File(TemplatedTable):
         delimiter: str | None,
         encoding: str | None,
     ) -> None:
-        self.path = os.path.realpath(name) if name != "-" and os.path.isfile(name) else None
+        name, content = source if isinstance(source, SentFile) else (source, None)
+        is_on_disk = content is None and name != "-" and os.path.isfile(name)
+        self.path = os.path.realpath(name) if is_on_disk else None
         filling = Defaults(prompt, defaults, os.path.dirname(self.path or ""))
         super().__init__("Standard input" if name == "-" else name, filling, require)
         self._given = name
-        self.name = self.path or self._spool()
+        self.name = self.path or self._spool(content)
         self._sheets, self._delimiter, self._encoding = sheets, delimiter, encoding
 
     def __iter__(self) -> Iterator[Row]:
@@ -145,16 +153,17 @@ class _File(TemplatedTable):
         """Whether the one object of a JSON file is a row, and not a wrapper around the rows."""
         return not missing_columns(keys, self._required) if self._required else len(keys) > 1
 
-    def _spool(self) -> str:
+    def _spool(self, content: bytes | None) -> str:
         """A pipe can be read only once, and finding the encoding takes a reading of its own."""
         self._copy = tempfile.NamedTemporaryFile()  # noqa: SIM115  # it lives as long as we do
         try:
-            with (
-                nullcontext(sys.stdin.buffer)
-                if self._given == "-"
-                else open(self._given, "rb") as pipe
-            ):
-                shutil.copyfileobj(pipe, self._copy)
+            if content is not None:
+                self._copy.write(content)
+            elif self._given == "-":
+                shutil.copyfileobj(sys.stdin.buffer, self._copy)
+            else:
+                with open(self._given, "rb") as pipe:
+                    shutil.copyfileobj(pipe, self._copy)
             self._copy.seek(0)
         except OSError as error:
             raise InvalidInput(f"Cannot read {self._name}: {error.strerror}.") from None

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Sequence
 from datetime import UTC, date, datetime, time
 from typing import Any, get_args
 
-from sqlalchemy import ColumnElement, Connection as SqlConnection, Text, cast, func, select
+from sqlalchemy import ColumnElement, Connection as SqlConnection, Select, Text, cast, func, select
 
 from redraft.batches.models import batch_id
 from redraft.batches.store import BatchStore
@@ -29,7 +29,17 @@ Moment = datetime | date | str
 _AT_ONCE = 500
 _OF_EVERY_SESSION = ("call", "draft", "result")
 _SUMMED = [name for name in AMOUNTS if name != "overruns"]
-_IN_DETAIL = ("note", "question", "answer", "overruled", "name", "scores", "feedback", "copy_of")
+_IN_DETAIL = (
+    "note",
+    "question",
+    "answer",
+    "overruled",
+    "name",
+    "scores",
+    "feedback",
+    "copy_of",
+    "digest",
+)
 _GROUPS: dict[str, Any] = {
     "tenant": history.c.tenant,
     "job": history.c.job,
@@ -53,36 +63,50 @@ class AsyncHistory:
         batch: str | None = None,
         tenant: str | None = None,
         by: str | None = None,
-        kind: Kind | None = None,
+        kind: Kind | Sequence[Kind] | None = None,
         since: Moment | None = None,
         until: Moment | None = None,
         after: str | datetime | None = None,
         limit: int = 50,
+        newest_first: bool = False,
     ) -> Page[HistoryEntry]:
-        """A page of calls, drafts, scores and decisions, oldest first.
+        """A page of calls, drafts, scores, decisions and operators' actions, oldest first.
 
-        `by` is the person who decided. `after` is the `cursor` of the page before, or an entry's `id`.
+        `by` is the person who decided or acted. `after` is the `cursor` of the page before, or an entry's `id`.
         """
-        if kind is not None and kind not in get_args(Kind):
-            raise InvalidInput(
-                f"The kind must be one of {', '.join(get_args(Kind))}, not {kind!r}."
-            )
+        kinds = [kind] if isinstance(kind, str) else [*(kind or ())]
+        for each in kinds:
+            if each not in get_args(Kind):
+                raise InvalidInput(
+                    f"The kind must be one of {', '.join(get_args(Kind))}, not {each!r}."
+                )
         narrowest = {
             "session_id": None if session_id is None else check_name(session_id, "session id"),
             "person": None if by is None else indexable(check_key(by, "person's name")),
         }
         owners = await self._owners(job, batch, tenant)
-        if kind in _OF_EVERY_SESSION:
-            where = matching(history, **narrowest, **owners, kind=kind)
-        else:
-            where = matching(history, **narrowest, kind=kind, **owners)
+        where = matching(history, **narrowest, **owners)
+        if kinds:
+            # As in `matching`, the index of the column that fewest entries match is the one to use.
+            is_rare = {*kinds}.isdisjoint(_OF_EVERY_SESSION) and not any(narrowest.values())
+            by_kind = is_rare or not where
+            if by_kind:
+                where = [
+                    history.c[name].concat("") == each for name, each in owners.items() if each
+                ]
+            where.append((history.c.kind if by_kind else history.c.kind.concat("")).in_(kinds))
         where += [history.c.kind != "purge", *_between(since, until)]
-        if isinstance(after, datetime):
-            where.append(history.c.id > _microseconds(after))
-        elif after is not None:
-            where.append(history.c.id > int(str(check_cursor(after))))
+        if after is not None:
+            id = (
+                _microseconds(after)
+                if isinstance(after, datetime)
+                else int(str(check_cursor(after)))
+            )
+            where.append(history.c.id < id if newest_first else history.c.id > id)
         await self._connection.store.sessions.purge_expired()
-        return await self._connection.store.sql.read_fresh(_page, where, check_limit(limit))
+        order = history.c.id.desc() if newest_first else history.c.id.asc()
+        query = select(history).where(*where).order_by(order)
+        return await self._connection.store.sql.read_fresh(_page, query, check_limit(limit))
 
     async def spend(
         self,
@@ -102,6 +126,14 @@ class AsyncHistory:
         where = matching(history, **await self._owners(job, batch, tenant), kind="call")
         where += _between(since, until)
         return await self._connection.store.sql.read_fresh(_sums, groups, where)
+
+    async def _record_action(
+        self, action: str, by: str | None, note: str | None = None, **subject: str | None
+    ) -> None:
+        """Add an entry. lua/record.lua says what its `subject` can name."""
+        fields = {"action": action, "person": by, "detail": note and json.dumps({"note": note})}
+        given = {name: each for name, each in fields.items() if each}
+        await self._connection.store.scripts.run("history/record", fields=given, **subject)
 
     async def _ended_since(
         self, since: Moment, owners: dict[str, str | None]
@@ -165,10 +197,10 @@ def _microseconds(moment: Moment) -> int:
         ) from None
 
 
-def _page(db: SqlConnection, where: list[ColumnElement[bool]], limit: int) -> Page[HistoryEntry]:
+def _page(db: SqlConnection, query: Select[Any], limit: int) -> Page[HistoryEntry]:
     entries: list[HistoryEntry] = []
     size = 0
-    with db.execute(select(history).where(*where).order_by(history.c.id).limit(limit + 1)) as rows:
+    with db.execute(query.limit(limit + 1)) as rows:
         for row in rows.mappings():
             if len(entries) == limit or size > MOST_BYTES:
                 return Page(items=entries, cursor=entries[-1].id)

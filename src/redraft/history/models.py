@@ -12,7 +12,7 @@ from redraft.core.calls import Turn
 from redraft.core.status import Reason, Status
 from redraft.core.validation import Frozen
 
-Kind = Literal["call", "draft", "score", "decision", "result", "replaced", "copied"]
+Kind = Literal["call", "draft", "score", "decision", "result", "replaced", "copied", "action"]
 Grouping = Literal["tenant", "job", "batch", "model", "month", "day"]
 
 
@@ -24,14 +24,16 @@ class HistoryEntry(Frozen):
     kind: Kind
     at: datetime
     session_id: str
+    """Empty, like `job`, for an action that was on no session."""
     job: str
     key: str | None = None
     batch: str | None = None
     """The id of its batch."""
     tenant: str | None = None
     by: str | None = None
-    """The person who decided."""
-    action: Literal["approve", "edit", "retry", "reject", "answer", "undo"] | None = None
+    """The person who decided or acted."""
+    action: str | None = None
+    """A decision's is approve, edit, retry, reject, answer or undo. An operator's is such as pause."""
     note: str | None = None
     question: str | None = None
     answer: Any = None
@@ -51,6 +53,8 @@ class HistoryEntry(Frozen):
     feedback: str | None = None
     status: Status | None = None
     reason: Reason | None = None
+    digest: str | None = Field(None, exclude=True, repr=False)
+    """That of a draft's attempt."""
     copy_of: str | None = None
     """The session whose work a row took over. The history of its text goes on there."""
 

@@ -21,7 +21,7 @@ from redraft.core.policy import Overrides, Policy, check_overrides, overlaid
 from redraft.core.validation import Frozen, check_name
 from redraft.files.decoding import read_toml
 from redraft.files.frames import FrameTable
-from redraft.files.read import read_rows
+from redraft.files.read import SentFile, read_rows
 from redraft.files.rows import Row, Table
 from redraft.files.templates import Defaults
 
@@ -89,6 +89,11 @@ class JobFile:
             self.stages,
         )
 
+    def policies(self, job: str) -> list[tuple[str, Mapping[str, Any]]]:
+        """The job with the policy that is given for it or, for a pipeline, those of each stage."""
+        stages = [(each.job, each.under(self.policy).policy) for each in self.stages]
+        return [*stages] or [(job, self.policy)]
+
     @property
     def defaults(self) -> dict[str, Any]:
         """The fields that it gives each row."""
@@ -99,7 +104,7 @@ class JobFile:
         """The rows of a file, a frame or a list, filled in for `job`. `reading` is for `read_rows`."""
         defaults = as_row_fields(job, self.defaults)
         table: Table
-        if isinstance(source, str | PathLike):
+        if isinstance(source, str | PathLike | SentFile):
             table = read_rows(source, prompt=self.prompt, defaults=defaults, **reading)
         else:
             filling = Defaults(self.prompt, defaults)
@@ -119,10 +124,15 @@ def read_job_file(path: str | Path) -> JobFile:
     try:
         if not keys:
             raise InvalidInput("It is empty.")
-        file = pipeline_of(keys, Path(path).parent) if "stages" in keys else _job_of(keys)
+        file = job_file_of(keys, Path(path).parent)
     except InvalidInput as error:
         raise InvalidInput(f"{path}: {error}") from None
     return replace(file, path=os.path.realpath(path))
+
+
+def job_file_of(keys: Mapping[str, Any], folder: Path | None) -> JobFile:
+    """From a job file's keys. Without its `folder`, it can name no other file."""
+    return pipeline_of(keys, folder) if "stages" in keys else _job_of(keys)
 
 
 def _job_of(keys: Mapping[str, Any], also_known: Collection[str] = ("stages",)) -> JobFile:

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pydantic_core import to_jsonable_python
 
 from redraft.core.attempt import Flaw
+from redraft.core.errors import InvalidInput
 from redraft.core.status import Reason
 from redraft.core.validation import Frozen
 from redraft.llm.billing import Billed
-from redraft.llm.prices import Prices
+from redraft.llm.prices import BUDGETING, WEIGHING, Prices, no_price
 from redraft.llm.request import LOCAL, Reply, Request, message
 from redraft.llm.routes import route_to
 
@@ -113,3 +115,20 @@ async def refusal(settings: Settings, prices: Prices, model: str, delivery: str)
         f"The model '{model}' has no flex tier. Google's models have one, and some of OpenAI's, "
         "such as openai:gpt-5-mini. Use one of those, or --delivery batch or now."
     )
+
+
+async def check_usable(settings: Settings, policy: Mapping[str, Any], has_budget: bool) -> None:
+    """Refuse a model that lacks the delivery, or the price that a budget in dollars or a ladder needs."""
+    prices, needed = Prices(settings), {}
+    models = policy.get("models") or [settings.model]
+    for model in filter(None, models if (delivery := policy.get("delivery")) else ()):
+        if why := await refusal(settings, prices, model, str(delivery)):
+            raise InvalidInput(why)
+    if policy.get("max_cost_per_pass") or (policy.get("ladder") == "learned" and models[1:]):
+        needed = dict.fromkeys(models, WEIGHING)
+    if has_budget or policy.get("max_cost"):
+        called = [*models, settings.judge_model, *policy.get("fallback", ())]
+        needed |= dict.fromkeys(called, BUDGETING)
+    for model, what in needed.items():
+        if model and await prices.bound(model, 1) is None:
+            raise InvalidInput(no_price(model, what))

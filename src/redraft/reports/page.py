@@ -6,7 +6,7 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from redraft.reports import formatting
+from redraft.reports import formatting, wording
 from redraft.reports.report import Report
 
 TEMPLATES = Path(__file__).parent / "templates"
@@ -34,6 +34,8 @@ def environment(*more_templates: Path) -> Environment:
         "options": formatting.options,
         "ladder_flags": formatting.ladder_flags,
         "words": formatting.words,
+        "check": wording.of_check,
+        "reason": wording.of_reason,
         "when": lambda at, seconds=False: f"{at:%Y-%m-%d %H:%M{':%S' * seconds} %Z}",
         "number": "{:,.0f}".format,
         "score": lambda score: "–" if score is None else f"{score:.2f}",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import operator
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -90,7 +91,7 @@ def parse_what_if(case: str | Overrides) -> dict[str, Any]:
         elif case.lstrip().startswith("{"):
             overrides = json.loads(case)
         else:
-            for part in case.replace(",", " ").split():
+            for part in re.sub(r"\s*=\s*", "=", case).replace(",", " ").split():
                 name, value = part.split("=")
                 outer, _, inner = name.replace("-", "_").partition(".")
                 nested = {**(overrides.get(outer) or {}), inner: value} if inner else value

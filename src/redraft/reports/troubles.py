@@ -7,7 +7,8 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from redraft.batches.models import BatchStatus, batch_id, short_name
+from redraft.batches.models import BatchStatus, batch_id, distinct_names, short_name
+from redraft.batches.queries import invalid_rows
 from redraft.batches.store import BatchStore
 from redraft.core.fleet import DEFAULT_QUEUE, PRIVATE_QUEUE
 from redraft.core.post_steps import Delivery
@@ -70,6 +71,12 @@ class Trouble(Frozen):
     session_id: str | None = None
 
 
+_DOWN = Trouble(
+    what="The service is not running, so your work waits.",
+    next_step="Nothing is lost, and it goes on by itself.",
+)
+
+
 def of_fleet(
     fleet: Overview,
     singles: Sequence[Result],
@@ -113,6 +120,10 @@ def of_fleet(
             next_step="Something else may have written to its keys.",
             command="redraft doctor",
         )
+    yield from _of_all_singles(singles)
+
+
+def _of_all_singles(singles: Sequence[Result]) -> Iterator[Trouble]:
     for reason in (Reason.OUTAGE, Reason.UNKNOWN_JOB, Reason.UNFIT_INPUT, *FAULTS_OF_A_BATCH):
         if latest := next((each for each in singles if each.reason is reason), None):
             yield _of_singles(latest, reason)
@@ -168,9 +179,9 @@ async def of_deliveries(connection: Connection, fleet: Overview) -> list[Trouble
     return found
 
 
-def of_batch(batch: BatchStatus) -> Trouble | None:
-    """What keeps a batch from a good end, if anything does."""
-    name, given, counts = short_name(batch.name), shlex.quote(batch.name), batch.counts
+def of_batch(batch: BatchStatus, name: str = "", invalid: int = 0) -> Trouble | None:
+    """What keeps a batch from a good end, if anything does. `invalid` rows have failed for their input."""
+    name, given, counts = name or short_name(batch.name), shlex.quote(batch.name), batch.counts
 
     def trouble(what: str, step: str, action: Action | None, **more: object) -> Trouble:
         fields = {"what": f"The batch {name} {what}.", "next_step": step, "action": action}
@@ -208,6 +219,9 @@ def of_batch(batch: BatchStatus) -> Trouble | None:
         return trouble("has not met its target", step, None, detail=batch.message, command=command)
     unfinished = tuple(s for s in INTERRUPTED if counts[s])
     command = f"redraft batch reprocess {given} --status {','.join(unfinished)}"
+    if unfinished == (Status.FAILED,) and counts[Status.FAILED] <= invalid:
+        what = f"has {counted(counts[Status.FAILED], 'row')} whose input cannot be used"
+        return trouble(what, "Put the input right, and submit it again.", None, statuses=unfinished)
     if unfinished:
         listed = " and ".join(f"{counts[each]:,} {each}" for each in unfinished)
         is_cancelled = batch.standing == "cancelled"
@@ -248,13 +262,16 @@ def of_schedule(schedule: ScheduleStatus) -> Trouble | None:
     )
 
 
-async def troubles(connection: Connection, batch: str | None) -> list[Trouble]:
-    """What concerns one batch or, with none, everything that is not long over. The urgent first."""
+async def troubles(connection: Connection, batch: str | None, tenant: str | None) -> list[Trouble]:
+    """What concerns one batch or, with none, everything that is not long over. The urgent first.
+
+    A `tenant` is told of its own work alone, and of the fleet only that it is down.
+    """
     store, settings = connection.store, connection.settings
     fleet = await read_overview(store)
     if fleet.database_problem:  # the rest cannot be read
-        return [*of_fleet(fleet, (), (), has_schedules=False)]
-    schedules = await AsyncSchedules(connection).list()
+        return [_DOWN] if tenant else [*of_fleet(fleet, (), (), has_schedules=False)]
+    schedules = [e for e in await AsyncSchedules(connection).list() if tenant in (None, e.tenant)]
     has_schedules = any(not each.paused for each in schedules)
     if batch:
         batches = [await store.of(BatchStore).status(id := batch_id(settings, batch), batch)]
@@ -262,15 +279,24 @@ async def troubles(connection: Connection, batch: str | None) -> list[Trouble]:
         singles: list[Result] = []
     else:
         recent, singles, (now, _) = await asyncio.gather(
-            store.of(BatchStore).recent(), _singles(connection), store.of(ScheduleStore).read()
+            store.of(BatchStore).recent(),
+            _singles(connection, tenant),
+            store.of(ScheduleStore).read(),
         )
         batches = [each for each in recent if _is_current(each, now)]
-    found = [
-        *of_fleet(fleet, singles, batches, has_schedules=has_schedules),
-        *(await of_deliveries(connection, fleet) if not batch or batches[0].undelivered else ()),
-        *map(of_batch, batches),
-        *map(of_schedule, schedules),
-    ]
+    found: list[Trouble | None] = []
+    if tenant:
+        batches = [each for each in batches if each.tenant == tenant]
+        found += [None if fleet.workers else _DOWN, *_of_all_singles(singles)]
+    else:
+        found += of_fleet(fleet, singles, batches, has_schedules=has_schedules)
+        if not batch or batches[0].undelivered:
+            found += await of_deliveries(connection, fleet)
+    with_failed = [each.id for each in batches if each.counts[Status.FAILED] and not each.active]
+    invalid = await store.sql.read_fresh(invalid_rows, with_failed) if with_failed else {}
+    names = distinct_names(each.name for each in batches)
+    found += [of_batch(each, names[each.name], invalid.get(each.id, 0)) for each in batches]
+    found += map(of_schedule, schedules)
     return sorted(filter(None, found), key=lambda each: not each.urgent)
 
 
@@ -279,10 +305,10 @@ def _is_current(batch: BatchStatus, now: float) -> bool:
     return batch.state != "done" or (is_recent and batch.standing != "cancelled")
 
 
-async def _singles(connection: Connection) -> list[Result]:
+async def _singles(connection: Connection, tenant: str | None) -> list[Result]:
     sessions, found = connection.store.sessions, []
     for status in (Status.WAITING, Status.FAILED):
-        ids, _ = await sessions.ids(status, None, None, _LOOKED_AT)
+        ids, _ = await sessions.ids(status, None, None, _LOOKED_AT, tenant)
         for record in await sessions.read_many(ids):
             if record.batch:
                 continue

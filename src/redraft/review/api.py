@@ -29,6 +29,8 @@ from redraft.telemetry import submit_span
 from redraft.unique.api import is_held_unique, remember
 
 if TYPE_CHECKING:
+    from redraft.checks.spec import CheckSpec
+    from redraft.files.read import SentFile
     from redraft.review.edits import DraftRules
     from redraft.review.sheets import Applied
 
@@ -50,25 +52,31 @@ class AsyncPeople:
         tenant: str | None = None,
         limit: int = 50,
         cursor: str | None = None,
+        backwards: bool = False,
     ) -> Page[Result]:
-        """A page of the sessions that wait for a person: an audit's rows, and then the worst first."""
+        """A page of the sessions that wait for a person: an audit's rows, and then the worst first.
+
+        With `backwards`, it is the page that ends at the cursor, last row first.
+        """
         connection = self._connection
         name = name_of(job) if job else None
         within = batch and batch_id(connection.settings, batch)
         owner = None if tenant is None else check_name(tenant, "tenant name")
         after = cursor and check_key(cursor, "cursor")
+        which = {"batch_id": within or None, "tenant": owner, "job": name}
         members = await connection.store.sql.read_fresh(
-            queries.waiting, name, within or None, owner, after or "", check_limit(limit) + 1
+            queries.waiting, which, after or "", check_limit(limit) + 1, backwards=backwards
         )
         ids = [id for _, id in members[:limit]]
-        onward = members[limit - 1][0] if len(members) > limit else None
+        onward = members[limit if backwards else limit - 1][0] if len(members) > limit else None
         results = map(result_of, await connection.store.sessions.read_many(ids, drafts=True))
         items = [as_in_inbox(each) for each in results if waits_for_person(each)]
         return Page(items=items, cursor=onward)
 
-    async def inbox_counts(self) -> InboxCounts:
+    async def inbox_counts(self, *, tenant: str | None = None) -> InboxCounts:
         """How many sessions wait for a person: in all, by job and by batch."""
-        return await self._connection.store.sql.read_fresh(queries.counts)
+        owner = None if tenant is None else check_name(tenant, "tenant name")
+        return await self._connection.store.sql.read_fresh(queries.counts, owner)
 
     async def answer(
         self,
@@ -86,7 +94,7 @@ class AsyncPeople:
             answer,
             question_id,
             stored,
-            _text(by),
+            self._person(by),
             _seen(seen),
             has_text='"' in stored,
         )
@@ -110,7 +118,7 @@ class AsyncPeople:
         has ended.
         """
         request = DecisionRequest(
-            "approve", _seen(seen), _text(by), _text(note), self._draft(edit), attempt
+            "approve", _seen(seen), self._person(by), _text(note), self._draft(edit), attempt
         )
         return await self._decide(id, request, overrule)
 
@@ -128,7 +136,9 @@ class AsyncPeople:
         An unfinished `edit` is kept for later. With `seen`, this also sends back one that has ended.
         Without `auto_retry`, it starts the next attempt of a session that waits for its caller.
         """
-        request = DecisionRequest("retry", _seen(seen), _text(by), _text(note), self._draft(edit))
+        request = DecisionRequest(
+            "retry", _seen(seen), self._person(by), _text(note), self._draft(edit)
+        )
         return await self._decide(id, request)
 
     async def reject(
@@ -141,17 +151,24 @@ class AsyncPeople:
         edit: Any = None,
     ) -> Result:
         """End a session that waits for review as `rejected`. With `seen`, also one that has ended."""
-        request = DecisionRequest("reject", _seen(seen), _text(by), _text(note), self._draft(edit))
+        request = DecisionRequest(
+            "reject", _seen(seen), self._person(by), _text(note), self._draft(edit)
+        )
         return await self._decide(id, request)
 
-    async def undo(self, id: str, *, seen: str | None = None) -> Result:
+    async def undo(self, id: str, *, seen: str | None = None, by: str | None = None) -> Result:
         """Take back the last decision on a session, unless an attempt or a rerun has followed it."""
-        return await self._amend(id, decisions.undo, _seen(seen))
+        return await self._amend(id, decisions.undo, _seen(seen), self._person(by))
 
     async def draft_schema(self, id: str) -> dict[str, Any]:
         """The JSON Schema that an edit of this session must fit. It is empty if the job has no type."""
         record = await self._connection.store.sessions.read(check_name(id, "session id"))
         return (await self._rules(record.readable())).schema
+
+    async def draft_checks(self, id: str) -> tuple[CheckSpec, ...]:
+        """The ready-made checks that this session's drafts are held to."""
+        record = await self._connection.store.sessions.read(check_name(id, "session id"))
+        return (await self._rules(record.readable())).checks
 
     async def export_inbox(
         self,
@@ -170,7 +187,7 @@ class AsyncPeople:
 
     async def apply_inbox(
         self,
-        path: str | os.PathLike[str],
+        path: str | os.PathLike[str] | SentFile,
         *,
         by: str | None = None,
         sheet: str | None = None,
@@ -181,14 +198,18 @@ class AsyncPeople:
         from redraft.review import sheets
         from redraft.review.sheet_format import read_sheet
 
-        rows, notes = await asyncio.to_thread(read_sheet, Path(path), sheet, delimiter, encoding)
-        applied = await sheets.apply(self, rows, _text(by))
+        rows, notes = await asyncio.to_thread(read_sheet, path, sheet, delimiter, encoding)
+        applied = await sheets.apply(self, rows, self._person(by))
         return applied.model_copy(update={"notes": notes})
 
     async def get(self, id: str) -> Result:
         """The session as it is now. Raises `NotFound`."""
         sessions = self._connection.store.sessions
         return result_of(await sessions.read(check_name(id, "session id"), drafts=True))
+
+    def _person(self, by: str | None) -> str | None:
+        """The name to record a decision under."""
+        return _text(by)
 
     async def _whole_inbox(self, **which: Any) -> AsyncIterator[Result]:
         cursor = None

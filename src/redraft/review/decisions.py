@@ -134,7 +134,7 @@ def carried_out(
     return replace(change, undo=undo_for(record, change), waited=record.waited_after_a_person)
 
 
-def undo(record: Record, seen: str | None) -> Change:
+def undo(record: Record, seen: str | None, by: str | None = None) -> Change:
     """Put the session back as it was before its last decision."""
     check_seen(record, seen)
     before, progress = possible_undo(record), record.progress
@@ -165,6 +165,7 @@ def undo(record: Record, seen: str | None) -> Change:
         audit=last.audit is not None,
         undo=False,
         is_undo=True,
+        undone_by=by,
     )
 
 

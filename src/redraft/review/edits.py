@@ -56,6 +56,7 @@ class DraftRules:
         if scoring is None:
             self._shape = job.draft_schema() if job else described or DraftSchema()
             scoring = [Checks(**dict(each)) for each in self._shape.checks]
+        self.checks = self._shape.checks
         self.gates = [each for each in named_scorers(scoring) if _can_run_here(each)]
 
     @classmethod

@@ -34,6 +34,12 @@ def waits_for_person(result: Result) -> bool:
     return result.audit or bool(result.status is Status.PAUSED and is_asked and not result.stages)
 
 
+def can_run_again(result: Result) -> bool:
+    """Whether a reprocess would give a row another round."""
+    is_beyond_help = result.reason in (Reason.INVALID_INPUT, Reason.CORRUPT)
+    return result.done and not (result.decision or is_beyond_help)
+
+
 def as_in_inbox(result: Result) -> Result:
     """The result itself or, for a row in an audit, with nothing that shows how it was scored."""
     if not result.audit:
@@ -70,11 +76,10 @@ def why_it_waits(result: Result) -> str | None:
     return "\n".join(filter(None, [result.error, said])) or None
 
 
-def failed_gates(result: Result) -> list[str]:
-    """The names of the gates that the draft under review fails."""
+def breaks_a_gate(result: Result) -> bool:
+    """Whether the draft under review fails a gate."""
     best = best_attempt(result)
-    scores = best.scores if best and best.tier is Tier.GATE_FAILED else {}
-    return [name for name, score in scores.items() if score < 1]
+    return bool(best and best.tier is Tier.GATE_FAILED)
 
 
 def kept_drafts(result: Result) -> list[KeptDraft]:

@@ -73,7 +73,7 @@ def write_sheet(rows: Sequence[tuple[Result, Fields]], path: Path) -> None:
 
 
 def read_sheet(
-    path: Path, sheet: str | None = None, delimiter: str | None = None, encoding: str | None = None
+    path: Any, sheet: str | None = None, delimiter: str | None = None, encoding: str | None = None
 ) -> tuple[list[SheetRow], list[str]]:
     """The rows of a sheet, however it was saved, and the notes on reading it.
 

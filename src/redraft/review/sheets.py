@@ -215,10 +215,13 @@ def _after_a_change(row: SheetRow, result: Result, schema: dict[str, Any], by: s
         drafts = (result.output or ()) if result.plan else [result.output]
         is_new_draft = as_object(row.text("new_draft")) == as_object(result.output)
         is_done = first.kind in ("approve", "edit") and (is_new_draft or any(map(shows, drafts)))
-    else:
-        is_done = (first.kind, first.by) == (action, by) and (
-            first.edit is None or shows(first.edit) or _has_all_of(row, first.edit)
-        )
+    elif first.kind != action:
+        is_done = False
+    elif first.edit is not None:
+        is_done = shows(first.edit) or _has_all_of(row, first.edit)
+    else:  # under another name it is the same decision too, unless this row has a text of its own
+        drafts = [result.output, first.before, *(each.draft for each in result.attempts)]
+        is_done = first.by == by or any(shows(each) for each in drafts if each is not None)
     if not is_done:
         raise Conflict(changed_since(result, seen))
     return "already"

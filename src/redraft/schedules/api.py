@@ -78,6 +78,13 @@ class AsyncSchedules:
 
         return [*map(status, stored.values())]
 
+    async def get(self, name: str) -> ScheduleStatus:
+        """One of those. Raises `NotFound`."""
+        for each in await self.list():
+            if each.name == name:
+                return each
+        raise _not_found(name)
+
     async def run(self, name: str) -> str:
         """Start one run now, and give its session's id."""
         store = self._connection.store

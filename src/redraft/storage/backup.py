@@ -18,7 +18,7 @@ from redraft.storage.redis.address import Address
 from redraft.storage.redis.filling import Filler
 from redraft.storage.sql.database import Database, file_url, long, schema_of, upgrade
 from redraft.storage.sql.sessions import count as count_sessions
-from redraft.storage.sql.tables import SCHEMA, deployment, metadata
+from redraft.storage.sql.tables import SCHEMA, deployment, metadata, uploads
 from redraft.storage.store import Store
 
 if TYPE_CHECKING:
@@ -155,7 +155,8 @@ def _copy(target: Connection, connect: Callable[[], Connection]) -> int:
         else:
             source.execution_options(isolation_level="REPEATABLE READ")
         for table in metadata.sorted_tables:
-            rows = source.execute(select(table).execution_options(yield_per=_ROWS_AT_ONCE))
+            at_once = 1 if table is uploads else _ROWS_AT_ONCE
+            rows = source.execute(select(table).execution_options(yield_per=at_once))
             for part in rows.mappings().partitions():
                 target.execute(insert(table), [dict(row) for row in part])
     return count_sessions(target)

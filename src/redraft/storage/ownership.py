@@ -26,7 +26,7 @@ from redraft.storage.sql.database import (
     schema_of,
     upgrade,
 )
-from redraft.storage.sql.tables import SCHEMA, deployment, redis_keys, sessions
+from redraft.storage.sql.tables import SCHEMA, deployment, redis_keys, sessions, users
 
 if TYPE_CHECKING:
     from redraft.core.settings import Settings
@@ -179,7 +179,7 @@ def passes_check(db: Connection) -> bool:
 def is_used(db: Connection) -> bool:
     """Whether a database has anything of its users'."""
     is_kept = redis_keys.c.name.not_in(["stats", "recipes", "posts"])
-    queries = select(sessions.c.id), select(redis_keys.c.name).where(is_kept)
+    queries = select(sessions.c.id), select(users.c.name), select(redis_keys.c.name).where(is_kept)
     return bool(schema_of(db)) and any(db.execute(each.limit(1)).first() for each in queries)
 
 

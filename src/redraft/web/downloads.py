@@ -41,9 +41,11 @@ async def download(write: Callable[[Path], Awaitable[object]], name: str) -> Str
         with file:
             yield from iter(lambda: file.read(1 << 16), b"")
 
-    named = f'filename="{name}"' if name.isascii() else f"filename*=UTF-8''{quote(name)}"
-    headers = {
-        "Content-Disposition": f"attachment; {named}",
-        "Content-Length": str(os.fstat(file.fileno()).st_size),
-    }
+    headers = attachment(name) | {"Content-Length": str(os.fstat(file.fileno()).st_size)}
     return StreamingResponse(blocks(), media_type=MEDIA_TYPES[format], headers=headers)
+
+
+def attachment(name: str) -> dict[str, str]:
+    """The header that has a browser save a response under a name."""
+    named = f'filename="{name}"' if name.isascii() else f"filename*=UTF-8''{quote(name)}"
+    return {"Content-Disposition": f"attachment; {named}"}

@@ -1,4 +1,4 @@
-"""Decides who may use the server, before any route sees the request."""
+"""Finds out who sends a request, before any route sees it. web/access.py says what they may do."""
 
 from __future__ import annotations
 
@@ -6,27 +6,33 @@ import hmac
 import ipaddress
 import secrets
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
 from hashlib import sha256
 from typing import TYPE_CHECKING, NamedTuple
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from itsdangerous import BadData, URLSafeTimedSerializer
 from starlette.datastructures import MutableHeaders
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from redraft.core.errors import Unavailable
+from redraft.core.validation import well_formed
+from redraft.users.api import TOKEN_PREFIX, proof_of, tidy_name
+from redraft.users.models import LONGEST_NAME, User
 from redraft.web.origins import is_from_another_site, url_part
-from redraft.web.problems import problem, too_large
+from redraft.web.problems import problem
 
 if TYPE_CHECKING:
     from redraft.client.asynchronous import AsyncClient
     from redraft.core.settings import Settings
 
-COOKIE = "redraft_console"
+COOKIE, NAME_COOKIE = "redraft_console", "redraft_name"
 SIGN_IN_SECONDS = 12 * 3600
-_OPEN_PATHS = ("/health", "/sign-in", "/static/console.css")
+_NEED_NO_STORE = ("/health", "/static/console.css")
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; style-src 'self'; script-src 'self'; "
     "connect-src 'self'; img-src data:; form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
@@ -50,31 +56,29 @@ def same(given: str, secret: str) -> bool:
     return hmac.compare_digest(given.encode(errors="replace"), secret.encode())
 
 
-class SignIn(NamedTuple):
-    """What a valid cookie says. `ticket` tells this sign-in from every other."""
+class Visitor(NamedTuple):
+    """Who sends a request. A `ticket` tells one sign-in to the console from every other."""
 
-    name: str
-    ticket: str
+    user: User
+    is_signed_in: bool
+    ticket: str | None = None
 
 
-def sign_in_cookie(token: str, name: str) -> str:
-    """The cookie of someone who has signed in.
+def sign_in_cookie(key: str, name: str, proof: str = "") -> str:
+    """The cookie of a user with their `proof`, or of someone who has typed the API token and a name.
 
-    It proves knowledge of the token without holding it, and ends when the token changes.
+    It holds no token, and ends when the `key` that signs it does.
     """
-    return _signer(token).dumps([name, secrets.token_hex(8)])
+    return _signer(key).dumps([name, secrets.token_hex(8), proof])
 
 
-def signed_in(request: Request, token: str) -> SignIn | None:
-    """What the request's cookie says, if that is genuine and has not expired."""
-    try:
-        return SignIn(*_signer(token).loads(request.cookies.get(COOKIE, ""), SIGN_IN_SECONDS))
-    except BadData:
-        return None
+def _signer(key: str) -> URLSafeTimedSerializer:
+    return URLSafeTimedSerializer(key, salt=COOKIE, signer_kwargs={"digest_method": sha256})
 
 
-def _signer(token: str) -> URLSafeTimedSerializer:
-    return URLSafeTimedSerializer(token, salt=COOKIE, signer_kwargs={"digest_method": sha256})
+def typed_name(text: str) -> str:
+    """A name that a person gives themselves."""
+    return tidy_name(well_formed(text))[:LONGEST_NAME]
 
 
 class Guard:
@@ -86,10 +90,12 @@ class Guard:
         settings: Settings,
         client: AsyncClient,
         most_bytes: int,
+        is_local: bool,
         explain: Callable[[Request, Exception], Awaitable[Response]],
     ) -> None:
         self._app, self._client, self._explain = app, client, explain
-        self._most_bytes = most_bytes
+        self._most_bytes, self._is_local = most_bytes, is_local
+        self._has_users: bool | None = None
         self._token = settings.api_token.get_secret_value() if settings.api_token else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -102,38 +108,89 @@ class Guard:
                 MutableHeaders(scope=message).update(_HEADERS)
             await send(message)
 
-        answer = await self._refusal(Request(scope, receive)) or self._app
+        request, answer = Request(scope, receive), self._app
+        try:
+            answer = await self._refusal(request) or answer
+        except Unavailable as error:
+            answer = await self._explain(request, error)
         return await answer(scope, receive, send_with_headers)
 
     async def _refusal(self, request: Request) -> Response | None:
         headers, path = request.headers, request.scope["path"]
-        host = headers.get("host", "")
-        # A page elsewhere can point its own name at 127.0.0.1, and then counts as this site.
-        if not self._token and not is_loopback(url_part(f"//{host}", "hostname")):
-            return problem(403, "Without REDRAFT_API_TOKEN, this server answers only to localhost.")
+        request.state.visitor = None
         if request.method not in ("GET", "HEAD") and is_from_another_site(headers):
             return problem(403, "Another web site may not send requests here.")
         length = headers.get("content-length", "")
-        if (
-            length.isdecimal() and int(length) > self._most_bytes
-        ):  # FastAPI would say so in plain text
-            return too_large(self._most_bytes)
-        if not self._token or path in _OPEN_PATHS:
+        # FastAPI would say so in plain text.
+        if length.isdecimal() and int(length) > self._most_bytes:
+            return await self._explain(request, HTTPException(413))
+        if path in _NEED_NO_STORE:
             return None
-        scheme, _, credentials = headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer" and same(credentials, self._token):
+        if await self._is_open(request):
+            # A page elsewhere can point its own name at 127.0.0.1, and then counts as this site.
+            if not is_loopback(url_part(f"//{headers.get('host', '')}", "hostname")):
+                return problem(
+                    403,
+                    "With no user and no REDRAFT_API_TOKEN, this server answers only to localhost.",
+                )
+            name = typed_name(unquote(request.cookies.get(NAME_COOKIE, "")))
+            request.state.visitor = Visitor(User(name=name, role="admin"), is_signed_in=False)
+        else:
+            request.state.visitor = await self._by_token(request) or await self._by_cookie(request)
+        request.state.is_still_let_in = partial(self._is_still_let_in, request)
+        if request.state.visitor or path == "/sign-in":
             return None
-        if found := signed_in(request, self._token):
-            try:
-                if not await self._client.is_signed_out(found.ticket):
-                    return None
-            except Unavailable as error:
-                return await self._explain(request, error)
         if "text/html" in headers.get("accept", "") and not path.startswith("/v1/"):
             # After a form, it is the page with that form, where the typed text is put back.
             back = str(request.url) if request.method == "GET" else headers.get("referer", "/")
             onward = f"{url_part(back, 'path')}?{url_part(back, 'query')}".rstrip("?")
             return RedirectResponse(f"/sign-in?next={quote(onward)}", 303)
         return problem(
-            401, "Send 'Authorization: Bearer' with the API token.", {"WWW-Authenticate": "Bearer"}
+            401,
+            "Send 'Authorization: Bearer' with a user's token or the API token.",
+            {"WWW-Authenticate": "Bearer"},
         )
+
+    async def _is_still_let_in(self, request: Request) -> bool:
+        """For a stream, which may outlast its user. It reads Redis, so it goes on without the database."""
+        with suppress(Unavailable):
+            return await self._refusal(request) is None
+        return True
+
+    async def _is_open(self, request: Request) -> bool:
+        """The token of a user who was removed must not turn into an admin's."""
+        if self._token or not self._is_local or _bearer(request).startswith(TOKEN_PREFIX):
+            return False
+        try:
+            self._has_users = await self._client.users.exist()
+        except Unavailable:  # submits go on while the database is down
+            if self._has_users is None:
+                raise
+        return not self._has_users
+
+    async def _by_token(self, request: Request) -> Visitor | None:
+        token = _bearer(request)
+        if self._token and same(token, self._token):
+            return Visitor(User(name="", role="admin"), is_signed_in=False)
+        account = await self._client.users.account(proof_of(token)) if token else None
+        return Visitor(account.user, is_signed_in=True) if account else None
+
+    async def _by_cookie(self, request: Request) -> Visitor | None:
+        cookie = request.cookies.get(COOKIE, "")
+        match _signer("").loads_unsafe(cookie)[1]:  # it says whose key to verify it with
+            case [str(name), str(ticket), ""] if self._token:
+                user, key = User(name=name, role="admin"), self._token
+            case [_, str(ticket), str(proof)] if account := await self._client.users.account(proof):
+                user, key = account
+            case _:
+                return None
+        try:
+            _signer(key).loads(cookie, SIGN_IN_SECONDS)
+        except BadData:
+            return None
+        return None if await self._client.is_signed_out(ticket) else Visitor(user, True, ticket)
+
+
+def _bearer(request: Request) -> str:
+    scheme, _, credentials = request.headers.get("authorization", "").partition(" ")
+    return credentials.strip() if scheme.lower() == "bearer" else ""

@@ -15,12 +15,13 @@ from prometheus_client.core import (
 
 from redraft.core.attempt import NANO
 from redraft.reports.overview import Overview
-from redraft.web.api.bodies import Api
+from redraft.web.access import Api, needs
 
 router = APIRouter()
 
 
 @router.get("/metrics", include_in_schema=False)
+@needs("viewer")
 async def metrics(client: Api) -> Response:
     """The fleet's counts in Prometheus's text format."""
     return Response(

@@ -11,7 +11,14 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from redraft.core.errors import Conflict, InvalidInput, NotFound, RedraftError, Unavailable
+from redraft.core.errors import (
+    Conflict,
+    Forbidden,
+    InvalidInput,
+    NotFound,
+    RedraftError,
+    Unavailable,
+)
 from redraft.core.validation import TooLarge, clip
 
 MEDIA_TYPE = "application/problem+json"
@@ -19,6 +26,7 @@ HANDLED = (RedraftError, RequestValidationError, HTTPException)
 _CODES = (
     (TooLarge, 413),
     (InvalidInput, 422),
+    (Forbidden, 403),
     (NotFound, 404),
     (Conflict, 409),
     (Unavailable, 503),
@@ -47,11 +55,6 @@ def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) 
     """An error response."""
     body = Problem(title=HTTPStatus(status).phrase, status=status, detail=clip(detail))
     return Response(body.model_dump_json(), status, headers, MEDIA_TYPE)
-
-
-def too_large(most_bytes: int) -> Response:
-    """The response to a body that is over the limit."""
-    return problem(413, f"A request may have at most {most_bytes:,} bytes.")
 
 
 def explained(error: Exception) -> tuple[int, str, Mapping[str, str] | None]:

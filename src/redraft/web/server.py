@@ -9,19 +9,24 @@ from typing import TYPE_CHECKING, Any
 from fastapi import Depends, FastAPI, Request, Response, Security
 from fastapi.dependencies.utils import get_flat_params
 from fastapi.params import Query
+from fastapi.responses import JSONResponse
 from fastapi.security import HTTPBearer
+from starlette.exceptions import HTTPException
 
 from redraft.client.asynchronous import AsyncClient
 from redraft.core.errors import InvalidInput, Unavailable
 from redraft.web import metrics, problems
-from redraft.web.api import batches, history, sessions, tenants
-from redraft.web.api.bodies import Api
+from redraft.web.access import check_access, needs
+from redraft.web.api import batches, history, sessions, tenants, users
 from redraft.web.console import (
     batches as batch_pages,
     pages,
+    record,
     reviews,
     sessions as session_pages,
     sign_in,
+    starting,
+    users as user_pages,
 )
 from redraft.web.console.rendering import plain_page
 from redraft.web.guard import Guard
@@ -30,12 +35,18 @@ if TYPE_CHECKING:
     from redraft.core.settings import Settings
     from redraft.jobs.job import Job
 
+_CONSOLE = (pages, session_pages, batch_pages, reviews, record, starting, sign_in, user_pages)
 _BODY_FACTOR = 4
 _NOT_PAGES = ("/v1/", "/health", "/metrics", "/openapi.json")
 
 
-def create_server(settings: Settings, jobs: Iterable[Job[Any, Any]] = ()) -> FastAPI:
-    """The whole web app, with a client of its own. Reviewers' edits are held to the code of `jobs`."""
+def create_server(
+    settings: Settings, jobs: Iterable[Job[Any, Any]] = (), *, is_local: bool = True
+) -> FastAPI:
+    """The whole web app, with a client of its own. Reviewers' edits are held to the code of `jobs`.
+
+    Only a server that `is_local` is open while there is no user and no API token.
+    """
     client = AsyncClient(settings=settings, jobs=jobs, trust_inputs=False)
     most_bytes = _BODY_FACTOR * settings.max_bytes
 
@@ -45,39 +56,56 @@ def create_server(settings: Settings, jobs: Iterable[Job[Any, Any]] = ()) -> Fas
             yield
 
     # FastAPI's documentation pages load scripts from other hosts, so only the schema is served.
-    server = FastAPI(title="redraft", version="1", docs_url=None, redoc_url=None, lifespan=lifespan)
+    server = FastAPI(
+        title="redraft",
+        version="1",
+        openapi_url=None,
+        lifespan=lifespan,
+        dependencies=[Depends(check_access)],
+    )
     server.state.client, server.state.settings = client, settings
-    bearer = (
-        [Security(HTTPBearer(auto_error=False))] if settings.api_token else []
-    )  # Guard checks it
-    for api in (sessions, batches, tenants, history):
+    server.state.most_bytes = most_bytes
+    bearer = Security(HTTPBearer(auto_error=False))  # for the schema alone: Guard checks the token
+    for api in (sessions, batches, tenants, history, users):
         server.include_router(
             api.router,
             prefix="/v1",
             responses=problems.DOCUMENTED,
-            dependencies=[*bearer, Depends(_refuse_unknown_query)],
+            dependencies=[bearer, Depends(_refuse_unknown_query)],
             max_body_size=most_bytes,
         )
-    for other in (metrics, pages, session_pages, batch_pages, reviews, sign_in):
+    for other in (metrics, *_CONSOLE):
         server.include_router(other.router, include_in_schema=False, max_body_size=most_bytes)
     server.add_api_route("/health", health, responses=problems.DOCUMENTED)
+    server.add_api_route("/openapi.json", schema, include_in_schema=False)
     for kind in problems.HANDLED:
         server.add_exception_handler(kind, _explain)
     server.add_exception_handler(204, lambda *_: Response(status_code=204))
-    server.add_exception_handler(413, lambda *_: problems.too_large(most_bytes))
     server.add_middleware(
-        Guard, settings=settings, client=client, most_bytes=most_bytes, explain=_explain
+        Guard,
+        settings=settings,
+        client=client,
+        most_bytes=most_bytes,
+        is_local=is_local,
+        explain=_explain,
     )
     return server
 
 
-async def health(client: Api) -> dict[str, str]:
+@needs("anyone")
+async def health(request: Request) -> dict[str, str]:
     """200 while Redis answers. It needs no token."""
     try:
-        await client.ping()
+        await request.app.state.client.ping()
     except Unavailable:
         raise Unavailable("Redis is unavailable.") from None  # its address is not for strangers
     return {"status": "ok"}
+
+
+@needs("viewer")
+async def schema(request: Request) -> Response:
+    """The OpenAPI schema."""
+    return JSONResponse(request.app.openapi())
 
 
 async def _refuse_unknown_query(request: Request) -> None:
@@ -95,6 +123,10 @@ async def _refuse_unknown_query(request: Request) -> None:
 
 async def _explain(request: Request, error: Exception) -> Response:
     status, message, headers = problems.explained(error)
+    if isinstance(error, HTTPException) and status == 413:
+        message = (
+            f"A request, or a file in it, may have at most {request.app.state.most_bytes:,} bytes."
+        )
     if request.url.path.startswith(_NOT_PAGES) or "text/html" not in request.headers.get(
         "accept", ""
     ):

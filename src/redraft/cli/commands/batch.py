@@ -60,7 +60,7 @@ def submit(file: str, job: str, as_json: bool) -> int:
     if app := loading.app_at_hand():
         known = app.jobs.get(job)
     rows, overrides = files.rows_of(file, job, known, given), given.policy
-    for _, policy in files.policies_of(job, given):
+    for _, policy in given.policies(job):
         files.check_models(loading.load_settings(), policy)
     client, terms = loading.connect(), options.collected("terms")
     made = client.submit_batch(known or job, rows, policy=overrides, **terms)

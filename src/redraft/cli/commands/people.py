@@ -209,11 +209,12 @@ def reject(id: str, as_json: bool, **decision: Any) -> None:
 
 @click.command()
 @click.argument("id")
+@_by
 @_seen
 @options.json_and_redis
-def undo(id: str, seen: str | None, as_json: bool) -> None:
+def undo(id: str, by: str | None, seen: str | None, as_json: bool) -> None:
     """Take back the last decision on a session."""
-    _say(loading.connect().undo(id, seen=seen), as_json)
+    _say(loading.connect().undo(id, seen=seen, by=by), as_json)
 
 
 def _say(result: Result, as_json: bool) -> None:

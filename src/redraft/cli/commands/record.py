@@ -45,7 +45,10 @@ def history(id: str | None, as_json: bool, **which: Any) -> None:
         say_json(page)
         return
     rows = [
-        [f"{each.at.astimezone():%Y-%m-%d %H:%M:%S}", one_line(each.key or each.session_id, 32)]
+        [
+            f"{each.at.astimezone():%Y-%m-%d %H:%M:%S}",
+            one_line(_subject(each), 32),
+        ]
         for each in page
     ]
     for row, entry in zip(rows, page, strict=True):
@@ -56,6 +59,10 @@ def history(id: str | None, as_json: bool, **which: Any) -> None:
         say("No entries.")
     if page.cursor:
         say(f"There are more: --after {page.cursor}", err=True)
+
+
+def _subject(entry: HistoryEntry) -> str:
+    return entry.key or entry.session_id or entry.batch or entry.tenant or ""
 
 
 def _what(entry: HistoryEntry) -> str:

@@ -56,7 +56,7 @@ def run(
     spec, settings = loading.job_named(app, job), app.settings
     rows = files.rows_of(file, job, spec, given)
     check_target(out, rows.path)
-    check_models(app, files.policies_of(job, given))
+    check_models(app, given.policies(job))
     next(iter(rows))  # a file that cannot be read must stop us before --no-resume deletes anything
     check_width(out, len(rows.columns))
 
@@ -80,7 +80,7 @@ def run(
     _say_exhausted(batch)
     output.say_summary(status, before)
     say(f"{'results':<21}{out}")
-    policies = [spec.policy.merged(each) for _, each in files.policies_of(job, given)]
+    policies = [spec.policy.merged(each) for _, each in given.policies(job)]
     if any(each.learns or each.shows_examples for each in policies):
         output.say_learned(batch.report())
     if status.counts[Status.EXHAUSTED] and not status.counts[Status.PASSED]:

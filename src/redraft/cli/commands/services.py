@@ -169,7 +169,7 @@ def flower(port: int | None, host: str, flower_options: tuple[str, ...]) -> None
     "--host",
     default="127.0.0.1",
     show_default=True,
-    help="Any but loopback needs REDRAFT_API_TOKEN.",
+    help="Any but loopback needs a user or REDRAFT_API_TOKEN.",
 )
 @options.app
 @options.redis
@@ -186,8 +186,11 @@ def serve(port: int, host: str) -> None:
     from redraft.worker import logs
 
     settings = loading.load_settings()
-    if not is_loopback(host) and not settings.api_token:
-        raise InvalidInput(f"Other machines could reach {host}, so set REDRAFT_API_TOKEN first.")
+    if not (is_loopback(host) or settings.api_token or loading.connect().users.list()):
+        raise InvalidInput(
+            f"Other machines could reach {host}, so set REDRAFT_API_TOKEN or add a user first: "
+            "redraft user add NAME --role admin"
+        )
     listener = listen(host, port)
     _ = Client(settings=settings).address  # an embedded Redis starts now, not at the first request
     logs.configure(settings, "warning")
@@ -196,7 +199,7 @@ def serve(port: int, host: str) -> None:
         f"The console is at http://{f'[{host}]' if ':' in host else host}:{port}/ and the API under /v1.",
         err=True,
     )
-    server = create_server(settings, loading.jobs_at_hand())
+    server = create_server(settings, loading.jobs_at_hand(), is_local=is_loopback(host))
     config = uvicorn.Config(server, log_config=None, timeout_graceful_shutdown=2)
     uvicorn.Server(config).run([listener])
 

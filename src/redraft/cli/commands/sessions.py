@@ -63,11 +63,16 @@ def submit(
 @click.argument("id")
 @click.option("--follow", is_flag=True, help="First print its events until it is final or paused.")
 @click.option("--messages", is_flag=True, help="Print the conversation of an open session instead.")
+@click.option("--batch", callback=batch_name, help="The batch whose key it is.")
+@click.option("--tenant", help="The tenant whose key it is.")
 @options.json_and_redis
-def show(id: str, follow: bool, messages: bool, as_json: bool) -> None:
+def show(
+    id: str, follow: bool, messages: bool, batch: str | None, tenant: str | None, as_json: bool
+) -> None:
     """Show where a session stands, and its best draft. ID may also be a key."""
     client = loading.connect()
-    session = client.session(loading.session_named(client, id))
+    within = batch and client.batch(batch).status().id
+    session = client.session(loading.session_named(client, id, batch=within, tenant=tenant))
     for event in session.events() if follow else ():
         facts = event.model_dump(mode="json", exclude={"id", "at", "type"}, exclude_none=True)
         details = " ".join(f"{name}={one_line(value)}" for name, value in facts.items())

@@ -130,7 +130,7 @@ def decision_entry(record: Record, change: Change) -> dict[str, str] | None:
     """The history's entry for a change that is a person's decision, an answer or an undo."""
     before, after = record.progress.interactions, (change.progress or record.progress).interactions
     if len(after) < len(before):
-        return {"action": "undo"}
+        return {"action": "undo"} | ({"person": change.undone_by} if change.undone_by else {})
     if len(after) == len(before):
         return None
     done = after[-1]

@@ -24,6 +24,7 @@ from redraft.storage.sql.tables import (
     time_of,
     unique_buckets,
     unique_texts,
+    uploads,
 )
 
 Value = dict[str, str] | list[str]
@@ -60,6 +61,9 @@ def save(db: Connection, unsaved: Unsaved) -> int | None:
 
     session_rows.save(db, (each for each in unsaved.sessions if each.fields))
     if gone := [each.id for each in unsaved.sessions if not each.fields]:
+        # The file that a batch was started from has the text of its purged rows.
+        theirs = uploads.c.batch_id.in_(select(sessions.c.batch_id).where(sessions.c.id.in_(gone)))
+        db.execute(update(uploads).where(theirs).values(content=None, preview=None))
         db.execute(delete(sessions).where(sessions.c.id.in_(gone)))
     save_keys(db, unsaved.keys)
     add_entries(db, entries)

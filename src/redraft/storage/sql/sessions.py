@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
@@ -244,6 +246,30 @@ def starting_with(db: Connection, prefix: str, limit: int) -> list[str]:
     """Some ids that start with `prefix`."""
     id = sessions.c.id
     return [*db.scalars(select(id).where(id >= prefix, id < prefix + "~").limit(limit))]
+
+
+@long
+def containing(db: Connection, text: str, tenant: str | None, limit: int) -> list[str]:
+    """The newest sessions with `text` in their key, and then those with it in their input or output."""
+    c, in_json = sessions.c, json.dumps(text, ensure_ascii=False)[1:-1]
+    newest = select(c.id).where(*matching(sessions, tenant=tenant)).order_by(c.number.desc())
+    ids = [*db.scalars(newest.where(_has(db, c.key, text)).limit(limit))]
+    if len(ids) < limit:
+        in_a_text = _has(db, c.input, in_json) | _has(db, c.output, in_json)
+        ids += db.scalars(newest.where(in_a_text).limit(limit))
+    return ids
+
+
+def _has(db: Connection, column: ColumnElement[str], text: str) -> ColumnElement[bool]:
+    """LIKE knows the case of ASCII alone in SQLite, and goes by the locale in Postgres."""
+    is_sqlite, pattern = db.dialect.name == "sqlite", ""
+    for each in storable(text) or "":
+        cases = {case for case in (each, each.lower(), each.upper()) if len(case) == 1}
+        if len(cases) > 1 or (is_sqlite and each in "*?["):
+            pattern += f"[{''.join(sorted(cases))}]"
+        else:
+            pattern += each if is_sqlite else re.escape(each)
+    return column.bool_op("GLOB")(f"*{pattern}*") if is_sqlite else column.regexp_match(pattern)
 
 
 def expired(db: Connection, now: float, limit: int) -> list[str]:

@@ -16,6 +16,7 @@ from sqlalchemy import (
     Float,
     Index,
     Integer,
+    LargeBinary,
     MetaData,
     Table,
     Text,
@@ -202,6 +203,32 @@ unique_buckets = Table(
     Column("text_id", BigInteger, primary_key=True),
     Index("unique_buckets_by_text", "text_id"),
     sqlite_with_rowid=False,
+)
+
+users = Table(
+    "users",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("role", Text, nullable=False),
+    Column("tenant", Text),
+    Column("token_hash", Text, nullable=False),
+    Column("cookie_key", Text, nullable=False),
+    Column("created_at", DateTime, nullable=False),
+    Index("users_by_token", "token_hash", unique=True),
+)
+
+uploads = Table(
+    "uploads",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("tenant", Text),
+    Column("batch_id", Text),
+    Column("created_at", DateTime, nullable=False),
+    Column("submitted_at", DateTime),
+    Column("setup", Text, nullable=False),  # a `Setup` of uploads/models.py
+    Column("preview", Text),  # it goes with the content, when a row of the batch is purged
+    Column("content", LargeBinary),
+    Index("uploads_by_batch", "batch_id"),
 )
 
 redis_keys = Table(

@@ -21,8 +21,9 @@ from redraft.core.status import Status
 from redraft.jobs.job_file import pipeline_of
 from redraft.reports.report import Report
 from redraft.review.audit import WANTED_SHARE
+from redraft.web.access import Api, needs
 from redraft.web.api import bodies
-from redraft.web.api.bodies import Api, Id, Limit, Timeout
+from redraft.web.api.bodies import Id, Limit, Timeout
 from redraft.web.api.sessions import key_of
 from redraft.web.downloads import MEDIA_TYPES, download, file_stem
 
@@ -46,6 +47,7 @@ class Drawn(BaseModel):
 
 
 @router.post("", status_code=201, responses={200: {"model": Accepted, "description": "A dry run."}})
+@needs("editor")
 async def submit_batch(
     body: bodies.SubmitBatch,
     client: Api,
@@ -70,18 +72,21 @@ async def submit_batch(
 
 
 @router.get("")
+@needs("viewer")
 async def list_batches(client: Api, limit: Limit = 50) -> list[BatchStatus]:
     """The most recently submitted batches."""
     return await client.batches(limit=limit)
 
 
 @router.get("/{id}")
+@needs("viewer")
 async def batch_status(id: Id, client: Api) -> BatchStatus:
     """A batch's progress and spend."""
     return await client.batch(id).status()
 
 
 @router.delete("/{id}", status_code=204)
+@needs("admin")
 async def purge_batch(id: Id, client: Api, force: bool = False) -> None:
     """Delete a batch and its results. One with open rows needs `force`."""
     await client.batch(id).purge(force=force)
@@ -90,6 +95,7 @@ async def purge_batch(id: Id, client: Api, force: bool = False) -> None:
 @router.get(
     "/{id}/wait", responses={202: {"model": BatchStatus, "description": "Not settled yet."}}
 )
+@needs("viewer")
 async def wait_for_batch(
     id: Id, client: Api, response: Response, timeout: Timeout = 30
 ) -> BatchStatus:
@@ -102,30 +108,35 @@ async def wait_for_batch(
 
 
 @router.post("/{id}/pause")
+@needs("editor")
 async def pause_batch(id: Id, client: Api) -> BatchStatus:
     """Start no more model calls."""
     return await client.batch(id).pause()
 
 
 @router.post("/{id}/resume")
+@needs("editor")
 async def resume_batch(id: Id, client: Api, body: bodies.Terms | None = None) -> BatchStatus:
     """Go on, under new caps if given."""
     return await client.batch(id).resume(**dict(body or {}))
 
 
 @router.post("/{id}/cancel")
+@needs("editor")
 async def cancel_batch(id: Id, client: Api) -> BatchStatus:
     """Cancel every open row. Each keeps its best draft."""
     return await client.batch(id).cancel()
 
 
 @router.post("/{id}/recount")
+@needs("editor")
 async def recount_batch(id: Id, client: Api) -> BatchStatus:
     """Rebuild the counts from the rows."""
     return await client.batch(id).recount()
 
 
 @router.post("/{id}/reprocess")
+@needs("editor")
 async def reprocess_batch(
     id: Id, client: Api, body: bodies.Reprocess | None = None
 ) -> bodies.Reopened:
@@ -134,12 +145,14 @@ async def reprocess_batch(
 
 
 @router.post("/{id}/audit")
+@needs("reviewer")
 async def audit_batch(id: Id, client: Api, body: bodies.Audit | None = None) -> Drawn:
     """Send a random sample of the scored rows to the inbox, with their scores hidden."""
     return Drawn(drawn=await client.batch(id).audit(**dict(body or {})))
 
 
 @router.get("/{id}/results")
+@needs("viewer")
 async def batch_results(
     id: Id,
     client: Api,
@@ -154,6 +167,7 @@ async def batch_results(
 
 
 @router.get("/{id}/projection")
+@needs("viewer")
 async def batch_projection(
     id: Id, client: Api, concurrency: Annotated[int | None, Query(ge=1, le=10**6)] = None
 ) -> Projection:
@@ -162,6 +176,7 @@ async def batch_projection(
 
 
 @router.get("/{id}/report")
+@needs("viewer")
 async def batch_report(
     id: Id,
     client: Api,
@@ -177,6 +192,7 @@ async def batch_report(
 
 
 @router.get("/{id}/comparison")
+@needs("viewer")
 async def batch_comparison(
     id: Id,
     client: Api,
@@ -192,6 +208,7 @@ async def batch_comparison(
     response_class=StreamingResponse,
     responses={200: {"content": {kind: {} for kind in MEDIA_TYPES.values()}}},
 )
+@needs("viewer")
 async def export_batch(
     id: Id,
     client: Api,

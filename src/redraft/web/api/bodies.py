@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Literal
 
-from fastapi import Depends, Path, Query, Request
+from fastapi import Path, Query
 from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field
 
 from redraft.batches import options
-from redraft.client.asynchronous import AsyncClient
 from redraft.core.fleet import INTERNAL_JOB
 from redraft.core.plan import Workflow
 from redraft.core.policy import Policy, Seconds, Share
@@ -16,11 +15,7 @@ from redraft.core.status import Status
 from redraft.core.validation import MAX_SAMPLE, MAX_TEXT, NAME_PATTERN, Key, Name
 from redraft.jobs.requests import MAX_PAGE
 from redraft.limits.tenants import TenantBudget
-
-
-async def _client(request: Request) -> AsyncClient:
-    client: AsyncClient = request.app.state.client
-    return client
+from redraft.users.models import Role
 
 
 def _not_reserved(job: str) -> str:
@@ -32,7 +27,6 @@ def _not_reserved(job: str) -> str:
     return job
 
 
-Api = Annotated[AsyncClient, Depends(_client)]
 Id = Annotated[str, Path(pattern=f"^{NAME_PATTERN}$")]
 Limit = Annotated[int, Query(ge=1, le=MAX_PAGE)]
 Timeout = Annotated[float, Query(ge=0, le=300, description="Seconds to wait before a 202.")]
@@ -78,6 +72,12 @@ class Seen(_Body):
     """The `revision` of the result that a person looked at. If it has changed since, the reply is 409."""
 
     seen: Name | None = None
+
+
+class Undo(Seen):
+    """Who takes a decision back. A user's own name is recorded in place of any `by`."""
+
+    by: Text | None = None
 
 
 class Answer(Seen):
@@ -182,3 +182,17 @@ class Audit(_Body):
     """How many rows to draw."""
 
     sample: Annotated[int, Field(ge=1, le=MAX_SAMPLE)] = 50
+
+
+class NewUser(_Body):
+    """A user to add."""
+
+    name: str
+    role: Role
+    tenant: Name | None = None
+
+
+class Token(BaseModel):
+    """A new user's token. It cannot be read again."""
+
+    token: str

@@ -8,7 +8,8 @@ from fastapi import APIRouter, Depends, Query
 
 from redraft.core.result import Page
 from redraft.history.models import HistoryEntry, Kind, SpendLine
-from redraft.web.api.bodies import Api, Limit
+from redraft.web.access import Api, needs
+from redraft.web.api.bodies import Limit
 
 router = APIRouter(tags=["history"])
 
@@ -29,20 +30,22 @@ Filters = Annotated[dict[str, Any], Depends(_filters)]
 
 
 @router.get("/history")
+@needs("viewer")
 async def history(
     client: Api,
     filters: Filters,
     session_id: str | None = None,
-    by: Annotated[str | None, Query(description="The person who decided.")] = None,
+    by: Annotated[str | None, Query(description="The person who decided or acted.")] = None,
     kind: Kind | None = None,
     after: Annotated[str | None, Query(description="The `cursor` of the page before.")] = None,
     limit: Limit = 50,
 ) -> Page[HistoryEntry]:
-    """A page of calls, drafts, scores and decisions, oldest first."""
+    """A page of calls, drafts, scores, decisions and operators' actions, oldest first."""
     return await client.history(session_id, by=by, kind=kind, after=after, limit=limit, **filters)
 
 
 @router.get("/spend")
+@needs("viewer")
 async def spend(
     client: Api,
     filters: Filters,

@@ -7,10 +7,15 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, Form, Query, Request, Response
 
+from redraft.client.asynchronous import AsyncClient
+from redraft.client.batches import AsyncBatch
 from redraft.core.errors import InvalidInput
 from redraft.review.audit import WANTED_SHARE
-from redraft.web.api.bodies import Api, Id
+from redraft.uploads.api import Uploads
+from redraft.web.access import Api, needs
+from redraft.web.api.bodies import Id
 from redraft.web.console.rendering import any_trouble, back_to, page, url
+from redraft.web.console.staleness import Seen, check_unchanged, of_batch
 from redraft.web.downloads import download, file_stem
 
 router = APIRouter()
@@ -19,6 +24,7 @@ _MOST_FILTERED_LIVE, _ROWS_ON_A_PAGE = 20_000, 25
 
 
 @router.get("/batches")
+@needs("viewer")
 async def batches(request: Request, client: Api) -> Response:
     """The most recent batches."""
     return await page(
@@ -31,6 +37,7 @@ async def batches(request: Request, client: Api) -> Response:
 
 
 @router.get("/batches/{id}")
+@needs("viewer")
 async def batch(
     request: Request, id: Id, client: Api, cursor: str = "", status: str = "", below: str = ""
 ) -> Response:
@@ -54,6 +61,7 @@ async def batch(
         batch=found.id,
         concerns=any_trouble,
         shown=found,
+        upload=await Uploads(client).latest_of(found.id) if client.user.may("editor") else None,
         rows=rows,
         wanted=wanted,
         first=cursor and url(path, **wanted),
@@ -62,6 +70,7 @@ async def batch(
 
 
 @router.get("/batches/{id}/report")
+@needs("viewer")
 async def report(
     request: Request,
     id: Id,
@@ -91,6 +100,7 @@ async def report(
 
 
 @router.get("/batches/{id}/comparison")
+@needs("viewer")
 async def comparison(
     request: Request, id: Id, client: Api, start: Annotated[int, Query(ge=0)] = 0
 ) -> Response:
@@ -109,6 +119,7 @@ async def comparison(
 
 
 @router.get("/batches/{id}/export")
+@needs("viewer")
 async def export(id: Id, client: Api, format: Literal["csv", "xlsx", "jsonl"]) -> Response:
     """Every row as a file. Unlike the API's route, this one shows an error as a page."""
     handle = client.batch(id)
@@ -118,15 +129,17 @@ async def export(id: Id, client: Api, format: Literal["csv", "xlsx", "jsonl"]) -
 
 
 @router.post("/batches/{id}/steer")
+@needs("editor")
 async def steer(
     id: Id,
     client: Api,
     action: Annotated[Literal["pause", "resume", "cancel"], Form()],
     budget_tokens: Annotated[int | None, Form()] = None,
     budget_cost: Annotated[float | None, Form()] = None,
+    seen: Seen = "",
 ) -> Response:
     """Pause, resume or cancel a batch."""
-    handle = client.batch(id)
+    handle = await _as_seen(client, id, seen)
     if action == "resume":
         await handle.resume(budget_tokens=budget_tokens, budget_cost=budget_cost)
     else:
@@ -135,6 +148,7 @@ async def steer(
 
 
 @router.post("/batches/{id}/rerun")
+@needs("editor")
 async def rerun(
     id: Id,
     client: Api,
@@ -142,24 +156,38 @@ async def rerun(
     row: Annotated[list[str] | None, Form()] = None,
     status: Annotated[str, Form()] = "",
     below: Annotated[str, Form()] = "",
+    seen: Seen = "",
+    revision: Seen = "",
 ) -> Response:
     """Give another round to the rows that were ticked, or to all that match a filter."""
+    handle = await _as_seen(client, id, seen)
+    if revision and row:  # from the page of that one row
+        check_unchanged(revision, (await client.get(row[0])).revision, "The row")
     if which == "ticked":
-        rows = await client.batch(id).reprocess(session_ids=row, keep_paused=True) if row else 0
+        rows = await handle.reprocess(session_ids=row, keep_paused=True) if row else 0
     else:
-        rows = await client.batch(id).reprocess(
+        rows = await handle.reprocess(
             status=_statuses(status), below=_score(below), keep_paused=True
         )
     return back_to(url(f"/batches/{id}", did="rerun" if rows else "no_rerun", rows=rows))
 
 
 @router.post("/batches/{id}/audit")
-async def audit(id: Id, client: Api, sample: Annotated[int, Form()] = 50) -> Response:
+@needs("reviewer")
+async def audit(
+    id: Id, client: Api, sample: Annotated[int, Form()] = 50, seen: Seen = ""
+) -> Response:
     """Send a random sample of the rows to the inbox."""
-    rows = await client.batch(id).audit(sample)
+    rows = await (await _as_seen(client, id, seen)).audit(sample)
     if not rows:
         return back_to(url(f"/batches/{id}/report", did="no_audit"))
     return back_to(url("/inbox", batch=id, did="audit", rows=rows))
+
+
+async def _as_seen(client: AsyncClient, id: str, seen: str) -> AsyncBatch:
+    handle = client.batch(id)
+    check_unchanged(seen, of_batch(await handle.status()), "The batch")
+    return handle
 
 
 def _statuses(given: str) -> list[str]:

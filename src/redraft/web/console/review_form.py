@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -10,11 +10,14 @@ from typing import Any
 from starlette.datastructures import FormData
 
 from redraft.checks.fields import Field, Fields
+from redraft.checks.schemas import schema_problems
+from redraft.checks.spec import CheckSpec
 from redraft.client.asynchronous import AsyncClient
 from redraft.core.errors import BrokenChecks, Conflict
 from redraft.core.ids import digest
+from redraft.core.progress import Interaction, Question
 from redraft.core.result import Result
-from redraft.core.text import unix_lines
+from redraft.core.text import loose_name, unix_lines
 from redraft.review.inbox import (
     KeptDraft,
     after_retry,
@@ -25,6 +28,9 @@ from redraft.review.inbox import (
 )
 from redraft.web.problems import explained
 
+_LENGTHS = {"min_words", "max_words", "min_chars", "max_chars"}
+_IN_A_SCHEMA = {"max_chars": "maxLength", "min_items": "minItems", "max_items": "maxItems"}
+
 
 @dataclass
 class Refusal:
@@ -32,7 +38,6 @@ class Refusal:
 
     error: Exception
     sent: FormData
-    by: str
 
     @property
     def status(self) -> int:
@@ -59,13 +64,15 @@ class ReviewForm:
     kept: list[KeptDraft]
     pick: int
     fields: Fields
+    checks: Sequence[CheckSpec] = ()
 
     @classmethod
     async def of(cls, client: AsyncClient, result: Result, pick: object = None) -> ReviewForm:
         """The form with the draft numbered `pick`: by default what a retry brought, else the best."""
         result = as_in_inbox(result)
         if result.question:
-            return cls(result, [], 0, Fields(result.question.json_schema))
+            answers = (e.answer for e in result.interactions if _is_for(e, result.question))
+            return cls(result, [], 0, Fields(result.question.json_schema, [None, *answers][-1]))
         kept = kept_drafts(result) or [KeptDraft("No draft", None)]
         if pick not in [*map(str, range(len(kept)))]:
             new = after_retry(result)
@@ -75,7 +82,24 @@ class ReviewForm:
         schema, number = {}, int(str(pick))
         with suppress(Conflict):  # this release cannot change it, which a decision will say
             schema = await client.draft_schema(result.session_id)
-        return cls(result, kept, number, Fields(schema, kept[number].draft))
+        fields = Fields(schema, kept[number].draft)
+        return cls(result, kept, number, fields, await checks_of(client, result))
+
+    def limits(self, field: Field) -> dict[str, int]:
+        """A field's limits on words, characters and items, such as {"max_words": 60}."""
+        found = {name: field.schema.get(keyword) for name, keyword in _IN_A_SCHEMA.items()}
+        for checks in self.checks:
+            own: CheckSpec | None = checks
+            for part in field.path:
+                if own and isinstance(part, str):
+                    own = {loose_name(k): v for k, v in own.fields.items()}.get(loose_name(part))
+            # What limits a whole draft says nothing of one item of it.
+            if own and not (field.path and own is checks):
+                found |= own.model_dump(include=_LENGTHS, exclude_none=True)
+                if own.item_range and field.kind == "lines":
+                    found["min_items"], found["max_items"] = own.item_range
+        is_text = field.kind in ("text", "lines")
+        return {name: limit for name, limit in found.items() if limit and is_text}
 
     @property
     def names(self) -> list[str]:
@@ -104,6 +128,23 @@ class ReviewForm:
             "edit": edit,
             "attempt": picked.attempt.number if picked.attempt and is_other else None,
         }
+
+
+async def checks_of(client: AsyncClient, result: Result) -> Sequence[CheckSpec]:
+    """A session's ready-made checks, as far as they can be read."""
+    with suppress(Conflict):
+        return await client.draft_checks(result.session_id)
+    return ()
+
+
+def _is_for(answer: Interaction, question: Question) -> bool:
+    """A job that asks again often puts what was wrong before or after the same words."""
+    is_alike = bool(answer.question) and str(answer.question) in question.text
+    return (
+        answer.kind == "answer"
+        and is_alike
+        and not schema_problems(answer.answer, question.json_schema)
+    )
 
 
 def note_in(sent: FormData) -> str:
@@ -155,4 +196,4 @@ def _text(sent: FormData, name: str) -> str:
 
 
 def _mark(texts: Iterable[str]) -> str:
-    return digest(repr([unix_lines(text) for text in texts if text]), 6)
+    return digest(repr([unix_lines(text).rstrip() for text in texts if text.strip()]), 6)

@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 import asyncio
-import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, Depends, Form, Request, Response, UploadFile
+from fastapi import APIRouter, Depends, Form, Request, Response
 from starlette.datastructures import FormData
 
 from redraft.client.asynchronous import AsyncClient
+from redraft.client.for_user import UserClient
 from redraft.core.errors import Conflict, InvalidInput, NotFound
 from redraft.core.progress import last_decision
 from redraft.core.result import Page, Result
 from redraft.review.decisions import changed_since
 from redraft.review.inbox import as_in_inbox, waits_for_person
-from redraft.web.api.bodies import Api, Id
-from redraft.web.console.rendering import back_to, page, stops_all_work, url
+from redraft.web.access import Api, needs
+from redraft.web.api.bodies import Id
+from redraft.web.console.rendering import back_to, is_urgent, page, stops_all_work, url
 from redraft.web.console.review_form import Refusal, ReviewForm, is_second_tap, note_in
 from redraft.web.console.sessions import session_page
-from redraft.web.console.sign_in import person, remembering
+from redraft.web.console.starting import sent_file
 from redraft.web.downloads import download, file_stem
+from redraft.web.guard import typed_name
 
 router = APIRouter()
 
@@ -42,6 +43,17 @@ class Place:
         """A link that stays in this place."""
         return url(path, **{"job": self.job, "batch": self.batch, "cursor": self.cursor} | more)
 
+    async def row_before(self, client: AsyncClient) -> str | None:
+        """The link to the last row of the page before this one."""
+        found = await client.inbox(
+            job=self.job or None,
+            batch=self.batch or None,
+            cursor=self.cursor,
+            limit=_LISTED,
+            backwards=True,
+        )
+        return self.url(cursor=found.cursor, id=found[0].session_id) if found.items else None
+
     async def listed(self, client: AsyncClient) -> tuple[Place, Page[Result]]:
         """What waits on this page or, once that has been emptied, on the first."""
         found = await client.inbox(
@@ -59,6 +71,7 @@ Where = Annotated[Place, Depends()]
 
 
 @router.get("/inbox")
+@needs("viewer")
 async def inbox(
     request: Request, client: Api, place: Where, id: str = "", draft: str = ""
 ) -> Response:
@@ -68,7 +81,7 @@ async def inbox(
 
 async def _inbox_page(
     request: Request,
-    client: AsyncClient,
+    client: UserClient,
     place: Place,
     id: str,
     pick: object,
@@ -91,16 +104,17 @@ async def _inbox_page(
         refusal.status if refusal else 200,
         here=place.url(id=id, draft=pick),
         batch=result.batch if result else None,
+        concerns=is_urgent if result and result.batch else stops_all_work,
         place=place,
         results=found.items,
         more=found.cursor and place.url(cursor=found.cursor),
         previous=ids[at - 1] if at > 0 else None,
+        earlier=await place.row_before(client) if at == 0 and place.cursor else None,
         following=next(iter(ids[at + 1 :]), None),
         counts=counts,
         result=result,
         form=await ReviewForm.of(client, result, pick) if result and waits else None,
         refusal=refusal,
-        name=person(request, refusal.by if refusal else None),
         jobs=counts.jobs,
         batches=by_id,
         chosen_batch=batch,
@@ -110,22 +124,17 @@ async def _inbox_page(
 
 @router.post("/sessions/{id}/decide")
 @router.post("/sessions/{id}/answer")
+@needs("reviewer")
 async def decide(request: Request, id: Id, client: Api, place: Where) -> Response:
     """Answer a question, or approve, retry or reject a draft, and go on to what waits after it."""
     sent = await request.form()
-    by = person(request, str(sent["by"]) if "by" in sent else None)
-    return remembering(by, await _decided(request, client, place, id, sent, by))
-
-
-async def _decided(
-    request: Request, client: AsyncClient, place: Place, id: str, sent: FormData, by: str
-) -> Response:
+    by = _person(client, sent)
     in_inbox, seen = sent.get("page") != "session", str(sent.get("seen", ""))
     place, before = await place.listed(client)
     try:
         await _carry_out(client, id, sent, by)
     except (InvalidInput, Conflict, NotFound) as error:
-        refusal = Refusal(error, sent, by)
+        refusal = Refusal(error, sent)
         pick = sent.get("pick") if isinstance(error, InvalidInput) else None
         if in_inbox or isinstance(error, NotFound):
             return await _inbox_page(request, client, place, id, pick, refusal)
@@ -135,6 +144,11 @@ async def _decided(
     ids = [each.session_id for each in before]
     following = next(iter(ids[ids.index(id) + 1 :]), None) if id in ids else None
     return back_to(place.url(id=following, done=id, on=seen))
+
+
+def _person(client: UserClient, sent: FormData) -> str:
+    typed = "" if client.is_signed_in else typed_name(str(sent.get("by", "")))
+    return typed or client.user.name or "console"
 
 
 async def _carry_out(client: AsyncClient, id: str, sent: FormData, by: str) -> None:
@@ -160,22 +174,24 @@ async def _carry_out(client: AsyncClient, id: str, sent: FormData, by: str) -> N
 
 
 @router.post("/sessions/{id}/undo")
+@needs("reviewer")
 async def undo(
     id: Id, client: Api, place: Where, on: Annotated[str, Form()], page: Annotated[str, Form()] = ""
 ) -> Response:
     """Take back the decision that was made `on` a revision, if it is still the last."""
     result = await client.get(id)
-    last = last_decision(result)
-    if last and last.revision == on:
+    last, did = last_decision(result), "undo"
+    if last and last.revision == on and result.can_undo:
         result = await client.undo(id, seen=result.revision)
     elif not any(each.revision == on for each in result.undone):
-        raise Conflict("Another decision has followed that one, so it cannot be taken back.")
-    if page == "session" or not waits_for_person(result):
-        return back_to(url(f"/sessions/{id}", did="undo"))
-    return back_to(place.url(id=id, did="undo"))
+        did = "too_late"
+    if page == "session" or (did == "undo" and not waits_for_person(result)):
+        return back_to(url(f"/sessions/{id}", did=did))
+    return back_to(place.url(id=id if waits_for_person(result) else None, did=did))
 
 
 @router.get("/inbox/sheet")
+@needs("viewer")
 async def sheet(client: Api, place: Where, format: Literal["xlsx", "csv"] = "xlsx") -> Response:
     """All that waits, as a file to review in a spreadsheet."""
     name = (await client.batch(place.batch).status()).name if place.batch else place.job
@@ -186,21 +202,13 @@ async def sheet(client: Api, place: Where, format: Literal["xlsx", "csv"] = "xls
 
 
 @router.post("/inbox/sheet")
-async def apply_sheet(
-    request: Request,
-    client: Api,
-    place: Where,
-    file: UploadFile,
-    by: Annotated[str | None, Form()] = None,
-) -> Response:
+@needs("reviewer")
+async def apply_sheet(request: Request, client: Api, place: Where) -> Response:
     """Carry out the decisions in such a file, and say what became of each row."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "upload"
-        path.write_bytes(await file.read())
-        try:
-            applied = await client.apply_inbox(path, by=person(request, by))
-        except InvalidInput as error:
-            raise InvalidInput(str(error).replace(str(path), file.filename or "The file")) from None
+    sent = await request.form()
+    reading = {"encoding": str(sent.get("encoding", "")) or None}
+    file = await sent_file(sent, "file")
+    applied = await client.apply_inbox(file, by=_person(client, sent), **reading)
     return await page(
         request, "applied.html", concerns=stops_all_work, applied=applied, place=place
     )

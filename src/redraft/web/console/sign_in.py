@@ -1,55 +1,59 @@
-"""Signing in and out, and the name that a person's decisions are kept under."""
+"""Signing in and out, and the name that a person gives where nobody signs in."""
 
 from __future__ import annotations
 
 from typing import Annotated
-from urllib.parse import quote, unquote
+from urllib.parse import quote
 
 from fastapi import APIRouter, Form, Request, Response
 
-from redraft.web.api.bodies import Api
+from redraft.client.asynchronous import AsyncClient
+from redraft.users.api import named, proof_of
+from redraft.web.access import Api, needs
 from redraft.web.console.rendering import back_to, plain_page
-from redraft.web.guard import COOKIE, SIGN_IN_SECONDS, same, sign_in_cookie, signed_in
+from redraft.web.guard import COOKIE, NAME_COOKIE, SIGN_IN_SECONDS, same, sign_in_cookie, typed_name
 
 router = APIRouter()
 
 Field = Annotated[str, Form()]
-_NAME_COOKIE, _NAME_SECONDS, _LONGEST_NAME = "redraft_name", 365 * 86400, 80
-
-
-def person(request: Request, typed: str | None = None) -> str:
-    """Who is deciding: the name that they signed in with or, with no token, the one that they gave."""
-    if token := request.app.state.settings.api_token:
-        found = signed_in(request, token.get_secret_value())
-        return found.name if found else "console"
-    name = unquote(request.cookies.get(_NAME_COOKIE, "")) if typed is None else typed
-    return name.strip()[:_LONGEST_NAME] or "console"
-
-
-def remembering(name: str, response: Response) -> Response:
-    """The response, with a cookie that fills the name in from now on."""
-    response.set_cookie(_NAME_COOKIE, quote(name), _NAME_SECONDS, httponly=True, samesite="strict")
-    return response
+_NAME_SECONDS = 365 * 86400
 
 
 @router.get("/sign-in")
+@needs("anyone")
 async def sign_in_page(request: Request, next: str = "/") -> Response:
-    """The form that asks for the API token."""
-    if not request.app.state.settings.api_token:
+    """The form that asks for a token."""
+    visitor = request.state.visitor
+    if visitor and not visitor.is_signed_in:
         return back_to(next)
-    return plain_page(request, "sign_in.html", next=next, wrong=False, name="")
+    return plain_page(request, "sign_in.html", next=next, wrong=None, name="")
 
 
 @router.post("/sign-in")
+@needs("anyone")
 async def sign_in(
     request: Request, token: Field = "", name: Field = "", next: Field = "/"
 ) -> Response:
-    """Trade the API token for a cookie."""
-    secret = request.app.state.settings.api_token
-    if not secret or not same(token, secret.get_secret_value()):
-        return plain_page(request, "sign_in.html", 401, next=next, wrong=True, name=name)
-    response = back_to(next)
-    cookie = sign_in_cookie(token, name.strip()[:_LONGEST_NAME] or "console")
+    """Trade a user's token, or the API token and a name, for a cookie."""
+    client: AsyncClient = request.app.state.client
+    secret, name = request.app.state.settings.api_token, typed_name(name)
+
+    def refusal(why: str) -> Response:
+        return plain_page(request, "sign_in.html", 401, next=next, wrong=why, name=name)
+
+    if secret and same(token, secret.get_secret_value()):
+        if named(await client.users.list(), name):
+            return refusal("That name is a user's. Sign in with their token, or give another.")
+        cookie = sign_in_cookie(token, name or "admin")
+    elif account := await client.users.account(proof := proof_of(token.strip())):
+        cookie = sign_in_cookie(account.cookie_key, account.user.name, proof)
+    else:
+        return refusal("That is not the API token, nor any user's.")
+    return signed_in_with(cookie, request, back_to(next))
+
+
+def signed_in_with(cookie: str, request: Request, response: Response) -> Response:
+    """The response, with the cookie of a sign-in."""
     secure = request.url.scheme == "https"
     response.set_cookie(
         COOKIE, cookie, SIGN_IN_SECONDS, httponly=True, samesite="strict", secure=secure
@@ -58,11 +62,20 @@ async def sign_in(
 
 
 @router.post("/sign-out")
+@needs("viewer")
 async def sign_out(request: Request, client: Api) -> Response:
     """End the sign-in, so that a copy of its cookie is of no use either."""
-    token = request.app.state.settings.api_token
-    if found := token and signed_in(request, token.get_secret_value()):
-        await client.sign_out(found.ticket, SIGN_IN_SECONDS)
+    if ticket := request.state.visitor.ticket:
+        await client.sign_out(ticket, SIGN_IN_SECONDS)
     response = back_to("/sign-in")
     response.delete_cookie(COOKIE)
+    return response
+
+
+@router.post("/name")
+@needs("viewer")
+async def keep_name(by: Field = "", next: Field = "/") -> Response:
+    """Keep a typed name. static/name.js sets the same cookie, to each tab's own name."""
+    response = back_to(next)
+    response.set_cookie(NAME_COOKIE, quote(typed_name(by)), _NAME_SECONDS, samesite="strict")
     return response

@@ -30,13 +30,24 @@ document.addEventListener("submit", (event) => {
 });
 
 document.addEventListener("change", (event) => {
-  if (event.target.matches("[data-filters] select")) event.target.form.requestSubmit();
+  const field = event.target;
+  if (field.matches("[data-filters] select")) field.form.requestSubmit();
+  if (field.matches("[data-most-bytes]")) {
+    const most = Number(field.dataset.mostBytes);
+    field.setCustomValidity(field.files[0]?.size > most ? `A file may have at most ${most.toLocaleString("en")} bytes.` : "");
+    field.reportValidity();
+  }
 });
 
 document.addEventListener("click", async (event) => {
   const target = event.target;
   // The second half of a double click may land on the next row's button.
   if (event.detail > 1 && target.closest("[data-decides] button")) event.preventDefault();
+  if (target.matches("[data-inserts]")) {
+    const field = document.getElementById("prompt");
+    field.setRangeText(target.dataset.inserts, field.selectionStart, field.selectionEnd, "end");
+    field.focus();
+  }
   if (target.matches("[data-back]")) history.back();
   if (target.matches("[data-copy]")) {
     getSelection().selectAllChildren(target.previousElementSibling);

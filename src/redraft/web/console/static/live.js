@@ -1,12 +1,14 @@
 // Keeps a page up to date. It changes only what differs, so the focus and all typed text stay.
 
 const REFRESH_MS = 2000;
+const CONFIRMATION_MS = 10000;
 
 function update(old, fresh) {
   if (old.nodeType !== Node.ELEMENT_NODE) {
     if (old.nodeValue !== fresh.nodeValue) old.nodeValue = fresh.nodeValue;
     return;
   }
+  if (old.hasAttribute("data-keep")) return;
   // What a person decides on must not change under their hands.
   if (old.hasAttribute("data-session")) {
     if (old.querySelector("form") || !fresh.querySelector("form")) return;
@@ -14,7 +16,7 @@ function update(old, fresh) {
   }
   for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
     const value = fresh.getAttribute(name);
-    if (name === "open" || old.getAttribute(name) === value) continue;
+    if (name === "open" || name === "tabindex" || old.getAttribute(name) === value) continue;
     if (value === null) old.removeAttribute(name);
     else old.setAttribute(name, value);
   }
@@ -40,15 +42,18 @@ function update(old, fresh) {
 async function refresh() {
   const main = document.querySelector("main");
   if (!document.hidden && main.dataset.live) {
-    const reply = await fetch(main.dataset.live).catch(() => null);
+    const address = new URL(main.dataset.live, location);
+    // A confirmation such as "The run is queued" would outlast its work.
+    if (performance.now() > CONFIRMATION_MS) address.searchParams.delete("did");
+    const reply = await fetch(address).catch(() => null);
     const html = reply?.ok ? await reply.text().catch(() => null) : null;
     const cause = html ? null : { 401: "signed-out", 404: "gone", 503: "no-redis" }[reply?.status] ?? "offline";
     for (const notice of document.querySelectorAll(".stale")) notice.hidden = notice.id !== cause;
     if (html) {
       const fresh = new DOMParser().parseFromString(html, "text/html");
       for (const part of ["main", "#waiting"]) update(document.querySelector(part), fresh.querySelector(part));
-      settle();
       restore();
+      settle();
     }
   }
   setTimeout(refresh, REFRESH_MS);
@@ -58,7 +63,13 @@ async function refresh() {
 function settle() {
   const here = document.querySelector("main").dataset.here;
   if (here) history.replaceState(null, "", here);
+  showCounts();
+  // The keyboard can scroll only what it can focus.
+  for (const box of document.querySelectorAll(".card, .scrolls")) {
+    if (box.scrollWidth > box.clientWidth || box.scrollHeight > box.clientHeight) box.tabIndex = 0;
+  }
 }
 
+addEventListener("resize", settle);
 settle();
 setTimeout(refresh, REFRESH_MS);

@@ -206,3 +206,27 @@ def upgrade() -> None:
         sa.Column("row", sa.Text(), nullable=False),
         sa.PrimaryKeyConstraint("batch_id", "submit", "position"),
     )
+    op.create_table(
+        "users",
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("role", sa.Text(), nullable=False),
+        sa.Column("tenant", sa.Text()),
+        sa.Column("token_hash", sa.Text(), nullable=False),
+        sa.Column("cookie_key", sa.Text(), nullable=False),
+        sa.Column("created_at", sa.DateTime(), nullable=False),
+        sa.PrimaryKeyConstraint("name"),
+    )
+    op.create_index("users_by_token", "users", ["token_hash"], unique=True)
+    op.create_table(
+        "uploads",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("tenant", sa.Text()),
+        sa.Column("batch_id", sa.Text()),
+        sa.Column("created_at", sa.DateTime(), nullable=False),
+        sa.Column("submitted_at", sa.DateTime()),
+        sa.Column("setup", sa.Text(), nullable=False),
+        sa.Column("preview", sa.Text()),
+        sa.Column("content", sa.LargeBinary()),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("uploads_by_batch", "uploads", ["batch_id"])
