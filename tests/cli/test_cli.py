@@ -186,12 +186,16 @@ def test_a_bad_key_stops_the_run_and_names_the_cause(alone, model):
         ("submit generate {", {}, "not valid JSON"),
         ("ls --redis-url localhost", {}, "Redis URL is not valid"),
         ("ls", {"REDRAFT_LEASE_SECONDS": "soon"}, "REDRAFT_LEASE_SECONDS"),
-        ("serve --host 0.0.0.0", {}, "set REDRAFT_API_TOKEN"),
     ],
 )
 def test_a_mistake_gets_one_clear_line(alone, arguments, env, cause):
     (line,) = alone.command(*arguments.split(), env=env, code=2).stderr.splitlines()
     assert line.startswith("error: ") and cause in line
+
+
+def test_a_server_that_others_could_reach_needs_a_token_or_a_user(alone):
+    (line,) = alone.cli("serve", "--host", "0.0.0.0", code=2).stderr.splitlines()
+    assert line.startswith("error: ") and "set REDRAFT_API_TOKEN or add a user" in line
 
 
 def test_the_commands_for_sessions_and_people(fleet):

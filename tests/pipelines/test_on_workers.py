@@ -111,7 +111,7 @@ def test_a_row_moves_on_while_another_hangs_and_the_console_shows_each_stage(
     page.click("#stages >> text=de")
     expect(page.locator("#output")).to_have_text("Das ist gut.")
     page.goto(f"{url}{link}/report")
-    expect(page.locator("#stages")).to_contain_text("excludes:schlecht (1)")
+    expect(page.locator("#stages")).to_contain_text("avoids every term (1), avoids “schlecht” (1)")
 
 
 @pytest.mark.long

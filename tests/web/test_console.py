@@ -102,11 +102,13 @@ def test_an_operator_reads_sessions_and_steers_a_batch(fleet_with_model, page):
 
     flowing = fleet.client.submit("flowing", "Hello.")
     page.goto(f"{url}/sessions/{flowing.wait(60).session_id}")
+    page.click("#technical summary")
     assert page.locator("td .badge").all_inner_texts() == ["INIT", "OBSERVE", "POST"]
     talking = fleet.client.submit(
         "generate", {"prompt": "Say cat.", "contains": "cat"}, policy=FOR_REVIEW
     )
     page.goto(f"{url}/sessions/{talking.wait(30).session_id}")
+    page.click("#technical summary")
     expect(page.locator("section", has_text="Messages")).to_contain_text(
         f'user Say cat. Use the word "cat". {TEXT_ONLY} assistant OK', use_inner_text=True
     )

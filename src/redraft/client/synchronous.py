@@ -237,6 +237,7 @@ class Schedules:
     add = blocking(AsyncSchedules.add)
     load = blocking(AsyncSchedules.load)
     list = blocking(AsyncSchedules.list)
+    get = blocking(AsyncSchedules.get)
     run = blocking(AsyncSchedules.run)
     pause = blocking(AsyncSchedules.pause)
     resume = blocking(AsyncSchedules.resume)

@@ -8,6 +8,8 @@ from redraft.reports.formatting import words
 _CHECKS = {
     "contains": "has “{}”",
     "excludes": "avoids “{}”",
+    "contains (any term)": "has every term",
+    "excludes (any term)": "avoids every term",
     "min_words": "enough words",
     "max_words": "limit on words",
     "min_chars": "enough characters",
