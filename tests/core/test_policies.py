@@ -2,7 +2,8 @@ import asyncio
 
 import pytest
 
-from redraft import Job, Policy, RetryLater
+from redraft import Checks, Job, Policy, RetryLater
+from redraft.batches.options import BatchOptions
 from redraft.core.ids import draft_key
 from tests.support.scripted import failing, scoring, state
 
@@ -145,3 +146,16 @@ def test_a_changed_input_restarts_and_the_old_pass_cannot_commit(harness, app):
     changing.scorer(lambda input, draft: 0.7 if draft == "old 1" else 1)
     result = harness.run(changing, "old", key="k")
     assert (result.input, result.output, len(result.attempts)) == ("new", "new 1 0 None", 1)
+
+
+@pytest.mark.parametrize(
+    ("model", "name"),
+    [
+        *((Policy, name) for name in ("max_attempts", "threshold", "max_cost", "temperature")),
+        *((BatchOptions, name) for name in ("budget_tokens", "deadline", "target", "sample")),
+        *((Checks, name) for name in ("max_words", "items", "unique")),
+    ],
+)
+def test_true_is_no_number(model, name):
+    with pytest.raises(ValueError, match="not true or false"):
+        model.model_validate({name: True})

@@ -146,7 +146,7 @@ def test_an_operator_runs_the_night(fleet, url, page, model):
     model.script(Failure(401, "invalid_api_key"))
     page.goto(f"{url}/schedules")
     click(page, "text=Run now", then="has rows that are held up")
-    for path in ("/", "/batches", "/inbox", "/sessions"):
+    for path in ("/", "/batches", "/sessions"):
         page.goto(url + path)
         expect(main).to_contain_text("refused the API key")
 

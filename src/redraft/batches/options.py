@@ -14,7 +14,7 @@ from typing import Annotated, Any, Concatenate, ParamSpec, Self, TypeVar, cast
 from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError
 
 from redraft.core.errors import InvalidInput, explain
-from redraft.core.policy import Money, Overrides, Policy, Seconds, Tokens, check_overrides
+from redraft.core.policy import NUMBER, Money, Overrides, Policy, Seconds, Tokens, check_overrides
 from redraft.core.text import as_text
 from redraft.core.validation import (
     MAX_SAMPLE,
@@ -124,7 +124,7 @@ class StandingOptions(Limits):
     where: _Where | None = Field(
         default=None, description="Run only the rows with this cell, and retire none. Repeatable."
     )
-    target: Annotated[int, Field(ge=1, le=10**9)] | None = Field(
+    target: Annotated[int, Field(ge=1, le=10**9), NUMBER] | None = Field(
         default=None, description="Stop when exactly this many rows have passed."
     )
     allow_shrink: bool = Field(
@@ -136,7 +136,7 @@ class BatchOptions(StandingOptions, Terms):
     """Everything that a submit says of a batch, besides its job and its rows."""
 
     name: Key | None = Field(default=None, description="The batch's name, if not the file's path.")
-    first_wave: Annotated[int, Field(ge=1, le=10**6)] | None = Field(
+    first_wave: Annotated[int, Field(ge=1, le=10**6), NUMBER] | None = Field(
         default=None, description="How many rows run before any is answered."
     )
     recheck: bool = Field(default=False, description="Run every scorer again on the stored drafts.")
@@ -146,7 +146,7 @@ class BatchOptions(StandingOptions, Terms):
     dry_run: bool = Field(
         default=False, description="Say what would run and what it would cost, and stop."
     )
-    sample: Annotated[int, Field(ge=1, le=MAX_SAMPLE)] | None = Field(
+    sample: Annotated[int, Field(ge=1, le=MAX_SAMPLE), NUMBER] | None = Field(
         default=None,
         description="Run only this many random rows, and project the whole. They count towards it.",
     )

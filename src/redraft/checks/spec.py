@@ -21,6 +21,7 @@ from redraft.checks.patterns import check_pattern
 from redraft.checks.schemas import check_schema
 from redraft.core.errors import InvalidInput, explain
 from redraft.core.images import PROMPT_IMAGES
+from redraft.core.policy import NUMBER
 from redraft.core.text import as_list, as_object, loose_name
 from redraft.core.validation import Frozen
 
@@ -35,7 +36,7 @@ EXTRA_CHECKS = "extra_checks"
 _OWN_TYPES = {"min_chars": int, "max_chars": int, "numbers_from": str, "guards": bool}
 
 
-Size = Annotated[int, Field(ge=0)]
+Size = Annotated[int, Field(ge=0), NUMBER]
 Term = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=1000)]
 Terms = Annotated[
     list[Term], BeforeValidator(lambda cell: as_list(cell or [])), Field(max_length=1000)
@@ -97,7 +98,7 @@ class CheckSpec(Frozen):
         default=None, description="The language to write in, such as de."
     )
     choices: Terms = Field(default_factory=list, description="The draft must be one of these.")
-    unique: Annotated[float, Field(ge=0.1, le=1)] | None = Field(
+    unique: Annotated[float, Field(ge=0.1, le=1), NUMBER] | None = Field(
         default=None, description="How alike two passed rows may be, such as 0.8."
     )
     fields: Annotated[dict[Term, CheckSpec], Field(max_length=200)] = Field(default_factory=dict)

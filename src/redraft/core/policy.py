@@ -7,6 +7,7 @@ from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    BeforeValidator,
     ConfigDict,
     Field,
     TypeAdapter,
@@ -18,12 +19,20 @@ from pydantic import (
 from redraft.core.errors import InvalidInput, explain
 from redraft.core.validation import MAX_ATTEMPTS, MAX_CANDIDATES, MAX_SECONDS, Frozen
 
-Share = Annotated[float, Field(ge=0, le=1)]
-Seconds = Annotated[float, Field(ge=0, le=MAX_SECONDS)]
-Span = Annotated[float, Field(gt=0, le=MAX_SECONDS)]
-Count = Annotated[int, Field(ge=1, le=MAX_ATTEMPTS)]
-Tokens = Annotated[int, Field(ge=1, le=10**15)]
-Money = Annotated[float, Field(gt=0, le=9_000_000)]
+
+def _not_a_flag(given: Any) -> Any:
+    if isinstance(given, bool):  # pydantic would take it for 0 or 1
+        raise ValueError("it must be a number, not true or false")
+    return given
+
+
+NUMBER = BeforeValidator(_not_a_flag)
+Share = Annotated[float, Field(ge=0, le=1), NUMBER]
+Seconds = Annotated[float, Field(ge=0, le=MAX_SECONDS), NUMBER]
+Span = Annotated[float, Field(gt=0, le=MAX_SECONDS), NUMBER]
+Count = Annotated[int, Field(ge=1, le=MAX_ATTEMPTS), NUMBER]
+Tokens = Annotated[int, Field(ge=1, le=10**15), NUMBER]
+Money = Annotated[float, Field(gt=0, le=9_000_000), NUMBER]
 ModelNames = Annotated[
     tuple[Annotated[str, Field(min_length=1, max_length=512)], ...], Field(max_length=32)
 ]
@@ -45,7 +54,7 @@ class Backoff(_Options):
     """
 
     initial: Seconds = 1
-    factor: Annotated[float, Field(ge=1, le=1000)] = 2
+    factor: Annotated[float, Field(ge=1, le=1000), NUMBER] = 2
     max: Seconds = 60
     jitter: Share = 0.1
 
@@ -96,11 +105,11 @@ class Policy(_Options):
     review_below: Share | None = Field(
         default=None, description="Send a row to the inbox if its best score ends under this."
     )
-    candidates: Annotated[int, Field(ge=1, le=MAX_CANDIDATES)] = 1
+    candidates: Annotated[int, Field(ge=1, le=MAX_CANDIDATES), NUMBER] = 1
     models: ModelNames = Field(
         default=(), description="The models for attempt 1, 2 and so on, or a pool to learn from."
     )
-    temperature: Annotated[float, Field(ge=0, le=2)] | None = Field(
+    temperature: Annotated[float, Field(ge=0, le=2), NUMBER] | None = Field(
         default=None, description="The temperature of the calls that write drafts."
     )
     max_tokens: Tokens | None = None

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field
 from redraft.batches import options
 from redraft.core.fleet import INTERNAL_JOB
 from redraft.core.plan import Workflow
-from redraft.core.policy import Policy, Seconds, Share
+from redraft.core.policy import NUMBER, Policy, Seconds, Share
 from redraft.core.status import Status
 from redraft.core.validation import MAX_SAMPLE, MAX_TEXT, NAME_PATTERN, Key, Name
 from redraft.jobs.requests import MAX_PAGE
@@ -99,7 +99,7 @@ class Decision(Seen):
 class Approval(Decision):
     """An approval, perhaps of an edited draft."""
 
-    attempt: int | None = None
+    attempt: Annotated[int, NUMBER] | None = None
     overrule: bool | list[str] | None = None
 
 
@@ -181,7 +181,7 @@ class Budget(TenantBudget):
 class Audit(_Body):
     """How many rows to draw."""
 
-    sample: Annotated[int, Field(ge=1, le=MAX_SAMPLE)] = 50
+    sample: Annotated[int, Field(ge=1, le=MAX_SAMPLE), NUMBER] = 50
 
 
 class NewUser(_Body):
