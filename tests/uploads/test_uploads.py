@@ -92,6 +92,32 @@ def test_a_newer_file_is_forecast_first_and_pays_for_its_changes_alone(harness, 
     assert len(harness.model.requests) == 5
 
 
+def test_a_stale_form_takes_no_file_and_comes_back_with_the_present_budget(harness, web):
+    press(web, upload(web), "sample", **FORM, budget="1", sample="1")
+    harness.drain()
+    old = settings_of(web, harness)
+    harness.client.batch("list.csv").resume(budget_cost=5)
+    stale = press(web, old, "new_file", {"file": ("march.csv", CSV)}, **FORM, budget="1")
+    assert stale.status_code == 409 and "the rules that it has now" in words(stale)
+    assert re.search(r'name="budget".*?value="5.0"', stale.text)
+
+
+def test_a_chosen_file_is_taken_before_anything_is_run(harness, web):
+    longer, job = ("more.csv", CSV + "A-4;pan\r\n"), ("job.toml", 'prompt = "Sell a {Name}."')
+    assert "has 4 rows" in words(press(web, upload(web), "run", {"file": longer}, **FORM))
+    assert "Sell a {Name}." in words(press(web, upload(web), "run", {"job_file": job}, **FORM))
+    both = press(web, upload(web), "run", {"file": longer, "job_file": job}, **FORM)
+    assert "Neither file was used" in words(both) and harness.client.batches() == []
+
+
+def test_the_first_file_that_can_be_read_gives_the_key_and_shows_its_odd_columns(web):
+    file = ("list.csv", "SKU,Size {cm},,Requirements\nA-1,3,x,2 batteries\n")
+    page = press(web, upload(web, ""), "new_file", {"file": file}, prompt="Go.")
+    assert '<option value="sku" selected>' in page.text
+    assert re.findall('data-inserts="(.*?)"', page.text) == ["{SKU}", "{Requirements}"]
+    assert "The column 'Requirements' is a check" in words(page)
+
+
 def test_a_second_tab_and_a_file_of_the_same_name_replace_nothing(harness, web):
     page = upload(web)
     press(web, page, "run", **FORM)
@@ -191,6 +217,8 @@ def test_a_file_past_the_stated_size_is_refused(web):
         ({"prompt": "Describe {colour}."}, "list.csv has no column named 'colour'"),
         ({"prompt": " "}, "Write a prompt."),
         ({"max_words": "many"}, "“Most words” must be a whole number"),
+        ({"max_attempts": "0"}, "“Attempts for a row” should be greater than or equal to 1"),
+        ({"min_words": "9", "max_words": "2"}, "“Fewest words” is above “Most words”"),
         ({"budget": "1,50"}, "such as 2.50"),
         ({"budget": "1", "model": "large"}, "price"),
         ({"other": 'prompt = "x"'}, "'prompt' is set in the form and in the other"),

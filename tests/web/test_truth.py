@@ -70,6 +70,8 @@ def test_a_nested_draft_keeps_its_shape_and_its_faults_are_words(harness, web):
         ("KU-00", 2),
         ("öLKANNE", 2),
         ("A DOG", 2),
+        ("o\u0308lkanne", 2),
+        ("prompt", 0),
         ("S*1", 0),
         ("k_0", 0),
         ("[s]", 0),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import AsyncIterator
 
 from redraft.batches.store import BatchStore
@@ -42,7 +43,7 @@ async def find(connection: Connection, text: str, tenant: str | None) -> list[Re
 
 async def search(connection: Connection, text: str, tenant: str | None) -> list[Record]:
     """An id names one session, so the texts are searched only for what is none."""
-    store = connection.store
+    store, text = connection.store, unicodedata.normalize("NFC", text)
     found = [each for each in await find(connection, text, tenant) if tenant in (None, each.tenant)]
     if text.strip() and (not found or any(each.key == text for each in found)):
         ids = await store.sql.read_fresh(containing, text[:MAX_KEY_LENGTH], tenant, _MOST_FOUND)

@@ -15,7 +15,7 @@ from redraft.batches.store import BatchStore
 from redraft.builtin.jobs import BUILT_IN
 from redraft.client.batches import AsyncBatch
 from redraft.client.for_user import UserClient
-from redraft.core.errors import Conflict, NotFound
+from redraft.core.errors import Conflict, InvalidInput, NotFound
 from redraft.core.ids import random_id
 from redraft.core.text import column_name
 from redraft.files.decoding import parse_toml
@@ -35,12 +35,14 @@ class Uploads:
     def __init__(self, client: UserClient) -> None:
         self._client, self._store = client, client.connection.store
 
-    async def add(self, content: bytes, setup: Setup, batch: str | None = None) -> Upload:
-        """Store a file, also one that cannot be read yet. With `batch`, it is a newer file for that."""
+    async def add(self, content: bytes, setup: Setup, earlier: Upload | None = None) -> Upload:
+        """Store a file, also one that cannot be read yet. It may take the place of an `earlier` one."""
         preview = await asyncio.to_thread(
             preview_of, SentFile(setup.filename, content), setup.reading
         )
-        if setup.job is None:
+        batch = earlier.batch_id if earlier else None
+        had_columns = earlier and earlier.preview and earlier.preview.columns
+        if not (batch or had_columns):
             keys = [each for each in preview.columns if LIKE_A_KEY.fullmatch(column_name(each))]
             setup = setup.replace(key="id" if "id" in preview.columns else next(iter(keys), ""))
         upload = Upload(id=random_id(12), batch_id=batch, setup=setup, preview=preview)
@@ -83,7 +85,9 @@ class Uploads:
             for _, policy in file.policies("generate"):
                 await check_usable(settings, policy, has_budget=bool(setup.budget))
         needed = [setup.key] if setup.key else []
-        needed += ["prompt"] if file.prompt is None and not file.stages else []
+        has_prompts = upload.preview is None or "prompt" in map(column_name, upload.preview.columns)
+        if file.prompt is None and not (file.stages or has_prompts):
+            raise InvalidInput("Write a prompt.")
         sent = SentFile(setup.filename, await self.content(upload))
         if not upload.batch_id:
             setup = setup.replace(name=await self._free_name(setup.name or setup.filename))
@@ -108,6 +112,8 @@ class Uploads:
 
     async def _free_name(self, wanted: str) -> str:
         """A new upload never takes the place of a batch that only has its name."""
+        if tenant := self._client.user.tenant:  # or its number would tell of other tenants' batches
+            wanted = f"{wanted} for {tenant}"
         batches, name = self._store.of(BatchStore), wanted
         for number in itertools.count(2):
             if not await batches.fields(batch_id(self._client.connection.settings, name)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, Literal
 
 from pydantic import Field
@@ -35,6 +36,12 @@ class Preview(Frozen):
     rows: int = 0
     notes: list[str] = Field(default_factory=list)
     problem: str | None = None
+
+    @property
+    def nameable_headers(self) -> list[str]:
+        """Those that a placeholder can stand for: not a blank one, or one with braces."""
+        unfit = re.compile(r"[{}]|^(column \d+)?$")
+        return [header for header in self.columns.values() if not unfit.search(header)]
 
 
 class Upload(Frozen):

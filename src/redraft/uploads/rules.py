@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from redraft.checks.spec import CHECK_COLUMNS
 from redraft.core.errors import InvalidInput
 from redraft.core.images import PROMPT_IMAGES
-from redraft.core.text import as_text
+from redraft.core.text import as_text, loose_name
 from redraft.core.validation import clip, well_formed
 from redraft.files.read import SentFile, read_rows
 from redraft.jobs.job_file import JobFile, job_file_of
@@ -43,7 +44,14 @@ def preview_of(file: SentFile, reading: Mapping[str, Any]) -> Preview:
     except InvalidInput as error:
         return Preview(problem=well_formed(str(error)))
     columns = {_shown(name): _shown(header) for name, header in table.columns.items()}
-    return Preview(columns=columns, first_rows=first_rows, rows=rows, notes=[*table.notes, *bad])
+    notes = [*table.notes, *bad]
+    for name, header in columns.items():
+        if loose_name(name) in map(loose_name, CHECK_COLUMNS):
+            notes.append(
+                f"The column '{header}' is a check: each row's text is held to its cell. "
+                "If it is only data, rename it."
+            )
+    return Preview(columns=columns, first_rows=first_rows, rows=rows, notes=notes)
 
 
 def _shown(cell: Any) -> str:

@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from itertools import islice
 from typing import Any, NamedTuple
 
 from pydantic_core import from_json, to_json
@@ -254,10 +255,23 @@ def containing(db: Connection, text: str, tenant: str | None, limit: int) -> lis
     c, in_json = sessions.c, json.dumps(text, ensure_ascii=False)[1:-1]
     newest = select(c.id).where(*matching(sessions, tenant=tenant)).order_by(c.number.desc())
     ids = [*db.scalars(newest.where(_has(db, c.key, text)).limit(limit))]
-    if len(ids) < limit:
-        in_a_text = _has(db, c.input, in_json) | _has(db, c.output, in_json)
-        ids += db.scalars(newest.where(in_a_text).limit(limit))
+    in_a_text = _has(db, c.input, in_json) | _has(db, c.output, in_json)
+    texts = newest.add_columns(c.input, c.output).where(in_a_text)
+    with db.execute(texts.execution_options(yield_per=limit)) as found:
+        # The query also finds it in the names of fields, which every row has.
+        ids += islice((id for id, *own in found if _in_a_value(text, own)), limit - len(ids))
     return ids
+
+
+def _in_a_value(text: str, stored: Sequence[str | None]) -> bool:
+    values = [from_json(each) for each in stored if each]
+    while values:
+        value = values.pop()
+        if isinstance(value, dict | list):
+            values += value.values() if isinstance(value, dict) else value
+        elif text.casefold() in str(value).casefold():
+            return True
+    return False
 
 
 def _has(db: Connection, column: ColumnElement[str], text: str) -> ColumnElement[bool]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -115,6 +116,13 @@ class JobForm:
 def as_toml(keys: Mapping[str, Any]) -> str:
     """A job file's text."""
     return tomli_w.dumps(keys, multiline_strings=True)
+
+
+def in_the_forms_words(message: str) -> str:
+    """A mistake in a job file, with each key that has a control called by its label."""
+    names = "|".join(name for name in CONTROLS if "_" in name)
+    said = re.sub(rf"(?<!['{{])\b({names})\b", lambda key: f"“{CONTROLS[key[1]].label}”", message)
+    return said.replace("The policy is not valid: ", "").replace(": Input should", " should")
 
 
 def _table(keys: dict[str, Any], path: tuple[str, ...]) -> dict[str, Any]:

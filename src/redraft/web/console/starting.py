@@ -22,7 +22,7 @@ from redraft.uploads.models import MOST_ROWS, Setup, Upload
 from redraft.uploads.rules import allowed_job
 from redraft.web.access import Api, needs
 from redraft.web.api.bodies import Id
-from redraft.web.console.job_form import CONTROLS, JobForm, as_toml
+from redraft.web.console.job_form import CONTROLS, JobForm, as_toml, in_the_forms_words
 from redraft.web.console.rendering import back_to, page, stops_all_work
 from redraft.web.console.staleness import check_unchanged, of_batch
 from redraft.web.downloads import attachment, file_stem
@@ -68,10 +68,14 @@ async def form(request: Request, id: Id, client: Api) -> Response:
 async def send_form(request: Request, id: Id, client: Api) -> Response:
     """Do what the button says. A form that is refused comes back with its text."""
     uploads, sent = Uploads(client), await request.form()
-    upload, action = await uploads.get(id), sent.get("action")
+    upload = await uploads.get(id)
     shown = JobForm.of_sent(sent)
     typed = {name: str(sent.get(name, usual)).strip() for name, usual in _TYPED.items()}
     try:
+        action = _action_of(sent)
+        if action != "download":
+            batch = await _batch_of(client, upload)
+            check_unchanged(str(sent.get("seen", "")), of_batch(batch), "The batch")
         if action == "load_job":
             file = await sent_file(sent, "job_file")
             keys = parse_toml(file.content, file.name)
@@ -82,20 +86,28 @@ async def send_form(request: Request, id: Id, client: Api) -> Response:
             headers = attachment(f"{file_stem(setup.name or setup.filename)}.toml")
             return Response(setup.job, headers=headers, media_type="application/toml")
         if action in ("new_file", "read_again"):
-            return back_to(f"/uploads/{(await _another(uploads, upload, setup, sent)).id}")
+            another = await _another(uploads, upload, setup, sent, is_new=action == "new_file")
+            return back_to(f"/uploads/{another.id}")
         if action == "forecast":
             forecast = (await uploads.submit(upload, setup, dry_run=True)).submitted
             return await _form_page(request, client, upload, shown, typed, forecast=forecast)
         if action not in ("sample", "run"):
             raise InvalidInput("The form did not say what to do.")
-        batch = await _batch_of(client, upload)
-        check_unchanged(str(sent.get("seen", "")), of_batch(batch), "The batch")
         if action == "sample":
             await uploads.submit(upload, setup, sample=_sample_size(typed["sample"]))
             return back_to(f"/uploads/{id}#sample")
         return back_to(f"/batches/{(await uploads.submit(upload, setup)).id}")
     except (InvalidInput, Conflict, Forbidden) as error:
         return await _form_page(request, client, upload, shown, typed, mistake=error)
+
+
+def _action_of(sent: FormData) -> object:
+    """A file that has been chosen is taken first, whichever button was pressed."""
+    files = {"new_file": sent.get("file"), "load_job": sent.get("job_file")}
+    chosen = [name for name, file in files.items() if getattr(file, "filename", None)]
+    if len(chosen) > 1:
+        raise InvalidInput("Neither file was used. Choose one, send it, and then choose the other.")
+    return chosen[0] if chosen else sent.get("action")
 
 
 async def sent_file(sent: FormData, name: str) -> SentFile:
@@ -107,9 +119,11 @@ async def sent_file(sent: FormData, name: str) -> SentFile:
     return SentFile("".join(filter(str.isprintable, called)) or "upload", await file.read())
 
 
-async def _another(uploads: Uploads, upload: Upload, setup: Setup, sent: FormData) -> Upload:
+async def _another(
+    uploads: Uploads, upload: Upload, setup: Setup, sent: FormData, *, is_new: bool
+) -> Upload:
     """A newer file, or the same one read in another way. The batch does not change until it is run."""
-    if sent["action"] == "new_file":
+    if is_new:
         name, content = await sent_file(sent, "file")
         is_alike = name.rpartition(".")[2] == setup.filename.rpartition(".")[2]
         reading = {"sheet": setup.reading["sheet"]} if is_alike and "sheet" in setup.reading else {}
@@ -117,7 +131,7 @@ async def _another(uploads: Uploads, upload: Upload, setup: Setup, sent: FormDat
     else:
         content = await uploads.content(upload)
         setup = setup.replace(reading={e: str(sent[e]) for e in _READING if sent.get(e)})
-    return await uploads.add(content, setup, upload.batch_id)
+    return await uploads.add(content, setup, upload)
 
 
 def _setup_of(upload: Upload, shown: JobForm, typed: Mapping[str, str]) -> Setup:
@@ -164,10 +178,10 @@ async def _form_page(
     batch = await _batch_of(client, upload)
     latest = batch and await Uploads(client).latest_of(batch.id)
     has_sample = batch and batch.sampled and latest == upload.id
-    if batch and here:  # an admin may have raised it since
-        typed = {**typed, "budget": batch.budget.cost or ""}
     # Only a person who has been told of a change may go on over it.
     is_told = here or isinstance(mistake, Conflict)
+    if batch and is_told:  # an admin may have raised it since
+        typed = {**typed, "budget": batch.budget.cost or ""}
     return await page(
         request,
         "upload_form.html",
@@ -185,5 +199,6 @@ async def _form_page(
         batch_seen=of_batch(batch) if is_told else (await request.form()).get("seen", ""),
         sample=await client.batch(batch.id).projection() if batch and has_sample else None,
         forecast=forecast,
-        mistake=mistake,
+        mistake=mistake and in_the_forms_words(str(mistake)),
+        is_stale=isinstance(mistake, Conflict),
     )

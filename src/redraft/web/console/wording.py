@@ -48,7 +48,6 @@ _IN_THE_CONSOLE = {
     "with --encoding": "under “How it is read”",
     "with --delimiter": "under “How it is read”",
     "with --sheet": "under “How it is read”",
-    " Or build the prompt from columns: --prompt 'Describe {name}'.": " Write a prompt.",
     "Give the template with --prompt, or send it as it is with --prompt '{prompt}'.": "Write a prompt.",
     "add --allow-shrink, or to keep them, --append": "or to keep them, say so under “Rows that this file lacks”",
     ", or submit it with --no-breaker": "",
