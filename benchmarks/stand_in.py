@@ -40,7 +40,8 @@ class Connection(asyncio.Protocol):
             return
         Connection.calls, Connection.first = Connection.calls + 1, Connection.first or time.time()
         text = VERDICT if b"You judge" in body else TEXT.format(int(row[1]))
-        asyncio.get_running_loop().call_later(self.seconds, self.send, completion(text))
+        reply = response(text) if b"/responses " in head else completion(text)
+        asyncio.get_running_loop().call_later(self.seconds, self.send, reply)
 
     def send(self, reply):
         body = json.dumps(reply).encode()
@@ -58,6 +59,19 @@ def completion(text):
         "model": "gpt-4o-mini",
         "choices": [{"index": 0, "message": message, "finish_reason": "stop"}],
         "usage": {"prompt_tokens": 20, "completion_tokens": 50, "total_tokens": 70},
+    }
+
+
+def response(text):
+    content = [{"type": "output_text", "text": text, "annotations": []}]
+    return {
+        "id": "1",
+        "object": "response",
+        "created_at": 1,
+        "model": "gpt-4o-mini",
+        "status": "completed",
+        "output": [{"type": "message", "id": "m", "role": "assistant", "content": content}],
+        "usage": {"input_tokens": 20, "output_tokens": 50, "total_tokens": 70},
     }
 
 

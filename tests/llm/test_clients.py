@@ -1,22 +1,34 @@
 """The direct client beside pydantic-ai's: the same requests, and the same network around them."""
 
+import asyncio
 import gzip
 import json
 import ssl
 import subprocess
+from contextlib import suppress
+from dataclasses import replace
+from itertools import product
 
 import pytest
 from pydantic import BaseModel
 from pydantic_ai._special_tokens import _LITERAL_TOKEN_TAILS
+from pydantic_ai.exceptions import UserError
+from pydantic_ai.models import known_model_names
 
 from redraft import Job
 from redraft.checks.judge import verdict_schema
-from redraft.llm.direct import DirectClient
+from redraft.core.interruptions import NamedFailure
+from redraft.core.settings import Settings
+from redraft.llm.connections import Connections
+from redraft.llm.direct import PROVIDERS, DirectClient
+from redraft.llm.gateway import Gateway, Ramp
+from redraft.llm.request import Message as Turn, Request, message
 from tests.support.basics import free_port, program
 from tests.support.model_server import DROP, Message, ModelServer, Raw
 from tests.support.scripted import state, use_real_models
 
 PROMPT = {"prompt": "Go."}
+PICTURED = message("user", "B", ["data:image/png;base64,AAAA"])
 TEXT = {"type": "string"}
 FIELDS = {
     "type": "object",
@@ -120,6 +132,85 @@ def test_no_model_is_sent_what_pydantic_ai_would_keep_from_it(new_harness, model
     harness.run(Job(ask), 2)
     sent = [each | {"at": 0, "agent": ""} for each in model.requests]
     assert sent[:42] == sent[42:] and sum(map(went_direct, model.requests)) > 20
+
+
+OF_OPENAI = [name for name in known_model_names() if name.startswith("openai:")]
+OF_OTHERS = (
+    "deepseek-chat qwen3 gpt-oss-20b meta-llama/Llama-3-8B openai/gpt-5 google/gemma-3-4b-it"
+)
+CALLS = [
+    {"messages": [Turn("system", "S"), Turn("user", "U"), Turn("assistant", "A"), PICTURED]},
+    {"settings": {"temperature": 0.3, "top_p": 0.9}},
+    {"settings": {"seed": 1, "presence_penalty": 1}},
+    {"schema": FIELDS},
+]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("provider", PROVIDERS)
+def test_a_named_provider_gets_the_request_that_the_sdk_would_send(model, monkeypatch, provider):
+    send, sent = Connections.send, []
+
+    async def to_the_stand_in(self, method, url, headers, body, **options):
+        named = {name.lower(): value for name, value in headers.items()}
+        sent.append(
+            (named["user-agent"] == "redraft", url, named["authorization"], json.loads(body))
+        )
+        return await send(
+            self, method, f"{model.url}/{url.split('/')[-1]}", headers, body, **options
+        )
+
+    async def call_each(names):
+        gateway = Gateway(Settings())
+        for name, call in product(names, CALLS):
+            asked = {"messages": [Turn("user", "Go.")], "max_tokens": 99, "timeout": 30} | call
+            with suppress(NamedFailure, UserError):  # the SDK refuses it
+                assert (await gateway.complete(Request(f"{provider}:{name}", **asked))).text == "OK"
+        await gateway.close()
+
+    model.script(Message("OK", beside={"provider": "any"}))
+    monkeypatch.setattr(Connections, "send", to_the_stand_in)
+    monkeypatch.setattr(Ramp, "_time_to_room", lambda ramp: 0)
+    monkeypatch.setenv(PROVIDERS[provider].key_variable, "sk-own")
+    if not PROVIDERS[provider].url:
+        monkeypatch.setenv(PROVIDERS[provider].url_variable, model.url)
+    names = OF_OTHERS.split()
+    if provider in ("openai", "openai-chat"):
+        names += [name.removeprefix("openai:") for name in OF_OPENAI]
+    asyncio.run(call_each(names))
+    ours, sent = sent, []
+    monkeypatch.setattr(DirectClient, "takes", lambda *arguments: False)
+    asyncio.run(call_each(names))
+    assert [each[1:] for each in ours] == [each[1:] for each in sent]
+    assert sum(each[0] for each in ours) > len(names) / 3
+
+
+@pytest.mark.parametrize(
+    ("reply", "flaw", "draft"),
+    [
+        (Message("A lamp.", more={"reasoning": "Hm."}), None, "A lamp."),
+        (Message("<think>Hm.</think> A lamp."), None, "A lamp."),
+        (Message("A lamp th", "length"), "cut_off", "A lamp th"),
+        (Message("A lamp th", "reasoning_deadline_exceeded"), "cut_off", "A lamp th"),
+        (Message("A lamp th", "content_filter"), "filtered", "A lamp th"),
+        (Message("A lamp th", "max_messages"), "broken_off", "A lamp th"),
+        (Message(more={"refusal": "No."}), "refused", "No."),
+        (Message(""), "empty", ""),
+    ],
+)
+def test_openais_responses_are_read_and_billed_alike_by_both_clients(
+    new_harness, model, monkeypatch, either_client, reply, flaw, draft
+):
+    monkeypatch.setenv("OPENAI_BASE_URL", model.url)
+    cached = {"prompt_tokens_details": {"cached_tokens": 400}, "total_tokens": 1100}
+    usage = {"prompt_tokens": 1000, "completion_tokens": 100, **cached}
+    model.script(replace(reply, usage=usage, beside={"service_tier": "priority"}))
+    harness = new_harness(model="openai:gpt-4o-mini", max_output_tokens=100)
+    use_real_models(harness)
+    result = harness.run("generate", PROMPT, policy={"max_attempts": 1, "keep_drafts": True})
+    assert (result.attempts[0].flaw, result.attempts[0].draft) == (flaw, draft)
+    assert result.usage.cost == pytest.approx((600 * 0.25 + 400 * 0.125 + 100 * 1) / 1e6)
+    assert [each["path"] for each in model.requests] == ["/v1/responses"]
 
 
 def test_a_login_in_the_url_and_openais_own_headers_are_still_sent(new_harness, model, monkeypatch):

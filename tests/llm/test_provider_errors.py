@@ -107,6 +107,21 @@ def test_and_for_a_judge(new_harness, model):
     assert found == []
 
 
+def test_and_by_the_direct_client_in_openais_other_api(new_harness, model, monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", model.url)
+    harness, found = new_harness(model="openai:gpt-4o-mini", raise_errors=False), []
+    use_real_models(harness)
+    for behaviour in BEHAVIOURS:
+        if "choices" not in str(behaviour.response.body):  # only a chat completion has those
+            model.script(behaviour.response)
+            found += mistakes(behaviour, first_outcome(harness, job_on("chat", None)))
+    assert found == []
+    assert {(each["agent"], each["path"]) for each in model.requests} == {
+        ("redraft", "/v1/responses")
+    }
+
+
+@pytest.mark.usefixtures("either_client")
 @pytest.mark.parametrize("provider", OWN_CLIENTS)
 def test_and_through_each_providers_own_client(new_harness, model, monkeypatch, provider):
     name, variable = OWN_CLIENTS[provider]

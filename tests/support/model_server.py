@@ -108,6 +108,23 @@ def own_words(prompt):
     return re.sub(rf"\n+{re.escape(TEXT_ONLY)}", "", prompt) if isinstance(prompt, str) else prompt
 
 
+def _response(text, ending, more, usage):
+    """A reply in the form of OpenAI's Responses API."""
+    parts = [{"type": "output_text", "text": text, "annotations": []}]
+    if more.get("refusal"):
+        parts = [{"type": "refusal", "refusal": more["refusal"]}]
+    output = [{"type": "message", "id": "m", "role": "assistant", "content": parts}]
+    if thought := more.get("reasoning") or more.get("reasoning_content"):
+        summary = [{"type": "summary_text", "text": thought}]
+        output.insert(0, {"type": "reasoning", "id": "r", "summary": summary})
+    counts = json.dumps(usage).replace("prompt_t", "input_t").replace("completion_t", "output_t")
+    response = {"object": "response", "created_at": 1, "status": "completed", "output": output}
+    if ending != "stop":
+        reason = "max_output_tokens" if ending == "length" else ending
+        response |= {"status": "incomplete", "incomplete_details": {"reason": reason}}
+    return response | {"usage": json.loads(counts)}
+
+
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -119,6 +136,8 @@ class _Handler(BaseHTTPRequestHandler):
             server.requests.append(body | seen | {"agent": self.headers["User-Agent"]})
             server.in_flight += 1
             server.most_in_flight = max(server.most_in_flight, server.in_flight)
+        if self.path.endswith("/responses"):
+            body |= {"messages": body["input"], "max_tokens": body.get("max_output_tokens")}
         reply = server.reply(body)
         with server.lock:
             server.in_flight -= 1
@@ -169,6 +188,9 @@ class _Handler(BaseHTTPRequestHandler):
             "model": body["model"],
             "object": "chat.completion",
         } | reply.beside
+        if self.path.endswith("/responses"):
+            response = common | _response(" ".join(words), finish, more, usage)
+            return self._send(200, json.dumps(response), "application/json", reply.headers)
         if not body.get("stream"):
             message = {"role": "assistant", "content": " ".join(words)} | more
             choice = {"index": 0, "message": message, "finish_reason": finish}

@@ -1,4 +1,4 @@
-"""Makes plain calls to OpenAI-compatible servers without an SDK.
+"""Makes plain calls to servers that speak OpenAI's protocol, without an SDK.
 
 pydantic-ai and the OpenAI SDK take seconds to import, and several times this module's CPU for a
 call. It sends what they would send, and leaves to them every call that they would do more to.
@@ -11,22 +11,24 @@ import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 from redraft.core.validation import clip
-from redraft.llm.billing import billed_in, with_charges
 from redraft.llm.connections import Connections, no_reply
-from redraft.llm.errors import ErrorReply, first_choice, has_only_an_ending, used_up_for
-from redraft.llm.quirks import Quirks, strict_turns
-from redraft.llm.request import Message, Reply, Request
+from redraft.llm.errors import ErrorReply
+from redraft.llm.openai_apis import REASONING_MODEL, ChatCompletions, Responses
+from redraft.llm.quirks import Quirks
+from redraft.llm.request import Reply, Request
 from redraft.llm.routes import Route
 
 _JSON = json.JSONEncoder(ensure_ascii=False)
-_SETTINGS = {"temperature", "top_p", "seed", "presence_penalty", "frequency_penalty"}
-_REASONS = re.compile(r"o\d|gpt-(?![34]|oss)|codex|computer-use")
-_SDK_VARIABLES = ("OPENAI_ORG_ID", "OPENAI_PROJECT_ID", "OPENAI_CUSTOM_HEADERS")
+_NO_KEY = "api-key-not-set"
+_SDK_VARIABLES = (
+    *("OPENAI_ORG_ID", "OPENAI_PROJECT_ID", "OPENAI_CUSTOM_HEADERS"),
+    *("OPENROUTER_APP_TITLE", "OPENROUTER_APP_URL"),
+)
 _KEYWORDS = {"type", "enum", "minimum", "maximum", "minItems", "maxItems"}
 # pydantic-ai defuses a chat template's control tokens, with which a row could forge a turn.
 _CONTROL_TOKEN = re.compile(
@@ -35,51 +37,93 @@ _CONTROL_TOKEN = re.compile(
 )
 
 
+class Provider(NamedTuple):
+    """A provider as pydantic-ai calls it. tests/llm/test_clients.py compares the two."""
+
+    api: ChatCompletions | Responses
+    url: str | None
+    key_variable: str
+    url_variable: str = ""
+    """It overrules `url`, and that server may need no key."""
+    takes_schemas: bool = False
+
+
+_OLD_CHAT, _NEW_CHAT = ChatCompletions("max_tokens"), ChatCompletions("max_completion_tokens")
+_OPENAI = Provider(
+    Responses(), "https://api.openai.com/v1", "OPENAI_API_KEY", "OPENAI_BASE_URL", True
+)
+PROVIDERS = {
+    "openai": _OPENAI,
+    "openai-responses": _OPENAI,
+    "openai-chat": _OPENAI._replace(api=_NEW_CHAT),
+    "openrouter": Provider(_OLD_CHAT, "https://openrouter.ai/api/v1", "OPENROUTER_API_KEY"),
+    "deepseek": Provider(_OLD_CHAT, "https://api.deepseek.com", "DEEPSEEK_API_KEY"),
+    "together": Provider(_NEW_CHAT, "https://api.together.xyz/v1", "TOGETHER_API_KEY"),
+    "fireworks": Provider(_NEW_CHAT, "https://api.fireworks.ai/inference/v1", "FIREWORKS_API_KEY"),
+    "ollama": Provider(_OLD_CHAT, None, "OLLAMA_API_KEY", "OLLAMA_BASE_URL"),
+    "vllm": Provider(_NEW_CHAT, None, "VLLM_API_KEY", "VLLM_BASE_URL"),
+}
+
+
 class GarbledReply(Exception):
-    """A server answered with something other than a chat completion."""
+    """A server answered with something other than a model's reply."""
+
+
+def direct_client(route: Route, connections: Connections) -> DirectClient | None:
+    """The client of a route, or None if all its calls need the SDK.
+
+    Raises `NamedFailure` if an endpoint's key is missing.
+    """
+    if route.base_url:
+        provider = Provider(_OLD_CHAT, route.base_url, "", takes_schemas=True)
+        name, url, key = route.name, route.base_url, route.api_key() or _NO_KEY
+    else:
+        prefix, _, name = route.name.partition(":")
+        if prefix not in PROVIDERS or (prefix == "openrouter" and "/" not in name):
+            return None
+        provider = PROVIDERS[prefix]
+        own_url = os.environ.get(provider.url_variable)
+        url = own_url or provider.url or ""
+        key = route.key or os.environ.get(provider.key_variable, _NO_KEY if own_url else "")
+    if not (name and url and key):  # the SDK says what is missing
+        return None
+    if not route.is_endpoint and any(map(os.environ.get, _SDK_VARIABLES)):
+        return None
+    if not _is_plain_url(url) or not provider.api.knows(name):
+        return None
+    return DirectClient(provider._replace(url=url), name, key, connections)
 
 
 class DirectClient:
-    """One model on an OpenAI-compatible server. Raises `NamedFailure` if its key is missing."""
+    """One model on one server."""
 
-    def __init__(self, route: Route, connections: Connections) -> None:
-        key = route.api_key() or "api-key-not-set"
-        base_url = str(route.base_url)
-        self._name, self._connections = route.name, connections
-        self._url = f"{base_url.rstrip('/')}/chat/completions"
+    def __init__(self, provider: Provider, name: str, key: str, connections: Connections) -> None:
+        self._api, self._name, self._connections = provider.api, name, connections
+        self._url = f"{str(provider.url).rstrip('/')}/{provider.api.path}"
         self._headers = {
             "Authorization": f"Bearer {key}",
             "Content-Type": "application/json",
             "Accept": "application/json",
             "User-Agent": "redraft",
         }
-        has_sdk_headers = not route.is_endpoint and any(map(os.environ.get, _SDK_VARIABLES))
-        self._is_plain = (
-            _is_plain_url(base_url) and not has_sdk_headers and "o1-mini" not in route.name
-        )
         # pydantic-ai knows what a `vendor/model` and OpenAI's reasoning models take, and drops the rest.
-        self._takes_schemas = "/" not in route.name
-        self._settings = (
-            _SETTINGS if self._takes_schemas and not _REASONS.match(route.name) else set()
-        )
+        has_vendor = "/" in name
+        self._takes_schemas = provider.takes_schemas and not has_vendor
+        self._settings = set() if has_vendor or REASONING_MODEL.match(name) else self._api.settings
 
     def takes(self, request: Request, quirks: Quirks) -> bool:
         """Whether this call is plain enough."""
-        return (
-            self._is_plain
-            and request.on_text is None
-            and request.of_agent is None
-            and request.settings.keys() <= self._settings
-            and (
-                not quirks.takes_schema_of(request)
-                or (self._takes_schemas and _is_strict(request.schema))
-            )
-            and not any(_CONTROL_TOKEN.search(each.content) for each in request.messages)
-        )
+        if request.on_text or request.of_agent or not request.settings.keys() <= self._settings:
+            return False
+        if quirks.takes_schema_of(request) and not (
+            self._takes_schemas and _is_strict(request.schema)
+        ):
+            return False
+        return not any(_CONTROL_TOKEN.search(each.content) for each in request.messages)
 
     async def complete(self, request: Request, quirks: Quirks) -> Reply:
         """Make one call. Raises `ErrorReply`, `NoReply` or `GarbledReply`."""
-        sent = _JSON.encode(self._body(request, quirks)).encode(errors="replace")
+        sent = _JSON.encode(self._api.body(self._name, request, quirks)).encode(errors="replace")
         with no_reply():
             response = await self._connections.send(
                 "POST", self._url, self._headers, sent, timeout=request.timeout
@@ -91,33 +135,12 @@ class DirectClient:
         if response.status >= 300:
             raise ErrorReply(response.status, body, headers)
         try:
-            return _reply(body, headers)
+            return self._api.reply(body, headers)
         except (LookupError, TypeError, AttributeError):
             if isinstance(body, dict) and body.get("error"):
                 raise ErrorReply(response.status, body, headers) from None
-            message = f"The server's answer is not a chat completion: {clip(repr(body), 200)}"
+            message = f"The server's answer is not a model's reply: {clip(repr(body), 200)}"
             raise GarbledReply(message) from None
-
-    def _body(self, request: Request, quirks: Quirks) -> dict[str, Any]:
-        turns = strict_turns(request.messages, system_role=quirks.system_role)
-        body = {
-            "model": self._name,
-            "messages": [{"role": turn.role, "content": _content(turn)} for turn in turns],
-            "max_completion_tokens" if quirks.new_limit_field else "max_tokens": request.max_tokens,
-            "stream": False,
-            **request.settings,
-        }
-        if quirks.takes_schema_of(request):
-            shape = {"name": "reply", "schema": request.schema, "strict": True}
-            body["response_format"] = {"type": "json_schema", "json_schema": shape}
-        return body
-
-
-def _content(turn: Message) -> str | list[dict[str, Any]]:
-    if not turn.images:
-        return turn.content
-    parts = [{"type": "image_url", "image_url": {"url": url}} for url in turn.images]
-    return [*parts, *([{"type": "text", "text": turn.content}] if turn.content else [])]
 
 
 def _is_plain_url(url: str) -> bool:
@@ -143,28 +166,3 @@ def _is_strict(schema: Any) -> bool:
     if schema.get("type") == "array":
         return others == {"items"} and _is_strict(schema["items"])
     return isinstance(schema.get("type"), str) and not others
-
-
-def _reply(body: Any, headers: Mapping[str, str]) -> Reply:
-    choice = first_choice(body, headers)
-    message = {} if has_only_an_ending(choice) else choice["message"]
-    billed = billed_in(body.get("usage"))
-    text = message.get("content") or ""
-    refusal = message.get("refusal")
-    reasoned = bool(message.get("reasoning") or message.get("reasoning_content"))
-    if isinstance(text, list):  # of parts, as from Mistral
-        parts = [{"type": "text", "text": each} if isinstance(each, str) else each for each in text]
-        text = "".join(part["text"] for part in parts if part.get("type") == "text")
-    if not isinstance(text, str):
-        raise TypeError
-    billed = with_charges(billed, body.get("service_tier"), headers)
-    return Reply(
-        text=str(refusal or text),
-        input_tokens=billed.input,
-        output_tokens=billed.output,
-        cached_tokens=billed.cache_read,
-        finish_reason="refusal" if refusal else str(choice.get("finish_reason") or ""),
-        reasoned=reasoned,
-        billed=billed,
-        used_up_for=used_up_for(headers, billed.input, billed.output),
-    )

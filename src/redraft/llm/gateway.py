@@ -52,7 +52,7 @@ class Gateway:
         self._quirks: defaultdict[str, Quirks] = defaultdict(Quirks)
         self._endings: Counter[tuple[str, bool]] = Counter()
         self._local: dict[str, LocalModel] = {}
-        self._direct: dict[Route, DirectClient] = {}
+        self._direct: dict[Route, DirectClient | None] = {}
         self._providers: Providers | None = None
         self._first_with_key: str | None = None
         """It stands in for a main model that is not set, so that `api_key` has only one provider."""
@@ -146,12 +146,13 @@ class Gateway:
                     "with vLLM, Ollama or llama.cpp, and set REDRAFT_BASE_URL.",
                 )
             return (await self._local_model(request.model)).complete
-        if (route := self._route(request)).base_url:
-            if route not in self._direct:
-                module = await self._module("direct")
-                self._direct[route] = module.DirectClient(route, self._connections)
-            if self._direct[route].takes(request, quirks):
-                return partial(self._direct[route].complete, quirks=quirks)
+        route = self._route(request)
+        if route not in self._direct:
+            module = await self._module("direct")
+            self._direct[route] = module.direct_client(route, self._connections)
+        direct = self._direct[route]
+        if direct and direct.takes(request, quirks):
+            return partial(direct.complete, quirks=quirks)
         return partial((await self._sdk_client(route, quirks)).complete, quirks=quirks)
 
     async def _sdk_client(self, route: Route, quirks: Quirks) -> SdkClient:
