@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install -q -c constraints.txt -e
 MODEL := $(or $(REDRAFT_MODEL),$(shell sed -n 's/^REDRAFT_MODEL=//p' .env 2>/dev/null | tr -d "\"'"))
 RUN_MODEL := $(or $(MODEL),local:HuggingFaceTB/SmolLM2-360M-Instruct)
 
-.PHONY: run test lint chaos bench bench-engine bench-record up
+.PHONY: run test lint chaos bench bench-engine bench-sizes bench-record up
 
 run: $(VENV)/.base $(if $(filter local:%,$(RUN_MODEL)),$(VENV)/.local)
 	$(if $(MODEL),,REDRAFT_MAX_OUTPUT_TOKENS=80) $(BIN)/redraft run producers/samples/prompts.jsonl --model '$(RUN_MODEL)' --policy '{"timeout": 900}' --out out/results.csv
@@ -27,10 +27,13 @@ chaos: $(VENV)/.dev
 
 # In a network namespace with only loopback, because Curator would report its use. Postgres refuses to be root there.
 bench: $(VENV)/.dev $(VENV)-redraft/.ready $(VENV)-lm-deluge/.ready $(VENV)-curator/.ready $(VENV)-aiohttp/.ready
-	unshare -rn sh -c 'ip link set lo up && exec unshare --map-user=1 "$$@"' - $(BIN)/python -m benchmarks.calls --venvs $(VENV) --release 4c95ac3 $(ARGS)
+	unshare -rn sh -c 'ip link set lo up && exec unshare --map-user=1 "$$@"' - $(BIN)/python -m benchmarks.calls --venvs $(VENV) $(ARGS)
 
 bench-engine: $(VENV)/.dev $(VENV)/.peers
 	$(BIN)/python -m benchmarks.speed --peers $(VENV)-peers/bin/python $(ARGS)
+
+bench-sizes: $(VENV)/.dev $(VENV)-redraft/.ready
+	$(BIN)/python -m benchmarks.sizes --venvs $(VENV) $(ARGS)
 
 bench-record: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.record sqlite $(ARGS)

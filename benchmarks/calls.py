@@ -7,7 +7,6 @@ import argparse
 import fcntl
 import json
 import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -20,12 +19,12 @@ import psutil
 import redis
 
 from benchmarks.peers.rows import AT_ONCE, MODEL
-from benchmarks.rig import ROOT, Rig, cpu_seconds, kill_tree
+from benchmarks.rig import Rig, cpu_seconds, kill_tree
 from benchmarks.stand_in import TEXT
 from benchmarks.tables import ratio, row, spread
 
 PLAIN, JUDGED = "redraft", "redraft with a budget, three checks and a judge"
-ON_POSTGRES, BY_SDK = "redraft on Postgres", "redraft through pydantic-ai"
+BY_URL, ON_POSTGRES = "redraft by `--base-url`", "redraft on Postgres"
 RULES = [
     "--budget-cost",
     "50",
@@ -64,21 +63,23 @@ class Figures(NamedTuple):
     wall: float
     first_call: float
     redis_cpu: float
+    megabytes: float
+    """Of its largest process at its largest, and the same of its Redis."""
+
+
+def redraft(options, rig):
+    """`redraft run`, with its model named as in the README."""
+    python = Path(f"{options.venvs}-redraft/bin/python").absolute()
+    run = [python, "-m", "redraft", "run", "rows.jsonl", "--concurrency", str(AT_ONCE)]
+    named = {"REDRAFT_BASE_URL": "", "OPENAI_BASE_URL": rig.env["REDRAFT_BASE_URL"]}
+    return Tool(run, named | {"REDRAFT_MODEL": f"openai:{MODEL}"})
 
 
 def tools(options, rig):
-    python = Path(f"{options.venvs}-redraft/bin/python").absolute()
-    run = [python, "-m", "redraft", "run", "rows.jsonl", "--concurrency", str(AT_ONCE)]
-    found = {PLAIN: Tool(run, {}), JUDGED: Tool([*run, *RULES], {}, 2)}
-    found[ON_POSTGRES] = Tool(run, {}, on_postgres=True)
-    # A provider's name leads through pydantic-ai and the OpenAI SDK.
-    named = {"REDRAFT_BASE_URL": "", "OPENAI_BASE_URL": rig.env["REDRAFT_BASE_URL"]}
-    found[BY_SDK] = Tool([*run, "--model", f"openai-chat:{MODEL}"], named)
-    if options.release:
-        source = subprocess.check_output(["git", "archive", options.release, "src"], cwd=ROOT)
-        subprocess.run(["tar", "-x", "-C", rig.folder], input=source, check=True)
-        subprocess.run([sys.executable, "-m", "compileall", "-q", rig.folder / "src"], check=True)
-        found[f"redraft at {options.release}"] = Tool(run, {"PYTHONPATH": str(rig.folder / "src")})
+    plain = redraft(options, rig)
+    found = {PLAIN: plain, BY_URL: plain._replace(env={})}
+    found[JUDGED] = Tool([*plain.command, *RULES], plain.env, 2)
+    found[ON_POSTGRES] = plain._replace(on_postgres=True)
     for name, (venv, module) in PEERS.items():
         folder = Path(f"{options.venvs}-{venv}").absolute()
         tables = folder.glob("lib/*/site-packages/litellm/litellm_core_utils/tokenizers")
@@ -98,7 +99,8 @@ class Trial:
         if self.postgres:
             self.env["REDRAFT_DATABASE_URL"] = rig.new_database()
         lines = (json.dumps({"id": n, "prompt": f"Describe lamp number {n}."}) for n in range(rows))
-        (self.folder / "rows.jsonl").write_text("\n".join(lines))
+        with (self.folder / "rows.jsonl").open("w") as file:
+            file.writelines(f"{line}\n" for line in lines)
         self.counts("DELETE")
 
     def counts(self, method="GET"):
@@ -120,17 +122,18 @@ class Trial:
             before = cpu_seconds(self.postgres) if self.postgres else 0
             began = time.time()
             _, status, usage = os.wait4(self.start().pid, 0)
-            wall, in_redis = time.time() - began, redis_cpu(data)
+            wall, (in_redis, redis_bytes) = time.time() - began, used_by_redis(data)
         if status:
             raise RuntimeError((self.folder / "log").read_text()[-2000:])
-        results = (self.folder / "results.jsonl").read_text().splitlines()
-        if [json.loads(each)["output"] for each in results] != [
-            *map(TEXT.format, range(self.rows))
-        ]:
-            raise AssertionError(f"The outputs of {self.tool.command} are wrong.")
+        # Line by line, because the next child's peak memory would start from this process's.
+        with (self.folder / "results.jsonl").open() as lines:
+            for number, line in zip(range(self.rows), lines, strict=True):
+                if json.loads(line)["output"] != TEXT.format(number):
+                    raise AssertionError(f"The outputs of {self.tool.command} are wrong.")
         cpu = usage.ru_utime + usage.ru_stime + in_redis
         cpu += cpu_seconds(self.postgres) - before if self.postgres else 0
-        return Figures(cpu, wall, self.counts()["first"] - began, in_redis)
+        megabytes = usage.ru_maxrss / 2**10 + redis_bytes / 2**20
+        return Figures(cpu, wall, self.counts()["first"] - began, in_redis, megabytes)
 
     def repeats_after_a_kill(self):
         """Kills every process of the tool halfway, its Redis too, and runs it again."""
@@ -142,16 +145,15 @@ class Trial:
         return self.counts()["calls"] - calls
 
 
-def redis_cpu(data):
-    """The CPU time of the folder's embedded Redis, which is then stopped."""
+def used_by_redis(data):
+    """The CPU time and the most memory of the folder's embedded Redis, which is then stopped."""
     if not (data / "url").exists():
-        return 0
+        return 0, 0
     with redis.Redis.from_url((data / "url").read_text(), protocol=2) as server:
-        used = server.info("cpu")
+        used = server.info()
         server.shutdown()
-    return sum(
-        used[f"used_cpu_{kind}{whose}"] for kind in ("sys", "user") for whose in ("", "_children")
-    )
+    times = (f"used_cpu_{kind}{whose}" for kind in ("sys", "user") for whose in ("", "_children"))
+    return sum(used[name] for name in times), used["used_memory_peak"]
 
 
 def report(runs, repeats, rows):
@@ -189,7 +191,6 @@ def main():
     parser.add_argument(
         "--venvs", default=".venv", help="the tools are in VENVS-redraft, VENVS-curator and so on"
     )
-    parser.add_argument("--release", help="a commit of redraft to run as well")
     parser.add_argument("--without", action="append", default=[], help="a tool to leave out")
     parser.add_argument("--rows", type=int, default=5000)
     parser.add_argument("--runs", type=int, default=3)

@@ -41,6 +41,14 @@ def submit(sessions, sleep, attempts=workload.ATTEMPTS, job="bench"):
     return lambda: wait_for(check())
 
 
+def one_by_one(sessions):
+    """As a service without async code does it."""
+    input = {"sleep": 0, "attempts": workload.ATTEMPTS}
+    ids = [client.submit("bench", input).id for _ in range(sessions)]
+    results = [client.wait(id) for id in ids]
+    return lambda: all(each.output == workload.draft(workload.ATTEMPTS) for each in results)
+
+
 def round_trip(count):
     return workload.round_trips(
         count, lambda: client.submit("bench", {"sleep": 0, "attempts": 1}).wait()
@@ -53,4 +61,4 @@ def only_fill(*arguments):
 
 
 if __name__ == "__main__":
-    workload.serve(submit=submit, round_trip=round_trip, fill=only_fill)
+    workload.serve(submit=submit, one_by_one=one_by_one, round_trip=round_trip, fill=only_fill)

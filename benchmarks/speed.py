@@ -106,6 +106,19 @@ def peers(options):
         row(*cells)
 
 
+def blocking(options):
+    """The blocking client submits each session in turn, and then waits for each."""
+    own, theirs, attempts = [], [], options.instant * ATTEMPTS
+    with ours() as rig, celery(options.peers, 16) as plain:
+        rig.order("one_by_one", 30)
+        plain.order("submit", 30, 0)
+        for _ in range(options.runs):
+            own.append(1000 * rig.order("one_by_one", options.instant).cpu / attempts)
+            theirs.append(1000 * plain.order("submit", options.instant, 0).cpu / attempts)
+    figures = spread(own, " ms"), ratio(own, theirs), spread(theirs, " ms")
+    row("CPU per attempt with the blocking `Client`, against plain Celery", *figures)
+
+
 def per_attempt(rig, sessions, attempts=ATTEMPTS, job="bench"):
     run = rig.order("submit", sessions, 0, attempts, job)
     return 1000 * run.cpu / (sessions * attempts), 1000 * run.database_cpu / (sessions * attempts)
@@ -234,7 +247,7 @@ def memory(options):
 
 MEASURES = {
     each.__name__: each
-    for each in (peers, long_sessions, crowd, idle, start_up, chat, serve, memory)
+    for each in (peers, blocking, long_sessions, crowd, idle, start_up, chat, serve, memory)
 }
 
 

@@ -30,6 +30,7 @@ _FOR_THE_PASS = {
         "plain_input",
         "spec",
         "scoring_for",
+        "is_built_in",
         "draft_schema",
         "text_as_draft",
         "typed_draft",

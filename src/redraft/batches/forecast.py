@@ -158,6 +158,8 @@ def _usage_of_a_round(record: Record) -> Usage | None:
 
 
 def _scaled(usage: Usage, factor: float) -> Usage:
+    if factor == 1 and not (usage.lost_calls or usage.overruns):
+        return usage
     return Usage(
         input_tokens=round(usage.input_tokens * factor),
         output_tokens=round(usage.output_tokens * factor),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Collection
+from functools import lru_cache
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, ConfigDict, StringConstraints, model_validator
@@ -17,6 +18,8 @@ from redraft.core.text import as_text, loose_name
 from redraft.engine.context import Context
 from redraft.jobs.job import Job
 from redraft.llm.json_replies import json_in, schema_rule
+
+_CHECK_NAMES = {*CheckSpec.model_fields}
 
 
 class _Input(Checks):
@@ -56,9 +59,10 @@ async def generate(input: GenerateInput, ctx: Context) -> str | dict[str, Any]:
     """Answers `prompt` until the answer passes the input's checks. With `fields`, as an object."""
     schema = input.json_schema
     if schema is None and input.fields:
-        schema = _schema_of(input, leave_out=ctx.kept_fields)
-    said = _checks(input).json_schema
-    rules = ctx.rules.replace(schema_rule(said), "") if said is not None else ctx.rules
+        schema = _schema_of(input, leave_out=ctx.kept_fields, whole=True)
+    rules = ctx.rules
+    if schema is not None:
+        rules = rules.replace(schema_rule(_checks(input).json_schema or schema), "")
     lines = [line for line in rules.splitlines() if line]
     if schema is not None:  # the shape is no secret, so it is stated even without `tell_checks`
         lines.append(schema_rule(schema))
@@ -98,16 +102,23 @@ def _step_of(ctx: Context) -> list[str]:
 
 
 def _checks(input: GenerateInput) -> Checks:
-    """The input's checks. Fields with no schema of their own must be there, and not be blank."""
-    if input.json_schema is not None or not input.fields:
-        return input
-    return input.model_copy(update={"json_schema": _schema_of(input, filled=True)})
+    """The input's checks. Most rows of a batch have the same, and so share one `Checks`."""
+    return _stored_checks(input.model_dump_json(include=_CHECK_NAMES))
+
+
+@lru_cache(32)
+def _stored_checks(stored: str) -> Checks:
+    """Fields with no schema of their own must be there, and not be blank."""
+    checks = Checks.model_validate_json(stored)
+    if checks.json_schema is not None or not checks.fields:
+        return checks
+    return checks.model_copy(update={"json_schema": _schema_of(checks, filled=True, whole=True)})
 
 
 def _schema_of(
-    checks: CheckSpec, *, leave_out: Collection[str] = (), filled: bool = False
+    checks: CheckSpec, *, leave_out: Collection[str] = (), filled: bool = False, whole: bool = False
 ) -> dict[str, Any]:
-    """The shape that the checks imply: an object for `fields`, a list for `items`, else text."""
+    """The shape that the checks imply: an object for `fields`, a list for a field's `items`, else text."""
     if checks.json_schema is not None:
         return checks.json_schema
     one: dict[str, Any] = {"type": "string"} | (
@@ -125,7 +136,7 @@ def _schema_of(
             "required": [*shapes],
             "additionalProperties": False,
         }
-    if checks.item_range is None or isinstance(checks, GenerateInput):
+    if checks.item_range is None or whole:
         return one
     # The gate for `items` says more clearly what is wrong with a count.
     return {"type": "array", "items": one} | (

@@ -20,7 +20,8 @@ _IS_LETTER = regex.compile(_LETTER, regex.V1)
 _WORD = regex.compile(rf"[[{_UNSPACED}]--\p{{M}}]|{_LETTER}[^\s—–{_UNSPACED}]*", regex.V1)
 _RUN = regex.compile(rf"[{_UNSPACED}]|{_LETTER}+", regex.V1)
 # The same two for ASCII text, which most is. They take a tenth of the time.
-_ASCII_WORD, _ASCII_RUN = re.compile(r"(?a)[^\W_]\S*"), re.compile("[a-z0-9]+")
+_ASCII_WORD = re.compile(r"(?a)[^\W_]\S*")
+_ASCII_WORDS_APART = "".join(chr(n).lower() if chr(n).isalnum() else " " for n in range(128))
 _RAISED = regex.compile("[²³]")
 _INVISIBLE = regex.compile(r"[\u00ad\u200b\u2060\ufeff\ufe0f]")
 _SIGNS = "™®©℠"
@@ -116,7 +117,7 @@ def occurs(term: str, text: str, *, whole: bool) -> bool:
 def words_of(text: str) -> list[str]:
     """The text's words in lower case, without punctuation, for comparing one text with another."""
     if text.isascii():
-        return _ASCII_RUN.findall(text.lower())
+        return text.translate(_ASCII_WORDS_APART).split()
     return _RUN.findall(_folded(text, _SIGNS).lower())
 
 

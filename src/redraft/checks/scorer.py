@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Protocol
 
 from redraft.core.ids import digest
@@ -77,13 +78,51 @@ class ReadyMade(Protocol):
         """The draft as it should be checked and published. Raises `UnusableReply` if it is none."""
 
 
-def named_scorers(scoring: Iterable[Scorer | ReadyMade]) -> list[Scorer]:
-    """Every scorer of a job, with its checks turned into gates.
+class Scoring:
+    """A job's scorers and checks for an input, and all that follows from them.
 
-    Checkpoints and scores go by a scorer's name, so repeated names are numbered.
+    Rows whose checks are the same share one, so that none of it is worked out twice.
     """
+
+    def __init__(self, entries: Sequence[Scorer | ReadyMade]) -> None:
+        self.entries = entries
+        self.checks = [each for each in entries if not isinstance(each, Scorer)]
+        self.scorers = _named_scorers(entries)
+        """Every scorer, with the checks turned into gates."""
+        self.is_free = all(each.free for each in self.scorers)
+        self._rule_ids: dict[str | None, tuple[str, ...]] = {}
+
+    @cached_property
+    def rules(self) -> str:
+        """The checks in words, one to a line."""
+        return "\n".join(dict.fromkeys(line for each in self.checks for line in each.rules()))
+
+    @cached_property
+    def tidying_id(self) -> str:
+        """A short hash of what the checks do to a draft before it is scored."""
+        return digest("".join(each.tidying for each in self.checks), 4)
+
+    @cached_property
+    def gates_id(self) -> str:
+        """The same for all that can forbid a draft."""
+        gates = [(each.name, each.rule, each.cell, each.code) for each in self.scorers if each.gate]
+        return digest(f"{self.tidying_id}{gates}", 4)
+
+    def rule_ids(self, judge_model: str | None) -> tuple[str, ...]:
+        """`MadeWith.rules` for a row that these have scored."""
+        if judge_model not in self._rule_ids:
+            self._rule_ids[judge_model] = self.rule_ids_of(self.scorers, judge_model)
+        return self._rule_ids[judge_model]
+
+    def rule_ids_of(self, scorers: Iterable[Scorer], judge_model: str | None) -> tuple[str, ...]:
+        """The same for a row that only some of them have scored."""
+        return (self.tidying_id, *(rule_id(each, judge_model) for each in scorers))
+
+
+def _named_scorers(entries: Iterable[Scorer | ReadyMade]) -> list[Scorer]:
+    """Checkpoints and scores go by a scorer's name, so repeated names are numbered."""
     named: dict[str, Scorer] = {}
-    for entry in scoring:
+    for entry in entries:
         for scorer in [entry] if isinstance(entry, Scorer) else entry.scorers():
             if scorer.name in named:
                 scorer = replace(scorer, name=f"{scorer.name}#{len(named) + 1}")
@@ -102,24 +141,6 @@ def code_ids(scorers: Iterable[Scorer]) -> tuple[str, ...]:
     return tuple(each.code for each in scorers if each.code)
 
 
-def tidying_id(scoring: Iterable[Scorer | ReadyMade]) -> str:
-    """The same for what a job's checks do to a draft before it is scored."""
-    return digest("".join(each.tidying for each in scoring if not isinstance(each, Scorer)), 4)
-
-
 def gate_id(gate: Scorer) -> str:
     """A short hash of what a gate asks, and of its code."""
     return digest(f"{gate.name}|{gate.rule}{gate.cell}{gate.code}", 4)
-
-
-def gates_id(scoring: Iterable[Scorer | ReadyMade], scorers: Iterable[Scorer]) -> str:
-    """The same for all that can forbid a draft."""
-    gates = [(each.name, each.rule, each.cell, each.code) for each in scorers if each.gate]
-    return digest(f"{tidying_id(scoring)}{gates}", 4)
-
-
-def rules_of(
-    scoring: Sequence[Scorer | ReadyMade], scorers: Sequence[Scorer], judge_model: str | None
-) -> tuple[str, ...]:
-    """`MadeWith.rules` for a row that these have scored."""
-    return (tidying_id(scoring), *(rule_id(each, judge_model) for each in scorers))

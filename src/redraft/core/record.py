@@ -285,7 +285,8 @@ class Record(BaseModel, frozen=True, defer_build=True):
     @property
     def calls(self) -> list[ModelCall]:
         """The calls that `keep_calls` has kept, oldest first."""
-        return read_calls(self._said)
+        said = self._said
+        return read_calls(said) if said else []
 
     @property
     def _said(self) -> dict[str, str]:

@@ -63,6 +63,7 @@ def column_name(header: str) -> str:
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", header).strip().lower())
 
 
+@lru_cache(4096)
 def loose_name(header: str) -> str:
     """For matching a column to a field, where 'maxWords' agrees with those too."""
     return column_name(header).replace("_", "")

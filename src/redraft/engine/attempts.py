@@ -138,9 +138,9 @@ async def _write(services: Services, session: SessionState, candidate: int) -> t
                 moves=tuple(invocation.moves),
             )
             shown = None
-            if not all(scorer.free for scorer in session.scorers):
+            if not session.scoring.is_free:
                 shown = session.images.note_shown((*invocation.images,))
-            can_wait = is_the_reply and _commit_is_next(session)
+            can_wait = is_the_reply and session.commit_follows_draft
             return Checkpoint(draft, update=shown, can_wait=can_wait)
 
         try:
@@ -165,13 +165,6 @@ async def _write(services: Services, session: SessionState, candidate: int) -> t
         return candidate, _flawed(session, unusable, None)
 
 
-def _commit_is_next(session: SessionState) -> bool:
-    """Whether nothing is paid for, or waited for, between a draft and the end of its attempt."""
-    return session.policy.candidates == 1 and all(
-        scorer.free and not scorer.unique for scorer in session.scorers
-    )
-
-
 def _fitted(session: SessionState, value: Any) -> Any:
     """The value as JSON of the job's draft type. Text may hold the JSON of a typed draft."""
     returns = session.job.generator.returns
@@ -187,11 +180,11 @@ def _fitted(session: SessionState, value: Any) -> Any:
 
 def _tidied(session: SessionState, value: Any, messages: Sequence[Any]) -> Any:
     """What the job's checks make of a draft. That, and nothing else, is scored and published."""
-    if not session.checks:
+    if not session.scoring.checks:
         return value
     asked = [Message(**each) if isinstance(each, dict) else each for each in messages]
     tidied = value
-    for checks in session.checks:
+    for checks in session.scoring.checks:
         tidied = checks.tidy(tidied, asked)
     return value if tidied == value else _fitted(session, tidied)
 
@@ -200,7 +193,7 @@ def _with_kept_fields(session: SessionState, value: Any) -> Any:
     """The new draft, with the fields that held in the last one in place of its own."""
     if not session.kept_fields or not isinstance(new := as_object(value), dict):
         return value
-    order = [name for checks in session.checks for name in checks.fields]
+    order = [name for checks in session.scoring.checks for name in checks.fields]
     fields = {**new, **session.kept_fields}
     merged = {name: fields[name] for name in [*order, *fields] if name in fields}
     try:
@@ -276,7 +269,7 @@ async def with_earlier_best_compared(
     """
     record, best = session.record, progress.best
     assert best
-    for gate in (each for each in session.scorers if each.unique):
+    for gate in (each for each in session.scoring.scorers if each.unique):
         mark = await unique_mark(services.store, record, gate, record.best_draft)
         if not passes(mark):
             failed = {"tier": Tier.GATE_FAILED, "score": 0, "feedback": mark.score.feedback}
@@ -324,7 +317,7 @@ class _Assessor:
         earlier = session.record.attempt_with_draft(self.digest)
         if earlier and earlier.tier is not Tier.FAULTY:
             return scored(earlier.assessment, repeated=True, moves=draft.moves)
-        scorers = session.scorers
+        scorers = session.scoring.scorers
         gates = [scorer for scorer in scorers if scorer.gate]
         others = [scorer for scorer in scorers if not scorer.gate]
         value = typed(session.job.generator.returns, draft.value)

@@ -60,7 +60,11 @@ async def reply_to(
 
     async def call() -> Checkpoint:
         paid = await MeteredCall(invocation, key, stream, own_limit).make(request)
-        return Checkpoint(paid.outcome.stored(), paid.charge, update=paid.kept, beside=paid.beside)
+        # A job's own code may crash, or act on the reply, so that must be stored first.
+        can_wait = invocation.caller == "generator" and invocation.session.runs_only_our_code
+        return Checkpoint(
+            paid.outcome.stored(), paid.charge, None, paid.kept, can_wait, paid.beside
+        )
 
     return ModelOutput.read(
         await invocation.session.checkpoints.once(key, "The model's reply", call)

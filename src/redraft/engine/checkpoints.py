@@ -48,7 +48,7 @@ class Checkpoint(NamedTuple):
     event: Mapping[str, Any] | None = None
     update: Update | None = None
     can_wait: bool = False
-    """It follows from other checkpoints at no cost, so it may be left for the run's commit."""
+    """The run's commit is next, and may stand in for it."""
     beside: Mapping[str, str] | None = None
     """More entries, as JSON by key."""
 
@@ -64,8 +64,8 @@ class Checkpoints:
         """Checkpoints that may have caused an error, and are dropped when the run commits."""
         self.has_grown = False
         """This run has stored a checkpoint."""
-        self.unsaved: dict[str, str] = {}
-        """Checkpoints that were left for the commit."""
+        self._unsaved: dict[str, str] = {}
+        self._unsaved_charge: Charge | None = None
         self._leases, self._lease, self._entries = leases, lease, entries
         values = [
             value
@@ -164,6 +164,7 @@ class Checkpoints:
         event: Mapping[str, Any] | None = None,
     ) -> None:
         """Write to the session in the middle of its run. Raises `Fenced` if the lease is lost."""
+        self._send_a_paid_reply()
         events = [json.dumps(event)] if event else ()
         saving = self._leases.checkpoint(
             self._lease, *filter(None, updates), checkpoints=entries, events=events, charge=charge
@@ -174,6 +175,23 @@ class Checkpoints:
     def log(self, **event: Any) -> None:
         """Add to the event log without waiting. It is sent before anything that follows it."""
         self._leases.checkpoint(self._lease, events=[json.dumps(event)]).cancel()
+
+    def send_unsaved(self) -> None:
+        """Write what was left for the commit, without waiting."""
+        if self._unsaved:
+            entries = self._unsaved
+            self._leases.checkpoint(
+                self._lease, checkpoints=entries, charge=self.take_charge()
+            ).cancel()
+
+    def take_charge(self) -> Charge | None:
+        """Forget what was left for the commit, and give the charge that went with it."""
+        charge, self._unsaved, self._unsaved_charge = self._unsaved_charge, {}, None
+        return charge
+
+    def _send_a_paid_reply(self) -> None:
+        if self._unsaved_charge:
+            self.send_unsaved()
 
     async def _store(self, key: str, what: str, made: Checkpoint) -> None:
         value = made.value
@@ -189,8 +207,11 @@ class Checkpoints:
             raise
         entries = {key: stored, **self.call_entry(key), **(made.beside or {})}
         updates = [made.update] if made.update else []
-        if made.can_wait and not updates:
-            self.unsaved |= entries
+        if made.can_wait and not updates and not (made.charge and self._unsaved_charge):
+            self._unsaved |= entries
+            if made.charge:  # it must not wait through anything that the run waits for
+                self._unsaved_charge = made.charge
+                asyncio.get_running_loop().call_soon(self._send_a_paid_reply)
         else:
             await self.save(*updates, entries=entries, charge=made.charge, event=made.event)
         self._entries[key], self.has_grown = stored, True

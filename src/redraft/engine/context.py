@@ -172,10 +172,7 @@ class Context:
     @property
     def rules(self) -> str:
         """The job's checks in words, one to a line, to put in a prompt. Empty without `tell_checks`."""
-        if not self._session.policy.tell_checks:
-            return ""
-        lines = (line for checks in self._session.checks for line in checks.rules())
-        return "\n".join(dict.fromkeys(lines))
+        return self._session.scoring.rules if self._session.policy.tell_checks else ""
 
     @property
     def kept_fields(self) -> dict[str, Any]:

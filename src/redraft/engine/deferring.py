@@ -30,7 +30,11 @@ async def delivery_of(invocation: Invocation, request: Request) -> str:
     if policy.delivery == "now" or not (session.can_wait and isinstance(services.models, Gateway)):
         return "now"
     judge = session.job.spec(settings).judge_under(policy)
-    judges = [each.judge_model or judge for each in session.scorers if each.judge_model is not None]
+    judges = [
+        each.judge_model or judge
+        for each in session.scoring.scorers
+        if each.judge_model is not None
+    ]
     fallback = policy.fallback if policy.delivery == "flex" else ()
     for model in dict.fromkeys(filter(None, [request.model, *policy.models, *judges, *fallback])):
         if why := await refusal(settings, services.prices, model, policy.delivery):

@@ -35,7 +35,7 @@ def told(session: SessionState, feedback: str | None) -> str | None:
     """
     if session.policy.tell_checks or not feedback:
         return feedback
-    secrets = [each for each in session.scorers if each.secret]
+    secrets = [each for each in session.scoring.scorers if each.secret]
     hidden = [line for each in secrets if each.gate for line in each.secret.splitlines()]
     if any(not each.gate for each in secrets):
         earlier = session.record.attempts(session.progress.attempts)

@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from redraft.checks.scorer import ReadyMade, Scorer, gates_id, named_scorers, rules_of
+from redraft.checks.scorer import Scoring
 from redraft.core.attempt import Attempt, Chosen, Usage
 from redraft.core.change import Update
 from redraft.core.errors import InvalidInput, explain
@@ -102,24 +102,24 @@ class SessionState:
         return SessionImages(self.record, self.checkpoints)
 
     @cached_property
-    def scoring(self) -> list[Scorer | ReadyMade]:
+    def scoring(self) -> Scoring:
         """The job's scorers and checks for this input."""
         return self.job.scoring_for(self.input)
 
-    @cached_property
-    def scorers(self) -> list[Scorer]:
-        """Every scorer, with the checks turned into gates."""
-        return named_scorers(self.scoring)
+    @property
+    def commit_follows_draft(self) -> bool:
+        """Whether nothing is paid for, or waited for, between a draft and the end of its attempt."""
+        if self.policy.candidates > 1 or not self.scoring.is_free:
+            return False
+        return not any(each.unique for each in self.scoring.scorers)
 
     @property
-    def gates(self) -> str:
-        """`Progress.gates` for drafts that this run scores."""
-        return gates_id(self.scoring, self.scorers)
-
-    @property
-    def checks(self) -> list[ReadyMade]:
-        """The job's checks for this input."""
-        return [entry for entry in self.scoring if not isinstance(entry, Scorer)]
+    def runs_only_our_code(self) -> bool:
+        """Whether that holds from the model's reply on, and no function of the user's runs meanwhile."""
+        job = self.job
+        if not job.is_built_in or job.completion_rule or self.plan:
+            return False
+        return self.commit_follows_draft
 
     @cached_property
     def kept_fields(self) -> Mapping[str, Any]:
@@ -128,7 +128,7 @@ class SessionState:
         A reviewer's note may be about any field, so after one nothing is kept.
         """
         progress, record = self.progress, self.record
-        if not progress.best or not any(checks.fields for checks in self.checks):
+        if not progress.best or not any(checks.fields for checks in self.scoring.checks):
             return {}
         recent = record.attempts(min(progress.attempts, RECENT_DRAFTS))
         if progress.stale == progress.total:  # a rerun has found new faults in the best draft
@@ -220,7 +220,9 @@ class SessionState:
             )
         spec = self.job.spec(self._settings)
         judge = spec.judge_under(policy)
-        rules = rules_of(self.scoring, self.scorers, judge) if "scorers" in vars(self) else None
+        rules = None
+        if "scoring" in vars(self):  # else the run has not come that far
+            rules = self.scoring.rule_ids(judge)
         if not record.policy or made is None:
             return Update(
                 policy=policy,

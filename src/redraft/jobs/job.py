@@ -5,15 +5,16 @@ from __future__ import annotations
 import logging
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from operator import is_
 from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar, Unpack, cast, overload
 
 from pydantic import TypeAdapter, ValidationError
 
 from redraft.checks.draft_schema import DraftSchema, closed
-from redraft.checks.scorer import ReadyMade, Scorer, code_ids, named_scorers, tidying_id
+from redraft.checks.scorer import ReadyMade, Scorer, Scoring, code_ids
 from redraft.checks.spec import BUILT_IN_FIELDS, CheckSpec
 from redraft.core.errors import InvalidInput, explain
 from redraft.core.fleet import DEFAULT_QUEUE
@@ -79,6 +80,7 @@ class Job(Generic[InputT, DraftT]):
         self._cell_runs: list[int | None] = []
         self._writing_code = [source_hash(generator)]
         self._specs: dict[tuple[object, ...], JobSpec] = {}
+        self._latest_scoring = Scoring([])
         self.__doc__ = generator.__doc__
 
     def __repr__(self) -> str:
@@ -270,7 +272,7 @@ class Job(Generic[InputT, DraftT]):
             value: InputT = typed(self.input_type, fit(stored, self.input_type) if row else stored)
         except ValidationError as error:
             raise self._invalid_input(error) from None
-        return cast(InputT, with_bytes(value))
+        return cast(InputT, with_bytes(value)) if "data:image/" in repr(stored) else value
 
     def typed_draft(self, stored: Any) -> Any:
         """A stored draft in the job's own type. One from before the type changed stays as it is."""
@@ -317,8 +319,8 @@ class Job(Generic[InputT, DraftT]):
         key = (self.version, self.policy, settings.model, settings.judge_model)
         if key not in self._specs:
             makers = [entry for entry in self._scorers if callable(entry)]
-            fixed = [entry for entry in self._scorers if not callable(entry)]
-            scorers = named_scorers(fixed)
+            fixed = self._fixed_scoring()
+            scorers = fixed.scorers
             rules = [(each.name, each.rule + each.cell, each.weight, each.gate) for each in scorers]
             code = [*makers, *([self.completion_rule.fn] if self.completion_rule else [])]
             written = "".join(self._writing_code)
@@ -327,7 +329,7 @@ class Job(Generic[InputT, DraftT]):
                 policy=self.policy,
                 model=settings.model,
                 judge_model=settings.judge_model,
-                checks=digest(repr([rules, tidying_id(fixed), *map(function_hash, code)]), 6),
+                checks=digest(repr([rules, fixed.tidying_id, *map(function_hash, code)]), 6),
                 scorer_code=code_ids(scorers),
                 generator_code=digest(written, 6) if written else None,
                 gates=tuple(each.name for each in scorers if each.gate and "#" not in each.name),
@@ -340,7 +342,7 @@ class Job(Generic[InputT, DraftT]):
             annotation, reads = self.generator.input_type, fields_read(self.input_type)
         except Exception:  # a type that cannot be built fails its own sessions, and not the worker
             return {}
-        if _is_ours(self.generator.fn) and self.name in BUILT_IN_FIELDS:
+        if self.is_built_in and self.name in BUILT_IN_FIELDS:
             return dict(BUILT_IN_FIELDS[self.name])
         return {
             "reads": reads,
@@ -351,7 +353,7 @@ class Job(Generic[InputT, DraftT]):
 
     def draft_schema(self, *input: InputT) -> DraftSchema:
         """Its draft's type and its checks as data: those for `input`, or those that all inputs share."""
-        scoring: list[Any] = self.scoring_for(*input) if input else self._scorers
+        scoring: Sequence[Any] = self.scoring_for(*input).entries if input else self._scorers
         specs = [dict(each) for each in scoring if isinstance(each, CheckSpec)]
         checks = [
             CheckSpec(**{name: spec[name] for name in CheckSpec.model_fields}) for spec in specs
@@ -366,17 +368,29 @@ class Job(Generic[InputT, DraftT]):
     @property
     def has_a_judge(self) -> bool:
         """Whether a ready-made judge that names no model of its own scores every draft."""
-        fixed = [entry for entry in self._scorers if not callable(entry)]
-        return any(each.judge_model == "" for each in named_scorers(fixed))
+        return any(each.judge_model == "" for each in self._fixed_scoring().scorers)
 
-    def scoring_for(self, input: InputT) -> list[Scorer | ReadyMade]:
+    @property
+    def is_built_in(self) -> bool:
+        """Whether its generator is redraft's own."""
+        return _is_ours(self.generator.fn)
+
+    def _fixed_scoring(self) -> Scoring:
+        return Scoring([entry for entry in self._scorers if not callable(entry)])
+
+    def scoring_for(self, input: InputT) -> Scoring:
         """The job's scorers and checks for this input, in the order in which they were added."""
-        scoring = [entry(input) if callable(entry) else entry for entry in self._scorers]
-        named = [name for each in scoring if not isinstance(each, Scorer) for name in each.fields]
+        entries = [entry(input) if callable(entry) else entry for entry in self._scorers]
+        latest = self._latest_scoring
+        if len(entries) == len(latest.entries) and all(map(is_, entries, latest.entries)):
+            return latest
+        scoring = Scoring(entries)
+        named = [name for each in scoring.checks for name in each.fields]
         if named and (unknown := ignored_fields(self.generator.returns, named)):
             raise Fail(
                 f"The job '{self.name}' checks the field '{unknown[0]}', which its draft does not have."
             )
+        self._latest_scoring = scoring
         return scoring
 
 
@@ -407,9 +421,7 @@ def described(jobs: Mapping[str, Job[Any, Any]], settings: Settings) -> dict[str
         name: Description(
             job.spec(settings),
             job.posts,
-            ""
-            if _is_ours(job.generator.fn)
-            else job.draft_schema().model_dump_json(exclude_defaults=True),
+            "" if job.is_built_in else job.draft_schema().model_dump_json(exclude_defaults=True),
         )
         for name, job in jobs.items()
     }

@@ -5,9 +5,7 @@ That release stored only a hash of it, so it can be told only by comparing with 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from redraft.checks.scorer import ReadyMade, Scorer, named_scorers, rules_of
+from redraft.checks.scorer import Scoring
 from redraft.core.job_spec import JobSpec, MadeWith, stamp_of
 from redraft.core.policy import Policy
 from redraft.core.record import Record
@@ -30,16 +28,14 @@ def made_with(record: Record, spec: JobSpec, wanted: Policy) -> MadeWith | None:
     return found
 
 
-def scored_by(
-    record: Record, scoring: Sequence[Scorer | ReadyMade], judge: str | None
-) -> tuple[str, ...]:
+def scored_by(record: Record, scoring: Scoring, judge: str | None) -> tuple[str, ...]:
     """The ids of its rules. It has only the scorers' names, so those that are still there count."""
     attempts = record.attempts()
     names = {name for each in attempts for name in each.scores}
     tier = max((each.tier for each in attempts), default=Tier.FAULTY)
     known = [
         each
-        for each in named_scorers(scoring)
+        for each in scoring.scorers
         if each.name in names or tier < (Tier.GATE_FAILED if each.gate else Tier.SOUND)
     ]
-    return rules_of(scoring, known, judge)
+    return scoring.rule_ids_of(known, judge)

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from redraft.checks.scorer import ReadyMade, Scorer, named_scorers, rule_id, rules_of
+from redraft.checks.scorer import Scorer, Scoring, rule_id
 from redraft.core.attempt import Attempt
 from redraft.core.errors import explain
 from redraft.core.ids import fingerprint
@@ -45,8 +45,8 @@ class Rescorer:
         self._all_gates = all_gates
         self._job, self._record, self._input, self._everything = job, record, input, everything
         self._judge_model, self._scoring = judge_model, job.scoring_for(input)
-        self._scorers = named_scorers(self._scoring)
-        self.rules = rules_of(self._scoring, self._scorers, judge_model)
+        self._scorers = self._scoring.scorers
+        self.rules = self._scoring.rule_ids(judge_model)
         """The ids of the present rules."""
         made = record.made
         old = made.rules if made else None
@@ -64,7 +64,7 @@ class Rescorer:
             for draft in stored_drafts(self._record)
         }
 
-    def _old_scoring(self) -> list[Scorer | ReadyMade]:
+    def _old_scoring(self) -> Scoring:
         """What the job now makes of the input that the row was scored under."""
         mark = self._record.rescore
         given = mark.scored_input if mark and mark.scored_input is not None else self._record.input
@@ -81,7 +81,7 @@ class Rescorer:
             return short if attempt.score < attempt.threshold or bar == 1 else set()
         old = [
             each
-            for each in named_scorers(self._old_scoring())
+            for each in self._old_scoring().scorers
             if each.free and rule_id(each, None) in self._old
         ]
         failed = {
@@ -201,7 +201,6 @@ class Rescorer:
         task = getattr(self._input, "prompt", None) or as_text(self._record.input)
         system = getattr(self._input, "system", None) or ""
         asked = [Message("system", str(system)), Message("user", str(task))]
-        for checks in self._scoring:
-            if not isinstance(checks, Scorer):
-                stored = checks.tidy(stored, asked)
+        for checks in self._scoring.checks:
+            stored = checks.tidy(stored, asked)
         return plain(self._job.generator.returns, typed(self._job.generator.returns, stored))

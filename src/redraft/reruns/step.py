@@ -62,7 +62,7 @@ async def rescore(services: Services, session: SessionState) -> Change:
     change = reconsidered(record, session.policy, mark.was, scores, rule=rule)
     if not (record.rescore or record.plan or change.to.status is Status.PASSED):
         change = replace(change, to=Queue(), updated_at=None)  # it was due for an attempt
-    progress = (change.progress or record.progress).replace(gates=session.gates)
+    progress = (change.progress or record.progress).replace(gates=session.scoring.gates_id)
     change = replace(change, progress=progress)
     made = (record.made or now).model_copy(
         update={"checks": now.checks, "judge": now.judge, "rules": rescorer.rules}

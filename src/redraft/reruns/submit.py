@@ -31,7 +31,8 @@ from redraft.unique.api import is_held_unique
 UNREADABLE = (Conflict, ValueError, KeyError, IndexError)
 """What a damaged row raises when it is compared with its input. Such a row starts afresh."""
 _IMAGES_AT_ONCE = 32
-
+_KEPT = RowUpdate("kept")
+_NOT_PLAIN = ("pictures", "plan", "rescore", "has_previous")
 _POLL_SECONDS = 0.1
 
 
@@ -56,6 +57,8 @@ class Reruns:
         specs, own, recheck, funds = given.fleet, given.own, given.recheck, given.funds
         self._job, self._own, self._specs = job, own, specs
         self._recheck = recheck
+        self._makes_checks = not isinstance(job, str) and job.makes_checks
+        self._kept_kinds: set[tuple[str | None, ...]] = set()
         self.spec = next(iter(specs), own) or JobSpec(
             version="1", policy=Policy(), **BUILT_IN_FIELDS.get(name_of(job), {})
         )
@@ -123,13 +126,32 @@ class Reruns:
 
     async def revision(self, record: Record, row: NewInput, *, joins: bool) -> RowUpdate:
         """What to write to a stored row, which `joins` the batch if it was retired or is a copy."""
+        kind = None if joins else self._kind_of(record, row)
+        if kind in self._kept_kinds:
+            return _KEPT
         closest = self._closest(record, row)
         revision = await self._revision(record, row, closest)
+        if kind and revision == _KEPT:
+            self._kept_kinds.add(kind)
         status = revision.update.to.status if isinstance(revision.update, Change) else record.status
         is_new = joins or record.status is not Status.PASSED or revision.edition is not None
         if status is Status.PASSED and is_new and is_held_unique(closest.base):
             return revise(record, row, closest._replace(checks=True))  # by a worker
         return revision
+
+    def _kind_of(self, record: Record, row: NewInput) -> tuple[str | None, ...] | None:
+        """For a plainly passed row with the same input, all else that its revision depends on.
+
+        Most rows of a rerun are of a few such kinds, so each kind is worked out once.
+        """
+        fields = record.stored.fields
+        if fields["status"] != Status.PASSED or record.fingerprint != row.fingerprint:
+            return None
+        if record.progress.interactions or not fields.keys().isdisjoint(_NOT_PLAIN):
+            return None
+        if record.made is None or self._makes_checks:
+            return None
+        return tuple(map(fields.get, ("made", "policy", "overrides", "stamp", "attempts")))
 
     async def _revision(self, record: Record, row: NewInput, closest: Comparison) -> RowUpdate:
         """Free checks run here, if the job is at hand."""
@@ -144,7 +166,7 @@ class Reruns:
         ):
             return revise(record, row, closest)
         # No hash vouches for these, so the checks are made for each row and compared.
-        unsure = job.makes_checks or (base.made is None and job.name not in BUILT_IN_FIELDS)
+        unsure = self._makes_checks or (base.made is None and job.name not in BUILT_IN_FIELDS)
         if closest.checks or unsure:
             return await self._with_free_checks(record, row, closest)
         return revise(record, row, closest)

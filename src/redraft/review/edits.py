@@ -11,7 +11,7 @@ from redraft.builtin.jobs import BUILT_IN
 from redraft.checks.checks import Checks
 from redraft.checks.draft_schema import DraftSchema
 from redraft.checks.fields import Fields
-from redraft.checks.scorer import Scorer, named_scorers
+from redraft.checks.scorer import Scorer, Scoring
 from redraft.core.errors import InvalidInput, explain
 from redraft.core.record import Record
 from redraft.core.result import result_of
@@ -46,7 +46,7 @@ class DraftRules:
         self._is_list = bool(record.plan and record.plan.finished)
         self._job = job
         self._input = record.input if job else None
-        scoring: list[Any] | None = None
+        scoring: Scoring | None = None
         if job:
             with suppress(Exception):  # if the job has changed since, its fixed checks must do
                 input = job.typed_input(record.input, row=record.batch is not None)
@@ -55,9 +55,9 @@ class DraftRules:
                 scoring = job.scoring_for(input)
         if scoring is None:
             self._shape = job.draft_schema() if job else described or DraftSchema()
-            scoring = [Checks(**dict(each)) for each in self._shape.checks]
+            scoring = Scoring([Checks(**dict(each)) for each in self._shape.checks])
         self.checks = self._shape.checks
-        self.gates = [each for each in named_scorers(scoring) if _can_run_here(each)]
+        self.gates = [each for each in scoring.scorers if _can_run_here(each)]
 
     @classmethod
     async def of(

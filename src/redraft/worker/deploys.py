@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from redraft.batches.store import BatchStore
-from redraft.checks.scorer import rules_of
 from redraft.core.change import Change, Finish, Timer, Update, Wait
 from redraft.core.fleet import PRIVATE_QUEUE
 from redraft.core.status import Reason, Status
@@ -47,7 +46,7 @@ def has_other_gates(session: SessionState) -> bool:
     if session.progress.gates is None:
         return False
     try:
-        if session.progress.gates == session.gates:
+        if session.progress.gates == session.scoring.gates_id:
             return False
     except Exception:  # the attempt reports checks that cannot be made
         return False
@@ -55,8 +54,8 @@ def has_other_gates(session: SessionState) -> bool:
     if not (made and made.rules):
         return True
     # A rerun may have held a row to them already.
-    gates = [each for each in session.scorers if each.gate]
-    rules = rules_of(session.scoring, gates, made.judge)
+    gates = [each for each in session.scoring.scorers if each.gate]
+    rules = session.scoring.rule_ids_of(gates, made.judge)
     return not {*rules} <= {*made.rules} or any(made.lacks(each.code) for each in gates)
 
 

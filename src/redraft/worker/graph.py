@@ -232,7 +232,7 @@ class RecordAttempt(Node):
             before,
             assessment,
             repeated=scored.repeated,
-            gates=session.gates,
+            gates=session.scoring.gates_id,
             billed=usage if usage.calls or usage.lost_calls else None,
             age=before.age + elapsed,
         )
@@ -530,18 +530,26 @@ async def save(
     run: Run, services: WorkerServices, change: Change, *, unfinished: bool = False
 ) -> bool:
     """Commit the run. False if the lease was lost, in which case nothing was written."""
-    run.deadline, posts, updates = None, None, []
+    run.deadline, posts, charge, updates = None, None, None, []
     services.quarantine.release(run)
     if run.loaded:
-        posts, updates = run.session.job.posts, [deploys.version_update(run.session)]
+        session = run.session
+        posts, updates = session.job.posts, [deploys.version_update(session)]
         if not change.made:  # else its drafts have just been scored again
-            updates.append(run.session.spec_update())
-        if run.session.messages and not change.to.status.final:
-            updates.append(Update(checkpoints={MESSAGES_KEY: _shown(run.session)}))
-        if run.session.checkpoints.unsaved and not (change.attempt or change.ends_attempt):
-            updates.append(Update(checkpoints=run.session.checkpoints.unsaved))
+            updates.append(session.spec_update())
+        if session.messages and not change.to.status.final:
+            updates.append(Update(checkpoints={MESSAGES_KEY: _shown(session)}))
+        if not (change.attempt or change.ends_attempt):
+            session.checkpoints.send_unsaved()
+        charge = session.checkpoints.take_charge()
     return await services.store.leases.commit(
-        run.lease, change, *updates, posts=posts, unfinished=unfinished, lingers=run in lingering()
+        run.lease,
+        change,
+        *updates,
+        charge=charge,
+        posts=posts,
+        unfinished=unfinished,
+        lingers=run in lingering(),
     )
 
 

@@ -1,6 +1,6 @@
 """The guards: a draft must be the text that was asked for, and nothing else.
 
-`trimming` removes what is certainly not the text, and `suspects` turns away what may not be. Both
+`remarks` removes what is certainly not the text, and `suspects` turns away what may not be. Both
 hold the draft against its `task`, in the `wording` of each language, so they cost no call.
 benchmarks/guards.py measures them on real replies.
 """
@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from redraft.checks.guards import suspects, suspects as recitals
+from redraft.checks.guards import suspects
 from redraft.checks.guards.remarks import trimmed
 from redraft.checks.guards.task import Task
 from redraft.checks.prose import has_no_text
@@ -32,7 +32,7 @@ class Guards:
         text = trimmed(draft, self._task)
         if has_no_text(text):
             raise _unusable("empty", draft)
-        if recitals.is_recital(text, self._task):
+        if suspects.is_recital(text, self._task):
             raise _unusable("recited", draft)
         if suspects.is_untranslated(text, self._task):
             raise _unusable("untranslated", draft)
@@ -51,7 +51,7 @@ class Guards:
                 return [checked(each) for each in value]
             if not isinstance(value, str):
                 return value
-            if recitals.is_recited_field(value, self._task):
+            if suspects.is_recited_field(value, self._task):
                 raise _unusable("recited", whole)
             texts.append(value)
             if value in self._task.text:  # extracted from the material, so it stays to the letter

@@ -213,7 +213,7 @@ def _has_a_remark(text: str, task: Task) -> bool:
         return True
     last_line = text.rstrip().rpartition("\n")[2]
     aside = _ASIDE.search(last_line)
-    endings = sentences_of(last_line)[1:][-2:]
+    endings = [*sentences_of(last_line)[1:][-2:]]
     if aside and aside.start() > 0:
         endings.append(aside[0])
     if any(remarks.is_sign_off(ending, text, task) for ending in endings):

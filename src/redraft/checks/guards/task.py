@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -43,7 +43,7 @@ class Task:
         self.text = f"{self._system}\n\n{self.prompt}".strip()
 
     @cached_property
-    def sentences(self) -> list[str]:
+    def sentences(self) -> tuple[str, ...]:
         """The sentences at both of its ends."""
         return sentences_of(_ends(self.text))
 
@@ -139,10 +139,11 @@ class Task:
         return "\n".join(line for line in request.splitlines() if line not in ours).strip()
 
 
-def sentences_of(text: str) -> list[str]:
+@lru_cache(8)  # several guards ask it of one draft
+def sentences_of(text: str) -> tuple[str, ...]:
     """The text's sentences. The end of a line ends one too."""
     lines = _SENTENCE_END.sub(lambda end: end[0] + "\n", text).split("\n")
-    return [each.strip() for each in lines if each.strip()]
+    return tuple(filter(None, map(str.strip, lines)))
 
 
 def lines_of(text: str) -> list[str]:

@@ -15,7 +15,7 @@ from importlib.resources import files
 # Chinese, Japanese, Korean and Thai join their words, so a phrase may begin or end anywhere there.
 _LETTER = r"[^\W_\u0e00-\u0eff\u3040-\ud7ff]"
 _EDGE = rf"(?:(?<!{_LETTER})|(?!{_LETTER}))"
-_ASCII_EDGE = r"(?:(?<![a-z0-9])|(?![a-z0-9 ]))"
+_ASCII_EDGE = r"(?<![a-z0-9](?=[a-z0-9 ]))"
 _LATIN = "latin"
 """Stands for the languages in Latin letters. ASCII text is in one of those, which is quicker to search."""
 _MARKS = r"[\s*_#>(\[¡¿（]*"

@@ -184,11 +184,12 @@ class Leases:
         lease: Lease,
         change: Change,
         *updates: Update,
+        charge: Charge | None = None,
         posts: int | None = None,
         unfinished: bool = False,
         lingers: bool = False,
     ) -> bool:
-        """End a run with its change, and any more updates. False if the lease was lost.
+        """End a run with its change, any more updates and any last charge. False if the lease was lost.
 
         `posts` is `Job.posts`. An `unfinished` run keeps its place in the queue and its count of
         crashes. One that `lingers` has left a plain function running in its thread.
@@ -201,6 +202,7 @@ class Leases:
             lingers=lingers,
             unfinished=unfinished,
             **change_arguments(change, *updates),
+            **(charge._asdict() if charge else {}),
         )
         return bool(reply == "ok")
 

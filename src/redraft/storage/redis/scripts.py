@@ -92,7 +92,8 @@ def milliseconds(seconds: float | None) -> int | None:
 
 def as_dict(flat: Sequence[str]) -> dict[str, str]:
     """A flat list of names and values, as Redis gives a hash."""
-    return dict(zip(flat[::2], flat[1::2], strict=True))
+    words = iter(flat)
+    return dict(zip(words, words, strict=True))
 
 
 class Clock:

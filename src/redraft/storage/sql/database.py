@@ -9,7 +9,9 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
-from functools import cache, partial
+from functools import cache, lru_cache, partial
+from itertools import chain
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -204,20 +206,22 @@ def insert(
         db.execute(_postgres_insert(table, replace), rows)
         return
     # SQLite lets go of the GIL for each statement, and a busy worker is slow to give it back.
-    columns = tuple(name for name in rows[0] if replace or {r[name] for r in rows} != {None})
+    columns = tuple(rows[0])
+    values_of = itemgetter(*columns)
     times = [
         place for place, name in enumerate(columns) if table.c[name].type.python_type is datetime
     ]
     for start in range(0, len(rows), _ROWS_IN_A_STATEMENT):
         part = rows[start : start + _ROWS_IN_A_STATEMENT]
-        values = [row[name] for row in part for name in columns]
+        values = [*chain.from_iterable(map(values_of, part))]
         for place in times:
             each = slice(place, None, len(columns))
             values[each] = [time and time.isoformat(" ", "microseconds") for time in values[each]]
         db.exec_driver_sql(_sqlite_insert(table, columns, len(part), replace), tuple(values))
 
 
-def _sqlite_insert(table: Table, columns: Sequence[str], rows: int, replace: bool) -> str:
+@lru_cache(256)
+def _sqlite_insert(table: Table, columns: tuple[str, ...], rows: int, replace: bool) -> str:
     names = [f'"{name}"' for name in columns]
     values = ",".join([f"({','.join('?' * len(names))})"] * rows)
     conflict = "DO NOTHING"

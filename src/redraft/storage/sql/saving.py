@@ -29,7 +29,6 @@ from redraft.storage.sql.tables import (
 
 Value = dict[str, str] | list[str]
 
-_BLANK_ENTRY: dict[str, Any] = dict.fromkeys(history.c.keys())
 _LAST_SAVED = select(deployment.c.id, deployment.c.revision)
 _PURGED = (history.c.session_id == bindparam("purged"), history.c.id < bindparam("purged_at"))
 
@@ -109,26 +108,29 @@ def _save_batch(db: Connection, id: str, fields: Mapping[str, str]) -> None:
 
 def add_entries(db: Connection, entries: Sequence[tuple[int, Mapping[str, Any]]]) -> None:
     """Add to the history. lua/lib/unsaved.lua makes the entries."""
-    by_kind = defaultdict(list)  # each kind leaves most columns empty
+    by_columns = defaultdict(list)  # each kind leaves most columns empty
     for id, fields in entries:
-        by_kind[fields["kind"]].append(_entry_row(id, fields))
-    for rows in by_kind.values():
+        row = _entry_row(id, fields)
+        by_columns[tuple(row)].append(row)
+    for rows in by_columns.values():
         insert(db, history, rows)
 
 
 def _entry_row(id: int, fields: Mapping[str, Any]) -> dict[str, Any]:
-    row = {**_BLANK_ENTRY, **fields}
+    row, kind = {**fields, "id": id, "at": time_of(id)}, fields["kind"]
     for name in ("key", "model", "input", "text"):
-        row[name] = storable(row[name])
-    row["person"] = indexable(row["person"])
-    row["id"], row["at"], kind = id, time_of(id), fields["kind"]
+        if name in row:
+            row[name] = storable(row[name])
+    if "person" in row:
+        row["person"] = indexable(row["person"])
     if kind == "call":
-        row.update((name, int(fields.get(name, 0))) for name in AMOUNTS)
-    if kind in ("call", "draft", "score", "decision") and row["detail"]:
+        for name in AMOUNTS:
+            row[name] = int(fields.get(name, 0))
+    if kind in ("call", "draft", "score", "decision") and row.get("detail"):
         detail = from_json(row["detail"])
         row["attempt"] = detail.get("number")
         row["score"] = detail.get("score")
-        row["model"] = row["model"] or storable(detail.get("model"))
+        row["model"] = row.get("model") or storable(detail.get("model"))
     if edition := row.pop("edition", None):
         own, attempts, drafts = json.loads(edition)
         row["input"], row["text"] = own.pop("input", None), own.pop("best", None)

@@ -1,10 +1,11 @@
 -- Ends a run: records what it did, gives up the lease, and schedules whatever comes next.
 -- Arguments: id, token, unfinished (the run gave way, so it clears no suspicion), updated_at,
 --   short_of_funds (it gave up for its batch's budget), lingers (a function of its job still runs),
---   a Change, and those of outcomes.add
+--   a Change, those of outcomes.add, and any of lib/charges.lua
 -- Replies: ok, fenced
 local batches = require 'lib/batches'
 local changes = require 'lib/changes'
+local charges = require 'lib/charges'
 local outcomes = require 'lib/outcomes'
 local places = require 'lib/places'
 local sessions = require 'lib/sessions'
@@ -19,6 +20,7 @@ if not sessions.owns_lease(s) then
   return 'fenced'
 end
 
+if args.reservation then charges.settle(s) end
 local was_alone, has_stages = s.alone, s.job == PIPELINE
 if not args.unfinished then verdicts.clear_suspicion(s) end
 if s.batch and not (s.wrapping or has_stages) and (args.as_before or args.attempt or args.status == 'paused') then
