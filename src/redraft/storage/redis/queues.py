@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from redraft.storage.redis.link import Link
 from redraft.storage.redis.scripts import ScriptRunner
 
-MOST_PER_TAKE = 200
+MOST_PER_TAKE = 32
+"""Runs that start together wait for Redis together, so with many more the worker would often be idle."""
 _BULK = "\x06\x169"  # as in lua/lib/keys.lua
 _BLOCK_SECONDS = 0.3
 """A worker that stops has to wait this out."""
