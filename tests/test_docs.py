@@ -6,8 +6,7 @@ import types
 
 import pytest
 
-from redraft import Policy, Reason, Settings
-from redraft.cli.main import cli
+from redraft import Policy, Reason
 from redraft.storage.redis.scripts import LUA
 from redraft.testing import Harness
 from scripts import reference as reference_table
@@ -19,7 +18,7 @@ PAGES = [
     ROOT / "README.md",
     ROOT / "CONTRIBUTING.md",
     ROOT / "CHANGELOG.md",
-    *sorted(ROOT.glob("docs/*.md")),
+    *sorted(ROOT.glob("docs/**/*.md")),
 ]
 
 
@@ -27,7 +26,7 @@ PAGES = [
     "page",
     # tests/worker/test_notebooks.py runs the notebook's examples in a real kernel.
     [page for page in PAGES[3:] if python_examples(page) and page.name != "notebooks.md"],
-    ids=lambda page: page.name,
+    ids=lambda page: str(page.relative_to(ROOT)),
 )
 def test_a_pages_examples_run(page, monkeypatch):
     run_examples(page, monkeypatch)
@@ -51,7 +50,7 @@ def run_examples(page, monkeypatch):
             test(harness)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_and_flags_exist(page):
     text = page.read_text()
     for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
@@ -69,11 +68,22 @@ def test_links_and_flags_exist(page):
     assert set(re.findall(r"(?<![\w-])--[a-z][\w-]+", text)) <= flags
 
 
-def test_the_reference_names_every_reason_setting_command_and_policy_field():
-    reference = (ROOT / "docs/reference.md").read_text() + (ROOT / "docs/policies.md").read_text()
-    commands = [name for name, command in cli.commands.items() if not command.hidden]
-    for name in [*Reason, *map(str.upper, Settings.model_fields), *commands, *Policy.model_fields]:
-        assert f"`{name}`" in reference
+def test_the_reference_names_every_reason_and_policy_field():
+    reference = (ROOT / "docs/reference.md").read_text()
+    assert [name for name in [*Reason, *Policy.model_fields] if f"`{name}`" not in reference] == []
+
+
+def test_every_name_that_the_latest_release_showed_is_still_documented(tmp_path):
+    released = releases.checkout(releases.COMMITS["1.1"], tmp_path)
+    for_users = {*released.glob("docs/*.md"), released / "README.md"}
+    for_users -= {released / "docs/architecture.md", released / "docs/storage.md"}
+    shown = set()
+    for page in for_users:
+        for code in re.findall(r"`([^`\n]+)`", re.sub(r"(?s)```.*?```", "", page.read_text())):
+            shown.update(re.findall(r"[A-Za-z]\w+(?:-\w+)*", code))
+    present = "".join(page.read_text() for page in PAGES)
+    assert len(shown) > 500
+    assert " ".join(name for name in shown if name not in present) == ""
 
 
 def test_the_files_that_the_architecture_names_exist():
@@ -89,7 +99,7 @@ def test_the_files_that_the_architecture_names_exist():
 
 def test_every_control_field_is_explained():
     control = re.search(r"(?s)local CONTROL = {(.*?)}", (LUA / "lib/sessions.lua").read_text())
-    page = (ROOT / "docs/storage.md").read_text()
+    page = (ROOT / "src/redraft/storage/README.md").read_text()
     assert [name for name in re.findall(r"'(\w+)'", control[1]) if f"`{name}`" not in page] == []
 
 
@@ -104,7 +114,7 @@ def test_nothing_public_has_disappeared_and_nothing_new_is_unlisted():
     )
 
 
-def test_the_reference_has_the_batch_options_as_their_model_does():
+def test_the_references_tables_are_as_the_code_has_them():
     page = reference_table.PAGE.read_text()
-    assert "| `budget_cost` |" in page
+    assert "| `budget_cost` |" in page and "| `GET /v1/inbox` | viewer |" in page
     assert page == reference_table.updated(page), "Run: python scripts/reference.py"

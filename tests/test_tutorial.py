@@ -27,6 +27,12 @@ def listing_for(prompt):
     return json.dumps({"title": f"{brand} {name}", "description": description})
 
 
+def reply_to(prompt):
+    if "into German" not in prompt:
+        return listing_for(prompt) if "listing" in prompt else "OK"
+    return "Sie hat 2 Taschen." if "2 pockets" in prompt else "Ein gutes Stück für jeden Tag."
+
+
 def sheet(path):
     header, *rows = CalamineWorkbook.from_path(path).get_sheet_by_index(0).to_python()
     return [dict(zip(header, row, strict=True)) for row in rows]
@@ -48,16 +54,21 @@ def test_the_tutorial_works_as_written(new_deployment):
         print(f"$ {command}\n{done.stderr}{done.stdout}")
         return done.stderr + done.stdout
 
-    (rows,), (job, new_rule) = blocks("csv"), blocks("toml")
+    (rows,), (job, other_prompt, new_rule, pipeline) = blocks("csv"), blocks("toml")
     (here.folder / "products.csv").write_text(rows)
     (here.folder / "listing.toml").write_text(job)
+    (here.folder / "plain.toml").write_text(re.sub(r"prompt = .*\n", other_prompt, job))
+    (here.folder / "german.toml").write_text(pipeline)
     with BatchProvider() as provider:
-        provider.reply = lambda call: listing_for(call.text) if "listing" in call.text else "OK"
+        provider.reply = lambda call: reply_to(call.text)
         here.set(model="openai:gpt-4o-mini", app="")
         here.env |= provider.env
         assert "answers" in step("doctor")
-        assert "pass rate" in here.run(*shlex.split(next(commands)), code=None).stdout
+        assert "plain.toml" in step("compare")
+        assert len(sheet(here.folder / "drafts.xlsx")) == 2
         assert "5 (83%)" in step("run", code=1)
+        asked = [call.text for call in provider.billed if "That was" not in call.text]
+        assert sum("shop listing for the Norvik kettle" in each for each in asked) == 1
 
         (here.folder / "listing.toml").write_text(re.sub(r"excludes = .*\n", new_rule, job))
         calls = len(provider.billed)
@@ -72,7 +83,14 @@ def test_the_tutorial_works_as_written(new_deployment):
         step("inbox --apply")
         step("run")
         assert {each["status"] for each in sheet(here.folder / "listings.xlsx")} == {"passed"}
-        step("batch report")
+        assert "It has 2 pockets." in step("history")
+
+        step("run")
+        lines = sheet(here.folder / "german.xlsx")
+        assert [each["status"] for each in lines] == ["passed"] * 6
+        assert lines[3]["de"] == "Sie hat 2 Taschen."
+        assert len(provider.billed) == calls + 1 + 6
+        calls += 6
 
         step("schedule add")
         worker = here.start(*shlex.split(next(commands)))

@@ -133,7 +133,7 @@ def test_the_commands_and_the_routes_show_the_same(harness, fleet):
 
 def test_the_tables_are_as_the_manual_says(harness):
     fill(harness)
-    page = (ROOT / "docs/record.md").read_text().partition("## Tables for analysts")[2]
+    page = (ROOT / "docs/reference/operating.md").read_text().partition("## Tables for analysts")[2]
     tables = re.findall(r"(?m)^\| `(\w+)` \|.*\|(.*)\|$", page)
     for table, columns in tables:
         names = ", ".join(f'{table}."{name}"' for name in re.findall(r"`(\w+)`", columns))

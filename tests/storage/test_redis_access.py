@@ -8,7 +8,9 @@ import pytest
 from redraft import Client, InvalidInput, Unavailable
 from tests.support.basics import ROOT, free_port, listening, program, until
 
-RULES = re.search(r"ACL SETUSER redraft (on .*)", (ROOT / "docs/redis.md").read_text())[1]
+RULES = re.search(
+    r"ACL SETUSER redraft (on .*)", (ROOT / "docs/reference/operating.md").read_text()
+)[1]
 
 
 @pytest.fixture

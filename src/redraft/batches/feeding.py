@@ -35,7 +35,7 @@ _ROWS_TO_READ = 200
 
 @dataclass(frozen=True, slots=True)
 class Counts:
-    """A running batch's counters. docs/storage.md explains each."""
+    """A running batch's counters. storage/README.md explains each."""
 
     rows: int = 0
     sent: int = 0

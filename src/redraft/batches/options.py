@@ -1,7 +1,7 @@
 """A batch's options. Each is declared here once.
 
 From these models come the client's arguments, the flags, the HTTP bodies, the fields of a schedule,
-and the table in docs/reference.md, which `python scripts/reference.py` writes.
+and their table in docs/reference.md, which `python scripts/reference.py` writes.
 """
 
 from __future__ import annotations

@@ -74,7 +74,7 @@ Flag = Annotated[bool, BeforeValidator(bool)]
 
 
 class Record(BaseModel, frozen=True, defer_build=True):
-    """A stored session. docs/storage.md explains its fields.
+    """A stored session. storage/README.md explains its fields.
 
     Those that can be damaged are properties, which raise `ValueError` or `KeyError` when they are read.
     """

@@ -86,41 +86,77 @@ class Settings(BaseSettings):
         hide_input_in_errors=True,
     )
 
-    redis_url: str | None = Field(None, repr=False)
-    database_url: str | None = Field(None, repr=False)
-    data_dir: Annotated[Path, AfterValidator(Path.absolute)] = Path(".redraft")
-    """It is made absolute, so that a client and its worker still agree after a `chdir`."""
-    namespace: str = Field("redraft", pattern=f"^{NAME_PATTERN}$")
-    app: str | None = None
-
-    model: str | None = None
-    models: Annotated[tuple[str, ...], NoDecode, BeforeValidator(as_list)] = ()
-    """Further models for the console to offer."""
-    judge_model: str | None = None
-    base_url: HttpUrl | None = None
-    api_key: SecretStr | None = None
-    endpoints: dict[Annotated[str, AfterValidator(_endpoint_name)], Endpoint] = Field(
-        default_factory=dict
+    redis_url: str | None = Field(
+        None, repr=False, description="Where Redis is. Without it, one is embedded."
     )
-    max_output_tokens: int = Field(2048, ge=1)
-    prices: dict[str, Price] = Field(default_factory=dict)
-    rate_limits: dict[str, RateLimit] = Field(default_factory=dict)
+    database_url: str | None = Field(
+        None, repr=False, description="Where the database is. Without it, that is a SQLite file."
+    )
+    # It is made absolute, so that a client and its worker still agree after a `chdir`.
+    data_dir: Annotated[Path, AfterValidator(Path.absolute)] = Field(
+        Path(".redraft"), description="The folder of the embedded Redis and the SQLite file."
+    )
+    namespace: str = Field(
+        "redraft", pattern=f"^{NAME_PATTERN}$", description="The prefix of every key in Redis."
+    )
+    app: str | None = Field(None, description="Your `App`, as `MODULE:ATTR`.")
 
-    concurrency: int = Field(1000, ge=1)
-    lease_seconds: float = Field(15, ge=0.5, le=3600)
-    drain_seconds: Seconds = 25
-    stuck_seconds: Seconds = 30
-    unknown_job_seconds: Seconds = 600
-    result_ttl: Seconds = 0
-    max_bytes: int = Field(MAX_BYTES, ge=1024, le=16 * 1024 * 1024)
-    memory_high_water: float = Field(0.8, gt=0, le=1)
-    schedules: Path = Path("config/schedules.toml")
-    log_format: Literal["text", "json"] = "text"
+    model: str | None = Field(None, description="The model that writes.")
+    models: Annotated[tuple[str, ...], NoDecode, BeforeValidator(as_list)] = Field(
+        (), description="Further models that the console offers, with commas between them."
+    )
+    judge_model: str | None = Field(None, description="The model that judges, if it is another.")
+    base_url: HttpUrl | None = Field(None, description="An OpenAI-compatible server.")
+    api_key: SecretStr | None = Field(
+        None, description="The key for that server, or else for the writing model's provider."
+    )
+    endpoints: dict[Annotated[str, AfterValidator(_endpoint_name)], Endpoint] = Field(
+        default_factory=dict, description="More servers by name, each with its own key, as JSON."
+    )
+    max_output_tokens: int = Field(
+        2048,
+        ge=1,
+        description="A call's output limit. Unless it is set, it is raised for thinking.",
+    )
+    prices: dict[str, Price] = Field(
+        default_factory=dict, description="Each model's dollars for a million tokens, as JSON."
+    )
+    rate_limits: dict[str, RateLimit] = Field(
+        default_factory=dict, description="The most that the fleet may ask of each model, as JSON."
+    )
 
-    api_token: SecretStr | None = None
-    flower_url: HttpUrl = "http://127.0.0.1:5555"
-    webhook_url: HttpUrl | None = None
-    webhook_secret: SecretStr | None = None
+    concurrency: int = Field(1000, ge=1, description="The attempts that a process runs at once.")
+    lease_seconds: float = Field(
+        15, ge=0.5, le=3600, description="How soon a dead worker is noticed."
+    )
+    drain_seconds: Seconds = Field(25, description="How long attempts may go on after SIGTERM.")
+    stuck_seconds: Seconds = Field(
+        30, description="How long code may ignore its timeout before the process exits."
+    )
+    unknown_job_seconds: Seconds = Field(
+        600, description="How long a job that no live worker knows may wait."
+    )
+    result_ttl: Seconds = Field(
+        0,
+        description="Seconds until a result is purged, or 0 for never. Give every process the same.",
+    )
+    max_bytes: int = Field(
+        MAX_BYTES, ge=1024, le=16 * 1024 * 1024, description="The largest input or draft."
+    )
+    memory_high_water: float = Field(
+        0.8, gt=0, le=1, description="The share of Redis's `maxmemory` that new work may fill."
+    )
+    schedules: Path = Field(
+        Path("config/schedules.toml"), description="The schedules that workers load as they start."
+    )
+    log_format: Literal["text", "json"] = Field("text", description="`text` or `json`.")
+
+    api_token: SecretStr | None = Field(None, description="An admin's token for `redraft serve`.")
+    flower_url: HttpUrl = Field(
+        "http://127.0.0.1:5555", description="Where the console links to Flower."
+    )
+    webhook_url: HttpUrl | None = Field(None, description="Where the webhook sends results.")
+    webhook_secret: SecretStr | None = Field(None, description="What the webhook signs them with.")
 
     @classmethod
     def load(cls, **given: Any) -> Settings:

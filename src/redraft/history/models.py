@@ -17,7 +17,7 @@ Grouping = Literal["tenant", "job", "batch", "model", "month", "day"]
 
 
 class HistoryEntry(Frozen):
-    """One thing that happened to a session. docs/record.md says which fields each `kind` has."""
+    """One thing that happened to a session. The reference says which fields each `kind` has."""
 
     id: str
     """Give it as `after` to get what follows it."""

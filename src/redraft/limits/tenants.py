@@ -62,7 +62,7 @@ class TenantStatus(Frozen):
 
 
 def tenant_status(name: str, fields: Mapping[str, str]) -> TenantStatus:
-    """From a tenant's stored fields. docs/storage.md explains them."""
+    """From a tenant's stored fields. storage/README.md explains them."""
     status = TenantStatus(
         name=name,
         sessions=sum(int(fields.get(each, 0)) for each in Status),

@@ -58,7 +58,7 @@ def standby_worker() -> Standby | None:
     "settings",
     "--concurrency",
     type=click.IntRange(1),
-    help="Passes at once in each process.  [default: 1000]",
+    help="Attempts at once in each process.  [default: 1000]",
 )
 @click.option(
     "--processes", type=click.IntRange(1), default=1, show_default=True, help="Worker processes."

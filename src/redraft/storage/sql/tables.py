@@ -1,4 +1,4 @@
-"""Every table of the database. docs/record.md explains them for analysts.
+"""Every table of the database. docs/reference/operating.md explains them for analysts.
 
 A change here needs a migration in migrations/versions/, and its number as `SCHEMA`.
 """

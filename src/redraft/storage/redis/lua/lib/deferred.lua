@@ -1,4 +1,4 @@
--- A deferred call: one that waits in an outbox, or is in a provider's batch. docs/storage.md has its fields.
+-- A deferred call: one that waits in an outbox, or is in a provider's batch. storage/README.md has its fields.
 local places = require 'lib/places'
 local sessions = require 'lib/sessions'
 local unsaved = require 'lib/unsaved'

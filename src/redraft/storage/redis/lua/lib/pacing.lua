@@ -1,5 +1,5 @@
 -- Applies a model's pace: the limits in the settings, and what the fleet has learned
--- (limits/pace.py). docs/storage.md explains the fields.
+-- (limits/pace.py). storage/README.md explains the fields.
 
 local MEMORY = 600000
 -- A call is granted up to this long before its turn.

@@ -1,7 +1,7 @@
 -- Loads a session's control fields, and saves them. Saving keeps every counter and index in step
 -- with the record, so no transition has to remember to.
 --
--- docs/storage.md explains each field. `status` is what a caller sees.
+-- storage/README.md explains each field. `status` is what a caller sees.
 -- `place` is what will move the session next:
 --   queue    a Celery message, watched by a ticket      lease   a worker, until the lease runs out
 --   backlog  its batch's feeder, or its tenant's turn   timer   the due index
