@@ -173,7 +173,7 @@ def test_an_operator_runs_the_night(fleet, url, page, model):
     page.goto(f"{url}/find?q=sku-0")
     expect(page.locator("main tr", has_text="sku-0")).to_have_count(2)
     page.goto(f"{url}/find?q={other.id[:12]}")
-    expect(page.locator("#verdict")).to_contain_text("Attempt 1 scored 1.00")
+    expect(page.locator("#verdict")).to_contain_text("Attempt 1 passed every check")
 
 
 @pytest.mark.long
