@@ -52,6 +52,13 @@ SAVED = [
 ]
 
 
+def apply_saved(shop, path, how, **options):
+    """A code page is named: from one accent among random ids, its detection varies by run."""
+    if how.get("encoding") == "cp1252":
+        options["encoding"] = "cp1252"
+    return shop.client.apply_inbox(path, **options)
+
+
 @pytest.mark.parametrize(("out", "back", "how"), SAVED)
 def test_each_decision_is_carried_out_once_and_a_row_that_changed_is_reported(
     shop, run, sheet, out, back, how
@@ -65,7 +72,7 @@ def test_each_decision_is_carried_out_once_and_a_row_that_changed_is_reported(
     rows["d"]["decision"], rows["e"]["decision"] = "no", "yes"
     del rows["g"]
     shop.client.reject(before["e"].session_id, by="Bo")
-    applied = shop.client.apply_inbox(save([*rows.values()], back, **how), by="Ana")
+    applied = apply_saved(shop, save([*rows.values()], back, **how), how, by="Ana")
     assert applied.done == {"approved": 1, "edited and approved": 1, "sent back": 1, "rejected": 1}
     assert (applied.undecided, applied.refused, [each.key for each in applied.changed]) == (
         1,
@@ -75,7 +82,7 @@ def test_each_decision_is_carried_out_once_and_a_row_that_changed_is_reported(
     assert "rejected by Bo" in applied.changed[0].why
     assert shop.client.get(before["b"].session_id).output == "b, très bien\nand more"
     shop.drain()
-    again = shop.client.apply_inbox(back, by="Ana")
+    again = apply_saved(shop, back, how, by="Ana")
     assert (again.done, again.already, len(again.changed)) == ({}, 4, 1)
 
 
@@ -88,7 +95,7 @@ def test_what_a_spreadsheet_does_to_a_cell_is_not_an_edit(shop, run, sheet, out,
     before = run("generate", given, policy={"max_attempts": 1, "review_below": 1})
     rows = [row | {"decision": "approve"} for row in sheet(out).values()]
     rows[1]["output"] = "7"
-    assert shop.client.apply_inbox(save(rows, back, **how)).done == {"approved": len(AWKWARD)}
+    assert apply_saved(shop, save(rows, back, **how), how).done == {"approved": len(AWKWARD)}
     assert [each.output for each in shop.client.batch("b").results()] == [
         r.output for r in before.values()
     ]
