@@ -10,7 +10,7 @@ from typing import Any, Self, Unpack, overload
 from pydantic_core import to_json
 
 from redraft.app import App
-from redraft.batches.feeding import needs_the_database, tend_stored
+from redraft.batches.feeding import needs_the_database, serve_due_batch
 from redraft.batches.store import BatchStore
 from redraft.client.synchronous import Client, wait_for
 from redraft.core.errors import RedraftError
@@ -237,7 +237,7 @@ class Harness:
             work = await run_due(store, "harness")
             for id, fields in work.batches.items():
                 if needs_the_database(fields):
-                    await tend_stored(store, id, fields)
+                    await serve_due_batch(store, id, fields)
             if messages := await store.queues.take((), 50):
                 await self._run(services, messages)
                 continue

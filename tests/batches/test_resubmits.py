@@ -129,7 +129,7 @@ def test_a_purged_row_that_is_added_again_is_listed_once(harness, option):
 
 
 def test_a_cancel_brings_rows_to_their_post_steps_a_window_at_a_time(harness, monkeypatch):
-    monkeypatch.setattr("redraft.batches.store._MOST_WRAPPING", 5)
+    monkeypatch.setattr("redraft.batches.store._MOST_DELIVERING", 5)
     monkeypatch.setattr("redraft.storage.sessions._AT_ONCE", 6)
     job, told = by_script(), []
 

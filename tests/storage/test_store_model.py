@@ -168,7 +168,9 @@ class Machine(RuleBasedStateMachine):
     def wake(self, id):
         if self.model.get(id, {}).get("status") is Status.PAUSED:
             record = self.do(self.store.sessions.read(id))
-            assert [self.do(self.store.sessions.amend(record, Change(Queue()))) for _ in "12"] == [
+            assert [
+                self.do(self.store.sessions.apply_change(record, Change(Queue()))) for _ in "12"
+            ] == [
                 True,
                 False,
             ]

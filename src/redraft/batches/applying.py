@@ -20,7 +20,7 @@ from redraft.core.change import Change, NewInput, Queue
 from redraft.core.errors import Superseded
 from redraft.core.record import Record
 from redraft.core.status import INTERRUPTED, Reason, Status
-from redraft.reruns.rules import Fate, RowUpdate, copy_of, replacing
+from redraft.reruns.rules import RerunAction, RowUpdate, copy_of, replacing
 from redraft.reruns.submit import UNREADABLE, Reruns, present_images
 from redraft.storage.redis.changes import stored_previous
 from redraft.storage.store import Store
@@ -85,14 +85,14 @@ async def plan(
         each = Planned(row, stored := records.get(row.id))
         input = replace(row.input, images=images)
         if good := records.get(row.good_id or ""):
-            each = each._replace(previous=stored_previous(good.edition))
+            each = each._replace(previous=stored_previous(good.snapshot))
         elif not (row.error or row.leaves):
             with suppress(*UNREADABLE):
                 other = records.get(row.earlier_work or "")
                 if record := _to_go_on_from(stored, other, reruns, input):
                     joins = record.retired or row.is_copied
                     revision = await reruns.revision(record, input, joins=joins)
-                    is_old = revision.edition is None and reruns.is_by_other_code(record)
+                    is_old = revision.snapshot is None and reruns.is_by_other_code(record)
                     each = each._replace(record=record, revision=revision, is_by_other_code=is_old)
         planned.append(each)
     return planned
@@ -129,8 +129,8 @@ def with_stages(row: ReadRow, stored: Record | None) -> Planned:
                 unchecked=True,
                 awake=None if stored.awake else is_under_way or only_looks,
             )
-            fate: Fate = "redone" if row.stages.is_changed else "kept"
-            return Planned(row, stored, stored, RowUpdate(fate, change))
+            action: RerunAction = "redone" if row.stages.is_changed else "kept"
+            return Planned(row, stored, stored, RowUpdate(action, change))
     return Planned(row, stored)
 
 

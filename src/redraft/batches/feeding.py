@@ -225,7 +225,7 @@ async def feed(store: Store, id: str, fields: Mapping[str, str], now: float) -> 
 
 
 def needs_the_database(fields: Mapping[str, str]) -> bool:
-    """Whether a batch that is due has something for `tend_stored` to do."""
+    """Whether a batch that is due has something for `serve_due_batch` to do."""
     return (
         "pending" in fields
         or fields.get("state") == "stopping"
@@ -234,7 +234,7 @@ def needs_the_database(fields: Mapping[str, str]) -> bool:
     )
 
 
-async def tend_stored(store: Store, id: str, fields: Mapping[str, str]) -> None:
+async def serve_due_batch(store: Store, id: str, fields: Mapping[str, str]) -> None:
     """Do what a batch needs of the database. It is apart from `feed`, which must not wait for that."""
     if "pending" in fields:
         await finish_submit(store, id, wait=False)

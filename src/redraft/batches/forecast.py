@@ -46,7 +46,7 @@ class Forecast:
         self.has_run_before = False
         self.by_other_code = 0
         """Rows that keep drafts from before their generator was edited."""
-        self._fates: Counter[str] = Counter()
+        self._actions: Counter[str] = Counter()
         self._problems: list[str] = []
         self._attempted = self._touched = 0
         self._unfinished = self._edits = self._retired = self._retired_edits = 0
@@ -57,7 +57,7 @@ class Forecast:
     @property
     def rows(self) -> int:
         """How many rows have been counted."""
-        return self._fates.total()
+        return self._actions.total()
 
     @property
     def unchanged(self) -> float:
@@ -68,8 +68,8 @@ class Forecast:
         self, row: NewInput, error: str, record: Record | None, revision: RowUpdate | None
     ) -> None:
         """Count one row. One that is there already comes with its `record` and its `revision`."""
-        fate = "bad" if error else revision.fate if revision else "new"
-        self._fates[fate] += 1
+        action = "bad" if error else revision.action if revision else "new"
+        self._actions[action] += 1
         if error:
             self._problems += [error][: _MOST_PROBLEMS - len(self._problems)]
             return
@@ -85,12 +85,14 @@ class Forecast:
                 revision.update.to.status if isinstance(revision.update, Change) else record.status
             )
             self.passed += status is Status.PASSED
-            self._edits += fate == "kept" and record.decision == "edit" and status is Status.PASSED
+            self._edits += (
+                action == "kept" and record.decision == "edit" and status is Status.PASSED
+            )
             return
         self.to_run += 1
-        self._unfinished += fate == "kept"
+        self._unfinished += action == "kept"
         self._other_maker |= bool(revision and revision.other_maker)
-        if fate == "checked":
+        if action == "checked":
             usage = _verdict_on(record, json.loads(row.json))
         if usage is None:
             self._guessed = self._guessed + _guess(json.loads(row.json))
@@ -117,7 +119,7 @@ class Forecast:
 
     def submitted(self, unpriced_cost: float | None, **more: Any) -> Submitted:
         """The counts and the estimate. `unpriced_cost` is the cost of `unpriced` at today's prices."""
-        fates, new, unpriced = self._fates, self._of_new_rows(), self.unpriced
+        actions, new, unpriced = self._actions, self._of_new_rows(), self.unpriced
         total = self._priced + self._unpriced + new if new else None
         cost = None
         if total and unpriced:
@@ -126,19 +128,19 @@ class Forecast:
             elif total.cost or not total.calls:
                 cost = total.cost
         return Submitted(
-            started=fates["new"] + fates["continued"] + fates["redone"],
-            changed=fates["redone"],
-            kept=fates["kept"] + fates["decided"] + fates["checked"] + fates["held"],
+            started=actions["new"] + actions["continued"] + actions["redone"],
+            changed=actions["redone"],
+            kept=actions["kept"] + actions["decided"] + actions["checked"] + actions["held"],
             unfinished=self._unfinished,
             edits=self._edits,
             retired=self._retired,
             retired_edits=self._retired_edits,
-            decided=fates["decided"],
-            to_check=fates["checked"],
-            to_review=fates["held"],
+            decided=actions["decided"],
+            to_check=actions["checked"],
+            to_review=actions["held"],
             tokens=total.tokens if total else None,
             cost=cost and round(cost, 6),
-            bad=fates["bad"],
+            bad=actions["bad"],
             problems=self._problems,
             **more,
         )
@@ -150,8 +152,8 @@ class Forecast:
 
 
 def _usage_of_a_round(record: Record) -> Usage | None:
-    editions = [record] if record.attempt_count else record.earlier
-    ran = next((each for each in editions if each.attempt_count), None)
+    snapshots = [record] if record.attempt_count else record.earlier
+    ran = next((each for each in snapshots if each.attempt_count), None)
     if ran is None:
         return None
     return _scaled(ran.usage, 1 if ran.plan else max(1, ran.progress.attempts) / ran.attempt_count)

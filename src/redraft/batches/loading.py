@@ -279,7 +279,7 @@ class Loader:
         await self._stage([each.row for each in self._picked])
         picked = []
         for row, _, record, revision, *_ in self._picked:
-            if record and revision and revision.edition is None and not record.has_stages:
+            if record and revision and revision.snapshot is None and not record.has_stages:
                 picked.append(Picked(id=row.id, usage=record.usage, attempts=record.attempt_count))
             else:
                 picked.append(Picked(id=row.id))

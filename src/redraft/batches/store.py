@@ -35,7 +35,7 @@ from redraft.storage.sql.sessions import MOST_BYTES, MOVING, counted
 from redraft.storage.sql.tables import batch_rows, row_hashes
 from redraft.storage.store import Store
 
-_FILTER_REACH, _MOST_WRAPPING, _NAMES_LOOKED_AT = 2000, 5000, 200
+_FILTER_REACH, _MOST_DELIVERING, _NAMES_LOOKED_AT = 2000, 5000, 200
 _APPLYING_MILLISECONDS = 3000
 """A submit whose process has not been heard of for so long is taken over."""
 _DAY_IN_MICROSECONDS = 86_400_000_000
@@ -226,7 +226,7 @@ class BatchStore:
         self, submit: Submit, row: Record | NewRow, revision: RowUpdate, copy_of: str | None = None
     ) -> bool:
         """Write what a rerun makes of a row. False if the row has moved on since it was read."""
-        update, edition = revision.update or Update(), revision.edition
+        update, snapshot = revision.update or Update(), revision.snapshot
         which: dict[str, Argument] = {}
         if isinstance(row, Record):
             which |= {"version": row.version, "was": row.status.value}
@@ -238,10 +238,10 @@ class BatchStore:
             **which,
             copy_of=copy_of,
             request=random_id(8),
-            replace=edition is not None,
-            edition=edition and edition.fields,
-            attempts=edition and edition.attempts,
-            drafts=edition and edition.drafts,
+            replace=snapshot is not None,
+            snapshot=snapshot and snapshot.fields,
+            attempts=snapshot and snapshot.attempts,
+            drafts=snapshot and snapshot.drafts,
             **submit.arguments,
             **(
                 change_arguments(update) if isinstance(update, Change) else update_arguments(update)
@@ -368,7 +368,7 @@ class BatchStore:
     async def close_rows(self, id: str) -> None:
         """End the open rows of a batch that has been cancelled, or has reached its deadline."""
         fields = await self.fields(id)
-        if fields.get("state") != "stopping" or int(fields.get("wrapping", 0)) > _MOST_WRAPPING:
+        if fields.get("state") != "stopping" or int(fields.get("wrapping", 0)) > _MOST_DELIVERING:
             return
         stop = {"batch": id, "epoch": fields["epoch"]}
         async for part in self._sessions.listed(batch_id=id):
@@ -378,7 +378,7 @@ class BatchStore:
             )
             await self._sql.hand_over()
             # A row stays in Redis until its post steps have run. A worker goes on when they have.
-            if int((await self.fields(id)).get("wrapping", 0)) > 2 * _MOST_WRAPPING:
+            if int((await self.fields(id)).get("wrapping", 0)) > 2 * _MOST_DELIVERING:
                 return
         await self._run("batches/close_row", **stop)
         await self._sql.hand_over()

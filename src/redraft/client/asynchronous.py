@@ -280,7 +280,7 @@ class AsyncClient(AsyncPeople, AsyncHistory):
         for status in (Status.FAILED, Status.EXPIRED):
             async for record in searching.every(self._connection, status, job, tenant):
                 if not record.batch and (change := client_actions.try_again(record)):
-                    reopened += await sessions.amend(record, change)
+                    reopened += await sessions.apply_change(record, change)
         return reopened
 
     async def redeliver(
@@ -373,25 +373,25 @@ class AsyncClient(AsyncPeople, AsyncHistory):
 
     async def advance(self, id: str) -> Result:
         """Move a plan to its next step."""
-        return await self._amend(id, client_actions.move, Move(kind="advance"))
+        return await self._act(id, client_actions.move, Move(kind="advance"))
 
     async def back(self, id: str) -> Result:
         """Move a plan to its previous step, which runs again."""
-        return await self._amend(id, client_actions.move, Move(kind="back"))
+        return await self._act(id, client_actions.move, Move(kind="back"))
 
     async def push(self, id: str, name: str, steps: Iterable[str], context: Any = None) -> Result:
         """Run a nested workflow next."""
         move = push(name, steps, context)
         encode(move, "The workflow", self._connection.settings.max_bytes)
-        return await self._amend(id, client_actions.move, move, has_text=True)
+        return await self._act(id, client_actions.move, move, has_text=True)
 
     async def break_out(self, id: str) -> Result:
         """Skip the rest of a plan's current workflow."""
-        return await self._amend(id, client_actions.move, Move(kind="break_out"))
+        return await self._act(id, client_actions.move, Move(kind="break_out"))
 
     async def restart(self, id: str) -> Result:
         """Run a plan again from its first step."""
-        return await self._amend(id, client_actions.move, Move(kind="restart"))
+        return await self._act(id, client_actions.move, Move(kind="restart"))
 
     @typed_by(BatchOptions)
     @takes_fields_of(BatchOptions)

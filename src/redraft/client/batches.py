@@ -105,11 +105,11 @@ class AsyncBatch(Generic[DraftT]):
         if before.standing == "cancelled":  # it has nothing to go on with, and stays what it is
             return before
         if before.reason in FAULTS_OF_A_BATCH:
-            await self._rows.amend(client_actions.try_again)
+            await self._rows.apply_change(client_actions.try_again)
         batches = self._connection.store.of(BatchStore)
         await batches.resume(self.id, new_terms)
         if funds := await batches.funds_to_offer(self.id):
-            await self._rows.amend(lambda record: client_actions.funded(record, funds))
+            await self._rows.apply_change(lambda record: client_actions.funded(record, funds))
         return await self._saved_status()
 
     async def cancel(self) -> BatchStatus:
@@ -155,7 +155,7 @@ class AsyncBatch(Generic[DraftT]):
         if before.state != "paused" or not keep_paused:
             await self._connection.store.of(BatchStore).resume(self.id, new_terms)
         rows = await self._rows.take_up_stopped(wanted, session_ids) if before.stages else 0
-        return rows + await self._rows.amend(reopened, session_ids)
+        return rows + await self._rows.apply_change(reopened, session_ids)
 
     async def audit(self, sample: int = 50) -> int:
         """Send a random sample of the scored rows to the inbox, with their scores hidden. Gives how many.
@@ -177,7 +177,7 @@ class AsyncBatch(Generic[DraftT]):
             picked = sorted(picked)[:sample]
         if picked:
             await self._connection.store.of(BatchStore).note_audit(self.id)
-        return await self._rows.amend(drawn, [id for _, id in picked])
+        return await self._rows.apply_change(drawn, [id for _, id in picked])
 
     async def page(
         self,
@@ -405,11 +405,11 @@ class BatchRows:
 
         return await asyncio.to_thread(use, results())
 
-    async def amend(self, change_for: Rule, ids: Collection[str] | None = None) -> int:
+    async def apply_change(self, change_for: Rule, ids: Collection[str] | None = None) -> int:
         """Apply a rule to every row, or to those with these `ids`. Gives how many it changed."""
         if ids is None:
             return sum(
-                [await self._amend_all(part, change_for) async for part in self.with_drafts()]
+                [await self._apply_changes(part, change_for) async for part in self.with_drafts()]
             )
         wanted = [check_name(id, "session id") for id in dict.fromkeys(ids)]
         sessions = self._connection.store.sessions
@@ -417,7 +417,7 @@ class BatchRows:
         stages = await sessions.read_many([id for each in records for id in each.stage_ids])
         records = [each for each in records if not each.has_stages]
         records += [each for each in readable(stages) if each.status is not Status.PASSED]
-        return await self._amend_all(records, change_for)
+        return await self._apply_changes(records, change_for)
 
     async def take_up_stopped(self, wanted: RowFilter, ids: Collection[str] | None) -> int:
         """Let a pipeline's rows go on that were stopped between their stages. Gives how many had none yet."""
@@ -429,14 +429,14 @@ class BatchRows:
                 if each.status in INTERRUPTED and each.reason is not Reason.INVALID_INPUT
                 if each.has_stages and wanted.takes(each) and (ids is None or each.id in ids)
             ]
-            await sessions.amend_all([(each, Change(Queue())) for each in stopped])
+            await sessions.apply_changes([(each, Change(Queue())) for each in stopped])
             unbegun += sum(not each.stage_ids for each in stopped)
         return unbegun
 
-    async def _amend_all(self, records: Sequence[Record], change_for: Rule) -> int:
+    async def _apply_changes(self, records: Sequence[Record], change_for: Rule) -> int:
         changes = [(record, change_for(record)) for record in readable(records)]
         due = [(record, change) for record, change in changes if change]
-        return await self._connection.store.sessions.amend_all(due)
+        return await self._connection.store.sessions.apply_changes(due)
 
 
 class RowFilter:

@@ -10,7 +10,7 @@ from redraft.core.progress import Progress
 from redraft.core.status import Reason, Status
 from redraft.core.validation import Frozen
 
-EDITION_FIELDS = (
+SNAPSHOT_FIELDS = (
     *("input", "fingerprint", "status", "reason", "error", "updated", "best", "unscored"),
     *("overrides", "policy", "keep_drafts", "job_version", "stamp", "made", "rescore"),
     *("progress", "plan", "calls", "input_tokens", "output_tokens", "cost"),
@@ -20,7 +20,7 @@ EDITION_FIELDS = (
 """The fields of a stored session that make up its result, besides its kept calls."""
 
 
-class Edition(NamedTuple):
+class Snapshot(NamedTuple):
     """A row's result as it is stored, whole enough to be put back."""
 
     fields: Mapping[str, str] = {}
@@ -31,7 +31,7 @@ class Edition(NamedTuple):
 class Previous(NamedTuple):
     """A result that a rerun replaces, and a hash of what its drafts were made from."""
 
-    edition: Edition
+    snapshot: Snapshot
     source: str
 
 

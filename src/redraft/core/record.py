@@ -17,7 +17,7 @@ from redraft.core.calls import CALL_FIELD, ModelCall, read_calls
 from redraft.core.change import Change
 from redraft.core.errors import Conflict
 from redraft.core.fleet import PIPELINE_JOB
-from redraft.core.history import EDITION_FIELDS, Edition, Rescore, Standing, Undo
+from redraft.core.history import SNAPSHOT_FIELDS, Rescore, Snapshot, Standing, Undo
 from redraft.core.ids import digest, draft_key
 from redraft.core.job_spec import MadeWith
 from redraft.core.plan import Plan
@@ -82,7 +82,7 @@ class Record(BaseModel, frozen=True, defer_build=True):
     id: str
     now: float
     """Redis's clock at the time of reading. No rule reads any other clock."""
-    stored: SkipValidation[Edition]
+    stored: SkipValidation[Snapshot]
     job: str = "unknown"
     job_version: str | None = None
     """None before its first run, or if release 1.0 ran it."""
@@ -120,7 +120,7 @@ class Record(BaseModel, frozen=True, defer_build=True):
     """What a row was before reruns changed it, the latest first, if that has been looked up."""
 
     @classmethod
-    def of(cls, id: str, now: float, stored: Edition) -> Record:
+    def of(cls, id: str, now: float, stored: Snapshot) -> Record:
         """From a session's hash, its attempts and its drafts."""
         return cls.model_validate({**stored.fields, "id": id, "now": now, "stored": stored})
 
@@ -252,11 +252,11 @@ class Record(BaseModel, frozen=True, defer_build=True):
         """Whether its result may have a text from before a rerun, until that is replaced."""
         return self.has_previous and self.stored.fields.get("status") not in ("passed", "rejected")
 
-    def with_previous(self, found: Iterable[tuple[int, Edition]]) -> Record:
+    def with_previous(self, found: Iterable[tuple[int, Snapshot]]) -> Record:
         """Itself with its previous results, each of which comes with its id in the history."""
         rechecked, earlier = int(self.stored.fields.get("rechecked", 0)), []
-        for id, edition in found:
-            result = Record.of(self.id, self.now, edition)
+        for id, snapshot in found:
+            result = Record.of(self.id, self.now, snapshot)
             earlier.append(result.to_be_rechecked() if id < rechecked else result)
         return self.model_copy(update={"earlier": tuple(earlier)})
 
@@ -275,12 +275,12 @@ class Record(BaseModel, frozen=True, defer_build=True):
         return digest(repr((self.stored.fields.get("template"), made.version, made.models)), 4)
 
     @property
-    def edition(self) -> Edition:
+    def snapshot(self) -> Snapshot:
         """Its result as it is now, in the form in which an earlier one is kept."""
         fields = {
-            name: self.stored.fields[name] for name in EDITION_FIELDS if name in self.stored.fields
+            name: self.stored.fields[name] for name in SNAPSHOT_FIELDS if name in self.stored.fields
         }
-        return Edition(fields | self._said, self.stored.attempts, self.stored.drafts)
+        return Snapshot(fields | self._said, self.stored.attempts, self.stored.drafts)
 
     @property
     def calls(self) -> list[ModelCall]:
@@ -567,7 +567,7 @@ def undo_for(record: Record, decision: Change) -> Undo:
         progress=record.progress.replace(interactions=(), undone=()),
         plan=record.plan,
         best=record.best_json,
-        drafts=tuple(record.edition.drafts[-_DRAFTS_KEPT:]),
+        drafts=tuple(record.snapshot.drafts[-_DRAFTS_KEPT:]),
         calls=record.usage.calls,
         led_to=decision.to.status,
         left=_mark(record, decision),
@@ -593,6 +593,6 @@ def _mark(record: Record, change: Change | None = None) -> str:
     plan = (change and change.plan) or record.plan
     best = change.best if change and change.best is not None else record.best_json
     steps = plan and ([(each.state, each.output) for each in plan.steps], plan.unapplied)
-    rules = record.fingerprint, record.supplied, record.stamp, record.edition.fields.get("made")
+    rules = record.fingerprint, record.supplied, record.stamp, record.snapshot.fields.get("made")
     work = best or None, steps, record.attempt_count, len(progress.interactions)
     return digest(repr([rules, work]), 6)

@@ -283,13 +283,13 @@ def _earlier_text(record: Record) -> dict[str, Any]:
     """The fields of a result that show what a row gave before a rerun, until that is replaced."""
     if not record.earlier or record.status in (Status.PASSED, Status.REJECTED):
         return {}
-    editions = [
+    snapshots = [
         each for each in record.earlier if has_text(each) and each.status is not Status.REJECTED
     ]
-    before = next((each for each in editions if each.status is Status.PASSED), None)
+    before = next((each for each in snapshots if each.status is Status.PASSED), None)
     in_review = record.reason is Reason.REVIEW
     shown = not in_review and (not has_text(record) or bool(before and not record.status.final))
-    if (before := before or (editions[0] if editions and shown else None)) is None:
+    if (before := before or (snapshots[0] if snapshots and shown else None)) is None:
         return {}
     output = output_and_score(before)[0]
     if output == output_and_score(record)[0]:

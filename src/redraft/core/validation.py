@@ -20,7 +20,7 @@ MAX_PLAN_STEPS = 1000
 MAX_SAMPLE = 1000
 MAX_CHECKPOINTS = 10_000
 CHECKPOINTS_FACTOR = 16
-"""A journal or a plan may hold this many times the limit for one value."""
+"""A session's checkpoints or its plan may hold this many times the limit for one value."""
 MAX_TEXT = 8000
 """Feedback and error messages are cut to this many characters."""
 MAX_SECONDS = 10 * 365 * 86400

@@ -82,7 +82,7 @@ class Dispatcher:
         except Fenced:
             pass
         except Exception:
-            log.exception("The deferred calls of %s could not be tended.", turn.owner)
+            log.exception("The deferred calls of %s could not be polled.", turn.owner)
             rest = _AFTER_AN_ERROR
         finally:
             await self._services.store.of(OutboxStore).release(turn, rest)

@@ -499,7 +499,7 @@ async def _hand_out(
         state = polling.state.refused(sent, handout.pause[1], polling.now, is_full=False)
         handout.pause = None
     await polling.save(state, pause=handout.pause)
-    counts = ", ".join(f"{n:,} {fate}" for fate, n in handout.fates.items())
+    counts = ", ".join(f"{n:,} {outcome}" for outcome, n in handout.outcomes.items())
     return polling.tell(sent, f"has ended: {counts}")
 
 
@@ -509,7 +509,7 @@ class _Handout:
     def __init__(
         self, polling: Polling, api: ProviderBatches, sent: Sent, results: Results
     ) -> None:
-        self.fates: Counter[str] = Counter()
+        self.outcomes: Counter[str] = Counter()
         self.pause: tuple[Reason, str] | None = None
         self._polling, self._api, self._sent, self._results = polling, api, sent, results
         self._quirks = polling.gateway.quirks(sent.model)
@@ -518,17 +518,17 @@ class _Handout:
     async def end(self, call: DeferredCall) -> None:
         sent, results = self._sent, self._results
         result = results.by_id.get(f"{sent.name}-{call.id}")
-        fate = result.status if result else results.others
-        self.fates[fate] += 1
-        if result and fate in ("succeeded", "errored"):
+        outcome = result.status if result else results.others
+        self.outcomes[outcome] += 1
+        if result and outcome in ("succeeded", "errored"):
             try:
                 reply = self._api.reply(result, request_of(call), self._quirks)
             except Exception as error:
-                return await self._failed(call, error, was_run=fate == "succeeded")
+                return await self._failed(call, error, was_run=outcome == "succeeded")
             return await self._answered(call, reply)
-        if fate == "expired":
+        if outcome == "expired":
             return await self._again(call, "The provider's batch ended before it ran the call.")
-        if fate == "canceled" and not sent.cancel_asked:
+        if outcome == "canceled" and not sent.cancel_asked:
             why = _CANCELLED_THERE.format(id=sent.shown.id, model=sent.model)
             if not self._polling.terms.is_batch:
                 why = why.partition(" What")[0]

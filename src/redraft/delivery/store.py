@@ -17,7 +17,7 @@ _CALLS_AT_ONCE = 200
 
 
 class OutboxLease(NamedTuple):
-    """One worker's right to tend one owner, and what it found."""
+    """One worker's right to poll one owner, and what it found."""
 
     owner: str
     token: str

@@ -358,10 +358,10 @@ def _expected(planned: Planned, node: Node) -> Seen:
         return Seen(at_work, None, None, "")
     if not isinstance(change := revision.update, Change):
         return Seen.of(record, node.name)
-    edition = record.stored if revision.edition is None else revision.edition
-    fields = {**edition.fields, "status": change.to.status.value, "reason": str(change.to.reason)}
+    snapshot = record.stored if revision.snapshot is None else revision.snapshot
+    fields = {**snapshot.fields, "status": change.to.status.value, "reason": str(change.to.reason)}
     fields |= {"best": change.best} if change.best else {}
-    return Seen.of(Record.of(record.id, record.now, edition._replace(fields=fields)), node.name)
+    return Seen.of(Record.of(record.id, record.now, snapshot._replace(fields=fields)), node.name)
 
 
 def _total(stages: Collection[Submitted]) -> tuple[int | None, float | None]:

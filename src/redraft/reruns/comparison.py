@@ -1,4 +1,4 @@
-"""How a stored row differs from what a submit wants, and which of its editions is the closest."""
+"""How a stored row differs from what a submit wants, and which of its snapshots is the closest."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class Wanted:
 
 
 class Comparison(NamedTuple):
-    """How an edition of a row differs from what is wanted. Of several, the least is the closest."""
+    """How a snapshot of a row differs from what is wanted. Of several, the least is the closest."""
 
     source: bool
     """Something that the job reads has changed."""
@@ -71,7 +71,7 @@ class Comparison(NamedTuple):
 
 
 def compare(record: Record, row: NewInput, wanted: Wanted) -> Comparison:
-    """The row's closest edition: the present one, unless a change is being undone."""
+    """The row's closest snapshot: the present one, unless a change is being undone."""
     present = _compared(record, row, wanted)
     if not any(present.distance):
         return present

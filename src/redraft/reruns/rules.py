@@ -13,7 +13,7 @@ from typing import Literal
 
 from redraft.core.change import Change, Finish, NewInput, Pause, Queue, Update, back_at
 from redraft.core.decide import go_on, set_aside
-from redraft.core.history import Edition, Previous, Rescore, Standing
+from redraft.core.history import Previous, Rescore, Snapshot, Standing
 from redraft.core.ids import DEFERRED, SPARE
 from redraft.core.job_spec import JobSpec, with_timing_of
 from redraft.core.plan import Plan
@@ -25,7 +25,7 @@ from redraft.core.status import INTERRUPTED, Reason, Status
 from redraft.reruns.comparison import Comparison
 from redraft.reruns.reconsider import Scores, gives_up_no_longer, held_step, reconsidered
 
-Fate = Literal["kept", "decided", "checked", "held", "continued", "redone"]
+RerunAction = Literal["kept", "decided", "checked", "held", "continued", "redone"]
 """What a rerun means for a row: nothing, another verdict at no cost, scoring by a worker, the
 inbox, more attempts under the same rules, or new drafts because of a change."""
 
@@ -36,9 +36,9 @@ _NOTHING = Update()
 class RowUpdate:
     """What to write to a row, in one step. A plain `Update` leaves it where it is."""
 
-    fate: Fate
+    action: RerunAction
     update: Update | None = None
-    edition: Edition | None = None
+    snapshot: Snapshot | None = None
     """What takes the place of the row's present result first. An empty one starts it afresh."""
     other_maker: bool = False
     """What it cost before says little of what it will cost now."""
@@ -61,7 +61,7 @@ def revise(
     if closest.source or closest.checks or _asks_otherwise(closest):
         revision = replace(revision, other_outcome=True)
     if revision.update:
-        waited = record.waited_after_a_rerun(afresh=revision.edition is not None)
+        waited = record.waited_after_a_rerun(afresh=revision.snapshot is not None)
         revision = replace(revision, update=replace(revision.update, waited=waited))
     if not (closest.wanted.recheck and record.has_previous):
         return revision
@@ -83,10 +83,10 @@ def copy_of(record: Record, checkpoints: Mapping[str, str]) -> RowUpdate:
         )
     own = {key: each for key, each in checkpoints.items() if not key.endswith((DEFERRED, SPARE))}
     change = replace(change, checkpoints={**record.unscored_checkpoint, **own})
-    fields = {**record.edition.fields, "decided": str(record.decided)}
+    fields = {**record.snapshot.fields, "decided": str(record.decided)}
     if "undo" in record.stored.fields:
         fields["undo"] = record.stored.fields["undo"]
-    return RowUpdate("kept", change, record.edition._replace(fields=fields))
+    return RowUpdate("kept", change, record.snapshot._replace(fields=fields))
 
 
 def replacing(stored: Record, spec: JobSpec, copy: RowUpdate) -> RowUpdate:
@@ -129,7 +129,7 @@ def _revise(
     is_changed = closest.checks or update.overrides is not None
     if base.policy is None and not stopped and not (running and is_changed):
         return RowUpdate("kept", None if update == _NOTHING else update)  # its first run is to come
-    update = _with_recipe(update, closest, rules)
+    update = _with_job_spec(update, closest, rules)
     funded = base.wants_funds(closest.wanted.funds)
     if base is record and not (closest.checks or update.policy or stopped or funded):
         return RowUpdate("kept", None if update == _NOTHING else update)
@@ -141,7 +141,7 @@ def _revise(
     return _carried_out(record, closest, _together(change, update))
 
 
-def _with_recipe(update: Update, closest: Comparison, rules: tuple[str, ...] | None) -> Update:
+def _with_job_spec(update: Update, closest: Comparison, rules: tuple[str, ...] | None) -> Update:
     """A row that is not generated again counts as made by the present job spec, but for its version."""
     base, wanted = closest.base, closest.wanted
     if wanted.inputs_only and base.policy:
@@ -176,11 +176,11 @@ def _afresh(record: Record, row: NewInput, closest: Comparison) -> RowUpdate:
         input=row, overrides=wanted.overrides, previous=_previous(record, closest.wanted.spec)
     )
     if record.decision != "edit":
-        fate: Fate = "redone" if closest.source or closest.maker else "continued"
+        action: RerunAction = "redone" if closest.source or closest.maker else "continued"
         done = (*record.progress.undone, *record.progress.interactions)
         texts = tuple(each for each in done if each.edit is not None or each.before is not None)
         change = Change(Queue(), progress=Progress(undone=texts) if texts else None)
-        return RowUpdate(fate, _together(change, start), Edition(), closest.maker)
+        return RowUpdate(action, _together(change, start), Snapshot(), closest.maker)
     why = "A person edited this text, and the row's input has changed since."
     start = replace(
         start,
@@ -195,7 +195,7 @@ def _afresh(record: Record, row: NewInput, closest: Comparison) -> RowUpdate:
             interactions=record.progress.interactions, undone=record.progress.undone
         )
         change = Change(Pause(Reason.REVIEW), error=why, best=record.best_json, progress=progress)
-        return RowUpdate("held", _together(change, start), Edition())
+        return RowUpdate("held", _together(change, start), Snapshot())
     # The plan stays, because an edit belongs to one of its steps. The other steps are written again.
     plan = set_aside(record.plan, record.progress, record.best_json)
     steps = [
@@ -205,7 +205,7 @@ def _afresh(record: Record, row: NewInput, closest: Comparison) -> RowUpdate:
     change = go_on(
         wanted.policy, record.progress.replace(age=0), plan.replace(steps=steps, stretch=0).onward()
     )
-    return RowUpdate("held", _together(replace(change, reopens=True), start), record.edition)
+    return RowUpdate("held", _together(replace(change, reopens=True), start), record.snapshot)
 
 
 def _left_to_a_worker(record: Record, closest: Comparison, update: Update) -> RowUpdate:
@@ -235,7 +235,7 @@ def _left_to_a_worker(record: Record, closest: Comparison, update: Update) -> Ro
     change = Change(
         Queue(), progress=progress, plan=_undone(record, base), checkpoints=base.unscored_checkpoint
     )
-    return RowUpdate("checked", _together(change, update), base.edition if undoes else None)
+    return RowUpdate("checked", _together(change, update), base.snapshot if undoes else None)
 
 
 def _carried_out(record: Record, closest: Comparison, change: Change) -> RowUpdate:
@@ -271,16 +271,16 @@ def _carried_out(record: Record, closest: Comparison, change: Change) -> RowUpda
         and best.tier is Tier.SOUND
     ):
         change = replace(change, audit=True)
-    fate: Fate = "kept" if stands and not undoes else "decided"
+    action: RerunAction = "kept" if stands and not undoes else "decided"
     if isinstance(to, Queue):
         was_cut_short = base.status in INTERRUPTED or base.progress.gave_up
-        fate = "continued" if was_cut_short and not change.reopens else "redone"
+        action = "continued" if was_cut_short and not change.reopens else "redone"
     elif isinstance(to, Pause) and change.error:
-        fate = "held"
+        action = "held"
     return RowUpdate(
-        fate,
+        action,
         replace(change, checkpoints=base.unscored_checkpoint),
-        base.edition if undoes else None,
+        base.snapshot if undoes else None,
     )
 
 
@@ -317,7 +317,7 @@ def _previous(record: Record, spec: JobSpec) -> Previous | None:
     is_held_copy = record.held and record.has_previous and not record.plan
     if is_held_copy or (record.rescore and record.rescore.saved) or not _has_work(record):
         return None
-    return Previous(record.edition, spec.source_of(record.input))
+    return Previous(record.snapshot, spec.source_of(record.input))
 
 
 def _together(change: Change, update: Update) -> Change:

@@ -134,7 +134,7 @@ class Reruns:
         if kind and revision == _KEPT:
             self._kept_kinds.add(kind)
         status = revision.update.to.status if isinstance(revision.update, Change) else record.status
-        is_new = joins or record.status is not Status.PASSED or revision.edition is not None
+        is_new = joins or record.status is not Status.PASSED or revision.snapshot is not None
         if status is Status.PASSED and is_new and is_held_unique(closest.base):
             return revise(record, row, closest._replace(checks=True))  # by a worker
         return revision
@@ -196,8 +196,8 @@ async def present_images(records: Iterable[Record]) -> dict[str, str]:
     opened: dict[str, str] = {}
     for record in records:
         with suppress(ValueError, TypeError):  # a damaged row starts afresh
-            for edition in (record, *record.earlier):
-                opened |= edition.images
+            for snapshot in (record, *record.earlier):
+                opened |= snapshot.images
     names, found = [*opened], dict[str, str]()
     for start in range(0, len(names), _IMAGES_AT_ONCE):
         some = names[start : start + _IMAGES_AT_ONCE]

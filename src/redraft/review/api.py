@@ -89,7 +89,7 @@ class AsyncPeople:
     ) -> Result:
         """Answer a session's question and wake it. The same answer twice is harmless."""
         stored = encode(value, "The answer", self._connection.settings.max_bytes)
-        return await self._amend(
+        return await self._act(
             id,
             answer,
             question_id,
@@ -158,7 +158,7 @@ class AsyncPeople:
 
     async def undo(self, id: str, *, seen: str | None = None, by: str | None = None) -> Result:
         """Take back the last decision on a session, unless an attempt or a rerun has followed it."""
-        return await self._amend(id, decisions.undo, _seen(seen), self._person(by))
+        return await self._act(id, decisions.undo, _seen(seen), self._person(by))
 
     async def draft_schema(self, id: str) -> dict[str, Any]:
         """The JSON Schema that an edit of this session must fit. It is empty if the job has no type."""
@@ -243,7 +243,7 @@ class AsyncPeople:
                     raise BrokenChecks(broken if overrule else faults)
             change = decisions.carried_out(record, fitted, (*broken,))
             has_text = bool(request.note or request.edit)
-            if await sessions.amend(record, self._connection.marked(change, has_text)):
+            if await sessions.apply_change(record, self._connection.marked(change, has_text)):
                 return await self._decided(await sessions.read(id, drafts=True))
 
     async def _decided(self, record: Record) -> Result:
@@ -258,12 +258,12 @@ class AsyncPeople:
 
         return await DraftRules.of(self._connection, record, attempt)
 
-    async def _amend(self, id: str, rule: Any, *arguments: Any, has_text: bool = False) -> Result:
+    async def _act(self, id: str, rule: Any, *arguments: Any, has_text: bool = False) -> Result:
         def change_for(record: Record) -> Change | None:
             change = rule(record, *arguments)
             return change and self._connection.marked(change, has_text)
 
-        record = await self._connection.amend(check_name(id, "session id"), change_for)
+        record = await self._connection.apply_change(check_name(id, "session id"), change_for)
         return await self._decided(record)
 
     def _draft(self, edit: Any) -> str | None:
@@ -313,7 +313,7 @@ async def review(
             raise InvalidInput(f"The first review under the key {options['key']!r} needs an input.")
         input = earlier.input
     if earlier and earlier.overdue:  # no worker has noticed yet
-        await sessions.amend(earlier, Change(Finish(*earlier.overdue)))
+        await sessions.apply_change(earlier, Change(Finish(*earlier.overdue)))
     new = submission(settings, job, input, options, trusted=connection.trusts_inputs)
     new = replace(new, start=replace(new.start, supplied=stored))
     with submit_span(new.job) as trace:
@@ -330,7 +330,7 @@ async def review(
         if record.reason is Reason.STALE:
             created = await sessions.submit(new, trace)
         else:
-            created = await sessions.amend(
+            created = await sessions.apply_change(
                 record, connection.marked(client_actions.supply(record, stored), True)
             )
     return await connection.settled(id, timeout)

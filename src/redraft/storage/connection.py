@@ -209,7 +209,7 @@ class Connection:
         """The change, with a mark if it brings text that this client does not trust."""
         return replace(change, tainted=True) if has_text and not self.trusts_inputs else change
 
-    async def amend(self, id: str, rule: Callable[[Record], Change | None]) -> Record:
+    async def apply_change(self, id: str, rule: Callable[[Record], Change | None]) -> Record:
         """Applies `rule` to the session as it is, again if someone else got there first."""
         sessions = self.store.sessions
         while True:
@@ -217,5 +217,5 @@ class Connection:
             change = rule(record.readable())
             if change is None:
                 return record
-            if await sessions.amend(record, change):
+            if await sessions.apply_change(record, change):
                 return await sessions.read(id, drafts=True)

@@ -174,9 +174,16 @@ def _unsaved(
     """From the reply of lua/database/collect.lua."""
     copies = [
         StoredSession(
-            id, as_dict(fields), attempts, drafts, as_dict(journal), events, bool(rests), counters
+            id,
+            as_dict(fields),
+            attempts,
+            drafts,
+            as_dict(checkpoints),
+            events,
+            bool(rests),
+            counters,
         )
-        for id, fields, attempts, drafts, journal, events, counters, rests in sessions
+        for id, fields, attempts, drafts, checkpoints, events, counters, rests in sessions
     ]
     keys: dict[str, Value] = {}
     for name, kind, words in others:

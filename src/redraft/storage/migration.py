@@ -258,8 +258,8 @@ def _entries_of(copy: StoredSession, previous: Sequence[Any]) -> list[Entry]:
     for own, attempts, drafts in reversed(previous):
         fields["has_previous"] = "1"
         entries += _work_of(own, attempts, drafts)
-        edition = json.dumps([own, attempts, drafts])
-        entries.append((_time_of(own), {"kind": "replaced", "edition": edition}))
+        snapshot = json.dumps([own, attempts, drafts])
+        entries.append((_time_of(own), {"kind": "replaced", "snapshot": snapshot}))
     # A result that was only scored again has its attempts and its usage in common with the next.
     entries = _without_repeats([*entries, *_work_of(fields, copy.attempts, copy.drafts)])
     if fields["status"] not in OPEN:

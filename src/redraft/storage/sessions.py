@@ -12,7 +12,7 @@ from redraft.core.change import Change, Submission
 from redraft.core.client_actions import try_again, was_blameless
 from redraft.core.errors import Conflict, Unavailable, no_session
 from redraft.core.fleet import INTERNAL_JOB
-from redraft.core.history import Edition
+from redraft.core.history import Snapshot
 from redraft.core.ids import draft_key, random_id
 from redraft.core.record import Record, moment, readable
 from redraft.core.result import Event, EventLog
@@ -91,7 +91,7 @@ class Sessions:
     async def _resume_if_blameless(self, id: str) -> None:
         for record in readable(await self.read_many([id])):
             if was_blameless(record) and (change := try_again(record)):
-                await self.amend(record, change)
+                await self.apply_change(record, change)
 
     # Reading
 
@@ -248,17 +248,17 @@ class Sessions:
 
     # Changing
 
-    async def amend(self, record: Record, change: Change) -> bool:
+    async def apply_change(self, record: Record, change: Change) -> bool:
         """Apply a change. False if the session has changed since `record` was read."""
-        return bool(await self.amend_all([(record, change)]))
+        return bool(await self.apply_changes([(record, change)]))
 
-    async def amend_all(self, changes: Sequence[tuple[Record, Change]]) -> int:
+    async def apply_changes(self, changes: Sequence[tuple[Record, Change]]) -> int:
         """Apply a change to each session that is as it was read. Gives how many those are."""
         replies = await asyncio.gather(
             *(
                 self.run_on(
                     record.id,
-                    "session/amend",
+                    "session/apply_change",
                     version=record.version,
                     request=random_id(8),
                     drafts=change.drafts,
@@ -396,5 +396,5 @@ def _record_of(stored: StoredSession, now: float, drafts: bool) -> Record:
     if draft_key() in stored.checkpoints and fields.get("status") in OPEN:
         fields = fields | {"unscored": stored.checkpoints[draft_key()]}
     return Record.of(
-        stored.id, now, Edition(fields, stored.attempts, stored.drafts if drafts else ())
+        stored.id, now, Snapshot(fields, stored.attempts, stored.drafts if drafts else ())
     )

@@ -143,7 +143,7 @@ class Rescore(Node):
 
 @dataclass
 class Prepare(Node):
-    """Runs the flow's steps, and makes or tends the plan. A job with neither never comes here."""
+    """Runs the flow's steps, and makes or updates the plan. A job with neither never comes here."""
 
     async def run(
         self, ctx: NodeContext

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 
-from redraft.batches.feeding import feed, needs_the_database, tend_stored
+from redraft.batches.feeding import feed, needs_the_database, serve_due_batch
 from redraft.core.errors import RedraftError, Unavailable
 from redraft.core.fleet import WorkerInfo
 from redraft.delivery.dispatcher import Dispatcher
@@ -60,22 +60,25 @@ class Heartbeat:
         self._abandoned_at: dict[object, float] = {}
         self._recycling = False
         self._has_unsaved, self._problem = False, ""
-        self._to_tend: dict[str, dict[str, str]] = {}
-        self._tending: dict[str, asyncio.Task[None]] = {}
+        self._due_batches: dict[str, dict[str, str]] = {}
+        self._serving: dict[str, asyncio.Task[None]] = {}
         self._duties: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
         """Announce the worker, and start every duty."""
         await self._heartbeat()
         duties: list[Duty] = [self._run_due, self._renew, self._heartbeat]
-        duties += [self._tend, *map(self._with_database, (self._hand_over, self._expire))]
+        duties += [
+            self._serve_due_batches,
+            *map(self._with_database, (self._hand_over, self._expire)),
+        ]
         if self._may_exit:
             duties.append(self._watch_for_stuck_code)
         self._duties = [asyncio.create_task(_repeat(duty)) for duty in duties]
 
     async def stop(self) -> None:
         """End the duties, and tell the fleet that this worker has gone."""
-        for duty in [*self._duties, *self._tending.values()]:
+        for duty in [*self._duties, *self._serving.values()]:
             duty.cancel()
         if self._may_exit:
             faulthandler.cancel_dump_traceback_later()
@@ -91,7 +94,7 @@ class Heartbeat:
         work = await run_due(self._store, self._runs.id)
         self._fence(work.fenced)
         self._has_unsaved = work.has_unsaved
-        self._to_tend |= {id: b for id, b in work.batches.items() if needs_the_database(b)}
+        self._due_batches |= {id: b for id, b in work.batches.items() if needs_the_database(b)}
         for subject, problem in work.errors.items():
             log.error(
                 "The %s is due but cannot move on, and will be tried again: %s", subject, problem
@@ -128,16 +131,16 @@ class Heartbeat:
             self._problem = ""
         return DUE_SECONDS
 
-    async def _tend(self) -> float:
+    async def _serve_due_batches(self) -> float:
         """Each batch has a task of its own, so that a long submit holds up no other batch."""
-        for id in self._to_tend.keys() - self._tending.keys():
-            tend = partial(self._tend_one, id, self._to_tend.pop(id))
-            self._tending[id] = asyncio.create_task(_do_once(self._with_database(tend)))
-            self._tending[id].add_done_callback(partial(self._tending.pop, id))
+        for id in self._due_batches.keys() - self._serving.keys():
+            serve = partial(self._serve_batch, id, self._due_batches.pop(id))
+            self._serving[id] = asyncio.create_task(_do_once(self._with_database(serve)))
+            self._serving[id].add_done_callback(partial(self._serving.pop, id))
         return _TEND_SECONDS
 
-    async def _tend_one(self, id: str, fields: dict[str, str]) -> float:
-        await tend_stored(self._store, id, fields)
+    async def _serve_batch(self, id: str, fields: dict[str, str]) -> float:
+        await serve_due_batch(self._store, id, fields)
         return 0
 
     async def _expire(self) -> float:

@@ -122,9 +122,9 @@ class LocalRunner:
                         with suppress(TimeoutError):
                             await session.wait(RUN_DRAIN_SECONDS)  # for its post steps
                     if isinstance(stop, TimeoutError):
-                        fate = "Run it again to go on." if named else "It has been cancelled."
+                        advice = "Run it again to go on." if named else "It has been cancelled."
                         why = str(stop).partition(" s: ")[2]
-                        stop.args = (f"Session {id} did not end in {timeout:g} s: {why} {fate}",)
+                        stop.args = (f"Session {id} did not end in {timeout:g} s: {why} {advice}",)
                     raise
         finally:
             await self._hand_over(job, partial(sessions.move, id, queue), home, owed_to)

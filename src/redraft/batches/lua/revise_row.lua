@@ -1,7 +1,7 @@
 -- Writes what a rerun makes of one row (reruns/rules.py), unless the row has moved on since it was read.
 -- Arguments: those of lib/rows.lua, id, version and was (its status, both as read), request,
---   updated_at, audit (as in session/amend.lua), and a Change or, to leave the row where it is, an Update.
---   To start from another edition: replace, #edition (fields), #attempts, #drafts.
+--   updated_at, audit (as in session/apply_change.lua), and a Change or, to leave the row where it is, an Update.
+--   To start from another snapshot: replace, #snapshot (fields), #attempts, #drafts.
 --   To take over another row's work: the same, with copy_of (that one's id) and, for a new row, #row (a NewRow)
 -- Replies: ok, changed, over, or as from resting.find
 local changes = require 'lib/changes'
@@ -22,9 +22,9 @@ local function replaced(old)
   local values = call('HMGET', key.session .. old.id, unpack(own))
   local spares = deferred.spares_of(old.id)
   local s = lifecycle.create(old.id, old)
-  for name, value in pairs(spares) do call('HSET', key.journal .. s.id, name, value) end
+  for name, value in pairs(spares) do call('HSET', key.checkpoints .. s.id, name, value) end
   for i, field in ipairs(own) do sessions.set(s, field, values[i]) end
-  sessions.set_all(s, args.edition)
+  sessions.set_all(s, args.snapshot)
   sessions.set_all(s, { 'status', 'queued', 'unscored', '' }) -- such a draft comes as a checkpoint
   for _, attempt in ipairs(args.attempts or {}) do call('RPUSH', key.attempts .. s.id, attempt) end
   for _, draft in ipairs(args.drafts or {}) do call('RPUSH', key.drafts .. s.id, draft) end

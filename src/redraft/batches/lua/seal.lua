@@ -16,7 +16,7 @@ call('HDEL', batch, 'admits', 'pending', 'applied', 'applying_until')
 if args.picked then call('HSET', batch, 'sample', args.picked) end
 if args.sample then call('HSET', batch, 'admits', 'sample') end
 unsaved.mark(batch)
-batches.tend(id)
+batches.on_due(id)
 outboxes.nudge(id, 'resumed')
 due_by('b:' .. id, NOW)
 return 'ok'

@@ -7,7 +7,7 @@ from functools import lru_cache
 from redraft.core.attempt import NANO
 from redraft.core.calls import stored_call
 from redraft.core.change import Change, Finish, Pause, PostState, Update, Wait, WaitInQueue
-from redraft.core.history import Edition
+from redraft.core.history import Snapshot
 from redraft.core.ids import draft_key, fingerprint, random_id
 from redraft.core.job_spec import MadeWith
 from redraft.core.policy import Policy
@@ -115,15 +115,15 @@ def _rescoring(*updates: Update) -> dict[str, Argument]:
             for each in update.rescored
         },
         "forget_scores": any(update.forgets_scores for update in updates),
-        "previous": previous and stored_previous(previous.edition),
+        "previous": previous and stored_previous(previous.snapshot),
         "source": previous and previous.source,
         "rechecked": any(update.rechecked for update in updates),
     }
 
 
-def stored_previous(edition: Edition) -> str:
+def stored_previous(snapshot: Snapshot) -> str:
     """A row's previous result, as storage/sql/saving.py takes it."""
-    return json.dumps(edition, ensure_ascii=False, separators=(",", ":"))
+    return json.dumps(snapshot, ensure_ascii=False, separators=(",", ":"))
 
 
 def decision_entry(record: Record, change: Change) -> dict[str, str] | None:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from redraft.core.change import Change, Update
-from redraft.core.history import Edition
+from redraft.core.history import Snapshot
 from redraft.core.record import Record
 from redraft.storage.redis.changes import change_arguments, update_arguments
 from redraft.storage.redis.fleet import pump_errors
@@ -21,7 +21,7 @@ RECENT_DRAFTS = 5
 def record_of(id: str, reply: Sequence[Any]) -> Record:
     """A record from what lua/lib/records.lua gives."""
     now, fields, attempts, drafts = reply
-    return Record.of(id, now / 1000, Edition(as_dict(fields), attempts, drafts))
+    return Record.of(id, now / 1000, Snapshot(as_dict(fields), attempts, drafts))
 
 
 class Lease(NamedTuple):

@@ -131,8 +131,8 @@ def _entry_row(id: int, fields: Mapping[str, Any]) -> dict[str, Any]:
         row["attempt"] = detail.get("number")
         row["score"] = detail.get("score")
         row["model"] = row.get("model") or storable(detail.get("model"))
-    if edition := row.pop("edition", None):
-        own, attempts, drafts = json.loads(edition)
+    if snapshot := row.pop("snapshot", None):
+        own, attempts, drafts = json.loads(snapshot)
         row["input"], row["text"] = own.pop("input", None), own.pop("best", None)
         row["status"], row["reason"] = own.get("status"), own.get("reason")
         row["detail"] = json.dumps([own, attempts, drafts], ensure_ascii=False)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from pydantic_core import from_json, to_json
 from sqlalchemy import BindParameter, ColumnElement, Connection, Table, bindparam, func, select
 
-from redraft.core.history import Edition
+from redraft.core.history import Snapshot
 from redraft.core.ids import digest
 from redraft.core.record import decided_in, is_reviewed
 from redraft.core.status import Status
@@ -148,7 +148,7 @@ def _stored(
 
 def previous_results(
     db: Connection, sources: Mapping[str, str | None]
-) -> dict[str, list[tuple[int, Edition]]]:
+) -> dict[str, list[tuple[int, Snapshot]]]:
     """What reruns have replaced of each session, the latest first, with its id in the history.
 
     A row may have hundreds. It gets the latest few, the latest that passed, and those that were made
@@ -173,7 +173,7 @@ def previous_results(
         ):
             fields, attempts, drafts = from_json(detail)
             fields |= {name: each for name, each in (("input", input), ("best", text)) if each}
-            found[session].append((id, Edition(fields, attempts, drafts)))
+            found[session].append((id, Snapshot(fields, attempts, drafts)))
     return found
 
 

@@ -30,7 +30,7 @@ local function copy_of(id)
   local is_sound, counters = pcall(counters_of, s)
   return {
     id, fields, read('LRANGE', key.attempts .. id, 0, -1), read('LRANGE', key.drafts .. id, 0, -1),
-    read('HGETALL', key.journal .. id), read('LRANGE', key.events .. id, 0, -1),
+    read('HGETALL', key.checkpoints .. id), read('LRANGE', key.events .. id, 0, -1),
     is_sound and counters or '', resting.is_at_rest(id, s) and 1 or 0,
   }
 end

@@ -12,9 +12,9 @@ end
 
 -- With the time at which it took the place of another.
 local function note_input_type(job, hash)
-  local known = call('HGET', key.recipes, job .. ' input')
+  local known = call('HGET', key.job_specs, job .. ' input')
   if known and string.match(known, '^%x*') == hash then return end
-  describe(key.recipes, job .. ' input', hash .. ' ' .. (known and whole(NOW) or 0))
+  describe(key.job_specs, job .. ' input', hash .. ' ' .. (known and whole(NOW) or 0))
 end
 
 for _, gone in ipairs(call('ZRANGEBYSCORE', key.alive, '-inf', NOW)) do
@@ -35,9 +35,9 @@ end
 for i = 1, #(args.jobs or {}), 5 do
   local job = args.jobs[i]
   if not args.guest then
-    describe(key.recipes, job, args.jobs[i + 1])
+    describe(key.job_specs, job, args.jobs[i + 1])
     note_input_type(job, args.jobs[i + 4])
   end
   if not (args.guest and call('HEXISTS', key.posts, job) == 1) then describe(key.posts, job, args.jobs[i + 2]) end
-  describe(key.recipes, job .. ' shape', args.jobs[i + 3])
+  describe(key.job_specs, job .. ' shape', args.jobs[i + 3])
 end

@@ -8,4 +8,4 @@ for i = 1, #alive, 2 do
   workers[#workers + 1] = call('HGET', key.workers, alive[i])
   if args.job then described[#described + 1] = { alive[i + 1], call('HGET', key.described, alive[i]) } end
 end
-return { workers, args.job and call('HGET', key.recipes, args.job) or false, described, NOW }
+return { workers, args.job and call('HGET', key.job_specs, args.job) or false, described, NOW }

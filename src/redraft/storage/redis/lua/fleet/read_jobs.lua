@@ -1,7 +1,7 @@
 -- Reads one part of what workers say of a job or, without a job, the names of all.
 -- Arguments: job, part (shape or input)
 -- Replies: { the part, names }
-if args.job then return { call('HGET', key.recipes, args.job .. ' ' .. args.part), {} } end
+if args.job then return { call('HGET', key.job_specs, args.job .. ' ' .. args.part), {} } end
 
 local NOT_OF_A_JOB = { sessions = true, backlog = true }
 

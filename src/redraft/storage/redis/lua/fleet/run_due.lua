@@ -40,7 +40,7 @@ local function leases_count_from()
   return NOW + RENEWAL_GRACE
 end
 
-local function tend_session(id, leases_from)
+local function on_session_due(id, leases_from)
   local s = sessions.load(id)
   if not s then return end
   if s.damaged and not FINAL[s.status] then
@@ -75,16 +75,16 @@ for _, entry in ipairs(call('ZRANGEBYSCORE', key.due, '-inf', NOW, 'LIMIT', 0, M
   local to_feed
   local worked, problem = pcall(function()
     if kind == 'b' then
-      to_feed = batches.tend(name)
+      to_feed = batches.on_due(name)
       hungry[#hungry + 1] = to_feed and { name, call('HGETALL', key.batch .. name) } or nil
     elseif kind == 'l' then
-      waiting_lines.tend_line(name)
+      waiting_lines.on_due(name)
     elseif kind == 't' then
       -- The worker moves the entry on once the tick is submitted. If it dies first, another tries.
       schedules[#schedules + 1] = name
       due_by(entry, NOW + RETRY)
     else
-      tend_session(entry, leases_from)
+      on_session_due(entry, leases_from)
     end
   end)
   if not worked then

@@ -58,7 +58,7 @@ local function note_whole_row(s)
 end
 
 -- Gives true if a worker has something to do for the batch now. batches/feeding.py does it.
-local function tend(id)
+local function on_due(id)
   local b = read_hash(key.batch .. id)
   if b.pending then
     local is_left = NOW >= number(b.applying_until)
@@ -125,6 +125,6 @@ return {
   open_rows = open_rows,
   room_in = room_in,
   note_whole_row = note_whole_row,
-  tend = tend,
+  on_due = on_due,
   start = start,
 }

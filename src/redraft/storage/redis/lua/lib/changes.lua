@@ -21,15 +21,15 @@ local function record_attempt(s)
 end
 
 local function drop_checkpoints(s)
-  local journal = key.journal .. s.id
+  local checkpoints = key.checkpoints .. s.id
   if args.ends_attempt and FINAL[args.status] and args.posts == '0' and not s.overtaken then
-    return call('DEL', journal) -- as the wipe is about to
+    return call('DEL', checkpoints) -- as the wipe is about to
   elseif args.ends_attempt then
-    for _, name in ipairs(call('HKEYS', journal)) do
-      if string.sub(name, 1, 2) == 'a/' then call('HDEL', journal, name) end
+    for _, name in ipairs(call('HKEYS', checkpoints)) do
+      if string.sub(name, 1, 2) == 'a/' then call('HDEL', checkpoints, name) end
     end
   end
-  for _, name in ipairs(args.forget or {}) do call('HDEL', journal, name) end
+  for _, name in ipairs(args.forget or {}) do call('HDEL', checkpoints, name) end
 end
 
 -- A rerun changed the row during this run. What the run made is kept, but its decision is void.

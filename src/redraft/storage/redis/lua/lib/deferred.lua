@@ -25,7 +25,7 @@ end
 local function names(mark, id) return type(mark) == 'string' and string.sub(mark, 2, #id + 1) == id end
 
 -- Its session's checkpoint still names it. A wipe, a rerun or a deadline takes that away.
-local function is_named(c) return c.session and names(try('HGET', key.journal .. c.session, c.key), c.id) end
+local function is_named(c) return c.session and names(try('HGET', key.checkpoints .. c.session, c.key), c.id) end
 
 -- Its session waits for it and, unless it has been sent, still has batch delivery.
 local function is_wanted(c)
@@ -38,11 +38,11 @@ end
 local function detach(c, result)
   unsaved.mark(key.call .. c.id)
   if call('EXISTS', key.session .. c.row) == 1 then unsaved.mark(key.session .. c.row) end
-  if c.spare and names(try('HGET', key.journal .. c.row, c.spare), c.id) then
-    call('HSET', key.journal .. c.row, c.spare, result)
+  if c.spare and names(try('HGET', key.checkpoints .. c.row, c.spare), c.id) then
+    call('HSET', key.checkpoints .. c.row, c.spare, result)
   end
   if c.detached or not c.session then return end
-  if is_named(c) then call('HSET', key.journal .. c.session, c.key, result) end
+  if is_named(c) then call('HSET', key.checkpoints .. c.session, c.key, result) end
   call('HSET', key.call .. c.id, 'detached', 1)
   if hashes.count(key.session .. c.session, 'deferred', -1) > 0 then return end
   call('HDEL', key.session .. c.session, 'deferred')
@@ -59,17 +59,17 @@ local function id_in(mark) return string.match(mark, '^"(%x+) ') end
 -- A row that starts afresh keeps its deferred calls as spares, in case a rerun goes back to the same
 -- request. Gives the checkpoints for them, under the keys that engine/deferring.py looks for.
 local function spares_of(id)
-  local journal, spares = key.journal .. id, {}
-  for _, name in ipairs(try('HKEYS', journal)) do
+  local checkpoints, spares = key.checkpoints .. id, {}
+  for _, name in ipairs(try('HKEYS', checkpoints)) do
     local checkpoint, kind = string.match(name, '^(.*)@(%a+)$')
-    local value = call('HGET', journal, name)
+    local value = call('HGET', checkpoints, name)
     local request, read
     if kind == 'spare' and value ~= 'null' then
       spares[name] = value
     elseif kind == 'deferred' then
       request = string.match(value, '^"%x+ (%x+) ') or string.match(value, '^{"terms": %[.-, "(%x+) ')
     elseif kind == 'asked' then
-      read = call('HGET', journal, checkpoint)
+      read = call('HGET', checkpoints, checkpoint)
       request = read and string.match(value, '%x+')
     end
     if request then spares[request .. '/' .. checkpoint .. '@spare'] = read and '{"read":' .. read .. '}' or value end
@@ -86,8 +86,8 @@ end
 
 -- Makes a spare that is still away, or has only just come back, the session's call again.
 local function adopt(s, spare, checkpoint, order)
-  local journal, record = key.journal .. s.id, key.session .. s.id
-  local value = call('HGET', journal, spare) or 'null'
+  local checkpoints, record = key.checkpoints .. s.id, key.session .. s.id
+  local value = call('HGET', checkpoints, spare) or 'null'
   local c = id_in(value) and load(id_in(value))
   if c and not c.detached then
     call('HSET', key.call .. c.id, 'order', order, 'key', checkpoint)
@@ -99,9 +99,9 @@ local function adopt(s, spare, checkpoint, order)
   elseif string.sub(value, 1, 1) ~= '{' then
     return false
   end
-  sessions.write_journal()
-  call('HSET', journal, checkpoint, value)
-  call('HDEL', journal, spare)
+  sessions.write_checkpoints()
+  call('HSET', checkpoints, checkpoint, value)
+  call('HDEL', checkpoints, spare)
   return true
 end
 

@@ -11,7 +11,7 @@ local function remove(s)
   sessions.update_counters(s)
   sessions.mark_unsaved(s)
   call('DEL', key.session .. s.id, key.attempts .. s.id, key.drafts .. s.id,
-    key.journal .. s.id, key.holds .. s.id, key.events .. s.id)
+    key.checkpoints .. s.id, key.holds .. s.id, key.events .. s.id)
 end
 
 -- Deletes a session, and the text in its history.

@@ -1,12 +1,12 @@
 -- An outbox holds the calls that wait to go into a provider's batch. Its owner is a batch, or for
--- single sessions a queue. One worker at a time tends an owner's outbox and provider batches.
+-- single sessions a queue. One worker at a time polls an owner's outbox and provider batches.
 local unsaved = require 'lib/unsaved'
 
 local FIRST_LOOK = 500
 
 local function owner_of(s) return s.batch or 'queue:' .. s.queue end
 
--- Has the owner tended by this time. `asked` carries that past a turn that is under way.
+-- Has the owner polled by this time. `asked` carries that past a turn that is under way.
 local function due(owner, time)
   local name = key.dispatch .. owner
   local asked = hashes.read(name, { 'asked' }).asked

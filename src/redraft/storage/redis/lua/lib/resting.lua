@@ -31,7 +31,7 @@ local function is_at_rest(id, s)
 end
 
 local function delete(id)
-  call('DEL', key.session .. id, key.attempts .. id, key.drafts .. id, key.journal .. id, key.events .. id)
+  call('DEL', key.session .. id, key.attempts .. id, key.drafts .. id, key.checkpoints .. id, key.events .. id)
 end
 
 local function put(command, name, words)
@@ -42,7 +42,7 @@ end
 
 -- Its reservations are lost with the calls that were in flight, but those of deferred calls still hold.
 local function count_deferred_calls(s)
-  local record, journal = key.session .. s.id, key.journal .. s.id
+  local record, checkpoints = key.session .. s.id, key.checkpoints .. s.id
   local deferred, held = 0, { tokens = 0, cost = 0 }
   for _, id in ipairs(call('SMEMBERS', key.away .. s.id)) do
     local c = read_hash(key.call .. id)
@@ -58,9 +58,9 @@ local function count_deferred_calls(s)
   end
   sessions.set(s, 'deferred', deferred > 0 and deferred)
   s.changed.deferred = true
-  for name, value in pairs(read_hash(journal)) do
+  for name, value in pairs(read_hash(checkpoints)) do
     local id = string.find(name, '@deferred$') and string.match(value, '^"(%x+) ')
-    if id and call('EXISTS', key.call .. id) == 0 then call('HSET', journal, name, 'null') end
+    if id and call('EXISTS', key.call .. id) == 0 then call('HSET', checkpoints, name, 'null') end
   end
   return deferred
 end
@@ -92,7 +92,7 @@ local function bring_back(id)
   put('HSET', key.session .. id, args.stored_fields)
   put('RPUSH', key.attempts .. id, args.stored_attempts)
   put('RPUSH', key.drafts .. id, args.stored_drafts)
-  put('HSET', key.journal .. id, args.stored_checkpoints)
+  put('HSET', key.checkpoints .. id, args.stored_checkpoints)
   put('RPUSH', key.events .. id, args.stored_events)
   local s = sessions.load(id)
   if not args.was_at_rest then revive(s) end

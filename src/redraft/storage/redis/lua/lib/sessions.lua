@@ -250,28 +250,30 @@ end
 -- Drops the scorers' checkpoints on the present attempt's draft, which new rules have made void.
 -- A deferred call may be hours of waiting, and is kept in case the new rules make the same.
 local function forget_scores(s)
-  local journal = key.journal .. s.id
-  for _, name in ipairs(call('HKEYS', journal)) do
+  local checkpoints = key.checkpoints .. s.id
+  for _, name in ipairs(call('HKEYS', checkpoints)) do
     if string.find(name, '^a/%d+/@score/') or string.find(name, '^a/%d+/scorer:') then
       local deferred = string.match(name, '^(.*)@deferred$')
       if deferred then
-        call('HSET', journal, deferred .. '@doubted', 'true')
+        call('HSET', checkpoints, deferred .. '@doubted', 'true')
       elseif not string.find(name, '@doubted$') then
-        call('HDEL', journal, name)
+        call('HDEL', checkpoints, name)
       end
     end
   end
 end
 
-local function write_journal()
-  local journal = args.checkpoints
-  if not journal then return end
-  for i = 1, #journal, 200 do call('HSET', key.journal .. args.id, unpack(journal, i, math.min(i + 199, #journal))) end
+local function write_checkpoints()
+  local checkpoints = args.checkpoints
+  if not checkpoints then return end
+  for i = 1, #checkpoints, 200 do
+    call('HSET', key.checkpoints .. args.id, unpack(checkpoints, i, math.min(i + 199, #checkpoints)))
+  end
 end
 
 -- Keeps a row's result from before a rerun, as `stored_previous` in redis/changes.py spells it.
 local function keep_previous(s, previous, source)
-  unsaved.log(s, 'replaced', { 'edition', previous, 'source', source })
+  unsaved.log(s, 'replaced', { 'snapshot', previous, 'source', source })
   set(s, 'has_previous', 1)
 end
 
@@ -280,7 +282,7 @@ end
 local function update(s)
   set_all(s, args.fields)
   if args.forget_scores then forget_scores(s) end
-  write_journal()
+  write_checkpoints()
   for i = 1, args.rescored and #args.rescored or 0, 2 do
     call('LSET', key.attempts .. s.id, args.rescored[i], args.rescored[i + 1])
     unsaved.log(s, 'score', { 'detail', args.rescored[i + 1] })
@@ -305,7 +307,7 @@ return {
   keep_previous = keep_previous,
   set_all = set_all,
   update = update,
-  write_journal = write_journal,
+  write_checkpoints = write_checkpoints,
   forget_scores = forget_scores,
   owed = owed,
   batch_counters = batch_counters,

@@ -49,10 +49,10 @@ end
 local function failed_by_itself(s) return s.batch and s.status == 'failed' and not FATAL[s.reason] and 1 end
 
 -- A row that was stopped keeps what a provider's batch has returned or may yet return, for a rerun.
-local function keeps_journal(s, checkpoints)
+local function keeps_checkpoints(s, names)
   if not (s.batch and (s.status == 'cancelled' or s.reason == 'deadline')) then return false end
-  for _, name in ipairs(checkpoints) do
-    if string.find(name, '@deferred$') and call('HGET', key.journal .. s.id, name) ~= 'null' then return 1 end
+  for _, name in ipairs(names) do
+    if string.find(name, '@deferred$') and call('HGET', key.checkpoints .. s.id, name) ~= 'null' then return 1 end
   end
   return false
 end
@@ -64,18 +64,18 @@ end
 local function wipe(s)
   places.leave(s)
   local session = key.session .. s.id
-  local checkpoints = try('HKEYS', key.journal .. s.id)
-  for _, name in ipairs(checkpoints) do
+  local names = try('HKEYS', key.checkpoints .. s.id)
+  for _, name in ipairs(names) do
     if string.find(name, '^a/%d+/@draft$') then
-      sessions.set(s, 'unscored', call('HGET', key.journal .. s.id, name))
+      sessions.set(s, 'unscored', call('HGET', key.checkpoints .. s.id, name))
       break
     end
   end
-  if #checkpoints > 0 and call('HEXISTS', session, 'deferred') == 1 then
+  if #names > 0 and call('HEXISTS', session, 'deferred') == 1 then
     outboxes.nudge(outboxes.owner_of(s), 'left')
   end
-  sessions.set(s, 'unread', keeps_journal(s, checkpoints))
-  if not s.unread and (#checkpoints > 0 or checkpoints.err) then call('DEL', key.journal .. s.id) end
+  sessions.set(s, 'unread', keeps_checkpoints(s, names))
+  if not s.unread and (#names > 0 or names.err) then call('DEL', key.checkpoints .. s.id) end
   -- A session that ends in its first run gets its policy in this very script, so that is not saved yet.
   if not s.keep_drafts and call('HEXISTS', session, 'keep_drafts') == 0 then call('DEL', key.drafts .. s.id) end
   if s.retired or not s.batch then start_expiry(s) end

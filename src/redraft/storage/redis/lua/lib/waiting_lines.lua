@@ -132,7 +132,7 @@ end
 
 -- A budget that deferred calls hold is freed a wave at a time. Those that wait for it go together,
 -- after the rows that have just come back. Gives false for any other line.
-local function tend_waves(line)
+local function release_wave(line)
   local id = string.match(line, '^budget:(.*)$')
   if not id then return false end
   local batch = key.batch .. id
@@ -146,7 +146,7 @@ local function tend_waves(line)
 end
 
 -- A line for a tenant's spent budget stands still until that is changed or renewed. Gives false for any other.
-local function tend_spent(line)
+local function renew_spent(line)
   local tenant = string.match(line, '^spent:(.*):%d+$')
   if not tenant then return false end
   local renews = tenants.renew(tenant)
@@ -156,10 +156,10 @@ local function tend_spent(line)
   return true
 end
 
-local function tend_line(line)
-  if tend_spent(line) then return end
+local function on_due(line)
+  if renew_spent(line) then return end
   local rest, how_many = pace_of(line)
-  if not tend_waves(line) and how_many > 0 then wake(line, how_many) end
+  if not release_wave(line) and how_many > 0 then wake(line, how_many) end
   if call('EXISTS', key.line .. line) == 1 then
     due_by('l:' .. line, NOW + rest)
   else
@@ -175,5 +175,5 @@ return {
   wake = wake,
   with_sessions = with_sessions,
   wait_in_line = wait_in_line,
-  tend_line = tend_line,
+  on_due = on_due,
 }

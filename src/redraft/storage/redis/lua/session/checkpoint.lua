@@ -21,7 +21,7 @@ if changes_record then
 else
   s = sessions.caller()
   if not s then return 'fenced' end
-  sessions.write_journal()
+  sessions.write_checkpoints()
 end
 if args.reservation then charges.settle(s) end
 return 'ok'

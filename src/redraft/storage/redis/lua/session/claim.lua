@@ -1,6 +1,6 @@
 -- Takes the lease on a session for one run.
 -- Arguments: id, seq, token, lease, drafts
--- Replies: { record, journal }, or why there is nothing to run: stale, batch_paused, closed, unchecked,
+-- Replies: { record, checkpoints }, or why there is nothing to run: stale, batch_paused, closed, unchecked,
 --   posting, full, corrupt
 local batches = require 'lib/batches'
 local memory = require 'lib/memory'
@@ -69,10 +69,10 @@ if not sessions.owns_lease(s) then -- else this is a replay after a lost reply
 end
 call('ZADD', key.due, NOW + args.lease, s.id)
 
-local record, journal = records.read(s.id, tonumber(args.drafts)), try('HGETALL', key.journal .. s.id)
+local record, checkpoints = records.read(s.id, tonumber(args.drafts)), try('HGETALL', key.checkpoints .. s.id)
 local log = try('LLEN', key.events .. s.id)
-if journal.err or record.damaged or type(log) == 'table' then
+if checkpoints.err or record.damaged or type(log) == 'table' then
   verdicts.fail_as_corrupt(s)
   return refuse(s, 'corrupt')
 end
-return { record, weighed(journal) }
+return { record, weighed(checkpoints) }

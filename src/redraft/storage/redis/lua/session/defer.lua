@@ -2,7 +2,7 @@
 -- Its reservation is kept with the call, so it outlives the lease.
 -- Arguments: id, token, reservation (the call's id), model, those of lib/budgets.lua, request, terms, prompt, about,
 --   key (the checkpoint that its result fills), #checkpoints (what marks it as sent), spare (the
---   journal's entry for the same request from before a rerun)
+--   checkpoint for the same request from before a rerun)
 -- Replies: { deferred }, { live } (the deadline is too near), or a refusal as from reserve.lua
 local budgets = require 'lib/budgets'
 local deferred = require 'lib/deferred'
@@ -43,7 +43,7 @@ call('HSET', stored, 'owner', outboxes.owner_of(s), 'prompt', args.prompt or '',
 call('SADD', key.away .. s.id, args.reservation)
 unsaved.mark(stored)
 if s.tenant then call('HSET', stored, 'tenant', s.tenant) end
-sessions.write_journal()
+sessions.write_checkpoints()
 hashes.add(record, 'deferred', 1)
 if s.batch then hashes.add(key.batch .. s.batch, 'deferred', 1) end
 if s.tenant then hashes.add(key.tenant .. s.tenant, 'deferred', 1) end

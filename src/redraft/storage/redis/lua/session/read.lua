@@ -11,7 +11,7 @@ for i, id in ipairs(args.ids) do
   -- A draft whose judge is being waited for has been paid for, so a reader gets it too.
   local status = found[i] and try('HGET', key.session .. id, 'status')
   local waits = status == 'queued' or status == 'waiting' or status == 'paused'
-  local draft = waits and try('HGET', key.journal .. id, 'a/0/@draft')
+  local draft = waits and try('HGET', key.checkpoints .. id, 'a/0/@draft')
   if type(draft) == 'string' then
     table.insert(found[i][2], 'unscored')
     table.insert(found[i][2], weighed({ draft })[1])
