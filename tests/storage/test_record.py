@@ -2,6 +2,7 @@
 
 import asyncio
 import sqlite3
+import subprocess
 import sys
 from contextlib import closing
 from pathlib import Path
@@ -17,7 +18,8 @@ from redraft.storage.sql import database
 from redraft.storage.sql.tables import SCHEMA, metadata
 from redraft.testing import Harness
 from tests.batches.test_batches import by_script, counts
-from tests.support.basics import until
+from tests.support.basics import ROOT, until
+from tests.support.embedded import tear
 from tests.support.model_server import own_words
 from tests.support.postgres import Postgres
 from tests.support.storage import (
@@ -523,3 +525,13 @@ os.waitpid(child, 0) if child else os._exit(0)
     assert query(fleet.client, "SELECT count(*) FROM sessions WHERE status = 'cancelled'") == [
         (21,)
     ]
+
+
+def test_the_sample_redis_syncs_each_write_and_loads_no_half_of_a_script(new_redis, tmp_path):
+    server = new_redis(config=ROOT / "config/redis.conf")
+    assert server.db.config_get("appendfsync") == {"appendfsync": "always"}
+    server.db.eval("redis.call('SET', 'first', 1); redis.call('SET', 'second', 2)", 0)
+    server.kill()
+    tear(tmp_path / "redis-0", inside=b"second")
+    start = subprocess.run(server.command, capture_output=True, text=True, timeout=30)
+    assert start.returncode == 1 and "check-aof --fix" in start.stdout

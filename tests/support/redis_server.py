@@ -7,12 +7,12 @@ from tests.support.basics import free_port, program, until
 
 
 class RedisServer:
-    def __init__(self, folder, *flags, password=None, sentinel_for=None):
+    def __init__(self, folder, *flags, password=None, sentinel_for=None, config=None):
         folder.mkdir(parents=True, exist_ok=True)
         self.port = free_port()
         self.url = f"redis://{f':{password}@' if password else ''}127.0.0.1:{self.port}/0"
         self.db = redis.Redis.from_url(self.url, decode_responses=True, protocol=2)
-        self.command = [program("redis-server", "valkey-server")]
+        self.command = [program("redis-server", "valkey-server"), *([config] if config else [])]
         if sentinel_for:
             (folder / "sentinel.conf").write_text(
                 f"sentinel monitor main 127.0.0.1 {sentinel_for.port} 1\n"
