@@ -82,7 +82,8 @@ def test_a_second_run_of_rows_that_failed_ends_too_and_trips_nothing(served, mod
         served.drain()
         assert (batch.status().reason, counts(batch)) == (None, {"passed": 90, "failed": 30})
         served.db.delete(f"{served.prefix}rate:m")
-    assert max(calls.values()) <= 20
+    # Eight failures end the row in each run. Those that no answered call has followed do not count.
+    assert max(calls.values()) <= FAULTS["500"][1]
 
 
 @pytest.mark.parametrize(
