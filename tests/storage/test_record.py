@@ -15,12 +15,13 @@ from redraft import Client, Conflict, InvalidInput, Job, NotFound, Settings, Una
 from redraft.core.errors import RedraftError
 from redraft.storage import hand_over as handing
 from redraft.storage.sql import database
-from redraft.storage.sql.tables import SCHEMA, metadata
+from redraft.storage.sql.tables import SCHEMA, batches, metadata
 from redraft.testing import Harness
 from tests.batches.test_batches import by_script, counts
 from tests.support.basics import ROOT, until
 from tests.support.embedded import tear
 from tests.support.model_server import own_words
+from tests.support.pipelines import Pipe
 from tests.support.postgres import Postgres
 from tests.support.storage import (
     empty_redis,
@@ -509,6 +510,18 @@ def test_a_full_database_says_so_and_takes_the_results_once_there_is_room(harnes
         {"passed": 200},
         200,
     )
+
+
+def test_a_stages_name_is_not_taken_for_a_late_delivery(harness):
+    Pipe(harness, '[stages.behind_the_scenes]\nprompt = "en {name}"', count=1).run()
+    assert harness.client.list(delivery="behind").items == []
+    assert query(harness.client, "SELECT DISTINCT delivery FROM sessions") == [(None,)]
+
+
+def test_rows_of_one_column_are_inserted(harness):
+    rows = [{"id": "first"}, {"id": "second"}]
+    on_store(harness.client, lambda store: store.sql.write(database.insert, batches, rows))
+    assert query(harness.client, "SELECT id FROM batches ORDER BY id") == [("first",), ("second",)]
 
 
 def test_a_forked_child_and_its_parent_both_keep_their_writes(fleet):

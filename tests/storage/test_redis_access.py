@@ -1,11 +1,15 @@
 """Reaching a Redis that has ACL users or TLS."""
 
+import asyncio
 import re
+import socket
 import subprocess
 
 import pytest
 
 from redraft import Client, InvalidInput, Unavailable
+from redraft.storage.redis import rights
+from redraft.storage.redis.address import Address
 from tests.support.basics import ROOT, free_port, listening, program, until
 
 RULES = re.search(
@@ -70,6 +74,14 @@ def test_a_user_with_no_channels_and_no_info_still_stores_whole_and_stops_when_f
     fleet.db.config_set("maxmemory", 1)
     with pytest.raises(Unavailable, match="near its memory limit"):
         fleet.client.submit("work", {})
+
+
+def test_a_server_that_is_silent_about_rights_is_said_to_be(monkeypatch):
+    monkeypatch.setattr(rights, "REPLY_SECONDS", 0.05)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = Address(f"redis://127.0.0.1:{silent.getsockname()[1]}")
+        with pytest.raises(Unavailable, match="unavailable: no reply"):
+            asyncio.run(rights.missing_rights(address, "n"))
 
 
 def test_an_unknown_option_of_the_url_is_named():

@@ -30,7 +30,8 @@ async def missing_rights(address: Address, namespace: str) -> list[str]:
         async with asyncio.timeout(REPLY_SECONDS):
             return await _missing(connection, namespace, address.sentinel)
     except BROKEN as error:
-        raise Unavailable(f"Redis at {address} is unavailable: {error or 'no reply'}") from None
+        cause = str(error) or "no reply"
+        raise Unavailable(f"Redis at {address} is unavailable: {cause}") from None
     finally:
         await connection.disconnect(nowait=True)
 

@@ -10,8 +10,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import cache, lru_cache, partial
-from itertools import chain
-from operator import itemgetter
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -207,13 +205,12 @@ def insert(
         return
     # SQLite lets go of the GIL for each statement, and a busy worker is slow to give it back.
     columns = tuple(rows[0])
-    values_of = itemgetter(*columns)
     times = [
         place for place, name in enumerate(columns) if table.c[name].type.python_type is datetime
     ]
     for start in range(0, len(rows), _ROWS_IN_A_STATEMENT):
         part = rows[start : start + _ROWS_IN_A_STATEMENT]
-        values = [*chain.from_iterable(map(values_of, part))]
+        values = [row[name] for row in part for name in columns]
         for place in times:
             each = slice(place, None, len(columns))
             values[each] = [time and time.isoformat(" ", "microseconds") for time in values[each]]

@@ -84,6 +84,7 @@ def _row(copy: StoredSession, fields: dict[str, str], spec: Mapping[str, Any]) -
     parts = {"attempts": copy.attempts, "drafts": copy.drafts, "checkpoints": copy.checkpoints}
     state = to_json({"fields": fields, **parts, "events": copy.events}).decode()
     get = fields.get
+    counters = copy.counters.split()  # a stage's counter has its name in it, which may be any word
     return {
         "id": copy.id,
         "number": _number(get("order")) or 0,
@@ -101,7 +102,7 @@ def _row(copy: StoredSession, fields: dict[str, str], spec: Mapping[str, Any]) -
         "decided": decided_in(fields),
         "in_redis": None if copy.at_rest else 1,
         "inbox": storable(get("inbox")),
-        "delivery": next((each for each in LATE if each in copy.counters), None),
+        "delivery": next((each for each in LATE if each in counters), None),
         "backlog_rank": _number(get("spilled")),
         "counters": copy.counters,
         "size": len(state) + len(input or "") + len(output or ""),
