@@ -78,6 +78,8 @@ def test_filters_and_pages(harness):
         ({"tenant": "acme"}, lambda each: each.key == "one"),
         ({"by": "ana"}, lambda each: each.text == "My cat."),
         ({"kind": "call", "batch": "rows"}, lambda each: each.batch and each.usage),
+        ({"kind": ["call", "draft"]}, lambda each: each.kind in ("call", "draft")),
+        ({"kind": ["decision", "copied"], "batch": "rows"}, lambda each: each.by),
         ({"since": middle.at}, lambda each: each.at >= middle.at),
         ({"until": middle.at.isoformat()}, lambda each: each.at < middle.at),
         ({"after": middle.id}, lambda each: each.at > middle.at),

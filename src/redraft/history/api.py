@@ -85,23 +85,18 @@ class AsyncHistory:
             "person": None if by is None else indexable(check_key(by, "person's name")),
         }
         owners = await self._owners(job, batch, tenant)
-        where = matching(history, **narrowest, **owners)
-        if kinds:
-            # As in `matching`, the index of the column that fewest entries match is the one to use.
-            is_rare = {*kinds}.isdisjoint(_OF_EVERY_SESSION) and not any(narrowest.values())
-            by_kind = is_rare or not where
-            if by_kind:
-                where = [
-                    history.c[name].concat("") == each for name, each in owners.items() if each
-                ]
-            where.append((history.c.kind if by_kind else history.c.kind.concat("")).in_(kinds))
+        is_rare_kind = {*kinds}.isdisjoint(_OF_EVERY_SESSION)
+        if is_rare_kind and session_id is None and by is None:
+            where = matching(history, kind=kinds or None, **owners)
+        else:
+            where = matching(history, **narrowest, **owners, kind=kinds or None)
         where += [history.c.kind != "purge", *_between(since, until)]
         if after is not None:
-            id = (
-                _microseconds(after)
-                if isinstance(after, datetime)
-                else int(str(check_cursor(after)))
-            )
+            if isinstance(after, datetime):
+                id = _microseconds(after)
+            else:
+                check_cursor(after)
+                id = int(after)
             where.append(history.c.id < id if newest_first else history.c.id > id)
         await self._connection.store.sessions.purge_expired()
         order = history.c.id.desc() if newest_first else history.c.id.asc()
@@ -162,14 +157,10 @@ class AsyncHistory:
 
 
 def _latest_results(db: SqlConnection, where: list[ColumnElement[bool]], after: int) -> list[Any]:
-    c, later = history.c, history.alias("later").c
-    is_later = (
-        later.session_id == c.session_id,
-        later.id > c.id,
-        later.kind.concat("") == "result",
-    )
-    query = select(c.id, c.session_id).where(*where, c.id > after)
-    query = query.where(~select(later.id).where(*is_later).exists())
+    c, later = history.c, history.alias("later")
+    results = select(later.c.id).where(*matching(later, session_id=c.session_id, kind="result"))
+    has_later_result = results.where(later.c.id > c.id).exists()
+    query = select(c.id, c.session_id).where(*where, c.id > after, ~has_later_result)
     return [*db.execute(query.order_by(c.id).limit(_AT_ONCE))]
 
 
@@ -189,8 +180,9 @@ def _between(since: Moment | None, until: Moment | None) -> list[ColumnElement[b
 def _microseconds(moment: Moment) -> int:
     try:
         given = datetime.fromisoformat(moment) if isinstance(moment, str) else moment
-        exact = given if isinstance(given, datetime) else datetime.combine(given, time())
-        return microseconds_of(exact if exact.tzinfo else exact.replace(tzinfo=UTC))
+        if not isinstance(given, datetime):
+            given = datetime.combine(given, time())
+        return microseconds_of(given.replace(tzinfo=given.tzinfo or UTC))
     except (ValueError, TypeError, OverflowError):
         raise InvalidInput(
             f"{moment!r} is not a time, such as 2026-03-01 or 2026-03-01T09:30Z."

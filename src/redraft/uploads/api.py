@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import itertools
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from typing import Any
 
 from sqlalchemy import Connection, delete, insert, select, update
@@ -21,7 +20,7 @@ from redraft.core.text import column_name
 from redraft.files.decoding import parse_toml
 from redraft.files.read import SentFile
 from redraft.llm.delivery import check_usable
-from redraft.storage.sql.tables import uploads
+from redraft.storage.sql.tables import uploads, utc_now
 from redraft.uploads.models import Preview, Setup, Upload
 from redraft.uploads.rules import allowed_job, preview_of
 
@@ -43,19 +42,18 @@ class Uploads:
         batch = earlier.batch_id if earlier else None
         had_columns = earlier and earlier.preview and earlier.preview.columns
         if not (batch or had_columns):
-            keys = [each for each in preview.columns if LIKE_A_KEY.fullmatch(column_name(each))]
-            setup = setup.replace(key="id" if "id" in preview.columns else next(iter(keys), ""))
+            setup = setup.replace(key=_likely_key(preview))
         upload = Upload(id=random_id(12), batch_id=batch, setup=setup, preview=preview)
         tenant = self._client.own_tenant(setup.tenant or None)
         await self._store.sql.write(_add, upload, tenant, content)
         return upload
 
     async def get(self, id: str) -> Upload:
-        """Raises `NotFound`."""
+        """An upload that the user may see. Raises `NotFound`."""
         row = await self._store.sql.read(_first, _WITHOUT_CONTENT.where(uploads.c.id == id))
         if row is None or not self._client.sees(row.tenant):
             raise NotFound("There is no such upload. One that is not run is kept for a day.")
-        preview = row.preview and Preview.model_validate_json(row.preview)
+        preview = Preview.model_validate_json(row.preview) if row.preview else None
         setup = Setup.model_validate_json(row.setup)
         return Upload(id=row.id, batch_id=row.batch_id, setup=setup, preview=preview)
 
@@ -114,16 +112,19 @@ class Uploads:
         """A new upload never takes the place of a batch that only has its name."""
         if tenant := self._client.user.tenant:  # or its number would tell of other tenants' batches
             wanted = f"{wanted} for {tenant}"
-        batches, name = self._store.of(BatchStore), wanted
-        for number in itertools.count(2):
-            if not await batches.fields(batch_id(self._client.connection.settings, name)):
-                break
+        batches, settings = self._store.of(BatchStore), self._client.connection.settings
+        name, number = wanted, 1
+        while await batches.fields(batch_id(settings, name)):
+            number += 1
             name = f"{wanted} ({number})"
         return name
 
 
-def _now() -> datetime:
-    return datetime.now(UTC).replace(tzinfo=None)
+def _likely_key(preview: Preview) -> str:
+    """The column that seems to tell the rows apart. It is empty if none does."""
+    if "id" in preview.columns:
+        return "id"
+    return next((each for each in preview.columns if LIKE_A_KEY.fullmatch(column_name(each))), "")
 
 
 def _first(db: Connection, query: Any) -> Any:
@@ -131,9 +132,9 @@ def _first(db: Connection, query: Any) -> Any:
 
 
 def _add(db: Connection, upload: Upload, tenant: str | None, content: bytes) -> None:
-    c = uploads.c
-    db.execute(delete(uploads).where(c.submitted_at.is_(None), c.created_at < _now() - _UNUSED_FOR))
-    row = {"id": upload.id, "tenant": tenant, "batch_id": upload.batch_id, "created_at": _now()}
+    c, now = uploads.c, utc_now()
+    db.execute(delete(uploads).where(c.submitted_at.is_(None), c.created_at < now - _UNUSED_FOR))
+    row = {"id": upload.id, "tenant": tenant, "batch_id": upload.batch_id, "created_at": now}
     row["setup"] = upload.setup.model_dump_json()
     row["preview"] = upload.preview.model_dump_json() if upload.preview else None
     db.execute(insert(uploads).values(**row, content=content))
@@ -144,4 +145,4 @@ def _note_submit(db: Connection, id: str, batch: str, setup: Setup) -> None:
     earlier = (c.batch_id == batch, c.submitted_at.is_not(None), c.id != id)
     db.execute(update(uploads).where(*earlier).values(content=None, preview=None))
     own = {"batch_id": batch, "tenant": setup.tenant or None, "setup": setup.model_dump_json()}
-    db.execute(update(uploads).where(c.id == id).values(**own, submitted_at=_now()))
+    db.execute(update(uploads).where(c.id == id).values(**own, submitted_at=utc_now()))

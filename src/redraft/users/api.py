@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import secrets
 import unicodedata
-from datetime import UTC, datetime
+from datetime import UTC
 from hashlib import sha256
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from sqlalchemy import Connection as SqlConnection, delete, insert, select, upda
 from redraft.core.errors import Conflict, InvalidInput, NotFound
 from redraft.core.validation import check_name
 from redraft.storage.connection import Connection
-from redraft.storage.sql.tables import deployment, users
+from redraft.storage.sql.tables import deployment, users, utc_now
 from redraft.users.models import LONGEST_NAME, ROLES, Role, User
 
 TOKEN_PREFIX = "rdu_"
@@ -52,7 +52,7 @@ class AsyncUsers:
             "tenant": None if tenant is None else check_name(tenant, "tenant name"),
             "token_hash": _hash(proof_of(token)),
             "cookie_key": secrets.token_hex(32),
-            "created_at": datetime.now(UTC).replace(tzinfo=None),
+            "created_at": utc_now(),
         }
         await self._connection.store.sql.write(_add, row)
         return token

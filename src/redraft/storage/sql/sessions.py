@@ -6,12 +6,13 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
 from functools import lru_cache
 from itertools import islice
 from typing import Any, NamedTuple
 
 from pydantic_core import from_json, to_json
-from sqlalchemy import BindParameter, ColumnElement, Connection, Table, bindparam, func, select
+from sqlalchemy import BindParameter, ColumnElement, Connection, FromClause, bindparam, func, select
 
 from redraft.core.history import Snapshot
 from redraft.core.ids import digest
@@ -118,9 +119,11 @@ def _number(text: str | None) -> int | None:
     return None
 
 
-def _time(milliseconds: str | None) -> Any:
+def _time(milliseconds: str | None) -> datetime | None:
     number = _number(milliseconds)
-    return time_of(number * 1000) if number and 0 < number < 10**14 else None
+    if number is None or not 0 < number < 10**14:
+        return None
+    return time_of(number * 1000)
 
 
 def load(db: Connection, ids: Sequence[str]) -> tuple[dict[str, StoredSession], int]:
@@ -156,8 +159,9 @@ def previous_results(
     from its source, if it is given with one.
     """
     c = history.c
-    listing = select(c.id, c.session_id, c.status, c.source).where(c.session_id.in_([*sources]))
-    listed = db.execute(listing.where((c.kind + "") == "replaced").order_by(c.id.desc()))
+    replaced = matching(history, session_id=[*sources], kind="replaced")
+    listing = select(c.id, c.session_id, c.status, c.source).where(*replaced)
+    listed = db.execute(listing.order_by(c.id.desc()))
     statuses: dict[str, list[str]] = defaultdict(list)
     wanted = []
     for id, session, status, source in listed:
@@ -203,15 +207,14 @@ def newest(
     query = select(c.id, c.number, c.status).order_by(c.number.desc()).limit(limit)
     if before is not None:
         query = query.where(c.number < before)
+    name = status.value if status else None
     if delivery:
-        late = matching(
-            sessions, delivery=delivery, tenant=tenant, job=job, status=status and status.value
-        )
+        late = matching(sessions, delivery=delivery, tenant=tenant, job=job, status=name)
         return [Listed(*row) for row in db.execute(query.where(*late))]
-    if status is None or status is Status.PASSED:
-        filters = [matching(sessions, tenant=tenant, job=job, status=status and status.value)]
+    if status is Status.PASSED:  # most sessions are, so the job narrows it down more
+        filters = [matching(sessions, tenant=tenant, job=job, status=name)]
     else:
-        filters = [matching(sessions, tenant=tenant, status=status.value, job=job)]
+        filters = [matching(sessions, tenant=tenant, status=name, job=job)]
     if status in MOVING:
         filters.append(matching(sessions, in_redis=1, tenant=tenant, job=job))
     found = {row.id: Listed(*row) for each in filters for row in db.execute(query.where(*each))}
@@ -225,17 +228,18 @@ def oldest(db: Connection, /, after: int, limit: int, **columns: Any) -> list[Li
     return [Listed(*row) for row in db.execute(query.order_by(c.number).limit(limit))]
 
 
-def matching(table: Table, /, **columns: Any) -> list[ColumnElement[bool]]:
-    """The conditions that rows have these values. None stands for any.
+def matching(table: FromClause, /, **columns: Any) -> list[ColumnElement[bool]]:
+    """The conditions that rows have these values. None stands for any value, and a list for any in it.
 
     Name the column that fewest rows match first. The others are text, and are kept from their
     indexes, because SQLite would choose among those blindly.
     """
     conditions: list[ColumnElement[bool]] = []
     for name, value in columns.items():
-        if value is not None:
-            column = table.c[name].concat("") if conditions else table.c[name]
-            conditions.append(column == value)
+        if value is None:
+            continue
+        column = table.c[name].concat("") if conditions else table.c[name]
+        conditions.append(column.in_(value) if isinstance(value, list) else column == value)
     return conditions
 
 
@@ -268,8 +272,10 @@ def _in_a_value(text: str, stored: Sequence[str | None]) -> bool:
     values = [from_json(each) for each in stored if each]
     while values:
         value = values.pop()
-        if isinstance(value, dict | list):
-            values += value.values() if isinstance(value, dict) else value
+        if isinstance(value, dict):
+            values += value.values()
+        elif isinstance(value, list):
+            values += value
         elif text.casefold() in str(value).casefold():
             return True
     return False

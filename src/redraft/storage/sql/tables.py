@@ -42,6 +42,11 @@ def time_of(microseconds: int) -> datetime:
     return _EPOCH + timedelta(microseconds=microseconds)
 
 
+def utc_now() -> datetime:
+    """This machine's time, as the tables hold it."""
+    return datetime.now(UTC).replace(tzinfo=None)
+
+
 def microseconds_of(time: datetime) -> int:
     """The reverse of `time_of`, for a time with a zone."""
     return (time.astimezone(UTC).replace(tzinfo=None) - _EPOCH) // timedelta(microseconds=1)
