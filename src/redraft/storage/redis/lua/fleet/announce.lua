@@ -1,6 +1,6 @@
--- A worker's heartbeat. Without `info`, its farewell.
--- Arguments: worker, info, lease, #jobs (name, job spec, post steps, shape, input type, ...), described
---   (the job specs by name, as JSON), guest
+-- A worker's heartbeat. Without `info`, it takes the worker off the list.
+-- Arguments: worker, info, lease, #jobs (name, job spec, post steps, draft schema, input type, ...),
+--   described (the job specs by name, as JSON), guest
 -- A guest serves one `redraft run`, so its job specs say nothing about the fleet's.
 local unsaved = require 'lib/unsaved'
 
@@ -17,19 +17,19 @@ local function note_input_type(job, hash)
   describe(key.job_specs, job .. ' input', hash .. ' ' .. (known and whole(NOW) or 0))
 end
 
-for _, gone in ipairs(call('ZRANGEBYSCORE', key.alive, '-inf', NOW)) do
-  call('ZREM', key.alive, gone)
-  call('HDEL', key.workers, gone)
-  call('HDEL', key.described, gone)
+local function unlist(worker)
+  call('ZREM', key.alive, worker)
+  call('HDEL', key.workers, worker)
+  call('HDEL', key.described, worker)
 end
+
+for _, gone in ipairs(call('ZRANGEBYSCORE', key.alive, '-inf', NOW)) do unlist(gone) end
 if args.info then
   call('HSET', key.workers, args.worker, args.info)
   call('ZADD', key.alive, NOW + args.lease, args.worker)
   if args.described then call('HSET', key.described, args.worker, args.described) end
 else
-  call('HDEL', key.workers, args.worker)
-  call('HDEL', key.described, args.worker)
-  call('ZREM', key.alive, args.worker)
+  unlist(args.worker)
   call('DEL', key.fenced .. args.worker)
 end
 for i = 1, #(args.jobs or {}), 5 do

@@ -1,7 +1,7 @@
 -- Reads the live workers, and what has been said of one job.
 -- Arguments: job
 -- Replies: { each worker's JSON, the job spec that was announced last,
---   for each worker { when its word runs out, its own job specs }, now }
+--   for each worker { when its heartbeat expires, its own job specs }, now }
 local workers, described = {}, {}
 local alive = call('ZRANGEBYSCORE', key.alive, NOW, '+inf', 'WITHSCORES')
 for i = 1, #alive, 2 do

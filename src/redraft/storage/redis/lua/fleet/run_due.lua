@@ -13,7 +13,7 @@ local waiting_lines = require 'lib/waiting_lines'
 
 local MOST_ENTRIES, RETRY = 500, 5000
 local SHORTEST_SILENCE, SILENCE, RENEWAL_GRACE = 700, 2000, 1500
-local schedules, errors, hungry = {}, {}, {}
+local schedules, errors, due_batches = {}, {}, {}
 
 -- A message that has left its lane must be claimed soon, or it was lost on the way.
 local function watch_lanes()
@@ -29,7 +29,7 @@ local function watch_lanes()
   end
 end
 
--- If nobody has pumped for a while, Redis was down and no worker could renew. Give them a moment.
+-- If no worker has run this for a while, Redis was down and no worker could renew. Give them a moment.
 local function leases_count_from()
   local v = call('HMGET', key.stats, 'pumped_at', 'leases_from')
   local silence = NOW - number(v[1])
@@ -76,7 +76,7 @@ for _, entry in ipairs(call('ZRANGEBYSCORE', key.due, '-inf', NOW, 'LIMIT', 0, M
   local worked, problem = pcall(function()
     if kind == 'b' then
       to_feed = batches.on_due(name)
-      hungry[#hungry + 1] = to_feed and { name, call('HGETALL', key.batch .. name) } or nil
+      if to_feed then due_batches[#due_batches + 1] = { name, call('HGETALL', key.batch .. name) } end
     elseif kind == 'l' then
       waiting_lines.on_due(name)
     elseif kind == 't' then
@@ -103,4 +103,5 @@ local fenced = call('LRANGE', notices, 0, -1)
 if #fenced > 0 then call('DEL', notices) end
 local soonest = call('ZRANGE', key.due, 0, 0, 'WITHSCORES')
 local has_unsaved = call('EXISTS', key.unsaved) + call('XLEN', key.history)
-return { soonest[2] and math.max(0, soonest[2] - NOW) or -1, fenced, schedules, errors, NOW, hungry, has_unsaved }
+local next_due = soonest[2] and math.max(0, soonest[2] - NOW) or -1
+return { next_due, fenced, schedules, errors, NOW, due_batches, has_unsaved }

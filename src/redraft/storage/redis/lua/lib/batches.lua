@@ -105,8 +105,7 @@ local function start(id)
   if args.renew_budget then call('HDEL', batch, 'spent_tokens', 'spent_cost') end
   call('HSET', batch, 'state', 'running', 'started', NOW)
   call('HINCRBY', batch, 'starts', 1)
-  call('HDEL', batch, 'reason', 'message', 'good', 'retried', 'bad', 'spent', 'last_error')
-  call('HDEL', batch, 'on_hold')
+  call('HDEL', batch, 'reason', 'message', 'good', 'retried', 'bad', 'spent', 'last_error', 'on_hold')
   if call('HEXISTS', batch, 'pending') == 0 then call('HDEL', batch, 'admits') end
   if call('HGET', batch, 'deferred') == '0' then call('HDEL', batch, 'deferred') end
   if call('HEXISTS', batch, 'in_waves') == 1 and (args.max_tokens or args.max_cost or args.renew_budget) then

@@ -15,14 +15,14 @@ local function accounts(s)
 end
 
 -- Turns a reservation into spend, counts the call's usage, and adds it to the history.
--- `bill` has the fields of USAGE, unknown (all that was held is spent), prompt and about.
+-- `charge` has the fields of USAGE, unknown (all that was held is spent), prompt and about.
 -- Gives the tokens left over.
-local function settle(s, held_tokens, held_cost, model, bill)
-  local used, tokens, cost = {}, number(bill.input_tokens) + number(bill.output_tokens), number(bill.cost)
+local function settle(s, held_tokens, held_cost, model, charge)
+  local used, tokens, cost = {}, number(charge.input_tokens) + number(charge.output_tokens), number(charge.cost)
   for _, field in ipairs(USAGE) do
-    if number(bill[field]) ~= 0 then used[field] = tonumber(bill[field]) end
+    if number(charge[field]) ~= 0 then used[field] = tonumber(charge[field]) end
   end
-  if bill.unknown then
+  if charge.unknown then
     tokens, cost = held_tokens, held_cost
     used.lost_calls, used.lost_tokens, used.lost_cost = 1, tokens, cost
   end
@@ -35,7 +35,7 @@ local function settle(s, held_tokens, held_cost, model, bill)
   end
   if not next(used) then return held_tokens end
 
-  local entry = { 'model', model, 'prompt', bill.prompt or false, 'detail', bill.about or false }
+  local entry = { 'model', model, 'prompt', charge.prompt or false, 'detail', charge.about or false }
   for field, amount in pairs(used) do
     hashes.add(key.stats, field .. ':' .. s.job, amount)
     entry[#entry + 1], entry[#entry + 2] = field, whole(amount)
@@ -48,12 +48,12 @@ end
 
 -- Settles a reservation of the run. Gives the lines that may now move and the tokens left over, or nil if
 -- it was released before.
-local function release(s, hold, bill)
+local function release(s, hold, charge)
   local stored = call('HGET', key.holds .. s.id, hold)
   if not stored then return nil end
   call('HDEL', key.holds .. s.id, hold)
   local held_tokens, held_cost, slot = string.match(stored, '^(%d+) (%d+) (.*)$')
-  local spare = settle(s, tonumber(held_tokens), tonumber(held_cost), slot, bill)
+  local spare = settle(s, tonumber(held_tokens), tonumber(held_cost), slot, charge)
   local lines = { 'budget:' .. s.id, s.batch and 'budget:' .. s.batch or nil }
   if s.tenant then lines[#lines + 1] = 'budget:tenant:' .. s.tenant end
   if slot ~= '' then

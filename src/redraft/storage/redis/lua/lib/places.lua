@@ -105,7 +105,10 @@ end
 -- The feeder takes a pipeline's stages, and its rows that are awake, before all of them, by their own ranks.
 local function rank(s)
   if s.stage or s.awake then return s.sampled and SAMPLED_STAGE_RANK or STAGE_RANK end
-  return (s.sampled and SAMPLE_RANK or s.rescore and -1 or number(s.tries)) + (s.failed_before and 0.5 or 0)
+  local last = s.failed_before and 0.5 or 0
+  if s.sampled then return SAMPLE_RANK + last end
+  if s.rescore then return -1 + last end
+  return number(s.tries) + last
 end
 
 local function backlog_score(s) return rank(s) * WORD + number(s.row) end

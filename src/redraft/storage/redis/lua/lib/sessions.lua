@@ -1,12 +1,6 @@
 -- Loads a session's control fields, and saves them. Saving keeps every counter and index in step
 -- with the record, so no transition has to remember to.
---
--- storage/README.md explains each field. `status` is what a caller sees.
--- `place` is what will move the session next:
---   queue    a Celery message, watched by a ticket      lease   a worker, until the lease runs out
---   backlog  its batch's feeder, or its tenant's turn   timer   the due index
---   line     its turn at a shared resource              parked  a person, a caller or a deadline
---   provider the last of its deferred calls             stages  a verdict on one of its stages
+-- storage/README.md explains each field, and each `place`.
 local unsaved = require 'lib/unsaved'
 
 local CONTROL = {
@@ -21,7 +15,7 @@ local BLOCKING = {
   error = true, outage = true, rate_limit = true, budget = true, unknown_job = true, unfit_input = true,
 }
 local OPEN = { queued = true, running = true, waiting = true, paused = true }
-local EVENT_LOG_LENGTH, NOW_TEXT = 1000, string.format('%.0f', NOW)
+local EVENT_LOG_LENGTH, NOW_TEXT = 1000, whole(NOW)
 
 -- Most control fields are absent, and a table of the others alone is quicker to fill.
 local ABSENT = { __index = {} }
@@ -45,7 +39,8 @@ local OWED = { pending = 'wrapping', behind = 'behind' }
 -- The counter that includes its delivery, if that is still owed. The totals, a tenant and a batch each have it.
 local function owed(s)
   if not (s.status and s.delivery) then return false end
-  return s.delivery == 'undelivered' and s.delivery or s.wrapping and OWED[s.delivery] or false
+  if s.delivery == 'undelivered' then return s.delivery end
+  return s.wrapping and OWED[s.delivery] or false
 end
 
 -- A pipeline's row with several items counts once for each. The open ones end with it.

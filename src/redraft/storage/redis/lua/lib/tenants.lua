@@ -6,7 +6,7 @@ local PERIOD = { 'period', 'renews', 'epoch', 'created' }
 -- `created` tells it from an earlier tenant of this name, whose deferred calls may still come back.
 local function open(name)
   local record = key.tenant .. name
-  if not hashes.read(record, PERIOD).created then hashes.set(record, 'created', string.format('%.0f', NOW)) end
+  if not hashes.read(record, PERIOD).created then hashes.set(record, 'created', whole(NOW)) end
   return record
 end
 
@@ -42,7 +42,12 @@ local function renew(name)
   if period == 'month' then
     renews = next_month()
   else
-    local span, from = tonumber(period) or DAY, period == 'day' and 0 or t.renews and renews or NOW
+    local span, from = tonumber(period) or DAY, NOW
+    if period == 'day' then
+      from = 0
+    elseif t.renews then
+      from = renews
+    end
     renews = NOW + span - (NOW - from) % span
   end
   hashes.set(record, 'renews', renews)

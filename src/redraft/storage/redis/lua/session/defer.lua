@@ -22,7 +22,7 @@ local output, created = tonumber(args.output), ''
 if s.batch then
   local v = call('HMGET', key.batch .. s.batch, 'created', 'deadline', 'live_at', 'in_waves')
   if v[2] and v[3] and NOW >= tonumber(v[3]) then return { 'live' } end
-  -- Holds that are far above what replies cost would take hundreds of waves to use a budget.
+  -- Reservations that are far above what replies cost would take hundreds of waves to use a budget.
   if v[4] then output = math.min(output, budgets.fitted(key.batch .. s.batch, 0)) end
   created = v[1] or ''
 elseif s.tenant then
@@ -38,7 +38,7 @@ local tokens, cost = budgets.hold(s, granted)
 local entry = table.concat({ args.reservation, args.input, args.model }, ' ')
 call('HSET', stored, 'session', s.id, 'order', own[1], 'job', s.job, 'key', args.key, 'entry', entry,
   'batch', s.batch or '', 'created', created, 'kind', args.kind, 'request', args.request,
-  'terms', args.terms, 'output', granted, 'tokens', string.format('%.0f', tokens), 'cost', string.format('%.0f', cost))
+  'terms', args.terms, 'output', granted, 'tokens', whole(tokens), 'cost', whole(cost))
 call('HSET', stored, 'owner', outboxes.owner_of(s), 'prompt', args.prompt or '', 'about', args.about)
 call('SADD', key.away .. s.id, args.reservation)
 unsaved.mark(stored)

@@ -1,7 +1,7 @@
--- Admits one model call under the budgets and the fleet's rate limits, and holds its highest cost.
+-- Admits one model call under the budgets and the fleet's rate limits, and reserves its highest cost.
 -- Arguments: id, token, reservation, model, those of lib/budgets.lua, request_pace, token_pace, in_flight,
 --   force, has_fallback (it will not wait for a model that is down), out_of_turn (only the caps count),
---   stay (it waits within its run, which may have other holds)
+--   stay (it waits within its run, which may have other reservations)
 -- Replies: { ok, output tokens granted, now, calls in flight, its number, time until its turn, review,
 --   whether a batch or a tenant has a cap },
 --   { wait, line, cause, why }, { over, whose budget }, { paused }, { unpriced }, { fenced }
