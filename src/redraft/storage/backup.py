@@ -61,7 +61,7 @@ async def restore(address: Address, settings: Settings, path: Path | None, *, fo
     backup = await _opened(path, settings.namespace) if path else None
     probe = Filler(address, settings, None, "any")
     try:
-        known = await probe.read_database()
+        _, known = await probe.scripts.read_database()
         found = None if backup else await ownership.file_in_the_folder(settings, address)
         database = Database(found or ownership.database_url(settings, address, known))
         if await probe.has_live_workers():

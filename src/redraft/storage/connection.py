@@ -59,13 +59,17 @@ class Connection:
     def __init__(
         self, settings: Settings, address: Address | None = None, clock: Clock | None = None
     ) -> None:
-        self._settings, self._is_plain = settings, False
+        self._settings = settings
+        self._is_plain = False
+        """It was given no URL and no settings, so a test's `stand_in` applies."""
         self.expects_workers = True
         self._looked_for_workers: dict[str, float] = {}
         self.jobs: dict[str, Any] = {}
         """The jobs whose code is at hand, by name."""
         self.trusts_inputs = True
-        self._address = address or (Address(settings.redis_url) if settings.redis_url else None)
+        if address is None and settings.redis_url:
+            address = Address(settings.redis_url)  # so that a bad URL is refused at once
+        self._address = address
         self._clock = clock
         self._stores: dict[asyncio.AbstractEventLoop, Store] = {}
         self._lock = threading.Lock()
@@ -83,9 +87,15 @@ class Connection:
         """From a client's arguments. `url` and `namespace` win over `settings`."""
         from redraft.core.settings import Settings
 
-        given = dict(settings or {}) | ({"redis_url": url} if url else {})
-        given |= {"namespace": namespace} if namespace else {}
-        made = cls(settings if settings and not (url or namespace) else Settings.load(**given))
+        overrides = {}
+        if url:
+            overrides["redis_url"] = url
+        if namespace:
+            overrides["namespace"] = namespace
+        if settings and not overrides:
+            made = cls(settings)
+        else:
+            made = cls(Settings.load(**(dict(settings or {}) | overrides)))
         made.jobs = {job.name: job for job in jobs}
         made.trusts_inputs = trust_inputs
         made._is_plain = not (url or settings)
@@ -106,7 +116,8 @@ class Connection:
         if self._stand_in:
             return self._stand_in.connection.address
         with self._lock:
-            self._address = self._address or locate(self.settings)
+            if self._address is None:
+                self._address = locate(self.settings)
         return self._address
 
     @property
@@ -154,7 +165,7 @@ class Connection:
                     raise TimeoutError(f"Session {id} did not settle in {timeout:g} s: {why}")
 
     async def before_a_wait(self) -> None:
-        """In a test, nothing would run meanwhile, so it runs first."""
+        """Run the open work of a test harness, which has no worker to do so during a wait."""
         if self._stand_in:
             await self._stand_in.run()
 
@@ -180,7 +191,7 @@ class Connection:
             )
 
     async def lack_of_workers(self, queue: str | None = None, session: str = "") -> str:
-        """That no worker serves a queue, or a session's. Empty if one does, or Redis does not say."""
+        """A message that no worker serves a queue, or a session's. Empty if one does, or Redis does not say."""
         with suppress(Unavailable, TimeoutError):
             async with asyncio.timeout(1):
                 if session:
@@ -207,7 +218,9 @@ class Connection:
 
     def marked(self, change: Change, has_text: bool) -> Change:
         """The change, with a mark if it brings text that this client does not trust."""
-        return replace(change, tainted=True) if has_text and not self.trusts_inputs else change
+        if has_text and not self.trusts_inputs:
+            return replace(change, tainted=True)
+        return change
 
     async def apply_change(self, id: str, rule: Callable[[Record], Change | None]) -> Record:
         """Applies `rule` to the session as it is, again if someone else got there first."""

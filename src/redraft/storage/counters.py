@@ -33,7 +33,8 @@ def counters_of(groups: Iterable[Any]) -> defaultdict[str, Counter[str]]:
         if tenant:
             keys[f"tenant:{tenant}"].update({status: count, **owed})
         if batch:
-            names += [] if "retired" in names or _OF_A_STAGE in names else [status]
+            if "retired" not in names and _OF_A_STAGE not in names:
+                names.append(status)
             for name, _, times in (each.partition("=") for each in names):
                 keys[f"batch:{batch}"][name] += count * int(times or 1)
     return keys

@@ -31,13 +31,14 @@ class SqlStore:
 
     def __init__(self, scripts: ScriptRunner, database: Database | None = None) -> None:
         self.opened = database
-        self._scripts, self._erases_at = scripts, 0.0
+        self._scripts, self._erases_at = scripts, 0
         self._opening, self._handing_over = asyncio.Lock(), asyncio.Lock()
 
     async def database(self) -> Database:
         """The database. Raises `RedraftError` if the settings name another one than Redis does."""
         async with self._opening:
-            self.opened = self.opened or await self._open()
+            if self.opened is None:
+                self.opened = await self._open()
         return self.opened
 
     async def read(
@@ -49,7 +50,7 @@ class SqlStore:
     async def read_fresh(
         self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """The same, once the database has all that has happened so far."""
+        """As `read`, once the database has all that has happened so far."""
         await self.hand_over()
         return await self.read(query, *args, **kwargs)
 
@@ -61,20 +62,22 @@ class SqlStore:
 
     async def now(self) -> float:
         """Redis's clock."""
-        now, _ = await self._scripts.run("database/read")
-        return float(now) / 1000
+        now, _ = await self._scripts.read_database()
+        return now / 1000
 
     async def hand_over(self, *, in_turn: bool = False) -> None:
         """Hand over all that is marked by now. With `in_turn`, not if another worker is at it."""
         async with self._handing_over:
-            began, (id, latest) = None, await self.read(last_saved)
+            id, latest = await self.read(last_saved)
+            began = None
             while reply := await self._scripts.run(
                 "database/collect", database=id, saved=latest, in_turn=in_turn and began is None
             ):
                 if reply == "behind":  # the next script waits until Redis has caught up
                     continue
                 oldest_left, unsaved = int(reply[0]), _unsaved(*reply[1:])
-                began = began or unsaved.revision
+                if began is None:
+                    began = unsaved.revision
                 latest = await self._save(unsaved)
                 if latest == unsaved.revision:
                     await self._release(unsaved)
@@ -102,17 +105,17 @@ class SqlStore:
         try:
             await self.hand_over()
             self._scripts.link.address.rewrite_log()
-            is_erased = not (await self.database()).file or await self.read(_empty_the_log)
+            database = await self.database()
+            is_erased = database.file is None or await database.read(_empty_the_log)
         finally:
             if not is_erased:
                 await self._scripts.run("database/note", fields={"unerased": "1"})
 
     async def erase_if_due(self) -> None:
         """Erase what an expiry or a failed try has left, but only once a minute, because it is slow."""
-        milliseconds, fields = await self._scripts.run("database/read")
-        now = float(milliseconds) / 1000
-        if now >= self._erases_at and "unerased" in as_dict(fields):
-            self._erases_at = now + _ERASE_SECONDS
+        now, known = await self._scripts.read_database()
+        if now >= self._erases_at and "unerased" in known:
+            self._erases_at = now + _ERASE_SECONDS * 1000
             await self.erase_deleted()
 
     def close(self) -> None:
@@ -122,7 +125,7 @@ class SqlStore:
 
     async def _open(self) -> Database:
         address, settings = self._scripts.link.address, self._scripts.settings
-        known = await self._known()
+        _, known = await self._scripts.read_database()
         database = Database(ownership.database_url(settings, address, known))
         try:
             await ownership.check_own(database, address, known)
@@ -134,16 +137,13 @@ class SqlStore:
             await self._scripts.run("database/note", fields={"location": str(database)})
         return database
 
-    async def _known(self) -> dict[str, str]:
-        _, fields = await self._scripts.run("database/read")
-        return as_dict(fields)
-
     async def _save(self, unsaved: Unsaved) -> int:
         latest = await self.write(save, unsaved)
         if latest is None:
             database, self.opened = await self.database(), None
             database.close()
-            raise ownership.not_ours(database, self._scripts.link.address, await self._known())
+            _, known = await self._scripts.read_database()
+            raise ownership.not_ours(database, self._scripts.link.address, known)
         return latest
 
     async def _release(self, unsaved: Unsaved) -> None:

@@ -51,7 +51,7 @@ _BROKEN_OFF = "Its last submit broke off before the upgrade. Submit it again."
 
 async def migrate(filler: Filler, database: Database) -> int:
     """Copy everything, and mark Redis to be emptied. Gives how many sessions the database has."""
-    now, _ = await filler.scripts.run("database/read")
+    now, _ = await filler.scripts.read_database()
     if await filler.has_live_workers():
         raise RedraftError(
             "Workers of the earlier release are still running. Stop them, and run `redraft migrate`."
@@ -105,8 +105,10 @@ class OldRedis:
         if fields.pop("packed", None):
             fields.pop("progress", None)  # a stand-in, which made workers of release 1.0 give way
             for name, value in await self._unpacked(id, fields["batch"]):
-                if name in ("attempt", "event"):
-                    (attempts if name == "attempt" else events).append(value)
+                if name == "attempt":
+                    attempts.append(value)
+                elif name == "event":
+                    events.append(value)
                 else:
                     fields.setdefault(name, value)
         for name, value in checkpoints.items():
@@ -229,11 +231,8 @@ def _add_sessions(db: Connection, copies: Sequence[StoredSession], ttl: float, n
     hashes = []
     for copy in copies:
         fields = copy.fields
-        if (
-            ttl
-            and fields.get("status") not in OPEN
-            and ("batch" not in fields or "retired" in fields)
-        ):
+        is_in_a_batch = "batch" in fields and "retired" not in fields
+        if ttl and fields.get("status") not in OPEN and not is_in_a_batch:
             fields["kept_until"] = str(now + round(ttl * 1000))
         with suppress(ValueError, KeyError, TypeError):  # a damaged session has no history to tell
             previous = json.loads(fields.get("earlier", "[]"))
@@ -289,9 +288,8 @@ def _work_of(fields: dict[str, str], attempts: Sequence[str], drafts: Sequence[s
         began = entries[0][0] - 1 if entries else _time_of(fields)
         entries.append((began, {"kind": "call", "model": model, **amounts}))
     for each in decisions:
-        if (
-            "seen" in each and "revision" not in each
-        ):  # only one with a `request` was given as `seen`
+        if "seen" in each and "revision" not in each:
+            # Only one with a `request` was given as `seen`.
             each |= {"revision": each["seen"], "seen": each["seen"] if "request" in each else None}
         text = json.dumps(each["edit"]) if "edit" in each else None
         if each is decisions[-1] and each["kind"] in ("approve", "edit"):

@@ -72,11 +72,9 @@ async def check_none_left_behind(
     This folder's results would be paid for again, with no sign of why.
     """
     own = address.database_file(settings.data_dir, settings.namespace)
-    if (
-        settings.database_url
-        or not (own and own.exists())
-        or str(file_url(own).database) == known["location"]
-    ):
+    if settings.database_url or own is None or not own.exists():
+        return
+    if file_url(own).database == known["location"]:
         return
     with closing(Database(file_url(own))) as database:
         _, id, _ = await database.read(_owner)
@@ -130,17 +128,17 @@ async def file_in_the_folder(settings: Settings, address: Address) -> URL | None
         with closing(Database(file_url(file))) as database:
             if await database.read(is_used):
                 used.append(file)
-    if own not in used and len(used) > 1:
+    if own in used:
+        return file_url(own)
+    if len(used) > 1:
         raise InvalidInput(
             f"Several databases have results: {', '.join(map(str, used))}. Move all but one away."
         )
-    if not used:
-        return None
-    return file_url(own if own in used else used[0])
+    return file_url(used[0]) if used else None
 
 
 def under_its_usual_name(database: Database, settings: Settings, address: Address) -> Database:
-    """So that it is found again if this Redis loses its data too."""
+    """Rename the file after this Redis, so that it is found again if this one loses its data too."""
     own = address.database_file(settings.data_dir, settings.namespace)
     assert own
     database.close()
@@ -158,7 +156,7 @@ def _move(database: Database, to: Path) -> None:
 
 
 async def set_aside_if_damaged(database: Database) -> None:
-    """A SQLite file that cannot be read cannot be written either. It is kept, under another name."""
+    """Rename a damaged SQLite file, since a restore cannot write to it."""
     if not (database.file and database.file.exists()):
         return
     try:
@@ -184,9 +182,12 @@ def is_used(db: Connection) -> bool:
 
 
 def _owner(db: Connection) -> tuple[str | None, str | None, list[str]]:
+    """The schema's number, the deployment's id, and each address that its Redis has had."""
     schema = schema_of(db)
     row = db.execute(select(deployment.c.id, deployment.c.redis)).first() if schema else None
-    return (schema, row.id, row.redis.splitlines()) if row else (schema, None, [])
+    if row is None:
+        return schema, None, []
+    return schema, row.id, row.redis.splitlines()
 
 
 def _note_address(db: Connection, address: str) -> None:

@@ -136,7 +136,8 @@ async def _save_what_is_newer(filler: Filler, database: Database) -> None:
         after = part[-1].id
     await _put_keys(filler, database)
     _, saved = await database.read(last_saved)
-    latest = max(saved, int((await filler.read_database())["revision"]))
+    _, known = await filler.scripts.read_database()
+    latest = max(saved, int(known["revision"]))
     await filler.note(revision=str(latest), collected=str(latest))
     async for names in filler.names("session:*"):
         await held.touch([name.removeprefix("session:") for name in names])
@@ -158,15 +159,13 @@ async def _put_keys(filler: Filler, database: Database) -> dict[str, tuple[str, 
                 value["applied"] = "-1"
             await filler.put(name, value)
             await _index(filler, name, value)
-            if kind in ("batch", "tenant"):
-                spenders[name] = value
-                accounts[name] = (
-                    counters.of_a_batch(value) if kind == "batch" else counters.OF_A_TENANT
-                )
+            if kind == "batch":
+                spenders[name], accounts[name] = value, counters.of_a_batch(value)
+            elif kind == "tenant":
+                spenders[name], accounts[name] = value, counters.OF_A_TENANT
             elif kind == "call":
-                owner = (
-                    f"batch:{value['batch']}" if value["batch"] else f"tenant:{value.get('tenant')}"
-                )
+                batch = value["batch"]
+                owner = f"batch:{batch}" if batch else f"tenant:{value.get('tenant')}"
                 held[owner].update(tokens=int(value["tokens"]), cost=int(value["cost"]), calls=1)
         after = [*part][-1]
     for name, fields in spenders.items():
@@ -175,7 +174,10 @@ async def _put_keys(filler: Filler, database: Database) -> dict[str, tuple[str, 
 
 
 def _without_calls_in_flight(fields: Mapping[str, str], deferred: Counter[str]) -> dict[str, str]:
-    """Those may have been billed, so they count as spent. Deferred calls keep their reservations."""
+    """An account's fields with the reservations of calls in flight as spent, since those may have been billed.
+
+    Deferred calls keep their reservations.
+    """
     changed = {"deferred": str(deferred["calls"])} if "deferred" in fields else {}
     for unit in ("tokens", "cost"):
         counted = int(fields.get(f"held_{unit}", 0)) + int(fields.get(f"spent_{unit}", 0))

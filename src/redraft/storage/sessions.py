@@ -112,24 +112,16 @@ class Sessions:
     async def in_parts(
         self, ids: Sequence[str], *, drafts: bool = False, previous: bool = True
     ) -> AsyncIterator[list[Record]]:
-        """The same, in parts of a few megabytes at most, so that large rows take no more memory."""
+        """As `read_many`, in parts of a few megabytes at most, so that large rows take no more memory."""
         start = 0
         while part := ids[start : start + _AT_ONCE]:
             replies = await self._scripts.run(
-                "session/read", ids=part, drafts=MAX_SESSION_ATTEMPTS * drafts
+                "session/read", ids=part, drafts=MAX_SESSION_ATTEMPTS if drafts else 0
             )
-            asked = [*zip(part, replies, strict=False)]
-            stored: dict[str, StoredSession] = {}
-            resting = [n for n, (_, reply) in enumerate(asked) if isinstance(reply, int)]
-            if 0 < len(resting) <= _FEW:
-                found = await asyncio.gather(*(self._look_up(part[n]) for n in resting))
-                stored = {each.id: each for each in found if each}
-            elif resting:
-                stored, covered = await self._sql.read(queries.load, [part[n] for n in resting])
-                asked = asked[: resting[covered]] if covered < len(resting) else asked
-            start += len(asked)
+            stored, covered = await self._load_resting(part, replies)
+            start += covered
             records = []
-            for id, reply in asked:
+            for id, reply in zip(part[:covered], replies, strict=False):
                 if isinstance(reply, list):
                     records.append(record_of(id, reply))
                 elif reply and id in stored:
@@ -137,6 +129,22 @@ class Sessions:
             # The database has these as at work, so Redis has lost them, unless they are very new.
             await self.touch([each.id for each in stored.values() if not each.at_rest])
             yield await self._shown(records, previous=previous)
+
+    async def _load_resting(
+        self, ids: Sequence[str], replies: Sequence[Any]
+    ) -> tuple[dict[str, StoredSession], int]:
+        """The sessions that lua/session/read.lua left to the database, and how many ids both reads cover."""
+        positions = [n for n, reply in enumerate(replies) if isinstance(reply, int)]
+        resting = [ids[n] for n in positions]
+        if not resting:
+            return {}, len(replies)
+        if len(resting) <= _FEW:
+            found = await asyncio.gather(*map(self._look_up, resting))
+            return {each.id: each for each in found if each}, len(replies)
+        stored, loaded = await self._sql.read(queries.load, resting)
+        if loaded < len(resting):
+            return stored, positions[loaded]
+        return stored, len(replies)
 
     async def _shown(self, records: list[Record], *, previous: bool) -> list[Record]:
         """Without those that have expired, and with the earlier text of those that a rerun is replacing."""
@@ -161,12 +169,13 @@ class Sessions:
 
     async def queue_of(self, id: str) -> str | None:
         """The queue that a session runs on, which for a row is its batch's."""
-        for record in await self.read_many([id]):
-            batches = (
-                await self._scripts.run("batches/read", id=record.batch) if record.batch else []
-            )
-            return as_dict(batches[0][1]).get("queue") if batches else record.queue
-        return None
+        records = await self.read_many([id])
+        if not records:
+            return None
+        record = records[0]
+        if record.batch and (found := await self._scripts.run("batches/read", id=record.batch)):
+            return as_dict(found[0][1]).get("queue")
+        return record.queue
 
     async def events(self, id: str, after: int) -> EventLog:
         """The events that follow `after`, and the status as of the last."""
@@ -188,7 +197,9 @@ class Sessions:
     async def checkpoints(self, id: str) -> Mapping[str, str]:
         """A session's checkpoints, as JSON by key. Raises `NotFound`."""
         flat = await self._scripts.run("session/read_checkpoints", id=id)
-        return (await self._at_rest(id)).checkpoints if flat is None else as_dict(flat)
+        if flat is None:
+            return (await self._at_rest(id)).checkpoints
+        return as_dict(flat)
 
     async def _at_rest(self, id: str) -> StoredSession:
         await self.read(id)  # the database may still have one that is purged or has expired
@@ -218,9 +229,9 @@ class Sessions:
     async def page_of(
         self, found: Sequence[Listed], reach: int, limit: int, statuses: Collection[Status]
     ) -> tuple[list[str], int | None]:
-        """The ids of the first `limit` that have one of any `statuses` now, and the number to go on from.
+        """The first `limit` of those `found` that now have one of the `statuses`, and the number to go on from.
 
-        The database has `found` them, and one more than `reach` if there are more.
+        No `statuses` means any. Only `reach` are looked at, and one more in `found` means that there are more.
         """
         matches = [*found[:reach]]
         if statuses and matches:
@@ -284,8 +295,9 @@ class Sessions:
         for record in await self.read_many([id]):
             if record.stage and record.batch:
                 await self.wake(record.row_id, record.batch, always=True)
-            for stage in record.stage_ids if record.reason is reason else ():
-                await self.run_on(stage, "session/cancel", reason=reason.value)
+            if record.reason is reason:
+                for stage in record.stage_ids:
+                    await self.run_on(stage, "session/cancel", reason=reason.value)
         await self._sql.try_hand_over()
 
     async def redeliver(self, ids: Collection[str]) -> list[str]:
@@ -295,7 +307,7 @@ class Sessions:
         return replies
 
     async def redeliver_late(self, **columns: Any) -> int:
-        """The same for all that are behind or undelivered, and have these values. Gives how many."""
+        """Redeliver all that are behind or undelivered, and have these values. Gives how many."""
         sent = 0
         for delivery in LATE:
             async for part in self.listed(delivery=delivery, **columns):
@@ -322,12 +334,14 @@ class Sessions:
 
         A pipeline's row and its stages have each other's text, so they go together.
         """
-        found = [each for each in await self.read_many([id]) if each.stage or each.has_stages]
-        id = found[0].row_id if found else id
+        records = await self.read_many([id])
+        is_of_a_pipeline = any(each.stage or each.has_stages for each in records)
+        if is_of_a_pipeline:
+            id = records[0].row_id
         reply = await self.run_on(id, "session/purge", force=force)
         if reply == "open":
             raise Conflict(f"Session {id} is still open. Cancel it first, or force the purge.")
-        while found and (stages := await self.starting_with(f"{id}.", _AT_ONCE)):
+        while is_of_a_pipeline and (stages := await self.starting_with(f"{id}.", _AT_ONCE)):
             await self._purge_each(stages, force=True)
         await self._sql.erase_deleted()
         return bool(reply == "ok")
@@ -358,7 +372,8 @@ class Sessions:
     def _look_up(self, id: str) -> asyncio.Future[StoredSession | None]:
         found: asyncio.Future[StoredSession | None] = asyncio.get_running_loop().create_future()
         self._wanted.append((id, found))
-        self._looking_up = self._looking_up or asyncio.create_task(self._look_up_all())
+        if self._looking_up is None:
+            self._looking_up = asyncio.create_task(self._look_up_all())
         return found
 
     async def _look_up_all(self) -> None:

@@ -111,7 +111,8 @@ class Address:
         """A new connection, not yet open. Through Sentinel it finds the master as it opens."""
         options = self._options | _OPTIONS
         if not self.sentinel:
-            options |= self._tls and {"connection_class": SSLConnection, **self._tls}
+            if self._tls:
+                options |= {"connection_class": SSLConnection, **self._tls}
             return ConnectionPool(**options).make_connection()  # type: ignore[no-any-return,no-untyped-call]
         pool = SentinelConnectionPool(self._master, self._watchers(), **options, **self._secure)  # type: ignore[no-untyped-call]
         connection: AbstractConnection = pool.make_connection()  # type: ignore[no-untyped-call]
@@ -124,11 +125,10 @@ class Address:
         opinions = [each for each in await asyncio.gather(*asked) if each]
         if any("failover_in_progress" in each["flags"] for each in opinions):
             return False
-        latest = max(opinions, key=lambda each: each["config-epoch"], default=None)
-        return latest is None or (latest["ip"], latest["port"]) == (
-            connection.host,
-            connection.port,
-        )
+        if not opinions:
+            return True
+        latest = max(opinions, key=lambda each: each["config-epoch"])
+        return bool(latest["ip"] == connection.host and latest["port"] == connection.port)
 
     async def _opinion_of(self, sentinel: Any) -> dict[str, Any] | None:
         try:
@@ -163,7 +163,7 @@ class Address:
 
     @property
     def _secure(self) -> dict[str, Any]:
-        return self._tls and {"ssl": True, **self._tls}
+        return {"ssl": True, **self._tls} if self._tls else {}
 
     @property
     def _to_sentinels(self) -> dict[str, Any]:

@@ -95,14 +95,17 @@ def _stage_fields(row: RowStages) -> dict[str, str]:
         "lines": " ".join(f"{status}={count}" for status, count in row.other_lines.items()),
     }
     for name, amount in row.usage:
-        fields[name] = str(round(amount * NANO if name.endswith("cost") else amount) or "")
+        stored = round(amount * NANO if name.endswith("cost") else amount)
+        fields[name] = str(stored) if stored else ""
     return fields
 
 
 def _inbox_rank(progress: Progress | None) -> float | None:
     """A draft that failed a gate comes before every one that did not."""
-    best = progress and progress.best
-    return best.score + (best.tier is Tier.SOUND) if best else None
+    best = progress.best if progress else None
+    if not best:
+        return None
+    return best.score + 1 if best.tier is Tier.SOUND else best.score
 
 
 def _rescoring(*updates: Update) -> dict[str, Argument]:
@@ -128,7 +131,8 @@ def stored_previous(snapshot: Snapshot) -> str:
 
 def decision_entry(record: Record, change: Change) -> dict[str, str] | None:
     """The history's entry for a change that is a person's decision, an answer or an undo."""
-    before, after = record.progress.interactions, (change.progress or record.progress).interactions
+    progress = change.progress or record.progress
+    before, after = record.progress.interactions, progress.interactions
     if len(after) < len(before):
         return {"action": "undo"} | ({"person": change.undone_by} if change.undone_by else {})
     if len(after) == len(before):
@@ -137,7 +141,7 @@ def decision_entry(record: Record, change: Change) -> dict[str, str] | None:
     text = None if done.edit is None else json.dumps(done.edit, ensure_ascii=False)
     if done.kind in ("approve", "edit"):
         text = _approved_text(record, change)
-    best = (change.progress or record.progress).best or record.progress.best
+    best = progress.best or record.progress.best
     detail = done.model_dump(mode="json", include={"note", "question", "answer", "overruled"})
     entry = {"action": done.kind, "person": done.by, "text": text}
     entry["detail"] = json.dumps(detail | {"number": best and best.number}, ensure_ascii=False)
@@ -163,6 +167,15 @@ def _stored_made(made: MadeWith) -> str:
     return made.model_dump_json(exclude_defaults=True)
 
 
+def _failure_count(progress: Progress) -> int:
+    """How often the present call has failed, with a timeout counted twice."""
+    failed = progress.failed_calls
+    if failed and (count := failed.count + failed.timeouts):
+        return count
+    # The job's own waits hold up a batch's retries just as its failed calls would.
+    return max(0, progress.waits - 1)
+
+
 def _written(*updates: Update) -> tuple[dict[str, str], dict[str, str]]:
     """The record's fields and the checkpoints, by name. An empty value deletes a field."""
     fields: dict[str, str] = {}
@@ -171,10 +184,7 @@ def _written(*updates: Update) -> tuple[dict[str, str], dict[str, str]]:
         checkpoints |= update.checkpoints
         if update.progress:
             fields["progress"] = update.progress.model_dump_json(exclude_defaults=True)
-            failed_calls = update.progress.failed_calls
-            failures = failed_calls.count + failed_calls.timeouts if failed_calls else 0
-            # The job's own waits hold up a batch's retries just as its failed calls would.
-            fields["stumbles"] = str(failures or max(0, update.progress.waits - 1) or "")
+            fields["stumbles"] = str(_failure_count(update.progress) or "")
         if update.plan:
             fields["plan"] = update.plan.model_dump_json(exclude_defaults=True)
         if update.policy:
@@ -189,7 +199,10 @@ def _written(*updates: Update) -> tuple[dict[str, str], dict[str, str]]:
             fields |= {"input": update.input.json, "fingerprint": update.input.fingerprint}
             fields["trusted"] = "1" if update.input.trusted else ""
             fields["template"] = update.input.template
-        fields |= {name: "1" for name in ("trusted", "tainted") if getattr(update, name)}
+        if update.trusted:
+            fields["trusted"] = "1"
+        if update.tainted:
+            fields["tainted"] = "1"
         if update.said:
             fields |= stored_call(update.said)
         if update.images:

@@ -52,7 +52,7 @@ class Embedded(Address):
 
     def revive(self) -> None:
         """Start the server in the background, unless it runs."""
-        if self.url.startswith("unix:") and not self._reviving.is_alive():
+        if not self.is_in_memory and not self._reviving.is_alive():
             self._reviving = threading.Thread(target=self._revive, daemon=True)
             self._reviving.start()
 
@@ -82,7 +82,10 @@ class Embedded(Address):
             try:
                 partial.mkdir()
                 for file in self._folder.glob("appendonly*"):
-                    (shutil.copytree if file.is_dir() else shutil.copy)(file, partial / file.name)
+                    if file.is_dir():
+                        shutil.copytree(file, partial / file.name)
+                    else:
+                        shutil.copy(file, partial)
                 partial.rename(copy)
             except OSError as error:
                 raise NeedsRepair(f"Cannot copy the data in {self._folder}: {error}.") from None
@@ -93,7 +96,8 @@ class Embedded(Address):
             with _one_at_a_time(self._folder):
                 if self._folder not in _joined:  # this process is ending, and may have stopped it
                     return
-                _ = _running(self._folder) or _start(self._folder)
+                if not _running(self._folder):
+                    _start(self._folder)
             self.problem = None
             log.warning("The embedded Redis had stopped, and was started again.")
         except RedraftError as error:
@@ -148,7 +152,7 @@ def _running(folder: Path) -> str | None:
 
 
 def _answers(url: str) -> bool:
-    """Waits while the server loads its data."""
+    """Whether a server is there. It waits while that loads its data."""
     with suppress(ValueError), _client(url) as server:
         while True:
             try:
@@ -172,21 +176,22 @@ def _client(url: str) -> redis.Redis:
 
 def _start(folder: Path) -> str:
     program = server_program()
-    if not program:
-        url = _start_fake()
-    elif _start_server(program, folder) or (
-        mend(program, folder) and _start_server(program, folder)
-    ):
-        url = _socket_url(folder)
-    else:
-        is_full = shutil.disk_usage(folder).free < _LEAST_FREE_BYTES
-        raise NeedsRepair(
-            f"The embedded Redis did not start: the disk of {folder} is full. Free some space."
-            if is_full
-            else f"The embedded Redis did not start. See {folder / 'redis.log'}."
-        )
+    url = _start_real(program, folder) if program else _start_fake()
     _write_if_possible(folder / "url", url)
     return url
+
+
+def _start_real(program: str, folder: Path) -> str:
+    started = _start_server(program, folder)
+    if not started and mend(program, folder):
+        started = _start_server(program, folder)
+    if started:
+        return _socket_url(folder)
+    if shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:
+        raise NeedsRepair(
+            f"The embedded Redis did not start: the disk of {folder} is full. Free some space."
+        )
+    raise NeedsRepair(f"The embedded Redis did not start. See {folder / 'redis.log'}.")
 
 
 def _start_server(program: str, folder: Path) -> bool:

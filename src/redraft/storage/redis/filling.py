@@ -22,9 +22,10 @@ _TURN_SECONDS, _WORDS_AT_ONCE = 5, 1000
 
 
 class Filler:
-    """Each write carries a token, so one that has lost its turn changes nothing.
+    """Writes to Redis while it is being filled.
 
-    Keys are named without the namespace.
+    Each write carries a fencing token, so one that has lost its turn changes nothing. Keys
+    are named without the namespace.
     """
 
     def __init__(
@@ -62,7 +63,7 @@ class Filler:
             with suppress(ResponseError, Unavailable):  # the block's next command fails too
                 while True:
                     await asyncio.sleep(1)
-                    now, _ = await self.scripts.run("database/read")
+                    now, _ = await self.scripts.read_database()
                     await self.note(filler_until=str(now + _TURN_SECONDS * 1000))
 
         extending = asyncio.create_task(extend())
@@ -82,20 +83,18 @@ class Filler:
 
     async def put(self, name: str, value: Mapping[str, str] | Sequence[str]) -> None:
         """Add fields to a hash, or items to a list."""
-        command = "HSET" if isinstance(value, Mapping) else "RPUSH"
-        words = [*chain(*value.items())] if isinstance(value, Mapping) else value
+        if isinstance(value, Mapping):
+            command, words = "HSET", [*chain(*value.items())]
+        else:
+            command, words = "RPUSH", [*value]
         for start in range(0, len(words), _WORDS_AT_ONCE):
             await self.command(command, name, *words[start : start + _WORDS_AT_ONCE])
-
-    async def read_database(self) -> dict[str, str]:
-        """The fields of the key `database`, as they are now."""
-        return as_dict(await self.command("HGETALL", "database"))
 
     async def has_live_workers(self) -> bool:
         """Whether a worker still sends heartbeats. One that was killed is listed until its last expires."""
         seen = None
         while True:
-            now, _ = await self.scripts.run("database/read")
+            now, _ = await self.scripts.read_database()
             listed = await self.command("ZRANGEBYSCORE", "alive", now, "+inf", "WITHSCORES")
             if not listed or (seen and not {*listed} <= seen):
                 return bool(listed)

@@ -12,7 +12,7 @@ from redis.exceptions import ResponseError
 from redraft.core.fleet import PRIVATE_QUEUE, WorkerInfo
 from redraft.core.job_spec import Description, JobSpec
 from redraft.storage.redis.rights import missing_rights
-from redraft.storage.redis.scripts import ScriptRunner, as_dict, milliseconds
+from redraft.storage.redis.scripts import Scalar, ScriptRunner, as_dict, milliseconds
 
 _DUE_KINDS = {"b": "batch", "l": "line", "t": "schedule"}
 
@@ -22,9 +22,10 @@ def pump_errors(flat: Sequence[str]) -> dict[str, str]:
     errors = {}
     for entry, message in as_dict(flat).items():
         kind, _, name = entry.partition(":")
-        errors[
-            f"{_DUE_KINDS[kind]} {name}" if kind in _DUE_KINDS and name else f"session {entry}"
-        ] = message
+        if kind in _DUE_KINDS and name:
+            errors[f"{_DUE_KINDS[kind]} {name}"] = message
+        else:
+            errors[f"session {entry}"] = message
     return errors
 
 
@@ -53,11 +54,18 @@ class Fleet:
         *,
         guest: bool = False,
     ) -> None:
-        """Send a worker's heartbeat, perhaps with what it says of its `jobs`. No `info` is a farewell."""
-        specs = {name: job.spec.model_dump_json() for name, job in (jobs or {}).items()}
-        others = await self.workers() if guest and jobs else ()
-        of_fleet = (w for w in others if any(not q.startswith(PRIVATE_QUEUE) for q in w.queues))
-        taken = {job for worker in of_fleet for job in worker.jobs}
+        """Send a worker's heartbeat, perhaps with what it says of its `jobs`. No `info` unlists it."""
+        jobs = jobs or {}
+        specs = {name: job.spec.model_dump_json() for name, job in jobs.items()}
+        taken: set[str] = set()  # a guest's job of the same name may have another type
+        if guest and jobs:
+            for other in await self.workers():
+                if any(not queue.startswith(PRIVATE_QUEUE) for queue in other.queues):
+                    taken.update(other.jobs)
+        words: list[Scalar] = []
+        for name, (spec, posts, draft_schema) in jobs.items():
+            if name not in taken:
+                words += (name, specs[name], posts, draft_schema, spec.input_type)
         await self._run(
             "fleet/announce",
             worker=worker,
@@ -65,18 +73,7 @@ class Fleet:
             lease=milliseconds(self._scripts.settings.lease_seconds),
             guest=guest,
             described=json.dumps(specs) if specs else None,
-            jobs=[
-                word
-                for name, (spec, posts, shape) in (jobs or {}).items()
-                if name not in taken  # a guest's job of the same name may have another type
-                for word in (
-                    name,
-                    specs[name],
-                    posts,
-                    shape,
-                    spec.input_type,
-                )
-            ],
+            jobs=words,
         )
 
     async def draft_schema(self, job: str) -> str:
@@ -101,7 +98,7 @@ class Fleet:
         return sorted(found, key=lambda worker: worker.name)
 
     async def specs(self, job: str, queue: str) -> tuple[JobSpec | None, list[JobWorker]]:
-        """A job's job spec as the last worker gave it, and the live workers that run it from a queue."""
+        """A job's spec as the last worker gave it, and the live workers that run it from a queue."""
         workers, last, described, now = await self._run("fleet/read", job=job)
         found = []
         for stored, (until, own) in zip(workers, described, strict=True):

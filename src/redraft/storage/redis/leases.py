@@ -159,14 +159,18 @@ class Leases:
 
         Checkpoints come either in `checkpoints` or in the updates.
         """
+        arguments = update_arguments(*updates)
+        if checkpoints:
+            arguments["checkpoints"] = checkpoints
+        if charge:
+            arguments |= charge._asdict()
         return self._run(
             "session/checkpoint",
             id=lease.id,
             token=lease.token,
             request=next(self._requests) if events else None,
             events=events,
-            **update_arguments(*updates) | ({"checkpoints": checkpoints} if checkpoints else {}),
-            **(charge._asdict() if charge else {}),
+            **arguments,
         )
 
     async def reserve(self, lease: Lease, asked: ReserveRequest) -> list[Any]:
@@ -211,13 +215,13 @@ class Leases:
         soonest, fenced, schedules, errors, now, batches, unsaved = await self._run(
             "fleet/run_due", worker=worker, lease=self._span
         )
-        hungry = {id: as_dict(fields) for id, fields in batches}
+        to_feed = {id: as_dict(fields) for id, fields in batches}
         return DueWork(
             soonest / 1000 if soonest >= 0 else None,
             fenced,
             schedules,
             pump_errors(errors),
             now / 1000,
-            hungry,
+            to_feed,
             bool(unsaved),
         )

@@ -38,7 +38,7 @@ Word = str | int | float
 BROKEN = (exceptions.RedisError, OSError, TimeoutError)
 
 _UNCLAIMED = "UNCLAIMED"
-_PASSING = (
+_TRANSIENT = (
     *("OOM command not allowed", "when used memory > 'maxmemory'", "BUSY ", "MISCONF"),
     *("READONLY", "read only replica", "MASTERDOWN", "NOREPLICAS", _UNCLAIMED),
 )
@@ -108,9 +108,8 @@ class Link:
         packed = _packed(request) if request else b""
         self._calls.append(_Call(command, source, packed, len(request), reply, time.monotonic()))
         if self._sender is None:
-            self._sender = self._loop.create_task(
-                self._drain(), context=Context()
-            )  # no one session's
+            # It serves every session, so it must not inherit the context of this one.
+            self._sender = self._loop.create_task(self._drain(), context=Context())
         return reply
 
     async def close(self) -> None:
@@ -146,7 +145,7 @@ class Link:
             self._sender = None
 
     def _is_owed(self, call: _Call) -> bool:
-        """A worker's write stands even if its run has timed out: it may hold a paid reply."""
+        """Whether to send it again. A worker's is, even if its run has timed out: it may hold a paid reply."""
         return not call.reply.done() or (self._patient and call.reply.cancelled())
 
     def _take(self) -> list[_Call]:
@@ -186,7 +185,7 @@ class Link:
                 await self._guard.confirm()
             for call, reply in served:
                 failed = isinstance(reply, exceptions.ResponseError)
-                if failed and will_pass(reply):
+                if failed and _is_transient(reply):
                     trouble = reply
                 elif not call.reply.done():
                     self._answer(call, reply, failed=failed)
@@ -203,7 +202,7 @@ class Link:
     def _answer(self, call: _Call, reply: Any, *, failed: bool) -> None:
         if not failed:
             call.reply.set_result(reply)
-        elif call.source and (why := explained(reply)):
+        elif call.source and (why := _explained(reply)):
             call.reply.set_exception(self._unavailable(why))
         else:
             call.reply.set_exception(reply)
@@ -231,7 +230,7 @@ class Link:
         await self._drop()
         if isinstance(error, exceptions.ConnectionError):
             self.address.revive()
-        cause = explained(error) or str(error) or f"no reply in {REPLY_SECONDS:g} s"
+        cause = _explained(error) or str(error) or f"no reply in {REPLY_SECONDS:g} s"
         if not self._failures:
             log.log(self._level, "%s Retrying.", self._unavailable(cause))
         if not self._patient:
@@ -264,7 +263,10 @@ def _grouped(pipeline: list[_Call]) -> list[list[_Call]]:
     groups: list[list[_Call]] = []
     for _, alike in groupby(pipeline, attrgetter("command")):
         calls = [*alike]
-        groups += [calls] if calls[0].source else [[call] for call in calls]
+        if calls[0].source:
+            groups.append(calls)
+        else:
+            groups += [[call] for call in calls]
     return groups
 
 
@@ -284,12 +286,12 @@ def _replies_in(response: Any, group: list[_Call]) -> list[Any]:
     return list(replies)
 
 
-def will_pass(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     """Whether the same command may work later, with no change on our side."""
-    return any(sign in str(error) for sign in _PASSING)
+    return any(sign in str(error) for sign in _TRANSIENT)
 
 
-def explained(error: BaseException) -> str | None:
+def _explained(error: BaseException) -> str | None:
     """The cause and the cure, for an error that an operator can mend."""
     said = str(error).lower()
     for signs, meaning in _MEANINGS.items():

@@ -38,9 +38,8 @@ class Queues:
 
     async def wait(self, queues: Sequence[str]) -> list[str]:
         """The next message, if one comes soon."""
-        self._blocking = self._blocking or Link(
-            self._scripts.link.address, patient=True, quiet=True
-        )
+        if self._blocking is None:
+            self._blocking = Link(self._scripts.link.address, patient=True, quiet=True)
         lanes = [f"{self._prefix}{queue}{lane}" for lane in ("", _BULK) for queue in queues]
         popped = await self._blocking.send(("BRPOP", *lanes, _BLOCK_SECONDS))
         return [popped[1]] if popped else []

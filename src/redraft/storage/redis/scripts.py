@@ -114,3 +114,8 @@ class ScriptRunner:
         source, sha = script(name)
         common = (self.settings.namespace, int(self._clock.offset * 1000), *self._rest)
         return self.link.send(("EVALSHA", sha, 0, *common), source, spell(arguments))
+
+    async def read_database(self) -> tuple[int, dict[str, str]]:
+        """Redis's clock in milliseconds, and the fields of the key `database`."""
+        now, fields = await self.run("database/read")
+        return now, as_dict(fields)

@@ -73,8 +73,10 @@ class Database:
         self.file = Path(str(url.database)) if url.drivername == "sqlite" else None
         if is_backup:  # it is read as it is, and may be on a disk that cannot be written
             self._engine = create_engine(url)
+        elif self.file:
+            self._engine = _sqlite_engine(url)
         else:
-            self._engine = _sqlite_engine(url) if self.file else _postgres_engine(url)
+            self._engine = _postgres_engine(url)
         self.connect = self._engine.connect
         self._slots = asyncio.Semaphore(_AT_ONCE)
 

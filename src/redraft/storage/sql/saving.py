@@ -52,8 +52,10 @@ def save(db: Connection, unsaved: Unsaved) -> int | None:
     ours = deployment.c.id == unsaved.deployment
     query = select(deployment.c.revision, deployment.c.history_through).where(ours)
     found = db.execute(query.with_for_update()).first()
-    if found is None or found.revision >= unsaved.revision:
-        return found and int(found.revision)
+    if found is None:
+        return None
+    if found.revision >= unsaved.revision:
+        return int(found.revision)
     entries = [(id, fields) for id, fields in unsaved.entries if id > found.history_through]
     through = entries[-1][0] if entries else found.history_through
     db.execute(update(deployment).values(revision=unsaved.revision, history_through=through))
