@@ -9,7 +9,7 @@ import pytest
 from pydantic import BaseModel
 
 from redraft import App, Checks, Client, InvalidInput, Job, Policy, Status
-from tests.support.basics import new_namespace
+from tests.support.basics import new_namespace, until
 from tests.support.model_server import Failure, last_prompt
 from tests.support.redis_server import leaks
 
@@ -148,6 +148,25 @@ def test_a_timeout_cancels_a_session_unless_it_has_a_key(app, client, monkeypatc
     may_end.set()
     assert app.run(slow, "a", key="k").passed
     assert next(app.map(slow, ["b"], name="slow").results()).passed
+
+
+def test_a_worker_that_cannot_hand_back_still_leaves_the_fleet(app, client, monkeypatch):
+    monkeypatch.setattr("redraft.worker.local_workers.RUN_DRAIN_SECONDS", 0.1)
+    monkeypatch.setattr("redraft.worker.engine._HAND_BACK_SECONDS", 0.1)
+    may_end = threading.Event()
+
+    @app.job
+    async def blocking(name: str) -> str:
+        may_end.wait(30)
+        return name
+
+    try:
+        with pytest.raises(TimeoutError):
+            app.run(blocking, "a", timeout=1, key="k")
+    finally:
+        may_end.set()
+    until(lambda: not client.overview().workers, 5)
+    assert app.run(blocking, "a", key="k").passed
 
 
 def test_a_wait_says_when_no_worker_serves_the_queue_and_run_takes_over(app, listing, client):

@@ -37,6 +37,12 @@ T = TypeVar("T")
 _HAND_BACK_SECONDS = 3
 
 
+def _wait_while(condition: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while condition() and time.monotonic() < deadline:
+        time.sleep(0.02)
+
+
 class LoopThread:
     """An event loop that runs for good in a thread of its own."""
 
@@ -85,7 +91,7 @@ class Engine:
     ) -> None:
         self.settings, self._concurrency, self._limits = settings, concurrency, limits
         self._name, self._owns_the_process = name, owns_the_process
-        self.main, self._beside = loops(os.getpid())
+        self.main, self._background = loops(os.getpid())
 
         address = locate(settings)
 
@@ -105,9 +111,10 @@ class Engine:
         self.runs = Runs(services)
         self.intake = Intake(self.runs, concurrency, limits, blocks=owns_the_process)
         self.dispatcher = Dispatcher(services, self._gateway, self._queues)
+        # The loop holds a task only weakly, so its future is kept.
         self._dispatching = self.main.start(self.dispatcher.run())
         self._guest = all(queue.startswith(PRIVATE_QUEUE) for queue in limits())
-        self._heartbeat_store = self._beside.wait_for(open_store())
+        self._heartbeat_store = self._background.wait_for(open_store())
         self._heartbeat = Heartbeat(
             self._heartbeat_store,
             self.runs,
@@ -117,7 +124,7 @@ class Engine:
             guest=self._guest,
             may_exit=owns_the_process,
         )
-        self._announced = self._beside.start(self._keep())
+        self._announced = self._background.start(self._announce())
         if owns_the_process:
             # What is loaded by now lives for good, and every full collection would walk it again.
             gc.freeze()
@@ -137,32 +144,21 @@ class Engine:
         """Have the intake loop look again, as after a change to the queues."""
         self.main.loop.call_soon_threadsafe(self.intake.changed.set)
 
-    def drain(self, grace: float, last_words: Callable[[], None] = lambda: None) -> None:
+    def drain(self, grace: float, before_exit: Callable[[], None] = lambda: None) -> None:
         """Let runs finish for `grace` seconds, then hand the rest back.
 
-        If a job's thread is stuck, a process that the engine owns exits after `last_words`.
+        If a job's thread is stuck, a process that the engine owns exits after `before_exit`.
         """
-
-        def busy() -> bool:
-            return self.intake.busy or bool(self.runs.running)
-
         self.intake.stopping = True
         self.wake()
         wait([self._announced], timeout=1)
-        deadline = time.monotonic() + grace
         last_turns = self.main.start(self.dispatcher.stop(grace))
-        while (busy() or not last_turns.done()) and time.monotonic() < deadline:
-            time.sleep(0.02)
+        _wait_while(lambda: self._is_busy() or not last_turns.done(), grace)
         try:
-            self.main.wait_for(self.runs.hand_back(), _HAND_BACK_SECONDS)
-            deadline = time.monotonic() + _HAND_BACK_SECONDS
-            while busy() and time.monotonic() < deadline:
-                time.sleep(0.02)
-            self._beside.wait_for(self._heartbeat.stop(), _HAND_BACK_SECONDS + 1)
-            self.main.wait_for(self._gateway.close(), 1)
+            self._hand_back_and_close()
         except TimeoutError:
             log.warning("Could not hand everything back. The rest resumes when its leases run out.")
-        last_words()
+        before_exit()
         if self._owns_the_process:
             telemetry.flush()
             if threads.abandoned:  # Python would wait for them for ever
@@ -171,12 +167,32 @@ class Engine:
         else:
             self._taking.cancel()
             self._announced.cancel()
-            self.main.start(self.store.close())
+
+    def _is_busy(self) -> bool:
+        return self.intake.busy or bool(self.runs.running)
+
+    def _hand_back_and_close(self) -> None:
+        handed_back = self.main.start(self.runs.hand_back())
+        try:
+            handed_back.result(_HAND_BACK_SECONDS)
+        except TimeoutError:
+            if not self._owns_the_process:  # that lives on, and so would the heartbeat
+                handed_back.add_done_callback(lambda _: self.main.start(self._close()))
+            raise
+        _wait_while(self._is_busy, _HAND_BACK_SECONDS)
+        self.main.wait_for(self._close(), _HAND_BACK_SECONDS + 1)
+
+    async def _close(self) -> None:
+        heartbeat_stopped = self._background.start(self._heartbeat.stop())
+        await self._gateway.close()
+        if not self._owns_the_process:
+            await self.store.close()
+        await asyncio.wrap_future(heartbeat_stopped)
 
     def _queues(self) -> list[str]:
         return list(self._limits())
 
-    async def _keep(self) -> None:
+    async def _announce(self) -> None:
         await self._heartbeat.start()
         if not self._guest:
             await load_configured(self._heartbeat_store)
