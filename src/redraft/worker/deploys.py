@@ -15,7 +15,9 @@ _SHORTEST_WAIT, _LONGEST_WAIT = 0.5, 30
 async def for_an_unfit_input(services: Services, session: SessionState) -> Change:
     """A bad input fails. One that another version of the job may take waits, for as long as need be."""
     record = session.record
-    error = f"{record.origin}: {session.unfit}" if record.origin else session.unfit
+    error = services.settings.redact(str(session.unfit))
+    if record.origin:
+        error = f"{record.origin}: {error}"
     if not await _may_fit_another_version(services, session):
         return Change(Finish(Status.FAILED, Reason.INVALID_INPUT), error=error)
     age = record.now - record.created_at.timestamp() if record.created_at else 0
