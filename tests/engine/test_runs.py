@@ -1,5 +1,6 @@
 import asyncio
 import math
+from contextlib import suppress
 from datetime import date
 
 import pytest
@@ -84,6 +85,26 @@ def test_an_input_that_does_not_fit_names_the_field(harness, app):
     result = harness.run("named", {"name": "x", "since": "soon"})
     assert state(result) == ("failed", "invalid_input")
     assert "since" in result.error
+
+
+def test_a_validators_error_is_stored_without_secrets(harness, app, monkeypatch):
+    monkeypatch.setenv("SHOP_API_KEY", "sk-very-secret-key")
+
+    class Checked(BaseModel):
+        name: str
+
+        def model_post_init(self, context):
+            raise ConnectionError("No answer from https://shop.example/?key=sk-very-secret-key")
+
+    @app.job
+    async def named(product: Checked) -> str:
+        return product.name
+
+    with pytest.raises(InvalidInput, match="name: Field required"):
+        harness.run(named, {})
+    result = harness.run("named", {"name": "x"})
+    assert state(result) == ("failed", "invalid_input")
+    assert "ConnectionError" in result.error and "sk-very" not in result.error
 
 
 def test_scores_are_a_weighted_mean_and_a_failed_gate_skips_them(harness, app):
@@ -222,6 +243,93 @@ def test_parallel_calls_replay_to_the_right_callers_in_any_order(harness, app):
     harness.model.default = lambda request: request.messages[-1].content.upper()
     assert harness.run(parallel, None, answers=["yes"]).output == ["A", "B"]
     assert len(harness.model.requests) == 2
+
+
+def test_a_call_whose_error_was_caught_does_not_replay_as_the_next_one(harness, app):
+    fetched = []
+
+    async def fetch(name):
+        fetched.append(name)
+        if name == "a":
+            raise ConnectionError
+        return name.upper()
+
+    @app.job
+    async def job(input, ctx):
+        pages = {}
+        for name in "ab":
+            with suppress(ConnectionError):
+                pages[name] = await ctx.step("fetch", fetch, name)
+        await ctx.ask("Go on?")
+        return pages
+
+    assert harness.run(job, None, answers=["yes"]).output == {"b": "B"}
+    assert fetched == ["a", "b", "a"]
+
+
+def test_a_call_that_the_job_tried_again_replays_as_its_success(harness, app):
+    send = failing(1, ConnectionError)
+
+    @app.job
+    async def job(input, ctx):
+        for _ in range(3):
+            with suppress(ConnectionError):
+                sent = await ctx.step("send", send, "letter")
+                break
+        await ctx.ask("Go on?")
+        return sent
+
+    assert harness.run(job, None, answers=["yes"]).output == "fine"
+    assert send.calls == 2
+
+
+class Order:
+    def __init__(self, number):
+        self.number = number
+
+
+@pytest.mark.parametrize(
+    ("wrap", "unwrap"),
+    [
+        (lambda number: bytes([255, number]), lambda scan: scan[1]),
+        (Order, lambda order: order.number),
+        (lambda number: (each for each in [number]), sum),
+    ],
+    ids=["bytes", "objects", "generators"],
+)
+def test_a_parallel_call_that_failed_does_not_replay_as_its_sibling(forgiving, app, wrap, unwrap):
+    calls, flaky = [], failing(1, ConnectionError)
+
+    async def read(given):
+        number = unwrap(given)
+        calls.append(number)
+        if number == 1:
+            await flaky()
+        return number
+
+    @app.job
+    async def job(input, ctx):
+        return await asyncio.gather(*(ctx.step("read", read, wrap(each)) for each in (1, 2)))
+
+    assert forgiving.run(job, None).output == [1, 2]
+    assert calls == [1, 2, 1]
+
+
+def test_parallel_calls_on_bytes_replay_to_the_right_callers_in_any_order(harness, app):
+    runs = []
+
+    @app.job
+    async def job(input, ctx):
+        async def read(number):
+            if number == 1 and not runs:
+                runs.append(1)
+                await asyncio.sleep(0.03)
+                raise RetryLater(0)
+            return await ctx.step("read", lambda scan: scan[1], bytes([255, number]))
+
+        return await asyncio.gather(read(1), read(2))
+
+    assert harness.run(job, None).output == [1, 2]
 
 
 def test_a_reply_that_caused_an_error_is_not_replayed(forgiving, app):

@@ -67,7 +67,7 @@ class AgentRun:
                 [response, self.model],
                 paid and paid.charge,
                 update=paid and paid.kept,
-                beside=checkpoints.call_entry(self._key),
+                beside=checkpoints.take_call_entries(self._key),
             )
 
         response, self.model = await self._once(key, "The model's reply", run)

@@ -75,7 +75,8 @@ class Checkpoints:
         self._count, self._size = len(values), sum(map(len, values))
         self._calls: dict[str, dict[int, Call | None]] | None = None
         self._has_deferred = self._has_read = False
-        self._unsaved_calls: dict[str, str] = {}
+        self._unsaved_calls: dict[str, dict[tuple[Call, object], str]] = {}
+        """By name, the key of each call and caller that no stored entry records yet."""
         self._running: dict[str, asyncio.Future[None]] = {}
 
     def __contains__(self, key: str) -> bool:
@@ -106,14 +107,27 @@ class Checkpoints:
                     )
         return self._calls.get(name, {})
 
-    def note_call(self, key: str, call: Call) -> None:
-        """Say which call `key` is for. That is stored with its value, or with its question."""
-        if key not in self._entries:
-            self._unsaved_calls[key] = json.dumps(call)
+    def note_call(self, key: str, call: Call, caller: object) -> None:
+        """Say which call `key` is for. That is stored with its value, or with its question.
 
-    def call_entry(self, key: str) -> dict[str, str]:
-        """The entry that records which call `key` is for, if that has been noted."""
-        return {key + _CALL: self._unsaved_calls[key]} if key in self._unsaved_calls else {}
+        The same call again from the same `caller` is a retry, and replaces the try that failed.
+        """
+        if key not in self._entries:
+            self._unsaved_calls.setdefault(_name_in(key), {})[call, caller] = key
+
+    def call_entries(self, key: str) -> dict[str, str]:
+        """The unsaved entries that record which calls `key` and the other keys of its name are for.
+
+        Those calls have failed or still run. With no entry, each would replay as this one.
+        """
+        noted = self._unsaved_calls.get(_name_in(key), {})
+        return {each + _CALL: json.dumps(call) for (call, _), each in noted.items()}
+
+    def take_call_entries(self, key: str) -> dict[str, str]:
+        """The same, for a caller that is about to save them."""
+        entries = self.call_entries(key)
+        self._unsaved_calls.pop(_name_in(key), None)
+        return entries
 
     def note_deferred(self, entries: Mapping[str, str]) -> None:
         """Take in the entries that were stored with a deferred call."""
@@ -205,7 +219,7 @@ class Checkpoints:
                 charge=made.charge
             )  # the call was paid for, though its value is refused
             raise
-        entries = {key: stored, **self.call_entry(key), **(made.beside or {})}
+        entries = {key: stored, **self.take_call_entries(key), **(made.beside or {})}
         updates = [made.update] if made.update else []
         if made.can_wait and not updates and not (made.charge and self._unsaved_charge):
             self._unsaved |= entries
@@ -224,6 +238,11 @@ class Checkpoints:
                 f"or {most:,} characters. Return references from steps, not large values."
             )
         self._count, self._size = self._count + 1, self._size + len(stored)
+
+
+def _name_in(key: str) -> str:
+    """A key such as `name#2`, without its number."""
+    return key.rpartition("#")[0]
 
 
 class Scope:
@@ -262,15 +281,17 @@ class Scope:
         user has named it; then that name and its order are all that count.
         """
         call = Call(_hash_of(arguments), site)
-        if asyncio.current_task() is not self.owner:
+        task = asyncio.current_task()
+        is_parallel = task is not self.owner
+        if is_parallel:
             name = f"{name}~{digest(json.dumps(_comparable(arguments)), 8)}"
         home = SESSION_SCOPE if once else f"{ATTEMPT_SCOPE}{self.candidate}/"
         base = f"{home}{name}" if once and shared else f"{home}{self.name}/{name}"
         taken = self._taken.setdefault(base, set())
         slot = len(taken) + 1
         if not (once and shared):
-            slot = slot_for(call, slot, checkpoints.calls(base), taken)
-            checkpoints.note_call(f"{base}#{slot}", call)
+            slot = slot_for(call, slot, checkpoints.calls(base), taken, by_site=not is_parallel)
+            checkpoints.note_call(f"{base}#{slot}", call, task if is_parallel else None)
         taken.add(slot)
         return f"{base}#{slot}"
 
@@ -338,9 +359,21 @@ _ARGUMENTS = json.JSONEncoder(default=_as_json)
 def _comparable(arguments: Any) -> Any:
     """The arguments as format 1 hashes them into the key of a call from a parallel task."""
     try:
+        if _holds_an_iterator(arguments):  # pydantic would use it up before the call
+            return None
         return to_jsonable_python(arguments, fallback=lambda value: type(value).__name__)
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, RecursionError):
         return None
+
+
+def _holds_an_iterator(value: Any) -> bool:
+    if isinstance(value, BaseModel) or is_dataclass(value):
+        value = getattr(value, "__dict__", None)
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return any(map(_holds_an_iterator, value))
+    return isinstance(value, Iterator)
 
 
 class Call(NamedTuple):
@@ -351,26 +384,30 @@ class Call(NamedTuple):
 
 
 def slot_for(
-    call: Call, position: int, stored: Mapping[int, Call | None], taken: Container[int]
+    call: Call,
+    position: int,
+    stored: Mapping[int, Call | None],
+    taken: Container[int],
+    *,
+    by_site: bool,
 ) -> int:
     """The number of the checkpoint that a call gets: one that it made before, or else a free one.
 
     `position` counts this run's calls of its kind, and `taken` are their checkpoints. A stored
     checkpoint has None if release 1.0 made it, and then its position is all that is known.
 
-    The same arguments mean the same call, wherever it now stands. So does the same place in
-    unchanged code, because a prompt may hold the time or a random pick.
+    The same arguments mean the same call, wherever it now stands. With `by_site`, so does the same
+    place in unchanged code, because a prompt may hold the time or a random pick.
     """
     if position not in taken and position in stored and stored[position] in (None, call):
         return position
     # Of equal matches the earliest wins, so that calls which are alike keep their order.
-    matches = [
-        (made.arguments != call.arguments, made.site != call.site, slot)
-        for slot, made in stored.items()
-        if made
-        and slot not in taken
-        and (made.arguments == call.arguments or made.site == call.site)
-    ]
+    matches = []
+    for slot, made in stored.items():
+        if made is None or slot in taken:
+            continue
+        if made.arguments == call.arguments or (by_site and made.site == call.site):
+            matches.append((made.arguments != call.arguments, made.site != call.site, slot))
     if matches:
         return min(matches)[-1]
     return next(

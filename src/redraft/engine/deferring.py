@@ -109,7 +109,7 @@ async def defer(
             CallTerms(limit, ceiling, session.policy.max_errors, request.model, asked)
         ),
         key=key + DEFERRED,
-        checkpoints=marks | session.checkpoints.call_entry(key),
+        checkpoints=marks | session.checkpoints.call_entries(key),
         about=invocation.about(request),
         prompt=prompt,
         spare=spare if spare and isinstance(session.checkpoints[spare], str) else None,

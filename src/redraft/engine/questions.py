@@ -50,7 +50,7 @@ async def answer_to(
             # A validator of the type's own can be stricter than its JSON Schema.
             text = f"{text}\n(The last answer did not fit: {clip(explain(error), 500)}.)"
             session.checkpoints.blamed.append(key)
-    await session.checkpoints.save(Update(checkpoints=session.checkpoints.call_entry(key)))
+    await session.checkpoints.save(Update(checkpoints=session.checkpoints.take_call_entries(key)))
     deadline = None if timeout is None else moment(now + check_seconds(timeout, "timeout"))
     # The id differs in each generation, so that an old answer cannot land in a new one.
     id = f"q{len(progress.interactions) + 1}-{digest(session.record.order + key, 3)}"
