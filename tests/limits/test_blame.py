@@ -79,7 +79,7 @@ def test_a_server_that_hangs_fails_no_session(served, model, time_out, monkeypat
             time_out()
         return model.hang(body)
 
-    monkeypatch.setattr(canary, "_SECONDS", 0.1)
+    monkeypatch.setattr(canary, "_CANARY_SECONDS", 0.1)
     model.reply = reply
     assert served.run("generate", {"prompt": "Go."}).passed
 

@@ -96,12 +96,10 @@ class _Metered(WrapperModel):
         if paid.reply and paid.reply.response:
             return paid.reply.response
         text = paid.outcome.usable_text(request.max_tokens)
-        used = paid.reply and paid.reply.usage
-        usage = (
-            RequestUsage(input_tokens=used.input, output_tokens=used.output)
-            if used
-            else RequestUsage()
-        )
+        usage = RequestUsage()
+        if paid.reply:
+            used = paid.reply.usage
+            usage = RequestUsage(input_tokens=used.input, output_tokens=used.output)
         return ModelResponse([TextPart(text)], usage=usage, model_name=request.model)
 
     @asynccontextmanager
@@ -155,7 +153,8 @@ class _Metered(WrapperModel):
         for file in agent_requests.files_in(history):
             if not isinstance(file, BinaryContent):
                 images.check_source(file.url)  # pydantic-ai fetches it for some providers
-                sizes += [LARGEST] if isinstance(file, ImageUrl) else []
+                if isinstance(file, ImageUrl):
+                    sizes.append(LARGEST)
             elif file.is_image:
                 sizes.append((await images.open(agent_requests.reference_of(file))).size)
         return sizes

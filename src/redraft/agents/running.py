@@ -70,7 +70,8 @@ async def run_agent(
 
 async def _prompt_for(run: AgentRun, prompt: Any, images: Sequence[str], *, feedback: bool) -> Any:
     """The user's prompt, after its images and before the feedback on the last attempt."""
-    hint = [each.content for each in with_feedback(run.session, None)[-1:] if feedback]
+    turns = with_feedback(run.session, None) if feedback else []
+    hint = [turns[-1].content] if turns else []
     if not images and isinstance(prompt, str | None):
         return "\n\n".join(filter(None, [prompt, *hint])) or prompt
     opened = [await run.session.images.open(each) for each in images]
@@ -123,7 +124,8 @@ def _with_toolsets(
 
     def with_id(leaf: AbstractToolset[Any]) -> AbstractToolset[Any]:
         if isinstance(leaf, FunctionToolset) and leaf.id is None:
-            named.append(leaf := copy.copy(leaf))
+            leaf = copy.copy(leaf)
+            named.append(leaf)
             leaf._id = f"toolset-{len(named)}"  # noqa: SLF001  # it has no setter
         return leaf
 

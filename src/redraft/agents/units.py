@@ -63,12 +63,10 @@ class AgentRun:
             finally:
                 self.is_requesting = False
             paid, self._unsaved = self._unsaved, None
-            return Checkpoint(
-                [response, self.model],
-                paid and paid.charge,
-                update=paid and paid.kept,
-                beside=checkpoints.take_call_entries(self._key),
-            )
+            value, beside = [response, self.model], checkpoints.take_call_entries(self._key)
+            if paid is None:
+                return Checkpoint(value, beside=beside)
+            return Checkpoint(value, paid.charge, update=paid.kept, beside=beside)
 
         response, self.model = await self._once(key, "The model's reply", run)
         self._scope.passed(key, reply=True)
@@ -76,7 +74,7 @@ class AgentRun:
         return response
 
     async def note_paid(self, paid: Paid, model: str) -> None:
-        """Keep a call's bill, to be saved in one step with the response."""
+        """Keep a call's charge, to be saved in one step with the response."""
         await self._save_charge()
         self._unsaved, self.model = paid, model
 
@@ -85,15 +83,14 @@ class AgentRun:
         session, key = self.session, self._key_for(name, call_id)
 
         async def run() -> Checkpoint:
-            with Scope(key, self._scope.candidate, self._scope).running(
-                session.checkpoints, session.progress.errors, session.policy.max_errors
-            ):
+            with session.within(Scope(key, self._scope.candidate, self._scope)):
                 value = await body()
             return Checkpoint(
                 value, event=session.event("step", tool, state="finished") if tool else None
             )
 
-        self._open.add(ended := asyncio.get_running_loop().create_future())
+        ended = asyncio.get_running_loop().create_future()
+        self._open.add(ended)
         try:
             try:
                 value = await self._once(key, f"The result of '{tool or name}'", run)

@@ -157,4 +157,6 @@ class Chosen(Frozen):
 
 def model_of(attempt: Attempt) -> str | None:
     """The model that wrote an attempt's draft, as far as its record tells."""
-    return attempt.model or (attempt.choice.model if attempt.choice else None)
+    if attempt.model:
+        return attempt.model
+    return attempt.choice.model if attempt.choice else None

@@ -17,7 +17,8 @@ from redraft.core.validation import Frozen
 Caller = Literal["generator", "scorer", "step"]
 CALL_FIELD = "said:"
 """Starts the name of each field of a stored session that holds a call, or a long turn."""
-_TURN_FIELD, _LONG_TURN = f"{CALL_FIELD}turn:", 500
+_TURN_FIELD = f"{CALL_FIELD}turn:"
+_LONG_TURN = 500
 
 
 class Turn(Frozen):
@@ -56,8 +57,10 @@ def stored_call(call: ModelCall) -> dict[str, str]:
     """The fields that keep a call. Each request of an agent repeats its turns, so a long one is kept once."""
     fields, stored = {}, call.model_dump(mode="json", exclude_defaults=True)
     for place, turn in enumerate(call.messages):
-        if len(text := turn.model_dump_json()) > _LONG_TURN:
-            fields[name := _TURN_FIELD + digest(text, 12)] = text
+        text = turn.model_dump_json()
+        if len(text) > _LONG_TURN:
+            name = _TURN_FIELD + digest(text, 12)
+            fields[name] = text
             stored["messages"][place] = name
     return fields | {CALL_FIELD + random_id(6): json.dumps(stored, ensure_ascii=False)}
 

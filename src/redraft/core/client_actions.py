@@ -1,4 +1,4 @@
-"""What callers may do to a session between runs. A reviewer's decisions are in decisions.py.
+"""What callers may do to a session between runs. A reviewer's decisions are in review/decisions.py.
 
 Each function takes the record as it was read and gives the change to make, or None when the
 request has been carried out before. The store applies it only if the record is still the same.
@@ -54,20 +54,14 @@ def reopen(record: Record, overrides: dict[str, Any], *, new_round: bool = True)
 
     Its best draft stays until a better one comes.
     """
-    unfit = record.reason in (Reason.APPROVED, Reason.INVALID_INPUT, Reason.CORRUPT)
-    is_rejected = record.status is Status.REJECTED
-    unfit = (
-        unfit
-        or (record.held and not is_rejected)
-        or (record.plan is None and record.decision in ("edit", "approve"))
-    )
-    if not record.status.final or unfit:
+    if not _can_reopen(record):
         return None
-    plan = record.plan and record.plan.onward()
+    plan = record.plan.onward() if record.plan else None
     if plan and plan.finished:
         return None
     progress = record.progress.new_round(age=0)
-    if is_rejected and progress.interactions:  # the text that was rejected must not win again
+    if record.status is Status.REJECTED and progress.interactions:
+        # The text that was rejected must not win again.
         *earlier, last = progress.interactions
         last = last.model_copy(update={"before": record.best_draft})
         progress = progress.replace(best=None, interactions=(*earlier, last))
@@ -75,17 +69,32 @@ def reopen(record: Record, overrides: dict[str, Any], *, new_round: bool = True)
     if not (new_round or between_steps):
         used = ("attempts", "allowed", "trail", "faults", "repeated")
         progress = progress.replace(**{name: getattr(record.progress, name) for name in used})
+    policy, all_overrides = None, None
+    if record.policy:
+        policy = record.policy.merged(overrides)
+    elif overrides:
+        all_overrides = {**record.overrides, **overrides}
     return Change(
         Queue(),
         reopens=new_round,
         progress=progress.replace(best=None, feedback=None) if between_steps else progress,
         plan=plan if between_steps else None,
         best=NO_DRAFT if between_steps else None,
-        policy=record.policy and record.policy.merged(overrides),
-        overrides=None if record.policy or not overrides else {**record.overrides, **overrides},
+        policy=policy,
+        overrides=all_overrides,
         checkpoints=record.unscored_checkpoint,
         waited=record.waited_after_a_rerun(),
     )
+
+
+def _can_reopen(record: Record) -> bool:
+    if record.reason in (Reason.APPROVED, Reason.INVALID_INPUT, Reason.CORRUPT):
+        return False
+    if record.held and record.status is not Status.REJECTED:
+        return False
+    if record.plan is None and record.decision in ("edit", "approve"):
+        return False
+    return record.status.final
 
 
 def try_again(record: Record) -> Change | None:

@@ -110,9 +110,11 @@ def decide(
         return _stop(policy, progress, Reason.PLATEAU)
     if supplied:
         return Decision(Status.PAUSED, Reason.CALLER)
-    # A provider's batch is wait enough, and a backoff would scatter the rows of a round.
+    if policy.delivery == "batch":
+        # A provider's batch is wait enough, and a backoff would scatter the rows of a round.
+        return Decision(Status.WAITING, Reason.BACKOFF, 0)
     delay = policy.backoff.delay(progress.attempts, random_share)
-    return Decision(Status.WAITING, Reason.BACKOFF, 0 if policy.delivery == "batch" else delay)
+    return Decision(Status.WAITING, Reason.BACKOFF, delay)
 
 
 def _on_plateau(policy: Policy, trail: tuple[float, ...]) -> bool:
@@ -123,7 +125,8 @@ def _on_plateau(policy: Policy, trail: tuple[float, ...]) -> bool:
 
 def _stop(policy: Policy, progress: Progress, reason: Reason) -> Decision:
     best = progress.best
-    if progress.sent_back or (best and best.merit < (policy.review_below or 0)):
+    is_low = best and policy.review_below and best.merit < policy.review_below
+    if progress.sent_back or is_low:
         return Decision(Status.PAUSED, Reason.REVIEW)
     return Decision(Status.EXHAUSTED, reason)
 
@@ -145,12 +148,17 @@ def carry_out(
     elif decision.status is Status.PAUSED:
         to = Pause(reason)
     elif decision.delay:
-        timer = Timer(min(decision.delay, left), Reason.MAX_AGE if decision.delay >= left else None)
+        timer = timer_within(decision.delay, left)
         to = Wait(reason, timer)
         progress = progress.replace(age=progress.age + timer.seconds)
     else:
         to = Wait(reason, None)
     return Change(to, progress=progress, error=error, **more)
+
+
+def timer_within(seconds: float, left: float) -> Timer:
+    """A timer for a wait. If that takes all that is `left` of `max_age`, the session expires then."""
+    return Timer(seconds) if seconds < left else Timer(left, Reason.MAX_AGE)
 
 
 def after_attempt(
@@ -267,7 +275,8 @@ def go_on(policy: Policy, progress: Progress, plan: Plan) -> Change:
         ending = Queue() if plan.unapplied else _verdict(plan)
         return Change(ending, progress=progress, plan=plan, best=best, ends_attempt=True)
     progress = progress.new_round(best=None, feedback=None)
-    if (step := plan.current).set_aside:
+    step = plan.current
+    if step.set_aside:
         allowed = max(1, policy.max_attempts - step.used)
         progress = progress.replace(best=step.set_aside, allowed=allowed, feedback=step.feedback)
         best = json.dumps(step.output)
@@ -275,20 +284,14 @@ def go_on(policy: Policy, progress: Progress, plan: Plan) -> Change:
             "todo", set_aside=None, feedback=None, output=None, score=None, attempt=None
         )
     to: Destination = Queue()
+    error = None
     if step.held:
-        return Change(
-            Pause(Reason.REVIEW),
-            progress=progress,
-            plan=plan,
-            best=best,
-            ends_attempt=True,
-            error=step.held,
-        )
-    if progress.total >= MAX_SESSION_ATTEMPTS:
+        to, error = Pause(Reason.REVIEW), step.held
+    elif progress.total >= MAX_SESSION_ATTEMPTS:
         to = Finish(Status.EXHAUSTED, Reason.MAX_ATTEMPTS)
     elif policy.max_steps and plan.stretch >= policy.max_steps:
         to, plan = Pause(Reason.MAX_STEPS), plan.replace(stretch=0)
-    return Change(to, progress=progress, plan=plan, best=best, ends_attempt=True)
+    return Change(to, progress=progress, plan=plan, best=best, ends_attempt=True, error=error)
 
 
 def _verdict(plan: Plan) -> Finish:

@@ -26,8 +26,9 @@ _BARE_BASE64 = re.compile(r"(?a)[\w+/-]{16}[\w+/=\s-]{48,}")
 
 def data_url(image: bytes) -> str:
     """An image's bytes as text."""
-    kind = _SIGNATURES.match(image)
-    return f"data:image/{kind.lastgroup if kind else 'other'};base64,{base64.b64encode(image).decode()}"
+    signature = _SIGNATURES.match(image)
+    kind = signature.lastgroup if signature else "other"
+    return f"data:image/{kind};base64,{base64.b64encode(image).decode()}"
 
 
 def embedded(value: Any) -> str | None:
@@ -41,7 +42,8 @@ def embedded(value: Any) -> str | None:
         return f"data:image/other;base64,{value}" if is_bare else None
     if type(value).__module__.startswith("PIL."):
         image = value if value.mode in ("RGB", "RGBA", "L", "P") else value.convert("RGB")
-        image.save(file := io.BytesIO(), "JPEG" if value.format == "JPEG" else "PNG")
+        file = io.BytesIO()
+        image.save(file, "JPEG" if value.format == "JPEG" else "PNG")
         return data_url(file.getvalue())
     return None
 

@@ -6,13 +6,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from redraft.core.change import Change, Finish, Pause, Queue, Timer, Wait, WaitInQueue
-from redraft.core.decide import Decision, carry_out, decide
+from redraft.core.decide import Decision, carry_out, decide, timer_within
 from redraft.core.policy import Backoff, Policy
 from redraft.core.progress import GaveUp, Progress, Question
 from redraft.core.status import Reason, Status
 from redraft.core.validation import MAX_SECONDS
 
 _LONGEST_OUTAGE_WAIT = 300.0
+_OUTAGE_BACKOFF = Backoff(initial=0.5, jitter=0.2)
+"""Not the policy's backoff: that may be 0, which would hammer a service that is down."""
 _CALLS_KEEP_CHANGING = (
     "The job makes other calls each time that it is replayed, so it never reads what a provider's "
     "batch has returned. Parallel calls are known by their prompts: put the time or a random pick "
@@ -92,14 +94,15 @@ class GiveWay(Suspend):
 
 
 class ModelDown(GiveWay):
-    """Wait in line for a model that is down. Unlike other waits in line, this counts towards `max_age`."""
+    """Wait in the queue of a model that is down. Unlike other wait queues, it counts towards `max_age`."""
 
 
 class AtProvider(Suspend):
     """A call has gone into a provider's batch, whose result will fill its checkpoint."""
 
-    def __init__(self, *, lost_its_way: bool = False) -> None:
-        self.lost_its_way = lost_its_way
+    def __init__(self, *, has_diverged: bool = False) -> None:
+        self.has_diverged = has_diverged
+        """The replay has made new calls, and read none of the replies that came back."""
 
 
 class OverBudget(Suspend):
@@ -121,14 +124,6 @@ class Expired(Suspend):
         self.reason = reason
 
 
-def outage_delay(waits: int, random_share: float) -> float:
-    """Seconds to wait after this many waits in a row.
-
-    It is not the policy's backoff: that may be 0, which would hammer a service that is down.
-    """
-    return Backoff(initial=0.5, jitter=0.2).delay(waits, random_share)
-
-
 def after_interruption(
     interruption: BaseException,
     text: str,
@@ -144,11 +139,9 @@ def after_interruption(
     `blamed` are the checkpoints that may have caused it. A mere wait keeps them.
     """
     change = _consequence(interruption, text, policy, progress, now, random_share)
-    return (
-        change
-        if isinstance(interruption, RetryLater | GiveWay | AtProvider)
-        else replace(change, forget=blamed)
-    )
+    if isinstance(interruption, RetryLater | GiveWay | AtProvider):
+        return change
+    return replace(change, forget=blamed)
 
 
 def _consequence(
@@ -161,35 +154,26 @@ def _consequence(
 ) -> Change:
     match interruption:
         case Asked(question=question, key=key):
-            timer = (
-                Timer(max(0, question.deadline.timestamp() - now)) if question.deadline else None
-            )
+            timer = None
+            if question.deadline:
+                timer = Timer(max(0, question.deadline.timestamp() - now))
             progress = progress.replace(question=question, answer_key=key, errors=0, waits=0)
             return Change(Pause(Reason.QUESTION, timer), progress=progress)
         case ModelDown(reason=reason, wait_queue=str(wait_queue)):
-            left = max(0.0, policy.max_age - progress.age)
-            timer = (
-                Timer(left, Reason.MAX_AGE)
-                if left <= _LONGEST_OUTAGE_WAIT
-                else Timer(_LONGEST_OUTAGE_WAIT)
-            )
+            timer = timer_within(_LONGEST_OUTAGE_WAIT, max(0.0, policy.max_age - progress.age))
             progress = progress.replace(
                 age=progress.age + timer.seconds, aged_until=now + timer.seconds
             )
             return Change(WaitInQueue(reason, wait_queue, timer), progress=progress, error=text)
         case GiveWay(reason=reason, wait_queue=wait_queue):
-            return Change(
-                WaitInQueue(reason, wait_queue) if wait_queue else Queue(),
-                progress=progress,
-                error=text,
-            )
-        case AtProvider(lost_its_way=True) if progress.waits:  # a deploy can explain it once
+            to = WaitInQueue(reason, wait_queue) if wait_queue else Queue()
+            return Change(to, progress=progress, error=text)
+        case AtProvider(has_diverged=True) if progress.waits:  # a deploy can explain it once
             failed = Finish(Status.FAILED, Reason.JOB_FAILED)
             return Change(failed, progress=progress, error=_CALLS_KEEP_CHANGING)
-        case AtProvider(lost_its_way=lost):
-            return Change(
-                Wait(Reason.AT_PROVIDER, None), progress=progress.replace(waits=int(lost))
-            )
+        case AtProvider(has_diverged=has_diverged):
+            progress = progress.replace(waits=1 if has_diverged else 0)
+            return Change(Wait(Reason.AT_PROVIDER, None), progress=progress)
         case OverBudget(gave_up=gave_up):
             progress = progress.replace(gave_up=gave_up)
             decision = decide(policy, progress, out_of_budget=not gave_up)
@@ -197,17 +181,14 @@ def _consequence(
         case Expired(reason=reason):
             return Change(Finish(Status.EXPIRED, reason), progress=progress)
         case Fail(reason=reason):
-            return Change(
-                Finish(Status.FAILED, reason),
-                progress=progress.replace(failed_calls=None),
-                error=text,
-            )
+            progress = progress.replace(failed_calls=None)
+            return Change(Finish(Status.FAILED, reason), progress=progress, error=text)
         case CallFailed(reason=reason, after=after):
             delay = (after or 0) * (1 + random_share / 10)
             return carry_out(Decision(Status.WAITING, reason, delay), policy, progress, text)
         case RetryLater(reason=reason, after=after):
             progress = progress.replace(waits=progress.waits + 1)
-            delay = outage_delay(progress.waits, random_share)
+            delay = _OUTAGE_BACKOFF.delay(progress.waits, random_share)
             if after is not None:
                 # Sessions that one 429 turned away must not all return in the same instant.
                 spread = min(after, _LONGEST_OUTAGE_WAIT) * (1 + random_share / 10)

@@ -28,7 +28,8 @@ _STAMPED: dict[str, tuple[str, ...]] = {
     "max_cost": (),
 }
 _STAMPED_IF_SET = ("ladder", "max_cost_per_pass", "temperature")
-_WHOLE_NUMBER, _NUMBER = re.compile(r"(-?\d+)\.0+"), re.compile(r"-?\d+(?:\.\d+)*")
+_WHOLE_NUMBER = re.compile(r"(-?\d+)\.0+")
+_NUMBER = re.compile(r"-?\d+(?:\.\d+)*")
 _FILLED = ("prompt", "system")
 
 
@@ -126,7 +127,7 @@ class Description(NamedTuple):
     posts: int
     """As `Job.posts`."""
     draft_schema: str = ""
-    """Its `Shape` as JSON. Empty for a built-in job, which every client knows."""
+    """Its `DraftSchema` as JSON. Empty for a built-in job, which every client knows."""
 
 
 @lru_cache(256)
@@ -134,12 +135,12 @@ def stamp_of(version: str, policy: Policy, model: str | None, judge_model: str |
     """The hash by which a rerun tells whether a finished row ran under these."""
     # Validated again, so that the default 1 and a given 1.0 are written alike.
     fields = Policy.model_validate(policy.model_dump()).model_dump(mode="json")
-    stamped = {
-        name: {part: fields[name][part] for part in parts}
-        if parts and fields[name]
-        else fields[name]
-        for name, parts in _STAMPED.items()
-    }
+    stamped = {}
+    for name, parts in _STAMPED.items():
+        if parts and fields[name]:
+            stamped[name] = {part: fields[name][part] for part in parts}
+        else:
+            stamped[name] = fields[name]
     for name in _STAMPED_IF_SET:
         if fields[name] != Policy.model_fields[name].default:
             stamped[name] = fields[name]
@@ -183,8 +184,8 @@ def _as_plain_text(input: Mapping[str, Any]) -> dict[str, Any]:
             cells[name] = plain = plain_number(str(cell))
             if plain != str(cell):
                 spellings[str(cell)] = plain
-    for name in _FILLED if spellings else ():
-        if isinstance(cells.get(name), str):
+    for name in _FILLED:
+        if spellings and isinstance(cells.get(name), str):
             cells[name] = _NUMBER.sub(lambda found: spellings.get(found[0], found[0]), cells[name])
     return cells
 

@@ -125,12 +125,14 @@ class Plan(Replaceable):
     @property
     def unapplied(self) -> list[int]:
         """The positions of the steps that have passed or been approved, and await their effect."""
-        steps = enumerate(self.steps if self.has_effect else ())
+        if not self.has_effect:
+            return []
+        steps = enumerate(self.steps)
         return [i for i, step in steps if step.state in ("passed", "approved") and not step.applied]
 
-    def scored(self, start: int = 0, stop: int | None = None) -> list[PlanStep]:
-        """The steps between two positions that have run, and so have a draft and a score."""
-        return [step for step in self.steps[start:stop] if step.score is not None]
+    def scored(self, stop: int | None = None) -> list[PlanStep]:
+        """The steps that have run, and so have a draft and a score: all, or those before `stop`."""
+        return [step for step in self.steps[:stop] if step.score is not None]
 
     def recorded(self, state: StepState, **outcome: Any) -> Plan:
         """The plan with a state and an outcome on its current step."""
@@ -223,7 +225,7 @@ class Plan(Replaceable):
 
     def _push(self, workflow: Workflow) -> Plan:
         """Nested steps run next: after the current step if that is done, else before it."""
-        at = self.position + (self.current.state != "todo")
+        at = self.position if self.current.state == "todo" else self.position + 1
         path = (*self.current.path, len(self.workflows))
         nested = [PlanStep(text=text, path=path) for text in workflow.steps]
         steps = _bounded([*self.steps[:at], *nested, *self.steps[at:]])

@@ -215,7 +215,8 @@ def _spelled_out(fields: Mapping[str, Any]) -> Mapping[str, Any]:
     """With what `learn` stands for. What is set beside it holds, so `--learn --examples 0` shows none."""
     if "learn" not in fields:
         return fields
-    return {**(_WITH_LEARN if _FLAG.validate_python(fields["learn"]) else _WITHOUT_LEARN), **fields}
+    implied = _WITH_LEARN if _FLAG.validate_python(fields["learn"]) else _WITHOUT_LEARN
+    return {**implied, **fields}
 
 
 def overlaid(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

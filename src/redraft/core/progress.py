@@ -15,7 +15,7 @@ from redraft.core.score import Tier
 from redraft.core.status import Reason
 from redraft.core.validation import Frozen, Replaceable, clip
 
-MOST_CHARACTERS = 2000
+_MOST_CHARACTERS = 2000
 _LONGEST_LINE = 400
 _MEASURE = re.compile(r"; that was \d+\.$")
 
@@ -189,7 +189,7 @@ class Progress(Replaceable):
     age: float = 0
     """Seconds that count towards `max_age`."""
     aged_until: float | None = None
-    """`age` includes a wait in line up to this time, which may end sooner."""
+    """`age` includes the time in a wait queue up to this moment, though the wait may end sooner."""
     unknown_since: float | None = None
     """When a run first found that no live worker knows the job."""
     billed: Usage | None = None
@@ -214,14 +214,10 @@ class Progress(Replaceable):
 
     def refusal_of(self, draft: Any) -> Interaction | None:
         """The decision with which a person gave up this very draft, so that it must not pass again."""
-        return next(
-            (
-                each
-                for each in self.interactions
-                if each.before is not None and each.before == draft
-            ),
-            None,
-        )
+        for each in self.interactions:
+            if each.before is not None and each.before == draft:
+                return each
+        return None
 
     def claimed(self, now: float) -> Self:
         """A copy for a run that starts now, with a worker that knows the job."""
@@ -240,22 +236,30 @@ class Progress(Replaceable):
             "repeated": False,
             "errors": 0,
             "gave_up": None,
-            "ruled": self.ruled and "policy",
+            "ruled": "policy" if self.ruled else None,
             "sent_back": False,
+            "waits": 0,
+            "timed_out": False,
+            "unknown_since": None,
+            "failed_calls": None,
+            "question": None,
+            "answer_key": None,
         }
-        fresh |= {"waits": 0, "timed_out": False, "unknown_since": None, "failed_calls": None}
-        return self.replace(**fresh | changes, question=None, answer_key=None)
+        return self.replace(**fresh | changes)
 
 
 def remembered(faults: Iterable[str], *feedback: str | None) -> tuple[str, ...]:
     """The faults with each line of more feedback. When there is no room, the oldest go."""
     newest: list[str] = []
-    room = MOST_CHARACTERS
-    for line in reversed([*faults, *(line for text in feedback for line in _lines(text))]):
-        if line not in newest:
-            if (room := room - len(line) - 1) < 0:
-                break
-            newest.append(line)
+    room = _MOST_CHARACTERS
+    lines = [line for text in feedback for line in _lines(text)]
+    for line in reversed([*faults, *lines]):
+        if line in newest:
+            continue
+        room -= len(line) + 1
+        if room < 0:
+            break
+        newest.append(line)
     return tuple(reversed(newest))
 
 

@@ -160,7 +160,7 @@ class Record(BaseModel, frozen=True, defer_build=True):
     @property
     def stands(self) -> Standing:
         """Where it stands, in the form in which that can be put back."""
-        updated = self.updated_at and self.updated_at.timestamp()
+        updated = self.updated_at.timestamp() if self.updated_at else None
         return Standing(status=self.status, reason=self.reason, error=self.error, updated=updated)
 
     @property
@@ -214,9 +214,8 @@ class Record(BaseModel, frozen=True, defer_build=True):
         return self._time("due")
 
     def _time(self, field: str) -> datetime | None:
-        return (
-            moment(int(self.stored.fields[field]) / 1000) if field in self.stored.fields else None
-        )
+        stored = self.stored.fields.get(field)
+        return None if stored is None else moment(int(stored) / 1000)
 
     # What it has done
 
@@ -233,8 +232,10 @@ class Record(BaseModel, frozen=True, defer_build=True):
 
     def policy_under(self, jobs_own: Policy) -> Policy:
         """Its policy or, before its first run, the job's with the caller's overrides."""
+        if self.policy:
+            return self.policy
         overrides = self.stored.fields.get("overrides")
-        return self.policy or (_merged(jobs_own, overrides) if overrides else jobs_own)
+        return _merged(jobs_own, overrides) if overrides else jobs_own
 
     @property
     def made(self) -> MadeWith | None:
@@ -280,16 +281,16 @@ class Record(BaseModel, frozen=True, defer_build=True):
         fields = {
             name: self.stored.fields[name] for name in SNAPSHOT_FIELDS if name in self.stored.fields
         }
-        return Snapshot(fields | self._said, self.stored.attempts, self.stored.drafts)
+        return Snapshot(fields | self._call_fields, self.stored.attempts, self.stored.drafts)
 
     @property
     def calls(self) -> list[ModelCall]:
         """The calls that `keep_calls` has kept, oldest first."""
-        said = self._said
-        return read_calls(said) if said else []
+        fields = self._call_fields
+        return read_calls(fields) if fields else []
 
     @property
-    def _said(self) -> dict[str, str]:
+    def _call_fields(self) -> dict[str, str]:
         return {
             name: each for name, each in self.stored.fields.items() if name.startswith(CALL_FIELD)
         }
@@ -297,9 +298,8 @@ class Record(BaseModel, frozen=True, defer_build=True):
     @property
     def images(self) -> Mapping[str, str]:
         """The hash of each image that it has opened, by its path or URL."""
-        return (
-            json.loads(self.stored.fields["pictures"]) if "pictures" in self.stored.fields else {}
-        )
+        stored = self.stored.fields.get("pictures")
+        return {} if stored is None else json.loads(stored)
 
     @property
     def shown(self) -> tuple[str, ...]:
@@ -319,11 +319,8 @@ class Record(BaseModel, frozen=True, defer_build=True):
     @cached_property
     def plan(self) -> Plan | None:
         """Its plan, once it has one."""
-        return (
-            Plan.model_validate_json(self.stored.fields["plan"])
-            if "plan" in self.stored.fields
-            else None
-        )
+        stored = self.stored.fields.get("plan")
+        return None if stored is None else Plan.model_validate_json(stored)
 
     @property
     def usage(self) -> Usage:
@@ -333,9 +330,8 @@ class Record(BaseModel, frozen=True, defer_build=True):
     @property
     def spent(self) -> tuple[int, float]:
         """The tokens and the dollars that count against the session's own budget."""
-        return int(self.stored.fields.get("spent_tokens", 0)), int(
-            self.stored.fields.get("spent_cost", 0)
-        ) / NANO
+        fields = self.stored.fields
+        return int(fields.get("spent_tokens", 0)), int(fields.get("spent_cost", 0)) / NANO
 
     @property
     def best_draft(self) -> Any:
@@ -344,7 +340,7 @@ class Record(BaseModel, frozen=True, defer_build=True):
 
     @property
     def unscored_checkpoint(self) -> dict[str, str]:
-        """That draft as a checkpoint, from which a new run would go on."""
+        """The draft that has yet to be scored, as a checkpoint from which a new run would go on."""
         return {draft_key(): self.unscored_json} if self.unscored_json else {}
 
     @property
@@ -372,18 +368,19 @@ class Record(BaseModel, frozen=True, defer_build=True):
     def attempt_with_draft(self, digest: str) -> Attempt | None:
         """The attempt of this round whose draft has this digest. The others are not parsed."""
         progress = self.progress
-        for stored in self.stored.attempts[
-            max(progress.total - progress.attempts, progress.stale) :
-        ]:
-            if digest in stored and (same := Attempt.model_validate_json(stored)).digest == digest:
-                return same
+        start = max(progress.total - progress.attempts, progress.stale)
+        for stored in self.stored.attempts[start:]:
+            if digest in stored:
+                attempt = Attempt.model_validate_json(stored)
+                if attempt.digest == digest:
+                    return attempt
         return None
 
     # As a pipeline's row
 
     @property
     def has_stages(self) -> bool:
-        """Whether it is one."""
+        """Whether it is a pipeline's row."""
         return self.job == PIPELINE_JOB
 
     @property
@@ -394,13 +391,14 @@ class Record(BaseModel, frozen=True, defer_build=True):
 
     @cached_property
     def stages(self) -> RowStages | None:
-        """How they stood at its last run."""
+        """How its stages stood at its last run."""
         stored = self.stored.fields.get("stages")
         return RowStages.model_validate_json(stored) if stored else None
 
     def has_news_of(self, stage: str) -> bool:
         """Whether the stage with this id has changed since the row last looked. "*" stands for all."""
-        return not self.status.final and not {stage, "*"}.isdisjoint(self.awake.split())
+        changed = self.awake.split()
+        return not self.status.final and (stage in changed or "*" in changed)
 
     @property
     def is_candidate(self) -> bool:
@@ -460,7 +458,7 @@ class Record(BaseModel, frozen=True, defer_build=True):
             progress.answer_key,
             self.in_audit,
         )
-        question = progress.question and progress.question.id
+        question = progress.question.id if progress.question else None
         shown = [get(name, "") for name in ("input", "status", "reason", "best", "plan")]
         return "r" + digest(
             "\0".join([self.id, *shown, *self.stored.attempts, repr((people, question))]), 6
@@ -503,12 +501,15 @@ class Record(BaseModel, frozen=True, defer_build=True):
         """
         if self.status is Status.REJECTED:
             return "reject"
-        done = self.progress.interactions[::-1]
-        latest = [*takewhile(lambda each: each.kind in ("approve", "edit", "reject"), done)]
-        wrote = next((each for each in latest if each.kind == "edit" or each.attempt), None)
-        steps = self.plan.steps if self.plan else ()
-        stands = done if any(step.state == "approved" or step.held for step in steps) else [wrote]
-        if any(each and each.kind == "edit" for each in stands):
+        newest_first = self.progress.interactions[::-1]
+        latest = [*takewhile(lambda each: each.kind in ("approve", "edit", "reject"), newest_first)]
+        if self.plan and any(step.state == "approved" or step.held for step in self.plan.steps):
+            is_edited = any(each.kind == "edit" for each in newest_first)
+        else:
+            # Picking an attempt's draft replaces an earlier edit.
+            source = next((each for each in latest if each.kind == "edit" or each.attempt), None)
+            is_edited = source is not None and source.kind == "edit"
+        if is_edited:
             return "edit"
         return "approve" if latest and latest[0].kind != "reject" else None
 
@@ -526,7 +527,7 @@ class Record(BaseModel, frozen=True, defer_build=True):
 
     @property
     def undo(self) -> Undo | None:
-        """What it was before its last decision. core/record.py says whether that still holds."""
+        """What it was before its last decision. `possible_undo` says whether that still holds."""
         stored = self.stored.fields.get("undo")
         return Undo.model_validate_json(stored) if stored else None
 
@@ -549,7 +550,9 @@ def decided_in(fields: Mapping[str, str]) -> int:
 
     Of the copies of a row in several batches, the one for which this is latest counts.
     """
-    time = fields.get("decided") or fields.get("updated" if is_reviewed(fields) else "created", "")
+    time = fields.get("decided")
+    if not time:
+        time = fields.get("updated" if is_reviewed(fields) else "created", "")
     return int(time) if time.isdecimal() and len(time) < 15 else 0
 
 
@@ -567,7 +570,7 @@ def undo_for(record: Record, decision: Change) -> Undo:
         progress=record.progress.replace(interactions=(), undone=()),
         plan=record.plan,
         best=record.best_json,
-        drafts=tuple(record.snapshot.drafts[-_DRAFTS_KEPT:]),
+        drafts=tuple(record.stored.drafts[-_DRAFTS_KEPT:]),
         calls=record.usage.calls,
         led_to=decision.to.status,
         left=_mark(record, decision),
@@ -579,20 +582,27 @@ def possible_undo(record: Record) -> Undo | None:
     if (undo := record.undo) is None:
         return None
     status = record.status
-    stands = status is undo.led_to if undo.led_to.final else not status.final
-    may_be_acting = status is Status.RUNNING and record.plan and record.plan.has_effect
-    has_paid = not status.final and record.usage.calls > undo.calls
-    return (
-        undo if stands and not (may_be_acting or has_paid) and undo.left == _mark(record) else None
-    )
+    if undo.led_to.final:
+        if status is not undo.led_to:
+            return None
+    elif status.final or record.usage.calls > undo.calls:
+        return None
+    if status is Status.RUNNING and record.plan and record.plan.has_effect:
+        return None  # the effect may be running
+    return undo if undo.left == _mark(record) else None
 
 
 def _mark(record: Record, change: Change | None = None) -> str:
     """A hash of a session's input, its rules and its work: as they are, or after `change`."""
-    progress = (change and change.progress) or record.progress
-    plan = (change and change.plan) or record.plan
-    best = change.best if change and change.best is not None else record.best_json
-    steps = plan and ([(each.state, each.output) for each in plan.steps], plan.unapplied)
-    rules = record.fingerprint, record.supplied, record.stamp, record.snapshot.fields.get("made")
+    progress, plan, best = record.progress, record.plan, record.best_json
+    if change:
+        progress = change.progress or progress
+        plan = change.plan or plan
+        if change.best is not None:
+            best = change.best
+    steps = None
+    if plan:
+        steps = [(each.state, each.output) for each in plan.steps], plan.unapplied
+    rules = record.fingerprint, record.supplied, record.stamp, record.stored.fields.get("made")
     work = best or None, steps, record.attempt_count, len(progress.interactions)
     return digest(repr([rules, work]), 6)

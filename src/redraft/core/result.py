@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, Generic, Literal
@@ -15,7 +15,7 @@ from typing_extensions import TypeVar
 from redraft.core.attempt import Attempt, Usage
 from redraft.core.calls import ModelCall
 from redraft.core.decide import attempts_left
-from redraft.core.plan import Plan
+from redraft.core.plan import Plan, PlanStep
 from redraft.core.post_steps import Delivery
 from redraft.core.progress import Interaction, Question
 from redraft.core.record import Record, possible_undo
@@ -215,8 +215,7 @@ def _of_a_pipeline(record: Record) -> Result:
     result, row = _read(record), record.stages
     if row is None:
         return result.model_copy(update={"outdated": result.output is not None})
-    scores = [each.score for each in row.stages.values() if each.score is not None]
-    update = {"stages": row.stages, "score": min(scores, default=None)}
+    update = {"stages": row.stages, "score": _lowest_score(row.stages.values())}
     if any(record.has_news_of(each.session_id) for each in row.stages.values()):
         return result.model_copy(update=update | {"outdated": True})
     return result.model_copy(
@@ -233,9 +232,7 @@ def _line_of(record: Record, whole: Result, row: RowStages, line: Line) -> Resul
         "output": {
             row.stages[each].stage: outputs[each] for each in line.labels if each in outputs
         },
-        "score": min(
-            (each.score for each in stages.values() if each.score is not None), default=None
-        ),
+        "score": _lowest_score(stages.values()),
         "stages": stages,
     }
     own = [row.stages[label] for label in line.labels if label.endswith(line.path)]
@@ -264,12 +261,13 @@ def output_and_score(record: Record) -> tuple[Any, float | None]:
     score = best.score if best else None
     if plan is None:
         return output, score
-    steps = plan.steps
     if record.best_json and score is not None and plan.is_open:
-        steps = plan.with_step(plan.position, output=output, score=score).steps
-    ran = [(step.output, step.score) for step in steps if step.score is not None]
-    scores = [each for _, each in ran if each is not None]
-    return [draft for draft, _ in ran], min(scores, default=None)
+        plan = plan.with_step(plan.position, output=output, score=score)
+    return [step.output for step in plan.scored()], _lowest_score(plan.steps)
+
+
+def _lowest_score(parts: Iterable[PlanStep | StageResult]) -> float | None:
+    return min((each.score for each in parts if each.score is not None), default=None)
 
 
 def has_text(record: Record) -> bool:
@@ -283,18 +281,26 @@ def _earlier_text(record: Record) -> dict[str, Any]:
     """The fields of a result that show what a row gave before a rerun, until that is replaced."""
     if not record.earlier or record.status in (Status.PASSED, Status.REJECTED):
         return {}
-    snapshots = [
+    usable = [
         each for each in record.earlier if has_text(each) and each.status is not Status.REJECTED
     ]
-    before = next((each for each in snapshots if each.status is Status.PASSED), None)
-    in_review = record.reason is Reason.REVIEW
-    shown = not in_review and (not has_text(record) or bool(before and not record.status.final))
-    if (before := before or (snapshots[0] if snapshots and shown else None)) is None:
+    passed = [each for each in usable if each.status is Status.PASSED]
+    if record.reason is Reason.REVIEW:
+        replaces_output = False
+    elif has_text(record):
+        replaces_output = bool(passed) and not record.status.final
+    else:
+        replaces_output = True
+    if passed:
+        before = passed[0]
+    elif usable and replaces_output:
+        before = usable[0]
+    else:
         return {}
     output = output_and_score(before)[0]
     if output == output_and_score(record)[0]:
         return {"outdated": True}
-    if shown:
+    if replaces_output:
         return {"outdated": True, "output": output, "score": None, "best_attempt": None}
     return {"outdated_output": output}
 
@@ -364,7 +370,8 @@ def why_not_passed(result: Result) -> str | None:
         shown = [each for each in shown if each.flaw and each.draft]
     elif result.best_attempt:
         shown = shown[: result.best_attempt]
-    return (fault_of(shown[-1]) if shown else None) or result.feedback
+    fault = fault_of(shown[-1]) if shown else None
+    return fault or result.feedback
 
 
 def fault_of(attempt: Attempt) -> str | None:

@@ -116,7 +116,9 @@ def combine(gates: Sequence[Mark], others: Sequence[Mark], *, has_others: bool) 
 
 def _failed_fields(failures: Sequence[Score]) -> tuple[str, ...]:
     blamed = [score.fields if isinstance(score, FieldsScore) else () for score in failures]
-    return tuple(dict.fromkeys(name for names in blamed for name in names)) if all(blamed) else ()
+    if not all(blamed):
+        return ()
+    return tuple(dict.fromkeys(name for names in blamed for name in names))
 
 
 def _weighted_mean(marks: Sequence[Mark]) -> float:

@@ -202,13 +202,14 @@ class Settings(BaseSettings):
             *(each.base_url for each in endpoints),
         ):
             for found in _URL_PASSWORD.finditer(url or ""):
-                secrets.update((found[2] or found[4], unquote(found[2] or found[4])))
+                password = found[2] or found[4]
+                secrets.update((password, unquote(password)))
         # A stand-in key such as "x" is no secret, and hiding it would shred the message.
         for secret in sorted((each for each in secrets if len(each) >= 4), key=len, reverse=True):
             text = text.replace(secret, "***")
-        return hide_password(text)
+        return _hide_passwords(text)
 
 
-def hide_password(text: str) -> str:
+def _hide_passwords(text: str) -> str:
     """`text` with the password of each URL in it hidden."""
     return _URL_PASSWORD.sub(lambda m: f"{m[1]}***@" if m[1] else f"{m[3]}***", text)

@@ -54,7 +54,8 @@ def unix_lines(text: str) -> str:
 
 def counted(count: int, thing: str) -> str:
     """Such as "1 row" or "2,000 rows"."""
-    return f"{count:,} {thing}{'s' * (count != 1)}"
+    ending = "" if count == 1 else "s"
+    return f"{count:,} {thing}{ending}"
 
 
 @lru_cache(4096)

@@ -88,14 +88,17 @@ def encode(value: Any, what: str, max_bytes: int = MAX_BYTES, *, wrapped: bool =
         raise InvalidInput(f"{what} holds a lone surrogate, which is not Unicode text.") from None
     except (TypeError, ValueError) as error:
         raise InvalidInput(f"{what} cannot be stored as JSON: {error}.") from None
-    if size > max_bytes + _ENVELOPE_BYTES * wrapped:
+    most_bytes, most_depth = max_bytes, MAX_DEPTH
+    if wrapped:
+        most_bytes += _ENVELOPE_BYTES
+        most_depth += _ENVELOPE_DEPTH
+    if size > most_bytes:
         raise TooLarge(
             f"{what} is {size:,} bytes and the limit is {max_bytes:,}. "
             "Pass a reference to it, or raise REDRAFT_MAX_BYTES."
         )
-    if text.count("[") + text.count("{") > MAX_DEPTH and _too_deep(
-        json.loads(text), MAX_DEPTH + _ENVELOPE_DEPTH * wrapped
-    ):
+    brackets = text.count("[") + text.count("{")
+    if brackets > MAX_DEPTH and _too_deep(json.loads(text), most_depth):
         raise TooLarge(f"{what} is nested more than {MAX_DEPTH} levels deep.")
     return text
 

@@ -65,17 +65,13 @@ class Draft(Frozen):
 class Scored:
     """An assessed draft, ready to be recorded as an attempt."""
 
+    draft: Draft
     json: str
     digest: str
     assessment: Assessment
     repeated: bool = False
-    model: str | None = None
     moves: tuple[Move, ...] = ()
-    flaw: str | None = None
-    text: str | None = None
-    reply: str | None = None
-    examples: tuple[str, ...] = ()
-    reshaped: bool = False
+    """Those that the generator and the scorers asked for."""
 
 
 async def write_drafts(services: Services, session: SessionState) -> dict[int, Draft]:
@@ -97,65 +93,16 @@ def survivors(outcomes: Sequence[T | BaseException]) -> list[T]:
 
 
 def _is_loss(outcome: object) -> bool:
-    error = isinstance(outcome, Exception) and not isinstance(outcome, Fail | RetryLater)
-    rejected = isinstance(outcome, Fail) and outcome.reason in (
-        Reason.BAD_REQUEST,
-        Reason.TOO_LARGE,
-    )
-    return error or rejected or isinstance(outcome, OverBudget)
+    """Whether it is a failure of one candidate alone, without which the others can go on."""
+    if isinstance(outcome, Fail):
+        return outcome.reason in (Reason.BAD_REQUEST, Reason.TOO_LARGE)
+    return isinstance(outcome, Exception | OverBudget) and not isinstance(outcome, RetryLater)
 
 
 async def _write(services: Services, session: SessionState, candidate: int) -> tuple[int, Draft]:
-    async def generate() -> Checkpoint:
-        _ = session.scoring  # checks that cannot be made must stop the attempt before it pays
-        invocation = Invocation(
-            services, session, "generator", session.job.name, candidate=candidate
-        )
-        ctx = Context(invocation, session.opening_messages())
-
-        async def call() -> Checkpoint:
-            try:
-                value = await session.job.generator(session.input, ctx)
-                last = invocation.last_reply
-                is_the_reply = last is not None and isinstance(value, str) and value == last.text
-                had_text = invocation.replies_with_text
-                if not all(had_text) and (not any(had_text) or value == ""):
-                    raise UnusableReply("empty", FEEDBACK["empty"])
-                reshaped = _is_reshaped(value, invocation.answer)
-                value = _fitted(session, value)
-                tidied = _tidied(session, value, invocation.asked or ctx.messages)
-                if invocation.has_sent_examples:
-                    check_not_copied(tidied, _material(invocation), session.examples)
-            except UnusableReply as unusable:
-                return Checkpoint(_flawed(session, unusable, invocation))
-            keeps_reply = reshaped and session.policy.shows_examples
-            draft = Draft(
-                value=_with_kept_fields(session, tidied),
-                reply=_raw_reply(invocation, is_wanted=keeps_reply or _was_trimmed(value, tidied)),
-                model=invocation.writer,
-                examples=_examples_seen(invocation),
-                reshaped=reshaped,
-                moves=tuple(invocation.moves),
-            )
-            shown = None
-            if not session.scoring.is_free:
-                shown = session.images.note_shown((*invocation.images,))
-            can_wait = is_the_reply and session.commit_follows_draft
-            return Checkpoint(draft, update=shown, can_wait=can_wait)
-
-        try:
-            return await invocation.run(call)
-        except (
-            Exception
-        ) as error:  # the job's own SDK may have been told that its reply is unusable
-            if isinstance(interruption := as_interruption(error), UnusableReply):
-                return Checkpoint(_flawed(session, interruption, invocation))
-            raise
-        finally:
-            session.messages = session.messages or [*invocation.agent_messages, *ctx.messages]
-
     key = draft_key(candidate)
     from_caller = session.record.supplied and key in session.checkpoints
+    generate = partial(_generate, services, session, candidate)
     draft = Draft.model_validate(await session.checkpoints.once(key, "The draft", generate))
     if not from_caller:
         return candidate, draft
@@ -163,6 +110,54 @@ async def _write(services: Services, session: SessionState, candidate: int) -> t
         return candidate, Draft(value=_tidied(session, _fitted(session, draft.value), []))
     except UnusableReply as unusable:
         return candidate, _flawed(session, unusable, None)
+
+
+async def _generate(services: Services, session: SessionState, candidate: int) -> Checkpoint:
+    _ = session.scoring  # checks that cannot be made must stop the attempt before it pays
+    invocation = Invocation(services, session, "generator", session.job.name, candidate=candidate)
+    ctx = Context(invocation, session.opening_messages())
+    try:
+        return await invocation.run(partial(_call_generator, invocation, ctx))
+    except Exception as error:
+        # The job's own SDK may have been told that its reply is unusable.
+        interruption = as_interruption(error)
+        if isinstance(interruption, UnusableReply):
+            return Checkpoint(_flawed(session, interruption, invocation))
+        raise
+    finally:
+        if not session.messages:
+            session.messages = [*invocation.agent_messages, *ctx.messages]
+
+
+async def _call_generator(invocation: Invocation, ctx: Context) -> Checkpoint:
+    session = invocation.session
+    try:
+        value = await session.job.generator(session.input, ctx)
+        last = invocation.last_reply
+        is_the_reply = last is not None and isinstance(value, str) and value == last.text
+        had_text = invocation.replies_with_text
+        if not all(had_text) and (not any(had_text) or value == ""):
+            raise UnusableReply("empty", FEEDBACK["empty"])
+        reshaped = _is_reshaped(value, invocation.answer)
+        value = _fitted(session, value)
+        tidied = _tidied(session, value, invocation.asked or ctx.messages)
+        if invocation.has_sent_examples:
+            check_not_copied(tidied, _material(invocation), session.examples)
+    except UnusableReply as unusable:
+        return Checkpoint(_flawed(session, unusable, invocation))
+    keeps_reply = reshaped and session.policy.shows_examples
+    draft = Draft(
+        value=_with_kept_fields(session, tidied),
+        reply=_raw_reply(invocation, is_wanted=keeps_reply or _was_trimmed(value, tidied)),
+        model=invocation.writer,
+        examples=_examples_seen(invocation),
+        reshaped=reshaped,
+        moves=tuple(invocation.moves),
+    )
+    shown = None
+    if not session.scoring.is_free:
+        shown = session.images.note_shown(tuple(invocation.images))
+    return Checkpoint(draft, update=shown, can_wait=is_the_reply and session.commit_follows_draft)
 
 
 def _fitted(session: SessionState, value: Any) -> Any:
@@ -257,7 +252,7 @@ async def best_of(services: Services, session: SessionState, drafts: Mapping[int
         assessor = _Assessor(services, session, candidate, draft, alone=len(drafts) == 1)
         distinct.setdefault((assessor.digest, draft.text if draft.fault else False), assessor)
     scored = survivors(await in_parallel([assessor.assess for assessor in distinct.values()]))
-    return max(scored, key=lambda each: (each.assessment.rank, bool(each.text)))
+    return max(scored, key=lambda each: (each.assessment.rank, bool(each.draft.text)))
 
 
 async def with_earlier_best_compared(
@@ -301,17 +296,9 @@ class _Assessor:
 
     async def assess(self) -> Scored:
         session, draft = self._session, self._draft
-        scored = partial(
-            Scored,
-            self._json,
-            self.digest,
-            model=draft.model,
-            reply=draft.reply,
-            examples=draft.examples,
-            reshaped=draft.reshaped,
-        )
+        scored = partial(Scored, draft, self._json, self.digest)
         if draft.fault:
-            return scored(faulty(draft.fault), flaw=draft.flaw, text=draft.text)
+            return scored(faulty(draft.fault))
         if refusal := session.progress.refusal_of(draft.value):
             return scored(refused(refusal.note), repeated=True)
         earlier = session.record.attempt_with_draft(self.digest)
@@ -336,7 +323,8 @@ class _Assessor:
         costly = [scorer for scorer in scorers if not scorer.free]
         marks = {s.name: await self._free_mark(s, value) for s in scorers if s.free}
         # The commit follows the very last scorer at once, and stands in for its checkpoint.
-        keep = not (last and self._alone and len(costly) == 1) or any(s.unique for s in scorers)
+        is_very_last = last and self._alone and len(costly) == 1
+        keep = not is_very_last or any(s.unique for s in scorers)
         paid = await in_parallel(
             [partial(self._mark, scorer, value, keep=keep) for scorer in costly]
         )
@@ -377,19 +365,15 @@ async def paid_mark(
 
     async def call() -> Checkpoint:
         score = await scorer.score(session.input, value, Context(invocation))
-        details = (
-            json.loads(encode(dict(score.details), what, checkpoints.max_bytes // 16))
-            if score.details
-            else None
-        )
+        details = None
+        if score.details:
+            details = json.loads(encode(dict(score.details), what, checkpoints.max_bytes // 16))
         return Checkpoint([score.value, score.feedback, details, invocation.moves])
 
     run = partial(invocation.run, call)
-    *parts, moves = (
-        await checkpoints.once(key, what, run)
-        if keep or key in checkpoints
-        else (await run()).value
-    )
-    return Mark(scorer.name, Score(*parts), scorer.weight), [
-        Move.model_validate(move) for move in moves
-    ]
+    if keep or key in checkpoints:
+        *parts, moves = await checkpoints.once(key, what, run)
+    else:
+        *parts, moves = (await run()).value
+    mark = Mark(scorer.name, Score(*parts), scorer.weight)
+    return mark, [Move.model_validate(move) for move in moves]

@@ -94,17 +94,17 @@ class CallReports:
             )
 
     async def answered(self, reservation: Reservation, reply: Reply | None = None) -> None:
-        """Report an answer. Its bill is left to the caller, who saves it with the reply."""
+        """Report an answer. Its charge is left to the caller, who saves it with the reply."""
+        call = self._open.pop(reservation, _Call())
         crowd_to_blame = 0
-        if failed_calls := self._failed_calls_of(self._open.pop(reservation, _Call()).name):
+        if failed_calls := self._failed_calls_of(call.name):
             self.failed_calls = None
             crowd_to_blame = failed_calls.crowd if failed_calls.alone_until else 0
         promptness = "prompt"
-        used_up_for = reply and reply.used_up_for
+        used_up_for = reply.used_up_for if reply else None
         if reply and reply.seconds:
             latency = self._services.experience.latency[reservation.model]
             promptness = latency.judge(reply.seconds, reply.usage.output, self._timeout)
-
         if promptness == "queued":
             crowd_to_blame = reservation.crowd
 
@@ -130,11 +130,10 @@ class CallReports:
     ) -> None:
         """Settle a call that gave no reply."""
         self.ended(reservation)
-        await self._checkpoints.save(
-            charge=self._meter.charge(
-                reservation, used or no_usage(), unknown=maybe_billed, withdrawn=withdrawn
-            )
+        charge = self._meter.charge(
+            reservation, used or no_usage(), unknown=maybe_billed, withdrawn=withdrawn
         )
+        await self._checkpoints.save(charge=charge)
 
     async def withdrawn(self, reservation: Reservation) -> None:
         """Settle a call that was never sent."""
@@ -142,7 +141,7 @@ class CallReports:
         await self._services.store.of(PaceStore).revise(reservation.model, rules.recounted)
 
     async def failed(self, reservation: Reservation, error: ProviderError) -> Exception | None:
-        """Report a provider's error. Gives the interruption, or None if the call should just get in line."""
+        """Report a provider's error. Gives the interruption, or None if the call should reserve again."""
         call = self._open.get(reservation, _Call())
         interruption = error.interruption
         kind = error.kind
@@ -158,17 +157,9 @@ class CallReports:
                 await self.answered(reservation)
             return interruption
         why = self._services.settings.redact(str(interruption))
-        failure = Failure(
-            digest(call.name, 8),
-            reservation.model,
-            kind,
-            reservation.began,
-            reservation.crowd,
-            error.digest,
-        )
-        if not isinstance(
-            interruption, Outage
-        ):  # it has begun to reject calls, and maybe all of them
+        failure = _failure(reservation, call, kind, error.digest)
+        if not isinstance(interruption, Outage):
+            # The model has begun to reject calls, and maybe all of them.
             why = why.replace(NOT_RETRIED, "redraft waits, because it may be rejecting every call.")
             outcome = await self._after_failure(
                 failure, Outage(why, fault=Reason.BAD_KEY), call.canary
@@ -188,20 +179,18 @@ class CallReports:
             f"The model did not answer within the timeout of {self._timeout:g} s. "
             "redraft tries again. If the model is only slow, raise the policy's timeout."
         )
-        reservations = sorted(self._open.items(), key=lambda item: item[1].sent_at)
-        for reservation, _ in reservations:
+        calls = sorted(self._open.items(), key=lambda item: item[1].sent_at)
+        if not calls:
+            return None
+        for reservation, _ in calls:
             await self.dropped(reservation, maybe_billed=True)
-        for reservation, call in reservations[:1]:
-            # Earlier calls may have taken the time. If they have checkpoints, the next run gets further.
-            was_short = monotonic() - call.sent_at < self._timeout / 2
-            if was_short and self._meter.used.calls and self._checkpoints.has_grown:
-                return outage
-            name = digest(call.name, 8)
-            failure = Failure(
-                name, reservation.model, "timeout", reservation.began, reservation.crowd, SILENT
-            )
-            return await self._after_failure(failure, outage, call.canary)
-        return None
+        reservation, call = calls[0]
+        # Earlier calls may have taken the time. If they have checkpoints, the next run gets further.
+        was_short = monotonic() - call.sent_at < self._timeout / 2
+        if was_short and self._meter.used.calls and self._checkpoints.has_grown:
+            return outage
+        failure = _failure(reservation, call, "timeout", SILENT)
+        return await self._after_failure(failure, outage, call.canary)
 
     def _failed_calls_of(self, call: str) -> FailedCalls | None:
         is_the_same = self.failed_calls and self.failed_calls.call == digest(call, 8)
@@ -292,6 +281,11 @@ class CallReports:
         return failed_call
 
 
+def _failure(reservation: Reservation, call: _Call, kind: Kind, error: str) -> Failure:
+    name = digest(call.name, 8)
+    return Failure(name, reservation.model, kind, reservation.began, reservation.crowd, error)
+
+
 def _given_up(failed_calls: FailedCalls, kind: Kind, why: str) -> NamedFailure:
     reason = Reason.BAD_REQUEST if kind in ("denied", "crowded") else Reason.MAX_ERRORS
     if kind == "timeout":
@@ -301,11 +295,9 @@ def _given_up(failed_calls: FailedCalls, kind: Kind, why: str) -> NamedFailure:
             "so it is not sent again. "
             "Raise the policy's timeout or change the input, and run it again.",
         )
-    evidence = (
-        "while others were answered"
-        if failed_calls.proofs or failed_calls.refusals
-        else "on its own"
-    )
+    evidence = "on its own"
+    if failed_calls.proofs or failed_calls.refusals:
+        evidence = "while others were answered"
     return NamedFailure(
         reason,
         f"The call to '{failed_calls.model}' failed {failed_calls.count} times {evidence}, so the input "

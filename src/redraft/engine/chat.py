@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from pydantic_core import to_json
 
-from redraft.core.attempt import Usage, no_usage
 from redraft.core.calls import ModelCall, Turn
 from redraft.core.change import Update
 from redraft.core.images import short_name
@@ -45,9 +44,10 @@ _TEMPLATE_TOKENS, _TURN_TOKENS = 64, 8
 _FLUSH_SECONDS = 0.05
 _RECHECK_SECONDS = 2.0
 
-_PROMPT, _INPUT_TOKENS, _OUTPUT_TOKENS = Message("user", "Say OK."), 80, 16
-_SECONDS = 10.0
-"""How long it may take, and how long its failure stands for the next."""
+_CANARY_PROMPT = Message("user", "Say OK.")
+_CANARY_INPUT_TOKENS, _CANARY_OUTPUT_TOKENS = 80, 16
+_CANARY_SECONDS = 10.0
+"""How long a canary may take, and how long its failure is reused in place of another."""
 
 
 async def reply_to(
@@ -63,7 +63,11 @@ async def reply_to(
         # A job's own code may crash, or act on the reply, so that must be stored first.
         can_wait = invocation.caller == "generator" and invocation.session.runs_only_our_code
         return Checkpoint(
-            paid.outcome.stored(), paid.charge, None, paid.kept, can_wait, paid.beside
+            paid.outcome.stored(),
+            paid.charge,
+            update=paid.kept,
+            can_wait=can_wait,
+            beside=paid.beside,
         )
 
     return ModelOutput.read(
@@ -82,7 +86,7 @@ class Paid(NamedTuple):
 
 
 class _Answer(NamedTuple):
-    """A reply, the output limit that it had, and its bill unless that is settled already."""
+    """A reply, the output limit that it had, and its charge unless that is settled already."""
 
     reply: Reply
     granted: int
@@ -155,7 +159,9 @@ class MeteredCall:
         if policy.ladder != "learned" or self.invocation.caller != "generator":
             return []
         pool = list(dict.fromkeys([first, *policy.models]))
-        return pool[pool.index(present) + 1 :] if first in policy.models and present in pool else []
+        if first not in policy.models or present not in pool:
+            return []
+        return pool[pool.index(present) + 1 :]
 
     async def _ask_or_fall_back(self, request: Request) -> tuple[str, Paid]:
         """Ask the request's model or, while that is down, the policy's fallbacks in turn."""
@@ -172,14 +178,14 @@ class MeteredCall:
                     continue
                 if len(models) == 1 or isinstance(interruption, CallFailed):
                     raise
-                # In one model's line, it would not notice another's return.
+                # In one model's wait queue, it would not notice another's return.
                 raise CallFailed(str(interruption), _RECHECK_SECONDS) from None
             break
         return model, paid
 
     async def _ask(self, request: Request) -> Paid:
         session, services, model = self.invocation.session, self.invocation.services, request.model
-        limits, least = services.experience.output_limits, min(request.max_tokens, _LEAST_OUTPUT)
+        limits = services.experience.output_limits
         if isinstance(services.models, Gateway):
             await services.models.load(request)
         ceiling = request.max_tokens if self.own_limit else max(HIGHEST, request.max_tokens)
@@ -189,13 +195,14 @@ class MeteredCall:
             if returned:
                 limit, ceiling = returned.terms.limit, returned.terms.ceiling
             is_raised = limit > request.max_tokens
-            needed = min(limit, max(least, 2 * self.cut_at, request.max_tokens if is_raised else 0))
+            least = request.max_tokens if is_raised else min(request.max_tokens, _LEAST_OUTPUT)
+            needed = min(limit, max(least, 2 * self.cut_at))
+            answer: _Answer | None
             try:
-                answer = (
-                    _read(returned)
-                    if returned
-                    else await self._answer(request, limit, needed, ceiling)
-                )
+                if returned:
+                    answer = _read(returned)
+                else:
+                    answer = await self._answer(request, limit, needed, ceiling)
             except UnusableReply as unusable:
                 return Paid(ModelOutput(unusable.text or "", unusable.flaw))
             except NamedFailure as failure:
@@ -241,15 +248,29 @@ class MeteredCall:
         return not any("think" in name or "reasoning" in name for name in request.settings)
 
     async def _kept(self, model: str, reply: Reply) -> Update | None:
+        """The write that stores a call for `keep_calls`. It goes with the call's charge."""
         if not self.turns:
             return None
-        usage = await self.invocation.services.prices.usage(model, reply.usage)
-        return kept(self.invocation, model, self.turns, reply, usage)
+        invocation = self.invocation
+        call = ModelCall(
+            attempt=invocation.attempt_number,
+            caller=invocation.caller,
+            name=invocation.plain_name,
+            model=model,
+            messages=self.turns,
+            reply=well_formed(reply.text),
+            tool_calls=reply.tool_calls,
+            finish_reason=next(iter((reply.finish_reason or "").split()), None),
+            usage=await invocation.services.prices.usage(model, reply.usage),
+            at=moment(invocation.session.now),
+            seconds=round(reply.seconds, 3) if reply.seconds else None,
+        )
+        return Update(said=call)
 
     async def _answer(
         self, request: Request, limit: int, needed: int, ceiling: int
     ) -> _Answer | None:
-        """Make one request with up to `limit` output tokens. None if it has to get in line again."""
+        """Make one request with up to `limit` output tokens. None if it has to reserve again."""
         session, model, input = self.invocation.session, request.model, most_input_tokens(request)
         delivery = await deferring.delivery_of(self.invocation, request)
         if delivery == "batch" and not request.of_agent:
@@ -285,7 +306,7 @@ class MeteredCall:
         return _Answer(reply, reservation.output_tokens, charge, reservation.is_capped)
 
     async def _send(self, request: Request, reservation: Reservation) -> Reply | None:
-        """The reply, or None if the call has to get in line again."""
+        """The reply, or None if the call has to reserve again."""
         session = self.invocation.session
         stream = _TextStream(session, self.invocation.name) if self.stream else None
         if stream or reservation.delay or reservation.output_tokens != request.max_tokens:
@@ -359,29 +380,37 @@ class _TextStream:
 
 
 async def ask_canary(invocation: Invocation, failed: Request, has_timed_out: bool) -> str | None:
-    """What a canary meets at the model of a call that has just failed. None if that says nothing.
+    """The outcome of a canary to the model of a call that has just failed. None if it proves nothing.
 
     The calls of a process that fail together share one.
     """
     session, latest = invocation.session, invocation.services.experience.canaries[failed.model]
     asked_at = session.now
     session.restart_timeout()
-    seconds = _SECONDS if has_timed_out else min(_SECONDS, session.policy.time_limit / 2)
+    seconds = _CANARY_SECONDS
+    if not has_timed_out:
+        seconds = min(seconds, session.policy.time_limit / 2)
     async with latest.lock:
-        if latest.stands_until < asked_at:
+        if latest.valid_until < asked_at:
             request = Request(
-                failed.model, [_PROMPT], _OUTPUT_TOKENS, seconds, main_model=failed.main_model
+                failed.model,
+                [_CANARY_PROMPT],
+                _CANARY_OUTPUT_TOKENS,
+                seconds,
+                main_model=failed.main_model,
             )
-            latest.met = await _met(invocation, request)
-            latest.stands_until = session.now + (0 if latest.met == ANSWERED else _SECONDS)
-        return latest.met
+            latest.outcome = await _send_canary(invocation, request)
+            latest.valid_until = session.now
+            if latest.outcome != ANSWERED:
+                latest.valid_until += _CANARY_SECONDS
+        return latest.outcome
 
 
-async def _met(invocation: Invocation, request: Request) -> str | None:
+async def _send_canary(invocation: Invocation, request: Request) -> str | None:
     session, services = invocation.session, invocation.services
     try:
         reservation = await session.meter.reserve(
-            request.model, _INPUT_TOKENS, _OUTPUT_TOKENS, out_of_turn=True
+            request.model, _CANARY_INPUT_TOKENS, _CANARY_OUTPUT_TOKENS, out_of_turn=True
         )
     except (GiveWay, OverBudget):
         return None
@@ -392,10 +421,7 @@ async def _met(invocation: Invocation, request: Request) -> str | None:
         return None
     except Exception as error:
         known = classify_error(error)
-        maybe_billed = known.maybe_billed if known else True
-        await session.checkpoints.save(
-            charge=session.meter.charge(reservation, no_usage(), unknown=maybe_billed)
-        )
+        await session.calls.dropped(reservation, maybe_billed=known is None or known.maybe_billed)
         if known and known.cause == "rate_limit":
             return None
         if known and known.kind in ("crash", "lost", "denied", "rejected") and not known.timed_out:
@@ -435,24 +461,3 @@ def prompt_of(request: Request) -> str:
         replies = [place for place, turn in enumerate(turns) if turn.role == "assistant"]
         turns = turns[replies[-1] :] if replies else turns
     return to_json(turns).decode()
-
-
-def kept(
-    invocation: Invocation, model: str, turns: tuple[Turn, ...], reply: Reply, usage: Usage
-) -> Update:
-    """The write that keeps one call. It goes with the call's bill."""
-    session = invocation.session
-    call = ModelCall(
-        attempt=invocation.attempt_number,
-        caller=invocation.caller,
-        name=invocation.plain_name,
-        model=model,
-        messages=turns,
-        reply=well_formed(reply.text),
-        tool_calls=reply.tool_calls,
-        finish_reason=next(iter((reply.finish_reason or "").split()), None),
-        usage=usage,
-        at=moment(session.now),
-        seconds=round(reply.seconds, 3) if reply.seconds else None,
-    )
-    return Update(said=call)

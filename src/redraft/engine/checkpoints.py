@@ -137,11 +137,12 @@ class Checkpoints:
     def read_deferred(self, key: str) -> Any:
         """A deferred call's mark while it is away, then what came back. Otherwise None."""
         stored = self[key + DEFERRED] if key + DEFERRED in self._entries else None
-        self._has_read |= isinstance(stored, dict)
+        if isinstance(stored, dict):
+            self._has_read = True
         return stored
 
     @property
-    def lost_its_way(self) -> bool:
+    def has_diverged(self) -> bool:
         """Whether this run has deferred new calls, and asked for none of those that came back."""
         if self._has_read or not self._has_deferred:
             return False
@@ -215,19 +216,17 @@ class Checkpoints:
             stored = encode(value, what, self.max_bytes, wrapped=True)
             self._make_room(stored)
         except ValueError:
-            await self.save(
-                charge=made.charge
-            )  # the call was paid for, though its value is refused
+            # The call was paid for, though its value is refused.
+            await self.save(charge=made.charge)
             raise
         entries = {key: stored, **self.take_call_entries(key), **(made.beside or {})}
-        updates = [made.update] if made.update else []
-        if made.can_wait and not updates and not (made.charge and self._unsaved_charge):
+        if made.can_wait and not made.update and not (made.charge and self._unsaved_charge):
             self._unsaved |= entries
             if made.charge:  # it must not wait through anything that the run waits for
                 self._unsaved_charge = made.charge
                 asyncio.get_running_loop().call_soon(self._send_a_paid_reply)
         else:
-            await self.save(*updates, entries=entries, charge=made.charge, event=made.event)
+            await self.save(made.update, entries=entries, charge=made.charge, event=made.event)
         self._entries[key], self.has_grown = stored, True
 
     def _make_room(self, stored: str) -> None:
@@ -251,8 +250,10 @@ class Scope:
     def __init__(self, name: str, candidate: int, parent: Scope | None = None) -> None:
         self.name, self.candidate = name, candidate
         self.has_reserved = False
-        self.root: Scope | None = parent and (parent.root or parent)
+        self.root: Scope | None = None
         """The scope of the job's own function, if this one is a step inside it."""
+        if parent:
+            self.root = parent.root or parent
         self.owner = asyncio.current_task()
         self._taken: dict[str, set[int]] = {}
         self.trail: list[tuple[str, bool]] = []
@@ -286,10 +287,11 @@ class Scope:
         if is_parallel:
             name = f"{name}~{digest(json.dumps(_comparable(arguments)), 8)}"
         home = SESSION_SCOPE if once else f"{ATTEMPT_SCOPE}{self.candidate}/"
-        base = f"{home}{name}" if once and shared else f"{home}{self.name}/{name}"
+        by_name = once and shared
+        base = f"{home}{name}" if by_name else f"{home}{self.name}/{name}"
         taken = self._taken.setdefault(base, set())
         slot = len(taken) + 1
-        if not (once and shared):
+        if not by_name:
             slot = slot_for(call, slot, checkpoints.calls(base), taken, by_site=not is_parallel)
             checkpoints.note_call(f"{base}#{slot}", call, task if is_parallel else None)
         taken.add(slot)

@@ -196,16 +196,14 @@ class Context:
         progress, record = self._session.progress, self._session.record
         if progress.best is None:
             return None
-        attempt = record.attempts(progress.total - progress.best.number + 1)[0]
-        return self._with_draft(attempt, record.best_draft)
+        return self._with_draft(record.attempt(progress.best.number), record.best_draft)
 
     @property
     def model(self) -> str | None:
         """The model that `chat` calls by default: the ladder's rung, the judge's, or the setting."""
         settings, policy = self.settings, self._session.policy
-        if (
-            self._invocation.caller == "scorer"
-        ):  # one judge for all attempts, or scores would not compare
+        if self._invocation.caller == "scorer":
+            # One judge for all attempts, or scores would not compare.
             return settings.judge_model or settings.model or policy.model(1)
         if chosen := self._session.chosen:
             return chosen.choice.model or None
@@ -214,24 +212,23 @@ class Context:
     @property
     def outputs(self) -> dict[str, Any]:
         """What the flow's steps returned, by name. A step sees those that it waits for."""
-        steps = self._session.job.flow.steps
-        return {
-            name: None
-            if output.value is None
-            else typed(steps[name].function.returns, output.value)
-            for name, output in self._session.steps.items()
-            if self._invocation.sees is None or name in self._invocation.sees
-        }
+        steps, sees = self._session.job.flow.steps, self._invocation.sees
+        outputs = {}
+        for name, output in self._session.steps.items():
+            if sees is None or name in sees:
+                value = output.value
+                outputs[name] = (
+                    None if value is None else typed(steps[name].function.returns, value)
+                )
+        return outputs
 
     @functools.cached_property
     def plan(self) -> PlanView:
         """Where the session stands in its plan. Raises `Conflict` if it has none."""
         if self._session.plan is None:
             raise Conflict(f"The job '{self._session.job.name}' has no plan at this point.")
-        return PlanView(
-            self._session.plan,
-            None if self._invocation.caller == "step" else self._invocation.moves,
-        )
+        moves = None if self._invocation.caller == "step" else self._invocation.moves
+        return PlanView(self._session.plan, moves)
 
     @property
     def findings(self) -> Any:
@@ -285,9 +282,7 @@ class Context:
         key = self._key(f"step:{name}", (args, kwargs), once=once, shared=True)
 
         async def run() -> Checkpoint:
-            with Scope(key, self.candidate, scope).running(
-                session.checkpoints, session.progress.errors, session.policy.max_errors
-            ):
+            with session.within(Scope(key, self.candidate, scope)):
                 value = plain_with_images(returns, await call(fn, *args, **kwargs))
             return Checkpoint(value, event=session.event("step", name, state="finished"))
 
@@ -324,9 +319,8 @@ class Context:
 
         The call is budgeted, counted and checkpointed. In a generator it carries the last feedback
         and any examples, and joins `messages`; `history=False` makes it a call apart, with none of that.
-        `stream` logs
-        the text as events. `settings` are more of pydantic-ai's model settings. `images` are
-        paths, URLs or bytes, and go with the prompt.
+        `stream` logs the text as events. `settings` are more of pydantic-ai's model settings.
+        `images` are paths, URLs or bytes, and go with the prompt.
 
         With `json_schema`, a server that can do so holds the text to that schema; the prompt should
         ask for it too. A reply that is cut off, broken off, filtered or refused raises `ValueError`,
@@ -344,9 +338,10 @@ class Context:
             turns.insert(0, message("user", asked, images))
             self._invocation.images |= dict.fromkeys(images)
         shape = None if output is str else adapter(output)
-        schema = shape and json_replies.reply_schema(shape.json_schema())
+        schema = json_replies.reply_schema(shape.json_schema()) if shape else None
         opening = [Message("system", system)] if system else []
-        opening += [json_replies.schema_message(schema)] if schema else []
+        if schema:
+            opening.append(json_replies.schema_message(schema))
         sent = adapter(list[Message]).validate_python([*(self.messages if history else ()), *turns])
         if not sent:
             raise InvalidInput("ctx.chat needs a prompt, or messages from the flow's steps.")
@@ -500,9 +495,9 @@ class Context:
     def _sampling(
         self, settings: Mapping[str, Any] | None, temperature: float | None
     ) -> dict[str, Any]:
-        sampling = dict(settings or {}) | (
-            {} if temperature is None else {"temperature": temperature}
-        )
+        sampling = dict(settings or {})
+        if temperature is not None:
+            sampling["temperature"] = temperature
         if self._invocation.caller != "generator":
             return sampling
         if self._session.policy.temperature is not None:

@@ -7,6 +7,7 @@ came back, and is cleared when the reply has its own checkpoint.
 from __future__ import annotations
 
 import json
+from typing import Any
 
 from redraft.core.ids import DEFERRED, SPARE, digest, random_id
 from redraft.core.interruptions import AtProvider, NamedFailure
@@ -51,13 +52,18 @@ def returned_for(invocation: Invocation, key: str, request: Request) -> Returned
     has changed the rules, and its model must not have left the ladder.
     """
     session = invocation.session
-    if (stored := session.checkpoints.read_deferred(key)) is None:
-        spare = _spare(invocation, key, request)
-        stored = spare and session.checkpoints[spare]
-        is_a_reply = isinstance(stored, dict) and "terms" in stored and "failure" not in stored
-        return Returned.model_validate(stored) if is_a_reply else None
-    returned = None if isinstance(stored, str) else Returned.model_validate(stored)
-    asked, _, rung = (returned.terms.asked if returned else stored.partition(" ")[2]).partition(" ")
+    stored = session.checkpoints.read_deferred(key)
+    if stored is None:
+        spare = _spare_reply(invocation, key, request)
+        is_a_reply = "terms" in spare and "failure" not in spare
+        return Returned.model_validate(spare) if is_a_reply else None
+    if isinstance(stored, str):  # the call's id, and then what was asked
+        returned = None
+        asked = stored.partition(" ")[2]
+    else:
+        returned = Returned.model_validate(stored)
+        asked = returned.terms.asked
+    asked, _, rung = asked.partition(" ")
     is_doubted = key + DOUBTED in session.checkpoints and session.checkpoints[key + DOUBTED]
     if (is_doubted and asked != _digest(request)) or (rung and rung not in session.policy.models):
         return None
@@ -68,11 +74,8 @@ def returned_for(invocation: Invocation, key: str, request: Request) -> Returned
 
 def read_before(invocation: Invocation, key: str, request: Request) -> ModelOutput | None:
     """The reply to the same request that the row had read, before a rerun took it elsewhere and back."""
-    spare = _spare(invocation, key, request)
-    stored = spare and invocation.session.checkpoints[spare]
-    return (
-        ModelOutput.read(stored["read"]) if isinstance(stored, dict) and "read" in stored else None
-    )
+    spare = _spare_reply(invocation, key, request)
+    return ModelOutput.read(spare["read"]) if "read" in spare else None
 
 
 def cleared(invocation: Invocation, key: str, request: Request) -> dict[str, str] | None:
@@ -99,9 +102,11 @@ async def defer(
     which it may be raised. `input` is the most tokens that its input can have.
     """
     session, id, (limit, least, ceiling) = invocation.session, random_id(8), limits
-    asked = f"{_digest(request)} {request.model * (request.model in session.policy.models)}"
+    rung = request.model if request.model in session.policy.models else ""
+    asked = f"{_digest(request)} {rung}"
     marks = {key + DEFERRED: json.dumps(f"{id} {asked}")}
-    marks |= {key + DOUBTED: "false"} if key + DOUBTED in session.checkpoints else {}
+    if key + DOUBTED in session.checkpoints:
+        marks[key + DOUBTED] = "false"
     spare = _spare(invocation, key, request)
     deferral = Deferral(
         request=stored_request(request),
@@ -126,6 +131,13 @@ def _spare(invocation: Invocation, key: str, request: Request) -> str | None:
         return None
     spare = f"{_digest(request)}/{key}{SPARE}"
     return spare if spare in checkpoints else None
+
+
+def _spare_reply(invocation: Invocation, key: str, request: Request) -> dict[str, Any]:
+    """What came back for that call. Empty if there is none, or it is still away."""
+    spare = _spare(invocation, key, request)
+    stored = invocation.session.checkpoints[spare] if spare else None
+    return stored if isinstance(stored, dict) else {}
 
 
 def _digest(request: Request) -> str:

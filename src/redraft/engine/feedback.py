@@ -24,7 +24,9 @@ def feedback_style(session: SessionState) -> str:
     """How this attempt is sent the feedback: as the policy says, or as was chosen for it."""
     if session.policy.feedback != "learned":
         return session.policy.feedback
-    return (session.chosen and session.chosen.choice.feedback) or "hint"
+    if session.chosen and session.chosen.choice.feedback:
+        return session.chosen.choice.feedback
+    return "hint"
 
 
 def told(session: SessionState, feedback: str | None) -> str | None:

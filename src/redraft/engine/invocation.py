@@ -95,11 +95,7 @@ class Invocation:
         """Run the user's function, so that no `except` in it can swallow a pause."""
         self.scope.owner = asyncio.current_task()
         try:
-            with self.scope.running(
-                self.session.checkpoints,
-                self.session.progress.errors,
-                self.session.policy.max_errors,
-            ):
+            with self.session.within(self.scope):
                 value = await self._metered(function)
         except (Exception, BaseExceptionGroup):
             if self._suspension is None:
@@ -141,7 +137,8 @@ class Invocation:
         try:
             return await call
         except Suspend as suspension:
-            self._suspension = self._suspension or suspension
+            if self._suspension is None:
+                self._suspension = suspension
             raise
 
     async def _for_thread(self, call: Awaitable[T], in_sequence: bool) -> T:

@@ -62,12 +62,12 @@ class OwnCalls:
     ) -> None:
         """Settle a reservation with what the call used. Raises `OverBudget` if the cap is passed."""
         session, task = self._session, asyncio.current_task()
-        if (
-            mine := [entry for entry in self._reservations if entry[0] is task]
-            or self._reservations
-        ):
-            self._reservations.remove(mine[-1])
-            reservation = mine[-1][1]
+        mine = [entry for entry in self._reservations if entry[0] is task]
+        was_reserved = bool(self._reservations)
+        if was_reserved:
+            latest = mine[-1] if mine else self._reservations[-1]
+            self._reservations.remove(latest)
+            reservation = latest[1]
         else:
             reservation = await session.meter.reserve(
                 model or usual_model, 0, 0, cost=0, force=True
@@ -83,18 +83,15 @@ class OwnCalls:
             cost = await self._services.prices.cost(
                 model, billed._replace(cost=None) if is_estimate else billed
             )
-        requests = (
-            reported.get("requests")
-            if isinstance(reported, Mapping)
-            else getattr(reported, "requests", None)
-        )
-        calls = requests or int(bool(billed.input or billed.output or cost))
+        calls = _requests_in(reported)
+        if not calls:
+            calls = 1 if billed.input or billed.output or cost else 0
         used = usage_of(billed, cost, calls)
         was_over = session.meter.over_budget
         await session.checkpoints.save(charge=session.meter.charge(reservation, used))
         await session.calls.answered(reservation)
         self._learn_excess(reservation, used)
-        if was_over and not mine:
+        if was_over and not was_reserved:
             raise OverBudget(
                 "The job's own calls have passed the budget. Use ctx.reserve before each."
             )
@@ -106,7 +103,8 @@ class OwnCalls:
         if type(error).__module__.startswith("pydantic_ai"):
             # An agent makes many requests under one reserve, and may have paid for the earlier ones.
             known = replace(known, maybe_billed=True)
-        return await self._session.calls.failed(self._reservations.pop()[1], known) or GiveWay()
+        _, reservation = self._reservations.pop()
+        return await self._session.calls.failed(reservation, known) or GiveWay()
 
     async def returned(self) -> None:
         """The function has returned, so its uncharged calls were answered. They still count as spent."""
@@ -126,6 +124,12 @@ class OwnCalls:
         more_cost = max(0, used.cost - asked_cost) if asked_cost else 0
         if more_tokens or more_cost:
             excess[key] = max(tokens, more_tokens), max(cost, more_cost)
+
+
+def _requests_in(reported: Any) -> Any:
+    if isinstance(reported, Mapping):
+        return reported.get("requests")
+    return getattr(reported, "requests", None)
 
 
 def billed_from(reported: Any, input_tokens: int, output_tokens: int, cost: float | None) -> Billed:

@@ -20,10 +20,10 @@ if TYPE_CHECKING:
 
 @dataclass
 class Canary:
-    """What a process's latest canary to one model met, and until when that counts."""
+    """The outcome of a process's latest canary to one model, and until when that counts."""
 
-    met: str | None = None
-    stands_until: float = 0
+    outcome: str | None = None
+    valid_until: float = 0
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -26,7 +26,7 @@ from redraft.core.status import Reason, Status
 from redraft.core.text import as_object, as_text
 from redraft.core.validation import clip
 from redraft.engine.call_reports import CallReports
-from redraft.engine.checkpoints import Checkpoints
+from redraft.engine.checkpoints import Checkpoints, Scope
 from redraft.engine.services import Services
 from redraft.examples.rules import Example
 from redraft.jobs.flow import Step, StepOutput, conversation
@@ -173,6 +173,10 @@ class SessionState:
                 ) from None
         return self.input
 
+    def within(self, scope: Scope) -> AbstractContextManager[None]:
+        """Run a user's function in its scope, which blames checkpoints for an error in it."""
+        return scope.running(self.checkpoints, self.progress.errors, self.policy.max_errors)
+
     def note_default(self, taken: Interaction) -> None:
         """Close the open question, because its default has stood in for an answer."""
         interactions = (*self.progress.interactions, taken)
@@ -209,15 +213,11 @@ class SessionState:
     def spec_update(self) -> Update:
         """What a session's first run fixes, and for a row what it has been made with so far."""
         record, made, policy = self.record, self.record.made, self.policy
-        if (
-            not record.batch
-            or record.rescore
-            or record.in_post_steps
-            or (record.policy and not made)
-        ):
-            return (
-                Update() if record.policy else Update(policy=policy, job_version=self.job.version)
-            )
+        notes_made_with = record.batch and not (record.rescore or record.in_post_steps)
+        if record.policy and not (notes_made_with and made):
+            return Update()
+        if not notes_made_with:
+            return Update(policy=policy, job_version=self.job.version)
         spec = self.job.spec(self._settings)
         judge = spec.judge_under(policy)
         rules = None

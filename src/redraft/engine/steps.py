@@ -70,9 +70,8 @@ async def _run_step(services: Services, session: SessionState, step: Step) -> No
         value = plain(step.function.returns, await step.function(session.input_for(step), ctx))
         messages = adapter(list[Message]).validate_python(ctx.messages)
         replaced = messages[: len(given)] != given
-        return StepOutput(
-            value=value, added=messages[0 if replaced else len(given) :], replaced=replaced
-        )
+        added = messages if replaced else messages[len(given) :]
+        return StepOutput(value=value, added=added, replaced=replaced)
 
     async def run() -> Checkpoint:
         checkpoints.log(**event(state="started"))

@@ -58,8 +58,9 @@ async def update_plan(services: Services, session: SessionState) -> Change | Non
 async def before_pause(services: Services, session: SessionState, change: Change) -> Change:
     """The change, with a note of the work that is there now. The resumed plan compares with that."""
     plan = change.plan or session.plan
-    done = await _look(services, session, plan, "pause") if plan else None
-    return replace(change, plan=plan.having_seen(done)) if plan and done is not None else change
+    assert plan is not None
+    done = await _look(services, session, plan, "pause")
+    return change if done is None else replace(change, plan=plan.having_seen(done))
 
 
 async def _make_plan(services: Services, session: SessionState) -> None:
@@ -113,16 +114,11 @@ async def _done(
     if "progress" not in session.job.planning or not plan.steps:
         return {}
     texts = [step.text for step in plan.steps]
-    return dict(
-        await _output_of(
-            services,
-            session,
-            "progress",
-            occasion,
-            lambda done: [*skip_reasons(done, texts).items()],
-            texts,
-        )
-    )
+
+    def as_json(done: Any) -> list[tuple[int, str]]:
+        return list(skip_reasons(done, texts).items())
+
+    return dict(await _output_of(services, session, "progress", occasion, as_json, texts))
 
 
 async def _apply_effects(services: Services, session: SessionState) -> None:
@@ -131,17 +127,11 @@ async def _apply_effects(services: Services, session: SessionState) -> None:
     for position in plan.unapplied:
         step = plan.steps[position]
         if "effect" in session.job.planning and step.attempt:
+            draft = session.job.typed_draft(step.output)
             with session.back_at(session.record.attempt(step.attempt), position):
-                occasion = f"@{position}"
-                await _output_of(
-                    services,
-                    session,
-                    "effect",
-                    occasion,
-                    lambda _: None,
-                    session.job.typed_draft(step.output),
-                )
-        await session.save_plan(plan := plan.with_step(position, applied=True))
+                await _output_of(services, session, "effect", f"@{position}", lambda _: None, draft)
+        plan = plan.with_step(position, applied=True)
+        await session.save_plan(plan)
 
 
 async def _output_of(

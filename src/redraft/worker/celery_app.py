@@ -137,16 +137,20 @@ class Host:
     def _show_in_flower(self, sent: Sent, owner: str, ending: str | None) -> None:
         """A provider batch is shown as a task that started when it was sent."""
         assert self._link
+        if ending:
+            event = "task-succeeded"
+            timing = {"runtime": time.time() - sent.wall_clock}
+        else:
+            event = "task-started"
+            timing = {"timestamp": sent.wall_clock}
         self._link.send_event(
-            "task-succeeded" if ending else "task-started",
+            event,
             uuid=f"provider-batch-{sent.name}",
             name="provider batch",
             args=f"{owner}: {sent.calls:,} calls to {sent.model} in {sent.shown.id}",
             received=sent.wall_clock,
             result=ending or sent.problem or sent.shown.state,
-            **{"runtime": time.time() - sent.wall_clock}
-            if ending
-            else {"timestamp": sent.wall_clock},
+            **timing,
         )
 
     def _current_queues(self) -> dict[str, None]:

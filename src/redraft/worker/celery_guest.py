@@ -38,7 +38,7 @@ def share_current_app() -> bool:
     An app is current only in the thread that made it, and jobs run in others.
     """
     state = sys.modules.get("celery._state")
-    current = state and state._tls.current_app
+    current = state._tls.current_app if state else None
     if current:
         current.set_default()
     return bool(current)

@@ -76,7 +76,7 @@ _NOTHING_TO_RUN = {
 
 _SHOWN_MESSAGES = 50
 _MOST_WAITS = 4
-"""For a call of the job's own that was not reserved, of which no more is known."""
+"""After this many waits a fault counts as lasting. It is all that is known of an unreserved call."""
 
 
 @dataclass
@@ -188,11 +188,9 @@ class Assess(Node):
 
     async def run(self, ctx: NodeContext) -> RecordAttempt | HandleInterruption:
         scored = await ctx.state.run_job_code(best_of(ctx.deps, ctx.state.session, self.drafts))
-        return (
-            HandleInterruption(scored)
-            if isinstance(scored, BaseException)
-            else RecordAttempt(scored)
-        )
+        if isinstance(scored, BaseException):
+            return HandleInterruption(scored)
+        return RecordAttempt(scored)
 
 
 @dataclass
@@ -212,16 +210,16 @@ class RecordAttempt(Node):
             details=assessment.details,
             scores=assessment.scores,
             tier=assessment.tier,
-            flaw=scored.flaw,
+            flaw=scored.draft.flaw,
             failed_fields=assessment.failed_fields,
-            draft=scored.text,
-            reply=scored.reply,
+            draft=scored.draft.text,
+            reply=scored.draft.reply,
             repeated=scored.repeated,
-            step=session.plan and session.plan.position,
-            model=scored.model,
-            choice=session.chosen and session.chosen.choice,
-            examples=scored.examples,
-            reshaped=scored.reshaped,
+            step=session.plan.position if session.plan else None,
+            model=scored.draft.model,
+            choice=session.chosen.choice if session.chosen else None,
+            examples=scored.draft.examples,
+            reshaped=scored.draft.reshaped,
             usage=usage - before.billed if before.billed else usage,
             started_at=moment(session.record.now),
             finished_at=moment(session.record.now + elapsed),
@@ -292,9 +290,11 @@ class HandleInterruption(Node):
     interruption: BaseException
 
     async def run(self, ctx: NodeContext) -> SaveAndSchedule | FinishAndWipe:
-        run, session, interruption = ctx.state, ctx.state.session, named(self.interruption)
-        if isinstance(interruption, AtProvider):
-            interruption = AtProvider(lost_its_way=session.checkpoints.lost_its_way)
+        run, session, interruption = ctx.state, ctx.state.session, self.interruption
+        if isinstance(interruption, TooLarge):  # it would be over the limit again
+            interruption = NamedFailure(Reason.TOO_LARGE, str(interruption))
+        elif isinstance(interruption, AtProvider):
+            interruption = AtProvider(has_diverged=session.checkpoints.has_diverged)
         raised = not isinstance(interruption, Suspend | RetryLater)
         if raised:
             ctx.deps.on_error(self.interruption)
@@ -395,9 +395,9 @@ class BuildResult(Node):
 def _commit(
     change: Change, *, raised: str | None = None, unfinished: bool = False
 ) -> SaveAndSchedule | FinishAndWipe:
-    return (FinishAndWipe if change.to.status.final else SaveAndSchedule)(
-        change, raised, unfinished
-    )
+    if change.to.status.final:
+        return FinishAndWipe(change, raised, unfinished)
+    return SaveAndSchedule(change, raised, unfinished)
 
 
 NODES: tuple[type[Node], ...] = (
@@ -530,7 +530,8 @@ async def save(
     run: Run, services: WorkerServices, change: Change, *, unfinished: bool = False
 ) -> bool:
     """Commit the run. False if the lease was lost, in which case nothing was written."""
-    run.deadline, posts, charge, updates = None, None, None, []
+    run.deadline = None
+    posts, charge, updates = None, None, []
     services.quarantine.release(run)
     if run.loaded:
         session = run.session
@@ -562,15 +563,6 @@ def _shown(session: SessionState) -> str:
     ]
     shown = [{name: clip(str(turn.get(name))) for name in ("role", "content")} for turn in turns]
     return encode(shown, "The conversation", 2**31)
-
-
-def named(interruption: BaseException) -> BaseException:
-    """The interruption as the rules take it. A value over a limit will be over it again, so it fails."""
-    return (
-        NamedFailure(Reason.TOO_LARGE, str(interruption))
-        if isinstance(interruption, TooLarge)
-        else interruption
-    )
 
 
 async def stop_for_a_fault(
@@ -619,16 +611,21 @@ def summary(run: Run, change: Change, raised: str | None) -> str:
         subject = "scored again: "
     else:
         subject = f"attempt {run.session.progress.total + 1}: "
-    parts = [f"score {attempt.score:.2f}"] if attempt else []
-    if attempt and attempt.choice:
-        parts[0] += f" on {attempt.choice.model}"
-    parts += [raised] if raised else []
+    parts = []
+    if attempt:
+        model = f" on {attempt.choice.model}" if attempt.choice else ""
+        parts.append(f"score {attempt.score:.2f}{model}")
+    if raised:
+        parts.append(raised)
     if isinstance(to, EndPostSteps) and change.post_steps:
         next_step: str = change.post_steps.delivery
     elif isinstance(to, Wait) and to.reason not in (Reason.AT_PROVIDER, Reason.STAGES):
         seconds = to.timer.seconds if to.timer else 0
         next_step = f"retry in {round(seconds, 1):g} s" if seconds else "retry now"
+    elif isinstance(to, Queue) and change.plan:
+        next_step = "next step"
     else:
-        next_step = "next step" if change.plan and isinstance(to, Queue) else to.status
-    why = to.reason not in (None, Reason.THRESHOLD, Reason.BACKOFF, Reason.ERROR)
-    return subject + ", ".join([*parts, f"{next_step} ({to.reason})" if why else next_step])
+        next_step = to.status
+    if to.reason not in (None, Reason.THRESHOLD, Reason.BACKOFF, Reason.ERROR):
+        next_step = f"{next_step} ({to.reason})"
+    return subject + ", ".join([*parts, next_step])

@@ -32,7 +32,9 @@ Duty = Callable[[], Awaitable[float]]
 DUE_SECONDS = 0.2
 STUCK_EXIT_CODE = 75
 _DESCRIBE_EVERY = 10
-_TEND_SECONDS, _EXPIRE_SECONDS, _LAST_HAND_OVER_SECONDS = 0.05, 2, 3
+_POLL_SECONDS = 0.05
+_EXPIRE_SECONDS = 2
+_LAST_HAND_OVER_SECONDS = 3
 _STANDARD_ERROR = 2
 
 # A forked child has no such thread, and would wait for it when it exits.
@@ -67,10 +69,13 @@ class Heartbeat:
     async def start(self) -> None:
         """Announce the worker, and start every duty."""
         await self._heartbeat()
-        duties: list[Duty] = [self._run_due, self._renew, self._heartbeat]
-        duties += [
+        duties: list[Duty] = [
+            self._run_due,
+            self._renew,
+            self._heartbeat,
             self._serve_due_batches,
-            *map(self._with_database, (self._hand_over, self._expire)),
+            self._with_database(self._hand_over),
+            self._with_database(self._expire),
         ]
         if self._may_exit:
             duties.append(self._watch_for_stuck_code)
@@ -107,7 +112,7 @@ class Heartbeat:
         return DUE_SECONDS if work.next_due is None else min(DUE_SECONDS, work.next_due + 0.002)
 
     def _with_database(self, duty: Duty) -> Duty:
-        """The duty, with a trouble of the database said once, in the log and where operators look."""
+        """The duty, with a database error logged once, and stored for operators to see."""
 
         async def guarded() -> float:
             try:
@@ -137,7 +142,7 @@ class Heartbeat:
             serve = partial(self._serve_batch, id, self._due_batches.pop(id))
             self._serving[id] = asyncio.create_task(_do_once(self._with_database(serve)))
             self._serving[id].add_done_callback(partial(self._serving.pop, id))
-        return _TEND_SECONDS
+        return _POLL_SECONDS
 
     async def _serve_batch(self, id: str, fields: dict[str, str]) -> float:
         await serve_due_batch(self._store, id, fields)

@@ -89,7 +89,8 @@ class Intake:
             messages = await self._queues.take(queues, room)
             if self._blocks and not messages:
                 messages = await self._queues.wait(queues)
-            again = again or self._blocks or bool(messages)
+            if messages or self._blocks:
+                again = True
             for message in messages:
                 if deliver:
                     deliver(message)

@@ -108,10 +108,10 @@ class LocalRunner:
                 await sessions.redeliver([id])
             elif record.settled:
                 return await session.get()
-            if record.queue not in (queue, None) and await self._connection.lack_of_workers(
-                record.queue
-            ):
-                await sessions.move(id, owed_to := str(record.queue), queue)
+            other = record.queue
+            if other and other != queue and await self._connection.lack_of_workers(other):
+                owed_to = other
+                await sessions.move(id, other, queue)
         try:
             async with self._worker.serving(queue):
                 try:
@@ -127,7 +127,7 @@ class LocalRunner:
                         stop.args = (f"Session {id} did not end in {timeout:g} s: {why} {advice}",)
                     raise
         finally:
-            await self._hand_over(job, partial(sessions.move, id, queue), home, owed_to)
+            await self._give_back(job, partial(sessions.move, id, queue), home, owed_to)
 
     async def run_pipeline(
         self, file: JobFile, input: Any, timeout: float | None, options: SubmitOptions
@@ -193,21 +193,20 @@ class LocalRunner:
                 if prepare:
                     await prepare(batch)
             move = partial(batch.move, queue)
-            hand_over = partial(self._hand_over, job, move, home, await self._owner(batch, home))
+            give_back = partial(self._give_back, job, move, home, await self._owner(batch, home))
             try:
                 made = await self._client.submit_batch(job, rows, name=name, queue=queue, **options)
             except BaseException as error:
-                if not (
-                    is_dry_run or isinstance(error, Superseded)
-                ):  # that is another machine's run
-                    await hand_over()
+                # A batch that was superseded belongs to another machine's run.
+                if not (is_dry_run or isinstance(error, Superseded)):
+                    await give_back()
                 raise
             batch = AsyncBatch(self._connection, name, made.submitted, job)
             if progress:
                 say_submitted(batch.submitted)
             if is_dry_run:
                 return batch
-            ending.push_async_callback(hand_over)
+            ending.push_async_callback(give_back)
             if (await batch.status()).undelivered:
                 await self._client.redeliver(batch=batch.id)
             # The worker starts only now, so that rows which cannot be read to their end cost nothing.
@@ -279,7 +278,7 @@ class LocalRunner:
                     log.warning("waiting: %s", result.error)
         return await session.wait(max(0, round(left, 1)))
 
-    async def _hand_over(
+    async def _give_back(
         self,
         job: Job[Any, Any],
         move: Callable[[str], Awaitable[None]],

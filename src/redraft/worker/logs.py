@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from redraft.core.settings import Settings
 
-current_run: ContextVar[Any] = ContextVar("current_pass", default=None)
+current_run: ContextVar[Any] = ContextVar("current_run", default=None)
 """The `Run` of run.py, or None. It is also set for a job's own log calls, in its threads too."""
 
 

@@ -12,7 +12,7 @@ from redraft.core.change import Isolation
 from redraft.core.record import Record
 
 WAIT_QUEUE = "suspects"
-"""The line in which a suspect waits for a process that has room for it."""
+"""Where a suspect waits for a process that has room for it."""
 _MOST_SUSPECTS = 32
 
 

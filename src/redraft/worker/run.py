@@ -100,7 +100,8 @@ class Run:
 
     def interrupt(self, why: Suspend) -> None:
         """Stop the job's code, now or when it next starts. Writes to Redis are never cut short."""
-        self._interruption = self._interruption or why
+        if self._interruption is None:
+            self._interruption = why
         if self._timeout and not self._timeout.expired():
             self._timeout.reschedule(-1)
 
@@ -109,9 +110,8 @@ class Run:
         if self._interruption:
             code.close()
             return self._interruption
-        timeout = self._timeout = asyncio.timeout(
-            self.deadline and self.deadline - time.monotonic()
-        )
+        left = None if self.deadline is None else self.deadline - time.monotonic()
+        timeout = self._timeout = asyncio.timeout(left)
         try:
             async with timeout:
                 try:

@@ -20,8 +20,9 @@ log = logging.getLogger("redraft.pass")
 def log_error(error: BaseException) -> None:
     """Log an exception that a job raised."""
     if isinstance(error, Fail):  # on purpose, so a traceback would say nothing
-        return log.warning("The session fails: %s", error)
-    return log.warning("The job raised %s.", type(error).__name__, exc_info=error)
+        log.warning("The session fails: %s", error)
+    else:
+        log.warning("The job raised %s.", type(error).__name__, exc_info=error)
 
 
 class Runs:
@@ -31,7 +32,7 @@ class Runs:
         self.services = services
         self.id = random_id(6)
         self.running: dict[str, Run] = {}
-        """By token. The heartbeat thread's thread reads it too."""
+        """By token. The heartbeat thread reads it too."""
         self._numbers = itertools.count(1)
         self._handing_back = False
 

@@ -61,10 +61,9 @@ def _run_session(client: Client, job: AnyJob, tick: Tick, ctx: Context) -> dict[
                 raise Fail(f"The input does not fit the schedule's prompt: {row.error}")
             input = row.input
         key = f"{schedule.name}@{moment(tick.time):%Y-%m-%dT%H:%M:%SZ}"
-        whose: Any = {"policy": given.policy, "queue": schedule.queue, "tenant": schedule.tenant}
-        return client.submit(
-            given.path if given.stages and given.path else job, input, key=key, **whose
-        ).id
+        options: Any = {"policy": given.policy, "queue": schedule.queue, "tenant": schedule.tenant}
+        target = given.path if given.stages and given.path else job
+        return client.submit(target, input, key=key, **options).id
 
     id: Any = ctx.step("submit", submit, once=True)
     try:

@@ -22,7 +22,7 @@ log = logging.getLogger("redraft.worker")
 
 CANNOT_START = 2
 _HEALTHY_AFTER = 5.0
-_MOST_REST = 2.0
+_LEAST_REST, _MOST_REST = 0.1, 2.0
 # -P: the folder joins the import path only when the app is loaded, and cannot hide a library.
 _PROGRAM = (sys.executable, "-P", "-m", "redraft")
 
@@ -66,13 +66,15 @@ class Standby:
         """End it, if it has not ended, and leave nothing of it behind."""
         self.kill()
         self.wait()
-        with suppress(BrokenPipeError):
-            self.stdin.close()
+        _close(self)
 
     def _reap(self, options: int) -> int | None:
+        if self._code is not None:
+            return self._code
         try:
-            if self._code is None and (ended := os.waitpid(self.pid, options))[0]:
-                self._code = os.waitstatus_to_exitcode(ended[1])
+            pid, status = os.waitpid(self.pid, options)
+            if pid:
+                self._code = os.waitstatus_to_exitcode(status)
         except ChildProcessError:  # SIGCHLD is ignored, so the system has reaped it
             self._code = 0
         return self._code
@@ -141,8 +143,10 @@ class Supervisor:
                     "Worker process %d ended with code %d. Restarting it.", child.process.pid, code
                 )
                 _close(child.process)
-                healthy = now - child.started > _HEALTHY_AFTER
-                child.rest = 0 if healthy else min(_MOST_REST, 2 * child.rest or 0.1)
+                if now - child.started > _HEALTHY_AFTER:
+                    child.rest = 0
+                else:
+                    child.rest = min(max(_LEAST_REST, 2 * child.rest), _MOST_REST)
                 child.process, child.started = None, now
             if child.process is None and now >= child.started + child.rest:
                 child.process, child.started = self._start(), now
