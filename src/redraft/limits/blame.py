@@ -112,8 +112,8 @@ def after_failure(
         strikes = int(proof)
     after = after.replace(
         strikes=before.strikes + strikes,
-        proofs=before.proofs + proof,
-        timeouts=before.timeouts + (failure.kind == "timeout"),
+        proofs=before.proofs + 1 if proof else before.proofs,
+        timeouts=before.timeouts + 1 if failure.kind == "timeout" else before.timeouts,
         suspect=before.suspect or proof or failure.kind == "crowded",
     )
     is_out = after.strikes >= MOST_STRIKES[failure.kind]
@@ -139,14 +139,17 @@ def turned_away(
     """
     before = _so_far(before, failure, traffic)
     is_first = before.error != failure.error
-    refusals = before.refusals + (not is_first and traffic.answered_from > before.at)
+    refusals = before.refusals
+    if not is_first and traffic.answered_from > before.at:
+        refusals += 1
     went_last = before.count >= (1 if for_long else 2)
     suspect = not probing and refusals >= (1 if went_last else _FEW_REFUSALS)
+    goes_last = for_long or suspect or (is_row and not is_first)
     return before.replace(
         at=traffic.now,
         error=failure.error,
-        count=before.count + (for_long or suspect or (is_row and not is_first)),
-        strikes=before.strikes + suspect,
+        count=before.count + 1 if goes_last else before.count,
+        strikes=before.strikes + 1 if suspect else before.strikes,
         refusals=refusals,
         suspect=suspect,
     )
@@ -160,7 +163,10 @@ def is_hopeless(failed_calls: FailedCalls, kind: Kind) -> bool:
 
 
 def has_stood_out_long(failed_calls: FailedCalls) -> bool:
-    """What is left to go by for a call of the job's own, to whose server no canary can be sent."""
+    """Whether a call has long failed while others were answered.
+
+    It is the only evidence for a call of the job's own, to whose server no canary can be sent.
+    """
     return failed_calls.proofs > 0 and failed_calls.at - failed_calls.since > _LONGEST_DOUBT
 
 

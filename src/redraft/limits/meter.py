@@ -46,7 +46,7 @@ _WAITS = {
 
 
 class Reservation(NamedTuple):
-    """What the budgets have set aside for one call, until its bill settles it."""
+    """What the budgets have set aside for one call, until its charge settles it."""
 
     id: str
     model: str
@@ -111,21 +111,23 @@ class Meter:
         kind: str | None = None,
         reasoning: int = 0,
     ) -> Reservation:
-        """Take a reservation for one call. Near a cap, it may allow as few as `least_output` tokens.
+        """Take a reservation for one call.
 
-        So it may if replies of its `kind` are short. `reasoning` is billed on top of the output limit.
+        It may allow as few as `least_output` tokens near a cap, or if replies of its `kind` are short.
+        `reasoning` is billed on top of the output limit.
         `force` checks nothing, and `out_of_turn` only the budgets. With `stay`, a wait for its turn
         happens here, within the run.
         """
-        rates = (
-            (cost, 0.0)
-            if cost is not None
-            else await self._prices.bound(model, input_tokens, settings)
-        )
-        if reasoning:
-            input_tokens += reasoning
-            rates = rates and (rates[0] + reasoning * rates[1], rates[1])
-        request = self._reservation(
+        rates: tuple[float, float] | None
+        if cost is None:
+            rates = await self._prices.bound(model, input_tokens, settings)
+        else:
+            rates = (cost, 0.0)
+        input_tokens += reasoning
+        if reasoning and rates:
+            fixed_cost, output_price = rates
+            rates = (fixed_cost + reasoning * output_price, output_price)
+        request = self._request(
             str(next(self._numbers)), model, input_tokens, output_tokens, least_output, rates
         )._replace(
             force=force, has_fallback=has_fallback, out_of_turn=out_of_turn, stay=stay, kind=kind
@@ -134,13 +136,13 @@ class Meter:
             match await self._leases.reserve(self._lease, request):
                 case ["ok", granted, now, crowd, number, delay, review, capped]:
                     self.has_admitted = True
+                    nanos = request.fixed_cost + math.ceil(granted * request.output_price)
                     return Reservation(
                         request.reservation,
                         model,
                         granted,
                         tokens=input_tokens + granted,
-                        cost=(request.fixed_cost + math.ceil(granted * request.output_price))
-                        / NANO,
+                        cost=nanos / NANO,
                         token_pace=request.token_pace,
                         began=now / 1000,
                         crowd=crowd,
@@ -168,7 +170,7 @@ class Meter:
     ) -> bool:
         """Take a reservation at the batch price, and store the call with it. False if it must be made now."""
         rates = await self._prices.bound(call.model, input, call.settings, tier=BATCH)
-        request = self._reservation(id, call.model, input, output, least, rates)._replace(kind=kind)
+        request = self._request(id, call.model, input, output, least, rates)._replace(kind=kind)
         match await self._leases.defer(self._lease, request, deferral):
             case ["deferred"]:
                 self.has_admitted = True
@@ -178,7 +180,7 @@ class Meter:
             case refusal:
                 raise self._refused(request, refusal)
 
-    def _reservation(
+    def _request(
         self,
         id: str,
         model: str,
@@ -210,7 +212,9 @@ class Meter:
     def _refused(self, request: ReserveRequest, reply: list[Any]) -> BaseException:
         match reply:
             case ["wait", line, "spent", renews]:
-                when = renews and f", or renews at {moment(renews / 1000):%Y-%m-%d %H:%M:%S} UTC"
+                when = ""
+                if renews:
+                    when = f", or renews at {moment(renews / 1000):%Y-%m-%d %H:%M:%S} UTC"
                 return GiveWay(
                     Reason.BUDGET,
                     line,
@@ -249,13 +253,11 @@ class Meter:
         if overran:
             log.warning(
                 "A call to '%s' used %d tokens and $%g, but %d and $%g were reserved for it.",
-                *(
-                    reservation.model,
-                    usage.tokens,
-                    usage.cost,
-                    reservation.tokens,
-                    reservation.cost,
-                ),
+                reservation.model,
+                usage.tokens,
+                usage.cost,
+                reservation.tokens,
+                reservation.cost,
             )
             usage = usage.model_copy(update={"overruns": 1})
         self.used += usage

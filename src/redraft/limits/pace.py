@@ -140,7 +140,7 @@ def refused(
     """The pace after a rate limit turned away a `call` that was admitted at `began`, and asked for a `wait`.
 
     `call` is when it was sent, and the calls sent by then. With `in_a_run`, its worker has had so many
-    refusals in a row that it is no chance.
+    refusals in a row that they cannot be chance.
     """
     now = traffic.now
     pace = recounted(
@@ -155,7 +155,9 @@ def refused(
         return _closed(pace, now + probe, why, down=True)
 
     # A short wait holds back the whole fleet only if its pace is far off, or no other call gets through.
-    wait, is_short = 1 if wait is None else wait, wait is None or wait <= 1
+    if wait is None:
+        wait = 1
+    is_short = wait <= 1
     until = max(pace.closed_until, now + wait)
     if began < (pace.failed_at if pace.probing else pace.cut.at):  # it was on its way already
         return pace if is_short else pace.replace(closed_until=until)
@@ -163,7 +165,12 @@ def refused(
     if not (pace.probing or pace.rate_at(now)):
         pace = pace.replace(rate=None)
     # Calls that have long been below the limit would measure too little. A used-up window may be a minute long.
-    memory = 65 if pace.probes and traffic.waiting else RECOVERY if pace.rate else 2
+    if pace.probes and traffic.waiting:
+        memory = 65.0
+    elif pace.rate:
+        memory = RECOVERY
+    else:
+        memory = 2
     if now - max(pace.failed_at, pace.closed_until) > memory:
         pace = pace.replace(marks=(), probes=0)
     pace = _one_more_failure(pace, traffic)
@@ -296,12 +303,15 @@ def _with_refusal(pace: Pace, call: CallCount) -> Pace:
     is_early = not pace.rate and len(marks) < _MOST_MARKS
     tolerance = max(pace.tolerance, _FIRST_TOLERANCE) if is_early else pace.tolerance
     is_close = len(marks) > 1 and mark.at - marks[-2].at < 0.5
-    is_defiant = pace.cut.at + 0.5 < call.at < pace.grows_from + _LEVEL_FOR
+    kept = marks[:-1] if is_close else marks[1 - _MOST_MARKS :]
+    cut = pace.cut
+    if cut.at + 0.5 < call.at < pace.grows_from + _LEVEL_FOR:
+        cut = cut._replace(defied=cut.defied + 1)
     return pace.replace(
-        cut=pace.cut._replace(defied=pace.cut.defied + is_defiant),
+        cut=cut,
         debt=max(0, pace.debt - tolerance * max(0, mark.calls - pace.debt_from)) + 1,
         debt_from=mark.calls,
-        marks=(*(marks[:-1] if is_close else marks[1 - _MOST_MARKS :]), mark),
+        marks=(*kept, mark),
         run_began=pace.run_began if goes_on else call.at,
         run_length=pace.run_length + 1 if goes_on else 1,
     )
@@ -380,9 +390,11 @@ def _measured_limit(pace: Pace) -> float | None:
     """
     last = pace.marks[-1]
     spans = [(last.at - each.at, last.calls - each.calls) for each in reversed(pace.marks[:-1])]
-    if not (spans := [span for span in spans if span[0] >= 0.9 and span[1] > 0]):
+    usable = [(seconds, calls) for seconds, calls in spans if seconds >= 0.9 and calls > 0]
+    if not usable:
         return None
-    seconds, calls = next((span for span in spans if span[0] >= 1.9 and span[1] >= 8), spans[-1])
+    ample = [(seconds, calls) for seconds, calls in usable if seconds >= 1.9 and calls >= 8]
+    seconds, calls = ample[0] if ample else usable[-1]
     return (0.98 * calls + 0.3) / seconds  # part of a call's allowance was left each time
 
 
@@ -391,7 +403,9 @@ def _backed_off(pace: Pace, rate: float) -> float:
     accepted = max(0, pace.accepted - pace.cut.accepted)
     refusals = pace.refusals - pace.cut.refusals
     is_recent = pace.marks[-1].at - pace.cut.at < 2
-    return rate * (max(0.3, min(0.85, accepted / (accepted + refusals))) if is_recent else 0.85)
+    if not is_recent:
+        return rate * 0.85
+    return rate * max(0.3, min(0.85, accepted / (accepted + refusals)))
 
 
 class Latency:
@@ -413,4 +427,6 @@ class Latency:
         share = seconds / timeout
         if (self._slowness > 3 and share > 1 / 8) or (self._slowness > 1.5 and share > 1 / 2):
             return "queued"
-        return "prompt" if share < 1 / 16 or (self._slowness < 2 and share < 1 / 2) else "slow"
+        if share < 1 / 16 or (self._slowness < 2 and share < 1 / 2):
+            return "prompt"
+        return "slow"

@@ -61,7 +61,8 @@ class PaceStore:
             "review_at": milliseconds(pace.review_at),
         }
         # A probe moves `cool_until` on by itself, so it is written only when the rule has changed it.
-        if moved := pace.closed_until != before.closed_until:
+        moved = pace.closed_until != before.closed_until
+        if moved:
             applied |= {"cool_until": milliseconds(pace.closed_until), "next_at": None}
         outcome = await self._run(
             "limits/write_pace",
