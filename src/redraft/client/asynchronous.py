@@ -331,13 +331,13 @@ class AsyncClient(AsyncPeople, AsyncHistory):
         """What needs an operator, with the next step for each: all, or that of a `batch` or a `tenant`."""
         return await troubles.troubles(self._connection, batch, tenant)
 
-    async def sign_out(self, ticket: str, seconds: float) -> None:
+    async def sign_out(self, sign_in_id: str, seconds: float) -> None:
         """End a sign-in to the console on every server, for the `seconds` that it had left."""
-        await self._connection.store.fleet.revoke(check_name(ticket, "ticket"), seconds)
+        await self._connection.store.fleet.revoke(check_name(sign_in_id, "sign-in id"), seconds)
 
-    async def is_signed_out(self, ticket: str) -> bool:
+    async def is_signed_out(self, sign_in_id: str) -> bool:
         """Whether `sign_out` has ended a sign-in."""
-        return await self._connection.store.fleet.is_revoked(check_name(ticket, "ticket"))
+        return await self._connection.store.fleet.is_revoked(check_name(sign_in_id, "sign-in id"))
 
     async def ping(self) -> None:
         """Raises `Unavailable` unless Redis answers and runs redraft's scripts."""

@@ -57,11 +57,11 @@ def same(given: str, secret: str) -> bool:
 
 
 class Visitor(NamedTuple):
-    """Who sends a request. A `ticket` tells one sign-in to the console from every other."""
+    """Who sends a request. Only a sign-in to the console has a `sign_in_id`."""
 
     user: User
     is_signed_in: bool
-    ticket: str | None = None
+    sign_in_id: str | None = None
 
 
 def sign_in_cookie(key: str, name: str, proof: str = "") -> str:
@@ -178,9 +178,11 @@ class Guard:
     async def _by_cookie(self, request: Request) -> Visitor | None:
         cookie = request.cookies.get(COOKIE, "")
         match _signer("").loads_unsafe(cookie)[1]:  # it says whose key to verify it with
-            case [str(name), str(ticket), ""] if self._token:
+            case [str(name), str(sign_in_id), ""] if self._token:
                 user, key = User(name=name, role="admin"), self._token
-            case [_, str(ticket), str(proof)] if account := await self._client.users.account(proof):
+            case [_, str(sign_in_id), str(proof)] if account := await self._client.users.account(
+                proof
+            ):
                 user, key = account
             case _:
                 return None
@@ -188,7 +190,9 @@ class Guard:
             _signer(key).loads(cookie, SIGN_IN_SECONDS)
         except BadData:
             return None
-        return None if await self._client.is_signed_out(ticket) else Visitor(user, True, ticket)
+        if await self._client.is_signed_out(sign_in_id):
+            return None
+        return Visitor(user, is_signed_in=True, sign_in_id=sign_in_id)
 
 
 def _bearer(request: Request) -> str:

@@ -65,8 +65,8 @@ def signed_in_with(cookie: str, request: Request, response: Response) -> Respons
 @needs("viewer")
 async def sign_out(request: Request, client: Api) -> Response:
     """End the sign-in, so that a copy of its cookie is of no use either."""
-    if ticket := request.state.visitor.ticket:
-        await client.sign_out(ticket, SIGN_IN_SECONDS)
+    if sign_in_id := request.state.visitor.sign_in_id:
+        await client.sign_out(sign_in_id, SIGN_IN_SECONDS)
     response = back_to("/sign-in")
     response.delete_cookie(COOKIE)
     return response
