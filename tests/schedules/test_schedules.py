@@ -131,6 +131,7 @@ def test_loading_the_file_again_keeps_a_due_tick_and_drops_what_was_removed(harn
     [
         ({"cron": "nightly"}, "not a cron expression"),
         ({"cron": "0 0 30 2 *"}, "not a cron expression"),
+        ({"cron": "0 0 */20 2 1#2"}, "it never ticks"),
         ({"timezone": "Mars/Olympus"}, "not a time zone"),
         ({"reprocess": "b"}, "one of: a file"),
         ({"policy": {"treshold": 1}}, "treshold"),

@@ -112,10 +112,10 @@ class Schedule(StandingOptions):
             ) from None
         try:
             next(CronSim(self.cron, datetime(2024, 1, 1, tzinfo=zone)))
-        except (CronSimError, StopIteration) as error:
-            raise ValueError(
-                f"{self.cron!r} is not a cron expression: {error or 'it never ticks'}"
-            ) from None
+        except CronSimError as error:
+            raise ValueError(f"{self.cron!r} is not a cron expression: {error}") from None
+        except StopIteration:
+            raise ValueError(f"{self.cron!r} is not a cron expression: it never ticks") from None
         return self
 
     @property
