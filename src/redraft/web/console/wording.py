@@ -39,7 +39,8 @@ _STOPPED = {
     Reason.DEADLINE: "Its batch reached its deadline.",
     Reason.MOVED_ON: "The plan moved on from a step that had not passed.",
 }
-# The messages of the library are written for a terminal or for a model.
+# The library's messages are written for a terminal or for a model. tests/web/test_wording.py
+# fails if one is reworded so that its entry no longer matches.
 _IN_THE_CONSOLE = {
     "The JSON does not fit its schema: ": "",
     "String should match pattern '\\S'": "it is empty",
