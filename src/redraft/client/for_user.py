@@ -8,6 +8,7 @@ from __future__ import annotations
 import builtins
 import functools
 from collections.abc import Callable, Coroutine, Mapping
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 from redraft.batches.models import BatchStatus, batch_id
@@ -24,6 +25,7 @@ from redraft.reports.formatting import money
 from redraft.reports.overview import Overview
 from redraft.reports.troubles import Trouble
 from redraft.reruns.submit import specs_for
+from redraft.review.edits import DraftRules
 from redraft.schedules.api import AsyncSchedules
 from redraft.schedules.models import ScheduleStatus
 from redraft.storage.connection import Connection
@@ -116,6 +118,18 @@ class UserClient(AsyncClient):
         if not self.sees(result.tenant):
             raise no_session(id)
         return result
+
+    async def draft_rules(self, result: Result) -> DraftRules | None:
+        """A session's draft schema and checks. None if its record cannot be read."""
+        with suppress(Conflict):
+            record = await self._connection.store.sessions.read(result.session_id)
+            return await DraftRules.of(self._connection, record.readable())
+        return None
+
+    async def has_batch(self, id: str) -> bool:
+        """Whether there is such a batch, and they may see it."""
+        stored = await self._connection.store.of(BatchStore).fields(id)
+        return bool(stored) and self.sees(stored.get("tenant"))
 
     async def overview(self) -> Overview:
         """Its counts are of all tenants together."""
@@ -277,10 +291,8 @@ class _UserBatch(AsyncBatch):
 
     async def status(self) -> BatchStatus:
         """The usual message for a missing batch has a hint, which may name another tenant's."""
-        if self.client.user.tenant:
-            stored = await self._connection.store.of(BatchStore).fields(self.id)
-            if not (stored and self.client.sees(stored.get("tenant"))):
-                raise NotFound(f"There is no batch {self.name!r}.")
+        if self.client.user.tenant and not await self.client.has_batch(self.id):
+            raise NotFound(f"There is no batch {self.name!r}.")
         return await super().status()
 
     pause = _on_the_batch(AsyncBatch.pause)

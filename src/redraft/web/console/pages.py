@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-from contextlib import suppress
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Form, Request, Response
 
-from redraft.core.errors import NotFound
 from redraft.reports.page import TEMPLATES
 from redraft.web.access import Api, needs
 from redraft.web.api.bodies import Id
@@ -42,17 +40,14 @@ async def schedules(request: Request, client: Api) -> Response:
     """Each schedule, with its next run and its past ones."""
     found = await client.schedules.list()
     batches = {each.name: client.batch(each.batch_name).id for each in found}
-    existing = set()
-    for id in batches.values():
-        with suppress(NotFound):
-            existing.add((await client.batch(id).status()).id)
+    existing = {name: id for name, id in batches.items() if await client.has_batch(id)}
     return await page(
         request,
         "schedules.html",
         here="/schedules",
         concerns=lambda each: each.batch.id in batches.values() if each.batch else each.urgent,
         schedules=found,
-        batch_of={name: id for name, id in batches.items() if id in existing},
+        batch_of=existing,
     )
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +11,12 @@ from starlette.datastructures import FormData
 from redraft.checks.fields import Field, Fields
 from redraft.checks.schemas import schema_problems
 from redraft.checks.spec import CheckSpec
-from redraft.client.asynchronous import AsyncClient
-from redraft.core.errors import BrokenChecks, Conflict
+from redraft.core.errors import BrokenChecks
 from redraft.core.ids import digest
 from redraft.core.progress import Interaction, Question
 from redraft.core.result import Result
 from redraft.core.text import loose_name, unix_lines
+from redraft.review.edits import DraftRules
 from redraft.review.inbox import (
     KeptDraft,
     after_retry,
@@ -67,23 +66,18 @@ class ReviewForm:
     checks: Sequence[CheckSpec] = ()
 
     @classmethod
-    async def of(cls, client: AsyncClient, result: Result, pick: object = None) -> ReviewForm:
+    def of(cls, result: Result, rules: DraftRules | None, pick: object) -> ReviewForm:
         """The form with the draft numbered `pick`: by default what a retry brought, else the best."""
         result = as_in_inbox(result)
         if result.question:
-            answers = (e.answer for e in result.interactions if _is_for(e, result.question))
-            return cls(result, [], 0, Fields(result.question.json_schema, [None, *answers][-1]))
+            answers = [e.answer for e in result.interactions if _is_for(e, result.question)]
+            last_answer = answers[-1] if answers else None
+            return cls(result, [], 0, Fields(result.question.json_schema, last_answer))
         kept = kept_drafts(result) or [KeptDraft("No draft", None)]
-        if pick not in [*map(str, range(len(kept)))]:
-            new = after_retry(result)
-            drafts = [each.draft for each in kept]
-            usual = new.draft if new and new.draft in drafts else draft_under_review(result)
-            pick = drafts.index(usual) if usual in drafts else 0
-        schema, number = {}, int(str(pick))
-        with suppress(Conflict):  # this release cannot change it, which a decision will say
-            schema = await client.draft_schema(result.session_id)
-        fields = Fields(schema, kept[number].draft)
-        return cls(result, kept, number, fields, await checks_of(client, result))
+        number = _picked(result, kept, pick)
+        if rules is None:  # this release cannot change the session, which a decision will say
+            return cls(result, kept, number, Fields({}, kept[number].draft))
+        return cls(result, kept, number, Fields(rules.schema, kept[number].draft), rules.checks)
 
     def limits(self, field: Field) -> dict[str, int]:
         """A field's limits on words, characters and items, such as {"max_words": 60}."""
@@ -130,11 +124,16 @@ class ReviewForm:
         }
 
 
-async def checks_of(client: AsyncClient, result: Result) -> Sequence[CheckSpec]:
-    """A session's ready-made checks, as far as they can be read."""
-    with suppress(Conflict):
-        return await client.draft_checks(result.session_id)
-    return ()
+def _picked(result: Result, kept: list[KeptDraft], pick: object) -> int:
+    for number in range(len(kept)):
+        if pick == str(number):
+            return number
+    drafts = [each.draft for each in kept]
+    retried = after_retry(result)
+    if retried and retried.draft in drafts:
+        return drafts.index(retried.draft)
+    best = draft_under_review(result)
+    return drafts.index(best) if best in drafts else 0
 
 
 def _is_for(answer: Interaction, question: Question) -> bool:

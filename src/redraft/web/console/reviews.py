@@ -93,7 +93,9 @@ async def _inbox_page(
     with suppress(NotFound):
         result = as_in_inbox(await client.get(id or ids[0])) if id or ids else None
     id = result.session_id if result else id
-    waits = result and waits_for_person(result)
+    form = None
+    if result and waits_for_person(result):
+        form = ReviewForm.of(result, await client.draft_rules(result), pick)
     at = ids.index(id) if id in ids else -1
     by_id = {client.batch(name).id: (name, count) for name, count in counts.batches.items()}
     batch = place.batch and client.batch(place.batch).id
@@ -113,7 +115,7 @@ async def _inbox_page(
         following=next(iter(ids[at + 1 :]), None),
         counts=counts,
         result=result,
-        form=await ReviewForm.of(client, result, pick) if result and waits else None,
+        form=form,
         refusal=refusal,
         jobs=counts.jobs,
         batches=by_id,
@@ -151,7 +153,7 @@ def _person(client: UserClient, sent: FormData) -> str:
     return typed or client.user.name or "console"
 
 
-async def _carry_out(client: AsyncClient, id: str, sent: FormData, by: str) -> None:
+async def _carry_out(client: UserClient, id: str, sent: FormData, by: str) -> None:
     result = await client.get(id)
     action = sent.get("action", "answer")
     seen, note = str(sent.get("seen", "")), note_in(sent)
@@ -159,7 +161,7 @@ async def _carry_out(client: AsyncClient, id: str, sent: FormData, by: str) -> N
         if is_second_tap(result, await client.draft_schema(id), sent, by):
             return
         raise Conflict(changed_since(result, seen))
-    form = await ReviewForm.of(client, result, sent.get("pick"))
+    form = ReviewForm.of(result, await client.draft_rules(result), sent.get("pick"))
     if result.question:
         value = form.fields.filled(form.texts(sent))
         await client.answer(id, result.question.id, value, by=by, seen=seen)

@@ -19,7 +19,7 @@ from redraft.review.inbox import waits_for_person
 from redraft.web.access import Api, needs
 from redraft.web.api.bodies import Id
 from redraft.web.console.rendering import any_trouble, back_to, page, stops_all_work, url
-from redraft.web.console.review_form import Refusal, ReviewForm, checks_of
+from redraft.web.console.review_form import Refusal, ReviewForm
 from redraft.web.console.staleness import Seen, check_unchanged
 
 router = APIRouter()
@@ -103,6 +103,7 @@ async def session_page(
     is_own = result.job.startswith(INTERNAL_JOB)
     has_form = waits_for_person(result) or (result.status in DECIDABLE and not is_own)
     has_form = has_form and client.user.may("reviewer") and not result.audit
+    rules = await client.draft_rules(result)
     return await page(
         request,
         "session.html",
@@ -111,10 +112,10 @@ async def session_page(
         batch=result.batch,
         concerns=any_trouble if result.batch and not result.done else stops_all_work,
         result=result,
-        form=await ReviewForm.of(client, result, pick) if has_form else None,
+        form=ReviewForm.of(result, rules, pick) if has_form else None,
         is_open=bool(pick or refusal),
         refusal=refusal,
-        checks=await checks_of(client, result),
+        checks=rules.checks if rules else (),
         written=await _written(client, result),
         steps=_steps(log.events),
         messages=messages,
