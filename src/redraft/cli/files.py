@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from redraft.cli import options, options as values
+from redraft.cli import options
 from redraft.core.errors import InvalidInput
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ def reading() -> dict[str, Any]:
     """The flags that say how to read the file, as arguments of `read_rows`."""
     flags = dict(options.collected("file"))
     if "prompt" in flags:
-        flags["prompt"] = values.text_or_file(flags["prompt"])
+        flags["prompt"] = options.text_or_file(flags["prompt"])
     return flags
 
 
@@ -38,7 +38,9 @@ def job_given(job: str, policy: Mapping[str, Any] | None = None) -> tuple[str, J
     from redraft.core.fleet import is_job_file
     from redraft.jobs.job_file import JobFile, read_job_file
 
-    name, file = ("generate", read_job_file(job)) if is_job_file(job) else (job, JobFile())
+    name, file = job, JobFile()
+    if is_job_file(job):
+        name, file = "generate", read_job_file(job)
     images = options.collected("images").get("image", ())
     policy = options.policy_overrides() if policy is None else policy
     return name, file.under(reading().get("prompt"), checks(), policy, images)
@@ -48,7 +50,9 @@ def rows_of(file: str, name: str, job: Job[Any, Any] | None, given: JobFile) -> 
     """The file's rows, with the given prompt and checks. Flags that the job ignores are refused."""
     from redraft.jobs.inputs import ignored_fields, required_fields
 
-    filled = [*given.defaults, *(["prompt"] if given.prompt is not None else [])]
+    filled = [*given.defaults]
+    if given.prompt is not None:
+        filled.append("prompt")
     if job and (ignored := ignored_fields(job.input_type, filled)):
         flags = ", ".join(f"--{field.replace('_', '-')}" for field in ignored)
         flags = flags.replace("--prompt-images", "--image")
@@ -56,7 +60,9 @@ def rows_of(file: str, name: str, job: Job[Any, Any] | None, given: JobFile) -> 
             f"The input of the job '{job.name}' has no field for {flags}. "
             "A job of your own sets its prompt and its checks in its code."
         )
-    needed = (required_fields(job.input_type) if job and not given.stages else set()) - {*filled}
+    needed: set[str] = set()
+    if job and not given.stages:
+        needed = required_fields(job.input_type) - {*filled}
     reading = {name: each for name, each in options.collected("file").items() if name != "prompt"}
     if key := options.collected("terms").get("key"):
         needed.add(key)

@@ -21,6 +21,10 @@ if TYPE_CHECKING:
     from redraft.jobs.job import Job
 
 
+class _CannotLoad(RedraftError):
+    """The app's module could not be imported."""
+
+
 def load_settings() -> Settings:
     """The command's settings: the app's if there is one, with the flags over them."""
     from redraft.core.settings import Settings
@@ -48,10 +52,6 @@ def jobs_at_hand() -> list[Job[Any, Any]]:
     """The jobs of `app_at_hand`, by whose own code a reviewer's edit is checked."""
     app = app_at_hand()
     return [*app.jobs.values()] if app else []
-
-
-class _CannotLoad(RedraftError):
-    pass
 
 
 def connect() -> Client:
@@ -118,9 +118,8 @@ def job_named(app: App, name: str) -> Job[Any, Any]:
         from redraft.core.fleet import job_names
 
         known = job_names(app.jobs)
-        is_a_file = os.path.isfile(f"{name}.toml")
-        advice = (
-            f"For the job file, write {name}.toml." if is_a_file else "Name your app with --app."
-        )
+        advice = "Name your app with --app."
+        if os.path.isfile(f"{name}.toml"):
+            advice = f"For the job file, write {name}.toml."
         raise InvalidInput(f"There is no job '{name}'. The jobs are: {known}. {advice}")
     return app.jobs[name]

@@ -25,6 +25,7 @@ from redraft.cli.commands import (
     user,
 )
 from redraft.cli.help import Commands
+from redraft.cli.output.terminal import say
 from redraft.core.errors import Conflict, NotFound, RedraftError
 
 
@@ -88,10 +89,10 @@ def execute(arguments: list[str]) -> int:
         code = 2
     except click.ClickException as error:
         code = _complain(error.format_message(), 2)
-    except (RedraftError, TimeoutError) as error:
-        code = _complain(
-            str(error), 1 if isinstance(error, Conflict | NotFound | TimeoutError) else 2
-        )
+    except (Conflict, NotFound, TimeoutError) as error:
+        code = _complain(str(error), 1)
+    except RedraftError as error:
+        code = _complain(str(error), 2)
     except (click.Abort, KeyboardInterrupt):
         code = 130
     except BrokenPipeError:
@@ -101,7 +102,5 @@ def execute(arguments: list[str]) -> int:
 
 
 def _complain(message: str, code: int) -> int:
-    from redraft.cli.output.terminal import say
-
     say(f"error: {message}", err=True)
     return code

@@ -77,6 +77,13 @@ def text_or_file(value: str) -> str:
         raise click.UsageError(f"Cannot read {value[1:] or 'standard input'}: {error}.") from None
 
 
+def comma_separated(
+    ctx: click.Context, parameter: click.Parameter, given: tuple[str, ...]
+) -> list[str]:
+    """The callback of an option that may be repeated, or have several names with commas."""
+    return [name.strip() for each in given for name in each.split(",")]
+
+
 def together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
     """Several decorators as one."""
 
@@ -180,7 +187,7 @@ image = flag(
     "--image",
     multiple=True,
     metavar="COLUMN",
-    help="A column with a picture's path or URL, to send with the prompt.",
+    help="A column with an image's path or URL, to send with the prompt.",
 )
 rows = together(
     click.option(

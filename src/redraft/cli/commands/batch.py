@@ -11,9 +11,17 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
-from redraft.cli import files, loading, options, options as values
+from redraft.cli import files, loading, options
 from redraft.cli.help import ManyOptions
-from redraft.cli.output.terminal import one_line, say, say_json, table
+from redraft.cli.output.terminal import (
+    one_line,
+    say,
+    say_either,
+    say_fact,
+    say_facts,
+    say_json,
+    table,
+)
 from redraft.core.status import Status
 from redraft.core.text import counted
 
@@ -26,7 +34,9 @@ def batch_name(ctx: click.Context, parameter: click.Parameter, name: str | None)
 
     A file's batch goes by its absolute path, and any path to the file will do.
     """
-    return os.path.realpath(name) if name and os.path.isfile(name) and Path(name).suffix else name
+    if name and os.path.isfile(name) and Path(name).suffix:
+        return os.path.realpath(name)
+    return name
 
 
 _named = options.together(click.argument("name", callback=batch_name), options.redis)
@@ -52,7 +62,6 @@ def submit(file: str, job: str, as_json: bool) -> int:
     """Hand FILE to the workers, and return. Submitted again, only what a change touches runs."""
     from redraft.builtin.jobs import BUILT_IN
     from redraft.cli.output import batch as output
-    from redraft.cli.output.batch import report_sample
     from redraft.reports.progress import say_submitted
 
     job, given = files.job_given(job)
@@ -76,7 +85,7 @@ def submit(file: str, job: str, as_json: bool) -> int:
         )
     if terms.get("sample"):
         output.wait_for_batch(loading.load_settings(), made.name)
-        return report_sample(made, None, "submit it again.", as_json=as_json)
+        return output.report_sample(made, None, "submit it again.", as_json=as_json)
     if as_json:
         say_json(made.status())
     else:
@@ -123,7 +132,7 @@ def status(name: str, as_json: bool) -> None:
 
 @batch.command()
 @_named
-@click.option("--timeout", type=values.Duration(), help="Give up after this long.")
+@click.option("--timeout", type=options.Duration(), help="Give up after this long.")
 @options.as_json
 def wait(name: str, timeout: float | None, as_json: bool) -> int:
     """Wait until a batch ends or pauses. Exits 0 if every row ended passed or exhausted."""
@@ -172,11 +181,11 @@ def _statuses(help: str) -> Callable[[options.F], options.F]:
         multiple=True,
         metavar="STATUSES",
         help=help,
-        callback=lambda ctx, param, given: [s.strip() for each in given for s in each.split(",")],
+        callback=options.comma_separated,
     )
 
 
-picking = options.together(
+row_filters = options.together(
     _statuses("[default: exhausted,failed,expired]"),
     click.option("--below", type=float, help="Only rows whose best score is under this."),
 )
@@ -184,7 +193,7 @@ picking = options.together(
 
 @batch.command(cls=ManyOptions, models=[options.POLICY, options.TERMS])
 @_named
-@picking
+@row_filters
 @options.fleet_model
 @options.policy
 @options.as_json
@@ -192,10 +201,7 @@ def reprocess(name: str, as_json: bool, **which: Any) -> None:
     """Give finished rows another round. An earlier, better draft stays the best."""
     overrides, terms = options.policy_overrides(), options.collected("terms")
     rows = loading.connect().batch(name).reprocess(policy=overrides, **which, **terms)
-    if as_json:
-        say_json({"reopened": rows})
-    else:
-        say(f"{rows:,} rows will run again on the workers.")
+    say_either(as_json, {"reopened": rows}, f"{rows:,} rows will run again on the workers.")
 
 
 @batch.command()
@@ -267,16 +273,14 @@ def audit(name: str, sample: int, as_json: bool) -> None:
     rows, given = loading.connect().batch(name).audit(sample), shlex.quote(name)
     if as_json:
         say_json({"drawn": rows})
-        return None
-    if not rows:
-        return say(
-            "No row is left that has a score, kept its gates, and has not been seen by a person."
+    elif rows:
+        say(f"Sent {rows:,} rows to the inbox, with their scores hidden.")
+        say(
+            f"Judge them (redraft inbox --batch {given}), then run: redraft batch report {given}",
+            err=True,
         )
-    say(f"Sent {rows:,} rows to the inbox, with their scores hidden.")
-    return say(
-        f"Judge them (redraft inbox --batch {given}), then run: redraft batch report {given}",
-        err=True,
-    )
+    else:
+        say("No row is left that has a score, kept its gates, and has not been seen by a person.")
 
 
 @batch.command()
@@ -295,26 +299,22 @@ def _say_status(status: BatchStatus, as_json: bool) -> None:
 
     if as_json:
         say_json(status)
-        return None
-    say(f"{'batch':<21}{status.name}")
+        return
     state = status.state if status.state == "paused" else words(status.standing)
-    say(f"{'state':<21}{state}" + (f" ({status.reason})" if status.reason else ""))
-    if status.waiting_for:
-        say(f"{'waiting for':<21}{status.waiting_for}")
+    if status.reason:
+        state += f" ({status.reason})"
+    say_facts({"batch": status.name, "state": state, "waiting for": status.waiting_for})
     output.say_summary(status)
     if status.retired:
-        say(f"{'retired':<21}{status.retired:,} rows have left the input")
+        say_fact("retired", f"{status.retired:,} rows have left the input")
+    resume = f"run: redraft batch resume {shlex.quote(status.name)}"
     if status.state == "loading":
-        say(
-            f"If its submit was cut off, run: redraft batch resume {shlex.quote(status.name)}",
-            err=True,
-        )
+        say(f"If its submit was cut off, {resume}", err=True)
     if status.state == "done" and (trouble := of_batch(status)):
         say("\n".join(filter(None, [trouble.what, trouble.detail])), err=True)
         say(f"{trouble.next_step}\nNext: {trouble.command}", err=True)
     after_a_sample = status.sampled and status.reason == "caller" and not status.paused_by_operator
-    resuming = f"run: redraft batch resume {shlex.quote(status.name)}"
-    return output.say_why_paused(status, "leave out --sample." if after_a_sample else resuming)
+    output.say_why_paused(status, "leave out --sample." if after_a_sample else resume)
 
 
 COMMANDS = [batch]

@@ -11,7 +11,7 @@ import click
 from redraft.cli import files, loading, options
 from redraft.cli.commands import services
 from redraft.cli.help import ManyOptions
-from redraft.cli.output.terminal import say, say_json
+from redraft.cli.output.terminal import say, say_fact, say_json
 
 if TYPE_CHECKING:
     from redraft.compare.candidates import Candidate
@@ -68,7 +68,7 @@ def compare(
     """
     standby = services.standby_worker()
 
-    from redraft.cli.commands.running import Here, check_models
+    from redraft.cli.commands.running import LocalRun, check_models
     from redraft.cli.output.batch import say_why_paused
     from redraft.client.synchronous import Client
     from redraft.compare.api import FORMATS
@@ -83,7 +83,8 @@ def compare(
         loading.job_named(app, name)
         for prompt in prompts:
             entries.append(Entry(job, given.under(options.text_or_file(prompt), {}, {}), prompt))
-        entries += [] if prompts else [Entry(job, given)]
+        if not prompts:
+            entries.append(Entry(job, given))
     require = [terms["key"]] if "key" in terms else []
     models = policy.pop("models", ())
     rows = rows_to_compare(entries, file, models, gold, require=require, **files.reading())
@@ -93,9 +94,10 @@ def compare(
 
     client = click.get_current_context().with_resource(Client(settings=app.settings))
     batch = client.batch_for("generate", rows, tenant=terms.get("tenant"))
-    batch = client.batch(terms.pop("name")) if "name" in terms else batch
-    here = Here(app, concurrency, log_level, standby)
-    ended = here.run(app.jobs["generate"], rows, batch, policy=policy, **terms)
+    if "name" in terms:
+        batch = client.batch(terms.pop("name"))
+    local = LocalRun(app, concurrency, log_level, standby)
+    ended = local.run(app.jobs["generate"], rows, batch, policy=policy, **terms)
     if not ended.has_begun:
         return 130 if ended.interrupted else 0
     comparison = ended.batch.comparison()
@@ -107,11 +109,11 @@ def compare(
     else:
         spent = status.usage - ended.before if ended.before else status.usage
         say(f"{comparison if comparison.rows else comparison.findings[0]}\n")
-        say(f"{'this run':<21}{spent.calls:,} calls, {spent.tokens:,} tokens, {cost_of(spent)}")
+        say_fact("this run", f"{spent.calls:,} calls, {spent.tokens:,} tokens, {cost_of(spent)}")
         if out:
-            say(f"{'side by side':<21}{out}")
+            say_fact("side by side", out)
         if comparison.rows:
-            say(f"{'to run the leader':<21}{app.settings.redact(_command_for(comparison.leader))}")
+            say_fact("to run the leader", app.settings.redact(_command_for(comparison.leader)))
     if status.reason == "bad_model" and models:
         say_why_paused(status, f"check the names {', '.join(models)}, and compare again.")
     else:

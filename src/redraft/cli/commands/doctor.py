@@ -46,8 +46,9 @@ def doctor(no_call: bool, as_json: bool) -> int:
     findings = asyncio.run(_examine(loading.load_settings(), call=not no_call))
     if as_json:
         say_json([finding._asdict() for finding in findings])
-    for level, topic, message in () if as_json else findings:
-        say(f"{level:<5}{topic:<13}{message}")
+    else:
+        for level, topic, message in findings:
+            say(f"{level:<5}{topic:<13}{message}")
     return int(any(finding.level == "fail" for finding in findings))
 
 
@@ -184,12 +185,10 @@ async def _model(settings: Settings, name: str | None, *, call: bool) -> Finding
             finding = await _answer(gateway, settings, name)
     except Exception as error:
         known = classify_error(error)
-        advice = (
-            ""
-            if known and known.cause in ("rate_limit", "quota")
-            else " Check REDRAFT_MODEL, REDRAFT_BASE_URL and the key."
-        )
-        return Finding("fail", "model", f"{known.interruption if known else error}{advice}")
+        message = str(known.interruption if known else error)
+        if not (known and known.cause in ("rate_limit", "quota")):
+            message += " Check REDRAFT_MODEL, REDRAFT_BASE_URL and the key."
+        return Finding("fail", "model", message)
     finally:
         await gateway.close()
     priced = await Prices(settings).bound(name, 1) is not None
@@ -205,11 +204,13 @@ async def _answer(models: Models, settings: Settings, name: str) -> Finding:
 
     limit = settings.max_output_tokens
     request = Request(name, [Message("user", "Say OK.")], min(limit, _SHORT_REPLY), _MODEL_SECONDS)
-    outcome = outcome_of(reply := await models.complete(request), request)
+    reply = await models.complete(request)
+    outcome = outcome_of(reply, request)
     thinks = thinking_used_it_up(reply, outcome)
     if thinks and limit > request.max_tokens:
         request = replace(request, max_tokens=limit, timeout=4 * _MODEL_SECONDS)
-        outcome = outcome_of(reply := await models.complete(request), request)
+        reply = await models.complete(request)
+        outcome = outcome_of(reply, request)
     if thinking_used_it_up(reply, outcome):
         if settings.fixes_output_limit:
             return Finding("fail", "model", too_low(name, limit))
@@ -222,12 +223,10 @@ async def _answer(models: Models, settings: Settings, name: str) -> Finding:
         return Finding(
             "fail", "model", f"{name} gave no text ({outcome.flaw}). Look at the server's log."
         )
-    note = (
-        " It thinks first, which counts towards --max-output-tokens."
-        if thinks or reply.reasoned
-        else ""
-    )
-    return Finding("ok", "model", f"{name} answers.{note}")
+    message = f"{name} answers."
+    if thinks or reply.reasoned:
+        message += " It thinks first, which counts towards --max-output-tokens."
+    return Finding("ok", "model", message)
 
 
 COMMANDS = [doctor]

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from redraft.cli import loading, options, options as values
+from redraft.cli import loading, options
 from redraft.cli.commands.batch import batch_name
-from redraft.cli.output.session import standing
-from redraft.cli.output.terminal import one_line, say, say_json, score, table
+from redraft.cli.output.session import say_standing
+from redraft.cli.output.terminal import one_line, say, say_either, say_json, score, table
 from redraft.core.errors import BrokenChecks, InvalidInput
 from redraft.core.text import counted
 
@@ -71,28 +71,28 @@ def inbox(out: Path | None, apply: Path | None, by: str | None, as_json: bool, *
         if as_json:
             say_json(applied)
         else:
-            say_applied(applied)
-        return int(bool(applied.changed or applied.refused))
+            _say_applied(applied)
+        return 1 if applied.changed or applied.refused else 0
     if which["batch"]:
         client.batch(which["batch"]).status()  # a misspelt name must not read as an empty inbox
     if out:
-        rows = client.export_inbox(
-            out, job=which["job"], batch=which["batch"], tenant=which["tenant"]
-        )
-        if as_json:
-            say_json({"rows": rows})
-        else:
-            say(f"Wrote {counted(rows, 'row')} to {out}.")
-        say(
-            "Write approve, retry or reject under 'decision', and change a draft where it stands. "
-            f"Then run: redraft inbox --apply {shlex.quote(str(out))}"
-            if rows
-            else "Nothing waits for a person.",
-            err=True,
-        )
+        _export(client, out, as_json, which)
     else:
         _list(client, as_json, which)
     return 0
+
+
+def _export(client: Client, out: Path, as_json: bool, which: dict[str, Any]) -> None:
+    rows = client.export_inbox(out, job=which["job"], batch=which["batch"], tenant=which["tenant"])
+    say_either(as_json, {"rows": rows}, f"Wrote {counted(rows, 'row')} to {out}.")
+    if not rows:
+        say("Nothing waits for a person.", err=True)
+        return
+    say(
+        "Write approve, retry or reject under 'decision', and change a draft where it stands. "
+        f"Then run: redraft inbox --apply {shlex.quote(str(out))}",
+        err=True,
+    )
 
 
 def _list(client: Client, as_json: bool, which: dict[str, Any]) -> None:
@@ -105,33 +105,15 @@ def _list(client: Client, as_json: bool, which: dict[str, Any]) -> None:
     if not page.items:
         say("Nothing waits for a person.")
         return
-    has_reasons = any(not each.question and why_it_waits(each) for each in page.items)
-    rows = (
-        [
-            r.session_id,
-            r.revision,
-            r.stage or r.job,
-            one_line(r.key, 20),
-            score(r.score),
-            r.question.id if r.question else "audit" if r.audit else "review",
-            one_line(r.question.text if r.question else r.output),
-            *(["" if r.question else one_line(why_it_waits(r), 100)] if has_reasons else []),
-        ]
-        for r in page.items
-    )
-    table(
-        [
-            "SESSION",
-            "REVISION",
-            "JOB OR STAGE" if any(each.stage for each in page.items) else "JOB",
-            "KEY",
-            "SCORE",
-            "WAITS FOR",
-            "DRAFT OR QUESTION",
-            *(["WHY"] if has_reasons else []),
-        ],
-        rows,
-    )
+    job = "JOB OR STAGE" if any(each.stage for each in page.items) else "JOB"
+    header = ["SESSION", "REVISION", job, "KEY", "SCORE", "WAITS FOR", "DRAFT OR QUESTION"]
+    rows = [_inbox_row(each) for each in page.items]
+    reasons = [None if each.question else why_it_waits(each) for each in page.items]
+    if any(reasons):
+        header.append("WHY")
+        for row, reason in zip(rows, reasons, strict=True):
+            row.append(one_line(reason, 100))
+    table(header, rows)
     say(f"\nIn the whole inbox: {client.inbox_counts().total:,}.", err=True)
     say(
         "Next: redraft show SESSION, then approve | retry | reject | answer with --seen REVISION",
@@ -139,6 +121,22 @@ def _list(client: Client, as_json: bool, which: dict[str, Any]) -> None:
     )
     if page.cursor:
         say(f"There are more: --cursor {page.cursor}", err=True)
+
+
+def _inbox_row(result: Result) -> list[Any]:
+    waits_for = "audit" if result.audit else "review"
+    text = result.output
+    if result.question:
+        waits_for, text = result.question.id, result.question.text
+    return [
+        result.session_id,
+        result.revision,
+        result.stage or result.job,
+        one_line(result.key, 20),
+        score(result.score),
+        waits_for,
+        one_line(text),
+    ]
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
@@ -154,7 +152,7 @@ def answer(id: str, question_id: str, value: str, as_json: bool, **who: Any) -> 
     result = client.get(id)
     earlier = [each.answer for each in result.interactions if each.question_id == question_id]
     schema = result.question.json_schema if result.question and not earlier else {"enum": earlier}
-    _say(client.answer(id, question_id, typed_in(value, schema), **who), as_json)
+    say_standing(client.answer(id, question_id, typed_in(value, schema), **who), as_json)
 
 
 @click.command()
@@ -174,7 +172,7 @@ def approve(id: str, edit: str | None, as_json: bool, **decision: Any) -> None:
     from redraft.review.inbox import draft_under_review
 
     client = loading.connect()
-    draft = edit and values.text_or_file(edit)
+    draft = edit and options.text_or_file(edit)
     if draft and not isinstance(draft_under_review(client.get(id)), str | None):
         draft = as_object(draft)  # a job with no type goes by its draft
     try:
@@ -186,7 +184,7 @@ def approve(id: str, edit: str | None, as_json: bool, **decision: Any) -> None:
             f"warning: the edit breaks {', '.join(broken)}. To take it back: redraft undo {id}",
             err=True,
         )
-    _say(result, as_json)
+    say_standing(result, as_json)
 
 
 @click.command()
@@ -195,7 +193,7 @@ def approve(id: str, edit: str | None, as_json: bool, **decision: Any) -> None:
 @_deciding
 def retry(id: str, as_json: bool, **decision: Any) -> None:
     """Grant one more attempt to a session that waits for review or, with --seen, has ended."""
-    _say(loading.connect().retry(id, **decision), as_json)
+    say_standing(loading.connect().retry(id, **decision), as_json)
 
 
 @click.command()
@@ -204,7 +202,7 @@ def retry(id: str, as_json: bool, **decision: Any) -> None:
 @_deciding
 def reject(id: str, as_json: bool, **decision: Any) -> None:
     """Reject a session that waits for review or, with --seen, has ended."""
-    _say(loading.connect().reject(id, **decision), as_json)
+    say_standing(loading.connect().reject(id, **decision), as_json)
 
 
 @click.command()
@@ -214,17 +212,10 @@ def reject(id: str, as_json: bool, **decision: Any) -> None:
 @options.json_and_redis
 def undo(id: str, by: str | None, seen: str | None, as_json: bool) -> None:
     """Take back the last decision on a session."""
-    _say(loading.connect().undo(id, seen=seen, by=by), as_json)
+    say_standing(loading.connect().undo(id, seen=seen, by=by), as_json)
 
 
-def _say(result: Result, as_json: bool) -> None:
-    if as_json:
-        say_json(result)
-    else:
-        say(f"{result.session_id}: {standing(result)}")
-
-
-def say_applied(applied: Applied) -> None:
+def _say_applied(applied: Applied) -> None:
     """Print what became of a review sheet's rows."""
     from redraft.review.sheets import applied_counts
 

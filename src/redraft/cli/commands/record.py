@@ -45,14 +45,9 @@ def history(id: str | None, as_json: bool, **which: Any) -> None:
         say_json(page)
         return
     rows = [
-        [
-            f"{each.at.astimezone():%Y-%m-%d %H:%M:%S}",
-            one_line(_subject(each), 32),
-        ]
-        for each in page
+        [f"{e.at.astimezone():%Y-%m-%d %H:%M:%S}", one_line(_subject(e), 32), e.kind, _what(e)]
+        for e in page
     ]
-    for row, entry in zip(rows, page, strict=True):
-        row += [entry.kind, _what(entry)]
     if rows:
         table(["TIME", "SESSION", "KIND", "WHAT"], rows)
     else:
@@ -68,16 +63,24 @@ def _subject(entry: HistoryEntry) -> str:
 def _what(entry: HistoryEntry) -> str:
     from redraft.reports.formatting import cost_of
 
-    parts = [entry.action, entry.by and f"by {one_line(entry.by, 40)}", entry.status]
+    parts: list[str | None] = [entry.action]
+    if entry.by:
+        parts.append(f"by {one_line(entry.by, 40)}")
+    parts.append(entry.status)
     if entry.usage:
         parts += [entry.model, f"{entry.usage.tokens:,} tokens,", cost_of(entry.usage)]
-        parts.append("(its reply was lost)" if entry.usage.lost_calls else None)
+        if entry.usage.lost_calls:
+            parts.append("(its reply was lost)")
     if entry.score is not None:
         parts.append(f"attempt {entry.attempt}, score {score(entry.score)}")
-    parts.append(entry.copy_of and f"from session {entry.copy_of}")
-    texts = [entry.text, entry.answer, entry.note, entry.prompt and entry.prompt[-1].content]
+    if entry.copy_of:
+        parts.append(f"from session {entry.copy_of}")
+    texts = [entry.text, entry.answer, entry.note]
+    if entry.prompt:
+        texts.append(entry.prompt[-1].content)
+    summary = " ".join(filter(None, parts))
     shown = " | ".join(one_line(each) for each in texts if each is not None)
-    return ": ".join(filter(None, [" ".join(filter(None, parts)), shown]))
+    return ": ".join(filter(None, [summary, shown]))
 
 
 @click.command()
@@ -86,7 +89,7 @@ def _what(entry: HistoryEntry) -> str:
     multiple=True,
     metavar="FIELDS",
     help="Any of tenant, job, batch, model, month and day, with commas.",
-    callback=lambda ctx, param, given: [s.strip() for each in given for s in each.split(",")],
+    callback=options.comma_separated,
 )
 @_filters
 @options.json_and_redis

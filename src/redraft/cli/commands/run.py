@@ -11,10 +11,11 @@ import click
 from redraft.cli import files, loading, options
 from redraft.cli.commands import services
 from redraft.cli.help import ManyOptions
-from redraft.cli.output.terminal import one_line, say
+from redraft.cli.output.terminal import one_line, say, say_fact
 from redraft.core.status import INTERRUPTED, Status
 
 if TYPE_CHECKING:
+    from redraft.batches.models import BatchStatus
     from redraft.client.synchronous import Batch
 
 _AGAIN = "run the same command again."
@@ -45,14 +46,14 @@ def run(
     """
     standby = services.standby_worker()
 
-    from redraft.cli.commands.running import Here, check_models
+    from redraft.cli.commands.running import LocalRun, check_models
     from redraft.cli.output import batch as output
-    from redraft.cli.output.batch import report_sample
     from redraft.client.synchronous import Client
     from redraft.core.validation import RUN_FIRST_WAVE
     from redraft.files.export import check_target, check_width
 
-    app, (job, given) = loading.load_app(), files.job_given(job)
+    app = loading.load_app()
+    job, given = files.job_given(job)
     spec, settings = loading.job_named(app, job), app.settings
     rows = files.rows_of(file, job, spec, given)
     check_target(out, rows.path)
@@ -66,20 +67,22 @@ def run(
     batch = client.batch(name) if name else client.batch_for(job, rows, tenant=terms.get("tenant"))
     if no_resume:
         terms["fresh"] = True
-    here = Here(app, concurrency, log_level, standby)
-    batch, before, has_begun, interrupted = here.run(
+    local = LocalRun(app, concurrency, log_level, standby)
+    batch, before, has_begun, interrupted = local.run(
         spec, rows, batch, purge=no_resume, policy=given.policy, **terms
     )
     if not has_begun:
         return 130 if interrupted else 0
     if terms.get("sample"):
-        return 130 if interrupted else report_sample(batch, concurrency or RUN_FIRST_WAVE, _AGAIN)
+        if interrupted:
+            return 130
+        return output.report_sample(batch, concurrency or RUN_FIRST_WAVE, _AGAIN)
     batch.export(out)
     status = batch.status()
-    _say_failures(batch)
-    _say_exhausted(batch)
+    _say_failures(batch, status)
+    _say_exhausted(batch, status)
     output.say_summary(status, before)
-    say(f"{'results':<21}{out}")
+    say_fact("results", out)
     policies = [spec.policy.merged(each) for _, each in given.policies(job)]
     if any(each.learns or each.shows_examples for each in policies):
         output.say_learned(batch.report())
@@ -102,28 +105,26 @@ def run(
     return 130 if interrupted else output.exit_code(status)
 
 
-def _say_failures(batch: Batch) -> None:
-    """Those that the submit or a pause does not already explain."""
-    status, errors = batch.status(), dict[str, str]()
-    if status.counts[Status.FAILED] > batch.submitted.bad and status.state != "paused":
-        for result in batch.results():
-            if (
-                result.status == "failed"
-                and result.error
-                and result.error not in batch.submitted.problems
-            ):
-                errors.setdefault(result.error, result.key or result.session_id)
-            if len(errors) == _SHOWN_FAILURES:
-                break
+def _say_failures(batch: Batch, status: BatchStatus) -> None:
+    """Print the first few errors that the submit or a pause does not already explain."""
+    if status.counts[Status.FAILED] <= batch.submitted.bad or status.state == "paused":
+        return
+    errors: dict[str, str] = {}
+    for result in batch.results():
+        is_new = result.error not in batch.submitted.problems
+        if result.status is Status.FAILED and result.error and is_new:
+            errors.setdefault(result.error, result.key or result.session_id)
+        if len(errors) == _SHOWN_FAILURES:
+            break
     for error, row in errors.items():
         say(f"failed: {row}: {error}", err=True)
 
 
-def _say_exhausted(batch: Batch) -> None:
+def _say_exhausted(batch: Batch, status: BatchStatus) -> None:
     """Why the first few rows that ran out of attempts did not pass."""
     from redraft.core.result import why_not_passed
 
-    count = batch.status().counts[Status.EXHAUSTED]
+    count = status.counts[Status.EXHAUSTED]
     if not count:
         return
     exhausted = (each for each in batch.results() if each.status is Status.EXHAUSTED)

@@ -26,11 +26,12 @@ if TYPE_CHECKING:
     from redraft.core.attempt import Usage
     from redraft.files.rows import Table
     from redraft.jobs.job import Job
+    from redraft.worker.supervisor import Standby
 
 _PATIENCE_SECONDS = 10
 
 
-class Ended(NamedTuple):
+class LocalOutcome(NamedTuple):
     """How a local run has ended."""
 
     batch: Batch
@@ -53,17 +54,17 @@ def check_models(app: App, policies: Iterable[tuple[str, Mapping[str, Any]]]) ->
 
 
 @dataclass
-class Here:
-    """What a command's flags say of its worker, with the process that stands by to become that."""
+class LocalRun:
+    """The options of a command's own worker, and the forked process that will become it."""
 
     app: App
     concurrency: int | None
     log_level: str
-    standby: Any
+    standby: Standby | None
 
     def run(
         self, job: Job[Any, Any], rows: Table, batch: Batch, *, purge: bool = False, **terms: Any
-    ) -> Ended:
+    ) -> LocalOutcome:
         """Submit the rows, and show the batch until it settles. With `purge`, it is deleted first."""
         before: Usage | None = None
         has_begun = interrupted = False
@@ -98,4 +99,4 @@ class Here:
             interrupted = True
         finally:
             wait_for(runner.close())
-        return Ended(batch, before, has_begun, interrupted)
+        return LocalOutcome(batch, before, has_begun, interrupted)

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from redraft.cli import files, loading, options
-from redraft.cli.commands.batch import batch_name, picking
+from redraft.cli.commands.batch import batch_name, row_filters
 from redraft.cli.help import ManyOptions
 from redraft.cli.output.terminal import say, say_json, table
 from redraft.reports.formatting import words
@@ -39,7 +39,7 @@ def schedule() -> None:
 @options.rows
 @options.image
 @click.option("--reprocess", metavar="BATCH", callback=batch_name, help="Instead of --file.")
-@picking
+@row_filters
 @click.option("--out", callback=_absolute, help="Export here. May hold {date} and {time}.")
 @click.option(
     "--missed",
@@ -71,7 +71,7 @@ def add(**given: Any) -> None:
     if made.out:
         check_target(Path(made.out), made.file)
     loading.connect().schedules.add(**dict(made))
-    click.get_current_context().invoke(ls, as_json=False)
+    _say_schedules()
 
 
 @schedule.command()
@@ -79,19 +79,21 @@ def add(**given: Any) -> None:
 @options.redis
 def load(file: Path | None) -> None:
     """Load config/schedules.toml, or FILE. A worker does this as it starts."""
-
     loading.connect().schedules.load(file)
-    click.get_current_context().invoke(ls, as_json=False)
+    _say_schedules()
 
 
 @schedule.command()
 @options.json_and_redis
 def ls(as_json: bool) -> None:
     """List the schedules, with each one's next tick and last run."""
-    found = loading.connect().schedules.list()
     if as_json:
-        say_json(found)
-        return
+        say_json(loading.connect().schedules.list())
+    else:
+        _say_schedules()
+
+
+def _say_schedules() -> None:
     rows = [
         [
             s.name,
@@ -100,7 +102,7 @@ def ls(as_json: bool) -> None:
             f"reprocess {s.subject}" if s.reprocess else s.subject,
             f"{words(s.runs[0].standing)} {s.last_session}" if s.last_status else "-",
         ]
-        for s in found
+        for s in loading.connect().schedules.list()
     ]
     if rows:
         table(["NAME", "CRON", "NEXT", "RUNS", "LAST RUN"], rows)
@@ -113,8 +115,8 @@ def ls(as_json: bool) -> None:
 @options.redis
 def run(name: str) -> None:
     """Start one run now, and print its session's id."""
-
-    say(id := loading.connect().schedules.run(name))
+    id = loading.connect().schedules.run(name)
+    say(id)
     say(f"It is queued for the workers. Follow it: redraft show --follow {id}", err=True)
 
 
@@ -124,7 +126,7 @@ def run(name: str) -> None:
 def pause(name: str) -> None:
     """Let no tick start until it is resumed."""
     loading.connect().schedules.pause(name)
-    click.get_current_context().invoke(ls, as_json=False)
+    _say_schedules()
 
 
 @schedule.command()
@@ -133,7 +135,7 @@ def pause(name: str) -> None:
 def resume(name: str) -> None:
     """Go on with a paused schedule, from its next tick."""
     loading.connect().schedules.resume(name)
-    click.get_current_context().invoke(ls, as_json=False)
+    _say_schedules()
 
 
 @schedule.command()

@@ -49,7 +49,7 @@ def standby_worker() -> Standby | None:
     for module in _SHARED_MODULES:
         importlib.import_module(module)
     standby = fork(context.obj, _WORKER_MODULES)
-    return standby and context.with_resource(closing(standby))
+    return context.with_resource(closing(standby)) if standby else None
 
 
 @click.command()
@@ -67,6 +67,7 @@ def standby_worker() -> Standby | None:
     "--queues",
     multiple=True,
     metavar="NAMES",
+    callback=options.comma_separated,
     help="Comma-separated.  [default: those of the app's jobs]",
 )
 @click.option(
@@ -78,7 +79,7 @@ def standby_worker() -> Standby | None:
 )
 @options.models
 @options.redis
-def worker(processes: int, queues: tuple[str, ...], log_level: str) -> None:
+def worker(processes: int, queues: list[str], log_level: str) -> None:
     """Run workers, and restart any that dies. SIGTERM or Ctrl-C drains them."""
     from redraft.client.synchronous import Client
     from redraft.core.fleet import job_names
@@ -87,9 +88,7 @@ def worker(processes: int, queues: tuple[str, ...], log_level: str) -> None:
     from redraft.worker import logs
 
     app = loading.load_app()
-    names = [
-        check_name(name.strip(), "queue name") for given in queues for name in given.split(",")
-    ]
+    names = [check_name(name, "queue name") for name in queues]
     if app.settings.schedules.is_file():
         read_schedules(app.settings.schedules)
     # A wrong setting stops the start. Workers wait for a server that is only down.
@@ -99,9 +98,8 @@ def worker(processes: int, queues: tuple[str, ...], log_level: str) -> None:
             client.database()
     jobs = job_names(app.jobs)
     logs.configure(app.settings, log_level)
-    logs.announce(
-        f"Starting {processes} worker process{'es' * (processes > 1)} on {address} for: {jobs}."
-    )
+    noun = "process" if processes == 1 else "processes"
+    logs.announce(f"Starting {processes} worker {noun} on {address} for: {jobs}.")
     workers = supervisor(processes, names, log_level, app.settings.drain_seconds)
     try:
         while True:
@@ -175,10 +173,9 @@ def flower(port: int | None, host: str, flower_options: tuple[str, ...]) -> None
 @options.redis
 def serve(port: int, host: str) -> None:
     """Serve the HTTP API, the console and /metrics."""
-    uvicorn, *_ = (
+    uvicorn = import_extra("uvicorn", "web")
+    for name in ("fastapi", "itsdangerous", "prometheus_client"):
         import_extra(name, "web")
-        for name in ("uvicorn", "fastapi", "itsdangerous", "prometheus_client")
-    )
     from redraft import telemetry
     from redraft.client.synchronous import Client
     from redraft.web.guard import is_loopback
@@ -195,10 +192,8 @@ def serve(port: int, host: str) -> None:
     _ = Client(settings=settings).address  # an embedded Redis starts now, not at the first request
     logs.configure(settings, "warning")
     telemetry.configure()
-    say(
-        f"The console is at http://{f'[{host}]' if ':' in host else host}:{port}/ and the API under /v1.",
-        err=True,
-    )
+    in_a_url = f"[{host}]" if ":" in host else host
+    say(f"The console is at http://{in_a_url}:{port}/ and the API under /v1.", err=True)
     server = create_server(settings, loading.jobs_at_hand(), is_local=is_loopback(host))
     config = uvicorn.Config(server, log_config=None, timeout_graceful_shutdown=2)
     uvicorn.Server(config).run([listener])

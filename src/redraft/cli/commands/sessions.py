@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from redraft.cli import loading, options, options as values
+from redraft.cli import loading, options
 from redraft.cli.commands.batch import batch_name
 from redraft.cli.help import ManyOptions
-from redraft.cli.output.session import say_result, standing
-from redraft.cli.output.terminal import one_line, say, say_json, score, table
+from redraft.cli.output.session import say_result, say_standing, standing
+from redraft.cli.output.terminal import one_line, say, say_either, say_json, score, table
 from redraft.core.errors import NotFound
 from redraft.core.status import Status
 from redraft.core.text import counted
+
+if TYPE_CHECKING:
+    from redraft.core.result import Event
 
 _NO_MESSAGES = "It has no conversation. That is kept from its first pause or wait until it ends."
 _STATUSES = click.Choice([status.value for status in Status])
@@ -21,13 +24,13 @@ _STATUSES = click.Choice([status.value for status in Status])
 
 @click.command(cls=ManyOptions, models=[options.POLICY])
 @click.argument("job")
-@click.argument("input", type=values.Json())
+@click.argument("input", type=options.Json())
 @click.option("--key", help="The same key and input give the same session.")
 @click.option("--queue", help="[default: default]")
 @click.option("--tenant", help="Whose session it is. Tenants take turns.")
 @click.option("--urgent", is_flag=True, help="Go before the others of its tenant that wait.")
-@click.option("--plan", type=values.Json(), help="A list of steps, in place of the job's planner.")
-@click.option("--delay", type=values.Duration(), default=0, help="Start no sooner than this.")
+@click.option("--plan", type=options.Json(), help="A list of steps, in place of the job's planner.")
+@click.option("--delay", type=options.Duration(), default=0, help="Start no sooner than this.")
 @click.option(
     "--on-change",
     type=click.Choice(["conflict", "restart"]),
@@ -36,7 +39,7 @@ _STATUSES = click.Choice([status.value for status in Status])
 )
 @click.option("--rerun", is_flag=True, help="Start a finished session afresh.")
 @click.option("--wait", is_flag=True, help="Wait, and show the result.")
-@click.option("--timeout", type=values.Duration(), help="For --wait.")
+@click.option("--timeout", type=options.Duration(), help="For --wait.")
 @options.policy
 @options.fleet_model
 @options.json_and_redis
@@ -50,12 +53,10 @@ def submit(
     if result.reason == "unknown_job":
         say(f"warning: {result.error}", err=True)
     if wait:
-        say_result(result := session.wait(timeout), as_json)
+        result = session.wait(timeout)
+        say_result(result, as_json)
         return int(result.status not in (Status.PASSED, Status.EXHAUSTED))
-    if as_json:
-        say_json(result)
-    else:
-        say(session.id)
+    say_either(as_json, result, session.id)
     return 0
 
 
@@ -73,23 +74,22 @@ def show(
     client = loading.connect()
     within = batch and client.batch(batch).status().id
     session = client.session(loading.session_named(client, id, batch=within, tenant=tenant))
-    for event in session.events() if follow else ():
-        facts = event.model_dump(mode="json", exclude={"id", "at", "type"}, exclude_none=True)
-        details = " ".join(f"{name}={one_line(value)}" for name, value in facts.items())
-        if as_json:
-            say_json(event)
-        else:
-            say(f"{event.at.astimezone():%H:%M:%S} {event.type} {details}")
+    if follow:
+        for event in session.events():
+            say_either(as_json, event, _event_line(event))
     result = session.get()
-    if not messages:
+    if messages:
+        turns = session.messages()
+        text = "\n\n".join(f"{each.role}: {each.content}" for each in turns)
+        say_either(as_json, turns, text or _NO_MESSAGES)
+    else:
         say_result(result, as_json)
-        return None
-    if as_json:
-        say_json(session.messages())
-        return None
-    return say(
-        "\n\n".join(f"{each.role}: {each.content}" for each in session.messages()) or _NO_MESSAGES
-    )
+
+
+def _event_line(event: Event) -> str:
+    facts = event.model_dump(mode="json", exclude={"id", "at", "type"}, exclude_none=True)
+    details = " ".join(f"{name}={one_line(value)}" for name, value in facts.items())
+    return f"{event.at.astimezone():%H:%M:%S} {event.type} {details}"
 
 
 @click.command()
@@ -127,11 +127,7 @@ def ls(as_json: bool, **which: Any) -> None:
 @options.json_and_redis
 def cancel(id: str, as_json: bool) -> None:
     """Stop a session. It keeps its best draft."""
-    result = loading.connect().cancel(id)
-    if as_json:
-        say_json(result)
-    else:
-        say(f"{id}: {standing(result)}")
+    say_standing(loading.connect().cancel(id), as_json)
 
 
 @click.command("retry-failed")
@@ -141,10 +137,7 @@ def cancel(id: str, as_json: bool) -> None:
 def retry_failed(job: str | None, tenant: str | None, as_json: bool) -> None:
     """Try the failed sessions outside batches again."""
     reopened = loading.connect().retry_failed(job=job, tenant=tenant)
-    if as_json:
-        say_json({"reopened": reopened})
-    else:
-        say(f"{counted(reopened, 'session')} will run again.")
+    say_either(as_json, {"reopened": reopened}, f"{counted(reopened, 'session')} will run again.")
 
 
 @click.command()
@@ -162,10 +155,7 @@ def redeliver(id: str | None, since: str | None, as_json: bool, **whose: Any) ->
         sent = client.redeliver(loading.session_named(client, id, **whose), since=since)
     else:
         sent = client.redeliver(since=since, **whose)
-    if as_json:
-        say_json({"sent": sent})
-    else:
-        say(f"{counted(sent, 'result')} will be sent again.")
+    say_either(as_json, {"sent": sent}, f"{counted(sent, 'result')} will be sent again.")
 
 
 @click.command()
@@ -188,12 +178,10 @@ def purge(
     while status:
         page = client.list(status=status, job=job, limit=200, cursor=cursor)
         purged += sum(client.purge(r.session_id, force=force) for r in page.items if not r.batch)
-        if not (cursor := page.cursor):
+        cursor = page.cursor
+        if not cursor:
             break
-    if as_json:
-        say_json({"purged": purged})
-    else:
-        say(f"Purged {counted(purged, 'session')}.")
+    say_either(as_json, {"purged": purged}, f"Purged {counted(purged, 'session')}.")
     if missing:
         raise NotFound(f"There is no session {', '.join(missing)}.")
 
@@ -206,8 +194,7 @@ def plan() -> None:
 def _move(name: str, help: str) -> None:
     @plan.command(name, help=help)
     @click.argument("id")
-    @options.as_json
-    @options.redis
+    @options.json_and_redis
     def move(id: str, as_json: bool) -> None:
         say_result(getattr(loading.connect(), name.replace("-", "_"))(id), as_json)
 
@@ -222,7 +209,7 @@ _move("restart", "Run the plan again from its first step.")
 @click.argument("id")
 @click.argument("name")
 @click.argument("steps", nargs=-1, required=True)
-@click.option("--context", type=values.Json(), help="What the steps share.")
+@click.option("--context", type=options.Json(), help="What the steps share.")
 @options.json_and_redis
 def push(id: str, name: str, steps: tuple[str, ...], context: Any, as_json: bool) -> None:
     """Run a nested workflow of STEPS next."""

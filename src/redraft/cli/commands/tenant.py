@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from redraft.cli import loading, options, options as values
-from redraft.cli.output.terminal import say, say_json
+from redraft.cli import loading, options
+from redraft.cli.output.terminal import say_either, say_facts, say_json
 from redraft.core.text import counted
 from redraft.reports.formatting import cost_of, money
 
@@ -39,7 +39,7 @@ def budget(name: str, period: str | None, none: bool, as_json: bool, **caps: Any
     """Replace a tenant's budget."""
     if none == any(cap is not None for cap in caps.values()):
         raise click.UsageError("Give --tokens, --cost or both, or else --none.")
-    span: Any = period if period in (None, "day", "month") else values.Duration()(period)
+    span: Any = period if period in (None, "day", "month") else options.Duration()(period)
     _say_status(loading.connect().tenant(name).set_budget(period=span, **caps), as_json)
 
 
@@ -51,15 +51,13 @@ def purge(name: str, force: bool, as_json: bool) -> None:
     """Delete a tenant's sessions. Its usage and its budget stay."""
     purged = loading.connect().tenant(name).purge(force=force)
     said = f"Purged the tenant {name}, with {counted(purged, 'session')}."
-    if as_json:
-        say_json({"purged": purged})
-    else:
-        say(said)
+    say_either(as_json, {"purged": purged}, said)
 
 
 def _say_status(status: TenantStatus, as_json: bool) -> None:
     if as_json:
-        return say_json(status)
+        say_json(status)
+        return
     open = "".join(f", {count:,} {name}" for name, count in status.open.items() if count)
     usage, caps = status.usage, status.budget
     lines = {
@@ -67,11 +65,14 @@ def _say_status(status: TenantStatus, as_json: bool) -> None:
         "calls": f"{usage.calls:,}",
         "tokens": f"{usage.tokens:,}",
         "cost": cost_of(usage),
-        "token budget": caps and caps.tokens and f"{status.spent_tokens:,} of {caps.tokens:,}",
-        "money budget": caps and caps.cost and f"{money(status.spent_cost)} of {money(caps.cost)}",
-        "renews": status.renews_at and f"{status.renews_at.astimezone():%Y-%m-%d %H:%M:%S}",
     }
-    return say("\n".join(f"{label:<14}{value}" for label, value in lines.items() if value))
+    if caps and caps.tokens:
+        lines["token budget"] = f"{status.spent_tokens:,} of {caps.tokens:,}"
+    if caps and caps.cost:
+        lines["money budget"] = f"{money(status.spent_cost)} of {money(caps.cost)}"
+    if status.renews_at:
+        lines["renews"] = f"{status.renews_at.astimezone():%Y-%m-%d %H:%M:%S}"
+    say_facts(lines, width=14)
 
 
 COMMANDS = [tenant]

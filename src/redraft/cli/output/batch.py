@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
-from redraft.cli.output.terminal import one_line, say, say_json, table
+from redraft.cli.output.terminal import one_line, say, say_fact, say_facts, say_json, table
 from redraft.client.asynchronous import AsyncClient
 from redraft.client.following import follow
 from redraft.client.synchronous import wait_for
@@ -65,48 +65,49 @@ def say_summary(status: BatchStatus, before: Usage | None = None) -> None:
 
     `before` is the usage before this run, if it went on from an earlier one.
     """
-    passed, usage = status.counts[Status.PASSED], status.usage
-    now = usage - before if before and before.calls else None
-    others = _listed(status.counts | {Status.PASSED: 0})
-    since = (
-        " since it was renewed" if status.spent_tokens < usage.tokens + usage.lost_tokens else ""
-    )
-    lines = {
-        "rows": f"{status.rows:,}",
-        "passed at attempt 1": not status.stages
-        and f"{status.passed_first:,} ({share(status.passed_first, status.rows)})",
-        "passed in the end": f"{passed:,} ({share(passed, status.rows)})",
-        "others": others,
-        **{f"stage {each.name}": _listed(each.counts) or "not begun" for each in status.stages},
-        "target": status.target and _target(status),
-        "not delivered": status.undelivered
-        and f"{status.undelivered:,}, whose post steps have failed: see redraft doctor",
-        "calls": f"{now.calls:,} in this run, {usage.calls:,} in all"
-        if now
-        else f"{usage.calls:,}",
-        "tokens": f"{usage.tokens:,} ({usage.input_tokens:,} in, {usage.output_tokens:,} out)",
-        "cost": cost_of(usage),
-        "reserved": status.reserved_tokens
-        and f"{tokens_and_cost(status.reserved_tokens, status.reserved_cost)} for calls in flight",
-        "lost replies": lost_calls(usage),
-        "over their reserve": overruns(usage),
-        "token budget": status.budget.tokens
-        and f"{status.spent_tokens:,} of {status.budget.tokens:,}{since}",
-        "money budget": status.budget.cost
-        and f"{money(status.spent_cost)} of {money(status.budget.cost)}{since}",
-    }
-    for label, value in lines.items():
-        if value:
-            say(f"{label:<20} {value}")
+    passed = status.counts[Status.PASSED]
+    say_fact("rows", f"{status.rows:,}")
+    if not status.stages:
+        first = status.passed_first
+        say_fact("passed at attempt 1", f"{first:,} ({share(first, status.rows)})")
+    say_fact("passed in the end", f"{passed:,} ({share(passed, status.rows)})")
+    if others := _listed(status.counts | {Status.PASSED: 0}):
+        say_fact("others", others)
+    for stage in status.stages:
+        say_fact(f"stage {stage.name}", _listed(stage.counts) or "not begun")
+    if status.target:
+        say_fact("target", _target(status))
+    if status.undelivered:
+        failed = f"{status.undelivered:,}, whose post steps have failed: see redraft doctor"
+        say_fact("not delivered", failed)
+    _say_spend(status, before)
     for each in status.at_provider:
-        say(f"{'at the provider':<21}{at_provider(each)}")
+        say_fact("at the provider", at_provider(each))
     if status.counts[Status.PAUSED]:
-        name = (
-            status.name.removeprefix(f"{os.getcwd()}{os.sep}")
-            if status.name == status.source
-            else status.name
-        )
-        say(f"{'to review':<21}redraft inbox --batch {shlex.quote(name)}")
+        name = status.name
+        if name == status.source:
+            name = name.removeprefix(f"{os.getcwd()}{os.sep}")
+        say_fact("to review", f"redraft inbox --batch {shlex.quote(name)}")
+
+
+def _say_spend(status: BatchStatus, before: Usage | None) -> None:
+    usage, budget = status.usage, status.budget
+    if before and before.calls:
+        say_fact("calls", f"{(usage - before).calls:,} in this run, {usage.calls:,} in all")
+    else:
+        say_fact("calls", f"{usage.calls:,}")
+    say_fact("tokens", f"{usage.tokens:,} ({usage.input_tokens:,} in, {usage.output_tokens:,} out)")
+    say_fact("cost", cost_of(usage))
+    if status.reserved_tokens:
+        reserved = tokens_and_cost(status.reserved_tokens, status.reserved_cost)
+        say_fact("reserved", f"{reserved} for calls in flight")
+    say_facts({"lost replies": lost_calls(usage), "over their reserve": overruns(usage)})
+    is_renewed = status.spent_tokens < usage.tokens + usage.lost_tokens
+    since = " since it was renewed" if is_renewed else ""
+    if budget.tokens:
+        say_fact("token budget", f"{status.spent_tokens:,} of {budget.tokens:,}{since}")
+    if budget.cost:
+        say_fact("money budget", f"{money(status.spent_cost)} of {money(budget.cost)}{since}")
 
 
 def _listed(counts: Mapping[Status, int]) -> str:
@@ -116,22 +117,22 @@ def _listed(counts: Mapping[Status, int]) -> str:
 def _target(status: BatchStatus) -> str:
     if status.reason == "target":
         return f"{status.target:,}, met. Raise it to go on."
-    has_run_out = status.state == "done" and not status.reason
-    return f"{status.target:,}" + (", not met: the input ran out" if has_run_out else "")
+    if status.state == "done" and not status.reason:
+        return f"{status.target:,}, not met: the input ran out"
+    return f"{status.target:,}"
 
 
 def say_why_paused(status: BatchStatus, how_to_go_on: str) -> None:
     """Print why a batch is paused and what to do, if it is."""
-    if status.state == "paused":
-        advice = (
-            "Raise --budget-tokens or --budget-cost and "
-            if status.reason == "budget"
-            else "To go on, "
-        )
-        say(f"Paused ({status.reason}). {status.message or ''}".rstrip(), err=True)
-        say(f"{advice}{how_to_go_on}", err=True)
-        if status.at_provider:
-            say("What is at the provider runs on, and is not paid for twice.", err=True)
+    if status.state != "paused":
+        return
+    say(f"Paused ({status.reason}). {status.message or ''}".rstrip(), err=True)
+    if status.reason == "budget":
+        say(f"Raise --budget-tokens or --budget-cost and {how_to_go_on}", err=True)
+    else:
+        say(f"To go on, {how_to_go_on}", err=True)
+    if status.at_provider:
+        say("What is at the provider runs on, and is not paid for twice.", err=True)
 
 
 def exit_code(status: BatchStatus) -> int:
@@ -145,7 +146,8 @@ def exit_code(status: BatchStatus) -> int:
         return int(status.is_short_of_target)
     passed = status.counts[Status.PASSED]
     ended = passed + status.counts[Status.EXHAUSTED]
-    return int(ended < status.rows or passed == 0 < status.rows or status.state == "paused")
+    none_passed = status.rows > 0 and passed == 0
+    return 1 if ended < status.rows or none_passed or status.state == "paused" else 0
 
 
 def report_sample(
@@ -160,13 +162,15 @@ def report_sample(
     if status.reason != "caller":
         say_why_paused(status, how_to_go_on)
     ended = {each.status for each in projection.results}
-    return int(bool(ended - {Status.PASSED, Status.EXHAUSTED}) or ended == {Status.EXHAUSTED})
+    others = ended - {Status.PASSED, Status.EXHAUSTED}
+    return 1 if others or ended == {Status.EXHAUSTED} else 0
 
 
 def _say_projection(projection: Projection) -> None:
     """Print the sample's drafts, and what the whole file would come to."""
     if not projection.to_run:
-        return say("No row needs a model, so there is nothing to sample. Leave out --sample.")
+        say("No row needs a model, so there is nothing to sample. Leave out --sample.")
+        return
     for result in projection.results:
         reason = f" ({result.reason})" if result.reason and not result.passed else ""
         say(f"--- {one_line(result.key or result.session_id, 60)}: {result.status}{reason}")
@@ -174,21 +178,19 @@ def _say_projection(projection: Projection) -> None:
         if not result.passed and (why := result.error or why_not_passed(result)):
             say(f"why: {one_line(why, 200)}")
     if not (projection.pass_rate and projection.tokens and projection.cost and projection.seconds):
-        return say("No row of the sample has ended, so there is nothing to project.")
+        say("No row of the sample has ended, so there is nothing to project.")
+        return
     say(
         f"\nFrom {len(projection.results):,} of the {projection.to_run:,} rows to run, with 95% ranges:"
     )
-    lines = {
-        "pass rate": _range(projection.pass_rate, "{:.0%}".format)
-        + f" of all {projection.rows:,} rows",
-        "cost": projection.cost.high and _range(projection.cost, money),
-        "tokens": _range(projection.tokens, "{:,.0f}".format),
-        "time": _range(projection.seconds, duration) + f" with {projection.concurrency:,} at once",
-    }
-    for label, value in lines.items():
-        if value:
-            say(f"{label:<21}{value}")
-    return say("To run the rest, give the same command without --sample.")
+    pass_rate = _range(projection.pass_rate, "{:.0%}".format)
+    say_fact("pass rate", f"{pass_rate} of all {projection.rows:,} rows")
+    if projection.cost.high:
+        say_fact("cost", _range(projection.cost, money))
+    say_fact("tokens", _range(projection.tokens, "{:,.0f}".format))
+    seconds = _range(projection.seconds, duration)
+    say_fact("time", f"{seconds} with {projection.concurrency:,} at once")
+    say("To run the rest, give the same command without --sample.")
 
 
 def _range(value: Range, shown: Callable[[float], str]) -> str:
@@ -200,7 +202,7 @@ def say_report(report: Report) -> None:
     say_summary(report.batch)
     if report.tokens_per_passed is not None:
         cost = cost_of(report.batch.usage, report.cost_per_passed)
-        say(f"{'per passed row':<21}{cost}, {report.tokens_per_passed:,.0f} tokens")
+        say_fact("per passed row", f"{cost}, {report.tokens_per_passed:,.0f} tokens")
     for name, stage in report.stages.items():
         usage = stage.batch.usage
         say(f"\nThe stage {name}: {usage.calls:,} calls, {usage.tokens:,} tokens, {cost_of(usage)}")
@@ -229,18 +231,7 @@ def _say_attempts(report: Report) -> None:
         if rest := outside_attempts(report):
             say(rest)
         say()
-        most = max(report.scores) or 1
-        table(
-            ["BEST SCORE", "ROWS", ""],
-            (
-                [
-                    f"{tenth / 10:.1f}–{(tenth + 1) / 10:.1f}",
-                    f"{rows:,}",
-                    "█" * -(-_BAR * rows // most),
-                ]
-                for tenth, rows in enumerate(report.scores)
-            ),
-        )
+        _say_scores(report.scores)
     if report.failed_checks:
         say()
         table(
@@ -254,6 +245,15 @@ def _say_attempts(report: Report) -> None:
     if report.what_if:
         say()
         _say_what_if(report)
+
+
+def _say_scores(scores: list[int]) -> None:
+    most = max(scores) or 1
+    lines = []
+    for tenth, rows in enumerate(scores):
+        bar = "█" * math.ceil(_BAR * rows / most)
+        lines.append([f"{tenth / 10:.1f}–{(tenth + 1) / 10:.1f}", f"{rows:,}", bar])
+    table(["BEST SCORE", "ROWS", ""], lines)
 
 
 def say_learned(report: Report) -> None:
@@ -293,11 +293,11 @@ def _say_ladder(ladder: LadderReport) -> None:
             ([r.model, r.feedback, f"{r.attempts:,}", f"{r.passed:,}"] for r in ladder.by_feedback),
         )
     if ladder.one_more_pass is not None:
-        say(f"{'one more pass':<21}about {money(ladder.one_more_pass)}")
+        say_fact("one more pass", f"about {money(ladder.one_more_pass)}")
     if best := ladder.recommended:
-        say(f"{'as a fixed ladder':<21}{ladder_flags(best.models)}")
+        say_fact("as a fixed ladder", ladder_flags(best.models))
         cost = f", for about {money(best.cost)}" if best.cost else ""
-        say(f"{'':<21}would pass about {share(best.pass_rate)}{cost}")
+        say_fact("", f"would pass about {share(best.pass_rate)}{cost}")
 
 
 def _say_audit(audit: Audit) -> None:
@@ -317,13 +317,8 @@ def _say_what_if(report: Report) -> None:
     for case in report.what_if:
         spend = (f"{case.attempts:,}", f"{case.usage.tokens:,}", cost_of(case.usage))
         counts = (f"{n:,}" for n in (case.passed, case.not_passed, case.unknown))
-        rows.append(
-            [
-                options(case.policy),
-                *counts,
-                *(("≥ " if case.unknown else "") + each for each in spend),
-            ]
-        )
+        at_least = "≥ " if case.unknown else ""
+        rows.append([options(case.policy), *counts, *(at_least + each for each in spend)])
     table(["WHAT IF", "PASSED", "NOT PASSED", "CANNOT TELL", "ATTEMPTS", "TOKENS", "COST"], rows)
     if any(case.unknown for case in report.what_if):
         say("Cannot tell: the row would need an attempt that was never made, or ran on a plan.")

@@ -6,13 +6,23 @@ import json
 import textwrap
 from typing import TYPE_CHECKING, Any
 
-from redraft.cli.output.terminal import one_line, say, say_json, score, table
+from redraft.cli.output.terminal import (
+    one_line,
+    say,
+    say_either,
+    say_fact,
+    say_facts,
+    say_json,
+    score,
+    table,
+)
 from redraft.core.text import as_text
 from redraft.reports.formatting import cost_of, lost_calls, overruns
 
 if TYPE_CHECKING:
     from redraft.core.result import Result
 
+_LABEL_WIDTH = 12
 _WAITS_FOR = {
     "review": "a reviewer: redraft approve | retry | reject {id} --seen {revision}",
     "max_steps": "the same input to be submitted again, or: redraft plan advance {id}",
@@ -33,15 +43,35 @@ def standing(result: Result) -> str:
     return f"{result.status} ({result.reason})" if result.reason else result.status
 
 
+def say_standing(result: Result, as_json: bool) -> None:
+    """Print a session's id and status, after a command has changed it."""
+    say_either(as_json, result, f"{result.session_id}: {standing(result)}")
+
+
 def say_result(result: Result, as_json: bool) -> None:
     """Print all that a result holds."""
     if as_json:
-        return say_json(result)
-    from redraft.review.inbox import as_in_inbox, draft_under_review, kept_drafts
+        say_json(result)
+        return
+    from redraft.review.inbox import as_in_inbox
 
     result = as_in_inbox(result)
+    say_facts(_facts(result), _LABEL_WIDTH)
+    for step, error in result.post_errors.items():
+        say_fact("post step", f"{step} failed: {error}", _LABEL_WIDTH)
+    for each in result.interactions:
+        said = each.note or ""
+        if each.question:
+            said = f"{one_line(each.question)} → {one_line(each.answer)}"
+        who = f"{each.by or 'nobody named'}, {each.at.astimezone():%Y-%m-%d %H:%M}"
+        say_fact(each.kind, f"{said} ({who})", _LABEL_WIDTH)
+    _say_tables(result)
+    _say_drafts(result)
+
+
+def _facts(result: Result) -> dict[str, object]:
     usage, plan = result.usage, result.plan
-    facts = {
+    facts: dict[str, object] = {
         "session": result.session_id,
         "job": result.job,
         "stage": result.stage,
@@ -50,40 +80,34 @@ def say_result(result: Result, as_json: bool) -> None:
         "status": standing(result),
         "revision": result.revision,
         "waits for": _waits_for(result),
-        "due": result.due_at and f"{result.due_at.astimezone():%Y-%m-%d %H:%M:%S %Z}",
-        "step": plan
-        and not plan.finished
-        and f"{plan.position + 1} of {len(plan.steps)}: {plan.current.text}",
-        "question": result.question and result.question.text,
-        "answer type": result.question and json.dumps(result.question.json_schema),
-        "error": result.error,
-        "delivery": result.delivery,
-        "outdated": result.outdated and "the output is from before the row or its rules changed",
-        "was before": result.outdated_output and one_line(result.outdated_output, 300),
-        "input": one_line(result.input, 300),
-        "usage": usage.calls and f"{usage.calls} calls, {usage.tokens:,} tokens, {cost_of(usage)}",
-        "lost": lost_calls(usage),
-        "overruns": overruns(usage),
     }
-    for label, value in facts.items():
-        if value:
-            say(f"{label:<12}{value}")
-    for step, error in result.post_errors.items():
-        say(f"{'post step':<12}{step} failed: {error}")
-    for each in result.interactions:
-        said = (
-            f"{one_line(each.question)} → {one_line(each.answer)}"
-            if each.question
-            else each.note or ""
-        )
-        say(
-            f"{each.kind:<12}{said} ({each.by or 'nobody named'}, {each.at.astimezone():%Y-%m-%d %H:%M})"
-        )
-    if plan:
+    if result.due_at:
+        facts["due"] = f"{result.due_at.astimezone():%Y-%m-%d %H:%M:%S %Z}"
+    if plan and not plan.finished:
+        facts["step"] = f"{plan.position + 1} of {len(plan.steps)}: {plan.current.text}"
+    if result.question:
+        facts["question"] = result.question.text
+        facts["answer type"] = json.dumps(result.question.json_schema)
+    facts["error"] = result.error
+    facts["delivery"] = result.delivery
+    if result.outdated:
+        facts["outdated"] = "the output is from before the row or its rules changed"
+    if result.outdated_output:
+        facts["was before"] = one_line(result.outdated_output, 300)
+    facts["input"] = one_line(result.input, 300)
+    if usage.calls:
+        facts["usage"] = f"{usage.calls} calls, {usage.tokens:,} tokens, {cost_of(usage)}"
+    facts["lost"] = lost_calls(usage)
+    facts["overruns"] = overruns(usage)
+    return facts
+
+
+def _say_tables(result: Result) -> None:
+    if result.plan:
         say()
         steps = (
             [i, s.state, score(s.score), one_line(s.text), s.skipped or ""]
-            for i, s in enumerate(plan.steps, 1)
+            for i, s in enumerate(result.plan.steps, 1)
         )
         table(["STEP", "STATE", "SCORE", "TEXT", "SKIPPED"], steps)
     if result.stages:
@@ -95,30 +119,31 @@ def say_result(result: Result, as_json: bool) -> None:
         table(["STAGE", "STATUS", "SCORE", "SESSION"], stages)
     if result.attempts:
         say()
-        several = len({a.model for a in result.attempts}) > 1 or result.attempts[0].choice
-        rows = (
-            [
-                a.number,
-                *([a.model or ""] if several else []),
-                score(a.score),
-                score(a.threshold),
-                one_line(a.feedback, 100),
-            ]
+        header = ["ATTEMPT", "SCORE", "BAR", "FEEDBACK"]
+        rows = [
+            [a.number, score(a.score), score(a.threshold), one_line(a.feedback, 100)]
             for a in result.attempts
-        )
-        table(["ATTEMPT", *(["MODEL"] if several else []), "SCORE", "BAR", "FEEDBACK"], rows)
-    by_hand = result.decision == "edit" and "Draft, as a person edited it"
-    _say_draft(by_hand or f"Best draft (score {score(result.score)})", result.output)
-    for kept in (
-        kept_drafts(result)
-        if result.reason == "review" and not (result.done or result.stages)
-        else ()
-    ):
-        if kept.draft != draft_under_review(result):
-            _say_draft(kept.label, kept.draft)
+        ]
+        if len({a.model for a in result.attempts}) > 1 or result.attempts[0].choice:
+            header.insert(1, "MODEL")
+            for row, attempt in zip(rows, result.attempts, strict=True):
+                row.insert(1, attempt.model or "")
+        table(header, rows)
+
+
+def _say_drafts(result: Result) -> None:
+    from redraft.review.inbox import draft_under_review, kept_drafts
+
+    if result.decision == "edit":
+        _say_draft("Draft, as a person edited it", result.output)
+    else:
+        _say_draft(f"Best draft (score {score(result.score)})", result.output)
+    if result.reason == "review" and not (result.done or result.stages):
+        for kept in kept_drafts(result):
+            if kept.draft != draft_under_review(result):
+                _say_draft(kept.label, kept.draft)
     _say_draft("Draft that was not scored", result.unscored_draft)
     _say_draft("Reply that was not usable", result.unusable_draft)
-    return None
 
 
 def _say_draft(title: str, draft: Any) -> None:
@@ -131,8 +156,10 @@ def _waits_for(result: Result) -> str | None:
     id = result.session_id
     if result.done:
         return None
-    if result.stages or result.reason == "stages":
-        return "its stages" if result.stages else "its row to look at a change"
+    if result.stages:
+        return "its stages"
+    if result.reason == "stages":
+        return "its row to look at a change"
     if result.question:
         return f"an answer: redraft answer {id} {result.question.id} VALUE --seen {result.revision}"
     if result.reason == "caller" and result.status == "paused":

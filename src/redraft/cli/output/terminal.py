@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import click
@@ -20,6 +20,26 @@ def say_json(value: Any) -> None:
     from pydantic_core import to_json
 
     say(to_json(value).decode())
+
+
+def say_either(as_json: bool, value: Any, text: str) -> None:
+    """Print a command's answer: `value` under --json, and otherwise `text`."""
+    if as_json:
+        say_json(value)
+    else:
+        say(text)
+
+
+def say_fact(label: str, value: object, width: int = 21) -> None:
+    """Print a value after a label that is padded to `width`."""
+    say(f"{label:<{width - 1}} {value}")
+
+
+def say_facts(facts: Mapping[str, object], width: int = 21) -> None:
+    """Print each value that is not empty after its label."""
+    for label, value in facts.items():
+        if value:
+            say_fact(label, value, width)
 
 
 def one_line(value: Any, width: int = 60) -> str:
