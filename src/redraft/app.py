@@ -128,8 +128,8 @@ class App:
         for job in jobs:
             taken = self.jobs.get(job.name, job)
             new, old = job.generator.fn, taken.generator.fn
-            is_again = redefines(new, old) or (is_interactive(new) and is_interactive(old))
-            if not (taken is job or is_again or taken in self._builtin):
+            is_redefinition = redefines(new, old) or (is_interactive(new) and is_interactive(old))
+            if not (taken is job or is_redefinition or taken in self._builtin):
                 raise InvalidInput(f"The app already has a job named '{job.name}'.")
             self.jobs[job.name] = job
 
@@ -181,14 +181,14 @@ class App:
         from redraft.worker.local import check_may_block
 
         check_may_block("map")
-        job, rows = _plain(job, rows, options)
+        job, rows = _job_and_rows(job, rows, options)
         return Batch(wait_to_the_end(self.amap(job, rows, **options)))
 
     async def amap(
         self, job: Job[Any, DraftT] | str, rows: Any, **options: Any
     ) -> AsyncBatch[DraftT]:
         """`map`, for async code."""
-        job, rows = _plain(job, rows, options)
+        job, rows = _job_and_rows(job, rows, options)
         return await self._runner.map(self._ready(job), rows, **options)
 
     def compare(self, jobs: Any, rows: Any, **options: Any) -> Comparison:
@@ -242,7 +242,7 @@ class App:
         return job
 
 
-def _plain(job: Any, rows: Any, options: dict[str, Any]) -> tuple[Any, Any]:
+def _job_and_rows(job: Any, rows: Any, options: dict[str, Any]) -> tuple[Any, Any]:
     """The job and rows that can be read twice. A job file's policy goes into `options`."""
     from redraft.jobs.job_file import for_rows
     from redraft.worker.local import rereadable

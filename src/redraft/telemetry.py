@@ -19,9 +19,9 @@ def tracer() -> Any:
         return None
     trace = sys.modules["opentelemetry.trace"]
     provider = trace.get_tracer_provider()
-    return (
-        None if isinstance(provider, trace.ProxyTracerProvider) else provider.get_tracer("redraft")
-    )
+    if isinstance(provider, trace.ProxyTracerProvider):
+        return None
+    return provider.get_tracer("redraft")
 
 
 @contextmanager

@@ -210,9 +210,8 @@ class Harness:
         self._clock.offset += seconds
         wait_for(self._drain(skip_waits=False))
 
-    def _prepare(self, job: Any, replies: Iterable[Any] = ()) -> None:
-        for reply in replies:
-            self.model.replies.append(reply)
+    def _prepare(self, job: Any, replies: Iterable[Any]) -> None:
+        self.model.replies.extend(replies)
         if isinstance(job, Job):
             self.include(job)
         elif job not in self._jobs and not is_job_file(job):
@@ -228,7 +227,7 @@ class Harness:
             models=self.model,
             prices=self._prices,
             experience=self._experience,
-            on_error=self._note,
+            on_error=self._keep_error,
         )
         await self._announce()
         models: Any = self.model
@@ -271,8 +270,9 @@ class Harness:
 
         outcomes = await in_parallel([*map(run_for, messages)])
         errors, self._errors = self._errors, []
-        for error in [*(each for each in outcomes if isinstance(each, BaseException)), *errors]:
-            raise error
+        for outcome in [*outcomes, *errors]:
+            if isinstance(outcome, BaseException):
+                raise outcome
 
     async def _has_work(self, next_due: float | None, patient_until: float) -> bool:
         """Whether anything waits for a timer or a provider. A pause's deadline or a schedule does not count."""
@@ -295,6 +295,6 @@ class Harness:
         ids, _ = await sessions.ids(Status.WAITING, None, None, 1000)
         return all(each.reason is Reason.UNFIT_INPUT for each in await sessions.read_many(ids))
 
-    def _note(self, error: BaseException) -> None:
+    def _keep_error(self, error: BaseException) -> None:
         if self.raise_errors and not isinstance(error, Fail):
             self._errors.append(error)

@@ -10,7 +10,7 @@ from redraft import InvalidInput, Job
 from redraft.client.synchronous import wait_for
 from redraft.schedules import api
 from redraft.schedules.api import read_schedules
-from redraft.schedules.models import TICK_JOB, doubt_about, parse_schedule
+from redraft.schedules.models import TICK_JOB, cron_warning, parse_schedule
 from tests.support.basics import ROOT
 from tests.support.model_server import words
 
@@ -159,7 +159,7 @@ def test_the_shipped_examples_are_valid_once_switched_on(tmp_path):
     + [(each, each) for each in ("0 0 2 * * *", "*/5 * * * * *", "0 */5 * * * *", "0 45 * * * *")],
 )
 def test_a_named_cron_is_spelled_out_and_six_fields_start_with_seconds(typed, stored):
-    assert parse_schedule(HOURLY | {"cron": typed}).cron == stored and not doubt_about(stored)
+    assert parse_schedule(HOURLY | {"cron": typed}).cron == stored and not cron_warning(stored)
 
 
 @pytest.mark.parametrize("cron", ["0 2 * * * *", "30  2,14 * * * *"])

@@ -213,8 +213,9 @@ class AsyncClient(AsyncPeople, AsyncHistory):
         return AsyncSession(self._connection, new.id, job, created)
 
     def _job_file(self, job: AnyJob) -> job_file.JobFile | None:
-        is_one = self._connection.trusts_inputs and is_job_file(job)
-        return job_file.read_job_file(str(job)) if is_one else None
+        if self._connection.trusts_inputs and is_job_file(job):
+            return job_file.read_job_file(str(job))
+        return None
 
     def session(self, id: str) -> AsyncSession[Any]:
         """A handle on a session that was submitted earlier."""
@@ -225,7 +226,8 @@ class AsyncClient(AsyncPeople, AsyncHistory):
         file = self._job_file(job) if os.path.isfile(str(job)) else None
         if file and file.stages:
             return self.session(names_for(self._connection.settings, file, key, tenant)[1])
-        job = "generate" if self._connection.trusts_inputs and is_job_file(job) else job
+        if self._connection.trusts_inputs and is_job_file(job):
+            job = "generate"
         return AsyncSession(
             self._connection, id_of(self._connection.settings, job, key, None, tenant), job
         )
@@ -274,7 +276,7 @@ class AsyncClient(AsyncPeople, AsyncHistory):
     async def retry_failed(self, *, job: AnyJob | None = None, tenant: str | None = None) -> int:
         """Give the failed sessions outside batches the attempts that they have left. Gives how many.
 
-        So it does those that expired while they waited for a provider.
+        That includes those that expired while they waited for a provider.
         """
         sessions, reopened = self._connection.store.sessions, 0
         for status in (Status.FAILED, Status.EXPIRED):

@@ -138,23 +138,24 @@ class AsyncBatch(Generic[DraftT]):
         `session_ids` limits it to those rows. Rows that a person approved are left alone.
         With `keep_paused`, a paused batch stays paused, with its terms as they are.
         """
-        usual = {Status.EXHAUSTED, Status.FAILED, Status.EXPIRED}
-        by_default = (
-            {*Status} if session_ids else usual if below is None else usual | {Status.PASSED}
-        )
+        by_default = {Status.EXHAUSTED, Status.FAILED, Status.EXPIRED}
+        if session_ids:
+            by_default = {*Status}
+        elif below is not None:
+            by_default.add(Status.PASSED)
         wanted = RowFilter(status or by_default, below)
-        overrides = check_overrides(policy) | (
-            check_overrides({"models": [model]}) if model else {}
-        )
+        overrides = check_overrides(policy)
+        if model:
+            overrides = overrides | check_overrides({"models": [model]})
         new_terms = Terms.of(**terms)
 
         def reopened(record: Record) -> Change | None:
-            return client_actions.reopen(record, overrides) if wanted.takes(record) else None
+            return client_actions.reopen(record, overrides) if wanted.matches(record) else None
 
         before = await self.status()
         if before.state != "paused" or not keep_paused:
             await self._connection.store.of(BatchStore).resume(self.id, new_terms)
-        rows = await self._rows.take_up_stopped(wanted, session_ids) if before.stages else 0
+        rows = await self._rows.requeue_stopped(wanted, session_ids) if before.stages else 0
         return rows + await self._rows.apply_change(reopened, session_ids)
 
     async def audit(self, sample: int = 50) -> int:
@@ -192,7 +193,8 @@ class AsyncBatch(Generic[DraftT]):
         wanted = RowFilter(status, below)
         found = list[Record]()
         cursor, limit = check_cursor(cursor, of_rows=True), check_limit(limit)
-        await self._rows.ready(cursor)
+        if cursor is None:
+            await self._rows.ready()
         if any(each.per_item for each in stages_of(await store.of(BatchStore).fields(self.id))):
             return await self._page_of_lines(limit, cursor, wanted)
         while True:
@@ -200,7 +202,7 @@ class AsyncBatch(Generic[DraftT]):
                 self.id, cursor, limit - len(found), wanted.statuses
             )
             records = await store.sessions.read_many(ids, drafts=True)
-            found += records if below is None else filter(wanted.takes, readable(records))
+            found += records if below is None else filter(wanted.matches, readable(records))
             if cursor is None or len(found) == limit:
                 return Page(items=[typed_result(self._job, each) for each in found], cursor=cursor)
 
@@ -211,7 +213,7 @@ class AsyncBatch(Generic[DraftT]):
             rows = max(1, (limit - len(found)) // _USUAL_LINES)
             ids, cursor = await store.of(BatchStore).rows(self.id, cursor, rows)
             for record in await store.sessions.read_many(ids):
-                found += filter(wanted.takes_line, lines_of(record))
+                found += filter(wanted.matches_line, lines_of(record))
             if cursor is None or len(found) >= limit:
                 return Page(items=found, cursor=cursor)
 
@@ -283,9 +285,10 @@ class AsyncBatch(Generic[DraftT]):
             for record in records:
                 builder.add(record)
         report = builder.finish()
-        for examples in filter(None, (e.examples for e in (report, *report.stages.values()))):
-            ids = [id for row in examples.by_set for id in row.examples]
-            name_by_keys(examples, await self._connection.store.sessions.read_many(ids))
+        for part in (report, *report.stages.values()):
+            if part.examples:
+                ids = [id for row in part.examples.by_set for id in row.examples]
+                name_by_keys(part.examples, await self._connection.store.sessions.read_many(ids))
         return report
 
     async def comparison(self, *, drafts: int = 0, start: int = 0) -> Comparison:
@@ -353,10 +356,9 @@ class BatchRows:
     def __init__(self, connection: Connection, batch: str) -> None:
         self._connection, self._batch = connection, batch
 
-    async def ready(self, cursor: str | None = None) -> None:
-        """Wait until no submit is half applied, unless a reading that began before goes on from `cursor`."""
-        if cursor is None:
-            await finish_submit(self._connection.store, self._batch)
+    async def ready(self) -> None:
+        """Wait until no submit is half applied."""
+        await finish_submit(self._connection.store, self._batch)
 
     async def parts(self) -> AsyncIterator[list[Record]]:
         """Every row, in parts that are bounded in rows and in bytes."""
@@ -381,36 +383,37 @@ class BatchRows:
         self, use: Callable[[Iterator[Result]], T], *, with_drafts: bool = False
     ) -> T:
         """Let blocking code go through the results."""
-        loop, parts = (
-            asyncio.get_running_loop(),
-            self.with_drafts() if with_drafts else self.parts(),
-        )
+        parts = self.with_drafts() if with_drafts else self.parts()
         sample = await self._connection.store.of(BatchStore).sample(self._batch)
         picked = {each.id for each in sample.picked} if sample else set()
+        loop = asyncio.get_running_loop()
 
         async def next_part() -> list[Record] | None:
             return await anext(parts, None)
 
+        def records() -> Iterator[Record]:
+            while True:
+                part = asyncio.run_coroutine_threadsafe(next_part(), loop).result()
+                if part is None:
+                    return
+                yield from part
+
         def results() -> Iterator[Result]:
-            while (
-                part := asyncio.run_coroutine_threadsafe(next_part(), loop).result()
-            ) is not None:
-                for record in part:
-                    for line in lines_of(record):
-                        yield (
-                            line.model_copy(update={"sampled": True})
-                            if record.id in picked
-                            else line
-                        )
+            for record in records():
+                for line in lines_of(record):
+                    if record.id in picked:
+                        line = line.model_copy(update={"sampled": True})
+                    yield line
 
         return await asyncio.to_thread(use, results())
 
     async def apply_change(self, change_for: Rule, ids: Collection[str] | None = None) -> int:
         """Apply a rule to every row, or to those with these `ids`. Gives how many it changed."""
         if ids is None:
-            return sum(
-                [await self._apply_changes(part, change_for) async for part in self.with_drafts()]
-            )
+            changed = 0
+            async for part in self.with_drafts():
+                changed += await self._apply_changes(part, change_for)
+            return changed
         wanted = [check_name(id, "session id") for id in dict.fromkeys(ids)]
         sessions = self._connection.store.sessions
         records = [each for each in await sessions.read_many(wanted) if each.batch == self._batch]
@@ -419,15 +422,15 @@ class BatchRows:
         records += [each for each in readable(stages) if each.status is not Status.PASSED]
         return await self._apply_changes(records, change_for)
 
-    async def take_up_stopped(self, wanted: RowFilter, ids: Collection[str] | None) -> int:
-        """Let a pipeline's rows go on that were stopped between their stages. Gives how many had none yet."""
+    async def requeue_stopped(self, wanted: RowFilter, ids: Collection[str] | None) -> int:
+        """Queue a pipeline's rows that were stopped between stages. Gives how many had no stage yet."""
         sessions, unbegun = self._connection.store.sessions, 0
         async for records in self.parts():
             stopped = [
                 each
                 for each in readable(records)
                 if each.status in INTERRUPTED and each.reason is not Reason.INVALID_INPUT
-                if each.has_stages and wanted.takes(each) and (ids is None or each.id in ids)
+                if each.has_stages and wanted.matches(each) and (ids is None or each.id in ids)
             ]
             await sessions.apply_changes([(each, Change(Queue())) for each in stopped])
             unbegun += sum(not each.stage_ids for each in stopped)
@@ -448,15 +451,15 @@ class RowFilter:
         self.statuses = {*map(check_status, [status] if isinstance(status, str) else status or ())}
         self._below = below
 
-    def takes(self, record: Record) -> bool:
+    def matches(self, record: Record) -> bool:
         """Whether the row is one of them."""
         if record.has_stages:
-            return self.takes_line(result_of(record))
+            return self.matches_line(result_of(record))
         best, below = record.progress.best, self._below
         is_low = below is None or not best or best.merit < below
         return is_low and (not self.statuses or record.status in self.statuses)
 
-    def takes_line(self, line: Result) -> bool:
+    def matches_line(self, line: Result) -> bool:
         """The same for a pipeline's line, which has its lowest stage's score."""
         is_low = self._below is None or not line.passed or (line.score or 0) < self._below
         return is_low and (not self.statuses or line.status in self.statuses)

@@ -188,14 +188,12 @@ class UserClient(AsyncClient):
         tenant: str | None = None,
     ) -> None:
         """Add an action to the history. What is purged leaves only its id there."""
-        subject = (
-            {"tenant": on.tenant, "job": on.job} if on else {"tenant": tenant or self.user.tenant}
-        )
+        subject = {"tenant": tenant or self.user.tenant}
         if isinstance(on, Result):
-            key = None if action == "purge" else on.key
-            subject |= {"id": on.session_id, "batch": on.batch, "key": key}
+            subject = {"tenant": on.tenant, "job": on.job, "id": on.session_id, "batch": on.batch}
+            subject["key"] = None if action == "purge" else on.key
         elif on:
-            subject["batch"] = on.id
+            subject = {"tenant": on.tenant, "job": on.job, "batch": on.id}
         await self._record_action(action, self._person(None), note, **subject)
 
     def check_budget(self, batch: BatchStatus, terms: Mapping[str, Any]) -> None:

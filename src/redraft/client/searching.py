@@ -23,9 +23,16 @@ _MOST_LOOKS = 50
 
 
 async def find(connection: Connection, text: str, tenant: str | None) -> list[Record]:
-    """An id follows from a key with its job or batch, so each of those is tried."""
+    """The sessions that `text` names.
+
+    An id follows from a key with its job or batch, so each of those is tried.
+    """
     store, is_name = connection.store, re.fullmatch(NAME_PATTERN, text)
-    ids = [each for each in (text, text.rpartition("-")[0]) if is_name and each]
+    ids = []
+    if is_name:
+        ids.append(text)
+        if task_session := text.rpartition("-")[0]:  # a task's id is its session's, with a suffix
+            ids.append(task_session)
     if 0 < len(text) <= MAX_KEY_LENGTH:
         settings = connection.settings
         ids += [id_of(settings, job, text, None, tenant) for job in await store.fleet.jobs()]
@@ -38,17 +45,22 @@ async def find(connection: Connection, text: str, tenant: str | None) -> list[Re
     if is_name and len(text) >= _SHORTEST_START and not found:
         ids = await store.sessions.starting_with(text, _MOST_FOUND)
         found = await store.sessions.read_many(ids, drafts=True)
-    return [*{each.id: each for each in found}.values()][:_MOST_FOUND]
+    return _first_distinct(found)
 
 
 async def search(connection: Connection, text: str, tenant: str | None) -> list[Record]:
-    """An id names one session, so the texts are searched only for what is none."""
+    """Those that `find` gives and, unless `text` is an id, those that contain it."""
     store, text = connection.store, unicodedata.normalize("NFC", text)
     found = [each for each in await find(connection, text, tenant) if tenant in (None, each.tenant)]
     if text.strip() and (not found or any(each.key == text for each in found)):
         ids = await store.sql.read_fresh(containing, text[:MAX_KEY_LENGTH], tenant, _MOST_FOUND)
         found += await store.sessions.read_many(ids)
-    return [*{each.id: each for each in found}.values()][:_MOST_FOUND]
+    return _first_distinct(found)
+
+
+def _first_distinct(records: list[Record]) -> list[Record]:
+    by_id = {each.id: each for each in records}
+    return [*by_id.values()][:_MOST_FOUND]
 
 
 async def page(
@@ -67,7 +79,8 @@ async def page(
     wanted = check_status(status) if status else None
     name = name_of(job) if job else None
     owner = None if tenant is None else check_name(tenant, "tenant name")
-    before = int(cursor) if check_cursor(cursor) and cursor else None
+    cursor = check_cursor(cursor)
+    before = int(cursor) if cursor else None
     limit = check_limit(limit)
     for _ in range(_MOST_LOOKS):
         ids, before = await sessions.ids(wanted, name, before, limit - len(found), owner, delivery)

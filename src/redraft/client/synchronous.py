@@ -44,7 +44,10 @@ _END: Any = object()
 
 
 class _Background:
-    """A forked child has none of its parent's threads, so it starts its own."""
+    """The thread whose event loop runs the blocking calls.
+
+    A forked child has none of its parent's threads, so it starts its own.
+    """
 
     def __init__(self) -> None:
         self._reset()

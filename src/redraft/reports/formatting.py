@@ -48,7 +48,9 @@ def share(part: float, whole: float = 1) -> str:
     if not whole:
         return "–"
     percent = 100 * part / whole
-    return f"{min(max(percent, 1), 99) if 0 < percent < 100 else percent:.0f}%"
+    if 0 < percent < 100:
+        percent = min(max(percent, 1), 99)
+    return f"{percent:.0f}%"
 
 
 def duration(seconds: float) -> str:
@@ -61,12 +63,13 @@ def duration(seconds: float) -> str:
 
 def options(policy: Mapping[str, Any], prefix: str = "") -> str:
     """A policy's fields as `name=value`, with dots for nested ones."""
-    return ", ".join(
-        options(value, f"{name}.")
-        if isinstance(value, Mapping) and value
-        else f"{prefix}{name}={value}"
-        for name, value in policy.items()
-    )
+    parts = []
+    for name, value in policy.items():
+        if isinstance(value, Mapping) and value:
+            parts.append(options(value, f"{name}."))
+        else:
+            parts.append(f"{prefix}{name}={value}")
+    return ", ".join(parts)
 
 
 def ladder_flags(models: Sequence[str]) -> str:
@@ -95,12 +98,10 @@ def lost_calls(usage: Usage) -> str:
 
 def overruns(usage: Usage) -> str:
     """The calls that used more than was reserved, in words. Empty if there were none."""
+    if not usage.overruns:
+        return ""
     calls = counted(usage.overruns, "call")
-    return (
-        f"{calls} used more than was reserved, which a budget cannot prevent"
-        if usage.overruns
-        else ""
-    )
+    return f"{calls} used more than was reserved, which a budget cannot prevent"
 
 
 def words(name: str) -> str:

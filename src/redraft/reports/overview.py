@@ -75,7 +75,7 @@ async def read_overview(store: Store) -> Overview:
     statuses = [status.value for status in Status]
     workers = await store.fleet.workers()
     served = {queue for worker in workers for queue in worker.queues}
-    stats, problem, lanes, overdue, failing, owners, rows = await store.scripts.run(
+    stats, problem, waits, overdue, failing, owners, rows = await store.scripts.run(
         "reports/read_overview", statuses=statuses, served=sorted(served)
     )
     counters = {
@@ -90,10 +90,10 @@ async def read_overview(store: Store) -> Overview:
     queues = [
         QueueInfo(
             name=name,
-            depth=sum(depth for queue, depth, _ in lanes if queue == name),
-            oldest_wait=max((ms / 1000 for queue, _, ms in lanes if queue == name), default=0),
+            depth=sum(depth for queue, depth, _ in waits if queue == name),
+            oldest_wait=max((ms / 1000 for queue, _, ms in waits if queue == name), default=0),
         )
-        for name in sorted(served | {lane[0] for lane in lanes})
+        for name in sorted(served | {queue for queue, _, _ in waits})
     ]
     return Overview(
         sessions=sessions,

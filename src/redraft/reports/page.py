@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from datetime import datetime
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
@@ -36,13 +37,17 @@ def environment(*more_templates: Path) -> Environment:
         "words": formatting.words,
         "check": wording.of_check,
         "reason": wording.of_reason,
-        "when": lambda at, seconds=False: f"{at:%Y-%m-%d %H:%M{':%S' * seconds} %Z}",
+        "when": _when,
         "number": "{:,.0f}".format,
         "score": lambda score: "–" if score is None else f"{score:.2f}",
     }
     for name in _GLOBALS:
         pages.globals[name] = getattr(formatting, name)
     return pages
+
+
+def _when(at: datetime, seconds: bool = False) -> str:
+    return f"{at:%Y-%m-%d %H:%M:%S %Z}" if seconds else f"{at:%Y-%m-%d %H:%M %Z}"
 
 
 def report_page(report: Report) -> str:

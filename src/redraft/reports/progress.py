@@ -21,7 +21,6 @@ Show = Callable[["BatchStatus"], None]
 _PLAIN_SECONDS = 5
 _WHY_SECONDS = 3
 _MOST_REASONS = 5
-
 _SHOWN_PROBLEMS = 10
 
 
@@ -75,14 +74,18 @@ def _counts(status: BatchStatus) -> str:
     counts = ", ".join(
         f"{rows:,} {name}" for name, rows in status.counts.items() if rows and name != "queued"
     )
-    away = sum(each.calls for each in status.at_provider)
-    since = away and f"{status.at_provider[0].since.astimezone():%H:%M:%S}"
-    at = f", {away:,} at the provider since {since}" if away else ""
-    stages = ", ".join(
-        f"{each.name} {each.counts[Status.PASSED]:,}/{sum(each.counts.values()):,}"
-        for each in status.stages
-    )
-    return f"{counts or 'starting'}; {stages and f'{stages}; '}{status.usage.calls:,} calls{at}"
+    parts = [counts or "starting"]
+    if status.stages:
+        stages = (
+            f"{each.name} {each.counts[Status.PASSED]:,}/{sum(each.counts.values()):,}"
+            for each in status.stages
+        )
+        parts.append(", ".join(stages))
+    calls = f"{status.usage.calls:,} calls"
+    if away := sum(each.calls for each in status.at_provider):
+        since = status.at_provider[0].since.astimezone()
+        calls += f", {away:,} at the provider since {since:%H:%M:%S}"
+    return "; ".join([*parts, calls])
 
 
 def _bar(display: ExitStack) -> Show:
@@ -119,7 +122,10 @@ def _cell_output(ipython: Any) -> Show:
         if (line := _line(status)) != last:
             bar = f'<progress value="{status.rows - status.active}" max="{status.rows}"></progress>'
             shown = {"text/plain": line, "text/html": f"{bar} {html.escape(line)}"}
-            (output.update if last else output.display)(shown, raw=True)
+            if last:
+                output.update(shown, raw=True)
+            else:
+                output.display(shown, raw=True)
             last = line
 
     return show
@@ -139,11 +145,9 @@ def say_submitted(done: Submitted) -> None:
     for name, stage in done.stages.items():
         say_aside(f"  {name}: {_what_becomes_of(stage)}")
     if done.retired:
-        edits = (
-            f", and a person had edited {done.retired_edits:,} of them"
-            if done.retired_edits
-            else ""
-        )
+        edits = ""
+        if done.retired_edits:
+            edits = f", and a person had edited {done.retired_edits:,} of them"
         say_aside(
             f"{done.retired:,} earlier rows are no longer in the input{edits}. "
             "Their results are kept in case they return.",
@@ -158,7 +162,7 @@ def _what_becomes_of(done: Submitted) -> str:
         "to redo": done.changed,
         "to check again": done.to_check,
         "decided again at no cost": done.decided,
-        f"edit{'s' * (done.edits != 1)} kept": done.edits,
+        "edit kept" if done.edits == 1 else "edits kept": done.edits,
         "back to the inbox": done.to_review,
         "bad": done.bad,
     }
@@ -183,8 +187,6 @@ def _estimate(done: Submitted) -> str:
         return f"; about {money(done.cost)}{more}"
     if done.tokens:
         return f"; about {done.tokens:,} tokens{more}"
-    return (
-        "; nothing to pay"
-        if done.tokens == 0 and (done.stages or not (done.started or done.to_check))
-        else ""
-    )
+    if done.tokens == 0 and (done.stages or not (done.started or done.to_check)):
+        return "; nothing to pay"
+    return ""

@@ -144,22 +144,30 @@ class ReportBuilder:
             self._ladder.add(record.policy, record.status, attempts)
         self._failed.update(name for attempt in attempts for name in _failed_checks(attempt))
         for scenario in self._report.what_if:
-            _replay(scenario, record, attempts)
+            status = _replay(scenario, record, attempts)
+            if status is Status.PASSED:
+                scenario.passed += 1
+            elif status is not None:
+                scenario.not_passed += 1
+            elif record.reason is not Reason.INVALID_INPUT:
+                scenario.unknown += 1
 
     def finish(self) -> Report:
         """The report on the rows that were added."""
         report, passed = self._report, 0
+        rows = self._rows if self._stages else report.batch.rows
         for row in report.by_attempt:
             passed += row.passed
-            row.pass_rate = passed / max(1, self._rows if self._stages else report.batch.rows)
+            row.pass_rate = passed / max(1, rows)
         scored = sum((row.usage for row in report.by_attempt), Usage())
         # Rows are read after the batch's counters, so in a running batch they can be ahead of them.
         used = min(self._used, report.batch.usage, key=lambda usage: usage.calls)
         report.replaced = report.batch.usage - used
         report.unscored = used - scored if used.calls >= scored.calls else Usage()
         report.audit = self._audit.finish()
-        report.ladder = None if self._stages else self._ladder.finish(report.batch)
-        report.examples = None if self._stages else self._examples.finish()
+        if not self._stages:
+            report.ladder = self._ladder.finish(report.batch)
+            report.examples = self._examples.finish()
         report.stages = {name: each.finish_stage() for name, each in self._stages.items()}
         report.failed_checks = self._failed.most_common(_MOST_CHECKS)
         if passed := report.batch.counts[Status.PASSED]:
@@ -184,7 +192,8 @@ def _count(
         row = report.by_attempt[attempt.number - 1]
         row.reached += 1
         row.usage += attempt.usage
-        row.passed += attempt is attempts[-1] and record.reason is Reason.THRESHOLD
+        if attempt is attempts[-1] and record.reason is Reason.THRESHOLD:
+            row.passed += 1
     if score is not None:
         report.scores[min(9, int(round(score * 10, 9)))] += 1
 
@@ -196,11 +205,13 @@ def _failed_checks(attempt: Attempt) -> list[str]:
     return [*{f"{name.partition(':')[0]} (any term)" for name in failed if ":" in name}, *failed]
 
 
-def _replay(scenario: WhatIf, record: Record, attempts: Sequence[Attempt]) -> None:
-    """A row that was reprocessed or retried keeps its further rounds, unless the limits are replayed."""
+def _replay(scenario: WhatIf, record: Record, attempts: Sequence[Attempt]) -> Status | None:
+    """How a row would have ended, or None if that cannot be told. Its attempts are added to `scenario`.
+
+    A row that was reprocessed or retried keeps its further rounds, unless the limits are replayed.
+    """
     if record.policy is None or record.plan:
-        scenario.unknown += record.reason is not Reason.INVALID_INPUT
-        return
+        return None
     policy = record.policy.merged(scenario.policy)
     progress = Progress()
     present = record.progress
@@ -212,19 +223,15 @@ def _replay(scenario: WhatIf, record: Record, attempts: Sequence[Attempt]) -> No
         scenario.attempts += 1
         scenario.usage += attempt.usage
         assessment = attempt.assessment
-        if attempt.number <= present.stale and not (
-            present.best and present.best.number == attempt.number
-        ):
-            assessment = replace(
-                assessment, tier=min(attempt.tier, Tier.GATE_FAILED)
-            )  # by old rules
+        is_best = present.best and present.best.number == attempt.number
+        if attempt.number <= present.stale and not is_best:  # it was scored by old rules
+            assessment = replace(assessment, tier=min(attempt.tier, Tier.GATE_FAILED))
         progress = tally(policy, progress, assessment)
         status = decide(policy, progress).status
         if status is Status.WAITING:
             continue
         if status is Status.PASSED or not keeps_rounds or attempt is attempts[-1]:
-            scenario.passed += status is Status.PASSED
-            scenario.not_passed += status is not Status.PASSED
-            return
-        progress = progress.new_round() if attempt.number < last_round else progress
-    scenario.unknown += record.reason is not Reason.INVALID_INPUT
+            return status
+        if attempt.number < last_round:
+            progress = progress.new_round()
+    return None

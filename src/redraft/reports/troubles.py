@@ -16,7 +16,7 @@ from redraft.core.result import Result, result_of
 from redraft.core.status import INTERRUPTED, Reason, Status
 from redraft.core.text import counted
 from redraft.core.validation import Frozen
-from redraft.reports.overview import Overview, read_overview
+from redraft.reports.overview import Overview, QueueInfo, read_overview
 from redraft.schedules.api import AsyncSchedules
 from redraft.schedules.models import ScheduleStatus
 from redraft.schedules.store import ScheduleStore
@@ -77,7 +77,7 @@ _DOWN = Trouble(
 )
 
 
-def of_fleet(
+def _of_fleet(
     fleet: Overview,
     singles: Sequence[Result],
     batches: Sequence[BatchStatus],
@@ -89,23 +89,21 @@ def of_fleet(
     ready = sum(fleet.sessions[each] for each in ("queued", "running", "waiting")) + fleet.wrapping
     ready -= sum(each.counts[Status.QUEUED] for each in batches if each.target and not each.active)
     if not fleet.workers:
-        waits = f"{counted(ready, 'session')} cannot go on" if ready else "no schedule can run"
+        what = "No worker is alive."
+        if ready:
+            what = f"No worker is alive, so {counted(ready, 'session')} cannot go on."
+        elif has_schedules:
+            what = "No worker is alive, so no schedule can run."
         yield Trouble(
-            what=f"No worker is alive, so {waits}."
-            if ready or has_schedules
-            else "No worker is alive.",
+            what=what,
             next_step="Start one.",
             command="redraft worker",
             urgent=bool(ready or has_schedules),
         )
-    for queue in fleet.queues if fleet.workers else ():
-        if queue.depth and queue.name not in served and not queue.name.startswith(PRIVATE_QUEUE):
-            yield Trouble(
-                what=f"No worker serves the queue '{queue.name}', which has {counted(queue.depth, 'session')}.",
-                next_step="Start one for it.",
-                command="redraft worker"
-                + (f" --queues {queue.name}" if queue.name != DEFAULT_QUEUE else ""),
-            )
+    else:
+        for queue in fleet.queues:
+            if queue.depth and not (queue.name in served or queue.name.startswith(PRIVATE_QUEUE)):
+                yield _of_unserved(queue)
     if fleet.database_problem:
         yield Trouble(
             what="The database takes no results, so they collect in Redis.",
@@ -121,6 +119,15 @@ def of_fleet(
             command="redraft doctor",
         )
     yield from _of_all_singles(singles)
+
+
+def _of_unserved(queue: QueueInfo) -> Trouble:
+    flag = "" if queue.name == DEFAULT_QUEUE else f" --queues {queue.name}"
+    return Trouble(
+        what=f"No worker serves the queue '{queue.name}', which has {counted(queue.depth, 'session')}.",
+        next_step="Start one for it.",
+        command=f"redraft worker{flag}",
+    )
 
 
 def _of_all_singles(singles: Sequence[Result]) -> Iterator[Trouble]:
@@ -153,7 +160,7 @@ def _of_singles(latest: Result, reason: Reason) -> Trouble:
     )
 
 
-async def of_deliveries(connection: Connection, fleet: Overview) -> list[Trouble]:
+async def _of_deliveries(connection: Connection, fleet: Overview) -> list[Trouble]:
     """The results whose post steps are failing or have given up, each kind with its latest error."""
     sessions, found = connection.store.sessions, []
     kinds: list[tuple[Delivery, int, str, str]] = [
@@ -223,17 +230,15 @@ def of_batch(batch: BatchStatus, name: str = "", invalid: int = 0) -> Trouble | 
         what = f"has {counted(counts[Status.FAILED], 'row')} whose input cannot be used"
         return trouble(what, "Put the input right, and submit it again.", None, statuses=unfinished)
     if unfinished:
-        listed = " and ".join(f"{counts[each]:,} {each}" for each in unfinished)
         is_cancelled = batch.standing == "cancelled"
         of_all = f"of its {counted(batch.rows, 'row')}"
-        what = f"has {listed} {of_all}"
         if is_cancelled:
-            what = f"was cancelled, with {sum(counts[each] for each in unfinished):,} {of_all} unfinished"
-        step = (
-            "Each keeps its best draft, and can be run again."
-            if is_cancelled
-            else "See why, and run them again."
-        )
+            rows = sum(counts[each] for each in unfinished)
+            what = f"was cancelled, with {rows:,} {of_all} unfinished"
+            step = "Each keeps its best draft, and can be run again."
+        else:
+            listed = " and ".join(f"{counts[each]:,} {each}" for each in unfinished)
+            what, step = f"has {listed} {of_all}", "See why, and run them again."
         detail = batch.last_error if counts[Status.FAILED] else None
         more = {"statuses": unfinished, "command": command, "urgent": not is_cancelled}
         return trouble(what, step, "rerun", detail=detail, **more)
@@ -244,7 +249,7 @@ def of_batch(batch: BatchStatus, name: str = "", invalid: int = 0) -> Trouble | 
     return None
 
 
-def of_schedule(schedule: ScheduleStatus) -> Trouble | None:
+def _of_schedule(schedule: ScheduleStatus) -> Trouble | None:
     """A schedule's last run, if that has gone wrong."""
     last = schedule.runs[0] if schedule.runs and not schedule.paused else None
     if last is None or last.standing not in ("failed", "needs_attention"):
@@ -270,11 +275,12 @@ async def troubles(connection: Connection, batch: str | None, tenant: str | None
     store, settings = connection.store, connection.settings
     fleet = await read_overview(store)
     if fleet.database_problem:  # the rest cannot be read
-        return [_DOWN] if tenant else [*of_fleet(fleet, (), (), has_schedules=False)]
+        return [_DOWN] if tenant else [*_of_fleet(fleet, (), (), has_schedules=False)]
     schedules = [e for e in await AsyncSchedules(connection).list() if tenant in (None, e.tenant)]
     has_schedules = any(not each.paused for each in schedules)
     if batch:
-        batches = [await store.of(BatchStore).status(id := batch_id(settings, batch), batch)]
+        id = batch_id(settings, batch)
+        batches = [await store.of(BatchStore).status(id, batch)]
         schedules = [each for each in schedules if batch_id(settings, each.batch_name) == id]
         singles: list[Result] = []
     else:
@@ -289,14 +295,14 @@ async def troubles(connection: Connection, batch: str | None, tenant: str | None
         batches = [each for each in batches if each.tenant == tenant]
         found += [None if fleet.workers else _DOWN, *_of_all_singles(singles)]
     else:
-        found += of_fleet(fleet, singles, batches, has_schedules=has_schedules)
+        found += _of_fleet(fleet, singles, batches, has_schedules=has_schedules)
         if not batch or batches[0].undelivered:
-            found += await of_deliveries(connection, fleet)
+            found += await _of_deliveries(connection, fleet)
     with_failed = [each.id for each in batches if each.counts[Status.FAILED] and not each.active]
     invalid = await store.sql.read_fresh(invalid_rows, with_failed) if with_failed else {}
     names = distinct_names(each.name for each in batches)
     found += [of_batch(each, names[each.name], invalid.get(each.id, 0)) for each in batches]
-    found += map(of_schedule, schedules)
+    found += map(_of_schedule, schedules)
     return sorted(filter(None, found), key=lambda each: not each.urgent)
 
 
@@ -312,7 +318,8 @@ async def _singles(connection: Connection, tenant: str | None) -> list[Result]:
         for record in await sessions.read_many(ids):
             if record.batch:
                 continue
-            at = (result := result_of(record)).updated_at
+            result = result_of(record)
+            at = result.updated_at
             if not result.done or (at and record.now - at.timestamp() < _FAILED_LATELY):
                 found.append(result)
     return found

@@ -75,11 +75,10 @@ _REASONS: dict[str, str] = {
 def of_check(name: str) -> str:
     """A check such as "title.contains:Norvik", a flaw, or a scorer of the job's own."""
     path, _, term = name.partition(":")
-    term = term or "…"
     field, _, check = path.rpartition(".")
-    said = (
-        _CHECKS[check].format(term) if check in _CHECKS else words(name.removeprefix(f"{field}."))
-    )
+    said = words(name.removeprefix(f"{field}."))
+    if check in _CHECKS:
+        said = _CHECKS[check].format(term or "…")
     return f"{words(field)}: {said}" if field else said
 
 

@@ -22,7 +22,7 @@ from redraft.schedules.models import (
     ScheduleRun,
     ScheduleStatus,
     Tick,
-    doubt_about,
+    cron_warning,
     parse_schedule,
 )
 from redraft.schedules.store import NEVER, ScheduleStore, StoredSchedule
@@ -49,8 +49,8 @@ class AsyncSchedules:
         """
         fields = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in fields.items()}
         schedule = parse_schedule({"name": name, "cron": cron, **fields})
-        if doubt := doubt_about(schedule.cron):
-            raise InvalidInput(f"The schedule is not valid: {doubt}")
+        if warning := cron_warning(schedule.cron):
+            raise InvalidInput(f"The schedule is not valid: {warning}")
         await _put(self._connection.store, schedule)
 
     async def load(self, path: str | os.PathLike[str] | None = None) -> None:
@@ -89,11 +89,11 @@ class AsyncSchedules:
         """Start one run now, and give its session's id."""
         store = self._connection.store
         now, found = await self._stored(name)
-        if await still_going(store, found.last_session):
+        if await _still_going(store, found.last_session):
             raise Conflict(
                 f"The last run of {name!r} is still going: session {found.last_session}."
             )
-        session_id = await submit_tick(store, found.schedule, now)
+        session_id = await _submit_tick(store, found.schedule, now)
         while not await store.of(ScheduleStore).advance(name, found, found.next_tick, session_id):
             _, found = await self._stored(name)
         return session_id
@@ -128,8 +128,8 @@ async def load_file(store: Store, path: Path) -> None:
     """Store a file's schedules, and remove those that an earlier version of the file had."""
     schedules = read_schedules(path)
     for schedule in schedules:
-        if doubt := doubt_about(schedule.cron):  # refusing it would keep a worker from starting
-            log.warning("Schedule %s: %s", schedule.name, doubt)
+        if warning := cron_warning(schedule.cron):  # refusing it would keep a worker from starting
+            log.warning("Schedule %s: %s", schedule.name, warning)
         await _put(store, schedule)
     _, stored = await store.of(ScheduleStore).read()
     for name in stored.keys() - {schedule.name for schedule in schedules}:
@@ -137,13 +137,13 @@ async def load_file(store: Store, path: Path) -> None:
             await store.of(ScheduleStore).remove(name)
 
 
-async def still_going(store: Store, session_id: str | None) -> bool:
+async def _still_going(store: Store, session_id: str | None) -> bool:
     """Whether the session of a schedule's last run has yet to settle."""
     runs = await store.sessions.read_many([session_id] if session_id else [])
     return any(not run.settled for run in runs)
 
 
-async def submit_tick(store: Store, schedule: Schedule, time: float) -> str:
+async def _submit_tick(store: Store, schedule: Schedule, time: float) -> str:
     """Submit the session for one tick, and give its id.
 
     The id comes from the schedule's name and the tick's time, so the tick starts once however
@@ -182,12 +182,12 @@ async def fire(store: Store, name: str) -> None:
         return
     found, run = stored[name], None
     schedule, time = found.schedule, found.next_tick
-    if await still_going(store, found.last_session):
+    if await _still_going(store, found.last_session):
         log.warning("Schedule %s skips a tick: its last run is still going.", name)
     elif schedule.missed == "skip" and now - time > LATE_SECONDS:
         log.warning("Schedule %s skips the ticks that it missed.", name)
     else:
-        run = await submit_tick(store, schedule, time)
+        run = await _submit_tick(store, schedule, time)
     await store.of(ScheduleStore).advance(name, found, schedule.tick_after(now), run)
 
 

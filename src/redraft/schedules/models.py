@@ -137,7 +137,8 @@ class Schedule(StandingOptions):
         """
         start = datetime.fromtimestamp(moment, ZoneInfo(self.timezone))
         # From inside a repeated hour, cronsim can offer that hour's first passing again.
-        return next(t for tick in CronSim(self.cron, start) if (t := tick.timestamp()) > moment)
+        ticks = (each.timestamp() for each in CronSim(self.cron, start))
+        return next(tick for tick in ticks if tick > moment)
 
     def batch_options(self) -> dict[str, Any]:
         """What each tick submits its rows with."""
@@ -149,10 +150,10 @@ class Schedule(StandingOptions):
 
     def out_at(self, moment: float) -> str | None:
         """The path that the tick at `moment` exports to."""
+        if not self.out:
+            return None
         local = datetime.fromtimestamp(moment, ZoneInfo(self.timezone))
-        return self.out and self.out.replace("{date}", f"{local:%Y-%m-%d}").replace(
-            "{time}", f"{local:%H%M%S}"
-        )
+        return self.out.replace("{date}", f"{local:%Y-%m-%d}").replace("{time}", f"{local:%H%M%S}")
 
 
 class ScheduleRun(Frozen):
@@ -170,11 +171,17 @@ class ScheduleRun(Frozen):
         """From the result of a tick's session."""
         output = run.output if run.passed and isinstance(run.output, dict) else {}
         rows = {Status(name): count for name, count in output.get("rows", {}).items()}
-        ended = "cancelled" if run.status is Status.CANCELLED else "failed"
+        standing: BatchStanding = "running"
+        if run.passed:
+            standing = standing_at_end(rows)
+        elif run.status is Status.CANCELLED:
+            standing = "cancelled"
+        elif run.done:
+            standing = "failed"
         return cls(
             session_id=run.session_id,
             at=run.created_at or datetime.fromtimestamp(0, UTC),
-            standing=standing_at_end(rows) if run.passed else ended if run.done else "running",
+            standing=standing,
             error=run.error if run.done else None,
             rows=rows,
             out=output.get("out"),
@@ -210,10 +217,12 @@ def parse_schedule(fields: dict[str, Any], where: str = "The schedule") -> Sched
         raise InvalidInput(f"{where} is not valid: {explain(error)}.") from None
 
 
-def doubt_about(cron: str) -> str | None:
+def cron_warning(cron: str) -> str | None:
     """Why an expression may tick more often than its writer meant. Of six fields, seconds are the first."""
     daily = _DAILY_WITH_A_FIELD_TOO_MANY.fullmatch(" ".join(cron.split()))
-    return daily and (
+    if not daily:
+        return None
+    return (
         f"{cron!r} has six fields, so it ticks every hour. "
         f"Write '{daily[0].partition(' ')[2]}' for that, or '{daily[1]}' to tick by the day."
     )

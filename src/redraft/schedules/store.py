@@ -44,7 +44,8 @@ class ScheduleStore:
         found, ticks = {}, as_dict(ticks)
         for name, definition in sorted(as_dict(definitions).items()):
             next_tick, _, last = ticks[name].partition(" ")
-            runs = dict.fromkeys(f"{last} {ticks.get(f'{name} runs', '')}".split())
+            earlier = ticks.get(f"{name} runs", "")
+            runs = dict.fromkeys([*last.split(), *earlier.split()])
             found[name] = StoredSchedule(definition, int(next_tick) / 1000, last or None, (*runs,))
         return now / 1000, found
 

@@ -46,9 +46,10 @@ async def check_access(request: Request) -> None:
     client = await client_of(request)
     if not client.user.may(role):
         raise Forbidden(f"That needs the role {role}, and yours is {client.user.role}.")
-    kind = request.scope["path"].removeprefix("/v1").split("/")[1]
-    for id in request.path_params.values() if client.user.tenant else ():
-        await _OWNER_CHECKS[kind](client, id)
+    if client.user.tenant:
+        kind = request.scope["path"].removeprefix("/v1").split("/")[1]
+        for id in request.path_params.values():
+            await _OWNER_CHECKS[kind](client, id)
 
 
 async def client_of(request: Request) -> UserClient:

@@ -57,7 +57,9 @@ def run_flower(
     celery: Celery, host: str, port: int | None, settings: Path, more: Sequence[str]
 ) -> None:
     """Run Flower until it is stopped. `more` are its own flags."""
-    arguments = [f"--address={host}", *([f"--port={port}"] if port else [])]
+    arguments = [f"--address={host}"]
+    if port:
+        arguments.append(f"--port={port}")
     if settings.is_file():
         arguments.append(f"--conf={settings}")
     # Flower reads these first, so the settings file and the flags both win over them.

@@ -51,7 +51,7 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def same(given: str, secret: str) -> bool:
+def secret_matches(given: str, secret: str) -> bool:
     """Whether a secret matches, compared in constant time."""
     return hmac.compare_digest(given.encode(errors="replace"), secret.encode())
 
@@ -170,7 +170,7 @@ class Guard:
 
     async def _by_token(self, request: Request) -> Visitor | None:
         token = _bearer(request)
-        if self._token and same(token, self._token):
+        if self._token and secret_matches(token, self._token):
             return Visitor(User(name="", role="admin"), is_signed_in=False)
         account = await self._client.users.account(proof_of(token)) if token else None
         return Visitor(account.user, is_signed_in=True) if account else None

@@ -62,7 +62,7 @@ class _Snapshot:
         )
         for name, meaning in (
             ("submitted", "Sessions started."),
-            ("recovered_leases", "Passes whose worker died or froze."),
+            ("recovered_leases", "Runs whose worker died or froze."),
             ("recovered_messages", "Lost messages that were sent again."),
             ("pump_errors", "Times that something due could not be carried out."),
         ):

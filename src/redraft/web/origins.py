@@ -18,7 +18,9 @@ def is_from_another_site(headers: Headers) -> bool:
     site, origin = headers.get("sec-fetch-site"), headers.get("origin")
     if site:
         return site not in ("same-origin", "none")
-    return bool(origin) and url_part(origin or "", "netloc") != headers.get("host")
+    if origin:
+        return url_part(origin, "netloc") != headers.get("host")
+    return False
 
 
 def url_part(url: str, name: str) -> str:

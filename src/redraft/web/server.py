@@ -127,8 +127,7 @@ async def _explain(request: Request, error: Exception) -> Response:
         message = (
             f"A request, or a file in it, may have at most {request.app.state.most_bytes:,} bytes."
         )
-    if request.url.path.startswith(_NOT_PAGES) or "text/html" not in request.headers.get(
-        "accept", ""
-    ):
+    wants_a_page = "text/html" in request.headers.get("accept", "")
+    if request.url.path.startswith(_NOT_PAGES) or not wants_a_page:
         return problems.problem(status, message, headers)
     return plain_page(request, "problem.html", status, message=message)

@@ -23,7 +23,8 @@ class Control(NamedTuple):
     label: str
     kind: Literal["text", "line", "lines", "number"]
     hint: str = ""
-    table: tuple[str, ...] = ()
+    table: str | None = None
+    """The table that the key is in, if it is not at the top."""
 
 
 CONTROLS = {
@@ -39,7 +40,7 @@ CONTROLS = {
     "numbers_from": Control("No numbers but those in", "line", "a {column}"),
     "keeps": Control("Keeps the links, tags and numbers of", "line", "a {column}"),
     "rubric": Control("What a judge should look for", "text", "a second call scores each draft"),
-    "max_attempts": Control("Attempts for a row", "number", "3 if left empty", ("policy",)),
+    "max_attempts": Control("Attempts for a row", "number", "3 if left empty", "policy"),
 }
 PART_LIMITS = ("max_words", "max_chars")
 
@@ -63,14 +64,14 @@ class JobForm:
         for name, control in CONTROLS.items():
             if control.table or not form.is_pipeline:
                 form.texts[name] = _take(_table(keys, control.table), name, control)
-        policy = _table(keys, ("policy",))
+        policy = _table(keys, "policy")
         match policy.get("models"):
             case [str(model)]:
                 form.model = model
                 del policy["models"]
         if policy.get("review_below") == _threshold(policy):
             form.reviews = bool(policy.pop("review_below"))
-        fields = _table(keys, ("fields",))
+        fields = _table(keys, "fields")
         for name, checks in [*fields.items()]:
             if isinstance(checks, dict):
                 form.parts.append((name, *(_take(checks, e, CONTROLS[e]) for e in PART_LIMITS)))
@@ -109,7 +110,7 @@ class JobForm:
         if self.model:
             keys["policy"]["models"] = [self.model]
         if self.reviews:
-            keys["policy"]["review_below"] = _threshold(_table(other, ("policy",)))
+            keys["policy"]["review_below"] = _threshold(_table(other, "policy"))
         return _merged({name: value for name, value in keys.items() if value != {}}, other)
 
 
@@ -125,8 +126,8 @@ def in_the_forms_words(message: str) -> str:
     return said.replace("The policy is not valid: ", "").replace(": Input should", " should")
 
 
-def _table(keys: dict[str, Any], path: tuple[str, ...]) -> dict[str, Any]:
-    found = keys.get(path[0]) if path else keys
+def _table(keys: dict[str, Any], name: str | None) -> dict[str, Any]:
+    found = keys.get(name) if name else keys
     return found if isinstance(found, dict) else {}
 
 

@@ -51,11 +51,9 @@ def url(path: str, **query: object) -> str:
 def from_now(moment: datetime) -> str:
     """Such as "in 3 h" or "5 min ago"."""
     seconds = round((moment - datetime.now(UTC)).total_seconds())
-    return (
-        f"in {formatting.duration(seconds)}"
-        if seconds > 0
-        else f"{formatting.duration(-seconds)} ago"
-    )
+    if seconds > 0:
+        return f"in {formatting.duration(seconds)}"
+    return f"{formatting.duration(-seconds)} ago"
 
 
 _pages = environment(HERE / "templates")
@@ -145,9 +143,11 @@ async def page(
     troubles = await client.troubles(batch=batch)
     counts = counts or await client.inbox_counts()
     query, decided = request.query_params, None
-    with suppress(InvalidInput, NotFound):
-        decided = await client.get(query["done"]) if "done" in query else None
+    if "done" in query:
+        with suppress(InvalidInput, NotFound):
+            decided = await client.get(query["done"])
     rows = query.get("rows", "")
+    confirmation = _CONFIRMATIONS.get(query.get("did", ""), "")
     return plain_page(
         request,
         template,
@@ -157,9 +157,7 @@ async def page(
         served=await client.served_queues(),
         decided=decided,
         audit_is_over=decided and await _has_ended_an_audit(client, decided),
-        confirmation=_CONFIRMATIONS.get(query.get("did", ""), "").format(
-            rows=rows * rows.isdecimal()
-        ),
+        confirmation=confirmation.format(rows=rows if rows.isdecimal() else ""),
         **values,
     )
 

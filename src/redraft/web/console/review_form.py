@@ -104,7 +104,7 @@ class ReviewForm:
     @property
     def given(self) -> str:
         """A hash of the texts as they are shown, which later tells whether any was changed."""
-        return _mark([each.text for each in self.fields])
+        return _hash_of([each.text for each in self.fields])
 
     def texts(self, sent: FormData | None) -> list[str]:
         """Each field's text: as it was sent, or else as it stands."""
@@ -113,15 +113,12 @@ class ReviewForm:
     def approval(self, sent: FormData) -> dict[str, Any]:
         """The arguments of `approve` that say which draft is meant."""
         picked, edit = self.kept[self.pick], self.fields.edited(self.texts(sent))
-        if picked.attempt is None and edit is None:
-            return {
-                "edit": None if picked.draft == draft_under_review(self.result) else picked.draft
-            }
-        is_other = picked.attempt and picked.attempt is not best_attempt(self.result)
-        return {
-            "edit": edit,
-            "attempt": picked.attempt.number if picked.attempt and is_other else None,
-        }
+        if picked.attempt is None:
+            if edit is None and picked.draft != draft_under_review(self.result):
+                edit = picked.draft
+        elif picked.attempt is not best_attempt(self.result):
+            return {"edit": edit, "attempt": picked.attempt.number}
+        return {"edit": edit}
 
 
 def _picked(result: Result, kept: list[KeptDraft], pick: object) -> int:
@@ -151,8 +148,8 @@ def note_in(sent: FormData) -> str:
     return _text(sent, "note").strip()
 
 
-def is_second_tap(result: Result, schema: Mapping[str, Any], sent: FormData, by: str) -> bool:
-    """Whether the decision that a form has come too late for is that very form's."""
+def is_resubmission(result: Result, schema: Mapping[str, Any], sent: FormData, by: str) -> bool:
+    """Whether a stale form was sent twice, so that the decision which made it stale is its own."""
     action = str(sent.get("action", "answer"))
     kinds = ("approve", "edit") if action in ("approve", "overrule") else (action,)
     for each in result.interactions:
@@ -166,9 +163,8 @@ def is_second_tap(result: Result, schema: Mapping[str, Any], sent: FormData, by:
             kept = Fields(schema, each.edit)
         else:
             return each.kind in kinds and (each.kind == "edit") == _is_edited(sent)
-        return each.kind in kinds and _mark(field.text for field in kept) == _mark(
-            _texts(sent).values()
-        )
+        kept_texts = [field.text for field in kept]
+        return each.kind in kinds and _hash_of(kept_texts) == _hash_of(_texts(sent).values())
     return False
 
 
@@ -178,7 +174,7 @@ def _texts(sent: FormData) -> dict[str, str]:
 
 
 def _is_edited(sent: FormData) -> bool:
-    return _mark(_texts(sent).values()) != sent.get("given")
+    return _hash_of(_texts(sent).values()) != sent.get("given")
 
 
 def _sent(sent: FormData | None, name: str, field: Field) -> str:
@@ -194,5 +190,5 @@ def _text(sent: FormData, name: str) -> str:
     return unix_lines("\n".join(map(str, sent.getlist(name))))
 
 
-def _mark(texts: Iterable[str]) -> str:
+def _hash_of(texts: Iterable[str]) -> str:
     return digest(repr([unix_lines(text).rstrip() for text in texts if text.strip()]), 6)

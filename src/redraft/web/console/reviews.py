@@ -20,7 +20,7 @@ from redraft.review.inbox import as_in_inbox, waits_for_person
 from redraft.web.access import Api, needs
 from redraft.web.api.bodies import Id
 from redraft.web.console.rendering import back_to, is_urgent, page, stops_all_work, url
-from redraft.web.console.review_form import Refusal, ReviewForm, is_second_tap, note_in
+from redraft.web.console.review_form import Refusal, ReviewForm, is_resubmission, note_in
 from redraft.web.console.sessions import session_page
 from redraft.web.console.starting import sent_file
 from redraft.web.downloads import download, file_stem
@@ -32,7 +32,7 @@ _LISTED = 25
 
 
 @dataclass(frozen=True)
-class Place:
+class InboxView:
     """Where in the inbox a reviewer is: the filters, and the page of the list."""
 
     job: str = ""
@@ -40,7 +40,7 @@ class Place:
     cursor: str = ""
 
     def url(self, path: str = "/inbox", **more: object) -> str:
-        """A link that stays in this place."""
+        """A link that stays in this view."""
         return url(path, **{"job": self.job, "batch": self.batch, "cursor": self.cursor} | more)
 
     async def row_before(self, client: AsyncClient) -> str | None:
@@ -54,7 +54,7 @@ class Place:
         )
         return self.url(cursor=found.cursor, id=found[0].session_id) if found.items else None
 
-    async def listed(self, client: AsyncClient) -> tuple[Place, Page[Result]]:
+    async def listed(self, client: AsyncClient) -> tuple[InboxView, Page[Result]]:
         """What waits on this page or, once that has been emptied, on the first."""
         found = await client.inbox(
             job=self.job or None,
@@ -67,51 +67,56 @@ class Place:
         return self, found
 
 
-Where = Annotated[Place, Depends()]
+View = Annotated[InboxView, Depends()]
 
 
 @router.get("/inbox")
 @needs("viewer")
 async def inbox(
-    request: Request, client: Api, place: Where, id: str = "", draft: str = ""
+    request: Request, client: Api, view: View, id: str = "", draft: str = ""
 ) -> Response:
     """What waits for a person, with one of them open."""
-    return await _inbox_page(request, client, place, id, draft)
+    return await _inbox_page(request, client, view, id, draft)
 
 
 async def _inbox_page(
     request: Request,
     client: UserClient,
-    place: Place,
+    view: InboxView,
     id: str,
     pick: object,
     refusal: Refusal | None = None,
 ) -> Response:
-    (place, found), counts = await asyncio.gather(place.listed(client), client.inbox_counts())
+    (view, found), counts = await asyncio.gather(view.listed(client), client.inbox_counts())
     ids = [each.session_id for each in found]
     result = None
-    with suppress(NotFound):
-        result = as_in_inbox(await client.get(id or ids[0])) if id or ids else None
-    id = result.session_id if result else id
+    if id or ids:
+        with suppress(NotFound):
+            result = as_in_inbox(await client.get(id or ids[0]))
+            id = result.session_id
     form = None
     if result and waits_for_person(result):
         form = ReviewForm.of(result, await client.draft_rules(result), pick)
     at = ids.index(id) if id in ids else -1
     by_id = {client.batch(name).id: (name, count) for name, count in counts.batches.items()}
-    batch = place.batch and client.batch(place.batch).id
-    left = counts.jobs.get(place.job, 0) if place.job else counts.total
+    batch = view.batch and client.batch(view.batch).id
+    left = counts.total
+    if batch:
+        left = by_id[batch][1] if batch in by_id and ids else 0
+    elif view.job:
+        left = counts.jobs.get(view.job, 0)
     return await page(
         request,
         "inbox.html",
         refusal.status if refusal else 200,
-        here=place.url(id=id, draft=pick),
+        here=view.url(id=id, draft=pick),
         batch=result.batch if result else None,
         concerns=is_urgent if result and result.batch else stops_all_work,
-        place=place,
+        view=view,
         results=found.items,
-        more=found.cursor and place.url(cursor=found.cursor),
+        more=found.cursor and view.url(cursor=found.cursor),
         previous=ids[at - 1] if at > 0 else None,
-        earlier=await place.row_before(client) if at == 0 and place.cursor else None,
+        earlier=await view.row_before(client) if at == 0 and view.cursor else None,
         following=next(iter(ids[at + 1 :]), None),
         counts=counts,
         result=result,
@@ -120,32 +125,32 @@ async def _inbox_page(
         jobs=counts.jobs,
         batches=by_id,
         chosen_batch=batch,
-        left=by_id.get(batch, ("", 0))[1] * bool(ids) if batch else left,
+        left=left,
     )
 
 
 @router.post("/sessions/{id}/decide")
 @router.post("/sessions/{id}/answer")
 @needs("reviewer")
-async def decide(request: Request, id: Id, client: Api, place: Where) -> Response:
+async def decide(request: Request, id: Id, client: Api, view: View) -> Response:
     """Answer a question, or approve, retry or reject a draft, and go on to what waits after it."""
     sent = await request.form()
     by = _person(client, sent)
     in_inbox, seen = sent.get("page") != "session", str(sent.get("seen", ""))
-    place, before = await place.listed(client)
+    view, before = await view.listed(client)
     try:
         await _carry_out(client, id, sent, by)
     except (InvalidInput, Conflict, NotFound) as error:
         refusal = Refusal(error, sent)
         pick = sent.get("pick") if isinstance(error, InvalidInput) else None
         if in_inbox or isinstance(error, NotFound):
-            return await _inbox_page(request, client, place, id, pick, refusal)
+            return await _inbox_page(request, client, view, id, pick, refusal)
         return await session_page(request, client, id, pick, refusal)
     if not in_inbox:
         return back_to(url(f"/sessions/{id}", done=id, on=seen))
     ids = [each.session_id for each in before]
     following = next(iter(ids[ids.index(id) + 1 :]), None) if id in ids else None
-    return back_to(place.url(id=following, done=id, on=seen))
+    return back_to(view.url(id=following, done=id, on=seen))
 
 
 def _person(client: UserClient, sent: FormData) -> str:
@@ -158,7 +163,7 @@ async def _carry_out(client: UserClient, id: str, sent: FormData, by: str) -> No
     action = sent.get("action", "answer")
     seen, note = str(sent.get("seen", "")), note_in(sent)
     if result.revision != seen:
-        if is_second_tap(result, await client.draft_schema(id), sent, by):
+        if is_resubmission(result, await client.draft_schema(id), sent, by):
             return
         raise Conflict(changed_since(result, seen))
     form = ReviewForm.of(result, await client.draft_rules(result), sent.get("pick"))
@@ -178,7 +183,7 @@ async def _carry_out(client: UserClient, id: str, sent: FormData, by: str) -> No
 @router.post("/sessions/{id}/undo")
 @needs("reviewer")
 async def undo(
-    id: Id, client: Api, place: Where, on: Annotated[str, Form()], page: Annotated[str, Form()] = ""
+    id: Id, client: Api, view: View, on: Annotated[str, Form()], page: Annotated[str, Form()] = ""
 ) -> Response:
     """Take back the decision that was made `on` a revision, if it is still the last."""
     result = await client.get(id)
@@ -189,28 +194,26 @@ async def undo(
         did = "too_late"
     if page == "session" or (did == "undo" and not waits_for_person(result)):
         return back_to(url(f"/sessions/{id}", did=did))
-    return back_to(place.url(id=id if waits_for_person(result) else None, did=did))
+    return back_to(view.url(id=id if waits_for_person(result) else None, did=did))
 
 
 @router.get("/inbox/sheet")
 @needs("viewer")
-async def sheet(client: Api, place: Where, format: Literal["xlsx", "csv"] = "xlsx") -> Response:
+async def sheet(client: Api, view: View, format: Literal["xlsx", "csv"] = "xlsx") -> Response:
     """All that waits, as a file to review in a spreadsheet."""
-    name = (await client.batch(place.batch).status()).name if place.batch else place.job
+    name = (await client.batch(view.batch).status()).name if view.batch else view.job
     return await download(
-        lambda path: client.export_inbox(path, job=place.job or None, batch=place.batch or None),
+        lambda path: client.export_inbox(path, job=view.job or None, batch=view.batch or None),
         f"{file_stem(name)}-review.{format}" if name else f"review.{format}",
     )
 
 
 @router.post("/inbox/sheet")
 @needs("reviewer")
-async def apply_sheet(request: Request, client: Api, place: Where) -> Response:
+async def apply_sheet(request: Request, client: Api, view: View) -> Response:
     """Carry out the decisions in such a file, and say what became of each row."""
     sent = await request.form()
     reading = {"encoding": str(sent.get("encoding", "")) or None}
     file = await sent_file(sent, "file")
     applied = await client.apply_inbox(file, by=_person(client, sent), **reading)
-    return await page(
-        request, "applied.html", concerns=stops_all_work, applied=applied, place=place
-    )
+    return await page(request, "applied.html", concerns=stops_all_work, applied=applied, view=view)

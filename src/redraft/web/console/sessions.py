@@ -61,9 +61,8 @@ async def sessions(
 @needs("viewer")
 async def find(request: Request, client: Api, q: str) -> Response:
     """The sessions and batches that have a text in them. If there is only one, its own page."""
-    results, batches = await asyncio.gather(
-        client.search(q := q.strip()), client.batches(limit=MAX_PAGE)
-    )
+    q = q.strip()
+    results, batches = await asyncio.gather(client.search(q), client.batches(limit=MAX_PAGE))
     named = [
         each for each in batches if q and (q == each.id or q.casefold() in each.name.casefold())
     ]
@@ -116,7 +115,7 @@ async def session_page(
         is_open=bool(pick or refusal),
         refusal=refusal,
         checks=rules.checks if rules else (),
-        written=await _written(client, result),
+        written=await _entries_by_attempt(client, result),
         steps=_steps(log.events),
         messages=messages,
     )
@@ -147,7 +146,7 @@ async def redeliver(id: Id, client: Api) -> Response:
     return back_to(f"/sessions/{id}")
 
 
-async def _written(client: AsyncClient, result: Result) -> dict[int, list[HistoryEntry]]:
+async def _entries_by_attempt(client: AsyncClient, result: Result) -> dict[int, list[HistoryEntry]]:
     """By its number, the entry of each attempt's draft, and then those of its calls that have a prompt."""
     wanted = {(each.number, each.digest) for each in result.attempts[-_ATTEMPTS_SHOWN:]}
     found: dict[int, list[HistoryEntry]] = {}
@@ -172,7 +171,8 @@ async def _newest_entries(client: AsyncClient, id: str) -> AsyncIterator[History
         kinds: list[Kind] = ["call", "draft", "copied"]
         found = await client.history(id, kind=kinds, after=after, limit=200, newest_first=True)
         for entry in found.items:
-            source = source or (entry if entry.copy_of else None)
+            if entry.copy_of and source is None:
+                source = entry
             yield entry
         after = found.cursor
         if after is None:
@@ -183,7 +183,9 @@ async def _newest_entries(client: AsyncClient, id: str) -> AsyncIterator[History
 
 def _steps(events: list[Event]) -> list[dict[str, Any]]:
     steps: dict[tuple[Any, ...], dict[str, Any]] = {}
-    for event in (event for event in events if event.type == "step"):
+    for event in events:
+        if event.type != "step":
+            continue
         step = steps.setdefault((event.attempt, event.phase, event.name), {"began": event.at})
         step |= {"event": event, "seconds": (event.at - step["began"]).total_seconds()}
     return list(steps.values())

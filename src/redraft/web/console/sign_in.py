@@ -11,7 +11,14 @@ from redraft.client.asynchronous import AsyncClient
 from redraft.users.api import named, proof_of
 from redraft.web.access import Api, needs
 from redraft.web.console.rendering import back_to, plain_page
-from redraft.web.guard import COOKIE, NAME_COOKIE, SIGN_IN_SECONDS, same, sign_in_cookie, typed_name
+from redraft.web.guard import (
+    COOKIE,
+    NAME_COOKIE,
+    SIGN_IN_SECONDS,
+    secret_matches,
+    sign_in_cookie,
+    typed_name,
+)
 
 router = APIRouter()
 
@@ -41,15 +48,25 @@ async def sign_in(
     def refusal(why: str) -> Response:
         return plain_page(request, "sign_in.html", 401, next=next, wrong=why, name=name)
 
-    if secret and same(token, secret.get_secret_value()):
+    cookie: str | None
+    if secret and secret_matches(token, secret.get_secret_value()):
         if named(await client.users.list(), name):
             return refusal("That name is a user's. Sign in with their token, or give another.")
         cookie = sign_in_cookie(token, name or "admin")
-    elif account := await client.users.account(proof := proof_of(token.strip())):
-        cookie = sign_in_cookie(account.cookie_key, account.user.name, proof)
     else:
+        cookie = await cookie_of_user(client, token.strip())
+    if cookie is None:
         return refusal("That is not the API token, nor any user's.")
     return signed_in_with(cookie, request, back_to(next))
+
+
+async def cookie_of_user(client: AsyncClient, token: str) -> str | None:
+    """A new sign-in for the user whose token this is, if there is one."""
+    proof = proof_of(token)
+    account = await client.users.account(proof)
+    if account is None:
+        return None
+    return sign_in_cookie(account.cookie_key, account.user.name, proof)
 
 
 def signed_in_with(cookie: str, request: Request, response: Response) -> Response:

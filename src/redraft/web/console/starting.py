@@ -91,12 +91,13 @@ async def send_form(request: Request, id: Id, client: Api) -> Response:
         if action == "forecast":
             forecast = (await uploads.submit(upload, setup, dry_run=True)).submitted
             return await _form_page(request, client, upload, shown, typed, forecast=forecast)
-        if action not in ("sample", "run"):
-            raise InvalidInput("The form did not say what to do.")
         if action == "sample":
             await uploads.submit(upload, setup, sample=_sample_size(typed["sample"]))
             return back_to(f"/uploads/{id}#sample")
-        return back_to(f"/batches/{(await uploads.submit(upload, setup)).id}")
+        if action == "run":
+            started = await uploads.submit(upload, setup)
+            return back_to(f"/batches/{started.id}")
+        raise InvalidInput("The form did not say what to do.")
     except (InvalidInput, Conflict, Forbidden) as error:
         return await _form_page(request, client, upload, shown, typed, mistake=error)
 
@@ -146,9 +147,11 @@ def _setup_of(upload: Upload, shown: JobForm, typed: Mapping[str, str]) -> Setup
 
 
 def _dollars(text: str) -> float | None:
+    if not text:
+        return None
     with suppress(ValueError):
-        if not text or 0 < float(text) < math.inf:
-            return float(text) if text else None
+        if 0 < float(text) < math.inf:
+            return float(text)
     raise InvalidInput("The budget must be an amount of dollars above 0, such as 2.50.")
 
 
@@ -159,8 +162,9 @@ def _sample_size(text: str) -> int:
 
 
 async def _batch_of(client: UserClient, upload: Upload) -> BatchStatus | None:
-    with suppress(NotFound):
-        return await client.batch(upload.batch_id).status() if upload.batch_id else None
+    if upload.batch_id:
+        with suppress(NotFound):
+            return await client.batch(upload.batch_id).status()
     return None
 
 
@@ -176,7 +180,7 @@ async def _form_page(
     mistake: Exception | None = None,
 ) -> Response:
     batch = await _batch_of(client, upload)
-    latest = batch and await Uploads(client).latest_of(batch.id)
+    latest = await Uploads(client).latest_of(batch.id) if batch else None
     has_sample = batch and batch.sampled and latest == upload.id
     # Only a person who has been told of a change may go on over it.
     is_told = here or isinstance(mistake, Conflict)

@@ -8,12 +8,10 @@ from fastapi import APIRouter, Form, Request, Response
 
 from redraft.client.for_user import UserClient
 from redraft.core.errors import Conflict, InvalidInput
-from redraft.users.api import proof_of
 from redraft.users.models import ROLES, Role
 from redraft.web.access import Api, needs
 from redraft.web.console.rendering import back_to, page, stops_all_work
-from redraft.web.console.sign_in import signed_in_with
-from redraft.web.guard import sign_in_cookie
+from redraft.web.console.sign_in import cookie_of_user, signed_in_with
 from redraft.web.problems import explained
 
 router = APIRouter()
@@ -45,8 +43,8 @@ async def add_user(
         typed = {"name": name, "role": role, "tenant": tenant}
         return await _users_page(request, client, explained(error)[0], mistake=error, typed=typed)
     response = await _users_page(request, client, added=name, token=token, is_open=False)
-    if is_first and (account := await client.users.account(proof := proof_of(token))):
-        signed_in_with(sign_in_cookie(account.cookie_key, name, proof), request, response)
+    if is_first and (cookie := await cookie_of_user(client, token)):
+        signed_in_with(cookie, request, response)
     return response
 
 

@@ -208,11 +208,12 @@ def readable(value: Any, indent: str = "") -> str:
         return "yes" if value else "no"
     if not isinstance(value, dict | list):
         return as_text(value, none="–")
-    labels = [f"{name}:" for name in value] if isinstance(value, dict) else ["•"] * len(value)
+    if isinstance(value, dict):
+        items = [(f"{name}:", each) for name, each in value.items()]
+    else:
+        items = [("•", each) for each in value]
     lines = []
-    for label, each in zip(
-        labels, value.values() if isinstance(value, dict) else value, strict=True
-    ):
+    for label, each in items:
         inner = readable(each, f"{indent}    ")
         is_nested = isinstance(each, dict | list) and bool(each)
         lines.append(f"{indent}{label}\n{inner}" if is_nested else f"{indent}{label} {inner}")
