@@ -1,4 +1,4 @@
-"""Applies a submit that has been accepted: starts its new rows, and brings the others into line.
+"""Applies a submit that has been accepted: starts its new rows, and updates the stored ones.
 
 All its rows are in the database by then, so if its process is killed, a worker or whoever next
 reads the batch goes on from where it had come.
@@ -66,10 +66,14 @@ async def plan(
     if any(row.stages for row in rows):
         return await _plan_with_stages(store, reruns, rows, existed=existed)
     ids = [row.id for row in rows if existed or row.earlier_work]
-    ids += [id for row in rows for id in (existed and row.good_id, row.earlier_work) if id]
+    for row in rows:
+        if existed and row.good_id:
+            ids.append(row.good_id)
+        if row.earlier_work:
+            ids.append(row.earlier_work)
     records = {each.id: each for each in await store.sessions.read_many(ids, drafts=True)}
-    opened = any(row.input.trusted for row in rows)
-    images = await present_images(records.values() if opened else ())
+    may_open_images = any(row.input.trusted for row in rows)
+    images = await present_images(records.values()) if may_open_images else {}
     sources: dict[str, str | None] = {}
     for row in rows:
         record = records.get(row.id) or records.get(row.earlier_work or "")
@@ -78,11 +82,13 @@ async def plan(
                 sources |= reruns.source_to_look_for(record, replace(row.input, images=images))
     changed = await store.sessions.with_previous([records[id] for id in sources], sources)
     records |= {each.id: each for each in changed}
-    images |= await present_images(changed if opened else ())
+    if may_open_images:
+        images |= await present_images(changed)
 
     planned = []
     for row in rows:
-        each = Planned(row, stored := records.get(row.id))
+        stored = records.get(row.id)
+        each = Planned(row, stored)
         input = replace(row.input, images=images)
         if good := records.get(row.good_id or ""):
             each = each._replace(previous=stored_previous(good.snapshot))
@@ -108,11 +114,11 @@ async def _plan_with_stages(
     records = {each.id: each for each in await store.sessions.read_many(ids)}
     for row in rows:
         if row.stages:
-            planned[row.id] = with_stages(row, records.get(row.id))
+            planned[row.id] = _with_stages(row, records.get(row.id))
     return [planned[row.id] for row in rows]
 
 
-def with_stages(row: ReadRow, stored: Record | None) -> Planned:
+def _with_stages(row: ReadRow, stored: Record | None) -> Planned:
     """What a submit does to a pipeline's row."""
     assert row.stages
     with suppress(*UNREADABLE):
@@ -141,10 +147,12 @@ def _to_go_on_from(
 
     A comparison's work takes the place only of drafts that would have to be bought.
     """
-    if other and stored and other.is_candidate:
+    if other is None or stored is None:
+        is_wanted = True
+    elif other.is_candidate:
         is_wanted = stored.decision != "edit" and not reruns.work_for(stored, input)
     else:
-        is_wanted = not (other and stored and stored.decided >= other.decided)
+        is_wanted = other.decided > stored.decided
     if other and is_wanted:
         with suppress(*UNREADABLE):
             if _is_sound(other) and (work := reruns.work_for(other, input)):
@@ -196,7 +204,8 @@ class Applier:
             if not (row.leaves or is_listed):
                 positions.append((self._submit.first_position + row.position, row.id))
             hashes += [(each, row.id) for each in row.hashes]
-            hashes += [(each, id) for each, id in row.stages.hashes] if row.stages else []
+            if row.stages:
+                hashes += [(each, id) for each, id in row.stages.hashes]
         listing = self._load.id, self._submit.listing
         await self._store.sql.write(
             queries.list_rows, *listing, positions, hashes, (self._submit.number, applied)
@@ -239,13 +248,10 @@ class Applier:
             return True
         if stored.status.final and not isinstance(revision and revision.update, Change):
             return False
-        is_as_it_was = stored.position == str(row.position) and not (
-            stored.sampled or self._load.sample
-        )
-        is_idle = stored.is_spilled or (
-            stored.status is Status.PAUSED and stored.reason is not Reason.MAX_STEPS
-        )
-        return not (is_as_it_was and (is_idle or stored.status.final))
+        if stored.position != str(row.position) or stored.sampled or self._load.sample:
+            return True
+        stays_paused = stored.status is Status.PAUSED and stored.reason is not Reason.MAX_STEPS
+        return not (stored.is_spilled or stays_paused or stored.status.final)
 
     async def _place(self, planned: Planned) -> None:
         row = planned.row
@@ -269,7 +275,8 @@ class Applier:
             return await self._batches.revise(self._submit, record, revision)
         # A previous result has no place in the batch, and the checkpoints are not its own.
         is_open = "place" in record.stored.fields and not record.status.final
-        copy = copy_of(record, await self._store.sessions.checkpoints(record.id) if is_open else {})
+        checkpoints = await self._store.sessions.checkpoints(record.id) if is_open else {}
+        copy = copy_of(record, checkpoints)
         if stored and record.is_candidate:
             copy = replacing(stored, self._reruns.spec, copy)
         await self._batches.revise(self._submit, stored or _new_row(planned), copy, record.id)
@@ -279,14 +286,13 @@ class Applier:
 
 def _new_row(planned: Planned) -> NewRow:
     row = planned.row
-    input = row.input
     return NewRow(
         row.id,
         row.position,
         row.origin,
-        input.json,
+        row.input.json,
         row.key,
-        input.fingerprint,
+        row.input.fingerprint,
         row.error,
         planned.previous,
         row.stages.earlier_work if row.stages else "",

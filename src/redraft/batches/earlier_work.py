@@ -38,10 +38,9 @@ def with_hashes(row: ReadRow, load: Load, reruns: Reruns, ids: RowIds, stage: st
     content = content_hash(load.job, input)
     if row.key:  # no other row has it
         return row._replace(hashes=(content + 1, source + 1))
-    numbered = (
-        each + ids.count(f"{stage} {each}" if stage else each) for each in (content, source)
-    )
-    return row._replace(hashes=tuple(numbered))
+    content += ids.count(f"{stage} {content}" if stage else content)
+    source += ids.count(f"{stage} {source}" if stage else source)
+    return row._replace(hashes=(content, source))
 
 
 async def with_earlier_work(

@@ -27,8 +27,8 @@ FIRST_WAVE = 40
 _MOST_SENT, _MOST_BLOCKED, _SPARE = 500, 200, 2
 _MOST_DEFERRED = 10 * MOST_CALLS
 _BREAKER_FAILURES, _BREAKER_ROWS = 20, 500
-_LARGE_BATCH, _FEWEST_SCOUTS, _MOST_SCOUTS, _SCOUTING_SECONDS = 200, 30, 100, 60
-_FIRST_WAVE_OF_EXAMPLES, _SCOUTS_FOR_AN_EXAMPLE = 16, 150
+_LARGE_BATCH, _FEWEST_TRIAL_ROWS, _MOST_TRIAL_ROWS, _TRIAL_SECONDS = 200, 30, 100, 60
+_FIRST_WAVE_WITH_EXAMPLES, _TRIAL_ROWS_WITH_EXAMPLES = 16, 150
 
 _ROWS_TO_READ = 200
 
@@ -119,51 +119,69 @@ class Trip:
 def next_step(counts: Counts) -> Feed | Trip:
     """What to do with a running batch now."""
     c = counts
-    failures, watched = _BREAKER_FAILURES, _BREAKER_ROWS
-    scouts = min(_MOST_SCOUTS, max(_FEWEST_SCOUTS, c.rows // 10))
-    if c.has_examples:  # a single pass may turn it round
-        scouts = _SCOUTS_FOR_AN_EXAMPLE
-    # Rows that fail end a round before those that pass, so all of a wave must count.
-    if c.in_rounds:
-        scouts = min(c.rows, MOST_CALLS)
-        failures, watched = max(failures, scouts // 2 + 1), 2 * MOST_CALLS
-    if c.breaker and c.bad >= failures and c.bad > c.sound and c.bad + c.sound <= watched:
+    if c.breaker and _mostly_fail(c):
         return Trip("failing")
     unproven = c.breaker and c.rows >= _LARGE_BATCH and not (c.passed or c.paused or c.sample_only)
-    if unproven and c.spent >= scouts:
+    if unproven and c.spent >= _trial_rows(c):
         return Trip("hopeless")
 
     most_sent = _MOST_SENT if c.blocked - c.stumbled < _MOST_BLOCKED else 0
-    # Start small and widen with each answer, so that the breaker has something left to save.
-    first_wave = c.first_wave or (FIRST_WAVE if c.breaker else 0)
-    window = first_wave + 2 * (c.good + c.retried) if first_wave else None
-    if c.has_examples:  # rows that start together can learn nothing from each other
-        window = (c.first_wave or _FIRST_WAVE_OF_EXAMPLES) + (c.good + c.retried) // 4
-    out = c.sent + c.running + c.working + c.blocked
-    if c.in_rounds:  # an answer takes hours, so the first wave is a whole provider batch
-        widened = MOST_CALLS + 2 * (c.good + c.retried) if c.breaker else _MOST_DEFERRED
-        window, unproven = max(0, min(widened, _MOST_DEFERRED) - c.deferred) + c.blocked, False
+    window = _window(c)
     if c.sample_only:
         return Feed("sample", most_sent, window)
-    if (
-        window
-        and not c.in_rounds
-        and out >= window
-        and out - c.stumbled < _SPARE
-        and c.stumbled < window + FIRST_WAVE
-    ):
-        # Only rows that keep failing are out. Some from far away show whether it is they or the model.
-        return Feed("last", most_sent, c.stumbled + _SPARE)
-    if unproven:  # the early rows use all their attempts first, to show whether any can pass
-        enough = c.good >= scouts and c.seconds < _SCOUTING_SECONDS
-        return Feed("retries" if enough else "retries_first", most_sent, window)
+    if not c.in_rounds:
+        if window and _is_full_of_failures(c, window):
+            # Some rows from far away show whether it is these rows or the model.
+            return Feed("last", most_sent, c.stumbled + _SPARE)
+        if unproven:  # the early rows use all their attempts first, to show whether any can pass
+            enough = c.good >= _trial_rows(c) and c.seconds < _TRIAL_SECONDS
+            return Feed("retries" if enough else "retries_first", most_sent, window)
     if c.target:  # a row that has been paid for in part is the nearest to passing
         return Feed("retries_first", most_sent, window)
     # A budget that runs out should leave a draft for every row, and not three for some.
     first_attempts_remain = c.fresh > c.late or not c.sealed
-    return Feed(
-        "first_attempts" if c.has_budget and first_attempts_remain else "any", most_sent, window
-    )
+    if c.has_budget and first_attempts_remain:
+        return Feed("first_attempts", most_sent, window)
+    return Feed("any", most_sent, window)
+
+
+def _mostly_fail(c: Counts) -> bool:
+    failures, watched = _BREAKER_FAILURES, _BREAKER_ROWS
+    # Rows that fail end a round before those that pass, so all of a wave must count.
+    if c.in_rounds:
+        failures = max(failures, _trial_rows(c) // 2 + 1)
+        watched = 2 * MOST_CALLS
+    return c.bad >= failures and c.bad > c.sound and c.bad + c.sound <= watched
+
+
+def _trial_rows(c: Counts) -> int:
+    """How many rows must use all their attempts, with no pass, before the batch counts as hopeless."""
+    if c.in_rounds:
+        return min(c.rows, MOST_CALLS)
+    if c.has_examples:  # a single pass may turn it round
+        return _TRIAL_ROWS_WITH_EXAMPLES
+    return min(_MOST_TRIAL_ROWS, max(_FEWEST_TRIAL_ROWS, c.rows // 10))
+
+
+def _window(c: Counts) -> int | None:
+    """How many rows may be out at once. It widens with each answer, so the breaker has rows left to save."""
+    answered = c.good + c.retried
+    if c.in_rounds:  # an answer takes hours, so the first wave is a whole provider batch
+        most = _MOST_DEFERRED
+        if c.breaker:
+            most = min(most, MOST_CALLS + 2 * answered)
+        return max(0, most - c.deferred) + c.blocked
+    if c.has_examples:  # rows that start together can learn nothing from each other
+        return (c.first_wave or _FIRST_WAVE_WITH_EXAMPLES) + answered // 4
+    if c.first_wave or c.breaker:
+        return (c.first_wave or FIRST_WAVE) + 2 * answered
+    return None
+
+
+def _is_full_of_failures(c: Counts, window: int) -> bool:
+    """Whether the window is taken up by rows whose calls keep failing, and may still be exceeded."""
+    out = c.sent + c.running + c.working + c.blocked
+    return out >= window and out - c.stumbled < _SPARE and c.stumbled < window + FIRST_WAVE
 
 
 def most_begun(counts: Counts) -> int | None:
@@ -190,14 +208,14 @@ def hopeless_message(counts: Counts, best_attempts: Iterable[Attempt]) -> str:
     attempts = list(best_attempts)
     failed = Counter(name for each in attempts for name in _failed_checks(each))
     message = f"None of the first {counts.spent} rows passed with all its attempts."
-    for name, rows in failed.most_common(1):
-        said = next(
-            (each.feedback for each in attempts if name in _failed_checks(each) and each.feedback),
-            "",
-        )
-        message += f" {rows} of {len(attempts)} fail '{name}'." + (
-            f" For example: {clip(said, 300)}" if said else ""
-        )
+    if failed:
+        name, rows = failed.most_common(1)[0]
+        message += f" {rows} of {len(attempts)} fail '{name}'."
+        said = [
+            each.feedback for each in attempts if each.feedback and name in _failed_checks(each)
+        ]
+        if said:
+            message += f" For example: {clip(said[0], 300)}"
     return f"{message}\nChange the prompt, the check or the model, or submit it with --no-breaker."
 
 

@@ -28,9 +28,9 @@ def has_work_left(record: Record | None, revision: RowUpdate | None) -> bool:
         return True
     if isinstance(revision.update, Change):
         return isinstance(revision.update.to, Queue)
-    return not record.status.final and (
-        record.status is not Status.PAUSED or record.reason is Reason.MAX_STEPS
-    )
+    if record.status is Status.PAUSED:
+        return record.reason is Reason.MAX_STEPS
+    return not record.status.final
 
 
 class Forecast:
@@ -68,35 +68,37 @@ class Forecast:
         self, row: NewInput, error: str, record: Record | None, revision: RowUpdate | None
     ) -> None:
         """Count one row. One that is there already comes with its `record` and its `revision`."""
-        action = "bad" if error else revision.action if revision else "new"
-        self._actions[action] += 1
         if error:
-            self._problems += [error][: _MOST_PROBLEMS - len(self._problems)]
+            self._actions["bad"] += 1
+            if len(self._problems) < _MOST_PROBLEMS:
+                self._problems.append(error)
             return
+        action = revision.action if revision else "new"
+        self._actions[action] += 1
         self.has_run_before |= bool(record and record.stamp)
         if record and revision and record.attempt_count:
             self._attempted += 1
-            self._touched += revision.other_outcome
+            if revision.other_outcome:
+                self._touched += 1
         usage = _usage_of_a_round(record) if record else None
         if usage:
-            self._used, self._rows_seen = self._used + usage, self._rows_seen + 1
+            self._used += usage
+            self._rows_seen += 1
         if record and revision and not has_work_left(record, revision):
-            status = (
-                revision.update.to.status if isinstance(revision.update, Change) else record.status
-            )
-            self.passed += status is Status.PASSED
-            self._edits += (
-                action == "kept" and record.decision == "edit" and status is Status.PASSED
-            )
+            if revision.status_of(record) is Status.PASSED:
+                self.passed += 1
+                if action == "kept" and record.decision == "edit":
+                    self._edits += 1
             return
         self.to_run += 1
-        self._unfinished += action == "kept"
+        if action == "kept":
+            self._unfinished += 1
         self._other_maker |= bool(revision and revision.other_maker)
         if action == "checked":
             usage = _verdict_on(record, json.loads(row.json))
         if usage is None:
-            self._guessed = self._guessed + _guess(json.loads(row.json))
-            self._rows_guessed = self._rows_guessed + 1
+            self._guessed += _guess(json.loads(row.json))
+            self._rows_guessed += 1
         elif usage.cost and not self._other_maker:
             self._priced += usage
         else:
@@ -105,17 +107,21 @@ class Forecast:
     def add_retired(self, record: Record) -> None:
         """Count a stored row that the input no longer has."""
         self._retired += 1
-        self._attempted += bool(record.attempt_count)
-        self._touched += bool(record.attempt_count)
-        self._retired_edits += record.decision == "edit"
+        if record.attempt_count:
+            self._attempted += 1
+            self._touched += 1
+        if record.decision == "edit":
+            self._retired_edits += 1
 
     @property
     def unpriced(self) -> Usage | None:
-        """The part of the estimate whose cost no earlier bill tells. None if there is no estimate."""
+        """The part of the estimate whose cost no earlier charge tells. None if there is no estimate."""
         new = self._of_new_rows()
         if new is None:
             return None
-        return self._unpriced + (Usage() if new.cost and not self._other_maker else new)
+        if new.cost and not self._other_maker:
+            return self._unpriced
+        return self._unpriced + new
 
     def submitted(self, unpriced_cost: float | None, **more: Any) -> Submitted:
         """The counts and the estimate. `unpriced_cost` is the cost of `unpriced` at today's prices."""
@@ -156,7 +162,8 @@ def _usage_of_a_round(record: Record) -> Usage | None:
     ran = next((each for each in snapshots if each.attempt_count), None)
     if ran is None:
         return None
-    return _scaled(ran.usage, 1 if ran.plan else max(1, ran.progress.attempts) / ran.attempt_count)
+    share = 1 if ran.plan else max(1, ran.progress.attempts) / ran.attempt_count
+    return _scaled(ran.usage, share)
 
 
 def _scaled(usage: Usage, factor: float) -> Usage:
@@ -197,11 +204,9 @@ def _verdict_on(before: Record | None, input: Any) -> Usage:
     if judged.calls or not before.attempt_count:
         return judged
     calls, attempts = before.usage.calls, before.attempt_count
-    return (
-        _scaled(before.usage, (calls - attempts) / calls / attempts)
-        if calls > attempts
-        else Usage()
-    )
+    if calls <= attempts:
+        return Usage()
+    return _scaled(before.usage, (calls - attempts) / calls / attempts)
 
 
 def _verdict(input: Any, draft_tokens: int) -> Usage:

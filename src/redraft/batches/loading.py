@@ -63,6 +63,7 @@ class Loader:
         self._previews = bool(options.dry_run or options.sample)
         self._forecast, self._unformatted = Forecast(), UnformattedRows()
         self._where = Where(options.where) if options.where else None
+        self._before: BatchStatus | None = None
         self._chunk: list[ReadRow] = []
         self._picked: list[Planned] = []
         self._size = self._rows_read = self._staged = self._lost = 0
@@ -76,29 +77,13 @@ class Loader:
         await store.sql.hand_over()  # this finds out if Redis has come back with older data
         while "pending" in (stored := await store.of(BatchStore).fields(load.id)):
             await finish_submit(store, load.id)
-        if (
-            options.append
-            and not stored
-            and (full := await store.of(BatchStore).name_of_file(load.name))
-        ):
-            raise InvalidInput(
-                f"There is no batch {load.name!r} to append to. Name it as {full!r}."
-            )
-        if stored and ("comparison" in stored) != bool(self._table and self._table.comparison):
-            kind = "a comparison" if "comparison" in stored else "no comparison"
-            raise Conflict(f"The batch {load.name!r} is {kind}. Use another name.")
-        if stored and stored.get("tenant") != load.tenant:
-            owner = f"the tenant {stored['tenant']!r}" if "tenant" in stored else "no tenant"
-            raise Conflict(
-                f"The batch {load.name!r} belongs to {owner}. Submit it as that, or use another name."
-            )
+        await self._check_batch(stored)
         await store.sql.hand_over()  # another submit may have ended just before the batch was read
         self._stored, self._number = stored, await store.of(BatchStore).begin()
-        self._before: BatchStatus | None = (
-            batch_status(load.id, self._stored) if self._stored else None
-        )
-        if self._where and self._before and self._before.finished < self._before.rows:
-            self._load = load = replace(load, sample=True)
+        if stored:
+            self._before = batch_status(load.id, stored)
+            if self._where and self._before.finished < self._before.rows:
+                self._load = load = replace(load, sample=True)
         self._wanted = Specs(
             fleet=tuple(await specs_for(connection, job, load.queue, settle=bool(self._before))),
             own=None if isinstance(job, str) else job.spec(settings),
@@ -170,7 +155,8 @@ class Loader:
                     raise
                 await finish_submit(self._connection.store, self._load.id)
                 self._was_taken_over = not self._previews
-            self._forecast = self._forecast if self._previews else applier.forecast
+            if not self._previews:
+                self._forecast = applier.forecast
             await self._connection.submitted(self._job, self._load.queue)
         return self._load.name, self._for_the_target(await self._submitted())
 
@@ -190,7 +176,9 @@ class Loader:
     async def _describe(self) -> Load:
         connection, options, table = self._connection, self._options, self._table
         job = name_of(self._job)
-        name = options.name or (table and await name_for(connection, job, table, options.tenant))
+        name = options.name
+        if table and not name:
+            name = await name_for(connection, job, table, options.tenant)
         name = check_key(name or f"batch-{random_id(4)}", "batch name")
         return Load(
             id=batch_id(connection.settings, name),
@@ -208,11 +196,28 @@ class Loader:
             tenant=options.tenant,
         )
 
+    async def _check_batch(self, stored: Mapping[str, str]) -> None:
+        """Raises unless the batch with these stored fields can take this submit."""
+        name = self._load.name
+        if not stored:
+            batches = self._connection.store.of(BatchStore)
+            if self._options.append and (full := await batches.name_of_file(name)):
+                raise InvalidInput(f"There is no batch {name!r} to append to. Name it as {full!r}.")
+            return
+        if ("comparison" in stored) != bool(self._table and self._table.comparison):
+            kind = "a comparison" if "comparison" in stored else "no comparison"
+            raise Conflict(f"The batch {name!r} is {kind}. Use another name.")
+        if stored.get("tenant") != self._load.tenant:
+            owner = f"the tenant {stored['tenant']!r}" if "tenant" in stored else "no tenant"
+            raise Conflict(
+                f"The batch {name!r} belongs to {owner}. Submit it as that, or use another name."
+            )
+
     def _read(self, item: Any) -> ReadRow:
         return self._reader.read(item)
 
     def _check_input(self) -> None:
-        """Raises `InvalidInput` for a slip that shows only once all rows have been read."""
+        """Raises `InvalidInput` for a mistake that shows only once all rows have been read."""
         if self._where:
             self._where.check_some_were_picked()
 
@@ -294,7 +299,8 @@ class Loader:
             listing = int(self._stored["listing"])
             await store.of(BatchStore).unlist_purged(load.id, listing)
             first_position = await store.sql.read(queries.next_position, load.id, listing)
-            columns = self._before.columns | columns if load.append else columns
+            if load.append:
+                columns = self._before.columns | columns
         submit = Submit(
             load=load,
             number=self._number,
@@ -328,8 +334,10 @@ class Loader:
     async def _submitted(self) -> Submitted:
         reruns, store = self._reruns, self._connection.store
         notes = [*self._reader.notes, *self._unformatted.notes]
-        notes += reruns.notes if self._forecast.has_run_before else []
-        notes += [self._shrinkage()] if self._lost else []
+        if self._forecast.has_run_before:
+            notes += reruns.notes
+        if self._lost:
+            notes.append(self._shrinkage())
         if self._was_taken_over:
             notes.append(
                 "The submit was held up and then applied in full. These counts lack some rows."

@@ -107,7 +107,9 @@ def standing_at_end(counts: Mapping[Status, int]) -> BatchStanding:
 
 def short_name(name: str) -> str:
     """A batch's name without its folder, if it is a file's path."""
-    return name.rpartition("/")[2] or name if name.startswith("/") else name
+    if not name.startswith("/"):
+        return name
+    return posixpath.basename(name) or name
 
 
 def distinct_names(names: Iterable[str]) -> dict[str, str]:
@@ -117,9 +119,12 @@ def distinct_names(names: Iterable[str]) -> dict[str, str]:
         alike[short_name(name)].add(name)
     shown: dict[str, str] = {}
     for short, group in alike.items():
-        paths = [each for each in group if each.startswith("/")]
-        shared = posixpath.commonpath(map(posixpath.dirname, paths)) + "/" if paths[1:] else ""
-        shown |= {name: name.removeprefix(shared) if len(group) > 1 else short for name in group}
+        if len(group) == 1:
+            shown[group.pop()] = short
+            continue
+        folders = [posixpath.dirname(each) for each in group if each.startswith("/")]
+        shared = posixpath.commonpath(folders) + "/" if len(folders) > 1 else ""
+        shown |= {name: name.removeprefix(shared) for name in group}
     return shown
 
 
@@ -244,9 +249,11 @@ def funds_of(fields: Mapping[str, str], terms: Terms | None = None) -> Funds:
 
     def funds(unit: str, used: tuple[str, ...], new_cap: int | None) -> int:
         cap = new_cap or int(fields.get(f"max_{unit}", 0))
+        if not cap:
+            return 0
         ever = sum(int(fields.get(name, 0)) for name in (*used, f"lost_{unit}"))
         counted = 0 if terms and terms.renew_budget else int(fields.get(f"spent_{unit}", 0))
-        return cap and cap + ever - counted
+        return cap + ever - counted
 
     tokens, cost = (terms.budget_tokens, cap_in_nanos(terms.budget_cost)) if terms else (None, None)
     return Funds(
@@ -288,8 +295,8 @@ def batch_status(id: str, fields: Mapping[str, str]) -> BatchStatus:
         state = "done"
     elif state == "running" and not active:
         state = "waiting"
-    by_operator = (fields["state"], reason) == ("paused", "caller")
-    by_operator = by_operator and not (message or "sample" in fields)
+    by_a_caller = fields["state"] == "paused" and reason == "caller"
+    by_operator = by_a_caller and not message and "sample" not in fields
     if state == "done" and target and passed >= target:
         reason, message = "target", None
     elif state == "done" and target and not reason:

@@ -31,21 +31,20 @@ async def name_for(connection: Connection, job: str, table: Table, tenant: str |
     """
     if not table.name:
         return ""
-    label = job = PIPELINE_JOB if table.stages else job
+    if table.stages:
+        job = PIPELINE_JOB
+    label = job
     if table.job_file:
         label = os.path.relpath(table.job_file, os.path.dirname(table.path or table.job_file))
     if tenant:
         label = f"{label} for {tenant}"
     batches, own = connection.store.of(BatchStore), f"{table.name} ({label})"
     first = await batches.fields(batch_id(connection.settings, table.name))
+    if not first:
+        return own if await batches.fields(batch_id(connection.settings, own)) else table.name
     file = table.job_file or ""
-    if first and (first["job"], first.get("job_file", file), first.get("tenant")) == (
-        job,
-        file,
-        tenant,
-    ):
-        return table.name
-    return own if first or await batches.fields(batch_id(connection.settings, own)) else table.name
+    is_same_job = first["job"] == job and first.get("job_file", file) == file
+    return table.name if is_same_job and first.get("tenant") == tenant else own
 
 
 def sources_of(rows: Iterable[Any], spec: JobSpec) -> Counter[str]:
@@ -75,19 +74,20 @@ async def usual_name(
     if tenant:
         prefix = f"{tenant}:{prefix}"
     own = prefix + digest(job_file + "".join(sorted(sources)), 4)
-    recent = [
-        each for each in await store.of(BatchStore).recent(_BATCHES_LOOKED_AT) if each.job == job
-    ]
+    batches = store.of(BatchStore)
     best, most, count = own, 0.0, sources.total()
-    for batch in (each for each in recent if each.name.startswith(prefix)):
-        if (await store.of(BatchStore).fields(batch.id)).get("job_file", job_file) != job_file:
+    for batch in await batches.recent(_BATCHES_LOOKED_AT):
+        if batch.job != job or not batch.name.startswith(prefix):
             continue
-        ids, _ = await store.of(BatchStore).rows(batch.id, None, _ROWS_LOOKED_AT)
+        if (await batches.fields(batch.id)).get("job_file", job_file) != job_file:
+            continue
+        ids, _ = await batches.rows(batch.id, None, _ROWS_LOOKED_AT)
         records = await store.sessions.read_many(ids)
         shared = 0
         for record in records:
             with suppress(ValueError, KeyError):
-                shared += spec.source_of(record.input) in sources
+                if spec.source_of(record.input) in sources:
+                    shared += 1
         share = shared / max(1, len(records))
         is_a_small_part = 2 * count < batch.rows
         if share >= 0.5 and not is_a_small_part and share * batch.rows > most:

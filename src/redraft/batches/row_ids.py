@@ -67,16 +67,9 @@ class RowIds:
         """Remember a stored row that has no key, so that its id can be found."""
         if record.reason is Reason.INVALID_INPUT and not record.policy and not record.earlier:
             return  # a bad row has nothing to pass on
-        traits = [
-            record.id,
-            record.fingerprint,
-            *_traits(record.input, spec, columns),
-        ]
-        traits += [
-            f"once {trait}"
-            for each in record.earlier
-            for trait in _traits(each.input, spec, columns)
-        ]
+        traits = [record.id, record.fingerprint, *_traits(record.input, spec, columns)]
+        for each in record.earlier:
+            traits += [f"once {trait}" for trait in _traits(each.input, spec, columns)]
         self._db.executemany(
             "INSERT OR IGNORE INTO stored VALUES (?, ?)", [(each, record.id) for each in traits]
         )
@@ -141,9 +134,9 @@ def _traits(input: Any, spec: JobSpec, columns: Sequence[Set[str]]) -> list[str]
     source = spec.source_of(input)
     traits = [f"all that is read {source} {spec.checks_of(input)}"]
     for number, names in enumerate(columns if isinstance(input, dict) else ()):
-        if cells := {
-            name: input[name] for name in names - {"prompt", "system"} if input.get(name, "") != ""
-        }:
+        own = names - {"prompt", "system"}
+        cells = {name: input[name] for name in own if input.get(name, "") != ""}
+        if cells:
             traits.append(f"cells {number} {fingerprint(json.dumps(cells))}")
     return [f"content {content_hash('', input)}", *traits[:2], f"source {source}", *traits[2:]]
 
@@ -178,12 +171,10 @@ class RowPlacer:
         """The row with its final id, or None if that has to wait for the end of the input."""
         if row.key or row.error or not existed:
             id, first = self.ids.take(row.id, row.origin)
-            repeated = (
-                first
-                and row.key
-                and f"{row.origin}: the key '{row.key}' was already used at {first}."
-            )
-            return row._replace(id=id, error=row.error or repeated or "")
+            error = row.error
+            if first and row.key and not error:
+                error = f"{row.origin}: the key '{row.key}' was already used at {first}."
+            return row._replace(id=id, error=error)
         if changed:
             input = json.loads(row.input.json)
             found = self.ids.find_changed(

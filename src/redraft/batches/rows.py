@@ -120,7 +120,9 @@ class RowReader:
     @property
     def headers(self) -> dict[str, str]:
         """Each field so far, with the header that it had in the file."""
-        return (self._table and self._table.columns) or {column: column for column in self._columns}
+        if self._table and self._table.columns:
+            return self._table.columns
+        return {column: column for column in self._columns}
 
     def telling_columns(self, earlier: Collection[str]) -> list[set[str]]:
         """Under a template: the columns that an `earlier` input had too, and those of them that it names."""
@@ -130,7 +132,7 @@ class RowReader:
         return [shared, {name for name in shared if column_name(name) in self._table.templated}]
 
     def read(self, item: Any) -> ReadRow:
-        """The next row. Raises `InvalidInput` for a slip that would spoil every row."""
+        """The next row. Raises `InvalidInput` for a mistake that would spoil every row."""
         row = item if isinstance(item, Row) else Row(item)
         self._count += 1
         origin = row.origin or f"row {self._count}"
@@ -141,22 +143,19 @@ class RowReader:
                 raise InvalidInput(error)
         if self._job in BUILT_IN_JOBS and isinstance(row.input, dict):
             self._warnings.check(row.input, origin)
-        if row.faults and row.unformatted is None and self.spec:
-            row = self._as_the_job_reads(row, self.spec)
-        if row.unformatted is None or self.spec is None:
-            return self._encoded(self._marked(row), origin)
-        read = self._encoded(self._marked(self._as_the_job_reads(row, self.spec)), origin)
-        if not self.reads_twice:
+        spec, unformatted = self.spec, row.unformatted
+        if spec and (row.faults or unformatted):
+            row = self._as_the_job_reads(row, spec)
+        read = self._encoded(self._marked(row), origin)
+        if not (spec and unformatted and self.reads_twice):
             return read
-        before = self._encoded(self._marked(row.unformatted), origin)
+        before = self._encoded(self._marked(unformatted), origin)
         inputs = (json.loads(each.input.json) for each in (read, before))
-        parts = {(self.spec.source_of(each), self.spec.checks_of(each)) for each in inputs}
+        parts = {(spec.source_of(each), spec.checks_of(each)) for each in inputs}
         differs = len(parts) > 1 or read.id != before.id
-        return (
-            read._replace(unformatted=before)
-            if differs and not (read.error or before.error)
-            else read
-        )
+        if differs and not (read.error or before.error):
+            return read._replace(unformatted=before)
+        return read
 
     def _choose_key(self, first_row: Mapping[str, Any]) -> None:
         """Without its key a changed row counts as a new one, so a forgotten key is worth a word."""
@@ -201,11 +200,12 @@ class RowReader:
             )
             key = key and check_key(key)
         except InvalidInput as problem:
-            is_misread = (
-                self._table and self._table.path and isinstance(problem.__context__, UnicodeError)
-            )
             key = None
-            error = error or str(problem) + (_OTHER_ENCODING if is_misread else "")
+            if not error:
+                error = str(problem)
+                is_from_a_file = self._table and self._table.path
+                if is_from_a_file and isinstance(problem.__context__, UnicodeError):
+                    error += _OTHER_ENCODING
         # Empty cells do not count, so that a new, empty column runs nothing again.
         identity = row.input if row.identity is None else row.identity
         content = fingerprint(input)
@@ -216,18 +216,18 @@ class RowReader:
         ):
             content = fingerprint(encode(_without_gaps(identity), "The row", sys.maxsize))
         # A bad row has an id of its own, so that it does not take the place of a good result.
-        kind, name = ("bad", content) if error else ("key", key) if key else ("content", content)
-        id = row_id(self._batch, self._job, kind, name)
-        fault = clip(f"{origin}: {error}") if error else ""
-        return ReadRow(
-            id,
-            self._count - 1,
-            origin,
-            key or "",
-            NewInput(input, content, self._trusted),
-            fault,
-            row_id(self._batch, self._job, "key", key) if key and error else None,
-        )
+        good_id = None
+        if error:
+            id = row_id(self._batch, self._job, "bad", content)
+            error = clip(f"{origin}: {error}")
+            if key:
+                good_id = row_id(self._batch, self._job, "key", key)
+        elif key:
+            id = row_id(self._batch, self._job, "key", key)
+        else:
+            id = row_id(self._batch, self._job, "content", content)
+        stored = NewInput(input, content, self._trusted)
+        return ReadRow(id, self._count - 1, origin, key or "", stored, error or "", good_id)
 
     def _key_of(self, fields: Any) -> str | None:
         if not isinstance(fields, dict):
@@ -274,7 +274,7 @@ class Where:
         return is_picked
 
     def check_some_were_picked(self) -> None:
-        """Raises `InvalidInput` for what is most likely a slip."""
+        """Raises `InvalidInput` for what is most likely a mistake."""
         for name in self._given:
             if column_name(name) not in self._columns:
                 raise InvalidInput(f"--where names the column '{name}', which no row has.")
@@ -303,7 +303,8 @@ class InputWarnings:
         prompt = row.get("prompt")
         if isinstance(prompt, str) and "{" in prompt and "prompt" not in self._templated:
             others = {column_name(str(column)) for column in row} - {"id", "prompt"}
-            for column in sorted(Template(prompt).columns & others):
+            if named := Template(prompt).columns & others:
+                column = min(named)
                 raise InvalidInput(
                     f"{origin}: the prompt has {{{column}}}, but a prompt in a row is not filled in. "
                     "Give the template with --prompt, or send it as it is with --prompt '{prompt}'."
@@ -350,13 +351,14 @@ class UnformattedRows:
                     record.readable(), earlier[record.id].input
                 ):
                     kept.add(record.id)
-        found = [
-            row.unformatted if row.unformatted and row.unformatted.id in kept else row
-            for row in rows
-        ]
-        for row in (new for new, old in zip(found, rows, strict=True) if new is not old):
-            self._kept = self._kept + 1
-            self._first = self._first or row.origin
+        found = []
+        for row in rows:
+            if row.unformatted and row.unformatted.id in kept:
+                found.append(row.unformatted)
+                self._kept += 1
+                self._first = self._first or row.origin
+            else:
+                found.append(row)
         return found
 
     @property

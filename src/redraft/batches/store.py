@@ -232,6 +232,7 @@ class BatchStore:
             which |= {"version": row.version, "was": row.status.value}
         else:
             which["row"] = row
+        write = change_arguments(update) if isinstance(update, Change) else update_arguments(update)
         outcome = await self._sessions.run_on(
             row.id,
             "batches/revise_row",
@@ -243,9 +244,7 @@ class BatchStore:
             attempts=snapshot and snapshot.attempts,
             drafts=snapshot and snapshot.drafts,
             **submit.arguments,
-            **(
-                change_arguments(update) if isinstance(update, Change) else update_arguments(update)
-            ),
+            **write,
         )
         _check_pending(outcome, submit)
         return bool(outcome == "ok")
@@ -386,7 +385,7 @@ class BatchStore:
     async def fetch_spilled(self, id: str) -> None:
         """Stock Redis with the next rows of the backlog, if the database has any that are due soon."""
         rows, spare, under = await self._run("batches/read_window", id=id)
-        bar = under and int(float(under))
+        bar = None if under is None else int(float(under))
         if bar is not None and not await self._sql.read(queries.spilled, id, bar, 1, 0):
             return
         # Each row will also have a draft, and is in Redis's buffers as it is sent.

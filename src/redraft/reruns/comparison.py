@@ -47,7 +47,7 @@ class Wanted:
         return self.spec.stamp(self.overrides)
 
 
-class Comparison(NamedTuple):
+class Difference(NamedTuple):
     """How a snapshot of a row differs from what is wanted. Of several, the least is the closest."""
 
     source: bool
@@ -60,17 +60,24 @@ class Comparison(NamedTuple):
     wanted: Wanted
 
     @property
+    def needs_drafts(self) -> bool:
+        """Whether it has to be generated again."""
+        return self.source or self.maker
+
+    @property
     def distance(self) -> tuple[bool, bool]:
         """Whether it needs new drafts, and whether it needs new scores."""
-        return self.source or self.maker, self.checks
+        return self.needs_drafts, self.checks
 
     @property
     def judge(self) -> str | None:
         """The model that scorers call now."""
-        return (self.made if self.made and self.wanted.inputs_only else self.wanted.made).judge
+        if self.made and self.wanted.inputs_only:
+            return self.made.judge
+        return self.wanted.made.judge
 
 
-def compare(record: Record, row: NewInput, wanted: Wanted) -> Comparison:
+def compare(record: Record, row: NewInput, wanted: Wanted) -> Difference:
     """The row's closest snapshot: the present one, unless a change is being undone."""
     present = _compared(record, row, wanted)
     if not any(present.distance):
@@ -82,14 +89,13 @@ def compare(record: Record, row: NewInput, wanted: Wanted) -> Comparison:
         ]
     earlier = [each for each in earlier if not record.progress.refusal_of(each.best_draft)]
     found = [_compared(each, row, wanted) for each in earlier]
-    if not present.distance[0] and record.status is Status.PASSED:
+    if not present.needs_drafts and record.status is Status.PASSED:
         found = [each for each in found if each.base.status is Status.PASSED]
-    return min(
-        [*found, present] if record.held else [present, *found], key=lambda each: each.distance
-    )
+    in_order = [*found, present] if record.held else [present, *found]  # the first wins a tie
+    return min(in_order, key=lambda each: each.distance)
 
 
-def _compared(base: Record, row: NewInput, wanted: Wanted) -> Comparison:
+def _compared(base: Record, row: NewInput, wanted: Wanted) -> Difference:
     spec, source, checks = wanted.spec, False, wanted.recheck
     if base.fingerprint != row.fingerprint:
         old, new = base.input, json.loads(row.json)
@@ -97,16 +103,17 @@ def _compared(base: Record, row: NewInput, wanted: Wanted) -> Comparison:
         checks = checks or spec.checks_of(old) != spec.checks_of(new)
     source = source or any(row.images.get(name, was) != was for name, was in base.images.items())
     if wanted.inputs_only:
-        return Comparison(source, False, checks, base, base.made, wanted)
-    made, now, maker = base.made or made_with(base, wanted.spec, wanted.policy), wanted.made, False
-    if base.policy and made is None:
-        maker = True
-    elif made:
+        return Difference(source, False, checks, base, base.made, wanted)
+    made = base.made or made_with(base, wanted.spec, wanted.policy)
+    if made is None:
+        maker = base.policy is not None  # one without a policy has not run
+    else:
+        now = wanted.made
         maker = (made.version, made.temperature) != (now.version, now.temperature)
         maker = maker or _other_models(base, made, wanted)
         checks = checks or made.judge != now.judge or now.checks != made.checks
         checks = checks or any(map(made.lacks, spec.scorer_code))
-    return Comparison(source, maker and not base.decision, checks, base, made, wanted)
+    return Difference(source, maker and not base.decision, checks, base, made, wanted)
 
 
 def _other_models(base: Record, made: MadeWith, wanted: Wanted) -> bool:

@@ -52,15 +52,13 @@ class Rescored:
 
     def broken_rules(self, bar: float) -> tuple[str, ...]:
         """What it fails that it was not asked for before."""
-        low = [
-            mark
-            for mark in self.new_marks
-            if mark.score.value < bar and self.assessment.score < bar
-        ]
-        said = (
-            mark.score.feedback or f"'{mark.name}' gives it {mark.score.value:g}." for mark in low
-        )
-        return (*self.new_faults.values(), *said)
+        broken = [*self.new_faults.values()]
+        if self.assessment.score < bar:
+            for mark in self.new_marks:
+                score = mark.score
+                if score.value < bar:
+                    broken.append(score.feedback or f"'{mark.name}' gives it {score.value:g}.")
+        return tuple(broken)
 
 
 Scores = Mapping[int | None, Rescored]
@@ -72,26 +70,16 @@ def stored_drafts(record: Record) -> list[StoredDraft]:
     plan, best, decision = record.plan, record.progress.best, record.decision
     if decision == "reject" or (record.rescore and record.rescore.was.status is Status.REJECTED):
         return []
-    drafts = [
-        StoredDraft(
-            step.attempt,
-            json.dumps(step.output),
-            step.state == "approved" or bool(step.held),
-            position,
-        )
-        for position, step in enumerate(plan.steps if plan else ())
-        if step.attempt
-    ]
-    if record.best_json and (plan is None or plan.is_open):
-        decided = bool(plan.current.held if plan else decision)
-        drafts.append(
-            StoredDraft(
-                best.number if best else None,
-                record.best_json,
-                decided,
-                plan.position if plan else None,
-            )
-        )
+    drafts = []
+    for position, step in enumerate(plan.steps if plan else ()):
+        if step.attempt:
+            decided = step.state == "approved" or bool(step.held)
+            drafts.append(StoredDraft(step.attempt, json.dumps(step.output), decided, position))
+    number = best.number if best else None
+    if record.best_json and plan is None:
+        drafts.append(StoredDraft(number, record.best_json, bool(decision)))
+    elif record.best_json and plan and plan.is_open:
+        drafts.append(StoredDraft(number, record.best_json, bool(plan.current.held), plan.position))
     refusal_of = record.progress.refusal_of  # no new score may pass a text that a person sent back
     return [each for each in drafts if each.decided or not refusal_of(json.loads(each.json))]
 
@@ -114,19 +102,17 @@ def reconsidered(
     if was.status is Status.REJECTED:
         return _as_it_was(was)
     broken = {n: scores[n].broken_rules(policy.threshold) for n in decided if n in scores}
-    overruled = {
-        *record.progress.overruled,
-        *(name for n in broken for name in scores[n].new_faults),
-    }
+    newly_failed = [name for n in broken for name in scores[n].new_faults]
+    overruled = tuple(sorted({*record.progress.overruled, *newly_failed}))
     if decided and record.plan is None:
-        progress = record.progress.replace(overruled=tuple(sorted(overruled)))
+        progress = record.progress.replace(overruled=overruled)
         return _after_a_person(progress, was, broken.get(decided[0], ()))
     attempts = {
         n: _rescored(record.attempt(n), each)
         for n, each in scores.items()
         if n and n not in decided
     }
-    progress = _under(policy, record, attempts).replace(overruled=tuple(sorted(overruled)))
+    progress = _under(policy, record, attempts).replace(overruled=overruled)
     if scores and progress.attempts:
         this_round = [
             attempts.get(each.number, each) for each in record.attempts(progress.attempts)
@@ -140,19 +126,15 @@ def reconsidered(
     if record.plan:
         change = _on_plan(record, policy, was, progress, scores, attempts, broken, touched=touched)
     else:
-        change = _decided(
-            record, policy, was, progress, touched=touched or _lost(was, record, attempts)
-        )
+        touched = touched or _lost(was, record, attempts)
+        change = _decided(record, policy, was, progress, touched=touched)
     same_text = all(
         fingerprint(scores[each.number].json) == fingerprint(each.json)
         for each in stored_drafts(record)
         if each.number in attempts
     )
-    if (
-        same_text
-        and change.to.status is was.status
-        and (was.status.final or (was.status is Status.PAUSED and was.reason is change.to.reason))
-    ):
+    same_pause = was.status is Status.PAUSED and was.reason is change.to.reason
+    if same_text and change.to.status is was.status and (was.status.final or same_pause):
         same_scores = all(each.score == record.attempt(n).score for n, each in attempts.items())
         before = _as_it_was(was)
         change = replace(
@@ -220,12 +202,9 @@ def _rescored(attempt: Attempt, found: Rescored) -> Attempt:
         name: getattr(new, name)
         for name in ("score", "tier", "feedback", "details", "scores", "failed_fields")
     }
-    flawed = (
-        {"flaw": found.flaw, "draft": json.loads(found.json)}
-        if found.flaw and not attempt.flaw
-        else {}
-    )
-    return attempt.model_copy(update=fields | flawed)
+    if found.flaw and not attempt.flaw:
+        fields |= {"flaw": found.flaw, "draft": json.loads(found.json)}
+    return attempt.model_copy(update=fields)
 
 
 def _lost(was: Standing, record: Record, attempts: Mapping[int, Attempt]) -> bool:
@@ -248,12 +227,8 @@ def _under(policy: Policy, record: Record, attempts: Mapping[int, Attempt]) -> P
             faults=remembered((), new.feedback),
             stale=progress.total,
         )
-    if (
-        progress.allowed
-        and old
-        and policy.max_attempts != old.max_attempts
-        and policy.max_attempts > progress.allowed
-    ):
+    has_other_limit = old and policy.max_attempts != old.max_attempts
+    if has_other_limit and progress.allowed and policy.max_attempts > progress.allowed:
         progress = progress.replace(allowed=None)
     if old and policy.plateau != old.plateau:
         trail: tuple[float, ...] = ()
@@ -279,12 +254,9 @@ def _decided(
     if decision.status is Status.WAITING and same_caps and _ran_out_of_budget(was, record):
         decision = decide(policy, progress, out_of_budget=True)
     if decision.status is Status.WAITING:
-        return Change(
-            Queue(),
-            progress=fresh.replace(question=None, answer_key=None)
-            if was.status.final
-            else progress,
-        )
+        if was.status.final:
+            progress = fresh.replace(question=None, answer_key=None)
+        return Change(Queue(), progress=progress)
     if decision.status is Status.PAUSED:
         return Change(Pause(decision.reason), progress=progress)
     return Change(Finish(decision.status, decision.reason), progress=progress)
@@ -324,7 +296,9 @@ def _on_plan(
             continue
         best, found = _best_of(step, record, attempts), scores.get(step.attempt)
         used = tried[position]
-        outcome = {"score": best.score} | ({"output": json.loads(found.json)} if found else {})
+        outcome: dict[str, object] = {"score": best.score}
+        if found:
+            outcome["output"] = json.loads(found.json)
         if step.state == "todo":
             outcome["set_aside"] = step.set_aside and best
         elif progress.ruled and best.rank >= record.attempt(best.number).assessment.rank:
@@ -360,11 +334,8 @@ def _on_plan(
     if change.to.status is not Status.PASSED:
         return replace(change, plan=plan)
     found = scores.get(progress.best.number) if progress.best else None
-    return after_step(
-        policy,
-        fresh,
-        close_step(plan, "passed", progress, found.json if found else record.best_json or NO_DRAFT),
-    )
+    draft = found.json if found else record.best_json or NO_DRAFT
+    return after_step(policy, fresh, close_step(plan, "passed", progress, draft))
 
 
 def _best_of(step: PlanStep, record: Record, attempts: Mapping[int, Attempt]) -> Best:

@@ -48,9 +48,10 @@ class Rescorer:
         self._scorers = self._scoring.scorers
         self.rules = self._scoring.rule_ids(judge_model)
         """The ids of the present rules."""
-        made = record.made
-        old = made.rules if made else None
-        self._old = {*(scored_by(record, self._old_scoring(), judge_model) if old is None else old)}
+        if record.made and record.made.rules is not None:
+            self._old = set(record.made.rules)
+        else:
+            self._old = set(scored_by(record, self._old_scoring(), judge_model))
 
     @property
     def has_other_rules(self) -> bool:
@@ -93,18 +94,12 @@ class Rescorer:
         attempt = self._record.attempt(draft.number) if draft.number else None
         tidies_anew = self.rules[0] not in self._old
         if attempt and attempt.tier is Tier.FAULTY and not draft.decided:
-            return Rescored(
-                draft.json,
-                attempt.assessment,
-                new_faults={"format": attempt.feedback or ""} if tidies_anew else {},
-            )
-        stored = json.loads(draft.json)
+            faults = {"format": attempt.feedback or ""} if tidies_anew else {}
+            return Rescored(draft.json, attempt.assessment, new_faults=faults)
+        tidied = stored = json.loads(draft.json)
         try:
-            tidied = (
-                self._tidied(stored)
-                if (tidies_anew or self._everything or self._all_gates) and not draft.decided
-                else stored
-            )
+            if not draft.decided and (tidies_anew or self._everything or self._all_gates):
+                tidied = self._tidied(stored)
             value = typed(self._job.generator.returns, tidied)
         except UnusableReply as unusable:
             return Rescored(
@@ -125,18 +120,12 @@ class Rescorer:
             if gate.unique and (draft.decided or all(map(passes, gates))):
                 is_settled = draft.decided and not self._is_new(gate, draft)
                 gates[place] = await compare(gate, value, is_settled)
-        marks = (
-            await self._marks(others, draft, attempt, value, paid)
-            if all(map(passes, gates))
-            else []
-        )
+        marks = []
+        if all(map(passes, gates)):
+            marks = await self._marks(others, draft, attempt, value, paid)
         assessment = combine(gates, marks, has_others=bool(others))
-        if (
-            attempt
-            and marks
-            and not any(self._must_run(each, draft) for each in others)
-            and attempt.tier is Tier.SOUND
-        ):
+        keeps_scores = marks and not any(self._must_run(each, draft) for each in others)
+        if keeps_scores and attempt and attempt.tier is Tier.SOUND:
             # The scorers' own words are stored only together, so they hold only if all scores do.
             assessment = replace(assessment, feedback=attempt.feedback, details=attempt.details)
         new = {each.name for each in self._scorers if self._is_new(each, draft)} - failed
@@ -162,16 +151,11 @@ class Rescorer:
         due = []
         for scorer in scorers:
             old = attempt.scores.get(scorer.name) if attempt else None
-            if not self._must_run(scorer, draft) and draft.decided:
+            may_keep = not self._must_run(scorer, draft)
+            if may_keep and draft.decided:
                 score = Score(1)  # a person has had the last word on the old rules
-            elif (
-                not self._must_run(scorer, draft)
-                and old is not None
-                and (old == 1 or not scorer.free)
-            ):
-                score = Score(
-                    old, attempt.feedback if attempt and scorer.gate and old < 1 else None
-                )
+            elif may_keep and attempt and old is not None and (old == 1 or not scorer.free):
+                score = Score(old, attempt.feedback if scorer.gate and old < 1 else None)
             elif scorer.free:
                 score = await scorer.score(self._input, value, None)
             else:

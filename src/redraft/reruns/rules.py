@@ -22,7 +22,7 @@ from redraft.core.record import Record
 from redraft.core.result import has_text
 from redraft.core.score import Tier
 from redraft.core.status import INTERRUPTED, Reason, Status
-from redraft.reruns.comparison import Comparison
+from redraft.reruns.comparison import Difference
 from redraft.reruns.reconsider import Scores, gives_up_no_longer, held_step, reconsidered
 
 RerunAction = Literal["kept", "decided", "checked", "held", "continued", "redone"]
@@ -45,11 +45,15 @@ class RowUpdate:
     other_outcome: bool = False
     """Its attempts would end otherwise now, so a ladder should not go on learning from them."""
 
+    def status_of(self, record: Record) -> Status:
+        """The status that a row has once this is written."""
+        return self.update.to.status if isinstance(self.update, Change) else record.status
+
 
 def revise(
     record: Record,
     row: NewInput,
-    closest: Comparison,
+    closest: Difference,
     scores: Scores | None = None,
     rules: tuple[str, ...] | None = None,
 ) -> RowUpdate:
@@ -98,7 +102,7 @@ def replacing(stored: Record, spec: JobSpec, copy: RowUpdate) -> RowUpdate:
     )
 
 
-def _asks_otherwise(closest: Comparison) -> bool:
+def _asks_otherwise(closest: Difference) -> bool:
     made, old, wanted = closest.made, closest.base.policy, closest.wanted
     if wanted.inputs_only or not (made and old):
         return False
@@ -108,17 +112,14 @@ def _asks_otherwise(closest: Comparison) -> bool:
 def _revise(
     record: Record,
     row: NewInput,
-    closest: Comparison,
+    closest: Difference,
     scores: Scores | None,
     rules: tuple[str, ...] | None,
 ) -> RowUpdate:
     base = closest.base
     stopped = base.status in INTERRUPTED or base.reason is Reason.DEADLINE
-    if (
-        closest.source
-        or closest.maker
-        or (stopped and not (_has_work(base) or base.has_unread_replies))
-    ):
+    has_nothing = stopped and not (_has_work(base) or base.has_unread_replies)
+    if closest.needs_drafts or has_nothing:
         return _afresh(record, row, closest)
     running = base is record and record.status is Status.RUNNING
     update = Update(
@@ -141,12 +142,13 @@ def _revise(
     return _carried_out(record, closest, _together(change, update))
 
 
-def _with_job_spec(update: Update, closest: Comparison, rules: tuple[str, ...] | None) -> Update:
+def _with_job_spec(update: Update, closest: Difference, rules: tuple[str, ...] | None) -> Update:
     """A row that is not generated again counts as made by the present job spec, but for its version."""
     base, wanted = closest.base, closest.wanted
     if wanted.inputs_only and base.policy:
-        made = base.made and rules and base.made.model_copy(update={"rules": rules})
-        return replace(update, overrides=None, made=made if made and made != base.made else None)
+        if base.made and rules and rules != base.made.rules:
+            update = replace(update, made=base.made.model_copy(update={"rules": rules}))
+        return replace(update, overrides=None)
     old = closest.made or wanted.made
     own = {
         "version": old.version,
@@ -169,14 +171,14 @@ def _with_job_spec(update: Update, closest: Comparison, rules: tuple[str, ...] |
     )
 
 
-def _afresh(record: Record, row: NewInput, closest: Comparison) -> RowUpdate:
+def _afresh(record: Record, row: NewInput, closest: Difference) -> RowUpdate:
     """New drafts or, where a person wrote the text, their decision on it."""
     wanted = closest.wanted
     start = Update(
         input=row, overrides=wanted.overrides, previous=_previous(record, closest.wanted.spec)
     )
     if record.decision != "edit":
-        action: RerunAction = "redone" if closest.source or closest.maker else "continued"
+        action: RerunAction = "redone" if closest.needs_drafts else "continued"
         done = (*record.progress.undone, *record.progress.interactions)
         texts = tuple(each for each in done if each.edit is not None or each.before is not None)
         change = Change(Queue(), progress=Progress(undone=texts) if texts else None)
@@ -208,17 +210,16 @@ def _afresh(record: Record, row: NewInput, closest: Comparison) -> RowUpdate:
     return RowUpdate("held", _together(replace(change, reopens=True), start), record.snapshot)
 
 
-def _left_to_a_worker(record: Record, closest: Comparison, update: Update) -> RowUpdate:
+def _left_to_a_worker(record: Record, closest: Difference, update: Update) -> RowUpdate:
     """Mark the row, so that its next run scores it again and then decides."""
     base = closest.base
     undoes = base is not record
     saves = closest.checks and has_text(base) and not base.rescore
+    keeps_input = base.decision or (closest.made and closest.made.rules is None)
     mark = base.rescore or Rescore(
         was=base.stands,
         saved=saves and not undoes,
-        scored_input=base.input
-        if base.decision or (closest.made and closest.made.rules is None)
-        else None,
+        scored_input=base.input if keeps_input else None,
     )
     update = replace(
         update,
@@ -226,9 +227,8 @@ def _left_to_a_worker(record: Record, closest: Comparison, update: Update) -> Ro
         previous=_previous(record, closest.wanted.spec) if saves or undoes else None,
     )
     if not undoes and record.status is Status.RUNNING and not record.rescore:
-        return RowUpdate(
-            "checked", update
-        )  # its run may be paying for a call, so it is left to end
+        # Its run may be paying for a call, so it is left to end.
+        return RowUpdate("checked", update)
     progress = base.progress.replace(age=0, errors=0)
     if gives_up_no_longer(base, update.policy, funded=base.wants_funds(closest.wanted.funds)):
         progress = progress.replace(gave_up=None)
@@ -238,38 +238,25 @@ def _left_to_a_worker(record: Record, closest: Comparison, update: Update) -> Ro
     return RowUpdate("checked", _together(change, update), base.snapshot if undoes else None)
 
 
-def _carried_out(record: Record, closest: Comparison, change: Change) -> RowUpdate:
+def _carried_out(record: Record, closest: Difference, change: Change) -> RowUpdate:
     """A decision that the producer could make itself, as the least write that carries it out."""
     base, to = closest.base, change.to
     undoes = base is not record
-    stands = (
-        to.as_before
-        if isinstance(to, Finish)
-        else isinstance(to, Pause) and to.reason is base.reason
-    )
-    if (
-        not undoes
-        and change.best in (None, base.best_json)
-        and (change.updated_at or _goes_on(base, change))
-    ):
-        return RowUpdate(
-            "kept", Update(**{each.name: getattr(change, each.name) for each in fields(Update)})
-        )
-    if (
-        undoes and isinstance(to, Finish) and record.status.final
-    ):  # its post steps have seen another
+    same_pause = isinstance(to, Pause) and to.reason is base.reason
+    stands = same_pause or (isinstance(to, Finish) and to.as_before)
+    same_draft = change.best in (None, base.best_json)
+    if not undoes and same_draft and (change.updated_at or _goes_on(base, change)):
+        parts = {each.name: getattr(change, each.name) for each in fields(Update)}
+        return RowUpdate("kept", Update(**parts))
+    if undoes and isinstance(to, Finish) and record.status.final:
+        # Its post steps have seen another result, so they run again.
         change = replace(change, to=Finish(to.status, to.reason))
     if undoes or (closest.checks and not stands):
         change = replace(change, previous=_previous(record, closest.wanted.spec))
     # If only the rows that keep their verdict stayed in an audit, it would be no random sample.
     best = (change.progress or base.progress).best
-    if (
-        record.in_audit
-        and not undoes
-        and isinstance(to, Finish | Pause)
-        and best
-        and best.tier is Tier.SOUND
-    ):
+    is_sound = best and best.tier is Tier.SOUND
+    if record.in_audit and is_sound and not undoes and isinstance(to, Finish | Pause):
         change = replace(change, audit=True)
     action: RerunAction = "kept" if stands and not undoes else "decided"
     if isinstance(to, Queue):
@@ -288,22 +275,20 @@ def _goes_on(base: Record, change: Change) -> bool:
     """Whether an open row just carries on, and so can keep its timer or its question."""
     same_step = not (base.plan and change.plan) or base.plan.position == change.plan.position
     was_open = not base.status.final and base.reason is not Reason.REVIEW
-    if (
-        base.reason is Reason.CALLER
-        and base.policy
-        and change.policy
-        and not base.policy.auto_retry
-    ):
-        was_open = was_open and not change.policy.auto_retry
+    waits_for_caller = base.reason is Reason.CALLER and base.policy and not base.policy.auto_retry
+    if waits_for_caller and change.policy and change.policy.auto_retry:
+        return False
     return isinstance(change.to, Queue) and was_open and same_step and not change.reopens
 
 
 def _undone(record: Record, base: Record) -> Plan | None:
     """An earlier plan, whose effects must run again where the present one has put other text."""
     plan = base.plan
-    now = [step.output for step in record.plan.steps] if record.plan else []
-    for position, step in enumerate(plan.steps if plan and base is not record else ()):
-        if plan and now[position : position + 1] != [step.output]:
+    if plan is None or base is record:
+        return plan
+    now = record.plan.steps if record.plan else ()
+    for position, step in enumerate(plan.steps):
+        if position >= len(now) or now[position].output != step.output:
             plan = plan.with_step(position, applied=False)
     return plan
 

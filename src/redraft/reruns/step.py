@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -39,11 +39,9 @@ async def rescore(services: Services, session: SessionState) -> Change:
     )
 
     async def paid(scorers: Sequence[Scorer], draft: StoredDraft, value: Any) -> list[Mark]:
-        with (
-            session.back_at(record.attempt(draft.number), draft.position)
-            if draft.number
-            else nullcontext()
-        ):
+        with ExitStack() as stack:
+            if draft.number:
+                stack.enter_context(session.back_at(record.attempt(draft.number), draft.position))
             if any(map(_may_read_steps, scorers)):  # their outputs were wiped with the verdict
                 for phases in (["pre"], ["init"], ["in", "observe"]):
                     await run_phase(services, session, *phases)  # type: ignore[arg-type]
@@ -65,8 +63,12 @@ async def rescore(services: Services, session: SessionState) -> Change:
     progress = (change.progress or record.progress).replace(gates=session.scoring.gates_id)
     change = replace(change, progress=progress)
     made = (record.made or now).model_copy(
-        update={"checks": now.checks, "judge": now.judge, "rules": rescorer.rules}
-        | {"scorer_code": now.scorer_code}
+        update={
+            "checks": now.checks,
+            "judge": now.judge,
+            "rules": rescorer.rules,
+            "scorer_code": now.scorer_code,
+        }
     )
     return replace(
         _with_usage(change, session),

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from redraft.checks.spec import BUILT_IN_FIELDS
-from redraft.core.change import Change, NewInput
+from redraft.core.change import NewInput
 from redraft.core.errors import Conflict
 from redraft.core.fleet import PRIVATE_QUEUE
 from redraft.core.job_spec import JobSpec
@@ -22,7 +22,7 @@ from redraft.core.status import Status
 from redraft.core.validation import Frozen
 from redraft.jobs.requests import AnyJob, name_of
 from redraft.llm.images import hash_of
-from redraft.reruns.comparison import Comparison, Wanted, compare
+from redraft.reruns.comparison import Difference, Wanted, compare
 from redraft.reruns.rules import RowUpdate, revise
 from redraft.storage.connection import Connection
 from redraft.storage.redis.fleet import JobWorker
@@ -63,9 +63,10 @@ class Reruns:
             version="1", policy=Policy(), **BUILT_IN_FIELDS.get(name_of(job), {})
         )
         """One that says which fields the job reads, also when no worker has described the job."""
-        self._wanted = [Wanted(each, overrides, recheck, funds) for each in specs]
-        if not specs:
-            self._wanted.append(Wanted(self.spec, overrides, recheck, funds, inputs_only=True))
+        self._wanted = [
+            Wanted(each, overrides, recheck, funds, inputs_only=not specs)
+            for each in specs or [self.spec]
+        ]
         self.stamps = {each.stamp for each in self._wanted}
         self.policy = self._wanted[0].policy
         self.model = self._wanted[0].made.model(1)
@@ -100,7 +101,7 @@ class Reruns:
         """The present or a previous result of a row, if it is paid for and would be kept for this input."""
         closest = self._closest(record, row)
         base = closest.base
-        if closest.distance[0] or not (base.attempt_count or base.best_json or base.unscored_json):
+        if closest.needs_drafts or not (base.attempt_count or base.best_json or base.unscored_json):
             return None
         if base is record:
             return record.model_copy(update={"earlier": ()})
@@ -112,16 +113,12 @@ class Reruns:
 
     def keeps_drafts(self, record: Record, row: NewInput) -> bool:
         """Whether a stored row has drafts, and would not be generated again for this input."""
-        return has_text(record) and not self._closest(record, row).distance[0]
+        return has_text(record) and not self._closest(record, row).needs_drafts
 
-    def _closest(self, record: Record, row: NewInput) -> Comparison:
+    def _closest(self, record: Record, row: NewInput) -> Difference:
         return min(
             (compare(record, row, each) for each in self._wanted),
-            key=lambda each: (
-                each.distance,
-                each.wanted.inputs_only,
-                each.base.stamp != each.wanted.stamp,
-            ),
+            key=lambda each: (each.distance, each.base.stamp != each.wanted.stamp),
         )
 
     async def revision(self, record: Record, row: NewInput, *, joins: bool) -> RowUpdate:
@@ -133,9 +130,8 @@ class Reruns:
         revision = await self._revision(record, row, closest)
         if kind and revision == _KEPT:
             self._kept_kinds.add(kind)
-        status = revision.update.to.status if isinstance(revision.update, Change) else record.status
         is_new = joins or record.status is not Status.PASSED or revision.snapshot is not None
-        if status is Status.PASSED and is_new and is_held_unique(closest.base):
+        if is_new and revision.status_of(record) is Status.PASSED and is_held_unique(closest.base):
             return revise(record, row, closest._replace(checks=True))  # by a worker
         return revision
 
@@ -153,17 +149,12 @@ class Reruns:
             return None
         return tuple(map(fields.get, ("made", "policy", "overrides", "stamp", "attempts")))
 
-    async def _revision(self, record: Record, row: NewInput, closest: Comparison) -> RowUpdate:
+    async def _revision(self, record: Record, row: NewInput, closest: Difference) -> RowUpdate:
         """Free checks run here, if the job is at hand."""
         job, base = self._job, closest.base
         is_same_job = self._own and self._own.checks == closest.wanted.spec.checks
-        if (
-            isinstance(job, str)
-            or not is_same_job
-            or closest.distance[0]
-            or base.rescore
-            or not base.policy
-        ):
+        has_drafts_to_check = base.policy and not (closest.needs_drafts or base.rescore)
+        if isinstance(job, str) or not (is_same_job and has_drafts_to_check):
             return revise(record, row, closest)
         # No hash vouches for these, so the checks are made for each row and compared.
         unsure = self._makes_checks or (base.made is None and job.name not in BUILT_IN_FIELDS)
@@ -172,7 +163,7 @@ class Reruns:
         return revise(record, row, closest)
 
     async def _with_free_checks(
-        self, record: Record, row: NewInput, closest: Comparison
+        self, record: Record, row: NewInput, closest: Difference
     ) -> RowUpdate:
         from redraft.reruns.rescoring import Rescorer  # a producer with no job code needs none
 
@@ -239,7 +230,6 @@ async def _still_beating(
         await asyncio.sleep(_POLL_SECONDS)
         _, workers = await connection.store.fleet.specs(job, queue)
         beating = [each for each in workers if each.alive_until != seen.get(each.name)]
-        if {each.spec for each in beating} == {
-            each.spec for each in workers
-        } or time.monotonic() > deadline:
+        all_are_alive = {each.spec for each in beating} == {each.spec for each in workers}
+        if all_are_alive or time.monotonic() > deadline:
             return beating or workers

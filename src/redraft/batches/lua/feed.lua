@@ -11,9 +11,9 @@ local verdicts = require 'lib/verdicts'
 -- While the database takes nothing, results collect in Redis, up to so many.
 local MOST_UNSAVED = 10000
 
-local b = call('HMGET', key.batch .. args.id, 'state', 'admits', 'starts', 'sent', 'running', 'blocked', 'working',
-  'begun')
-if b[1] ~= 'running' or b[2] == 'none' or number(b[3]) ~= number(args.starts) then return 0 end
+local state, admits, starts, sent, running, blocked, working, begun = unpack(call('HMGET', key.batch .. args.id,
+  'state', 'admits', 'starts', 'sent', 'running', 'blocked', 'working', 'begun'))
+if state ~= 'running' or admits == 'none' or number(starts) ~= number(args.starts) then return 0 end
 if args.trip then
   verdicts.pause_batch(args.id, 'breaker', args.trip)
   return 0
@@ -21,8 +21,8 @@ end
 
 if call('ZCARD', key.unsaved) > MOST_UNSAVED then return 0 end
 
-local space = args.most_sent - number(b[4])
-local out = number(b[4]) + number(b[5]) + number(b[6]) + number(b[7])
+local space = args.most_sent - number(sent)
+local out = number(sent) + number(running) + number(blocked) + number(working)
 if args.most_out then space = math.min(space, args.most_out - out) end
 local backlog, fed = key.backlog .. args.id, 0
 
@@ -42,7 +42,7 @@ local FORWARD = 'ZRANGEBYSCORE'
 let_in(FORWARD, '-inf', (places.SAMPLED_STAGE_RANK + 1) * WORD - 1)
 if args.rows ~= 'sample' then let_in(FORWARD, places.STAGE_RANK * WORD, -1) end
 space = math.min(space, fed + batches.room_in(args.id))
-if args.most_begun then space = math.min(space, fed + args.most_begun - number(b[8])) end
+if args.most_begun then space = math.min(space, fed + args.most_begun - number(begun)) end
 
 if args.rows == 'sample' then
   let_in(FORWARD, '-inf', (places.SAMPLE_RANK + 1) * WORD - 1)

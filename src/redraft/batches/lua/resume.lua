@@ -4,10 +4,10 @@
 local batches = require 'lib/batches'
 
 local batch = key.batch .. args.id
-local v = call('HMGET', batch, 'state', 'request')
-if not v[1] then return 'missing' end
-if v[2] == args.request then return 'ok' end -- a replay must not renew the budget twice
-if v[1] == 'stopping' then return 'stopping' end
+local state, request = unpack(call('HMGET', batch, 'state', 'request'))
+if not state then return 'missing' end
+if request == args.request then return 'ok' end -- a replay must not renew the budget twice
+if state == 'stopping' then return 'stopping' end
 call('HSET', batch, 'request', args.request)
 batches.start(args.id)
 return 'ok'
