@@ -61,7 +61,9 @@ class Node:
         self.each = None if stage.each is None else Template(stage.each)
         if self.each and not self.each.only_column:
             raise InvalidInput('each must be one placeholder for a list, such as "{questions}".')
-        own = [*self._input.values(), *([self.each] if self.each else [])]
+        own = [*self._input.values()]
+        if self.each:
+            own.append(self.each)
         self.required = self.defaults.required.union(*(each.columns for each in own))
         """The placeholders that must be filled."""
         self.named = self.defaults.used | self.required
@@ -89,6 +91,12 @@ class Node:
         """Whether it runs on the row alone, as it would outside a pipeline."""
         return not (self.needs or self.depth)
 
+    @property
+    def list_source(self) -> str:
+        """The column, the stage or the item that has the list which its `each` goes over."""
+        assert self.each and self.each.only_column
+        return source_column(self.each.only_column)
+
     def input_for(self, cells: Mapping[str, Any], values: Mapping[str, Any]) -> Row:
         """Its job's input, from a row's `cells` and the `values` of the item and the earlier stages.
 
@@ -98,11 +106,12 @@ class Node:
             cells = {name: each for name, each in cells.items() if loose_name(name) != self._hidden}
         known = {**cells, **values}
         given = dict(cells) if self.is_first or not self.is_built_in else {}
-        if self.is_built_in and self._all_text:
-            given = with_text_as_data(given)
         if not self.is_built_in:
             given |= {key: values[key] for key in sorted(self.needs)}
-            given |= {ITEM: values[ITEM]} if self.depth else {}
+            if self.depth:
+                given[ITEM] = values[ITEM]
+        elif self._all_text:
+            given = with_text_as_data(given)
         try:
             given |= {name: template.value(known) for name, template in self._input.items()}
             return self.defaults.applied(Row(given), known)
@@ -157,14 +166,13 @@ class Pipeline:
     def _place(self, node: Node) -> None:
         node.depth = max((self.nodes[key].depth for key in node.needs), default=0)
         if node.each:
-            source = self.nodes.get(source_column(node.each.only_column or ""))
+            source = self.nodes.get(node.list_source)
             depth = source.depth + 1 if source else 1
             if depth > len(self.lists):
                 self.lists.append(node)
             other = self.lists[depth - 1]
-            if (
-                other.each and other.each.only_column != node.each.only_column
-            ) or node.depth > depth:
+            is_another_list = other.each and other.each.only_column != node.each.only_column
+            if is_another_list or node.depth > depth:
                 raise InvalidInput(
                     f"It and the stage '{other.name}' go over different lists, so an export could have "
                     "no line for each item. Use the same list, a list within it, or two pipelines."
@@ -173,13 +181,19 @@ class Pipeline:
         if node.stage.job == "generate" and node.stage.prompt is None and not node.is_first:
             raise InvalidInput("It needs a prompt.")
         images = Defaults(None, {PROMPT_IMAGES: node.stage.fields.get(PROMPT_IMAGES, [])})
-        written = {*self.nodes, *([ITEM] if any(e.needs for e in self.lists[: node.depth]) else [])}
+        written = set(self.nodes)
+        if any(each.needs for each in self.lists[: node.depth]):
+            written.add(ITEM)
         if {*map(source_column, images.used)} & written:
             raise InvalidInput("An image must come from a column, and not from what a model wrote.")
 
+    def values_for(self, node: Node) -> list[str]:
+        """What a stage's placeholders can name besides the row's cells."""
+        return [*self.nodes, ITEM] if node.depth else [*self.nodes]
+
     def columns_of(self, node: Node, placeholders: set[str]) -> set[str]:
         """Those of a stage's placeholders that stand for the row's own cells."""
-        others = {*self.nodes, *([ITEM] if node.depth else [])}
+        others = self.values_for(node)
         return {each for each in placeholders if source_column(each) not in others}
 
     def items_of(self, depth: int, known: Mapping[str, Any]) -> Sequence[Any]:
@@ -190,7 +204,7 @@ class Pipeline:
             value = as_object(node.each.value(known))
         except KeyError:
             value = None
-        if isinstance(value, str) and source_column(node.each.only_column or "") in self.nodes:
+        if isinstance(value, str) and node.list_source in self.nodes:
             value = [list_marks_removed(line).strip() for line in list_items(value)]
         if not isinstance(value, list):
             raise InvalidInput(f'{node.each.text} is no list. In a cell, write one as ["a", "b"].')

@@ -38,7 +38,7 @@ from redraft.jobs.requests import AnyJob
 from redraft.pipelines.definition import Definition, Node, Pipeline, about, stored_pipeline
 from redraft.pipelines.rules import PipelineRow, Seen, Walk
 from redraft.pipelines.running import ROW_SPEC, as_row, reruns_of
-from redraft.pipelines.validation import RowChecker, Shapes
+from redraft.pipelines.validation import RowChecker, StageSchemas
 from redraft.reruns.rules import RowUpdate
 from redraft.reruns.submit import Specs, specs_for
 from redraft.storage.connection import Connection
@@ -104,9 +104,9 @@ class PipelineLoader(Loader):
                 self._check_fields(stage)
         folder = os.path.dirname(self._source.path or "")
         self._use(Definition(stages=self._stages, specs=specs, folder=folder, hidden=self._hidden))
-        self._shapes = Shapes(self._pipeline, described)
-        self._shapes.check()
-        self._lines_in_a_row = self._shapes.usual_lines(len(self._pipeline.lists))
+        self._schemas = StageSchemas(self._pipeline, described)
+        self._schemas.check()
+        self._lines_in_a_row = self._schemas.usual_lines(len(self._pipeline.lists))
         self._checker = RowChecker(self._pipeline)
         self._reader.spec = self._reruns.spec = self._row_spec()
 
@@ -140,7 +140,9 @@ class PipelineLoader(Loader):
 
     def _check_fields(self, stage: Stage) -> None:
         job = self._jobs.get(stage.job)
-        given = [*stage.fields, *stage.input, *(["prompt"] if stage.prompt is not None else [])]
+        given = [*stage.fields, *stage.input]
+        if stage.prompt is not None:
+            given.append("prompt")
         if job and (ignored := ignored_fields(job.input_type, given)):
             raise InvalidInput(f"The input of the job '{stage.job}' has no field '{ignored[0]}'.")
 
@@ -157,7 +159,8 @@ class PipelineLoader(Loader):
                 own |= {*node.reads}
                 not_text |= {*(self._stage_reruns[node.name].spec.not_text or ())}
             reads |= own
-            first |= own if not node.needs else set()
+            if not node.needs:
+                first |= own
         later = {*CHECK_FIELDS, *reads} - first
         fields = {"reads": (*reads, *later), "check_fields": (*later,), "not_text": (*not_text,)}
         return ROW_SPEC.model_copy(update=fields)
@@ -182,9 +185,7 @@ class PipelineLoader(Loader):
         for row in good:
             news = self._news(previews[row.id], ends[row.id], row)
             with_news[row.id] = row._replace(earlier_work=None, stages=news)
-        await super()._pass_on(
-            [row if row.error or row.leaves else with_news[row.id] for row in rows]
-        )
+        await super()._pass_on([with_news.get(row.id, row) for row in rows])
 
     async def _previews_of(self, rows: Sequence[ReadRow]) -> dict[str, Preview]:
         sessions = self._connection.store.sessions
@@ -268,8 +269,10 @@ class PipelineLoader(Loader):
         self._count_to_come(walk, is_changed=preview.is_changed)
         for line in walk.lines:
             self._lines[line.status] += self._lines_behind(line)
-        self._rows_to_run += walk.stages.decisive.status is Status.WAITING
-        self._found.update([preview.found_in] if preview.found_in else [])
+        if walk.stages.decisive.status is Status.WAITING:
+            self._rows_to_run += 1
+        if preview.found_in:
+            self._found[preview.found_in] += 1
         earlier = json.dumps(preview.row.earlier_work) if preview.row.earlier_work else ""
         if stored is None:
             return StageNews(None, False, earlier, preview.hashes)
@@ -292,13 +295,13 @@ class PipelineLoader(Loader):
     @property
     def _has_the_same_stages(self) -> bool:
         stored = self._stored.get("pipeline")
-        return bool(stored) and stored_pipeline(stored or "").definition.stages == self._stages
+        return bool(stored and stored_pipeline(stored).definition.stages == self._stages)
 
     def _lines_behind(self, line: Line) -> int:
         """How many lines it is likely to become, if it has yet to get its items."""
         if line.status is not Status.WAITING:
             return 1
-        return self._lines_in_a_row // self._shapes.usual_lines(line.path.count("/"))
+        return self._lines_in_a_row // self._schemas.usual_lines(line.path.count("/"))
 
     def _towards_a_target(self) -> tuple[int, int]:
         return self._lines[Status.PASSED], self._lines[Status.WAITING]
@@ -309,7 +312,7 @@ class PipelineLoader(Loader):
             prompt = (node.stage.prompt or "") + _USUAL_TEXT * len(node.needs)
             guess = {**node.stage.fields, "prompt": prompt} if node.stage.job == "generate" else {}
             revision = RowUpdate("redone", Change(Queue())) if is_changed else None
-            times = self._shapes.usual_lines(node.depth) // self._shapes.usual_lines(depth)
+            times = self._schemas.usual_lines(node.depth) // self._schemas.usual_lines(depth)
             for _ in range(times):
                 self._forecasts[node.name].add(NewInput(json.dumps(guess), ""), "", None, revision)
 
@@ -356,11 +359,13 @@ def _expected(planned: Planned, node: Node) -> Seen:
     if record is None or revision is None or has_work_left(record, revision):
         at_work = StageResult(stage=node.name, session_id=planned.row.id, status=Status.WAITING)
         return Seen(at_work, None, None, "")
-    if not isinstance(change := revision.update, Change):
+    change = revision.update
+    if not isinstance(change, Change):
         return Seen.of(record, node.name)
     snapshot = record.stored if revision.snapshot is None else revision.snapshot
     fields = {**snapshot.fields, "status": change.to.status.value, "reason": str(change.to.reason)}
-    fields |= {"best": change.best} if change.best else {}
+    if change.best:
+        fields["best"] = change.best
     return Seen.of(Record.of(record.id, record.now, snapshot._replace(fields=fields)), node.name)
 
 

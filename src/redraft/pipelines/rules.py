@@ -14,7 +14,6 @@ from redraft.core.record import Record
 from redraft.core.result import has_text, output_and_score, result_of, stopped_at, why_not_passed
 from redraft.core.stages import ITEM, LIVE, PRECEDENCE, Line, RowStages, StageResult
 from redraft.core.status import Reason, Status
-from redraft.core.text import source_column
 from redraft.core.validation import clip, encode
 from redraft.pipelines.definition import MOST_ITEMS, Node, Pipeline
 
@@ -82,6 +81,11 @@ class Visit(NamedTuple):
         """What tells it from the row's other stages."""
         return self.node.name + self.path
 
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether its session has this input, and has ended or paused."""
+        return self.seen is not None and self.seen.result.status is not Status.WAITING
+
 
 class _Branch(NamedTuple):
     """A line, as far as it has been followed."""
@@ -122,8 +126,10 @@ class Walk:
 
         def has_one(line: Line) -> bool:
             status = was.get(line.path, Status.QUEUED)
-            if status is Status.QUEUED or line.status is not Status.WAITING:
-                return status is not Status.QUEUED
+            if status is Status.QUEUED:
+                return False
+            if line.status is not Status.WAITING:
+                return True
             return status in LIVE and not (afresh and status is Status.WAITING)
 
         return [line for line in self.lines if line.status in LIVE and not has_one(line)]
@@ -133,9 +139,7 @@ class Walk:
         paths = {line.path for line in lines}
         for place, (line, visits) in enumerate(self._ends):
             if line.path in paths:
-                kept = tuple(
-                    e for e in visits if e.seen and e.seen.result.status is not Status.WAITING
-                )
+                kept = tuple(each for each in visits if each.is_at_rest)
                 labels = tuple(each.label for each in kept)
                 held = Line(status=Status.QUEUED, path=line.path, item=line.item, labels=labels)
                 self._ends[place] = held, kept
@@ -157,9 +161,7 @@ class Walk:
         outputs = {
             each.label: each.seen.output
             for each in self.visits.values()
-            if each.seen
-            and each.seen.output is not None
-            and each.seen.result.status is not Status.WAITING
+            if each.seen and each.is_at_rest and each.seen.output is not None
         }
         return json.dumps(outputs, ensure_ascii=False)
 
@@ -179,22 +181,15 @@ class Walk:
 
     def _branches(self, depth: int, branch: _Branch) -> Iterator[_Branch]:
         nodes, lists = self._pipeline.nodes, self._pipeline.lists
-        waiting: set[str] = set()
         for node in nodes.values():
             if node.depth == depth and node.needs <= branch.values.keys():
                 branch = self._after(node, branch)
-        at_work = {each.stage for each in branch.stops if each.status is Status.WAITING}
-        for node in nodes.values():
-            if node.name in at_work or (
-                node.needs & waiting and node.needs <= waiting | branch.values.keys()
-            ):
-                waiting.add(node.key)
-        each = lists[depth].each if depth < len(lists) else None
-        source = source_column(each.only_column or "") if each else ""
-        goes_deeper = bool(each) and (source not in nodes or source in branch.values)
-        for node in (nodes[key] for key in nodes if key in waiting):
-            is_here = node.depth == depth or (node.depth > depth and not goes_deeper)
-            if is_here and node.name not in at_work:
+        goes_deeper = False
+        if depth < len(lists):
+            source = lists[depth].list_source
+            goes_deeper = source not in nodes or source in branch.values
+        for node in self._waiting_for_others(branch):
+            if node.depth == depth or (node.depth > depth and not goes_deeper):
                 self.to_come.append((node, depth))
         if not goes_deeper:
             yield branch
@@ -207,6 +202,17 @@ class Walk:
         for path, item in items.items():
             inner = branch._replace(values={**branch.values, ITEM: item}, path=path)
             yield from self._branches(depth + 1, inner)
+
+    def _waiting_for_others(self, branch: _Branch) -> Iterator[Node]:
+        """The stages that will get their input if all those at work pass."""
+        at_work = {each.stage for each in branch.stops if each.status is Status.WAITING}
+        pending: set[str] = set()
+        for node in self._pipeline.nodes.values():
+            if node.name in at_work:
+                pending.add(node.key)
+            elif node.needs & pending and node.needs <= pending | branch.values.keys():
+                pending.add(node.key)
+                yield node
 
     def _items_at(self, depth: int, branch: _Branch) -> dict[str, Any]:
         """By their paths. An item goes by its content, so its place in the list is of no account."""

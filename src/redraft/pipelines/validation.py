@@ -20,7 +20,7 @@ Schema = Mapping[str, Any]
 _USUAL_ITEMS = 5
 
 
-class Shapes:
+class StageSchemas:
     """What each stage gives, as a JSON Schema. Where that is not known, anything goes."""
 
     def __init__(self, pipeline: Pipeline, described: Mapping[str, DraftSchema]) -> None:
@@ -32,11 +32,14 @@ class Shapes:
             with about(node.stage):
                 for placeholder in sorted(node.required):
                     self._at(placeholder, node)
-                if node.each and (listed := self._list_of(node)).get("type", "array") != "array":
+                if not node.each:
+                    continue
+                listed = self._list_of(node)
+                if listed.get("type", "array") != "array":
                     raise InvalidInput(
                         f"each needs a list, and {node.each.text} is none. Give that `items`."
                     )
-                if node.each and listed.get("minItems", 0) > MOST_ITEMS:
+                if listed.get("minItems", 0) > MOST_ITEMS:
                     raise InvalidInput(f"A row can have at most {MOST_ITEMS} items.")
 
     def usual_lines(self, depth: int) -> int:
@@ -48,7 +51,7 @@ class Shapes:
 
     def _list_of(self, node: Node) -> Schema:
         assert node.each and node.each.only_column
-        if source_column(node.each.only_column) == ITEM and node.depth > 1:
+        if node.list_source == ITEM and node.depth > 1:
             return {}
         return self._at(node.each.only_column, node)
 
@@ -159,7 +162,7 @@ class RowChecker:
                 )
         for node in nodes.values():
             with about(node.stage):
-                names = (*self._columns, *nodes, *([ITEM] if node.depth else []))
+                names = (*self._columns, *self._pipeline.values_for(node))
                 node.defaults.check_syntax(dict.fromkeys(names))
 
     def _lacks(self, cells: Mapping[str, Any]) -> list[tuple[Node, str]]:
@@ -177,8 +180,7 @@ class RowChecker:
         pipeline = self._pipeline
         first = [node for node in pipeline.nodes.values() if node.is_first]
         faults = [(node, error) for node in first if (error := node.input_for(cells, {}).error)]
-        each = pipeline.lists[0].each if pipeline.lists else None
-        if each and source_column(each.only_column or "") not in pipeline.nodes:
+        if pipeline.lists and pipeline.lists[0].list_source not in pipeline.nodes:
             try:
                 pipeline.items_of(1, cells)
                 self._has_a_list = True
@@ -198,12 +200,11 @@ class RowChecker:
             return "It needs a prompt, since the rows have no column of that name."
         if source in map(column_name, self._columns):
             return f"{{{name}}} names a field that the column '{source}' does not have."
-        close = get_close_matches(source, [*stages, *self._columns], 1)
-        return (
-            f"{{{name}}} names no stage and no column."
-            + (f" Did you mean '{close[0]}'?" if close else "")
-            + f" The stages are: {', '.join(stages)}. The columns are: {', '.join(self._columns)[:300]}."
-        )
+        message = f"{{{name}}} names no stage and no column."
+        if close := get_close_matches(source, [*stages, *self._columns], 1):
+            message += f" Did you mean '{close[0]}'?"
+        columns = ", ".join(self._columns)[:300]
+        return f"{message} The stages are: {', '.join(stages)}. The columns are: {columns}."
 
 
 def _own_prompt(node: Node) -> set[str]:
