@@ -6,7 +6,15 @@ from collections import Counter, deque
 import pytest
 
 from redraft.ladder.pass_rates import PassRates, Situation, Tally
-from redraft.ladder.rules import ModelCost, Prospects, Purse, Stop, choose, frontier, share_of
+from redraft.ladder.rules import (
+    ModelCost,
+    Prospects,
+    SharedBudget,
+    Stop,
+    choose,
+    frontier,
+    share_of,
+)
 
 COSTS = {"small": 1, "useless": 2, "middle": 5, "large": 30}
 SKILL = {"small": 0.5, "useless": -6, "middle": 1.5, "large": 3}
@@ -41,7 +49,7 @@ def learned(rows, budget, *, attempts=6, at_once=20, worth=None):
                 ["hint"],
                 failures,
                 worth=worth,
-                purse=Purse(left, open_rows, most=left),
+                budget=SharedBudget(left, open_rows, most=left),
             )
             rung = choose(prospects, luck, must=not failures)
             open_rows -= isinstance(rung, Stop)
@@ -105,7 +113,7 @@ def odds_of(**cells):
 def test_the_choice_depends_on_the_counts_and_not_on_the_order_of_the_pool():
     odds = odds_of(small=(50, 20, 50, 0, 50), middle=(9, 7, 45, 0, 9))
     rows = [
-        Prospects(odds, dict(order), 4, ["hint"], {"small": 1}, purse=Purse(500, 40))
+        Prospects(odds, dict(order), 4, ["hint"], {"small": 1}, budget=SharedBudget(500, 40))
         for order in itertools.permutations(PRICES.items())
     ]
     assert len({choose(row, random.Random(5), must=False) for row in rows}) == 1
@@ -121,8 +129,8 @@ def test_retries_that_never_help_are_not_expected_to_on_a_model_that_has_had_non
 
 def test_a_row_that_has_failed_gets_more_than_an_even_share_while_others_are_yet_to_start():
     odds = odds_of(small=(100, 90, 100, 0, 100))
-    purse = Purse(left=1500, rows=1000, fresh=990)
-    row = Prospects(odds, PRICES, 5, ["hint"], {"small": 1}, purse=purse)
+    budget = SharedBudget(left=1500, rows=1000, fresh=990)
+    row = Prospects(odds, PRICES, 5, ["hint"], {"small": 1}, budget=budget)
     assert 3 < share_of(row, frontier(row, lambda arm: 0)) < 51
-    poor = Prospects(odds, PRICES, 5, ["hint"], {"small": 1}, purse=purse._replace(left=900))
+    poor = Prospects(odds, PRICES, 5, ["hint"], {"small": 1}, budget=budget._replace(left=900))
     assert share_of(poor, frontier(poor, lambda arm: 0)) == 0

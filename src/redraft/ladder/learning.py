@@ -29,12 +29,12 @@ from redraft.ladder.rules import (
     IN_TOKENS,
     ModelCost,
     Prospects,
-    Purse,
+    SharedBudget,
     Stop,
     choose,
     choose_examples,
 )
-from redraft.ladder.store import BatchMeans, OutcomeStore
+from redraft.ladder.store import BatchBudget, OutcomeStore
 from redraft.llm.prices import WEIGHING, no_price
 
 FEEDBACK_TO_LEARN = ("hint", "none")
@@ -52,15 +52,15 @@ class Position:
     """The pool, or the fixed ladder."""
     prices: Mapping[str, tuple[float, float] | None]
     pass_rates: PassRates
-    batch: BatchMeans
+    batch: BatchBudget
     steps_left: int = 1
 
     def choice(self) -> Chosen:
         """The attempt to make. Raises `OverBudget` if the session should make no more."""
         progress = self.progress
-        luck = random.Random(f"{self.record.id} {progress.total} {self.batch.funds}")
+        rng = random.Random(f"{self.record.id} {progress.total} {self.batch.funds}")
         must = not (progress.attempts and self.batch.complete) or self._asked_by_a_reviewer
-        rung = choose(self._prospects(), luck, must=must or not self.policy.may_give_up)
+        rung = choose(self._prospects(), rng, must=must or not self.policy.may_give_up)
         if isinstance(rung, Stop):
             raise self._stopped(rung)
         model, style = rung.situation.model, rung.situation.feedback
@@ -101,6 +101,10 @@ class Position:
             used = sum(each.usage.tokens for each in failed)
         is_learned = policy.ladder == "learned"
         styles = FEEDBACK_TO_LEARN if policy.feedback == "learned" else (policy.feedback,)
+        budget = SharedBudget()
+        if is_learned:
+            most = min(left, own / self.steps_left)
+            budget = SharedBudget(left / self.steps_left, batch.rows, batch.fresh, most)
         return Prospects(
             self.pass_rates,
             prices,
@@ -110,11 +114,7 @@ class Position:
             used,
             fixed=() if is_learned else self.models[progress.attempts :] or self.models[-1:],
             worth=policy.max_cost_per_pass if self._in_dollars else None,
-            purse=Purse(
-                left / self.steps_left, batch.rows, batch.fresh, min(left, own / self.steps_left)
-            )
-            if is_learned
-            else Purse(),
+            budget=budget,
         )
 
     def _stopped(self, stop: Stop) -> OverBudget:
@@ -157,12 +157,12 @@ async def _choose_rung(services: Services, session: SessionState) -> PassRates |
     for model, price in prices.items():
         if price is None and (is_choice_by_price or policy.max_cost_per_pass):
             raise NamedFailure(Reason.NO_PRICE, no_price(model, WEIGHING))
-    pass_rates, means = await services.store.of(OutcomeStore).read(
+    pass_rates, budget = await services.store.of(OutcomeStore).read(
         _scope(session), session.record.batch
     )
     steps_left = max(1, sum(step.state == "todo" for step in plan.steps)) if plan else 1
     position = Position(
-        session.record, policy, session.progress, models, prices, pass_rates, means, steps_left
+        session.record, policy, session.progress, models, prices, pass_rates, budget, steps_left
     )
 
     async def choice() -> Checkpoint:
@@ -188,8 +188,8 @@ async def _choose_examples(
         sets = sets_of([each for each in pool if each.id not in copied], policy.examples)
         name = next(iter(sets))
         if session.chosen:
-            luck = random.Random(f"{record.id} {session.progress.total} examples")
-            name = choose_examples(pass_rates, _situation(session.chosen), sets, luck)
+            rng = random.Random(f"{record.id} {session.progress.total} examples")
+            name = choose_examples(pass_rates, _situation(session.chosen), sets, rng)
         return Checkpoint([each.model_dump(mode="json") for each in sets[name]])
 
     stored = await session.checkpoints.once(_EXAMPLES_KEY, "The examples", choice)

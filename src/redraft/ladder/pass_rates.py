@@ -126,14 +126,14 @@ class PassRates:
             merged[plain] = merged[plain].plus(tally)
         self._fit(merged)
 
-    def chance(self, situation: Situation, hope: float = 0) -> float:
-        """The chance of a pass. `hope` moves it up or down by that many standard errors."""
+    def chance(self, situation: Situation, optimism: float = 0) -> float:
+        """The chance of a pass. `optimism` moves it up or down by that many standard errors."""
         if (estimate := self._estimates.get(situation)) is None:
             factors = _factors(situation)
             likely = min(_SUREST, math.prod(self._values.get(f.name, f.usual) for f in factors))
-            doubt = sum(1 / (f.weight + self._passes.get(f.name, 0)) for f in factors)
-            estimate = self._estimates[situation] = likely, math.sqrt(doubt * (1 - likely))
-        return min(_SUREST, estimate[0] * math.exp(hope * estimate[1]))
+            variance = sum(1 / (f.weight + self._passes.get(f.name, 0)) for f in factors)
+            estimate = self._estimates[situation] = likely, math.sqrt(variance * (1 - likely))
+        return min(_SUREST, estimate[0] * math.exp(optimism * estimate[1]))
 
     def _fit(self, counts: Mapping[Situation, Tally]) -> None:
         """Scales each factor in turn, until the passes that it expects are those that were seen."""

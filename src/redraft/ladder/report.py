@@ -111,8 +111,10 @@ class LadderReportBuilder:
         used, passed = attempt.usage, attempt.passed
         row = self._models.setdefault(model, ModelRow(model=model))
         row.attempts += 1
-        row.passed += passed
-        row.rescued += passed and bool(failures.keys() - {model})
+        if passed:
+            row.passed += 1
+            if failures.keys() - {model}:
+                row.rescued += 1
         row.usage += used
         if policy.feedback == "learned" and attempt.choice and (style := attempt.choice.feedback):
             retries = self._feedback.setdefault(

@@ -1,6 +1,6 @@
 """The learned ladder: which model a row tries next, with what feedback and examples, and when it should stop.
 
-For the attempts that a row has left, it draws up several ladders, from thrifty to lavish. It takes
+For the attempts that a row has left, it draws up several ladders, from cheap to dear. It takes
 the one that passes most often within the row's share of the budget, and makes that ladder's most
 economical attempt. The next attempt is planned afresh. All of it is a function of counts.
 """
@@ -21,11 +21,11 @@ from redraft.ladder.pass_rates import PassRates, Situation, Tally
 USUAL_WORTH = 20
 """Without `max_cost_per_pass`, a pass is worth this many attempts on the dearest model."""
 _HORIZON, _RELATED_ATTEMPTS = 12, 4
-_DARING, _BENEFIT_OF_THE_DOUBT = 0.6, 1.0
+_EXPLORATION, _CONFIDENCE_BOUND = 0.6, 1.0
 _USUAL_TOKENS = Tally(1, input_tokens=300, output_tokens=150)
 _LEAST_COST = 1e-12
 
-Hope = Callable[[tuple[str, str]], float]
+Optimism = Callable[[tuple[str, str]], float]
 """By model and feedback, how many standard errors to add to a chance."""
 
 
@@ -72,7 +72,7 @@ class Stop(NamedTuple):
     worth: float
 
 
-class Purse(NamedTuple):
+class SharedBudget(NamedTuple):
     """What is left of a budget, and the open rows that share it."""
 
     left: float = math.inf
@@ -98,7 +98,7 @@ class Prospects:
     fixed: Sequence[str] = ()
     """The rungs that are left, if the ladder is a fixed one. The last repeats."""
     worth: float | None = None
-    purse: Purse = field(default_factory=Purse)
+    budget: SharedBudget = field(default_factory=SharedBudget)
 
     @cached_property
     def model_costs(self) -> dict[str, float]:
@@ -119,9 +119,9 @@ class Prospects:
         for model, cost in self.model_costs.items():
             for style in ("", *self.feedback):
                 seen = self.pass_rates.used.get((model, style), Tally())
-                total = (
-                    _cost(seen, seen, self.prices[model]) * seen.attempts if seen.attempts else 0
-                )
+                total = 0.0
+                if seen.attempts:
+                    total = _cost(seen, seen, self.prices[model]) * seen.attempts
                 costs[model, style] = size * (cost + total) / (1 + seen.attempts)
         return costs
 
@@ -139,25 +139,24 @@ def _cost(seen: Tally | None, brief: Tally, price: ModelCost) -> float:
     return max(_LEAST_COST, listed / like.attempts)
 
 
-def choose(row: Prospects, luck: random.Random, *, must: bool) -> Rung | Stop:
+def choose(row: Prospects, rng: random.Random, *, must: bool) -> Rung | Stop:
     """The row's next attempt. Unless it `must` make one, it may stop instead.
 
-    Each chance is drawn from the range that the counts leave open, so a model is tried about as
-    often as it might be the best. A row stops only if even hopeful chances do not justify it.
+    It explores models by Thompson sampling. A row stops only if even optimistic pass rates do not
+    justify another attempt.
     """
-    hopes = {arm: luck.gauss(0, _DARING) for arm in row.costs}
-    now = _rungs(row, row.failures, 0, hopes.__getitem__)
-    if (
-        not row.pass_rates.used
-    ):  # with no cost known, nothing says that a dear model fits the budget
+    sampled = {arm: rng.gauss(0, _EXPLORATION) for arm in row.costs}
+    now = _rungs(row, row.failures, 0, sampled.__getitem__)
+    # With no cost known, nothing says that a dear model fits the budget.
+    if not row.pass_rates.used:
         return _as_likely(row, max(now, key=_yield))
-    ladders = frontier(row, hopes.__getitem__)
+    ladders = frontier(row, sampled.__getitem__)
     if len(ladders) == 1:
-        ladders = frontier(row, lambda arm: _BENEFIT_OF_THE_DOUBT)
-    ladder = _within(ladders, share_of(row, ladders), luck.random())
+        ladders = frontier(row, lambda arm: _CONFIDENCE_BOUND)
+    ladder = _within(ladders, share_of(row, ladders), rng.random())
     if not ladder.rungs and not must:
         rung = next_pass(row)
-        for_budget = len(ladders) > 1 or rung.cost > row.purse.most
+        for_budget = len(ladders) > 1 or rung.cost > row.budget.most
         return Stop(for_budget, rung.cost / rung.chance, row.pass_worth)
     planned = {(rung.situation.model, rung.situation.feedback) for rung in ladder.rungs}
     if not row.failures:
@@ -167,7 +166,7 @@ def choose(row: Prospects, luck: random.Random, *, must: bool) -> Rung | Stop:
 
 
 def choose_examples(
-    pass_rates: PassRates, attempt: Situation, sets: Iterable[str], luck: random.Random
+    pass_rates: PassRates, attempt: Situation, sets: Iterable[str], rng: random.Random
 ) -> str:
     """The set of examples with the most passes for its cost, by Thompson sampling. "" is none.
 
@@ -177,14 +176,14 @@ def choose_examples(
     own = {key: each for key, each in pass_rates.by_examples.items() if key[0] == model}
     overall = reduce(Tally.plus, own.values(), Tally())
     if not overall.attempts:
-        return luck.choice([*sets])
+        return rng.choice([*sets])
     yields = {}
     for name in sets:
         seen = own.get((model, is_retry, name), Tally())
         others = [each for (_, _, other), each in own.items() if name and other not in ("", name)]
         related = own.get((model, not is_retry, name)) or reduce(Tally.plus, others, Tally())
         seen = seen.plus(related.at_most(_RELATED_ATTEMPTS))
-        chance = luck.betavariate(1 + seen.passes, 1 + max(0, seen.attempts - seen.passes))
+        chance = rng.betavariate(1 + seen.passes, 1 + max(0, seen.attempts - seen.passes))
         like = seen if seen.attempts else overall
         spent = like.cost if overall.cost else like.input_tokens + like.output_tokens
         yields[name] = chance / max(_LEAST_COST, spent / like.attempts)
@@ -203,29 +202,30 @@ def next_pass(row: Prospects) -> Rung:
 def recommended(row: Prospects, share: float) -> Ladder | None:
     """The fixed ladder that passes most often for `share`, or else the cheapest.
 
-    It is picked by doubtful chances, so that one does not win only because it was seldom tried.
+    It is picked by pessimistic pass rates, so that one does not win only because it was seldom tried.
     """
     ladders = [
         reduce(Ladder.then, (_as_likely(row, rung) for rung in each.rungs), Ladder())
-        for each in frontier(row, lambda arm: -_BENEFIT_OF_THE_DOUBT)[1:]
+        for each in frontier(row, lambda arm: -_CONFIDENCE_BOUND)[1:]
     ]
-    return next((each for each in reversed(ladders) if each.cost <= share), None) or next(
-        iter(ladders), None
-    )
+    for ladder in reversed(ladders):
+        if ladder.cost <= share:
+            return ladder
+    return ladders[0] if ladders else None
 
 
-def frontier(row: Prospects, hope: Hope) -> list[Ladder]:
+def frontier(row: Prospects, optimism: Optimism) -> list[Ladder]:
     """The ladders that are worth their cost, from the empty one to the dearest.
 
     Each buys its further passes at a higher price than the one before.
     """
     costs = sorted(row.model_costs.values())
-    # An attempt is scarce too. The higher its toll, the sooner a ladder moves to a strong model.
-    tolls = () if row.fixed else {*(cost / 3 for cost in costs[1:]), 3 * costs[-1]}
-    found = _climb(row, hope, 0)
-    stocks = {_models(_climb(row, hope, toll)) for toll in tolls} - {_models(found)}
+    # An attempt is scarce too. The higher its penalty, the sooner a ladder moves to a strong model.
+    penalties = () if row.fixed else {*(cost / 3 for cost in costs[1:]), 3 * costs[-1]}
+    found = _climb(row, optimism, 0)
+    stocks = {_models(_climb(row, optimism, penalty)) for penalty in penalties} - {_models(found)}
     for stock in sorted(stocks):  # those attempts cost least if the most economical go first
-        found += _climb(row, hope, 0, Counter(stock))
+        found += _climb(row, optimism, 0, Counter(stock))
     kept = [Ladder()]
     for ladder in sorted(found):
         if ladder.chance <= kept[-1].chance:
@@ -244,46 +244,50 @@ def share_of(row: Prospects, ladders: Sequence[Ladder]) -> float:
     Rows that are yet to start need another amount than this one. So both kinds move up their
     ladders, the cheaper pass first, until the budget is used.
     """
-    left, rows, fresh, _ = row.purse
+    left, rows, fresh, _ = row.budget
     if not (fresh and row.failures) or left == math.inf:
         return left / max(1, rows)
     attempts, alike = row.attempts_left + sum(row.failures.values()), max(1, rows - fresh)
     start = frontier(replace(row, failures={}, used=0, attempts_left=attempts), lambda arm: 0)
-    steps = [(_price(*each), True, each[1].cost - each[0].cost) for each in pairwise(ladders)]
-    steps += [(_price(*each), False, each[1].cost - each[0].cost) for each in pairwise(start)]
-    left, share = left - fresh * min(row.model_costs.values()), 0.0
-    paid = min(row.model_costs.values())  # each of them makes one attempt, whatever it costs
+    steps = [(_price(a, b), True, b.cost - a.cost) for a, b in pairwise(ladders)]
+    steps += [(_price(a, b), False, b.cost - a.cost) for a, b in pairwise(start)]
+    paid = min(row.model_costs.values())  # each fresh row makes one attempt, whatever it costs
+    left -= fresh * paid
+    share = 0.0
     for _, is_own, cost in sorted(steps):
         if is_own:
             share += max(0.0, min(cost, left / alike))
             left -= cost * alike
         else:
-            left, paid = left - fresh * max(0.0, cost - paid), max(0.0, paid - cost)
+            left -= fresh * max(0.0, cost - paid)
+            paid = max(0.0, paid - cost)
     return share if left < 0 else math.inf
 
 
-def _within(ladders: Sequence[Ladder], share: float, luck: float) -> Ladder:
+def _within(ladders: Sequence[Ladder], share: float, draw: float) -> Ladder:
     """One of the two ladders on either side of `share`, so that on average it is just spent."""
-    for thrifty, lavish in pairwise(ladders):
-        if lavish.cost > share:
-            return lavish if thrifty.cost + luck * (lavish.cost - thrifty.cost) < share else thrifty
+    for cheaper, dearer in pairwise(ladders):
+        if dearer.cost > share:
+            return dearer if cheaper.cost + draw * (dearer.cost - cheaper.cost) < share else cheaper
     return ladders[-1]
 
 
 def _climb(
-    row: Prospects, hope: Hope, toll: float, stock: Counter[str] | None = None
+    row: Prospects, optimism: Optimism, penalty: float, stock: Counter[str] | None = None
 ) -> list[Ladder]:
-    """A ladder that always takes the most passes for its cost and `toll`, and each of its beginnings.
+    """A ladder that always takes the most passes for its cost and `penalty`, and each of its beginnings.
 
     With a `stock`, it has only so many attempts on each model.
     """
-    failures, ladders, left = Counter(row.failures), [Ladder()], row.purse.most
+    failures, ladders, left = Counter(row.failures), [Ladder()], row.budget.most
     for step in range(min(row.attempts_left, _HORIZON)):
         models = None if stock is None else [*stock - (failures - Counter(row.failures))]
-        rungs = [rung for rung in _rungs(row, failures, step, hope, models) if rung.cost <= left]
+        rungs = [
+            rung for rung in _rungs(row, failures, step, optimism, models) if rung.cost <= left
+        ]
         if not rungs:
             break
-        rung = max(rungs, key=lambda each: each.chance / (each.cost + toll))
+        rung = max(rungs, key=lambda each: each.chance / (each.cost + penalty))
         ladders.append(ladders[-1].then(rung))
         failures[rung.situation.model] += 1
         left -= rung.cost
@@ -298,7 +302,7 @@ def _rungs(
     row: Prospects,
     failures: Mapping[str, int],
     step: int,
-    hope: Hope,
+    optimism: Optimism,
     models: Iterable[str] | None = None,
 ) -> list[Rung]:
     if models is None:
@@ -307,7 +311,7 @@ def _rungs(
     for model in models:
         for style in row.feedback if failures else ("",):
             situation = Situation.of(model, style, failures, row.model_costs)
-            chance = row.pass_rates.chance(situation, hope((model, style)))
+            chance = row.pass_rates.chance(situation, optimism((model, style)))
             rungs.append(Rung(situation, chance, row.costs[model, style]))
     return rungs
 
@@ -316,5 +320,5 @@ def _yield(rung: Rung) -> float:
     return rung.chance / rung.cost
 
 
-def _price(thrifty: Ladder, lavish: Ladder) -> float:
-    return (lavish.cost - thrifty.cost) / (lavish.chance - thrifty.chance)
+def _price(cheaper: Ladder, dearer: Ladder) -> float:
+    return (dearer.cost - cheaper.cost) / (dearer.chance - cheaper.chance)

@@ -18,7 +18,7 @@ from redraft.storage.store import Store
 _MOST_SCOPES = 64
 
 
-class BatchMeans(NamedTuple):
+class BatchBudget(NamedTuple):
     """What is left of a batch's budget, and the rows that it must serve."""
 
     funds: Funds = Funds()
@@ -44,20 +44,20 @@ class OutcomeStore:
         self._run = store.scripts.run
         self._known: dict[str, _Known] = {}
 
-    async def read(self, scope: str, batch: str | None) -> tuple[PassRates, BatchMeans]:
-        """The pass rates in a scope, and the present means of the batch if there is one."""
+    async def read(self, scope: str, batch: str | None) -> tuple[PassRates, BatchBudget]:
+        """The pass rates in a scope, and what is left of the batch's budget if there is one."""
         known = self._known.get(scope) or _Known(PassRates({}))
         counts, fields = await self._run(
             "ladder/read_outcomes", scope=scope, batch=batch, known=known.total, since=known.since
         )
         if counts is not None:
             known = self._fitted(scope, as_dict(counts))
-        return known.pass_rates, _means(as_dict(fields)) if batch else BatchMeans()
+        return known.pass_rates, _budget_of(as_dict(fields)) if batch else BatchBudget()
 
     def _fitted(self, scope: str, stored: dict[str, str]) -> _Known:
         total, since = stored.pop("total", "0"), stored.pop("since", "")
         known = self._known.pop(scope, None)
-        if not known or (known.total, known.since) != (total, since):  # passes ask many at a time
+        if not known or (known.total, known.since) != (total, since):  # many runs ask at once
             counts = {
                 Situation(*json.loads(situation)): Tally(*map(float, tally.split()))
                 for situation, tally in stored.items()
@@ -69,7 +69,7 @@ class OutcomeStore:
         return known
 
 
-def _means(fields: Mapping[str, str]) -> BatchMeans:
+def _budget_of(fields: Mapping[str, str]) -> BatchBudget:
     def count(name: str) -> int:
         return int(fields.get(name, 0))
 
@@ -82,6 +82,6 @@ def _means(fields: Mapping[str, str]) -> BatchMeans:
         sample = Sample.model_validate_json(fields["sample"])
         to_come = max(0, sample.to_run - len(sample.picked) - fresh)
         rows, fresh = rows + to_come, fresh + to_come
-    return BatchMeans(
+    return BatchBudget(
         funds_of(fields), left("tokens"), left("cost") / NANO, rows, fresh, "sealed" in fields
     )
