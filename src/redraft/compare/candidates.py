@@ -93,13 +93,12 @@ def submit_of(
     given = [*jobs] if isinstance(jobs, Sequence) and not isinstance(jobs, str) else [jobs]
     entries, queues = [], set()
     for job in given:
-        is_a_file = is_job_file(job)
-        entries.append(
-            Entry(str(job), read_job_file(str(job)))
-            if is_a_file
-            else Entry(name_of(job), JobFile())
-        )
-        queues.add(queue_of("generate" if is_a_file else job, options.get("queue")))
+        if is_job_file(job):
+            entries.append(Entry(str(job), read_job_file(str(job))))
+            queues.add(queue_of("generate", options.get("queue")))
+        else:
+            entries.append(Entry(name_of(job), JobFile()))
+            queues.add(queue_of(job, options.get("queue")))
     if len(queues) > 1:
         raise InvalidInput("The jobs have different queues. Name the queue to compare them on.")
     policy = check_overrides(options.get("policy"))
@@ -119,7 +118,8 @@ def _pairings(entries: Sequence[Entry], models: Sequence[str]) -> Iterator[tuple
         for model in each_model:
             number += 1
             parts = [called] if len(entries) > 1 else []
-            parts += [model] if model and len(models) > 1 else []
+            if model and len(models) > 1:
+                parts.append(model)
             label = " with ".join(parts)
             name = f"{CANDIDATE}{number}-" + re.sub(r"\W+", "-", label.replace(".toml", ""))[:40]
             # A fallback's drafts would count for the model that was down.

@@ -104,23 +104,30 @@ async def _draft(store: Store, record: Record, column: str, gold: Any) -> Candid
         output = await store.sql.read(_text_of, record.id, best) if best and is_usable else None
     failed = record.status is Status.FAILED and not decisions
     faults = [name for each in attempts for name in _faults(each)]
+    if failed:
+        faults.append(str(record.reason))
+    why = record.error
+    if best and not why:
+        why = fault_of(best)
     return CandidateDraft(
         session_id=record.id,
         output=output,
         passed=passed,
         passed_first=passed and bool(attempts) and attempts[0].passed,
         right=None if gold is None else is_right(answer_in(output, column, gold), gold),
-        why=None if passed else record.error or (fault_of(best) if best else None),
+        why=None if passed else why or None,
         failed=failed,
-        faults=[*faults, str(record.reason)] if failed else faults,
+        faults=faults,
         usage=sum((each.usage for each in attempts), Usage()) if decisions else record.usage,
         seconds=sum((each.finished_at - each.started_at).total_seconds() for each in attempts),
     )
 
 
 def _faults(attempt: Attempt) -> list[str]:
-    if attempt.flaw or attempt.passed:
-        return [attempt.flaw] if attempt.flaw else []
+    if attempt.flaw:
+        return [attempt.flaw]
+    if attempt.passed:
+        return []
     bar = attempt.threshold if attempt.tier is Tier.SOUND else 1
     return [name for name, score in attempt.scores.items() if score < bar]
 

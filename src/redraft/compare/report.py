@@ -191,10 +191,11 @@ class _Totals:
         kinds: Counter[str] = Counter()
         for name, count in self.faults.items():
             kinds[name.partition(":")[0]] += count
-        for kind, count in kinds.most_common(1):
-            names = [name for name in self.faults if name.partition(":")[0] == kind]
-            return f"{names[0] if len(names) == 1 else kind} ({count:,})"
-        return None
+        if not kinds:
+            return None
+        kind, count = kinds.most_common(1)[0]
+        names = [name for name in self.faults if name.partition(":")[0] == kind]
+        return f"{names[0] if len(names) == 1 else kind} ({count:,})"
 
 
 class ComparisonBuilder:
@@ -210,9 +211,10 @@ class ComparisonBuilder:
     def add(self, row: ComparedRow) -> None:
         """Count one row."""
         self._rows += 1
-        self._with_gold += row.gold is not None
-        if row.gold is not None and len(self._golds) < _MOST_COUNTED:
-            self._golds.add(folded(as_text(row.gold))[:_LONGEST_LABEL])
+        if row.gold is not None:
+            self._with_gold += 1
+            if len(self._golds) < _MOST_COUNTED:
+                self._golds.add(folded(as_text(row.gold))[:_LONGEST_LABEL])
         for totals, draft in zip(self._totals, row.drafts.values(), strict=True):
             totals.add(draft, self._setup.gold or "", row.gold)
         for measure in _MEASURES:
@@ -234,10 +236,8 @@ class ComparisonBuilder:
 
     def _result(self, number: int) -> CandidateResult:
         totals, rows = self._totals[number], self._rows
-        passed, confusions = (
-            totals.counts["passed"],
-            totals.confusions.most_common(_SHOWN_CONFUSIONS),
-        )
+        passed = totals.counts["passed"]
+        confusions = totals.confusions.most_common(_SHOWN_CONFUSIONS)
         if len(self._golds) >= min(_MOST_COUNTED, 0.9 * self._with_gold):  # they are no labels
             confusions = []
         is_priced = passed and not totals.usage.unpriced_calls

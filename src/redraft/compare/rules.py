@@ -44,11 +44,9 @@ def _plain(value: Any) -> Any:
         number = Decimal(text)
     except InvalidOperation:
         return text
-    return (
-        number.normalize()
-        if number.is_finite() and abs(number.adjusted()) < 25 and not is_a_code
-        else text
-    )
+    if number.is_finite() and abs(number.adjusted()) < 25 and not is_a_code:
+        return number.normalize()
+    return text
 
 
 def p_value(wins: int, losses: int) -> float:

@@ -28,7 +28,7 @@ class Dispatcher:
         self, services: Services, gateway: Gateway, queues: Callable[[], Sequence[str]]
     ) -> None:
         self.turns: dict[asyncio.Task[None], OutboxLease] = {}
-        """Those under way. The heartbeat thread's thread renews them."""
+        """Those under way. The heartbeat thread renews them."""
         self.observer: Observer = lambda sent, owner, ending: None
         self._services, self._gateway, self._queues = services, gateway, queues
         self._id, self._numbers = random_id(6), itertools.count(1)
@@ -42,10 +42,9 @@ class Dispatcher:
             except Exception:
                 log.exception("Could not look for deferred calls.")
                 rest = None
+            wait = max(_LEAST_SECONDS, min(rest or _LOOK_SECONDS, _LOOK_SECONDS))
             with suppress(TimeoutError):
-                async with asyncio.timeout(
-                    max(_LEAST_SECONDS, min(rest or _LOOK_SECONDS, _LOOK_SECONDS))
-                ):
+                async with asyncio.timeout(wait):
                     await self._stopping.wait()
 
     async def step(self) -> tuple[bool, float | None]:

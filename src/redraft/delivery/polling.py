@@ -106,14 +106,22 @@ class Polling:
         times += [at for at in (self.terms.live_at, self.terms.give_up_at) if at > self.turn.now]
         return max(0, min(until_sending, _LONGEST_REST, *(at - self.now for at in times)))
 
-    async def save(self, state: Dispatch, **more: Any) -> None:
-        """Store the state, with `more` as for `Outboxes.save`. Raises `Fenced`."""
+    async def save(
+        self,
+        state: Dispatch,
+        *,
+        name: str | None = None,
+        calls: Sequence[DeferredCall] = (),
+        pause: tuple[Reason, str] | None = None,
+    ) -> None:
+        """Store the state, as `OutboxStore.save` does. Raises `Fenced`."""
         ended = [*self.state.sent.keys() - state.sent.keys()]
-        await self.outboxes.save(self.turn, state, ended=ended, **more)
+        await self.outboxes.save(self.turn, state, name=name, calls=calls, ended=ended, pause=pause)
         self.state = state
-        self.has_paused = self.has_paused or bool(more.get("pause"))
+        if pause:
+            self.has_paused = True
 
-    def tell(self, sent: Sent, ending: str | None = None) -> None:
+    def report(self, sent: Sent, ending: str | None = None) -> None:
         """Let the log and Flower know how a provider batch stands."""
         if ending:
             log.info("The batch %s of '%s' %s.", sent.shown.id or "", sent.model, ending)
@@ -139,8 +147,8 @@ class Polling:
         name = sent.name if sent else None
         return self.outboxes.settle(self.turn.owner, call.id, name, stored, used, unknown=unknown)
 
-    async def each(self, ids: Sequence[str], sent: Sent, **how: bool) -> None:
-        """Settle every call of a provider batch in one way, as for `Outboxes.settle`."""
+    async def settle_all(self, ids: Sequence[str], sent: Sent, **how: bool) -> None:
+        """Settle calls of a provider batch in one way, as for `OutboxStore.settle`."""
         owner = self.turn.owner
         await asyncio.gather(
             *(self.outboxes.settle(owner, id, sent.name, None, None, **how) for id in ids)
@@ -156,9 +164,9 @@ class Polling:
             calls = await self.outboxes.calls(ids, whole=True)
             if any(each.failures + 1 >= _TRIES_IN_AN_EMPTY_QUEUE for each in calls):
                 return await self._fail(sent, ids, Reason.BAD_REQUEST, _TOO_LARGE.format(why))
-            await self.each(ids, sent, again=True, failed=True)
+            await self.settle_all(ids, sent, again=True, failed=True)
         else:
-            await self.each(ids, sent, again=True)
+            await self.settle_all(ids, sent, again=True)
         return await self.save(state)
 
     async def failed_whole(self, sent: Sent, ids: Sequence[str], error: Exception) -> None:
@@ -166,7 +174,8 @@ class Polling:
 
         A call fails only if it fails alone, and the error or the other calls show that it is the cause.
         """
-        (reason, why), known = self.explain(error), classify_error(error)
+        reason, why = self.explain(error)
+        known = classify_error(error)
         if reason not in OF_THE_ACCOUNT:
             why = f"The provider would not run a batch for '{sent.model}' ({providers_words(why)})."
         state = self.state.failed_whole(sent, why, self.now)
@@ -182,7 +191,7 @@ class Polling:
             return await self._fail(sent, ids, Reason.BAD_REQUEST, why)
         if stop and self.is_attended:
             return await self._fail(sent, ids, reason or Reason.MAX_ERRORS, why)
-        await self.each(ids, sent, again=True)
+        await self.settle_all(ids, sent, again=True)
         if stop and self.terms.is_batch:
             return await self.save(self.state.without(sent).afresh(sent.model), pause=(stop, why))
         return await self.save(state)
@@ -260,7 +269,8 @@ def _with_room(polling: Polling, model: str, entries: Sequence[Entry]) -> list[s
 
 async def _send(polling: Polling, model: str, calls: Sequence[DeferredCall]) -> None:
     await asyncio.gather(*(polling.settle(each, None) for each in calls if not each.wanted))
-    if not (calls := [each for each in calls if each.wanted]):
+    calls = [each for each in calls if each.wanted]
+    if not calls:
         return None
     try:
         api = await polling.api_for(calls[0])
@@ -268,7 +278,8 @@ async def _send(polling: Polling, model: str, calls: Sequence[DeferredCall]) -> 
         return await _cannot_send(polling, calls, *polling.explain(failure))
     name, by_id, encoded = random_id(8), {}, []
     for count, call in enumerate(calls):
-        by_id[id := f"{name}-{call.id}"] = call
+        id = f"{name}-{call.id}"
+        by_id[id] = call
         if request := await _encoded(polling, api, id, call):
             encoded.append(request)
         if count % _BETWEEN_YIELDS == 0:
@@ -326,7 +337,7 @@ async def _upload(
             with suppress(Exception):
                 await api.cancel(handle)
         raise
-    return polling.tell(sent)
+    return polling.report(sent)
 
 
 async def _failed(
@@ -336,7 +347,8 @@ async def _failed(
     calls: Sequence[DeferredCall],
     error: Exception,
 ) -> None:
-    (reason, why), known = polling.explain(error), classify_error(error)
+    reason, why = polling.explain(error)
+    known = classify_error(error)
     ids = [each.id for each in calls]
     is_full = known is not None and (
         known.cause == "rate_limit"
@@ -380,8 +392,9 @@ async def collect(polling: Polling, sent: Sent) -> None:
         return
     ids = await polling.outboxes.ids_in(sent.name)
     if is_late:
-        await polling.each(ids, sent, detach=True)
-        await polling.save(polling.state.with_sent(sent := sent.replace(detached=True)))
+        await polling.settle_all(ids, sent, detach=True)
+        sent = sent.replace(detached=True)
+        await polling.save(polling.state.with_sent(sent))
     is_wanted = await polling.outboxes.any_wanted(ids)
     cancels = (polling.is_live or not is_wanted) and not sent.cancelled_at
     if not (is_due or (cancels and (sent.handle or sent.problem))):
@@ -395,9 +408,8 @@ async def collect(polling: Polling, sent: Sent) -> None:
 
 
 async def _look(polling: Polling, sent: Sent, ids: Sequence[str], *, cancels: bool) -> None:
-    if not (
-        unsettled := await polling.outboxes.calls(ids[-1:]) or await polling.outboxes.calls(ids)
-    ):
+    unsettled = await polling.outboxes.calls(ids[-1:]) or await polling.outboxes.calls(ids)
+    if not unsettled:
         return await polling.save(polling.state.without(sent))
     [call] = await polling.outboxes.calls([unsettled[0].id], whole=True)
     api = await polling.api_for(call)
@@ -405,17 +417,17 @@ async def _look(polling: Polling, sent: Sent, ids: Sequence[str], *, cancels: bo
         return await _find(polling, api, sent, ids, call)
     handle = await api.status(sent.handle)
     if handle["status"] == "ended":
-        return await _hand_out(
-            polling, api, sent.replace(handle=handle), ids, await api.results(handle)
-        )
+        results = await api.results(handle)
+        return await _hand_out(polling, api, sent.replace(handle=handle), ids, results)
     if cancels:
         # Stored first, so that its results are never taken for those of another's cancel.
         await polling.save(polling.state.with_sent(sent.replace(cancel_asked=True)))
         if handle["status"] == "in_progress":
             handle = await api.cancel(handle)
         sent = sent.replace(cancel_asked=True, cancelled_at=polling.now)
-    await polling.save(polling.state.with_sent(sent := sent.looked_at(polling.now, handle=handle)))
-    return polling.tell(sent)
+    sent = sent.looked_at(polling.now, handle=handle)
+    await polling.save(polling.state.with_sent(sent))
+    return polling.report(sent)
 
 
 async def _find(
@@ -423,18 +435,19 @@ async def _find(
 ) -> None:
     """Look for a batch whose upload got no answer. It can be told only by the ids in its results."""
     others = {*sent.not_ours, *(each.shown.id for each in polling.state.sent.values())}
-    undecided: list[Handle] = []
+    any_is_running = False
     for listed in await api.made_since(sent.wall_clock, sent.group, sent.calls):
         if listed["id"] in others:
             continue
-        if (handle := await api.status(listed))["status"] != "ended":
-            undecided.append(handle)
+        handle = await api.status(listed)
+        if handle["status"] != "ended":
+            any_is_running = True
             continue
         results = await _results_if_readable(api, handle)
         if results and any(id.startswith(sent.name) for id in results.by_id):
             return await _hand_out(polling, api, sent.replace(handle=handle), ids, results)
         sent = sent.replace(not_ours=(*sent.not_ours, handle["id"]))
-    if undecided:
+    if any_is_running:
         return await polling.save(polling.state.with_sent(sent.looked_at(polling.now)))
     request = request_of(call)
     if (await api.encode("id", request, polling.gateway.quirks(sent.model))).group != sent.group:
@@ -442,7 +455,7 @@ async def _find(
     if not sent.missed:
         sent = sent.replace(missed=True, next_look=polling.now + SECOND_LOOK, problem=None)
         return await polling.save(polling.state.with_sent(sent))
-    await polling.each(ids, sent, again=True)
+    await polling.settle_all(ids, sent, again=True)
     return await polling.save(polling.state.without(sent))
 
 
@@ -452,9 +465,8 @@ async def _results_if_readable(api: ProviderBatches, handle: Handle) -> Results 
         return await api.results(handle)
     except Exception as error:
         known = classify_error(error)
-        if isinstance(error, ValueError | LookupError) or (
-            known and known.kind in ("denied", "rejected")
-        ):
+        is_refused = known and known.kind in ("denied", "rejected")
+        if is_refused or isinstance(error, ValueError | LookupError):
             return None
         raise
 
@@ -463,21 +475,22 @@ async def _out_of_reach(
     polling: Polling, sent: Sent, ids: Sequence[str], error: Exception, *, is_wanted: bool
 ) -> None:
     reason, why = polling.explain(error)
-    is_the_key = reason in (Reason.BAD_KEY, Reason.BAD_MODEL) or type(error).__name__ in (
-        "UserError",
-        _OtherKey.__name__,
+    is_the_key = (
+        reason in (Reason.BAD_KEY, Reason.BAD_MODEL)
+        or isinstance(error, _OtherKey)
+        or type(error).__name__ == "UserError"
     )
     if is_the_key and not is_wanted:
-        await polling.each(ids, sent, unknown=True)
+        await polling.settle_all(ids, sent, unknown=True)
         await polling.save(polling.state.without(sent))
-        return polling.tell(sent, "was written off")
+        return polling.report(sent, "was written off")
     if is_the_key:
         said = providers_words(why).rstrip(".") + "."
         why = _OUT_OF_REACH.format(id=sent.shown.id or "", model=sent.model, why=said)
     sent = sent.looked_at(polling.now, problem=why)
     pause = (Reason.BAD_KEY, why) if is_the_key else None
     await polling.save(polling.state.with_sent(sent), pause=pause)
-    return polling.tell(sent)
+    return polling.report(sent)
 
 
 async def _hand_out(
@@ -486,10 +499,10 @@ async def _hand_out(
     if why := results.queue_was_full:
         why = f"The provider's queue for '{sent.model}' is full ({why}) The calls wait for room."
         await polling.found_no_room(api, sent, ids, why)
-        return polling.tell(sent, "found the queue full")
+        return polling.report(sent, "found the queue full")
     if results.failure:
         await polling.failed_whole(sent, ids, results.failure)
-        return polling.tell(sent, "has failed")
+        return polling.report(sent, "has failed")
     handout = _Handout(polling, api, sent, results)
     for start in range(0, len(ids), _CALLS_AT_ONCE):
         calls = await polling.outboxes.calls(ids[start : start + _CALLS_AT_ONCE], whole=True)
@@ -500,11 +513,11 @@ async def _hand_out(
         handout.pause = None
     await polling.save(state, pause=handout.pause)
     counts = ", ".join(f"{n:,} {outcome}" for outcome, n in handout.outcomes.items())
-    return polling.tell(sent, f"has ended: {counts}")
+    return polling.report(sent, f"has ended: {counts}")
 
 
 class _Handout:
-    """Gives each call of an ended batch its result and its bill, or sends it again."""
+    """Gives each call of an ended batch its result and its charge, or sends it again."""
 
     def __init__(
         self, polling: Polling, api: ProviderBatches, sent: Sent, results: Results
@@ -554,7 +567,7 @@ class _Handout:
 
     async def _failed(self, call: DeferredCall, error: Exception, *, was_run: bool) -> None:
         polling, request = self._polling, request_of(call)
-        (reason, why) = polling.explain(error, request)
+        reason, why = polling.explain(error, request)
         known = classify_error(error, request)
         if known and isinstance(unusable := known.interruption, UnusableReply):
             return await self._settle(
@@ -576,9 +589,7 @@ class _Handout:
         if failure and call.failures + 1 >= terms_of(call).most_failures:
             why = f"The call failed in {call.failures + 1} batches. The last time: {failure}"
             return await self._settle(call, failure=Reason.MAX_ERRORS, text=why)
-        await self._polling.outboxes.settle(
-            self._polling.turn.owner, call.id, self._sent.name, again=True, failed=bool(failure)
-        )
+        await self._polling.settle_all([call.id], self._sent, again=True, failed=bool(failure))
         return None
 
     async def _settle(self, call: DeferredCall, *, unknown: bool = False, **result: object) -> None:

@@ -61,7 +61,7 @@ class Sent(Replaceable):
     cancelled_at: float | None = None
     """When the provider took the cancel."""
     detached: bool = False
-    """Its sessions have gone on without it. It is kept only for its bill."""
+    """Its sessions have gone on without it. It is kept only for its charges."""
     problem: str | None = None
 
     def looked_at(self, now: float, **changes: Any) -> Self:
@@ -72,12 +72,13 @@ class Sent(Replaceable):
     @property
     def shown(self) -> ProviderBatch:
         """What a caller sees of it."""
+        state = "running" if self.handle else "sending"
         return ProviderBatch(
             id=self.handle["id"] if self.handle else None,
             model=self.model,
             calls=self.calls,
             since=moment(self.since),
-            state="cancelling" if self.cancelled_at else "running" if self.handle else "sending",
+            state="cancelling" if self.cancelled_at else state,
             problem=self.problem,
         )
 
@@ -123,22 +124,19 @@ class Dispatch(Frozen):
         than this batch.
         """
         rest, last = self.without(sent), self.refusals.get(sent.model)
-        room = (rest.tokens_out(sent.model) or sent.tokens // 2) if is_full else last and last.room
+        room = last.room if last else None
+        if is_full:
+            room = rest.tokens_out(sent.model) or sent.tokens // 2
         refusal = Refusal(at=now, times=last.times + 1 if last else 1, why=why, room=room)
         return self._with_refusal(sent.model, refusal).without(sent)
 
     def failed_whole(self, sent: Sent, why: str, now: float) -> Dispatch:
         """After a batch has failed with no call named. If that happens again, half of it goes at a time."""
         last = self.refusals.get(sent.model)
-        last = last if last and last.is_split else None
-        refusal = Refusal(
-            at=now,
-            times=last.times + 1 if last else 1,
-            why=why,
-            room=sent.tokens // 2 if last else None,
-            is_split=True,
-            has_run_others=bool(last and last.has_run_others),
-        )
+        if last and last.is_split:
+            refusal = last.replace(at=now, times=last.times + 1, why=why, room=sent.tokens // 2)
+        else:
+            refusal = Refusal(at=now, times=1, why=why, is_split=True)
         return self._with_refusal(sent.model, refusal).without(sent)
 
     def accepted(self, model: str) -> Dispatch:
@@ -203,15 +201,16 @@ class Owner:
         if not stored:
             return cls()
         at_work = sum(int(stored.get(name, 0)) for name in ("sent", "running", "working"))
-        deadline = float(stored.get("deadline", math.inf)) / 1000
+        deadline = live_at = math.inf
+        if "deadline" in stored:
+            deadline = float(stored["deadline"]) / 1000
+            live_at = float(stored.get("live_at", math.inf)) / 1000
         return cls(
             is_batch=True,
             paused=stored["state"] != "running" or stored.get("admits") == "none",
             busy=at_work > 0 or "sealed" not in stored,
             has_backlog=has_backlog,
-            live_at=int(stored["live_at"]) / 1000
-            if {"deadline", "live_at"} <= stored.keys()
-            else math.inf,
+            live_at=live_at,
             deadline=deadline,
         )
 

@@ -164,7 +164,7 @@ class OutboxStore:
         used: Usage | None = None,
         **how: bool,
     ) -> asyncio.Future[Any]:
-        """End a call with its result and its bill. lua/settle.lua says what `how` can be."""
+        """End a call with its result and its charge. lua/settle.lua says what `how` can be."""
         charge = used and {
             "calls": used.calls,
             "input_tokens": used.input_tokens,

@@ -74,7 +74,8 @@ class ExampleStore:
     async def _news(self, record: Record) -> tuple[float, int | None]:
         """When the session or its batch was last started, and how many of a batch's rows have passed."""
         if not record.batch:
-            return record.created_at.timestamp() if record.created_at else 0, None
+            created = record.created_at.timestamp() if record.created_at else 0
+            return created, None
         counter = f"stage:{record.stage}:passed" if record.stage else "passed"
         started, passed = await self._store.scripts.run(
             "examples/read_news", batch=record.batch, counter=counter

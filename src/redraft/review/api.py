@@ -22,7 +22,7 @@ from redraft.core.status import Reason, Status
 from redraft.core.validation import MAX_TEXT, check_key, check_name, encode
 from redraft.jobs.requests import AnyJob, SubmitOptions, check_limit, id_of, name_of, submission
 from redraft.review import decisions, queries
-from redraft.review.decisions import DecisionRequest, answer
+from redraft.review.decisions import DecisionRequest
 from redraft.review.inbox import InboxCounts, as_in_inbox, waits_for_person
 from redraft.storage.connection import Connection
 from redraft.telemetry import submit_span
@@ -60,15 +60,17 @@ class AsyncPeople:
         """
         connection = self._connection
         name = name_of(job) if job else None
-        within = batch and batch_id(connection.settings, batch)
+        within = batch_id(connection.settings, batch) if batch else None
         owner = None if tenant is None else check_name(tenant, "tenant name")
-        after = cursor and check_key(cursor, "cursor")
-        which = {"batch_id": within or None, "tenant": owner, "job": name}
+        after = check_key(cursor, "cursor") if cursor else ""
+        which = {"batch_id": within, "tenant": owner, "job": name}
         members = await connection.store.sql.read_fresh(
-            queries.waiting, which, after or "", check_limit(limit) + 1, backwards=backwards
+            queries.waiting, which, after, check_limit(limit) + 1, backwards=backwards
         )
         ids = [id for _, id in members[:limit]]
-        onward = members[limit if backwards else limit - 1][0] if len(members) > limit else None
+        onward = None
+        if len(members) > limit:
+            onward, _ = members[limit if backwards else limit - 1]
         results = map(result_of, await connection.store.sessions.read_many(ids, drafts=True))
         items = [as_in_inbox(each) for each in results if waits_for_person(each)]
         return Page(items=items, cursor=onward)
@@ -91,7 +93,7 @@ class AsyncPeople:
         stored = encode(value, "The answer", self._connection.settings.max_bytes)
         return await self._act(
             id,
-            answer,
+            decisions.answer,
             question_id,
             stored,
             self._person(by),
@@ -217,7 +219,8 @@ class AsyncPeople:
             page = await self.inbox(**which, limit=200, cursor=cursor)
             for result in page:
                 yield result
-            if (cursor := page.cursor) is None:
+            cursor = page.cursor
+            if cursor is None:
                 return
 
     async def _decide(
@@ -267,9 +270,9 @@ class AsyncPeople:
         return await self._decided(record)
 
     def _draft(self, edit: Any) -> str | None:
-        return (
-            None if edit is None else encode(edit, "The edit", self._connection.settings.max_bytes)
-        )
+        if edit is None:
+            return None
+        return encode(edit, "The edit", self._connection.settings.max_bytes)
 
 
 def _stage_to_decide_on(row: Record, request: DecisionRequest) -> str:
@@ -290,7 +293,7 @@ def _text(text: str | None) -> str | None:
 
 
 def _seen(seen: str | None) -> str | None:
-    """An empty one must not pass for none, or a caller's slip would turn the guard off."""
+    """An empty one must not pass for none, or a caller's mistake would turn the guard off."""
     return None if seen is None else check_name(seen, "revision")
 
 

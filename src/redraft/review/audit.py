@@ -6,6 +6,7 @@ Only these verdicts count. The ordinary inbox is worked worst first, so it is no
 from __future__ import annotations
 
 import math
+from collections import Counter
 from datetime import datetime
 from typing import NamedTuple
 
@@ -75,11 +76,9 @@ def can_be_audited(record: Record) -> bool:
     at_rest = record.status in (Status.PASSED, Status.EXHAUSTED) or (
         record.status is Status.PAUSED and record.reason is Reason.REVIEW
     )
-    touched = last_decision(record.progress)
-    return (
-        bool(at_rest and record.settled and _score(record) is not None and not touched)
-        and not record.in_audit
-    )
+    if not (at_rest and record.settled) or record.in_audit:
+        return False
+    return _score(record) is not None and not last_decision(record.progress)
 
 
 def drawn(record: Record) -> Change | None:
@@ -114,23 +113,25 @@ class AuditBuilder:
     """Gathers a batch's rows, one at a time, into its `Audit`."""
 
     def __init__(self, wanted: float, drawn_at: datetime | None) -> None:
-        self._drawn_at, self._newer = drawn_at, 0
-        self._wanted, self._waiting, self._outdated = check_share(wanted), 0, 0
+        self._wanted, self._drawn_at = check_share(wanted), drawn_at
+        self._waiting = self._outdated = self._newer = 0
         self._verdicts: list[tuple[str | None, Judged]] = []
-        self._rows: dict[tuple[float, bool], int] = {}
+        self._rows: Counter[tuple[float, bool]] = Counter()
         self._versions: set[str | None] = set()
 
     def add(self, record: Record) -> None:
         """Count one row."""
         policy, score = record.policy, _score(record)
-        self._waiting += record.in_audit
+        if record.in_audit:
+            self._waiting += 1
         if policy is None:
             return
         if not record.progress.interactions:
             self._versions.add(record.job_version)
         passed = clears_bar(policy, record.progress)
         for each in record.progress.interactions:
-            if (then := each.audit) is None:
+            then = each.audit
+            if then is None:
                 continue
             if then.of != _what_was_judged(record, then.attempt):
                 self._outdated += 1
@@ -142,7 +143,7 @@ class AuditBuilder:
         if score is not None and self._is_newer(record):
             self._newer += 1
         elif score is not None:
-            self._rows[score, passed] = self._rows.get((score, passed), 0) + 1
+            self._rows[score, passed] += 1
 
     def _is_newer(self, record: Record) -> bool:
         if self._drawn_at is None or record.progress.interactions:
@@ -217,5 +218,6 @@ def _score(record: Record) -> float | None:
 def _what_was_judged(record: Record, number: int) -> str:
     made = record.made
     draft = record.attempt(number).digest if number <= record.attempt_count else None
-    paid_scorers = [rule for rule in (made and made.rules) or () if "@" in rule]
+    rules = made.rules if made else None
+    paid_scorers = [rule for rule in rules or () if "@" in rule]
     return digest(repr([draft, made and made.models, paid_scorers]), 6)

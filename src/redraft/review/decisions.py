@@ -97,11 +97,12 @@ def check_open_to(record: Record, request: DecisionRequest) -> None:
             )
         return
     last = last_decision(record.progress)
-    raise Conflict(
-        f"{_named(record)} is not waiting for review: it is {record.standing}."
-        + (f" Its last review: {last.kind}{_by(last)}." if last else "")
-        + (" To change it all the same, give its revision as `seen`." if is_over else "")
-    )
+    message = f"{_named(record)} is not waiting for review: it is {record.standing}."
+    if last:
+        message += f" Its last review: {last.kind}{_by(last)}."
+    if is_over:
+        message += " To change it all the same, give its revision as `seen`."
+    raise Conflict(message)
 
 
 def carried_out(
@@ -147,11 +148,8 @@ def undo(record: Record, seen: str | None, by: str | None = None) -> Change:
     if last.kind == "edit":
         last = last.model_copy(update={"edit": _edit_in(record, before)})
     was = before.was
-    is_same = (was.status, before.best, before.plan) == (
-        record.status,
-        record.best_json,
-        record.plan,
-    )
+    same_result = before.best == record.best_json and before.plan == record.plan
+    is_same = same_result and was.status is record.status
     return Change(
         back_at(was, as_before=is_same),
         progress=before.progress.replace(
@@ -265,8 +263,7 @@ def _kept_draft(record: Record, number: int) -> tuple[Best, str]:
         choices = f" Those of attempts {', '.join(map(str, kept))} are." if kept else ""
         raise InvalidInput(f"The draft of attempt {number} is not kept.{choices}")
     attempt = kept[number]
-    best = Best.of(attempt)
-    return best, json.dumps(attempt.draft, ensure_ascii=False)
+    return Best.of(attempt), json.dumps(attempt.draft, ensure_ascii=False)
 
 
 def _check_usable(record: Record, progress: Progress, draft: str | None) -> None:
@@ -321,16 +318,17 @@ def answer(
         if earlier.kind == "answer" and _same(earlier.answer, value):
             return None
         how = "took its default" if earlier.kind == "default" else "has a different answer"
-        raise Conflict(
-            f"Question {question_id} already {how}{f', from {earlier.by}' if earlier.by else ''}."
-        )
+        if earlier.by:
+            how += f", from {earlier.by}"
+        raise Conflict(f"Question {question_id} already {how}.")
     check_seen(record, seen)
     question = progress.question
     if question is None or question.id != question_id or record.status.final:
-        asked = question and not record.status.final and f"waits for question {question.id}"
+        now = f"is {record.standing}"
+        if question and not record.status.final:
+            now = f"waits for question {question.id}"
         raise Conflict(
-            f"Session {record.id} is not waiting for question {question_id!r}: "
-            f"it {asked or 'is ' + record.standing}."
+            f"Session {record.id} is not waiting for question {question_id!r}: it {now}."
         )
     if question.deadline and record.now >= question.deadline.timestamp():
         raise Conflict(

@@ -51,12 +51,12 @@ class DraftRules:
             with suppress(Exception):  # if the job has changed since, its fixed checks must do
                 input = job.typed_input(record.input, row=record.batch is not None)
                 self._input = input
-                self._shape = job.draft_schema(input)
+                self._draft_schema = job.draft_schema(input)
                 scoring = job.scoring_for(input)
         if scoring is None:
-            self._shape = job.draft_schema() if job else described or DraftSchema()
-            scoring = Scoring([Checks(**dict(each)) for each in self._shape.checks])
-        self.checks = self._shape.checks
+            self._draft_schema = job.draft_schema() if job else (described or DraftSchema())
+            scoring = Scoring([Checks(**dict(each)) for each in self._draft_schema.checks])
+        self.checks = self._draft_schema.checks
         self.gates = [each for each in scoring.scorers if _can_run_here(each)]
 
     @classmethod
@@ -72,11 +72,13 @@ class DraftRules:
     @property
     def schema(self) -> dict[str, Any]:
         """The JSON Schema of an edit. A finished plan's is a list, with a draft for each step."""
-        schema = self._shape.edit_schema
+        schema = self._draft_schema.edit_schema
         if not self._is_list:
             return schema
         steps = {"type": "array", "prefixItems": [schema] * len(self._draft)}
-        return steps | ({"$defs": schema["$defs"]} if "$defs" in schema else {})
+        if "$defs" in schema:
+            steps["$defs"] = schema["$defs"]
+        return steps
 
     def fitted(self, edit: Any) -> Any:
         """An edit, given as JSON values, in the form in which it is stored. Raises `InvalidInput`."""
@@ -124,8 +126,8 @@ class DraftRules:
         return faults
 
     def _emptied(self, edit: Any, draft: Any) -> dict[str, str]:
-        """A type lets a text be empty, but a required one that is cleared is most likely a slip."""
-        schema = self._shape.edit_schema
+        """A type lets a text be empty, but a required one that is cleared is most likely a mistake."""
+        schema = self._draft_schema.edit_schema
         was_empty = {field.path for field in Fields(schema, draft) if field.is_missing}
         return {
             f"{field.name}.filled": f"{field.name}: This field is empty."
@@ -137,7 +139,7 @@ class DraftRules:
         }
 
     def _fitted(self, edit: Any, draft: Any) -> Any:
-        edit = self._shape.fitted(edit, draft)
+        edit = self._draft_schema.fitted(edit, draft)
         if self._job is None:
             return edit
         returns = self._job.generator.returns

@@ -53,12 +53,11 @@ def draft_under_review(result: Result) -> Any:
     """The best draft. On a plan it is the current step's or, after the last, a list of them all."""
     if result.plan is None or result.plan.finished:
         return result.output
+    if result.outdated and result.score is None:
+        return None
+    drafts = result.output or ()
     earlier = len(result.plan.scored(stop=result.plan.position))
-    return (
-        None
-        if result.outdated and result.score is None
-        else next(iter((result.output or ())[earlier:]), None)
-    )
+    return drafts[earlier] if earlier < len(drafts) else None
 
 
 def best_attempt(result: Result) -> Attempt | None:
@@ -93,15 +92,13 @@ def kept_drafts(result: Result) -> list[KeptDraft]:
     ]
     if best is None or best.step != step:
         kept.append(KeptDraft("As it stands", shown))
-    typed = [*result.interactions, *result.undone] if plan is None else _of_this_step(result)
-    for each in typed:
+    for each in _of_this_step(result):
         by = f" by {each.by}" if each.by else ""
         kept += [KeptDraft(f"Sent back{by}", each.before), KeptDraft(f"Typed{by}", each.edit)]
     distinct: dict[str, KeptDraft] = {}
     for draft in kept:
-        if draft.draft is not None and (
-            repr(draft.draft) not in distinct or (best and draft.attempt is best)
-        ):
+        is_best = best and draft.attempt is best
+        if draft.draft is not None and (is_best or repr(draft.draft) not in distinct):
             distinct[repr(draft.draft)] = draft
     return [*distinct.values()]
 
@@ -115,12 +112,10 @@ def after_retry(result: Result) -> Attempt | None:
 
 
 def _of_this_step(result: Result) -> list[Interaction]:
-    if result.plan and result.plan.finished:  # only an edit of the whole can be picked then
-        return [
-            each
-            for each in (*result.interactions, *result.undone)
-            if isinstance(each.edit, list) and each.before is None
-        ]
+    typed = [*result.interactions, *result.undone]
+    if result.plan is None:
+        return typed
+    if result.plan.finished:  # only an edit of the whole can be picked then
+        return [each for each in typed if isinstance(each.edit, list) and each.before is None]
     approvals = [each.at for each in result.interactions if each.kind in ("approve", "edit")]
-    typed = (*result.interactions, *result.undone)
     return [each for each in typed if not approvals or each.at > approvals[-1]]

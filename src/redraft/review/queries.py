@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from sqlalchemy import Connection, func, select
@@ -36,4 +35,4 @@ def counts(db: Connection, tenant: str | None) -> InboxCounts:
         counted, counted.c.batch_id == batches.c.id
     )
     found = dict(db.execute(named.order_by(batches.c.created_at.desc())).all())
-    return InboxCounts(total=Counter(jobs).total(), jobs=jobs, batches=found)
+    return InboxCounts(total=sum(jobs.values()), jobs=jobs, batches=found)

@@ -101,8 +101,9 @@ def _sheet_row(row: Row, repeated: Mapping[str, str]) -> SheetRow:
 
 def typed_texts(row: SheetRow, fields: Fields) -> list[str]:
     """Each field's text. What a spreadsheet does to a cell by itself is not taken for an edit."""
-    for name in row.faults.keys() & {*_columns(fields), "note"}:
-        raise InvalidInput(row.faults[name])
+    for name in (*_columns(fields), "note"):
+        if name in row.faults:
+            raise InvalidInput(row.faults[name])
     return [
         as_meant(row.cells[name], field) if name in row.cells else field.text
         for name, field in zip(_columns(fields), fields, strict=True)
@@ -165,7 +166,8 @@ def _columns(fields: Fields) -> list[str]:
     for field in fields:
         name = column_name(field.name) if field.path else "output"
         is_taken = name in (*_OWN, "output", "") or name.startswith(("input", "output"))
-        name = f"output_{name}" if field.path and is_taken else name
+        if field.path and is_taken:
+            name = f"output_{name}"
         while name in names:
             name += "_2"
         names.append(name)
@@ -182,8 +184,9 @@ def _input_cells(result: Result, taken: set[str]) -> dict[str, Any]:
         while name in taken or name in cells or not name:
             name = f"input_{name}"
         cells[name] = cell
-    plan = result.plan
-    return cells | ({"input_step": plan.current.text} if plan and not plan.finished else {})
+    if result.plan and not result.plan.finished:
+        cells["input_step"] = result.plan.current.text
+    return cells
 
 
 def _input_columns(row: SheetRow, result: Result, fields: Fields) -> dict[str, Any]:
@@ -199,10 +202,13 @@ def _input_columns(row: SheetRow, result: Result, fields: Fields) -> dict[str, A
 
 
 def _own_cells(result: Result) -> dict[str, Any]:
-    why = why_it_waits(result) or ("A random sample, for an audit." if result.audit else None)
+    why = why_it_waits(result)
+    if result.audit and not why:
+        why = "A random sample, for an audit."
     if result.question:
         for field in Fields(result.question.json_schema):
-            why = f"{why}\n{field.name or 'output'}: {field.hint}" if field.hint else why
+            if field.hint:
+                why = f"{why}\n{field.name or 'output'}: {field.hint}"
     return {
         "why": why,
         "new_draft": _new_draft(result),
@@ -285,10 +291,10 @@ def _is_rewritten_number(cell: str, given: str) -> bool:
     if given[0] in "$€£":
         forms.add(f"{given[0]}{number:.2f}")
     cell = cell.replace(",", ".")
-    in_short = re.fullmatch(r"-?\d\.?\d*E[+-]\d+", cell) and math.isclose(
-        float(cell), number, rel_tol=1e-2
-    )
-    return cell in forms or bool(in_short)
+    if cell in forms:
+        return True
+    is_scientific = bool(re.fullmatch(r"-?\d\.?\d*E[+-]\d+", cell))
+    return is_scientific and math.isclose(float(cell), number, rel_tol=1e-2)
 
 
 def _number(text: str) -> float | None:

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from pydantic import BaseModel, Field
 
@@ -38,6 +38,9 @@ _WORDS = {
     "reject": ("reject", "rejected", "no", "n"),
     "answer": ("answer", "answered"),
 }
+
+
+_Skipped = Literal["already", "undecided"]
 
 
 class RowLeft(BaseModel):
@@ -102,33 +105,35 @@ async def apply(client: Any, rows: Sequence[SheetRow], by: str | None) -> Applie
         if row.text("decision"):
             said[row.text("session_id")].add(repr(sorted(row.cells.items())))
     for row in rows:
-        id = row.text("session_id")
-
-        def left(why: object, row: SheetRow = row, id: str = id) -> RowLeft:
-            return RowLeft(
-                origin=row.origin, session_id=id, key=row.text("key") or None, why=str(why)
-            )
-
         try:
-            if len(said[id]) > 1:
+            if len(said[row.text("session_id")]) > 1:
                 raise InvalidInput("The sheet has this row more than once, with different cells.")
             outcome = await _apply_row(client, row, by, moved)
         except (Conflict, NotFound) as error:
-            applied.changed.append(left(error))
+            applied.changed.append(_left(row, str(error)))
         except BrokenChecks as error:
-            applied.refused.append(left(f"{error} To approve it all the same, write 'overrule'."))
+            why = f"{error} To approve it all the same, write 'overrule'."
+            applied.refused.append(_left(row, why))
         except InvalidInput as error:
-            applied.refused.append(left(error))
+            applied.refused.append(_left(row, str(error)))
         else:
-            if isinstance(outcome, str):
-                setattr(applied, outcome, getattr(applied, outcome) + 1)
-                continue
-            last = outcome.interactions[-1]
-            done[PAST_TENSE[last.kind]] += 1
-            if last.overruled:
-                applied.overruled.append(left(f"The edit breaks {', '.join(last.overruled)}."))
+            if outcome == "already":
+                applied.already += 1
+            elif outcome == "undecided":
+                applied.undecided += 1
+            else:
+                last = outcome.interactions[-1]
+                done[PAST_TENSE[last.kind]] += 1
+                if last.overruled:
+                    why = f"The edit breaks {', '.join(last.overruled)}."
+                    applied.overruled.append(_left(row, why))
     applied.done = dict(done)
     return applied
+
+
+def _left(row: SheetRow, why: str) -> RowLeft:
+    id, key = row.text("session_id"), row.text("key")
+    return RowLeft(origin=row.origin, session_id=id, key=key or None, why=why)
 
 
 async def _moved_drafts(client: Reviewer, rows: Sequence[SheetRow]) -> dict[str, str]:
@@ -145,7 +150,7 @@ async def _moved_drafts(client: Reviewer, rows: Sequence[SheetRow]) -> dict[str,
 
 async def _apply_row(
     client: Any, row: SheetRow, by: str | None, moved: Mapping[str, str]
-) -> Result | str:
+) -> Result | _Skipped:
     """The session after the row's decision, or the name of the count that the row belongs in."""
     id = row.text("session_id")
     seen = row.text("revision")
@@ -184,13 +189,16 @@ async def _apply_row(
             return "undecided"
         raise InvalidInput("It has an edit or a note, but no decision: approve, retry or reject.")
     given = {"edit": edit, "note": note, "by": by, "seen": seen}
-    if action in ("approve", "overrule"):
-        action, given["overrule"] = "approve", True if action == "overrule" else None
+    if action == "overrule":
+        action = "approve"
+        given["overrule"] = True
     decided: Result = await getattr(client, str(action))(id, **given)
     return decided
 
 
-def _after_a_change(row: SheetRow, result: Result, schema: dict[str, Any], by: str | None) -> str:
+def _after_a_change(
+    row: SheetRow, result: Result, schema: dict[str, Any], by: str | None
+) -> _Skipped:
     """For a row that is no longer as the sheet shows it, which may be this very sheet's doing."""
     seen = row.text("revision")
     action = _action(row.text("decision"))
@@ -203,10 +211,9 @@ def _after_a_change(row: SheetRow, result: Result, schema: dict[str, Any], by: s
         return False
 
     if first and first.kind == "answer":
-        if has_text_in(row, Fields({}, first.answer)):
-            is_done = shows(first.answer, {})
-        else:
+        if not has_text_in(row, Fields({}, first.answer)):
             return "undecided"
+        is_done = shows(first.answer, {})
     elif not (action or note or (result.question and has_text_in(row, fields_of(result, {})))):
         return "undecided"
     elif first is None or first.note != note:
@@ -269,8 +276,10 @@ def _action(decision: str) -> str | None:
 
 async def _unapplied(client: Reviewer, path: Path) -> str | None:
     """Where an earlier sheet at this path has a decision or a text that is nowhere else."""
+    if not path.is_file():
+        return None
     try:
-        rows, _ = await asyncio.to_thread(read_sheet, path) if path.is_file() else ([], [])
+        rows, _ = await asyncio.to_thread(read_sheet, path)
     except InvalidInput:  # it is no review sheet
         return None
     for row in (each for each in rows if each.text("session_id")):
@@ -283,11 +292,10 @@ async def _unapplied(client: Reviewer, path: Path) -> str | None:
                 by = next((each.by for each in result.interactions if each.revision == seen), None)
                 _after_a_change(row, result, schema, by)
                 continue
+            if is_marked:
+                return row.origin
             shown = as_in_inbox(result)
-            if (
-                is_marked
-                or _edit_in(row, shown, fields_of(shown, schema), is_final=True) is not None
-            ):
+            if _edit_in(row, shown, fields_of(shown, schema), is_final=True) is not None:
                 return row.origin
         except (NotFound, Conflict, InvalidInput) as error:
             if is_marked or not isinstance(error, NotFound):

@@ -9,14 +9,14 @@ for _, queue in ipairs(args.queues or {}) do serves[queue] = true end
 local owners = call('ZRANGEBYSCORE', key.dispatches, '-inf', NOW, 'LIMIT', 0, MOST_LOOKED_AT)
 for _, owner in ipairs(owners) do
   local name = key.dispatch .. owner
-  local v = call('HMGET', name, 'token', 'until', 'queue', 'orphan')
+  local token, lease_end, noted_queue, orphan = unpack(call('HMGET', name, 'token', 'until', 'queue', 'orphan'))
   local queue = try('HGET', key.batch .. owner, 'queue')
-  queue = type(queue) == 'string' and queue or v[3]
+  if type(queue) ~= 'string' then queue = noted_queue end
   -- A purged batch may have had a queue of its own, which nobody serves any more.
-  local is_orphan = v[4] == '1' or (string.sub(owner, 1, 6) ~= 'queue:' and call('EXISTS', key.batch .. owner) == 0)
+  local is_orphan = orphan == '1' or (string.sub(owner, 1, 6) ~= 'queue:' and call('EXISTS', key.batch .. owner) == 0)
   if args.queues and not (serves[queue] or is_orphan) then
     if #owners == MOST_LOOKED_AT then call('ZADD', key.dispatches, NOW, owner) end -- let others be seen
-  elseif #turns < tonumber(args.limit) and (v[1] == args.token or NOW >= number(v[2])) then
+  elseif #turns < tonumber(args.limit) and (token == args.token or NOW >= number(lease_end)) then
     call('HSET', name, 'token', args.token, 'until', NOW + args.lease)
     local fields, batch = call('HGETALL', name), try('HGETALL', key.batch .. owner)
     local spilled = batch.err and 0 or number(call('HGET', key.batch .. owner, 'spilled'))

@@ -1,7 +1,7 @@
--- Ends one deferred call: its bill, its result and its session's wake-up are one step, which
+-- Ends one deferred call: its charge, its result and its session's wake-up are one step, which
 -- happens once. With `again` it goes back to the outbox, and with `detach` only its session goes on.
 -- Arguments: owner, id, sent_in (the provider batch, if it is in one), result, again, failed (count
---   that against it), detach, and a bill: calls, input_tokens, output_tokens, cost, overruns, unpriced_calls, unknown
+--   that against it), detach, and a charge: calls, input_tokens, output_tokens, cost, overruns, unpriced_calls, unknown
 local budgets = require 'lib/budgets'
 local deferred = require 'lib/deferred'
 local holds = require 'lib/holds'
@@ -18,14 +18,14 @@ if args.again and deferred.is_wanted(c) then
   return outboxes.add(args.owner, call('HGET', key.dispatch .. args.owner, 'queue'), c.entry)
 end
 
-local model, bill = string.match(c.entry, '^%S+ %S+ (.*)$'), args.unknown and { unknown = true } or args
+local model, charge = string.match(c.entry, '^%S+ %S+ (.*)$'), args.unknown and { unknown = true } or args
 if c.session then -- else it may have been purged, and its text must not come back
   local traced = call('HMGET', key.call .. c.id, 'prompt', 'about')
-  bill.prompt, bill.about = traced[1] ~= '' and traced[1], traced[2]
+  charge.prompt, charge.about = traced[1] ~= '' and traced[1], traced[2]
   c.was.key = call('HGET', key.session .. c.session, 'key')
 end
 local s = { id = c.session, batch = c.batch, tenant = c.tenant, job = c.job, was = c.was }
-holds.settle(s, tonumber(c.tokens), tonumber(c.cost), model, bill)
+holds.settle(s, tonumber(c.tokens), tonumber(c.cost), model, charge)
 if c.tenant then hashes.add(key.tenant .. c.tenant, 'deferred', -1) end
 if c.batch then
   local batch = key.batch .. c.batch
