@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas
 import pytest
 
-from redraft import read_rows
+from redraft import Conflict, read_rows
 from redraft.core.errors import RedraftError
 from tests.support.model_server import last_prompt
 
@@ -154,7 +154,9 @@ def test_a_copy_is_held_to_the_new_rules_and_says_where_it_came_from(desk):
     assert desk.run(saved("b.csv", PRODUCTS + "4,jug,1\n")) == 2
     assert [each.passed for each in desk.batch.results()] == [True] * 4
     assert desk.batch.status().usage.calls == 2
-    assert desk.client.history(desk.batch.page()[0].session_id)[0].copy_of == original
+    history = desk.client.history(desk.batch.page()[0].session_id)
+    assert [each.copy_of for each in history if each.kind == "copied"] == [original]
+    assert (history[0].kind, history[0].session_id) == ("call", original)
     assert [each.output for each in desk.client.batch(str(Path("a.csv").resolve())).page()][
         1
     ] == "Text 2."
@@ -280,3 +282,15 @@ def test_read_rows_without_a_job_file_is_one_job_whatever_its_prompt(desk):
     for prompt in ("One {name}.", "Two {name}."):
         desk.run(read_rows("a.csv", prompt=prompt), "generate")
     assert len(desk.client.batches()) == 1
+
+
+def test_a_job_file_cannot_restart_anothers_single_session_unless_it_was_renamed(desk):
+    client, kettle = desk.client, {"name": "kettle", "size": 2}
+    first = client.submit("job.toml", kettle, key="1")
+    saved("slogan.toml", 'prompt = "A slogan for a {name}."')
+    with pytest.raises(Conflict, match=r"session of job\.toml.*'slogan:1'"):
+        client.submit("slogan.toml", kettle, key="1", on_change="restart")
+    desk.harness.drain()
+    assert "Describe a kettle" in first.get().input["prompt"]
+    Path("job.toml").rename("new.toml")
+    assert not client.submit("new.toml", kettle, key="1", on_change="restart").created

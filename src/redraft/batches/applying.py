@@ -152,12 +152,19 @@ def _to_go_on_from(
     elif other.is_candidate:
         is_wanted = stored.decision != "edit" and not reruns.work_for(stored, input)
     else:
-        is_wanted = other.decided > stored.decided
+        is_wanted = other.decided > stored.decided and not _is_decided_alike(stored, other)
     if other and is_wanted:
         with suppress(*UNREADABLE):
             if _is_sound(other) and (work := reruns.work_for(other, input)):
                 return work
     return stored if stored and _is_sound(stored) else None
+
+
+def _is_decided_alike(one: Record, other: Record) -> bool:
+    """Whether two copies have had the same verdict, as when one decision was carried out on both."""
+    if not one.decision or one.work_id != other.work_id:
+        return False
+    return (one.decision, one.best_json) == (other.decision, other.best_json)
 
 
 def _is_sound(record: Record) -> bool:

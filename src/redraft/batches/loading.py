@@ -5,6 +5,7 @@ Until then nothing of the batch changes, so a submit that breaks off has no effe
 
 from __future__ import annotations
 
+import os
 import random
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -39,6 +40,7 @@ from redraft.storage.redis.scripts import Argument
 from redraft.telemetry import submit_span
 
 _CHUNK_ROWS, _CHUNK_BYTES = 500, 2 * 1024 * 1024
+_BATCHES_LOOKED_AT = 200
 _FEWEST_LOST = 5
 """A file that has lost fewer rows than this has been edited, however small it was."""
 
@@ -93,12 +95,15 @@ class Loader:
         self._reruns = Reruns(job, self._wanted, load.overrides)
         self._reader = RowReader(load, self.rows, options, settings.max_bytes)
         self._reader.spec = self._reruns.spec
-        self._reader.earlier_key = self._before.key if self._before else None
+        if self._before:
+            self._reader.earlier_key = self._before.key
+        elif load.source:
+            self._reader.earlier_batches = await self._batches_of_the_file()
         self._reader.reads_twice = "migrated" in self._stored
-        since = int(stored.get("listing", 0))
+        jobs, since = self._jobs_of_drafts, int(stored.get("listing", 0))
         self._has_news = bool(stored) and (
             await store.sql.read(queries.has_comparisons)
-            or await store.sql.read(queries.has_decisions_elsewhere, load.job, load.id, since)
+            or await store.sql.read(queries.has_decisions_elsewhere, jobs, load.id, since)
         )
         self._placer, self._has_begun = RowPlacer(store, load), True
 
@@ -213,6 +218,16 @@ class Loader:
                 f"The batch {name!r} belongs to {owner}. Submit it as that, or use another name."
             )
 
+    async def _batches_of_the_file(self) -> list[BatchStatus]:
+        """The latest batches with a key that were read from this file, or from one that has been moved."""
+        source, found = self._load.source, []
+        for batch in await self._connection.store.of(BatchStore).recent(_BATCHES_LOOKED_AT):
+            if not (batch.key and batch.source) or batch.tenant != self._load.tenant:
+                continue
+            if batch.source == source or not os.path.exists(batch.source):
+                found.append(batch)
+        return found
+
     def _read(self, item: Any) -> ReadRow:
         return self._reader.read(item)
 
@@ -312,7 +327,7 @@ class Loader:
         )
         await store.of(BatchStore).accept(
             submit,
-            self._options,
+            self._options.model_copy(update={"key": self._reader.chosen_key or self._options.key}),
             columns,
             staged=self._staged,
             follows=self._stored.get("epoch"),
@@ -322,6 +337,10 @@ class Loader:
         )
         self._is_accepted = True
         return submit
+
+    @property
+    def _jobs_of_drafts(self) -> list[str]:
+        return [self._load.job]
 
     @property
     def _shows_examples(self) -> bool:

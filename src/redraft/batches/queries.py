@@ -20,7 +20,14 @@ from sqlalchemy import (
 
 from redraft.core.status import Status
 from redraft.storage.sql.database import insert, long
-from redraft.storage.sql.sessions import MOST_BYTES, MOVING, Listed, is_stored, matching
+from redraft.storage.sql.sessions import (
+    MOST_BYTES,
+    MOVING,
+    Listed,
+    is_counted_in,
+    is_stored,
+    matching,
+)
 from redraft.storage.sql.tables import (
     batch_rows,
     batches,
@@ -209,10 +216,9 @@ def forget_uploads(db: Connection, tenant: str) -> None:
 def invalid_rows(db: Connection, ids: Collection[str]) -> dict[str, int]:
     """How many present rows of each of some batches have failed for their input, which no rerun mends."""
     c = sessions.c
-    is_invalid = matching(sessions, status="failed", reason="invalid_input")
+    is_invalid = matching(sessions, status="failed", reason="invalid_input", batch_id=[*ids])
     query = select(c.batch_id, func.count()).where(*is_invalid)
-    query = query.where(~c.counters.contains("retired"), ~c.counters.contains("of_a_stage"))
-    query = query.where(c.batch_id.concat("").in_(ids))
+    query = query.where(~is_counted_in("retired"), ~is_counted_in("of_a_stage"))
     return dict(db.execute(query.group_by(c.batch_id)).all())
 
 
@@ -250,10 +256,10 @@ def decided(db: Connection, ids: Sequence[str]) -> dict[str, int]:
 
 
 @long
-def has_decisions_elsewhere(db: Connection, job: str, batch: str, since: int) -> bool:
-    """Whether a person has decided on a row of another of the job's batches after a revision."""
+def has_decisions_elsewhere(db: Connection, jobs: list[str], batch: str, since: int) -> bool:
+    """Whether a person has decided on a row of these jobs in another batch after a revision."""
     c = history.c
-    decisions = select(c.id).where(*matching(history, kind="decision", job=job), c.id > since)
+    decisions = select(c.id).where(*matching(history, kind="decision", job=jobs), c.id > since)
     return db.execute(decisions.where(c.batch_id.concat("") != batch).limit(1)).first() is not None
 
 

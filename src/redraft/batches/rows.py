@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic_core import to_jsonable_python
 
+from redraft.batches.models import BatchStatus
 from redraft.batches.options import BatchOptions
 from redraft.batches.store import Load
 from redraft.checks.spec import (
@@ -109,6 +110,10 @@ class RowReader:
         """Says which of a table's cells the job reads, and as what."""
         self.earlier_key: str | None = None
         """The column that an earlier submit named. It serves for rows that have no `id`."""
+        self.earlier_batches: Sequence[BatchStatus] = ()
+        """For a new batch: the key of one of these serves too, if it has the same columns."""
+        self.chosen_key: str | None = None
+        """The key of either, if the rows go by it."""
         self.reads_twice = False
         """The batch was migrated, so it may have `UnformattedRows`."""
 
@@ -162,8 +167,12 @@ class RowReader:
         columns = {column_name(str(each)): each for each in first_row}
         if "id" in columns:
             return
-        if self.earlier_key and column_name(self.earlier_key) in columns:
-            self._key = column_name(self.earlier_key)
+        alike = (
+            each for each in self.earlier_batches if self.headers.keys() <= each.columns.keys()
+        )
+        key = self.earlier_key or next((each.key for each in alike), None)
+        if key and column_name(key) in columns:
+            self._key, self.chosen_key = column_name(key), key
         elif self._table and (likely := next(filter(LIKE_A_KEY.fullmatch, columns), None)):
             note = f"There is no column 'id', so rows go by their content. If '{likely}' "
             self._notes[f"{note}identifies them, add --key {likely} from the first run on."] = None

@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from pydantic import Field
 
-from redraft.core.attempt import Usage
+from redraft.core.attempt import Usage, seconds_of
 from redraft.core.result import Result
 from redraft.core.status import Status
 from redraft.core.validation import Frozen
@@ -109,10 +109,7 @@ def project(sample: Sample, results: Sequence[Result], concurrency: int) -> Proj
     used = [each.usage - before[each.session_id].usage for each in ended]
     seconds = [
         sum(stage.seconds for stage in each.stages.values())
-        + sum(
-            (a.finished_at - a.started_at).total_seconds()
-            for a in each.attempts[before[each.session_id].attempts :]
-        )
+        + seconds_of(each.attempts[before[each.session_id].attempts :])
         for each in ended
     ]
     passes = _count(sum(each.passed for each in ended), len(ended), sample.to_run)

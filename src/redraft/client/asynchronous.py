@@ -6,6 +6,7 @@ import builtins
 import json
 import os
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Self, Unpack, overload
 
@@ -20,6 +21,7 @@ from redraft.compare.candidates import submit_of
 from redraft.compare.loading import loader_for
 from redraft.core import client_actions
 from redraft.core.attempt import Usage
+from redraft.core.change import Submission
 from redraft.core.errors import Conflict, InvalidInput, no_session
 from redraft.core.fleet import is_job_file
 from redraft.core.ids import MESSAGES_KEY
@@ -206,11 +208,29 @@ class AsyncClient(AsyncPeople, AsyncHistory):
         new = submission(
             self._connection.settings, job, input, options, trusted=self._connection.trusts_inputs
         )
+        if file and file.path:
+            new = await self._for_job_file(new, file.path)
         with submit_span(new.job) as trace:
             created = await self._connection.store.sessions.submit(new, trace)
         if created:
             await self._connection.submitted(job, new.queue)
         return AsyncSession(self._connection, new.id, job, created)
+
+    async def _for_job_file(self, new: Submission, path: str) -> Submission:
+        """All job files share the keys of `generate`, so one must not restart another's session.
+
+        A file that is no longer beside this one may have been renamed, and counts as the same.
+        """
+        folder, name = os.path.split(path)
+        ids = [] if new.has_random_id else [new.id]
+        for stored in await self._connection.store.sessions.read_many(ids, previous=False):
+            other = stored.job_file or name
+            if other != name and os.path.isfile(os.path.join(folder, other)):
+                raise Conflict(
+                    f"The key {new.key or new.id!r} has a session of {other}. Give each job file "
+                    f"its own keys, such as '{name.removesuffix('.toml')}:{new.key or new.id}'."
+                )
+        return replace(new, start=replace(new.start, job_file=name))
 
     def _job_file(self, job: AnyJob) -> job_file.JobFile | None:
         if self._connection.trusts_inputs and is_job_file(job):

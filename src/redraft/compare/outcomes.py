@@ -12,7 +12,7 @@ from sqlalchemy import Connection, select
 from redraft.compare.candidates import Setup
 from redraft.compare.loading import gold_in
 from redraft.compare.rules import answer_in, is_right
-from redraft.core.attempt import Attempt, Usage
+from redraft.core.attempt import Attempt, Usage, seconds_of, short_scorers
 from redraft.core.record import Record, readable
 from redraft.core.result import fault_of, has_text, output_and_score
 from redraft.core.score import Tier
@@ -119,7 +119,7 @@ async def _draft(store: Store, record: Record, column: str, gold: Any) -> Candid
         failed=failed,
         faults=faults,
         usage=sum((each.usage for each in attempts), Usage()) if decisions else record.usage,
-        seconds=sum((each.finished_at - each.started_at).total_seconds() for each in attempts),
+        seconds=seconds_of(attempts),
     )
 
 
@@ -128,8 +128,7 @@ def _faults(attempt: Attempt) -> list[str]:
         return [attempt.flaw]
     if attempt.passed:
         return []
-    bar = attempt.threshold if attempt.tier is Tier.SOUND else 1
-    return [name for name, score in attempt.scores.items() if score < bar]
+    return short_scorers(attempt)
 
 
 def _text_of(db: Connection, id: str, attempt: Attempt) -> Any:

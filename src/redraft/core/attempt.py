@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterable
 from datetime import datetime
 from functools import cache
 from typing import Any, Literal
@@ -153,6 +154,17 @@ class Chosen(Frozen):
     choice: Choice
     situation: tuple[str | int, ...]
     """The kind of attempt that its outcome is counted under."""
+
+
+def seconds_of(attempts: Iterable[Attempt]) -> float:
+    """How long some attempts took in all."""
+    return sum((each.finished_at - each.started_at).total_seconds() for each in attempts)
+
+
+def short_scorers(attempt: Attempt) -> list[str]:
+    """The gates that its draft failed or, if it failed none, the scorers below its threshold."""
+    bar = attempt.threshold if attempt.tier is Tier.SOUND else 1
+    return [name for name, score in attempt.scores.items() if score < bar]
 
 
 def model_of(attempt: Attempt) -> str | None:

@@ -190,6 +190,8 @@ class Update:
     """For a pipeline's row. False drops a summary that a rerun has outdated."""
     earlier_work: str | None = None
     """As in `StageNews`."""
+    job_file: str | None = None
+    """The name of the one that a single session is submitted with."""
     unchecked: bool | None = None
     """Its stages have yet to be held to the latest submit."""
     awake: bool | None = None

@@ -15,7 +15,7 @@ SNAPSHOT_FIELDS = (
     *("overrides", "policy", "keep_drafts", "job_version", "stamp", "made", "rescore"),
     *("progress", "plan", "calls", "input_tokens", "output_tokens", "cost"),
     *("lost_calls", "lost_tokens", "lost_cost", "overruns", "trusted", "pictures", "shown"),
-    *("tainted", "unpriced_calls", "template"),
+    *("tainted", "unpriced_calls", "template", "work_id"),
 )
 """The fields of a stored session that make up its result, besides its kept calls."""
 

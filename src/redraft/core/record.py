@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cached_property, lru_cache
@@ -94,6 +94,7 @@ class Record(BaseModel, frozen=True, defer_build=True):
     queue: str | None = None
     """The queue that it was submitted to. A row runs on its batch's."""
     origin: str | None = None
+    job_file: str | None = None
     position: str | None = Field(None, alias="row")
     error: str | None = None
     stamp: str | None = None
@@ -181,6 +182,11 @@ class Record(BaseModel, frozen=True, defer_build=True):
     def decided(self) -> int:
         """The time that `decided_in` gives for it."""
         return decided_in(self.stored.fields)
+
+    @property
+    def work_id(self) -> str:
+        """The id that `work_id_in` gives for it."""
+        return work_id_in(self.id, self.stored.fields, self.stored.attempts)
 
     @property
     def has_expired(self) -> bool:
@@ -554,6 +560,15 @@ def decided_in(fields: Mapping[str, str]) -> int:
     if not time:
         time = fields.get("updated" if is_reviewed(fields) else "created", "")
     return int(time) if time.isdecimal() and len(time) < 15 else 0
+
+
+def work_id_in(id: str, fields: Mapping[str, str], attempts: Sequence[str]) -> str:
+    """What a row has in common with its copies in other batches, until one is generated again."""
+    if "work_id" in fields:
+        return fields["work_id"]
+    with suppress(ValueError, LookupError, TypeError):  # it has no attempt, or is damaged
+        return digest(f"{id} {json.loads(attempts[0])['finished_at']}", 12)
+    return digest(id, 12)
 
 
 def readable(records: Iterable[Record]) -> Iterator[Record]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, Connection, select
 
 from redraft.storage.sql.database import long
-from redraft.storage.sql.sessions import lineage, matching
+from redraft.storage.sql.sessions import is_counted_in, lineage, matching
 from redraft.storage.sql.tables import history, job_specs, microseconds_of, sessions
 
 _CANDIDATES, _RECENT_SESSIONS = 50, 2000
@@ -67,7 +67,7 @@ def _passed_among(peers: Peers) -> list[ColumnElement[bool]]:
         c.tenant.concat("").is_not_distinct_from(peers.tenant),
         c.batch_id.concat("").is_not_distinct_from(peers.batch),
         c.job_spec_id.in_(versions),
-        ~c.counters.contains("retired"),
+        ~is_counted_in("retired"),
     ]
     for field in ("stage", "template"):
         if value := getattr(peers, field):

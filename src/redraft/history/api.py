@@ -7,7 +7,16 @@ from collections.abc import AsyncIterator, Sequence
 from datetime import UTC, date, datetime, time
 from typing import Any, get_args
 
-from sqlalchemy import ColumnElement, Connection as SqlConnection, Select, Text, cast, func, select
+from sqlalchemy import (
+    ColumnElement,
+    Connection as SqlConnection,
+    Select,
+    Text,
+    case,
+    cast,
+    func,
+    select,
+)
 
 from redraft.batches.models import batch_id
 from redraft.batches.store import BatchStore
@@ -20,7 +29,7 @@ from redraft.history.models import Grouping, HistoryEntry, Kind, SpendLine
 from redraft.jobs.requests import AnyJob, check_cursor, check_limit, name_of
 from redraft.storage.connection import Connection
 from redraft.storage.sql.database import indexable, long
-from redraft.storage.sql.sessions import MOST_BYTES, matching
+from redraft.storage.sql.sessions import MOST_BYTES, matching, origins
 from redraft.storage.sql.tables import AMOUNTS, batches, history, microseconds_of
 
 Moment = datetime | date | str
@@ -72,6 +81,7 @@ class AsyncHistory:
     ) -> Page[HistoryEntry]:
         """A page of calls, drafts, scores, decisions and operators' actions, oldest first.
 
+        A session's history includes its stages', and that of any work which it has taken over.
         `by` is the person who decided or acted. `after` is the `cursor` of the page before, or an entry's `id`.
         """
         kinds = [kind] if isinstance(kind, str) else [*(kind or ())]
@@ -80,16 +90,19 @@ class AsyncHistory:
                 raise InvalidInput(
                     f"The kind must be one of {', '.join(get_args(Kind))}, not {each!r}."
                 )
-        narrowest = {
-            "session_id": None if session_id is None else check_name(session_id, "session id"),
-            "person": None if by is None else indexable(check_key(by, "person's name")),
-        }
+        person = None if by is None else indexable(check_key(by, "person's name"))
         owners = await self._owners(job, batch, tenant)
-        is_rare_kind = {*kinds}.isdisjoint(_OF_EVERY_SESSION)
-        if is_rare_kind and session_id is None and by is None:
+        if session_id is not None:
+            own, earlier = await self._sessions_behind(check_name(session_id, "session id"))
+            ids = [*own, *earlier]
+            where = matching(history, session_id=ids, person=person, **owners, kind=kinds or None)
+            if earlier:
+                last = case(earlier, value=history.c.session_id, else_=history.c.id)
+                where.append(history.c.id <= last)
+        elif person is None and {*kinds}.isdisjoint(_OF_EVERY_SESSION):
             where = matching(history, kind=kinds or None, **owners)
         else:
-            where = matching(history, **narrowest, **owners, kind=kinds or None)
+            where = matching(history, person=person, **owners, kind=kinds or None)
         where += [history.c.kind != "purge", *_between(since, until)]
         if after is not None:
             if isinstance(after, datetime):
@@ -121,6 +134,13 @@ class AsyncHistory:
         where = matching(history, **await self._owners(job, batch, tenant), kind="call")
         where += _between(since, until)
         return await self._connection.store.sql.read_fresh(_sums, groups, where)
+
+    async def _sessions_behind(self, id: str) -> tuple[list[str], dict[str, int]]:
+        """A session with its stages, and their `origins`."""
+        store, own = self._connection.store, [id]
+        for record in await store.sessions.read_many([id], previous=False):
+            own += record.stage_ids
+        return own, await store.sql.read_fresh(origins, own)
 
     async def _record_action(
         self, action: str, by: str | None, note: str | None = None, **subject: str | None

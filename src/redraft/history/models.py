@@ -56,7 +56,7 @@ class HistoryEntry(Frozen):
     digest: str | None = Field(None, exclude=True, repr=False)
     """That of a draft's attempt."""
     copy_of: str | None = None
-    """The session whose work a row took over. The history of its text goes on there."""
+    """The session whose work a row took over."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property

@@ -43,6 +43,7 @@ from redraft.reruns.rules import RowUpdate
 from redraft.reruns.submit import Specs, specs_for
 from redraft.storage.connection import Connection
 from redraft.storage.redis.scripts import Argument
+from redraft.storage.sql.sessions import copies
 
 _USUAL_TEXT = "word " * 120
 """Stands in an estimate for what an earlier stage has yet to write."""
@@ -200,7 +201,29 @@ class PipelineLoader(Loader):
             own = PipelineRow(row.id, row.key, cells, row.position, row.origin, self._load.trusted)
             previews[row.id] = Preview(replace(own, earlier_work=earlier), record)
         await self._find_earlier_work([*previews.values()])
+        if self._has_news and not self._options.fresh:
+            await self._find_later_decisions([*previews.values()])
         return previews
+
+    async def _find_later_decisions(self, previews: Sequence[Preview]) -> None:
+        """A person may have decided on a stage's copy in another batch."""
+        store, owners = self._connection.store, {}
+        for each in previews:
+            if each.stored and each.stored.stages:
+                for label, stage in each.stored.stages.stages.items():
+                    owners[stage.session_id] = (each.row, label)
+        async for part in store.sessions.in_parts([*owners], previous=False):
+            found = await store.sql.read(copies, [record.work_id for record in part])
+            latest = {copy.work_id: copy for copy in found}
+            for record in part:
+                copy = latest.get(record.work_id)
+                if copy and copy.decided > record.decided:
+                    row, label = owners[record.id]
+                    row.earlier_work = {**row.earlier_work, label: copy.id}
+
+    @property
+    def _jobs_of_drafts(self) -> list[str]:
+        return [each.job for each in self._stages]
 
     async def _find_earlier_work(self, previews: Sequence[Preview]) -> None:
         """A first stage may have been paid for as a batch of its own, before there was a pipeline."""

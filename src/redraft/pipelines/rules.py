@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from redraft.core.attempt import seconds_of
 from redraft.core.change import Change, Destination, Finish, NewInput, Pause, Queue, Wait
 from redraft.core.errors import InvalidInput
 from redraft.core.ids import canonical, digest, fingerprint, stage_id
@@ -40,7 +41,7 @@ class Seen(NamedTuple):
             reason=None if is_at_work else whole.reason,
             score=whole.score,
             attempts=len(whole.attempts),
-            seconds=sum((a.finished_at - a.started_at).total_seconds() for a in whole.attempts),
+            seconds=seconds_of(whole.attempts),
             usage=whole.usage,
             decision=whole.decision,
         )

@@ -39,8 +39,8 @@ def reruns_of(pipeline: Pipeline, node: Node, jobs: Mapping[str, Job[Any, Any]])
 def as_row(row: PipelineRow, visit: Visit) -> ReadRow:
     """A stage of a row, as a submit would have read it."""
     key = row.key and f"{row.key}{visit.path}"[-MAX_KEY_LENGTH:]
-    earlier = row.earlier_work.get(visit.node.name)
-    if "" in row.earlier_work:
+    earlier = row.earlier_work.get(visit.label)
+    if earlier is None and "" in row.earlier_work:
         earlier = stage_id(row.earlier_work[""], visit.node.stage.job, visit.label)
     return ReadRow(visit.id, row.position, row.origin, key, visit.input, "", earlier_work=earlier)
 

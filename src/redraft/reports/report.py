@@ -13,7 +13,7 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from redraft.batches.models import BatchStatus
-from redraft.core.attempt import Attempt, Usage
+from redraft.core.attempt import Attempt, Usage, short_scorers
 from redraft.core.decide import decide, tally
 from redraft.core.errors import Conflict, InvalidInput
 from redraft.core.policy import Overrides, Policy, check_overrides
@@ -199,8 +199,7 @@ def _count(
 
 
 def _failed_checks(attempt: Attempt) -> list[str]:
-    bar = attempt.threshold if attempt.tier is Tier.SOUND else 1
-    failed = [name for name, score in attempt.scores.items() if score < bar]
+    failed = short_scorers(attempt)
     # Terms often differ from row to row, so each kind of term is counted as a whole too.
     return [*{f"{name.partition(':')[0]} (any term)" for name in failed if ":" in name}, *failed]
 

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from redraft.checks.scorer import Scorer, Scoring, rule_id
-from redraft.core.attempt import Attempt
+from redraft.core.attempt import Attempt, short_scorers
 from redraft.core.errors import explain
 from redraft.core.ids import fingerprint
 from redraft.core.record import Record
@@ -77,9 +77,7 @@ class Rescorer:
         """The scorers that the draft fell short of under the old rules, which may have been stricter."""
         is_own = attempt and attempt.digest == fingerprint(draft.json)
         if attempt and (is_own or not draft.decided):
-            bar = attempt.threshold if attempt.tier is Tier.SOUND else 1
-            short = {name for name, score in attempt.scores.items() if score < bar}
-            return short if attempt.score < attempt.threshold or bar == 1 else set()
+            return set() if attempt.passed else set(short_scorers(attempt))
         old = [
             each
             for each in self._old_scoring().scorers

@@ -87,7 +87,7 @@ def copy_of(record: Record, checkpoints: Mapping[str, str]) -> RowUpdate:
         )
     own = {key: each for key, each in checkpoints.items() if not key.endswith((DEFERRED, SPARE))}
     change = replace(change, checkpoints={**record.unscored_checkpoint, **own})
-    fields = {**record.snapshot.fields, "decided": str(record.decided)}
+    fields = {**record.snapshot.fields, "decided": str(record.decided), "work_id": record.work_id}
     if "undo" in record.stored.fields:
         fields["undo"] = record.stored.fields["undo"]
     return RowUpdate("kept", change, record.snapshot._replace(fields=fields))

@@ -16,15 +16,16 @@ from redraft.core import client_actions
 from redraft.core.change import Change, Finish
 from redraft.core.errors import BrokenChecks, Conflict, InvalidInput, NotFound
 from redraft.core.ids import fingerprint
-from redraft.core.record import Record
+from redraft.core.record import Record, readable
 from redraft.core.result import Page, Result, result_of
 from redraft.core.status import Reason, Status
 from redraft.core.validation import MAX_TEXT, check_key, check_name, encode
 from redraft.jobs.requests import AnyJob, SubmitOptions, check_limit, id_of, name_of, submission
 from redraft.review import decisions, queries
 from redraft.review.decisions import DecisionRequest
-from redraft.review.inbox import InboxCounts, as_in_inbox, waits_for_person
+from redraft.review.inbox import InboxCounts, as_in_inbox, best_attempt, waits_for_person
 from redraft.storage.connection import Connection
+from redraft.storage.sql.sessions import copies
 from redraft.telemetry import submit_span
 from redraft.unique.api import is_held_unique, remember
 
@@ -119,6 +120,8 @@ class AsyncPeople:
         `overrule=False`, so does any broken check. With `seen`, this also corrects a session that
         has ended.
         """
+        if isinstance(overrule, str):
+            overrule = [overrule]
         request = DecisionRequest(
             "approve", _seen(seen), self._person(by), _text(note), self._draft(edit), attempt
         )
@@ -160,7 +163,13 @@ class AsyncPeople:
 
     async def undo(self, id: str, *, seen: str | None = None, by: str | None = None) -> Result:
         """Take back the last decision on a session, unless an attempt or a rerun has followed it."""
-        return await self._act(id, decisions.undo, _seen(seen), self._person(by))
+        before = await self._connection.store.sessions.read(check_name(id, "session id"))
+        result = await self._act(id, decisions.undo, _seen(seen), self._person(by))
+        if result.reason is Reason.REVIEW:
+            for copy in await self._copies_like(before):
+                with suppress(Conflict, NotFound):
+                    await self._act(copy.id, decisions.undo, copy.revision, self._person(by))
+        return result
 
     async def draft_schema(self, id: str) -> dict[str, Any]:
         """The JSON Schema that an edit of this session must fit. It is empty if the job has no type."""
@@ -226,6 +235,28 @@ class AsyncPeople:
     async def _decide(
         self, id: str, request: DecisionRequest, overrule: bool | Collection[str] | None = None
     ) -> Result:
+        """A verdict on a row that waits is also one on its copies that wait alike. A retry is paid for once."""
+        before, result = await self._decide_on_one(id, request, overrule)
+        if before.reason is Reason.REVIEW and request.action != "retry":
+            for copy in await self._copies_like(before):
+                with suppress(Conflict, NotFound, InvalidInput):
+                    same = replace(request, seen=copy.revision)
+                    await self._decide_on_one(copy.id, same, overrule)
+        return result
+
+    async def _copies_like(self, record: Record) -> list[Record]:
+        """A row's copies in other batches that stand as it does, with the same text and the same scores."""
+        store = self._connection.store
+        if not record.batch or record.is_candidate:
+            return []
+        found = await store.sql.read_fresh(copies, [record.work_id])
+        others = await store.sessions.read_many([e.id for e in found if e.id != record.id])
+        return [each for each in readable(others) if _as_shown(each) == _as_shown(record)]
+
+    async def _decide_on_one(
+        self, id: str, request: DecisionRequest, overrule: bool | Collection[str] | None
+    ) -> tuple[Record, Result]:
+        """Gives the session as it was, and as it is now."""
         sessions, most = self._connection.store.sessions, self._connection.settings.max_bytes
         while True:
             record = (await sessions.read(check_name(id, "session id"), drafts=True)).readable()
@@ -233,7 +264,7 @@ class AsyncPeople:
                 id = _stage_to_decide_on(record, request)
                 continue
             if decisions.was_carried_out(record, request):
-                return result_of(record)
+                return record, result_of(record)
             decisions.check_open_to(record, request)
             fitted, broken = request, {}
             if request.action == "approve" and request.edit is not None:
@@ -247,7 +278,7 @@ class AsyncPeople:
             change = decisions.carried_out(record, fitted, (*broken,))
             has_text = bool(request.note or request.edit)
             if await sessions.apply_change(record, self._connection.marked(change, has_text)):
-                return await self._decided(await sessions.read(id, drafts=True))
+                return record, await self._decided(await sessions.read(id, drafts=True))
 
     async def _decided(self, record: Record) -> Result:
         """Under `unique`, later drafts must differ from a text that a person has passed."""
@@ -273,6 +304,13 @@ class AsyncPeople:
         if edit is None:
             return None
         return encode(edit, "The edit", self._connection.settings.max_bytes)
+
+
+def _as_shown(record: Record) -> tuple[object, ...]:
+    """What a person goes by when they decide on a row."""
+    result = result_of(record)
+    best = best_attempt(result)
+    return result.status, result.reason, result.decision, result.output, best and best.scores
 
 
 def _stage_to_decide_on(row: Record, request: DecisionRequest) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import ColumnElement, Connection, and_, case, func, select
 
 from redraft.review.inbox import InboxCounts
 from redraft.storage.sql.database import storable
@@ -18,6 +18,8 @@ def waiting(
     """The entry and the id of each session that waits for a person: an audit's, and then the worst."""
     c = sessions.c
     query = select(c.inbox, c.id).where(*matching(sessions, **which)).limit(limit)
+    if which["batch_id"] is None:
+        query = query.where(~_has_a_later_copy())
     if backwards:
         return db.execute(query.where(c.inbox <= storable(cursor)).order_by(c.inbox.desc())).all()
     return db.execute(query.where(c.inbox > storable(cursor)).order_by(c.inbox)).all()
@@ -27,7 +29,7 @@ def counts(db: Connection, tenant: str | None) -> InboxCounts:
     """How many sessions wait for a person."""
     c = sessions.c
     waits = [c.inbox.is_not(None), *matching(sessions, tenant=tenant)]
-    by_job = select(c.job, func.count()).where(*waits).group_by(c.job)
+    by_job = select(c.job, func.count()).where(*waits, ~_has_a_later_copy()).group_by(c.job)
     jobs = dict(db.execute(by_job).all())
     by_batch = select(c.batch_id, func.count().label("count")).where(*waits)
     counted = by_batch.group_by(c.batch_id).subquery()
@@ -36,3 +38,11 @@ def counts(db: Connection, tenant: str | None) -> InboxCounts:
     )
     found = dict(db.execute(named.order_by(batches.c.created_at.desc())).all())
     return InboxCounts(total=sum(jobs.values()), jobs=jobs, batches=found)
+
+
+def _has_a_later_copy() -> ColumnElement[bool]:
+    """The condition that a row's newer copy waits with the same text, or one has been decided on since."""
+    own, copy = sessions.c, sessions.alias("copy").c
+    waits_alike = and_(copy.inbox.is_not(None), copy.output == own.output)
+    is_later = case((waits_alike, copy.number > own.number), else_=copy.decided > own.decided)
+    return select(copy.id).where(copy.work_id == own.work_id, is_later).exists()

@@ -112,7 +112,7 @@ def _redis(facts: Mapping[str, str], settings: Settings) -> Iterator[Finding]:
     elif facts.get("aof_last_write_status", "ok") != "ok":
         yield Finding("fail", "persistence", NO_DISK)
     elif facts.get("appendfsync") == "no":
-        yield Finding("warn", "persistence", "A power cut can lose 30 s. Set: appendfsync everysec")
+        yield Finding("warn", "persistence", "A power cut can lose 30 s. Set: appendfsync always")
     else:
         yield Finding(
             "ok",

@@ -36,10 +36,10 @@ def history(id: str | None, as_json: bool, **which: Any) -> None:
     """List calls, drafts, scores and decisions, oldest first. ID is a session's id or key."""
     client = loading.connect()
     if id:
-        batch = which["batch"] and client.batch(which["batch"]).id
-        id = loading.session_named(
-            client, id, tenant=which["tenant"], batch=batch, job=which["job"]
-        )
+        # These pick the session. Its text may have been written in another batch, or by a stage's job.
+        name, job = which.pop("batch"), which.pop("job")
+        batch = name and client.batch(name).id
+        id = loading.session_named(client, id, tenant=which["tenant"], batch=batch, job=job)
     page = client.history(id, **which)
     if as_json:
         say_json(page)

@@ -126,7 +126,8 @@ def say_why_paused(status: BatchStatus, how_to_go_on: str) -> None:
     """Print why a batch is paused and what to do, if it is."""
     if status.state != "paused":
         return
-    say(f"Paused ({status.reason}). {status.message or ''}".rstrip(), err=True)
+    why = "" if status.reason == "caller" else f" ({status.reason})"
+    say(f"Paused{why}. {status.message or ''}".rstrip(), err=True)
     if status.reason == "budget":
         say(f"Raise --budget-tokens or --budget-cost and {how_to_go_on}", err=True)
     else:

@@ -203,6 +203,8 @@ def _written(*updates: Update) -> tuple[dict[str, str], dict[str, str]]:
             fields["trusted"] = "1"
         if update.tainted:
             fields["tainted"] = "1"
+        if update.job_file:
+            fields["job_file"] = update.job_file
         if update.said:
             fields |= stored_call(update.said)
         if update.images:

@@ -111,13 +111,13 @@ class Fleet:
                 )
         return JobSpec.model_validate_json(last) if last else None, found
 
-    async def revoke(self, ticket: str, seconds: float) -> None:
+    async def revoke(self, sign_in_id: str, seconds: float) -> None:
         """Remember for so long that a sign-in has been ended."""
-        await self._run("fleet/revoked", ticket=ticket, keep=milliseconds(seconds))
+        await self._run("fleet/revoked", sign_in_id=sign_in_id, keep=milliseconds(seconds))
 
-    async def is_revoked(self, ticket: str) -> bool:
+    async def is_revoked(self, sign_in_id: str) -> bool:
         """Whether a sign-in has been ended."""
-        return bool(await self._run("fleet/revoked", ticket=ticket))
+        return bool(await self._run("fleet/revoked", sign_in_id=sign_in_id))
 
     async def server(self) -> dict[str, str]:
         """Redis's INFO, the settings that matter, and the user's missing rights."""

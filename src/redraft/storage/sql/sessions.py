@@ -16,7 +16,8 @@ from sqlalchemy import BindParameter, ColumnElement, Connection, FromClause, bin
 
 from redraft.core.history import Snapshot
 from redraft.core.ids import digest
-from redraft.core.record import decided_in, is_reviewed
+from redraft.core.record import decided_in, is_reviewed, work_id_in
+from redraft.core.stages import CANDIDATE
 from redraft.core.status import Status
 from redraft.storage.sql.database import insert, long, storable
 from redraft.storage.sql.tables import history, job_specs, sessions, time_of
@@ -101,6 +102,7 @@ def _row(copy: StoredSession, fields: dict[str, str], spec: Mapping[str, Any]) -
         "expires_at": _time(get("kept_until")),
         "reviewed": is_reviewed(fields),
         "decided": decided_in(fields),
+        "work_id": _work_id(copy),
         "in_redis": None if copy.at_rest else 1,
         "inbox": storable(get("inbox")),
         "delivery": next((each for each in LATE if each in counters), None),
@@ -111,6 +113,16 @@ def _row(copy: StoredSession, fields: dict[str, str], spec: Mapping[str, Any]) -
         "output": output,
         "state": state,
     }
+
+
+def _work_id(copy: StoredSession) -> str | None:
+    """None for most sessions, which nothing looks for by it. A comparison's take no part in reviews."""
+    fields = copy.fields
+    if "batch" not in fields or fields.get("stage", "").startswith(CANDIDATE):
+        return None
+    if "inbox" not in fields and "decided" not in fields:
+        return None
+    return storable(work_id_in(copy.id, fields, copy.attempts))
 
 
 def _number(text: str | None) -> int | None:
@@ -193,6 +205,39 @@ def lineage(db: Connection, id: str) -> Iterator[str]:
             id = from_json(detail)["copy_of"]
 
 
+def origins(db: Connection, ids: Sequence[str]) -> dict[str, int]:
+    """The sessions whose work these have taken over, at any remove, with the last entry that counts of each."""
+    c = history.c
+    found: dict[str, int] = {}
+    wanted = [*ids]
+    while wanted:
+        query = select(c.id, c.session_id, c.detail)
+        entries = db.execute(query.where(*matching(history, session_id=wanted, kind="copied")))
+        wanted = []
+        for entry, session, detail in entries.all():
+            origin = from_json(detail)["copy_of"]
+            counts = entry <= found.get(session, entry)
+            if counts and origin not in ids and entry > found.get(origin, 0):
+                found[origin] = entry
+                wanted.append(origin)
+    return found
+
+
+class Copy(NamedTuple):
+    """One of the rows that share their work."""
+
+    id: str
+    work_id: str
+    decided: int
+
+
+def copies(db: Connection, work_ids: Sequence[str]) -> list[Copy]:
+    """The rows with these work ids, the one that was decided on last at the end."""
+    c = sessions.c
+    query = select(c.id, c.work_id, c.decided).where(c.work_id.in_(work_ids))
+    return [Copy(*row) for row in db.execute(query.order_by(c.decided))]
+
+
 def newest(
     db: Connection,
     status: Status | None,
@@ -241,6 +286,11 @@ def matching(table: FromClause, /, **columns: Any) -> list[ColumnElement[bool]]:
         column = table.c[name].concat("") if conditions else table.c[name]
         conditions.append(column.in_(value) if isinstance(value, list) else column == value)
     return conditions
+
+
+def is_counted_in(counter: str) -> ColumnElement[bool]:
+    """The condition that a session is in one of its batch's counters. Another's name may contain this one."""
+    return (" " + sessions.c.counters + " ").contains(f" {counter} ", autoescape=True)
 
 
 def is_stored(id: ColumnElement[str]) -> ColumnElement[bool]:

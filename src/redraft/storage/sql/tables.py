@@ -94,6 +94,7 @@ sessions = Table(
     Column("expires_at", DateTime),
     Column("reviewed", Boolean, nullable=False),
     Column("decided", BigInteger, nullable=False),  # as `decided_in` in core/record.py
+    Column("work_id", Text),  # only of a row that is a copy, is in the inbox or has been decided on
     Column("in_redis", Integer),  # 1 unless it is at rest. Redis may then have a newer state
     Column("inbox", _BYTEWISE),
     Column("delivery", Text),  # only if it is behind or undelivered
@@ -110,6 +111,7 @@ sessions = Table(
     Index("sessions_by_batch", "batch_id", "number", **_where("batch_id IS NOT NULL")),
     Index("sessions_in_redis", "in_redis", "number", **_where("in_redis IS NOT NULL")),
     Index("sessions_by_expiry", "expires_at", **_where("expires_at IS NOT NULL")),
+    Index("sessions_by_work", "work_id", **_where("work_id IS NOT NULL")),
     Index("late_deliveries", "delivery", "number", **_where("delivery IS NOT NULL")),
     Index("backlogs", "batch_id", "backlog_rank", **_where("backlog_rank IS NOT NULL")),
     Index("inbox", "inbox", **_where("inbox IS NOT NULL")),

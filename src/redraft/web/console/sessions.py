@@ -165,20 +165,16 @@ async def _entries_by_attempt(client: AsyncClient, result: Result) -> dict[int, 
 
 
 async def _newest_entries(client: AsyncClient, id: str) -> AsyncIterator[HistoryEntry]:
-    """A session's calls and drafts, and then those of the one whose work it took over."""
-    after, source = None, None
+    """A session's calls and drafts."""
+    after = None
     for _ in range(_MOST_PAGES):
-        kinds: list[Kind] = ["call", "draft", "copied"]
+        kinds: list[Kind] = ["call", "draft"]
         found = await client.history(id, kind=kinds, after=after, limit=200, newest_first=True)
         for entry in found.items:
-            if entry.copy_of and source is None:
-                source = entry
             yield entry
         after = found.cursor
         if after is None:
-            if source is None:
-                return
-            id, after, source = str(source.copy_of), source.id, None
+            return
 
 
 def _steps(events: list[Event]) -> list[dict[str, Any]]:

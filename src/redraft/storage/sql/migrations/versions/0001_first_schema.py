@@ -157,6 +157,7 @@ def upgrade() -> None:
         sa.Column("expires_at", sa.DateTime()),
         sa.Column("reviewed", sa.Boolean(), nullable=False),
         sa.Column("decided", sa.BigInteger(), nullable=False),
+        sa.Column("work_id", sa.Text()),
         sa.Column("in_redis", sa.Integer()),
         sa.Column("inbox", BYTEWISE),
         sa.Column("delivery", sa.Text),
@@ -174,6 +175,7 @@ def upgrade() -> None:
     op.create_index(
         "late_deliveries", "sessions", ["delivery", "number"], **_where("delivery IS NOT NULL")
     )
+    op.create_index("sessions_by_work", "sessions", ["work_id"], **_where("work_id IS NOT NULL"))
     op.create_index("inbox", "sessions", ["inbox"], **_where("inbox IS NOT NULL"))
     op.create_index(
         "inbox_by_batch", "sessions", ["batch_id", "inbox"], **_where("inbox IS NOT NULL")
