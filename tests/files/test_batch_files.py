@@ -3,6 +3,7 @@
 import csv
 import datetime
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from pydantic import BaseModel
 from python_calamine import CalamineWorkbook
 
 from redraft import InvalidInput, Job, read_rows
+from redraft.files.replacing import replacing
 from tests.support.sheets import Formula, Shown, write_sheet
 
 TABLES = ["out.csv", "out.tsv", "out.xlsx"]
@@ -98,6 +100,23 @@ with replacing(pathlib.Path("out.csv")) as file:
 """
     assert subprocess.run([sys.executable, "-c", code]).returncode == -signal.SIGKILL
     assert (os.listdir(), Path("out.csv").read_text()) == (["out.csv"], "old")
+
+
+def test_an_export_is_whole_if_the_old_file_is_moved_away_meanwhile(monkeypatch):
+    copymode = shutil.copymode
+
+    def after_a_move(old, new):
+        os.rename(old, "moved.csv")
+        copymode(old, new)
+
+    Path("out.csv").write_text("old")
+    monkeypatch.setattr(shutil, "copymode", after_a_move)
+    with replacing(Path("out.csv")) as file:
+        file.write(b"new")
+    assert {name: Path(name).read_text() for name in os.listdir()} == {
+        "out.csv": "new",
+        "moved.csv": "old",
+    }
 
 
 def test_a_job_that_reads_a_column_whose_name_is_there_twice_is_refused(harness):

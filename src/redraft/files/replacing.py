@@ -31,7 +31,6 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=path.parent) as file:
             yield file
-            file.seek(0)
             _put_in_place(file, path)
     except OSError as error:
         raise InvalidInput(f"Cannot write {path}: {error.strerror or error}.") from None
@@ -43,16 +42,17 @@ def _put_in_place(content: IO[bytes], path: Path) -> None:
     while True:
         with open(os.open(part, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666), "wb") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
+            # While this waited for the lock, another export may have renamed the part. Or someone
+            # may move the old file away in the middle of the copy. Either way, it starts again.
             with suppress(FileNotFoundError):
-                if os.path.samestat(
-                    os.fstat(file.fileno()), part.stat()
-                ):  # else another has used it
+                if os.path.samestat(os.fstat(file.fileno()), part.stat()):
                     return _copy(content, file, part, path)
 
 
 def _copy(content: IO[bytes], file: IO[bytes], part: Path, path: Path) -> None:
     try:
         file.truncate()
+        content.seek(0)
         shutil.copyfileobj(content, file)
         file.flush()
         os.fsync(file.fileno())
