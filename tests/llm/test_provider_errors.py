@@ -212,6 +212,15 @@ def test_a_redirect_is_followed_on_the_same_server_and_else_named(new_harness, m
     assert other.url in error and "hidden" not in error and other.requests == []
 
 
+@pytest.mark.usefixtures("either_client")
+def test_redirects_that_never_end_are_named_and_cost_nothing(new_harness, model):
+    harness = new_harness(model="m", base_url=model.url)
+    model.script(*[Raw(308, "Moved.", {"Location": "/v1/chat/completions"})] * 5)
+    result = first_outcome(harness, "generate", {"prompt": "Go."})
+    assert "moved to /v1/chat/completions" in result.error
+    assert result.usage.tokens == 0
+
+
 def test_each_allowance_in_the_headers_is_compared_with_what_it_counts():
     def wait(kind, left):
         name = f"anthropic-ratelimit-{kind}"

@@ -50,7 +50,7 @@ class Connections:
                 max_field_size=2**16,
                 max_headers=1000,
             )
-        for _ in range(_MOST_REDIRECTS):
+        for tries in range(1, _MOST_REDIRECTS + 1):
             response = await self._session.request(
                 method,
                 url,
@@ -62,7 +62,7 @@ class Connections:
                 auto_decompress=decompress,
             )
             onward = _redirected(response, headers) if 300 < response.status < 400 else None
-            if onward is None:
+            if onward is None or tries == _MOST_REDIRECTS:
                 break
             response.release()
             url, headers = onward
