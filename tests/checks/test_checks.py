@@ -163,6 +163,7 @@ def test_checks_on_a_typed_draft_read_its_text_and_not_its_field_names():
     [
         ({"regex": "("}, "regular expression"),
         ({"json_schema": {"type": "text"}}, "not a valid JSON Schema"),
+        ({"json_schema": {"$schema": 7}}, "not a valid JSON Schema"),
         ({"json_schema": {"items": {"$ref": "other.json"}}}, "remote reference"),
         ({"json_schema": {"$ref": "#/$defs/missing"}}, "points at nothing"),
         ({"min_words": 5, "max_words": 4}, "no draft can pass"),

@@ -182,6 +182,8 @@ def typed_in(text: str, schema: dict[str, Any]) -> Any:
 def _validator(schema: dict[str, Any]) -> Any:
     from jsonschema import Draft202012Validator, validators
 
+    if not isinstance(schema.get("$schema"), str):
+        return bounded(Draft202012Validator)
     return bounded(validators.validator_for(schema, Draft202012Validator))
 
 
