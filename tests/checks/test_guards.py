@@ -43,6 +43,21 @@ def once(harness, input, reply, job="generate"):
         (WALLET, 'A slim thing. Use the word "wallet".', "recited"),
         (WALLET, "A slim wallet. Write at most 60 words.", "recited"),
         (WALLET, f"A slim wallet. {ANSWER_ONLY}", "recited"),
+        (
+            WALLET | {"extra_checks": {"items": [2, 3]}},
+            "Give a list of 2 to 3 items.\nA wallet.",
+            "recited",
+        ),
+        (
+            WALLET | {"extra_checks": {"keeps": "{name}"}},
+            "A wallet. Keep each placeholder, tag, link and number of the source, and add none: {name}",
+            "recited",
+        ),
+        (
+            WALLET | {"extra_checks": {"keeps": "A wallet."}},
+            "A wallet. Use no placeholders, tags, links or numbers in digits.",
+            "recited",
+        ),
         (WALLET, "Of course! A slim wallet.", "chatter"),
         (WALLET, "Sure, I can help with that. A slim wallet.", "chatter"),
         (WALLET, "Here is your description: A slim wallet.", "chatter"),

@@ -39,7 +39,8 @@ _OUR_WORDS = re.compile(
 )
 _OUR_RULE = re.compile(
     r"""(?:[^:"]{1,100}: )?((?:Use the word "|Do not use "|Write at (?:most|least) \d"""
-    r"|Give a list of exactly|Use no numbers|The text must match).*)"
+    r"|Give a list of|Use no numbers|The text must match|Use no placeholders|Keep each placeholder"
+    r"|Answer with exactly one|Each item must be exactly one).*)"
 )
 _LONGEST, _LONGEST_LABEL = 50_000, 10
 
