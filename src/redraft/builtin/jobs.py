@@ -17,7 +17,7 @@ from redraft.core.interruptions import Fail
 from redraft.core.text import as_text, loose_name
 from redraft.engine.context import Context
 from redraft.jobs.job import Job
-from redraft.llm.json_replies import json_in, schema_rule
+from redraft.llm.json_replies import json_in, object_schema, schema_rule
 
 _CHECK_NAMES = {*CheckSpec.model_fields}
 
@@ -35,9 +35,8 @@ class _Input(Checks):
         extra = extra_checks_in(input)
         if unknown := extra.keys() - CheckSpec.model_fields.keys():
             raise ValueError(f"there is no check named '{min(unknown)}'")
-        return {
-            name: value for name, value in input.items() if name not in EXTRA_CHECK_NAMES
-        } | extra
+        others = {name: value for name, value in input.items() if name not in EXTRA_CHECK_NAMES}
+        return others | extra
 
 
 class GenerateInput(_Input):
@@ -118,34 +117,33 @@ def _stored_checks(stored: str) -> Checks:
 def _schema_of(
     checks: CheckSpec, *, leave_out: Collection[str] = (), filled: bool = False, whole: bool = False
 ) -> dict[str, Any]:
-    """The shape that the checks imply: an object for `fields`, a list for a field's `items`, else text."""
+    """The schema that the checks imply: an object for `fields`, a list for a field's `items`, else text.
+
+    `filled` gives the one that drafts are checked against, in which no text may be blank.
+    `whole` says that the checks are the draft's own, and not a field's.
+    """
     if checks.json_schema is not None:
         return checks.json_schema
-    one: dict[str, Any] = {"type": "string"} | (
-        {"minLength": 1} if filled and checks.items is None else {}
-    )
+    schema: dict[str, Any] = {"type": "string"}
     if checks.fields:
-        shapes = {
+        properties = {
             name: _schema_of(each, filled=filled)
             for name, each in checks.fields.items()
             if name not in leave_out
         }
-        one = {
-            "type": "object",
-            "properties": shapes,
-            "required": [*shapes],
-            "additionalProperties": False,
-        }
+        schema = object_schema(properties)
+    elif filled and checks.items is None:
+        schema["minLength"] = 1
     if checks.item_range is None or whole:
-        return one
-    # The gate for `items` says more clearly what is wrong with a count.
-    return {"type": "array", "items": one} | (
-        {} if filled else dict(zip(("minItems", "maxItems"), checks.item_range, strict=True))
-    )
+        return schema
+    if filled:  # the gate for `items` says more clearly what is wrong with a count
+        return {"type": "array", "items": schema}
+    least, most = checks.item_range
+    return {"type": "array", "items": schema, "minItems": least, "maxItems": most}
 
 
 def _as_fields(reply: str, input: GenerateInput) -> str | dict[str, Any]:
-    """The reply's object, with only the fields that were asked for. Else the text, to be faulted."""
+    """The reply's object, with only the fields that were asked for. Else the text, which fails its checks."""
     try:
         value = json_in(reply)
     except ValueError:

@@ -29,6 +29,7 @@ from redraft.llm.request import Message
 
 _NOT_JSON = "Reply with JSON only. That was not valid JSON: {}."
 _BE_UNIQUE = "Be specific, and avoid stock phrases."
+_EACH_ITEM = " (each item)"
 Path = tuple[str, ...]
 """The names that lead to a field. The draft itself has none."""
 Faults = list[tuple[str | None, str]]
@@ -62,12 +63,9 @@ class Checks(CheckSpec):
                 scorer = self._gate(prefix + gate.name, rule, tester, slow=gate.slow)
                 scorers.append(replace(scorer, secret=gate.secret))
             if checks.json_schema is not None:
-                fits = self._schema_tester(checks.json_schema, path)
-                scorers.append(
-                    self._gate(
-                        f"{prefix}json_schema", schema_rule(checks.json_schema), fits, slow=True
-                    )
-                )
+                rule = schema_rule(checks.json_schema)
+                tester = self._schema_tester(checks.json_schema, path)
+                scorers.append(self._gate(f"{prefix}json_schema", rule, tester, slow=True))
             if checks.unique is not None:
                 scorers.append(self._unique(prefix + UNIQUE, checks.unique, path))
             if checks.rubric or checks.requirements:
@@ -123,7 +121,7 @@ class Checks(CheckSpec):
             answer = Guards(self, self.rules(), asked).answer_in_fields(value)
             if answer != value:
                 draft = json.dumps(answer, ensure_ascii=False) if isinstance(draft, str) else answer
-        if not_json and self.fields:  # it has no fields to keep or to fault
+        if not_json and self.fields:  # it has no fields to keep or to blame
             raise UnusableReply("malformed", not_json, draft)
         return draft
 
@@ -131,9 +129,9 @@ class Checks(CheckSpec):
     def tidying(self) -> str:
         """The settings that `tidy` goes by. Empty if it changes nothing."""
         choices = "".join(f"{path}{each.choices}" for path, each in _each(self) if each.choices)
-        return (
-            ("guards " if self.guards else "") + ("json " if self._expects_json else "") + choices
-        )
+        guards = "guards " if self.guards else ""
+        as_json = "json " if self._expects_json else ""
+        return guards + as_json + choices
 
     @property
     def _expects_json(self) -> bool:
@@ -149,10 +147,11 @@ class Checks(CheckSpec):
     def _gate(self, name: str, rule: str, tester: Callable[[Any], Faults], *, slow: bool) -> Scorer:
         async def gate(input: Any, draft: Any, ctx: Any) -> Score:
             faults = await asyncio.to_thread(tester, draft) if slow else tester(draft)
-            blamed = [field for field, _ in faults if field]
             feedback = "\n".join(dict.fromkeys(line for _, line in faults)) or None
-            known = self.fields and len(blamed) == len(faults)
-            return FieldsScore(not faults, feedback, fields=tuple(blamed) if known else ())
+            blamed = tuple(field for field, _ in faults if field)
+            if not self.fields or len(blamed) < len(faults):
+                blamed = ()
+            return FieldsScore(not faults, feedback, fields=blamed)
 
         return Scorer(name, gate, gate=True, free=True, rule=rule)
 
@@ -177,12 +176,14 @@ class Checks(CheckSpec):
             field, parts = _at(value, path)
             if parts is None:
                 return [(field, _about(path, "This field is missing."))]
-            faults: Faults = []
             for part in parts:
-                each = bool(path) and gate.reads == "length" and isinstance(part, list)
-                for fault in filter(None, map(gate.test, part if each else [part])):
-                    faults.append((field, _about(path, fault, " (each item)" if each else "")))
-            return faults[:1]
+                items, note = [part], ""
+                if path and gate.reads == "length" and isinstance(part, list):
+                    items, note = part, _EACH_ITEM
+                for item in items:
+                    if fault := gate.test(item):
+                        return [(field, _about(path, fault, note))]
+            return []
 
         return test
 
@@ -207,18 +208,19 @@ class Checks(CheckSpec):
 
         async def of_field(input: Any, draft: Any, ctx: Any) -> Score:
             _, parts = _at(self._value(draft), path)
-            score = await whole(
-                input, {".".join(path): parts[0] if parts and len(parts) == 1 else parts}, ctx
-            )
+            name = ".".join(path)
+            value = parts[0] if parts and len(parts) == 1 else parts
+            score = await whole(input, {name: value}, ctx)
             feedback = "\n".join(_about(path, line) for line in (score.feedback or "").splitlines())
-            return Score(score.value, feedback or None, {".".join(path): score.details})
+            return Score(score.value, feedback or None, {name: score.details})
 
         return of_field if path else whole
 
 
 def _rule(gate: Gate, path: Path, checks: CheckSpec) -> str:
-    each = gate.reads == "length" and path and checks.items is not None
-    return _about(path, gate.rule, " (each item)" if each else "")
+    if gate.reads == "length" and checks.items is not None:
+        return _about(path, gate.rule, _EACH_ITEM)
+    return _about(path, gate.rule)
 
 
 def _each(checks: CheckSpec, path: Path = ()) -> Iterator[tuple[Path, CheckSpec]]:
@@ -233,12 +235,11 @@ def _with_choices(checks: CheckSpec, value: Any) -> Any:
         return [_with_choices(checks, each) for each in value]
     if checks.fields and isinstance(value, dict):
         inner = {loose_name(name): each for name, each in checks.fields.items()}
-        return {
-            name: _with_choices(inner[loose_name(name)], each)
-            if loose_name(name) in inner
-            else each
-            for name, each in value.items()
-        }
+        exact = dict(value)
+        for name, each in value.items():
+            if loose_name(name) in inner:
+                exact[name] = _with_choices(inner[loose_name(name)], each)
+        return exact
     if checks.choices and checks.items is not None and isinstance(value, str):
         items = [list_marks_removed(each) for each in list_items(value)]
         return "\n".join(chosen(items, checks.choices))
@@ -256,17 +257,22 @@ def _at(value: Any, path: Path) -> tuple[str | None, list[Any] | None]:
         holders = [each for part in values for each in (part if isinstance(part, list) else [part])]
         values = []
         for holder in holders:
-            names = holder if isinstance(holder, dict) else ()
-            key = (
-                name
-                if name in names
-                else next((k for k in names if loose_name(k) == loose_name(name)), None)
-            )
+            key = _key_for(name, holder)
             if key is None:
                 return field, None
-            field = field if depth else key
+            if depth == 0:
+                field = key
             values.append(holder[key])
     return field, values
+
+
+def _key_for(name: str, holder: Any) -> str | None:
+    """The key under which an object has this field, however it spells it."""
+    if not isinstance(holder, dict):
+        return None
+    if name in holder:
+        return name
+    return next((key for key in holder if loose_name(key) == loose_name(name)), None)
 
 
 def _about(path: Path, line: str, note: str = "") -> str:

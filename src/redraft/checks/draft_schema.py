@@ -58,8 +58,9 @@ def closed(schema: dict[str, Any]) -> dict[str, Any]:
 def _closed(node: dict[str, Any]) -> dict[str, Any]:
     if node.get("format") in _LOOSE_FORMATS:
         del node["format"]
-    is_record = node.get("type") == "object" and "properties" in node
-    return {"additionalProperties": False} | node if is_record else node
+    if node.get("type") == "object" and "properties" in node:
+        return {"additionalProperties": False} | node
+    return node
 
 
 def _has_only_empty_fields(value: Any) -> bool:

@@ -63,7 +63,6 @@ class Field:
     @property
     def hint(self) -> str:
         """What it takes, in words. It is empty for plain text."""
-        get = self.schema.get
         if self.choices:
             some = "one or more lines, each " if self.kind == "choices" else ""
             return f"{some}one of {', '.join(self.choices)}"
@@ -73,18 +72,21 @@ class Field:
             "json": "JSON",
             "lines": "one item on each line",
         }
-        bounds = (
-            f"{words.format(get(name))}" for name, words in _BOUNDS.items() if get(name) is not None
-        )
-        return ", ".join(filter(None, [kinds.get(self.kind), *bounds]))
+        parts = [kinds[self.kind]] if self.kind in kinds else []
+        for name, words in _BOUNDS.items():
+            if self.schema.get(name) is not None:
+                parts.append(words.format(self.schema[name]))
+        return ", ".join(parts)
 
     def value(self, text: str) -> Any:
         """What a person means by `text`. Raises `InvalidInput`, which names the field."""
         lines = [line.strip() for line in text.split("\n") if line.strip()]
         if self.kind in ("lines", "choices"):
             return [*map(self._choice, lines)] if self.choices else lines
-        if not lines and (self.nullable or not self.required):
-            return None if self.nullable else _LEFT_OUT
+        if not lines and self.nullable:
+            return None
+        if not lines and not self.required:
+            return _LEFT_OUT
         if self.kind == "text":
             return text
         if self.kind == "choice":
@@ -113,7 +115,8 @@ class Field:
         return meant[0]
 
     def _wrong(self, rule: str) -> InvalidInput:
-        return InvalidInput(f"{f'The field {self.name!r}' if self.path else 'It'} {rule}.")
+        subject = f"The field {self.name!r}" if self.path else "It"
+        return InvalidInput(f"{subject} {rule}.")
 
 
 class Fields(list[Field]):
@@ -128,12 +131,11 @@ class Fields(list[Field]):
 
     def edited(self, texts: Sequence[str]) -> Any:
         """The value with a text for each field, or None if they are as given, but for space at the end."""
-        changed = [
-            (each, typed)
-            for each, text in zip(self, texts, strict=True)
-            if (typed := unix_lines(text)).rstrip()
-            != unix_lines(each.text).replace("\0", "\ufffd").rstrip()
-        ]
+        changed = []
+        for each, text in zip(self, map(unix_lines, texts), strict=True):
+            shown = unix_lines(each.text).replace("\0", "\ufffd")  # as a browser sends it back
+            if text.rstrip() != shown.rstrip():
+                changed.append((each, text))
         value = self._with(changed) if changed else self.value
         return None if value == self.value else value
 
@@ -150,7 +152,9 @@ class Fields(list[Field]):
         """The value that these texts make up, as for an answer."""
         typed = zip(self, map(unix_lines, texts), strict=True)
         given = [(each, text) for each, text in typed if each.required or text != each.text]
-        return self._with(given) if given else self.value or {}
+        if given:
+            return self._with(given)
+        return self.value or {}
 
     def _with(self, texts: Sequence[tuple[Field, str]]) -> Any:
         top = {"": copy.deepcopy(self.value)}
@@ -216,25 +220,33 @@ class Fields(list[Field]):
         """A schema with one `type`, without references, and whether it allows null."""
         schema = dict(schema) if isinstance(schema, Mapping) and depth < 2 * _MOST_DEPTH else {}
         own = _TYPES.get(type(value), "object" if "properties" in schema else "string")
-        if (reference := schema.pop("$ref", "")).startswith("#/$defs/"):
+        reference = schema.pop("$ref", "")
+        if reference.startswith("#/$defs/"):
             found = self._root.get("$defs", {}).get(reference.removeprefix("#/$defs/"), {})
             return self._resolved({**found, **schema}, value, depth + 1)
         kinds = schema.get("type")
         options = schema.pop("anyOf", None) or schema.pop("oneOf", None)
-        options = options or [{"type": each} for each in (kinds if isinstance(kinds, list) else ())]
+        if not options and isinstance(kinds, list):
+            options = [{"type": each} for each in kinds]
+        if not options:
+            return {"type": own} | schema, False
         found = [self._resolved(each, value, depth + 1)[0] for each in options]
         others = [each for each in found if each.get("type") != "null"]
-        nullable = len(others) < len(found)
-        if len(others) > 1 and all(map(_choices, others)):
-            return schema | {
-                "enum": [v for each in others for v in _choices(each).values()]
-            }, nullable
-        fitting = [each for each in others if len(others) == 1 or each.get("type") == own]
-        if len(fitting) > 1 and own == "string":
-            fitting = [{"type": "string"}]
-        if found:
-            return schema | (fitting[0] if len(fitting) == 1 else {"type": None}), nullable
-        return {"type": own} | schema, False
+        return schema | _option_for(own, others), len(others) < len(found)
+
+
+def _option_for(kind: str, options: list[dict[str, Any]]) -> dict[str, Any]:
+    """The one schema to go by, among the options of a union, for a value of this type."""
+    if len(options) == 1:
+        return options[0]
+    if options and all(map(_choices, options)):
+        return {"enum": [value for each in options for value in _choices(each).values()]}
+    fitting = [each for each in options if each.get("type") == kind]
+    if len(fitting) == 1:
+        return fitting[0]
+    if fitting and kind == "string":
+        return {"type": "string"}
+    return {"type": None}
 
 
 def _choices(schema: Mapping[str, Any]) -> dict[str, Any]:
@@ -245,7 +257,9 @@ def _choices(schema: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _label(value: Any) -> str:
-    return ("yes" if value else "no") if isinstance(value, bool) else as_text(value, none="null")
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return as_text(value, none="null")
 
 
 def _are_lines(value: Any, items: Mapping[str, Any]) -> bool:

@@ -91,10 +91,10 @@ def _contains(term: str) -> Gate:
 def _excludes(term: str) -> Gate:
     rule = f'Do not use "{term}".'
 
+    read = partial(visible_text, with_labels=True)
+
     def test(value: Any) -> str | None:
-        return (
-            rule if _has(term, value, partial(visible_text, with_labels=True), whole=True) else None
-        )
+        return rule if _has(term, value, read, whole=True) else None
 
     return Gate(f"excludes:{term}", rule, test, "anywhere", secret=rule)
 
@@ -121,7 +121,8 @@ def _length(name: str, bound: str, limit: int, noun: str, count: Callable[[str],
 
 def _items(least: int, most: int) -> Gate:
     count = f"exactly {most}" if least == most else f"{least} to {most}"
-    rule = f"Give a list of {count} item{'s' * (most != 1)}"
+    noun = "item" if most == 1 else "items"
+    rule = f"Give a list of {count} {noun}"
 
     def test(value: Any) -> str | None:
         items = value if isinstance(value, list) else list_items(prose(value))

@@ -19,7 +19,7 @@ from redraft.core.interruptions import Fail
 from redraft.core.score import Score
 from redraft.core.text import as_object, as_text
 from redraft.core.validation import MAX_TEXT, clip
-from redraft.llm.json_replies import json_in
+from redraft.llm.json_replies import json_in, object_schema
 from redraft.llm.replies import UnusableReply
 
 _MOST_ASKS = 3
@@ -55,7 +55,11 @@ _SECOND_THOUGHTS = re.compile(
     r"\b(?:wait|withdraw|actually|correction|second thought|scratch that|final)\b", re.IGNORECASE
 )
 _FRACTION = re.compile(r"(\d+(?:[.,]\d+)?)\s*(?:(%)|(?:/|out of)\s*([1-9]\d*))?")
-_YES_NO = {"true": True, "yes": True, "met": True, "pass": True, "1": True}
+_YES_NO = {
+    **dict.fromkeys(("true", "yes", "met", "pass", "1"), True),
+    **dict.fromkeys(("false", "no", "not met", "unmet", "fail", "0"), False),
+}
+_NO_ISSUE = {"", "none", "n/a", "no issues"}
 
 
 def judge(
@@ -125,22 +129,11 @@ def requirements_of(requirements: str | Sequence[str] | None) -> list[str]:
     """The requirements one by one. In a text, each line is one."""
     if isinstance(requirements, str):
         listed = as_object(requirements)
-        requirements = (
-            [*map(str, listed)] if isinstance(listed, list) else requirements.splitlines()
-        )
+        if not isinstance(listed, list):
+            listed = requirements.splitlines()
+        requirements = [str(each) for each in listed]
     lines = (re.sub(r"^\s*([-*•]|\d+[.)])\s+", "", each).strip() for each in requirements or ())
     return [line for line in lines if line]
-
-
-_YES_NO |= {
-    "false": False,
-    "no": False,
-    "not met": False,
-    "unmet": False,
-    "fail": False,
-    "0": False,
-}
-_NO_ISSUE = {"", "none", "n/a", "no issues"}
 
 
 class _Unclear(ValueError):
@@ -149,22 +142,13 @@ class _Unclear(ValueError):
 
 def verdict_schema(requirements: int) -> dict[str, Any]:
     """The JSON Schema of a verdict on this many requirements."""
-
-    def record(**properties: Any) -> dict[str, Any]:
-        return {
-            "type": "object",
-            "properties": properties,
-            "required": [*properties],
-            "additionalProperties": False,
-        }
-
-    each = record(number={"type": "integer"}, met={"type": "boolean"})
-    return record(
-        issues={"type": "array", "items": {"type": "string"}},
-        **({"requirements": {"type": "array", "items": each}} if requirements else {}),
-        grade={"type": "string", "enum": [*GRADES]},
-        score={"type": "number", "minimum": 0, "maximum": 1},
-    )
+    properties: dict[str, Any] = {"issues": {"type": "array", "items": {"type": "string"}}}
+    if requirements:
+        each = object_schema({"number": {"type": "integer"}, "met": {"type": "boolean"}})
+        properties["requirements"] = {"type": "array", "items": each}
+    properties["grade"] = {"type": "string", "enum": [*GRADES]}
+    properties["score"] = {"type": "number", "minimum": 0, "maximum": 1}
+    return object_schema(properties)
 
 
 def read_verdict(reply: str, requirements: Sequence[str], rubric: str) -> Score:
@@ -181,7 +165,9 @@ def read_verdict(reply: str, requirements: Sequence[str], rubric: str) -> Score:
     missed = [f"This requirement is not met: {each}" for each, held in met.items() if not held]
     if missed:
         score = min(score, (1 - len(missed) / len(met)) / 2)
-    details = {"issues": issues} | ({"requirements": met} if met else {})
+    details: dict[str, Any] = {"issues": issues}
+    if met:
+        details["requirements"] = met
     return Score(score, "\n".join([*missed, *issues]) or None, details)
 
 
@@ -218,12 +204,11 @@ def _met(given: Any, requirements: Sequence[str]) -> dict[str, bool]:
     if not requirements or not given:
         return {}
     answers: dict[str, bool | None] = {}
-    entries = (
-        given.items()
-        if isinstance(given, dict)
-        else enumerate(given if isinstance(given, list) else [], 1)
-    )
-    for which, answer in entries:
+    if isinstance(given, list):
+        given = dict(enumerate(given, 1))
+    elif not isinstance(given, dict):
+        given = {}
+    for which, answer in given.items():
         if isinstance(answer, dict):
             which = answer.get("number", answer.get("requirement", which))
             answer = answer.get("met")
@@ -231,7 +216,8 @@ def _met(given: Any, requirements: Sequence[str]) -> dict[str, bool]:
     first = 0 if "0" in answers else 1
     met = {}
     for number, requirement in enumerate(requirements, first):
-        if (held := answers.get(str(number), answers.get(requirement))) is None:
+        held = answers.get(str(number), answers.get(requirement))
+        if held is None:
             raise _Unclear(f"It does not say whether requirement {number + 1 - first} is met.")
         met[requirement] = held
     return met
@@ -263,7 +249,13 @@ def _number(given: Any) -> tuple[float | None, bool]:
     """A score, and whether it came with its scale, as "4/5" or "80%" does."""
     if type(given) in (int, float):
         return given, False
-    if not isinstance(given, str) or not (found := _FRACTION.fullmatch(given.strip())):
+    found = _FRACTION.fullmatch(given.strip()) if isinstance(given, str) else None
+    if not found:
         return None, False
-    scale = 100 if found[2] else int(found[3] or 0)
-    return float(found[1].replace(",", ".")) / (scale or 1), bool(scale)
+    digits, percent, out_of = found.groups()
+    number = float(digits.replace(",", "."))
+    if percent:
+        return number / 100, True
+    if out_of:
+        return number / int(out_of), True
+    return number, False

@@ -33,7 +33,8 @@ def language_named(given: str) -> Language:
     for spelling in (_KNOWN_AS.get(plain, plain), given.title()):
         if is_language(spelling):
             found = Lang(spelling)
-            code = _KNOWN_AS.get(found.pt1 or found.pt3, found.pt1 or found.pt3)
+            code = found.pt1 or found.pt3
+            code = _KNOWN_AS.get(code, code)
             if code in _detector().labels:
                 return Language(code, _with_tag(code, given))
     raise ValueError(f"'{given}' is no language that can be told. Give a code, such as de or pt-BR")

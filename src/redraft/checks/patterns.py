@@ -66,9 +66,8 @@ def _size_at_most(pattern: str) -> float:
         return math.inf
     counts = (re.sub(r"\D", "", each) for each in re.findall(r"(?<=\{)[^{},]*", pattern))
     doublings = min(pattern.count("+"), pattern.count(")"))
-    return len(pattern) * math.prod(
-        [float(each or 0) + 1 for each in counts] + [2] * min(doublings, 99)
-    )
+    repeats = math.prod(float(each or 0) + 1 for each in counts)
+    return len(pattern) * repeats * 2.0 ** min(doublings, 99)
 
 
 @lru_cache(256)

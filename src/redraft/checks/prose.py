@@ -8,6 +8,7 @@ import unicodedata
 from decimal import Decimal
 from functools import lru_cache
 from html.parser import HTMLParser
+from itertools import pairwise
 
 import regex
 
@@ -57,12 +58,11 @@ _SPACES = re.compile(r"[ \t\r\n]+")
 @lru_cache(8)  # each of a draft's terms asks for it
 def _folded(text: str, dropped: str) -> str:
     """The text in one case and one Unicode form, without the marks that a reader looks past."""
-    text = _NUMBERS_IN_A_ROW.sub(
-        lambda found: found[0].replace(",", ", "), _INVISIBLE.sub("", text)
-    )
-    text = (_STAR_BETWEEN.sub(" ", text) if "*" in dropped else text).translate(
-        dict.fromkeys(map(ord, dropped))
-    )
+    text = _INVISIBLE.sub("", text)
+    text = _NUMBERS_IN_A_ROW.sub(lambda found: found[0].replace(",", ", "), text)
+    if "*" in dropped:
+        text = _STAR_BETWEEN.sub(" ", text)
+    text = text.translate(dict.fromkeys(map(ord, dropped)))
     if text.isascii():
         return "I".join(map(str.lower, text.split("I")))
     # Normalized, a sign would turn into the letters "TM" and join the word before it.
@@ -79,12 +79,12 @@ def _pattern(term: str, whole: bool) -> tuple[regex.Pattern[str], str]:
     first, *rest = regex.split(rf"(\s+|(?<={_LETTER})-(?={_LETTER}))", term, flags=regex.V1)
     body = _literal(first)
     for gap, word in zip(rest[::2], rest[1::2], strict=True):
-        if gap != "-":
-            body += rf"(?:{_BETWEEN_WORDS})" + ("?" if _is_measure(body, word) else "")
-        else:  # 1-2 is neither 12 nor 1 2
-            body += (
-                "-" if body[-1].isdecimal() and word[0].isdecimal() else f"(?:{_BETWEEN_WORDS})?"
-            )
+        if gap == "-" and body[-1].isdecimal() and word[0].isdecimal():
+            body += "-"  # 1-2 is neither 12 nor 1 2
+        elif gap == "-" or _is_measure(body, word):
+            body += f"(?:{_BETWEEN_WORDS})?"
+        else:
+            body += f"(?:{_BETWEEN_WORDS})"
         body += _literal(word)
     start = f"(?<!{_LETTER})" if _IS_LETTER.match(term[0]) else ""
     end = f"(?!{_LETTER})" if whole and _IS_LETTER.match(term[-1]) else ""
@@ -96,11 +96,12 @@ def _pattern(term: str, whole: bool) -> tuple[regex.Pattern[str], str]:
 
 
 def _literal(word: str) -> str:
-    pairs = zip(f" {word}", word, strict=False)
-    return "".join(
-        (" ?" if _is_measure(before, each) else "") + (_CAPITAL_I.get(each) or regex.escape(each))
-        for before, each in pairs
-    )
+    pattern = ""
+    for before, each in pairwise(f" {word}"):
+        if _is_measure(before, each):
+            pattern += " ?"
+        pattern += _CAPITAL_I.get(each) or regex.escape(each)
+    return pattern
 
 
 def _is_measure(before: str, after: str) -> bool:

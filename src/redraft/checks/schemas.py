@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from itertools import islice
 from typing import Any
@@ -88,8 +88,10 @@ def _check_references(targets: dict[str, Any]) -> None:
         return applied(targets[reference])
 
     def applied(node: Any) -> int:
+        if isinstance(node, list):
+            return sum(map(applied, node))
         if not isinstance(node, dict):
-            return sum(map(applied, node)) if isinstance(node, list) else 0
+            return 0
         return (
             1
             + sum(applied(node[name]) for name in _IN_PLACE if name in node)
@@ -128,10 +130,10 @@ def problems_by_field(value: Any, schema: dict[str, Any]) -> list[tuple[str | No
         field = error.path[0] if error.path else None
         if field is None and error.validator == "required":
             field = ast.literal_eval(error.message.removesuffix(" is a required property"))
+        if not isinstance(field, str):
+            field = None
         where = f"{error.json_path}: " if error.path else ""
-        problems.append(
-            (field if isinstance(field, str) else None, where + clip(_message(error), 200))
-        )
+        problems.append((field, where + clip(_message(error), 200)))
     return problems
 
 
@@ -149,14 +151,14 @@ def _formats() -> Any:
     from jsonschema import FormatChecker
 
     checker = FormatChecker()
-    for name in ("iri", "iri-reference"):
-        as_uri = name.replace("iri", "uri")
-        checker.checks(name)(
-            lambda text, as_uri=as_uri: (
-                not isinstance(text, str)
-                or checker.conforms(quote(text, safe=string.printable), as_uri)
-            )
-        )
+
+    def fits_as(format: str, text: Any) -> bool:
+        if not isinstance(text, str):
+            return True
+        return checker.conforms(quote(text, safe=string.printable), format)
+
+    checker.checks("iri")(partial(fits_as, "uri"))
+    checker.checks("iri-reference")(partial(fits_as, "uri-reference"))
     return checker
 
 
@@ -166,7 +168,8 @@ def check_answer(value: Any, schema: dict[str, Any]) -> None:
         raise InvalidInput(f"The answer does not fit the question: {'; '.join(problems[:5])}.")
     for field in Fields(schema, value):
         if field.kind == "text" and field.is_missing:
-            raise InvalidInput(f"The answer{f' {field.name!r}' if field.path else ''} is empty.")
+            subject = f"The answer {field.name!r}" if field.path else "The answer"
+            raise InvalidInput(f"{subject} is empty.")
 
 
 def typed_in(text: str, schema: dict[str, Any]) -> Any:
@@ -191,10 +194,10 @@ def _entries(node: Any) -> Iterator[tuple[str, Any]]:
     """Every name in a JSON value, at any depth, with what it holds."""
     if isinstance(node, dict):
         yield from node.items()
-    for child in (
-        node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
-    ):
-        yield from _entries(child)
+        node = [*node.values()]
+    if isinstance(node, list):
+        for child in node:
+            yield from _entries(child)
 
 
 @contextmanager
@@ -209,7 +212,7 @@ def time_limit() -> Iterator[None]:
 
 @cache
 def bounded(dialect: Any) -> Any:
-    """A validator class that looks at the time before each subschema and each pattern."""
+    """A validator class that checks the deadline before each subschema and each pattern."""
     from jsonschema import validators
 
     # Four keywords match patterns, some deep in helpers that no keyword of ours could replace.
@@ -220,7 +223,7 @@ def bounded(dialect: Any) -> Any:
     evolve = validator.evolve
 
     def evolve_in_time(self: Any, **changes: Any) -> Any:
-        _look_at_the_time()
+        _check_deadline()
         schema = changes.get("schema", self.schema)
         if isinstance(schema, dict) and "$schema" in schema:  # it would bring the plain class back
             changes["schema"] = {name: each for name, each in schema.items() if name != "$schema"}
@@ -230,7 +233,7 @@ def bounded(dialect: Any) -> Any:
     return validator
 
 
-def _look_at_the_time() -> None:
+def _check_deadline() -> None:
     deadline = _deadline.get()
     if deadline and time.thread_time() > deadline:
         raise TooSlow(f"checking it against the schema took more than {SCHEMA_SECONDS:g} s")
@@ -245,7 +248,7 @@ class _Patterns:
     def search(self, pattern: str, text: str, flags: int = 0) -> object:
         if _deadline.get() is None:
             return re.search(pattern, text, flags)
-        _look_at_the_time()
+        _check_deadline()
         return search(pattern, text)
 
 

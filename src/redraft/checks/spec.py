@@ -47,7 +47,9 @@ _NEVER_COLUMNS = ("choices", "keeps", "language", "unique")
 
 def _as_range(given: Any) -> Any:
     """Text such as "3-5" or "[3, 5]" as two numbers."""
-    found = isinstance(given, str) and re.fullmatch(r"\W*(\d+)\W+(\d+)\W*", given)
+    if not isinstance(given, str):
+        return given
+    found = re.fullmatch(r"\W*(\d+)\W+(\d+)\W*", given)
     return found.groups() if found else given
 
 
@@ -163,26 +165,29 @@ BUILT_IN_FIELDS = {
 
 
 def extra_checks_in(input: Mapping[str, Any]) -> dict[str, Any]:
-    """The extra checks that a built-in job's input asks for.
-
-    A field of the input counts only if it can mean nothing else: it has the check's own JSON
-    type, and for `items` there is a schema of a list.
-    """
+    """The extra checks that a built-in job's input asks for."""
     extra = as_object(input.get(EXTRA_CHECKS))
     found = dict(extra) if isinstance(extra, dict) else {}
     for name in EXTRA_CHECK_NAMES & input.keys():
-        value, schema = input[name], input.get("json_schema")
-        if name == "items":
-            meant = (
-                type(value) is int and isinstance(schema, dict) and schema.get("type") == "array"
-            )
-        elif name == "fields":
-            meant = isinstance(value, dict) and all(map(_are_checks, value.values()))
-        else:
-            meant = type(value) is _OWN_TYPES.get(name)
-        if meant and value not in ("", {}) and not (name == "numbers_from" and name in found):
-            found[name] = value
+        if name == "numbers_from" and name in found:  # see `with_text_as_data`
+            continue
+        if _is_a_check(name, input) and input[name] not in ("", {}):
+            found[name] = input[name]
     return {name: value for name, value in found.items() if value is not None}
+
+
+def _is_a_check(name: str, input: Mapping[str, Any]) -> bool:
+    """Whether a field can mean nothing else: it has the check's own JSON type.
+
+    For `items`, there must also be a schema of a list.
+    """
+    value = input[name]
+    if name == "items":
+        schema = input.get("json_schema")
+        return type(value) is int and isinstance(schema, dict) and schema.get("type") == "array"
+    if name == "fields":
+        return isinstance(value, dict) and all(map(_are_checks, value.values()))
+    return type(value) is _OWN_TYPES.get(name)
 
 
 def with_text_as_data(row: Mapping[str, Any]) -> dict[str, Any]:
@@ -201,7 +206,7 @@ def _are_checks(value: Any) -> bool:
 
 
 def check_named(name: str) -> str | None:
-    """The check with this name, or the one that it is a slip of the pen away from."""
+    """The check with this name, or the one that it is a typo for."""
     import regex
 
     typed = regex.sub(r"[\s_-]", "", name.lower())

@@ -1,4 +1,4 @@
-"""Asks a model for JSON of a schema, and finds the value in its text, with small slips mended."""
+"""Asks a model for JSON of a schema, and finds the value in its text, with small errors repaired."""
 
 from __future__ import annotations
 
@@ -17,7 +17,17 @@ _OPENING = re.compile(r"""\{\s*(?:["'“}]|//|/\*|\w+\s*:|\Z)|\[\s*(?:["'“\[\]
 _TOKEN = re.compile(r'"(?:[^"\\]|\\.)*+"?|[\[\]{}]', re.DOTALL)
 _STRING = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'""", re.DOTALL)
 _LEFT_OUT = re.compile(r"\.\.\.|…|\b(NaN|Infinity|undefined)\b")
-_LONGEST_TO_MEND = 100_000
+_LONGEST_TO_REPAIR = 100_000
+
+
+def object_schema(properties: dict[str, Any]) -> dict[str, Any]:
+    """The schema of an object with all of these properties and no others, as strict mode wants it."""
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": [*properties],
+        "additionalProperties": False,
+    }
 
 
 def reply_schema(schema: Mapping[str, Any]) -> dict[str, Any]:
@@ -45,7 +55,8 @@ def unwrapped(text: str, schema: Mapping[str, Any]) -> str:
     """The reply without the object that `native_schema` put around a value of another type."""
     if schema.get("type", "object") != "object":
         with suppress(ValueError):
-            if isinstance(value := json_in(text), dict) and value.keys() == {"value"}:
+            value = json_in(text)
+            if isinstance(value, dict) and value.keys() == {"value"}:
                 return json.dumps(value["value"], ensure_ascii=False)
     return text
 
@@ -77,18 +88,21 @@ def json_in(text: str) -> Any:
         raise problem
     # A short aside such as [1] or {}, or a pattern to follow, is not another try at the value.
     found = [each for each in found if '"..."' not in each] or found
+    return _repaired(_last_version(found))
+
+
+def _last_version(found: list[str]) -> str:
+    """The longest value, or a later object with one of its names, or a later list of near its length."""
     main = max(found, key=len)
     names = {*_NAME.findall(main)}
-    alike = (
-        each
-        for each in reversed(found)
-        if each[0] == main[0]
-        and (
-            each is main
-            or (names & {*_NAME.findall(each)} if main[0] == "{" else 2 * len(each) > len(main))
-        )
-    )
-    return _mended(next(alike))
+    for each in reversed(found):
+        if each is main:
+            break
+        if each[0] == main[0] == "{" and names.intersection(_NAME.findall(each)):
+            return each
+        if each[0] == main[0] == "[" and 2 * len(each) > len(main):
+            return each
+    return main
 
 
 def _bracketed(text: str) -> Iterator[str]:
@@ -97,22 +111,26 @@ def _bracketed(text: str) -> Iterator[str]:
     while opening := _OPENING.search(text, at):
         depth = 0
         for token in _TOKEN.finditer(text, opening.start()):
-            depth += (token[0] in ("{", "[")) - (token[0] in ("}", "]"))
+            if token[0] in ("{", "["):
+                depth += 1
+            elif token[0] in ("}", "]"):
+                depth -= 1
             if not depth:
                 break
         if depth:
             raise ValueError("it stops before its closing bracket or quote")
-        if _GOES_ON.match(text, at := token.end()):
+        at = token.end()
+        if _GOES_ON.match(text, at):
             raise ValueError("it goes on after its closing bracket")
         yield text[opening.start() : at]
 
 
-def _mended(source: str) -> Any:
+def _repaired(source: str) -> Any:
     try:
         return _strict(source)
     except ValueError as error:
         # The library would drop an ellipsis without a word, and so make a part look whole.
-        if len(source) > _LONGEST_TO_MEND or _LEFT_OUT.search(_STRING.sub("", source)):
+        if len(source) > _LONGEST_TO_REPAIR or _LEFT_OUT.search(_STRING.sub("", source)):
             raise
         import json_repair
 

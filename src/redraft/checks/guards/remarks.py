@@ -255,9 +255,8 @@ def _speaks_of_translating(remark: str, source: str) -> bool:
 
 
 def _has_more_sentences(text: str, source: str) -> bool:
-    return len(sentences_of(text)) + _colons_in(text) > len(sentences_of(source)) + _colons_in(
-        source
-    )
+    written, given = (len(sentences_of(each)) + _colons_in(each) for each in (text, source))
+    return written > given
 
 
 def _colons_in(text: str) -> int:
@@ -317,14 +316,14 @@ def _without_fence(text: str, task: Task) -> str:
 
 def _without_quotes(text: str, task: Task) -> str:
     emphasised = _EMPHASISED.fullmatch(text)
-    if emphasised and (bare := _without_quotes(emphasised[2], task)) != emphasised[2]:
-        return bare
+    if emphasised:
+        bare = _without_quotes(emphasised[2], task)
+        if bare != emphasised[2]:
+            return bare
     is_left_open = text.startswith(('"', "“")) and not any(mark in text[1:] for mark in '"“”')
-    if (
-        not (_is_quoted(text) or is_left_open)
-        or _is_required(text[0], task)
-        or task.asks_for("quotes")
-    ):
+    if not (_is_quoted(text) or is_left_open):
+        return text
+    if _is_required(text[0], task) or task.asks_for("quotes"):
         return text
     materials = _MATERIAL_START.split(task.prompt)
     if task.translation and task.translation.source not in task.translation.instruction:
