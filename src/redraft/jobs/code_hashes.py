@@ -69,9 +69,13 @@ def wording_hash(function: FunctionType) -> str:
 
 
 def _annotations(function: FunctionType) -> dict[str, type]:
-    given = get_annotations(function, format=Format.FORWARDREF).items()
-    found = ((name, function.__globals__.get(k) if isinstance(k, str) else k) for name, k in given)
-    return {name: kind for name, kind in found if isinstance(kind, type)}
+    classes = {}
+    for name, kind in get_annotations(function, format=Format.FORWARDREF).items():
+        if isinstance(kind, str):
+            kind = function.__globals__.get(kind)
+        if isinstance(kind, type):
+            classes[name] = kind
+    return classes
 
 
 def _functions_in(value: Any) -> list[FunctionType]:
@@ -138,9 +142,12 @@ def _described(value: Any, seen: set[int], names: Set[str] = frozenset()) -> str
 
 def _is_from_a_library(function: FunctionType) -> bool:
     path = function.__code__.co_filename
-    return str(function.__module__).startswith("redraft.") or path.startswith(
-        ("<frozen", sysconfig.get_path("stdlib"))
-    )
+    return is_ours(function) or path.startswith(("<frozen", sysconfig.get_path("stdlib")))
+
+
+def is_ours(function: object) -> bool:
+    """Whether a function is redraft's own."""
+    return str(getattr(function, "__module__", "")).startswith("redraft.")
 
 
 @lru_cache(4096)
@@ -166,13 +173,15 @@ def cell_run() -> int | None:
     frame, ipython = inspect.currentframe(), sys.modules.get("IPython")
     while frame and frame.f_globals.get("__name__", "").startswith("redraft."):
         frame = frame.f_back
-    shell = ipython and ipython.get_ipython()
-    return shell.execution_count if shell and frame and frame.f_globals is shell.user_ns else None
+    shell = ipython.get_ipython() if ipython else None
+    if shell and frame and frame.f_globals is shell.user_ns:
+        return int(shell.execution_count)
+    return None
 
 
 def cell_hash(fn: Any) -> str:
     """What tells that a notebook's function has been edited. It is empty for any other."""
-    fn = fn and inspect.unwrap(fn)
+    fn = inspect.unwrap(fn)
     return wording_hash(fn) if inspect.isfunction(fn) and is_interactive(fn) else ""
 
 

@@ -8,7 +8,6 @@ import functools
 import inspect
 import json
 import sys
-import threading
 import typing
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -93,8 +92,10 @@ class UserFunction:
     def __init__(self, fn: Callable[..., Any], role: str, names: tuple[str, ...]) -> None:
         self.fn = fn
         self.name: str = getattr(fn, "__name__", type(fn).__name__)
-        lazily: dict[str, Any] = {"annotation_format": Format.FORWARDREF}
-        signature = inspect.signature(fn, **lazily if sys.version_info >= (3, 14) else {})
+        if sys.version_info >= (3, 14):
+            signature = inspect.signature(fn, annotation_format=Format.FORWARDREF)
+        else:
+            signature = inspect.signature(fn)
         counts = range(len(names), -1, -1)
         arity = next((n for n in counts if _accepts(signature, n)), None)
         if arity is None:
@@ -140,14 +141,13 @@ def hint(fn: Callable[..., Any], name: str) -> Any:
 
     only.__annotations__ = {name: annotation}
     try:
-        return typing.get_type_hints(only, getattr(fn, "__globals__", {}), include_extras=True)[
-            name
-        ]
+        hints = typing.get_type_hints(only, getattr(fn, "__globals__", {}), include_extras=True)
     except NameError as error:
         raise InvalidInput(
             f"Cannot resolve the annotations of '{fn.__name__}': {error}. "
             "Define the type at the top level of the module."
         ) from None
+    return hints[name]
 
 
 def return_adapter(fn: Callable[..., Any]) -> TypeAdapter[Any]:
@@ -155,25 +155,19 @@ def return_adapter(fn: Callable[..., Any]) -> TypeAdapter[Any]:
     return adapter(hint(fn, "return"))
 
 
-_adapters: dict[Any, TypeAdapter[Any]] = {}
-_adapters_lock = threading.Lock()
-
-
 def adapter(annotation: Any) -> TypeAdapter[Any]:
     """A type's adapter. Building one takes milliseconds, so the most recent are kept."""
-    # Unions and literals compare equal in any order, but their order changes the schema.
-    key = (annotation, repr(annotation))
     try:
-        return _adapters[key]
+        hash(annotation)
     except TypeError:
         return TypeAdapter(annotation)
-    except KeyError:
-        built: TypeAdapter[Any] = TypeAdapter(annotation)
-    with _adapters_lock:
-        if len(_adapters) >= 1024:
-            del _adapters[next(iter(_adapters))]
-        _adapters[key] = built
-    return built
+    return _cached_adapter(annotation, repr(annotation))
+
+
+@functools.lru_cache(1024)
+def _cached_adapter(annotation: Any, written: str) -> TypeAdapter[Any]:
+    """Unions and literals compare equal in any order, but the order as `written` changes the schema."""
+    return TypeAdapter(annotation)
 
 
 def plain(adapter: TypeAdapter[Any], value: Any) -> Any:

@@ -26,6 +26,8 @@ _ONLY_CHECKS = {
 }
 
 _TIMES = ("date", "time", "date-time", "duration")
+_WRAPPERS = ("definitions", "function-after", "model", "dataclass")
+"""The kinds of pydantic's core schema that pass the input on, as it is, to an inner schema."""
 
 
 def fields_read(adapter: TypeAdapter[Any]) -> tuple[str, ...] | None:
@@ -38,30 +40,19 @@ def fields_read(adapter: TypeAdapter[Any]) -> tuple[str, ...] | None:
     while schema["type"] not in ("model-fields", "dataclass-args", "typed-dict"):
         if schema["type"] == "definition-ref":
             schema = definitions[schema["schema_ref"]]
-        elif schema["type"] in (
-            "definitions",
-            "function-after",
-            "model",
-            "dataclass",
-        ) and not _takes_more(schema):
+        elif schema["type"] in _WRAPPERS and not _takes_more(schema):
             schema = schema["schema"]
         else:
             return None
     if _takes_more(schema):
         return None
     fields = schema["fields"]
-    named = (
-        fields.items() if isinstance(fields, dict) else ((each["name"], each) for each in fields)
-    )
-    return tuple(
-        sorted(
-            {
-                loose_name(each)
-                for name, field in named
-                for each in (name, *_texts(field.get("validation_alias")))
-            }
-        )
-    )
+    if isinstance(fields, list):  # a dataclass's
+        fields = {each["name"]: each for each in fields}
+    names = set(fields)
+    for field in fields.values():
+        names.update(_texts(field.get("validation_alias")))
+    return tuple(sorted({loose_name(name) for name in names}))
 
 
 def check_fields(input_type: Any, makers: Sequence[Callable[..., Any]]) -> tuple[str, ...]:
@@ -118,11 +109,12 @@ def _fields(adapter: TypeAdapter[Any]) -> dict[str, tuple[str, set[str], bool]]:
     def kinds(node: dict[str, Any]) -> set[str]:
         if "$ref" in node:
             node = schema["$defs"][node["$ref"].rpartition("/")[2]]
-        options = node.get("anyOf", ())
-        return {kind for option in options for kind in kinds(option)} or {
-            node.get("type", "string"),
-            *(["time"] if node.get("format") in _TIMES else []),
-        }
+        if node.get("anyOf"):
+            return {kind for option in node["anyOf"] for kind in kinds(option)}
+        found = {node.get("type", "string")}
+        if node.get("format") in _TIMES:
+            found.add("time")
+        return found
 
     return {
         loose_name(name): (name, kinds(node), name in schema.get("required", ()))

@@ -26,7 +26,14 @@ from redraft.core.policy import Policy
 from redraft.core.post_steps import PostEvent
 from redraft.core.result import Result
 from redraft.core.validation import check_name
-from redraft.jobs.code_hashes import cell_hash, cell_run, function_hash, keywords_in, redefines
+from redraft.jobs.code_hashes import (
+    cell_hash,
+    cell_run,
+    function_hash,
+    is_ours,
+    keywords_in,
+    redefines,
+)
 from redraft.jobs.flow import CompletionRule, Flow, Phase
 from redraft.jobs.functions import UserFunction, adapter, plain, plain_with_images, typed
 from redraft.jobs.inputs import check_fields, fields_not_text, fields_read, fit, ignored_fields
@@ -284,17 +291,17 @@ class Job(Generic[InputT, DraftT]):
     def typed_result(self, result: Result) -> Result[DraftT]:
         """The result with its output in the job's own type."""
         if result.plan:
-            return result.model_copy(
-                update={"output": [*map(self.typed_draft, result.output or ())]}
-            )
-        return result.model_copy(update={"output": self.typed_draft(result.output)})
+            output = [self.typed_draft(each) for each in result.output or ()]
+        else:
+            output = self.typed_draft(result.output)
+        return result.model_copy(update={"output": output})
 
     def _invalid_input(self, error: ValidationError) -> InvalidInput:
         return InvalidInput(f"The input does not fit the job '{self.name}': {explain(error)}.")
 
     @property
     def posts(self) -> int:
-        """For the scripts: 0 with no post step, 1 if those hear only of results, and else 2."""
+        """For the scripts: 0 with no post step, 1 if those run only on results, and else 2."""
         steps = self.flow.phase("post")
         if not steps:
             return 0
@@ -322,7 +329,9 @@ class Job(Generic[InputT, DraftT]):
             fixed = self._fixed_scoring()
             scorers = fixed.scorers
             rules = [(each.name, each.rule + each.cell, each.weight, each.gate) for each in scorers]
-            code = [*makers, *([self.completion_rule.fn] if self.completion_rule else [])]
+            code: list[Callable[..., Any]] = [*makers]
+            if self.completion_rule:
+                code.append(self.completion_rule.fn)
             written = "".join(self._writing_code)
             self._specs[key] = JobSpec(
                 version=self.version,
@@ -354,16 +363,17 @@ class Job(Generic[InputT, DraftT]):
     def draft_schema(self, *input: InputT) -> DraftSchema:
         """Its draft's type and its checks as data: those for `input`, or those that all inputs share."""
         scoring: Sequence[Any] = self.scoring_for(*input).entries if input else self._scorers
-        specs = [dict(each) for each in scoring if isinstance(each, CheckSpec)]
         checks = [
-            CheckSpec(**{name: spec[name] for name in CheckSpec.model_fields}) for spec in specs
+            CheckSpec(**{name: getattr(each, name) for name in CheckSpec.model_fields})
+            for each in scoring
+            if isinstance(each, CheckSpec)
         ]
         return DraftSchema(returns=self._return_schema, checks=tuple(checks))
 
     @property
     def makes_checks(self) -> bool:
         """Whether a function of the user's makes its checks, so that only running that shows them."""
-        return any(callable(entry) and not _is_ours(entry) for entry in self._scorers)
+        return any(callable(entry) and not is_ours(entry) for entry in self._scorers)
 
     @property
     def has_a_judge(self) -> bool:
@@ -373,7 +383,7 @@ class Job(Generic[InputT, DraftT]):
     @property
     def is_built_in(self) -> bool:
         """Whether its generator is redraft's own."""
-        return _is_ours(self.generator.fn)
+        return is_ours(self.generator.fn)
 
     def _fixed_scoring(self) -> Scoring:
         return Scoring([entry for entry in self._scorers if not callable(entry)])
@@ -398,7 +408,8 @@ def _kind_of(entry: Any) -> str:
     """What a scorer or a check has in common with itself after an edit, in words."""
     if isinstance(entry, Scorer):
         return f"scorer '{entry.name}'"
-    if (name := getattr(entry, "__name__", "")) not in ("", "<lambda>"):
+    name = getattr(entry, "__name__", "")
+    if name not in ("", "<lambda>"):
         return f"check '{name}'"
     names = keywords_in(entry) if name else getattr(entry, "model_fields_set", ())
     return f"check of {', '.join(sorted(CheckSpec.model_fields.keys() & {*names}))}"
@@ -409,10 +420,6 @@ def _replaces(new: Any, old: Any) -> bool:
     if not (isinstance(new, Scorer) and isinstance(old, Scorer) and new.name == old.name):
         return False
     return redefines(*(getattr(each.function, "fn", None) for each in (new, old)))
-
-
-def _is_ours(function: object) -> bool:
-    return str(getattr(function, "__module__", "")).startswith("redraft.")
 
 
 def described(jobs: Mapping[str, Job[Any, Any]], settings: Settings) -> dict[str, Description]:

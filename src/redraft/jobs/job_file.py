@@ -91,8 +91,9 @@ class JobFile:
 
     def policies(self, job: str) -> list[tuple[str, Mapping[str, Any]]]:
         """The job with the policy that is given for it or, for a pipeline, those of each stage."""
-        stages = [(each.job, each.under(self.policy).policy) for each in self.stages]
-        return [*stages] or [(job, self.policy)]
+        if not self.stages:
+            return [(job, self.policy)]
+        return [(each.job, each.under(self.policy).policy) for each in self.stages]
 
     @property
     def defaults(self) -> dict[str, Any]:
@@ -137,12 +138,14 @@ def job_file_of(keys: Mapping[str, Any], folder: Path | None) -> JobFile:
 
 def _job_of(keys: Mapping[str, Any], also_known: Collection[str] = ("stages",)) -> JobFile:
     checks = dict(keys)
-    _check_keys(checks, [*_TEXTS, *_IMAGE_KEYS, "policy", *also_known], "")
+    _check_keys(checks, [*_TEXTS, *_IMAGE_KEYS, "policy", *also_known])
     prompt, system, policy = (checks.pop(name, None) for name in (*_TEXTS, "policy"))
     if not isinstance(prompt, str | None) or not isinstance(system, str | None):
         raise InvalidInput("The prompt and the system message must be text.")
-    given = [checks.pop(name, []) for name in _IMAGE_KEYS]
-    images = [each for one in given for each in (one if isinstance(one, list) else [one])]
+    images = []
+    for name in _IMAGE_KEYS:
+        given = checks.pop(name, [])
+        images += given if isinstance(given, list) else [given]
     if not all(isinstance(each, str) and each for each in images):
         raise InvalidInput('An image must be text that names a column, such as "{photo}".')
     if isinstance(policy, dict):
@@ -203,12 +206,17 @@ def _stage_of(name: str, table: Any, shared: Mapping[str, Any], folder: Path | N
     )
 
 
-def _check_keys(checks: Mapping[str, Any], others: Collection[str], heading: str) -> None:
-    _check_known(checks, [*CheckSpec.model_fields, *others], heading and f" under [{heading[:-1]}]")
+def _check_keys(
+    checks: Mapping[str, Any], others: Collection[str], path: Sequence[str] = ()
+) -> None:
+    where = f" under [{'.'.join(path)}]" if path else ""
+    _check_known(checks, [*CheckSpec.model_fields, *others], where)
     fields = checks.get("fields")
-    for name, inner in fields.items() if isinstance(fields, dict) else ():
+    if not isinstance(fields, dict):
+        return
+    for name, inner in fields.items():
         if isinstance(inner, dict):
-            _check_keys(inner, (), f"{heading}fields.{name}.")
+            _check_keys(inner, (), (*path, "fields", name))
 
 
 def _check_known(table: Mapping[str, Any], known: Collection[str], where: str) -> None:
@@ -216,7 +224,9 @@ def _check_known(table: Mapping[str, Any], known: Collection[str], where: str) -
         if key in known:
             continue
         if key in Policy.model_fields:
-            advice = f"It belongs under [{'stages.NAME.' * ('each' in known)}policy]."
+            is_a_stage = "each" in known
+            heading = "stages.NAME.policy" if is_a_stage else "policy"
+            advice = f"It belongs under [{heading}]."
         elif key in (*_TEXTS, *_IMAGE_KEYS, *CheckSpec.model_fields):
             advice = "Move it above the first heading."
         elif close := difflib.get_close_matches(key.lower(), known, 1):

@@ -131,9 +131,8 @@ def check_limit(limit: int) -> int:
 
 def check_cursor(cursor: str | None, *, of_rows: bool = False) -> str | None:
     """The cursor, if it looks like one that a page gave."""
-    if cursor is not None and not re.fullmatch(
-        "[0-9]{1,17}" + ("(-[0-9]{1,17})?" if of_rows else ""), cursor
-    ):
+    pattern = "[0-9]{1,17}(-[0-9]{1,17})?" if of_rows else "[0-9]{1,17}"
+    if cursor is not None and not re.fullmatch(pattern, cursor):
         raise InvalidInput("The cursor is not one that an earlier page gave.")
     return cursor
 

@@ -69,17 +69,18 @@ class _Walk:
         if not isinstance(function, FunctionType) or function in self._seen:
             return
         self._seen.add(function)
-        if (module := self._module_of(function.__globals__)) is None:
+        module = self._module_of(function.__globals__)
+        if module is None:
             return
         for node in module.functions.get(function.__code__.co_firstlineno, ()):
             self._add_node(node, function.__globals__)
             inner = (each for each in ast.walk(node) if isinstance(each, ast.Nonlocal))
             assigned = {name for each in inner for name in each.names}
-            for name, cell in zip(
-                function.__code__.co_freevars, function.__closure__ or (), strict=True
-            ):
-                with suppress(ValueError):  # it has yet to be assigned
-                    self._add_values({} if name in assigned else {name: cell.cell_contents})
+            cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+            for name, cell in cells:
+                if name not in assigned:
+                    with suppress(ValueError):  # it has yet to be assigned
+                        self._add_values({name: cell.cell_contents})
 
     def _module_of(self, namespace: dict[str, Any]) -> _Module | None:
         """A module's source, unless it is installed and of another package than the function itself."""
