@@ -85,7 +85,7 @@ def other_tokens(history: Sequence[ai.ModelMessage], parameters: ModelRequestPar
         (tool.name, tool.description, tool.parameters_json_schema, tool.return_schema)
         for tool in tools
     ]
-    shape = parameters.output_object and parameters.output_object.json_schema
+    schema = parameters.output_object.json_schema if parameters.output_object else None
     thoughts = (
         len(f"{part.content}{part.signature or ''}".encode(errors="replace"))
         for message in history
@@ -97,8 +97,8 @@ def other_tokens(history: Sequence[ai.ModelMessage], parameters: ModelRequestPar
         for each in files_in(history)
         if isinstance(each, ai.BinaryContent) and not each.is_image
     )
-    preamble = _TOOL_PREAMBLE * bool(tools or shape)
-    return preamble + len(json.dumps([defined, shape], default=str)) + sum(thoughts) + sum(files)
+    preamble = _TOOL_PREAMBLE if tools or schema else 0
+    return preamble + len(json.dumps([defined, schema], default=str)) + sum(thoughts) + sum(files)
 
 
 def _turn(role: str, content: str, **more: Any) -> Turn:

@@ -6,6 +6,20 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any, NamedTuple
 
+_CACHE_READ = (
+    "cache_read_tokens",
+    "prompt_tokens_details.cached_tokens",
+    "input_tokens_details.cached_tokens",
+    "prompt_cache_hit_tokens",
+    "cached_content_token_count",
+    "cachedContentTokenCount",
+)
+_CACHE_WRITE = (
+    "cache_write_tokens",
+    "prompt_tokens_details.cache_write_tokens",
+    "input_tokens_details.cache_write_tokens",
+)
+
 
 class Billed(NamedTuple):
     """A call's tokens. `input` includes the cached ones, and `output` the reasoning."""
@@ -29,25 +43,25 @@ def billed_in(usage: Any) -> Billed:
 
     def find(*paths: str) -> Any:
         for path in paths:
-            if found := usage.get(path) if is_dict and "." not in path else _at(usage, path):
+            found = usage.get(path) if is_dict and "." not in path else _at(usage, path)
+            if found:
                 return found
         return 0
 
     # Anthropic counts its cache beside the input. All others count it within.
     read_apart = find("cache_read_input_tokens")
     written_apart = find("cache_creation_input_tokens")
-    input = find("prompt_tokens", "prompt_token_count", "promptTokenCount") or (
-        find("input_tokens") + read_apart + written_apart
-    )
+    input = find("prompt_tokens", "prompt_token_count", "promptTokenCount")
+    if not input:
+        input = find("input_tokens") + read_apart + written_apart
     said = find(
         "output_tokens", "completion_tokens", "candidates_token_count", "candidatesTokenCount"
     )
     # Gemini and xAI count thinking in the total alone, and bill it as output.
-    hidden = (
-        max(0, find("total_tokens", "total_token_count", "totalTokenCount") - input - said)
-        if input
-        else 0
-    )
+    hidden = 0
+    if input:
+        total = find("total_tokens", "total_token_count", "totalTokenCount")
+        hidden = max(0, total - input - said)
     reasoning = find(
         "output_reasoning_tokens",
         "completion_tokens_details.reasoning_tokens",
@@ -57,21 +71,8 @@ def billed_in(usage: Any) -> Billed:
     return Billed(
         input,
         said + hidden,
-        cache_read=read_apart
-        or find(
-            "cache_read_tokens",
-            "prompt_tokens_details.cached_tokens",
-            "input_tokens_details.cached_tokens",
-            "prompt_cache_hit_tokens",
-            "cached_content_token_count",
-            "cachedContentTokenCount",
-        ),
-        cache_write=written_apart
-        or find(
-            "cache_write_tokens",
-            "prompt_tokens_details.cache_write_tokens",
-            "input_tokens_details.cache_write_tokens",
-        ),
+        cache_read=read_apart or find(*_CACHE_READ),
+        cache_write=written_apart or find(*_CACHE_WRITE),
         cache_write_1h=find("cache_write_1h_tokens", "cache_creation.ephemeral_1h_input_tokens"),
         reasoning=max(reasoning, hidden),
         cost=_reported_cost(usage),
@@ -91,8 +92,10 @@ def with_charges(billed: Billed, tier: object, headers: Mapping[str, str]) -> Bi
 
 def dollars(value: Any) -> float | None:
     """A reported cost as a number, or None if it is not one."""
+    if not isinstance(value, int | float | Decimal | str):
+        return None
     try:
-        amount = float(value) if isinstance(value, int | float | Decimal | str) else -1
+        amount = float(value)
     except ValueError:
         return None
     return amount if 0 <= amount <= 10**6 else None

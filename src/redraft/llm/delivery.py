@@ -96,7 +96,7 @@ def no_batch_api(model: str) -> str:
 
 
 async def refusal(settings: Settings, prices: Prices, model: str, delivery: str) -> str | None:
-    """Why a model cannot be used with this delivery. Only pydantic-ai has the last word on a batch API."""
+    """Why a model cannot be used with this delivery. pydantic-ai may yet find that it has no batch API."""
     is_named = not (model.startswith(LOCAL) or route_to(settings, model).base_url)
     if delivery == "batch":
         return None if is_named else no_batch_api(model)
@@ -105,11 +105,8 @@ async def refusal(settings: Settings, prices: Prices, model: str, delivery: str)
     provider = model.partition(":")[0] if is_named else ""
     has_flex = await prices.has_flex(model)
     # The list of prices lacks Google's flex tier, and OpenAI's newest models.
-    if (
-        has_flex
-        or provider.startswith("google")
-        or (has_flex is None and provider.startswith("openai"))
-    ):
+    is_newest = has_flex is None and provider.startswith("openai")
+    if has_flex or is_newest or provider.startswith("google"):
         return None
     return (
         f"The model '{model}' has no flex tier. Google's models have one, and some of OpenAI's, "
@@ -121,9 +118,10 @@ async def check_usable(settings: Settings, policy: Mapping[str, Any], has_budget
     """Refuse a model that lacks the delivery, or the price that a budget in dollars or a ladder needs."""
     prices, needed = Prices(settings), {}
     models = policy.get("models") or [settings.model]
-    for model in filter(None, models if (delivery := policy.get("delivery")) else ()):
-        if why := await refusal(settings, prices, model, str(delivery)):
-            raise InvalidInput(why)
+    if delivery := policy.get("delivery"):
+        for model in filter(None, models):
+            if why := await refusal(settings, prices, model, str(delivery)):
+                raise InvalidInput(why)
     if policy.get("max_cost_per_pass") or (policy.get("ladder") == "learned" and models[1:]):
         needed = dict.fromkeys(models, WEIGHING)
     if has_budget or policy.get("max_cost"):

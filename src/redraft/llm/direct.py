@@ -115,9 +115,8 @@ class DirectClient:
         """Whether this call is plain enough."""
         if request.on_text or request.of_agent or not request.settings.keys() <= self._settings:
             return False
-        if quirks.takes_schema_of(request) and not (
-            self._takes_schemas and _is_strict(request.schema)
-        ):
+        has_schema = quirks.takes_schema_of(request)
+        if has_schema and not (self._takes_schemas and _is_strict(request.schema)):
             return False
         return not any(_CONTROL_TOKEN.search(each.content) for each in request.messages)
 
@@ -148,7 +147,8 @@ def _is_plain_url(url: str) -> bool:
     parts, proxies = urlsplit(url), getproxies()
     if "@" in parts.netloc or parts.query:
         return False
-    return not (proxies.get(parts.scheme) or proxies.get("all")) or bool(proxy_bypass(parts.netloc))
+    has_proxy = proxies.get(parts.scheme) or proxies.get("all")
+    return not has_proxy or bool(proxy_bypass(parts.netloc))
 
 
 def _is_strict(schema: Any) -> bool:

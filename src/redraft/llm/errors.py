@@ -31,9 +31,17 @@ from redraft.llm.request import Request
 Kind = Literal[
     "unavailable", "crash", "lost", "timeout", "crowded", "denied", "rejected", "refused"
 ]
-"""How a call failed: as only a server does (503), as an input can cause (500), the same with a
-reply that may have been billed, by outlasting its run, for lack of room beside other calls, with
-a 403 or 404 that gives no reason, with such a 400, or at a rate limit."""
+"""How a call failed.
+
+unavailable: in a way that only the server can cause, such as a 503.
+crash: in a way that an input can cause, such as a 500.
+lost: the same, with a reply that may have been billed.
+timeout: it outlasted its run.
+crowded: the server had no room for it beside other calls.
+denied: a 403 or a 404 that gives no reason.
+rejected: a 400 that gives no reason.
+refused: a rate limit.
+"""
 
 Cause = Literal[
     "rate_limit",
@@ -74,6 +82,7 @@ _WORDING: dict[Cause, str] = {
     "bad_request": "flagged|violates usage guidelines|content.(filter|policy|management)"
     "|roles must alternate|jinja exception|system role not supported",
 }
+_MARKUP = re.compile(r"(?s)<(style|script).*?</\1>|</?[a-zA-Z!][^>]*>")
 _SAID_WAIT = re.compile(
     r"(?:try again|retry) (?:in|after) (\d[\d.hms]*?)(?:\.?$|\.? )", re.IGNORECASE
 )
@@ -86,10 +95,7 @@ _ADVICE: dict[Cause, tuple[str, str]] = {
         "The request is too large for the model or the account",
         "It is not retried. Shorten the input, or lower --max-output-tokens.",
     ),
-    "bad_request": (
-        "The provider rejected the request",
-        NOT_RETRIED,
-    ),
+    "bad_request": ("The provider rejected the request", NOT_RETRIED),
     "bad_key": ("The provider refused the API key", "Correct the key, and the calls go out again."),
     "quota": (
         "The provider's quota or credit is used up",
@@ -132,23 +138,20 @@ class ErrorReply(Exception):
     def message(self) -> str:
         """The provider's own words, on one line and with no markup."""
         error = self.error
-        said = (
-            error.get("message")
-            or error.get("detail")
-            or ("" if "message" in error else json.dumps(error))
-        )
-        return clip(
-            " ".join(
-                re.sub(r"(?s)<(style|script).*?</\1>|</?[a-zA-Z!][^>]*>", " ", str(said)).split()
-            ),
-            400,
-        )
+        said = error.get("message") or error.get("detail")
+        if not said:
+            said = "" if "message" in error else json.dumps(error)
+        return clip(" ".join(_MARKUP.sub(" ", str(said)).split()), 400)
 
     def __str__(self) -> str:
-        moved = self.headers.get("location", "").partition("?")[0]
-        status = f"HTTP {self.status}" if self.status else ""
-        parts = (status, moved and f"moved to {moved}", self.message)
-        return ": ".join(filter(None, parts))
+        parts = []
+        if self.status:
+            parts.append(f"HTTP {self.status}")
+        if location := self.headers.get("location", "").partition("?")[0]:
+            parts.append(f"moved to {location}")
+        if self.message:
+            parts.append(self.message)
+        return ": ".join(parts)
 
 
 class NoReply(Exception):
@@ -183,11 +186,9 @@ def classify_error(error: BaseException, request: Request | None = None) -> Prov
 
     Words that it only echoes from the `request` do not count.
     """
-    sent = (
-        " ".join(word for each in request.messages for word in each.content.split()).lower()
-        if request
-        else ""
-    )
+    sent = ""
+    if request:
+        sent = " ".join(word for each in request.messages for word in each.content.split()).lower()
     if isinstance(error, NoReply):
         return _unanswered(str(error), sent=error.sent)
     if isinstance(error, ErrorReply):
@@ -207,9 +208,8 @@ def classify_error(error: BaseException, request: Request | None = None) -> Prov
     if not kinds & {"ModelAPIError", "APIError"} or kinds & _GARBLED:
         return None
     status = getattr(error, "status_code", None) or getattr(error, "code", None)
-    headers = getattr(error, "headers", None) or getattr(
-        getattr(error, "response", None), "headers", None
-    )
+    response = getattr(error, "response", None)
+    headers = getattr(error, "headers", None) or getattr(response, "headers", None)
     reply = ErrorReply(
         status if isinstance(status, int) else None,
         getattr(error, "body", None) or getattr(error, "details", None) or str(error),
@@ -297,15 +297,20 @@ def _is_echo(found: re.Match[str], sent: str) -> bool:
 
 def _wait(reply: ErrorReply) -> float | None:
     """The wait that the headers ask for or, failing that, the body."""
+    for wait in (retry_after(reply.headers), _wait_in_body(reply), used_up_for(reply.headers)):
+        if wait is not None:
+            return wait
+    return None
+
+
+def _wait_in_body(reply: ErrorReply) -> float | None:
     details = reply.error.get("details")
-    delays = (
-        [each.get("retryDelay") for each in details if isinstance(each, Mapping)]
-        if isinstance(details, list)
-        else []
-    )
-    said = [*filter(None, delays), *_SAID_WAIT.findall(reply.message), ""]
-    waits = (retry_after(reply.headers), seconds_in(str(said[0])), used_up_for(reply.headers))
-    return next((wait for wait in waits if wait is not None), None)
+    if isinstance(details, list):
+        for each in details:
+            if isinstance(each, Mapping) and each.get("retryDelay"):
+                return seconds_in(str(each["retryDelay"]))
+    said = _SAID_WAIT.search(reply.message)
+    return seconds_in(said[1]) if said else None
 
 
 def retry_after(headers: Mapping[str, str]) -> float | None:
@@ -328,11 +333,13 @@ def used_up_for(headers: Mapping[str, str], input: int = 0, output: int = 0) -> 
 
 def seconds_in(text: str) -> float | None:
     """A wait as providers write it: "20", "6m0s", a date, or a time since 1970."""
-    seconds = None
-    if re.fullmatch(r"\d+(\.\d+)?", text := text.strip()):
+    seconds, text = None, text.strip()
+    if re.fullmatch(r"\d+(\.\d+)?", text):
         seconds = float(text)
-        if seconds > _EPOCH:
-            seconds = (seconds / 1000 if seconds > 1000 * _EPOCH else seconds) - time.time()
+        if seconds > 1000 * _EPOCH:  # in milliseconds
+            seconds = seconds / 1000 - time.time()
+        elif seconds > _EPOCH:
+            seconds -= time.time()
     elif text and not _SPAN.sub("", text):
         seconds = sum(float(amount) * _SECONDS_IN[unit] for amount, unit in _SPAN.findall(text))
     elif text:

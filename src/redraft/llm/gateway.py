@@ -88,8 +88,10 @@ class Gateway:
     async def batches(self, request: Request) -> ProviderBatches:
         """The batch API of a request's model. Raises `NamedFailure` if it has none."""
         client = None
-        if not (request.model.startswith(LOCAL) or (route := self._route(request)).base_url):
-            client = await self._sdk_client(route, Quirks())
+        if not request.model.startswith(LOCAL):
+            route = self._route(request)
+            if not route.base_url:
+                client = await self._sdk_client(route, Quirks())
         if client is None or client.model.batch_max_requests is None:
             raise NamedFailure(Reason.BAD_MODEL, no_batch_api(request.model))
         api: ProviderBatches = (await self._module("provider_batches")).ProviderBatches(client)
@@ -124,7 +126,8 @@ class Gateway:
 
     async def _learning_quirks(self, request: Request) -> Reply:
         while True:
-            call = await self._call_for(request, quirks := self._quirks[request.model])
+            quirks = self._quirks[request.model]
+            call = await self._call_for(request, quirks)
             try:
                 return await call(request)
             except Exception as error:
@@ -157,13 +160,14 @@ class Gateway:
 
     async def _sdk_client(self, route: Route, quirks: Quirks) -> SdkClient:
         module = await self._module("providers")
-        self._providers = self._providers or module.Providers(self._connections)
+        if self._providers is None:
+            self._providers = module.Providers(self._connections)
         return self._providers.client(route, quirks)
 
     def _route(self, request: Request) -> Route:
         route = self._route_to(request.model, request.main_model or self._first_with_key)
-        if route.key:
-            self._first_with_key = self._first_with_key or request.model
+        if route.key and not self._first_with_key:
+            self._first_with_key = request.model
         return route
 
     async def _local_model(self, name: str) -> LocalModel:
@@ -251,7 +255,8 @@ class Ramp:
         """Each rest counts from when its wave really left, so a busy process does not skip any."""
         if self._sent < self._allowed:
             return 0
-        if (now := monotonic()) < self._widens_at:
+        now = monotonic()
+        if now < self._widens_at:
             return self._widens_at - now
         self._allowed += max(2, self._allowed - 3 * len(self._refused))
         self._widens_at = now + _REST

@@ -111,7 +111,8 @@ def _decoded(content: bytes, reference: str) -> OpenedImage:
             sent = io.BytesIO(content)
             image.load()  # or a file that was cut short would be paid for
             if image.format in _CONVERTED:
-                image.convert("RGBA").save(sent := io.BytesIO(), "PNG")
+                sent = io.BytesIO()
+                image.convert("RGBA").save(sent, "PNG")
             return OpenedImage(data_url(sent.getvalue()), image.size, _hash(content))
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
         why = "it is damaged, or not a PNG, JPEG, GIF, WebP, BMP, TIFF or AVIF"

@@ -50,11 +50,11 @@ class LocalModel:
         while self._waiting:
             await asyncio.sleep(_GATHER_SECONDS)
             self._waiting = [call for call in self._waiting if not call[1].done()]
-            alike = [
-                c for c in self._waiting if _temperature(c[0]) == _temperature(self._waiting[0][0])
-            ]
-            if not (batch := alike[:_BATCH_SIZE]):
-                continue
+            if not self._waiting:
+                return
+            temperature = _temperature(self._waiting[0][0])
+            alike = [call for call in self._waiting if _temperature(call[0]) == temperature]
+            batch = alike[:_BATCH_SIZE]
             outcomes: list[Reply | Exception]
             try:
                 outcomes = await asyncio.wrap_future(self._thread.submit(self._generate, batch))

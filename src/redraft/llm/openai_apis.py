@@ -120,7 +120,8 @@ class Responses:
         ending = _ENDINGS.get(ending, str(ending))
         texts, refusal, reasoned = [], None, False
         for kind, items in groupby(body["output"], lambda item: item["type"]):
-            reasoned |= kind == "reasoning"
+            if kind == "reasoning":
+                reasoned = True
             if kind != "message":
                 continue
             parts = [part for item in items for part in item["content"]]
@@ -145,9 +146,6 @@ def _reply(
     billed = with_charges(billed_in(body.get("usage")), body.get("service_tier"), headers)
     return Reply(
         text=text,
-        input_tokens=billed.input,
-        output_tokens=billed.output,
-        cached_tokens=billed.cache_read,
         finish_reason=ending,
         reasoned=reasoned,
         billed=billed,

@@ -19,11 +19,14 @@ _NAMES_THE_INPUT = re.compile("context|prompt|input tokens|messages", re.IGNOREC
 def thinking_used_it_up(reply: Reply, outcome: ModelOutput) -> bool:
     """Whether a reply was cut off because most of its tokens went into reasoning."""
     usage = reply.usage
-    thought = usage.reasoning > usage.output / 2 or len(outcome.text) < len(reply.text) / 2
+    if outcome.flaw != "cut_off":
+        return False
+    if not outcome.text or usage.reasoning > usage.output / 2:
+        return True
+    if len(outcome.text) < len(reply.text) / 2:  # the rest was reasoning in tags
+        return True
     # A token of text is about four characters, so far fewer mean that the rest was not text.
-    return outcome.flaw == "cut_off" and (
-        thought or not outcome.text or (reply.reasoned and len(outcome.text) < usage.output)
-    )
+    return reply.reasoned and len(outcome.text) < usage.output
 
 
 def too_low(model: str, limit: int) -> str:
@@ -75,5 +78,8 @@ class OutputLimits:
     def is_too_low(self, model: str, limit: int, *, starved: bool) -> bool:
         """Note whether thinking `starved` a call at its final limit. True once it does nearly all of them."""
         key = model, limit
-        (self._starved if starved else self._answered)[key] += 1
-        return starved and self._starved[key] >= _FEW * max(1, self._answered[key])
+        if not starved:
+            self._answered[key] += 1
+            return False
+        self._starved[key] += 1
+        return self._starved[key] >= _FEW * max(1, self._answered[key])

@@ -114,12 +114,12 @@ class Prices:
     async def of_a_token(self, model: str, delivery: str) -> tuple[float, float] | None:
         """The usual price of an input token and of an output token, or None if there is none."""
         rates = await self._rates(model, 1, delivery if delivery in _HALF_PRICE else None)
-        return rates and (rates.input, rates.output)
+        return (rates.input, rates.output) if rates else None
 
     async def has_flex(self, model: str) -> bool | None:
         """Whether genai-prices has a lower price in the flex tier. None if it lacks the model."""
         flex, usual = [await self._listed(model, 1, tier) for tier in ("flex", None)]
-        return flex and flex != usual
+        return flex != usual if flex else None
 
     async def bound(
         self,
@@ -134,16 +134,15 @@ class Prices:
         Only a batch is sure of its `tier`.
         """
         asked = _choices(settings) if settings else set()
-        tiers = [
-            None,
-            *(asked - _AT_MOST_STANDARD),
-            *([] if asked & _AT_MOST_STANDARD else ["priority"]),
-        ]
-        found = [
-            rates
-            for each in ([tier] if tier else tiers)
-            if (rates := await self._rates(model, input_tokens, each))
-        ]
+        tiers: list[str | None] = [tier]
+        if not tier:
+            tiers += asked - _AT_MOST_STANDARD
+            if not asked & _AT_MOST_STANDARD:
+                tiers.append("priority")
+        found = []
+        for possible in tiers:
+            if rates := await self._rates(model, input_tokens, possible):
+                found.append(rates)
         if not found:
             return None
         dearest, markup = _dearest(*found), self._markups.get(model, 1)
@@ -165,7 +164,7 @@ class Prices:
         if rates is None or tier is None:
             return rates
         listing = self._listings[model].result()
-        factor = listing and _TIERS.get((listing.provider, tier))
+        factor = _TIERS.get((listing.provider, tier)) if listing else None
         # genai-prices gives the standard price for a tier that it lacks.
         if factor and rates == await self._listed(model, input_tokens, None):
             return rates.times(factor)
@@ -176,8 +175,10 @@ class Prices:
             self._listings[model] = asyncio.ensure_future(asyncio.to_thread(self._find, model))
         finding = self._listings[model]
         listing = finding.result() if finding.done() else await asyncio.shield(finding)
+        if listing is None:
+            return None
         size = max(1, math.ceil(input_tokens / _STEP)) * _STEP
-        return listing and _listed_rates(listing, size, tier, int(time.time() // 60))
+        return _listed_rates(listing, size, tier, int(time.time() // 60))
 
     def _find(self, model: str) -> _Listing | None:
         library = importlib.import_module("genai_prices")
@@ -223,8 +224,14 @@ def _dearest(*rates: Rates) -> Rates:
 def _listed_rates(listing: _Listing, size: int, tier: str | None, minute: int) -> Rates:
     """The rates for an input of this size. Some change with the time of day, hence the minute."""
     library = importlib.import_module("genai_prices")
-    is_speed = tier == "fast" and listing.provider == "anthropic"
-    context = {"processing" if tier == "batch" else "speed" if is_speed else "service_tier": tier}
+    if not tier:
+        context = None
+    elif tier == "batch":
+        context = {"processing": tier}
+    elif tier == "fast" and listing.provider == "anthropic":
+        context = {"speed": tier}
+    else:
+        context = {"service_tier": tier}
 
     def price(input_tokens: int = size, **tokens: int) -> float:
         usage = library.Usage(input_tokens=input_tokens, **tokens)
@@ -232,7 +239,7 @@ def _listed_rates(listing: _Listing, size: int, tier: str | None, minute: int) -
             usage,
             listing.name,
             provider_id=listing.provider,
-            price_context=tier and context,
+            price_context=context,
             genai_request_timestamp=listing.as_of,
         )
         return found.total_price  # type: ignore[no-any-return]
@@ -265,7 +272,7 @@ def _choices(settings: Mapping[str, Any]) -> set[str]:
 
 
 def no_price(model: str, what: str = BUDGETING) -> str:
-    """The message for `what` needs a price, on a model that has none."""
+    """The message for a model that has no price, where `what` needs one."""
     return (
         f"{what} needs a price, and the model '{model}' has none. Give it in dollars "
         "per million tokens, or 0 if it is free: "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple
@@ -30,6 +30,7 @@ _LINE_BREAKS = {each: f"\\u{each:04x}" for each in (0x85, 0x2028, 0x2029)}
 _CLOCKS_MAY_DIFFER_BY = 3600
 _GOOGLE_CANCELLED, _GOOGLE_EXPIRED = 499, 504
 _STATUS_OF_RPC_CODE = {3: 400, 5: 404, 7: 403, 8: 429, 9: 400, 16: 401}
+_ANTHROPIC_COUNTS = ("processing", "succeeded", "errored", "canceled", "expired")
 _OUR_ENDPOINT, _OUR_NAME = "/v1/responses", "pydantic-ai-batch"
 _RUNNING = re.compile(
     "validating|in_progress|finalizing|cancel+ing|pending|queued|running", re.IGNORECASE
@@ -109,7 +110,10 @@ class ProviderBatches:
             if known and known.cause == "rate_limit":
                 return Results({}, queue_was_full=str(failure))
             return Results({}, failure=failure)
-        errors = details.get("errors") or () if details.get("status") == "failed" else ()
+        if details.get("status") != "failed":
+            cancelled = details.get("state") == "JOB_STATE_CANCELLED"
+            return Results(by_id, "canceled" if cancelled else "expired")
+        errors = details.get("errors") or ()
         full = next((each for each in errors if QUEUE_IS_FULL.search(str(each))), None)
         if full:
             return Results(by_id, queue_was_full=str(full.get("message") or full))
@@ -117,11 +121,8 @@ class ProviderBatches:
         if lines := {each.get("line") for each in errors} - {None}:
             named = {id: each for n, (id, each) in enumerate(by_id.items(), 1) if n in lines}
             return Results(named, "not run")
-        if details.get("status") == "failed":
-            said = errors[0] if errors else "It gave no reason."
-            return Results(by_id, failure=ErrorReply(400, {"error": said}))
-        cancelled = details.get("state") == "JOB_STATE_CANCELLED"
-        return Results(by_id, "canceled" if cancelled else "expired")
+        said = errors[0] if errors else "It gave no reason."
+        return Results(by_id, failure=ErrorReply(400, {"error": said}))
 
     def reply(self, result: BatchResult, request: Request, quirks: Quirks) -> Reply:
         """A result as a reply. Raises what the request would have raised on its own."""
@@ -151,8 +152,9 @@ class ProviderBatches:
                     created_at=each.created,
                     request_count=calls,
                 )
-                found.append(_stored(batch))
-        return sorted(found, key=lambda each: abs(_created(each) - seconds))
+                found.append(batch)
+        found.sort(key=lambda batch: abs(batch.created_at.timestamp() - seconds))
+        return [_stored(batch) for batch in found]
 
     async def any_running(self, since: float) -> bool:
         """Whether any batch that the account has made since then still takes room in its queue."""
@@ -165,7 +167,8 @@ class ProviderBatches:
         """Google's SDK drops the error of a job, so it is read from the response itself."""
         with sdk_transport.listening() as heard:
             await self._model.batch_status(batch)
-        if not isinstance(error := heard.last_with("error").get("error"), dict):
+        error = heard.last_with("error").get("error")
+        if not isinstance(error, dict):
             return None
         return ErrorReply(_STATUS_OF_RPC_CODE.get(error.get("code", 0), 500), {"error": error})
 
@@ -181,7 +184,7 @@ class ProviderBatches:
         kind = type(client).__module__.partition(".")[0]
         if kind == "anthropic":
             async for each in client.beta.messages.batches.list(limit=100):
-                size = sum(_counts(each.request_counts))
+                size = sum(getattr(each.request_counts, name) for name in _ANTHROPIC_COUNTS)
                 yield _Listed(each.id, each.created_at, size, each.processing_status)
         elif kind == "google":
             async for each in await client.aio.batches.list(config={"page_size": 100}):
@@ -205,15 +208,6 @@ class ProviderBatches:
             model_settings=settings,
             model_request_parameters=parameters,
         )
-
-
-def _counts(counts: Any) -> Iterator[int]:
-    for name in ("processing", "succeeded", "errored", "canceled", "expired"):
-        yield getattr(counts, name)
-
-
-def _created(handle: Handle) -> float:
-    return _HANDLE.validate_python(handle).created_at.timestamp()
 
 
 def _stored(batch: Batch) -> Handle:

@@ -40,7 +40,38 @@ class SdkClient:
 
     async def complete(self, request: Request, quirks: Quirks) -> Reply:
         """Make one call."""
-        return await _call(self, request, quirks)
+        with sdk_transport.listening() as heard:
+            try:
+                response = await _response(self, request, quirks)
+            except (exceptions.ModelAPIError, exceptions.UnexpectedModelBehavior) as error:
+                if heard.status and 300 < heard.status < 400:  # pydantic-ai drops the address
+                    raise ErrorReply(heard.status, "", heard.headers) from error
+                # The SDK takes an error within a 200 for a reply of the wrong shape.
+                if heard.status == 200 and (body := heard.last_with("error")):
+                    raise ErrorReply(
+                        200, body, heard.headers, midway=request.on_text is not None
+                    ) from error
+                choice = first_choice(heard.last_with("choices"), heard.headers)
+                if heard.status != 200 or request.on_text or not has_only_an_ending(choice):
+                    raise
+                billed = billed_in(heard.last_with("usage").get("usage"))
+                return Reply("", finish_reason=str(choice["finish_reason"]), billed=billed)
+        chat = isinstance(self.model, OpenAIChatModel)
+        details = response.provider_details or {}
+        choice = first_choice(heard.last_with("choices"), heard.headers) if chat else {}
+        ending = None
+        # pydantic-ai takes a chat that names no ending, or a stream that just stops, for a finished one.
+        if (
+            request.on_text
+            and "finish_reason" not in details
+            and (chat or not response.finish_reason)
+        ):
+            ending = "incomplete"
+        elif choice and not request.on_text:
+            ending = str(choice.get("finish_reason") or "")
+        billed = _billed(response, heard, chat=chat)
+        wait = used_up_for(heard.headers, billed.input, billed.output)
+        return reply_of(response, billed, ending=ending, wait=wait)
 
     @cached_property
     def with_think_tags(self) -> Model:
@@ -86,9 +117,8 @@ def _compatible(route: Route, quirks: Quirks) -> Model:
     provider = OpenAICompatibleProvider(
         "compatible", base_url=str(route.base_url), api_key=route.api_key(), profile=profile
     )
-    if (
-        route.is_endpoint
-    ):  # the SDK reads these from the environment again for each copy of a client
+    if route.is_endpoint:
+        # The SDK reads these from the environment again for each copy of a client.
         taken = provider.client._custom_headers  # noqa: SLF001
         names = [
             name
@@ -108,37 +138,6 @@ def _named(route: Route) -> Model:
     return infer_model(route.name, provider_factory=provider)
 
 
-async def _call(client: SdkClient, request: Request, quirks: Quirks) -> Reply:
-    with sdk_transport.listening() as heard:
-        try:
-            response = await _response(client, request, quirks)
-        except (exceptions.ModelAPIError, exceptions.UnexpectedModelBehavior) as error:
-            if heard.status and 300 < heard.status < 400:  # pydantic-ai drops the address
-                raise ErrorReply(heard.status, "", heard.headers) from error
-            # The SDK takes an error within a 200 for a reply of the wrong shape.
-            if heard.status == 200 and (body := heard.last_with("error")):
-                raise ErrorReply(
-                    200, body, heard.headers, midway=request.on_text is not None
-                ) from error
-            choice = first_choice(heard.last_with("choices"), heard.headers)
-            if heard.status != 200 or request.on_text or not has_only_an_ending(choice):
-                raise
-            billed = billed_in(heard.last_with("usage").get("usage"))
-            return Reply("", finish_reason=str(choice["finish_reason"]), billed=billed)
-    chat = isinstance(client.model, OpenAIChatModel)
-    details = response.provider_details or {}
-    choice = first_choice(heard.last_with("choices"), heard.headers) if chat else {}
-    ending = None
-    # pydantic-ai takes a chat that names no ending, or a stream that just stops, for a finished one.
-    if request.on_text and "finish_reason" not in details and (chat or not response.finish_reason):
-        ending = "incomplete"
-    elif choice and not request.on_text:
-        ending = str(choice.get("finish_reason") or "")
-    billed = _billed(response, heard, chat=chat)
-    wait = used_up_for(heard.headers, billed.input, billed.output)
-    return reply_of(response, billed, ending=ending, wait=wait)
-
-
 def reply_of(
     response: messages.ModelResponse,
     billed: Billed,
@@ -155,9 +154,6 @@ def reply_of(
         ending = f"{response.finish_reason or ''} {details.get('finish_reason') or ''}".strip()
     return Reply(
         text=response.text or str(refusal or ""),
-        input_tokens=billed.input,
-        output_tokens=billed.output,
-        cached_tokens=billed.cache_read,
         finish_reason=ending,
         reasoned=response.thinking is not None,
         billed=billed,
@@ -183,7 +179,7 @@ def prepared(
     ):
         shape = OutputObjectDefinition(dict(request.schema), name="reply")
         parameters = ModelRequestParameters(output_mode="native", output_object=shape)
-    # Not through `prepare_messages`, which adds paid text of its own that no hold allows for.
+    # Not through `prepare_messages`, which adds paid text of its own that no reservation allows for.
     history = _history(strict_turns(request.messages, system_role=quirks.system_role))
     return history, settings, parameters
 
@@ -234,13 +230,16 @@ def _history(turns: list[Message]) -> list[messages.ModelMessage]:
         if message.role == "assistant":
             history.append(messages.ModelResponse([messages.TextPart(message.content)]))
             continue
-        images = [*map(messages.BinaryContent.from_data_uri, message.images)]
-        content: Any = [*images, *filter(None, [message.content])] if images else message.content
-        part = (
-            messages.SystemPromptPart(message.content)
-            if message.role == "system"
-            else messages.UserPromptPart(content)
-        )
+        part: messages.ModelRequestPart
+        if message.role == "system":
+            part = messages.SystemPromptPart(message.content)
+        elif message.images:
+            content: list[Any] = [*map(messages.BinaryContent.from_data_uri, message.images)]
+            if message.content:
+                content.append(message.content)
+            part = messages.UserPromptPart(content)
+        else:
+            part = messages.UserPromptPart(message.content)
         last = history[-1] if history else None
         if isinstance(last, messages.ModelRequest):
             last.parts = [*last.parts, part]

@@ -31,14 +31,15 @@ class Quirks:
 
     def takes_schema_of(self, request: Request) -> bool:
         """Whether the server should be asked to hold the reply to the request's schema."""
-        return bool(request.schema) and not (
-            self.rejected_schemas and _schema_id(request) in self.rejected_schemas
-        )
+        if not request.schema:
+            return False
+        return not self.rejected_schemas or _schema_id(request) not in self.rejected_schemas
 
     def after(self, error: BaseException, request: Request) -> Quirks | None:
         """The quirks to try the request with again, or None if the error tells of none."""
         known, said = classify_error(error), str(error)
-        if known.cause != "bad_request" if known else not _is_misuse(error):
+        is_rejection = known.cause == "bad_request" if known else _is_misuse(error)
+        if not is_rejection:
             return None
         if "max_completion_tokens" in said and not self.new_limit_field:
             return self | Quirks(new_limit_field=True)
@@ -77,7 +78,8 @@ def strict_turns(messages: Sequence[Message], *, system_role: bool = True) -> li
         system, others = "", [Message("user", system), *others]
     turns = [] if others and others[0].role == "user" else [_OPENING]
     for each in others:
-        if turns and (last := turns[-1]).role == each.role:
+        if turns and turns[-1].role == each.role:
+            last = turns[-1]
             text = "\n\n".join(filter(None, [last.content, each.content]))
             turns[-1] = message(each.role, text, last.images + each.images)
         else:

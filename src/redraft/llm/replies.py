@@ -13,17 +13,8 @@ from redraft.core.validation import clip, well_formed
 from redraft.llm.request import Reply, Request
 
 _FINISHED = {
-    *(
-        "stop",
-        "stop_sequence",
-        "stop_word",
-        "eos",
-        "eos_token",
-        "eot",
-        "end",
-        "end_turn",
-        "end_of_turn",
-    ),
+    *("stop", "stop_sequence", "stop_word", "eos", "eos_token"),
+    *("eot", "end", "end_turn", "end_of_turn"),
     *("complete", "completed", "finish", "finished", "normal", "success"),
     *("tool_call", "tool_calls", "tool_use", "function_call"),
 }
@@ -194,9 +185,12 @@ def _without_blocks(text: str, opening: str, closing: str) -> str:
     for block in blocks:
         before, opened, _ = block.partition(opening)
         is_reasoning = opened and (opening == _THINK[0] or not (kept or before.strip()))
-        if (part := before if is_reasoning else block + closing).strip() or kept:
+        part = before if is_reasoning else block + closing
+        if kept or part.strip():
             kept.append(part)
-    return "".join(kept) + ("" if not kept and last.lstrip().startswith(opening) else last)
+    if not kept and last.lstrip().startswith(opening):
+        return ""
+    return "".join(kept) + last
 
 
 def cut_prompt(request: Request, reply: Reply) -> str | None:
@@ -210,7 +204,10 @@ def cut_prompt(request: Request, reply: Reply) -> str | None:
         return None
     text = "\n".join(each.content for each in request.messages)
     most = len(text.encode(errors="replace")) // 4
-    if read >= 0.8 * most or read >= 0.8 * (least := len(_TOKEN_AT_LEAST.findall(text))):
+    if read >= 0.8 * most:  # most calls need no count of their words
+        return None
+    least = len(_TOKEN_AT_LEAST.findall(text))
+    if read >= 0.8 * least:
         return None
     return (
         f"The server read only {usage.input:,} tokens of a prompt that has at least {min(least, most):,}, "

@@ -86,20 +86,15 @@ class Request:
 
     def with_examples(self, turns: Sequence[Message]) -> Request:
         """They go before all that differs by row, so that a provider's prompt cache can serve them."""
-        start = self._after_the_system_messages
+        roles = [each.role for each in self.messages]
+        start = next((n for n, role in enumerate(roles) if role != "system"), len(roles))
         messages = [*self.messages[:start], *turns, *self.messages[start + self.example_turns :]]
         return replace(self, messages=messages, example_turns=len(turns))
 
-    @property
-    def _after_the_system_messages(self) -> int:
-        roles = [each.role for each in self.messages]
-        return next((n for n, role in enumerate(roles) if role != "system"), len(roles))
-
     def to(self, model: str) -> Request:
         """The same request for another model, which also takes the place of an agent's own."""
-        return replace(
-            self, model=model, of_agent=self.of_agent and replace(self.of_agent, model=None)
-        )
+        agent = replace(self.of_agent, model=None) if self.of_agent else None
+        return replace(self, model=model, of_agent=agent)
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,7 +104,7 @@ class Reply:
     text: str
     input_tokens: int = 0
     output_tokens: int = 0
-    cached_tokens: int = 0
+    """These two are for a model that has no `billed`. Read them through `usage`."""
     truncated: bool = False
     """It reached the output limit."""
     finish_reason: str | None = None
@@ -129,7 +124,7 @@ class Reply:
     @property
     def usage(self) -> Billed:
         """What the call is billed for."""
-        return self.billed or Billed(self.input_tokens, self.output_tokens, self.cached_tokens)
+        return self.billed or Billed(self.input_tokens, self.output_tokens)
 
 
 class Models(Protocol):

@@ -93,9 +93,8 @@ class Wire:
         for part in reversed(body.split(b"\n")) if is_stream else [body]:
             if name.encode() in part:
                 with suppress(ValueError):
-                    if isinstance(
-                        found := json.loads(part.removeprefix(b"data:")), dict
-                    ) and found.get(name):
+                    found = json.loads(part.removeprefix(b"data:"))
+                    if isinstance(found, dict) and found.get(name):
                         return found
         return {}
 
@@ -103,7 +102,8 @@ class Wire:
 @contextmanager
 def listening() -> Iterator[Wire]:
     """Collect the response of the call that is made within."""
-    token = _current.set(wire := Wire())
+    wire = Wire()
+    token = _current.set(wire)
     try:
         yield wire
     finally:
@@ -111,12 +111,13 @@ def listening() -> Iterator[Wire]:
 
 
 def tap(client: Any) -> None:
-    """Let `listening` hear this httpx client."""
+    """Have this httpx client's responses recorded for `listening`."""
     client.event_hooks["response"].append(_keep)
 
 
 async def _keep(response: Any) -> None:
-    if (wire := _current.get()) is None:
+    wire = _current.get()
+    if wire is None:
         return
     wire.status, wire.headers, wire.chunks = response.status_code, dict(response.headers), []
     read = response.aiter_bytes
