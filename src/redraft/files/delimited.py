@@ -7,7 +7,7 @@ import io
 import itertools
 import re
 from collections.abc import Iterator
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 from redraft.core.errors import InvalidInput
 from redraft.core.text import column_name
@@ -24,6 +24,16 @@ class _TooLong(Exception):
     pass
 
 
+class _Fit(NamedTuple):
+    """How well a delimiter fits a file. Earlier fields count for more."""
+
+    wanted_columns: int
+    splits_rows: bool
+    first_row_is_regular: bool
+    share_of_regular_rows: float
+    width: int
+
+
 class _Lines:
     """A file's lines for `csv.reader`. `taken` are those of the row that is being read."""
 
@@ -36,7 +46,8 @@ class _Lines:
         return self
 
     def __next__(self) -> str:
-        if not (line := self._file.readline(LONGEST_ROW + 1)):
+        line = self._file.readline(LONGEST_ROW + 1)
+        if not line:
             raise StopIteration
         self.taken.append(line)
         self.size += len(line)
@@ -44,14 +55,15 @@ class _Lines:
             raise _TooLong
         return line
 
-    def pass_over_row(self, delimiter: str) -> int | None:
+    def skip_row(self, delimiter: str) -> int | None:
         """Go to the end of a row that is too long, and give its lines. None if a quote stays open."""
         opening = re.search(f'(?:^|{re.escape(delimiter)}) ?"', self.taken[0])
         quotes = -self.taken[0].count('"', 0, opening.start()) if opening else 0
         rest = iter(lambda: self._file.readline(LONGEST_ROW), "")
         lines = 0
         for part in itertools.chain(self.taken, rest):
-            quotes += part.count('"') if opening else 0
+            if opening:
+                quotes += part.count('"')
             if part[-1] in "\r\n":
                 lines += 1
                 if quotes % 2 == 0:
@@ -89,7 +101,8 @@ def delimited_grid(
         except StopIteration:
             return
         except _TooLong:
-            if (count := lines.pass_over_row(delimiter)) is None:
+            count = lines.skip_row(delimiter)
+            if count is None:
                 raise InvalidInput(unclosed) from None
             number += count
             yield GridRow(origin, [], TOO_LONG)
@@ -110,7 +123,8 @@ def delimited_grid(
             )
             if delimiter == "\t":  # many programs write this format with no quoting at all
                 raise InvalidInput(doubt)
-            notes += [f"{doubt} They are read as one."] if not has_warned else []
+            if not has_warned:
+                notes.append(f"{doubt} They are read as one.")
             has_warned = True
         yield row
 
@@ -130,7 +144,7 @@ def _padded(sample: list[str], delimiter: str) -> bool:
 
 def _delimiter(sample: list[str], name: str, wanted: set[str]) -> str:
     """The one that brings out the columns that are asked for, else the most regular table."""
-    fits: dict[str, tuple[int, bool, bool, float, int]] = {}
+    fits: dict[str, _Fit] = {}
     for delimiter in _DELIMITERS:
         rows = [
             row
@@ -139,13 +153,15 @@ def _delimiter(sample: list[str], name: str, wanted: set[str]) -> str:
         ]
         if not rows:
             continue
-        named = max((len(wanted & {*map(column_name, row)}), len(row) > 1) for row in rows[:20])
+        named, splits = max(
+            (len(wanted & {*map(column_name, row)}), len(row) > 1) for row in rows[:20]
+        )
         width = commonest(map(len, rows))
         regular = sum(len(row) == width for row in rows) / len(rows)
-        if named[0] and not named[1]:  # one column, so its cells may hold any delimiter
-            fits[_NO_DELIMITER] = (named[0], False, True, 1.0, 1)
-        elif width > 1 or named[0]:
-            fits[delimiter] = (named[0], True, len(rows[0]) == width, round(regular, 1), width)
+        if named and not splits:  # one column, so its cells may hold any delimiter
+            fits[_NO_DELIMITER] = _Fit(named, False, True, 1.0, 1)
+        elif width > 1 or named:
+            fits[delimiter] = _Fit(named, True, len(rows[0]) == width, round(regular, 1), width)
     if not fits:
         return _NO_DELIMITER
     best = [delimiter for delimiter, fit in fits.items() if fit == max(fits.values())]

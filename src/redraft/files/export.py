@@ -89,8 +89,12 @@ def export(results: Iterable[Result], path: Path, batch: BatchInput, form: Form 
     lines = (result.model_dump_json() for result in results)
     if form != "results":
         lines = (json.dumps(each, ensure_ascii=False) for each in examples(results, form))
+    count = 0
     with replacing(path) as file:
-        return sum(bool(file.write(f"{line}\n".encode())) for line in lines)
+        for line in lines:
+            file.write(f"{line}\n".encode())
+            count += 1
+    return count
 
 
 def write_table(table: Iterable[list[Any]], path: Path, style: SheetStyle) -> int:

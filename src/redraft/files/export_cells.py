@@ -38,16 +38,21 @@ class Numeral:
     @classmethod
     def of(cls, text: str) -> Numeral | None:
         """None for text that a number cannot stand for, such as 007 or a code of 16 digits."""
-        if not (found := _NUMERAL.fullmatch(text)):
+        found = _NUMERAL.fullmatch(text)
+        if not found:
             return None
         sign, before, whole, part, after = found.groups("")
         digits = whole.replace(",", "") + part
         if len(digits) > _EXACT_DIGITS or (sign and not float(digits)):
             return None
         code = ("#,##0" if "," in whole else "0") + re.sub(r"\d", "0", part)
-        unit = after if after in ("%", "") else f'"{after}"'
-        number = float(sign + digits + ("e-2" if after == "%" else ""))
-        return cls(text, number, (before and f'"{before}"') + code + unit)
+        if before:
+            code = f'"{before}"{code}'
+        if after == "%":
+            return cls(text, float(f"{sign}{digits}e-2"), f"{code}%")
+        if after:
+            code += f'"{after}"'
+        return cls(text, float(sign + digits), code)
 
 
 def inert(text: str) -> str:
@@ -116,7 +121,8 @@ def for_a_sheet(table: Iterator[list[Any]], *, numerals: int, split: bool) -> It
         rows.seek(0)
         for row in map(json.loads, rows):
             for at in numbers:
-                row[at] = row[at] and Numeral.of(str(row[at]))
+                if row[at]:
+                    row[at] = Numeral.of(str(row[at]))
             for at, count in parts.items():
                 row[at], *more = in_parts(row[at]) if isinstance(row[at], str) else [row[at]]
                 row += more + [None] * (count - 1 - len(more))

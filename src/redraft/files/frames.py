@@ -18,7 +18,7 @@ from typing import Any
 from redraft.core.errors import InvalidInput, import_extra
 from redraft.core.images import embedded
 from redraft.files.rows import Row, Table
-from redraft.files.templates import Defaults, TemplatedTable, with_material
+from redraft.files.templates import Defaults, TemplatedTable
 
 _ROWS_AT_ONCE = 500
 _EXACT = 2**53
@@ -64,8 +64,7 @@ class FrameTable(TemplatedTable):
 
     def __iter__(self) -> Iterator[Row]:
         self.notes: list[str] = []
-        for row in with_material(self._rows(), self._defaults, self._name, self.notes):
-            yield self._filled(row)
+        yield from map(self._filled, self._checked_for_blanks(self._rows(), self.notes))
 
     def one_row(self) -> Row:
         """Its only row. A blank cell there is no blank column."""
@@ -132,14 +131,19 @@ def plain_cell(cell: Any) -> Any:
             return cell["bytes"] or cell["path"]
         return {str(name): plain_cell(each) for name, each in cell.items()}
     kind = type(cell).__name__
-    return None if kind in ("NAType", "NaTType") else str(cell) if kind in _AS_TEXT else cell
+    if kind in ("NAType", "NaTType"):
+        return None
+    return str(cell) if kind in _AS_TEXT else cell
 
 
 def _row(cells: Any, number: int) -> Row:
     """Bytes that are neither text nor an image are kept as base64, and fail a row that reads them."""
     faults = {}
     for column, cell in cells.items() if isinstance(cells, dict) else ():
-        if isinstance(cell, bytes | list | dict) and (kept := _without_bytes(cell)) != cell:
+        if not isinstance(cell, bytes | list | dict):
+            continue
+        kept = _without_bytes(cell)
+        if kept != cell:
             cells[column] = kept
             faults[column] = f"{column}: the cell holds bytes that are neither text nor a picture."
     return Row(cells, origin=f"row {number}", faults=faults or None)
@@ -166,9 +170,8 @@ def _frame_cells(frame: Any) -> Iterator[dict[str, Any]]:
 
 def _is_single_precision(kind: object) -> bool:
     """Whether a column's type, of Arrow or of narwhals, has floats of 32 bits and no others."""
-    return bool(re.search(r"\b(float|Float32)\b", str(kind))) and not re.search(
-        r"\b(double|Float64)\b", str(kind)
-    )
+    words = set(re.findall(r"\w+", str(kind)))
+    return bool(words & {"float", "Float32"}) and not words & {"double", "Float64"}
 
 
 def _as_written(cell: Any) -> Any:
@@ -177,7 +180,9 @@ def _as_written(cell: Any) -> Any:
         return [_as_written(each) for each in cell]
     if isinstance(cell, dict):
         return {name: _as_written(each) for name, each in cell.items()}
-    for digits in range(6, 10) if isinstance(cell, float) else ():
+    if not isinstance(cell, float):
+        return cell
+    for digits in range(6, 10):
         short = float(f"{cell:.{digits}g}")
         if struct.pack("f", short) == struct.pack("f", cell):
             return short

@@ -63,11 +63,11 @@ def _first_full_line(top: Sequence[GridRow]) -> int:
     usual_cells = commonest(len(line.cells) for line in top)
     for position, line in enumerate(top):
         reach, below = reaches[position], max(reaches[position + 1 : position + 2], default=0)
-        full = reach >= usual_reach and 2 * len(filled[position]) >= reach
-        if (reach > 1 and _NO_TITLE & {*map(column_name, line.cells)}) or (
-            full
-            and len(line.cells) >= min(usual_cells, below)
-            and not reach < below <= len(line.cells)
-        ):
+        if reach > 1 and _NO_TITLE & {*map(column_name, line.cells)}:
+            return position
+        is_full = reach >= usual_reach and 2 * len(filled[position]) >= reach
+        is_wide = len(line.cells) >= min(usual_cells, below)
+        is_padded_title = reach < below <= len(line.cells)
+        if is_full and is_wide and not is_padded_title:
             return position
     return 0

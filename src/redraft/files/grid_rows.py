@@ -56,9 +56,10 @@ class GridRows:
         self._lines = chain(top[at + 1 :], lines)
         self._is_export = is_export(self.header.cells)
         self._is_guarded = self._is_export and is_text_file
-        self._fields = self._named(
-            [*map(as_written, self.header.cells)] if self._is_guarded else self.header.cells
-        )
+        headers = self.header.cells
+        if self._is_guarded:
+            headers = [as_written(header) for header in headers]
+        self._fields = self._named(headers)
 
     def __iter__(self) -> Iterator[Row]:
         for line, following in pairwise(chain(self._lines, [None])):
@@ -71,12 +72,13 @@ class GridRows:
     @property
     def skipped(self) -> list[str]:
         """The lines so far that were no rows, as the end of a sentence for each cause."""
-        return [
-            ", ".join(origins)
-            + (f" and {more:,} more" if (more := self._counts[why] - len(origins)) else "")
-            + f", {why}"
-            for why, origins in self._skipped.items()
-        ]
+        sentences = []
+        for why, origins in self._skipped.items():
+            lines, more = ", ".join(origins), self._counts[why] - len(origins)
+            if more:
+                lines += f" and {more:,} more"
+            sentences.append(f"{lines}, {why}")
+        return sentences
 
     def _skip(self, line: GridRow, why: str) -> None:
         self._counts[why] += 1
@@ -95,7 +97,8 @@ class GridRows:
                 field, header = f"{field}_{number}", f"{header} {number}"
                 taken.add(field)
             fields.append(field)
-            self.columns |= {field: header} if field else {}
+            if field:
+                self.columns[field] = header
         if self._is_export:
             self.columns = rejoined(self.columns, lambda first, _: first)
         return fields
@@ -128,10 +131,11 @@ class GridRows:
                 "Put quotes around a cell that holds the separator."
             )
         if self._is_guarded:
-            guarded = {
-                at: text for at, cell in enumerate(line.cells) if (text := as_written(cell)) != cell
-            }
-            richer = {**richer, **{at: Cell(text, text) for at, text in guarded.items()}}
+            richer = dict(richer)
+            for at, cell in enumerate(line.cells):
+                text = as_written(cell)
+                if text != cell:
+                    richer[at] = Cell(text, text)
         row = Row(self._by_field(line.cells), origin=line.origin, error=error)
         if not richer:
             return row

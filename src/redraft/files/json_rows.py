@@ -61,12 +61,21 @@ def json_rows(
         notes.append(
             f"The rows of {name} are those under {key!r}. To make it one row, put it in [ ]."
         )
-        events, depth = json_events(file, name), 0
-        while (event := next(events))[:2] != ("map_key", key) or depth != 1:
-            depth += _DEEPER.get(event.kind, 0)
-        next(events)
-        return _rows(events)
-    return _line_rows(file) if not rest and len(head) < _HEAD else _rows(json_events(file, name))
+        return _rows_under(key, json_events(file, name))
+    if not rest and len(head) < _HEAD:
+        return _line_rows(file)
+    return _rows(json_events(file, name))
+
+
+def _rows_under(key: str, events: Iterator[JsonEvent]) -> Iterator[Row]:
+    """The rows of the list under one key of the outermost object."""
+    depth = 0
+    for kind, value, _ in events:
+        if depth == 1 and kind == "map_key" and value == key:
+            break
+        depth += _DEEPER.get(kind, 0)
+    next(events)  # the start of the list
+    return _rows(events)
 
 
 def _repeated(name: str) -> str:
@@ -89,7 +98,8 @@ _LINE = json.JSONDecoder(
 def _line_rows(file: TextIO) -> Iterator[Row]:
     file.seek(0)
     for number in count(1):
-        if not (line := file.readline(LONGEST_ROW + 1)):
+        line = file.readline(LONGEST_ROW + 1)
+        if not line:
             return
         if len(line) > LONGEST_ROW:
             while line and line[-1] not in "\r\n":
@@ -131,7 +141,7 @@ def _rows(events: Iterator[JsonEvent]) -> Iterator[Row]:
 
 
 def _row(events: Iterator[JsonEvent], line: int) -> Row:
-    """The next value. Once it has a fault, the rest of it is passed over."""
+    """The next value. Once it has a fault, the rest of it is skipped."""
     top: list[Any] = []
     holders: list[Any] = [top]
     key, error, depth, size = "", None, 0, 0
@@ -141,21 +151,30 @@ def _row(events: Iterator[JsonEvent], line: int) -> Row:
         if kind == FAULT:
             error = error or value
             continue
-        if error or size > LONGEST_ROW or depth > MAX_DEPTH:
-            error = error or (TOO_LONG if size > LONGEST_ROW else "it is nested too deeply.")
+        if error:
+            pass  # only its end is looked for
+        elif size > LONGEST_ROW:
+            error = TOO_LONG
+        elif depth > MAX_DEPTH:
+            error = "it is nested too deeply."
         elif kind == "map_key":
             key = value
             error = _repeated(value) if value in holders[-1] else None
         elif kind.startswith("end"):
             holders.pop()
         else:
-            value = {} if kind == "start_map" else [] if kind == "start_array" else value
-            value = float(value) if isinstance(value, Decimal) else value
+            if kind == "start_map":
+                value = {}
+            elif kind == "start_array":
+                value = []
+            elif isinstance(value, Decimal):
+                value = float(value)
             if isinstance(holders[-1], dict):
                 holders[-1][key] = value
             else:
                 holders[-1].append(value)
-            holders += [value] if kind.startswith("start") else []
+            if kind.startswith("start"):
+                holders.append(value)
         if depth == 0:
             break
     return Row(top[0] if top and size <= LONGEST_ROW else None, origin=f"line {line}", error=error)
@@ -259,7 +278,8 @@ def json_events(file: TextIO, name: str) -> Iterator[JsonEvent]:
             parser.send(text.encode() or b" ")
             yield from (JsonEvent(kind, value, line) for kind, value in found)
             found.clear()
-            line += text.endswith(("\n", "\r"))
+            if text.endswith(("\n", "\r")):
+                line += 1
         parser.close()
         yield from (JsonEvent(kind, value, line) for kind, value in found)
     except (ijson.JSONError, ValueError, ArithmeticError) as error:
@@ -274,15 +294,15 @@ def _parts(file: TextIO) -> Iterator[tuple[str, str | None]]:
         rest += more
         whole = None if rest[-1] in "\r\n" else _WHOLE_TOKENS.match(rest)
         text, rest = (rest[: whole.end()], rest[whole.end() :]) if whole else (rest, "")
-        yield from _mended(text)
+        yield from _repaired(text)
         if len(rest) > LONGEST_ROW:
             is_escaping = (len(rest) - len(rest.rstrip("\\"))) % 2
             rest = rest[: rest.find('"') + 1] + ("\\" if is_escaping else "")
             yield "", TOO_LONG
-    yield from _mended(rest)
+    yield from _repaired(rest)
 
 
-def _mended(text: str) -> Iterator[tuple[str, str | None]]:
+def _repaired(text: str) -> Iterator[tuple[str, str | None]]:
     if not _ODD.search(text):
         yield text, None
         return

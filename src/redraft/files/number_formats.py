@@ -42,8 +42,11 @@ _COMPARISONS = {
 }
 _TIME = re.compile(r"[ymdhs]+|\[(h+|m+|s+)\]|am/pm|a/p", re.IGNORECASE)
 _DIGITS = ("0", "#", "?")
-_MONTHS = "January February March April May June July August September October November December"
-_DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday"
+_MONTHS = (
+    *("January", "February", "March", "April", "May", "June"),
+    *("July", "August", "September", "October", "November", "December"),
+)
+_DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
 _EXACT = Context(prec=1000, rounding=ROUND_HALF_UP)
 _LONGEST_CODE = 255
 
@@ -94,10 +97,11 @@ def _sections(code: str) -> list[_Section]:
 def _section_for(value: Decimal, sections: Sequence[_Section]) -> tuple[list[str], bool]:
     """Its tokens, and whether it is only for negative numbers, and so says that in its own way."""
     if not any(each.holds for each in sections):
-        at = 1 if value < 0 else 2 if value == 0 else 0
-        return (
-            (sections[at].tokens, True) if 0 < at < len(sections) else (sections[0].tokens, False)
-        )
+        if value < 0 and len(sections) > 1:
+            return sections[1].tokens, True
+        if value == 0 and len(sections) > 2:
+            return sections[2].tokens, True
+        return sections[0].tokens, False
     for tokens, holds in sections:
         if holds is None or holds(value):
             return tokens, holds is not None and not holds(Decimal(0))
@@ -182,7 +186,11 @@ def _scientific(value: Decimal, before: list[str], mark: str, after: list[str]) 
     power = value.adjusted() // step * step if value else 0
     if round(value.scaleb(-power), decimals) >= 10**step:
         power += step
-    sign = "-" if power < 0 else ("+" if mark[1] == "+" else "")
+    sign = ""
+    if power < 0:
+        sign = "-"
+    elif mark[1] == "+":
+        sign = "+"
     return f"{_fixed(value.scaleb(-power), before)}{mark[0]}{sign}{_whole(str(abs(power)), after)}"
 
 
@@ -230,10 +238,12 @@ def _as_time(days: float, tokens: list[str], from_1904: bool) -> str | None:
         elif low[0] == "y":
             parts.append(str(time.year) if size > 2 else f"{time.year % 100:02}")
         elif low[0] in "md" and size > 2:
-            name = (
-                _MONTHS.split()[time.month - 1] if low[0] == "m" else _DAYS.split()[time.weekday()]
-            )
-            parts.append(name[:3] if size == 3 else name[0] if low == "mmmmm" else name)
+            name = _MONTHS[time.month - 1] if low[0] == "m" else _DAYS[time.weekday()]
+            if size == 3:
+                name = name[:3]
+            elif low == "mmmmm":
+                name = name[0]
+            parts.append(name)
         else:
             hour = (time.hour % 12 or 12) if twelve else time.hour
             month = time.minute if at in minutes else time.month

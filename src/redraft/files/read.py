@@ -21,7 +21,7 @@ from redraft.files.grid import GridRow, missing_columns
 from redraft.files.grid_rows import GridRows
 from redraft.files.json_rows import json_rows
 from redraft.files.rows import JSON_LINES, Row, Table
-from redraft.files.templates import Defaults, TemplatedTable, with_material
+from redraft.files.templates import Defaults, TemplatedTable
 from redraft.files.workbook import sheet_grid
 
 _WORKBOOK = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
@@ -58,8 +58,10 @@ def read_rows(
         if frame := FrameTable.of(path, Defaults(prompt, defaults or {}), require):
             return frame
         raise InvalidInput(f"read_rows takes a path or a frame, not {type(path).__name__}.")
-    if delimiter is not None and len(delimiter := delimiter.replace("\\t", "\t")) != 1:
-        raise InvalidInput(f"The delimiter must be one character, not {delimiter!r}.")
+    if delimiter is not None:
+        delimiter = delimiter.replace("\\t", "\t")
+        if len(delimiter) != 1:
+            raise InvalidInput(f"The delimiter must be one character, not {delimiter!r}.")
     source = path if isinstance(path, SentFile) else os.fspath(path)
     return _File(source, prompt, defaults or {}, require, (sheet, usual_sheet), delimiter, encoding)
 
@@ -89,7 +91,7 @@ class _File(TemplatedTable):
         try:
             with ExitStack() as files:
                 row = None
-                for row in with_material(self._rows(files), self._defaults, self._name, self.notes):
+                for row in self._checked_for_blanks(self._rows(files), self.notes):
                     yield self._filled(row)
             if row is None:  # a failed export must not empty the batch that it was meant for
                 raise InvalidInput(f"{self._name} has no rows.")

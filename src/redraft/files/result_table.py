@@ -46,34 +46,28 @@ def result_table(
     used: set[str] = set()
     with tempfile.TemporaryFile("w+", encoding="utf-8") as rows:
         for result in results:
-            given = (
-                result.input
-                if batch.columns and isinstance(result.input, dict)
-                else {"": result.input}
-            )
+            given = result.input
+            if not (batch.columns and isinstance(given, dict)):
+                given = {"": given}
             cells = [*(given.get(column) for column in columns), *_own_cells(result)]
-            rare = _of_people(result) | {
-                name: getattr(result, name) for name in (*_OF_DRAFTS, *_OF_A_SAMPLE)
-            }
-            drafts = {
-                name: cell for name, cell in rare.items() if cell is not None and cell is not False
-            }
-            parts = (
-                _by_stage(result.output)
-                if result.job == PIPELINE_JOB
-                else _fields_of(result.output)
-            )
-            fields |= dict.fromkeys(parts if len(fields) < _MOST_FIELDS else ())
-            used |= {*drafts, *(_OF_PEOPLE if "decision" in drafts else ())}
-            rows.write(json.dumps([cells, parts, drafts]) + "\n")
+            split = _by_stage if result.job == PIPELINE_JOB else _fields_of
+            parts = split(result.output)
+            if len(fields) < _MOST_FIELDS:
+                fields |= dict.fromkeys(parts)
+            optional = _optional_cells(result)
+            used.update(optional)
+            rows.write(json.dumps([cells, parts, optional]) + "\n")
+        if "decision" in used:
+            used.update(_OF_PEOPLE)
         names = [*fields][:_MOST_FIELDS]
         extras = [name for name in (*_OF_PEOPLE, *_OF_DRAFTS) if name in used]
-        extras += _OF_A_SAMPLE if "sampled" in used else ()
+        if "sampled" in used:
+            extras += _OF_A_SAMPLE
         yield _header([*columns.values()], [*OWN_COLUMNS, *names, *extras])
         rows.seek(0)
-        for cells, parts, drafts in map(json.loads, rows):
+        for cells, parts, optional in map(json.loads, rows):
             cells += [_as_lines(parts.get(name)) if flat else parts.get(name) for name in names]
-            cells += map(drafts.get, extras)
+            cells += map(optional.get, extras)
             yield [*map(as_cell, cells)] if flat else cells
 
 
@@ -97,7 +91,7 @@ def _own_cells(result: Result) -> list[Any]:
     return [
         result.output,
         result.status.value,
-        result.reason and result.reason.value,
+        result.reason.value if result.reason else None,
         result.score,
         result.attempt_count,
         None if result.usage.unpriced_calls else result.usage.cost,
@@ -107,10 +101,12 @@ def _own_cells(result: Result) -> list[Any]:
     ]
 
 
-def _of_people(result: Result) -> dict[str, Any]:
-    last = last_decision(result)
-    cells = (result.decision or last.kind, last.by, last.note) if last else ()
-    return dict(zip(_OF_PEOPLE, cells, strict=False))
+def _optional_cells(result: Result) -> dict[str, Any]:
+    """Its cells in the columns that a table has only if some row fills them."""
+    cells = {name: getattr(result, name) for name in (*_OF_DRAFTS, *_OF_A_SAMPLE)}
+    if last := last_decision(result):
+        cells.update(decision=result.decision or last.kind, reviewer=last.by, note=last.note)
+    return {name: cell for name, cell in cells.items() if cell is not None and cell is not False}
 
 
 def _fields_of(output: Any) -> dict[str, Any]:

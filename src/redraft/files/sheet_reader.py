@@ -138,11 +138,8 @@ def _rows(
     path: str, sheet: str, usual: str, columns: Sequence[str]
 ) -> Iterator[GridRow | dict[str, str]]:
     archive = zipfile.ZipFile(path) if zipfile.is_zipfile(path) else None
-    size = (
-        sum(each.file_size for each in archive.infolist() if ".xml" in each.filename)
-        if archive
-        else 0
-    )
+    members = archive.infolist() if archive else []
+    size = sum(each.file_size for each in members if ".xml" in each.filename)
     if size > _MOST_UNPACKED:
         raise InvalidInput(
             f"unpacks to {size >> 20:,} MB, and the limit is {_MOST_UNPACKED >> 20:,}. Save it as CSV."
@@ -178,7 +175,11 @@ def _sheets(path: str, sheet: str, usual: str) -> list[Any]:
     ]
     if sheet and sheet not in book.sheet_names:
         raise InvalidInput(f"has no sheet {sheet!r}. It has: {', '.join(book.sheet_names)}.")
-    wanted = [sheet] if sheet else [usual] if usual in visible else visible
+    wanted = visible
+    if sheet:
+        wanted = [sheet]
+    elif usual in visible:
+        wanted = [usual]
     return [each for each in map(book.get_sheet_by_name, wanted) if each.height]
 
 
@@ -203,8 +204,10 @@ def _with_looks(sheet: Any, looks: Iterator[tuple[int, dict[int, Look]]]) -> Ite
         cells = [*map(_stored, values or [""] * sheet.width)]
         richer = {}
         while coming and coming[0] <= number:
-            for column, (text, fault) in coming[1].items() if coming[0] == number else ():
-                if 0 <= (at := column - left) < len(cells) and (fault or text != cells[at]):
+            of_this_row = coming[1] if coming[0] == number else {}
+            for column, (text, fault) in of_this_row.items():
+                at = column - left
+                if 0 <= at < len(cells) and (fault or text != cells[at]):
                     richer[at] = Cell(text, cells[at], fault)
             coming = next(looks, None)
         yield GridRow(f"row {number + 1}", cells, None, richer)
@@ -223,8 +226,11 @@ def _with_merged_cells(
         while waiting and waiting[-1][0][0] <= number:
             (_, first), (bottom, last) = waiting.pop()
             columns = range(first - left, min(last - left + 1, len(row.cells)))
-            if columns and columns[0] >= 0 and (row.cells[columns[0]] or columns[0] in richer):
-                cell = richer.get(columns[0]) or Cell(*[row.cells[columns[0]]] * 2)
+            if not columns or columns[0] < 0:
+                continue
+            text = row.cells[columns[0]]
+            if text or columns[0] in richer:
+                cell = richer.get(columns[0], Cell(text, text))
                 spread.append((bottom, columns, cell))
                 richer |= dict.fromkeys(columns[1:], cell)
         yield row._replace(richer=richer)

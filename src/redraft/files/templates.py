@@ -134,7 +134,7 @@ class Template:
         """Refuse what looks like a placeholder for one of `columns`, but would not be filled.
 
         `varies` says that the text is meant to differ from row to row, as a prompt is. With
-        `may_escape`, its writer is known to use single braces, so `{{name}}` is no slip.
+        `may_escape`, its writer is known to use single braces, so `{{name}}` is no mistake.
         """
         known = {*map(column_name, columns)}
         patterns = [_OTHER_SYNTAX]
@@ -199,20 +199,19 @@ class Defaults:
         self._folder = folder
         self._prompt = None if prompt is None else Template(prompt)
         self._given, self._fields = fields, _templates(fields)
-        found = [
-            *_each_template(self._fields),
-            *([("prompt", self._prompt)] if self._prompt else []),
-        ]
-        self._templates = found
+        self._templates = [*_each_template(self._fields)]
         self.hash = digest(repr((prompt, fields.get("system"))), 4) if prompt else ""
-        self.required = {
-            c for name, each in found if name not in (*_FREE_TEXT, "regex") for c in each.columns
-        }
+        self.required: set[str] = set()
         """The placeholders that every row must be able to fill."""
-        self.used = {c for _, each in found for c in each.possible_columns} | (
-            {"prompt"} if self._prompt else set()
-        )
+        self.used: set[str] = set()
         """The columns that are read or written here, and so are no checks."""
+        if self._prompt:
+            self._templates.append(("prompt", self._prompt))
+            self.used.add("prompt")
+        for name, template in self._templates:
+            self.used |= template.possible_columns
+            if name not in (*_FREE_TEXT, "regex"):
+                self.required |= template.columns
         self.has_placeholders = bool(self._prompt and self._prompt.possible_columns)
         self._columns_seen: set[str] = set()
 
@@ -290,7 +289,7 @@ class Defaults:
             if name != "regex":
                 what = f"The {'term' if name in TERMS else name}"
                 is_prompt = name == "prompt"
-                # A prompt with no placeholder at all is a slip, whatever the checks have.
+                # A prompt with no placeholder at all is a mistake, whatever the checks have.
                 fills = bool(template.possible_columns & known) if is_prompt else any_fills
                 template.check_syntax(row, what, varies=is_prompt, may_escape=fills)
                 continue
@@ -328,11 +327,12 @@ def _templates(checks: Mapping[str, Any]) -> dict[str, Any]:
 def _each_template(value: Any, name: str = "") -> Iterator[tuple[str, Template]]:
     if isinstance(value, Template):
         yield name, value
-    elif isinstance(value, dict | list):
-        for key, each in (
-            value.items() if isinstance(value, dict) else ((name, each) for each in value)
-        ):
+    elif isinstance(value, dict):
+        for key, each in value.items():
             yield from _each_template(each, key)
+    elif isinstance(value, list):
+        for each in value:
+            yield from _each_template(each, name)
 
 
 def _filled(name: str, value: Any, row: Mapping[str, Any]) -> Any:
@@ -342,13 +342,11 @@ def _filled(name: str, value: Any, row: Mapping[str, Any]) -> Any:
         return value.fill_known(row) if name in _FREE_TEXT else value.fill(row)
     if isinstance(value, dict):
         return {key: _filled(key, each, row) for key, each in value.items()}
-    if (
-        isinstance(value, list)
-        and name in (*_LISTS, PROMPT_IMAGES)
-        and all(isinstance(t, Template) for t in value)
-    ):
+    if not isinstance(value, list):
+        return value
+    if name in (*_LISTS, PROMPT_IMAGES) and all(isinstance(each, Template) for each in value):
         return [term for template in value for term in template.terms(row)]
-    return [_filled(name, each, row) for each in value] if isinstance(value, list) else value
+    return [_filled(name, each, row) for each in value]
 
 
 class TemplatedTable(Table):
@@ -381,57 +379,52 @@ class TemplatedTable(Table):
     def _check_columns(self) -> None:
         missing = missing_columns(self.columns, self._required)
         if missing and self.columns:
-            hint = (
-                " Or build the prompt from columns: --prompt 'Describe {name}'."
-                if "prompt" in missing
-                else ""
-            )
+            hint = ""
+            if "prompt" in missing:
+                hint = " Or build the prompt from columns: --prompt 'Describe {name}'."
             raise InvalidInput(
                 f"{self._name} has no column named {', '.join(map(repr, missing))}. "
                 f"Its columns are: {', '.join(self.columns.values())[:300]}.{hint}"
             )
 
+    def _checked_for_blanks(self, rows: Iterable[Row], notes: list[str]) -> Iterator[Row]:
+        """The rows, held back until each of the prompt's columns has had a value."""
+        blank, first = Counter[str](), dict[str, str | None]()
+        total = 0
 
-def with_material(
-    rows: Iterable[Row], defaults: Defaults, name: str, notes: list[str]
-) -> Iterator[Row]:
-    """The rows, of which none goes on until each of the prompt's columns has had a value."""
-    blank, first = Counter[str](), dict[str, str | None]()
-    total = 0
+        def noted(row: Row) -> dict[str, bool]:
+            nonlocal total
+            total += 1
+            cells = {} if row.error else self._defaults.blanks_in(row)
+            for column, is_blank in cells.items():
+                if is_blank:
+                    blank[column] += 1
+                    first.setdefault(column, row.origin)
+            return cells
 
-    def noted(row: Row) -> dict[str, bool]:
-        nonlocal total
-        total += 1
-        cells = {} if row.error else defaults.blanks_in(row)
-        for column, is_blank in cells.items():
-            if is_blank:
-                blank[column] += 1
-                first.setdefault(column, row.origin)
-        return cells
-
-    rows, filled, last = iter(rows), set[str](), list[Row]()
-    with tempfile.SpooledTemporaryFile(_HELD_IN_MEMORY) as held:
+        rows, filled, last = iter(rows), set[str](), list[Row]()
+        with tempfile.SpooledTemporaryFile(_HELD_IN_MEMORY) as held:
+            for row in rows:
+                filled.update(column for column, is_blank in noted(row).items() if not is_blank)
+                if blank.keys() <= filled and (filled or not self._defaults.has_placeholders):
+                    last = [row]
+                    break
+                pickle.dump(row, held)
+            if empty := sorted(blank.keys() - filled):
+                raise InvalidInput(
+                    f"{self._name}: the prompt uses {', '.join(map(repr, empty))}, which is blank in every "
+                    "row. Fill it in, or take it out of the prompt."
+                )
+            end = held.tell()
+            held.seek(0)
+            while held.tell() < end:
+                yield pickle.load(held)
+        yield from last
         for row in rows:
-            filled.update(column for column, is_blank in noted(row).items() if not is_blank)
-            if blank.keys() <= filled and (filled or not defaults.has_placeholders):
-                last = [row]
-                break
-            pickle.dump(row, held)
-        if empty := sorted(blank.keys() - filled):
-            raise InvalidInput(
-                f"{name}: the prompt uses {', '.join(map(repr, empty))}, which is blank in every "
-                "row. Fill it in, or take it out of the prompt."
+            noted(row)
+            yield row
+        for column, count in blank.items():
+            notes.append(
+                f"{self._name}: '{column}' is blank in {count:,} of {counted(total, 'row')} "
+                f"(the first is {first[column]})."
             )
-        end = held.tell()
-        held.seek(0)
-        while held.tell() < end:
-            yield pickle.load(held)
-    yield from last
-    for row in rows:
-        noted(row)
-        yield row
-    for column, count in blank.items():
-        notes.append(
-            f"{name}: '{column}' is blank in {count:,} of {counted(total, 'row')} "
-            f"(the first is {first[column]})."
-        )
