@@ -99,7 +99,9 @@ def hard_round(fleet, model, seed, rows, per_second):
     status = batch.status()
     assert status.reason == "budget"
     usage, lost, used = status.usage, status.usage.lost_calls, provider.bill / cap
-    assert 0.9 < used <= 1, "most of the budget is used, and it holds by the bill"
+    assert used <= 1, "the budget holds by the bill"
+    assert usage.cost + usage.lost_cost > 0.97 * cap, "it is used up"
+    assert usage.lost_cost < 0.2 * cap, "the calls that the kill met had reserved at most a fifth"
     assert usage.cost - 1e-6 < provider.bill < usage.cost + usage.lost_cost + 1e-6
 
     fleet.cli(*command(2 * cap), code=1)

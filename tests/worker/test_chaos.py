@@ -54,7 +54,8 @@ def test_the_promises_hold_through_every_kind_of_fault(chaos, database, sessions
 
 @pytest.mark.long
 def test_the_suite_fails_without_fencing(chaos):
-    problems = chaos(SABOTAGE="fencing").run(80, 2, kinds=["freeze"], patience=15).problems
+    """A frozen worker may hold no session, or hear of its lost leases before it writes. So many are frozen."""
+    problems = chaos(SABOTAGE="fencing").run(320, 8, kinds=["freeze"], patience=15).problems
     assert problems["gaps or repeats"] + problems["finished twice"] + problems["wrong verdict"] > 0
 
 

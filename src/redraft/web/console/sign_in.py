@@ -50,9 +50,10 @@ async def sign_in(
 
     cookie: str | None
     if secret and secret_matches(token, secret.get_secret_value()):
+        name = name or "admin"
         if named(await client.users.list(), name):
             return refusal("That name is a user's. Sign in with their token, or give another.")
-        cookie = sign_in_cookie(token, name or "admin")
+        cookie = sign_in_cookie(token, name)
     else:
         cookie = await cookie_of_user(client, token.strip())
     if cookie is None:
