@@ -60,6 +60,7 @@ def test_links_and_flags_exist(page):
         assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
     flags = {line.rpartition(" ")[2] for line in surface()} | {
         "--help",
+        "--fix",
         "--scale",
         "--rows",
         "--strict",

@@ -211,7 +211,8 @@ class Harness:
         wait_for(self._drain(skip_waits=False))
 
     def _prepare(self, job: Any, replies: Iterable[Any]) -> None:
-        self.model.replies.extend(replies)
+        if replies:  # a harness with real models has no such list
+            self.model.replies.extend(replies)
         if isinstance(job, Job):
             self.include(job)
         elif job not in self._jobs and not is_job_file(job):
