@@ -156,8 +156,10 @@ def say_submitted(done: Submitted) -> None:
 
 def _what_becomes_of(done: Submitted) -> str:
     untouched = done.kept - done.edits - done.decided - done.to_check - done.to_review
+    # A pipeline's row runs even if it only takes over its stages' drafts.
+    to_run = "to bring up to date" if done.stages and done.tokens == 0 else "to run"
     counts = {
-        "to run": done.started - done.changed + done.unfinished,
+        to_run: done.started - done.changed + done.unfinished,
         "kept": untouched - done.unfinished,
         "to redo": done.changed,
         "to check again": done.to_check,
@@ -166,7 +168,7 @@ def _what_becomes_of(done: Submitted) -> str:
         "back to the inbox": done.to_review,
         "bad": done.bad,
     }
-    always = ("kept", "to redo") if done.kept or done.changed else ("to run",)
+    always = ("kept", "to redo") if done.kept or done.changed else (to_run,)
     listed = ", ".join(
         f"{rows:,} {what}" for what, rows in counts.items() if rows or what in always
     )
