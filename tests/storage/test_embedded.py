@@ -110,6 +110,10 @@ def test_a_file_that_is_torn_inside_a_script_is_mended_at_the_first_start(folder
     assert is_complete(folder)
 
 
+def test_it_syncs_every_write(folder):
+    assert "appendfsync always" in folder.cli("doctor", "--no-call").stdout
+
+
 def test_a_forked_child_prints_nothing_and_leaves_its_parents_connections_alone(fleet):
     program = """
 import gc, logging, os, sys

@@ -201,6 +201,7 @@ def _start_server(program: str, folder: Path) -> bool:
         "unixsocketperm": 600,
         "dir": folder,
         "appendonly": "yes",
+        "appendfsync": "always",
         # Left to itself, Redis can keep the first half of a script that was cut off.
         "aof-load-truncated": "no",
         "save": "",
