@@ -172,7 +172,7 @@ def time_out(monkeypatch):
     return ask
 
 
-@pytest.fixture(params=["direct", "sdk"])
+@pytest.fixture(params=["direct", pytest.param("sdk", marks=pytest.mark.long)])
 def either_client(request, monkeypatch):
     """Runs a test twice: as calls go by default, and with all of them left to pydantic-ai."""
     if request.param == "sdk":

@@ -89,6 +89,7 @@ def test_a_tenants_sessions_run_in_order_and_a_retry_takes_its_turn(harness):
 
 @pytest.mark.parametrize("limit", [{"requests_per_minute": 6}, {"tokens_per_minute": 600}])
 @pytest.mark.parametrize("crowd", ["acme", None])
+@pytest.mark.long
 def test_tenants_take_turns_at_a_rate_limit(new_harness, limit, crowd):
     harness, asked = new_harness(rate_limits={"*": limit}, max_output_tokens=60), []
 

@@ -70,6 +70,7 @@ def test_a_kill_an_edit_and_a_new_last_prompt_each_cost_only_the_rows_touched(
     assert batch.page()[7].output["tag"] == "TAG(anew DE(By hand.) none)"
 
 
+@pytest.mark.long
 def test_a_row_moves_on_while_another_hangs_and_the_console_shows_each_stage(
     fleet_with_model, model, page
 ):

@@ -1,5 +1,6 @@
 import csv
 
+import pytest
 from playwright.sync_api import expect
 
 from redraft.checks.spec import TEXT_ONLY
@@ -72,6 +73,7 @@ def test_a_reviewer_signs_in_and_clears_the_inbox_from_the_keyboard(fleet, page)
     expect(page.locator("#signed-out")).to_be_visible()
 
 
+@pytest.mark.long
 def test_an_operator_reads_sessions_and_steers_a_batch(fleet_with_model, page):
     fleet = fleet_with_model
     url = fleet.server("redraft", "serve")
@@ -146,6 +148,7 @@ def test_an_operator_reads_sessions_and_steers_a_batch(fleet_with_model, page):
     expect(main).to_contain_text("No model call starts")
 
 
+@pytest.mark.long
 def test_a_model_with_no_price_never_shows_an_amount(fleet_with_model, page):
     fleet = fleet_with_model
     (fleet.folder / "rows.csv").write_text("prompt\nOne.\nTwo.\n")
