@@ -161,14 +161,15 @@ class App:
         **options: Unpack[SubmitOptions],
     ) -> Result[DraftT]:
         """`run`, for async code."""
-        if is_job_file(job):
-            from redraft.jobs.job_file import for_input, read_job_file
+        if not is_job_file(job):
+            return await self._runner.run(self._ready(job), input, timeout, options)
+        from redraft.jobs.job_file import for_input, read_job_file
 
-            file = read_job_file(str(job))
-            if file.stages:
-                return await self._runner.run_pipeline(file, input, timeout, options)
-            job, input, options["policy"] = for_input(file, input, options.get("policy"))
-        return await self._runner.run(self._ready(job), input, timeout, options)
+        file = read_job_file(str(job))
+        if file.stages:
+            return await self._runner.run_pipeline(file, input, timeout, options)
+        job, input, options["policy"] = for_input(file, input, options.get("policy"))
+        return await self._runner.run(self._ready(job), input, timeout, options, file.path)
 
     def map(self, job: Job[Any, DraftT] | str, rows: Any, **options: Any) -> Batch[DraftT]:
         """Run every row in this process, with a progress bar, and give the batch when it has ended.

@@ -1,12 +1,13 @@
 """A job file in place of a job, from Python."""
 
+import asyncio
 from pathlib import Path
 
 import pandas as pd
 import pytest
 from pydantic import BaseModel
 
-from redraft import App, Client, InvalidInput
+from redraft import App, AsyncClient, Client, Conflict, InvalidInput
 from tests.support.model_server import last_prompt
 
 JOB = 'prompt = "Describe {name}."\ncontains = ["{name}"]\nmax_chars = 20\n[policy]\nmax_attempts = 1\n'
@@ -76,3 +77,27 @@ def test_an_app_runs_one_in_its_own_process(harness, model):
         outputs = app.map("job.toml", rows, progress=False).to_pandas()["output"]
         assert outputs.tolist() == ["A fine mug.", "A fine pan."]
     assert len(model.requests) == 3
+
+
+def test_a_local_run_cannot_restart_the_session_of_another_job_file(harness, model):
+    Path("slogan.toml").write_text('prompt = "A slogan for a {name}."')
+    model.reply = lambda body: "A fine jug."
+    app = App(**dict(harness.settings) | {"model": "stand-in", "base_url": model.url})
+    first = app.run("job.toml", {"name": "jug"}, key="1")
+    with pytest.raises(Conflict, match=r"session of job\.toml"):
+        app.run("slogan.toml", {"name": "jug"}, key="1", on_change="restart")
+    assert harness.client.get(first.session_id).output == "A fine jug."
+
+
+def test_of_two_job_files_that_submit_one_key_at_once_one_is_refused(harness):
+    Path("slogan.toml").write_text('prompt = "A slogan for a {name}."')
+
+    async def both():
+        async with AsyncClient(settings=harness.settings) as client:
+            submits = [
+                client.submit(file, {"name": "jug"}, key="1", on_change="restart")
+                for file in ("job.toml", "slogan.toml")
+            ]
+            return await asyncio.gather(*submits, return_exceptions=True)
+
+    assert sorted(isinstance(each, Conflict) for each in asyncio.run(both())) == [False, True]

@@ -5,7 +5,6 @@ Until then nothing of the batch changes, so a submit that breaks off has no effe
 
 from __future__ import annotations
 
-import os
 import random
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -17,7 +16,7 @@ from redraft.batches.applying import Applier, Planned, finish_submit, plan
 from redraft.batches.earlier_work import with_earlier_work, with_hashes
 from redraft.batches.forecast import Forecast, has_work_left
 from redraft.batches.models import BatchStatus, Submitted, batch_id, batch_status, funds_of
-from redraft.batches.names import name_for
+from redraft.batches.names import batches_of_file, name_for
 from redraft.batches.options import BatchOptions
 from redraft.batches.row_ids import RowPlacer
 from redraft.batches.rows import ReadRow, RowReader, UnformattedRows, Where
@@ -40,7 +39,6 @@ from redraft.storage.redis.scripts import Argument
 from redraft.telemetry import submit_span
 
 _CHUNK_ROWS, _CHUNK_BYTES = 500, 2 * 1024 * 1024
-_BATCHES_LOOKED_AT = 200
 _FEWEST_LOST = 5
 """A file that has lost fewer rows than this has been edited, however small it was."""
 
@@ -98,7 +96,9 @@ class Loader:
         if self._before:
             self._reader.earlier_key = self._before.key
         elif load.source:
-            self._reader.earlier_batches = await self._batches_of_the_file()
+            self._reader.earlier_batches = await batches_of_file(
+                self._connection, load.source, load.tenant
+            )
         self._reader.reads_twice = "migrated" in self._stored
         jobs, since = self._jobs_of_drafts, int(stored.get("listing", 0))
         self._has_news = bool(stored) and (
@@ -217,16 +217,6 @@ class Loader:
             raise Conflict(
                 f"The batch {name!r} belongs to {owner}. Submit it as that, or use another name."
             )
-
-    async def _batches_of_the_file(self) -> list[BatchStatus]:
-        """The latest batches with a key that were read from this file, or from one that has been moved."""
-        source, found = self._load.source, []
-        for batch in await self._connection.store.of(BatchStore).recent(_BATCHES_LOOKED_AT):
-            if not (batch.key and batch.source) or batch.tenant != self._load.tenant:
-                continue
-            if batch.source == source or not os.path.exists(batch.source):
-                found.append(batch)
-        return found
 
     def _read(self, item: Any) -> ReadRow:
         return self._reader.read(item)

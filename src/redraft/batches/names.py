@@ -1,4 +1,4 @@
-"""Names a batch that was given no name, so that running it again resumes it."""
+"""Finds the earlier batch of rows that were given no name, so that running them again resumes it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from redraft.batches.models import batch_id
+from redraft.batches.models import BatchStatus, batch_id
 from redraft.batches.store import BatchStore
 from redraft.core.errors import InvalidInput
 from redraft.core.fleet import PIPELINE_JOB
@@ -45,6 +45,19 @@ async def name_for(connection: Connection, job: str, table: Table, tenant: str |
     file = table.job_file or ""
     is_same_job = first["job"] == job and first.get("job_file", file) == file
     return table.name if is_same_job and first.get("tenant") == tenant else own
+
+
+async def batches_of_file(
+    connection: Connection, source: str, tenant: str | None
+) -> list[BatchStatus]:
+    """The latest batches with a key that were read from this file, or from one that has been moved."""
+    found = []
+    for batch in await connection.store.of(BatchStore).recent(_BATCHES_LOOKED_AT):
+        if not (batch.key and batch.source) or batch.tenant != tenant:
+            continue
+        if batch.source == source or not os.path.exists(batch.source):
+            found.append(batch)
+    return found
 
 
 def sources_of(rows: Iterable[Any], spec: JobSpec) -> Counter[str]:

@@ -21,8 +21,7 @@ from redraft.compare.candidates import submit_of
 from redraft.compare.loading import loader_for
 from redraft.core import client_actions
 from redraft.core.attempt import Usage
-from redraft.core.change import Submission
-from redraft.core.errors import Conflict, InvalidInput, no_session
+from redraft.core.errors import Conflict, InvalidInput, OtherJobFile, no_session
 from redraft.core.fleet import is_job_file
 from redraft.core.ids import MESSAGES_KEY
 from redraft.core.plan import Move, push
@@ -205,32 +204,7 @@ class AsyncClient(AsyncPeople, AsyncHistory):
             row = await one_row(self._connection, file, input, options)
             await self.submit_batch("generate", row.table, **row.options)
             return AsyncSession(self._connection, row.id, created=row.is_new)
-        new = submission(
-            self._connection.settings, job, input, options, trusted=self._connection.trusts_inputs
-        )
-        if file and file.path:
-            new = await self._for_job_file(new, file.path)
-        with submit_span(new.job) as trace:
-            created = await self._connection.store.sessions.submit(new, trace)
-        if created:
-            await self._connection.submitted(job, new.queue)
-        return AsyncSession(self._connection, new.id, job, created)
-
-    async def _for_job_file(self, new: Submission, path: str) -> Submission:
-        """All job files share the keys of `generate`, so one must not restart another's session.
-
-        A file that is no longer beside this one may have been renamed, and counts as the same.
-        """
-        folder, name = os.path.split(path)
-        ids = [] if new.has_random_id else [new.id]
-        for stored in await self._connection.store.sessions.read_many(ids, previous=False):
-            other = stored.job_file or name
-            if other != name and os.path.isfile(os.path.join(folder, other)):
-                raise Conflict(
-                    f"The key {new.key or new.id!r} has a session of {other}. Give each job file "
-                    f"its own keys, such as '{name.removesuffix('.toml')}:{new.key or new.id}'."
-                )
-        return replace(new, start=replace(new.start, job_file=name))
+        return await submit_one(self._connection, job, input, options, file.path if file else None)
 
     def _job_file(self, job: AnyJob) -> job_file.JobFile | None:
         if self._connection.trusts_inputs and is_job_file(job):
@@ -553,3 +527,25 @@ class AsyncTenant:
         purged += await store.sessions.purge_all(tenant=self.name)
         await store.sql.erase_deleted()
         return purged
+
+
+async def submit_one(
+    connection: Connection, job: AnyJob, input: Any, options: SubmitOptions, path: str | None
+) -> AsyncSession[Any]:
+    """Start a session or find it. `path` is that of the job file that made its input."""
+    sessions = connection.store.sessions
+    new = submission(connection.settings, job, input, options, trusted=connection.trusts_inputs)
+    folder, name = os.path.split(path or "")
+    if name:
+        new = replace(new, start=replace(new.start, job_file=name))
+    with submit_span(new.job) as trace:
+        try:
+            created = await sessions.submit(new, trace)
+        except OtherJobFile as other:
+            if os.path.isfile(os.path.join(folder, other.name)):
+                raise
+            # A file that is no longer beside this one may have been renamed, and counts as the same.
+            created = await sessions.submit(replace(new, renamed_from=other.name), trace)
+    if created:
+        await connection.submitted(job, new.queue)
+    return AsyncSession(connection, new.id, job, created)

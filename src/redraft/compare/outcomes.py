@@ -19,7 +19,7 @@ from redraft.core.score import Tier
 from redraft.core.status import Reason, Status
 from redraft.core.text import as_text
 from redraft.core.validation import Frozen
-from redraft.storage.sql.sessions import lineage, matching
+from redraft.storage.sql.sessions import matching, origins
 from redraft.storage.sql.tables import history
 from redraft.storage.store import Store
 
@@ -133,7 +133,7 @@ def _faults(attempt: Attempt) -> list[str]:
 
 def _text_of(db: Connection, id: str, attempt: Attempt) -> Any:
     """An attempt's draft from the history, since an edit takes its place in the session."""
-    for each in lineage(db, id):
+    for each in [id, *origins(db, [id])]:
         own = select(history.c.text).where(*matching(history, session_id=each, kind="draft"))
         same = history.c.detail.contains(attempt.digest)
         if text := db.scalar(own.where(same).limit(1)):

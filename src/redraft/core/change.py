@@ -245,5 +245,7 @@ class Submission:
     urgent: bool = False
     has_random_id: bool = False
     """So no stored session can have its id, and the database need not be asked."""
+    renamed_from: str | None = None
+    """An earlier name of its job file."""
     start: Update = field(default_factory=Update)
     """What it starts with: the caller's overrides, and perhaps a draft or a plan."""

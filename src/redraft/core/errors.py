@@ -18,6 +18,12 @@ class Conflict(RedraftError):
     """The request does not fit the present state of the session or batch."""
 
 
+class OtherJobFile(Conflict):
+    """The key has a session that was submitted with the job file of this `name`."""
+
+    name: str
+
+
 class Superseded(Conflict):
     """A batch was stopped, purged or submitted again while this submit was loading it."""
 

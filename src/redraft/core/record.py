@@ -94,7 +94,6 @@ class Record(BaseModel, frozen=True, defer_build=True):
     queue: str | None = None
     """The queue that it was submitted to. A row runs on its batch's."""
     origin: str | None = None
-    job_file: str | None = None
     position: str | None = Field(None, alias="row")
     error: str | None = None
     stamp: str | None = None

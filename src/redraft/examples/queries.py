@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, Connection, select
 
 from redraft.storage.sql.database import long
-from redraft.storage.sql.sessions import is_counted_in, lineage, matching
+from redraft.storage.sql.sessions import is_counted_in, matching, origins
 from redraft.storage.sql.tables import history, job_specs, microseconds_of, sessions
 
 _CANDIDATES, _RECENT_SESSIONS = 50, 2000
@@ -80,7 +80,7 @@ def first_request(db: Connection, id: str, job: str, ended: datetime) -> list[di
     """The turns that a session's generator last sent in its first attempt, which `ended` then."""
     c, until = history.c, microseconds_of(ended + _CLOCK_SLACK)
     calls = select(c.detail, c.prompt).where(c.attempt == 1, c.id <= until, c.prompt.is_not(None))
-    for each in lineage(db, id):
+    for each in [id, *origins(db, [id])]:
         own = calls.where(*matching(history, session_id=each, kind="call")).order_by(c.id.desc())
         for detail, prompt in db.execute(own).all():
             about = json.loads(detail)

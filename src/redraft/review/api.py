@@ -251,7 +251,8 @@ class AsyncPeople:
             return []
         found = await store.sql.read_fresh(copies, [record.work_id])
         others = await store.sessions.read_many([e.id for e in found if e.id != record.id])
-        return [each for each in readable(others) if _as_shown(each) == _as_shown(record)]
+        shown = _as_shown(record)
+        return [each for each in readable(others) if _as_shown(each) == shown]
 
     async def _decide_on_one(
         self, id: str, request: DecisionRequest, overrule: bool | Collection[str] | None

@@ -10,7 +10,7 @@ from typing import Any
 
 from redraft.core.change import Change, Submission
 from redraft.core.client_actions import try_again, was_blameless
-from redraft.core.errors import Conflict, Unavailable, no_session
+from redraft.core.errors import Conflict, OtherJobFile, Unavailable, no_session
 from redraft.core.fleet import INTERNAL_JOB
 from redraft.core.history import Snapshot
 from redraft.core.ids import draft_key, random_id
@@ -76,6 +76,8 @@ class Sessions:
             restart=new.restart,
             rerun=new.rerun,
             urgent=new.urgent,
+            job_file=new.start.job_file,
+            renamed_from=new.renamed_from,
             internal=INTERNAL_JOB,
             **update_arguments(new.start),
         )
@@ -84,6 +86,8 @@ class Sessions:
         if reply in _CONFLICTS:
             named = f"The session with key {new.key!r}" if new.key else f"Session {new.id}"
             raise Conflict(f"{named} {_CONFLICTS[reply]}")
+        if reply.startswith("other_file:"):
+            raise _other_job_file(new, reply.removeprefix("other_file:"))
         if reply == "failed":
             await self._resume_if_blameless(new.id)
         return bool(reply == "created")
@@ -413,3 +417,13 @@ def _record_of(stored: StoredSession, now: float, drafts: bool) -> Record:
     return Record.of(
         stored.id, now, Snapshot(fields, stored.attempts, stored.drafts if drafts else ())
     )
+
+
+def _other_job_file(new: Submission, name: str) -> OtherJobFile:
+    key, own = new.key or new.id, str(new.start.job_file).removesuffix(".toml")
+    error = OtherJobFile(
+        f"The key {key!r} has a session of {name}. "
+        f"Give each job file its own keys, such as '{own}:{key}'."
+    )
+    error.name = name
+    return error

@@ -23,7 +23,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from redraft.batches.names import sources_of, usual_name
 from redraft.batches.store import BatchStore
-from redraft.client.asynchronous import AsyncSession
+from redraft.client.asynchronous import AsyncSession, submit_one
 from redraft.client.batches import AsyncBatch
 from redraft.client.following import follow
 from redraft.client.synchronous import SharingClient
@@ -89,7 +89,12 @@ class LocalRunner:
         await self._client.close()
 
     async def run(
-        self, job: Job[Any, Any], input: Any, timeout: float | None, options: SubmitOptions
+        self,
+        job: Job[Any, Any],
+        input: Any,
+        timeout: float | None,
+        options: SubmitOptions,
+        job_file: str | None = None,
     ) -> Result:
         """Run one session until it is final or paused."""
         deadline = _deadline(timeout)
@@ -98,9 +103,8 @@ class LocalRunner:
         id = id_of(self._connection.settings, job, *ids)
         queue, home = PRIVATE_QUEUE + digest(id, 8), options.get("queue") or job.queue
         sessions = self._connection.store.sessions
-        session = await self._client.submit(
-            job, input, **options | {"session_id": id, "queue": queue}
-        )
+        options = options | {"session_id": id, "queue": queue}
+        session = await submit_one(self._connection, job, input, options, job_file)
         owed_to = None
         if not session.created:
             record = await sessions.read(id)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
 from itertools import islice
@@ -194,24 +194,16 @@ def previous_results(
     return found
 
 
-def lineage(db: Connection, id: str) -> Iterator[str]:
-    """A session's id, then that of the one whose work it took over, and so on. Its history is in all of them."""
-    seen: set[str] = set()
-    while id not in seen:
-        yield id
-        seen.add(id)
-        copied = select(history.c.detail).where(*matching(history, session_id=id, kind="copied"))
-        if detail := db.scalar(copied.order_by(history.c.id.desc()).limit(1)):
-            id = from_json(detail)["copy_of"]
-
-
 def origins(db: Connection, ids: Sequence[str]) -> dict[str, int]:
-    """The sessions whose work these have taken over, at any remove, with the last entry that counts of each."""
+    """The sessions whose work these have taken over at any remove, nearest first.
+
+    Each comes with its last entry that counts, since it may have gone on after it was copied.
+    """
     c = history.c
     found: dict[str, int] = {}
     wanted = [*ids]
     while wanted:
-        query = select(c.id, c.session_id, c.detail)
+        query = select(c.id, c.session_id, c.detail).order_by(c.id.desc())
         entries = db.execute(query.where(*matching(history, session_id=wanted, kind="copied")))
         wanted = []
         for entry, session, detail in entries.all():

@@ -1,9 +1,9 @@
 -- Creates a session, unless the same one exists.
 -- Arguments: id, job, queue, request, input, fingerprint, key, tenant, trace, delay, supplied,
---   restart, rerun, urgent, is_new (its id is random), replayed,
+--   restart, rerun, urgent, is_new (its id is random), replayed, job_file, renamed_from,
 --   internal (what starts the names of jobs that no message lists), and an Update
 -- Replies: created, existing, failed (it exists, and has failed or expired),
---   other_input, other_job, other_tenant, open, full, or as from resting.find
+--   other_input, other_job, other_tenant, other_file:NAME, open, full, or as from resting.find
 local lifecycle = require 'lib/lifecycle'
 local memory = require 'lib/memory'
 local places = require 'lib/places'
@@ -22,6 +22,9 @@ end
 if old then
   if old.request == args.request then return 'created' end
   if old.tenant ~= (args.tenant or false) then return 'other_tenant' end
+  -- All job files share the keys of `generate`, so one must not restart another's session.
+  local file = args.job_file and call('HGET', key.session .. old.id, 'job_file')
+  if file and file ~= args.job_file and file ~= args.renamed_from then return 'other_file:' .. file end
   local same = old.fingerprint == args.fingerprint and old.job == args.job
   local over = FINAL[old.status] and (args.rerun or old.reason == 'stale')
   if old.batch and same and args.rerun and not over then return 'open' end
