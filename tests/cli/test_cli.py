@@ -279,6 +279,13 @@ def test_the_commands_for_batches_and_schedules(fleet):
     assert "no batch" in fleet.command("batch", "status", "in.csv", code=1).stderr
 
 
+def test_the_status_of_a_batch_with_bad_rows_does_not_offer_to_run_them_again(fleet):
+    fleet.client.submit_batch("generate", [{"id": 1, "prompt": " "}], name="bad")
+    fleet.worker()
+    advice = fleet.command("batch", "wait", "bad", code=1).stderr
+    assert "Put the input right" in advice and "Next:" not in advice
+
+
 def test_doctor_says_what_to_change(new_redis, new_deployment, model):
     server = new_redis("--maxmemory-policy", "allkeys-lru")
     fleet = new_deployment(server.url)

@@ -47,9 +47,11 @@ def test_a_submit_that_no_worker_reads_says_so_once_and_runs_when_one_starts(new
     early = here.run(sys.executable, "-c", PRODUCER)
     [warning] = early.stderr.splitlines()
     assert "REDRAFT_REDIS_URL is not set" in warning and str(here.folder / ".redraft") in warning
-    here.start("redraft", "worker")
+    worker = here.start("redraft", "worker")
     assert "passed" in here.cli("show", "--follow", early.stdout.strip()).stdout
     assert here.run(sys.executable, "-c", PRODUCER).stderr == ""
+    worker.terminate()  # as the last to leave, it stops the embedded Redis
+    assert worker.wait(60) == 0
 
 
 THEIRS = """

@@ -295,7 +295,6 @@ def purge(name: str, force: bool) -> None:
 def _say_status(status: BatchStatus, as_json: bool) -> None:
     from redraft.cli.output import batch as output
     from redraft.reports.formatting import words
-    from redraft.reports.troubles import of_batch
 
     if as_json:
         say_json(status)
@@ -310,11 +309,20 @@ def _say_status(status: BatchStatus, as_json: bool) -> None:
     resume = f"run: redraft batch resume {shlex.quote(status.name)}"
     if status.state == "loading":
         say(f"If its submit was cut off, {resume}", err=True)
-    if status.state == "done" and (trouble := of_batch(status)):
-        say("\n".join(filter(None, [trouble.what, trouble.detail])), err=True)
-        say(f"{trouble.next_step}\nNext: {trouble.command}", err=True)
+    if status.state == "done":
+        _say_what_went_wrong(status.name)
     after_a_sample = status.sampled and status.reason == "caller" and not status.paused_by_operator
     output.say_why_paused(status, "leave out --sample." if after_a_sample else resume)
+
+
+def _say_what_went_wrong(name: str) -> None:
+    for trouble in loading.connect().troubles(batch=name):
+        if trouble.batch:
+            say(
+                "\n".join(filter(None, [trouble.what, trouble.detail, trouble.next_step])), err=True
+            )
+            if trouble.command:
+                say(f"Next: {trouble.command}", err=True)
 
 
 COMMANDS = [batch]
