@@ -122,6 +122,7 @@ def measure(path, runs, attempts):
                     prompts(data),
                     policy=policy | {"backoff": {"initial": 0}},
                     budget_cost=budget,
+                    fresh=True,
                 )
                 passed.append(batch.wait(600).counts["passed"])
                 spent.append(replay.bill)

@@ -40,6 +40,7 @@ def run(name, rows, *flags):
     source, results = OUT / f"{name}.in.jsonl", OUT / f"{name}.jsonl"
     source.write_text("".join(json.dumps(row) + "\n" for row in rows))
     command = [sys.executable, "-m", "redraft", "run", str(source), "--out", str(results)]
+    command.append("--fresh")  # or each arm would take over the drafts of the one before it
     subprocess.run(
         [*command, "--backoff", "0", "--concurrency", "4", "--policy", '{"timeout": 3600}', *flags],
         check=True,
