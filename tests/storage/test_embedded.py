@@ -1,11 +1,11 @@
 """`redraft run` on its embedded Redis, when that dies, is torn or has no disk."""
 
 import json
-import resource
 import sys
 import threading
 
 import pytest
+import redis
 
 from tests.support.basics import until
 from tests.support.embedded import limit_disk, server_of, survive_a_full_disk, tear
@@ -75,20 +75,23 @@ def test_a_run_whose_redis_cannot_start_again_says_so_and_ends(folder, model):
 
 @pytest.mark.long
 @pytest.mark.parametrize("freed", ["in time", "later"])
-def test_a_run_says_that_the_disk_is_full_and_the_folder_works_again(folder, model, freed):
+@pytest.mark.parametrize("sync", ["always", "everysec"], ids=["it stops", "it refuses writes"])
+def test_a_run_says_that_the_disk_is_full_and_the_folder_works_again(folder, model, sync, freed):
     survive_a_full_disk(folder)
     run = halfway(folder, model)
-    limit_disk(server_of(folder.data), 1)
+    with redis.Redis.from_url((folder.data / "url").read_text()) as server:
+        server.config_set("appendfsync", sync)
+    limit_disk(run, folder.data, 1)
     folder.go.set()
-    until(lambda: "waiting: Redis cannot write to its disk" in folder.logs(), what="the reason")
+    until(lambda: "Redis cannot write to its disk" in folder.logs(), what="the reason")
+    assert "was started again" not in folder.logs()
     if freed == "in time":
-        limit_disk(server_of(folder.data), resource.RLIM_INFINITY)
+        limit_disk(run, folder.data)
         assert run.wait(60) == 0, folder.logs()
         assert len(model.requests) == ROWS
     else:
         assert run.wait(90) != 0 and "Then run the same command again" in folder.logs()
-        if server := server_of(folder.data):
-            limit_disk(server, resource.RLIM_INFINITY)
+        limit_disk(None, folder.data)
         folder.run(*RUN)
         assert len(model.requests) <= ROWS + 8
     assert is_complete(folder) and "Traceback" not in folder.logs()

@@ -29,8 +29,16 @@ def survive_a_full_disk(deployment):
     deployment.env["PATH"] = f"{folder}{os.pathsep}{deployment.env['PATH']}"
 
 
-def limit_disk(server, size):
-    server.rlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+def limit_disk(run, data, size=None):
+    """Fails Redis's writes beyond `size`, and the run's beyond 4 MB, which spares its log. None lifts both."""
+    server, unlimited = server_of(data), resource.RLIM_INFINITY
+    limits = dict.fromkeys([run, *run.children(recursive=True)] if run else [], 4 * 2**20)
+    if server:
+        limits.pop(server, None)
+        limits[server] = size  # last, since the others start it again as soon as it stops
+    for process, limit in limits.items():
+        with suppress(psutil.NoSuchProcess):
+            process.rlimit(resource.RLIMIT_FSIZE, (limit if size else unlimited, unlimited))
 
 
 def append_only_file(data):

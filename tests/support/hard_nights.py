@@ -4,7 +4,6 @@ import csv
 import json
 import random
 import re
-import resource
 from collections import Counter
 from contextlib import suppress
 
@@ -76,9 +75,10 @@ class HardNights:
         until(lambda: server_of(self.data) not in (None, before), what="a new server")
 
     def fill_disk(self):
-        limit_disk(server_of(self.data), append_only_file(self.data).stat().st_size + 100)
+        limit_disk(self.run, self.data, append_only_file(self.data).stat().st_size + 100)
         self.says("cannot write to its disk")
-        limit_disk(server_of(self.data), resource.RLIM_INFINITY)
+        limit_disk(self.run, self.data)
+        until(lambda: server_of(self.data), what="a new server")
 
     def fill_memory(self):
         self.db().config_set("maxmemory", 1)

@@ -32,7 +32,7 @@ from redraft.storage.redis.address import Address
 log = logging.getLogger("redraft.store")
 
 _START_SECONDS = 120
-_LEAST_FREE_BYTES = 1024 * 1024
+_LEAST_FREE_BYTES = 8 * 1024 * 1024
 _joined: dict[Path, Embedded] = {}
 
 _FILES = "appendonly.aof*"
@@ -97,6 +97,8 @@ class Embedded(Address):
                 if self._folder not in _joined:  # this process is ending, and may have stopped it
                     return
                 if not _running(self._folder):
+                    # It stops when a write fails, so on a full disk it would only stop again.
+                    _check_room(self._folder)
                     _start(self._folder)
             self.problem = None
             log.warning("The embedded Redis had stopped, and was started again.")
@@ -187,11 +189,19 @@ def _start_real(program: str, folder: Path) -> str:
         started = _start_server(program, folder)
     if started:
         return _socket_url(folder)
-    if shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:
-        raise NeedsRepair(
-            f"The embedded Redis did not start: the disk of {folder} is full. Free some space."
-        )
+    _check_room(folder)
     raise NeedsRepair(f"The embedded Redis did not start. See {folder / 'redis.log'}.")
+
+
+def _check_room(folder: Path) -> None:
+    """Raises `NeedsRepair` if the disk is full. A write finds a quota too, which the free space does not show."""
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.write(bytes(_LEAST_FREE_BYTES))
+    except OSError as error:
+        raise NeedsRepair(
+            f"The embedded Redis cannot write to its disk: {error.strerror}. Free some space for {folder}."
+        ) from None
 
 
 def _start_server(program: str, folder: Path) -> bool:
