@@ -200,7 +200,7 @@ def main():
     with Rig() as rig:
         rig.stand_in_model(seconds=0.5, name=MODEL)
         if ON_POSTGRES not in options.without:
-            rig.postgres(durable=True)
+            rig.postgres()
         contenders = tools(options, rig)
         # A short run compiles each one's modules, and reads them from the disk.
         for tool in contenders.values():

@@ -38,7 +38,7 @@ def main():
         rig.redis()
         url = f"sqlite:///{rig.folder}/record.db"
         if options.database == "postgres":
-            rig.postgres(durable=True)
+            rig.postgres()
             url = rig.new_database()
         rig.env["REDRAFT_DATABASE_URL"] = url
         client = Client(settings=Settings(redis_url=rig.env["REDRAFT_REDIS_URL"], database_url=url))

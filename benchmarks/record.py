@@ -104,7 +104,7 @@ def main():
     with Rig() as rig:
         rig.redis("--maxmemory", "256mb")
         if options.database == "postgres":
-            rig.postgres(durable=True)
+            rig.postgres()
         both = [Deployment(rig, options.database, rows) for rows in (SMALL, options.rows)]
         times = [defaultdict(list) for _ in both]
         for each in both:

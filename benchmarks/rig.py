@@ -80,8 +80,8 @@ class Rig(ExitStack):
         self.db = redis.Redis(port=port, protocol=2)
         _await_port(port)
 
-    def postgres(self, *, durable=False):
-        """Unless `durable`, it has `synchronous_commit` off, to match Redis's `appendfsync everysec`."""
+    def postgres(self):
+        """It syncs each commit, as the rig's Redis does each write."""
         initdb = Path(
             max(glob.glob("/usr/lib/postgresql/*/bin/initdb"), default=shutil.which("initdb"))
         )
@@ -102,8 +102,6 @@ class Rig(ExitStack):
             **user,
         ).wait()
         settings = [
-            "-c",
-            f"synchronous_commit={'on' if durable else 'off'}",
             "-c",
             "unix_socket_directories=",
             "-c",
