@@ -276,3 +276,38 @@ def test_calls_in_flight_hold_only_a_share_of_what_is_left(served, model, owner)
             served.client.submit("generate", {"prompt": row["prompt"]}, tenant="acme")
     served.drain()
     assert len(model.requests) == 40 and 3 <= model.most_in_flight <= 6
+
+
+def test_those_in_line_for_a_budget_go_by_fewest_attempts(served, model):
+    replies = itertools.count()
+    model.reply = lambda body: f"dog {next(replies)}"
+    policy = {"max_attempts": 12, "backoff": {"initial": 0}}
+    batch = served.client.submit_batch("generate", rows(30), policy=policy, budget_tokens=4000)
+    served.drain()
+    assert batch.status().reason == "budget"
+    made = [len(each.attempts) for each in batch.results()]
+    assert min(made) >= 2 and max(made) - min(made) <= 2
+
+
+@pytest.mark.parametrize("owner", ["batch", "tenant"])
+def test_a_line_for_a_budget_goes_on_when_those_at_its_head_make_no_call(harness, owner):
+    asked, ended = set(), []
+
+    async def gives_up(input, ctx):
+        if input not in asked:
+            asked.add(input)
+            await ctx.reserve(input_tokens=10, output_tokens=990)
+            await asyncio.sleep(0.2)
+            await ctx.charge(input_tokens=1, output_tokens=1)
+        ended.append(input)
+
+    harness.include(Job(gives_up))
+    if owner == "batch":
+        harness.client.submit_batch("gives_up", range(40), budget_tokens=1500, first_wave=40)
+    else:
+        harness.client.tenant("acme").set_budget(tokens=1500)
+        for n in range(40):
+            harness.client.submit("gives_up", n, tenant="acme")
+    for _ in range(6):
+        harness.advance(1)
+    assert len(ended) == 40

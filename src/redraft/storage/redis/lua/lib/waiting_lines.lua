@@ -7,6 +7,7 @@ local sessions = require 'lib/sessions'
 local tenants = require 'lib/tenants'
 
 local IDLE_PACE, WHOLE_WAVE, CLASS = 1000, 2000, WORD * 4096
+local MOST_TRIES = 4000 -- so that a place stays within its class
 local SINGLES = string.format('(%.0f', CLASS)
 
 -- The place in this line that the session was given for the call that it has yet to make.
@@ -58,12 +59,16 @@ local function give_turn(line, id)
 end
 
 -- Single sessions go before a batch's rows. Those whose calls keep failing go last, so that they
--- are not the ones to probe a model.
+-- are not the ones to probe a model. A batch's budget goes to the rows with the fewest attempts,
+-- as in its backlog. Else early rows would use it up on attempts that seldom pass.
 local function join(s, line, wait)
   if s.line and s.line ~= line then call('ZREM', key.line .. s.line, s.id) end
   local class = 2 * math.min(number(s.stumbles), 100) + (s.batch and 1 or 0)
   local is_shared = class == 0 and (string.find(line, '^rate:') or string.find(line, '^slot:'))
   local turn = is_shared and (kept_turn(s, line) or take_turn(s, line)) or places.position(s)
+  if s.batch and not s.stage and line == 'budget:' .. s.batch then
+    turn = turn + math.min(number(s.tries), MOST_TRIES) * WORD
+  end
   if is_shared and kept_turn(s, line) then
     call('HSETNX', key.last .. line, s.tenant or '', s.id) -- the line may have been empty meanwhile
     call('ZADD', of_tenant(line, s.tenant), places.position(s), s.id)
@@ -83,12 +88,22 @@ local function to_go_through(s, model)
   end
 end
 
-local function wake(line, how_many, in_order)
+-- Takes sessions out of the line, and gives their ids from the head on.
+local function pop(line, how_many)
   local heads = call('ZRANGE', key.line .. line, 0, how_many - 1)
   local has_tenants = #heads > 0 and call('EXISTS', key.last .. line) == 1
-  for _, id in ipairs(heads) do
-    if has_tenants then id = give_turn(line, call('ZRANGE', key.line .. line, 0, 0)[1]) end
-    call('ZREM', key.line .. line, id)
+  for i = 1, #heads do
+    if has_tenants then heads[i] = give_turn(line, call('ZRANGE', key.line .. line, 0, 0)[1]) end
+    call('ZREM', key.line .. line, heads[i])
+  end
+  return heads
+end
+
+-- Unless `in_order`, each goes to the front of the queue. The line's head goes there last, so that it runs first.
+local function wake(line, how_many, in_order)
+  local heads = pop(line, how_many)
+  for i = 1, #heads do
+    local id = heads[in_order and i or #heads + 1 - i]
     local s = sessions.load(id)
     if s then
       if s.place == 'lease' then
@@ -118,13 +133,22 @@ local function wait_in_line(s, line, reason)
   places.set_status(s, 'waiting', reason)
 end
 
+-- Whether the line waits for a budget that no call holds, so that no call's end will move it.
+local function is_stalled(kind, id)
+  if kind ~= 'budget' then return false end
+  local tenant = string.match(id, '^tenant:(.*)$')
+  local account = tenant and key.tenant .. tenant or key.batch .. id
+  return number(call('HGET', account, 'held_tokens')) == 0
+end
+
 -- Gives the time until a line's next wake-up, and how many this one may wake.
 local function pace_of(line)
-  local kind, model = string.match(line, '^(%a+):(.*)$')
+  local kind, name = string.match(line, '^(%a+):(.*)$')
   if kind == 'rate' or kind == 'slot' then
-    local rest, room = pacing.room(kind, model)
+    local rest, room = pacing.room(kind, name)
     if rest then return rest, math.min(room, 500) end
   end
+  if is_stalled(kind, name) then return IDLE_PACE, 500 end
   local pace = tonumber(call('HGET', key.pace, line) or IDLE_PACE)
   local how_many = math.min(math.ceil(100 / pace), 500)
   return math.ceil(how_many * pace), how_many
